@@ -32,7 +32,7 @@ asan: .venv/installed
 		$(BIN)/python setup.py --quiet build --force --build-base build/asan --build-lib build/asan/lib
 	PYTHONPATH=build/asan/lib ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest --quiet --capture=sys tests/backends tests/cache tests/module/test_calls.py \
+		$(BIN)/pytest --quiet --capture=sys tests/backends tests/runtime/cache tests/runtime/test_calls.py \
 		-k "not (triton or blocksparse or reference)"
 
 bench: .venv/installed

@@ -13,7 +13,7 @@ MODULES = {
     "triton": "attnspec.backends.triton",
     "cpu": "attnspec.backends.cpu",
     "blocksparse": "attnspec.backends.blocksparse.attention",
-    "reference": "attnspec.backends.reference_tensors",
+    "reference": "attnspec.backends.reference.backend",
 }
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from attnspec.compiler.workload import Workload
+from attnspec.compiler.planner.workload import Workload
 
 
 class Scoring(NamedTuple):

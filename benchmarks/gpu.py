@@ -25,9 +25,9 @@ from benchmarks.gpu_timing import REHEARSAL, SETTINGS, Setting, alone, time_deco
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNEL_TESTS = [
-    *(f"tests/triton_backend/test_{name}.py" for name in ("kernels", "decoding")),
-    "tests/backends",
-    "tests/cache",
+    *(f"tests/backends/triton/test_{name}.py" for name in ("kernels", "decoding")),
+    *(f"tests/backends/{path.name}" for path in sorted(ROOT.glob("tests/backends/test_*.py"))),
+    "tests/runtime/cache",
 ]
 TEST_SHARE = 0.45  # of the time budget
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from typing import Self, overload
 
 from attnspec.compiler import ir
+from attnspec.compiler.ir.printer import pattern_text
+from attnspec.compiler.ir.repeats import fold_repeats, shortest_period
 
 
 @dataclass(frozen=True)
@@ -107,12 +108,14 @@ class Layer:
 
     def __str__(self) -> str:
         """The layer's own statement, such as `local(1024) with softcap=50`."""
-        from attnspec.compiler.printer import layer_text
-
-        return layer_text(self)
-
-    def _repr_html_(self) -> str:
-        return Layout((self,))._repr_html_()
+        if self.pattern is None:
+            return "mamba"
+        options = [
+            key if value is True else f"{key}={float(value)!r}".removesuffix(".0")
+            for key, value in vars(self.options).items()
+            if value is not None and value is not False
+        ]
+        return pattern_text(self.pattern) + (" with " + ", ".join(options) if options else "")
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -154,11 +157,19 @@ class Layout:
         return self.layers[index]
 
     def __str__(self) -> str:
-        """A pattern file that parses to this layout."""
-        from attnspec.compiler.printer import layout_text
+        """A pattern file that parses to this layout, with repeats folded. Layer numbers are not read."""
+        lines = [] if self.causal else ["bidirectional"]
+        if sizes := [f"{key}={size}" for key, size in vars(self.model).items() if size is not None]:
+            lines.append("model " + ", ".join(sizes))
+        lines += [f"input {name}" for name in self.inputs]
 
-        return layout_text(self)
+        # Repeated layers share their pattern, which may be large.
+        distinct = {(id(layer.pattern), layer.options): layer for layer in self}
+        texts = {key: str(layer) for key, layer in distinct.items()}
+        statements = [texts[id(layer.pattern), layer.options] for layer in self]
 
-    def _repr_html_(self) -> str:
-        """Jupyter's hook. The drawing stands above the compiler, so it is looked up only when asked for."""
-        return import_module("attnspec.analysis.notebook").layout_html(self)
+        period = shortest_period(statements)
+        if len(statements) % period and len(statements) > 2 * period:
+            lines.append(f"layers {len(statements)}")
+            statements = statements[:period]
+        return "\n".join([*lines, *fold_repeats(statements)])

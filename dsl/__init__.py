@@ -13,9 +13,9 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import SupportsIndex
 
-from attnspec.compiler.errors import PatternError
+from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.dsl import limits, parser, slips, values
+from attnspec.dsl import limits, parser, syntax_hints, values
 from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.layers import build_layout
 from attnspec.dsl.names import Names
@@ -28,8 +28,10 @@ def parse(text: str, /, **lets: SupportsIndex | str) -> Layout:
 
     Each keyword replaces the `let` of that name with an integer, or with an expression such as "4k".
     """
-    if isinstance(text, os.PathLike) or (isinstance(text, str) and slips.looks_like_path(text)):
-        raise PatternError(f"expected a pattern, but got the path {os.fspath(text)!r}: {slips.PATH_FIX}")
+    if isinstance(text, os.PathLike) or (isinstance(text, str) and syntax_hints.looks_like_path(text)):
+        raise PatternError(
+            f"expected a pattern, but got the path {os.fspath(text)!r}: {syntax_hints.PATH_FIX}"
+        )
     if not isinstance(text, str):
         raise TypeError(f"expected a pattern's text, but got {type(text).__name__}")
     return _read("<pattern>", text, _as_texts(lets))

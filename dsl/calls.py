@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from attnspec.compiler.errors import PatternError
+from attnspec.compiler.ir.errors import PatternError
 from attnspec.dsl.source import one_of
 from attnspec.dsl.syntax import Call, Syntax
 

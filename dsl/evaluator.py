@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from attnspec.compiler import ir, printer
+from attnspec.compiler import ir
+from attnspec.compiler.ir import printer
 from attnspec.dsl import kinds, limits, syntax, values
 from attnspec.dsl.calls import match_arguments, not_callable
 from attnspec.dsl.names import Names, builtins

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from attnspec.compiler.errors import PatternError
-from attnspec.dsl import slips, values
+from attnspec.compiler.ir.errors import PatternError
+from attnspec.dsl import syntax_hints, values
 from attnspec.dsl.source import Span
 from attnspec.dsl.values import Kind, Value
 
@@ -11,8 +11,8 @@ _FIXES = {
     (Kind.PATTERN, Kind.CONDITION): "write 'where({})'",
     (Kind.PATTERN, Kind.INTEGER): "write a pattern, such as 'local({})'",
     (Kind.PATTERN, Kind.INPUT): "write 'same({0})', 'global_tokens({0})' or 'links({0})'",
-    (Kind.PATTERN, Kind.SEQUENCE): slips.SEPARATE_LAYERS + ", inside parentheses",
-    (Kind.PATTERN, Kind.MAMBA): "it is a whole layer: " + slips.SEPARATE_LAYERS,
+    (Kind.PATTERN, Kind.SEQUENCE): syntax_hints.SEPARATE_LAYERS + ", inside parentheses",
+    (Kind.PATTERN, Kind.MAMBA): "it is a whole layer: " + syntax_hints.SEPARATE_LAYERS,
     (Kind.CONDITION, Kind.PATTERN): "patterns combine with '&', '|' and '~', outside 'where'",
     (Kind.CONDITION, Kind.INPUT): "write '{0}[i]' or '{0}[j]'",
     (Kind.INTEGER, Kind.INPUT): "write '{0}[i]' or '{0}[j]'",

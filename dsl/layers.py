@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import accumulate, cycle, islice
 from typing import Any
 
-from attnspec.compiler import ir, printer
+from attnspec.compiler import ir
+from attnspec.compiler.ir import printer
 from attnspec.compiler.layout import Layer, Layout, Options
 from attnspec.dsl import kinds, limits, settings, syntax
 from attnspec.dsl.evaluator import Evaluator
@@ -143,7 +144,7 @@ class _LayerReader:
         header = sum(len(f"input {name}\n") for name in layout.inputs) + 300
         may_be_long = header + self._total_length > limits.TEXT_BYTES
         if may_be_long or self._deepest + _DEEPEST_PRINTED_LIST >= limits.NESTING:
-            text = printer.layout_text(layout)
+            text = str(layout)
             if len(text) > limits.TEXT_BYTES:
                 raise start.error(f"once names expand, {limits.TOO_LONG}")
             if _nesting(text) > limits.NESTING:

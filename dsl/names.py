@@ -8,7 +8,7 @@ from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from importlib.resources import files
 
-from attnspec.compiler.errors import PatternError
+from attnspec.compiler.ir.errors import PatternError
 from attnspec.dsl import parser, syntax
 from attnspec.dsl.primitives import PRIMITIVES
 from attnspec.dsl.source import Span, did_you_mean, one_of

@@ -11,7 +11,7 @@ from typing import Any
 
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken, v_args
 
-from attnspec.dsl import limits, slips, syntax, tokens
+from attnspec.dsl import limits, syntax, syntax_hints, tokens
 from attnspec.dsl.source import Source, Span
 from attnspec.dsl.syntax import Name, Setting, Syntax
 from attnspec.dsl.tokens import Word
@@ -51,7 +51,7 @@ def _parse(source: Source, start: str) -> Any:
             index += 1
         return parser.feed_eof()
     except UnexpectedToken:
-        raise slips.unexpected_word(words, index) from None
+        raise syntax_hints.unexpected_word(words, index) from None
 
 
 def _lex(source: Source) -> Iterator[Word]:
@@ -61,7 +61,7 @@ def _lex(source: Source) -> Iterator[Word]:
             yield Word(token.type, token.value, Span(source, start, start + len(token)))
     except UnexpectedCharacters as error:
         start = error.pos_in_stream or 0
-        raise slips.unexpected_character(Span(source, start, start + 1)) from None
+        raise syntax_hints.unexpected_character(Span(source, start, start + 1)) from None
 
 
 @cache

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 
 from attnspec.compiler.layout import Model, Options
-from attnspec.dsl import limits, slips, syntax
+from attnspec.dsl import limits, syntax, syntax_hints
 from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.names import builtins
 from attnspec.dsl.source import one_of
@@ -34,7 +34,7 @@ def check_keys(settings: Sequence[Setting], record: type[Model] | type[Options])
         key = setting.key
         if key not in is_flag:
             is_layer = key in builtins() or key == "mamba"
-            fix = slips.SEPARATE_LAYERS if is_layer and key != "sinks" else one_of(key, is_flag)
+            fix = syntax_hints.SEPARATE_LAYERS if is_layer and key != "sinks" else one_of(key, is_flag)
             raise setting.span.error(f"unknown {what} '{key}'", fix)
         if key in seen:
             raise setting.span.error(f"{what} '{key}' is given twice", "remove one")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import NamedTuple
 
-from attnspec.compiler.errors import PatternError
+from attnspec.compiler.ir.errors import PatternError
 
 _EXCERPT_COLUMNS = 100
 

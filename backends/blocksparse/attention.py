@@ -13,7 +13,7 @@ from torch import Tensor
 from attnspec.backends.blocksparse.steps import Step, steps
 from attnspec.backends.interface import Gradients, Scoring, statistics_dtype
 from attnspec.backends.scoring import alibi_slopes, dropout_gain, dropout_keeps
-from attnspec.compiler.workload import Workload
+from attnspec.compiler.planner.workload import Workload
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from attnspec.backends.blocksparse.tiles import tile
 from attnspec.compiler.plan import Pass, Plan
-from attnspec.compiler.workload import Workload
+from attnspec.compiler.planner.workload import Workload
 
 # Elements in a step's scores and gathered rows: about a CPU's cache, and enough to fill a GPU.
 CPU_STEP_SIZE, DEVICE_STEP_SIZE = 2**20, 2**25

@@ -11,7 +11,7 @@ from torch import Tensor
 from attnspec.backends.cpu.tables import NativePlan
 from attnspec.backends.interface import Gradients, Pages, Scoring
 from attnspec.backends.scoring import alibi_slopes, dropout_gain, dropout_threshold
-from attnspec.compiler.workload import Workload
+from attnspec.compiler.planner.workload import Workload
 
 try:
     from attnspec.backends.cpu import _kernel

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Gradients, Pages, Scoring
-from attnspec.compiler.workload import Workload
+from attnspec.compiler.planner.workload import Workload
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:

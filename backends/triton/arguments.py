@@ -16,7 +16,7 @@ from attnspec.backends.triton.tables import Packer, Table
 from attnspec.backends.triton.tuning import padded
 from attnspec.backends.triton.walk import Sizes, Strided, Variant
 from attnspec.compiler.batch import Batch, Ints, Tokens
-from attnspec.compiler.workload import Workload
+from attnspec.compiler.planner.workload import Workload
 
 MAX_PROGRAMS = 2**31 - 1
 

@@ -11,7 +11,7 @@ import numpy as np
 from attnspec.backends.triton.tuning import Shape, Tuning
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.plan import BitMask, Indices, Pass
-from attnspec.compiler.tiling import Runs, Tiles, Tiling, cut, list_pairs, scattered, tile_pass, without
+from attnspec.compiler.plan.tiling import Runs, Tiles, Tiling, cut, list_pairs, scattered, tile_pass, without
 
 
 class Walk(IntEnum):

@@ -16,8 +16,8 @@ from attnspec.backends.triton.tables import Packer, Table, on_device
 from attnspec.backends.triton.walk import Sizes
 from attnspec.compiler.batch import Batch
 from attnspec.compiler.plan import Indices, Pass, Plan
-from attnspec.compiler.tiling import cut
-from attnspec.compiler.workload import Workload
+from attnspec.compiler.plan.tiling import cut
+from attnspec.compiler.planner.workload import Workload
 
 _PROGRAMS_PER_PROCESSOR = 4  # enough loads in flight to use all of the memory's bandwidth
 

@@ -16,7 +16,7 @@ from attnspec.backends.triton.schedule import Problem, Schedule, build_schedule
 from attnspec.backends.triton.tables import on_device
 from attnspec.backends.triton.tuning import Kernel, padded
 from attnspec.backends.triton.walk import Sizes
-from attnspec.compiler.workload import Workload
+from attnspec.compiler.planner.workload import Workload
 
 _KERNELS = {
     "forward": kernels.forward_kernel,

@@ -14,7 +14,7 @@ from attnspec.backends.triton.tables import Packer, Table
 from attnspec.backends.triton.tuning import Shape, Tuning
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.plan import Indices, Plan
-from attnspec.compiler.tiling import Runs, spread
+from attnspec.compiler.plan.tiling import Runs, spread
 
 
 class Problem(NamedTuple):

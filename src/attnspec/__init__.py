@@ -6,20 +6,20 @@ Names load on first use, so that parsing and analysis never import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from attnspec.compiler.errors import PatternError
+from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 
 if TYPE_CHECKING:
     from attnspec.analysis.comparison import compare
     from attnspec.analysis.costs import cost, pairs
     from attnspec.analysis.influence import reach
+    from attnspec.analysis.oracle import mask, reference
     from attnspec.blocks import build
-    from attnspec.distributed import context_parallel
     from attnspec.dsl import load, parse
     from attnspec.masks import block_mask
     from attnspec.module import attention, compile
-    from attnspec.oracle import mask, reference
-    from attnspec.verification import verify
+    from attnspec.sharding.parallel import context_parallel
+    from attnspec.testing.runner import verify
 
 _HOMES = {
     "attention": "module",
@@ -27,15 +27,15 @@ _HOMES = {
     "build": "blocks",
     "compare": "analysis.comparison",
     "compile": "module",
-    "context_parallel": "distributed",
+    "context_parallel": "sharding.parallel",
     "cost": "analysis.costs",
     "load": "dsl",
-    "mask": "oracle",
+    "mask": "analysis.oracle",
     "pairs": "analysis.costs",
     "parse": "dsl",
     "reach": "analysis.influence",
-    "reference": "oracle",
-    "verify": "verification",
+    "reference": "analysis.oracle",
+    "verify": "testing.runner",
 }
 
 __all__ = [
@@ -68,3 +68,13 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+def _draw_in_notebook(pattern: Layout | Layer) -> str:
+    from attnspec.drawing.notebook import layout_html
+
+    return layout_html(pattern if isinstance(pattern, Layout) else Layout((pattern,)))
+
+
+# Jupyter's hook is set here, since the compiler may not import what draws.
+Layer._repr_html_ = Layout._repr_html_ = _draw_in_notebook  # type: ignore[attr-defined]

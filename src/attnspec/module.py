@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from attnspec import dispatch, op, sdpa
-from attnspec.cache import Cache
-from attnspec.call import Call, read_call
+from attnspec import op
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
+from attnspec.runtime import dispatch, sdpa
+from attnspec.runtime.cache import Cache
+from attnspec.runtime.call import Call, read_call
 
 
 class Attention(nn.Module):
@@ -84,7 +85,7 @@ class Attention(nn.Module):
 
     def _attend_cached(self, call: Call, cache: Cache) -> tuple[Tensor, Tensor]:
         if torch.compiler.is_compiling():
-            from attnspec.tracing import outside_graph
+            from attnspec.runtime.tracing import outside_graph
 
             return outside_graph(cache.attend, self.text, self.layer.number, call, self._attend)
         if not isinstance(cache, Cache):
@@ -130,7 +131,7 @@ def attention(
 ) -> Any:
     """One layer, one call. It takes the keywords of `Attention.forward`, and always applies `dropout_p`."""
     if torch.compiler.is_compiling():
-        from attnspec.tracing import made_once
+        from attnspec.runtime.tracing import made_once
 
         return made_once(_module, pattern, backend).forward(q, k, v, **keywords)
     return _cached_module(pattern, backend).forward(q, k, v, **keywords)

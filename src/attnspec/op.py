@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnspec import arguments, dispatch
+from attnspec.backends import arguments
 from attnspec.backends.interface import Backend, Scoring, statistics_dtype
-from attnspec.compiler.workload import Workload
+from attnspec.compiler.planner.workload import Workload
+from attnspec.runtime import dispatch
 
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? seed, Tensor? attention_mask, "

@@ -10,10 +10,10 @@ from matplotlib.image import imread
 from typer.testing import CliRunner
 
 import attnspec
-from attnspec.analysis import notebook
-from attnspec.analysis.panels import PALETTE
+from attnspec import extras
 from attnspec.cli import build_app
-from attnspec.compiler import extras
+from attnspec.drawing import notebook
+from attnspec.drawing.panels import PALETTE
 
 APP = build_app()
 

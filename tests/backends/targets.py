@@ -7,8 +7,8 @@ import torch
 
 import attnspec
 from attnspec import backends
-from attnspec.verification.case import Case
-from attnspec.verification.checks import check_case
+from attnspec.testing.case import Case
+from attnspec.testing.checks import check_case
 
 
 class Target(NamedTuple):

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 
 import attnspec
 from attnspec import testing
-from attnspec.oracle import reference_gradients
-from attnspec.verification.checks import check_case
+from attnspec.analysis.oracle import reference_gradients
+from attnspec.testing.checks import check_case
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 

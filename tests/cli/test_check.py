@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from attnspec.inspection import lint
+from attnspec.analysis import lint
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.attn"))
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import attnspec
 from attnspec.compiler.batch import read_sequence
-from attnspec.compiler.liveness import may_be_seen
+from attnspec.compiler.simplify.liveness import may_be_seen
 from tests.compiler.coverage import plan_of, times_covered
 
 SMALL = st.integers(-3, 9).map("({})".format)

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 
 import attnspec
 from attnspec import testing
-from attnspec.compiler import branching, planner, residue
+from attnspec.compiler import planner
 from attnspec.compiler.batch import read_batch
+from attnspec.compiler.planner import branching, residue
 from tests.compiler.coverage import plan_of, times_covered
 
 

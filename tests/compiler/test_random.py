@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attnspec
-from attnspec.compiler.random_links import draw
+from attnspec.compiler.ir.random_links import draw
 
 
 def absorb(state, word):

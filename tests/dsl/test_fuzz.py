@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from attnspec import PatternError, parse
+from attnspec.analysis.distinct import distinct_attention_layers
+from attnspec.analysis.made_up import made_up_inputs
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner import build_plan
-from attnspec.inspection.distinct import distinct_attention_layers
-from attnspec.inspection.made_up import made_up_inputs
 from tests.dsl import texts
 
 LENGTH, HEADS = 19, 2

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import attnspec.hf
 from attnspec.cli import build_app
-from attnspec.evaluation import corpus, measuring, recall
+from attnspec.hf.evaluation import corpus, measuring, recall
 from tests.hf import models
 
 SOURCE = "".join(f"def f{n}(x):\n    return x + {n * n}\n" for n in range(100))

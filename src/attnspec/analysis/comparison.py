@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike
 
 from attnspec.analysis.intervals import groups, intervals, spread
 from attnspec.analysis.sequence import Inputs, Sequence, plans, raise_faults, seeing
-from attnspec.compiler import ir, random_links
+from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch
-from attnspec.compiler.evaluate import constant
+from attnspec.compiler.ir import random_links
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.compiler.plan import Plan
-from attnspec.compiler.planner import build_plan, identity
+from attnspec.compiler.planner import build_plan
+from attnspec.compiler.simplify.evaluate import constant
+from attnspec.compiler.simplify.forms import identity
 from attnspec.dsl import as_layer
 
 _GROWTH = 64  # from one stretch of queries to the next; most differences show in the first few rows

@@ -13,8 +13,8 @@ from attnspec.analysis.counting import mean_pairs
 from attnspec.analysis.sequence import Inputs, Sequence, first_alike
 from attnspec.analysis.sizes import Sizes
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.liveness import may_be_seen
 from attnspec.compiler.planner import build_plan
+from attnspec.compiler.simplify.liveness import may_be_seen
 from attnspec.dsl import as_layer, as_layout
 
 

@@ -15,14 +15,14 @@ import numpy as np
 
 from attnspec.analysis.sequence import Sequence, passes, raise_faults, seeing
 from attnspec.compiler import ir
-from attnspec.compiler.atoms import KeyIndex
 from attnspec.compiler.batch import Batch
-from attnspec.compiler.errors import PatternError
-from attnspec.compiler.evaluate import on_tokens
+from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.links import link_spans
 from attnspec.compiler.plan import Pass
 from attnspec.compiler.planner import build_plan
+from attnspec.compiler.planner.atoms import KeyIndex
+from attnspec.compiler.planner.links import link_spans
+from attnspec.compiler.simplify.evaluate import on_tokens
 
 QUICK_ROWS = 2**22  # of links, over all heads and layers; past this an estimate draws only some
 

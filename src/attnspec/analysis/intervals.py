@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnspec.compiler import tiling
 from attnspec.compiler.batch import Ints
-from attnspec.compiler.plan import Pass
+from attnspec.compiler.plan import Pass, tiling
 
 _BYTES_AT_ONCE = 2**18
 

@@ -9,13 +9,14 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from attnspec.analysis.landmarks import constants
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints, Tokens, read_sequence
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass, Plan
-from attnspec.compiler.planner import build_plan, identity
+from attnspec.compiler.planner import build_plan
+from attnspec.compiler.simplify.forms import identity
 from attnspec.dsl import limits
-from attnspec.inspection.landmarks import constants
 
 Inputs = Mapping[str, ArrayLike]
 

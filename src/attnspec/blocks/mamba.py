@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.blocks.history import History, State
-from attnspec.compiler.extras import require
+from attnspec.extras import require
 
 
 def new_mixer(d_model: int) -> nn.Module:

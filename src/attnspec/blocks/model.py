@@ -5,24 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from attnspec import arguments, dispatch
+from attnspec.backends import arguments
 from attnspec.blocks import mamba
 from attnspec.blocks.block import AttentionBlock, MambaBlock, new_norm
 from attnspec.blocks.history import History
 from attnspec.blocks.positions import Count, Rotation
 from attnspec.blocks.sizes import Sizes
-from attnspec.cache import Cache
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.layout import Layout
 from attnspec.module import Stack
-
-if TYPE_CHECKING:
-    from attnspec.distributed import ShardedStack
+from attnspec.runtime import dispatch
+from attnspec.runtime.cache import Cache
+from attnspec.sharding.stack import ShardedStack
 
 
 class BlocksCache(Cache):

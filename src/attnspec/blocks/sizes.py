@@ -6,7 +6,7 @@ import math
 from numbers import Integral
 from typing import NamedTuple
 
-from attnspec.arguments import MAX_HEAD_DIM
+from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.compiler.layout import Model
 
 

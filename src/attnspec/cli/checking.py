@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from attnspec.analysis.distinct import distinct_layers
+from attnspec.analysis.labels import counted, layers_name, numbers_text
+from attnspec.analysis.lint import lint
 from attnspec.cli import common
-from attnspec.inspection.distinct import distinct_layers
-from attnspec.inspection.labels import counted, layers_name, numbers_text
-from attnspec.inspection.lint import lint
 
 
 def command(
@@ -15,7 +15,7 @@ def command(
     heads: common.Heads = None,
     as_json: common.Json = False,
 ) -> None:
-    """Parse a pattern, list its layers, and warn of likely slips.
+    """Parse a pattern, list its layers, and warn of likely mistakes.
 
     It warns of queries that see nothing, of terms that have no effect or that causality cuts, and of
     conditions that need a bit mask. Warnings leave the exit status at 0.

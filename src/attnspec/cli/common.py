@@ -23,11 +23,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from attnspec import dsl
+from attnspec.analysis.made_up import made_up_inputs
 from attnspec.compiler.batch import MAX_TOKENS, pick_inputs
-from attnspec.compiler.errors import PatternError
+from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.dsl import limits, slips
-from attnspec.inspection.made_up import made_up_inputs
+from attnspec.dsl import limits, syntax_hints
 
 DIFFERENCE, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -97,11 +97,11 @@ def read_settings(settings: list[str] | None) -> dict[str, int]:
 def read_layout(file: Path | None, text: str | None, settings: list[str] | None = None) -> Layout:
     lets = read_settings(settings)
     if file is None and text is not None:
-        if slips.looks_like_path(text):
+        if syntax_hints.looks_like_path(text):
             raise ValueError(f"-e takes a pattern's text, but got the path {text!r}: leave out -e")
         return dsl.parse(text, **lets)
     if file is not None and text is None:
-        if "(" in file.name and not slips.looks_like_path(str(file)) and not file.exists():
+        if "(" in file.name and not syntax_hints.looks_like_path(str(file)) and not file.exists():
             raise ValueError(f"{file}: No such file. If that is a pattern's text, put -e before it")
         return dsl.load(file, **lets)
     raise ValueError(f"expected a pattern file or -e 'TEXT'; got {'neither' if file is None else 'both'}")

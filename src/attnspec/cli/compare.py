@@ -8,10 +8,10 @@ from itertools import zip_longest
 import typer
 
 from attnspec.analysis.comparison import Comparison, compare
+from attnspec.analysis.labels import counted, layers_name
 from attnspec.analysis.sequence import first_alike, telling_length
 from attnspec.cli import common, measures
 from attnspec.compiler.layout import Layer
-from attnspec.inspection.labels import counted, layers_name
 
 _SHORTEST = 4096
 _RELATIONS = {"subset": "subset: b sees more", "superset": "superset: a sees more"}

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from attnspec.analysis import wording
 from attnspec.analysis.costs import Cost, cost
+from attnspec.analysis.distinct import distinct_layers
+from attnspec.analysis.labels import layers_name
 from attnspec.cli import common, measures
 from attnspec.cli.ranks import NOTES, print_prediction
 from attnspec.compiler.layout import Layout
-from attnspec.inspection.distinct import distinct_layers
-from attnspec.inspection.labels import layers_name
 from attnspec.sharding import predict
 
 LENGTHS = (4096, 32768, 131072)

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from attnspec import dsl
+from attnspec.analysis.labels import counted
 from attnspec.cli import common
-from attnspec.compiler.extras import require
 from attnspec.compiler.layout import Layout
-from attnspec.inspection.labels import counted
+from attnspec.extras import require
 
 if TYPE_CHECKING:
-    from attnspec.evaluation.measuring import Figures
-    from attnspec.evaluation.recall import Quiz
+    from attnspec.hf.evaluation.measuring import Figures
+    from attnspec.hf.evaluation.recall import Quiz
 
 OWN = "the model as it is"
 _DEFAULT_TOKENS = 4096
@@ -74,12 +74,12 @@ def command(
     source.stat()  # a slip in the path should not wait for a download
 
     from attnspec import hf
-    from attnspec.evaluation import corpus
     from attnspec.hf import loading
+    from attnspec.hf.evaluation import corpus
 
     if picture is not None:
         require("matplotlib")
-        from attnspec.evaluation import plot
+        from attnspec.hf.evaluation import plot
 
         plot.check_destination(picture)
     config = loading.load_config(name)
@@ -129,7 +129,7 @@ def _settle_length(config: Any, length: int | None) -> int:
 
 
 def _quizzes(samples: list[list[int]], distances: list[int] | None, facts: int, encode: Any) -> list[Quiz]:
-    from attnspec.evaluation import recall
+    from attnspec.hf.evaluation import recall
 
     if not facts:
         if distances:
@@ -152,7 +152,7 @@ def _measure_all(
     quizzes: list[Quiz],
 ) -> list[tuple[str, Figures]]:
     from attnspec import hf
-    from attnspec.evaluation.measuring import measure
+    from attnspec.hf.evaluation.measuring import measure
 
     for _, layout in patterns:  # any refusal comes before the minutes of measuring
         hf.apply(model, layout, streaming=streaming)

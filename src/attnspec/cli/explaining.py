@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from typing import Annotated, Any
 
+from attnspec.analysis.distinct import distinct_attention_layers
+from attnspec.analysis.labels import layers_name
+from attnspec.analysis.landmarks import head_count
 from attnspec.cli import common
-from attnspec.compiler import tiling
 from attnspec.compiler.batch import Batch, read_batch
-from attnspec.compiler.plan import Pass, Plan
+from attnspec.compiler.plan import Pass, Plan, tiling
 from attnspec.compiler.planner import build_plan
-from attnspec.inspection.distinct import distinct_attention_layers
-from attnspec.inspection.labels import layers_name
-from attnspec.inspection.landmarks import head_count
 
 
 def command(

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from attnspec.analysis import wording
+from attnspec.analysis.distinct import distinct_layers
+from attnspec.analysis.labels import counted
 from attnspec.cli import common, measures
 from attnspec.compiler.layout import Layout
-from attnspec.inspection.distinct import distinct_layers
-from attnspec.inspection.labels import counted
 from attnspec.sharding.prediction import Prediction, RankFigures
 
 _MAX_ROWS = 16

@@ -8,12 +8,12 @@ import numpy as np
 
 from attnspec.analysis.influence import NEVER, Hop, trace
 from attnspec.analysis.intervals import groups
+from attnspec.analysis.labels import counted, runs_text
 from attnspec.analysis.sequence import Sequence
 from attnspec.analysis.wording import share_text
 from attnspec.cli import common, measures
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Layout
-from attnspec.inspection.labels import counted, runs_text
 
 LENGTH = 32768
 _ROWS_SHOWN = 12

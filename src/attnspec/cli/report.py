@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from attnspec.analysis.survey import Survey, survey
+from attnspec.analysis.labels import counted
 from attnspec.cli import common, measures
-from attnspec.compiler.extras import require
-from attnspec.inspection.labels import counted
+from attnspec.drawing.survey import Survey, survey
+from attnspec.extras import require
 
 LENGTH = 131072
 
@@ -78,7 +78,7 @@ def command(
             except ValueError as error:
                 raise ValueError(f"{name}, at {counted(n, 'token')}: {error}") from None
 
-    from attnspec.analysis.report import page
+    from attnspec.drawing.report import page
 
     output.write_bytes(page(surveys, notes).encode(errors="replace"))
     for note in notes:

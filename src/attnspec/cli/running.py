@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from attnspec.analysis.distinct import distinct_attention_layers
+from attnspec.analysis.labels import numbers_text
+from attnspec.analysis.landmarks import head_count
 from attnspec.cli import common
-from attnspec.inspection.distinct import distinct_attention_layers
-from attnspec.inspection.labels import numbers_text
-from attnspec.inspection.landmarks import head_count
 
 if TYPE_CHECKING:
-    from attnspec.verification.measuring import Measurement
+    from attnspec.testing.measuring import Measurement
 
 
 class Dtype(StrEnum):
@@ -51,7 +51,7 @@ def command(
     kv_heads = kv_heads or math.gcd(heads, layout.model.kv_heads or heads)
     head_dim = head_dim or layout.model.head_dim or 64
 
-    from attnspec.verification import measuring
+    from attnspec.testing import measuring
 
     subject, dtype_name = measuring.choose(backend, dtype and dtype.value)
     case = measuring.case_of(seq, heads, kv_heads, head_dim, dtype_name)

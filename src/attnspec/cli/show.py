@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from attnspec.analysis import characters
-from attnspec.analysis.panels import kinds, left_out, panels
+from attnspec.analysis.labels import counted
 from attnspec.analysis.sequence import Sequence, telling_length
 from attnspec.cli import common, measures
-from attnspec.compiler.extras import require
 from attnspec.compiler.layout import Layout
-from attnspec.inspection.labels import counted
+from attnspec.drawing import characters
+from attnspec.drawing.panels import kinds, left_out, panels
+from attnspec.extras import require
 
 _TERMINAL_CELLS, _PICTURE_CELLS = 32, 256
 
@@ -63,7 +63,7 @@ def command(
     drawn = panels(layout, Sequence(n, heads, given.inputs, given.document_ids), cells, head, *views)
 
     if output and kind:
-        from attnspec.analysis import pictures
+        from attnspec.drawing import pictures
 
         output.write_bytes(pictures.masks(layout, drawn, kind, passes))
         common.say(f"wrote {output}")

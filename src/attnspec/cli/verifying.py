@@ -30,7 +30,7 @@ def command(
 
     from hypothesis.configuration import set_hypothesis_home_dir
 
-    from attnspec.verification.runner import EXAMPLES, verify
+    from attnspec.testing.runner import EXAMPLES, verify
 
     with tempfile.TemporaryDirectory() as scratch, common.progress() as update:
         set_hypothesis_home_dir(scratch)  # or it leaves a folder in the working directory

@@ -1,6 +1,6 @@
 """Patterns in transformers models: `from_config` reads a model's own, and `apply` gives it another."""
 
-from attnspec.compiler.extras import require
+from attnspec.extras import require
 
 require("transformers")
 

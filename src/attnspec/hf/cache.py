@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
-import attnspec.cache
+import attnspec.runtime.cache
 from attnspec.hf.step import running
 from attnspec.module import Stack
 

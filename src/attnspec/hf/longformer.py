@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers.models.longformer.modeling_longformer import LongformerSelfAttention
 
 from attnspec import dsl
+from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.printer import pattern_text
 from attnspec.hf.inputs import HUB
 from attnspec.module import Attention
 

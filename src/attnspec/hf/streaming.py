@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from attnspec import dsl
+from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.printer import pattern_text
 from attnspec.hf.step import Step
 
 # They pair dimension d with d + half of those that rotate, as the last thing before attention.

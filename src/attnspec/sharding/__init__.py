@@ -1,4 +1,4 @@
-"""Which rank holds which tokens, and what ranks must send each other. It needs no torch and no ranks."""
+"""Context parallelism: `parallel` runs it on torch.distributed, and `predict` costs it with no torch."""
 
 from attnspec.sharding.prediction import Prediction, predict
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens
-from attnspec.compiler.errors import PatternError
+from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.planner import build_plan
 

@@ -1,11 +1,11 @@
 """Hypothesis strategies for patterns and calls, and checks that hold your own code to a pattern."""
 
+from attnspec.testing.case import Case
+from attnspec.testing.checks import check_case
+from attnspec.testing.difference import Difference
 from attnspec.testing.language import patterns
 from attnspec.testing.own_code import check_attention, check_mask_mod
-from attnspec.verification.case import Case
-from attnspec.verification.checks import check_case
-from attnspec.verification.difference import Difference
-from attnspec.verification.strategies import attention_masks, cases, document_ids, inputs, lengths
+from attnspec.testing.strategies import attention_masks, cases, document_ids, inputs, lengths
 
 __all__ = [
     "Case",

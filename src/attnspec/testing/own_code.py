@@ -11,18 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_mask
 
-import attnspec
-from attnspec.compiler.errors import PatternError
+from attnspec.analysis import landmarks, oracle
+from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
-from attnspec.inspection import landmarks
-from attnspec.verification import aiming, difference, schedule, strategies
-from attnspec.verification.call import DTYPES, Subject
-from attnspec.verification.case import Case
-from attnspec.verification.checks import CHECKS
-from attnspec.verification.report import Coverage
-from attnspec.verification.runner import read_seed
-from attnspec.verification.trials import run_tasks
+from attnspec.testing import aiming, difference, schedule, strategies
+from attnspec.testing.call import DTYPES, Subject
+from attnspec.testing.case import Case
+from attnspec.testing.checks import CHECKS
+from attnspec.testing.report import Coverage
+from attnspec.testing.runner import read_seed
+from attnspec.testing.trials import run_tasks
 
 _ALL_ROWS = 2100  # the length up to which a mask_mod is compared on every pair
 
@@ -127,7 +126,7 @@ def check_mask_mod(
         got = _evaluate(mask_mod, torch.as_tensor(rows, device=device), n, heads)
         for head in range(heads):
             if not head or layer.heads_may_differ:
-                seen = attnspec.mask(layer, n, head, rows=rows, **given)
+                seen = oracle.mask(layer, n, head, rows=rows, **given)
             if (got[head] != seen).any():
                 raise difference.of_masks(
                     got[head].astype(np.int64), seen, rows, f" (head {head}, length {n})"

@@ -1,0 +1,120 @@
+"""Attention in numpy and float64, straight from the predicate as parsed, a few rows at a time.
+
+Everything else is checked against this, so it shares nothing with the simplifier or the planner.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnspec.backends.reference.mask import visible
+from attnspec.backends.scoring import alibi_slopes, dropout_gain, dropout_keeps
+from attnspec.compiler.batch import Batch, Bools, Tokens
+from attnspec.compiler.layout import Layer
+
+Floats = NDArray[np.float64]
+
+_PAIRS_AT_ONCE = 2**20
+
+
+def mask_blocks(layer: Layer, batch: Batch, head: int) -> Iterator[tuple[Tokens, Tokens, Bools]]:
+    """Some queries, all the keys of their document, and who sees whom; in turn for all queries."""
+    documents, starts = np.unique(batch.queries.document, return_index=True)
+    for document, start, stop in zip(documents, starts, [*starts[1:], len(batch.queries)], strict=False):
+        keys = batch.keys[slice(*np.searchsorted(batch.keys.document, [document, document + 1]))]
+        step = max(_PAIRS_AT_ONCE // max(len(keys), 1), 1)
+        for first in range(start, stop, step):
+            queries = batch.queries[first : min(first + step, stop)]
+            yield queries, keys, visible(layer, batch, queries, keys, head)
+
+
+@dataclass(frozen=True)
+class _Block:
+    query: tuple[Any, ...]  # indexes q
+    key: tuple[Any, ...]  # indexes k and v
+    scores: Floats  # -inf where unseen
+    slope: Floats | float  # of the scores against q·k
+    kept: Floats | float  # dropout's factor
+
+
+@dataclass(frozen=True)
+class Attention:
+    layer: Layer
+    batch: Batch
+    q: Floats
+    k: Floats
+    v: Floats
+    scale: float
+    softcap: float = 0.0
+    alibi: bool = False
+    sink_logits: Floats | None = None
+    dropout_p: float = 0.0
+    seed: int = 0
+
+    def forward(self) -> tuple[Floats, Floats]:
+        """The output and the log-sum-exp."""
+        out = np.zeros((*self.q.shape[:3], self.v.shape[3]))
+        lse = np.full(self.q.shape[:3], -np.inf)
+        if self.sink_logits is not None:
+            lse[:] = self.sink_logits[:, None]
+        for block in self._blocks():
+            lse[block.query] = np.logaddexp(lse[block.query], _log_sum_exp(block.scores))
+            out[block.query] = (_weights(block.scores, lse[block.query]) * block.kept) @ self.v[block.key]
+        return out, lse
+
+    def backward(self, lse: Floats, delta: Floats, grad_out: Floats) -> tuple[Floats, Floats, Floats]:
+        """The gradients of q, k and v, given each row's `row_delta`."""
+        grad_q, grad_k, grad_v = (np.zeros(x.shape) for x in (self.q, self.k, self.v))
+        for block in self._blocks():
+            weights = _weights(block.scores, lse[block.query])
+            grad_weights = grad_out[block.query] @ self.v[block.key].T * block.kept
+            grad_dots = weights * (grad_weights - delta[block.query][:, None]) * block.slope
+            grad_q[block.query] = grad_dots @ self.k[block.key]
+            grad_k[block.key] += grad_dots.T @ self.q[block.query]
+            grad_v[block.key] += (weights * block.kept).T @ grad_out[block.query]
+        return grad_q, grad_k, grad_v
+
+    def row_delta(self, out: Floats, grad_out: Floats, grad_lse: Floats | None) -> Floats:
+        """`out · grad_out - grad_lse`, where padding's `grad_out` counts for nothing."""
+        real = np.zeros((self.batch.rows, 1, out.shape[2]), bool)
+        real[self.batch.queries.row, 0, self.batch.queries.slot] = True
+        return np.where(real, (out * grad_out).sum(-1), 0) - (0 if grad_lse is None else grad_lse)
+
+    def _blocks(self) -> Iterator[_Block]:
+        batch_size, heads = self.q.shape[:2]
+        for head in range(heads):
+            kv_head = head // (heads // self.k.shape[1])
+            for queries, keys, seen in mask_blocks(self.layer, self.batch, head):
+                used = seen.any(axis=0)
+                keys, seen = keys[used], seen[:, used]
+                for row in range(batch_size) if self.batch.rows == 1 else [int(queries.row[0])]:
+                    query, key = (row, head, queries.slot), (row, kv_head, keys.slot)
+                    scores, slope = self.q[query] @ self.k[key].T * self.scale, self.scale
+                    if self.softcap:
+                        squashed = np.tanh(scores / self.softcap)
+                        scores, slope = self.softcap * squashed, self.scale * (1 - squashed**2)
+                    if self.alibi:
+                        scores -= alibi_slopes(heads)[head] * np.abs(
+                            queries.position[:, None] - keys.position
+                        )
+                    kept = self._dropout(row, head, queries, keys) if self.dropout_p else 1.0
+                    yield _Block(query, key, np.where(seen, scores, -np.inf), slope, kept)
+
+    def _dropout(self, row: int, head: int, queries: Tokens, keys: Tokens) -> Floats:
+        keeps = dropout_keeps(self.seed, self.dropout_p, row, head, queries.ordinal[:, None], keys.position)
+        return keeps * dropout_gain(self.dropout_p)
+
+
+def _log_sum_exp(scores: Floats) -> Floats:
+    top = scores.max(axis=1, initial=-np.inf)
+    with np.errstate(divide="ignore"):
+        return top + np.log(_weights(scores, top).sum(axis=1))
+
+
+def _weights(scores: Floats, lse: Floats) -> Floats:
+    return np.exp(scores - np.where(np.isneginf(lse), 0, lse)[:, None])

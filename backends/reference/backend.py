@@ -1,0 +1,63 @@
+"""The reference as a backend: tensors to numpy and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnspec.backends.interface import Gradients, Scoring, statistics_dtype
+from attnspec.backends.reference.attention import Attention
+from attnspec.compiler.planner.workload import Workload
+
+
+def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
+    return None
+
+
+def forward(
+    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    out, lse = map(torch.from_numpy, _attention(work, q, k, v, scoring).forward())
+    return out.to(q.device, out_dtype), lse.to(q.device, statistics_dtype(q.dtype))
+
+
+def backward(
+    work: Workload,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+) -> Gradients:
+    attention = _attention(work, q, k, v, scoring)
+    delta = attention.row_delta(_array(out), _array(grad_out), _array(grad_lse))
+    exact = torch.from_numpy(attention.forward()[1])  # undo the rounding, where the softmax is this one alone
+    total = torch.where(exact.to(lse.dtype) == lse.cpu(), exact, lse.cpu().double())
+    grads = attention.backward(_array(total), delta, _array(grad_out))
+    grad_q, grad_k, grad_v = (torch.from_numpy(grad).to(q) for grad in grads)
+    return Gradients(grad_q, grad_k, grad_v, torch.from_numpy(delta).to(lse).contiguous())
+
+
+def _array(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.detach().cpu().double().numpy()
+
+
+def _attention(work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Attention:
+    return Attention(
+        work.layer,
+        work.batch,
+        _array(q),
+        _array(k),
+        _array(v),
+        scoring.scale,
+        scoring.softcap,
+        scoring.alibi,
+        _array(scoring.sink_logits),
+        scoring.dropout_p,
+        0 if scoring.seed is None else int(scoring.seed),
+    )

@@ -1,0 +1,159 @@
+"""The meaning of a predicate: Python's evaluation, on a block of pairs at once."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from attnspec.compiler import ir
+from attnspec.compiler.batch import Batch, Bools, Tokens
+from attnspec.compiler.ir import random_links
+from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir.printer import expression_text
+from attnspec.compiler.layout import Layer
+
+_OPERATORS: dict[str, Any] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "**": operator.pow,
+    "min": np.minimum,
+    "max": np.maximum,
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+
+
+def visible(layer: Layer, batch: Batch, queries: Tokens, keys: Tokens, head: int) -> Bools:
+    """(queries, keys), for tokens of one document."""
+    shape = (len(queries), len(keys))
+    if not all(shape):
+        return np.zeros(shape, bool)
+    with np.errstate(all="ignore"):
+        return np.broadcast_to(
+            _Block(layer, batch, queries, keys, head).holds(layer.predicate, np.True_), shape
+        )
+
+
+@dataclass(frozen=True)
+class _Block:
+    """`reached` marks the pairs on which Python would evaluate a node; only those can raise."""
+
+    layer: Layer
+    batch: Batch
+    queries: Tokens
+    keys: Tokens
+    head: int
+
+    def holds(self, node: ir.Condition, reached: Any) -> Any:
+        match node:
+            case ir.Truth(value):
+                return np.bool_(value)
+            case ir.Named(_, body):
+                return self.holds(body, reached)
+            case ir.Not(term):
+                return ~self.holds(term, reached)
+            case ir.And(terms):
+                for term in terms:
+                    reached = reached & self.holds(term, reached)
+                return reached
+            case ir.Or(terms):
+                for term in terms:
+                    reached = reached & ~self.holds(term, reached)
+                return ~reached
+            case ir.Compare(op, left, right):
+                return _OPERATORS[op](self.value(left, reached), self.value(right, reached))
+            case ir.Links(name, block, query_block):
+                size, rows_of = self._size(block, reached), self._size(query_block, reached)
+                table = self.batch.table(name, self.head)
+                rows = self.queries.position // rows_of
+                if rows[-1] >= table.shape[1]:
+                    raise ValueError(
+                        f"input '{name}' has {table.shape[1]} rows; expected at least {rows[-1] + 1}"
+                    )
+                return self._linked(table[self.queries.row[0] if len(table) > 1 else 0, rows].T, size)
+            case ir.Random(count, block, seed):
+                links, size = self.value(count, reached), self._size(block, reached)
+                self._refuse(links < 0, reached, "a negative number of links", count)
+                rows = self.queries.position // size
+                blocks = rows + 1 if self.layer.causal else (self.queries.length - 1) // size + 1
+                seed_value = self.value(seed, reached).item()
+                drawn = random_links.draw(
+                    seed_value, self.layer.number, self.head, rows, blocks, links.item()
+                )
+                return self._linked(drawn, size)
+        raise TypeError(f"cannot evaluate {node!r}")
+
+    def value(self, node: ir.Expr, reached: Any) -> Any:
+        match node:
+            case ir.Const(value):
+                return np.full((1, 1), value, np.int64)
+            case ir.Var("i"):
+                return self.queries.position[:, None]
+            case ir.Var("j"):
+                return self.keys.position[None, :]
+            case ir.Var("h"):
+                return np.full((1, 1), self.head, np.int64)
+            case ir.Var("n"):
+                return self.queries.length[:1, None]
+            case ir.Lookup(name, "i"):
+                return self.queries.values[name][:, None]
+            case ir.Lookup(name, "j"):
+                return self.keys.values[name][None, :]
+            case ir.Select(test, then, otherwise):
+                chosen = self.holds(test, reached)
+                return np.where(
+                    chosen, self.value(then, reached & chosen), self.value(otherwise, reached & ~chosen)
+                )
+            case ir.Abs(operand):
+                value = self.value(operand, reached)
+                self._refuse(value == ir.INT64_MIN, reached, "overflow of 64 bits", node)
+                return np.abs(value)
+            case ir.Arith(_, left, right):
+                return self._arithmetic(node, self.value(left, reached), self.value(right, reached), reached)
+        raise TypeError(f"cannot evaluate {node!r}")
+
+    def _arithmetic(self, node: ir.Arith, a: Any, b: Any, reached: Any) -> Any:
+        operation = _OPERATORS[node.op]
+        if node.op in ("//", "%"):
+            self._refuse(b == 0, reached, "division by zero", node)
+            b = np.where(b == 0, 1, b)
+        elif node.op == "**":
+            self._refuse(b < 0, reached, "a negative power", node)
+            b = np.maximum(b, 0)
+        if node.op == "**" or not all(x.min() > -(2**31) and x.max() < 2**31 for x in (a, b)):
+            size = np.abs(operation(a.astype(float), b.astype(float)))
+            overflows, close = size > 2.0**64, (size > 2.0**62) & (size <= 2.0**64) & reached
+            if close.any():  # Python's own integers decide
+                exact = operation(*(np.broadcast_to(x, close.shape)[close].astype(object) for x in (a, b)))
+                close[close] = (exact < ir.INT64_MIN) | (exact > ir.INT64_MAX)
+            self._refuse(overflows | close, reached, "overflow of 64 bits", node)
+        return operation(a, b)
+
+    def _size(self, node: ir.Expr, reached: Any) -> int:
+        size = self.value(node, reached)
+        self._refuse(size < 1, reached, "a block size below 1", node)
+        return max(size.item(), 1)
+
+    def _linked(self, links: Any, size: int) -> Any:
+        linked = np.zeros((len(self.queries), len(self.keys)), bool)
+        for blocks in links:
+            linked |= blocks[:, None] == self.keys.position // size
+        return linked
+
+    def _refuse(self, fails: Any, reached: Any, cause: str, node: ir.Expr) -> None:
+        if fails.any() and (fails := fails & reached).any():
+            query, key = np.argwhere(fails)[0]
+            raise PatternError(
+                f"layer {self.layer.number}: {cause} in `{expression_text(node)}` "
+                f"at i={self.queries.position[query]}, j={self.keys.position[key]}, h={self.head}"
+            )

@@ -1,0 +1,123 @@
+"""Predicates as text that parses to the same predicate."""
+
+from __future__ import annotations
+
+from enum import IntEnum, auto
+from itertools import groupby
+
+from attnspec.compiler import ir
+
+
+class _Binding(IntEnum):
+    """How tightly an operator holds its operands, loosest first."""
+
+    CONDITIONAL = auto()
+    OR = auto()
+    AND = auto()
+    NOT = auto()
+    COMPARISON = auto()
+    SUM = auto()
+    PRODUCT = auto()
+    SIGN = auto()
+    POWER = auto()
+    ATOM = auto()
+
+
+def pattern_text(pattern: ir.Condition) -> str:
+    """A condition as a pattern: `where(h < 4) & strided(64)`."""
+    return _pattern(pattern, _Binding.OR)
+
+
+def expression_text(node: ir.Node) -> str:
+    """An integer or a condition as it would stand inside `where`: `h < 4 and (i - j) % 64 == 0`."""
+    return _expression(node, _Binding.CONDITIONAL)
+
+
+def _fits_in_where(node: ir.Condition) -> bool:
+    if isinstance(node, ir.And | ir.Or):
+        return all(map(_fits_in_where, node.terms))
+    if isinstance(node, ir.Not):
+        return _fits_in_where(node.term)
+    return not isinstance(node, ir.Named | ir.Links | ir.Random | ir.Ahead)
+
+
+def _pattern(node: ir.Condition, context: _Binding) -> str:
+    if _fits_in_where(node):
+        return f"where({expression_text(node)})"
+    if isinstance(node, ir.Not):
+        return "~" + _pattern(node.term, _Binding.NOT)
+    if not isinstance(node, ir.And | ir.Or):
+        return expression_text(node)
+    symbol, binding = (" & ", _Binding.AND) if isinstance(node, ir.And) else (" | ", _Binding.OR)
+    parts = []
+    for plain, terms in groupby(node.terms, _fits_in_where):
+        for term in [type(node)(tuple(terms))] if plain else terms:
+            parts.append(_pattern(term, binding))
+    return symbol.join(parts) if binding >= context else f"({symbol.join(parts)})"
+
+
+def _expression(node: ir.Node, context: int) -> str:
+    text, binding = _bare_expression(node)
+    return text if binding >= context else f"({text})"
+
+
+def _bare_expression(node: ir.Node) -> tuple[str, int]:
+    match node:
+        case ir.Const(value):
+            return str(value), _Binding.SIGN if value < 0 else _Binding.ATOM
+        case ir.Arith("-", ir.Const(0), operand):
+            return "-" + _expression(operand, _Binding.SIGN), _Binding.SIGN
+        case ir.Arith("**", base, exponent):
+            text = f"{_expression(base, _Binding.ATOM)} ** {_expression(exponent, _Binding.SIGN)}"
+            return text, _Binding.POWER
+        case ir.Arith("+" | "-" | "*" | "//" | "%" as op, left, right):
+            binding = _Binding.SUM if op in "+-" else _Binding.PRODUCT
+            return f"{_expression(left, binding)} {op} {_expression(right, binding + 1)}", binding
+        case ir.Select(test, then, otherwise):
+            text = f"{_expression(then, _Binding.OR)} if {_expression(test, _Binding.OR)}"
+            return f"{text} else {expression_text(otherwise)}", _Binding.CONDITIONAL
+        case ir.Compare(op, left, right):
+            text = f"{_expression(left, _Binding.SUM)} {op} {_expression(right, _Binding.SUM)}"
+            return text, _Binding.COMPARISON
+        case ir.Not(term):
+            return "not " + _expression(term, _Binding.NOT), _Binding.NOT
+        case ir.And([term]) | ir.Or([term]):
+            return _bare_expression(term)
+        case ir.And([_, *_] as terms):
+            return " and ".join([_expression(term, _Binding.AND) for term in terms]), _Binding.AND
+        case ir.Or([_, *_] as terms):
+            return " or ".join([_expression(term, _Binding.OR) for term in terms]), _Binding.OR
+    return _atom(node), _Binding.ATOM
+
+
+def _atom(node: ir.Node) -> str:
+    match node:
+        case ir.Var(name):
+            return name
+        case ir.Lookup(name, axis):
+            return f"{name}[{axis}]"
+        case ir.Truth(True) | ir.And([]):
+            return "true"
+        case ir.Truth(False) | ir.Or([]):
+            return "false"
+        case ir.Abs(operand):
+            return f"abs({_bare_expression(operand)[0]})"
+        case ir.Arith(op, left, right):
+            return f"{op}({_bare_expression(left)[0]}, {_bare_expression(right)[0]})"
+        case ir.Named(call):
+            return call
+        case ir.Ahead(term):
+            return f"ahead({pattern_text(term)})"
+        case ir.Links(table, block, query_block):
+            sizes = _keyword("block", block, ir.Const(1)) + _keyword("query_block", query_block, block)
+            return f"links({table}{sizes})"
+        case ir.Random(count, block, seed):
+            keywords = _keyword("block", block, ir.Const(1)) + _keyword("seed", seed, ir.Const(0))
+            return f"random({expression_text(count)}{keywords})"
+        case ir.Overflows(operation):
+            return f"overflows({expression_text(operation)})"
+    raise TypeError(f"cannot print {node!r}")
+
+
+def _keyword(name: str, value: ir.Expr, default: ir.Expr) -> str:
+    return "" if value == default else f", {name}={expression_text(value)}"

@@ -1,0 +1,55 @@
+"""From a layer and a batch to a plan. It reads the predicate alone, never a pattern's name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from attnspec.compiler import ir
+from attnspec.compiler.batch import Batch
+from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir.printer import expression_text
+from attnspec.compiler.layout import Layer
+from attnspec.compiler.plan import Pass, Plan
+from attnspec.compiler.planner.atoms import KeyIndex
+from attnspec.compiler.planner.passes import passes_of
+from attnspec.compiler.simplify.faults import Fault
+from attnspec.compiler.simplify.forms import Form, extents_of, form_of
+
+
+def build_plan(layer: Layer, batch: Batch, heads: Sequence[int] | None = None) -> Plan:
+    """Plan `heads`, by default all. Raises PatternError if the predicate raises on a pair of the batch."""
+    if not len(batch.queries) or not len(batch.keys):
+        return Plan(batch, ())
+    predicate, extents = layer.predicate, extents_of(batch)
+    planned = tuple(range(batch.heads) if heads is None else heads)
+    groups: dict[Form, tuple[int, ...]] = {}
+    for alike in [(head,) for head in planned] if ir.HEAD in ir.walk(predicate) else [planned]:
+        form = form_of(predicate, alike[0] if alike else 0, extents)
+        groups[form] = groups.get(form, ()) + alike
+    index = KeyIndex(batch)
+    passes: list[Pass] = []
+    for form, group in groups.items():
+        for fault in form.faults:
+            try:
+                failing = passes_of(fault.where, layer, index, group)
+            except PatternError as error:
+                doubt = f"cannot rule out {fault.cause} in `{expression_text(fault.operation)}`"
+                raise PatternError(
+                    f"layer {layer.number}: {doubt}; any range must come before it. {error}"
+                ) from None
+            if failing:
+                raise PatternError(_explain(fault, failing[0], layer, batch))
+        passes += passes_of(form.predicate, layer, index, group)
+    return Plan(batch, tuple(passes))
+
+
+def _explain(fault: Fault, failing: Pass, layer: Layer, batch: Batch) -> str:
+    query = int(np.argmax(failing.keys_per_query() > 0))
+    key = int(np.argmax(failing.visible(query, np.arange(len(failing.keys)))))
+    i, j = batch.queries.position[failing.queries[query]], batch.keys.position[failing.keys[key]]
+    return (
+        f"layer {layer.number}: {fault.cause} in `{expression_text(fault.operation)}` "
+        f"at i={i}, j={j}, h={failing.heads[0]}"
+    )

@@ -1,0 +1,133 @@
+"""What each indivisible part of a predicate is on a given batch: a range, a filter, a join or a link."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from attnspec.compiler import ir
+from attnspec.compiler.batch import Batch, Bools, Ints
+from attnspec.compiler.plan.spans import Spans
+from attnspec.compiler.planner.selection import shared_ranks
+from attnspec.compiler.simplify.evaluate import on_tokens
+
+_MAX_FILTER_RUNS = 3  # a key filter with no more runs than this in any document counts as a range
+
+
+@dataclass(frozen=True, eq=False)
+class QueryFilter:
+    passes: Bools
+
+
+@dataclass(frozen=True, eq=False)
+class KeyFilter:
+    passes: Bools
+
+
+@dataclass(frozen=True, eq=False)
+class SameClass:
+    """Holds where the query's class is the key's. Classes are below `count`."""
+
+    query: Ints
+    key: Ints
+    count: int
+
+
+class Linked:
+    """`links` or `random`: intervals too, but they differ by head and from one query to the next."""
+
+
+class Opaque:
+    """No structure that the planner knows."""
+
+
+Atom = Spans | QueryFilter | KeyFilter | SameClass | Linked | Opaque
+
+
+def atoms_of(node: ir.Condition) -> Iterator[ir.Condition]:
+    """The parts of a normalised predicate, taking whatever reads one side only as a whole."""
+    if isinstance(node, ir.Not):
+        yield from atoms_of(node.term)
+    elif isinstance(node, ir.And | ir.Or) and len(ir.axes(node)) == 2:
+        for term in node.terms:
+            yield from atoms_of(term)
+    elif not isinstance(node, ir.Truth):
+        yield node
+
+
+class KeyIndex:
+    """The keys of a batch in their own order, searchable by document and by any value that rises in it."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        queries, keys = batch.queries, batch.keys
+        self.starts = np.searchsorted(keys.document, np.arange(queries.document[-1] + 2))
+        self.whole = Spans.between(self.starts[queries.document], self.starts[queries.document + 1])
+        self._continues = keys.document[1:] == keys.document[:-1]
+        self._gapless = not ((np.diff(keys.position) != 1) & self._continues).any()
+
+    def classify(self, node: ir.Condition) -> Atom:
+        queries, keys = self.batch.queries, self.batch.keys
+        if isinstance(node, ir.Links | ir.Random):
+            return Linked()
+        if "j" not in ir.axes(node):
+            return self._query_filter(on_tokens(node, queries).astype(bool))
+        if "i" not in ir.axes(node):
+            return self._key_filter(on_tokens(node, keys).astype(bool))
+        if isinstance(node, ir.Compare) and "i" not in ir.axes(node.left) and "j" not in ir.axes(node.right):
+            return self._join(node.op, on_tokens(node.left, keys), on_tokens(node.right, queries))
+        return Opaque()
+
+    def search(self, values: Ints, document: Ints, target: Any, side: Any = "left") -> Ints:
+        """`searchsorted` within each document, for keys' `values` that never fall within one."""
+        keys = self.batch.keys
+        if self._gapless and np.may_share_memory(values, keys.position):
+            start, end = self.starts[document], self.starts[document + 1]
+            first = keys.position[np.minimum(start, len(keys) - 1)]
+            ahead = np.minimum(np.maximum(target, -1), 2**62) - first + (side == "right")
+            return start + np.minimum(np.maximum(ahead, 0), end - start)
+        if values.min() < -(2**30) or values.max() > 2**30:
+            ranks, values, _ = shared_ranks(np.ravel(target), values)
+            target = ranks.reshape(np.shape(target))
+        # One search serves all documents, once each is lifted above the one before.
+        target = np.minimum(np.maximum(target, -(2**30) - 1), 2**31)
+        return np.searchsorted((keys.document << 32) + values, (document << 32) + target, side)
+
+    def _join(self, op: str, key: Ints, query: Ints) -> Atom:
+        queries = self.batch.queries
+        rising = not ((key[1:] < key[:-1]) & self._continues).any()
+        if op == "==":
+            in_step = not ((query[1:] < query[:-1]) & (np.diff(queries.document) == 0)).any()
+            if not (rising and in_step):
+                return SameClass(*shared_ranks(query, key))
+            return Spans.between(
+                *(self.search(key, queries.document, query, side) for side in ("left", "right"))
+            )
+        if rising:
+            end = self.search(key, queries.document, query, "left" if op == "<" else "right")
+            return Spans.between(self.whole.lo, end)
+        if not ((key[1:] > key[:-1]) & self._continues).any():  # ~ reverses the order, and cannot overflow
+            start = self.search(~key, queries.document, ~query, "right" if op == "<" else "left")
+            return Spans.between(start, self.whole.hi)
+        return Opaque()
+
+    def _query_filter(self, passes: Bools) -> Atom:
+        if passes.all():
+            return self.whole
+        return QueryFilter(passes) if passes.any() else Spans(self.whole.lo, self.whole.lo)
+
+    def _key_filter(self, passes: Bools) -> Atom:
+        joined = passes[1:] & passes[:-1] & self._continues
+        lo = np.flatnonzero(passes & ~np.append(False, joined))
+        hi = np.flatnonzero(passes & ~np.append(joined, False)) + 1
+        first_run = np.searchsorted(lo, self.starts)
+        most = max(int(np.diff(first_run).max()), 1)
+        if most > _MAX_FILTER_RUNS:
+            return KeyFilter(passes)
+        run = np.minimum(first_run[:-1] + np.arange(most)[:, None], len(lo))
+        # Runs of later documents collapse onto this document's end.
+        ends = (np.minimum(np.append(end, len(passes))[run], self.starts[1:]) for end in (lo, hi))
+        return Spans.between(*ends)[self.batch.queries.document]

@@ -1,0 +1,187 @@
+"""Splits a normalised predicate into disjoint parts, each a selection of tokens with intervals.
+
+Ranges combine directly into intervals. For any other atom, with P1 and P0 the predicate where that atom is
+true and false: P = (P0 & P1) + (P1 & ~P0, given the atom) + (P0 & ~P1, given its opposite).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from attnspec.compiler import ir
+from attnspec.compiler.plan.spans import Spans
+from attnspec.compiler.planner.atoms import (
+    Atom,
+    KeyFilter,
+    KeyIndex,
+    Linked,
+    Opaque,
+    QueryFilter,
+    SameClass,
+    atoms_of,
+)
+from attnspec.compiler.planner.diagram import ALWAYS, NEVER, Diagram, TooIntricate
+from attnspec.compiler.planner.selection import Selection
+
+MAX_PARTS = 64
+_MAX_ATOMS = 200
+_MAX_TRIES = 3000  # branches and selections looked at, empty ones included
+
+Given = dict[ir.Condition, bool]
+
+
+class Part(NamedTuple):
+    given: Given  # the atoms' values on this part. Links are yet to be applied
+    selection: Selection
+    spans: Spans
+    residue: ir.Condition  # what its pairs must still satisfy
+
+
+def parts_of(predicate: ir.Condition, index: KeyIndex) -> list[Part]:
+    """Each attempt leaves more to the residue than the one before, and so makes fewer parts."""
+    nodes = dict.fromkeys(atoms_of(predicate))
+    if len(nodes) <= _MAX_ATOMS:
+        atoms = {node: index.classify(node) for node in nodes}
+        for split_unequal in (True, False):
+            with suppress(TooIntricate):
+                return _Brancher(atoms, index).parts(predicate, split_unequal)
+        atoms = {node: atom if isinstance(atom, Spans) else Opaque() for node, atom in atoms.items()}
+        with suppress(TooIntricate):
+            return _Brancher(atoms, index).parts(predicate, False)
+    spans = index.whole
+    for term in predicate.terms if isinstance(predicate, ir.And) else ():
+        node = term.term if isinstance(term, ir.Not) else term
+        if isinstance(node, ir.Compare) and isinstance(atom := index.classify(node), Spans):
+            spans &= atom if node is term else atom.complement(index.whole)
+    return [Part({}, Selection.of(index.batch), spans, predicate)]
+
+
+class _Brancher:
+    def __init__(self, atoms: dict[ir.Condition, Atom], index: KeyIndex) -> None:
+        self.atoms = atoms
+        self.index = index
+        self.order = sorted(atoms, key=lambda node: _precedence(atoms[node]))
+        self.diagram = Diagram({node: level for level, node in enumerate(self.order)})
+        self.tries = 0
+        self._spans = {ALWAYS: index.whole}
+
+    def parts(self, predicate: ir.Condition, split_unequal: bool) -> list[Part]:
+        opaque = sum(isinstance(atom, Opaque) for atom in self.atoms.values())
+        must, can = self.diagram.whatever(self.diagram.read(predicate), opaque)
+        parts: list[Part] = []
+        for formula, unsettled in ((must, ir.TRUE), (self.diagram.without(can, must), predicate)):
+            for given, selection, ranges in self._branches(formula, {}, Selection.of(self.index.batch)):
+                spans = self._evaluate(ranges)
+                selection = selection.filter_queries(spans.occupied)
+                # Unequal classes multiply the parts, so they come once all else has narrowed the tokens.
+                unequal = [
+                    node for node in given if isinstance(self.atoms[node], SameClass) and not given[node]
+                ]
+                residue = ir.all_of(_assume(unsettled, given), *map(ir.Not, () if split_unequal else unequal))
+                unequal, room = unequal if split_unequal else [], MAX_PARTS - len(parts)
+                for tokens in (
+                    selection.sample(),
+                    selection,
+                ):  # a sample shows at once that they are too many
+                    cases = list(islice(self._exclude(tokens, unequal), room + 1))
+                    if len(cases) > room:
+                        raise TooIntricate
+                parts += [Part(given, each, spans, residue) for each in cases]
+        return parts
+
+    def _branches(
+        self, formula: int, given: Given, selection: Selection
+    ) -> Iterator[tuple[Given, Selection, int]]:
+        """Disjoint cases, each a formula of ranges under some values of the other atoms."""
+        if formula == NEVER:
+            return
+        self._count_try()
+        level, low, high = self.diagram[formula]
+        if formula == ALWAYS or isinstance(self.atoms[node := self.order[level]], Spans):
+            yield given, selection, formula
+            return
+        atom = self.atoms[node]
+        if (value := _constant_value(atom, selection)) is not None:  # as a stride of 4 has, given one of 8
+            yield from self._branches(high if value else low, given, selection)
+            return
+        yield from self._branches(self.diagram.both(low, high), given, selection)
+        for value, only in (
+            (True, self.diagram.without(high, low)),
+            (False, self.diagram.without(low, high)),
+        ):
+            if only != NEVER:
+                yield from self._branches(only, given | {node: value}, _narrow(selection, atom, value))
+
+    def _exclude(self, selection: Selection, unequal: list[ir.Condition]) -> Iterator[Selection]:
+        self._count_try()
+        if selection and not unequal:
+            yield selection
+        elif selection:
+            atom = self.atoms[unequal[0]]
+            assert isinstance(atom, SameClass)
+            for case in selection.unequal(atom.query, atom.key, atom.count):
+                yield from self._exclude(case, unequal[1:])
+
+    def _evaluate(self, formula: int) -> Spans:
+        if formula not in self._spans:
+            level, low, high = self.diagram[formula]
+            atom, whole = self.atoms[self.order[level]], self.index.whole
+            assert isinstance(atom, Spans)
+            if high == NEVER or low == ALWAYS:
+                atom, low, high = atom.complement(whole), high, low
+            spans = atom if high == ALWAYS else atom & self._evaluate(high)
+            if low != NEVER:
+                rest = self._evaluate(low)
+                spans = spans.union(rest if high == ALWAYS else atom.complement(whole) & rest, whole)
+            self._spans[formula] = spans
+        return self._spans[formula]
+
+    def _count_try(self) -> None:
+        self.tries += 1
+        if self.tries > _MAX_TRIES:
+            raise TooIntricate
+
+
+def _narrow(selection: Selection, atom: Atom, value: bool) -> Selection:
+    """To where the atom has that value. Links and unequal classes are left for later."""
+    match atom:
+        case QueryFilter(passes):
+            return selection.filter_queries(passes == value)
+        case KeyFilter(passes):
+            return selection.filter_keys(passes == value)
+        case SameClass(query, key, count) if value:
+            return selection.equal(query, key, count)
+    return selection
+
+
+def _constant_value(atom: Atom, selection: Selection) -> bool | None:
+    """The atom's value, if it is the same on all the pairs of the selection."""
+    if not any(_narrow(each, atom, True) for each in (selection.sample(), selection)):
+        return False
+    if isinstance(atom, SameClass):
+        return all(each.all_equal(atom.query, atom.key) for each in (selection.sample(), selection)) or None
+    return None if any(_narrow(each, atom, False) for each in (selection.sample(), selection)) else True
+
+
+def _precedence(atom: Atom) -> tuple[int, float]:
+    """A part must exclude the atoms after its own, so first come those that are dear to exclude, or rare."""
+    kind = [Opaque, Linked, SameClass, KeyFilter, QueryFilter, Spans].index(type(atom))
+    if isinstance(atom, KeyFilter | QueryFilter):
+        return kind, float(atom.passes.mean())
+    return kind, -atom.count if isinstance(atom, SameClass) else 0
+
+
+def _assume(node: ir.Condition, given: Given) -> ir.Condition:
+    if node in given:
+        return ir.Truth(given[node])
+    match node:
+        case ir.Not(term):
+            return ir.negate(_assume(term, given))
+        case ir.And(terms):
+            return ir.all_of(*(_assume(term, given) for term in terms))
+        case ir.Or(terms):
+            return ir.any_of(*(_assume(term, given) for term in terms))
+    return node

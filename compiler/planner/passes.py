@@ -1,0 +1,49 @@
+"""Turns the parts of a predicate into passes: links for each head, tokens in order, then the residue."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from attnspec.compiler import ir
+from attnspec.compiler.ir.printer import expression_text
+from attnspec.compiler.layout import Layer
+from attnspec.compiler.plan import Pass
+from attnspec.compiler.planner import links
+from attnspec.compiler.planner.atoms import KeyIndex
+from attnspec.compiler.planner.branching import Given, parts_of
+from attnspec.compiler.planner.residue import Residue, resolve
+
+
+def passes_of(predicate: ir.Condition, layer: Layer, index: KeyIndex, heads: tuple[int, ...]) -> list[Pass]:
+    return resolve(_candidates(predicate, layer, index, heads))
+
+
+def _candidates(
+    predicate: ir.Condition, layer: Layer, index: KeyIndex, heads: tuple[int, ...]
+) -> Iterator[Residue]:
+    for part in parts_of(predicate, index):
+        order = _describe(part.given)
+        linked = [
+            node for node in (*part.given, *ir.walk(part.residue)) if isinstance(node, ir.Links | ir.Random)
+        ]
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for head in heads:
+            groups.setdefault(tuple(links.variant(node, index.batch, head) for node in linked), []).append(
+                head
+            )
+        for group in groups.values():
+            link_spans = {node: links.link_spans(node, layer, index, group[0]) for node in linked}
+            spans = part.spans
+            for node, value in part.given.items():
+                if isinstance(node, ir.Links | ir.Random):
+                    spans &= link_spans[node] if value else link_spans[node].complement(index.whole)
+            queries, keys, spans = part.selection.arrange(spans)
+            if not len(queries):
+                continue
+            found = Pass(tuple(group), queries, keys, spans.lo, spans.hi, order=order)
+            yield Residue(found, part.residue, index.batch, link_spans)
+
+
+def _describe(given: Given) -> str:
+    texts = (expression_text(node if value else ir.Not(node)) for node, value in given.items())
+    return "position" + "".join(f"; given {text}" for text in texts)

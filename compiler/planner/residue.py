@@ -1,0 +1,147 @@
+"""Pairs that no structure settles: found by bisection where they form a few runs, else kept as bits."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from attnspec.compiler import ir
+from attnspec.compiler.batch import Batch, Bools, Ints
+from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.plan import BitMask, Pass
+from attnspec.compiler.plan.spans import Spans
+from attnspec.compiler.simplify.bounds import Range, verdict, widen
+from attnspec.compiler.simplify.evaluate import Pairs, evaluate
+
+MAX_MASKED_PAIRS = 2**30  # in one plan
+MAX_MASK_STEPS = 2**35  # those pairs, times the size of their condition
+
+_QUIET_PAIRS = 2**24  # a larger bit mask gets a warning
+_MAX_RUNS = 16  # a query, for intervals
+_MAX_UNDECIDED = 48  # stretches a query, on average, before bisection gives up
+_TRIAL_QUERIES = 32
+_QUERIES_AT_ONCE = 4096
+_PAIRS_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True)
+class Residue:
+    """A condition still to be applied to the pairs of a pass."""
+
+    candidates: Pass
+    condition: ir.Condition
+    batch: Batch
+    links: Mapping[Any, Spans]  # for each `Links` and `Random` in the condition
+
+    def as_intervals(self) -> list[Pass] | None:
+        """None if that would take many intervals, or many steps."""
+        if self.condition == ir.TRUE:
+            return [self.candidates]
+        count = len(self.candidates.queries)
+        if self._bisect(np.arange(max(count - _TRIAL_QUERIES, 0), count)) is None:
+            return None
+        found = []
+        for stop in range(count, 0, -_QUERIES_AT_ONCE):  # late queries see most, so they give up soonest
+            runs = self._bisect(np.arange(max(stop - _QUERIES_AT_ONCE, 0), stop))
+            if runs is None:
+                return None
+            found.append(runs)
+        query, lo, hi = np.concatenate(found[::-1], axis=1)
+        kept, query = np.unique(query, return_inverse=True)
+        spans = Spans.collect(len(kept), query, lo, hi)
+        queries = self.candidates.queries[kept]
+        return [replace(self.candidates, queries=queries, lo=spans.lo, hi=spans.hi)] if len(kept) else []
+
+    def as_bits(self) -> Iterator[Pass]:
+        for all_lo, all_hi in zip(self.candidates.lo, self.candidates.hi, strict=True):
+            query = np.flatnonzero(all_lo < all_hi)
+            lo, hi = all_lo[query], all_hi[query]
+            first, last = (lo >> 3).astype(np.int64), (hi.astype(np.int64) + 7) >> 3
+            bits = np.concatenate([*self._bytes(query, lo, hi, first, last)])
+            if bits.any():
+                mask = BitMask(8 * (np.cumsum(last - first) - last), bits)
+                queries = self.candidates.queries[query]
+                yield replace(self.candidates, queries=queries, lo=lo[None], hi=hi[None], mask=mask)
+
+    def _bytes(self, query: Ints, lo: Any, hi: Any, first: Ints, last: Ints) -> Iterator[Any]:
+        start, stop = first.min(), last.max()
+        area = 8 * (stop - start) * len(query)
+        if len(query) > 1 and area > max(min(_PAIRS_AT_ONCE, 16 * (last - first).sum()), 2**14):
+            for half in (slice(len(query) // 2), slice(len(query) // 2, None)):
+                yield from self._bytes(query[half], lo[half], hi[half], first[half], last[half])
+            return
+        key, byte = np.arange(8 * start, 8 * stop), np.arange(start, stop)
+        holds = self._holds(query[:, None], np.minimum(key, len(self.candidates.keys) - 1))
+        packed = np.packbits(holds & (lo[:, None] <= key) & (key < hi[:, None]), axis=1, bitorder="little")
+        yield packed[(first[:, None] <= byte) & (byte < last[:, None])]
+
+    def _holds(self, query: Ints, key: Ints) -> Bools:
+        at = self.candidates.queries[query], self.candidates.keys[key]
+        pairs = Pairs(self.batch.queries, self.batch.keys, *at, lambda node: self.links[node].contains(*at))
+        return evaluate(self.condition, pairs)
+
+    def _bisect(self, queries: Ints) -> Ints | None:
+        """(query, lo, hi) for each run of keys on which the condition holds, in order."""
+        starts, ends = self.candidates.lo[:, queries], self.candidates.hi[:, queries]
+        undecided = np.stack([np.broadcast_to(queries, starts.shape), starts, ends])[:, starts < ends]
+        allowed = undecided.shape[1] + _MAX_UNDECIDED * len(queries)
+        accepted, steps = [], 0
+        while undecided.size:
+            steps += undecided.shape[1]
+            if undecided.shape[1] > allowed or steps > 16 * allowed:
+                return None
+            is_pair = undecided[2] - undecided[1] == 1
+            pairs, longer = undecided[:, is_pair], undecided[:, ~is_pair]
+            accepted.append(pairs[:, np.broadcast_to(self._holds(pairs[0], pairs[1]), pairs.shape[1])])
+            ranges = self._ranges(*longer)
+            surely, maybe = (np.broadcast_to(x, longer.shape[1]) for x in verdict(self.condition, ranges))
+            accepted.append(longer[:, surely])
+            query, lo, hi = longer[:, maybe & ~surely]
+            undecided = np.concatenate([(query, lo, (lo + hi) // 2), (query, (lo + hi) // 2, hi)], axis=1)
+        runs = np.concatenate(accepted, axis=1)
+        query, lo, hi = runs[:, np.argsort((runs[0] << 32) + runs[1])]
+        opens = np.ones(len(query), bool)
+        opens[1:] = (query[1:] != query[:-1]) | (lo[1:] != hi[:-1])
+        if np.bincount(query[opens] - queries[0]).max(initial=0) > max(_MAX_RUNS, len(self.candidates.lo)):
+            return None
+        return np.stack([query[opens], lo[opens], hi[np.roll(opens, -1)]])
+
+    def _ranges(self, query: Ints, lo: Ints, hi: Ints) -> dict[ir.Expr, Range]:
+        queries, keys = self.batch.queries, self.batch.keys
+        token = self.candidates.queries[query]
+        first, last = (keys.position[self.candidates.keys[end]].astype(float) for end in (lo, hi - 1))
+        ranges: dict[ir.Expr, Range] = {ir.KEY: (first, last)}
+        ranges[ir.QUERY] = (queries.position[token].astype(float),) * 2
+        ranges[ir.LENGTH] = (queries.length[token].astype(float),) * 2
+        for name, values in queries.values.items():
+            ranges[ir.Lookup(name, "i")] = widen(values[token], values[token])
+        return ranges
+
+
+def resolve(residues: Iterable[Residue]) -> list[Pass]:
+    """The passes that the residues come to. Refuses before it starts on bit masks past the limits."""
+    passes: list[Pass] = []
+    masked: list[Residue] = []
+    pairs = steps = 0
+    for residue in residues:
+        if (intervals := residue.as_intervals()) is not None:
+            passes += intervals
+            continue
+        masked.append(residue)
+        pairs += residue.candidates.pairs
+        steps += residue.candidates.pairs * sum(1 for _ in ir.walk(residue.condition))
+        if pairs > MAX_MASKED_PAIRS or steps > MAX_MASK_STEPS:
+            limit = min(MAX_MASKED_PAIRS, MAX_MASK_STEPS * pairs // steps)
+            raise PatternError(
+                f"this pattern needs a bit mask over at least {pairs:,} pairs, and the limit for a condition "
+                f"of its size is {limit:,}: it is unstructured, or joins too many strides and filters. "
+                "Narrow it with a range, as in `local(4096) & where(…)`"
+            )
+    if pairs > _QUIET_PAIRS:
+        message = f"this pattern needs a bit mask over {pairs:,} pairs: see `attnspec explain`"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return passes + [each for residue in masked for each in residue.as_bits()]

@@ -1,0 +1,126 @@
+"""The queries and keys of a pass in the making: filtered, and split into classes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from attnspec.compiler.batch import Batch, Bools, Ints
+from attnspec.compiler.plan import Indices
+from attnspec.compiler.plan.spans import Spans
+
+_SAMPLE = 4096
+
+
+def shared_ranks(a: Ints, b: Ints) -> tuple[Ints, Ints, int]:
+    """Each value's rank among the distinct values of both arrays, and how many of those there are."""
+    values = np.concatenate([a, b])
+    lowest, highest = int(values.min()), int(values.max())
+    if highest - lowest <= 4 * len(values):  # counting beats sorting
+        values -= lowest
+        present = np.zeros(highest - lowest + 1, bool)
+        present[values] = True
+        ranks = (np.cumsum(present) - 1)[values]
+    else:
+        ranks = np.unique(values, return_inverse=True)[1]
+    return ranks[: len(a)], ranks[len(a) :], int(ranks.max()) + 1
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    tokens: Indices  # ascending
+    classes: Ints
+
+    def keep(self, which: Bools) -> Side:
+        return self if which.all() else Side(self.tokens[which], self.classes[which])
+
+    @cached_property
+    def by_class(self) -> Side | None:
+        """None if it is in that order already."""
+        if (self.classes[1:] >= self.classes[:-1]).all():
+            return None
+        small = self.classes.max() < 2**16  # numpy sorts 16-bit integers by radix
+        order = np.argsort(self.classes.astype(np.uint16) if small else self.classes, kind="stable")
+        return Side(self.tokens[order], self.classes[order])
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Every class lies within one document, and classes rise with documents."""
+
+    queries: Side
+    keys: Side
+    untouched_keys: bool = False  # all the keys, with documents as their classes
+
+    @staticmethod
+    def of(batch: Batch) -> Selection:
+        queries, keys = (
+            Side(np.arange(len(side), dtype=np.int32), side.document) for side in (batch.queries, batch.keys)
+        )
+        return Selection(queries, keys, untouched_keys=True)
+
+    def __bool__(self) -> bool:
+        return len(self.queries.tokens) > 0 and len(self.keys.tokens) > 0
+
+    def sample(self) -> Selection:
+        """Its first few tokens: what is seen on those need not be looked for on the rest."""
+        queries, keys = (
+            Side(side.tokens[:_SAMPLE], side.classes[:_SAMPLE]) for side in (self.queries, self.keys)
+        )
+        return (
+            self
+            if max(len(self.queries.tokens), len(self.keys.tokens)) <= _SAMPLE
+            else Selection(queries, keys)
+        )
+
+    def filter_queries(self, passes: Bools) -> Selection:
+        return Selection(self.queries.keep(passes[self.queries.tokens]), self.keys, self.untouched_keys)
+
+    def filter_keys(self, passes: Bools) -> Selection:
+        return Selection(self.queries, self.keys.keep(passes[self.keys.tokens]))
+
+    def equal(self, query_class: Ints, key_class: Ints, count: int) -> Selection:
+        """The pairs whose classes agree, less the tokens that this leaves with no partner."""
+        query, key, total = shared_ranks(
+            self.queries.classes * count + query_class[self.queries.tokens],
+            self.keys.classes * count + key_class[self.keys.tokens],
+        )
+        shared = (np.bincount(query, minlength=total) > 0) & (np.bincount(key, minlength=total) > 0)
+        return Selection(
+            Side(self.queries.tokens, query).keep(shared[query]),
+            Side(self.keys.tokens, key).keep(shared[key]),
+        )
+
+    def all_equal(self, query_class: Ints, key_class: Ints) -> bool:
+        """Whether the classes agree on every pair already. It may miss that where a key has no query."""
+        keys = key_class[self.keys.tokens]
+        of_class = np.full(max(self.queries.classes.max(), self.keys.classes.max()) + 1, -1)
+        of_class[self.keys.classes] = keys
+        partner = of_class[self.queries.classes]
+        queries_agree = (partner == query_class[self.queries.tokens]) | (partner < 0)
+        return bool((of_class[self.keys.classes] == keys).all() and queries_agree.all())
+
+    def unequal(self, query_class: Ints, key_class: Ints, count: int) -> Iterator[Selection]:
+        """Two classes differ if they do in some highest bit, and each such case is an equality."""
+        for bit in reversed(range((count - 1).bit_length())):
+            yield self.equal((query_class >> bit) ^ 1, key_class >> bit, (count >> bit) + 2)
+
+    def arrange(self, spans: Spans) -> tuple[Indices, Indices, Spans]:
+        """Sort both sides by class, and carry over intervals that were in the keys' own order.
+
+        Returns the queries that see a key, the keys, and those queries' intervals.
+        """
+        queries, keys = self.queries.by_class or self.queries, self.keys.by_class or self.keys
+        if len(queries.tokens) < spans.lo.shape[1] or queries is not self.queries:
+            spans = spans[queries.tokens]
+        if not self.untouched_keys:
+            places = (keys.classes << 32) + keys.tokens
+            base = queries.classes << 32
+            spans = Spans.between(*(np.searchsorted(places, base + end) for end in (spans.lo, spans.hi)))
+        occupied = spans.occupied
+        if occupied.all():
+            return queries.tokens, keys.tokens, spans.tidy()
+        return queries.tokens[occupied], keys.tokens, spans[np.flatnonzero(occupied)].tidy()

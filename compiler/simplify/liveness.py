@@ -1,0 +1,38 @@
+"""Which keys a later query may still see: what a KV cache must keep."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from attnspec.compiler import ir
+from attnspec.compiler.batch import Bools, Ints, Tokens
+from attnspec.compiler.layout import Layer
+from attnspec.compiler.simplify.bounds import ANY_INTEGER, Range, verdict, widen
+from attnspec.compiler.simplify.forms import head_predicates
+
+
+def may_be_seen(layer: Layer, keys: Tokens, first_query: int | Ints, heads: int) -> Bools:
+    """Whether a query at `first_query` or anywhere after it may see each key, on any head.
+
+    False is a proof, whatever the inputs of those queries turn out to be. True may be mere doubt.
+    """
+    return _may_hold(layer, heads, keys, "j", first_query)
+
+
+def may_look_ahead(layer: Layer, queries: Tokens, first_key: int | Ints, heads: int) -> Bools:
+    """Whether each query may see, through `ahead`, a key at `first_key` or anywhere after it."""
+    return _may_hold(layer.ahead_only, heads, queries, "i", first_key)
+
+
+def _may_hold(layer: Layer, heads: int, tokens: Tokens, axis: ir.Axis, other_from: int | Ints) -> Bools:
+    known: dict[ir.Expr, Range] = {
+        ir.Var(axis): (tokens.position.astype(float),) * 2,
+        ir.Var("i" if axis == "j" else "j"): (np.asarray(other_from, float), ANY_INTEGER[1]),
+        ir.LENGTH: (tokens.length.astype(float),) * 2,
+    }
+    for name in layer.token_inputs:
+        known[ir.Lookup(name, axis)] = widen(tokens.values[name], tokens.values[name])
+    holds = np.zeros(len(tokens), bool)
+    for predicate in head_predicates(layer, heads):
+        holds |= verdict(predicate, known)[1]
+    return holds

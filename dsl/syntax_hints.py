@@ -1,0 +1,109 @@
+"""The likely fix for text that does not parse."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from attnspec.compiler.ir.errors import PatternError
+from attnspec.dsl.source import Span, did_you_mean
+from attnspec.dsl.tokens import DECLARATIONS, END, Word
+
+PATH_FIX = "read a file with attnspec.load(path)"
+SEPARATE_LAYERS = "separate layers with ';' or a line end"
+
+_PATH = re.compile(r"[^\n#;()]*\.attn|[\w.~:-]*[/\\][\w.~:/\\-]*|[\w-]+\.[a-z]+", re.IGNORECASE)
+
+_CHARACTER_FIXES = {
+    "!": "write '~' before a pattern, and 'not' before a condition",
+    "^": "write '**' for a power",
+    "?": "write 'a if condition else b'",
+    ":": "write '=' to give a value",
+    "\\": "a statement runs on where its line ends in '&', '|' or ','",
+    "≤": "write '<='",
+    "≥": "write '>='",
+    "≠": "write '!='",
+    **dict.fromkeys("−–—", "write '-'"),
+    **dict.fromkeys("{}", "use parentheses"),
+    **dict.fromkeys("\"'“”‘’`", "remove the quotes"),
+}
+
+# Each is tried on the whole statement, as words with one space between them and `»` before the
+# word that the parser refused. The first that matches gives the fix.
+_NAME, _NUMBER = r"[a-z_]\w*", r"[\d.][\w.]*"
+_STATEMENT_FIXES = [
+    (r"& » &", "write '&' between patterns, and 'and' between conditions"),
+    (r"\| » \|", "write '|' between patterns, and 'or' between conditions"),
+    (rf"» // |// {_NAME} » {_NAME} ", "a comment starts with '#'"),
+    (r"(?:» = |= » )([<>])", "write '{0}='"),
+    (r"< » >", "write '!='"),
+    (r"== » =", "write '=='"),
+    (rf"^(?:» )?(?:x )?({_NUMBER}) (?:» )?(?:x )?(?:» )?[a-z(]", "the count comes last: 'local(8) x{0}'"),
+    (rf"^x({_NUMBER}) » ", "the count comes last: 'local(8) x{0}'"),
+    (r"(\d+) » , (\d\d\d)\b", "write {0}{1}, with no comma"),
+    (r"^(?:layers|input) » =", "remove the '='"),
+    (r"^(?:let|def|input) » (?!x\b)([a-z]+) ", "'{0}' is a word of the language: choose another name"),
+    (rf"^let ({_NAME}) » \(", "a name with parameters is defined by 'def {0}(...) = ...'"),
+    (rf"^(?:let|def) {_NAME} (?:\( [^=]*\) )?»", "write '=' and then the value"),
+    (r"^(?:let|def) .* » (?:x|with) ", "repeats and options go where the name is used as a layer"),
+    (r"^(heads|kv_heads|head_dim|d_model|layer_params) » =", "write 'model {0}=...'"),
+    (r"^(softcap|scale) » =", "options follow a layer: 'global with {0}=...'"),
+    (rf"^({_NAME}) » =", "write 'let {0} = ...'"),
+    (r"^» with ", "'with' stays on the line of its layer"),
+    (r" x \S+ » with ", "'with' stands before the repeat: 'local(8) with alibi x2'"),
+    (r" x \S+ » [&|] ", "a repeat comes last, and covers the whole pattern"),
+    (r" with .* » (?:with|and) ", "separate options with ','"),
+    (rf"(?:^model|with|,) (softcap|scale|\w*heads|\w+_\w+) » ({_NUMBER})", "write '{0}={1}'"),
+    (r"(?:^model|with) .*» (?:softcap|scale|alibi|\w*heads|\w+_\w+) ", "separate settings with ','"),
+    (r"» (softcap|scale|alibi|sink_logits) ", "write 'with {0}'"),
+    (r"» = ", "write '==' to compare"),
+    (r"^input .* » \[", "an input is declared by its name alone"),
+    (r"^(?!let |def |model |input |layers ).*» , ", SEPARATE_LAYERS),
+    (
+        r" x (?:» |\S+ » (?:[-+*/%]|\*\*|//) )",
+        "a count is a number, a name or in parentheses: 'x(2 * depth)'",
+    ),
+    (rf"(?:\)|global|full|mamba) » ({_NUMBER}) $", "write 'x{0}' to repeat a layer"),
+    (rf"\b({_NAME}) » ({_NUMBER}(?: , {_NUMBER})*) ", "write '{0}({1})'"),
+    (r"^where » ", "write 'where(condition)'"),
+    (r"\d » [km] |\d[km] » i?b ", "a number's suffix is 'k' or 'M', with no space, on a whole number"),
+    (rf"\d » {_NUMBER} ", "write a number without spaces, and ',' between arguments"),
+    (r"» x([a-z_]\w*) ", "write 'x {0}' to repeat by a name"),
+    (r"\d » [ijhn(] ", "write '*' to multiply"),
+    (r" if (?!.* else ).*»", "'if' needs an 'else'"),
+    (r"^bidirectional » ", "put ';' or a line end after 'bidirectional'"),
+    (r"[\w)] » (?:[a-z_]|\(|~)", "join patterns with '|' or '&', and separate layers with ';'"),
+]
+
+
+def looks_like_path(text: str) -> bool:
+    return len(text) < 4096 and _PATH.fullmatch(text.strip()) is not None
+
+
+def unexpected_character(span: Span) -> PatternError:
+    return span.error(f"unexpected character {span.text!r}", _CHARACTER_FIXES.get(span.text, ""))
+
+
+def unexpected_word(words: Sequence[Word], index: int) -> PatternError:
+    """The error for `words[index]`, or for the end of the text where `index` is past the last."""
+    start = stop = index
+    while start > max(index - 200, 0) and words[start - 1].kind != END:
+        start -= 1
+    while stop < min(index + 10, len(words)) and words[stop].kind != END:
+        stop += 1
+    texts = [word.text[:40].replace("×", "x") for word in words[start:stop]]
+    fix = _fix(texts, index - start)
+    if stop > index:
+        return words[index].span.error(f"unexpected '{words[index].span.brief}'", fix)
+    last = words[index - 1].span
+    return Span(last.source, last.end, last.end).error(f"the statement stops short after '{last.brief}'", fix)
+
+
+def _fix(texts: list[str], refused: int) -> str:
+    if refused == 1 and texts[0] not in DECLARATIONS and (fix := did_you_mean(texts[0], DECLARATIONS)):
+        return fix
+    statement = " ".join([*texts[:refused], "»", *texts[refused:], ""])
+    for slip, fix in _STATEMENT_FIXES:
+        if found := re.search(slip, statement):
+            return fix.format(*(group.replace(" ,", ",") for group in found.groups()))
+    return ""

@@ -1,0 +1,53 @@
+"""The sizes at which a pattern changes its behaviour."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from attnspec.compiler import ir
+from attnspec.compiler.layout import Layer
+from attnspec.compiler.simplify.evaluate import constant
+
+MAX_HEADS = 128
+
+
+def head_count(layer: Layer) -> int:
+    """Enough heads to pass every head that the pattern names."""
+    if ir.HEAD not in ir.walk(layer.predicate):
+        return 2 if layer.uses_random else 1
+    tests = (node for node in ir.walk(layer.predicate) if isinstance(node, ir.Compare))
+    named = [
+        size for test in tests if ir.HEAD in ir.walk(test) and not ir.axes(test) for size in _sizes(test)
+    ]
+    return min(layer.model.heads or max([4, *(size + 2 for size in named)]), MAX_HEADS)
+
+
+@lru_cache(maxsize=256)
+def constants(layer: Layer) -> tuple[int, ...]:
+    """The sizes that positions are measured against, on any head, ascending."""
+    found: set[int] = set()
+    for head in range(head_count(layer)):
+        for node in ir.walk(ir.substitute(layer.predicate, ir.HEAD, ir.Const(head))):
+            on_positions = isinstance(node, ir.Compare) and {ir.QUERY, ir.KEY} & set(ir.walk(node))
+            if on_positions or isinstance(node, ir.Links | ir.Random):
+                found.update(_sizes(node))
+    return tuple(sorted(found - {0, 1}))
+
+
+def _sizes(node: ir.Node) -> Iterator[int]:
+    """The values of the largest constant parts, and what `j // 64 < 3` measures: 192."""
+    if _is_constant(node):
+        yield abs(constant(node))
+        return
+    for child in ir.children(node):
+        yield from _sizes(child)
+    if isinstance(node, ir.Compare):
+        blocks = [x.right for x in ir.walk(node) if isinstance(x, ir.Arith) and x.op == "//"]
+        for count in filter(_is_constant, (node.left, node.right)):
+            yield from (abs(constant(count) * constant(block)) for block in blocks if _is_constant(block))
+
+
+def _is_constant(node: ir.Node) -> bool:
+    variable = ir.Var | ir.Lookup | ir.Links | ir.Random
+    return isinstance(node, ir.Expr) and not any(isinstance(part, variable) for part in ir.walk(node))

@@ -1,0 +1,198 @@
+"""Likely slips in a layer. Each is found by planning the layer with and without a term, and counting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import count, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from attnspec.analysis import landmarks
+from attnspec.analysis.labels import counted
+from attnspec.analysis.made_up import STYLES, made_up_inputs
+from attnspec.compiler import ir
+from attnspec.compiler.batch import Batch, read_batch
+from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir.printer import pattern_text
+from attnspec.compiler.layout import Layer
+from attnspec.compiler.plan import Plan
+from attnspec.compiler.planner import build_plan
+
+MAX_TERMS = 100
+MAX_MASK_STEPS = 2**31  # pairs under a bit mask, times the pattern's size, over all the terms that are tried
+
+_SHORT = 301  # settles most terms
+_LONGEST, _LONGEST_WITH_BITS = 2**19, 2**13
+_FUTURE = ir.Compare(">", ir.KEY, ir.QUERY)
+_REMEDY = "no query sees a later key. If it should, use `bidirectional` or `ahead`"
+
+Path = tuple[int, ...]
+
+
+class Finding(NamedTuple):
+    kind: str  # "empty", "no effect", "cut", "bit mask" or "unchecked"
+    message: str
+
+
+def lint(layer: Layer, heads: int | None = None) -> list[Finding]:
+    """Raises PatternError if the pattern raises on a short sequence."""
+    if layer.pattern is None:
+        return []
+    trial = _Trial(layer, (heads if layer.depends_on_head else None) or landmarks.head_count(layer))
+    return [*trial.empty_rows(), *trial.terms(layer.pattern), *trial.bit_masks()]
+
+
+class _Trial:
+    def __init__(self, layer: Layer, heads: int) -> None:
+        self.layer, self.heads = layer, heads
+        self.plans = self._plans(_SHORT)
+        self._counts: dict[tuple[ir.Condition, bool, Batch], int | None] = {}
+        sizes = [1, 1, *landmarks.constants(layer)]
+        has_bits = any(each.mask is not None for plan in self.plans for each in plan.passes)
+        longest = _LONGEST_WITH_BITS if has_bits else _LONGEST // heads
+        # Two strides meet again at their product.
+        self.length = min(max(4 * sizes[-1], min(2 * sizes[-1] * sizes[-2], 2**15), _SHORT) + 11, longest)
+        self.passes_constants = self.length > 2 * sizes[-1]
+
+    def _plans(self, length: int) -> list[Plan]:
+        plans, layer = [], self.layer
+        for seed in range(STYLES if layer.input_names else 1):
+            inputs = made_up_inputs(layer, 1, length, self.heads, self.heads, seed)
+            try:
+                plans.append(build_plan(layer, read_batch(layer, length, heads=self.heads, inputs=inputs)))
+            except PatternError:
+                if length == _SHORT and not layer.token_inputs:
+                    raise
+        return plans
+
+    @cached_property
+    def long_plans(self) -> list[Plan]:
+        return self._plans(self.length)
+
+    def empty_rows(self) -> Iterator[Finding]:
+        if not (plans := self.long_plans or self.plans):
+            return
+        length = len(plans[0].batch.queries)
+        empty = np.ones((self.heads, length), bool)
+        for each in (each for plan in plans for each in plan.passes):
+            empty[np.ix_(np.array(each.heads), each.queries[each.keys_per_query() > 0])] = False
+        if len(queries := np.flatnonzero(empty.any(axis=0))):
+            listed = ", ".join(map(str, queries[:4])) + ", …" * (len(queries) > 4)
+            where = (
+                "" if (empty == empty[0]).all() else f" on some heads, such as {empty.any(axis=1).argmax()}"
+            )
+            share = f"{len(queries):,} of {length:,} queries"
+            yield Finding("empty", f"{share} see nothing{where}, and give zeros: i = {listed}")
+
+    def bit_masks(self) -> Iterator[Finding]:
+        passes = (each for plan in (*self.plans, *self.long_plans) for each in plan.passes)
+        if any(each.mask is not None for each in passes):
+            yield Finding(
+                "bit mask",
+                "a condition with no structure needs a bit mask: time and memory follow the pairs that it "
+                "is tested on, not those that it keeps",
+            )
+
+    def terms(self, pattern: ir.Condition) -> Iterator[Finding]:
+        if not (self.passes_constants and self.long_plans):
+            yield Finding(
+                "unchecked", f"its terms are not checked: {self.length:,} tokens did not settle them"
+            )
+            return
+        pattern = pattern if isinstance(pattern, ir.Or) else ir.Or((pattern,))
+        for plan in (*self.plans, *self.long_plans):
+            self._counts[pattern, self.layer.causal, plan.batch] = plan.pairs
+        most = self._affordable_terms(pattern)
+        terms = list(islice(_operands(pattern), most + 1))
+        if len(terms) > most:
+            yield Finding("unchecked", f"only its last {counted(most, 'term')} can be checked quickly")
+        tried = f"tried at {self.length:,} tokens" + ", on made-up inputs" * bool(self.layer.input_names)
+        dropped: list[Path] = []
+        for path, term, absent in terms[:most]:
+            if any(path[: len(start)] == start for start in dropped):
+                continue
+            if self._differ(pattern, without := _put(pattern, path, absent), self.layer.causal):
+                continue
+            if self._is_all_ahead(term):
+                yield Finding("cut", f"causality cuts all of `{pattern_text(term)}`: {_REMEDY}")
+            else:
+                yield Finding("no effect", f"`{pattern_text(term)}` has no effect ({tried})")
+            pattern, dropped = without, [*dropped, path]  # of two that repeat each other, only one can go
+        for leaf in islice(dict.fromkeys(_leaves(pattern)), MAX_TERMS if self.layer.causal else 0):
+            if self._reaches_ahead(leaf):
+                yield Finding("cut", f"causality cuts part of `{pattern_text(leaf)}`: {_REMEDY}")
+
+    def _affordable_terms(self, pattern: ir.Condition) -> int:
+        """Trying a term plans the layer again, and so makes its bit masks again."""
+        masks = (each.mask for plan in self.long_plans for each in plan.passes if each.mask)
+        steps = sum(8 * mask.bits.nbytes for mask in masks) * sum(1 for _ in ir.walk(pattern))
+        return min(max(MAX_MASK_STEPS // max(steps, 1), 1), MAX_TERMS)
+
+    def _is_all_ahead(self, term: ir.Condition) -> bool:
+        if not self.layer.causal or isinstance(term, ir.Ahead):
+            return False
+        return not self._differ(term, ir.FALSE, True) and self._differ(term, ir.FALSE, False)
+
+    def _reaches_ahead(self, leaf: ir.Condition) -> bool:
+        """Whether it goes out of its way to say which later keys it sees, as `window(3, 4)` does."""
+        if not isinstance(leaf, ir.Named):
+            distances = (node for node in ir.walk(leaf) if isinstance(node, ir.Abs))
+            return any({ir.QUERY, ir.KEY} <= set(ir.walk(node)) for node in distances)
+        return any(
+            not self._differ(leaf.body, without := _put(leaf.body, path, absent), True)
+            and self._differ(leaf.body, without, False)
+            and self._differ(ir.And((_FUTURE, part)), ir.FALSE, False)
+            for path, part, absent in _operands(leaf.body)
+        )
+
+    def _differ(self, pattern: ir.Condition, other: ir.Condition, causal: bool) -> bool:
+        """One holds the other, so the counts tell. A term that guards against an error has an effect."""
+        for plan in (*self.plans, *self.long_plans):
+            counts = [self._count(each, causal, plan.batch) for each in (pattern, other)]
+            if None in counts or counts[0] != counts[1]:
+                return True
+        return False
+
+    def _count(self, pattern: ir.Condition, causal: bool, batch: Batch) -> int | None:
+        if (key := (pattern, causal, batch)) not in self._counts:
+            layer = replace(self.layer, pattern=pattern if causal else _without_ahead(pattern), causal=causal)
+            try:
+                self._counts[key] = build_plan(layer, batch).pairs
+            except PatternError:
+                self._counts[key] = None
+        return self._counts[key]
+
+
+def _operands(node: ir.Node, path: Path = ()) -> Iterator[tuple[Path, ir.Condition, ir.Truth]]:
+    """Each operand of `&` and `|` outside built-ins, last first, with what stands for its absence."""
+    if isinstance(node, ir.Not | ir.Ahead):
+        yield from _operands(node.term, (*path, 0))
+    elif isinstance(node, ir.And | ir.Or):
+        for index, term in reversed(list(enumerate(node.terms))):
+            yield (*path, index), term, ir.Truth(isinstance(node, ir.And))
+            yield from _operands(term, (*path, index))
+
+
+def _leaves(node: ir.Node) -> Iterator[ir.Condition]:
+    """The built-ins and comparisons that causality applies to."""
+    if isinstance(node, ir.Named | ir.Compare):
+        yield node
+    elif isinstance(node, ir.And | ir.Or | ir.Not):
+        for child in ir.children(node):
+            yield from _leaves(child)
+
+
+def _put(node: ir.Condition, path: Path, new: ir.Condition) -> ir.Condition:
+    if not path:
+        return new
+    indices = count()
+    return ir.map_children(node, lambda part: _put(part, path[1:], new) if next(indices) == path[0] else part)
+
+
+def _without_ahead(node: ir.Condition) -> ir.Condition:
+    if isinstance(node, ir.Ahead):
+        return ir.And((_FUTURE, node.term))
+    return ir.map_children(node, _without_ahead)

@@ -1,0 +1,179 @@
+"""What a layer means, in numpy: its mask, its attention and that attention's gradients."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from attnspec.backends import arguments
+from attnspec.backends.reference.attention import Attention, Floats, mask_blocks
+from attnspec.compiler.batch import Batch, Bools, Ints, read_batch, read_sequence
+from attnspec.compiler.layout import Layer, Layout
+from attnspec.dsl import as_layer
+
+MAX_MASK_CELLS = 2**32
+
+
+class ReferenceGradients(NamedTuple):
+    q: Floats
+    k: Floats
+    v: Floats
+    sink_logits: Floats | None
+
+
+def mask(
+    layer: Layer | Layout | str,
+    n: int,
+    head: int = 0,
+    attention_mask: ArrayLike | None = None,
+    document_ids: ArrayLike | None = None,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    *,
+    heads: int | None = None,
+    rows: ArrayLike | None = None,
+) -> Bools:
+    """(n, n), true where the query of a row sees the key of a column, for one sequence.
+
+    `rows` picks some queries, for a result of (len(rows), n). `heads` matters only to a table of links with
+    one entry for each KV head; it defaults to the file's `model heads`, and then to one head an entry.
+    """
+    layer, n, head = as_layer(layer), operator.index(n), operator.index(head)
+    if n * (n if rows is None else np.size(rows)) > MAX_MASK_CELLS:
+        raise ValueError(
+            f"a dense mask of {n:,} tokens is past the limit of {MAX_MASK_CELLS:,} cells: "
+            "pass rows=, or use block_mask"
+        )
+    table_heads = [np.shape(table)[-3] for table in (inputs or {}).values() if np.ndim(table) > 2]
+    if heads is None and max(table_heads, default=1) > 1:
+        heads = layer.model.heads or max(table_heads)
+    if head < 0 or (heads is not None and head >= heads):
+        raise ValueError(f"head is {head}; expected a number from 0" + (f" to {heads - 1}" if heads else ""))
+    batch = read_sequence(
+        layer,
+        n,
+        heads=heads or head + 1,
+        attention_mask=attention_mask,
+        document_ids=document_ids,
+        inputs=inputs,
+    )
+    batch, order = _sample(batch, rows, n)
+    seen = np.zeros((order.max(initial=-1) + 1, n), bool)
+    for queries, keys, block in mask_blocks(layer, batch, head):
+        seen[np.ix_(queries.slot, keys.slot)] = block
+    return seen if rows is None else seen[order]
+
+
+def reference(
+    layer: Layer | Layout | str,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: bool = False,
+    rows: ArrayLike | None = None,
+    **keywords: Any,
+) -> Any:
+    """Attention in float64, from arrays or tensors. It takes a compiled layer's keywords, but for `cache`.
+
+    `rows` picks some queries, so that a long input can be checked. Dropout needs a `dropout_seed`.
+    """
+    attention, order = _attention(as_layer(layer), q, k, v, rows, **keywords)
+    out, lse = (result[:, :, order] for result in attention.forward())
+    return (out, lse) if return_lse else out
+
+
+def reference_gradients(
+    layer: Layer | Layout | str,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    grad_out: ArrayLike,
+    grad_lse: ArrayLike | None = None,
+    **keywords: Any,
+) -> ReferenceGradients:
+    """The gradients of `reference`, given those of its output and of its log-sum-exp."""
+    attention, _ = _attention(as_layer(layer), q, k, v, None, **keywords)
+    out, lse = attention.forward()
+    delta = attention.row_delta(out, _floats(grad_out), None if grad_lse is None else _floats(grad_lse))
+    sinks = attention.sink_logits
+    total = np.where(np.isneginf(lse), 0, lse)
+    grad_sinks = None if sinks is None else -(np.exp(sinks[:, None] - total) * delta).sum(axis=(0, 2))
+    return ReferenceGradients(*attention.backward(lse, delta, _floats(grad_out)), grad_sinks)
+
+
+def _attention(
+    layer: Layer,
+    q: Any,
+    k: Any,
+    v: Any,
+    rows: ArrayLike | None,
+    *,
+    attention_mask: Any = None,
+    document_ids: Any = None,
+    inputs: Mapping[str, Any] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sink_logits: Any = None,
+    dropout_p: float = 0.0,
+    dropout_seed: int | None = None,
+) -> tuple[Attention, Ints]:
+    q, k, v = map(_floats, (q, k, v))
+    sinks = None if sink_logits is None else _floats(sink_logits)
+    arguments.check_shapes(q.shape, k.shape, v.shape)
+    arguments.check_sink_logits(layer.options, None if sinks is None else sinks.shape, q.shape[1])
+    arguments.check_dropout(dropout_p)
+    if dropout_p and dropout_seed is None:
+        raise ValueError("the reference draws nothing itself: with dropout_p, pass dropout_seed")
+    batch = read_batch(
+        layer,
+        k.shape[2],
+        queries=q.shape[2],
+        heads=q.shape[1],
+        batch_size=len(q),
+        attention_mask=_on_host(attention_mask),
+        document_ids=_on_host(document_ids),
+        inputs={name: _on_host(value) for name, value in (inputs or {}).items()},
+    )
+    batch, order = _sample(batch, rows, q.shape[2])
+    scale = arguments.settle_scale(layer.options, scale)
+    attention = Attention(
+        layer,
+        batch,
+        q if rows is None else q[:, :, np.unique(np.asarray(rows, np.int64))],
+        k,
+        v,
+        q.shape[3] ** -0.5 if scale is None else scale,
+        arguments.settle_softcap(layer.options, softcap),
+        layer.options.alibi,
+        sinks,
+        dropout_p,
+        dropout_seed or 0,
+    )
+    return attention, order
+
+
+def _sample(batch: Batch, rows: ArrayLike | None, count: int) -> tuple[Batch, Ints]:
+    """The batch with only those queries, in consecutive slots, and the slot that each of `rows` went to."""
+    if rows is None:
+        return batch, np.arange(count)
+    if np.size(rows) and (np.ndim(rows) != 1 or np.asarray(rows).dtype.kind not in "iu"):
+        raise ValueError(f"rows is {rows!r}; expected a list of query numbers")
+    wanted, order = np.unique(np.asarray(rows, np.int64), return_inverse=True)
+    if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < count:
+        raise ValueError(f"rows run from {wanted[0]} to {wanted[-1]}; expected 0 to {count - 1}")
+    queries = batch.queries[np.isin(batch.queries.slot, wanted)]
+    return replace(batch, queries=replace(queries, slot=np.searchsorted(wanted, queries.slot))), order
+
+
+def _on_host(value: Any) -> Any:
+    return value.detach().cpu() if hasattr(value, "detach") else value
+
+
+def _floats(value: Any) -> Floats:
+    """numpy has no bfloat16, so a tensor widens before it converts."""
+    return _on_host(value).double().numpy() if hasattr(value, "detach") else np.asarray(value, np.float64)

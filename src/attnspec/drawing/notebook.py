@@ -1,0 +1,38 @@
+"""How a layout draws itself in Jupyter: in pictures, or in characters where matplotlib is missing."""
+
+from __future__ import annotations
+
+from html import escape
+from importlib.util import find_spec
+
+from attnspec.analysis.made_up import made_up_inputs
+from attnspec.analysis.sequence import Sequence, telling_length
+from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.layout import Layout
+from attnspec.drawing import characters, markup
+from attnspec.drawing.panels import left_out, panels
+
+_LONGEST = 2**16  # a cell's output should not keep its reader waiting
+
+
+def layout_html(layout: Layout) -> str:
+    parts = [f'<pre class="source">{escape(str(layout))}</pre>', markup.strip(layout) * (len(layout) > 1)]
+    try:
+        parts.append(_masks(layout))
+    except PatternError as error:
+        parts.append(markup.note(f"Not drawn: {error}"))
+    return f'<div class="attnspec">{markup.style()}{"".join(parts)}</div>'
+
+
+def _masks(layout: Layout) -> str:
+    n = min(telling_length(layout, 32), _LONGEST)
+    readers = {layer.input_names: layer for layer in layout}.values()
+    inputs = {name: x for layer in readers for name, x in made_up_inputs(layer, 1, n, 1, 1, seed=0).items()}
+    notes = markup.note(left_out(layout))
+    if inputs:
+        notes += markup.note(f"These inputs are made up: {', '.join(inputs)}.")
+    sequence = Sequence(n, inputs=inputs)
+    if find_spec("matplotlib"):
+        return markup.masks(panels(layout, sequence, 256)) + notes
+    drawings = [characters.draw(panel).plain for panel in panels(layout, sequence, 32)]
+    return "".join(f"<pre>{escape(text)}</pre>" for text in (*drawings, characters.LEGEND)) + notes

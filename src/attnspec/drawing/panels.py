@@ -1,0 +1,108 @@
+"""What every drawing of a layout shows: its kinds of layer, each with a colour, and a mask for each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnspec.analysis.density import Grid, grid
+from attnspec.analysis.distinct import distinct_layers
+from attnspec.analysis.labels import layers_name
+from attnspec.analysis.sequence import Sequence
+from attnspec.analysis.wording import share_text
+from attnspec.compiler.layout import Layer, Layout
+
+MAX_PANELS = 12
+# Dark enough to carry white text.
+PALETTE = (
+    "#2563b8",
+    "#c8590b",
+    "#0f8068",
+    "#9846b0",
+    "#8a7100",
+    "#c2335c",
+    "#1d7f9e",
+    "#5c7a1e",
+    "#5b55c9",
+    "#8c5a3c",
+    "#b0338f",
+    "#33506b",
+)
+INK = "#1c2430"
+GREY = "#8b939e"  # for mamba layers, and for all-global
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Layers that are written alike."""
+
+    layers: list[Layer]
+    colour: str
+
+    @property
+    def first(self) -> Layer:
+        return self.layers[0]
+
+    @property
+    def name(self) -> str:
+        return layers_name(self.layers)
+
+
+@dataclass(frozen=True)
+class Panel:
+    kind: Kind
+    grid: Grid
+    caption: str
+
+    def pixels(self, by_pass: bool = False) -> NDArray[np.uint8]:
+        """(rows, columns, RGB) on white."""
+        palette = np.array([[*bytes.fromhex(colour[1:])] for colour in (*PALETTE, self.kind.colour)])
+        colour = palette[self.grid.main_pass % len(PALETTE) if by_pass else -1]
+        return np.rint(255 - _ink(self.grid.density)[..., None] * (255 - colour)).astype(np.uint8)
+
+
+def _ink(density: NDArray[np.float64]) -> NDArray[np.float64]:
+    """How dark to draw a cell. A single pair must show, and sparse patterns must differ from each other."""
+    return np.where(density > 0, 0.16 + 0.84 * np.sqrt(density), 0)
+
+
+def kinds(layout: Layout) -> list[Kind]:
+    found, attending = [], 0
+    for group in distinct_layers(layout):
+        found.append(Kind(group, GREY if group[0].is_mamba else PALETTE[attending % len(PALETTE)]))
+        attending += not group[0].is_mamba
+    return found
+
+
+def panels(
+    layout: Layout,
+    sequence: Sequence,
+    cells: int,
+    head: int = 0,
+    queries: range | None = None,
+    keys: range | None = None,
+) -> list[Panel]:
+    """For the first MAX_PANELS kinds that have attention."""
+    made = []
+    for kind in [kind for kind in kinds(layout) if not kind.first.is_mamba][:MAX_PANELS]:
+        layer = kind.first
+        found = grid(layer, sequence, cells, head, queries, keys)
+        parts = [f"density {'' if found.exact else 'about '}{share_text(found.share)}"]
+        if layer.uses_random and len(kind.layers) > 1:
+            parts.append(f"layer {layer.number}")
+        if layer.heads_may_differ:
+            parts.append(f"head {head}")
+        if not found.exact:
+            parts.append("sampled")
+        made.append(Panel(kind, found, ", ".join(parts)))
+    return made
+
+
+def left_out(layout: Layout) -> str:
+    """A sentence about the kinds that `panels` does not draw, or nothing."""
+    count = sum(not kind.first.is_mamba for kind in kinds(layout))
+    if count <= MAX_PANELS:
+        return ""
+    return f"These are the first {MAX_PANELS} of {count:,} distinct layers: `show --layer N` draws any other."

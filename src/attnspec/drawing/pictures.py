@@ -1,0 +1,185 @@
+"""Masks and charts, drawn by matplotlib. Call `extras.require("matplotlib")` before importing this."""
+
+from __future__ import annotations
+
+import io
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.image import imsave
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from attnspec.analysis.wording import length_text
+from attnspec.compiler.batch import Ints
+from attnspec.compiler.layout import Layout
+from attnspec.drawing.panels import INK, PALETTE, Panel, kinds, left_out
+
+_FAINT, _RULE = "#5b6573", "#d5dae1"
+_STYLE = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "attnspec",  # the same drawing makes the same file
+    "font.size": 9,
+    "text.color": INK,
+    "axes.edgecolor": _RULE,
+    "axes.labelcolor": _FAINT,
+    "grid.color": "#e9ecf0",
+    "xtick.color": _RULE,
+    "ytick.color": _RULE,
+    "xtick.labelcolor": _FAINT,
+    "ytick.labelcolor": _FAINT,
+}
+_COLUMNS = 4
+_LEGEND_PASSES = 6
+_SIDE, _LEFT, _LINE = 3.2, 0.85, 0.18  # inches: a mask, the room for its ticks, and a line of text
+
+
+class Line(NamedTuple):
+    x: list[int]
+    y: list[float]
+    colour: str
+    dashed: bool = False
+
+
+def masks(layout: Layout, panels: list[Panel], kind: str, by_pass: bool) -> bytes:
+    """A file of that kind, "png" or "svg": the strip of layers, and under it the panels."""
+    columns = min(len(panels), _COLUMNS) or 1
+    rows = -(-len(panels) // columns)
+    titles = [textwrap.wrap(str(panel.kind.first), 38, max_lines=4, placeholder=" …") for panel in panels]
+    legends = [_pass_labels(panel) * by_pass for panel in panels]
+    above = 0.55 + _LINE * max(map(len, titles), default=0)
+    below = 0.55 + _LINE * max((len("\n".join(labels).splitlines()) for labels in legends), default=0)
+    # Colours stand for passes or for kinds of layer, never both.
+    striped = not panels or (len(layout) > 1 and not by_pass)
+    notes = textwrap.wrap(left_out(layout), 110)
+    if striped and any(layer.is_mamba for layer in layout):
+        notes.append("Grey layers are mamba.")
+    top = 0.55 * striped
+    width, height = (_LEFT + _SIDE) * columns + 0.3, top + (above + _SIDE + below) * rows + _LINE * len(notes)
+    with _figure(width, height) as figure:
+
+        def place(left: float, top: float, across: float, down: float) -> Axes:
+            return figure.add_axes((left / width, 1 - (top + down) / height, across / width, down / height))
+
+        if striped:
+            _strip(place(_LEFT, 0.12, width - _LEFT - 0.3, 0.2), layout)
+        for at, (panel, title, labels) in enumerate(zip(panels, titles, legends, strict=True)):
+            row, column = divmod(at, columns)
+            corner = _LEFT + (_LEFT + _SIDE) * column, top + above + (above + _SIDE + below) * row
+            _mask(place(*corner, _SIDE, _SIDE), panel, title, labels, by_pass)
+        figure.text(_LEFT / width, 0.06 / height, "\n".join(notes), size=8, color=_FAINT, va="bottom")
+        return _file(figure, kind)
+
+
+def pixels(panel: Panel) -> bytes:
+    """A PNG with a pixel for each cell."""
+    buffer = io.BytesIO()
+    imsave(buffer, panel.pixels(), format="png", origin="upper")
+    return buffer.getvalue()
+
+
+def against_length(lines: list[Line], label: Callable[[float], str], base: int, wide: bool) -> bytes:
+    """An SVG with both axes logarithmic. Ticks fall on powers of `base`."""
+    with _chart("tokens in the sequence", label, wide) as (figure, axes):
+        for x, y, colour, dashed in lines:
+            shown = np.where(np.array(y, float) > 0, np.array(y, float), np.nan)
+            style = "--" if dashed else "o-"
+            axes.plot(x, shown, style, color=colour, linewidth=1.8, markersize=3, zorder=3 - dashed)
+        axes.set_xscale("log", base=2)
+        axes.set_yscale("log", base=base)
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: length_text(round(x))))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: label(y)))
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.yaxis.set_minor_locator(NullLocator())
+        return _file(figure, "svg")
+
+
+def within_hops(hops: Ints, colour: str) -> bytes:
+    """An SVG of the share of tokens that reach a query in at most each number of hops."""
+    within = np.cumsum(np.bincount(hops[hops >= 0], minlength=5))[1:] / len(hops)
+    with _chart("hops, at most", lambda share: f"{100 * share:.0f}%") as (figure, axes):
+        steps = np.arange(1, len(within) + 1)
+        reached = steps <= max(hops.max(), 1)
+        if len(steps) > 64:
+            axes.fill_between(steps, within, color=colour, linewidth=0)
+        else:
+            axes.bar(steps[reached], within[reached], width=0.7, color=colour)
+        axes.set(xlim=(0.4, len(steps) + 0.6), ylim=(0, 1.03))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        return _file(figure, "svg")
+
+
+@contextmanager
+def _figure(width: float, height: float, **keywords: Any) -> Iterator[Figure]:
+    with matplotlib.style.context(["default", _STYLE]):
+        yield Figure((width, height), **keywords)
+
+
+@contextmanager
+def _chart(across: str, label: Callable[[float], str], wide: bool = False) -> Iterator[tuple[Figure, Axes]]:
+    with _figure(*((5.3, 3) if wide else (3.5, 2.4)), layout="constrained") as figure:
+        axes = figure.add_subplot(xlabel=across, axisbelow=True)
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.tick_params(axis="y", length=0)
+        axes.grid(axis="y")
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: label(y)))
+        yield figure, axes
+
+
+def _file(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    anonymous = {"Software": None} if kind == "png" else dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(buffer, format=kind, dpi=160, metadata=anonymous)
+    return buffer.getvalue()
+
+
+def _strip(axes: Axes, layout: Layout) -> None:
+    few = len(layout) <= 128
+    for kind in kinds(layout):
+        boxes = [(layer.number - 0.5, 1) for layer in kind.layers]
+        axes.broken_barh(boxes, (0, 1), facecolor=kind.colour, edgecolor="white", linewidth=1.5 * few)
+    axes.set(xlim=(-0.5, len(layout) - 0.5), ylim=(0, 1), yticks=[], frame_on=False)
+    axes.set_ylabel("layer", rotation=0, ha="right", va="center")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.tick_params(length=0)
+
+
+def _mask(axes: Axes, panel: Panel, title: list[str], labels: list[str], by_pass: bool) -> None:
+    keys, queries = panel.grid.key_edges, panel.grid.query_edges
+    extent = (keys[0], keys[-1], queries[-1], queries[0])
+    axes.imshow(panel.pixels(by_pass), extent=extent, aspect="auto", interpolation="none")
+    axes.set(xlabel="key", ylabel="query")
+    axes.spines[:].set_position(("outward", 1))  # or the frame would hide the first keys
+    for axis, edges in ((axes.xaxis, keys), (axes.yaxis, queries)):
+        step = 1 << max(int(edges[-1] - edges[0] - 1).bit_length() - 2, 0)
+        ticks = range(-(-edges[0] // step) * step, edges[-1] + 1, step)
+        axis.set_ticks(ticks, [length_text(tick) for tick in ticks])
+    axes.set_title("\n".join(title), loc="left", pad=31, family="monospace", size=9, weight="bold")
+    axes.text(
+        0,
+        1.02,
+        f"{panel.kind.name}\n{panel.caption}",
+        transform=axes.transAxes,
+        size=8,
+        color=_FAINT,
+        va="bottom",
+    )
+    if labels:
+        colours = [*PALETTE[: min(len(labels), _LEGEND_PASSES)], "white"]
+        patches = [Patch(color=colour, label=label) for colour, label in zip(colours, labels, strict=False)]
+        axes.legend(
+            handles=patches, loc="upper left", bbox_to_anchor=(-0.03, -0.13), frameon=False, fontsize=8
+        )
+
+
+def _pass_labels(panel: Panel) -> list[str]:
+    orders = panel.grid.passes
+    labels = [textwrap.fill(order, 42, max_lines=2, placeholder=" …") for order in orders[:_LEGEND_PASSES]]
+    return labels + [f"and {len(orders) - len(labels)} more passes"] * (len(orders) > len(labels))

@@ -1,0 +1,263 @@
+"""One HTML page for one file or several. It holds its own style and pictures, and no script."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from html import escape
+from typing import NamedTuple
+
+from attnspec.analysis import wording
+from attnspec.analysis.costs import Figures
+from attnspec.analysis.labels import counted
+from attnspec.analysis.wording import bytes_text, flops_text, length_text, share_text
+from attnspec.drawing import markup, pictures
+from attnspec.drawing.panels import GREY, INK, MAX_PANELS, PALETTE, kinds, left_out
+from attnspec.drawing.survey import Survey
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_OVERVIEW_NOTE = (
+    "Reach is the share of tokens that can influence the last one, and hops the most that any of them needs. "
+    "A bidirectional model is traced to its middle token, and keeps no cache in practice."
+)
+
+
+class _Measure(NamedTuple):
+    title: str
+    field: str  # of `Figures`
+    text: Callable[[float], str]
+    base: int  # whose powers read well
+
+
+_FLOPS = _Measure("FLOPs of a forward pass", "attention_flops", flops_text, 10)
+_PAIRS = _Measure("Pairs, all layers", "pairs", wording.rough_text, 10)
+_BYTES = _Measure("KV cache", "cache_bytes", bytes_text, 4)
+_TOKENS = _Measure("Cached tokens, all layers", "cache_tokens", lambda count: length_text(round(count)), 4)
+
+
+class _Curve(NamedTuple):
+    name: str
+    line: pictures.Line
+
+
+def page(surveys: list[Survey], notes: Iterable[str] = ()) -> str:
+    """All surveys must be of one length."""
+    several = len(surveys) > 1
+    title = escape(f"{len(surveys)} attention patterns" if several else surveys[0].name)
+    first = surveys[0].cost
+    lead = (
+        f"Figures are for one sequence of <b>{first.n:,} tokens</b>. Pairs are the mean over heads, "
+        f"FLOPs one forward pass, and the cache {first.sizes.dtype}. “All-global” is the same model with "
+        "<code>global</code> in every layer."
+    )
+    sections = [_overview(surveys)] if several else []
+    sections += [_section(each, at, several) for at, each in enumerate(surveys)]
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<title>{title}</title>
+{markup.style()}
+</head>
+<body class="attnspec page">
+<header><small>attnspec report</small><h1>{title}</h1><p>{lead}</p>{"".join(map(markup.note, notes))}</header>
+{"".join(sections)}
+</body>
+</html>
+"""
+
+
+def _overview(surveys: list[Survey]) -> str:
+    colours = [PALETTE[at % len(PALETTE)] for at in range(len(surveys))]
+    rows = [
+        [
+            f'{markup.swatch(colour)}<a href="#file-{at}">{escape(each.name)}</a>',
+            markup.strip(each.layout, numbered=False),
+            _meter(each.cost.pairs, each.cost.all_global.pairs),
+            flops_text(each.cost.attention_flops),
+            _meter(each.cost.cache_tokens, each.cost.all_global.cache_tokens),
+            bytes_text(each.cost.cache_bytes),
+            share_text(each.reached, each.cost.n),
+            str(each.hops.max()),
+        ]
+        for at, (each, colour) in enumerate(zip(surveys, colours, strict=True))
+    ]
+    headings = [
+        "File",
+        "Layers",
+        "Pairs, of all-global",
+        "Attention",
+        "Cached, of all-global",
+        "Cache",
+        "Reach",
+        "Hops",
+    ]
+    charts = []
+    for measure in _measures(surveys):
+        curves = [
+            _curve(each.name, each, measure.field, colour)
+            for each, colour in zip(surveys, colours, strict=True)
+        ]
+        charts.append(_chart(measure, curves, wide=True))
+    return f"""<section>
+<h2>Side by side</h2>
+{_table(headings, rows)}
+{markup.note(_OVERVIEW_NOTE)}
+<div class="charts">{"".join(charts)}</div>
+</section>
+"""
+
+
+def _section(survey: Survey, at: int, titled: bool) -> str:
+    layout = survey.layout
+    _, text, lets = layout.source or ("", str(layout), ())
+    settings = markup.note(f"With {', '.join(f'`{name}={value}`' for name, value in lets)}." if lets else "")
+    masks = ""
+    if survey.panels:
+        drawn = dict.fromkeys(f"{panel.grid.key_edges[-1]:,}" for panel in survey.panels)
+        shading = markup.note(f"A darker cell holds more pairs, and a white one none. {left_out(layout)}")
+        masks = f"<h3>Masks at {' and '.join(drawn)} tokens</h3>{markup.masks(survey.panels)}{shading}"
+    return f"""<section id="file-{at}">
+{f"<h2>{escape(survey.name)}</h2>" * titled}
+{_headlines(survey)}
+<pre class="source">{escape(text.strip())}</pre>{settings}
+<h3>{counted(len(layout), "causal layer" if layout.causal else "bidirectional layer")}</h3>
+{markup.strip(layout)}
+{_layer_table(survey)}
+{"".join(map(markup.note, wording.cost_notes(layout, survey.costs)))}
+{masks}
+<h3>Cost, cache and reach</h3>
+<div class="charts">{"".join(_charts(survey))}</div>
+</section>
+"""
+
+
+def _headlines(survey: Survey) -> str:
+    own, dense = survey.cost, survey.cost.all_global
+    cache = _TOKENS if own.cache_bytes is None else _BYTES
+    cached, all_cached = getattr(own, cache.field), getattr(dense, cache.field)
+    if own.attention_flops is None:
+        work = "Density", share_text(own.density), "of all n² pairs, the mean over layers"
+    elif own.weight_flops is None:
+        work = (
+            "Attention",
+            flops_text(own.attention_flops),
+            f"all-global: {flops_text(dense.attention_flops)}",
+        )
+    else:
+        work = (
+            "Attention",
+            flops_text(own.attention_flops),
+            f"beside {flops_text(own.weight_flops)} of weights",
+        )
+    most = int(survey.hops.max())
+    tiles = [
+        ("Pairs", wording.rough_text(own.pairs), f"{share_text(own.pairs, dense.pairs)} of all-global"),
+        work,
+        (
+            "KV cache",
+            bytes_text(cached) if cache is _BYTES else f"{cached:,} tokens",
+            f"{share_text(cached, all_cached)} of all-global",
+        ),
+        (
+            "Reach",
+            counted(survey.reached, "token"),
+            f"{share_text(survey.reached, own.n)} of all, within {counted(most, 'hop')}",
+        ),
+    ]
+    cells = "".join(
+        f"<div><small>{name}</small><b>{value}</b><small>{rest}</small></div>" for name, value, rest in tiles
+    )
+    return f'<div class="headlines">{cells}</div>'
+
+
+def _layer_table(survey: Survey) -> str:
+    own, all_kinds = survey.cost, kinds(survey.layout)
+    about = "" if own.exact else "≈"
+    rows = [
+        [
+            markup.swatch(kind.colour) + f"<code>{escape(str(kind.first))}</code>",
+            f"{len(kind.layers):,}",
+            *wording.figure_texts(own.layers[kind.first.number], about * kind.first.uses_random),
+        ]
+        for kind in all_kinds[: 4 * MAX_PANELS]
+    ]
+    if len(all_kinds) > len(rows):
+        rows.append([f"and {len(all_kinds) - len(rows):,} more", *[""] * 7])
+    count = f"{len(survey.layout):,}"
+    totals = [
+        ["Total", count, *wording.figure_texts(own, about)],
+        ["All-global", count, *wording.figure_texts(own.all_global)],
+    ]
+    headings = [
+        "One layer of",
+        "Layers",
+        "Pairs",
+        "Density",
+        "Attention",
+        "Weights",
+        "Cached tokens",
+        "Cache",
+    ]
+    return _table(headings, rows, totals)
+
+
+def _charts(survey: Survey) -> Iterable[str]:
+    for measure in _measures([survey]):
+        curves = [
+            _curve("attention" if measure is _FLOPS else "this pattern", survey, measure.field, PALETTE[0]),
+            _curve("all-global", survey, measure.field, GREY, dense=True),
+        ]
+        if measure is _FLOPS and survey.cost.weight_flops is not None:
+            curves.append(_curve("weights", survey, "weight_flops", INK))
+        yield _chart(measure, curves)
+    title = f"Tokens that can influence token {survey.query:,}"
+    never = survey.cost.n - survey.reached
+    caption = f"{never:,} cannot, in any number of hops." if never else "Every token can."
+    yield _figure(title, pictures.within_hops(survey.hops, PALETTE[0]), caption)
+
+
+def _measures(surveys: list[Survey]) -> list[_Measure]:
+    """Work and memory, in FLOPs and bytes if every file's sizes are known."""
+    return [
+        sized if all(getattr(each.cost, sized.field) is not None for each in surveys) else plain
+        for sized, plain in ((_FLOPS, _PAIRS), (_BYTES, _TOKENS))
+    ]
+
+
+def _curve(name: str, survey: Survey, field: str, colour: str, dense: bool = False) -> _Curve:
+    figures: list[Figures] = [each.all_global if dense else each for each in survey.costs]
+    values = [getattr(each, field) for each in figures]
+    return _Curve(name, pictures.Line([each.n for each in survey.costs], values, colour, dashed=dense))
+
+
+def _chart(measure: _Measure, curves: list[_Curve], wide: bool = False) -> str:
+    title = f"{measure.title}, by length"
+    if not any(any(curve.line.y) for curve in curves):
+        return _figure(title, None, "None at any length.")
+    chart = pictures.against_length([curve.line for curve in curves], measure.text, measure.base, wide)
+    legend = " ".join(
+        f"<span>{markup.swatch(line.colour, line.dashed)}{escape(name)}</span>" for name, line in curves
+    )
+    return _figure(title, chart, legend)
+
+
+def _figure(title: str, svg: bytes | None, caption: str) -> str:
+    chart = markup.image(svg, "svg+xml", title) if svg else ""
+    return f"<figure><h4>{title}</h4>{chart}<figcaption>{caption}</figcaption></figure>"
+
+
+def _meter(part: float, whole: float) -> str:
+    bar = f'<i style="width:{min(part / whole, 1):.1%}"></i>'
+    return f'{share_text(part, whole)}<span class="meter">{bar}</span>'
+
+
+def _table(headings: list[str], rows: list[list[str]], totals: Iterable[list[str]] = ()) -> str:
+    def lines(tag: str, rows: Iterable[list[str]]) -> str:
+        return "".join(f"<tr>{''.join(f'<{tag}>{cell}</{tag}>' for cell in row)}</tr>\n" for row in rows)
+
+    return (
+        f'<div class="table"><table><thead>{lines("th", [headings])}</thead>'
+        f"<tbody>{lines('td', rows)}</tbody><tfoot>{lines('td', totals)}</tfoot></table></div>"
+    )

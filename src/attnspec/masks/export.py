@@ -1,0 +1,141 @@
+"""A plan for one sequence as full and partial tiles, and in other libraries' formats."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from attnspec.compiler.batch import Bools, Ints
+from attnspec.compiler.plan import Plan
+from attnspec.extras import require
+from attnspec.masks.counting import count_pairs, total
+from attnspec.masks.lookup import Lookup, build_lookup, sees
+
+if TYPE_CHECKING:
+    import torch
+    from scipy.sparse import bsr_array
+    from torch.nn.attention import flex_attention
+
+_CHUNK = 2**22  # pairs looked up at once
+
+
+class BlockMask:
+    """The `block` × `block` tiles of an n × n mask that hold any pair.
+
+    `full` and `partial` are int64 (tiles, 3), ascending: the head, the tile's row and its column.
+    `heads` is 1 where one mask serves every head. A tile that hangs over the end is never full.
+    """
+
+    def __init__(self, plan: Plan, n: int, block: int, heads: Sequence[int]) -> None:
+        """`heads` are the plan's heads to export. They are numbered from 0 here."""
+        self.n, self.block, self.heads = n, block, len(heads)
+        self.side = -(-n // block)
+        self._batch = plan.batch
+        self._passes = [tuple(each for each in plan.passes if head in each.heads) for head in heads]
+        counts = {each: count_pairs(each, plan.batch, block, self.side) for each in plan.passes}
+        sums = {passes: total(counts[each] for each in passes) for passes in set(self._passes)}
+        full, partial = [], []
+        for head, passes in enumerate(self._passes):
+            tile, pairs = sums[passes]
+            listed = np.column_stack([np.full(len(tile), head), *np.divmod(tile, max(self.side, 1))])
+            full.append(listed[pairs == block**2])
+            partial.append(listed[pairs != block**2])
+        self.full: Ints = np.concatenate(full)
+        self.partial: Ints = np.concatenate(partial)
+
+    def __repr__(self) -> str:
+        tiles = f"{len(self.full):,} full and {len(self.partial):,} partial tiles"
+        return f"<BlockMask n={self.n} block={self.block} heads={self.heads}: {tiles}>"
+
+    def to_dense(self) -> Bools:
+        """The mask of tokens: (n, n), or (heads, n, n) where heads differ."""
+        dense = np.zeros((self.heads, self.n, self.n), bool)
+        slots = np.arange(self.n)
+        for head in range(self.heads):
+            for rows in np.array_split(slots, self.n**2 // _CHUNK + 1):
+                dense[head, rows] = sees(self._lookups, head, rows[:, None], slots)
+        return dense[0] if self.heads == 1 else dense
+
+    def to_bsr(self, head: int | None = None) -> bsr_array:
+        """One head's mask of tokens, for scipy. Its shape is n rounded up to whole tiles."""
+        require("scipy")
+        from scipy.sparse import bsr_array
+
+        if self.heads == 1:
+            head = 0
+        elif head not in range(self.heads):
+            raise ValueError(f"got head={head}; this mask has {self.heads} heads, and BSR holds one")
+        full, partial = (tiles[tiles[:, 0] == head, 1:] for tiles in (self.full, self.partial))
+        tiles = np.concatenate([full, partial])
+        order = np.lexsort(tiles.T[::-1])
+        row, column = tiles[order].T
+        data = np.ones((len(order), self.block, self.block), bool)
+        within = np.arange(self.block)
+        chunks = len(partial) * self.block**2 // _CHUNK + 1
+        for some in np.array_split(np.flatnonzero(order >= len(full)), chunks):
+            queries, keys = (index[some, None] * self.block + within for index in (row, column))
+            data[some] = sees(self._lookups, head, queries[:, :, None], keys[:, None])
+        row_starts = np.searchsorted(row, np.arange(self.side + 1))
+        return bsr_array((data, column, row_starts), shape=(self.side * self.block,) * 2)
+
+    def to_flex(self, device: torch.device | str | None = None) -> flex_attention.BlockMask:
+        """For FlexAttention, with a `mask_mod`, for any batch size. `device` defaults to torch's."""
+        import torch
+        from torch.nn.attention import flex_attention
+
+        if not self.n:
+            raise ValueError("got n=0; FlexAttention needs at least one token")
+
+        def table(array: Any) -> Any:
+            if array is None:
+                return None
+            tensor = torch.tensor(array, device=device)
+            if tensor.is_cpu:  # torch's CPU template does not compile a mask_mod whose tensors vary in size
+                torch._dynamo.mark_static(tensor)
+            return tensor
+
+        lookups = [
+            Lookup(table(place), tuple((table(lo), table(hi)) for lo, hi in bounds), table(at), table(bits))
+            for place, bounds, at, bits in self._lookups
+        ]
+        per_head = self.heads > 1
+
+        def mask_mod(batch: Any, head: Any, query: Any, key: Any) -> Any:
+            return sees(lookups, head if per_head else torch.zeros_like(head), query, key)
+
+        partial_counts, partial_columns, full_counts, full_columns = (
+            torch.as_tensor(array, device=device)
+            for tiles in (self.partial, self.full)
+            for array in self._columns_by_row(tiles)
+        )
+        return flex_attention.BlockMask.from_kv_blocks(
+            partial_counts,
+            partial_columns,
+            full_counts,
+            full_columns,
+            BLOCK_SIZE=self.block,
+            mask_mod=mask_mod,
+            seq_lengths=(self.n, self.n),
+        )
+
+    def _columns_by_row(self, tiles: Ints) -> tuple[Any, Any]:
+        row = tiles[:, 0] * self.side + tiles[:, 1]
+        counts = np.bincount(row, minlength=self.heads * self.side).astype(np.int32)
+        columns = np.zeros((len(counts), self.side), np.int32)
+        columns[row, np.arange(len(row)) - np.searchsorted(row, row)] = tiles[:, 2]
+        return counts.reshape(1, self.heads, -1), columns.reshape(1, self.heads, self.side, self.side)
+
+    @cached_property
+    def _lookups(self) -> list[Lookup]:
+        # Heads share tables, so that a `mask_mod` does not grow with their number.
+        lookups = []
+        slots = 1 << (self.side * self.block - 1).bit_length()  # few sizes, so few compilations
+        for masked in (False, True):
+            by_head = [[each for each in own if (each.mask is not None) == masked] for own in self._passes]
+            for passes in zip_longest(*by_head):
+                lookups.append(build_lookup(passes, self._batch, slots))
+        return lookups

@@ -1,0 +1,1 @@
+"""What happens between a layer's call and a backend."""

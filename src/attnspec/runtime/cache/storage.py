@@ -1,0 +1,54 @@
+"""Keys and values in pages, so that growing never moves what is there."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnspec.backends.interface import Pages
+from attnspec.compiler.batch import Ints
+from attnspec.runtime.cache.ledger import Moves
+
+PAGE_SIZE = 64
+
+
+def resized(pages: Pages, capacity: int, k: Tensor, v: Tensor) -> Pages:
+    """The same pages, less or plus some at the end."""
+    count = capacity // PAGE_SIZE
+    if count == len(pages.keys):
+        return pages
+    with torch.inference_mode(False):  # such tensors could not be written to outside it
+        keys, values = (
+            old[:count]
+            + tuple(x.new_empty((*x.shape[:2], PAGE_SIZE, x.shape[3])) for _ in range(count - len(old)))
+            for old, x in ((pages.keys, k), (pages.values, v))
+        )
+    return Pages(PAGE_SIZE, keys, values)
+
+
+def reordered(pages: Pages, indices: Ints) -> Pages:
+    with torch.inference_mode(False):
+        rows = torch.from_numpy(indices).to(pages.keys[0].device)
+        keys, values = (
+            tuple(page.index_select(0, rows) for page in side) for side in (pages.keys, pages.values)
+        )
+    return Pages(PAGE_SIZE, keys, values)
+
+
+def write_token(pages: Pages, slot: int, k: Tensor, v: Tensor) -> None:
+    """One token, to the same slot in every row."""
+    page, offset = divmod(slot, PAGE_SIZE)
+    pages.keys[page].narrow(2, offset, 1).copy_(k)
+    pages.values[page].narrow(2, offset, 1).copy_(v)
+
+
+def write(pages: Pages, moves: Moves, k: Tensor, v: Tensor) -> None:
+    order = np.argsort(moves.slot, kind="stable")
+    numbers, counts = np.unique(moves.slot // PAGE_SIZE, return_counts=True)
+    columns = (moves.source if moves.row is None else moves.row, moves.source, moves.slot % PAGE_SIZE)
+    table = torch.from_numpy(np.stack(columns)[:, order]).to(k.device)
+    for number, (row, source, offset) in zip(numbers, table.split(counts.tolist(), dim=1), strict=False):
+        rows = slice(None) if moves.row is None else row
+        pages.keys[number][rows, :, offset] = k[rows, :, source]
+        pages.values[number][rows, :, offset] = v[rows, :, source]

@@ -1,0 +1,38 @@
+"""Context parallelism on torch.distributed: ranks share a sequence, and send only the keys that are seen."""
+
+from __future__ import annotations
+
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from attnspec import module
+from attnspec.compiler.layout import Layer, Layout
+from attnspec.sharding.assignment import assign
+from attnspec.sharding.layer import ShardedAttention
+from attnspec.sharding.sequence import SharedSequence
+from attnspec.sharding.stack import ShardedStack
+from attnspec.sharding.team import Team
+
+__all__ = ["ShardedStack", "context_parallel"]
+
+
+def context_parallel(
+    stack: module.Stack | Layout | Layer | str, n: int, group: ProcessGroup | DeviceMesh | None = None
+) -> ShardedStack:
+    """The stack for a sequence of `n` tokens that the ranks of `group`, by default all, share.
+
+    Every rank of the group must call this, and then the same layers in the same order.
+    """
+    team = Team(group)
+    with team.agreement("context_parallel") as vote:
+        if isinstance(stack, Layout | Layer | str):
+            stack = module.compile(stack)
+        if not isinstance(stack, module.Stack):
+            raise TypeError(
+                f"got a {type(stack).__name__}; expected a stack from attnspec.compile, "
+                "or the .stack of a model from attnspec.build"
+            )
+        assignment = assign(stack.layout, n, team.size)
+        vote.facts |= {"the pattern": str(stack.layout), "n": assignment.n, "the assignment": assignment.name}
+    sequence = SharedSequence(team, assignment)
+    return ShardedStack(ShardedAttention(layer, sequence) for layer in stack)

@@ -1,0 +1,158 @@
+"""What one rank sends, receives and computes in each round of one layer on one batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
+from attnspec.compiler.layout import Layer
+from attnspec.compiler.planner import build_plan
+from attnspec.compiler.planner.workload import Workload
+from attnspec.runtime import dispatch
+from attnspec.sharding.assignment import Assignment
+from attnspec.sharding.demand import filled, kv_heads_of, run_edges, seen_keys
+from attnspec.sharding.rounds import Shift, plan_rounds
+from attnspec.sharding.team import Team
+
+
+class Parcel(NamedTuple):
+    """The keys and values of one message, as a block of (slots, batch, KV heads) cells."""
+
+    peer: int
+    slots: Tensor  # in the sender's share
+    cells: Tensor | None  # those of the block that travel, if some row or head needs fewer than all
+
+
+class Round(NamedTuple):
+    sends: list[Parcel]
+    receives: list[Parcel]  # their blocks, end to end, are the keys of `work`
+    work: Workload | None
+    queries: Tensor | None  # the slots that are the queries of `work`; None for all
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    local: Workload  # this rank's queries on its own keys
+    rounds: list[Round]
+
+
+def make_schedule(team: Team, assignment: Assignment, layer: Layer, batch: Batch, k: Tensor) -> Schedule:
+    """`batch` is the whole sequence. Each rank plans its own queries, and asks the others for their keys."""
+    with team.agreement(f"planning layer {layer.number}"):
+        planner = _Planner(layer, batch, assignment.positions(team.rank), assignment.n, k)
+        seen = planner.seen()
+    wants = {peer: seen[:, :, assignment.positions(peer)] for peer in range(team.size) if peer != team.rank}
+    demand, owes = _swap_requests(team, wants, (*seen.shape[:2], k.shape[2]), k.device)
+
+    def one_round(shifts: list[Shift]) -> Round:
+        sends, receives, columns = [], [], []
+        for shift in shifts:
+            receiver, sender = ((team.rank + way * shift.distance) % team.size for way in (1, -1))
+            if receiver in owes and len(slots := _piece(owes[receiver], shift)):
+                sends.append(planner.parcel(receiver, slots, owes[receiver]))
+            if len(slots := _piece(wants[sender], shift)):
+                receives.append(planner.parcel(sender, slots, wants[sender]))
+                columns.append(assignment.positions(sender)[slots])
+        if not columns:
+            return Round(sends, [], None, None)
+        return Round(sends, receives, *planner.part(np.concatenate(columns)))
+
+    with team.agreement(f"planning the rounds of layer {layer.number}"):
+        return Schedule(planner.local(), [one_round(shifts) for shifts in plan_rounds(demand, assignment)])
+
+
+def _piece(request: Bools, shift: Shift) -> Ints:
+    slots = np.flatnonzero(request.any(axis=(0, 1)))
+    return slots[slice(*shift.bounds(len(slots)))]
+
+
+def _swap_requests(
+    team: Team, wants: dict[int, Bools], shape: tuple[int, ...], device: torch.device
+) -> tuple[Ints, dict[int, Bools]]:
+    """How many slots each rank needs from each, and what the others want of this one.
+
+    A request travels as the edges of its runs: two numbers for a window. The gather is on the tensors'
+    device, since NCCL wants all ranks in a collective before only some of them swap.
+    """
+    edges = {peer: run_edges(want.ravel()) for peer, want in wants.items()}
+    own = np.zeros((2, team.size), np.int64)
+    for peer, want in wants.items():
+        own[:, peer] = want.any(axis=(0, 1)).sum(), len(edges[peer])
+    if not wants:
+        return own[:1], {}
+    demand, lengths = dispatch.to_numpy(torch.stack(team.gather(torch.from_numpy(own).to(device)), 1))
+    sends = [(peer, torch.from_numpy(runs).to(device)) for peer, runs in edges.items() if len(runs)]
+    receives = [
+        (peer, torch.empty(length, dtype=torch.int64, device=device))
+        for peer, length in enumerate(lengths[:, team.rank].tolist())
+        if length
+    ]
+    team.swap(sends, receives).wait()
+    size = int(np.prod(shape))
+    return demand, {peer: filled(dispatch.to_numpy(runs), size).reshape(shape) for peer, runs in receives}
+
+
+class _Planner:
+    """Workloads of this rank's queries. A column is a slot of the whole sequence."""
+
+    def __init__(self, layer: Layer, batch: Batch, own_columns: Ints, n: int, k: Tensor) -> None:
+        self.layer, self.batch, self.own_columns = layer, batch, own_columns
+        self.batch_size, self.kv_heads, self.device = len(k), k.shape[1], k.device
+        self.token_at = np.full((batch.rows, n), -1, np.int32)
+        self.token_at[batch.keys.row, batch.keys.slot] = np.arange(len(batch.keys))
+        self.own = self._tokens(own_columns)
+
+    def seen(self) -> Bools:
+        """(rows or 1, KV heads or 1, columns): the keys that this rank's queries see."""
+        batch = replace(self.batch, queries=self.own)
+        heads_differ = self.layer.depends_on_head or any(
+            table.shape[1] > 1 for table in batch.tables.values()
+        )
+        groups = self.kv_heads if heads_differ else 1
+        seen = np.zeros((batch.rows, groups, self.token_at.shape[1]), bool)
+        for each in build_plan(self.layer, batch).passes if self.batch_size else ():
+            keys = seen_keys(each)
+            for group in kv_heads_of(each, batch.heads, groups):
+                seen[batch.keys.row[keys], group, batch.keys.slot[keys]] = True
+        return seen
+
+    def parcel(self, peer: int, slots: Ints, request: Bools) -> Parcel:
+        wanted = request[:, :, slots].transpose(2, 0, 1)
+        if wanted.all():
+            return Parcel(peer, self._on_device(slots), None)
+        cells = np.flatnonzero(np.broadcast_to(wanted, (len(slots), self.batch_size, self.kv_heads)))
+        return Parcel(peer, self._on_device(slots), self._on_device(cells))
+
+    def local(self) -> Workload:
+        return self._workload(self.own, self.own)
+
+    def part(self, columns: Ints) -> tuple[Workload, Tensor | None]:
+        """The work on some received keys. Where few queries see them, only those are run and merged."""
+        keys = self._tokens(columns)
+        work = self._workload(self.own, keys)
+        active = np.zeros(len(self.own_columns), bool)
+        for each in work.plan.passes:
+            active[self.own.slot[each.queries]] = True
+        if active.mean() > 0.75:
+            return work, None
+        slots = np.flatnonzero(active)
+        return self._workload(self._tokens(self.own_columns[slots]), keys), self._on_device(slots)
+
+    def _tokens(self, columns: Ints) -> Tokens:
+        """The real tokens of these columns, in the slots of a tensor that holds just those."""
+        index = self.token_at[:, columns].ravel()
+        order = np.argsort(index, kind="stable")[np.count_nonzero(index < 0) :]
+        return replace(self.batch.keys[index[order]], slot=order % max(len(columns), 1))
+
+    def _workload(self, queries: Tokens, keys: Tokens) -> Workload:
+        work = Workload(self.layer, replace(self.batch, queries=queries, keys=keys))
+        work.plan  # noqa: B018 (it may raise, and must do so before any key is on its way)
+        return work
+
+    def _on_device(self, indices: Ints) -> Tensor:
+        return torch.from_numpy(indices).to(self.device)

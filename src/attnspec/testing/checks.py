@@ -1,0 +1,143 @@
+"""One subject on one case: mask, values, gradients and laws."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from attnspec.backends.interface import statistics_dtype
+from attnspec.compiler.layout import Layer
+from attnspec.dsl import as_layer
+from attnspec.op import draw_seed
+from attnspec.testing.call import Call, Subject
+from attnspec.testing.case import Case
+from attnspec.testing.difference import Difference, require_close, require_like
+from attnspec.testing.laws import LAWS
+from attnspec.testing.probe import check_mask
+from attnspec.testing.truth import Truth
+
+CHECKS = ("mask", "values", "gradients", *LAWS)
+
+_TITLES = {
+    "out": "the output",
+    "lse": "the log-sum-exp",
+    "dq": "dQ",
+    "dk": "dK",
+    "dv": "dV",
+    "dsink_logits": "the sink logits' gradient",
+}
+
+
+def check_case(
+    subject: Subject | str | Callable[..., Tensor],
+    layer: Layer | str,
+    case: Case,
+    *,
+    checks: Collection[str] = CHECKS,
+    device: torch.device | str | None = None,
+) -> set[str]:
+    """Hold a backend, given by name, or an attention function to the reference on one case.
+
+    Raises `Difference`, an AssertionError. Returns those of `checks` that applied to the case.
+    """
+    if unknown := set(checks) - set(CHECKS):
+        raise ValueError(f"got checks {sorted(unknown)}; expected some of {list(CHECKS)}")
+    subject, layer = Subject.of(subject, device), as_layer(layer)
+    gradients = "gradients" in checks
+    done = set()
+    with _isolated(subject.device):
+        _seed(subject.device, case.seed)
+        # What the module will draw from the same state.
+        dropout_seed = int(draw_seed(subject.device)) if case.dropout_p else 0
+        truth = _truth(layer, case, gradients, subject.is_backend, dropout_seed)
+        if "mask" in checks and check_mask(subject, truth):
+            done.add("mask")
+        if set(checks) <= {"mask"}:
+            return done
+        _seed(subject.device, case.seed)
+        out = _check_numbers(subject, truth)
+        done |= {"values", "gradients"} if gradients else {"values"}
+        for name, law in LAWS.items():
+            if name not in checks or case.dropout_p:
+                continue
+            if (again := law.other_way(subject, truth.call, out)) is not None:
+                got, expected = again[:, :, truth.rows], out[:, :, truth.rows].double()
+                allowed = 2 * truth.tolerances["out"]  # each may err in its own direction
+                require_close(name, law.broken, got, expected, allowed, truth.rows + case.first_query)
+                done.add(name)
+    return done
+
+
+@lru_cache(maxsize=1)  # backends take a case in turn
+def _truth(layer: Layer, case: Case, gradients: bool, lse: bool, dropout_seed: int) -> Truth:
+    return Truth(Call.of(layer, case), gradients=gradients, lse=lse, dropout_seed=dropout_seed)
+
+
+def _check_numbers(subject: Subject, truth: Truth) -> Tensor:
+    call, case = truth.call, truth.call.case
+    tensors, keywords = subject.tensors(call), call.keywords(subject.device)
+    leaves = dict(zip(("dq", "dk", "dv"), tensors, strict=True))
+    if "sink_logits" in keywords:
+        leaves["dsink_logits"] = keywords["sink_logits"] = keywords["sink_logits"].clone()
+    if case.dropout_p:
+        keywords["dropout_p"] = case.dropout_p
+    for leaf in leaves.values():
+        leaf.requires_grad_(truth.gradients)
+    out, lse = subject.attend(call.layer, tensors, **keywords)
+    require_like("the output", out, (*call.q.shape[:3], case.value_dim), call.q.dtype)
+    _compare(truth, "out", out)
+    if lse is not None:
+        require_like("the log-sum-exp", lse, call.q.shape[:3], statistics_dtype(call.q.dtype))
+        _compare(truth, "lse", lse)
+    if truth.gradients:
+        if not out.requires_grad:
+            raise Difference(
+                "gradients", "the output has no gradient; if that is meant, pass gradients=False"
+            )
+        outputs, grads = [out], [subject.place(call, _on_all_rows(truth, truth.grad_out), 1)]
+        if lse is not None:
+            outputs, grads = [out, lse], [*grads, _on_all_rows(truth, truth.grad_lse).to(subject.device)]
+        found = torch.autograd.grad(outputs, list(leaves.values()), grads, materialize_grads=True)
+        for name, grad in zip(leaves, found, strict=True):
+            _compare(truth, name, grad)
+    return out.detach().cpu()
+
+
+def _on_all_rows(truth: Truth, sampled: Tensor) -> Tensor:
+    whole = sampled.new_zeros((*truth.call.q.shape[:3], *sampled.shape[3:]))
+    whole[:, :, truth.rows] = sampled
+    return whole
+
+
+def _compare(truth: Truth, name: str, got: Tensor) -> None:
+    queries = None
+    if name in ("out", "lse", "dq"):
+        got, queries = got.cpu()[:, :, truth.rows], truth.rows + truth.call.case.first_query
+    check = "gradients" if name.startswith("d") else "values"
+    require_close(
+        check, f"{_TITLES[name]} is wrong", got, truth.results[name], truth.tolerances[name], queries
+    )
+
+
+@contextmanager
+def _isolated(device: torch.device) -> Iterator[None]:
+    """Whatever modes the caller is in, and with its generators left as they were."""
+    with (
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
+
+
+def _seed(device: torch.device, seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)

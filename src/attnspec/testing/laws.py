@@ -1,0 +1,110 @@
+"""Laws: other ways to the same output. Each returns what its way gives, or None if it does not apply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnspec import module
+from attnspec.compiler.batch import number_tokens
+from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.layout import Layout
+from attnspec.testing.call import Call, Subject
+
+_DOCUMENTS_TRIED = 3
+_ROLLBACK = 3
+
+
+def alone(subject: Subject, call: Call, out: Tensor) -> Tensor | None:
+    """Some documents, each in a call of its own."""
+    case = call.case
+    if not (case.padding or case.documents):
+        return None
+    tokens = number_tokens((case.batch, case.length), case.attention_mask, case.document_ids, {})
+    documents = np.unique(tokens.document[tokens.slot >= case.first_query])
+    again = out.clone()
+    for document in np.random.default_rng(case.seed).permutation(documents)[:_DOCUMENTS_TRIED]:
+        own = tokens[tokens.document == document]
+        row, queries = int(own.row[0]), own.slot[own.slot >= case.first_query] - case.first_query
+        part = call.at(slice(row, row + 1), own.slot, queries)
+        part = replace(part, arrays={**part.arrays, "attention_mask": None, "document_ids": None})
+        again[row][:, queries] = subject.run(part)[0]
+    return again if len(documents) else None
+
+
+def other_future(subject: Subject, call: Call, out: Tensor) -> Tensor | None:
+    """The same start, with other tensors and per-token inputs after it."""
+    case, layer = call.case, call.layer
+    if not layer.causal or layer.looks_ahead or case.query_count < 2:
+        return None
+    kept = int(np.random.default_rng(case.seed).integers(1, case.query_count))
+    cut = case.first_query + kept
+    q, k, v = call.q.clone(), call.k.clone(), call.v.clone()
+    for tensor, start in ((q, kept), (k, cut), (v, cut)):
+        tensor[:, :, start:] = 1 - 2 * tensor[:, :, start:]
+    inputs = {name: array.copy() for name, array in call.arrays["inputs"].items()}
+    for name in layer.token_inputs:
+        inputs[name][:, cut:] = inputs[name][:, cut:][:, ::-1]
+    try:
+        again = subject.run(replace(call, q=q, k=k, v=v, arrays={**call.arrays, "inputs": inputs}))
+    except PatternError:  # as when the moved inputs divide by zero
+        return None
+    return torch.cat([again[:, :, :kept], out[:, :, kept:]], dim=2)
+
+
+def cached(subject: Subject, call: Call, out: Tensor) -> Tensor | None:
+    """Chunks through a cache, with batch rows reordered, and wrong guesses rolled back, on the way."""
+    case, layer = call.case, call.layer
+    if not (subject.is_backend and layer.causal) or layer.looks_ahead or case.queries or case.documents:
+        return None
+    stack = module.compile(Layout((layer,)), backend=subject.name)
+    cache = stack.new_cache(rollback=_ROLLBACK)
+    rng = np.random.default_rng(case.seed)
+    source = np.arange(case.batch)  # the call's row that each row of the cache continues
+
+    def feed(start: int, stop: int, sign: int = 1) -> Tensor:
+        part = call.at(source, slice(start, stop), slice(start, stop))
+        q, k, v = subject.tensors(replace(part, k=sign * part.k, v=sign * part.v))
+        with torch.no_grad():
+            return stack[0](q, k, v, cache=cache, **part.keywords(subject.device)).cpu()
+
+    again = out.clone()
+    cuts = _cuts(case.length, 2 if subject.is_interpreted else 5, rng)
+    for step, (start, stop) in enumerate(pairwise(cuts)):
+        if step % 2 and case.batch > 1:
+            # A rotation at first, and near the end beams that die and fork.
+            beams = (
+                np.roll(np.arange(case.batch), 1) if step < 5 else rng.integers(case.batch, size=case.batch)
+            )
+            cache.reorder(torch.as_tensor(beams, device=subject.device))
+            source = source[beams]
+        if step % 3 == 2:
+            guessed = min(int(rng.integers(1, _ROLLBACK + 1)), case.length - start)
+            feed(start, start + guessed, sign=-1)
+            cache.rollback(guessed)
+        again[source, :, start:stop] = feed(start, stop)
+    return again
+
+
+def _cuts(length: int, count: int, rng: np.random.Generator) -> list[int]:
+    """Chunks of any size, and then single steps."""
+    steps = range(max(length - count, 0), length + 1)
+    return sorted({0, *rng.integers(length, size=count - 1).tolist(), *steps})
+
+
+class Law(NamedTuple):
+    broken: str
+    other_way: Callable[[Subject, Call, Tensor], Tensor | None]
+
+
+LAWS = {
+    "alone": Law("a document alone differs from padded or packed", alone),
+    "future": Law("the output depends on later tokens", other_future),
+    "cache": Law("decoding with a cache differs from one pass", cached),
+}

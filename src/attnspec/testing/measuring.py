@@ -1,0 +1,103 @@
+"""One large call: its error against the reference, and its time beside dense attention."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from attnspec import backends
+from attnspec.backends import arguments
+from attnspec.compiler.batch import MAX_TOKENS
+from attnspec.compiler.layout import Layer
+from attnspec.module import compile
+from attnspec.runtime import dispatch
+from attnspec.testing.call import DTYPES, Call, Subject, interpreting
+from attnspec.testing.case import Case
+from attnspec.testing.truth import Truth
+
+_MAX_DENSE_FLOPS = {"cpu": 2e12, "cuda": 2e15}  # some seconds
+_REPEATS, _SECONDS_OF_REPEATS = 5, 1.0
+
+
+@dataclass(frozen=True)
+class Measurement:
+    error: float
+    allowed: float
+    rows: int  # that were compared
+    first_seconds: float  # with planning, and any compiling
+    seconds: float
+    dense_seconds: float | None
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.allowed
+
+    def as_dict(self) -> dict[str, Any]:
+        """For JSON, which has no NaN."""
+        return asdict(self) | {"error": self.error if math.isfinite(self.error) else None, "ok": self.ok}
+
+
+def choose(backend: str | None, dtype: str | None) -> tuple[Subject, str]:
+    """The backend on its device, and the dtype. Raises ValueError if it cannot run here."""
+    dispatch.check_backend(backend or "auto")
+    on_gpu = torch.cuda.is_available() and backend != "cpu" and not interpreting()
+    device = torch.device("cuda" if on_gpu else "cpu")
+    dtype = dtype or ("bfloat16" if on_gpu else "float32")
+    if backend == "auto":
+        return Subject(backend, device), dtype
+    name = backend or dispatch.fastest(device, DTYPES[dtype])
+    if refusal := backends.load(name).refusal(device, DTYPES[dtype]):
+        raise ValueError(f"the {name} backend cannot run here: {refusal}")
+    return Subject(name, device), dtype
+
+
+def case_of(length: int, heads: int, kv_heads: int, head_dim: int, dtype: str) -> Case:
+    """Refuses sizes that no backend takes, before any tensor is made."""
+    if length > MAX_TOKENS:
+        raise ValueError(f"got {length:,} tokens; the limit is {MAX_TOKENS:,}")
+    keys = (1, kv_heads, length, head_dim)
+    arguments.check_shapes((1, heads, length, head_dim), keys, keys)
+    return Case(length, None, 1, heads, kv_heads, head_dim, head_dim, dtype, seed=1)
+
+
+def measure(subject: Subject, layer: Layer, case: Case, arrays: dict[str, Any]) -> Measurement:
+    call = replace(Call.of(layer, case), arrays={"attention_mask": None, **arrays})
+    module = compile(layer, backend=subject.name)[0]
+    q, k, v = (tensor.to(subject.device) for tensor in (call.q, call.k, call.v))
+    keywords = call.keywords(subject.device)
+
+    def sparse() -> Tensor:
+        return module(q, k, v, **keywords)
+
+    def dense() -> Tensor:
+        return scaled_dot_product_attention(q, k, v, is_causal=layer.causal, enable_gqa=True)
+
+    out, first_seconds = _timed(sparse)
+    dense_flops = 4 * case.heads * case.head_dim * case.length**2 / (2 if layer.causal else 1)
+    dense_seconds = _fastest(dense) if dense_flops <= _MAX_DENSE_FLOPS[subject.device.type] else None
+    seconds = _fastest(sparse)
+    truth = Truth(call, gradients=False)
+    error = float((out[:, :, truth.rows].cpu() - truth.results["out"]).abs().max())
+    return Measurement(error, truth.tolerances["out"], len(truth.rows), first_seconds, seconds, dense_seconds)
+
+
+def _timed(run: Callable[[], Tensor]) -> tuple[Tensor, float]:
+    start = time.perf_counter()
+    result = run()
+    if result.is_cuda:
+        torch.cuda.synchronize(result.device)
+    return result, time.perf_counter() - start
+
+
+def _fastest(run: Callable[[], Tensor]) -> float:
+    times: list[float] = []
+    while len(times) < _REPEATS and sum(times) < _SECONDS_OF_REPEATS:
+        times.append(_timed(run)[1])
+    return min(times)

@@ -1,0 +1,131 @@
+"""`attnspec.verify`."""
+
+from __future__ import annotations
+
+import operator
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from importlib.util import find_spec
+from itertools import chain
+
+import torch
+
+from attnspec import backends as all_backends
+from attnspec.analysis import landmarks
+from attnspec.analysis.distinct import distinct_attention_layers
+from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.layout import Layer, Layout
+from attnspec.dsl import as_layout
+from attnspec.testing import aiming, interpreter, schedule
+from attnspec.testing.call import Subject, interpreting
+from attnspec.testing.report import Coverage, Outcome, Report
+from attnspec.testing.trials import run_tasks
+
+EXAMPLES = 30
+_DEFAULT_BACKENDS = ("cpu", "blocksparse", "triton")
+
+
+def verify(
+    layout: Layout | Layer | str,
+    backends: Sequence[str] | str | None = None,
+    examples: int = EXAMPLES,
+    seed: int | None = None,
+    *,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Report:
+    """Hold backends to the reference on each distinct layer, by mask, values, gradients and laws.
+
+    `backends` defaults to all that can run here; one that is named and cannot raises ValueError.
+    `examples` cases are drawn for each layer, besides those aimed at its constants and at tile edges.
+    `progress(what, done, total)` is called after each case.
+    """
+    layout = as_layout(layout)
+    seed = read_seed(seed, examples)
+    subjects, gaps = _subjects(backends)
+    groups = distinct_attention_layers(layout)
+    native = [subject for subject in subjects if not subject.is_interpreted]
+    native_tasks, slow_tasks = [], []
+    for layer, *_ in groups:
+        if native:
+            native_tasks += schedule.native_tasks(layer, examples, seed + layer.number)
+        if len(native) < len(subjects):
+            slow_tasks += schedule.interpreted_tasks(layer, examples, seed + layer.number)
+
+    # A pattern that raises is bad input, unless it may have been our inputs that made it.
+    on_made_up_values = {layer.number for layer, *_ in groups if layer.token_inputs}
+    outcomes: list[Outcome] = []
+    with ExitStack() as stack:
+        if slow_tasks and not interpreting():
+            slow = stack.enter_context(interpreter.started(slow_tasks))
+        else:
+            slow = run_tasks([interpreter.SUBJECT], slow_tasks)
+        for outcome in chain(run_tasks(native, native_tasks), slow):
+            outcomes.append(outcome)
+            if outcome.refusal and outcome.layer not in on_made_up_values:
+                raise PatternError(outcome.refusal)
+            if progress is not None:
+                total = len(native) * len(native_tasks) + len(slow_tasks)
+                progress(f"layer {outcome.layer} on {outcome.backend}", len(outcomes), total)
+
+    if any(layer.is_mamba for layer in layout):
+        gaps.append("mamba layers, which have no attention")
+    for group in groups:
+        gaps += _layer_gaps(group, [outcome for outcome in outcomes if outcome.layer == group[0].number])
+    if sampled := [outcome.case.length for outcome in outcomes if aiming.is_sampled(outcome.case)]:
+        gaps.append(
+            f"some rows of the cases of {min(sampled):,} tokens and more: the reference took a sample"
+        )
+    failures = tuple(outcome.failure for outcome in outcomes if outcome.failure)
+    return Report(seed, Coverage.of(outcomes), tuple(gaps), failures)
+
+
+def read_seed(seed: int | None, examples: int) -> int:
+    if operator.index(examples) < 1:
+        raise ValueError(f"got examples={examples}; expected 1 or more")
+    return secrets.randbelow(10**6) if seed is None else operator.index(seed)
+
+
+def _subjects(asked: Sequence[str] | str | None) -> tuple[list[Subject], list[str]]:
+    names = _DEFAULT_BACKENDS if asked is None else [asked] if isinstance(asked, str) else list(asked)
+    if not names or not set(names) <= all_backends.MODULES.keys():
+        raise ValueError(f"got backends {list(names)}; expected some of {list(all_backends.MODULES)}")
+    subjects, gaps = [], []
+    for name in dict.fromkeys(names):
+        on_gpu = name == "triton" and torch.cuda.is_available() and not interpreting()
+        subject = Subject(name, torch.device("cuda" if on_gpu else "cpu"))
+        if subject.is_interpreted and not interpreting():  # asking the backend would import Triton
+            refusal = None if find_spec("triton") else "Triton is not installed"
+        else:
+            refusal = all_backends.load(name).refusal(subject.device, torch.float32)
+        if refusal and asked is not None:
+            raise ValueError(f"the {name} backend cannot run here: {refusal}")
+        if refusal:
+            gaps.append(f"the {name} backend: {refusal}")
+            continue
+        subjects.append(subject)
+        if subject.is_interpreted:
+            gaps.append(
+                "triton on a GPU, or in bfloat16: it ran in the interpreter, on fewer and smaller cases, "
+                f"and at no constant past {schedule.ALL_QUERIES:,}"
+            )
+    return subjects, gaps
+
+
+def _layer_gaps(group: list[Layer], outcomes: list[Outcome]) -> Iterator[str]:
+    layer = group[0]
+    name = f"layer {layer.number}"
+    if refused := [outcome for outcome in outcomes if outcome.refusal]:
+        if len(refused) == len(outcomes):
+            raise PatternError(refused[0].refusal)
+        yield f"{len(refused)} cases on which {name} is refused, such as: {refused[0].refusal}"
+    if missed := sorted(set(landmarks.constants(layer)) - set(aiming.aimed_constants(layer))):
+        yield f"lengths beside {name}'s constants {', '.join(f'{size:,}' for size in missed)}"
+    if (layer.model.heads or 0) > landmarks.MAX_HEADS:
+        yield f"{name}'s heads past {landmarks.MAX_HEADS}"
+    if layer.uses_random and len(group) > 1:
+        yield f"the random links of the {len(group) - 1} other layers like {name}"
+    if layer.input_names:
+        yield f"your own inputs to {name}: they were made up"
+    if layer.looks_ahead:
+        yield f"the future and cache laws on {name}, which looks ahead"

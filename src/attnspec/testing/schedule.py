@@ -1,0 +1,114 @@
+"""Which cases a layer is tried on: some aimed at its constants, and the rest drawn by hypothesis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+import hypothesis
+from hypothesis import strategies as st
+
+from attnspec.analysis import landmarks
+from attnspec.backends.arguments import MAX_HEAD_DIM
+from attnspec.compiler.layout import Layer
+from attnspec.testing import aiming, strategies
+from attnspec.testing.call import DTYPES
+from attnspec.testing.case import Case
+from attnspec.testing.checks import CHECKS
+
+ALL_QUERIES = 10_000  # a longer case has only its last queries
+INTERPRETED_SHARE = 8  # Triton's interpreter is slow, so it gets one drawn case in this many
+
+_LAST_QUERIES = 70
+_NO_LAWS = ("mask", "values", "gradients")
+
+
+class Task(NamedTuple):
+    layer: Layer
+    case: Case
+    checks: tuple[str, ...] = CHECKS
+
+
+def draw(strategy: st.SearchStrategy[Case], count: int, seed: int) -> list[Case]:
+    # On a thread of its own, because hypothesis refuses to run inside the caller's own `@given` test.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_draw, strategy, count, seed).result()
+
+
+def _draw(strategy: st.SearchStrategy[Case], count: int, seed: int) -> list[Case]:
+    drawn: list[Case] = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count + 1,
+        phases=[hypothesis.Phase.generate],
+        database=None,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(strategy)
+    def collect(case: Case) -> None:
+        drawn.append(case)
+
+    collect()
+    return drawn[-count:]  # the first is always the simplest, which is among the aimed
+
+
+def native_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
+    drawn = strategies.cases(max_length=160, dtypes=["float32", *DTYPES], dropout=True)
+    tasks = [Task(layer, case) for case in (*_staples(layer, 70), *draw(drawn, examples, seed))]
+    plain = Case(1, heads=landmarks.head_count(layer), seed=seed % 10_000)
+    for length in aiming.aimed_lengths(layer):
+        tasks.append(Task(layer, with_length(plain, length, 600), ("mask",)))
+    for size in sorted({128, *aiming.aimed_constants(layer)}):
+        tasks.append(Task(layer, with_length(plain, size + aiming.PAST, ALL_QUERIES // plain.heads)))
+        # Padding and a short document push the constant off every tile edge.
+        shifted = replace(plain, padding=((0, 0, 3),), documents=((0, 10),))
+        tasks.append(Task(layer, with_length(shifted, size + 45, 2000)))
+    model = layer.model
+    if model.heads and model.heads <= landmarks.MAX_HEADS and (model.head_dim or 0) <= MAX_HEAD_DIM:
+        dim = model.head_dim or 64
+        sizes = {"heads": model.heads, "kv_heads": model.kv_heads or model.heads, "head_dim": dim}
+        tasks.append(Task(layer, replace(plain, length=40, value_dim=dim, **sizes)))  # type: ignore[arg-type]
+    return sorted(tasks, key=lambda task: task.case.length)
+
+
+def interpreted_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
+    drawn = strategies.cases(
+        max_length=40,
+        max_batch=2,
+        heads=((1, 1), (2, 1), (2, 2)),
+        head_dims=strategies.HEAD_DIMS[:6],
+        dtypes=("float32", "float16"),
+        dropout=True,
+    )
+    count = -(-examples // INTERPRETED_SHARE)
+    tasks = [Task(layer, case) for case in _staples(layer, 20, small=True)]
+    tasks += [Task(layer, case, _NO_LAWS) for case in draw(drawn, count, seed)]
+    plain = Case(1, heads=min(landmarks.head_count(layer), 6), seed=seed % 10_000)
+    tasks.append(Task(layer, replace(plain, length=129), ("mask",)))
+    for size in aiming.aimed_constants(layer):
+        if size <= ALL_QUERIES:
+            case = with_length(plain, size + aiming.PAST, 0, last=12)
+            tasks.append(Task(layer, case, _NO_LAWS if size < 2000 else ("mask",)))
+    return sorted(tasks, key=lambda task: task.case.length)
+
+
+def with_length(case: Case, length: int, all_queries: int, last: int = _LAST_QUERIES) -> Case:
+    return replace(case, length=length, queries=None if length <= max(all_queries, last) else last)
+
+
+def _staples(layer: Layer, length: int, small: bool = False) -> Iterator[Case]:
+    """Cases that reach every check, whatever is drawn."""
+    heads, kv_heads = (2, 1) if small else (6, 2)
+    grouped = Case(length, heads=heads, kv_heads=kv_heads)
+    left_padded = Case(length) if small else grouped
+    yield replace(left_padded, batch=2, padding=((1, 0, 5),), strided=True, seed=1)
+    yield replace(grouped, documents=((0, 7),), dtype="float16", dropout_p=0.25, seed=2)
+    if not small:
+        holes = (0, 3, 6), (0, length - 4, length), (1, 0, length)
+        yield replace(grouped, batch=2, padding=holes, documents=((0, 20),), dtype="bfloat16", seed=3)
+        yield replace(grouped, queries=3, head_dim=24, value_dim=7, dtype="float64", seed=4)

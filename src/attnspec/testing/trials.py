@@ -1,0 +1,110 @@
+"""Running tasks on subjects, and turning a failure into its smallest case."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from attnspec import backends
+from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.layout import Layout
+from attnspec.testing import aiming
+from attnspec.testing.call import DTYPES, Call, Subject
+from attnspec.testing.case import Case
+from attnspec.testing.checks import check_case
+from attnspec.testing.difference import Difference
+from attnspec.testing.report import Failure, Outcome
+from attnspec.testing.schedule import Task
+from attnspec.testing.shrinking import shrink
+from attnspec.testing.truth import Truth
+
+# Up to this length the reference evaluates every pair, so only it may find that a pattern raises.
+_FULLY_EVALUATED = 256
+
+
+def run_tasks(subjects: Sequence[Subject], tasks: Sequence[Task]) -> Iterator[Outcome]:
+    """An outcome for each task and subject. A subject that fails on a layer skips the rest of that layer."""
+    failed: set[tuple[str, int]] = set()
+    for task in tasks:
+        for subject in subjects:
+            outcome = Outcome(subject.name, task.layer.number, _in_dtype_of(subject, task.case))
+            if (subject.name, task.layer.number) not in failed:
+                outcome = _run(subject, task._replace(case=outcome.case), outcome)
+            if outcome.failure:
+                failed.add((subject.name, task.layer.number))
+            yield outcome
+
+
+def _in_dtype_of(subject: Subject, case: Case) -> Case:
+    refused = subject.is_backend and backends.load(subject.name).refusal(subject.device, DTYPES[case.dtype])
+    return replace(case, dtype="float32") if refused else case
+
+
+def _run(subject: Subject, task: Task, outcome: Outcome) -> Outcome:
+    try:
+        result = _attempt(subject, task)
+    except PatternError as error:
+        return replace(outcome, refusal=str(error))
+    if not isinstance(result, Difference):
+        return replace(outcome, checks=frozenset(result))
+
+    found = {task.case: result}
+    smaller = task._replace(checks=task.checks if result.check == "error" else (result.check,))
+
+    def fails(case: Case) -> bool:
+        try:
+            again = _attempt(subject, smaller._replace(case=case))
+        except PatternError:
+            return False
+        if not isinstance(again, Difference) or again.check != result.check:
+            return False
+        found[case] = again
+        return True
+
+    case = shrink(task.case, fails, aiming.aimed_lengths(task.layer), keep_sizes=not subject.is_backend)
+    snippet = _snippet(subject, smaller._replace(case=case))
+    return replace(outcome, failure=Failure(subject.name, task.layer, case, found[case], snippet))
+
+
+def _attempt(subject: Subject, task: Task) -> set[str] | Difference:
+    """Raises PatternError where the pattern itself cannot be evaluated, or is past a limit."""
+    try:
+        return check_case(subject, task.layer, task.case, checks=task.checks)
+    except Difference as difference:
+        return difference.with_traceback(None)
+    except Exception as error:
+        if isinstance(error, PatternError) and _pattern_is_at_fault(task):
+            raise
+        if not subject.is_backend:
+            error.add_note(f"while checking {task.case}")
+            raise  # the traceback leads into the caller's own code
+        return Difference("error", f"it raised {type(error).__name__}: {error}")
+
+
+def _pattern_is_at_fault(task: Task) -> bool:
+    if task.case.length > _FULLY_EVALUATED:
+        return True
+    truth = Truth(Call.of(task.layer, task.case))
+    try:
+        for head in range(task.case.heads):
+            truth.seen(head)
+    except PatternError:
+        return True
+    return False
+
+
+def _snippet(subject: Subject, task: Task) -> str:
+    lines = ["import os", 'os.environ["TRITON_INTERPRET"] = "1"'] if subject.is_interpreted else []
+    name = repr(subject.name) if subject.is_backend else subject.name
+    device = "" if subject.device.type == "cpu" else f", device={str(subject.device)!r}"
+    number = task.layer.number if task.layer.uses_random else 0  # only `random` reads it
+    layout = Layout(tuple(replace(task.layer, number=at) for at in range(number + 1)))
+    return "\n".join(
+        [
+            *lines,
+            "import attnspec",
+            "from attnspec.testing import Case, check_case",
+            f"layer = attnspec.parse({str(layout)!r})[{number}]",
+            f"check_case({name}, layer, {task.case!r}, checks={list(task.checks)}{device})",
+        ]
+    )

@@ -1,0 +1,103 @@
+"""What a call should give, from the reference, and how far rounding may move it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnspec.backends.interface import statistics_dtype
+from attnspec.backends.reference import attention as reference
+from attnspec.backends.scoring import dropout_gain, dropout_keeps
+from attnspec.compiler.batch import Bools, read_batch
+from attnspec.testing import tolerance
+from attnspec.testing.aiming import sampled_rows
+from attnspec.testing.call import Call, noise
+
+
+class Truth:
+    """Results on `rows`, which are all the queries of a short call and a sample of a long one.
+
+    Results are named "out", "lse", and "dq", "dk", "dv" and "dsink_logits" for gradients. Those come from
+    `grad_out` and `grad_lse` on `rows`, with zero on the other rows.
+    """
+
+    def __init__(
+        self, call: Call, *, gradients: bool = True, lse: bool = True, dropout_seed: int = 0
+    ) -> None:
+        self.call, self.gradients, self.dropout_seed = call, gradients, dropout_seed
+        case = call.case
+        self.rows = sampled_rows(call.layer, case)
+        whole = read_batch(
+            call.layer,
+            case.length,
+            queries=case.query_count,
+            heads=case.heads,
+            batch_size=case.batch,
+            **call.arrays,
+        )
+        queries = whole.queries[np.isin(whole.queries.slot, self.rows)]
+        self.batch = replace(whole, queries=replace(queries, slot=np.searchsorted(self.rows, queries.slot)))
+        self.q = call.q[:, :, self.rows]
+        rng, shape = np.random.default_rng([case.seed, 1]), tuple(self.q.shape[:3])
+        self.grad_out = noise(rng, (*shape, case.value_dim), call.q.dtype)
+        self.grad_lse = noise(rng, shape, statistics_dtype(call.q.dtype), float(lse))
+        self._seen: dict[int, Bools] = {}
+
+    def seen(self, head: int) -> Bools:
+        """(batch or 1, rows, keys)."""
+        layer = self.call.layer
+        head = head if layer.heads_may_differ else 0
+        if head not in self._seen:
+            mask = np.zeros((self.batch.rows, len(self.rows), self.call.case.length), bool)
+            for queries, keys, visible in reference.mask_blocks(layer, self.batch, head):
+                mask[queries.row[0], queries.slot[:, None], keys.slot] = visible
+            self._seen[head] = mask
+        return self._seen[head]
+
+    @cached_property
+    def results(self) -> dict[str, Tensor]:
+        call, options = self.call, self.call.layer.options
+        q, k, v, sinks, grad_out, grad_lse = map(
+            _floats, (self.q, call.k, call.v, call.sink_logits, self.grad_out, self.grad_lse)
+        )
+        scoring = call.scale, options.softcap or 0.0, options.alibi, sinks, call.case.dropout_p
+        attention = reference.Attention(call.layer, self.batch, q, k, v, *scoring, self.dropout_seed)
+        out, lse = attention.forward()
+        results = {"out": out, "lse": lse}
+        if self.gradients:
+            delta = attention.row_delta(out, grad_out, grad_lse)
+            results |= zip(("dq", "dk", "dv"), attention.backward(lse, delta, grad_out), strict=True)
+            if sinks is not None:
+                results["dsink_logits"] = -(np.exp(sinks[:, None] - lse) * delta).sum(axis=(0, 2))
+        return {name: torch.from_numpy(array) for name, array in results.items()}
+
+    @cached_property
+    def tolerances(self) -> dict[str, float]:
+        """The largest absolute error allowed in each result."""
+        grads = (self.grad_out, self.grad_lse) if self.gradients else None
+        return tolerance.allowed_errors(replace(self.call, q=self.q), self._pairs, grads)
+
+    def _pairs(self, head: int) -> tolerance.Pairs:
+        case, queries, keys = self.call.case, self.batch.queries, self.batch.keys
+        ordinal, position = np.zeros((2, self.batch.rows, len(self.rows), 1), np.int64)
+        key_position = np.zeros((self.batch.rows, 1, case.length), np.int64)
+        ordinal[queries.row, queries.slot, 0] = queries.ordinal
+        position[queries.row, queries.slot, 0] = queries.position
+        key_position[keys.row, 0, keys.slot] = keys.position
+        distance = gain = None
+        if self.call.layer.options.alibi:
+            distance = torch.from_numpy(np.abs(position - key_position))
+        if case.dropout_p:
+            row = np.arange(case.batch)[:, None, None]
+            keeps = dropout_keeps(self.dropout_seed, case.dropout_p, row, head, ordinal, key_position)
+            gain = torch.from_numpy(keeps * dropout_gain(case.dropout_p))
+        return tolerance.Pairs(torch.from_numpy(self.seen(head)), distance, gain)
+
+
+def _floats(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.double().numpy()

@@ -1,0 +1,64 @@
+"""Calls at the backend's own interface, with NaN wherever a kernel may not read."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from attnspec.backends.interface import Scoring
+from attnspec.compiler.batch import read_batch
+from attnspec.compiler.planner.workload import Workload
+from attnspec.dsl import as_layer
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def workload(pattern, length, heads=1, batch_size=1, **arguments):
+    layer = as_layer(pattern)
+    return Workload(layer, read_batch(layer, length, heads=heads, batch_size=batch_size, **arguments))
+
+
+def scoring(heads, scale=0.3, sinks=False, device=DEVICE, **options):
+    if sinks:
+        options["sink_logits"] = torch.randn(heads, device=device)
+    if options.get("dropout_p"):
+        options["seed"] = torch.tensor(0x7FED_CBA9_FFFF_FFFF, device=device)  # adding a batch row carries
+    return Scoring(scale, **options)
+
+
+def fenced(tokens, shape, dtype):
+    """Random values at the tokens' slots. The other slots, and a border around the tensor, are NaN."""
+    whole = torch.full([size + 2 for size in shape], torch.nan, dtype=dtype, device=DEVICE)
+    tensor = whole[1:-1, 1:-1, 1:-1, 1:-1]
+    real = np.zeros((shape[0], 1, shape[2], 1), bool)
+    real[tokens.row, 0, tokens.slot] = True
+    if not tokens.row.any():
+        real[1:] = real[0]
+    return tensor.copy_(torch.randn(shape).where(torch.from_numpy(real), torch.nan))
+
+
+@dataclass
+class Call:
+    work: Workload
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    grad_out: torch.Tensor
+    grad_lse: torch.Tensor
+    scoring: Scoring
+
+    def on(self, backend):
+        """The output, the log-sum-exp, and each of `Gradients`."""
+        arguments = self.work, self.q, self.k, self.v, self.scoring
+        out, lse = backend.forward(*arguments, self.q.dtype)
+        return out, lse, *backend.backward(*arguments, out, lse, self.grad_out, self.grad_lse)
+
+
+def call(
+    pattern, length, heads=(1, 1), dims=(8, 8), batch_size=1, dtype=torch.float32, options=None, **arguments
+):
+    work = workload(pattern, length, heads[0], batch_size, **arguments)
+    rows = (batch_size, heads[0], arguments.get("queries", length))
+    q, grad_out = (fenced(work.batch.queries, (*rows, dim), dtype) for dim in dims)
+    k, v = (fenced(work.batch.keys, (batch_size, heads[1], length, dim), dtype) for dim in dims)
+    return Call(work, q, k, v, grad_out, torch.randn(rows, device=DEVICE), scoring(heads[0], **options or {}))

@@ -1,0 +1,141 @@
+"""Compile what a call would launch on a GPU that is not there, and read the machine code.
+
+These functions need a process without TRITON_INTERPRET. Their tensors have a shape and no memory.
+"""
+
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from attnspec.backends import triton as backend
+from attnspec.backends.interface import Pages
+from attnspec.backends.triton import tuning
+from tests.backends.triton.calls import scoring, workload
+
+META = torch.device("meta")
+
+
+@dataclass
+class Launch:
+    name: str
+    grid: tuple
+    key: str  # launches with one key share one compilation
+    variant: dict
+    shared_memory: int = 0
+    registers: int = 0
+    loops: list = field(default_factory=list)  # the machine code of each loop that uses tensor cores
+    buffers: list = field(default_factory=list)  # how many tiles each pipelined load keeps
+    ir: str = ""
+
+    def inspect(self, kernel):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+            listing = subprocess.check_output(command, text=True)
+        code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)]
+        jumps = ((at, re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) for at, text in code)
+        spans = [(int(jump[1], 16), at) for at, jump in jumps if jump and int(jump[1], 16) < at]
+        bodies = ("\n".join(text for at, text in code if start <= at <= stop) for start, stop in spans)
+        self.loops = [body for body in bodies if re.search(r"\bH\w*MMA", body)]
+        self.registers = int(re.search(r"REG:(\d+)", listing)[1])
+        self.shared_memory = kernel.metadata.shared
+        allocations = re.findall(r"local_alloc\s*: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", kernel.asm["ttgir"])
+        self.buffers = [int(count) for count in allocations]
+        self.ir = kernel.asm["ttir"]
+
+
+@contextmanager
+def pretend(capability, compiled, shape):
+    """Record launches in place of running them, and compile the kernels whose names `compiled` matches."""
+    launches, run, choose = [], triton.JITFunction.run, tuning.choose
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+
+    def record(self, *args, grid, warmup, **kwargs):
+        variant = dict(zip(self.arg_names, args, strict=False)).get("V")
+        launches.append(Launch(self.__name__, grid, "", variant._asdict() if variant else {}))
+        self.device_caches[capability][0].clear()  # so that every launch reaches the hook
+        if kernel := run(self, *args, grid=grid, warmup=True, **kwargs):
+            launches[-1].inspect(kernel)
+
+    def skips(*, key, **_):
+        launches[-1].key = key
+        return not re.fullmatch(compiled, launches[-1].name)
+
+    def one_shape(*arguments):
+        choice = choose(*arguments)
+        return choice._replace(shapes=(choice.shapes[min(shape, len(choice.shapes) - 1)],))
+
+    with (
+        patch.object(triton.JITFunction, "run", record),
+        patch.object(tuning, "describe", lambda device: tuning.Machine(capability, 132)),
+        patch.object(tuning, "choose", choose if shape is None else one_shape),
+        triton.knobs.runtime.scope(),
+    ):
+        triton.knobs.runtime.jit_cache_hook = skips
+        yield launches
+
+
+def train(
+    pattern="global",
+    length=4096,
+    *,
+    capability=90,
+    compiled=".*",
+    shape=None,
+    heads=(32, 8),
+    dims=(128, 128),
+    batch_size=1,
+    dtype=torch.bfloat16,
+    out_dtype=None,
+    tf32=False,
+    **options,
+):
+    """The launches of a forward and a backward pass. `shape` picks one of the tuned shapes."""
+    sizes = (heads[0], dims[0]), (heads[1], dims[0]), (heads[1], dims[1])
+    q, k, v = (torch.empty(batch_size, count, length, dim, dtype=dtype, device=META) for count, dim in sizes)
+    arguments = workload(pattern, length, heads[0]), q, k, v, scoring(heads[0], device=META, **options)
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    with pretend(capability, compiled, shape) as launches:
+        out, lse = backend.forward(*arguments, out_dtype or dtype)
+        backend.backward(*arguments, out, lse, out, lse if options else None)
+    return launches
+
+
+def decode(
+    pattern="global",
+    lengths=(4096,),
+    *,
+    capability=90,
+    compiled=".*",
+    heads=(32, 8),
+    dims=(128, 128),
+    dtype=torch.bfloat16,
+    steps=1,
+    **options,
+):
+    """The launches of `steps` decoding steps that end at each length."""
+    q = torch.empty(1, heads[0], 1, dims[0], dtype=dtype, device=META)
+    k, v = (torch.empty(1, heads[1], 64, dim, dtype=dtype, device=META) for dim in dims)
+    with pretend(capability, compiled, None) as launches:
+        for length in lengths:
+            work = workload(pattern, length, heads[0], queries=steps)
+            for first in range(steps):
+                count = (length - steps + first) // 64 + 1
+                pages = Pages(64, (k,) * count, (v,) * count)
+                backend.decode(work, q, pages, scoring(heads[0], device=META, **options), first)
+    return launches

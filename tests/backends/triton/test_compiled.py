@@ -1,0 +1,170 @@
+"""The real launches, compiled for GPUs that need not be there. ATTNSPEC_COMPILE_ALL=1 compiles every tile."""
+
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+from multiprocessing import get_context
+
+import pytest
+import torch
+
+from attnspec.backends.triton.covering import Walk
+
+pytest.importorskip("triton")
+
+from tests.backends.triton import offline
+
+# The most that one program may ask for, in bytes.
+SHARED_MEMORY = {80: 166_912, 86: 101_376, 90: 232_448, 120: 101_376}
+TILED = "forward_kernel|grad_q_kernel|grad_kv_kernel"
+EVERY_OPTION = {"softcap": 2.0, "alibi": True, "sinks": True, "dropout_p": 0.3}
+UNSTRUCTURED = "where((i * j + i) % 1009 % 2 == 0)"
+
+
+@pytest.fixture(scope="module")
+def run():
+    """Calls a function of `offline` in a process where Triton compiles."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            process.submit(int).result()  # the process starts here
+        yield lambda function, *args, **keywords: process.submit(function, *args, **keywords).result()
+
+
+def some(chosen, *axes):
+    """The chosen cases, or on request every combination of the axes."""
+    if os.environ.get("ATTNSPEC_COMPILE_ALL") != "1":
+        return chosen
+    return list(product(*axes)) if len(axes) > 1 else axes[0]
+
+
+def assert_fit(launches, capability):
+    compiled = [each for each in launches if each.ir]
+    assert compiled
+    assert [(x.name, x.shared_memory) for x in compiled if x.shared_memory > SHARED_MEMORY[capability]] == []
+
+
+@pytest.mark.parametrize("shape", [0, 1])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_hopper_loops_have_wgmma_pipelined_loads_and_no_spills(run, dim, shape):
+    launches = [each for each in run(offline.train, compiled=TILED, dims=(dim, dim), shape=shape) if each.ir]
+    assert len(launches) == 3
+    assert_fit(launches, 90)
+    for launch in launches:
+        assert len(launch.buffers) == 4 and min(launch.buffers) >= 2, launch.name
+        full, edge = launch.loops
+        assert full.count("FSEL") < 8 <= edge.count("FSEL"), "only edge tiles are masked"
+        for loop in full, edge:
+            assert "LDGSTS" in loop and not re.search(r"\b(STL|LDL)", loop), launch.name
+            assert loop.count("HGMMA") > 2 * loop.count("WARPGROUP.DEPBAR") > 0, "wgmma is not serialised"
+        assert "atomic" not in launch.ir
+        offsets = re.findall(
+            r"tt\.addptr .* : (?:tensor<\w+)?!tt.ptr<bf16>>?, (?:tensor<\w+)?(i\d+)", launch.ir
+        )
+        assert set(offsets) == {"i64"}, launch.name
+
+
+@pytest.mark.parametrize(
+    ("capability", "dim", "shape"),
+    some(
+        [(80, 128, 0), (86, 128, 0), (86, 256, 0), (90, 256, 0)],
+        *(SHARED_MEMORY, (64, 128, 256), range(3)),
+    ),
+)
+def test_half_precision_tiles_fit(run, capability, dim, shape):
+    call = {"dims": (dim, dim), "shape": shape, "dtype": torch.float16, "out_dtype": torch.float32}
+    options = {"alibi": True}  # positions are pipelined too
+    assert_fit(run(offline.train, capability=capability, compiled=TILED, **call, **options), capability)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dim", "tf32"), some([(86, 256, False)], (86, 90), (64, 128, 256), (False, True))
+)
+def test_float32_tiles_fit(run, capability, dim, tf32):
+    call = {"dims": (dim, dim), "dtype": torch.float32, "tf32": tf32}
+    launches = run(offline.train, capability=capability, compiled=TILED, **call)
+    assert_fit(launches, capability)
+    assert {bool(each.loops) for each in launches if each.ir} == {tf32}, "tensor cores would round to TF32"
+
+
+def test_tf32_follows_torch(run):
+    launches = run(offline.train, compiled="forward_kernel", dims=(16, 16), dtype=torch.float32, tf32=True)
+    assert "TF32" in launches[0].loops[0]
+
+
+@pytest.mark.parametrize("capability", some([86], (86, 90)))
+@pytest.mark.parametrize(
+    ("pattern", "feature", "dims"),
+    [
+        (UNSTRUCTURED, {"masked": True}, (1, 31)),
+        ("where(j % 16 < 5)", {"walk": Walk.GATHERED}, (8, 16)),
+        ("where(i % 16 < 5)", {"walk": Walk.GATHERED, "transpose": True}, (16, 16)),
+        ("where(j == i * 7 % 512)", {"walk": Walk.LISTED}, (24, 16)),
+    ],
+)
+def test_each_walk_compiles_with_every_option(run, capability, pattern, feature, dims):
+    call = {"capability": capability, "dims": dims, "shape": 2, "heads": (32, 32)}
+    kernels = {"where(j % 16 < 5)": "forward_kernel|grad_q_kernel", "where(i % 16 < 5)": "grad_kv_kernel"}
+    launches = run(offline.train, pattern, 512, compiled=kernels.get(pattern, TILED), **call, **EVERY_OPTION)
+    assert all(feature.items() <= each.variant.items() for each in launches if each.ir)
+    assert_fit(launches, capability)
+
+
+def test_long_rows_and_columns_are_split_and_merged(run):
+    pattern = "bidirectional; local(256) | global_tokens(4)"
+    launches = run(offline.train, pattern, 2**14, compiled="merge_kernel|delta_kernel", sinks=True)
+    assert [each.name for each in launches].count("merge_kernel") == 4  # out, and the three gradients
+    assert_fit(launches, 90)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "call"),
+    [
+        ("global", {"heads": (64, 1), "dims": (256, 256)}),
+        (
+            "local(4) | random(8)",
+            {"dims": (31, 8), "dtype": torch.float32, "softcap": 2.0, "alibi": True, "sinks": True},
+        ),
+        (UNSTRUCTURED, {"dims": (16, 16)}),
+    ],
+)
+def test_decoding_fits(run, pattern, call):
+    assert_fit(run(offline.decode, pattern, capability=86, **call), 86)
+
+
+def test_decoding_has_pipelined_wide_loads(run):
+    launch = run(offline.decode, compiled="decode_kernel")[0]
+    assert launch.buffers == [2, 2] and re.search(r"LDGSTS\S*\.128", launch.loops[0])
+    assert launch.grid[0] >= 2 * 132, "a long row is split over the machine"
+
+
+@pytest.mark.parametrize(("batch_size", "heads"), [(2**16, 1), (1, 2**16)])
+def test_grids_are_within_cuda_limits(run, batch_size, heads):
+    launches = run(offline.train, "local(4)", 8, compiled="", batch_size=batch_size, heads=(heads, heads))
+    assert len(launches) == 4
+    assert all(each.grid[0] < 2**31 and max(each.grid[1:], default=1) < 2**16 for each in launches)
+
+
+def test_a_grid_past_the_limit_is_refused(run):
+    with pytest.raises(ValueError, match="split the batch"):
+        run(offline.train, "local(4)", 8, compiled="", batch_size=2**16, heads=(2**15, 1), dims=(1, 1))
+
+
+def test_lengths_and_steps_share_compilations(run):
+    lengths = range(1, 5000, 101)
+    keys = {}
+    for length in lengths:
+        for launch in run(offline.train, "local(300) | sinks(4)", length, compiled=""):
+            keys.setdefault(launch.name, set()).add(launch.key)
+    assert max(map(len, keys.values())) <= 3, keys  # one for each tile shape
+    launches = run(offline.decode, "local(300) | sinks(4)", (100, 200, 4096), compiled="", steps=100)
+    assert len({each.key for each in launches}) == 2
+
+
+@pytest.mark.parametrize(
+    "pattern", ["local(1024) | sinks(4)", "local(256, dilation=8)", "local(64 * (h + 1))", "random(8)"]
+)
+def test_one_launch_makes_the_output(run, pattern):
+    launches = run(offline.train, pattern, 4096, compiled="", heads=(8, 8), shape=0)
+    assert [each.name for each in launches[:2]] == ["forward_kernel", "delta_kernel"]

@@ -1,0 +1,137 @@
+"""What only a real GPU can show."""
+
+import gc
+
+import pytest
+import torch
+
+import attnspec
+from attnspec.runtime import dispatch
+from attnspec.testing.case import Case
+from attnspec.testing.checks import check_case
+
+pytestmark = pytest.mark.gpu
+
+STREAMING = "local(300) | sinks(4)"
+LONGFORMER = "bidirectional; local(256) | global_tokens(4)"
+
+
+def inputs(length=2048, batch_size=1, device="cuda"):
+    shapes = [(batch_size, heads, length, 64) for heads in (8, 2, 2)]
+    return [torch.randn(shape, device=device, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+
+
+def train(layer, q, k, v):
+    out = layer(q, k, v)
+    return out.detach(), *torch.autograd.grad(out, (q, k, v), out.detach())
+
+
+def compiled(text):
+    return attnspec.compile(text, backend="triton")[0]
+
+
+def assert_same(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(
+    "text", ["global", "local(128)", LONGFORMER, "fixed(128, 8)", "local(64) | strided(32) | random(4)"]
+)
+def test_the_tuned_tiles_in_bfloat16(text, dim):
+    case = Case(length=1500, heads=8, kv_heads=2, head_dim=dim, value_dim=dim, dtype="bfloat16")
+    check_case("triton", text, case, checks=("values", "gradients"), device="cuda")
+
+
+def test_another_device():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    layer, here = compiled(STREAMING), inputs()
+    there = [x.detach().to("cuda:1").requires_grad_() for x in here]
+    assert_same(train(layer, *there), train(layer, *here))
+    assert torch.cuda.current_device() == 0
+
+
+def test_tensors_past_2_to_the_31_elements():
+    if torch.cuda.get_device_properties(0).total_memory < 40 * 2**30:
+        pytest.skip("needs 40 GiB")
+    layer, whole = compiled("local(16)"), inputs(batch_size=2049)
+    assert whole[0].numel() > 2**31
+    alone = train(layer, *(x[-1:] for x in whole))
+    torch.testing.assert_close([x[-1:] for x in train(layer, *whole)], list(alone), atol=0.03, rtol=0.02)
+    del whole
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("text", [LONGFORMER, "local(64) | strided(32) with alibi"])
+def test_a_repeated_call_never_waits_for_the_gpu(text):
+    layer, tensors = compiled(text), inputs()
+    first = train(layer, *tensors)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        again = train(layer, *tensors)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(again, first)
+
+
+def test_a_cuda_graph_outlives_the_cache_of_plans():
+    layer, tensors, graph, stream = (
+        compiled(LONGFORMER),
+        inputs(),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+    )
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        train(layer, *tensors)
+    with torch.cuda.graph(graph, stream=stream):
+        results = train(layer, *tensors)
+    dispatch.workloads.clear()
+    gc.collect()
+    overwritten = [torch.full((2**size,), -1, device="cuda") for size in range(8, 20) for _ in range(8)]
+    with torch.no_grad():
+        tensors[0].normal_()
+    graph.replay()
+    del overwritten
+    assert_same(results, train(layer, *tensors))
+
+
+def test_the_cuda_graphs_of_torch_compile():
+    layer, tensors = compiled(STREAMING), [x.detach() for x in inputs()]
+    dispatch.workloads.clear()  # so that the tables are made while it warms up
+    fast = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
+    results = [fast(*tensors).clone() for _ in range(4)]
+    assert_same(results, [layer(*tensors)] * 4)
+
+
+def test_tables_made_on_one_stream_serve_another():
+    layer, tensors, stream = compiled(STREAMING), [x.detach() for x in inputs()], torch.cuda.Stream()
+    dispatch.workloads.clear()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        aside = layer(*tensors)
+    here = layer(*tensors)
+    torch.cuda.synchronize()
+    assert_same(aside, here)
+
+
+@torch.no_grad()
+def test_lengths_and_steps_take_few_compilations(monkeypatch):
+    import triton
+
+    kernels = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda fn, **_: kernels.append(fn.name)
+    )
+    stack = attnspec.compile(STREAMING, backend="triton")
+
+    def token(length):
+        return [torch.randn(1, 4, length, 48, device="cuda", dtype=torch.float16)] * 3
+
+    for length in range(1, 5000, 101):
+        stack[0](*token(length))
+    cache = stack.new_cache()
+    for length in [100] + [1] * 300:
+        stack[0](*token(length), cache=cache)
+    assert 3 <= len(kernels) <= 6, kernels

@@ -1,0 +1,151 @@
+"""Each path through the forward and backward kernels, against the reference."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from attnspec.backends import triton
+from attnspec.backends.reference import backend as reference_tensors
+from attnspec.backends.triton import tuning
+from attnspec.backends.triton.covering import Walk
+from attnspec.backends.triton.schedule import Schedule
+from attnspec.backends.triton.tuning import Shape, Tuning
+from tests.backends.triton.calls import call
+
+pytest.importorskip("triton")
+
+EVERY_OPTION = {"softcap": 2.0, "alibi": True, "sinks": True, "dropout_p": 0.3}
+PADDING = np.array([[0] * 5 + [1] * 21, [1] * 9 + [0] * 2 + [1] * 12 + [0] * 3])
+DOCUMENTS = np.array([[0] * 8 + [1] * 18, [0] * 26])
+
+
+def tune(monkeypatch, own=16, other=16, workers=1, shortest_split=99):
+    choice = Tuning((Shape(own, other),), Shape(32, 1), 64, workers, shortest_split)
+    monkeypatch.setattr(tuning, "choose", lambda *_: choice)
+
+
+def check(case, tolerance=2e-5):
+    """Compare all that the backend returns, and give the launches that it took."""
+    names = "out", "lse", "grad_q", "grad_k", "grad_v", "delta"
+    got, wanted = (dict(zip(names, case.on(each), strict=True)) for each in (triton, reference_tensors))
+    torch.testing.assert_close(got, wanted, atol=tolerance, rtol=tolerance)
+    schedules = [each for each in case.work._derived.values() if isinstance(each, Schedule)]
+    return [launch for schedule in schedules for launch in schedule.launches]
+
+
+@pytest.mark.parametrize(("own", "other"), [(32, 16), (16, 32)])
+def test_full_and_edge_tiles_of_several_runs(monkeypatch, own, other):
+    tune(monkeypatch, own, other)
+    launches = check(call("local(50) | sinks(3)", 83))
+    assert [(each.walk, each.parts) for each in launches] == [(Walk.STRIDED, 0)] * 2
+
+
+def test_a_dilation_is_read_at_strided_addresses(monkeypatch):
+    tune(monkeypatch)
+    assert {each.walk for each in check(call("local(20, dilation=2)", 63))} == {Walk.STRIDED}
+
+
+@pytest.mark.parametrize("options", [{}, EVERY_OPTION])
+def test_gathered_keys_and_passes_that_join(monkeypatch, options):
+    tune(monkeypatch)
+    assert Walk.GATHERED in {each.walk for each in check(call("fixed(8, 4)", 45, options=options))}
+
+
+@pytest.mark.parametrize("options", [{}, EVERY_OPTION])
+def test_scattered_links_go_by_lists(monkeypatch, options):
+    tune(monkeypatch)
+    table = np.arange(24)[:, None] * [7, 11] % 24
+    pattern = "bidirectional; input t; links(t)"
+    launches = check(call(pattern, 24, heads=(2, 1), options=options, inputs={"t": table}))
+    assert {each.walk for each in launches} == {Walk.LISTED}
+
+
+def test_a_long_list_is_split(monkeypatch):
+    tune(monkeypatch, workers=8, shortest_split=3)
+    table = np.stack([np.arange(12), 4 * (np.arange(12) % 2)], axis=1)
+    launches = check(call("bidirectional; input t; links(t)", 12, inputs={"t": table}))
+    assert any(each.walk == Walk.LISTED and each.parts for each in launches)
+
+
+def test_a_bit_mask(monkeypatch):
+    tune(monkeypatch)
+    launches = check(call("where((i * j + i) % 1009 % 2 == 0)", 60))
+    assert any(each.masked for each in launches)
+
+
+def test_long_rows_and_columns_are_split(monkeypatch):
+    tune(monkeypatch, workers=64, shortest_split=2)
+    options = {"sinks": True}
+    launches = check(call("bidirectional; global_tokens(2)", 40, batch_size=2, options=options))
+    assert sum(each.parts > 0 for each in launches) == 2
+
+
+def test_heads_with_their_own_patterns_share_a_launch(monkeypatch):
+    tune(monkeypatch)
+    launches = check(
+        call("local(3 + 4 * (h % 2)) & where(h != 2)", 14, heads=(6, 2), options={"sinks": True})
+    )
+    assert len(launches) == 1 + 2  # two passes add to each KV head's gradient, in turn
+
+
+def test_padding_and_documents_with_every_option(monkeypatch):
+    tune(monkeypatch)
+    arguments = {"attention_mask": PADDING, "document_ids": DOCUMENTS, "queries": 19}
+    check(call("local(9)", 26, heads=(2, 1), batch_size=2, options=EVERY_OPTION, **arguments))
+
+
+def test_rows_that_share_a_plan_drop_different_pairs():
+    check(call("global", 9, heads=(2, 2), batch_size=2, options={"dropout_p": 0.5}))
+
+
+@pytest.mark.parametrize("options", [{"scale": 0.0}, {"scale": -0.7}, {"softcap": 1e6}, {"dropout_p": 1.0}])
+def test_extreme_options(options):
+    check(call("where(j < i - 3)", 20, options=options))
+
+
+def test_nothing_is_seen():
+    assert check(call("where(j > i)", 5, options={"sinks": True})) == []
+
+
+@pytest.mark.parametrize("dims", [(1, 31), (192, 128)])
+def test_head_sizes(dims):
+    check(call("global", 17, dims=dims, options={"scale": dims[0] ** -0.5}))
+
+
+def test_float16_keeps_float32_between_passes(monkeypatch):
+    tune(monkeypatch)
+    case = call("local(4) | strided(3)", 20, dtype=torch.float16)
+    check(case, tolerance=5e-3)
+    arguments = case.work, case.q, case.k, case.v, case.scoring
+    wide, narrow = (triton.forward(*arguments, dtype)[0] for dtype in (torch.float32, torch.float16))
+    assert wide.dtype == torch.float32 and not torch.equal(wide, narrow.float())
+    torch.testing.assert_close(wide.half(), narrow)
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_an_offset_past_32_bits(axis):
+    """Each stride fits in 32 bits, and twice it does not. On a CPU, memory that is never touched is free."""
+    case = call("global", 3, heads=(3, 3), dims=(3, 3), batch_size=3, dtype=torch.float16)
+    strides = [27, 9, 3, 1]
+    strides[axis] = 2**30 + 128
+    far = torch.empty_strided(case.q.shape, strides, dtype=torch.float16, device=case.q.device).copy_(case.q)
+    case.q = case.k = case.v = case.grad_out = far
+    check(case, tolerance=5e-3)
+
+
+def test_nan_stays_in_its_document():
+    case = call("global", 12, document_ids=[[0] * 5 + [1] * 7])
+    clean = case.on(triton)
+    for tensor in case.q, case.k, case.v, case.grad_out:
+        tensor[:, :, :5] = torch.nan
+    with np.errstate(invalid="ignore"):
+        for before, after in zip(clean, case.on(triton), strict=True):
+            assert torch.equal(before[:, :, 5:], after[:, :, 5:])
+
+
+def test_calls_from_several_threads():
+    cases = [call("local(5)", length) for length in (9, 17)]
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(check, cases))

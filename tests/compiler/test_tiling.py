@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+
+from attnspec.compiler.plan.tiling import list_pairs, scattered, tile_pass, without
+from tests.backends.triton.calls import workload
+
+PATTERNS = [
+    "global",
+    "local(23) | sinks(2)",
+    "local(9, dilation=3)",
+    "fixed(8, 3)",
+    "local(5) | strided(7)",
+    "where(i % 3 != j % 3)",
+    "where(i != 40 and (j < i - 30 or j > i - 20))",
+    "where((i * j) % 1009 % 2 == 0)",
+    "bidirectional; local(8) | global_tokens(2) | random(3)",
+    "bidirectional; random(2, block=8)",
+    "where(i > 2 and j > 4)",
+]
+
+
+def passes(pattern):
+    """Of a plain call, and of one with padding, documents and fewer queries."""
+    rng = np.random.default_rng(0)
+    ragged = {"attention_mask": rng.random((2, 90)) < 0.9, "document_ids": np.arange(90) // [[37], [61]]}
+    for work in workload(pattern, 101), workload(pattern, 90, batch_size=2, queries=70, **ragged):
+        yield from ((part, work.batch) for part in work.plan.passes)
+
+
+def dense(part):
+    return part.visible(np.arange(len(part.queries))[:, None], np.arange(len(part.keys)))
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("sizes", [(8, 4), (4, 16), (1, 1)])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_tiles_are_exactly_the_full_and_the_partly_seen(pattern, sizes, transpose):
+    for part, batch in passes(pattern):
+        tiling = tile_pass(part, batch, *sizes, transpose)
+        sides = batch.queries[part.queries], batch.keys[part.keys]
+        own_tokens, other_tokens = sides[::-1] if transpose else sides
+        inside = (part.lo[..., None] <= np.arange(len(part.keys))) & (
+            np.arange(len(part.keys)) < part.hi[..., None]
+        )
+        left = inside.swapaxes(1, 2) if transpose else inside
+        for runs, is_full in (tiling.full, True), (tiling.edge, False):
+            assert (np.diff(runs.tile) >= 0).all()
+            for tile, interval, start, stop in zip(*runs, strict=True):
+                own = slice(*tiling.own.bounds[tile : tile + 2])
+                assert len({*own_tokens.document[own], *other_tokens.document[start:stop]}) == 1
+                if tiling.other.step:
+                    assert (np.diff(other_tokens.slot[start:stop]) == tiling.other.step).all()
+                for first in range(start, stop, sizes[1]):
+                    cell = left[interval, own, first : min(first + sizes[1], stop)]
+                    assert cell.any()
+                    assert is_full == (cell.all() and cell.shape[1] == sizes[1] and part.mask is None)
+                    cell[:] = False
+        assert not left.any()
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_lists_and_what_is_left_hold_each_pair_once(pattern, transpose):
+    for part, batch in passes(pattern):
+        if part.mask is not None:
+            assert not scattered(part).any()
+            continue
+        chosen = (part.lo < part.hi) & ((part.lo + part.hi) % 2 == 0)
+        counts = np.zeros((len(batch.queries), len(batch.keys)), int)
+        counts[np.ix_(part.queries, part.keys)] += dense(part)
+        if rest := without(part, chosen):
+            counts[np.ix_(rest.queries, rest.keys)] -= dense(rest)
+        if chosen.any():
+            lists = list_pairs(part, batch, chosen, transpose)
+            for own, lo, hi in zip(lists.own, lists.lo, lists.hi, strict=True):
+                np.subtract.at(counts.T if transpose else counts, (own, lists.other[lo:hi]), 1)
+        assert not counts.any()
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_a_causal_tiling_has_two_runs_a_tile(transpose):
+    work = workload("global", 2**17)
+    tiling = tile_pass(work.plan.passes[0], work.batch, 128, 128, transpose)
+    assert (len(tiling.full.tile), len(tiling.edge.tile), tiling.visits) == (1023, 1024, 1024 * 1025 // 2)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "wanted"),
+    [("local(64) | sinks(4)", False), ("random(3, block=64)", False), ("random(8)", True)],
+)
+def test_only_single_links_count_as_scattered(pattern, wanted):
+    assert any(scattered(part).any() for part in workload(pattern, 2048).plan.passes) == wanted
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_tiles_line_up_with_blocks_when_the_first_queries_are_left_out(transpose):
+    work = workload("bidirectional; where(i >= 4) & chunked(64)", 1024)
+    tiling = tile_pass(work.plan.passes[0], work.batch, 64, 64, transpose)
+    assert tiling.visits == 16

@@ -1,0 +1,167 @@
+"""What a cache keeps, what a step costs, and what it refuses."""
+
+import copy
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.testing import assert_close
+
+import attnspec
+from attnspec.compiler.planner import workload
+
+
+def tokens(count, batch=1):
+    return torch.randn(3, batch, 2, count, 4)
+
+
+def filled(text, count, **options):
+    stack = attnspec.compile(text)
+    cache = stack.new_cache(**options)
+    stack[0](*tokens(count), cache=cache)
+    return stack[0], cache
+
+
+@pytest.mark.parametrize(
+    "text, kept",
+    [
+        ("local(10)", range(190, 200)),
+        ("local(10) | sinks(3)", [0, 1, 2, *range(190, 200)]),
+        ("local(3, dilation=4)", range(191, 200)),
+        ("chunked(64)", range(192, 200)),
+        ("fixed(64, 2)", [62, 63, 126, 127, *range(190, 200)]),
+        ("local(4 + 6 * h)", range(190, 200)),
+        ("global", range(200)),
+        ("strided(7)", range(200)),
+        ("random(2)", range(200)),
+        ("local(4) | where(i == 10 ** 12 and j == 5)", [5, *range(196, 200)]),
+    ],
+)
+def test_it_keeps_what_can_still_be_seen(text, kept):
+    _, cache = filled(text, 200)
+    assert cache.states[0].ledger.stored.position.tolist() == list(kept)
+    assert attnspec.cost(text, 200, heads=2).cache_tokens == len(kept)
+
+
+def test_an_earlier_document_is_dropped():
+    stack = attnspec.compile("global")
+    cache = stack.new_cache()
+    stack[0](*tokens(50), document_ids=torch.arange(50)[None] // 45, cache=cache)
+    assert len(cache.states[0].ledger.stored) == 5
+
+
+def test_steps_neither_grow_nor_move_a_window_and_seldom_plan(monkeypatch):
+    layer, cache = filled("sinks(4) | local(100)", 3000)
+    size, pages, plans = cache.nbytes, cache.states[0].pages, []
+    monkeypatch.setattr(
+        workload, "build_plan", lambda *a, plan=workload.build_plan: plans.append(a) or plan(*a)
+    )
+    for _ in range(400):
+        layer(*tokens(1), cache=cache)
+    assert cache.nbytes == size <= 200 * 2 * 2 * 4 * 4 and cache.states[0].pages is pages
+    assert len(plans) <= 400 // 32 + 1 and max(len(batch.keys) for _, batch in plans) <= 200
+
+
+def test_a_global_cache_grows_by_pages():
+    layer, cache = filled("global", 100)
+    first = cache.states[0].pages.keys[0].data_ptr()
+    for _ in range(300):
+        layer(*tokens(1), cache=cache)
+    assert cache.states[0].pages.keys[0].data_ptr() == first
+    assert 400 <= cache.nbytes / (2 * 2 * 4 * 4) <= 400 + 96
+
+
+def test_five_local_layers_to_one_global_hold_a_fifth():
+    size = {text: filled(text, 2**15)[1].nbytes for text in ("local(1024)", "local(1) | where(i > 2 ** 40)")}
+    local, everything = size.values()
+    assert 0.192 < (5 * local + everything) / (6 * everything) < 0.2
+
+
+def test_rollback_stops_at_the_depth_reserved():
+    layer, cache = filled("local(4)", 20, rollback=3)
+    cache.rollback(2)
+    layer(*tokens(1), cache=cache)
+    for count in (3, -1):
+        with pytest.raises(ValueError, match=r"only 0 to 2.*rollback=3"):
+            cache.rollback(count)
+    assert cache.length == 19
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
+def test_a_copy_is_independent(clone):
+    layer, cache = filled("local(4)", 20)
+    layer(*tokens(1), cache=cache)
+    other, step = clone(cache), tokens(1)
+    expected = layer(*step, cache=cache)
+    for _ in range(100):
+        layer(*tokens(1), cache=cache)
+    assert_close(layer(*step, cache=other), expected)
+
+
+def test_sending_it_to_another_process_does_not_move_its_pages():
+    layer, cache = filled("local(4)", 20)
+    layer(*tokens(1), cache=cache)
+    pages = cache.states[0].pages
+    pickle.loads(ForkingPickler.dumps(cache))
+    assert pages.addresses.tolist() == [[pages.keys[0].data_ptr()], [pages.values[0].data_ptr()]]
+
+
+def test_tensors_that_are_not_what_their_memory_holds():
+    layer, cache = filled("local(4)", 20)
+    q, k, v = tokens(1)
+    assert_close(layer(torch._neg_view(-q), k, v, cache=copy.copy(cache)), layer(q, k, v, cache=cache))
+    with FakeTensorMode(), pytest.raises(ValueError, match="real tensors"):
+        layer(*tokens(1), cache=cache)
+
+
+def test_a_long_history_is_planned_for_many_steps_at_once():
+    layer, cache = filled("strided(1000)", 2**16)
+    layer(*tokens(1), cache=cache)
+    assert cache.states[0]._window.expected.count >= 2**16 // 128
+
+
+def test_it_outlives_inference_mode():
+    with torch.inference_mode():
+        layer, cache = filled("local(4)", 20)
+        cache.reorder([0, 0])
+    assert layer(*tokens(1, batch=2), cache=cache).shape == (2, 2, 1, 4)
+
+
+def test_gradients_reach_the_first_call_only():
+    stack = attnspec.compile("local(4)")
+    cache, first, second = stack.new_cache(), tokens(6).requires_grad_(), tokens(1).requires_grad_()
+    stack[0](*first, cache=cache).sum().backward()
+    assert first.grad.any()
+    with pytest.raises(NotImplementedError, match="train without a cache"):
+        stack[0](*second, cache=cache).sum().backward()
+
+
+def test_under_torch_compile():
+    layer, cache = filled("local(4)", 20)
+    other, step = copy.deepcopy(cache), torch.compile(lambda x: layer(*(x * 2), cache=cache), backend="eager")
+    for x in (tokens(1) for _ in range(3)):
+        assert_close(step(x), layer(*(x * 2), cache=other))
+
+
+@pytest.mark.parametrize(
+    "misuse, message",
+    [
+        (lambda layer, cache: attnspec.compile("bidirectional; global").new_cache(), "bidirectional"),
+        (lambda layer, cache: attnspec.attention(*tokens(1), "local(5)", cache=cache), "another stack"),
+        (lambda layer, cache: layer(*tokens(1, batch=2), cache=cache), "the cache holds"),
+        (lambda layer, cache: layer(*tokens(1).half(), cache=cache), "the cache holds"),
+        (lambda layer, cache: layer(tokens(1)[0], *tokens(9)[1:], cache=cache), "new tokens only"),
+        (lambda layer, cache: layer(*tokens(1), attention_mask=torch.ones(1, 9), cache=cache), r"\(1, 1\)"),
+        (lambda layer, cache: layer(*tokens(1), document_ids=[[1]], cache=cache), "from the start"),
+        (lambda layer, cache: layer(*tokens(1), dropout_p=0.1, cache=cache), "dropout"),
+        (lambda layer, cache: cache.reorder([1]), "rows 0 to 0"),
+        (lambda layer, cache: cache.reorder([0.0]), "list of rows"),
+    ],
+)
+def test_misuse(misuse, message):
+    layer, cache = filled("local(4)", 8)
+    with pytest.raises(ValueError, match=message):
+        misuse(layer, cache)
+    assert cache.length == 8

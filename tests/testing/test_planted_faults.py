@@ -1,0 +1,183 @@
+"""`verify` can fail: each fault that is planted here must be caught, shrunk and named."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import attnspec
+from attnspec import backends
+from attnspec.compiler.plan import Plan
+from attnspec.compiler.planner import workload
+from attnspec.runtime import dispatch
+from attnspec.runtime.cache import Cache
+from attnspec.testing import Case, Difference, check_case
+
+KERNELS = ["blocksparse", "cpu", "triton"]
+
+
+@pytest.fixture(autouse=True)
+def _no_plan_outlives_its_test():
+    dispatch.workloads.clear()
+    yield
+    dispatch.workloads.clear()
+
+
+def window_off_by_one(plan):
+    first_key = np.searchsorted(plan.batch.keys.document, plan.batch.queries.document).astype(np.int32)
+    return [replace(each, lo=np.maximum(each.lo - 1, first_key[each.queries])) for each in plan.passes]
+
+
+def pair_counted_twice(plan):
+    return [*plan.passes, *(replace(each, lo=each.hi - 1) for each in plan.passes)]
+
+
+def tail_dropped(plan):
+    def whole_tiles(each):
+        kept = slice(len(each.queries) // 8 * 8 or None)
+        return replace(each, queries=each.queries[kept], lo=each.lo[:, kept], hi=each.hi[:, kept])
+
+    return map(whole_tiles, plan.passes)
+
+
+FAULTS = [
+    (window_off_by_one, 5, "query 4 sees key 0, which the pattern hides"),
+    (pair_counted_twice, 2, "query 1 counts key 1 2 times"),
+    (tail_dropped, 9, "query 8 misses key 5, which the pattern shows"),
+]
+
+
+def plant_in_planner(monkeypatch, fault):
+    build_plan = workload.build_plan
+    monkeypatch.setattr(workload, "build_plan", lambda *a: Plan(a[1], tuple(fault(build_plan(*a)))))
+
+
+def plant(monkeypatch, backend, step, wrapper):
+    module = backends.load(backend)
+    right = getattr(module, step)
+    monkeypatch.setattr(module, step, lambda *arguments: wrapper(right, *arguments))
+
+
+def the_failure(text, backend):
+    report = attnspec.verify(text, [backend], examples=1, seed=0)
+    assert not report.ok and not report
+    assert report.as_dict()["failures"][0]["message"] in str(report)
+    (failure,) = report.failures
+    return failure
+
+
+def assert_names_the_fault(failure, length, words):
+    if failure.difference.check == "values":  # one key counted twice leaves the output as it was
+        assert words.endswith("times") and "log-sum-exp" in failure.difference.message
+    else:
+        assert failure.case == Case(length) and words in failure.difference.message
+
+
+@pytest.mark.parametrize(("fault", "length", "words"), FAULTS)
+def test_in_the_planner(monkeypatch, fault, length, words):
+    plant_in_planner(monkeypatch, fault)
+    assert_names_the_fault(the_failure("local(4)", "blocksparse"), length, words)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize(("fault", "length", "words"), FAULTS)
+def test_in_a_kernel_wrapper(monkeypatch, backend, fault, length, words):
+    def forward(right, work, *arguments):
+        doctored = workload.Workload(work.layer, work.batch)
+        doctored.plan = Plan(work.batch, tuple(fault(work.plan)))
+        return right(doctored, *arguments)
+
+    plant(monkeypatch, backend, "forward", forward)
+    assert_names_the_fault(the_failure("local(4)", backend), length, words)
+
+
+def test_a_wide_window_is_tried_past_its_width(monkeypatch):
+    plant_in_planner(monkeypatch, window_off_by_one)
+    failure = the_failure("local(4096)", "cpu")
+    assert (failure.case.length, failure.difference.query, failure.difference.key) == (4097, 4096, 0)
+
+
+def test_the_difference_is_drawn_and_the_snippet_repeats_it(monkeypatch):
+    with monkeypatch.context() as patch:
+        plant_in_planner(patch, window_off_by_one)
+        failure = the_failure("global; local(3)", "blocksparse")
+        with pytest.raises(Difference, match="query 3 sees key 0"):
+            exec(failure.snippet, {})
+    drawn = [line.split() for line in failure.difference.picture.splitlines()[1:-1]]
+    assert drawn == [["0", "#..."], ["1", "##.."], ["2", "###."], ["3", "+###"]]
+    assert failure.layer.number == 1
+    subprocess.run([sys.executable, "-c", failure.snippet], check=True)  # with the fault gone
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "delta"])
+def test_a_gradient_that_is_slightly_off(monkeypatch, name):
+    def backward(right, *arguments):
+        grads = right(*arguments)
+        return grads._replace(**{name: getattr(grads, name) * 1.0002})
+
+    plant(monkeypatch, "blocksparse", "backward", backward)
+    assert the_failure("local(4) with sink_logits", "blocksparse").difference.check == "gradients"
+
+
+@pytest.mark.parametrize(
+    ("text", "change"),
+    [
+        ("global with softcap=50", {"softcap": 0.0}),
+        ("global with alibi", {"alibi": False}),
+        ("global with sink_logits", {"sink_logits": None}),
+        ("global", {"dropout_p": 0.0}),
+    ],
+)
+def test_an_option_that_is_ignored(monkeypatch, text, change):
+    def forward(right, work, q, k, v, scoring, dtype):
+        return right(work, q, k, v, scoring._replace(**change), dtype)
+
+    plant(monkeypatch, "blocksparse", "forward", forward)
+    assert not attnspec.verify(text, ["blocksparse"], examples=1, seed=0).ok
+
+
+def test_sums_in_half_precision(monkeypatch):
+    plant(monkeypatch, "blocksparse", "forward", lambda right, w, q, *rest: right(w, q.half().to(q), *rest))
+    assert the_failure("global", "blocksparse").difference.check == "values"
+
+
+def test_padding_that_leaks(monkeypatch):
+    def forward(right, work, q, k, v, *rest):
+        out, lse = right(work, q, k, v, *rest)
+        return out + 0 * v.sum(), lse
+
+    plant(monkeypatch, "blocksparse", "forward", forward)
+    assert the_failure("global", "blocksparse").case.padding
+
+
+def test_a_crash_is_a_failure(monkeypatch):
+    plant(
+        monkeypatch,
+        "blocksparse",
+        "forward",
+        lambda right, w, q, *rest: right(w, q, *rest) if q.shape[2] < 17 else 1 / 0,
+    )
+    failure = the_failure("global", "blocksparse")
+    assert failure.case == Case(17) and "ZeroDivisionError" in failure.difference.message
+
+
+@pytest.mark.parametrize("step", ["reorder", "rollback"])
+def test_a_cache_that_skips_a_step(monkeypatch, step):
+    monkeypatch.setattr(Cache, step, lambda *arguments: None)
+    assert the_failure("local(8)", "blocksparse").difference.check == "cache"
+
+
+@pytest.mark.parametrize(("law", "case"), [("alone", Case(12, documents=((0, 5),))), ("future", Case(12))])
+def test_a_law_fails_by_itself(law, case):
+    calls = []
+
+    def right_only_at_first(q, k, v, **keywords):
+        calls.append(None)
+        return attnspec.attention(q, k, v, "global", backend="blocksparse", **keywords) + (len(calls) > 1)
+
+    with pytest.raises(Difference) as caught, torch.no_grad():
+        check_case(right_only_at_first, "global", case, checks=[law])
+    assert caught.value.check == law

@@ -1,0 +1,115 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+
+import attnspec
+from attnspec import backends
+from attnspec.analysis.landmarks import constants, head_count
+from attnspec.testing import patterns, schedule
+
+
+def quick(text, **keywords):
+    return attnspec.verify(text, **{"backends": ["cpu"], "examples": 2, "seed": 0} | keywords)
+
+
+def test_says_what_it_covered():
+    report = quick("local(700) x2; mamba")
+    (covered,) = report.covered
+    assert report.ok and {699, 700, 701, 127, 128, 129} <= set(covered.lengths)
+    assert covered.checks == ("mask", "values", "gradients", "alone", "future", "cache", "dropout")
+    assert covered.dtypes == ("bfloat16", "float16", "float32")
+    assert "not covered: mamba" in str(report)
+    assert json.loads(json.dumps(report.as_dict()))["ok"] is True
+
+
+def test_says_what_it_could_not():
+    report = quick("input x; local(1M) & same(x) | ahead(sinks(2))")
+    gaps = "\n".join(report.not_covered)
+    assert report.ok and "1,048,575" in gaps and "made up" in gaps and "looks ahead" in gaps
+    assert not {"future", "cache"} & set(report.covered[0].checks)
+
+
+def test_the_seed_decides_the_cases():
+    layer = attnspec.parse("local(4)")[0]
+    first, again, other = (schedule.native_tasks(layer, 5, seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@settings(max_examples=3, suppress_health_check=[HealthCheck.too_slow])
+@given(patterns(max_terms=2))
+def test_runs_inside_a_property_test(text):
+    assert quick(text).ok
+
+
+def test_leaves_the_callers_state_alone():
+    state = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert quick("local(4)").ok
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_triton_needs_no_set_up_and_changes_nothing(tmp_path):
+    script = (
+        "import os, sys, attnspec\n"
+        "report = attnspec.verify('local(4)', ['triton'], examples=1, seed=0)\n"
+        "assert report.ok and 'gradients' in report.covered[0].checks, report\n"
+        "assert 'bfloat16' not in report.covered[0].dtypes and 'bfloat16' in report.not_covered[0]\n"
+        "assert 'TRITON_INTERPRET' not in os.environ and 'attnspec.backends.triton' not in sys.modules\n"
+    )
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run(
+        [sys.executable, "-c", script], env=env | {"CUDA_VISIBLE_DEVICES": ""}, cwd=tmp_path, check=True
+    )
+
+
+def test_a_backend_that_cannot_run(monkeypatch):
+    for name in ("cpu", "triton"):
+        monkeypatch.setattr(backends.load(name), "refusal", lambda *arguments: "it was not built")
+    with pytest.raises(ValueError, match="cpu backend cannot run here: it was not built"):
+        quick("global")
+    assert "the cpu backend: it was not built" in quick("global", backends=None).not_covered
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"backends": ["gpu"]}, "expected some of"),
+        ({"backends": []}, "expected some of"),
+        ({"examples": 0}, "1 or more"),
+    ],
+)
+def test_bad_arguments(keywords, cause):
+    with pytest.raises(ValueError, match=cause):
+        quick("global", **keywords)
+
+
+def test_a_pattern_that_raises_is_bad_input():
+    with pytest.raises(attnspec.PatternError, match="division by zero"):
+        quick("where(i % j == 0)")
+
+
+def test_made_up_inputs_that_raise_are_a_gap():
+    report = quick("input x; where(j % (x[i] + 1) == 0)", examples=8)
+    assert report.ok and "division by zero" in report.not_covered[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("local(4k) | sinks(4)", (4, 4095)),
+        ("where(j // 64 < 3)", (3, 64, 192)),
+        ("model heads=3; local(10 * 2 ** h)", (9, 19, 39)),
+        ("where(h < 40) & strided(7)", (7,)),
+    ],
+)
+def test_finds_the_patterns_constants(text, expected):
+    assert constants(attnspec.parse(text)[0]) == expected
+
+
+def test_passes_every_head_that_is_named():
+    assert head_count(attnspec.parse("where(h in (0, 17))")[0]) > 18
