@@ -65,9 +65,11 @@ class Backend(Protocol):
         lse: Tensor,
         grad_out: Tensor,
         grad_lse: Tensor | None,
+        grad_dtype: torch.dtype,
     ) -> Gradients:
-        """Gradients in q's dtype, the same bits on every run.
+        """The gradients, with the same bits on every run.
 
+        `grad_dtype` is q's, or `statistics_dtype` for a part that will be summed with others.
         `out` and `lse` may be those of a softmax over more keys than the workload has; the result is
         then this part's share. `lse` and `grad_lse` are contiguous. Padded rows of `grad_out` may hold NaN.
         """

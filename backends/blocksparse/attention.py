@@ -70,6 +70,7 @@ def backward(
     lse: Tensor,
     grad_out: Tensor,
     grad_lse: Tensor | None,
+    grad_dtype: torch.dtype,
 ) -> Gradients:
     with _plain_arithmetic(q.device):
         wide = statistics_dtype(q.dtype)
@@ -100,7 +101,7 @@ def backward(
             _add(dk, step.key_rows, grad_scores.mT @ queries)
             _add(dv, step.key_rows, kept.mT @ grads)
         dq *= scoring.scale
-        dq, dk, dv = (grad.view(like.shape).to(q.dtype) for grad, like in ((dq, q), (dk, k), (dv, v)))
+        dq, dk, dv = (grad.view(like.shape).to(grad_dtype) for grad, like in ((dq, q), (dk, k), (dv, v)))
         return Gradients(dq, dk, dv, delta)
 
 

@@ -63,13 +63,14 @@ def backward(
     lse: Tensor,
     grad_out: Tensor,
     grad_lse: Tensor | None,
+    grad_dtype: torch.dtype,
 ) -> Gradients:
     grad_q, grad_k, grad_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
     delta = torch.zeros_like(lse) if grad_lse is None else -grad_lse
     grad_out, view = _view(grad_out.to(q.dtype))
     gradients = (*view, *(x.data_ptr() for x in (grad_q, grad_k, grad_v, delta)))
     _run(work, q, k, v, scoring, out.float().contiguous(), lse, k.shape[2], gradients=gradients)
-    return Gradients(grad_q.to(q.dtype), grad_k.to(q.dtype), grad_v.to(q.dtype), delta)
+    return Gradients(grad_q.to(grad_dtype), grad_k.to(grad_dtype), grad_v.to(grad_dtype), delta)
 
 
 def _results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -55,8 +55,9 @@ def backward(
     lse: Tensor,
     grad_out: Tensor,
     grad_lse: Tensor | None,
+    grad_dtype: torch.dtype,
 ) -> Gradients:
-    return _module("launch").backward(work, q, k, v, scoring, out, lse, grad_out, grad_lse)
+    return _module("launch").backward(work, q, k, v, scoring, out, lse, grad_out, grad_lse, grad_dtype)
 
 
 def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int) -> tuple[Tensor, Tensor]:

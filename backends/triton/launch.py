@@ -45,8 +45,9 @@ def backward(
     lse: Tensor,
     grad_out: Tensor,
     grad_lse: Tensor | None,
+    grad_dtype: torch.dtype,
 ) -> Gradients:
-    grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
+    grad_q, grad_k, grad_v = (x.new_empty(x.shape, dtype=grad_dtype) for x in (q, k, v))
     delta = lse.new_empty(lse.shape)
     grad_out = grad_out.to(q.dtype)
     if grad_out.stride(3) != 1:  # as after `out.sum()`; loads along it could not be pipelined

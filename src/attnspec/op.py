@@ -166,7 +166,7 @@ def _backward(
     if not q.numel():
         return tuple(x.new_zeros(x.shape) for x in (q, k, v, lse))
     grad_lse = None if grad_lse is None else grad_lse.contiguous()
-    return tuple(backend.backward(work, q, k, v, scoring, out, lse.contiguous(), grad_out, grad_lse))
+    return tuple(backend.backward(work, q, k, v, scoring, out, lse.contiguous(), grad_out, grad_lse, q.dtype))
 
 
 @torch.library.register_fake("attnspec::attention_backward")

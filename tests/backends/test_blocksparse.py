@@ -80,7 +80,7 @@ def test_autocast_changes_nothing():
 
     def results():
         out, lse = attention.forward(work, q, k, v, scoring, torch.float32)
-        return out, lse, *attention.backward(work, q, k, v, scoring, out, lse, grad, None)
+        return out, lse, *attention.backward(work, q, k, v, scoring, out, lse, grad, None, q.dtype)
 
     with torch.autocast("cpu", torch.bfloat16):
         under_autocast = results()
@@ -99,4 +99,4 @@ def test_runs_on_a_device_that_holds_no_values():
     q = torch.empty(1, 2, 200, 8, device="meta")
     scoring = Scoring(1.0, 5.0, True, q.new_empty(2), 0.1, q.new_empty(1, dtype=torch.int64))
     out, lse = attention.forward(work, q, q, q, scoring, q.dtype)
-    assert attention.backward(work, q, q, q, scoring, out, lse, out, lse).k.shape == q.shape
+    assert attention.backward(work, q, q, q, scoring, out, lse, out, lse, q.dtype).k.shape == q.shape

@@ -5,6 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import attnspec
+from attnspec import backends
+from tests.backends.triton.calls import scoring, workload
 
 
 def keys_seen(target, text, queries, keys, **keywords):
@@ -144,6 +146,16 @@ def test_a_sink_logit_of_minus_infinity_is_no_sink(target):
     out = target.attend("where(j < i - 3)", *tensors, sink_logits=sinks)
     assert_close(out, target.attend("where(j < i - 3)", *tensors))
     assert not torch.autograd.grad(out.sum(), sinks)[0].any()
+
+
+def test_gradients_to_be_summed_are_not_rounded(target):
+    backend, (q, k, v) = backends.load(target.backend), target.qkv(1, 1, 20, 8, dtype=torch.float16)
+    arguments = workload("local(4) | strided(3)", 20), q, k, v, scoring(1)
+    out, lse = backend.forward(*arguments, q.dtype)
+    wide, narrow = (backend.backward(*arguments, out, lse, out, None, x)[:3] for x in (lse.dtype, q.dtype))
+    for exact, rounded in zip(wide, narrow, strict=True):
+        assert exact.dtype == torch.float32 and not torch.equal(exact, rounded.float())
+        assert_close(exact.half(), rounded)
 
 
 def test_backward_is_the_same_on_every_run(kernel):

@@ -139,7 +139,9 @@ def _backward(
     fetcher = _Fetcher(job, k, v)
     if not q.numel():
         return [torch.zeros_like(x) for x in (q, k, v)]
-    own = job.backend.backward(job.schedule.local, q, k, v, job.scoring, out, lse, grad_out, grad_lse)
+    own = job.backend.backward(
+        job.schedule.local, q, k, v, job.scoring, out, lse, grad_out, grad_lse, q.dtype
+    )
     grad_q, grad_k, grad_v = (x.to(lse.dtype) for x in own[:3])
     del own
 
@@ -151,7 +153,7 @@ def _backward(
             results = out[rows], lse[rows].contiguous(), grad_out[rows]
             part_grad_lse = None if grad_lse is None else grad_lse[rows].contiguous()
             part = job.backend.backward(
-                step.work, q[rows], keys, values, job.remote_scoring, *results, part_grad_lse
+                step.work, q[rows], keys, values, job.remote_scoring, *results, part_grad_lse, q.dtype
             )
             grad_q[rows] += part.q
             blocks = _as_block(part.k, part.v).split([len(parcel.slots) for parcel in step.receives])

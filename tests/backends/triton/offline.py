@@ -112,7 +112,7 @@ def train(
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     with pretend(capability, compiled, shape) as launches:
         out, lse = backend.forward(*arguments, out_dtype or dtype)
-        backend.backward(*arguments, out, lse, out, lse if options else None)
+        backend.backward(*arguments, out, lse, out, lse if options else None, out_dtype or dtype)
     return launches
 
 
