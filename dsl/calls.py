@@ -7,12 +7,14 @@ from collections.abc import Sequence
 
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.dsl.source import one_of
-from attnspec.dsl.syntax import Call, Syntax
+from attnspec.dsl.syntax import FunctionCall, Syntax
 
 _THOUSANDS = re.compile(r"\d{1,3}(, ?\d{3})+")
 
 
-def match_arguments(call: Call, required: Sequence[str], optional: Sequence[str]) -> dict[str, Syntax]:
+def match_arguments(
+    call: FunctionCall, required: Sequence[str], optional: Sequence[str]
+) -> dict[str, Syntax]:
     """The argument of each parameter that has one. An optional parameter is passed by name only."""
     name = call.function.text
     if len(call.arguments) > len(required):
@@ -37,7 +39,7 @@ def match_arguments(call: Call, required: Sequence[str], optional: Sequence[str]
     return arguments
 
 
-def _too_many(call: Call, required: Sequence[str], optional: Sequence[str]) -> PatternError:
+def _too_many(call: FunctionCall, required: Sequence[str], optional: Sequence[str]) -> PatternError:
     name, extra = call.function.text, call.arguments[len(required)]
     written = call.arguments[max(len(required) - 1, 0)].span.to(call.arguments[-1].span)
     fix = f"write '{name}({', '.join(required)})'"
@@ -51,7 +53,7 @@ def _too_many(call: Call, required: Sequence[str], optional: Sequence[str]) -> P
     return written.error(f"'{name}' takes {takes} by position, but got {len(call.arguments)}", fix)
 
 
-def not_callable(call: Call) -> PatternError:
+def not_callable(call: FunctionCall) -> PatternError:
     name = call.function.text
     fix = "remove the parentheses"
     if name in ("global", "full") and call.arguments:

@@ -22,12 +22,12 @@ class Scope(NamedTuple):
     """Where an expression is evaluated. A body sees its own parameters, never its caller's."""
 
     parameters: Mapping[str, Value] = {}
-    # Inside a built-in: the user's call, which takes the blame for errors.
+    # Inside a built-in: the user's call, at which errors point.
     site: Span | None = None
     # Whether steps count against the limits. One pass over the text needs no limit but the text's.
-    metered: bool = False
+    counted: bool = False
 
-    def blame(self, node: Syntax) -> Span:
+    def error_span(self, node: Syntax) -> Span:
         return self.site or node.span
 
 
@@ -56,7 +56,7 @@ class Evaluator:
     def evaluate(self, node: Syntax, layer: int | None = None) -> Value:
         """The value of a statement's expression; `layer` is given where the expression uses it."""
         self._start(node.span, layer)
-        value = self._value(node, Scope(metered=layer is not None))
+        value = self._value(node, Scope(counted=layer is not None))
         value.raise_fault()
         return value
 
@@ -81,14 +81,14 @@ class Evaluator:
         self._known_in_layer = {} if layer is None else {"layer": values.integer(layer)}
 
     def _value(self, node: Syntax, scope: Scope) -> Value:
-        if scope.metered:
+        if scope.counted:
             self.charge(1)
         self._depth += 1
         if self._depth > limits.EVALUATION_DEPTH:
             raise self._statement.error(limits.TOO_DEEP)
         value = _RULES[type(node)](self, node, scope)
         self._depth -= 1
-        return _within_limits(value, scope.blame(node))
+        return _within_limits(value, scope.error_span(node))
 
     def _number(self, node: syntax.Number, scope: Scope) -> Value:
         if isinstance(node.value, float):
@@ -102,7 +102,7 @@ class Evaluator:
     def _name(self, node: syntax.Name, scope: Scope) -> Value:
         name = node.text
         if value := scope.parameters.get(name) or self._known.get(name) or self._known_in_layer.get(name):
-            if scope.metered or name in self._names.definitions:
+            if scope.counted or name in self._names.definitions:
                 self.charge(value.size // _NODES_PER_STEP)
             return value
         if name == "layer":
@@ -113,8 +113,8 @@ class Evaluator:
         if definition is None or definition.parameters is not None:
             raise node.span.error(f"'{name}' has to be called", f"write '{name}({self._signature(name)})'")
         if name in builtins():
-            return self._builtin(definition, {}, name, scope._replace(site=scope.blame(node)))
-        return self._let(definition, Scope(metered=name in self._names.per_layer))
+            return self._builtin(definition, {}, name, scope._replace(site=scope.error_span(node)))
+        return self._let(definition, Scope(counted=name in self._names.per_layer))
 
     def _let(self, definition: Definition, scope: Scope) -> Value:
         known = self._known_in_layer if definition.name in self._names.per_layer else self._known
@@ -130,7 +130,7 @@ class Evaluator:
             return ", ".join(each.key for each in definition.parameters or () if each.value is None)
         return ", ".join(PRIMITIVES[name].required or "ab")
 
-    def _call(self, node: syntax.Call, scope: Scope) -> Value:
+    def _call(self, node: syntax.FunctionCall, scope: Scope) -> Value:
         name = node.function.text
         if name in PRIMITIVES:
             return self._primitive(node, scope)
@@ -143,10 +143,10 @@ class Evaluator:
         for key, argument in match_arguments(node, required, list(defaults)).items():
             bound[key] = self._value(argument, scope)
 
-        span = scope.blame(node)
+        span = scope.error_span(node)
         if name in builtins():
-            return self._builtin_call(definition, bound, Scope(bound, span, scope.metered))
-        inner = Scope(bound, metered=True)
+            return self._builtin_call(definition, bound, Scope(bound, span, scope.counted))
+        inner = Scope(bound, counted=True)
         for key, default in defaults.items():
             bound[key] = bound.get(key) or self._value(default, inner)
         self._check_requirements(definition, inner, span)
@@ -156,7 +156,7 @@ class Evaluator:
         """Its name is in one form however the call was written: by position, and without defaults."""
         for key, value in bound.items():
             value.raise_fault()
-            bound[key] = _within_limits(value.number or value, scope.blame(definition))
+            bound[key] = _within_limits(value.number or value, scope.error_span(definition))
         texts = []
         for parameter in definition.parameters or ():
             key = parameter.key
@@ -173,7 +173,7 @@ class Evaluator:
         if known := self._builtin_calls.get(call):
             return known
         scope = scope._replace(parameters=bound)
-        self._check_requirements(definition, scope, scope.blame(definition))
+        self._check_requirements(definition, scope, scope.error_span(definition))
         value = self._value(definition.body, scope)
         value.raise_fault()
         if not isinstance(value.node, ir.Named):  # as it is for `full`, another name for `global`
@@ -183,7 +183,7 @@ class Evaluator:
 
     def _check_requirements(self, definition: Definition, scope: Scope, call: Span) -> None:
         for requirement in definition.requirements:
-            holds = kinds.condition(self._value(requirement, scope), scope.blame(requirement))
+            holds = kinds.condition(self._value(requirement, scope), scope.error_span(requirement))
             holds.raise_fault()
             if holds.constant == 0:
                 used = dict.fromkeys(name.text for name in syntax.names_in(requirement))
@@ -194,8 +194,8 @@ class Evaluator:
                     found.append(f"this is layer {layer.constant}")
                 raise call.error(f"'{definition.name}' requires {requirement.span.brief}", ", ".join(found))
 
-    def _primitive(self, node: syntax.Call, scope: Scope) -> Value:
-        name, span = node.function.text, scope.blame(node)
+    def _primitive(self, node: syntax.FunctionCall, scope: Scope) -> Value:
+        name, span = node.function.text, scope.error_span(node)
         build, required, optional = PRIMITIVES[name]
         if name == "ahead" and not self._names.causal:
             raise span.error("'ahead' is for causal files", "a bidirectional pattern looks ahead without it")
@@ -204,18 +204,18 @@ class Evaluator:
                 raise span.error(f"'{name}' takes two or more integers", f"write '{name}(a, b)'")
             operands = []
             for operand in node.arguments:
-                operands.append(Argument(self._value(operand, scope), scope.blame(operand)))
+                operands.append(Argument(self._value(operand, scope), scope.error_span(operand)))
             return build(span, *operands)
         arguments = {}
         for key, argument in match_arguments(node, required, optional).items():
-            arguments[key] = Argument(self._value(argument, scope), scope.blame(argument))
+            arguments[key] = Argument(self._value(argument, scope), scope.error_span(argument))
         return build(span, **arguments)
 
     def _lookup(self, node: syntax.Lookup, scope: Scope) -> Value:
         if node.input.text not in scope.parameters and node.input.text in builtins():
             fix = f"write '{node.input.text}({node.index.span.brief})'"
             raise node.span.error("a pattern's arguments go in parentheses", fix)
-        name = kinds.exactly(Kind.INPUT, self._value(node.input, scope), scope.blame(node.input)).node
+        name = kinds.exactly(Kind.INPUT, self._value(node.input, scope), scope.error_span(node.input)).node
         index = self._value(node.index, scope).node
         if not (isinstance(index, ir.Var) and index.name in ("i", "j")):
             raise node.index.span.error(
@@ -224,14 +224,14 @@ class Evaluator:
         return Value(Kind.INTEGER, ir.Lookup(name, index.name))
 
     def _unary(self, node: syntax.Unary, scope: Scope) -> Value:
-        value, span = self._value(node.operand, scope), scope.blame(node.operand)
+        value, span = self._value(node.operand, scope), scope.error_span(node.operand)
         if node.operator in ("~", "not"):
             return values.negate(values.as_condition(kinds.operand(node.operator, value, span)))
         value = kinds.integer(value, span)
         return (
             value
             if node.operator == "+"
-            else values.arithmetic("-", values.integer(0), value, scope.blame(node))
+            else values.arithmetic("-", values.integer(0), value, scope.error_span(node))
         )
 
     def _arithmetic(self, node: syntax.Arithmetic, scope: Scope) -> Value:
@@ -239,20 +239,23 @@ class Evaluator:
         left = self._value(first, scope)
         for operator, operand in zip(node.operators, node.operands[1:], strict=True):
             right = self._value(operand, scope)
-            kinds.check_arithmetic(operator.text, left, right, scope.blame(operator))
-            left, right = kinds.integer(left, scope.blame(first)), kinds.integer(right, scope.blame(operand))
+            kinds.check_arithmetic(operator.text, left, right, scope.error_span(operator))
+            left, right = (
+                kinds.integer(left, scope.error_span(first)),
+                kinds.integer(right, scope.error_span(operand)),
+            )
             left = values.arithmetic(operator.text, left, right, scope.site or first.span.to(operand.span))
         return left
 
     def _comparison(self, node: syntax.Comparison, scope: Scope) -> Value:
-        left, span = self._value(node.operands[0], scope), scope.blame(node.operands[0])
+        left, span = self._value(node.operands[0], scope), scope.error_span(node.operands[0])
         links = []
         for operator, operand in zip(node.operators, node.operands[1:], strict=True):
             left = kinds.integer(left, span)
-            right, span = self._value(operand, scope), scope.blame(operand)
+            right, span = self._value(operand, scope), scope.error_span(operand)
             if operator.text in ("in", "not in"):
                 # `(3)` is an integer, but means what `(3,)` does.
-                elements = right.parts if right.kind is Kind.SEQUENCE else (kinds.integer(right, span),)
+                elements = right.parts if right.kind is Kind.LIST else (kinds.integer(right, span),)
                 found = values.connect(ir.Or, [values.compare("==", left, element) for element in elements])
                 links.append(found if operator.text == "in" else values.negate(found))
             else:
@@ -267,10 +270,10 @@ class Evaluator:
         operands = []
         size = 0
         for operand in node.operands:
-            value = kinds.operand(node.operator, self._value(operand, scope), scope.blame(operand))
+            value = kinds.operand(node.operator, self._value(operand, scope), scope.error_span(operand))
             operands.append(value)
             if (size := size + value.size - 1) > limits.PATTERN_SIZE:
-                raise scope.blame(node).error(limits.TOO_LARGE)
+                raise scope.error_span(node).error(limits.TOO_LARGE)
             # A constant settles the rest, unless the rest may hold an `ahead`.
             settles = value.constant is not None and bool(value.constant) == (connective is ir.Or)
             if settles and node.operator != "|":
@@ -280,11 +283,11 @@ class Evaluator:
         return values.short_circuit(connective, operands)
 
     def _conditional(self, node: syntax.Conditional, scope: Scope) -> Value:
-        test = kinds.condition(self._value(node.test, scope), scope.blame(node.test))
+        test = kinds.condition(self._value(node.test, scope), scope.error_span(node.test))
         if test.constant is not None:
             return self._value(node.then if test.constant else node.otherwise, scope)
-        then = self._value(node.then, scope), scope.blame(node.then)
-        otherwise = self._value(node.otherwise, scope), scope.blame(node.otherwise)
+        then = self._value(node.then, scope), scope.error_span(node.then)
+        otherwise = self._value(node.otherwise, scope), scope.error_span(node.otherwise)
         if Kind.PATTERN in (then[0].kind, otherwise[0].kind):
             return values.choose(test, kinds.inner_pattern(*then), kinds.inner_pattern(*otherwise))
         number = values.select(test, kinds.integer(*then), kinds.integer(*otherwise))
@@ -292,16 +295,16 @@ class Evaluator:
             return values.choose(test, then[0], otherwise[0])._replace(number=number)
         return number
 
-    def _sequence(self, node: syntax.Sequence, scope: Scope) -> Value:
+    def _list(self, node: syntax.IntegerList, scope: Scope) -> Value:
         elements = []
         for element in node.elements:
             value = self._value(element, scope)
             if value.kind in (Kind.PATTERN, Kind.MAMBA):
                 fix = "separate them with ';' or a line end, inside parentheses"
                 raise node.span.error("commas and square brackets do not make a list of layers", fix)
-            elements.append(kinds.integer(value, scope.blame(element)))
+            elements.append(kinds.integer(value, scope.error_span(element)))
             elements[-1].raise_fault()
-        return values.above(Kind.SEQUENCE, None, *elements)._replace(parts=tuple(elements))
+        return values.above(Kind.LIST, None, *elements)._replace(parts=tuple(elements))
 
     def _group(self, node: syntax.Group, scope: Scope) -> Value:
         fix = "a list, a repeat or 'with' cannot be named or combined: use it as a statement"
@@ -311,14 +314,14 @@ class Evaluator:
 _RULES: dict[type, Callable[[Evaluator, Any, Scope], Value]] = {
     syntax.Number: Evaluator._number,
     syntax.Name: Evaluator._name,
-    syntax.Call: Evaluator._call,
+    syntax.FunctionCall: Evaluator._call,
     syntax.Lookup: Evaluator._lookup,
     syntax.Unary: Evaluator._unary,
     syntax.Arithmetic: Evaluator._arithmetic,
     syntax.Comparison: Evaluator._comparison,
     syntax.Connective: Evaluator._connective,
     syntax.Conditional: Evaluator._conditional,
-    syntax.Sequence: Evaluator._sequence,
+    syntax.IntegerList: Evaluator._list,
     syntax.Group: Evaluator._group,
 }
 

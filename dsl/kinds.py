@@ -11,13 +11,13 @@ _FIXES = {
     (Kind.PATTERN, Kind.CONDITION): "write 'where({})'",
     (Kind.PATTERN, Kind.INTEGER): "write a pattern, such as 'local({})'",
     (Kind.PATTERN, Kind.INPUT): "write 'same({0})', 'global_tokens({0})' or 'links({0})'",
-    (Kind.PATTERN, Kind.SEQUENCE): syntax_hints.SEPARATE_LAYERS + ", inside parentheses",
+    (Kind.PATTERN, Kind.LIST): syntax_hints.SEPARATE_LAYERS + ", inside parentheses",
     (Kind.PATTERN, Kind.MAMBA): "it is a whole layer: " + syntax_hints.SEPARATE_LAYERS,
     (Kind.CONDITION, Kind.PATTERN): "patterns combine with '&', '|' and '~', outside 'where'",
     (Kind.CONDITION, Kind.INPUT): "write '{0}[i]' or '{0}[j]'",
     (Kind.INTEGER, Kind.INPUT): "write '{0}[i]' or '{0}[j]'",
     (Kind.INPUT, Kind.INTEGER): "declare one with 'input NAME'",
-    (Kind.SEQUENCE, Kind.CONDITION): "write a list, such as '(0, 3)'",
+    (Kind.LIST, Kind.CONDITION): "write a list, such as '(0, 3)'",
 }
 _WORDS = {"&": "and", "|": "or", "~": "not"}
 _SYMBOLS = {word: symbol for symbol, word in _WORDS.items()}

@@ -171,14 +171,14 @@ class _Builder(Transformer[Token, Any]):
             raise positional[-1].span.error(
                 "an argument without a name follows one with a name", "move it first"
             )
-        return syntax.Call(function.span.to(closer.value.span), function, positional, keywords)
+        return syntax.FunctionCall(function.span.to(closer.value.span), function, positional, keywords)
 
     def lookup(self, name: Name, index: Syntax, closer: Token) -> Syntax:
         return syntax.Lookup(name.span.to(closer.value.span), name, index)
 
     def sequence(self, opener: Token, *rest: Any) -> Syntax:
         *elements, closer = rest
-        return syntax.Sequence(opener.value.span.to(closer.value.span), tuple(elements))
+        return syntax.IntegerList(opener.value.span.to(closer.value.span), tuple(elements))
 
     def name(self, token: Token) -> Name:
         return Name(token.value.span, str(token))

@@ -32,7 +32,7 @@ class Setting(Syntax):
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Syntax):
+class FunctionCall(Syntax):
     function: Name
     arguments: tuple[Syntax, ...]
     keywords: tuple[Setting, ...]
@@ -80,7 +80,7 @@ class Conditional(Syntax):
 
 
 @dataclass(frozen=True, eq=False)
-class Sequence(Syntax):
+class IntegerList(Syntax):
     """`(0, 3)`, for the right of `in`."""
 
     elements: tuple[Syntax, ...]

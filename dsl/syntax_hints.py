@@ -103,7 +103,7 @@ def _fix(texts: list[str], refused: int) -> str:
     if refused == 1 and texts[0] not in DECLARATIONS and (fix := did_you_mean(texts[0], DECLARATIONS)):
         return fix
     statement = " ".join([*texts[:refused], "»", *texts[refused:], ""])
-    for slip, fix in _STATEMENT_FIXES:
-        if found := re.search(slip, statement):
+    for regex, fix in _STATEMENT_FIXES:
+        if found := re.search(regex, statement):
             return fix.format(*(group.replace(" ,", ",") for group in found.groups()))
     return ""

@@ -16,11 +16,11 @@ class Kind(Enum):
     CONDITION = "a condition"
     PATTERN = "a pattern"
     INPUT = "an input"
-    SEQUENCE = "a list of integers"
+    LIST = "a list of integers"
     MAMBA = "a mamba layer"
 
 
-class Fault(NamedTuple):
+class PendingError(NamedTuple):
     span: Span
     message: str
 
@@ -33,7 +33,7 @@ class Value(NamedTuple):
     size: int = 1
     depth: int = 1
     # An error that evaluating the node is certain to meet. A short circuit above may yet avoid it.
-    fault: Fault | None = None
+    fault: PendingError | None = None
     # The terms of an `And` or an `Or`, or the elements of a sequence.
     parts: tuple[Value, ...] = ()
     # A condition's value as an integer, where that is not just 0 or 1: `i or 5`.
@@ -85,7 +85,7 @@ def boolean(value: bool) -> Value:
     return TRUE if value else FALSE
 
 
-def above(kind: Kind, node: Any, *children: Value, fault: Fault | None = None) -> Value:
+def above(kind: Kind, node: Any, *children: Value, fault: PendingError | None = None) -> Value:
     """The value of a node whose children are these."""
     size = depth = 0
     for child in children:
@@ -119,14 +119,14 @@ def arithmetic(op: Any, left: Value, right: Value, span: Span) -> Value:
         if fits(result := _OPERATIONS[op](a, b)):
             return integer(result)
         problem = _OVERFLOW
-    fault = left.fault or right.fault or (Fault(span, problem) if problem else None)
+    fault = left.fault or right.fault or (PendingError(span, problem) if problem else None)
     return above(Kind.INTEGER, ir.Arith(op, left.node, right.node), left, right, fault=fault)
 
 
 def absolute(operand: Value, span: Span) -> Value:
     if operand.constant is not None and fits(abs(operand.constant)):
         return integer(abs(operand.constant))
-    fault = operand.fault if operand.constant is None else Fault(span, _OVERFLOW)
+    fault = operand.fault if operand.constant is None else PendingError(span, _OVERFLOW)
     return above(Kind.INTEGER, ir.Abs(operand.node), operand, fault=fault)
 
 

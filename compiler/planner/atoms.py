@@ -10,7 +10,7 @@ import numpy as np
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Bools, Ints
-from attnspec.compiler.plan.spans import Spans
+from attnspec.compiler.plan.intervals import Intervals
 from attnspec.compiler.planner.selection import shared_ranks
 from attnspec.compiler.simplify.evaluate import on_tokens
 
@@ -44,7 +44,7 @@ class Opaque:
     """No structure that the planner knows."""
 
 
-Atom = Spans | QueryFilter | KeyFilter | SameClass | Linked | Opaque
+Atom = Intervals | QueryFilter | KeyFilter | SameClass | Linked | Opaque
 
 
 def atoms_of(node: ir.Condition) -> Iterator[ir.Condition]:
@@ -65,7 +65,7 @@ class KeyIndex:
         self.batch = batch
         queries, keys = batch.queries, batch.keys
         self.starts = np.searchsorted(keys.document, np.arange(queries.document[-1] + 2))
-        self.whole = Spans.between(self.starts[queries.document], self.starts[queries.document + 1])
+        self.whole = Intervals.between(self.starts[queries.document], self.starts[queries.document + 1])
         self._continues = keys.document[1:] == keys.document[:-1]
         self._gapless = not ((np.diff(keys.position) != 1) & self._continues).any()
 
@@ -103,21 +103,21 @@ class KeyIndex:
             in_step = not ((query[1:] < query[:-1]) & (np.diff(queries.document) == 0)).any()
             if not (rising and in_step):
                 return SameClass(*shared_ranks(query, key))
-            return Spans.between(
+            return Intervals.between(
                 *(self.search(key, queries.document, query, side) for side in ("left", "right"))
             )
         if rising:
             end = self.search(key, queries.document, query, "left" if op == "<" else "right")
-            return Spans.between(self.whole.lo, end)
+            return Intervals.between(self.whole.lo, end)
         if not ((key[1:] > key[:-1]) & self._continues).any():  # ~ reverses the order, and cannot overflow
             start = self.search(~key, queries.document, ~query, "right" if op == "<" else "left")
-            return Spans.between(start, self.whole.hi)
+            return Intervals.between(start, self.whole.hi)
         return Opaque()
 
     def _query_filter(self, passes: Bools) -> Atom:
         if passes.all():
             return self.whole
-        return QueryFilter(passes) if passes.any() else Spans(self.whole.lo, self.whole.lo)
+        return QueryFilter(passes) if passes.any() else Intervals(self.whole.lo, self.whole.lo)
 
     def _key_filter(self, passes: Bools) -> Atom:
         joined = passes[1:] & passes[:-1] & self._continues
@@ -130,4 +130,4 @@ class KeyIndex:
         run = np.minimum(first_run[:-1] + np.arange(most)[:, None], len(lo))
         # Runs of later documents collapse onto this document's end.
         ends = (np.minimum(np.append(end, len(passes))[run], self.starts[1:]) for end in (lo, hi))
-        return Spans.between(*ends)[self.batch.queries.document]
+        return Intervals.between(*ends)[self.batch.queries.document]

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from attnspec.compiler import ir
-from attnspec.compiler.plan.spans import Spans
+from attnspec.compiler.plan.intervals import Intervals
 from attnspec.compiler.planner.atoms import (
     Atom,
     KeyFilter,
@@ -23,20 +23,20 @@ from attnspec.compiler.planner.atoms import (
     SameClass,
     atoms_of,
 )
-from attnspec.compiler.planner.diagram import ALWAYS, NEVER, Diagram, TooIntricate
+from attnspec.compiler.planner.diagram import ALWAYS, NEVER, Diagram, TooComplex
 from attnspec.compiler.planner.selection import Selection
 
 MAX_PARTS = 64
 _MAX_ATOMS = 200
 _MAX_TRIES = 3000  # branches and selections looked at, empty ones included
 
-Given = dict[ir.Condition, bool]
+Assumptions = dict[ir.Condition, bool]
 
 
 class Part(NamedTuple):
-    given: Given  # the atoms' values on this part. Links are yet to be applied
+    given: Assumptions  # the atoms' values on this part. Links are yet to be applied
     selection: Selection
-    spans: Spans
+    intervals: Intervals
     residue: ir.Condition  # what its pairs must still satisfy
 
 
@@ -46,17 +46,17 @@ def parts_of(predicate: ir.Condition, index: KeyIndex) -> list[Part]:
     if len(nodes) <= _MAX_ATOMS:
         atoms = {node: index.classify(node) for node in nodes}
         for split_unequal in (True, False):
-            with suppress(TooIntricate):
+            with suppress(TooComplex):
                 return _Brancher(atoms, index).parts(predicate, split_unequal)
-        atoms = {node: atom if isinstance(atom, Spans) else Opaque() for node, atom in atoms.items()}
-        with suppress(TooIntricate):
+        atoms = {node: atom if isinstance(atom, Intervals) else Opaque() for node, atom in atoms.items()}
+        with suppress(TooComplex):
             return _Brancher(atoms, index).parts(predicate, False)
-    spans = index.whole
+    intervals = index.whole
     for term in predicate.terms if isinstance(predicate, ir.And) else ():
         node = term.term if isinstance(term, ir.Not) else term
-        if isinstance(node, ir.Compare) and isinstance(atom := index.classify(node), Spans):
-            spans &= atom if node is term else atom.complement(index.whole)
-    return [Part({}, Selection.of(index.batch), spans, predicate)]
+        if isinstance(node, ir.Compare) and isinstance(atom := index.classify(node), Intervals):
+            intervals &= atom if node is term else atom.complement(index.whole)
+    return [Part({}, Selection.of(index.batch), intervals, predicate)]
 
 
 class _Brancher:
@@ -66,16 +66,16 @@ class _Brancher:
         self.order = sorted(atoms, key=lambda node: _precedence(atoms[node]))
         self.diagram = Diagram({node: level for level, node in enumerate(self.order)})
         self.tries = 0
-        self._spans = {ALWAYS: index.whole}
+        self._intervals = {ALWAYS: index.whole}
 
     def parts(self, predicate: ir.Condition, split_unequal: bool) -> list[Part]:
         opaque = sum(isinstance(atom, Opaque) for atom in self.atoms.values())
-        must, can = self.diagram.whatever(self.diagram.read(predicate), opaque)
+        must, can = self.diagram.quantify(self.diagram.read(predicate), opaque)
         parts: list[Part] = []
         for formula, unsettled in ((must, ir.TRUE), (self.diagram.without(can, must), predicate)):
             for given, selection, ranges in self._branches(formula, {}, Selection.of(self.index.batch)):
-                spans = self._evaluate(ranges)
-                selection = selection.filter_queries(spans.occupied)
+                intervals = self._evaluate(ranges)
+                selection = selection.filter_queries(intervals.occupied)
                 # Unequal classes multiply the parts, so they come once all else has narrowed the tokens.
                 unequal = [
                     node for node in given if isinstance(self.atoms[node], SameClass) and not given[node]
@@ -88,19 +88,19 @@ class _Brancher:
                 ):  # a sample shows at once that they are too many
                     cases = list(islice(self._exclude(tokens, unequal), room + 1))
                     if len(cases) > room:
-                        raise TooIntricate
-                parts += [Part(given, each, spans, residue) for each in cases]
+                        raise TooComplex
+                parts += [Part(given, each, intervals, residue) for each in cases]
         return parts
 
     def _branches(
-        self, formula: int, given: Given, selection: Selection
-    ) -> Iterator[tuple[Given, Selection, int]]:
+        self, formula: int, given: Assumptions, selection: Selection
+    ) -> Iterator[tuple[Assumptions, Selection, int]]:
         """Disjoint cases, each a formula of ranges under some values of the other atoms."""
         if formula == NEVER:
             return
         self._count_try()
         level, low, high = self.diagram[formula]
-        if formula == ALWAYS or isinstance(self.atoms[node := self.order[level]], Spans):
+        if formula == ALWAYS or isinstance(self.atoms[node := self.order[level]], Intervals):
             yield given, selection, formula
             return
         atom = self.atoms[node]
@@ -125,24 +125,24 @@ class _Brancher:
             for case in selection.unequal(atom.query, atom.key, atom.count):
                 yield from self._exclude(case, unequal[1:])
 
-    def _evaluate(self, formula: int) -> Spans:
-        if formula not in self._spans:
+    def _evaluate(self, formula: int) -> Intervals:
+        if formula not in self._intervals:
             level, low, high = self.diagram[formula]
             atom, whole = self.atoms[self.order[level]], self.index.whole
-            assert isinstance(atom, Spans)
+            assert isinstance(atom, Intervals)
             if high == NEVER or low == ALWAYS:
                 atom, low, high = atom.complement(whole), high, low
-            spans = atom if high == ALWAYS else atom & self._evaluate(high)
+            intervals = atom if high == ALWAYS else atom & self._evaluate(high)
             if low != NEVER:
                 rest = self._evaluate(low)
-                spans = spans.union(rest if high == ALWAYS else atom.complement(whole) & rest, whole)
-            self._spans[formula] = spans
-        return self._spans[formula]
+                intervals = intervals.union(rest if high == ALWAYS else atom.complement(whole) & rest, whole)
+            self._intervals[formula] = intervals
+        return self._intervals[formula]
 
     def _count_try(self) -> None:
         self.tries += 1
         if self.tries > _MAX_TRIES:
-            raise TooIntricate
+            raise TooComplex
 
 
 def _narrow(selection: Selection, atom: Atom, value: bool) -> Selection:
@@ -167,14 +167,14 @@ def _constant_value(atom: Atom, selection: Selection) -> bool | None:
 
 
 def _precedence(atom: Atom) -> tuple[int, float]:
-    """A part must exclude the atoms after its own, so first come those that are dear to exclude, or rare."""
-    kind = [Opaque, Linked, SameClass, KeyFilter, QueryFilter, Spans].index(type(atom))
+    """A part must exclude the later atoms, so those that are costly to exclude, or rare, come first."""
+    kind = [Opaque, Linked, SameClass, KeyFilter, QueryFilter, Intervals].index(type(atom))
     if isinstance(atom, KeyFilter | QueryFilter):
         return kind, float(atom.passes.mean())
     return kind, -atom.count if isinstance(atom, SameClass) else 0
 
 
-def _assume(node: ir.Condition, given: Given) -> ir.Condition:
+def _assume(node: ir.Condition, given: Assumptions) -> ir.Condition:
     if node in given:
         return ir.Truth(given[node])
     match node:

@@ -11,7 +11,7 @@ NEVER, ALWAYS = 0, 1
 _MAX_STEPS = 50_000
 
 
-class TooIntricate(Exception):
+class TooComplex(Exception):
     """The formula is past what the planner will split."""
 
 
@@ -57,8 +57,8 @@ class Diagram:
     def without(self, a: int, b: int) -> int:
         return self._choose(b, NEVER, a)
 
-    def whatever(self, formula: int, levels: int) -> tuple[int, int]:
-        """Where the formula must hold, and where it can, whatever the first `levels` atoms are."""
+    def quantify(self, formula: int, levels: int) -> tuple[int, int]:
+        """Where the formula holds for all values of the first `levels` atoms, and where for some."""
         must, can = ALWAYS, NEVER
         seen, stack = set(), [formula]
         while stack:
@@ -81,7 +81,7 @@ class Diagram:
         key = (test, then, otherwise)
         if key not in self._choices:
             if len(self._choices) > _MAX_STEPS:
-                raise TooIntricate
+                raise TooComplex
             level = min(self[node].level for node in key)
             low = self._choose(*(self[node].low if self[node].level == level else node for node in key))
             high = self._choose(*(self[node].high if self[node].level == level else node for node in key))

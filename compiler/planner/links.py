@@ -9,7 +9,7 @@ from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens
 from attnspec.compiler.ir import random_links
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.plan.spans import Spans
+from attnspec.compiler.plan.intervals import Intervals
 from attnspec.compiler.planner.atoms import KeyIndex
 from attnspec.compiler.simplify.evaluate import on_tokens
 
@@ -21,7 +21,7 @@ def variant(node: ir.Links | ir.Random, batch: Batch, head: int) -> int:
     return head * batch.tables[node.table].shape[1] // batch.heads if isinstance(node, ir.Links) else head
 
 
-def link_spans(node: ir.Links | ir.Random, layer: Layer, index: KeyIndex, head: int) -> Spans:
+def link_intervals(node: ir.Links | ir.Random, layer: Layer, index: KeyIndex, head: int) -> Intervals:
     queries = index.batch.queries
     row = queries.position // _size(node.query_block if isinstance(node, ir.Links) else node.block, queries)
     opens_row = np.append(True, (np.diff(row) != 0) | (np.diff(queries.document) != 0))
@@ -41,12 +41,12 @@ def link_spans(node: ir.Links | ir.Random, layer: Layer, index: KeyIndex, head: 
         _check_total(int(np.minimum(count, available).max()), len(queries))
         blocks = random_links.draw(on_tokens(node.seed, leaders), layer.number, head, row, available, count)
     if not len(blocks):
-        return Spans(index.whole.lo, index.whole.lo)
+        return Intervals(index.whole.lo, index.whole.lo)
     blocks = np.sort(np.clip(blocks, -1, MAX_TOKENS), axis=0)
     position = index.batch.keys.position
     lo, hi = (index.search(position, leaders.document, edge * size) for edge in (blocks, blocks + 1))
     lo[1:] = np.maximum(lo[1:], hi[:-1])  # a repeated block counts once
-    return Spans.between(lo, hi)[np.cumsum(opens_row) - 1]
+    return Intervals.between(lo, hi)[np.cumsum(opens_row) - 1]
 
 
 def _check_total(links: int, queries: int) -> None:

@@ -10,7 +10,7 @@ from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass
 from attnspec.compiler.planner import links
 from attnspec.compiler.planner.atoms import KeyIndex
-from attnspec.compiler.planner.branching import Given, parts_of
+from attnspec.compiler.planner.branching import Assumptions, parts_of
 from attnspec.compiler.planner.residue import Residue, resolve
 
 
@@ -32,18 +32,20 @@ def _candidates(
                 head
             )
         for group in groups.values():
-            link_spans = {node: links.link_spans(node, layer, index, group[0]) for node in linked}
-            spans = part.spans
+            link_intervals = {node: links.link_intervals(node, layer, index, group[0]) for node in linked}
+            intervals = part.intervals
             for node, value in part.given.items():
                 if isinstance(node, ir.Links | ir.Random):
-                    spans &= link_spans[node] if value else link_spans[node].complement(index.whole)
-            queries, keys, spans = part.selection.arrange(spans)
+                    intervals &= (
+                        link_intervals[node] if value else link_intervals[node].complement(index.whole)
+                    )
+            queries, keys, intervals = part.selection.arrange(intervals)
             if not len(queries):
                 continue
-            found = Pass(tuple(group), queries, keys, spans.lo, spans.hi, order=order)
-            yield Residue(found, part.residue, index.batch, link_spans)
+            found = Pass(tuple(group), queries, keys, intervals.lo, intervals.hi, order=order)
+            yield Residue(found, part.residue, index.batch, link_intervals)
 
 
-def _describe(given: Given) -> str:
+def _describe(given: Assumptions) -> str:
     texts = (expression_text(node if value else ir.Not(node)) for node, value in given.items())
     return "position" + "".join(f"; given {text}" for text in texts)

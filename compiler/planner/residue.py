@@ -13,7 +13,7 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.plan import BitMask, Pass
-from attnspec.compiler.plan.spans import Spans
+from attnspec.compiler.plan.intervals import Intervals
 from attnspec.compiler.simplify.bounds import Range, verdict, widen
 from attnspec.compiler.simplify.evaluate import Pairs, evaluate
 
@@ -35,7 +35,7 @@ class Residue:
     candidates: Pass
     condition: ir.Condition
     batch: Batch
-    links: Mapping[Any, Spans]  # for each `Links` and `Random` in the condition
+    links: Mapping[Any, Intervals]  # for each `Links` and `Random` in the condition
 
     def as_intervals(self) -> list[Pass] | None:
         """None if that would take many intervals, or many steps."""
@@ -52,9 +52,11 @@ class Residue:
             found.append(runs)
         query, lo, hi = np.concatenate(found[::-1], axis=1)
         kept, query = np.unique(query, return_inverse=True)
-        spans = Spans.collect(len(kept), query, lo, hi)
+        intervals = Intervals.collect(len(kept), query, lo, hi)
         queries = self.candidates.queries[kept]
-        return [replace(self.candidates, queries=queries, lo=spans.lo, hi=spans.hi)] if len(kept) else []
+        return (
+            [replace(self.candidates, queries=queries, lo=intervals.lo, hi=intervals.hi)] if len(kept) else []
+        )
 
     def as_bits(self) -> Iterator[Pass]:
         for all_lo, all_hi in zip(self.candidates.lo, self.candidates.hi, strict=True):

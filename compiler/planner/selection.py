@@ -1,4 +1,4 @@
-"""The queries and keys of a pass in the making: filtered, and split into classes."""
+"""The queries and keys of a pass that is being built: filtered, and split into classes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.plan import Indices
-from attnspec.compiler.plan.spans import Spans
+from attnspec.compiler.plan.intervals import Intervals
 
 _SAMPLE = 4096
 
@@ -108,19 +108,21 @@ class Selection:
         for bit in reversed(range((count - 1).bit_length())):
             yield self.equal((query_class >> bit) ^ 1, key_class >> bit, (count >> bit) + 2)
 
-    def arrange(self, spans: Spans) -> tuple[Indices, Indices, Spans]:
+    def arrange(self, intervals: Intervals) -> tuple[Indices, Indices, Intervals]:
         """Sort both sides by class, and carry over intervals that were in the keys' own order.
 
         Returns the queries that see a key, the keys, and those queries' intervals.
         """
         queries, keys = self.queries.by_class or self.queries, self.keys.by_class or self.keys
-        if len(queries.tokens) < spans.lo.shape[1] or queries is not self.queries:
-            spans = spans[queries.tokens]
+        if len(queries.tokens) < intervals.lo.shape[1] or queries is not self.queries:
+            intervals = intervals[queries.tokens]
         if not self.untouched_keys:
             places = (keys.classes << 32) + keys.tokens
             base = queries.classes << 32
-            spans = Spans.between(*(np.searchsorted(places, base + end) for end in (spans.lo, spans.hi)))
-        occupied = spans.occupied
+            intervals = Intervals.between(
+                *(np.searchsorted(places, base + end) for end in (intervals.lo, intervals.hi))
+            )
+        occupied = intervals.occupied
         if occupied.all():
-            return queries.tokens, keys.tokens, spans.tidy()
-        return queries.tokens[occupied], keys.tokens, spans[np.flatnonzero(occupied)].tidy()
+            return queries.tokens, keys.tokens, intervals.tidy()
+        return queries.tokens[occupied], keys.tokens, intervals[np.flatnonzero(occupied)].tidy()

@@ -14,7 +14,7 @@ from attnspec.compiler.simplify.forms import head_predicates
 def may_be_seen(layer: Layer, keys: Tokens, first_query: int | Ints, heads: int) -> Bools:
     """Whether a query at `first_query` or anywhere after it may see each key, on any head.
 
-    False is a proof, whatever the inputs of those queries turn out to be. True may be mere doubt.
+    False is a proof, whatever the inputs of those queries turn out to be. True means only that it may.
     """
     return _may_hold(layer, heads, keys, "j", first_query)
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from attnspec.cli import COMMANDS, checking
+from attnspec.cli import COMMANDS, check
 
 
 @pytest.mark.parametrize("name", [name for name, _ in COMMANDS])
@@ -77,7 +77,7 @@ def test_ctrl_c(cli, monkeypatch):
     def interrupted(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(checking, "lint", interrupted)
+    monkeypatch.setattr(check, "lint", interrupted)
     assert cli("check", "-e", "global", status=130).stderr == "interrupted\n"
 
 

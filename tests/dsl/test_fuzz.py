@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from attnspec import PatternError, parse
-from attnspec.analysis.distinct import distinct_attention_layers
-from attnspec.analysis.made_up import made_up_inputs
+from attnspec.analysis.layer_groups import distinct_attention_layers
+from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner import build_plan
 from tests.dsl import texts
@@ -17,7 +17,7 @@ LENGTH, HEADS = 19, 2
 
 def plan_all(text, seed):
     for layer, *_ in distinct_attention_layers(parse(text))[:3]:
-        inputs = made_up_inputs(layer, 1, LENGTH, HEADS, HEADS, seed)
+        inputs = synthetic_inputs(layer, 1, LENGTH, HEADS, HEADS, seed)
         plan = build_plan(layer, read_batch(layer, LENGTH, heads=HEADS, inputs=inputs))
         assert 0 <= plan.pairs <= HEADS * LENGTH**2
 

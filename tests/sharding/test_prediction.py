@@ -17,7 +17,7 @@ from attnspec.compiler.planner import build_plan
 from attnspec.sharding import predict
 from attnspec.sharding.assignment import Assignment, assign
 from attnspec.testing.case import Case
-from attnspec.testing.language import patterns
+from attnspec.testing.strategies import patterns
 
 SPARSE_MASK = "where((i * j + j * j) % 101 == 1) & local(150)"
 

@@ -11,8 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import attnspec
 from attnspec.sharding import predict
 from attnspec.testing.case import Case
-from attnspec.testing.language import patterns
-from attnspec.testing.strategies import cases
+from attnspec.testing.strategies import cases, patterns
 
 EXAMPLES = [path for path in sorted(Path("examples").glob("*.attn")) if path.stem != "jamba"]
 MESSY = Case(

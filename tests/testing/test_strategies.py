@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 import attnspec
 from attnspec import testing
 from attnspec.compiler.batch import read_batch
-from attnspec.testing.schedule import draw
+from attnspec.testing.runner.tasks import draw
 
 
 def test_patterns_span_the_language():

@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, given, settings
 
 import attnspec
 from attnspec import backends
-from attnspec.analysis.landmarks import constants, head_count
-from attnspec.testing import patterns, schedule
+from attnspec.analysis.thresholds import constants, representative_heads
+from attnspec.testing import patterns
+from attnspec.testing.runner import tasks
 
 
 def quick(text, **keywords):
@@ -36,7 +37,7 @@ def test_says_what_it_could_not():
 
 def test_the_seed_decides_the_cases():
     layer = attnspec.parse("local(4)")[0]
-    first, again, other = (schedule.native_tasks(layer, 5, seed) for seed in (1, 1, 2))
+    first, again, other = (tasks.native_tasks(layer, 5, seed) for seed in (1, 1, 2))
     assert first == again != other
 
 
@@ -93,7 +94,7 @@ def test_a_pattern_that_raises_is_bad_input():
         quick("where(i % j == 0)")
 
 
-def test_made_up_inputs_that_raise_are_a_gap():
+def test_synthetic_inputs_that_raise_are_a_gap():
     report = quick("input x; where(j % (x[i] + 1) == 0)", examples=8)
     assert report.ok and "division by zero" in report.not_covered[0]
 
@@ -112,4 +113,4 @@ def test_finds_the_patterns_constants(text, expected):
 
 
 def test_passes_every_head_that_is_named():
-    assert head_count(attnspec.parse("where(h in (0, 17))")[0]) > 18
+    assert representative_heads(attnspec.parse("where(h in (0, 17))")[0]) > 18

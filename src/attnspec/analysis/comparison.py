@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from attnspec.analysis.intervals import groups, intervals, spread
-from attnspec.analysis.sequence import Inputs, Sequence, plans, raise_faults, seeing
+from attnspec.analysis.sequence import Inputs, TokenSequence, plans, raise_faults, seeing
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch
 from attnspec.compiler.ir import random_links
@@ -72,7 +72,7 @@ def compare(
         inputs=tuple(dict.fromkeys(a.inputs + b.inputs)),
         model=Model(heads=a.model.heads or b.model.heads),
     )
-    batch = Sequence(n, heads, inputs, document_ids).batch(both)
+    batch = TokenSequence(n, heads, inputs, document_ids).batch(both)
     if heads is None and len(counts) > 1 and (batch.heads > 1 or both.depends_on_head):
         raise ValueError(
             f"one layer has {a.model.heads} heads and the other {b.model.heads}, and the pairs depend on the "

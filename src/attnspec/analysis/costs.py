@@ -10,7 +10,8 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from attnspec.analysis.counting import mean_pairs
-from attnspec.analysis.sequence import Inputs, Sequence, first_alike
+from attnspec.analysis.layer_groups import first_alike
+from attnspec.analysis.sequence import Inputs, TokenSequence
 from attnspec.analysis.sizes import Sizes
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.planner import build_plan
@@ -55,7 +56,7 @@ def pairs(
 ) -> int:
     """Exactly how many (query, key) pairs one head of a layer sees in `n` tokens."""
     layer = as_layer(layer)
-    batch = Sequence(n, heads, inputs, document_ids).head_batch(layer, head)
+    batch = TokenSequence(n, heads, inputs, document_ids).head_batch(layer, head)
     return build_plan(layer, batch, [head]).pairs
 
 
@@ -81,7 +82,7 @@ def cost(
     layout = as_layout(layout)
     given = {"kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model, "layer_params": layer_params}
     sizes = Sizes.settle(layout.model, dtype, heads=heads, **given)
-    sequence = Sequence(n, heads, inputs, document_ids)
+    sequence = TokenSequence(n, heads, inputs, document_ids)
     n, firsts = sequence.n, first_alike(layout)
     planned = {first.number: first for first in firsts if not first.is_mamba}
     counts, exact = mean_pairs(planned.values(), sequence, estimate)
@@ -114,7 +115,7 @@ def cost(
     )
 
 
-def _cache_tokens(layers: Iterable[Layer], sequence: Sequence) -> dict[int, int]:
+def _cache_tokens(layers: Iterable[Layer], sequence: TokenSequence) -> dict[int, int]:
     """By layer number. As in the cache itself, only the last document's keys can be alive."""
     by_pattern: dict[object, int] = {}  # what `random` may draw is the same in every layer
     counts = {}

@@ -13,7 +13,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from attnspec.analysis.sequence import Sequence, passes, raise_faults, seeing
+from attnspec.analysis.sequence import TokenSequence, passes, raise_faults, seeing
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch
 from attnspec.compiler.ir.errors import PatternError
@@ -21,14 +21,14 @@ from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.atoms import KeyIndex
-from attnspec.compiler.planner.links import link_spans
+from attnspec.compiler.planner.links import link_intervals
 from attnspec.compiler.simplify.evaluate import on_tokens
 
 QUICK_ROWS = 2**22  # of links, over all heads and layers; past this an estimate draws only some
 
 
 def mean_pairs(
-    layers: Iterable[Layer], sequence: Sequence, estimate: bool
+    layers: Iterable[Layer], sequence: TokenSequence, estimate: bool
 ) -> tuple[dict[int, Fraction], bool]:
     """By layer number, and whether every count is exact."""
     by_pattern: dict[object, list[Layer]] = {}
@@ -115,7 +115,7 @@ class _Overlap:
     def pairs(self, layer: Layer, head: int) -> int:
         if head not in self.heads:
             return 0
-        links = link_spans(self.link, layer, self.index, head)
+        links = link_intervals(self.link, layer, self.index, head)
         starts, ends = self.keys_before[links.lo], self.keys_before[links.hi]
         return sum(
             int((np.minimum(ends, hi) - np.maximum(starts, lo)).clip(0).sum(axis=0) @ self.weights)

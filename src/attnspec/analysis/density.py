@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnspec.analysis.intervals import groups, intervals
-from attnspec.analysis.sequence import Sequence, positive, raise_faults
+from attnspec.analysis.sequence import TokenSequence, positive, raise_faults
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass
@@ -39,7 +39,7 @@ class Grid:
 
 def grid(
     layer: Layer,
-    sequence: Sequence,
+    sequence: TokenSequence,
     cells: int,
     head: int = 0,
     queries: range | None = None,

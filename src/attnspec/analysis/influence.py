@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from attnspec.analysis.intervals import groups, intervals, spread
-from attnspec.analysis.sequence import Inputs, Sequence, first_alike, passes, raise_faults
+from attnspec.analysis.layer_groups import first_alike
+from attnspec.analysis.sequence import Inputs, TokenSequence, passes, raise_faults
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Bools, Ints
 from attnspec.compiler.layout import Layer, Layout
@@ -46,7 +47,7 @@ def reach(
     heads: int | None = None,
 ) -> Ints:
     """The fewest hops from each token to `query`: 0 for itself, and -1 for one that cannot influence it."""
-    return trace(as_layout(layout), Sequence(n, heads, inputs, document_ids), query)[0]
+    return trace(as_layout(layout), TokenSequence(n, heads, inputs, document_ids), query)[0]
 
 
 def path(
@@ -59,12 +60,12 @@ def path(
     document_ids: ArrayLike | None = None,
     heads: int | None = None,
 ) -> list[Hop] | None:
-    """A shortest way from `source` to `query`, first layer first, or None if there is none."""
-    return trace(as_layout(layout), Sequence(n, heads, inputs, document_ids), query, source)[1]
+    """A shortest path from `source` to `query`, first layer first, or None if there is none."""
+    return trace(as_layout(layout), TokenSequence(n, heads, inputs, document_ids), query, source)[1]
 
 
 def trace(
-    layout: Layout, sequence: Sequence, query: int, source: int | None = None
+    layout: Layout, sequence: TokenSequence, query: int, source: int | None = None
 ) -> tuple[Ints, list[Hop] | None]:
     """What `reach` and `path` give, from one search."""
     query = sequence.position("query", query)
@@ -76,15 +77,15 @@ def trace(
     fewest = np.where(hops == _NOT_YET, NEVER, hops).astype(np.int64)
     if source is None or fewest[source] == NEVER:
         return fewest, None
-    way: list[Hop] = []
-    for number, keys, seers in reversed(improvements):  # within a layer, the last improvement is the best
-        if not (way and way[-1].layer == number) and len(at := np.flatnonzero(keys == source)):
-            way.append(Hop(number, source, int(seers[at[0]])))
-            source = way[-1].query
-    return fewest, way
+    route: list[Hop] = []
+    for number, keys, seen_by in reversed(improvements):  # within a layer, the last improvement is the best
+        if not (route and route[-1].layer == number) and len(at := np.flatnonzero(keys == source)):
+            route.append(Hop(number, source, int(seen_by[at[0]])))
+            source = route[-1].query
+    return fewest, route
 
 
-def _search(layout: Layout, sequence: Sequence, hops: _Hops) -> Iterator[tuple[int, Ints, Ints]]:
+def _search(layout: Layout, sequence: TokenSequence, hops: _Hops) -> Iterator[tuple[int, Ints, Ints]]:
     """Lower `hops` in place. Yields a layer's number, keys that came nearer, and the query that saw each."""
     firsts = first_alike(layout)
     uses = Counter(first.number for first in firsts)
@@ -110,9 +111,9 @@ def _search(layout: Layout, sequence: Sequence, hops: _Hops) -> Iterator[tuple[i
             plan = kept[first.number]
         else:
             plan = kept[first.number] = [*passes(layer, sequence.batch(layer))]
-        for keys, seers in _one_hop(plan, active, hops):
+        for keys, seen_by in _one_hop(plan, active, hops):
             changed[keys] = latest = step
-            yield own.number, keys, seers
+            yield own.number, keys, seen_by
 
 
 def _as_attention(layer: Layer) -> Layer:

@@ -1,4 +1,4 @@
-"""Likely slips in a layer. Each is found by planning the layer with and without a term, and counting."""
+"""Likely mistakes in a layer. Each is found by planning the layer with and without a term, and counting."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnspec.analysis import landmarks
-from attnspec.analysis.labels import counted
-from attnspec.analysis.made_up import STYLES, made_up_inputs
+from attnspec.analysis import thresholds
+from attnspec.analysis.synthetic import STYLES, synthetic_inputs
+from attnspec.analysis.wording import counted
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, read_batch
 from attnspec.compiler.ir.errors import PatternError
@@ -41,7 +41,9 @@ def lint(layer: Layer, heads: int | None = None) -> list[Finding]:
     """Raises PatternError if the pattern raises on a short sequence."""
     if layer.pattern is None:
         return []
-    trial = _Trial(layer, (heads if layer.depends_on_head else None) or landmarks.head_count(layer))
+    trial = _Trial(
+        layer, (heads if layer.depends_on_head else None) or thresholds.representative_heads(layer)
+    )
     return [*trial.empty_rows(), *trial.terms(layer.pattern), *trial.bit_masks()]
 
 
@@ -50,7 +52,7 @@ class _Trial:
         self.layer, self.heads = layer, heads
         self.plans = self._plans(_SHORT)
         self._counts: dict[tuple[ir.Condition, bool, Batch], int | None] = {}
-        sizes = [1, 1, *landmarks.constants(layer)]
+        sizes = [1, 1, *thresholds.constants(layer)]
         has_bits = any(each.mask is not None for plan in self.plans for each in plan.passes)
         longest = _LONGEST_WITH_BITS if has_bits else _LONGEST // heads
         # Two strides meet again at their product.
@@ -60,7 +62,7 @@ class _Trial:
     def _plans(self, length: int) -> list[Plan]:
         plans, layer = [], self.layer
         for seed in range(STYLES if layer.input_names else 1):
-            inputs = made_up_inputs(layer, 1, length, self.heads, self.heads, seed)
+            inputs = synthetic_inputs(layer, 1, length, self.heads, self.heads, seed)
             try:
                 plans.append(build_plan(layer, read_batch(layer, length, heads=self.heads, inputs=inputs)))
             except PatternError:

@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from attnspec.analysis.landmarks import constants
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints, Tokens, read_sequence
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass, Plan
 from attnspec.compiler.planner import build_plan
-from attnspec.compiler.simplify.forms import identity
 from attnspec.dsl import limits
 
 Inputs = Mapping[str, ArrayLike]
 
-_LONGEST_DEFAULT = 2**20
 _LINKED_QUERIES = 2**18  # over all the heads of one plan
 
 
-class Sequence:
+class TokenSequence:
     """`n` tokens with their documents and inputs. It has no padding, so a token's index is its slot."""
 
     def __init__(
@@ -111,32 +108,6 @@ def seeing(layer: Layer, pairs: ir.Condition) -> Layer:
 def raise_faults(layer: Layer, batch: Batch, heads: list[int] | None = None) -> None:
     """Raise what the layer's whole plan would for a division by zero or the like, without making it."""
     build_plan(replace(layer, pattern=ir.And((layer.predicate, ir.FALSE)), causal=False), batch, heads)
-
-
-def first_alike(layers: Iterable[Layer]) -> list[Layer]:
-    """For each layer, the first one that has the same plan."""
-    by_identity: dict[Hashable, Layer] = {}
-    by_object: dict[int, Layer] = {}  # repeated layers share their pattern, which may be slow to normalise
-    firsts = []
-    for layer in layers:
-        first = by_object.get(id(layer.pattern))
-        if first is None:
-            first = by_identity.setdefault(None if layer.is_mamba else identity(layer), layer)
-            if not layer.uses_random:
-                by_object[id(layer.pattern)] = first
-        firsts.append(first)
-    return firsts
-
-
-def telling_length(layers: Iterable[Layer], shortest: int) -> int:
-    """A power of two that holds each of the patterns' windows, chunks and strides about four times."""
-    distinct = {id(layer.pattern): layer for layer in layers if not layer.is_mamba}.values()
-    sizes = [size for layer in distinct for size in constants(layer)]
-    # A few links fill a row of a few blocks, so those need many more.
-    links = (x for layer in distinct for x in ir.walk(layer.predicate) if isinstance(x, ir.Links | ir.Random))
-    sizes += [8 * link.block.value for link in links if isinstance(link.block, ir.Const)]
-    largest = max([1, *sizes])
-    return min(max(4 << (largest - 1).bit_length(), shortest), _LONGEST_DEFAULT)
 
 
 def positive(name: str, value: int) -> int:

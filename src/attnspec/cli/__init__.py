@@ -14,10 +14,10 @@ from attnspec.cli.common import reporting_bad_input
 
 # Each command's name and its module in this package, in the order of `--help`.
 COMMANDS: list[tuple[str, str]] = [
-    ("check", "checking"),
-    ("run", "running"),
-    ("verify", "verifying"),
-    ("explain", "explaining"),
+    ("check", "check"),
+    ("run", "run"),
+    ("verify", "verify"),
+    ("explain", "explain"),
     ("show", "show"),
     ("cost", "cost"),
     ("reach", "reach"),

@@ -23,7 +23,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from attnspec import dsl
-from attnspec.analysis.made_up import made_up_inputs
+from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.compiler.batch import MAX_TOKENS, pick_inputs
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
@@ -132,7 +132,7 @@ def read_inputs(path: Path | None, layers: Iterable[Layer] = ()) -> Given:
     return given
 
 
-def given_or_made_up(path: Path | None, layout: Layout, length: int) -> Callable[[Layer], dict[str, Any]]:
+def given_or_synthetic(path: Path | None, layout: Layout, length: int) -> Callable[[Layer], dict[str, Any]]:
     """A layer's `inputs` and `document_ids`, as a batch of one. With no file, inputs are made up."""
     given = read_inputs(path, layout if path else ())
     if missing := given.missing(layout):
@@ -146,7 +146,9 @@ def given_or_made_up(path: Path | None, layout: Layout, length: int) -> Callable
     def arrays_for(layer: Layer) -> dict[str, Any]:
         if length > MAX_TOKENS:
             raise ValueError(f"got {length:,} tokens; the limit is {MAX_TOKENS:,}")
-        inputs = pick_inputs(layer, given.inputs) if path else made_up_inputs(layer, 1, length, 1, 1, seed=0)
+        inputs = (
+            pick_inputs(layer, given.inputs) if path else synthetic_inputs(layer, 1, length, 1, 1, seed=0)
+        )
         return {
             "inputs": {name: batched(x) for name, x in inputs.items()},
             "document_ids": batched(given.document_ids),

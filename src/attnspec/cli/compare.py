@@ -8,8 +8,9 @@ from itertools import zip_longest
 import typer
 
 from attnspec.analysis.comparison import Comparison, compare
-from attnspec.analysis.labels import counted, layers_name
-from attnspec.analysis.sequence import first_alike, telling_length
+from attnspec.analysis.layer_groups import first_alike
+from attnspec.analysis.thresholds import representative_length
+from attnspec.analysis.wording import counted, layers_name
 from attnspec.cli import common, measures
 from attnspec.compiler.layout import Layer
 
@@ -52,7 +53,7 @@ def command(
         raise ValueError(f"expected two patterns, as files or -e 'TEXT'; got {len(named)}")
     (name_a, a), (name_b, b) = named
     given = common.read_inputs(inputs, [*a, *b])
-    n = seq or measures.given_length(given, [*a, *b]) or telling_length([*a, *b], _SHORTEST)
+    n = seq or measures.given_length(given, [*a, *b]) or representative_length([*a, *b], _SHORTEST)
 
     outcomes: dict[object, _Outcome] = {}
     comparisons: dict[object, Comparison] = {}

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from attnspec.analysis import wording
 from attnspec.analysis.costs import Cost, cost
-from attnspec.analysis.distinct import distinct_layers
-from attnspec.analysis.labels import layers_name
+from attnspec.analysis.layer_groups import distinct_layers
+from attnspec.analysis.wording import layers_name
 from attnspec.cli import common, measures
 from attnspec.cli.ranks import NOTES, print_prediction
 from attnspec.compiler.layout import Layout

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from attnspec import dsl
-from attnspec.analysis.labels import counted
+from attnspec.analysis.wording import counted
 from attnspec.cli import common
 from attnspec.compiler.layout import Layout
 from attnspec.extras import require

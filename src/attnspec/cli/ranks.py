@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from attnspec.analysis import wording
-from attnspec.analysis.distinct import distinct_layers
-from attnspec.analysis.labels import counted
+from attnspec.analysis.layer_groups import distinct_layers
+from attnspec.analysis.wording import counted
 from attnspec.cli import common, measures
 from attnspec.compiler.layout import Layout
 from attnspec.sharding.prediction import Prediction, RankFigures

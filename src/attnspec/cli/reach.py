@@ -8,9 +8,8 @@ import numpy as np
 
 from attnspec.analysis.influence import NEVER, Hop, trace
 from attnspec.analysis.intervals import groups
-from attnspec.analysis.labels import counted, runs_text
-from attnspec.analysis.sequence import Sequence
-from attnspec.analysis.wording import share_text
+from attnspec.analysis.sequence import TokenSequence
+from attnspec.analysis.wording import counted, runs_text, share_text
 from attnspec.cli import common, measures
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Layout
@@ -47,7 +46,7 @@ def command(
     given = common.read_inputs(inputs, layout)
     n = seq or measures.given_length(given, layout) or max(LENGTH, (query or 0) + 1, (source or 0) + 1)
     query = n - 1 if query is None else query
-    sequence = Sequence(n, heads, given.inputs, given.document_ids)
+    sequence = TokenSequence(n, heads, given.inputs, given.document_ids)
     sequence.position("--to", query)
     sequence.position("--from", source or 0)
     hops, way = trace(layout, sequence, query, source)

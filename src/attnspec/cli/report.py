@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from attnspec.analysis.labels import counted
+from attnspec.analysis.wording import counted
 from attnspec.cli import common, measures
-from attnspec.drawing.survey import Survey, survey
+from attnspec.drawing.summary import Summary, summarize
 from attnspec.extras import require
 
 LENGTH = 131072
@@ -56,14 +56,14 @@ def command(
     ]
     n = seq or measures.given_length(given, (layer for _, layout in ready for layer in layout)) or LENGTH
     sizes = {"kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model, "layer_params": layer_params}
-    surveys: list[Survey] = []
+    summaries: list[Summary] = []
     with common.progress() as update:
         for name, layout in ready:
-            update(name, len(surveys), len(ready))
+            update(name, len(summaries), len(ready))
             own = measures.declared_by([layout], given)
             try:
-                surveys.append(
-                    survey(
+                summaries.append(
+                    summarize(
                         name,
                         layout,
                         n,
@@ -80,7 +80,7 @@ def command(
 
     from attnspec.drawing.report import page
 
-    output.write_bytes(page(surveys, notes).encode(errors="replace"))
+    output.write_bytes(page(summaries, notes).encode(errors="replace"))
     for note in notes:
         typer.echo(f"note: {note}", err=True)
     common.say(f"wrote {output}")

@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from attnspec.analysis.labels import counted
-from attnspec.analysis.sequence import Sequence, telling_length
+from attnspec.analysis.sequence import TokenSequence
+from attnspec.analysis.thresholds import representative_length
+from attnspec.analysis.wording import counted
 from attnspec.cli import common, measures
 from attnspec.compiler.layout import Layout
 from attnspec.drawing import characters
@@ -57,10 +58,10 @@ def command(
     if kind:
         require("matplotlib")
     given = common.read_inputs(inputs, layout)
-    n = seq or measures.given_length(given, layout) or telling_length(layout, _TERMINAL_CELLS)
+    n = seq or measures.given_length(given, layout) or representative_length(layout, _TERMINAL_CELLS)
     cells = size or (_PICTURE_CELLS if kind else _TERMINAL_CELLS)
     views = (_read_view(zoom if view is None else view, n) for view in (queries, keys))
-    drawn = panels(layout, Sequence(n, heads, given.inputs, given.document_ids), cells, head, *views)
+    drawn = panels(layout, TokenSequence(n, heads, given.inputs, given.document_ids), cells, head, *views)
 
     if output and kind:
         from attnspec.drawing import pictures

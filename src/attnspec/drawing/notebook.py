@@ -5,8 +5,9 @@ from __future__ import annotations
 from html import escape
 from importlib.util import find_spec
 
-from attnspec.analysis.made_up import made_up_inputs
-from attnspec.analysis.sequence import Sequence, telling_length
+from attnspec.analysis.sequence import TokenSequence
+from attnspec.analysis.synthetic import synthetic_inputs
+from attnspec.analysis.thresholds import representative_length
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layout
 from attnspec.drawing import characters, markup
@@ -25,13 +26,13 @@ def layout_html(layout: Layout) -> str:
 
 
 def _masks(layout: Layout) -> str:
-    n = min(telling_length(layout, 32), _LONGEST)
+    n = min(representative_length(layout, 32), _LONGEST)
     readers = {layer.input_names: layer for layer in layout}.values()
-    inputs = {name: x for layer in readers for name, x in made_up_inputs(layer, 1, n, 1, 1, seed=0).items()}
+    inputs = {name: x for layer in readers for name, x in synthetic_inputs(layer, 1, n, 1, 1, seed=0).items()}
     notes = markup.note(left_out(layout))
     if inputs:
         notes += markup.note(f"These inputs are made up: {', '.join(inputs)}.")
-    sequence = Sequence(n, inputs=inputs)
+    sequence = TokenSequence(n, inputs=inputs)
     if find_spec("matplotlib"):
         return markup.masks(panels(layout, sequence, 256)) + notes
     drawings = [characters.draw(panel).plain for panel in panels(layout, sequence, 32)]

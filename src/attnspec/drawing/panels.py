@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnspec.analysis.density import Grid, grid
-from attnspec.analysis.distinct import distinct_layers
-from attnspec.analysis.labels import layers_name
-from attnspec.analysis.sequence import Sequence
-from attnspec.analysis.wording import share_text
+from attnspec.analysis.layer_groups import distinct_layers
+from attnspec.analysis.sequence import TokenSequence
+from attnspec.analysis.wording import layers_name, share_text
 from attnspec.compiler.layout import Layer, Layout
 
 MAX_PANELS = 12
@@ -35,7 +34,7 @@ GREY = "#8b939e"  # for mamba layers, and for all-global
 
 
 @dataclass(frozen=True)
-class Kind:
+class LayerKind:
     """Layers that are written alike."""
 
     layers: list[Layer]
@@ -52,7 +51,7 @@ class Kind:
 
 @dataclass(frozen=True)
 class Panel:
-    kind: Kind
+    kind: LayerKind
     grid: Grid
     caption: str
 
@@ -68,17 +67,17 @@ def _ink(density: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.where(density > 0, 0.16 + 0.84 * np.sqrt(density), 0)
 
 
-def kinds(layout: Layout) -> list[Kind]:
+def kinds(layout: Layout) -> list[LayerKind]:
     found, attending = [], 0
     for group in distinct_layers(layout):
-        found.append(Kind(group, GREY if group[0].is_mamba else PALETTE[attending % len(PALETTE)]))
+        found.append(LayerKind(group, GREY if group[0].is_mamba else PALETTE[attending % len(PALETTE)]))
         attending += not group[0].is_mamba
     return found
 
 
 def panels(
     layout: Layout,
-    sequence: Sequence,
+    sequence: TokenSequence,
     cells: int,
     head: int = 0,
     queries: range | None = None,

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from attnspec.analysis import wording
 from attnspec.analysis.costs import Figures
-from attnspec.analysis.labels import counted
-from attnspec.analysis.wording import bytes_text, flops_text, length_text, share_text
+from attnspec.analysis.wording import bytes_text, counted, flops_text, length_text, share_text
 from attnspec.drawing import markup, pictures
 from attnspec.drawing.panels import GREY, INK, MAX_PANELS, PALETTE, kinds, left_out
-from attnspec.drawing.survey import Survey
+from attnspec.drawing.summary import Summary
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _OVERVIEW_NOTE = (
@@ -39,18 +38,18 @@ class _Curve(NamedTuple):
     line: pictures.Line
 
 
-def page(surveys: list[Survey], notes: Iterable[str] = ()) -> str:
-    """All surveys must be of one length."""
-    several = len(surveys) > 1
-    title = escape(f"{len(surveys)} attention patterns" if several else surveys[0].name)
-    first = surveys[0].cost
+def page(summaries: list[Summary], notes: Iterable[str] = ()) -> str:
+    """All summaries must be of one length."""
+    several = len(summaries) > 1
+    title = escape(f"{len(summaries)} attention patterns" if several else summaries[0].name)
+    first = summaries[0].cost
     lead = (
         f"Figures are for one sequence of <b>{first.n:,} tokens</b>. Pairs are the mean over heads, "
         f"FLOPs one forward pass, and the cache {first.sizes.dtype}. “All-global” is the same model with "
         "<code>global</code> in every layer."
     )
-    sections = [_overview(surveys)] if several else []
-    sections += [_section(each, at, several) for at, each in enumerate(surveys)]
+    sections = [_overview(summaries)] if several else []
+    sections += [_section(each, at, several) for at, each in enumerate(summaries)]
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -68,8 +67,8 @@ def page(surveys: list[Survey], notes: Iterable[str] = ()) -> str:
 """
 
 
-def _overview(surveys: list[Survey]) -> str:
-    colours = [PALETTE[at % len(PALETTE)] for at in range(len(surveys))]
+def _overview(summaries: list[Summary]) -> str:
+    colours = [PALETTE[at % len(PALETTE)] for at in range(len(summaries))]
     rows = [
         [
             f'{markup.swatch(colour)}<a href="#file-{at}">{escape(each.name)}</a>',
@@ -81,7 +80,7 @@ def _overview(surveys: list[Survey]) -> str:
             share_text(each.reached, each.cost.n),
             str(each.hops.max()),
         ]
-        for at, (each, colour) in enumerate(zip(surveys, colours, strict=True))
+        for at, (each, colour) in enumerate(zip(summaries, colours, strict=True))
     ]
     headings = [
         "File",
@@ -94,10 +93,10 @@ def _overview(surveys: list[Survey]) -> str:
         "Hops",
     ]
     charts = []
-    for measure in _measures(surveys):
+    for measure in _measures(summaries):
         curves = [
             _curve(each.name, each, measure.field, colour)
-            for each, colour in zip(surveys, colours, strict=True)
+            for each, colour in zip(summaries, colours, strict=True)
         ]
         charts.append(_chart(measure, curves, wide=True))
     return f"""<section>
@@ -109,32 +108,32 @@ def _overview(surveys: list[Survey]) -> str:
 """
 
 
-def _section(survey: Survey, at: int, titled: bool) -> str:
-    layout = survey.layout
+def _section(summary: Summary, at: int, titled: bool) -> str:
+    layout = summary.layout
     _, text, lets = layout.source or ("", str(layout), ())
     settings = markup.note(f"With {', '.join(f'`{name}={value}`' for name, value in lets)}." if lets else "")
     masks = ""
-    if survey.panels:
-        drawn = dict.fromkeys(f"{panel.grid.key_edges[-1]:,}" for panel in survey.panels)
+    if summary.panels:
+        drawn = dict.fromkeys(f"{panel.grid.key_edges[-1]:,}" for panel in summary.panels)
         shading = markup.note(f"A darker cell holds more pairs, and a white one none. {left_out(layout)}")
-        masks = f"<h3>Masks at {' and '.join(drawn)} tokens</h3>{markup.masks(survey.panels)}{shading}"
+        masks = f"<h3>Masks at {' and '.join(drawn)} tokens</h3>{markup.masks(summary.panels)}{shading}"
     return f"""<section id="file-{at}">
-{f"<h2>{escape(survey.name)}</h2>" * titled}
-{_headlines(survey)}
+{f"<h2>{escape(summary.name)}</h2>" * titled}
+{_headlines(summary)}
 <pre class="source">{escape(text.strip())}</pre>{settings}
 <h3>{counted(len(layout), "causal layer" if layout.causal else "bidirectional layer")}</h3>
 {markup.strip(layout)}
-{_layer_table(survey)}
-{"".join(map(markup.note, wording.cost_notes(layout, survey.costs)))}
+{_layer_table(summary)}
+{"".join(map(markup.note, wording.cost_notes(layout, summary.costs)))}
 {masks}
 <h3>Cost, cache and reach</h3>
-<div class="charts">{"".join(_charts(survey))}</div>
+<div class="charts">{"".join(_charts(summary))}</div>
 </section>
 """
 
 
-def _headlines(survey: Survey) -> str:
-    own, dense = survey.cost, survey.cost.all_global
+def _headlines(summary: Summary) -> str:
+    own, dense = summary.cost, summary.cost.all_global
     cache = _TOKENS if own.cache_bytes is None else _BYTES
     cached, all_cached = getattr(own, cache.field), getattr(dense, cache.field)
     if own.attention_flops is None:
@@ -151,7 +150,7 @@ def _headlines(survey: Survey) -> str:
             flops_text(own.attention_flops),
             f"beside {flops_text(own.weight_flops)} of weights",
         )
-    most = int(survey.hops.max())
+    most = int(summary.hops.max())
     tiles = [
         ("Pairs", wording.rough_text(own.pairs), f"{share_text(own.pairs, dense.pairs)} of all-global"),
         work,
@@ -162,8 +161,8 @@ def _headlines(survey: Survey) -> str:
         ),
         (
             "Reach",
-            counted(survey.reached, "token"),
-            f"{share_text(survey.reached, own.n)} of all, within {counted(most, 'hop')}",
+            counted(summary.reached, "token"),
+            f"{share_text(summary.reached, own.n)} of all, within {counted(most, 'hop')}",
         ),
     ]
     cells = "".join(
@@ -172,8 +171,8 @@ def _headlines(survey: Survey) -> str:
     return f'<div class="headlines">{cells}</div>'
 
 
-def _layer_table(survey: Survey) -> str:
-    own, all_kinds = survey.cost, kinds(survey.layout)
+def _layer_table(summary: Summary) -> str:
+    own, all_kinds = summary.cost, kinds(summary.layout)
     about = "" if own.exact else "≈"
     rows = [
         [
@@ -185,7 +184,7 @@ def _layer_table(survey: Survey) -> str:
     ]
     if len(all_kinds) > len(rows):
         rows.append([f"and {len(all_kinds) - len(rows):,} more", *[""] * 7])
-    count = f"{len(survey.layout):,}"
+    count = f"{len(summary.layout):,}"
     totals = [
         ["Total", count, *wording.figure_texts(own, about)],
         ["All-global", count, *wording.figure_texts(own.all_global)],
@@ -203,33 +202,33 @@ def _layer_table(survey: Survey) -> str:
     return _table(headings, rows, totals)
 
 
-def _charts(survey: Survey) -> Iterable[str]:
-    for measure in _measures([survey]):
+def _charts(summary: Summary) -> Iterable[str]:
+    for measure in _measures([summary]):
         curves = [
-            _curve("attention" if measure is _FLOPS else "this pattern", survey, measure.field, PALETTE[0]),
-            _curve("all-global", survey, measure.field, GREY, dense=True),
+            _curve("attention" if measure is _FLOPS else "this pattern", summary, measure.field, PALETTE[0]),
+            _curve("all-global", summary, measure.field, GREY, dense=True),
         ]
-        if measure is _FLOPS and survey.cost.weight_flops is not None:
-            curves.append(_curve("weights", survey, "weight_flops", INK))
+        if measure is _FLOPS and summary.cost.weight_flops is not None:
+            curves.append(_curve("weights", summary, "weight_flops", INK))
         yield _chart(measure, curves)
-    title = f"Tokens that can influence token {survey.query:,}"
-    never = survey.cost.n - survey.reached
+    title = f"Tokens that can influence token {summary.query:,}"
+    never = summary.cost.n - summary.reached
     caption = f"{never:,} cannot, in any number of hops." if never else "Every token can."
-    yield _figure(title, pictures.within_hops(survey.hops, PALETTE[0]), caption)
+    yield _figure(title, pictures.within_hops(summary.hops, PALETTE[0]), caption)
 
 
-def _measures(surveys: list[Survey]) -> list[_Measure]:
+def _measures(summaries: list[Summary]) -> list[_Measure]:
     """Work and memory, in FLOPs and bytes if every file's sizes are known."""
     return [
-        sized if all(getattr(each.cost, sized.field) is not None for each in surveys) else plain
+        sized if all(getattr(each.cost, sized.field) is not None for each in summaries) else plain
         for sized, plain in ((_FLOPS, _PAIRS), (_BYTES, _TOKENS))
     ]
 
 
-def _curve(name: str, survey: Survey, field: str, colour: str, dense: bool = False) -> _Curve:
-    figures: list[Figures] = [each.all_global if dense else each for each in survey.costs]
+def _curve(name: str, summary: Summary, field: str, colour: str, dense: bool = False) -> _Curve:
+    figures: list[Figures] = [each.all_global if dense else each for each in summary.costs]
     values = [getattr(each, field) for each in figures]
-    return _Curve(name, pictures.Line([each.n for each in survey.costs], values, colour, dashed=dense))
+    return _Curve(name, pictures.Line([each.n for each in summary.costs], values, colour, dashed=dense))
 
 
 def _chart(measure: _Measure, curves: list[_Curve], wide: bool = False) -> str:

@@ -14,12 +14,12 @@ from attnspec.compiler.plan.tiling import spread
 _CHUNK = 2**20
 
 
-class Census(NamedTuple):
+class TileCounts(NamedTuple):
     tile: Ints  # tile row × tiles a side + tile column
     pairs: Ints
 
 
-def count_pairs(each: Pass, batch: Batch, block: int, side: int) -> Census:
+def count_pairs(each: Pass, batch: Batch, block: int, side: int) -> TileCounts:
     """The tiles that a pass touches, ascending. The work follows the tiles, or a bit mask's bits."""
     tile_row = batch.queries.slot[each.queries] // block
     tile_column = batch.keys.slot[each.keys] // block
@@ -27,13 +27,13 @@ def count_pairs(each: Pass, batch: Batch, block: int, side: int) -> Census:
     return total(_summed(*part) for part in count(each, tile_row, tile_column, side))
 
 
-def total(parts: Iterable[Census]) -> Census:
+def total(parts: Iterable[TileCounts]) -> TileCounts:
     """The sum, without the tiles that hold nothing."""
-    nothing = Census(np.zeros(0, np.int64), np.zeros(0, np.int64))
+    nothing = TileCounts(np.zeros(0, np.int64), np.zeros(0, np.int64))
     return _summed(*map(np.concatenate, zip(nothing, *parts, strict=True)))
 
 
-def _from_intervals(each: Pass, tile_row: Ints, tile_column: Ints, side: int) -> Iterator[Census]:
+def _from_intervals(each: Pass, tile_row: Ints, tile_column: Ints, side: int) -> Iterator[TileCounts]:
     # A segment is a stretch of the key order within one tile column. Each interval is rounded outwards
     # to segments, and what that added is taken back.
     starts_segment = np.diff(tile_column, prepend=-1) != 0
@@ -43,8 +43,8 @@ def _from_intervals(each: Pass, tile_row: Ints, tile_column: Ints, side: int) ->
     used = each.lo < each.hi
     lo, hi, row = each.lo[used], each.hi[used], np.broadcast_to(tile_row, used.shape)[used]
     first, last = segment[lo], segment[hi - 1]
-    yield Census(row * side + column[first], edges[first] - lo)
-    yield Census(row * side + column[last], hi - edges[last + 1])
+    yield TileCounts(row * side + column[first], edges[first] - lo)
+    yield TileCounts(row * side + column[last], hi - edges[last + 1])
 
     # Along each tile row, how many of its intervals cover each stretch of segments.
     ends = np.concatenate([row * len(edges) + first, row * len(edges) + last + 1])
@@ -53,13 +53,13 @@ def _from_intervals(each: Pass, tile_row: Ints, tile_column: Ints, side: int) ->
     stretch_row, stretch_start = np.divmod(at[:-1], len(edges))
     for stretch, step in _enumerated(np.diff(at) * (depth > 0)):
         covered = stretch_start[stretch] + step
-        yield Census(stretch_row[stretch] * side + column[covered], depth[stretch] * size[covered])
+        yield TileCounts(stretch_row[stretch] * side + column[covered], depth[stretch] * size[covered])
 
 
-def _from_bits(each: Pass, tile_row: Ints, tile_column: Ints, side: int) -> Iterator[Census]:
+def _from_bits(each: Pass, tile_row: Ints, tile_column: Ints, side: int) -> Iterator[TileCounts]:
     for query, step in _enumerated((each.hi[0] - each.lo[0]).astype(np.int64)):
         key = each.lo[0, query] + step
-        yield Census(tile_row[query] * side + tile_column[key], each.visible(query, key).astype(np.int64))
+        yield TileCounts(tile_row[query] * side + tile_column[key], each.visible(query, key).astype(np.int64))
 
 
 def _enumerated(sizes: Ints) -> Iterator[tuple[Ints, Ints]]:
@@ -71,10 +71,10 @@ def _enumerated(sizes: Ints) -> Iterator[tuple[Ints, Ints]]:
         yield indices[owner], step
 
 
-def _summed(ids: Ints, amounts: Ints) -> Census:
+def _summed(ids: Ints, amounts: Ints) -> TileCounts:
     """Each distinct id, ascending, with the sum of its amounts where that is not zero."""
     if not len(ids):
-        return Census(ids, amounts)
+        return TileCounts(ids, amounts)
     lowest = ids.min()
     if ids.max() - lowest < 4 * len(ids):  # close together: no need to sort
         sums = np.bincount(ids - lowest, amounts)
@@ -82,4 +82,4 @@ def _summed(ids: Ints, amounts: Ints) -> Census:
     else:
         distinct, inverse = np.unique(ids, return_inverse=True)
         sums = np.bincount(inverse, amounts)
-    return Census(distinct[sums != 0], sums[sums != 0].astype(np.int64))
+    return TileCounts(distinct[sums != 0], sums[sums != 0].astype(np.int64))

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from attnspec.analysis.sequence import Inputs, Sequence, first_alike, plans
+from attnspec.analysis.layer_groups import first_alike
+from attnspec.analysis.sequence import Inputs, TokenSequence, plans
 from attnspec.analysis.sizes import DTYPE_BYTES, Sizes
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints
@@ -112,7 +113,7 @@ def predict(
     width = max((sizes.heads or sizes.kv_heads or 0) * (sizes.head_dim or 0), sizes.d_model or 0)
     if len(layout) * assignment.n * width > _MAX_VALUES:
         raise ValueError("the model is too large for a prediction, which counts bytes in 64 bits")
-    sequence, firsts = Sequence(n, heads, inputs, document_ids), first_alike(layout)
+    sequence, firsts = TokenSequence(n, heads, inputs, document_ids), first_alike(layout)
     drawn = {first.number: first for first in firsts if first.uses_random}
     draws = sum(n * sequence.batch(layer).heads for layer in drawn.values())
     sampled = estimate and draws > QUICK_DRAWS

@@ -2,10 +2,9 @@
 
 from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
-from attnspec.testing.difference import Difference
-from attnspec.testing.language import patterns
+from attnspec.testing.checks.difference import Difference
 from attnspec.testing.own_code import check_attention, check_mask_mod
-from attnspec.testing.strategies import attention_masks, cases, document_ids, inputs, lengths
+from attnspec.testing.strategies import attention_masks, cases, document_ids, inputs, lengths, patterns
 
 __all__ = [
     "Case",

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from attnspec.analysis.made_up import made_up_inputs
+from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.compiler.batch import Bools, Ints
 from attnspec.compiler.layout import Layer
 
-Span = tuple[int, int, int]  # batch row, first slot, slot after the last
-Start = tuple[int, int]  # batch row, slot
+Padding = tuple[int, int, int]  # batch row, first slot, slot after the last
+DocumentStart = tuple[int, int]  # batch row, slot
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,8 +27,8 @@ class Case:
     head_dim: int = 16
     value_dim: int = 16
     dtype: str = "float32"
-    padding: tuple[Span, ...] = ()
-    documents: tuple[Start, ...] = ()  # where a document starts, besides slot 0
+    padding: tuple[Padding, ...] = ()
+    documents: tuple[DocumentStart, ...] = ()  # where a document starts, besides slot 0
     dropout_p: float = 0.0
     strided: bool = False  # tensors are views that are not contiguous
     seed: int = 0  # of the tensors and the pattern's inputs
@@ -56,7 +56,7 @@ class Case:
 
     def arrays(self, layer: Layer) -> dict[str, Any]:
         """`attention_mask`, `document_ids` and `inputs` in numpy, as keywords for a batched call."""
-        inputs = made_up_inputs(layer, self.batch, self.length, self.heads, self.kv_heads, self.seed)
+        inputs = synthetic_inputs(layer, self.batch, self.length, self.heads, self.kv_heads, self.seed)
         return {"attention_mask": self.attention_mask, "document_ids": self.document_ids, "inputs": inputs}
 
     def sequence(self, layer: Layer, row: int = 0) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class Case:
         }
 
 
-def mask_without(padding: tuple[Span, ...], batch: int, length: int) -> Bools | None:
+def mask_without(padding: tuple[Padding, ...], batch: int, length: int) -> Bools | None:
     if not padding:
         return None
     real = np.ones((batch, length), bool)
@@ -83,7 +83,7 @@ def mask_without(padding: tuple[Span, ...], batch: int, length: int) -> Bools | 
     return real
 
 
-def ids_from(starts: tuple[Start, ...], batch: int, length: int) -> Ints | None:
+def ids_from(starts: tuple[DocumentStart, ...], batch: int, length: int) -> Ints | None:
     if not starts:
         return None
     changes = np.zeros((batch, length), np.int64)

@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_mask
 
-from attnspec.analysis import landmarks, oracle
+from attnspec.analysis import oracle, thresholds
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
-from attnspec.testing import aiming, difference, schedule, strategies
-from attnspec.testing.call import DTYPES, Subject
+from attnspec.testing import boundaries, strategies
 from attnspec.testing.case import Case
-from attnspec.testing.checks import CHECKS
-from attnspec.testing.report import Coverage
+from attnspec.testing.checks import CHECKS, difference
+from attnspec.testing.checks.subject import DTYPES, Subject
 from attnspec.testing.runner import read_seed
-from attnspec.testing.trials import run_tasks
+from attnspec.testing.runner.execution import run_tasks
+from attnspec.testing.runner.report import Coverage
+from attnspec.testing.runner.tasks import Task, draw
 
 _ALL_ROWS = 2100  # the length up to which a mask_mod is compared on every pair
 
@@ -50,7 +51,7 @@ def check_attention(
     A constant of the pattern that `max_length` does not pass raises ValueError. Returns what was covered.
     """
     layer, seed = as_layer(pattern), read_seed(seed, examples)
-    heads = max(landmarks.head_count(layer), 2, kv_heads or 0) if heads is None else heads
+    heads = max(thresholds.representative_heads(layer), 2, kv_heads or 0) if heads is None else heads
     kv_heads = heads if kv_heads is None else kv_heads
     if min(heads, kv_heads, head_dim) < 1 or heads % kv_heads:
         raise ValueError(
@@ -60,7 +61,7 @@ def check_attention(
     dtype_name = str(dtype).removeprefix("torch.")
     if dtype_name not in DTYPES:
         raise ValueError(f"got dtype {dtype}; expected one of {', '.join(DTYPES)}")
-    if (needed := max(landmarks.constants(layer), default=0) + aiming.PAST) > max_length:
+    if (needed := max(thresholds.constants(layer), default=0) + boundaries.PAST) > max_length:
         raise ValueError(
             f"max_length={max_length} does not pass the pattern's constants; raise it to {needed}"
         )
@@ -76,15 +77,15 @@ def check_attention(
     )
     plain = Case(1, None, 1, heads, kv_heads, head_dim, head_dim, dtype_name)
     checks = tuple(check for check in CHECKS if gradients or check != "gradients")
-    cases = [replace(case, strided=False) for case in schedule.draw(drawn, examples, seed)]
+    cases = [replace(case, strided=False) for case in draw(drawn, examples, seed)]
     short = replace(plain, length=min(max_length, 40))
     cases += [replace(short, padding=((0, 0, 5),))] * padding
     cases += [replace(short, documents=((0, short.length // 3),))] * documents
     cases += [replace(short, queries=2)] * fewer_queries
-    past = {size + aiming.PAST for size in (128, *aiming.aimed_constants(layer))}
-    lengths = {length for length in aiming.aimed_lengths(layer) if length <= 300} | past
+    past = {size + boundaries.PAST for size in (128, *boundaries.tested_constants(layer))}
+    lengths = {length for length in boundaries.boundary_lengths(layer) if length <= 300} | past
     cases += [replace(plain, length=length) for length in lengths if length <= max_length]
-    tasks = [schedule.Task(layer, case, checks) for case in sorted(cases, key=lambda case: case.length)]
+    tasks = [Task(layer, case, checks) for case in sorted(cases, key=lambda case: case.length)]
 
     outcomes = list(run_tasks([Subject.of(function, device)], tasks))
     for outcome in outcomes:
@@ -112,17 +113,17 @@ def check_mask_mod(
     tensors, give that length, and the same `document_ids` and `inputs` with no batch axis.
     """
     layer = as_layer(pattern)
-    heads = max(landmarks.head_count(layer), 2) if heads is None else heads
+    heads = max(thresholds.representative_heads(layer), 2) if heads is None else heads
     if lengths is None and (document_ids is not None or layer.input_names):
         raise ValueError("with inputs or document_ids, give their length too, as in lengths=[1024]")
-    lengths = aiming.aimed_lengths(layer) if lengths is None else sorted(lengths)
+    lengths = boundaries.boundary_lengths(layer) if lengths is None else sorted(lengths)
     if min([heads, *lengths]) < 1 or not lengths:
         raise ValueError(
             f"got heads={heads} and lengths={lengths}; expected one length or more, all positive"
         )
     given = {"document_ids": document_ids, "inputs": inputs, "heads": heads}
     for n in lengths:
-        rows = np.arange(n) if n <= _ALL_ROWS else aiming.sampled_rows(layer, Case(n))
+        rows = np.arange(n) if n <= _ALL_ROWS else boundaries.sampled_rows(layer, Case(n))
         got = _evaluate(mask_mod, torch.as_tensor(rows, device=device), n, heads)
         for head in range(heads):
             if not head or layer.heads_may_differ:

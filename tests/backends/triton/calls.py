@@ -38,7 +38,7 @@ def fenced(tokens, shape, dtype):
 
 
 @dataclass
-class Call:
+class KernelArguments:
     work: Workload
     q: torch.Tensor
     k: torch.Tensor
@@ -61,4 +61,6 @@ def call(
     rows = (batch_size, heads[0], arguments.get("queries", length))
     q, grad_out = (fenced(work.batch.queries, (*rows, dim), dtype) for dim in dims)
     k, v = (fenced(work.batch.keys, (batch_size, heads[1], length, dim), dtype) for dim in dims)
-    return Call(work, q, k, v, grad_out, torch.randn(rows, device=DEVICE), scoring(heads[0], **options or {}))
+    return KernelArguments(
+        work, q, k, v, grad_out, torch.randn(rows, device=DEVICE), scoring(heads[0], **options or {})
+    )

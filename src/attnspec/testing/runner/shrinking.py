@@ -33,7 +33,7 @@ def _simpler(case: Case, keep_sizes: bool) -> Iterator[Case]:
         changes += [replace(case, heads=heads, kv_heads=1) for heads in (1, 2) if heads < case.heads]
         changes += [replace(case, kv_heads=1), replace(case, dtype=plain.dtype)]
         changes.append(replace(case, head_dim=plain.head_dim, value_dim=plain.value_dim))
-    if case.length <= 256:  # on a long case, all the queries would be dear
+    if case.length <= 256:  # on a long case, all the queries would be slow
         changes.append(replace(case, queries=None))
     return (change for change in changes if change != case)
 

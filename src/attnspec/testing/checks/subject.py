@@ -22,7 +22,7 @@ DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat1
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class CallArguments:
     """A layer's arguments, on the CPU."""
 
     layer: Layer
@@ -34,15 +34,15 @@ class Call:
     arrays: dict[str, Any]  # as `Case.arrays`
 
     @staticmethod
-    def of(layer: Layer, case: Case) -> Call:
+    def of(layer: Layer, case: Case) -> CallArguments:
         dtype, rng = DTYPES[case.dtype], np.random.default_rng(case.seed)
         # Every other case has sharp rows, with scores that a softcap bends.
-        loudness = 1.0 if case.seed % 2 else min(layer.options.softcap or 3.0, 50.0)
-        q = noise(rng, (case.batch, case.heads, case.query_count, case.head_dim), dtype, loudness)
+        magnitude = 1.0 if case.seed % 2 else min(layer.options.softcap or 3.0, 50.0)
+        q = noise(rng, (case.batch, case.heads, case.query_count, case.head_dim), dtype, magnitude)
         k = noise(rng, (case.batch, case.kv_heads, case.length, case.head_dim), dtype)
         v = noise(rng, (case.batch, case.kv_heads, case.length, case.value_dim), dtype)
         sinks = noise(rng, (case.heads,), statistics_dtype(dtype), 2.0) if layer.options.sink_logits else None
-        return Call(layer, case, q, k, v, sinks, case.arrays(layer))
+        return CallArguments(layer, case, q, k, v, sinks, case.arrays(layer))
 
     @property
     def scale(self) -> float:
@@ -55,7 +55,7 @@ class Call:
         used = {name: torch.as_tensor(x, device=device) for name, x in arrays.items() if x is not None}
         return {**used, "inputs": inputs} if inputs else used
 
-    def at(self, rows: Any, slots: Any, queries: Any) -> Call:
+    def at(self, rows: Any, slots: Any, queries: Any) -> CallArguments:
         """The call on some batch rows, key slots and query slots. Each is a slice or an index array."""
 
         def tokens(array: Any) -> Any:
@@ -103,7 +103,7 @@ class Subject:
     def is_interpreted(self) -> bool:
         return self.is_backend and self.name == "triton" and self.device.type == "cpu"
 
-    def without_options(self, call: Call) -> Call | None:
+    def without_options(self, call: CallArguments) -> CallArguments | None:
         """A call whose weights are even when q is zero, if there is one."""
         if self.is_backend:
             return replace(call, layer=replace(call.layer, options=Options()), sink_logits=None)
@@ -111,7 +111,7 @@ class Subject:
             return None
         return call if call.sink_logits is None else replace(call, sink_logits=call.sink_logits - 1e4)
 
-    def place(self, call: Call, tensor: Tensor, twist: int) -> Tensor:
+    def place(self, call: CallArguments, tensor: Tensor, variant: int) -> Tensor:
         """On the device; for a backend with NaN in the padding; and strided in one of three ways."""
         tensor, real = tensor.to(self.device, copy=True), call.arrays["attention_mask"]
         if real is not None and self.is_backend:
@@ -124,10 +124,10 @@ class Subject:
         batch, heads, length, dim = tensor.shape
         room = tensor.new_full((batch, length + 2, heads, 2 * dim), math.nan).transpose(1, 2)[:, :, 1:-1]
         views = room[..., :dim], room[..., 1::2], tensor.mT.contiguous().mT
-        return views[(twist + call.case.seed) % 3].copy_(tensor)
+        return views[(variant + call.case.seed) % 3].copy_(tensor)
 
-    def tensors(self, call: Call) -> list[Tensor]:
-        return [self.place(call, tensor, twist) for twist, tensor in enumerate((call.q, call.k, call.v))]
+    def tensors(self, call: CallArguments) -> list[Tensor]:
+        return [self.place(call, tensor, variant) for variant, tensor in enumerate((call.q, call.k, call.v))]
 
     def attend(self, layer: Layer, tensors: list[Tensor], **keywords: Any) -> tuple[Tensor, Tensor | None]:
         """The output, and a backend's log-sum-exp."""
@@ -139,7 +139,7 @@ class Subject:
         out, lse = module.attention(q, k, v, layer, backend=self.name, return_lse=True, **keywords)
         return out, lse
 
-    def run(self, call: Call) -> Tensor:
+    def run(self, call: CallArguments) -> Tensor:
         """The output with no dropout, on the CPU."""
         with torch.no_grad():
             return self.attend(call.layer, self.tensors(call), **call.keywords(self.device))[0].cpu()

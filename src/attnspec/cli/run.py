@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from attnspec.analysis.distinct import distinct_attention_layers
-from attnspec.analysis.labels import numbers_text
-from attnspec.analysis.landmarks import head_count
+from attnspec.analysis.layer_groups import distinct_attention_layers
+from attnspec.analysis.thresholds import representative_heads
+from attnspec.analysis.wording import numbers_text
 from attnspec.cli import common
 
 if TYPE_CHECKING:
-    from attnspec.testing.measuring import Measurement
+    from attnspec.testing.timing import Measurement
 
 
 class Dtype(StrEnum):
@@ -46,20 +46,20 @@ def command(
     """
     layout = common.read_layout(file, text, settings)
     groups = distinct_attention_layers(layout)
-    arrays_for = common.given_or_made_up(inputs, layout, seq)
-    heads = heads or layout.model.heads or max([4, *(head_count(group[0]) for group in groups)])
+    arrays_for = common.given_or_synthetic(inputs, layout, seq)
+    heads = heads or layout.model.heads or max([4, *(representative_heads(group[0]) for group in groups)])
     kv_heads = kv_heads or math.gcd(heads, layout.model.kv_heads or heads)
     head_dim = head_dim or layout.model.head_dim or 64
 
-    from attnspec.testing import measuring
+    from attnspec.testing import timing
 
-    subject, dtype_name = measuring.choose(backend, dtype and dtype.value)
-    case = measuring.case_of(seq, heads, kv_heads, head_dim, dtype_name)
+    subject, dtype_name = timing.choose(backend, dtype and dtype.value)
+    case = timing.case_of(seq, heads, kv_heads, head_dim, dtype_name)
     results = []
     with common.progress() as update:
         for done, (layer, *_) in enumerate(groups):
             update(f"layer {layer.number}", done, len(groups))
-            results.append(measuring.measure(subject, layer, case, arrays_for(layer)))
+            results.append(timing.measure(subject, layer, case, arrays_for(layer)))
 
     ok = all(result.ok for result in results)
     if as_json:

@@ -14,49 +14,51 @@ _MAX_PAIRWISE = 24  # past this many pairs of intervals, intersecting by a sort 
 
 
 @dataclass(frozen=True, eq=False)
-class Spans:
+class Intervals:
     """(intervals, queries) ends with `lo[0] <= hi[0] <= lo[1] <= …`. Some intervals may be empty."""
 
     lo: Indices
     hi: Indices
 
     @staticmethod
-    def between(lo: Any, hi: Any) -> Spans:
-        return Spans(*(np.atleast_2d(end).astype(np.int32, copy=False) for end in (lo, hi)))
+    def between(lo: Any, hi: Any) -> Intervals:
+        return Intervals(*(np.atleast_2d(end).astype(np.int32, copy=False) for end in (lo, hi)))
 
     @staticmethod
-    def collect(queries: int, query: Ints, lo: Ints, hi: Ints) -> Spans:
+    def collect(queries: int, query: Ints, lo: Ints, hi: Ints) -> Intervals:
         """From a list of disjoint intervals, sorted by query and then by start."""
         rank = np.arange(len(query)) - np.searchsorted(query, query)
         ends = np.zeros((2, rank.max(initial=0) + 1, queries), np.int32)
         ends[:, rank, query] = lo, hi
         last = np.maximum.accumulate(ends[1], axis=0)
-        return Spans(np.where(ends[0] < ends[1], ends[0], last), last)
+        return Intervals(np.where(ends[0] < ends[1], ends[0], last), last)
 
     def __len__(self) -> int:
         return len(self.lo)
 
-    def __getitem__(self, queries: Any) -> Spans:
-        return Spans(self.lo.take(queries, axis=1), self.hi.take(queries, axis=1))
+    def __getitem__(self, queries: Any) -> Intervals:
+        return Intervals(self.lo.take(queries, axis=1), self.hi.take(queries, axis=1))
 
     @property
     def occupied(self) -> Bools:
         """Which queries have a key."""
         return np.logical_or.reduce(self.lo < self.hi)
 
-    def __and__(self, other: Spans) -> Spans:
+    def __and__(self, other: Intervals) -> Intervals:
         if min(len(self), len(other)) > 2 and len(self) * len(other) > _MAX_PAIRWISE:
             return self._sweep(other)
-        floor, ceiling = self.lo[:, None], self.hi[:, None]
+        start, stop = self.lo[:, None], self.hi[:, None]
         shape = (len(self) * len(other), self.lo.shape[1])
-        lo, hi = (np.minimum(np.maximum(end, floor), ceiling).reshape(shape) for end in (other.lo, other.hi))
-        return Spans(lo, hi).tidy()
+        lo, hi = (np.minimum(np.maximum(end, start), stop).reshape(shape) for end in (other.lo, other.hi))
+        return Intervals(lo, hi).tidy()
 
-    def complement(self, whole: Spans) -> Spans:
+    def complement(self, whole: Intervals) -> Intervals:
         """What is left of `whole`, a single interval that holds all of these."""
-        return Spans(np.concatenate([whole.lo, self.hi]), np.concatenate([self.lo, whole.hi]))._drop_unused()
+        return Intervals(
+            np.concatenate([whole.lo, self.hi]), np.concatenate([self.lo, whole.hi])
+        )._drop_unused()
 
-    def union(self, other: Spans, whole: Spans) -> Spans:
+    def union(self, other: Intervals, whole: Intervals) -> Intervals:
         return (self.complement(whole) & other.complement(whole)).complement(whole).tidy()
 
     def contains(self, query: Any, key: Any) -> Bools:
@@ -65,41 +67,41 @@ class Spans:
             inside |= (lo[query] <= key) & (key < hi[query])
         return inside
 
-    def tidy(self) -> Spans:
+    def tidy(self) -> Intervals:
         """The same keys, in fewer intervals if no query needs so many."""
-        spans = self._drop_unused()
-        if len(spans) == 1:
-            return spans
-        filled = spans.lo < spans.hi
+        intervals = self._drop_unused()
+        if len(intervals) == 1:
+            return intervals
+        filled = intervals.lo < intervals.hi
         opens = filled.copy()
-        reached = np.where(filled[0], spans.hi[0], -1)
-        for step in range(1, len(spans)):
-            opens[step] &= spans.lo[step] != reached
-            np.copyto(reached, spans.hi[step], where=filled[step])
+        reached = np.where(filled[0], intervals.hi[0], -1)
+        for step in range(1, len(intervals)):
+            opens[step] &= intervals.lo[step] != reached
+            np.copyto(reached, intervals.hi[step], where=filled[step])
         needed = int(opens.sum(axis=0, dtype=np.int32).max())
-        if needed == len(spans):
-            return spans
-        lo, hi = np.tile(spans.hi[-1], (2, needed, 1))
+        if needed == len(intervals):
+            return intervals
+        lo, hi = np.tile(intervals.hi[-1], (2, needed, 1))
         target = np.arange(lo.shape[1]) - lo.shape[1]  # in the flattened result
-        for step in range(len(spans)):
+        for step in range(len(intervals)):
             target += opens[step] * lo.shape[1]
-            lo.ravel()[target[opens[step]]] = spans.lo[step][opens[step]]
-            hi.ravel()[target[filled[step]]] = spans.hi[step][filled[step]]
-        return Spans(lo, hi)
+            lo.ravel()[target[opens[step]]] = intervals.lo[step][opens[step]]
+            hi.ravel()[target[filled[step]]] = intervals.hi[step][filled[step]]
+        return Intervals(lo, hi)
 
-    def _drop_unused(self) -> Spans:
+    def _drop_unused(self) -> Intervals:
         if len(self) == 1:
             return self
         used = np.logical_or.reduce(self.lo < self.hi, axis=1)
         used[0] |= not used.any()
-        return self if used.all() else Spans(self.lo[used], self.hi[used])
+        return self if used.all() else Intervals(self.lo[used], self.hi[used])
 
-    def _sweep(self, other: Spans) -> Spans:
+    def _sweep(self, other: Intervals) -> Intervals:
         """Sort all ends; a stretch that has opened twice and not closed lies in both."""
         ends = np.concatenate([self.hi, other.hi, self.lo, other.lo]).T.astype(np.int64, order="C") * 2
         ends[:, len(self) + len(other) :] += 1
         ends.sort(axis=1)
         query, at = np.nonzero(np.cumsum((ends & 1) * 2 - 1, axis=1) == 2)
-        found = Spans.collect(len(ends), query, ends[query, at] >> 1, ends[query, at + 1] >> 1)
+        found = Intervals.collect(len(ends), query, ends[query, at] >> 1, ends[query, at + 1] >> 1)
         # `collect` leaves a query with no interval at 0, which may be outside its document.
-        return Spans(np.maximum(found.lo, self.lo[0]), np.maximum(found.hi, self.lo[0]))
+        return Intervals(np.maximum(found.lo, self.lo[0]), np.maximum(found.hi, self.lo[0]))

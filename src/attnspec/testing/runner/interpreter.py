@@ -15,10 +15,10 @@ from contextlib import contextmanager
 
 import torch
 
-from attnspec.testing.call import Subject
-from attnspec.testing.report import Outcome
-from attnspec.testing.schedule import Task
-from attnspec.testing.trials import run_tasks
+from attnspec.testing.checks.subject import Subject
+from attnspec.testing.runner.execution import run_tasks
+from attnspec.testing.runner.report import Outcome
+from attnspec.testing.runner.tasks import Task
 
 SUBJECT = Subject("triton", torch.device("cpu"))
 

@@ -15,13 +15,13 @@ from attnspec import module
 from attnspec.compiler.batch import number_tokens
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layout
-from attnspec.testing.call import Call, Subject
+from attnspec.testing.checks.subject import CallArguments, Subject
 
 _DOCUMENTS_TRIED = 3
 _ROLLBACK = 3
 
 
-def alone(subject: Subject, call: Call, out: Tensor) -> Tensor | None:
+def alone(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     """Some documents, each in a call of its own."""
     case = call.case
     if not (case.padding or case.documents):
@@ -38,7 +38,7 @@ def alone(subject: Subject, call: Call, out: Tensor) -> Tensor | None:
     return again if len(documents) else None
 
 
-def other_future(subject: Subject, call: Call, out: Tensor) -> Tensor | None:
+def other_future(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     """The same start, with other tensors and per-token inputs after it."""
     case, layer = call.case, call.layer
     if not layer.causal or layer.looks_ahead or case.query_count < 2:
@@ -58,7 +58,7 @@ def other_future(subject: Subject, call: Call, out: Tensor) -> Tensor | None:
     return torch.cat([again[:, :, :kept], out[:, :, kept:]], dim=2)
 
 
-def cached(subject: Subject, call: Call, out: Tensor) -> Tensor | None:
+def cached(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     """Chunks through a cache, with batch rows reordered, and wrong guesses rolled back, on the way."""
     case, layer = call.case, call.layer
     if not (subject.is_backend and layer.causal) or layer.looks_ahead or case.queries or case.documents:
@@ -100,7 +100,7 @@ def _cuts(length: int, count: int, rng: np.random.Generator) -> list[int]:
 
 class Law(NamedTuple):
     broken: str
-    other_way: Callable[[Subject, Call, Tensor], Tensor | None]
+    other_way: Callable[[Subject, CallArguments, Tensor], Tensor | None]
 
 
 LAWS = {

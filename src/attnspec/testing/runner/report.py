@@ -10,7 +10,7 @@ from typing import Any
 from attnspec.compiler.layout import Layer
 from attnspec.testing.case import Case
 from attnspec.testing.checks import CHECKS
-from attnspec.testing.difference import Difference
+from attnspec.testing.checks.difference import Difference
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Inputs for a pattern whose real ones are not at hand."""
+"""Inputs for a pattern when the real ones are not given."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from attnspec.compiler.layout import Layer
 STYLES = 4  # consecutive seeds give inputs of different kinds
 
 
-def made_up_inputs(
+def synthetic_inputs(
     layer: Layer, batch: int, length: int, heads: int, kv_heads: int, seed: int
 ) -> dict[str, Ints]:
     """Values for each input that the layer reads. Layers of one file get the same for the same name."""

@@ -18,9 +18,9 @@ from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.layout import Layer
 from attnspec.module import compile
 from attnspec.runtime import dispatch
-from attnspec.testing.call import DTYPES, Call, Subject, interpreting
 from attnspec.testing.case import Case
-from attnspec.testing.truth import Truth
+from attnspec.testing.checks.expected import Expected
+from attnspec.testing.checks.subject import DTYPES, CallArguments, Subject, interpreting
 
 _MAX_DENSE_FLOPS = {"cpu": 2e12, "cuda": 2e15}  # some seconds
 _REPEATS, _SECONDS_OF_REPEATS = 5, 1.0
@@ -68,7 +68,7 @@ def case_of(length: int, heads: int, kv_heads: int, head_dim: int, dtype: str) -
 
 
 def measure(subject: Subject, layer: Layer, case: Case, arrays: dict[str, Any]) -> Measurement:
-    call = replace(Call.of(layer, case), arrays={"attention_mask": None, **arrays})
+    call = replace(CallArguments.of(layer, case), arrays={"attention_mask": None, **arrays})
     module = compile(layer, backend=subject.name)[0]
     q, k, v = (tensor.to(subject.device) for tensor in (call.q, call.k, call.v))
     keywords = call.keywords(subject.device)
@@ -83,9 +83,11 @@ def measure(subject: Subject, layer: Layer, case: Case, arrays: dict[str, Any]) 
     dense_flops = 4 * case.heads * case.head_dim * case.length**2 / (2 if layer.causal else 1)
     dense_seconds = _fastest(dense) if dense_flops <= _MAX_DENSE_FLOPS[subject.device.type] else None
     seconds = _fastest(sparse)
-    truth = Truth(call, gradients=False)
-    error = float((out[:, :, truth.rows].cpu() - truth.results["out"]).abs().max())
-    return Measurement(error, truth.tolerances["out"], len(truth.rows), first_seconds, seconds, dense_seconds)
+    expected = Expected(call, gradients=False)
+    error = float((out[:, :, expected.rows].cpu() - expected.results["out"]).abs().max())
+    return Measurement(
+        error, expected.tolerances["out"], len(expected.rows), first_seconds, seconds, dense_seconds
+    )
 
 
 def _timed(run: Callable[[], Tensor]) -> tuple[Tensor, float]:

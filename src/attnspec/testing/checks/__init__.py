@@ -13,12 +13,12 @@ from attnspec.backends.interface import statistics_dtype
 from attnspec.compiler.layout import Layer
 from attnspec.dsl import as_layer
 from attnspec.op import draw_seed
-from attnspec.testing.call import Call, Subject
 from attnspec.testing.case import Case
-from attnspec.testing.difference import Difference, require_close, require_like
-from attnspec.testing.laws import LAWS
-from attnspec.testing.probe import check_mask
-from attnspec.testing.truth import Truth
+from attnspec.testing.checks.difference import Difference, require_close, require_like
+from attnspec.testing.checks.expected import Expected
+from attnspec.testing.checks.laws import LAWS
+from attnspec.testing.checks.mask import check_mask
+from attnspec.testing.checks.subject import CallArguments, Subject
 
 CHECKS = ("mask", "values", "gradients", *LAWS)
 
@@ -53,32 +53,32 @@ def check_case(
         _seed(subject.device, case.seed)
         # What the module will draw from the same state.
         dropout_seed = int(draw_seed(subject.device)) if case.dropout_p else 0
-        truth = _truth(layer, case, gradients, subject.is_backend, dropout_seed)
-        if "mask" in checks and check_mask(subject, truth):
+        expected = _expected(layer, case, gradients, subject.is_backend, dropout_seed)
+        if "mask" in checks and check_mask(subject, expected):
             done.add("mask")
         if set(checks) <= {"mask"}:
             return done
         _seed(subject.device, case.seed)
-        out = _check_numbers(subject, truth)
+        out = _check_numbers(subject, expected)
         done |= {"values", "gradients"} if gradients else {"values"}
         for name, law in LAWS.items():
             if name not in checks or case.dropout_p:
                 continue
-            if (again := law.other_way(subject, truth.call, out)) is not None:
-                got, expected = again[:, :, truth.rows], out[:, :, truth.rows].double()
-                allowed = 2 * truth.tolerances["out"]  # each may err in its own direction
-                require_close(name, law.broken, got, expected, allowed, truth.rows + case.first_query)
+            if (again := law.other_way(subject, expected.call, out)) is not None:
+                got, first = again[:, :, expected.rows], out[:, :, expected.rows].double()
+                allowed = 2 * expected.tolerances["out"]  # each may err in its own direction
+                require_close(name, law.broken, got, first, allowed, expected.rows + case.first_query)
                 done.add(name)
     return done
 
 
 @lru_cache(maxsize=1)  # backends take a case in turn
-def _truth(layer: Layer, case: Case, gradients: bool, lse: bool, dropout_seed: int) -> Truth:
-    return Truth(Call.of(layer, case), gradients=gradients, lse=lse, dropout_seed=dropout_seed)
+def _expected(layer: Layer, case: Case, gradients: bool, lse: bool, dropout_seed: int) -> Expected:
+    return Expected(CallArguments.of(layer, case), gradients=gradients, lse=lse, dropout_seed=dropout_seed)
 
 
-def _check_numbers(subject: Subject, truth: Truth) -> Tensor:
-    call, case = truth.call, truth.call.case
+def _check_numbers(subject: Subject, expected: Expected) -> Tensor:
+    call, case = expected.call, expected.call.case
     tensors, keywords = subject.tensors(call), call.keywords(subject.device)
     leaves = dict(zip(("dq", "dk", "dv"), tensors, strict=True))
     if "sink_logits" in keywords:
@@ -86,40 +86,43 @@ def _check_numbers(subject: Subject, truth: Truth) -> Tensor:
     if case.dropout_p:
         keywords["dropout_p"] = case.dropout_p
     for leaf in leaves.values():
-        leaf.requires_grad_(truth.gradients)
+        leaf.requires_grad_(expected.gradients)
     out, lse = subject.attend(call.layer, tensors, **keywords)
     require_like("the output", out, (*call.q.shape[:3], case.value_dim), call.q.dtype)
-    _compare(truth, "out", out)
+    _compare(expected, "out", out)
     if lse is not None:
         require_like("the log-sum-exp", lse, call.q.shape[:3], statistics_dtype(call.q.dtype))
-        _compare(truth, "lse", lse)
-    if truth.gradients:
+        _compare(expected, "lse", lse)
+    if expected.gradients:
         if not out.requires_grad:
             raise Difference(
                 "gradients", "the output has no gradient; if that is meant, pass gradients=False"
             )
-        outputs, grads = [out], [subject.place(call, _on_all_rows(truth, truth.grad_out), 1)]
+        outputs, grads = [out], [subject.place(call, _on_all_rows(expected, expected.grad_out), 1)]
         if lse is not None:
-            outputs, grads = [out, lse], [*grads, _on_all_rows(truth, truth.grad_lse).to(subject.device)]
+            outputs, grads = (
+                [out, lse],
+                [*grads, _on_all_rows(expected, expected.grad_lse).to(subject.device)],
+            )
         found = torch.autograd.grad(outputs, list(leaves.values()), grads, materialize_grads=True)
         for name, grad in zip(leaves, found, strict=True):
-            _compare(truth, name, grad)
+            _compare(expected, name, grad)
     return out.detach().cpu()
 
 
-def _on_all_rows(truth: Truth, sampled: Tensor) -> Tensor:
-    whole = sampled.new_zeros((*truth.call.q.shape[:3], *sampled.shape[3:]))
-    whole[:, :, truth.rows] = sampled
+def _on_all_rows(expected: Expected, sampled: Tensor) -> Tensor:
+    whole = sampled.new_zeros((*expected.call.q.shape[:3], *sampled.shape[3:]))
+    whole[:, :, expected.rows] = sampled
     return whole
 
 
-def _compare(truth: Truth, name: str, got: Tensor) -> None:
+def _compare(expected: Expected, name: str, got: Tensor) -> None:
     queries = None
     if name in ("out", "lse", "dq"):
-        got, queries = got.cpu()[:, :, truth.rows], truth.rows + truth.call.case.first_query
+        got, queries = got.cpu()[:, :, expected.rows], expected.rows + expected.call.case.first_query
     check = "gradients" if name.startswith("d") else "values"
     require_close(
-        check, f"{_TITLES[name]} is wrong", got, truth.results[name], truth.tolerances[name], queries
+        check, f"{_TITLES[name]} is wrong", got, expected.results[name], expected.tolerances[name], queries
     )
 
 

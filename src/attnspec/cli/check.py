@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from attnspec.analysis.distinct import distinct_layers
-from attnspec.analysis.labels import counted, layers_name, numbers_text
+from attnspec.analysis.layer_groups import distinct_layers
 from attnspec.analysis.lint import lint
+from attnspec.analysis.wording import counted, layers_name, numbers_text
 from attnspec.cli import common
 
 

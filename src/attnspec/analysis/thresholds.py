@@ -1,8 +1,8 @@
-"""The sizes at which a pattern changes its behaviour."""
+"""The sizes at which a pattern changes its behaviour, and lengths and head counts that show them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from attnspec.compiler import ir
@@ -10,9 +10,10 @@ from attnspec.compiler.layout import Layer
 from attnspec.compiler.simplify.evaluate import constant
 
 MAX_HEADS = 128
+_LONGEST_DEFAULT = 2**20
 
 
-def head_count(layer: Layer) -> int:
+def representative_heads(layer: Layer) -> int:
     """Enough heads to pass every head that the pattern names."""
     if ir.HEAD not in ir.walk(layer.predicate):
         return 2 if layer.uses_random else 1
@@ -27,12 +28,23 @@ def head_count(layer: Layer) -> int:
 def constants(layer: Layer) -> tuple[int, ...]:
     """The sizes that positions are measured against, on any head, ascending."""
     found: set[int] = set()
-    for head in range(head_count(layer)):
+    for head in range(representative_heads(layer)):
         for node in ir.walk(ir.substitute(layer.predicate, ir.HEAD, ir.Const(head))):
             on_positions = isinstance(node, ir.Compare) and {ir.QUERY, ir.KEY} & set(ir.walk(node))
             if on_positions or isinstance(node, ir.Links | ir.Random):
                 found.update(_sizes(node))
     return tuple(sorted(found - {0, 1}))
+
+
+def representative_length(layers: Iterable[Layer], shortest: int) -> int:
+    """A power of two that holds each of the patterns' windows, chunks and strides about four times."""
+    distinct = {id(layer.pattern): layer for layer in layers if not layer.is_mamba}.values()
+    sizes = [size for layer in distinct for size in constants(layer)]
+    # A few links fill a row of a few blocks, so those need many more.
+    links = (x for layer in distinct for x in ir.walk(layer.predicate) if isinstance(x, ir.Links | ir.Random))
+    sizes += [8 * link.block.value for link in links if isinstance(link.block, ir.Const)]
+    largest = max([1, *sizes])
+    return min(max(4 << (largest - 1).bit_length(), shortest), _LONGEST_DEFAULT)
 
 
 def _sizes(node: ir.Node) -> Iterator[int]:

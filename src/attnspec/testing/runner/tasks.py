@@ -1,4 +1,4 @@
-"""Which cases a layer is tried on: some aimed at its constants, and the rest drawn by hypothesis."""
+"""Which cases a layer is tried on: some beside its constants, and the rest drawn by hypothesis."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import NamedTuple
 import hypothesis
 from hypothesis import strategies as st
 
-from attnspec.analysis import landmarks
+from attnspec.analysis import thresholds
 from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.compiler.layout import Layer
-from attnspec.testing import aiming, strategies
-from attnspec.testing.call import DTYPES
+from attnspec.testing import boundaries, strategies
 from attnspec.testing.case import Case
 from attnspec.testing.checks import CHECKS
+from attnspec.testing.checks.subject import DTYPES
 
 ALL_QUERIES = 10_000  # a longer case has only its last queries
 INTERPRETED_SHARE = 8  # Triton's interpreter is slow, so it gets one drawn case in this many
@@ -54,22 +54,22 @@ def _draw(strategy: st.SearchStrategy[Case], count: int, seed: int) -> list[Case
         drawn.append(case)
 
     collect()
-    return drawn[-count:]  # the first is always the simplest, which is among the aimed
+    return drawn[-count:]  # the first is always the simplest, which is among the boundary cases
 
 
 def native_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
     drawn = strategies.cases(max_length=160, dtypes=["float32", *DTYPES], dropout=True)
-    tasks = [Task(layer, case) for case in (*_staples(layer, 70), *draw(drawn, examples, seed))]
-    plain = Case(1, heads=landmarks.head_count(layer), seed=seed % 10_000)
-    for length in aiming.aimed_lengths(layer):
+    tasks = [Task(layer, case) for case in (*_fixed_cases(layer, 70), *draw(drawn, examples, seed))]
+    plain = Case(1, heads=thresholds.representative_heads(layer), seed=seed % 10_000)
+    for length in boundaries.boundary_lengths(layer):
         tasks.append(Task(layer, with_length(plain, length, 600), ("mask",)))
-    for size in sorted({128, *aiming.aimed_constants(layer)}):
-        tasks.append(Task(layer, with_length(plain, size + aiming.PAST, ALL_QUERIES // plain.heads)))
+    for size in sorted({128, *boundaries.tested_constants(layer)}):
+        tasks.append(Task(layer, with_length(plain, size + boundaries.PAST, ALL_QUERIES // plain.heads)))
         # Padding and a short document push the constant off every tile edge.
         shifted = replace(plain, padding=((0, 0, 3),), documents=((0, 10),))
         tasks.append(Task(layer, with_length(shifted, size + 45, 2000)))
     model = layer.model
-    if model.heads and model.heads <= landmarks.MAX_HEADS and (model.head_dim or 0) <= MAX_HEAD_DIM:
+    if model.heads and model.heads <= thresholds.MAX_HEADS and (model.head_dim or 0) <= MAX_HEAD_DIM:
         dim = model.head_dim or 64
         sizes = {"heads": model.heads, "kv_heads": model.kv_heads or model.heads, "head_dim": dim}
         tasks.append(Task(layer, replace(plain, length=40, value_dim=dim, **sizes)))  # type: ignore[arg-type]
@@ -86,13 +86,13 @@ def interpreted_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
         dropout=True,
     )
     count = -(-examples // INTERPRETED_SHARE)
-    tasks = [Task(layer, case) for case in _staples(layer, 20, small=True)]
+    tasks = [Task(layer, case) for case in _fixed_cases(layer, 20, small=True)]
     tasks += [Task(layer, case, _NO_LAWS) for case in draw(drawn, count, seed)]
-    plain = Case(1, heads=min(landmarks.head_count(layer), 6), seed=seed % 10_000)
+    plain = Case(1, heads=min(thresholds.representative_heads(layer), 6), seed=seed % 10_000)
     tasks.append(Task(layer, replace(plain, length=129), ("mask",)))
-    for size in aiming.aimed_constants(layer):
+    for size in boundaries.tested_constants(layer):
         if size <= ALL_QUERIES:
-            case = with_length(plain, size + aiming.PAST, 0, last=12)
+            case = with_length(plain, size + boundaries.PAST, 0, last=12)
             tasks.append(Task(layer, case, _NO_LAWS if size < 2000 else ("mask",)))
     return sorted(tasks, key=lambda task: task.case.length)
 
@@ -101,7 +101,7 @@ def with_length(case: Case, length: int, all_queries: int, last: int = _LAST_QUE
     return replace(case, length=length, queries=None if length <= max(all_queries, last) else last)
 
 
-def _staples(layer: Layer, length: int, small: bool = False) -> Iterator[Case]:
+def _fixed_cases(layer: Layer, length: int, small: bool = False) -> Iterator[Case]:
     """Cases that reach every check, whatever is drawn."""
     heads, kv_heads = (2, 1) if small else (6, 2)
     grouped = Case(length, heads=heads, kv_heads=kv_heads)

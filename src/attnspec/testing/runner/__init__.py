@@ -12,15 +12,16 @@ from itertools import chain
 import torch
 
 from attnspec import backends as all_backends
-from attnspec.analysis import landmarks
-from attnspec.analysis.distinct import distinct_attention_layers
+from attnspec.analysis import thresholds
+from attnspec.analysis.layer_groups import distinct_attention_layers
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layout
-from attnspec.testing import aiming, interpreter, schedule
-from attnspec.testing.call import Subject, interpreting
-from attnspec.testing.report import Coverage, Outcome, Report
-from attnspec.testing.trials import run_tasks
+from attnspec.testing import boundaries
+from attnspec.testing.checks.subject import Subject, interpreting
+from attnspec.testing.runner import interpreter, tasks
+from attnspec.testing.runner.execution import run_tasks
+from attnspec.testing.runner.report import Coverage, Outcome, Report
 
 EXAMPLES = 30
 _DEFAULT_BACKENDS = ("cpu", "blocksparse", "triton")
@@ -37,7 +38,7 @@ def verify(
     """Hold backends to the reference on each distinct layer, by mask, values, gradients and laws.
 
     `backends` defaults to all that can run here; one that is named and cannot raises ValueError.
-    `examples` cases are drawn for each layer, besides those aimed at its constants and at tile edges.
+    `examples` cases are drawn for each layer, besides those at its constants and at tile edges.
     `progress(what, done, total)` is called after each case.
     """
     layout = as_layout(layout)
@@ -48,12 +49,12 @@ def verify(
     native_tasks, slow_tasks = [], []
     for layer, *_ in groups:
         if native:
-            native_tasks += schedule.native_tasks(layer, examples, seed + layer.number)
+            native_tasks += tasks.native_tasks(layer, examples, seed + layer.number)
         if len(native) < len(subjects):
-            slow_tasks += schedule.interpreted_tasks(layer, examples, seed + layer.number)
+            slow_tasks += tasks.interpreted_tasks(layer, examples, seed + layer.number)
 
     # A pattern that raises is bad input, unless it may have been our inputs that made it.
-    on_made_up_values = {layer.number for layer, *_ in groups if layer.token_inputs}
+    on_synthetic_inputs = {layer.number for layer, *_ in groups if layer.token_inputs}
     outcomes: list[Outcome] = []
     with ExitStack() as stack:
         if slow_tasks and not interpreting():
@@ -62,7 +63,7 @@ def verify(
             slow = run_tasks([interpreter.SUBJECT], slow_tasks)
         for outcome in chain(run_tasks(native, native_tasks), slow):
             outcomes.append(outcome)
-            if outcome.refusal and outcome.layer not in on_made_up_values:
+            if outcome.refusal and outcome.layer not in on_synthetic_inputs:
                 raise PatternError(outcome.refusal)
             if progress is not None:
                 total = len(native) * len(native_tasks) + len(slow_tasks)
@@ -72,7 +73,7 @@ def verify(
         gaps.append("mamba layers, which have no attention")
     for group in groups:
         gaps += _layer_gaps(group, [outcome for outcome in outcomes if outcome.layer == group[0].number])
-    if sampled := [outcome.case.length for outcome in outcomes if aiming.is_sampled(outcome.case)]:
+    if sampled := [outcome.case.length for outcome in outcomes if boundaries.is_sampled(outcome.case)]:
         gaps.append(
             f"some rows of the cases of {min(sampled):,} tokens and more: the reference took a sample"
         )
@@ -107,7 +108,7 @@ def _subjects(asked: Sequence[str] | str | None) -> tuple[list[Subject], list[st
         if subject.is_interpreted:
             gaps.append(
                 "triton on a GPU, or in bfloat16: it ran in the interpreter, on fewer and smaller cases, "
-                f"and at no constant past {schedule.ALL_QUERIES:,}"
+                f"and at no constant past {tasks.ALL_QUERIES:,}"
             )
     return subjects, gaps
 
@@ -119,10 +120,10 @@ def _layer_gaps(group: list[Layer], outcomes: list[Outcome]) -> Iterator[str]:
         if len(refused) == len(outcomes):
             raise PatternError(refused[0].refusal)
         yield f"{len(refused)} cases on which {name} is refused, such as: {refused[0].refusal}"
-    if missed := sorted(set(landmarks.constants(layer)) - set(aiming.aimed_constants(layer))):
+    if missed := sorted(set(thresholds.constants(layer)) - set(boundaries.tested_constants(layer))):
         yield f"lengths beside {name}'s constants {', '.join(f'{size:,}' for size in missed)}"
-    if (layer.model.heads or 0) > landmarks.MAX_HEADS:
-        yield f"{name}'s heads past {landmarks.MAX_HEADS}"
+    if (layer.model.heads or 0) > thresholds.MAX_HEADS:
+        yield f"{name}'s heads past {thresholds.MAX_HEADS}"
     if layer.uses_random and len(group) > 1:
         yield f"the random links of the {len(group) - 1} other layers like {name}"
     if layer.input_names:

@@ -14,12 +14,12 @@ from attnspec.backends.interface import statistics_dtype
 from attnspec.backends.reference import attention as reference
 from attnspec.backends.scoring import dropout_gain, dropout_keeps
 from attnspec.compiler.batch import Bools, read_batch
-from attnspec.testing import tolerance
-from attnspec.testing.aiming import sampled_rows
-from attnspec.testing.call import Call, noise
+from attnspec.testing.boundaries import sampled_rows
+from attnspec.testing.checks import tolerance
+from attnspec.testing.checks.subject import CallArguments, noise
 
 
-class Truth:
+class Expected:
     """Results on `rows`, which are all the queries of a short call and a sample of a long one.
 
     Results are named "out", "lse", and "dq", "dk", "dv" and "dsink_logits" for gradients. Those come from
@@ -27,7 +27,7 @@ class Truth:
     """
 
     def __init__(
-        self, call: Call, *, gradients: bool = True, lse: bool = True, dropout_seed: int = 0
+        self, call: CallArguments, *, gradients: bool = True, lse: bool = True, dropout_seed: int = 0
     ) -> None:
         self.call, self.gradients, self.dropout_seed = call, gradients, dropout_seed
         case = call.case
@@ -82,7 +82,7 @@ class Truth:
         grads = (self.grad_out, self.grad_lse) if self.gradients else None
         return tolerance.allowed_errors(replace(self.call, q=self.q), self._pairs, grads)
 
-    def _pairs(self, head: int) -> tolerance.Pairs:
+    def _pairs(self, head: int) -> tolerance.HeadMask:
         case, queries, keys = self.call.case, self.batch.queries, self.batch.keys
         ordinal, position = np.zeros((2, self.batch.rows, len(self.rows), 1), np.int64)
         key_position = np.zeros((self.batch.rows, 1, case.length), np.int64)
@@ -96,7 +96,7 @@ class Truth:
             row = np.arange(case.batch)[:, None, None]
             keeps = dropout_keeps(self.dropout_seed, case.dropout_p, row, head, ordinal, key_position)
             gain = torch.from_numpy(keeps * dropout_gain(case.dropout_p))
-        return tolerance.Pairs(torch.from_numpy(self.seen(head)), distance, gain)
+        return tolerance.HeadMask(torch.from_numpy(self.seen(head)), distance, gain)
 
 
 def _floats(tensor: Tensor | None) -> Any:

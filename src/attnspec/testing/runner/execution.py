@@ -8,15 +8,15 @@ from dataclasses import replace
 from attnspec import backends
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layout
-from attnspec.testing import aiming
-from attnspec.testing.call import DTYPES, Call, Subject
+from attnspec.testing import boundaries
 from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
-from attnspec.testing.difference import Difference
-from attnspec.testing.report import Failure, Outcome
-from attnspec.testing.schedule import Task
-from attnspec.testing.shrinking import shrink
-from attnspec.testing.truth import Truth
+from attnspec.testing.checks.difference import Difference
+from attnspec.testing.checks.expected import Expected
+from attnspec.testing.checks.subject import DTYPES, CallArguments, Subject
+from attnspec.testing.runner.report import Failure, Outcome
+from attnspec.testing.runner.shrinking import shrink
+from attnspec.testing.runner.tasks import Task
 
 # Up to this length the reference evaluates every pair, so only it may find that a pattern raises.
 _FULLY_EVALUATED = 256
@@ -61,7 +61,9 @@ def _run(subject: Subject, task: Task, outcome: Outcome) -> Outcome:
         found[case] = again
         return True
 
-    case = shrink(task.case, fails, aiming.aimed_lengths(task.layer), keep_sizes=not subject.is_backend)
+    case = shrink(
+        task.case, fails, boundaries.boundary_lengths(task.layer), keep_sizes=not subject.is_backend
+    )
     snippet = _snippet(subject, smaller._replace(case=case))
     return replace(outcome, failure=Failure(subject.name, task.layer, case, found[case], snippet))
 
@@ -84,10 +86,10 @@ def _attempt(subject: Subject, task: Task) -> set[str] | Difference:
 def _pattern_is_at_fault(task: Task) -> bool:
     if task.case.length > _FULLY_EVALUATED:
         return True
-    truth = Truth(Call.of(task.layer, task.case))
+    expected = Expected(CallArguments.of(task.layer, task.case))
     try:
         for head in range(task.case.heads):
-            truth.seen(head)
+            expected.seen(head)
     except PatternError:
         return True
     return False

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from attnspec.analysis.costs import Cost, cost
 from attnspec.analysis.influence import reach
-from attnspec.analysis.sequence import Inputs, Sequence, telling_length
+from attnspec.analysis.sequence import Inputs, TokenSequence
+from attnspec.analysis.thresholds import representative_length
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Layout
 from attnspec.drawing.panels import Panel, panels
@@ -21,7 +22,7 @@ _FEW_PANELS = 4  # so few are drawn twice: where their shape shows, and at the w
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
+class Summary:
     name: str
     layout: Layout
     costs: list[Cost]  # by length, ascending
@@ -38,7 +39,7 @@ class Survey:
         return int(np.count_nonzero(self.hops >= 0))
 
 
-def survey(
+def summarize(
     name: str,
     layout: Layout,
     n: int,
@@ -46,7 +47,7 @@ def survey(
     document_ids: ArrayLike | None = None,
     heads: int | None = None,
     **cost_keywords: Any,
-) -> Survey:
+) -> Summary:
     """Shorter lengths take the first tokens of `inputs` and `document_ids`."""
     per_token = {name for layer in layout for name in layer.token_inputs}
 
@@ -64,8 +65,8 @@ def survey(
     lengths = [n, *(2**power for power in reversed(range((n - 1).bit_length())))][: _HALVINGS + 1]
     costs = [cost(layout, length, **first(length), **cost_keywords) for length in lengths][::-1]
     query = n - 1 if layout.causal else n // 2
-    drawn = n if per_token or document_ids is not None else min(telling_length(layout, 32), n)
-    masks = panels(layout, Sequence(drawn, **first(drawn)), _CELLS)
+    drawn = n if per_token or document_ids is not None else min(representative_length(layout, 32), n)
+    masks = panels(layout, TokenSequence(drawn, **first(drawn)), _CELLS)
     if drawn < n and len(masks) <= _FEW_PANELS:
-        masks += panels(layout, Sequence(n, **first(n)), _CELLS)
-    return Survey(name, layout, costs, query, reach(layout, n, query, **first(n)), masks)
+        masks += panels(layout, TokenSequence(n, **first(n)), _CELLS)
+    return Summary(name, layout, costs, query, reach(layout, n, query, **first(n)), masks)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from typing import Annotated, Any
 
-from attnspec.analysis.distinct import distinct_attention_layers
-from attnspec.analysis.labels import layers_name
-from attnspec.analysis.landmarks import head_count
+from attnspec.analysis.layer_groups import distinct_attention_layers
+from attnspec.analysis.thresholds import representative_heads
+from attnspec.analysis.wording import layers_name
 from attnspec.cli import common
 from attnspec.compiler.batch import Batch, read_batch
 from attnspec.compiler.plan import Pass, Plan, tiling
@@ -27,13 +27,13 @@ def command(
     """Print each distinct layer's plan: its passes, and the pairs computed against the pairs needed."""
     layout = common.read_layout(file, text, settings)
     groups = distinct_attention_layers(layout)
-    arrays_for = common.given_or_made_up(inputs, layout, seq)
+    arrays_for = common.given_or_synthetic(inputs, layout, seq)
     figures = []
     with common.progress() as update:
         for done, (layer, *alike) in enumerate(groups):
             update(f"layer {layer.number}", done, len(groups))
             per_head = layer.heads_may_differ
-            count = (heads or layer.model.heads or head_count(layer)) if per_head else 1
+            count = (heads or layer.model.heads or representative_heads(layer)) if per_head else 1
             plan = build_plan(layer, read_batch(layer, seq, heads=count, **arrays_for(layer)))
             numbers = [each.number for each in (layer, *alike)]
             figures.append({"layers": numbers, "pattern": str(layer), **_plan_figures(plan, tile)})

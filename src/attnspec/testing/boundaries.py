@@ -1,33 +1,33 @@
-"""Where faults live: beside the pattern's own constants, and at the edges of tiles."""
+"""Lengths and rows where bugs are likely: beside the pattern's constants, and at the edges of tiles."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from attnspec.analysis.landmarks import constants
+from attnspec.analysis.thresholds import constants
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Layer
 from attnspec.testing.case import Case
 
 TILE_EDGES = (16, 32, 64, 128, 256, 512)
 PAST = 3  # `local(w)` holds the constant w - 1, and hides a key from w + 1 tokens on
-MAX_CONSTANT = 2**18  # no length is aimed at a larger one
+MAX_CONSTANT = 2**18  # larger ones are not tested
 
-_CONSTANTS_AIMED_AT = 6
+_CONSTANTS_TESTED = 6
 _ALL_ROWS = 2**17  # pairs up to which the reference takes every row
 _RANDOM_ROWS = 24
 _SAMPLED_PAIRS = 2**23
 
 
-def aimed_constants(layer: Layer) -> list[int]:
-    """Those within reach: all of a few, or the smallest and the largest of many."""
+def tested_constants(layer: Layer) -> list[int]:
+    """Those up to MAX_CONSTANT: all of a few, or the smallest and the largest of many."""
     within = [size for size in constants(layer) if size <= MAX_CONSTANT]
-    return sorted({*within[:2], *within[2 - _CONSTANTS_AIMED_AT :]})
+    return sorted({*within[:2], *within[2 - _CONSTANTS_TESTED :]})
 
 
-def aimed_lengths(layer: Layer) -> list[int]:
-    beside = {size + step for size in (*aimed_constants(layer), *TILE_EDGES) for step in (-1, 0, 1)}
-    past = {length for size in aimed_constants(layer) for length in (size + 2, size + PAST, 2 * size + PAST)}
+def boundary_lengths(layer: Layer) -> list[int]:
+    beside = {size + step for size in (*tested_constants(layer), *TILE_EDGES) for step in (-1, 0, 1)}
+    past = {length for size in tested_constants(layer) for length in (size + 2, size + PAST, 2 * size + PAST)}
     return sorted({1, 2} | beside | past)
 
 
@@ -41,7 +41,7 @@ def sampled_rows(layer: Layer, case: Case) -> Ints:
     if not is_sampled(case):
         return np.arange(count)
     starts = [0, *(stop for _, _, stop in case.padding), *(slot for _, slot in case.documents)]
-    edges = np.add.outer(starts, [0, 128, *aimed_constants(layer)]).ravel()
+    edges = np.add.outer(starts, [0, 128, *tested_constants(layer)]).ravel()
     slots = np.append(np.add.outer(edges, [-1, 0, 1]), case.length - np.arange(1, 9))
     rng = np.random.default_rng(case.seed)
     rows = np.append(slots - case.first_query, rng.integers(count, size=_RANDOM_ROWS))

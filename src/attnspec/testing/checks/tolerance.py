@@ -1,7 +1,7 @@
-"""How wrong a right kernel may be: twice as wrong as plain PyTorch (three times for gradients), plus a floor.
+"""The error allowed: twice that of plain PyTorch (three times for gradients), plus a margin.
 
-Plain PyTorch alone is no yardstick on a small case, where it can be exact by luck: with one key its dQ is
-0, while a flash kernel subtracts two rounded sums. So the floor is the rounding that any order of
+Plain PyTorch alone is not enough on a small case, where it can be exact by luck: with one key its dQ is
+0, while a flash kernel subtracts two rounded sums. So the margin is the rounding that any order of
 summation incurs: a few units in the last place of the terms that a result is summed from.
 """
 
@@ -17,12 +17,12 @@ from torch import Tensor
 
 from attnspec.backends.interface import statistics_dtype
 from attnspec.backends.scoring import alibi_slopes
-from attnspec.testing.call import Call
+from attnspec.testing.checks.subject import CallArguments
 
 _STORED_ULPS = 1.5  # weights, the output and the result are each rounded to the tensors' dtype
 
 
-class Pairs(NamedTuple):
+class HeadMask(NamedTuple):
     """For one head; each is (batch or 1, queries, keys)."""
 
     seen: Tensor
@@ -37,7 +37,7 @@ class _Plain(NamedTuple):
 
 
 def allowed_errors(
-    call: Call, pairs_of: Callable[[int], Pairs], grads: tuple[Tensor, Tensor] | None
+    call: CallArguments, pairs_of: Callable[[int], HeadMask], grads: tuple[Tensor, Tensor] | None
 ) -> dict[str, float]:
     """The largest absolute error for each result. `grads` are those of the output and the log-sum-exp."""
     dtype, group = call.q.dtype, call.q.shape[1] // call.k.shape[1]
@@ -68,13 +68,13 @@ def _largest(tensor: Tensor) -> float:
     return float(tensor.nan_to_num(0, 0, 0).abs().max())
 
 
-def _of_head(call: Call, head: int, dtype: torch.dtype) -> list[Tensor]:
+def _of_head(call: CallArguments, head: int, dtype: torch.dtype) -> list[Tensor]:
     kv_head = head * call.k.shape[1] // call.q.shape[1]
     return [x.to(dtype) for x in (call.q[:, head], call.k[:, kv_head], call.v[:, kv_head])]
 
 
 def _plain(
-    call: Call, head: int, pairs: Pairs, grads: tuple[Tensor, Tensor] | None, dtype: torch.dtype
+    call: CallArguments, head: int, pairs: HeadMask, grads: tuple[Tensor, Tensor] | None, dtype: torch.dtype
 ) -> _Plain:
     """One head of attention as anyone would write it, with every step in `dtype`."""
     leaves = dict(zip(("dq", "dk", "dv"), _of_head(call, head, dtype), strict=True))
@@ -101,7 +101,7 @@ def _plain(
 
 
 def _term_sizes(
-    call: Call, head: int, pairs: Pairs, grads: tuple[Tensor, Tensor] | None, exact: _Plain
+    call: CallArguments, head: int, pairs: HeadMask, grads: tuple[Tensor, Tensor] | None, exact: _Plain
 ) -> dict[str, float]:
     """For each result, the largest root of the sum of its squared terms: independent errors add so."""
     q, k, v = (x.square() for x in _of_head(call, head, torch.float64))

@@ -14,34 +14,34 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.arguments import MAX_HEAD_DIM
-from attnspec.testing import difference
-from attnspec.testing.call import Call, Subject
-from attnspec.testing.difference import Difference
-from attnspec.testing.truth import Truth
+from attnspec.testing.checks import difference
+from attnspec.testing.checks.difference import Difference
+from attnspec.testing.checks.expected import Expected
+from attnspec.testing.checks.subject import CallArguments, Subject
 
 ONE_HOT = MAX_HEAD_DIM
 _BASE = 64
 _SLACK = 0.1  # of one key; a wrong key moves a count by a half or more
 
 
-def check_mask(subject: Subject, truth: Truth) -> bool:
+def check_mask(subject: Subject, expected: Expected) -> bool:
     """Raise Difference for a key that is wrongly seen or missed. False if the subject cannot be probed."""
-    call, case = subject.without_options(truth.call), truth.call.case
+    call, case = subject.without_options(expected.call), expected.call.case
     if call is None:
         return False
     call = replace(call, q=torch.zeros_like(call.q))
     if case.length > ONE_HOT and subject.is_backend:  # counts need more bits than half precision has
         call = replace(call, q=call.q.float(), k=call.k.float())
     code = _code(case.length)
-    means = _means(subject, call, code, truth)
+    means = _means(subject, call, code, expected)
     for head in range(case.heads):
-        seen = torch.from_numpy(truth.seen(head)).float()
+        seen = torch.from_numpy(expected.seen(head)).float()
         counts = seen @ code
         error = means[:, head] * seen.sum(-1, keepdim=True).clamp(min=1) - counts
         wrong = ~(error.abs() <= _SLACK + 2 * torch.finfo(call.q.dtype).eps * counts).all(-1)
         if wrong.any():
             row, query = wrong.nonzero()[0].tolist()
-            raise _locate(subject, call, truth, row, head, query)
+            raise _locate(subject, call, expected, row, head, query)
     return True
 
 
@@ -54,8 +54,8 @@ def _code(length: int) -> Tensor:
     return torch.from_numpy((digits[:, :, None] == np.arange(_BASE)).reshape(length, -1)).float()
 
 
-def _means(subject: Subject, call: Call, code: Tensor, truth: Truth) -> Tensor:
-    """The output on the truth's rows when V is `code`, in as many calls as its width takes."""
+def _means(subject: Subject, call: CallArguments, code: Tensor, expected: Expected) -> Tensor:
+    """The output on the expected rows when V is `code`, in as many calls as its width takes."""
     width = call.case.value_dim
     if subject.is_backend:  # few distinct sizes, since a GPU compiles a kernel for each
         width = min(max(1 << (code.shape[1] - 1).bit_length(), _BASE), MAX_HEAD_DIM)
@@ -64,22 +64,24 @@ def _means(subject: Subject, call: Call, code: Tensor, truth: Truth) -> Tensor:
         v = torch.nn.functional.pad(columns, (0, width - columns.shape[1])).to(call.q.dtype)
         out = subject.run(replace(call, v=v.expand(*call.k.shape[:3], -1).contiguous()))
         difference.require_like("the output", out, (*call.q.shape[:3], width), call.q.dtype)
-        parts.append(out[:, :, truth.rows, : columns.shape[1]].float())
+        parts.append(out[:, :, expected.rows, : columns.shape[1]].float())
     return torch.cat(parts, dim=3)
 
 
-def _locate(subject: Subject, call: Call, truth: Truth, row: int, head: int, query: int) -> Difference:
+def _locate(
+    subject: Subject, call: CallArguments, expected: Expected, row: int, head: int, query: int
+) -> Difference:
     """Name a wrong pair, by one-hot values for each page of keys in turn."""
     case, slots = call.case, torch.arange(call.case.length, device="cpu")
     pages = ((slots[:, None] == page).float() for page in slots.split(ONE_HOT))
-    weights = np.concatenate([_means(subject, call, page, truth)[row, head].numpy() for page in pages], 1)
+    weights = np.concatenate([_means(subject, call, page, expected)[row, head].numpy() for page in pages], 1)
     # A key that is counted once has the least weight in its row.
     unit = np.where(weights > 0, weights, np.inf).min(axis=1, keepdims=True)
     times = np.rint(np.nan_to_num(weights / unit, posinf=0)).clip(0, 99).astype(np.int64)
-    seen, queries = truth.seen(head)[row % truth.batch.rows], truth.rows + case.first_query
+    seen, queries = expected.seen(head)[row % expected.batch.rows], expected.rows + case.first_query
     where = f" (batch row {row}, head {head})"
     if np.isfinite(weights[query]).all() and (times != seen).any():
         return difference.of_masks(times, seen, queries, where)
-    total, expected = weights[query].sum(), int(seen[query].any())
-    message = f"query {queries[query]} has weights that sum to {total:.4g}; expected {expected}{where}"
+    total, wanted = weights[query].sum(), int(seen[query].any())
+    message = f"query {queries[query]} has weights that sum to {total:.4g}; expected {wanted}{where}"
     return Difference("mask", message, int(queries[query]))
