@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import attnspec
-from attnspec.blocks.positions import Count, Rotation
+from attnspec.blocks.positions import Count
+from attnspec.blocks.rotary import Rotation
 from attnspec.compiler.batch import number_tokens
 
 
@@ -41,12 +42,16 @@ def test_checkpoint_names_and_shapes_are_fixed():
     }
 
 
-def test_equals_transformers_mistral_with_the_same_weights():
+@pytest.mark.parametrize("base", [None, 30.0])
+def test_equals_transformers_mistral_with_the_same_weights(base):
     from transformers import MistralConfig, MistralModel
 
     sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes["rope_parameters"] = {"rope_type": "default", "rope_theta": base or 10_000.0}
     theirs = MistralModel(MistralConfig(vocab_size=4, num_hidden_layers=2, sliding_window=5, **sizes))
-    ours = attnspec.build("local(5) x2", d_model=32, heads=4, kv_heads=2)
+    ours = attnspec.build(
+        "local(5) x2", d_model=32, heads=4, kv_heads=2, **{"rotary_base": base} if base else {}
+    )
     renames = [
         ("blocks", "layers"),
         ("mixer_norm", "input_layernorm"),

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from attnspec.blocks import mamba
 from attnspec.blocks.history import History
-from attnspec.blocks.positions import Rotation
+from attnspec.blocks.rotary import Rotation
 from attnspec.blocks.sizes import Sizes
 
 

@@ -14,7 +14,8 @@ from attnspec.backends import arguments
 from attnspec.blocks import mamba
 from attnspec.blocks.block import AttentionBlock, MambaBlock, new_norm
 from attnspec.blocks.history import History
-from attnspec.blocks.positions import Count, Rotation
+from attnspec.blocks.positions import Count
+from attnspec.blocks.rotary import Rotation
 from attnspec.blocks.sizes import Sizes
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.layout import Layout

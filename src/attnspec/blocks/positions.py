@@ -1,4 +1,4 @@
-"""Each token's position in its own document, and the rotary embedding of it."""
+"""Each token's position in its own document."""
 
 from __future__ import annotations
 
@@ -32,23 +32,3 @@ class Count(NamedTuple):
         ids = torch.cat([ids[:, :1], ids.gather(1, last_real.cummax(1).values)], 1)
         before_document = torch.where(ids[:, 1:] != ids[:, :-1], so_far - 1, -self.tokens).cummax(1).values
         return Count(so_far - before_document, ids[:, 1:])
-
-
-class Rotation(NamedTuple):
-    """Channel `c` turns with channel `c + head_dim / 2`, as in Llama."""
-
-    cos: Tensor  # (batch or 1, 1, length, head_dim / 2)
-    sin: Tensor
-
-    @staticmethod
-    def at(positions: Tensor, head_dim: int, base: float, dtype: torch.dtype) -> Rotation:
-        # In float32 an angle is off by 0.06 at a million tokens. Apple's GPUs have nothing wider.
-        wide = torch.float32 if positions.device.type == "mps" else torch.float64
-        exponents = torch.arange(0, head_dim, 2, dtype=wide, device=positions.device) / head_dim
-        angles = positions[:, None, :, None] * base**-exponents
-        dtype = torch.promote_types(dtype, torch.float32)
-        return Rotation(angles.cos().to(dtype), angles.sin().to(dtype))
-
-    def apply(self, x: Tensor) -> Tensor:
-        a, b = x.chunk(2, dim=-1)
-        return torch.cat([a * self.cos - b * self.sin, b * self.cos + a * self.sin], -1).to(x.dtype)
