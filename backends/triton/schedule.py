@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,8 +66,8 @@ def build_schedule(plan: Plan, problem: Problem) -> Schedule:
     groups = _share_launches(jobs)
     slots, heads = batch.rows * problem.length, batch.heads // problem.group
     if len(groups) > 1:
-        _mark_overlaps(groups, slots, heads)
-        _mark_overlaps(groups[::-1], slots, heads, fields.CONTINUES)
+        _mark_overlaps(groups, slots, fields.RESUMES)
+        _mark_overlaps(groups[::-1], slots, fields.CONTINUES)
     launches = tuple(_launch(group, problem, packer) for group in groups)
     carries = any(job.tiles[0, fields.CONTINUES] for job in jobs)
     return Schedule(packer.upload(problem.device), launches, _is_complete(jobs, slots, heads), carries)
@@ -174,14 +175,16 @@ def _share_launches(jobs: list[_Job]) -> list[list[_Job]]:
     return sorted((group for group, _ in groups), key=lambda group: sum(len(job.written) for job in group))
 
 
-def _mark_overlaps(groups: list[list[_Job]], slots: int, heads: int, field: int = fields.RESUMES) -> None:
-    """Flag each job that may write where a group before its own does."""
-    slot_taken, head_taken = np.zeros(slots, bool), np.zeros(heads, bool)
+def _mark_overlaps(groups: list[list[_Job]], slots: int, field: int) -> None:
+    """Flag each job that writes a slot of a head that a group before its own writes."""
+    written: dict[frozenset[int], Bools] = defaultdict(lambda: np.zeros(slots, bool))
     for group in groups:
-        for job in group:
-            job.tiles[:, field] = head_taken[job.heads].any() and slot_taken[job.written].any()
-        for job in group:
-            slot_taken[job.written] = head_taken[job.heads] = True
+        for job in group:  # they share no head, so none sees another's writes
+            own = frozenset(job.heads.tolist())
+            job.tiles[:, field] = any(
+                own & heads and taken[job.written].any() for heads, taken in written.items()
+            )
+            written[own][job.written] = True
 
 
 def _is_complete(jobs: list[_Job], slots: int, heads: int) -> bool:

@@ -1,0 +1,159 @@
+"""Schedules under every machine's tuning, read word by word as the kernels read them."""
+
+from itertools import product
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from attnspec.backends.reference.attention import mask_blocks
+from attnspec.backends.triton import fields, tuning
+from attnspec.backends.triton.covering import Walk
+from attnspec.backends.triton.schedule import Problem, build_schedule
+from attnspec.backends.triton.tables import Packer
+from tests.backends.triton.calls import workload
+
+MACHINES = [tuning.INTERPRETER, *(tuning.Machine(*each) for each in ((80, 108), (86, 6), (90, 132), (90, 1)))]
+KERNELS = "forward", "grad_q", "grad_kv"
+TERMS = [
+    *("global", "sinks(4)", "local(5)", "local(70)", "strided(16)", "fixed(32, 4)", "global_tokens(2)"),
+    *("random(2)", "random(2, block=16)", "where(j > i + 150)", "where((i * j + i) % 1009 % 2 == 0)"),
+]
+HEAD_TESTS, TOKEN_TESTS = ["h < 1", "h % 2 == 1", "h == 2"], ["i < 64", "i < 128", "i % 3 == 0", "j < 100"]
+
+
+class Words:
+    """A schedule's table, which refuses a read of a word that was never packed."""
+
+    def __init__(self, plan, problem):
+        with patch.object(Packer, "upload", autospec=True, side_effect=Packer.upload) as upload:
+            self.schedule = build_schedule(plan, problem)
+        self.words = self.schedule.table.use().numpy()
+        self.packed = np.zeros(len(self.words), bool)
+        for start, data in upload.call_args.args[0]._arrays:
+            self.packed[start : start - (-len(data) // 4)] = True
+
+    def __getitem__(self, at):
+        assert np.all(at >= 0) and self.packed[at].all()
+        return self.words[at]
+
+    def records(self, programs):
+        return self[programs.at + np.arange(programs.number * fields.WORDS)].reshape(-1, fields.WORDS)
+
+
+def listed_pairs(words, record, places):
+    bounds = words[record[fields.EDGE_RUN] + 3] + 2 * places
+    links = words[bounds][:, None] + record[fields.EDGE_SKIP] + np.arange(record[fields.EDGE_VISITS])
+    rows, columns = np.nonzero(links < words[bounds + 1][:, None])
+    yield rows, words[record[fields.OTHER_SLOTS] + links[rows, columns]]
+
+
+def tiled_pairs(words, record, places, launch, transpose):
+    """For each tile, the pairs that count: as rows of the program's tile, and slots."""
+    size = launch.shape.other
+    for cursor in (fields.EDGE_RUN,) if launch.masked else (fields.FULL_RUN, fields.EDGE_RUN):
+        run, skip, visits = record[cursor : cursor + 3]
+        for _ in range(visits):
+            first, stop, slot, bounds = words[run + np.arange(fields.RUN_WORDS)]
+            tile = first + skip * size + np.arange(size)
+            seen = np.ones((len(places), size), bool)
+            if cursor == fields.EDGE_RUN:
+                tile = tile[tile < stop]
+                query, key = (tile[None], places[:, None]) if transpose else (places[:, None], tile[None])
+                seen = (words[bounds + 2 * query] <= key) & (key < words[bounds + 2 * query + 1])
+                if launch.masked:
+                    bit = (words[record[fields.MASK_OFFSETS] + 2 * query] + key)[seen]
+                    seen[seen] = words[record[fields.MASK_BITS] + (bit >> 5)] >> (bit & 31) & 1
+            if launch.walk == Walk.STRIDED:
+                slots = slot + (tile - first) * record[fields.STEP]
+            else:
+                slots = words[record[fields.OTHER_SLOTS] + tile]
+            assert tile[-1] < stop
+            rows, columns = np.nonzero(seen)
+            yield rows, slots[columns]
+            run, skip = (run + fields.RUN_WORDS, 0) if tile[0] + size >= stop else (run, skip + 1)
+        words[run + np.arange(fields.RUN_WORDS)]  # programs read one run ahead
+
+
+def check(work, length, group, choice, transpose, wanted):
+    batch = work.batch
+    problem = Problem(choice, transpose, group if transpose else 1, length, 1, torch.device("cpu"))
+    words = Words(work.plan, problem)
+    counts = np.zeros(wanted.shape, np.int8)
+    # For each result: how many launches have a share of it, and how many of those are in the carry.
+    shares, carried = np.zeros((2, batch.rows, batch.heads // problem.group, length), int)
+
+    def tile_of(record):
+        places = record[fields.OWN_START] + np.arange(record[fields.OWN_COUNT])
+        return places, words[record[fields.OWN_SLOTS] + places]
+
+    for launch in words.schedule.launches:
+        records, merges = words.records(launch.programs), words.records(launch.merges)
+        for record in records:
+            places, slots = tile_of(record)
+            assert len(places) <= launch.shape.own
+            heads = words[record[fields.MEMBERS] + np.arange(record[fields.MEMBER_COUNT])]
+            assert (heads // problem.group == record[fields.HEAD]).all()
+            if launch.walk == Walk.LISTED:
+                pairs = listed_pairs(words, record, places)
+            else:
+                pairs = tiled_pairs(words, record, places, launch, transpose)
+            for (rows, met), head in product(pairs, heads):
+                counts[record[fields.ROW], head, slots[rows], met] += 1
+
+        split = records[:, fields.PART] >= 0
+        by_part = records[split][np.argsort(records[split, fields.PART])]
+        assert by_part[:, fields.PART].tolist() == list(range(launch.parts))
+        assert merges[:, fields.PART_COUNT].sum() == launch.parts
+        for merge in merges:
+            tile = [fields.ROW, fields.HEAD, fields.OWN_SLOTS, fields.OWN_START]
+            assert (by_part[merge[fields.PART] :][: merge[fields.PART_COUNT], tile] == merge[tile]).all()
+
+        before = shares.copy()
+        for record in *records[~split], *merges:
+            at = record[fields.ROW], record[fields.HEAD], tile_of(record)[1]
+            assert words.schedule.carries or not record[[fields.RESUMES, fields.CONTINUES]].any()
+            assert np.array_equal(carried[at] * record[fields.RESUMES], shares[at])
+            shares[at] += 1
+            carried[at] += record[fields.CONTINUES]
+        assert (shares - before).max() <= 1, "two programs of one launch write one result"
+    assert np.array_equal(counts, wanted)
+    assert shares.all() or not words.schedule.complete
+
+
+def check_kernels(work, length, group, machine, dim=64, itemsize=2):
+    seen = np.zeros((work.batch.rows, work.batch.heads, length, length), np.int8)
+    for head in range(work.batch.heads):
+        for queries, keys, block in mask_blocks(work.layer, work.batch, head):
+            seen[queries.row[0], head][np.ix_(queries.slot, keys.slot)] = block
+    for kernel in KERNELS:
+        choice, transpose = tuning.choose(kernel, machine, dim, itemsize, length), kernel == "grad_kv"
+        check(work, length, group, choice, transpose, seen.swapaxes(2, 3) if transpose else seen)
+
+
+def test_heads_and_queries_that_different_launches_take():
+    text = "bidirectional; sinks(4) if h < 1 else (sinks(4) if i < 512 else random(2, block=64))"
+    check_kernels(workload(text, 2048, heads=4), 2048, 1, tuning.INTERPRETER)
+
+
+def draw_pattern(rng):
+    """Heads differ, and so do the queries or keys of some heads."""
+    a, b, c, d = rng.choice(TERMS, 4)
+    text = f"{a} if {rng.choice(HEAD_TESTS)} else ({b} if {rng.choice(TOKEN_TESTS)} else {c})"
+    return rng.choice(["", "bidirectional; "]) + (f"({text}) | {d}" if rng.random() < 0.3 else text)
+
+
+@pytest.mark.parametrize("machine", MACHINES, ids=str)
+def test_each_pair_once_and_each_carry_written_before_it_is_read(machine):
+    rng = np.random.default_rng(machine)
+    for _ in range(15):
+        text, length = draw_pattern(rng), int(rng.choice([300, 257, 130, 17]))
+        ragged = {
+            "attention_mask": rng.random((2, length)) < 0.95,
+            "document_ids": np.arange(length) // rng.integers(length // 3, 2 * length, (2, 1)),
+        }
+        work = workload(text, length, 4, 2, **ragged if rng.random() < 0.3 else {})
+        sizes = rng.choice([(64, 2), (128, 2), (256, 2), (64, 4)]).tolist()
+        print(text, length, sizes)  # shown on failure
+        check_kernels(work, length, int(rng.choice([1, 2, 4])), machine, *sizes)
