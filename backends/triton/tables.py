@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -77,5 +77,16 @@ def _copy_to_gpu(words: Tensor, device: torch.device) -> Tensor:
         )
     # torch.compile's CUDA graphs warm up with this thread's allocations sent to a pool of their own,
     # where nothing but the graph's outputs may stay alive.
-    with ThreadPoolExecutor(1) as elsewhere:
-        return elsewhere.submit(words.to, device).result()
+    copied: Future[Tensor] = Future()
+
+    def copy() -> None:
+        try:
+            copied.set_result(words.to(device))
+        except BaseException as error:
+            copied.set_exception(error)
+
+    try:
+        threading.Thread(target=copy).start()  # an executor takes no work once the main thread has ended
+    except RuntimeError:  # and some versions of Python then start no thread
+        copy()
+    return copied.result()

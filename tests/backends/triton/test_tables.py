@@ -55,6 +55,24 @@ def test_a_table_is_not_allocated_by_the_calling_thread(cuda):
     assert copied.device == CUDA and copied.thread != threading.get_ident()
 
 
+def test_a_thread_that_outlives_the_main_one_can_make_a_table():
+    script = """
+import threading, torch, unittest.mock
+from attnspec.backends.triton.tables import Table
+torch.cuda.is_current_stream_capturing = lambda: False
+def late():
+    threading.main_thread().join()
+    print(Table(unittest.mock.Mock(nbytes=7), torch.device("cuda")).nbytes)
+threading.Thread(target=late).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "7\n"
+
+
+def test_a_failed_copy_raises_in_the_caller(cuda):
+    with pytest.raises(torch.OutOfMemoryError):
+        tables.Table(Mock(**{"to.side_effect": torch.OutOfMemoryError}), CUDA)
+
+
 def test_packed_arrays_are_aligned_and_intact():
     packer = tables.Packer()
     arrays = np.arange(3, dtype=np.uint8), np.array([-(2**40)]), np.arange(5, dtype=np.int32)
