@@ -79,6 +79,12 @@ class Attention:
             grad_v[block.key] += (weights * block.kept).T @ grad_out[block.query]
         return grad_q, grad_k, grad_v
 
+    def sink_gradient(self, lse: Floats, delta: Floats) -> Floats | None:
+        if self.sink_logits is None:
+            return None
+        weights = np.exp(self.sink_logits[:, None] - np.where(np.isneginf(lse), 0, lse))
+        return -(weights * delta).sum(axis=(0, 2))
+
     def row_delta(self, out: Floats, grad_out: Floats, grad_lse: Floats | None) -> Floats:
         """`out · grad_out - grad_lse`, where padding's `grad_out` counts for nothing."""
         real = np.zeros((self.batch.rows, 1, out.shape[2]), bool)

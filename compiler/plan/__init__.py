@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnspec.compiler.batch import Batch, Bools, Ints
+from attnspec.compiler.plan.intervals import Indices, Intervals, spread_ranges
 
-Indices = NDArray[np.int32]
+__all__ = ["BitMask", "Indices", "Pass", "Plan"]
+
+_BYTES_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +28,17 @@ class BitMask:
         """For pairs outside the query's interval the result means nothing."""
         at = np.clip(self.offset[query] + key, 0, 8 * len(self.bits) - 1)
         return (self.bits[at >> 3] >> (at & 7)) & 1 != 0
+
+    def pairs(self, query: Ints, lo: Ints, hi: Ints) -> Iterator[tuple[Ints, Ints]]:
+        """The set bits of these queries, whose intervals are `lo` and `hi`, as chunks of (query, key)."""
+        first, last = lo >> 3, (hi + 7) >> 3
+        cuts = np.flatnonzero(np.diff(np.cumsum(last - first) // _BYTES_AT_ONCE)) + 1
+        for chunk in np.split(np.arange(len(query)), cuts):
+            index, byte = spread_ranges(first[chunk], last[chunk])
+            owner = query[chunk][index]
+            bits = np.unpackbits(self.bits[(self.offset[owner] >> 3) + byte], bitorder="little")
+            if len(seen := np.flatnonzero(bits.view(bool))):
+                yield owner[seen >> 3], 8 * byte[seen >> 3] + (seen & 7)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +61,16 @@ class Pass:
 
     def visible(self, query: Any, key: Any) -> Bools:
         """Whether each query sees each key. Both are places in this pass's orders, and they broadcast."""
-        seen = np.zeros(np.broadcast_shapes(np.shape(query), np.shape(key)), bool)
-        for lo, hi in zip(self.lo, self.hi, strict=True):
-            seen |= (lo[query] <= key) & (key < hi[query])
+        seen = Intervals(self.lo, self.hi).contains(query, key)
         return seen if self.mask is None else seen & self.mask.test(query, key)
+
+    def exact_intervals(self, queries: Ints) -> Iterator[tuple[Ints, Ints, Ints]]:
+        """Just what those queries see, mask or no mask, as chunks of (query, lo, hi). None is empty."""
+        lo, hi = (ends[:, queries].astype(np.int64) for ends in (self.lo, self.hi))
+        if self.mask is not None:
+            yield from ((query, key, key + 1) for query, key in self.mask.pairs(queries, lo[0], hi[0]))
+        elif (used := lo < hi).any():
+            yield np.broadcast_to(queries, lo.shape)[used], lo[used], hi[used]
 
     def keys_per_query(self) -> Ints:
         if self.mask is None:
@@ -62,6 +83,11 @@ class Pass:
     def pairs(self) -> int:
         """Pairs on each of its heads."""
         return int(self.keys_per_query().sum())
+
+    @property
+    def masked_pairs(self) -> int:
+        """Pairs on which a mask has to be tested."""
+        return 0 if self.mask is None else int((self.hi - self.lo).sum(dtype=np.int64))
 
     @property
     def nbytes(self) -> int:

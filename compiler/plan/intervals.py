@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attnspec.compiler.batch import Bools, Ints
-from attnspec.compiler.plan import Indices
+
+Indices = NDArray[np.int32]
 
 _MAX_PAIRWISE = 24  # past this many pairs of intervals, intersecting by a sort is less work
 
@@ -105,3 +107,15 @@ class Intervals:
         found = Intervals.collect(len(ends), query, ends[query, at] >> 1, ends[query, at + 1] >> 1)
         # `collect` leaves a query with no interval at 0, which may be outside its document.
         return Intervals(np.maximum(found.lo, self.lo[0]), np.maximum(found.hi, self.lo[0]))
+
+
+def spread(counts: Ints) -> tuple[Ints, Ints]:
+    """Each index `counts[index]` times, and the number of each copy: [2, 1] gives [0, 0, 1], [0, 1, 0]."""
+    index = np.repeat(np.arange(len(counts)), counts)
+    return index, np.arange(len(index)) - (np.cumsum(counts) - counts)[index]
+
+
+def spread_ranges(lo: Ints, hi: Ints) -> tuple[Ints, Ints]:
+    """Every number of every `range(lo, hi)`: the index of its range, and the number."""
+    index, step = spread(hi - lo)
+    return index, lo[index] + step

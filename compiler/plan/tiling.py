@@ -14,6 +14,7 @@ import numpy as np
 
 from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
 from attnspec.compiler.plan import Indices, Pass
+from attnspec.compiler.plan.intervals import spread
 
 _EDGE, _FULL = 1, 2
 _SHORT = 16  # a longer interval fills enough of a tile, even alone
@@ -141,12 +142,6 @@ def list_pairs(part: Pass, batch: Batch, chosen: Bools, transpose: bool = False)
     row = (batch.keys if transpose else batch.queries).row[own[starts]]
     order = np.lexsort((starts - stops, row))
     return Lists(own[starts[order]], other, starts[order], stops[order])
-
-
-def spread(counts: Ints) -> tuple[Ints, Ints]:
-    """Each index `counts[index]` times, and the number of each copy: [2, 1] gives [0, 0, 1], [0, 1, 0]."""
-    index = np.repeat(np.arange(len(counts)), counts)
-    return index, np.arange(len(index)) - (np.cumsum(counts) - counts)[index]
 
 
 class _Cells(NamedTuple):

@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from attnspec.analysis.intervals import groups, intervals, spread
-from attnspec.analysis.sequence import Inputs, TokenSequence, plans, raise_faults, seeing
+from attnspec.analysis.sequence import Inputs, TokenSequence, group_indices, plans, raise_faults, seeing
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch
 from attnspec.compiler.ir import random_links
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.compiler.plan import Plan
+from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.simplify.evaluate import constant
 from attnspec.compiler.simplify.forms import identity
@@ -102,7 +102,7 @@ def _differences(a: Layer, b: Layer, batch: Batch) -> Iterator[Plan]:
         return
     # A plan draws as one layer does, so the other's links go in as tables: one for each length of document.
     lengths = np.zeros(len(batch.queries), np.int64) if b.causal else batch.queries.length
-    for _, members in groups(lengths):
+    for _, members in group_indices(lengths):
         for head in range(batch.heads):
             predicate, with_tables = _links_as_tables(b, replace(batch, queries=batch.queries[members]), head)
             yield build_plan(seeing(a, ir.And((a.predicate, ir.Not(predicate)))), with_tables, [head])
@@ -127,6 +127,6 @@ def _links_as_tables(layer: Layer, batch: Batch, head: int) -> tuple[ir.Conditio
 def _first_pairs(plan: Plan) -> Iterator[Pair]:
     for each in plan.passes:
         seeing_some = np.flatnonzero(each.keys_per_query())
-        for query, lo, hi in intervals(each, seeing_some[[np.argmin(each.queries[seeing_some])]]):
-            key = each.keys[spread(lo, hi)[1]].min()
-            yield Pair(int(plan.batch.queries.slot[query[0]]), int(key), each.heads[0])
+        for query, lo, hi in each.exact_intervals(seeing_some[[np.argmin(each.queries[seeing_some])]]):
+            key = each.keys[spread_ranges(lo, hi)[1]].min()
+            yield Pair(int(plan.batch.queries.slot[each.queries[query[0]]]), int(key), each.heads[0])

@@ -13,6 +13,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from attnspec.analysis.layer_groups import same_pattern
 from attnspec.analysis.sequence import TokenSequence, passes, raise_faults, seeing
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch
@@ -31,12 +32,9 @@ def mean_pairs(
     layers: Iterable[Layer], sequence: TokenSequence, estimate: bool
 ) -> tuple[dict[int, Fraction], bool]:
     """By layer number, and whether every count is exact."""
-    by_pattern: dict[object, list[Layer]] = {}
-    for layer in layers:
-        by_pattern.setdefault(layer.pattern, []).append(layer)
     means: dict[int, Fraction] = {}
     exact = True
-    for alike in by_pattern.values():
+    for alike in same_pattern(layers):
         first, batch = alike[0], sequence.batch(alike[0])
         if not first.uses_random or not sequence.n:
             total = sum(each.pairs * len(each.heads) for each in passes(first, batch))
@@ -87,7 +85,7 @@ class _ByDraws:
             without, gained, lost = (build_plan(seeing(layer, case), batch).passes for case in cases)
         except PatternError:  # the links kept the layer from a fault, or from too large a bit mask
             return None
-        if any(each.mask is not None or (np.diff(each.keys) < 0).any() for each in (*gained, *lost)):
+        if any(each.masked_pairs or (np.diff(each.keys) < 0).any() for each in (*gained, *lost)):
             return None
         return _ByDraws(without, *([_Overlap(each, link, batch) for each in some] for some in (gained, lost)))
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from attnspec.analysis.intervals import groups, intervals
-from attnspec.analysis.sequence import TokenSequence, positive, raise_faults
+from attnspec.analysis.sequence import TokenSequence, group_indices, positive, raise_faults
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass
@@ -93,7 +92,7 @@ def _needs_many_bits(layer: Layer, batch: Batch, head: int) -> bool:
         queries, min(max(_PROBED_PAIRS // keys, 4), queries, 64), replace=False
     )
     plan = build_plan(layer, replace(batch, queries=batch.queries[np.sort(few)]), [head])
-    bits = sum(int((each.hi - each.lo).sum()) for each in plan.passes if each.mask is not None)
+    bits = sum(each.masked_pairs for each in plan.passes)
     return bits * queries > _SAMPLED**2 * len(few)
 
 
@@ -115,8 +114,8 @@ def _count(each: Pass, row: NDArray[np.int16], column: Ints, shape: tuple[int, .
     starts, segment = np.flatnonzero(opens), np.cumsum(opens) - 1
     sizes, columns = np.diff(starts, append=len(column)), np.append(column, 0)[starts]
     counts = np.zeros(shape)
-    for at, places in groups(row[each.queries]):
-        for _, lo, hi in intervals(each, places):
+    for at, places in group_indices(row[each.queries]):
+        for _, lo, hi in each.exact_intervals(places):
             first, last = segment[lo], segment[hi]
             low, high = first.min(), last.max() + 1
             opened, closed = (np.bincount(ends - low, minlength=high - low) for ends in (first, last))

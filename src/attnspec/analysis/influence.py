@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from attnspec.analysis.intervals import groups, intervals, spread
 from attnspec.analysis.layer_groups import first_alike
-from attnspec.analysis.sequence import Inputs, TokenSequence, passes, raise_faults
+from attnspec.analysis.sequence import Inputs, TokenSequence, group_indices, passes, raise_faults
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Bools, Ints
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.plan import Pass
+from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.dsl import as_layout
 
 NEVER = -1
@@ -125,14 +125,14 @@ def _one_hop(plan: Iterable[Pass], active: Bools, hops: _Hops) -> Iterator[tuple
     before = hops.copy()  # what a layer brings to a token cannot go on in that same layer
     for each in plan:
         places = np.flatnonzero(active[each.queries])
-        for count, members in groups(before[each.queries[places]]):
-            for query, lo, hi in intervals(each, places[members]):
+        for count, members in group_indices(before[each.queries[places]]):
+            for query, lo, hi in each.exact_intervals(places[members]):
                 # Sorted by their starts, each interval is left with the keys past all those before it.
                 order = np.argsort(lo, kind="stable")
                 ends = np.maximum.accumulate(hi[order])
-                owner, place = spread(np.maximum(lo[order], np.append(0, ends[:-1])), ends)
+                owner, place = spread_ranges(np.maximum(lo[order], np.append(0, ends[:-1])), ends)
                 keys = each.keys[place].astype(np.int64)
                 nearer = hops[keys] > count + 1
                 if nearer.any():
                     hops[keys[nearer]] = count + 1
-                    yield keys[nearer], query[order[owner[nearer]]]
+                    yield keys[nearer], each.queries[query[order[owner[nearer]]]]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from attnspec.analysis.heads import heads_around
 from attnspec.backends import arguments
 from attnspec.backends.reference.attention import Attention, Floats, mask_blocks
 from attnspec.compiler.batch import Batch, Bools, Ints, read_batch, read_sequence
@@ -48,20 +49,15 @@ def mask(
             f"a dense mask of {n:,} tokens is past the limit of {MAX_MASK_CELLS:,} cells: "
             "pass rows=, or use block_mask"
         )
-    table_heads = [np.shape(table)[-3] for table in (inputs or {}).values() if np.ndim(table) > 2]
-    if heads is None and max(table_heads, default=1) > 1:
-        heads = layer.model.heads or max(table_heads)
-    if head < 0 or (heads is not None and head >= heads):
-        raise ValueError(f"head is {head}; expected a number from 0" + (f" to {heads - 1}" if heads else ""))
     batch = read_sequence(
         layer,
         n,
-        heads=heads or head + 1,
+        heads=heads_around(layer, head, heads, inputs),
         attention_mask=attention_mask,
         document_ids=document_ids,
         inputs=inputs,
     )
-    batch, order = _sample(batch, rows, n)
+    batch, order = sample_rows(batch, rows, n)
     seen = np.zeros((order.max(initial=-1) + 1, n), bool)
     for queries, keys, block in mask_blocks(layer, batch, head):
         seen[np.ix_(queries.slot, keys.slot)] = block
@@ -100,10 +96,9 @@ def reference_gradients(
     attention, _ = _attention(as_layer(layer), q, k, v, None, **keywords)
     out, lse = attention.forward()
     delta = attention.row_delta(out, _floats(grad_out), None if grad_lse is None else _floats(grad_lse))
-    sinks = attention.sink_logits
-    total = np.where(np.isneginf(lse), 0, lse)
-    grad_sinks = None if sinks is None else -(np.exp(sinks[:, None] - total) * delta).sum(axis=(0, 2))
-    return ReferenceGradients(*attention.backward(lse, delta, _floats(grad_out)), grad_sinks)
+    return ReferenceGradients(
+        *attention.backward(lse, delta, _floats(grad_out)), attention.sink_gradient(lse, delta)
+    )
 
 
 def _attention(
@@ -139,7 +134,7 @@ def _attention(
         document_ids=_on_host(document_ids),
         inputs={name: _on_host(value) for name, value in (inputs or {}).items()},
     )
-    batch, order = _sample(batch, rows, q.shape[2])
+    batch, order = sample_rows(batch, rows, q.shape[2])
     scale = arguments.settle_scale(layer.options, scale)
     attention = Attention(
         layer,
@@ -157,7 +152,7 @@ def _attention(
     return attention, order
 
 
-def _sample(batch: Batch, rows: ArrayLike | None, count: int) -> tuple[Batch, Ints]:
+def sample_rows(batch: Batch, rows: ArrayLike | None, count: int) -> tuple[Batch, Ints]:
     """The batch with only those queries, in consecutive slots, and the slot that each of `rows` went to."""
     if rows is None:
         return batch, np.arange(count)

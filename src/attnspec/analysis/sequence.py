@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from attnspec.analysis.heads import Inputs, check_heads, distinct_heads, heads_around
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints, Tokens, read_sequence
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass, Plan
 from attnspec.compiler.planner import build_plan
-from attnspec.dsl import limits
-
-Inputs = Mapping[str, ArrayLike]
 
 _LINKED_QUERIES = 2**18  # over all the heads of one plan
 
@@ -32,33 +30,17 @@ class TokenSequence:
         document_ids: ArrayLike | None = None,
     ) -> None:
         self.n = operator.index(n)
-        self.heads = None if heads is None else positive("heads", heads)
-        if self.heads and self.heads > limits.HEADS:
-            raise ValueError(f"heads is {heads:,}; the limit is {limits.HEADS:,}")
+        self.heads = check_heads(heads)
         self.inputs = inputs
         self.document_ids = document_ids
         self._batches: dict[Hashable, Batch] = {}
 
     def batch(self, layer: Layer) -> Batch:
         """With all of the layer's heads, or one where they are all alike."""
-        in_tables = heads_in_tables(layer, self.inputs)
-        if not layer.depends_on_head and in_tables == 1:
-            return self._read(layer, 1)
-        known = self.heads or layer.model.heads
-        if layer.depends_on_head and not known:
-            raise ValueError(
-                f"layer {layer.number} differs from head to head, and the number of heads is unknown: "
-                "pass heads= (--heads on the command line), or add `model heads=N` to the file"
-            )
-        return self._read(layer, known or in_tables)
+        return self._read(layer, distinct_heads(layer, self.heads, self.inputs))
 
     def head_batch(self, layer: Layer, head: int) -> Batch:
-        """A batch on which to plan that head alone, which needs no count of the others."""
-        in_tables = heads_in_tables(layer, self.inputs)
-        known = self.heads or layer.model.heads or (in_tables if in_tables > 1 else None)
-        if not 0 <= operator.index(head) < (known or limits.HEADS):
-            raise ValueError(f"head is {head}; expected a number from 0 to {(known or limits.HEADS) - 1}")
-        return self._read(layer, known or head + 1)
+        return self._read(layer, heads_around(layer, head, self.heads, self.inputs))
 
     def tokens(self, layer: Layer) -> Tokens:
         return self.batch(layer).keys
@@ -75,13 +57,6 @@ class TokenSequence:
                 layer, self.n, heads=heads, document_ids=self.document_ids, inputs=self.inputs
             )
         return self._batches[key]
-
-
-def heads_in_tables(layer: Layer, inputs: Inputs | None) -> int:
-    """The longest head axis among the layer's tables of links."""
-    given = inputs.items() if isinstance(inputs, Mapping) else ()
-    shapes = [np.shape(table) for name, table in given if str(name).lower() in layer.table_inputs]
-    return max([1, *(shape[-3] for shape in shapes if len(shape) > 2)])
 
 
 def plans(layer: Layer, batch: Batch) -> Iterator[Plan]:
@@ -108,6 +83,13 @@ def seeing(layer: Layer, pairs: ir.Condition) -> Layer:
 def raise_faults(layer: Layer, batch: Batch, heads: list[int] | None = None) -> None:
     """Raise what the layer's whole plan would for a division by zero or the like, without making it."""
     build_plan(replace(layer, pattern=ir.And((layer.predicate, ir.FALSE)), causal=False), batch, heads)
+
+
+def group_indices(labels: NDArray[np.integer]) -> Iterator[tuple[int, Ints]]:
+    """Each distinct label, ascending, and where it occurs."""
+    order = np.argsort(labels, kind="stable")
+    for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(order) else ():
+        yield int(labels[members[0]]), members
 
 
 def positive(name: str, value: int) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from attnspec.analysis.layer_groups import same_pattern
 from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.simplify.evaluate import constant
@@ -38,7 +39,7 @@ def constants(layer: Layer) -> tuple[int, ...]:
 
 def representative_length(layers: Iterable[Layer], shortest: int) -> int:
     """A power of two that holds each of the patterns' windows, chunks and strides about four times."""
-    distinct = {id(layer.pattern): layer for layer in layers if not layer.is_mamba}.values()
+    distinct = [first for first, *_ in same_pattern(layers) if not first.is_mamba]
     sizes = [size for layer in distinct for size in constants(layer)]
     # A few links fill a row of a few blocks, so those need many more.
     links = (x for layer in distinct for x in ir.walk(layer.predicate) if isinstance(x, ir.Links | ir.Random))

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from attnspec.analysis.influence import NEVER, Hop, trace
-from attnspec.analysis.intervals import groups
-from attnspec.analysis.sequence import TokenSequence
+from attnspec.analysis.sequence import TokenSequence, group_indices
 from attnspec.analysis.wording import counted, runs_text, share_text
 from attnspec.cli import common, measures
 from attnspec.compiler.batch import Ints
@@ -54,7 +53,8 @@ def command(
 
     if as_json:
         by_hops = [
-            {"hops": count, "tokens": len(at), "first": at[0], "last": at[-1]} for count, at in groups(hops)
+            {"hops": count, "tokens": len(at), "first": at[0], "last": at[-1]}
+            for count, at in group_indices(hops)
         ]
         figures: dict[str, Any] = {"n": n, "query": query, "reached": reached, "by_hops": by_hops}
         if source is not None:
@@ -71,7 +71,7 @@ def command(
 
 
 def _print_hops(hops: Ints) -> None:
-    rows = [[f"{count:,}", f"{len(at):,}", runs_text(at)] for count, at in groups(hops)]
+    rows = [[f"{count:,}", f"{len(at):,}", runs_text(at)] for count, at in group_indices(hops)]
     never = [["never", *rows.pop(0)[1:]]] if hops.min() == NEVER else []
     if len(rows) > _ROWS_SHOWN:
         rows[_ROWS_SHOWN - 3 : -2] = [["…", "", ""]]

@@ -9,7 +9,7 @@ import numpy as np
 
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.plan import Pass
-from attnspec.compiler.plan.tiling import spread
+from attnspec.compiler.plan.intervals import spread
 
 _CHUNK = 2**20
 
@@ -20,11 +20,10 @@ class TileCounts(NamedTuple):
 
 
 def count_pairs(each: Pass, batch: Batch, block: int, side: int) -> TileCounts:
-    """The tiles that a pass touches, ascending. The work follows the tiles, or a bit mask's bits."""
+    """The tiles that a pass touches, ascending. The work follows the tiles, or a mask's pairs."""
     tile_row = batch.queries.slot[each.queries] // block
     tile_column = batch.keys.slot[each.keys] // block
-    count = _from_intervals if each.mask is None else _from_bits
-    return total(_summed(*part) for part in count(each, tile_row, tile_column, side))
+    return total(_summed(*part) for part in _count(each, tile_row, tile_column, side))
 
 
 def total(parts: Iterable[TileCounts]) -> TileCounts:
@@ -33,33 +32,27 @@ def total(parts: Iterable[TileCounts]) -> TileCounts:
     return _summed(*map(np.concatenate, zip(nothing, *parts, strict=True)))
 
 
-def _from_intervals(each: Pass, tile_row: Ints, tile_column: Ints, side: int) -> Iterator[TileCounts]:
+def _count(each: Pass, tile_row: Ints, tile_column: Ints, side: int) -> Iterator[TileCounts]:
     # A segment is a stretch of the key order within one tile column. Each interval is rounded outwards
     # to segments, and what that added is taken back.
     starts_segment = np.diff(tile_column, prepend=-1) != 0
     segment = np.cumsum(starts_segment) - 1
     edges = np.append(np.flatnonzero(starts_segment), len(segment))
     column, size = tile_column[starts_segment], np.diff(edges)
-    used = each.lo < each.hi
-    lo, hi, row = each.lo[used], each.hi[used], np.broadcast_to(tile_row, used.shape)[used]
-    first, last = segment[lo], segment[hi - 1]
-    yield TileCounts(row * side + column[first], edges[first] - lo)
-    yield TileCounts(row * side + column[last], hi - edges[last + 1])
+    for query, lo, hi in each.exact_intervals(np.arange(len(each.queries))):
+        row = tile_row[query]
+        first, last = segment[lo], segment[hi - 1]
+        yield TileCounts(row * side + column[first], edges[first] - lo)
+        yield TileCounts(row * side + column[last], hi - edges[last + 1])
 
-    # Along each tile row, how many of its intervals cover each stretch of segments.
-    ends = np.concatenate([row * len(edges) + first, row * len(edges) + last + 1])
-    at, change = _summed(ends, np.repeat([1, -1], len(row)))
-    depth = np.cumsum(change)[:-1]
-    stretch_row, stretch_start = np.divmod(at[:-1], len(edges))
-    for stretch, step in _enumerated(np.diff(at) * (depth > 0)):
-        covered = stretch_start[stretch] + step
-        yield TileCounts(stretch_row[stretch] * side + column[covered], depth[stretch] * size[covered])
-
-
-def _from_bits(each: Pass, tile_row: Ints, tile_column: Ints, side: int) -> Iterator[TileCounts]:
-    for query, step in _enumerated((each.hi[0] - each.lo[0]).astype(np.int64)):
-        key = each.lo[0, query] + step
-        yield TileCounts(tile_row[query] * side + tile_column[key], each.visible(query, key).astype(np.int64))
+        # Along each tile row, how many of its intervals cover each stretch of segments.
+        ends = np.concatenate([row * len(edges) + first, row * len(edges) + last + 1])
+        at, change = _summed(ends, np.repeat([1, -1], len(row)))
+        depth = np.cumsum(change)[:-1]
+        stretch_row, stretch_start = np.divmod(at[:-1], len(edges))
+        for stretch, step in _enumerated(np.diff(at) * (depth > 0)):
+            covered = stretch_start[stretch] + step
+            yield TileCounts(stretch_row[stretch] * side + column[covered], depth[stretch] * size[covered])
 
 
 def _enumerated(sizes: Ints) -> Iterator[tuple[Ints, Ints]]:

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from attnspec.analysis.layer_groups import same_pattern
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens
 from attnspec.compiler.ir.errors import PatternError
@@ -26,7 +27,7 @@ _ASSUMED_HEADS = 32
 
 @dataclass(frozen=True)
 class Assignment:
-    """The sequence is cut into chunks, which are dealt to the ranks in sweeps: up, down, up and so on."""
+    """The sequence is cut into chunks, which are given to the ranks in sweeps: up, down, up and so on."""
 
     n: int
     ranks: int
@@ -80,15 +81,13 @@ def assign(layout: Layout, n: int, ranks: int) -> Assignment:
 
 @lru_cache(maxsize=64)
 def _choose(layout: Layout, n: int, ranks: int) -> Assignment:
-    alike: dict[ir.Condition | None, list[Layer]] = {}
-    for layer in layout:
-        alike.setdefault(layer.pattern, []).append(layer)
-    repeats = np.array([len(layers) for layers in alike.values()])
-    strata = np.linspace(0, n, min(n, max(_SAMPLES, _SAMPLES_PER_RANK * ranks)) + 1).round().astype(np.int64)
-    totals = [_work_before(layers[0], strata) for layers in alike.values()]
+    groups = same_pattern(layout)
+    repeats = np.array([len(layers) for layers in groups])
+    bins = np.linspace(0, n, min(n, max(_SAMPLES, _SAMPLES_PER_RANK * ranks)) + 1).round().astype(np.int64)
+    totals = [_work_before(layers[0], bins) for layers in groups]
 
     def slowest(assignment: Assignment) -> NDArray[np.float64]:
-        chunks = (np.diff(np.interp(assignment.edges, strata, total)) for total in totals)
+        chunks = (np.diff(np.interp(assignment.edges, bins, total)) for total in totals)
         return np.array([np.bincount(assignment.chunk_owners, work).max() for work in chunks])
 
     best = Assignment(n, ranks)
@@ -103,17 +102,17 @@ def _choose(layout: Layout, n: int, ranks: int) -> Assignment:
     return best
 
 
-def _work_before(layer: Layer, strata: Ints) -> NDArray[np.float64]:
-    """Pairs a head before each edge of the strata, judged by one query from each.
+def _work_before(layer: Layer, bins: Ints) -> NDArray[np.float64]:
+    """Pairs a head before each of `bins`' edges, estimated from one query in each bin.
 
     The batch is not known yet, so it is taken for one document whose inputs are all 0.
     """
-    n, sizes = int(strata[-1]), np.diff(strata)
+    n, sizes = int(bins[-1]), np.diff(bins)
     slot, zero = np.arange(n), np.broadcast_to(np.int64(0), n)
     values = dict.fromkeys(layer.token_inputs, zero)
     keys = Tokens(zero, slot, slot, zero, slot, np.broadcast_to(np.int64(n), n), values)
-    # Steps of the golden ratio fall in with no period of a pattern.
-    sample = strata[:-1] + (np.arange(1, len(sizes) + 1) * 0.6180339887 % 1 * sizes).astype(np.int64)
+    # Steps of the golden ratio line up with no period of a pattern.
+    sample = bins[:-1] + (np.arange(1, len(sizes) + 1) * 0.6180339887 % 1 * sizes).astype(np.int64)
     tables = dict.fromkeys(layer.table_inputs, zero[None, None, :, None])
     heads = (layer.model.heads or _ASSUMED_HEADS) if ir.HEAD in ir.walk(layer.predicate) else 1
     work = np.zeros(len(sample))

@@ -15,7 +15,7 @@ from attnspec.sharding.assignment import Assignment
 _WORD = 64  # ranks are swept this many at a time, a bit each
 _CHUNK = 2**20  # bounds the temporaries
 
-Intervals = tuple[Any, Any, Any]  # rank, lo, hi
+RankIntervals = tuple[Any, Any, Any]  # rank, lo, hi
 
 
 class Seen(NamedTuple):
@@ -53,11 +53,11 @@ def filled(edges: Ints, size: int) -> Bools:
     return np.repeat(np.arange(len(edges) + 1) % 2 == 1, np.diff(edges, prepend=0, append=size))
 
 
-def _intervals(each: Pass, rank: Any) -> Iterator[Intervals]:
-    return _set_bits(each, rank) if each.mask else _chained(each, rank)
+def _intervals(each: Pass, rank: Any) -> Iterator[RankIntervals]:
+    return _masked(each, rank) if each.masked_pairs else _chained(each, rank)
 
 
-def _chained(each: Pass, rank: Any) -> Iterator[Intervals]:
+def _chained(each: Pass, rank: Any) -> Iterator[RankIntervals]:
     """The intervals, with those of neighbouring queries joined: most overlap, and this needs no sort."""
     for starts, ends in zip(each.lo, each.hi, strict=True):
         for first in range(0, len(rank), _CHUNK):
@@ -68,21 +68,21 @@ def _chained(each: Pass, rank: Any) -> Iterator[Intervals]:
             yield owner[chains], np.minimum.reduceat(lo, chains), np.maximum.reduceat(hi, chains)
 
 
-def _set_bits(each: Pass, rank: Any) -> Iterator[Intervals]:
-    assert each.mask
+def _masked(each: Pass, rank: Any) -> Iterator[RankIntervals]:
+    """A mask makes very many intervals, so each rank's are joined by counting their ends, with no sort."""
     for owner in np.unique(rank):
         queries = np.flatnonzero(rank == owner)
-        lo, hi = each.lo[0, queries], each.hi[0, queries]
-        base, first_bit = lo.min(), each.mask.offset[queries] + lo
-        seen = np.zeros(hi.max() - base, np.uint8)
-        for start, size, bit in zip(*(x.tolist() for x in (lo - base, hi - lo, first_bit)), strict=True):
-            bits = np.unpackbits(each.mask.bits[bit // 8 :], count=bit % 8 + size, bitorder="little")
-            seen[start : start + size] |= bits[bit % 8 :]
-        edges = run_edges(seen != 0) + base
+        base = each.lo[0, queries].min()
+        depth = np.zeros(each.hi[-1, queries].max() - base + 1, np.int64)
+        for _, lo, hi in each.exact_intervals(queries):
+            depth += np.bincount(lo - base, minlength=len(depth)) - np.bincount(
+                hi - base, minlength=len(depth)
+            )
+        edges = run_edges(depth.cumsum() > 0) + base
         yield np.full(len(edges) // 2, owner), edges[::2], edges[1::2]
 
 
-def _union(pieces: Sequence[Intervals]) -> Intervals:
+def _union(pieces: Sequence[RankIntervals]) -> RankIntervals:
     """Each rank's union of intervals. With the rank in the high bits, one sort serves all."""
     lo, hi = (
         np.concatenate(
@@ -142,7 +142,7 @@ def _places(keys: Indices, n: int) -> Indices:
     return places
 
 
-def _sweep(intervals: Intervals, first: int, words: Any) -> None:
+def _sweep(intervals: RankIntervals, first: int, words: Any) -> None:
     """Set bit `b` of each word if an interval of rank `first + b` holds it, and clear it if not."""
     rank, lo, hi = intervals
     some = slice(*np.searchsorted(rank, [first, first + _WORD]))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec.analysis.oracle import sample_rows
 from attnspec.backends.interface import statistics_dtype
 from attnspec.backends.reference import attention as reference
 from attnspec.backends.scoring import dropout_gain, dropout_keeps
@@ -40,8 +41,7 @@ class Expected:
             batch_size=case.batch,
             **call.arrays,
         )
-        queries = whole.queries[np.isin(whole.queries.slot, self.rows)]
-        self.batch = replace(whole, queries=replace(queries, slot=np.searchsorted(self.rows, queries.slot)))
+        self.batch, _ = sample_rows(whole, self.rows, case.query_count)
         self.q = call.q[:, :, self.rows]
         rng, shape = np.random.default_rng([case.seed, 1]), tuple(self.q.shape[:3])
         self.grad_out = noise(rng, (*shape, case.value_dim), call.q.dtype)
@@ -72,8 +72,8 @@ class Expected:
         if self.gradients:
             delta = attention.row_delta(out, grad_out, grad_lse)
             results |= zip(("dq", "dk", "dv"), attention.backward(lse, delta, grad_out), strict=True)
-            if sinks is not None:
-                results["dsink_logits"] = -(np.exp(sinks[:, None] - lse) * delta).sum(axis=(0, 2))
+            if (grad_sinks := attention.sink_gradient(lse, delta)) is not None:
+                results["dsink_logits"] = grad_sinks
         return {name: torch.from_numpy(array) for name, array in results.items()}
 
     @cached_property
