@@ -97,13 +97,13 @@ def test_nothing_to_see():
 @pytest.mark.parametrize(
     ("text", "keywords", "cause"),
     [
-        ("where(h < 2)", {}, "number is unknown"),
-        ("random(2)", {}, "number is unknown"),
+        ("where(h < 2)", {}, "number of heads is unknown"),
+        ("random(2)", {}, "number of heads is unknown"),
         ("global", {"block": 0}, "block=0"),
         ("global", {"head": 4, "heads": 4}, "from 0 to 3"),
         ("global", {"block": 2**40}, "expected 1 to 65,536"),
         ("where(h < i)", {"head": 2**70}, "from 0 to 4095"),
-        ("global", {"heads": 0}, "heads=0"),
+        ("global", {"heads": 0}, "heads is 0"),
         ("global; global", {}, "one layer"),
         ("input x; same(x)", {}, "missing inputs"),
     ],

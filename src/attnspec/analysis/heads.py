@@ -21,7 +21,7 @@ def distinct_heads(layer: Layer, heads: int | None, inputs: Inputs | None) -> in
         return 1
     if count is None:
         raise ValueError(
-            f"the heads of layer {layer.number} differ, and their number is unknown: "
+            f"layer {layer.number} differs from head to head, and the number of heads is unknown: "
             "pass heads= (--heads on the command line), or add `model heads=N` to the file"
         )
     return count
@@ -37,7 +37,7 @@ def heads_around(layer: Layer, head: int, heads: int | None, inputs: Inputs | No
 
 def check_heads(heads: int | None) -> int | None:
     if heads is not None and not 1 <= operator.index(heads) <= limits.HEADS:
-        raise ValueError(f"got heads={heads}; expected 1 or more, and the limit is {limits.HEADS:,}")
+        raise ValueError(f"heads is {heads:,}; expected 1 or more, and the limit is {limits.HEADS:,}")
     return heads and operator.index(heads)
 
 
