@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Self, overload
 
 from attnspec.compiler import ir
@@ -13,13 +14,16 @@ from attnspec.compiler.ir.repeats import fold_repeats, shortest_period
 
 @dataclass(frozen=True)
 class Model:
-    """The `model` statement. None stands for a size that the file does not give."""
+    """A layer's sizes, from the `model` statement and its own `with`. None stands for one not given."""
 
     heads: int | None = None
     kv_heads: int | None = None
     head_dim: int | None = None
     d_model: int | None = None
     layer_params: int | None = None
+    value_dim: int | None = None
+    latent_dim: int | None = None  # the values cached for a token, in place of its keys and values
+    kv_from: int | None = None  # the earlier layer whose keys and values this one reads, caching none
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Layer:
             raise ValueError(f"layer {self.number} is a mamba layer: it has no attention pattern")
         if not self.causal:
             return self.pattern
-        terms = self._terms
+        terms = self.terms
         past = ir.Compare("<=", ir.KEY, ir.QUERY)
         behind = ir.And((past, ir.Or(tuple(term for term in terms if not isinstance(term, ir.Ahead)))))
         ahead = tuple(term.term for term in terms if isinstance(term, ir.Ahead))
@@ -63,10 +67,11 @@ class Layer:
     @property
     def ahead_only(self) -> Layer:
         """The layer with only its pairs that look forward."""
-        return replace(self, pattern=ir.Or(tuple(term for term in self._terms if isinstance(term, ir.Ahead))))
+        return replace(self, pattern=ir.Or(tuple(term for term in self.terms if isinstance(term, ir.Ahead))))
 
     @property
-    def _terms(self) -> tuple[ir.Condition, ...]:
+    def terms(self) -> tuple[ir.Condition, ...]:
+        """The terms of the pattern's outermost `|`."""
         assert self.pattern is not None
         return self.pattern.terms if isinstance(self.pattern, ir.Or) else (self.pattern,)
 
@@ -107,15 +112,19 @@ class Layer:
         return iter(()) if self.pattern is None else ir.walk(self.pattern)
 
     def __str__(self) -> str:
-        """The layer's own statement, such as `local(1024) with softcap=50`."""
-        if self.pattern is None:
-            return "mamba"
-        options = [
+        """The layer's own statement without its sizes, such as `local(1024) with softcap=50`."""
+        return self.statement(self.model)
+
+    def statement(self, model: Model) -> str:
+        """The layer's statement in a file whose `model` line gives those sizes."""
+        settings = [
             key if value is True else f"{key}={float(value)!r}".removesuffix(".0")
             for key, value in vars(self.options).items()
             if value is not None and value is not False
         ]
-        return pattern_text(self.pattern) + (" with " + ", ".join(options) if options else "")
+        settings += _size_texts(self.model, unless=model)
+        body = "mamba" if self.pattern is None else pattern_text(self.pattern)
+        return body + (" with " + ", ".join(settings) if settings else "")
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -141,7 +150,24 @@ class Layout:
 
     @property
     def model(self) -> Model:
-        return self.layers[0].model
+        """The `model` line: of each size that all layers have, its most common value."""
+        columns = {each.name: [getattr(layer.model, each.name) for layer in self] for each in fields(Model)}
+        known = {key: column for key, column in columns.items() if None not in column}
+        return Model(**{key: Counter(column).most_common(1)[0][0] for key, column in known.items()})
+
+    def kv_owner(self, layer: Layer) -> Layer:
+        """The layer that caches the keys which `layer` reads. Raises ValueError if `kv_from` names none."""
+        if (number := layer.model.kv_from) is None:
+            return layer
+        if layer.is_mamba:
+            raise ValueError(f"layer {layer.number} is a mamba layer, so it takes no kv_from")
+        owner = self[number] if number < min(layer.number, len(self)) else None
+        if owner is None or owner.is_mamba or owner.model.kv_from is not None:
+            raise ValueError(
+                f"layer {layer.number} has kv_from={number}; "
+                "expected an earlier attention layer with keys of its own"
+            )
+        return owner
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -159,17 +185,22 @@ class Layout:
     def __str__(self) -> str:
         """A pattern file that parses to this layout, with repeats folded. Layer numbers are not read."""
         lines = [] if self.causal else ["bidirectional"]
-        if sizes := [f"{key}={size}" for key, size in vars(self.model).items() if size is not None]:
+        model = self.model
+        if sizes := _size_texts(model, unless=Model()):
             lines.append("model " + ", ".join(sizes))
         lines += [f"input {name}" for name in self.inputs]
 
         # Repeated layers share their pattern, which may be large.
-        distinct = {(id(layer.pattern), layer.options): layer for layer in self}
-        texts = {key: str(layer) for key, layer in distinct.items()}
-        statements = [texts[id(layer.pattern), layer.options] for layer in self]
+        keys = [(id(layer.pattern), layer.options, layer.model) for layer in self]
+        texts = {key: layer.statement(model) for key, layer in dict(zip(keys, self, strict=True)).items()}
+        statements = [texts[key] for key in keys]
 
         period = shortest_period(statements)
         if len(statements) % period and len(statements) > 2 * period:
             lines.append(f"layers {len(statements)}")
             statements = statements[:period]
         return "\n".join([*lines, *fold_repeats(statements)])
+
+
+def _size_texts(model: Model, unless: Model) -> list[str]:
+    return [f"{key}={size}" for key, size in asdict(model).items() if size != getattr(unless, key)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from attnspec.compiler import ir
 from attnspec.compiler.ir import printer
-from attnspec.compiler.layout import Layer, Layout, Options
+from attnspec.compiler.layout import Layer, Layout, Model, Options
 from attnspec.dsl import kinds, limits, settings, syntax
 from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.names import Names
@@ -18,7 +18,7 @@ from attnspec.dsl.syntax import Item, Setting, Syntax
 from attnspec.dsl.values import Kind
 
 _DEEPEST_PRINTED_LIST = limits.LAYERS.bit_length()  # each level at least doubles the layers
-_LONGEST_PRINTED_OPTIONS = 120
+_LONGEST_PRINTED_SETTINGS = 400
 
 # A pattern (None for mamba), shared with every equal one, and the length of its text.
 _Pattern = tuple[ir.Condition | None, int]
@@ -46,7 +46,8 @@ def build_layout(
             names.used_by(statement)
     evaluator = Evaluator(names)
     sizes = [size for each in statements if isinstance(each, syntax.ModelSizes) for size in each.sizes]
-    model = settings.read_model(sizes, evaluator)
+    settings.check_keys(sizes, Model)
+    reader = _LayerReader(names, evaluator, sizes)
 
     listed = _unroll(items, (), evaluator)
     if not listed:
@@ -56,15 +57,24 @@ def build_layout(
         message = f"the file lists {len(listed)} layers, which is more than 'layers {count}'"
         raise items[0].span.to(items[-1].span).error(message, "list one period: 'layers' cycles it")
 
-    reader = _LayerReader(names, evaluator)
     inputs = tuple(names.inputs)
     layers = []
     for number, entry in enumerate(islice(cycle(listed), count)):
-        pattern, options = reader.read(entry, number)
+        pattern, options, model = reader.read(entry, number)
         layers.append(Layer(number, pattern, causal, options, inputs, model))
     layout = Layout(tuple(layers))
+    if count > 1:  # a single layer may be the text of one from a longer file
+        _check_kv_owners(layout, listed)
     reader.check_printable(layout, start)
     return layout
+
+
+def _check_kv_owners(layout: Layout, listed: Sequence[_Listed]) -> None:
+    for layer, entry in zip(layout, cycle(listed)):
+        try:
+            layout.kv_owner(layer)
+        except ValueError as error:
+            raise entry.body.span.error(str(error)) from None
 
 
 def _is_word(node: Syntax, word: str) -> bool:
@@ -79,13 +89,14 @@ def _unroll(items: Sequence[Item], outer: tuple[Setting, ...], evaluator: Evalua
                 "'bidirectional' stands alone, once, before the first layer", "move it there"
             )
         options = item.options + outer
-        settings.check_keys(options, Options)
+        settings.check_keys(options, Options, Model)
         if isinstance(item.body, syntax.Group):
             unit = _unroll(item.body.items, options, evaluator)
         else:
             unit = [_Listed(item.body, options)]
-        if item.options and all(_is_word(entry.body, "mamba") for entry in unit):
-            raise item.options[0].span.error("a mamba layer has no attention, so it takes no options")
+        scoring = [each for each in item.options if each.key not in settings.SIZES]
+        if scoring and all(_is_word(entry.body, "mamba") for entry in unit):
+            raise scoring[0].span.error("a mamba layer has no attention, so it takes no options")
         repeats = 1
         for count in item.counts:
             if isinstance(item.body, syntax.Number):
@@ -119,9 +130,11 @@ def _nesting(text: str) -> int:
 class _LayerReader:
     """Evaluates listed layers: once each, or once for each number where they use `layer`."""
 
-    def __init__(self, names: Names, evaluator: Evaluator) -> None:
+    def __init__(self, names: Names, evaluator: Evaluator, sizes: Sequence[Setting]) -> None:
         self._names = names
         self._evaluator = evaluator
+        self._model_settings = sizes
+        self._model_sizes = {each.key: self._size(each, None) for each in sizes}
         self._settled: dict[Syntax, Any] = {}
         self._per_layer: set[Syntax] = set()
         self._by_source: dict[str, _Pattern] = {}
@@ -130,14 +143,17 @@ class _LayerReader:
         self._token_inputs: set[str] = set()
         self._distinct_length = self._total_length = self._deepest = 0
 
-    def read(self, entry: _Listed, number: int) -> tuple[ir.Condition | None, Options]:
+    def read(self, entry: _Listed, number: int) -> tuple[ir.Condition | None, Options, Model]:
         pattern, length = self._once(entry.body, number, self._pattern)
-        self._total_length += length + _LONGEST_PRINTED_OPTIONS
-        if pattern is None:
-            return None, Options()
-        return pattern, Options(
-            **{each.key: self._once(each, number, self._option) for each in entry.options}
-        )
+        self._total_length += length + _LONGEST_PRINTED_SETTINGS
+        sizes, options = dict(self._model_sizes), {}
+        for each in entry.options:
+            if each.key in settings.SIZES:
+                sizes[each.key] = self._once(each, number, self._size)
+            elif pattern is not None:
+                options[each.key] = self._once(each, number, self._option)
+        model = settings.checked_model(sizes, (*self._model_settings, *entry.options))
+        return pattern, Options(**options), model
 
     def check_printable(self, layout: Layout, start: Span) -> None:
         """A layout travels as its text, so that text has to be within the limits too."""
@@ -158,6 +174,9 @@ class _LayerReader:
             else:
                 self._per_layer.add(node)
         return self._settled[node] if node in self._settled else read(node, number)
+
+    def _size(self, setting: Setting, number: int | None) -> int:
+        return settings.read_size(setting, self._evaluator, number)
 
     def _option(self, setting: Setting, number: int | None) -> float | bool:
         return settings.read_option(setting, self._evaluator, number)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 
 from attnspec.compiler.layout import Model, Options
 from attnspec.dsl import limits, syntax, syntax_hints
 from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.names import builtins
-from attnspec.dsl.source import one_of
+from attnspec.dsl.source import Span, one_of
 from attnspec.dsl.syntax import Setting, Syntax
 
 _REAL_OPERATIONS: dict[str, Callable[[float, float], float]] = {
@@ -24,11 +24,13 @@ _REAL_OPERATIONS: dict[str, Callable[[float, float], float]] = {
     "**": math.pow,
 }
 
+SIZES = tuple(field.name for field in fields(Model))
 
-def check_keys(settings: Sequence[Setting], record: type[Model] | type[Options]) -> None:
-    """Each key is a field of the record, comes once, and has a value unless it is a flag."""
-    what = "option" if record is Options else "model size"
-    is_flag = {field.name: field.default is False for field in fields(record)}
+
+def check_keys(settings: Sequence[Setting], *records: type[Model] | type[Options]) -> None:
+    """Each key is a field of one of the records, comes once, and has a value unless it is a flag."""
+    what = "option" if Options in records else "model size"
+    is_flag = {field.name: field.default is False for record in records for field in fields(record)}
     seen = set()
     for setting in settings:
         key = setting.key
@@ -51,17 +53,28 @@ def positive(node: Syntax, what: str, evaluator: Evaluator) -> int:
     return value
 
 
-def read_model(settings: Sequence[Setting], evaluator: Evaluator) -> Model:
-    check_keys(settings, Model)
-    model = Model(**{each.key: positive(each.value, each.key, evaluator) for each in settings if each.value})
-    spans = {each.key: each.span for each in settings}
+def checked_model(sizes: Mapping[str, int], settings: Sequence[Setting]) -> Model:
+    """`settings` are where the sizes come from, with a layer's own after those of `model`."""
+
+    def span(*keys: str) -> Span:
+        return next(each.span for each in reversed(settings) if each.key in keys)
+
+    model = Model(**sizes)
     if model.heads and model.heads > limits.HEADS:
-        raise spans["heads"].error(f"more heads than the limit of {limits.HEADS:,}")
+        raise span("heads").error(f"more heads than the limit of {limits.HEADS:,}")
     if model.heads and model.kv_heads and model.heads % model.kv_heads:
-        raise spans["kv_heads"].error(
+        raise span("kv_heads").error(
             f"kv_heads must divide heads, but {model.kv_heads} does not divide {model.heads}"
         )
     return model
+
+
+def read_size(setting: Setting, evaluator: Evaluator, layer: int | None) -> int:
+    assert setting.value is not None
+    value, least = evaluator.constant(setting.value, setting.key, layer), 0 if setting.key == "kv_from" else 1
+    if value < least:
+        raise setting.value.span.error(f"{setting.key} must be at least {least}, but is {value}")
+    return value
 
 
 def read_option(setting: Setting, evaluator: Evaluator, layer: int | None) -> float | bool:

@@ -194,3 +194,60 @@ def test_examples():
         assert layout.model.heads and layout.model.head_dim
     assert [layer.number for layer in layouts["jamba"] if not layer.is_mamba] == [4, 12, 20, 28]
     assert [str(layer) for layer in layouts["gemma3"]] == (["local(1024)"] * 5 + ["global"]) * 8
+
+
+SIZED = """model heads=8, kv_heads=4, head_dim=64, layer_params=1000
+mamba with layer_params=300
+(local(4); global with head_dim=128, kv_heads=2, value_dim=32) with softcap=5
+local(2) with kv_from=1, latent_dim=16 * layer x2
+"""
+
+
+def test_a_layers_sizes_replace_the_models():
+    assert [layer.model for layer in parse(SIZED)] == [
+        Model(8, 4, 64, layer_params=300),
+        Model(8, 4, 64, layer_params=1000),
+        Model(8, 2, 128, layer_params=1000, value_dim=32),
+        Model(8, 4, 64, layer_params=1000, latent_dim=48, kv_from=1),
+        Model(8, 4, 64, layer_params=1000, latent_dim=64, kv_from=1),
+    ]
+    assert parse(SIZED).model == Model(8, 4, 64, layer_params=1000)
+    assert parse("model heads=2; global with heads=4") == parse("model heads=4; global")
+
+
+@pytest.mark.parametrize(
+    "text", [SIZED, "model heads=6; global with kv_heads=3 x2; global with heads=4, kv_heads=4 x2; mamba"]
+)
+def test_sizes_print_hash_and_pickle(text):
+    layout = parse(text)
+    for again in parse(str(layout)), pickle.loads(pickle.dumps(layout)):
+        assert again == layout
+        assert hash(again) == hash(layout)
+    assert [parse(str(Layout((layer,))))[0].model for layer in layout] == [layer.model for layer in layout]
+
+
+def test_the_model_line_of_a_printed_file_is_valid_in_every_layer():
+    layout = parse(
+        "global with heads=6, kv_heads=2; global with heads=6, kv_heads=3; global with heads=4, kv_heads=4 x2"
+    )
+    assert parse(str(layout)) == layout
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model heads=4; global with kv_heads=3", "3 does not divide 4"),
+        ("model kv_heads=4; global with heads=6", "4 does not divide 6"),
+        ("global with heads=5000", "more heads than the limit"),
+        ("global with latent_dim=0", "at least 1"),
+        ("global with kv_from=1; global", "expected an earlier attention layer"),
+        ("global; global with kv_from=1", "expected an earlier attention layer"),
+        ("mamba; global with kv_from=0", "expected an earlier attention layer"),
+        ("global; global with kv_from=layer - 1 x2", "layer 2 has kv_from=1"),
+        ("global; mamba with kv_from=0", "takes no kv_from"),
+        ("mamba with layer_params=5, alibi", "takes no options"),
+    ],
+)
+def test_impossible_sizes_are_refused(text, message):
+    with pytest.raises(PatternError, match=message):
+        parse(text)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from fractions import Fraction
 from typing import Any
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from attnspec.analysis.counting import mean_pairs
-from attnspec.analysis.layer_groups import first_alike
+from attnspec.analysis.layer_groups import first_alike, same_pattern
 from attnspec.analysis.sequence import Inputs, TokenSequence
 from attnspec.analysis.sizes import Sizes
+from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.planner import build_plan
+from attnspec.compiler.simplify.forms import identity
 from attnspec.compiler.simplify.liveness import may_be_seen
 from attnspec.dsl import as_layer, as_layout
 
@@ -27,7 +30,7 @@ class Figures:
     density: float  # pairs ÷ n², the mean over layers
     attention_flops: int | None
     weight_flops: int | None
-    cache_tokens: int  # keys that the last query, or any later one, may see on any head
+    cache_tokens: int  # keys that the last query, or any later one, may see on any head; 0 with `kv_from`
     cache_bytes: int | None  # those keys and their values, and the state of mamba layers
 
 
@@ -37,7 +40,8 @@ class Cost(Figures):
 
     n: int
     exact: bool  # False only with `estimate=True`
-    sizes: Sizes = field(repr=False)
+    assumed_zero: tuple[str, ...]  # inputs that were not given; see `without_optional_inputs`
+    sizes: Sizes = field(repr=False)  # of the `model` line
     all_global: Figures = field(repr=False)
     layers: tuple[Figures, ...] = field(repr=False)
 
@@ -74,58 +78,102 @@ def cost(
     dtype: object = "bfloat16",
     estimate: bool = False,
 ) -> Cost:
-    """What `n` tokens cost. Sizes default to the file's `model`; `dtype` is the cache's.
+    """What `n` tokens cost. A size given here replaces the file's in every layer; `dtype` is the cache's.
 
     `random` draws anew for each head of each layer, and an exact count repeats every draw. With `estimate`,
     a sample of the heads stands for all where that would be slow, and the result's `exact` is False.
     """
-    layout = as_layout(layout)
-    given = {"kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model, "layer_params": layer_params}
-    sizes = Sizes.settle(layout.model, dtype, heads=heads, **given)
+    layout, assumed_zero = without_optional_inputs(
+        as_layout(layout), inputs if isinstance(inputs, Mapping) else ()
+    )
+    given = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model}
+    given["layer_params"] = layer_params
+    layer_sizes = Sizes.of_layers(layout, dtype, **given)
     sequence = TokenSequence(n, heads, inputs, document_ids)
     n, firsts = sequence.n, first_alike(layout)
     planned = {first.number: first for first in firsts if not first.is_mamba}
     counts, exact = mean_pairs(planned.values(), sequence, estimate)
-    cached = _cache_tokens(planned.values(), sequence)
 
-    def figures(count: Fraction, tokens: int, mamba: bool = False) -> Figures:
+    def figures(sizes: Sizes, count: Fraction, tokens: int, mamba: bool = False) -> Figures:
+        tokens = tokens if sizes.kv_from is None else 0
         return Figures(
             pairs=_plain(count),
             density=float(count / max(n, 1) ** 2),
             attention_flops=0 if mamba else _times(count, sizes.flops_per_pair),
             weight_flops=_times(n, sizes.flops_per_token),
             cache_tokens=tokens,
-            cache_bytes=sizes.mamba_bytes if mamba else _times(tokens, sizes.bytes_per_token),
+            cache_bytes=sizes.mamba_bytes if mamba else _times(tokens, sizes.cached_bytes),
         )
 
-    each = [(counts.get(first.number, Fraction()), cached.get(first.number, 0)) for first in firsts]
-    layers = tuple(figures(*own, layer.is_mamba) for own, layer in zip(each, layout, strict=True))
+    layer_pairs = [counts.get(first.number, Fraction()) for first in firsts]
+    cached = _cache_tokens(layout, firsts, sequence)
+    layers = tuple(map(figures, layer_sizes, layer_pairs, cached, (layer.is_mamba for layer in layout)))
     tokens = sequence.tokens(layout[0])
-    dense_pairs = int((tokens.position + 1 if layout.causal else tokens.length).sum())
-    dense = figures(Fraction(dense_pairs), int(tokens.length[-1]) if n else 0)
+    dense_pairs = Fraction(int((tokens.position + 1 if layout.causal else tokens.length).sum()))
+    dense = tuple(figures(sizes, dense_pairs, int(tokens.length[-1]) if n else 0) for sizes in layer_sizes)
     totals = _total(layers)
-    totals["pairs"] = _plain(sum((count for count, _ in each), Fraction()))
+    totals["pairs"] = _plain(sum(layer_pairs, Fraction()))
     return Cost(
         **totals,
         n=n,
         exact=exact,
-        sizes=sizes,
-        all_global=Figures(**_total((dense,) * len(layout))),
+        assumed_zero=assumed_zero,
+        sizes=Sizes.settle(layout.model, dtype, **given),
+        all_global=Figures(**_total(dense)),
         layers=layers,
     )
 
 
-def _cache_tokens(layers: Iterable[Layer], sequence: TokenSequence) -> dict[int, int]:
-    """By layer number. As in the cache itself, only the last document's keys can be alive."""
-    by_pattern: dict[object, int] = {}  # what `random` may draw is the same in every layer
-    counts = {}
-    for layer in layers if sequence.n else ():
-        if layer.pattern not in by_pattern:
-            batch = sequence.batch(layer)
-            last = batch.keys[-batch.keys.length[-1] :]
-            by_pattern[layer.pattern] = int(may_be_seen(layer, last, len(last) - 1, batch.heads).sum())
-        counts[layer.number] = by_pattern[layer.pattern]
-    return counts
+def without_optional_inputs(layout: Layout, given: Collection[str]) -> tuple[Layout, tuple[str, ...]]:
+    """The layout when its missing optional inputs are 0 at every token, and their names.
+
+    An input is optional if only `ahead` reads it and nothing looks ahead where it is 0, as with `image`.
+    """
+    given = {str(name).lower() for name in given}
+    if set(layout.inputs) <= given:
+        return layout, ()
+    distinct = {id(layer.pattern): layer for layer in layout if not layer.is_mamba}
+    missing = {name for layer in distinct.values() for name in layer.token_inputs} - given
+    never = identity(Layer(0, ir.FALSE, False))
+
+    def at_zero(node: Any) -> Any:
+        is_missing = isinstance(node, ir.Lookup) and node.name in missing
+        return ir.Const(0) if is_missing else ir.map_children(node, at_zero)
+
+    def vanishes(term: ir.Condition) -> bool:
+        return isinstance(term, ir.Ahead) and identity(Layer(0, at_zero(term.term), False)) == never
+
+    patterns = {
+        key: ir.any_of(*(t for t in layer.terms if not vanishes(t))) for key, layer in distinct.items()
+    }
+    if not missing or any(missing & Layer(0, pattern).token_inputs for pattern in patterns.values()):
+        return layout, ()
+    layers = (replace(layer, pattern=patterns.get(id(layer.pattern))) for layer in layout)
+    return Layout(tuple(layers)), tuple(sorted(missing))
+
+
+def _cache_tokens(layout: Layout, firsts: list[Layer], sequence: TokenSequence) -> list[int]:
+    """For each layer, the keys that it, or a layer that reads its keys, may still see."""
+    # What `random` may draw is the same in every layer, so one layer stands for all with its pattern.
+    distinct = {first.number: first for first in firsts if sequence.n and not first.is_mamba}
+    alike = {layer.number: group[0] for group in same_pattern(distinct.values()) for layer in group}
+    readers: dict[int, frozenset[int]] = dict.fromkeys((layer.number for layer in layout), frozenset())
+    for layer, first in zip(layout, firsts, strict=True):
+        owner = layout.kv_owner(layer).number
+        if first.number in alike:
+            readers[owner] |= {alike[first.number].number}
+    counts = {
+        numbers: int(np.any([_live_keys(distinct[number], sequence) for number in numbers], axis=0).sum())
+        for numbers in set(readers.values())
+    }
+    return [counts[readers[layer.number]] for layer in layout]
+
+
+def _live_keys(layer: Layer, sequence: TokenSequence) -> NDArray[np.bool_]:
+    """As in the cache itself, only the last document's keys can be alive."""
+    batch = sequence.batch(layer)
+    last = batch.keys[-batch.keys.length[-1] :]
+    return may_be_seen(layer, last, len(last) - 1, batch.heads)
 
 
 def _total(layers: tuple[Figures, ...]) -> dict[str, Any]:

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.simplify.forms import identity
 
 
-def same_pattern(layers: Iterable[Layer], *, and_options: bool = False) -> list[list[Layer]]:
-    """Layers with equal patterns, in order of first appearance. The links of `random` still differ."""
+def same_pattern(
+    layers: Iterable[Layer], also: Callable[[Layer], Hashable] = lambda layer: layer.model.heads
+) -> list[list[Layer]]:
+    """Layers equal in pattern and in `also`, in order of first appearance. `random`'s links still differ."""
     groups: dict[Hashable, list[Layer]] = {}
     repeats: dict[Hashable, list[Layer]] = {}  # repeated layers share their pattern, which is slow to hash
     for layer in layers:
-        options = layer.options if and_options else None
-        if (shared := (id(layer.pattern), options)) not in repeats:
-            repeats[shared] = groups.setdefault((layer.pattern, options), [])
+        if (shared := (id(layer.pattern), also(layer))) not in repeats:
+            repeats[shared] = groups.setdefault((layer.pattern, also(layer)), [])
         repeats[shared].append(layer)
     return list(groups.values())
 
 
 def distinct_layers(layout: Layout) -> list[list[Layer]]:
-    return same_pattern(layout, and_options=True)
+    return same_pattern(layout, lambda layer: (layer.options, layer.model))
 
 
 def distinct_attention_layers(layout: Layout) -> list[list[Layer]]:
-    return [group for group in distinct_layers(layout) if not group[0].is_mamba]
+    """Of the sizes, only those of a call set layers apart."""
+    layers = (layer for layer in layout if not layer.is_mamba)
+    return same_pattern(layers, lambda x: (x.options, x.model.heads, x.model.kv_heads, x.model.head_dim))
 
 
 def first_alike(layout: Layout) -> list[Layer]:
@@ -34,6 +37,8 @@ def first_alike(layout: Layout) -> list[Layer]:
     firsts: dict[int, Layer] = {}
     for group in same_pattern(layout):
         for alike in [[layer] for layer in group] if group[0].uses_random else [group]:
-            first = by_plan.setdefault(None if alike[0].is_mamba else identity(alike[0]), alike[0])
+            first = alike[0]
+            plan = None if first.is_mamba else (identity(first), first.heads_may_differ and first.model.heads)
+            first = by_plan.setdefault(plan, first)
             firsts |= dict.fromkeys(map(id, alike), first)
     return [firsts[id(layer)] for layer in layout]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 
 from attnspec.analysis.sequence import positive
-from attnspec.compiler.layout import Model
+from attnspec.compiler.layout import Layout, Model
 
 DTYPE_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8": 1, "int8": 1}
 
@@ -19,7 +19,7 @@ class Sizes(Model):
 
     @staticmethod
     def settle(model: Model, dtype: object, **given: int | None) -> Sizes:
-        """The file's sizes with `given` in their place, and those that follow from the rest."""
+        """A layer's sizes with `given` in their place, and those that follow from the rest."""
         name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
         if name not in DTYPE_BYTES:
             raise ValueError(f"dtype is {name!r}; expected one of {', '.join(DTYPE_BYTES)}")
@@ -34,24 +34,49 @@ class Sizes(Model):
                 sizes["head_dim"] = sizes["d_model"] // heads
         return Sizes(**sizes, dtype=name)
 
+    @staticmethod
+    def of_layers(layout: Layout, dtype: object, **given: int | None) -> list[Sizes]:
+        settled = {
+            model: Sizes.settle(model, dtype, **given) for model in dict.fromkeys(x.model for x in layout)
+        }
+        return [settled[layer.model] for layer in layout]
+
+    def _width(self, heads: int | None) -> int | None:
+        """The channels of a key and a value on so many heads."""
+        if heads and self.head_dim:
+            return heads * (self.head_dim + (self.value_dim or self.head_dim))
+        return self.d_model and 2 * self.d_model if heads == self.heads and not self.value_dim else None
+
     @property
     def flops_per_pair(self) -> int | None:
         """On all heads: a multiply and an add a channel for the score, and again for the value."""
-        width = self.heads * self.head_dim if self.heads and self.head_dim else self.d_model
-        return width and 4 * width
+        width = self._width(self.heads)
+        return width and 2 * width
 
     @property
     def flops_per_token(self) -> int | None:
         return self.layer_params and 2 * self.layer_params
 
     @property
-    def bytes_per_token(self) -> int | None:
-        """A key and a value in one layer's cache."""
-        if self.kv_heads and self.head_dim:
-            width: int | None = self.kv_heads * self.head_dim
-        else:
-            width = self.d_model if self.kv_heads == self.heads else None
-        return width and 2 * width * DTYPE_BYTES[self.dtype]
+    def kv_bytes(self) -> int | None:
+        """A token's keys and values, as attention reads them."""
+        width = self._width(self.kv_heads)
+        return width and width * DTYPE_BYTES[self.dtype]
+
+    @property
+    def cached_bytes(self) -> int | None:
+        """What the layer caches for a token."""
+        if self.kv_from is not None:
+            return 0
+        return self.latent_dim * DTYPE_BYTES[self.dtype] if self.latent_dim else self.kv_bytes
+
+    @property
+    def query_bytes(self) -> int | None:
+        """A token's queries, outputs and log-sum-exps."""
+        if not (self.heads and self.head_dim):
+            return None
+        element = DTYPE_BYTES[self.dtype]
+        return self.heads * ((self.head_dim + (self.value_dim or self.head_dim)) * element + max(element, 4))
 
     @property
     def mamba_bytes(self) -> int | None:

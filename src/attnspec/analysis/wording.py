@@ -89,18 +89,33 @@ def cost_notes(layout: Layout, costs: list[Cost]) -> list[str]:
         statement = ", ".join(f"{size}=N" for size in missing)
         options = " ".join(f"--{size.replace('_', '-')} N" for size in missing)
         notes.append(f"{UNKNOWN} needs sizes: add `{statement}` to the file's `model`, or pass {options}.")
+    notes += assumption_notes(first.assumed_zero)
     if not all(each.exact for each in costs):
         notes.append(
             "≈ is counted on a sample of the heads that `random` draws for. --exact counts them all."
         )
     if any(layer.is_mamba for layer in layout):
-        notes.append("Cache bytes include each mamba layer's state, which does not grow with the length.")
+        notes.append(
+            "Cache bytes include each mamba layer's state, which does not grow with the length. "
+            "It is taken to have expansion 2, state 16 and convolution 4."
+        )
+    if any(layer.model.latent_dim for layer in layout):
+        notes.append("A layer with latent_dim caches that many values a token, whatever its heads' sizes.")
+    if any(layer.model.kv_from is not None for layer in layout):
+        notes.append("A layer with kv_from caches nothing; the layer that it names keeps what either needs.")
     if not layout.causal:
         notes.append(
             "A bidirectional model does not decode, and keeps no cache: the figure is only the keys that "
             "the last query, or a later one, could see."
         )
     return notes
+
+
+def assumption_notes(assumed_zero: tuple[str, ...]) -> list[str]:
+    return [
+        f"Assumed: `{name}` is 0 at every token, so nothing looks ahead. Give yours with --inputs FILE."
+        for name in assumed_zero
+    ]
 
 
 def _scaled(value: float | None, step: int, units: tuple[str, ...]) -> str:

@@ -32,7 +32,7 @@ def build(
     `dropout_p` is attention dropout; `backend` and `layers` are as for `attnspec.compile`.
     """
     stack = module.compile(layout, backend, layers)
-    sizes = settle_sizes(stack.layout.model, d_model, heads, kv_heads, head_dim, d_ff)
+    sizes = settle_sizes(stack.layout, d_model, heads, kv_heads, head_dim, d_ff)
     switches = list(rotary) if isinstance(rotary, Sequence) else [rotary] * len(stack)
     if len(switches) != len(stack) or any(switch not in (True, False) for switch in switches):
         raise ValueError(f"rotary is {rotary!r}; expected True, False, or a list of {len(stack)} of them")

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import NamedTuple
 
 from attnspec.backends.arguments import MAX_HEAD_DIM
-from attnspec.compiler.layout import Model
+from attnspec.compiler.layout import Layout, Model
 
 
 class Sizes(NamedTuple):
@@ -18,7 +18,25 @@ class Sizes(NamedTuple):
     d_ff: int
 
 
-def settle_sizes(
+def settle_sizes(layout: Layout, *arguments: int | None) -> Sizes:
+    """The sizes of every block. `arguments` are in the order of `Sizes`."""
+    settled = set()
+    for model in dict.fromkeys(layer.model for layer in layout):
+        settled.add(sizes := _settle(model, *arguments))
+        for key in ("latent_dim", "kv_from", "value_dim"):
+            size = getattr(model, key)
+            if size is not None and (key != "value_dim" or size != sizes.head_dim):
+                raise ValueError(
+                    f"build cannot make a layer with {key}={size}: its blocks have their own keys "
+                    "and values, both of size head_dim"
+                )
+    if len(settled) > 1:
+        differing = [key for key in Sizes._fields[:-1] if len({getattr(each, key) for each in settled}) > 1]
+        raise ValueError(f"build makes all layers one size, but they differ in {', '.join(differing)}")
+    return settled.pop()
+
+
+def _settle(
     file: Model,
     d_model: int | None,
     heads: int | None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Any
 
 from attnspec.analysis import wording
-from attnspec.analysis.costs import Cost, cost
+from attnspec.analysis.costs import Cost, cost, without_optional_inputs
 from attnspec.analysis.layer_groups import distinct_layers
 from attnspec.analysis.wording import layers_name
 from attnspec.cli import common, measures
@@ -41,10 +41,13 @@ def command(
 ) -> None:
     """Count pairs, FLOPs and the KV cache, per layer and in total, against all-global.
 
-    Lengths default to that of --inputs, or else to 4k, 32k and 128k. Sizes default to the file's `model`.
+    Lengths default to that of --inputs, or else to 4k, 32k and 128k. A size given replaces the file's.
     """
     layout = common.read_layout(file, text, settings)
-    given = common.read_inputs(inputs, layout)
+    given = common.read_inputs(inputs)
+    counted, _ = without_optional_inputs(layout, given.inputs)
+    if given.missing(counted):
+        common.read_inputs(inputs, counted)  # raises, and says how to give them
     own_length = measures.given_length(given, layout)
     lengths = seq or (LENGTHS if own_length is None else [own_length])
     call: dict[str, Any] = {"inputs": given.inputs, "document_ids": given.document_ids, "dtype": dtype}
@@ -54,7 +57,7 @@ def command(
         for done, n in enumerate(lengths):
             update(f"{n:,} tokens", done, len(lengths))
             if ranks:
-                predictions[n] = predict(layout, n, ranks, estimate=not exact, **call)
+                predictions[n] = predict(counted, n, ranks, estimate=not exact, **call)
             costs.append(cost(layout, n, layer_params=layer_params, estimate=not exact, **call))
 
     if as_json:
@@ -64,8 +67,9 @@ def command(
         ]
         common.print_json({"layers": [str(layer) for layer in layout], "costs": figures})
         return
+    model = layout.model
     for group in distinct_layers(layout):
-        common.say(f"{layers_name(group)}: {group[0]}")
+        common.say(f"{layers_name(group)}: {group[0].statement(model)}")
     for each in costs:
         common.say(f"\n{each.n:,} tokens", style="bold")
         _print_cost(layout, each)

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from attnspec.analysis.wording import counted
+from attnspec.analysis.costs import without_optional_inputs
+from attnspec.analysis.wording import assumption_notes, counted
 from attnspec.cli import common, measures
 from attnspec.drawing.summary import Summary, summarize
 from attnspec.extras import require
@@ -46,10 +47,15 @@ def command(
     used = measures.declared_by((layout for _, layout in named), given)
     if unknown := sorted(given.inputs.keys() - used.keys()):
         raise ValueError(f"got inputs {unknown}, which no pattern declares")
+    notes: list[str] = []
+    for index, (name, layout) in enumerate(named):
+        layout, assumed_zero = without_optional_inputs(layout, given.inputs)
+        named[index] = name, layout
+        notes += (f"{name}: {note}" for note in assumption_notes(assumed_zero))
     ready = [(name, layout) for name, layout in named if not given.missing(layout)]
     if not ready:
         common.read_inputs(inputs, named[0][1])  # raises, and says how to give them
-    notes = [
+    notes += [
         f"{name} is left out for want of its inputs, {', '.join(missing)}: give them with --inputs FILE."
         for name, layout in named
         if (missing := given.missing(layout))

@@ -172,11 +172,11 @@ def _headlines(summary: Summary) -> str:
 
 
 def _layer_table(summary: Summary) -> str:
-    own, all_kinds = summary.cost, kinds(summary.layout)
+    own, all_kinds, model = summary.cost, kinds(summary.layout), summary.layout.model
     about = "" if own.exact else "≈"
     rows = [
         [
-            markup.swatch(kind.colour) + f"<code>{escape(str(kind.first))}</code>",
+            markup.swatch(kind.colour) + f"<code>{escape(kind.first.statement(model))}</code>",
             f"{len(kind.layers):,}",
             *wording.figure_texts(own.layers[kind.first.number], about * kind.first.uses_random),
         ]

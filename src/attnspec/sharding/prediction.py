@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from attnspec.analysis.layer_groups import first_alike
 from attnspec.analysis.sequence import Inputs, TokenSequence, plans
-from attnspec.analysis.sizes import DTYPE_BYTES, Sizes
+from attnspec.analysis.sizes import Sizes
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.layout import Layer, Layout
@@ -100,7 +100,7 @@ def predict(
     dtype: object = "bfloat16",
     estimate: bool = False,
 ) -> Prediction:
-    """What `attnspec.context_parallel` would do with `n` tokens. Sizes default to the file's `model`.
+    """What `attnspec.context_parallel` would do with `n` tokens. A size replaces the file's in all layers.
 
     With `estimate`, one KV head of one layer stands for all that `random` draws for, where all would be slow.
     """
@@ -108,9 +108,12 @@ def predict(
     if ranks > MAX_RANKS:
         raise ValueError(f"got {ranks:,} ranks; the limit of a prediction is {MAX_RANKS:,}")
     given = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model}
-    sizes = Sizes.settle(layout.model, dtype, **given)
+    layer_sizes = Sizes.of_layers(layout, dtype, **given)
     assignment = assign(layout, n, ranks)
-    width = max((sizes.heads or sizes.kv_heads or 0) * (sizes.head_dim or 0), sizes.d_model or 0)
+    width = max(
+        max((x.heads or x.kv_heads or 0) * max(x.head_dim or 0, x.value_dim or 0), x.d_model or 0)
+        for x in layer_sizes
+    )
     if len(layout) * assignment.n * width > _MAX_VALUES:
         raise ValueError("the model is too large for a prediction, which counts bytes in 64 bits")
     sequence, firsts = TokenSequence(n, heads, inputs, document_ids), first_alike(layout)
@@ -119,23 +122,25 @@ def predict(
     sampled = estimate and draws > QUICK_DRAWS
     if sampled:
         by_pattern: dict[object, Layer] = {}
-        firsts = [by_pattern.setdefault(first.pattern, first) for first in firsts]
-    distinct = {first.number: first for first in firsts}
-    counted = {
-        number: _count(layer, sequence.batch(layer), sizes, assignment, sampled and layer.uses_random)
-        for number, layer in distinct.items()
-    }
-    layers = {number: _figures([count], sizes, assignment) for number, count in counted.items()}
+        firsts = [by_pattern.setdefault((first.pattern, first.model.heads), first) for first in firsts]
+    counted: dict[tuple[int, int], _Counts] = {}
+    layers = []
+    for first, sizes in zip(firsts, layer_sizes, strict=True):
+        batch = sequence.batch(first)
+        key = first.number, min(sizes.kv_heads or batch.heads, batch.heads)
+        if key not in counted:
+            counted[key] = _count(first, batch, key[1], assignment, sampled and first.uses_random)
+        layers.append((counted[key], sizes))
     return Prediction(
-        **vars(_figures([counted[first.number] for first in firsts], sizes, assignment)),
+        **vars(_figures(layers, assignment)),
         assignment=assignment,
         exact=not sampled,
-        layers=tuple(layers[first.number] for first in firsts),
+        layers=tuple(_figures([layer], assignment) for layer in layers),
     )
 
 
-def _count(layer: Layer, batch: Batch, sizes: Sizes, assignment: Assignment, sampled: bool) -> _Counts:
-    all_kv_heads = kv_heads = min(sizes.kv_heads or batch.heads, batch.heads)
+def _count(layer: Layer, batch: Batch, kv_heads: int, assignment: Assignment, sampled: bool) -> _Counts:
+    all_kv_heads = kv_heads
     if sampled and not layer.table_inputs and ir.HEAD not in ir.walk(layer.predicate):
         batch, kv_heads = replace(batch, heads=batch.heads // kv_heads), 1
     owners, pairs = assignment.owners(), np.zeros(assignment.ranks)
@@ -169,17 +174,20 @@ def _passes(layer: Layer, batch: Batch) -> Iterator[Pass]:
             yield from (replace(each, queries=each.queries + start) for each in plan.passes)
 
 
-def _figures(layers: list[_Counts], sizes: Sizes, assignment: Assignment) -> RankFigures:
+def _figures(layers: list[tuple[_Counts, Sizes]], assignment: Assignment) -> RankFigures:
     """Training keeps every layer's tensors, and only one layer has keys in flight."""
-    pairs, sent, received, arriving, leaving = map(np.array, zip(*layers, strict=True))
-    pairs, sent, received = (column.sum(axis=0) for column in (pairs, sent, received))
+    counts, sizes = zip(*layers, strict=True)
+    pairs, sent, received, arriving, leaving = map(np.array, zip(*counts, strict=True))
     held = assignment.shares + arriving.max(axis=0)
-    if (key_bytes := sizes.bytes_per_token) is None:
-        return RankFigures(pairs, sent, received, held, None, None, None)
+    keys = pairs.sum(axis=0), sent.sum(axis=0), received.sum(axis=0), held
+    if not all(each.kv_bytes for each in sizes):
+        return RankFigures(*keys, None, None, None)
+    kv_bytes = np.array([[each.kv_bytes] for each in sizes])
     memory = None
-    if sizes.heads and sizes.head_dim:
-        element = DTYPE_BYTES[sizes.dtype]
-        token_bytes = key_bytes + sizes.heads * (2 * sizes.head_dim * element + max(element, 4))
-        memory = len(layers) * assignment.shares * token_bytes + (arriving + leaving).max(axis=0) * key_bytes
-    sent_bytes, received_bytes = (np.rint(keys * key_bytes).astype(np.int64) for keys in (sent, received))
-    return RankFigures(pairs, sent, received, held, sent_bytes, received_bytes, memory)
+    if all(each.query_bytes for each in sizes):
+        token_bytes = sum(each.query_bytes + each.kv_bytes * (each.kv_from is None) for each in sizes)
+        memory = assignment.shares * token_bytes + ((arriving + leaving) * kv_bytes).max(axis=0)
+    sent_bytes, received_bytes = (
+        np.rint(x * kv_bytes).astype(np.int64).sum(axis=0) for x in (sent, received)
+    )
+    return RankFigures(*keys, sent_bytes, received_bytes, memory)
