@@ -6,7 +6,6 @@ A command raises ValueError or OSError for bad input, and `typer.Exit(DIFFERENCE
 from __future__ import annotations
 
 import json
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from rich.table import Table
 
 from attnspec import dsl
 from attnspec.analysis.synthetic import synthetic_inputs
+from attnspec.cli.array_files import read_arrays
 from attnspec.compiler.batch import MAX_TOKENS, pick_inputs
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
@@ -121,7 +121,7 @@ class Given:
 
 def read_inputs(path: Path | None, layers: Iterable[Layer] = ()) -> Given:
     """The file's arrays. Raises ValueError if it lacks one that any of `layers` reads."""
-    arrays = {} if path is None else {name.lower(): array for name, array in _arrays(path).items()}
+    arrays = {} if path is None else read_arrays(path)
     document_ids = arrays.pop("document_ids", None)
     given = Given(arrays, document_ids)
     if missing := given.missing(layers):
@@ -155,21 +155,6 @@ def given_or_synthetic(path: Path | None, layout: Layout, length: int) -> Callab
         }
 
     return arrays_for
-
-
-def _arrays(path: Path) -> dict[str, NDArray[Any]]:
-    try:
-        if path.suffix.lower() == ".npz":
-            with path.open("rb") as stream:
-                return dict(np.lib.npyio.NpzFile(stream))
-        loaded = json.loads(path.read_bytes())
-        if not isinstance(loaded, dict):
-            raise ValueError(f"it holds a {type(loaded).__name__}")
-        return {name: np.asarray(value) for name, value in loaded.items()}
-    except (ValueError, RecursionError, zipfile.BadZipFile) as error:
-        raise ValueError(
-            f"{path}: expected JSON or .npz that maps names to integer arrays: {error}"
-        ) from None
 
 
 def say(line: str, style: str | None = None) -> None:
