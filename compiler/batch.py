@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,6 +15,8 @@ Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 
 MAX_TOKENS = 2**31 - 1  # plans index tokens with 32 bits
+
+_ADDITIVE_FIX = ". For an additive mask, pass `mask == 0`; for padding alone, pass integers or booleans"
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,36 +75,79 @@ class Batch:
         return self.keys.nbytes + own_queries + sum(table.nbytes for table in self.tables.values())
 
 
-def read_batch(
+@dataclass(frozen=True, eq=False)
+class Arrays:
+    """What a layer reads of `length` slots besides q, k and v, checked. Each is (batch or 1, length)."""
+
+    length: int
+    real: Bools | None = None  # None: no padding
+    ids: Ints | None = None  # of documents
+    values: Mapping[str, Ints] = field(default_factory=dict)  # per-token inputs
+    tables: Mapping[str, Ints] = field(default_factory=dict)  # as in `Batch`
+
+    @property
+    def per_token(self) -> tuple[Bools | Ints | None, ...]:
+        return self.real, self.ids, *self.values.values()
+
+    @property
+    def rows(self) -> int:
+        """1 if all rows of the batch are alike."""
+        arrays = (*self.per_token, *self.tables.values())
+        return next((len(array) for array in arrays if array is not None and len(array) != 1), 1)
+
+
+class LastTokens(NamedTuple):
+    """The last real token of each row so far. A row with none has an ordinal and a position of -1."""
+
+    ordinal: Ints
+    position: Ints
+    id: Ints
+
+
+def read_arrays(
     layer: Layer,
     length: int,
     *,
-    queries: int | None = None,
     heads: int = 1,
     batch_size: int = 1,
     attention_mask: ArrayLike | None = None,
     document_ids: ArrayLike | None = None,
     inputs: Mapping[str, ArrayLike] | None = None,
-) -> Batch:
-    """Number the tokens of a call with `length` keys, whose last `queries` slots also hold queries.
+) -> Arrays:
+    """Copies of a call's arrays. Raises ValueError for one that does not fit."""
+    arrays, shape = read_documents(length, batch_size, attention_mask, document_ids), (batch_size, length)
+    if not inputs and not layer.inputs:
+        return arrays
+    given, table_names = pick_inputs(layer, inputs), layer.table_inputs
+    tables = {name: link_table(name, given.pop(name), batch_size, heads) for name in sorted(table_names)}
+    values = {name: per_token(f"input '{name}'", array, shape) for name, array in given.items()}
+    return replace(arrays, values=values, tables=tables)
 
-    Per-token arrays are (batch_size or 1, length). Raises ValueError for one that does not fit.
+
+def read_documents(
+    length: int, batch_size: int, attention_mask: ArrayLike | None, document_ids: ArrayLike | None
+) -> Arrays:
+    """The part of `read_arrays` that is the same for every layer."""
+    real = None if attention_mask is None else real_tokens(attention_mask, (batch_size, length))
+    ids = None if document_ids is None else per_token("document_ids", document_ids, (batch_size, length))
+    return Arrays(length, None if real is None or real.all() else real, ids)
+
+
+def read_batch(
+    layer: Layer, length: int, *, queries: int | None = None, heads: int = 1, **keywords: Any
+) -> Batch:
+    """The tokens of a call with `length` keys, whose last `queries` slots also hold queries.
+
+    The other keywords are those of `read_arrays`.
     """
-    given = pick_inputs(layer, inputs)
-    shape = (batch_size, length)
-    values = {name: per_token(f"input '{name}'", given[name], shape) for name in sorted(layer.token_inputs)}
-    tables = {name: link_table(name, given[name], batch_size, heads) for name in sorted(layer.table_inputs)}
-    real = None if attention_mask is None else real_tokens(attention_mask, shape)
-    ids = None if document_ids is None else per_token("document_ids", document_ids, shape)
-    arrays = [array for array in (real, ids, *values.values(), *tables.values()) if array is not None]
-    rows = batch_size if any(len(array) != 1 for array in arrays) else 1
-    keys = number_tokens((rows, length), real, ids, values)
+    arrays = read_arrays(layer, length, heads=heads, **keywords)
+    keys = number_tokens(arrays, arrays.rows)
     if queries is None or queries == length:
-        return Batch(keys, keys, tables, rows, heads)
+        return Batch(keys, keys, arrays.tables, arrays.rows, heads)
     if queries > length:
         raise ValueError(f"got {queries} queries and {length} keys; there cannot be more queries than keys")
     last = keys[keys.slot >= length - queries]
-    return Batch(replace(last, slot=last.slot - (length - queries)), keys, tables, rows, heads)
+    return Batch(replace(last, slot=last.slot - (length - queries)), keys, arrays.tables, arrays.rows, heads)
 
 
 def read_sequence(
@@ -133,25 +178,29 @@ def read_sequence(
 
 def pick_inputs(layer: Layer, inputs: Mapping[str, Any] | None) -> dict[str, Any]:
     """The inputs that the layer reads, by their names in lower case."""
-    return match_inputs(layer, layer.input_names, inputs)
+    given = by_lower_case_name(inputs)
+    check_input_names(layer, layer.input_names, given)
+    return {name: given[name] for name in layer.input_names}
 
 
-def match_inputs(layer: Layer, needed: tuple[str, ...], inputs: Mapping[str, Any] | None) -> dict[str, Any]:
-    """`pick_inputs`, for a caller that knows the layer's `input_names` already."""
+def by_lower_case_name(inputs: Mapping[str, Any] | None) -> dict[str, Any]:
     if inputs is not None and not isinstance(inputs, Mapping):
         raise TypeError(f"inputs must map names to tensors; got {type(inputs).__name__}")
     given = {str(name).lower(): value for name, value in (inputs or {}).items()}
     if len(given) != len(inputs or {}):
         raise ValueError(f"inputs names one input twice, in different letter case: {list(inputs or {})}")
+    return given
+
+
+def check_input_names(layer: Layer, needed: tuple[str, ...], given: Collection[str]) -> None:
     if unknown := [name for name in given if name not in layer.inputs]:
         raise ValueError(f"got inputs {unknown}, but the pattern declares {list(layer.inputs)}")
     if missing := [name for name in needed if name not in given]:
         raise ValueError(f"layer {layer.number} is missing inputs {missing}; got {sorted(given)}")
-    return {name: given[name] for name in needed}
 
 
 def per_token(what: str, value: ArrayLike, shape: tuple[int, int]) -> Ints:
-    array = _integers(what, value)
+    array = integers(what, value)
     if array.shape not in (shape, (1, shape[1])):
         raise ValueError(f"{what} has shape {array.shape}; expected (batch, length) = {shape}")
     return array
@@ -160,9 +209,12 @@ def per_token(what: str, value: ArrayLike, shape: tuple[int, int]) -> Ints:
 def real_tokens(attention_mask: ArrayLike, shape: tuple[int, int]) -> Bools:
     mask = np.asarray(attention_mask)
     real = mask == 1
-    if not (real | (mask == 0)).all():
-        wrong = mask[~real & (mask != 0)].flat[0]
-        raise ValueError(f"attention_mask holds {wrong}; expected 1 for a real token and 0 for padding")
+    wrong = mask[~real & (mask != 0)]
+    is_additive = mask.dtype.kind == "f" and mask.size and (mask <= 0).all()
+    if wrong.size or is_additive:
+        found = f"holds {wrong[0]}" if wrong.size else "holds only floating-point zeros"
+        fix = _ADDITIVE_FIX if is_additive else ""
+        raise ValueError(f"attention_mask {found}; expected 1 for a real token and 0 for padding{fix}")
     return per_token("attention_mask", real, shape) != 0
 
 
@@ -171,7 +223,7 @@ def link_table(name: str, value: ArrayLike, batch_size: int, heads: int) -> Ints
         raise ValueError(
             f"input '{name}' has dtype bool; expected the numbers of the linked blocks, not a mask"
         )
-    table = _integers(f"input '{name}'", value)
+    table = integers(f"input '{name}'", value)
     if table.ndim == 2:
         return table[None, None]
     if table.ndim != 4 or len(table) not in (1, batch_size) or not table.shape[1] or heads % table.shape[1]:
@@ -182,7 +234,7 @@ def link_table(name: str, value: ArrayLike, batch_size: int, heads: int) -> Ints
     return table
 
 
-def _integers(what: str, value: ArrayLike) -> Ints:
+def integers(what: str, value: ArrayLike) -> Ints:
     array = np.asarray(value)
     if array.dtype.kind not in "biu" and array.size:
         raise ValueError(f"{what} has dtype {array.dtype}; expected integers")
@@ -191,11 +243,13 @@ def _integers(what: str, value: ArrayLike) -> Ints:
     return array.astype(np.int64)  # a copy: a cached plan must not follow the caller's later writes
 
 
-def number_tokens(
-    shape: tuple[int, int], real: Bools | None, ids: Ints | None, values: Mapping[str, Ints]
-) -> Tokens:
-    """The real tokens of (rows, length) slots. A row's start, or a change of id, starts a document."""
-    rows, length = shape
+def number_tokens(arrays: Arrays, rows: int, after: LastTokens | None = None) -> Tokens:
+    """The real tokens of that many rows. A row's start, or a change of id, starts a document.
+
+    With `after`, each row's ordinals and positions go on from that token; `length` counts new tokens only.
+    """
+    length, real, ids = arrays.length, arrays.real, arrays.ids
+    shape = rows, length
     if length < 0 or rows * length > MAX_TOKENS:
         raise ValueError(f"got {rows} × {length:,} tokens; expected between 0 and {MAX_TOKENS:,} in all")
     if real is None:
@@ -217,5 +271,9 @@ def number_tokens(
     sizes = np.diff(starts, append=len(row))
     position = ordinal if ids is None else np.arange(len(row)) - np.repeat(starts, sizes)
     document = row if ids is None else np.repeat(np.arange(len(starts)), sizes)
-    token_values = {name: at_tokens(array) for name, array in values.items()}
+    if after is not None:
+        continues = (position == ordinal) & (ids is None or token_ids == after.id[row])
+        position = position + continues * (after.position[row] + 1)
+        ordinal = ordinal + after.ordinal[row] + 1
+    token_values = {name: at_tokens(array) for name, array in arrays.values.items()}
     return Tokens(row, slot, ordinal, document, position, np.repeat(sizes, sizes), token_values)

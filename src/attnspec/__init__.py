@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from attnspec.dsl import load, parse
     from attnspec.masks import block_mask
     from attnspec.module import attention, compile
+    from attnspec.runtime.batch import prepare
     from attnspec.sharding.parallel import context_parallel
     from attnspec.testing.runner import verify
 
@@ -33,6 +34,7 @@ _HOMES = {
     "mask": "analysis.oracle",
     "pairs": "analysis.costs",
     "parse": "dsl",
+    "prepare": "runtime.batch",
     "reach": "analysis.influence",
     "reference": "analysis.oracle",
     "verify": "testing.runner",
@@ -53,6 +55,7 @@ __all__ = [
     "mask",
     "pairs",
     "parse",
+    "prepare",
     "reach",
     "reference",
     "verify",

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +12,11 @@ from torch import Tensor, nn
 from attnspec import op
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
-from attnspec.runtime import dispatch, sdpa
+from attnspec.runtime import dispatch, plans, sdpa, tracing
+from attnspec.runtime.batch import PreparedBatch
 from attnspec.runtime.cache import Cache
 from attnspec.runtime.call import Call, read_call
+from attnspec.runtime.pattern import Pattern, pattern_of
 
 
 class Attention(nn.Module):
@@ -25,24 +26,27 @@ class Attention(nn.Module):
         super().__init__()
         dispatch.check_backend(backend)
         self.backend = backend
-        self.text = str(Layout((layer,)))
-        self._adopt(layer)
+        self._adopt(Pattern(layer))
 
-    def _adopt(self, layer: Layer) -> None:
-        self.layer = layer
-        self.input_names = layer.input_names
-        self._uses_random = layer.uses_random
-        self._plain = sdpa.plainness(layer)
+    def _adopt(self, pattern: Pattern) -> None:
+        self.pattern = pattern
+        numbers = {pattern.layer.number, pattern.traced_number}
+        self._last_plans = [plans.keep_last(pattern.text, number) for number in numbers]
+
+    @property
+    def layer(self) -> Layer:
+        return self.pattern.layer
 
     # A checkpoint holds the pattern as text, whose meaning is fixed, and none of the IR's classes.
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("layer", "input_names", "_uses_random", "_plain")
-        state = {name: value for name, value in super().__getstate__().items() if name not in derived}
-        return state | {"number": self.layer.number}
+        state = {
+            name: x for name, x in super().__getstate__().items() if name not in ("pattern", "_last_plans")
+        }
+        return state | {"text": self.pattern.text, "number": self.layer.number}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({name: value for name, value in state.items() if name != "number"})
-        self._adopt(replace(as_layout(self.text)[0], number=state["number"]))
+        super().__setstate__({name: x for name, x in state.items() if name not in ("text", "number")})
+        self._adopt(pattern_of(state["text"], state["number"]))
 
     def extra_repr(self) -> str:
         return f"{self.layer}, backend={self.backend!r}"
@@ -56,6 +60,7 @@ class Attention(nn.Module):
         attention_mask: Tensor | None = None,
         document_ids: Tensor | None = None,
         inputs: Mapping[str, Tensor] | None = None,
+        batch: PreparedBatch | None = None,
         scale: float | None = None,
         softcap: float | None = None,
         sink_logits: Tensor | None = None,
@@ -64,33 +69,38 @@ class Attention(nn.Module):
         cache: Cache | None = None,
     ) -> Any:
         """The output (batch, heads, queries, value_dim), and with `return_lse` the log-sum-exp too."""
-        call = read_call(
-            self, q, k, v, attention_mask, document_ids, inputs, scale, softcap, sink_logits, dropout_p
-        )
+
+        def read() -> Call:
+            return read_call(
+                self.pattern,
+                self.backend,
+                q,
+                k,
+                v,
+                attention_mask=attention_mask,
+                document_ids=document_ids,
+                inputs=inputs,
+                batch=batch,
+                scale=scale,
+                softcap=softcap,
+                sink_logits=sink_logits,
+                dropout_p=dropout_p,
+                training=self.training,
+            )
+
         if cache is not None:
-            out, lse = self._attend_cached(call, cache)
-        elif self.backend == "auto" and not return_lse and sdpa.suits(self._plain, call):
-            return sdpa.attend(self._plain, call)
-        else:
-            out, lse = self._attend(call)
+            return tracing.outside_graph(self._attend_cached, read, cache, return_lse)
+        call = read()
+        if self.backend == "auto" and not return_lse and sdpa.suits(call):
+            return sdpa.attend(call, op.attend)
+        out, lse = op.attend(call)
         return (out, lse) if return_lse else out
 
-    def _attend(self, call: Call) -> tuple[Tensor, Tensor]:
-        q, k, v, mask, ids, inputs, sinks, scale, softcap, dropout_p, backend = call
-        seed = op.draw_seed(q.device) if dropout_p else None
-        # Layers that differ in nothing but their number can then share one compiled graph.
-        number = 0 if torch.compiler.is_compiling() and not self._uses_random else self.layer.number
-        tensors = (q, k, v, sinks, seed, mask, ids, list(inputs.values()))
-        return op.attend(*tensors, self.text, number, backend, scale, softcap, dropout_p)
-
-    def _attend_cached(self, call: Call, cache: Cache) -> tuple[Tensor, Tensor]:
-        if torch.compiler.is_compiling():
-            from attnspec.runtime.tracing import outside_graph
-
-            return outside_graph(cache.attend, self.text, self.layer.number, call, self._attend)
+    def _attend_cached(self, read: Callable[[], Call], cache: Cache, return_lse: bool) -> Any:
         if not isinstance(cache, Cache):
             raise TypeError(f"cache is a {type(cache).__name__}; expected one from stack.new_cache()")
-        return cache.attend(self.text, self.layer.number, call, self._attend)
+        cache.admit(self.pattern)
+        return cache.attend(read(), op.attend, return_lse)
 
 
 class Stack(nn.ModuleList):
@@ -131,14 +141,16 @@ def attention(
 ) -> Any:
     """One layer, one call. It takes the keywords of `Attention.forward`, and always applies `dropout_p`."""
     if torch.compiler.is_compiling():
-        from attnspec.runtime.tracing import made_once
+        from attnspec.runtime.dynamo import made_once
 
         return made_once(_module, pattern, backend).forward(q, k, v, **keywords)
     return _cached_module(pattern, backend).forward(q, k, v, **keywords)
 
 
 def _module(pattern: Layout | Layer | str, backend: str) -> Attention:
-    return Attention(as_layer(pattern), backend)
+    module = Attention(as_layer(pattern), backend)
+    module._last_plans = []  # it outlives its caller, so it may keep no plan
+    return module
 
 
 _cached_module = lru_cache(maxsize=256)(_module)

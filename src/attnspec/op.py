@@ -6,151 +6,133 @@ Exported programs store the op's name and schema: both must keep their meaning.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
-from attnspec.backends import arguments
-from attnspec.backends.interface import Backend, Scoring, statistics_dtype
-from attnspec.compiler.planner.workload import Workload
-from attnspec.runtime import dispatch
+from attnspec.backends.interface import statistics_dtype
+from attnspec.runtime import flops, tracing
+from attnspec.runtime.batch import PreparedBatch, snapshot
+from attnspec.runtime.call import Call, check_tensors, empty_results, read_scoring
+from attnspec.runtime.merge import sink_gradient
+from attnspec.runtime.pattern import pattern_of
+from attnspec.runtime.plans import workload_of
 
-_CALL = (
+_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? seed, Tensor? attention_mask, "
     "Tensor? document_ids, Tensor[] inputs, str pattern, int layer, str backend, float? scale, "
-    "float softcap, float dropout_p"
+    "float softcap, float dropout_p, Tensor? handle=None"
 )
-_SAVED_TENSORS = 7  # the arguments before `inputs`
 
-torch.library.define("attnspec::attention", f"({_CALL}) -> (Tensor, Tensor)")
+
+class _Arguments(NamedTuple):
+    """A `Call` in the types that a schema allows."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sink_logits: Tensor | None
+    seed: Tensor | None
+    attention_mask: Tensor | None
+    document_ids: Tensor | None
+    inputs: Sequence[Tensor]
+    pattern: str
+    layer: int
+    backend: str
+    scale: float | None
+    softcap: float
+    dropout_p: float
+    handle: Tensor | None = None
+
+    @staticmethod
+    def of(call: Call) -> _Arguments:
+        pattern, batch, scoring = call.pattern, call.batch, call.scoring
+        return _Arguments(
+            q=call.q,
+            k=call.k,
+            v=call.v,
+            sink_logits=scoring.sink_logits,
+            seed=scoring.seed,
+            attention_mask=batch.attention_mask,
+            document_ids=batch.document_ids,
+            inputs=[batch.inputs[name] for name in pattern.input_names],
+            pattern=pattern.text,
+            layer=pattern.traced_number if torch.compiler.is_compiling() else pattern.layer.number,
+            backend=call.backend_name,
+            scale=scoring.scale,
+            softcap=scoring.softcap,
+            dropout_p=scoring.dropout_p,
+            handle=batch.handle,
+        )
+
+    def batch(self) -> PreparedBatch:
+        inputs = dict(zip(pattern_of(self.pattern, self.layer).input_names, self.inputs, strict=True))
+        if self.handle is None:
+            return snapshot(self.attention_mask, self.document_ids, inputs)
+        return PreparedBatch(self.attention_mask, self.document_ids, inputs, self.handle)
+
+    def call(self) -> Call:
+        """An exported program calls the op with no module before it, and the kernels trust what they get."""
+        check_tensors(self.q, self.k, self.v)
+        pattern = pattern_of(self.pattern, self.layer)
+        scoring = read_scoring(
+            pattern, self.q, self.scale, self.softcap, self.sink_logits, self.dropout_p, self.seed
+        )
+        return Call(pattern, self.q, self.k, self.v, self.batch(), scoring, self.backend)
+
+
+_TENSORS = ("q", "k", "v", "sink_logits", "seed", "attention_mask", "document_ids", "handle")
+
+torch.library.define("attnspec::attention", f"({_SCHEMA}) -> (Tensor, Tensor)")
 torch.library.define(
     "attnspec::attention_backward",
-    f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, {_CALL})"
+    f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, {_SCHEMA})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
 )
 attention = torch.ops.attnspec.attention.default
 attention_backward = torch.ops.attnspec.attention_backward.default
 
 
-def draw_seed(device: torch.device) -> Tensor:
-    """A seed for dropout from torch's generator. It stays on the device, so drawing it never waits."""
-    return torch.randint(2**62, (1,), device=device)
+def attend(call: Call) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp."""
+    if tracing.needs_dispatcher(*call.differentiable, call.batch.handle):
+        return attention(*_Arguments.of(call))
+    return _run(call)
 
 
-def refuse_other_derivatives(*tensors: Tensor | None) -> None:
-    """A registered op would drop a tangent in silence, and a nested one shows only as an active transform."""
-    transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
-    for x in tensors:
-        if transformed or (x is not None and forward_ad.unpack_dual(x).tangent is not None):
-            raise NotImplementedError(
-                "attnspec attention has no forward-mode derivative, and takes no torch.func transform"
-            )
-
-
-def make_scoring(
-    pattern: dispatch.Pattern,
-    q: Tensor,
-    sink_logits: Tensor | None,
-    scale: float | None,
-    softcap: float,
-    dropout_p: float = 0.0,
-    seed: Tensor | None = None,
-) -> Scoring:
-    options = pattern.layer.options
-    arguments.check_sink_logits(options, None if sink_logits is None else sink_logits.shape, q.shape[1])
-    if sink_logits is not None:
-        if sink_logits.device != q.device:
-            raise ValueError(f"sink_logits is on {sink_logits.device}; expected q's device, {q.device}")
-        sink_logits = sink_logits.to(statistics_dtype(q.dtype)).contiguous()
-    if dropout_p:
-        arguments.check_dropout(dropout_p)
-        if seed is None or (seed.numel(), seed.dtype, seed.device) != (1, torch.int64, q.device):
-            raise ValueError("dropout needs a seed: one int64 on q's device")
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    return Scoring(scale, softcap, options.alibi, sink_logits, dropout_p, seed)
-
-
-def _prepare(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sink_logits: Tensor | None,
-    seed: Tensor | None,
-    attention_mask: Tensor | None,
-    document_ids: Tensor | None,
-    inputs: Sequence[Tensor],
-    text: str,
-    layer: int,
-    backend: str,
-    scale: float | None,
-    softcap: float,
-    dropout_p: float,
-) -> tuple[Backend, Workload, Scoring]:
-    pattern = dispatch.pattern_of(text, layer)
-    # A shared workload may hold another spelling of the pattern, and the reference must read this one.
-    work = dispatch.workload_for(pattern, q, k, attention_mask, document_ids, inputs, backend != "reference")
-    scoring = make_scoring(pattern, q, sink_logits, scale, softcap, dropout_p, seed)
-    return dispatch.choose_backend(backend, q), work, scoring
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
-    """The op, on a checked q, k and v. The dispatcher takes as long as a small call, so it is passed by
-    where it would do nothing.
-    """
+def _run(call: Call) -> tuple[Tensor, Tensor]:
+    work, backend, q = workload_of(call), call.backend, call.q
     return (
-        attention(q, k, v, *call) if _is_watched(q, k, v, *call[:4], *call[4]) else _compute(q, k, v, *call)
+        backend.forward(work, q, call.k, call.v, call.scoring, q.dtype) if q.numel() else call.empty_results()
     )
 
 
-def _is_watched(*tensors: Tensor | None) -> bool:
-    """Whether autograd, a tracer, a mode, the profiler or a tensor's own kind has a part in the call."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.autograd._profiler_enabled():
-        return True
-    if torch._C._len_torch_dispatch_stack() or torch.overrides.has_torch_function(tensors):
-        return True
-    tracks = torch.is_grad_enabled()
-    for x in tensors:
-        if x is not None and (
-            type(x) is not Tensor or (tracks and x.requires_grad) or x.is_meta or x.is_neg()
-        ):
-            return True
-    return False
-
-
 @torch.library.impl("attnspec::attention", "default")
-def _forward(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
-    dispatch.check_tensors(q, k, v)  # the op can be called without the module
-    return _compute(q, k, v, *call)
-
-
-def _compute(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
-    backend, work, scoring = _prepare(q, k, v, *call)
-    return backend.forward(work, q, k, v, scoring, q.dtype) if q.numel() else empty_results(q, k, v)
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tracing.refuse_onnx()
+    return _run(_Arguments(*arguments).call())
 
 
 @torch.library.register_fake("attnspec::attention")
-def empty_results(q: Tensor, k: Tensor, v: Tensor, *call: Any) -> tuple[Tensor, Tensor]:
-    others = (k, v, *call[:4], *call[4]) if call else ()
-    if not q.is_meta and any(x is not None and x.is_meta for x in others):  # torch sends such a call here too
-        raise ValueError(f"got a tensor on the meta device, which holds no values, beside q on {q.device}")
-    return q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=statistics_dtype(q.dtype))
+def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:
+    tracing.refuse_onnx()
+    given = _Arguments(*arguments)
+    tensors = (*(getattr(given, name) for name in _TENSORS), *given.inputs)
+    if not given.q.is_meta and any(x is not None and x.is_meta for x in tensors):  # torch sends that here too
+        raise ValueError(
+            f"got a tensor on the meta device, which holds no values, beside q on {given.q.device}"
+        )
+    return empty_results(given.q, given.v)
 
 
 @torch.library.impl("attnspec::attention_backward", "default")
 def _backward(
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *call: Any,
+    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    dispatch.check_tensors(q, k, v)
-    backend, work, scoring = _prepare(q, k, v, *call)
+    call = _Arguments(*arguments).call()
+    q, k, v = call.q, call.k, call.v
     rows, statistics = q.shape[:3], statistics_dtype(q.dtype)
     for given, shape, dtype in (
         (out, (*rows, v.shape[3]), q.dtype),
@@ -165,44 +147,40 @@ def _backward(
             )
     if not q.numel():
         return tuple(x.new_zeros(x.shape) for x in (q, k, v, lse))
-    grad_lse = None if grad_lse is None else grad_lse.contiguous()
-    return tuple(backend.backward(work, q, k, v, scoring, out, lse.contiguous(), grad_out, grad_lse, q.dtype))
+    results = out, lse.contiguous(), grad_out, None if grad_lse is None else grad_lse.contiguous()
+    return tuple(call.backend.backward(workload_of(call), q, k, v, call.scoring, *results, q.dtype))
 
 
 @torch.library.register_fake("attnspec::attention_backward")
 def _empty_gradients(
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *call: Any,
+    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in (q, k, v, lse))
-
-
-def sink_gradient(sink_logits: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
-    """A sink's weight, times -delta, over all rows. A logit of -inf stands for no sink."""
-    weight = (sink_logits[:, None] - lse).exp().masked_fill(lse == -torch.inf, 0)
-    return -(weight * delta).sum((0, 2)).to(sink_logits.dtype)
+    return tuple(x.new_empty(x.shape) for x in (*arguments[:3], lse))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_SAVED_TENSORS], *inputs[_SAVED_TENSORS])
-    ctx.settings = inputs[_SAVED_TENSORS + 1 :]
+    given = _Arguments(*inputs)
+    batch = given.batch()  # without a handle the arrays are the caller's own, and may be filled again
+    given = given._replace(
+        attention_mask=batch.attention_mask, document_ids=batch.document_ids, handle=batch.handle
+    )
+    ctx.save_for_backward(*output, *(getattr(given, name) for name in _TENSORS), *batch.inputs.values())
+    ctx.settings = {name: x for name, x in given._asdict().items() if name not in (*_TENSORS, "inputs")}
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
-    refuse_other_derivatives(grad_out, grad_lse)
+    tracing.refuse_other_derivatives(grad_out, grad_lse)
     out, lse, *saved = ctx.saved_tensors
-    tensors, inputs = saved[:_SAVED_TENSORS], saved[_SAVED_TENSORS:]
+    given = _Arguments(
+        **dict(zip(_TENSORS, saved, strict=False)), inputs=saved[len(_TENSORS) :], **ctx.settings
+    )
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    *grads, delta = attention_backward(out, lse, grad_out, grad_lse, *tensors, inputs, *ctx.settings)
-    grads.append(sink_gradient(tensors[3], lse, delta) if ctx.needs_input_grad[3] else None)
-    return *grads, None, None, None, [None] * len(inputs), *(None for _ in ctx.settings)
+    grad_q, grad_k, grad_v, delta = attention_backward(out, lse, grad_out, grad_lse, *given)
+    grads = {"q": grad_q, "k": grad_k, "v": grad_v, "inputs": [None] * len(given.inputs)}
+    if given.sink_logits is not None:
+        grads["sink_logits"] = sink_gradient(given.sink_logits, lse, delta)
+    return tuple(grads.get(name) for name in _Arguments._fields[: len(ctx.needs_input_grad)])
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
@@ -211,3 +189,25 @@ def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
 
 torch.library.register_autograd("attnspec::attention", _differentiate, setup_context=_save)
 torch.library.register_autograd("attnspec::attention_backward", _refuse_second_derivative)
+
+
+def _count_flops(given: _Arguments, backward: bool) -> int:
+    """Fake arrays count as one document with no padding; fake inputs and symbolic sizes, as all pairs."""
+    q, k, arrays = given.q, given.k, (given.attention_mask, given.document_ids, *given.inputs)
+    has_values = all(x is None or tracing.has_memory(x) for x in arrays)
+    if not all(type(size) is int for size in (*q.shape, *k.shape)) or (given.inputs and not has_values):
+        pairs = q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2]
+    else:
+        given = given if has_values else given._replace(attention_mask=None, document_ids=None, handle=None)
+        pairs = flops.pairs(workload_of(given.call()).plan, len(q))
+    return pairs * flops.per_pair(q, given.v, backward)
+
+
+@register_flop_formula(torch.ops.attnspec.attention, get_raw=True)
+def _forward_flops(*arguments: Any, out_val: Any) -> int:
+    return _count_flops(_Arguments(*arguments), backward=False)
+
+
+@register_flop_formula(torch.ops.attnspec.attention_backward, get_raw=True)
+def _backward_flops(*arguments: Any, out_val: Any) -> int:
+    return _count_flops(_Arguments(*arguments[4:]), backward=True)

@@ -8,9 +8,7 @@ import torch
 from torch import nn
 
 import attnspec
-from attnspec.blocks.positions import Count
 from attnspec.blocks.rotary import Rotation
-from attnspec.compiler.batch import number_tokens
 
 
 def test_checkpoint_names_and_shapes_are_fixed():
@@ -120,13 +118,6 @@ def test_bad_sizes_are_refused(given, message):
 def test_bad_calls_are_refused(text, call, message):
     with pytest.raises(ValueError, match=message):
         attnspec.build(text, 8, 2)(**{"hidden": torch.zeros(2, 5, 8)} | call)
-
-
-def test_positions_are_those_that_patterns_count():
-    real, ids = torch.rand(50, 12) < 0.7, torch.randint(-1, 2, (50, 12))
-    tokens = number_tokens((50, 12), real.numpy(), ids.numpy(), {})
-    count = Count.start(1, real.device).onward(12, real, ids)
-    assert (count.tokens[real] - 1).tolist() == tokens.position.tolist()
 
 
 def test_rotary_scores_depend_on_distance_alone_at_any_position():

@@ -104,7 +104,7 @@ def test_a_refused_call_leaves_the_cache_as_it_was():
     for change, message in [
         ({"inputs": None}, "missing inputs"),
         ({"inputs": {"x": x}}, "has shape"),
-        ({"document_ids": x[:, 4:]}, "from the start"),
+        ({"document_ids": x}, "has shape"),
         ({"hidden": hidden[:1, 4:], "inputs": {"x": x[:1, 4:]}}, "holds 2 rows"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -32,6 +32,19 @@ X = torch.randn(2, 4, 6, 8)
         ("global", {"k": X.numpy()}, "ndarray.*expected tensors"),
         ("global", {"attention_mask": torch.ones(2, 1, 6, 6)}, r"\(2, 1, 6, 6\); expected .* \(2, 6\)"),
         ("global", {"attention_mask": torch.full((2, 6), -torch.inf)}, "holds -inf; expected 1"),
+        ("global", {"attention_mask": torch.zeros(2, 6)}, "only floating-point zeros.*additive"),
+        ("global", {"attention_mask": torch.zeros(2, 6).bfloat16()}, "additive"),
+        ("global", {"attention_mask": torch.tensor([[0, 0, 0, 0, 0, -1e9]])}, "holds -1.*additive"),
+        ("global", {"batch": {}}, "attnspec.prepare"),
+        ("global", {"batch": attnspec.prepare(), "document_ids": [[0] * 6]}, "beside batch="),
+        ("global", {"batch": attnspec.prepare(document_ids=[[0] * 5])}, r"shape \(1, 5\)"),
+        ("global", {"batch": attnspec.prepare(inputs={"x": [[0] * 6]})}, "the pattern declares"),
+        ("input x; same(x)", {"batch": attnspec.prepare()}, "missing inputs"),
+        (
+            "input x; same(x)",
+            {"batch": attnspec.prepare(inputs={"x": X.int()}), "inputs": {"X": X}},
+            "both in",
+        ),
         ("global", {"document_ids": torch.ones(2, 6)}, "float32; expected integers"),
         ("global", {"inputs": {"x": X}}, r"got inputs \['x'\], but the pattern declares \[\]"),
         ("input x; same(x)", {}, r"missing inputs \['x'\]"),
@@ -114,22 +127,6 @@ def test_compile():
         attnspec.compile("global x2", ["cpu"])
 
 
-def test_layers_that_see_the_same_pairs_share_a_plan():
-    dispatch.workloads.clear()
-    for layer in attnspec.compile("local(3) x2; where(j + 3 > i) with alibi"):
-        layer(X, X, X, document_ids=torch.arange(12).view(2, 6) // 4)
-    assert len(dispatch.workloads) == 1
-    first, second = (layer(X, X, X) for layer in attnspec.compile("random(2) x2"))
-    assert len(dispatch.workloads) == 3 and not torch.equal(first, second)
-
-
-def test_cached_plans_stay_within_their_bound(monkeypatch):
-    monkeypatch.setattr(dispatch.workloads, "limit", 300_000)
-    for length in range(1000, 1020):
-        attnspec.attention(*torch.randn(3, 1, 1, length, 2), "local(3)")
-        assert 0 < dispatch.workloads.nbytes <= 300_000
-
-
 def test_without_the_kernel_auto_says_so_once(monkeypatch):
     expected = attnspec.attention(X, X, X, "local(3)")
     monkeypatch.setattr(cpu, "instruction_set", None)
@@ -170,3 +167,23 @@ def test_auto_uses_sdpa_only_where_it_means_the_same(text, queries, keywords, fu
     assert ("aten::_scaled_dot_product_flash_attention_for_cpu" in called) == fused
     assert ("attnspec::attention" in called) != fused
     assert_close(out, torch.from_numpy(attnspec.reference(text, q, kv, kv, **keywords)))
+
+
+@pytest.mark.parametrize("poisoned", ["q", "k", "v", "grad"])
+def test_sdpa_is_not_let_spread_an_infinity(poisoned):
+    tensors = dict(
+        zip(("q", "k", "v", "grad"), torch.randn(4, 1, 1, 40, 8, dtype=torch.float64), strict=True)
+    )
+    tensors[poisoned][0, 0, 30 if poisoned in "kv" else 9] = torch.inf
+    *qkv, grad = tensors.values()
+    out = attnspec.attention(*(x.requires_grad_() for x in qkv), "global")
+    grad_q, grad_k, grad_v = torch.autograd.grad(out, qkv, grad)
+    untouched = (
+        (out[:, :, :30], grad_q[:, :, :30]) if poisoned in "kv" else (grad_k[:, :, 10:], grad_v[:, :, 10:])
+    )
+    assert all(x.isfinite().all() for x in untouched)
+
+
+def test_gradients_through_sdpa():
+    qkv = [x.requires_grad_() for x in torch.randn(3, 1, 2, 5, 4, dtype=torch.float64)]
+    assert torch.autograd.gradcheck(lambda *qkv: attnspec.attention(*qkv, "global"), qkv)

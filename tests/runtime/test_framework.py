@@ -12,9 +12,11 @@ import torch.distributed as dist
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import attnspec
 from attnspec import op
@@ -223,3 +225,45 @@ def test_training_follows_masked_sdpa():
         list(losses(lambda *qkv: scaled_dot_product_attention(*qkv, mask))), rel=1e-3
     )
     assert ours[-1] < ours[0] / 3
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda f, x: make_fx(f, tracing_mode="symbolic")(x)])
+def test_a_trace_at_a_length_that_sdpa_could_serve_holds_at_others(trace):
+    layer = attnspec.compile("local(8)")[0]
+    short, long = (torch.randn(1, 2, length, 4, dtype=torch.float64) for length in (6, 20))
+    assert_close(trace(lambda x: layer(x, x, x), short)(long), layer(long, long, long))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_export_is_refused():
+    with pytest.raises(NotImplementedError, match="attnspec attention cannot be exported to ONNX"):
+        torch.onnx.export(Model(), sample(), io.BytesIO(), dynamo=False)
+
+
+@pytest.mark.parametrize("backend", ["auto", "blocksparse"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("text, packed", [("global", False), ("local(3 + h) | strided(4)", True)])
+def test_the_flop_counter_counts_the_pairs(text, packed, dtype, backend):
+    stack = attnspec.compile(text, backend)
+    q = torch.randn(3, 2, 40, 8, dtype=dtype, requires_grad=True)
+    ids = torch.arange(40)[None] // (25 if packed else 40)
+    pairs = 3 * sum(attnspec.mask(text, 40, head, document_ids=ids).sum() for head in range(2))
+    with FlopCounterMode(display=False) as counter:
+        out = stack[0](q, q, q, document_ids=ids if packed else None)
+        assert counter.get_total_flops() == 4 * 8 * pairs
+        out.sum().backward()
+    assert counter.get_total_flops() == 14 * 8 * pairs
+
+    cache = stack.new_cache()
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        for part in torch.arange(40).tensor_split([10, 11, 14, 39]):
+            stack[0](*[q[:, :, part]] * 3, document_ids=ids[:, part], cache=cache)
+    assert counter.get_total_flops() == 4 * 8 * pairs
+
+
+def test_the_flop_counter_on_the_meta_device():
+    q = torch.empty(3, 2, 40, 8, device="meta")
+    with FlopCounterMode(display=False) as counter:
+        attnspec.attention(q, q, q, "local(4)", attention_mask=torch.ones(3, 40, device="meta"))
+    assert counter.get_total_flops() == 4 * 8 * 6 * attnspec.mask("local(4)", 40).sum()

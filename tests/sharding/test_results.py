@@ -1,5 +1,7 @@
 """Outputs and gradients on real processes equal those of one process."""
 
+import copy
+import pickle
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,10 @@ from attnspec.sharding import predict
 from attnspec.testing.case import Case
 from attnspec.testing.strategies import cases, patterns
 
-EXAMPLES = [path for path in sorted(Path("examples").glob("*.attn")) if path.stem != "jamba"]
+EXAMPLES = [
+    path for path in sorted((Path(__file__).parents[2] / "examples").glob("*.attn")) if path.stem != "jamba"
+]
+assert EXAMPLES
 MESSY = Case(
     45, batch=2, heads=4, kv_heads=2, value_dim=8, padding=((0, 0, 13), (1, 20, 24)), documents=((1, 31),)
 )
@@ -184,3 +189,50 @@ def wrapped(group, how):
 @pytest.mark.parametrize("how", ["checkpoint", "reentrant", "compile"])
 def test_checkpointing_compiling_autocast_and_eval(on_ranks, how):
     on_ranks(2, wrapped, how)
+
+
+def gradient_errors(group):
+    """The squared error of bfloat16 gradients on this rank's tokens: sharded, and in one process."""
+    stack = attnspec.compile("bidirectional; global")
+    sharded = attnspec.context_parallel(stack, 256, group)
+    own, whole = sharded.positions, torch.randn(4, 1, 4, 256, 16).bfloat16()
+
+    def gradients(layer, tensors):
+        qkv = [x.clone().requires_grad_() for x in tensors[:3]]
+        return torch.stack(torch.autograd.grad(layer(*qkv), qkv, tensors[3])).double()
+
+    exact = gradients(stack[0], whole.double())[..., own, :]
+    found = gradients(sharded[0], whole[..., own, :]), gradients(stack[0], whole)[..., own, :]
+    return [(x - exact).square().sum((1, 2, 3, 4)).tolist() for x in found]
+
+
+def test_bfloat16_gradients_are_rounded_once(on_ranks):
+    sharded, alone = torch.tensor(on_ranks(4, gradient_errors)).sum(0).sqrt()
+    assert (sharded < 1.03 * alone).all()
+
+
+def copies(group):
+    sharded = attnspec.context_parallel("local(5)", 24, group)
+    x = torch.randn(1, 2, len(sharded.positions), 8)
+    expected = sharded[0](x, x, x)
+    for other in [copy.deepcopy(sharded)] + ([] if group else [pickle.loads(pickle.dumps(sharded))]):
+        assert torch.equal(other[0](x, x, x), expected) and torch.equal(other.positions, sharded.positions)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_copies(on_ranks, ranks):
+    on_ranks(ranks, copies)
+
+
+def floating_masks(group):
+    stack = attnspec.compile("global")
+    sharded = attnspec.context_parallel(stack, 8, group)
+    own, x, mask = sharded.positions, torch.randn(1, 1, 8, 4), (torch.arange(8)[None] == 0).float()
+    got = sharded[0](*[x[:, :, own]] * 3, attention_mask=mask[:, own])
+    torch.testing.assert_close(got, stack[0](x, x, x, attention_mask=mask)[:, :, own])
+    with pytest.raises(ValueError, match="additive"):
+        sharded[0](*[x[:, :, own]] * 3, attention_mask=0 * mask[:, own])
+
+
+def test_a_share_of_zeros_is_padding_and_a_whole_mask_of_them_is_additive(on_ranks):
+    on_ranks(2, floating_masks)

@@ -12,7 +12,7 @@ import attnspec
 from attnspec import backends
 from attnspec.compiler.plan import Plan
 from attnspec.compiler.planner import workload
-from attnspec.runtime import dispatch
+from attnspec.runtime import plans
 from attnspec.runtime.cache import Cache
 from attnspec.testing import Case, Difference, check_case
 
@@ -21,9 +21,9 @@ KERNELS = ["blocksparse", "cpu", "triton"]
 
 @pytest.fixture(autouse=True)
 def _no_plan_outlives_its_test():
-    dispatch.workloads.clear()
+    plans.clear()
     yield
-    dispatch.workloads.clear()
+    plans.clear()
 
 
 def window_off_by_one(plan):

@@ -25,7 +25,7 @@ class History:
         return self._states[-1]
 
     @property
-    def floor(self) -> int:
+    def min_length(self) -> int:
         return self.length - len(self._states) + 1
 
     @property

@@ -4,66 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from attnspec.backends import arguments
-from attnspec.blocks import mamba
 from attnspec.blocks.block import AttentionBlock, MambaBlock, new_norm
-from attnspec.blocks.history import History
-from attnspec.blocks.positions import Count
+from attnspec.blocks.cache import BlocksCache
 from attnspec.blocks.rotary import Rotation
 from attnspec.blocks.sizes import Sizes
-from attnspec.compiler.batch import read_batch
-from attnspec.compiler.layout import Layout
+from attnspec.compiler.batch import read_arrays
 from attnspec.module import Stack
-from attnspec.runtime import dispatch
+from attnspec.runtime.batch import PreparedBatch, read_keywords
 from attnspec.runtime.cache import Cache
+from attnspec.runtime.tracing import outside_graph
 from attnspec.sharding.stack import ShardedStack
-
-
-class BlocksCache(Cache):
-    """The layers' states, and under a number that no layer has, the count of each row's tokens."""
-
-    COUNT = -1
-
-    def __init__(self, layout: Layout, rollback: int) -> None:
-        super().__init__(layout, rollback)
-        self.layout = layout
-        self.has_documents = False
-
-    def count(self, hidden: Tensor, has_documents: bool) -> History:
-        """The count so far, once it is sure that `hidden` can follow what the cache holds."""
-        if len({state.length for state in self.states.values()} | {self._counted}) > 1:
-            raise ValueError("an earlier call failed after some layers had cached it: start a new cache")
-        if not self._counted:
-            self.states.clear()
-            self.has_documents = has_documents
-            return History(Count.start(len(hidden), hidden.device), self.depth)
-        history = cast(History, self.states[self.COUNT])
-        if history.batch_size != len(hidden):
-            raise ValueError(f"got a batch of {len(hidden)}; the cache holds {history.batch_size} rows")
-        if has_documents and not self.has_documents:
-            raise ValueError("got document_ids, but the cached tokens came without: give them from the start")
-        return history
-
-    def keep_count(self, history: History, count: Count) -> None:
-        length = count.tokens.shape[1]
-        kept = range(max(length - self.depth - 1, 0), length)
-        history.advance(length, [tuple(part[:, slot, None].clone() for part in count) for slot in kept])
-        self.states[self.COUNT] = history
-
-    def mamba(self, number: int, block: nn.Module, hidden: Tensor) -> History:
-        if number not in self.states:
-            self.states[number] = History(mamba.empty_state(block.mixer, hidden), self.depth)
-        return cast(History, self.states[number])
-
-    @property
-    def _counted(self) -> int:
-        return self.states[self.COUNT].length if self.COUNT in self.states else 0
 
 
 class Blocks(nn.Module):
@@ -99,6 +57,7 @@ class Blocks(nn.Module):
         attention_mask: Tensor | None = None,
         document_ids: Tensor | None = None,
         inputs: Mapping[str, Tensor] | None = None,
+        batch: PreparedBatch | None = None,
         cache: Cache | None = None,
         sharded: ShardedStack | None = None,
     ) -> Tensor:
@@ -106,52 +65,59 @@ class Blocks(nn.Module):
 
         With `sharded = attnspec.context_parallel(model.stack, n)`, `hidden` is this rank's share.
         """
-        if sharded is None:
+        with nullcontext() if sharded is None else sharded.agreement("the model"):
             self._check_hidden(hidden)
-            rows, length = hidden.shape[:2]
-        else:
-            with sharded.agreement("the model"):
-                self._check_hidden(hidden)
-                if sharded.layout != self.stack.layout or cache is not None:
-                    raise ValueError("sharded must come from this model's stack, and takes no cache")
-                if hidden.shape[1] != len(sharded.positions):
-                    raise ValueError(
-                        f"got {hidden.shape[1]} tokens; expected this rank's {len(sharded.positions)}, "
-                        "as in hidden[:, sharded.positions]"
-                    )
-            rows, length = len(hidden), sharded.n
-            attention_mask, document_ids = sharded.whole(rows, attention_mask, document_ids)
-        mask = _per_token("attention_mask", attention_mask, (rows, length), hidden.device)
-        ids = _per_token("document_ids", document_ids, (rows, length), hidden.device)
-        if cache is not None or self.stack[0].layer.is_mamba:
-            self._check_early(hidden, mask, ids, inputs)
-        cache = self._own(cache) if hidden.numel() else None
-        history = None if cache is None else cache.count(hidden, ids is not None)
-
-        real = None if mask is None else mask != 0
-        start = Count.start(1, hidden.device) if history is None else Count(*history.latest)
-        count = start.onward(length, real, None if ids is None else ids.long())
-        positions = count.tokens - 1 if real is None else (count.tokens - 1).where(real, -1)
+            batch = read_keywords(batch, attention_mask, document_ids, inputs)
+            if sharded is not None:
+                self._check_sharded(hidden, sharded, cache)
         if sharded is not None:
-            positions = positions[:, sharded.positions]
-        if real is not None:  # padding may hold NaN, which would reach the weights' gradients
-            hidden = hidden.masked_fill(positions[..., None] < 0, 0)
-        rotation = None
-        if any(self.rotary):
-            rotation = Rotation.at(positions, self.sizes.head_dim, self.rotary_base, hidden.dtype)
-        is_plain = mask is None and ids is None and cache is None
-        call = {"attention_mask": mask, "document_ids": ids, "inputs": inputs, "cache": cache}
+            positions = outside_graph(sharded.positions_in_documents, batch, len(hidden))
+            return self._run(hidden, batch, positions, sharded, None)
+        if cache is not None and not (isinstance(cache, BlocksCache) and cache.layout == self.stack.layout):
+            raise ValueError("this cache is not from this model: use model.new_cache()")
+        if cache is not None or self.stack[0].layer.is_mamba:
+            self._check_arrays(hidden, batch)
+        if cache is not None and hidden.numel():
+            return outside_graph(self._run_cached, hidden, batch, cache)
+        is_plain = batch.attention_mask is None and batch.document_ids is None
+        return self._run(
+            hidden, batch, None if is_plain else batch.positions(*hidden.shape[:2]), self.stack, None
+        )
 
-        layers: Iterable[Any] = self.stack if sharded is None else sharded
+    def _run_cached(self, hidden: Tensor, batch: PreparedBatch, cache: BlocksCache) -> Tensor:
+        positions, last_tokens = cache.number(batch, *hidden.shape[:2])
+        try:
+            cache.last_tokens.advance(hidden.shape[1], last_tokens)
+            return self._run(hidden, batch, positions, self.stack, cache)
+        except BaseException:
+            cache.failure = "a call of the model"
+            raise
+
+    def _run(
+        self,
+        hidden: Tensor,
+        batch: PreparedBatch,
+        positions: Tensor | None,
+        layers: Iterable[Any],
+        cache: BlocksCache | None,
+    ) -> Tensor:
+        """`positions` is (batch or 1, length), with -1 at padding; None if each row is one whole document."""
+        rotation = None
+        if positions is not None:
+            positions = positions.to(hidden.device).expand(len(hidden), -1)
+        if positions is not None and batch.attention_mask is not None:
+            hidden = hidden.masked_fill(positions[..., None] < 0, 0)  # NaN there would reach the weights
+        if any(self.rotary):
+            at = torch.arange(hidden.shape[1], device=hidden.device)[None] if positions is None else positions
+            rotation = Rotation.at(at, self.sizes.head_dim, self.rotary_base, hidden.dtype)
         for block, layer, rotary in zip(self.blocks, layers, self.rotary, strict=True):
             if layer.layer.is_mamba:
                 state = None if cache is None else cache.mamba(layer.layer.number, block, hidden)
-                hidden = block(hidden, None if is_plain else positions.expand(rows, -1), state)
+                hidden = block(hidden, positions, state)
             else:
-                attend = partial(layer, dropout_p=self.dropout_p if self.training else 0.0, **call)
+                dropout_p = self.dropout_p if self.training else 0.0
+                attend = partial(layer, batch=batch, cache=cache, dropout_p=dropout_p)
                 hidden = block(hidden, attend, rotation if rotary else None)
-        if cache is not None and history is not None:
-            cache.keep_count(history, count)
         return self.norm(hidden)
 
     def _check_hidden(self, hidden: Tensor) -> None:
@@ -163,34 +129,20 @@ class Blocks(nn.Module):
                 f"(batch, length, {self.sizes.d_model})"
             )
 
-    def _check_early(
-        self, hidden: Tensor, mask: Tensor | None, ids: Tensor | None, inputs: Mapping[str, Tensor] | None
-    ) -> None:
-        """What attention would refuse, before a Mamba layer uses it or any layer caches it."""
-        if mask is None and ids is None and not inputs and not self.stack[0].layer.inputs:
-            return
-        arrays = {name: dispatch.to_numpy(torch.as_tensor(x)) for name, x in dict(inputs or {}).items()}
-        for layer in {layer.input_names: layer for layer in self.stack.layout}.values():
-            read_batch(
-                layer,
-                hidden.shape[1],
-                heads=self.sizes.heads,
-                batch_size=len(hidden),
-                attention_mask=dispatch.to_numpy(mask),
-                document_ids=dispatch.to_numpy(ids),
-                inputs=arrays,
+    def _check_sharded(self, hidden: Tensor, sharded: ShardedStack, cache: Cache | None) -> None:
+        if sharded.layout != self.stack.layout or cache is not None:
+            raise ValueError("sharded must come from this model's stack, and takes no cache")
+        if hidden.shape[1] != len(sharded.positions):
+            raise ValueError(
+                f"got {hidden.shape[1]} tokens; expected this rank's {len(sharded.positions)}, "
+                "as in hidden[:, sharded.positions]"
             )
 
-    def _own(self, cache: Cache | None) -> BlocksCache | None:
-        if cache is not None and not (isinstance(cache, BlocksCache) and cache.layout == self.stack.layout):
-            raise ValueError("this cache is not from this model: use model.new_cache()")
-        return cache
-
-
-def _per_token(name: str, value: Any, shape: tuple[int, int], device: torch.device) -> Tensor | None:
-    if value is None:
-        return None
-    tensor = torch.as_tensor(value, device=device)
-    if tensor.shape != shape and tensor.shape != (1, shape[1]):
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected (batch, length) = {shape}")
-    return tensor
+    def _check_arrays(self, hidden: Tensor, batch: PreparedBatch) -> None:
+        """What attention would refuse, before a Mamba layer runs or any layer caches the call."""
+        if batch.inputs or self.stack[0].layer.inputs:
+            keywords = batch.keywords(list(batch.inputs))
+            for layer in {module.pattern.input_names: module.layer for module in self.stack}.values():
+                read_arrays(
+                    layer, hidden.shape[1], heads=self.sizes.heads, batch_size=len(hidden), **keywords
+                )

@@ -1,4 +1,4 @@
-"""A layer's arguments once they are checked and settled against its file."""
+"""A layer's arguments, checked and resolved once. Plain, cached and sharded calls all start from a `Call`."""
 
 from __future__ import annotations
 
@@ -8,80 +8,137 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnspec import op
 from attnspec.backends import arguments
-from attnspec.compiler.batch import match_inputs
-from attnspec.compiler.layout import Layer
+from attnspec.backends.interface import Backend, Scoring, statistics_dtype
+from attnspec.compiler.batch import by_lower_case_name, check_input_names
 from attnspec.runtime import dispatch
+from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, as_tensor, read_keywords
+from attnspec.runtime.pattern import Pattern
+from attnspec.runtime.tracing import refuse_other_derivatives
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 class Call(NamedTuple):
+    pattern: Pattern
     q: Tensor
     k: Tensor
     v: Tensor
-    attention_mask: Tensor | None
-    document_ids: Tensor | None
-    inputs: dict[str, Tensor]  # those that the layer reads, sorted by name
-    sink_logits: Tensor | None
-    scale: float | None
-    softcap: float
-    dropout_p: float
-    backend: str
+    batch: PreparedBatch
+    scoring: Scoring
+    backend_name: str  # a traced program keeps "auto", to choose on the machine that runs it
 
     @property
-    def is_bare(self) -> bool:
-        """Whether it brings nothing but q, k, v and a scale."""
-        no_tensors = self.attention_mask is None and self.document_ids is None and self.sink_logits is None
-        return no_tensors and not (self.inputs or self.softcap or self.dropout_p)
+    def backend(self) -> Backend:
+        return dispatch.choose_backend(self.backend_name, self.q)
+
+    @property
+    def differentiable(self) -> tuple[Tensor | None, ...]:
+        return self.q, self.k, self.v, self.scoring.sink_logits
+
+    def empty_results(self) -> tuple[Tensor, Tensor]:
+        return empty_results(self.q, self.v)
 
 
 def read_call(
-    module: Any,
+    pattern: Pattern,
+    backend: str,
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    *,
+    training: bool,
     attention_mask: Any = None,
     document_ids: Any = None,
     inputs: Mapping[str, Any] | None = None,
+    batch: PreparedBatch | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sink_logits: Any = None,
     dropout_p: float = 0.0,
 ) -> Call:
-    """`module` is the `Attention` that was called."""
-    layer: Layer = module.layer
+    layer = pattern.layer
     if layer.pattern is None:
         raise ValueError(f"layer {layer.number} is a mamba layer: it takes no q, k, v. See attnspec.build")
     device = "cpu" if not isinstance(q, Tensor) or q.is_cpu or q.is_meta else q.device.type
     if torch.is_autocast_enabled(device):
         q, k, v = (_autocast(x, torch.get_autocast_dtype(device)) for x in (q, k, v))
-    dispatch.check_tensors(q, k, v)
+    check_tensors(q, k, v)
     arguments.check_dropout(dropout_p)
     sinks = as_tensor(sink_logits)
-    op.refuse_other_derivatives(q, k, v, sinks)
-    given = {}
-    if inputs is not None or module.input_names:
-        given = {name: as_tensor(x) for name, x in match_inputs(layer, module.input_names, inputs).items()}
-    return Call(
+    refuse_other_derivatives(q, k, v, sinks)
+    dropout_p = float(dropout_p) if training else 0.0
+    scoring = read_scoring(
+        pattern,
         q,
-        k,
-        v,
-        as_tensor(attention_mask),
-        as_tensor(document_ids),
-        given,
-        sinks,
         arguments.settle_scale(layer.options, scale),
         arguments.settle_softcap(layer.options, softcap),
-        float(dropout_p) if module.training else 0.0,
-        module.backend,
+        sinks,
+        dropout_p,
+        draw_seed(q.device) if dropout_p else None,
     )
+    if attention_mask is None and document_ids is None and inputs is None and batch is None:
+        batch = NO_ARRAYS
+        given: Any = ()
+    else:
+        named = by_lower_case_name(inputs)
+        read = {name: x for name, x in named.items() if name in pattern.input_names}
+        batch = read_keywords(batch, attention_mask, document_ids, read)
+        given = {**named, **batch.inputs}
+    if given or pattern.input_names:
+        check_input_names(layer, pattern.input_names, given)
+    return Call(pattern, q, k, v, batch, scoring, backend)
+
+
+def read_scoring(
+    pattern: Pattern,
+    q: Tensor,
+    scale: float | None,
+    softcap: float,
+    sink_logits: Tensor | None,
+    dropout_p: float,
+    seed: Tensor | None,
+) -> Scoring:
+    options = pattern.layer.options
+    arguments.check_sink_logits(options, None if sink_logits is None else sink_logits.shape, q.shape[1])
+    if sink_logits is not None:
+        if sink_logits.device != q.device:
+            raise ValueError(f"sink_logits is on the {sink_logits.device} device; expected q's, {q.device}")
+        sink_logits = sink_logits.to(statistics_dtype(q.dtype)).contiguous()
+    if dropout_p:
+        arguments.check_dropout(dropout_p)
+        if seed is None or (seed.numel(), seed.dtype, seed.device) != (1, torch.int64, q.device):
+            raise ValueError("dropout needs a seed: one int64 on q's device")
+    scale = int(q.shape[3]) ** -0.5 if scale is None else scale
+    return Scoring(scale, softcap, options.alibi, sink_logits, dropout_p, seed)
+
+
+def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        raise TypeError(f"got q, k and v of {[type(x).__name__ for x in (q, k, v)]}; expected tensors")
+    for x in (q, k, v):
+        if x.layout != torch.strided or x.is_nested:
+            raise ValueError("got a sparse or nested tensor; expected dense q, k and v (see document_ids)")
+    arguments.check_shapes(q.shape, k.shape, v.shape)
+    dtype, device = q.dtype, q.device
+    if dtype != k.dtype or dtype != v.dtype or dtype not in _DTYPES:
+        raise ValueError(
+            f"got q, k and v of {dtype}, {k.dtype} and {v.dtype}; expected the same dtype, "
+            "one of float16, bfloat16, float32 and float64"
+        )
+    if device != k.device or device != v.device:
+        raise ValueError(f"got q, k and v on {device}, {k.device} and {v.device}; expected the same device")
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """A seed for dropout from torch's generator. It stays on the device, so drawing it never waits."""
+    return torch.randint(2**62, (1,), device=device)
+
+
+def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=statistics_dtype(q.dtype))
 
 
 def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """As SDPA casts: every float but float64."""
     return x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64 else x
-
-
-def as_tensor(value: Any) -> Any:
-    """A tensor or None as it is; anything else on the host, whatever the default device."""
-    return value if value is None or isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")

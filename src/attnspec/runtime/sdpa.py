@@ -1,21 +1,20 @@
-"""When `auto` hands a call to PyTorch's own fused attention: it must mean the same there, and be faster."""
+"""When `auto` hands a call to PyTorch's own fused attention: it must mean the same there, and be faster.
+
+SDPA multiplies a hidden value by a weight of 0, so an infinity there would reach queries that do not see
+it. Causal calls are therefore handed over only on the CPU, where looking for one makes nobody wait.
+"""
 
 from __future__ import annotations
 
-import bisect
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnspec.backends import cpu
-from attnspec.compiler import ir
-from attnspec.compiler.batch import MAX_TOKENS
-from attnspec.compiler.layout import Layer
-from attnspec.compiler.simplify.bounds import verdict
-from attnspec.compiler.simplify.faults import possible_faults
 from attnspec.runtime.call import Call
+from attnspec.runtime.tracing import has_memory, is_traced, needs_gradient
 
 _MAX_GRID = 65535  # batch rows or heads in a fused CUDA kernel
 _HALF = (torch.float16, torch.bfloat16)
@@ -24,62 +23,66 @@ _CPU_DTYPES = {torch.float64} | ({torch.float32, *_HALF} if cpu.instruction_set 
 _CPU_DTYPES |= {torch.bfloat16} if torch.cpu.get_capabilities().get("amx_bf16") else set()
 
 
-class Plain(NamedTuple):
-    """Up to `length` tokens, the layer is plain causal or plain full attention."""
-
-    length: int
-    causal: bool
-
-
-def plainness(layer: Layer) -> Plain:
-    options = layer.options
-    if layer.pattern is None or options.alibi or options.sink_logits or layer.looks_ahead:
-        return Plain(0, layer.causal)
-    return Plain(_longest_unmasked(layer.pattern), layer.causal)
-
-
-@lru_cache(maxsize=1024)
-def _longest_unmasked(pattern: ir.Condition) -> int:
-    def masks_something(length: int) -> bool:
-        known = dict.fromkeys((ir.QUERY, ir.KEY), (0.0, length - 1.0)) | {ir.LENGTH: (1.0, float(length))}
-        return not verdict(pattern, known)[0] or any(possible_faults(pattern, known))  # type: ignore[arg-type]
-
-    return bisect.bisect_left(range(1, MAX_TOKENS + 1), True, key=masks_something)
-
-
-def suits(plain: Plain, call: Call) -> bool:
-    # A traced program must serve every length, so it may not lean on what holds for this one.
-    if not plain.length or torch.compiler.is_compiling() or type(call.q) is not Tensor:
-        return False
-    q, k, v = call[:3]
+def suits(call: Call) -> bool:
+    q, k, v, scoring = call.q, call.k, call.v, call.scoring
     is_faster = q.dtype in _HALF if q.is_cuda else q.is_cpu and q.dtype in _CPU_DTYPES
-    if not (is_faster and call.is_bare and q.numel() and k.shape[2] <= plain.length):
+    # A traced program must serve every length, so it may not lean on what holds for this one.
+    if not is_faster or is_traced() or not has_memory(q) or not q.numel():
         return False
+    if scoring.softcap or scoring.alibi or scoring.sink_logits is not None or scoring.dropout_p:
+        return False
+    if call.batch.handle is not None or scoring.scale <= 0 or k.shape[2] > call.pattern.dense_length:
+        return False
+    if not _is_causal(call):
+        return _is_fused(q, k, v)
     # SDPA puts fewer queries at the first positions, and we put them at the last.
-    if (_is_causal(plain, q) and q.shape[2] != k.shape[2]) or (call.scale is not None and call.scale <= 0):
-        return False
-    return _is_fused(q, k, v, _is_causal(plain, q), q.shape[1] != k.shape[1])
+    return q.is_cpu and q.shape[2] == k.shape[2] and _is_fused(q, k, v) and _are_finite(q, k, v)
 
 
-def attend(plain: Plain, call: Call) -> Tensor:
-    q, k, v = call[:3]
-    return torch.nn.functional.scaled_dot_product_attention(
-        q, k, v, is_causal=_is_causal(plain, q), scale=call.scale, enable_gqa=q.shape[1] != k.shape[1]
+def attend(call: Call, ours: Callable[[Call], tuple[Tensor, Tensor]]) -> Tensor:
+    q, k, v, causal = call.q, call.k, call.v, _is_causal(call)
+    out = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, is_causal=causal, scale=call.scoring.scale, enable_gqa=q.shape[1] != k.shape[1]
     )
+    if not (causal and needs_gradient(q, k, v)):
+        return out
+    bare = call._replace(q=None, k=None, v=None)  # type: ignore[arg-type]
+    return _FiniteGradient.apply(lambda q, k, v: ours(bare._replace(q=q, k=k, v=v))[0], out, q, k, v)
 
 
-def _is_causal(plain: Plain, q: Tensor) -> bool:
-    return plain.causal and q.shape[2] > 1  # the last query sees every key
+class _FiniteGradient(torch.autograd.Function):
+    """Passes a finite gradient on to SDPA's backward, and any other to ours."""
+
+    @staticmethod
+    def forward(ctx: Any, ours: Callable[..., Tensor], out: Tensor, *qkv: Tensor) -> Tensor:
+        ctx.ours = ours
+        ctx.save_for_backward(*qkv)
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if _are_finite(grad):
+            return None, grad, None, None, None
+        with torch.enable_grad():
+            qkv = [x.detach().requires_grad_() for x in ctx.saved_tensors]
+            return None, None, *torch.autograd.grad(ctx.ours(*qkv), qkv, grad)
 
 
-def _is_fused(q: Tensor, k: Tensor, v: Tensor, causal: bool, grouped: bool) -> bool:
+def _are_finite(*tensors: Tensor) -> bool:
+    return all(bool(x.detach().sum().isfinite()) for x in tensors)
+
+
+def _is_causal(call: Call) -> bool:
+    return call.pattern.layer.causal and call.q.shape[2] > 1  # the last query sees every key
+
+
+def _is_fused(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether SDPA would stay off its n² path, and keep the determinism that was asked for."""
+    cuda = torch.backends.cuda
     if q.is_cpu:  # `flash_sdp_enabled` governs the CPU's fused kernel too
         dense_rows = q.stride(3) == 1 and k.stride(3) == 1 and v.stride(3) == 1
-        return dense_rows and q.shape[3] == v.shape[3] and torch.backends.cuda.flash_sdp_enabled()
+        return dense_rows and q.shape[3] == v.shape[3] and cuda.flash_sdp_enabled()
     if torch.are_deterministic_algorithms_enabled() or max(q.shape[0], q.shape[1]) > _MAX_GRID:
         return False
-    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, grouped)
-    return torch.backends.cuda.can_use_cudnn_attention(call) or torch.backends.cuda.can_use_flash_attention(
-        call
-    )
+    problem = cuda.SDPAParams(q, k, v, None, 0.0, False, q.shape[1] != k.shape[1])
+    return cuda.can_use_cudnn_attention(problem) or cuda.can_use_flash_attention(problem)

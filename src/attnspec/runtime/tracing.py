@@ -1,26 +1,64 @@
-"""What `torch.compile` must not look into. Imported only while it traces, since Dynamo is slow to load."""
+"""Whether torch is looking at a call: autograd, a tracer, a mode or the profiler."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-
-_made = SimpleNamespace()
-
-
-def made_once(make: Callable[..., Any], *arguments: Any) -> Any:
-    """`make(*arguments)`, run while tracing. Dynamo takes a name as a constant, but not a module."""
-    return getattr(_made, _make(make, *arguments))
+import torch.onnx
+from torch import Tensor
+from torch.autograd import forward_ad
 
 
-@torch.compiler.assume_constant_result
-def _make(make: Callable[..., Any], *arguments: Any) -> str:
-    name = f"object_{len(vars(_made))}"
-    setattr(_made, name, make(*arguments))
-    return name
+def is_traced() -> bool:
+    """Whether a tracer or a dispatch mode sees each op."""
+    return (
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or bool(torch._C._len_torch_dispatch_stack())
+    )
 
 
-@torch.compiler.disable
+def has_memory(x: Tensor) -> bool:
+    """Whether a kernel can read the tensor by its address."""
+    return type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def needs_dispatcher(*tensors: Tensor | None) -> bool:
+    """Torch's dispatcher takes as long as a small call, so an op is called directly unless this holds."""
+    if is_traced() or torch.autograd._profiler_enabled() or torch.overrides.has_torch_function(tensors):
+        return True
+    tracks = torch.is_grad_enabled()
+    for x in tensors:
+        if x is not None and (not has_memory(x) or x.is_neg() or (tracks and x.requires_grad)):
+            return True
+    return False
+
+
 def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, as a graph break under `torch.compile`."""
+    if torch.compiler.is_compiling():
+        from attnspec.runtime.dynamo import untraced
+
+        return untraced(function, *arguments)
     return function(*arguments)
+
+
+def refuse_other_derivatives(*tensors: Tensor | None) -> None:
+    """A registered op would drop a tangent in silence, and a nested one shows only as an active transform."""
+    transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    for x in tensors:
+        if transformed or (x is not None and forward_ad.unpack_dual(x).tangent is not None):
+            raise NotImplementedError(
+                "attnspec attention has no forward-mode derivative, and takes no torch.func transform"
+            )
+
+
+def refuse_onnx() -> None:
+    if torch.onnx.is_in_onnx_export():
+        raise NotImplementedError(
+            "attnspec attention cannot be exported to ONNX, which has no operator for it: use torch.export"
+        )

@@ -6,69 +6,84 @@ Backward fetches the keys again, since keeping them would mean holding all that 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnspec import op
-from attnspec.backends.interface import Backend, Scoring, statistics_dtype
-from attnspec.sharding.schedule import Parcel, Round, Schedule
-from attnspec.sharding.team import Team
+from attnspec.backends.interface import Backend, Gradients, Scoring, statistics_dtype
+from attnspec.compiler.planner.workload import Workload
+from attnspec.runtime import flops
+from attnspec.runtime.call import empty_results
+from attnspec.runtime.merge import merge, sink_gradient
+from attnspec.sharding.group import Group
+from attnspec.sharding.schedule import Message, Round, Schedule
+from attnspec.sharding.sequence import SharedSequence
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    team: Team
+    sequence: SharedSequence
     schedule: Schedule
     backend: Backend
     scoring: Scoring
     name: str  # tells this call from the others that await a backward pass
+    checks_backward: bool
 
-    @property
-    def remote_scoring(self) -> Scoring:
+    def forward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        with flops.counted(work, q, v):
+            return self.backend.forward(work, q, k, v, self._scoring(work), statistics_dtype(q.dtype))
+
+    def backward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor, *results: Any) -> Gradients:
+        """Not rounded to q's dtype: that is done once, after the parts are summed."""
+        with flops.counted(work, q, v, backward=True):
+            arguments: Any = *results, statistics_dtype(q.dtype)
+            return self.backend.backward(work, q, k, v, self._scoring(work), *arguments)
+
+    def _scoring(self, work: Workload) -> Scoring:
         """The sink joins the softmax once, with the local keys."""
-        return self.scoring._replace(sink_logits=None)
+        return self.scoring if work is self.schedule.local else self.scoring._replace(sink_logits=None)
 
 
-class _Delivery:
-    """Parcels on their way. A block is (slots, batch, KV heads, key and value side by side)."""
+class _InFlight:
+    """Messages on their way. A block is (slots, batch, KV heads, key and value side by side)."""
 
     def __init__(
         self,
-        team: Team,
-        sends: Sequence[Parcel],
+        group: Group,
+        sends: Sequence[Message],
         blocks: Sequence[Tensor],
-        receives: Sequence[Parcel],
+        receives: Sequence[Message],
         k: Tensor,
         v: Tensor,
     ) -> None:
-        self.parcels = receives
-        sizes, width = [len(parcel.slots) for parcel in receives], k.shape[3] + v.shape[3]
+        self.messages = receives
+        sizes, width = [len(message.slots) for message in receives], k.shape[3] + v.shape[3]
         self._arrived = k.new_zeros((sum(sizes), *k.shape[:2], width))
         self._blocks = self._arrived.split(sizes)
-        self._wires = [
-            block if parcel.cells is None else k.new_empty((len(parcel.cells), width))
-            for parcel, block in zip(receives, self._blocks, strict=True)
+        self._buffers = [
+            block if message.cells is None else k.new_empty((len(message.cells), width))
+            for message, block in zip(receives, self._blocks, strict=True)
         ]
-        self._transfer = team.swap(
+        self._transfer = group.send_and_receive(
             [
                 (
-                    parcel.peer,
-                    block.contiguous() if parcel.cells is None else block.flatten(0, 2)[parcel.cells],
+                    message.peer,
+                    block.contiguous() if message.cells is None else block.flatten(0, 2)[message.cells],
                 )
-                for parcel, block in zip(sends, blocks, strict=True)
+                for message, block in zip(sends, blocks, strict=True)
             ],
-            [(parcel.peer, wire) for parcel, wire in zip(receives, self._wires, strict=True)],
+            [(message.peer, buffer) for message, buffer in zip(receives, self._buffers, strict=True)],
         )
 
     def wait(self) -> Tensor:
         """The blocks that came, end to end."""
         self._transfer.wait()
-        for parcel, block, wire in zip(self.parcels, self._blocks, self._wires, strict=True):
-            if parcel.cells is not None:
-                block.flatten(0, 2)[parcel.cells] = wire
+        for message, block, buffer in zip(self.messages, self._blocks, self._buffers, strict=True):
+            if message.cells is not None:
+                block.flatten(0, 2)[message.cells] = buffer
         return self._arrived
 
 
@@ -81,24 +96,24 @@ def _from_block(block: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
     return both[..., :head_dim], both[..., head_dim:]
 
 
-class _Fetcher:
+class _Prefetcher:
     """Hands out each round's keys and values, with the next round's already on their way."""
 
     def __init__(self, job: Job, k: Tensor, v: Tensor) -> None:
-        self._team, self._k, self._v = job.team, k, v
+        self._group, self._k, self._v = job.sequence.group, k, v
         self._rounds = iter(job.schedule.rounds)
         self._start_next()
 
     def take(self) -> tuple[Tensor, Tensor]:
-        block = self._delivery.wait()
+        block = self._in_flight.wait()
         self._start_next()
         return _from_block(block, self._k.shape[3])
 
     def _start_next(self) -> None:
         sends, receives, *_ = next(self._rounds, Round([], [], None, None))
         k, v = self._k, self._v
-        blocks = [_as_block(k[:, :, parcel.slots], v[:, :, parcel.slots]) for parcel in sends]
-        self._delivery = _Delivery(self._team, sends, blocks, receives, k, v)
+        blocks = [_as_block(k[:, :, message.slots], v[:, :, message.slots]) for message in sends]
+        self._in_flight = _InFlight(self._group, sends, blocks, receives, k, v)
 
 
 def _rows(step: Round) -> tuple[Any, ...]:
@@ -106,20 +121,17 @@ def _rows(step: Round) -> tuple[Any, ...]:
 
 
 def _forward(job: Job, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    fetcher, wide = _Fetcher(job, k, v), statistics_dtype(q.dtype)
+    fetcher = _Prefetcher(job, k, v)
     if not q.numel():  # a rank with no tokens has nothing to send either
-        return op.empty_results(q, k, v)
-    out, lse = job.backend.forward(job.schedule.local, q, k, v, job.scoring, wide)
+        return empty_results(q, v)
+    out, lse = job.forward(job.schedule.local, q, k, v)
 
     def attend(step: Round, keys: Tensor, values: Tensor) -> None:
         if step.work is None:
             return
         rows = _rows(step)
-        part_out, part_lse = job.backend.forward(step.work, q[rows], keys, values, job.remote_scoring, wide)
-        merged = torch.logaddexp(lse[rows], part_lse)
-        finite = merged.masked_fill(merged == -torch.inf, 0)
-        old, new = ((x - finite).exp()[..., None] for x in (lse[rows], part_lse))
-        out[rows], lse[rows] = part_out.mul_(new).addcmul_(out[rows], old), merged
+        part_out, part_lse = job.forward(step.work, q[rows], keys, values)
+        out[rows], lse[rows] = merge([out[rows], part_out], [lse[rows], part_lse])
 
     for step in job.schedule.rounds:
         attend(step, *fetcher.take())
@@ -136,43 +148,37 @@ def _backward(
     grad_out: Tensor,
     grad_lse: Tensor | None,
 ) -> list[Tensor]:
-    fetcher = _Fetcher(job, k, v)
+    fetcher = _Prefetcher(job, k, v)
     if not q.numel():
         return [torch.zeros_like(x) for x in (q, k, v)]
-    own = job.backend.backward(
-        job.schedule.local, q, k, v, job.scoring, out, lse, grad_out, grad_lse, q.dtype
-    )
-    grad_q, grad_k, grad_v = (x.to(lse.dtype) for x in own[:3])
-    del own
+    grad_q, grad_k, grad_v, _ = job.backward(job.schedule.local, q, k, v, out, lse, grad_out, grad_lse)
 
-    def differentiate(step: Round, keys: Tensor, values: Tensor) -> _Delivery:
+    def differentiate(step: Round, keys: Tensor, values: Tensor) -> _InFlight:
         """Start the gradients back along the way that the keys came."""
         blocks: Sequence[Tensor] = ()
         if step.work is not None:
             rows = _rows(step)
             results = out[rows], lse[rows].contiguous(), grad_out[rows]
             part_grad_lse = None if grad_lse is None else grad_lse[rows].contiguous()
-            part = job.backend.backward(
-                step.work, q[rows], keys, values, job.remote_scoring, *results, part_grad_lse, q.dtype
-            )
+            part = job.backward(step.work, q[rows], keys, values, *results, part_grad_lse)
             grad_q[rows] += part.q
-            blocks = _as_block(part.k, part.v).split([len(parcel.slots) for parcel in step.receives])
-        return _Delivery(job.team, step.receives, blocks, step.sends, k, v)
+            blocks = _as_block(part.k, part.v).split([len(message.slots) for message in step.receives])
+        return _InFlight(job.sequence.group, step.receives, blocks, step.sends, grad_k, grad_v)
 
-    def collect(delivery: _Delivery) -> None:
-        # Parcel by parcel: no slot is listed twice in one, so the sums are the same on every run.
-        blocks = delivery.wait().split([len(parcel.slots) for parcel in delivery.parcels])
-        for parcel, block in zip(delivery.parcels, blocks, strict=True):
+    def collect(in_flight: _InFlight) -> None:
+        # Message by message: no slot is listed twice in one, so the sums are the same on every run.
+        blocks = in_flight.wait().split([len(message.slots) for message in in_flight.messages])
+        for message, block in zip(in_flight.messages, blocks, strict=True):
             for total, part in zip((grad_k, grad_v), _from_block(block, k.shape[3]), strict=True):
-                total[:, :, parcel.slots] += part
+                total[:, :, message.slots] += part
 
-    returning: list[_Delivery] = []
+    returning: list[_InFlight] = []
     for step in job.schedule.rounds:
         returning.append(differentiate(step, *fetcher.take()))
         if len(returning) > 1:
             collect(returning.pop(0))
-    for delivery in returning:
-        collect(delivery)
+    for in_flight in returning:
+        collect(in_flight)
     return [x.to(q.dtype) for x in (grad_q, grad_k, grad_v)]
 
 
@@ -193,9 +199,11 @@ class Exchange(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         q, k, v, sink_logits, out, lse = ctx.saved_tensors  # under checkpointing this runs forward again
-        with ctx.job.team.agreement(f"the backward pass of {ctx.job.name}"):
+        job, step = ctx.job, f"the backward pass of {ctx.job.name}"
+        with job.sequence.agreement(step) if job.checks_backward else nullcontext():
             if torch.is_grad_enabled():
                 raise NotImplementedError("attnspec attention has no second derivative")
+        job.sequence.record(step)
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
         with torch.autocast(q.device.type, enabled=False):
@@ -207,5 +215,5 @@ class Exchange(torch.autograd.Function):
         return (
             None,
             *grads,
-            op.sink_gradient(sink_logits, lse, delta if grad_lse is None else delta - grad_lse),
+            sink_gradient(sink_logits, lse, delta if grad_lse is None else delta - grad_lse),
         )

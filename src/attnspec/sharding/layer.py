@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from attnspec import op
-from attnspec.compiler.batch import link_table, read_batch
+from attnspec.compiler.batch import read_batch
 from attnspec.compiler.layout import Layer
 from attnspec.module import Attention
-from attnspec.runtime import dispatch
-from attnspec.runtime.call import read_call
+from attnspec.runtime.call import Call, read_call
+from attnspec.runtime.tracing import needs_gradient, outside_graph
 from attnspec.sharding.exchange import Exchange, Job
 from attnspec.sharding.schedule import Schedule, make_schedule
-from attnspec.sharding.sequence import SharedSequence, as_array, describe
+from attnspec.sharding.sequence import SharedBatch, SharedSequence
 
 
 class ShardedAttention(nn.Module):
@@ -33,87 +32,74 @@ class ShardedAttention(nn.Module):
 
         `attention_mask`, `document_ids` and per-token inputs cover this rank's tokens, or all of them.
         """
-        if torch.compiler.is_compiling():
-            from attnspec.runtime.tracing import outside_graph
+        return outside_graph(partial(self._attend, q, k, v, **keywords))
 
-            return outside_graph(lambda: self._attend(q, k, v, **keywords))
-        return self._attend(q, k, v, **keywords)
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, return_lse: bool = False, **keywords: Any) -> Any:
+        sequence, pattern, step = self.sequence, self.attention.pattern, f"layer {self.layer.number}"
+        has_batch = keywords.get("batch") is not None
+        # Ranks agree once on a prepared batch, and once on each kind of call that is made with it.
+        shared = None if keywords.get("inputs") else sequence.known(keywords.get("batch"))
+        call = None if shared is None else self._read(q, k, v, **keywords)
+        if call is None or shared is None or not self._was_checked(call):
+            with sequence.agreement(step) as check:
+                call = call or self._read(q, k, v, **keywords)
+                check.facts |= {
+                    "the pattern": pattern.text,
+                    "whether batch= is given": has_batch,
+                    **_facts(call),
+                }
+                summary = sequence.describe(check, call.batch, len(q))
+            shared = sequence.accept(check, call.batch, summary)
+            shared.checked.add(repr(_facts(call)))
 
-    def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        *,
-        return_lse: bool = False,
-        cache: None = None,
-        **keywords: Any,
-    ) -> Any:
-        layer, sequence, team = self.layer, self.sequence, self.sequence.team
-        with team.agreement(f"layer {layer.number}") as vote:
-            if cache is not None:
-                raise ValueError("a context-parallel layer takes no cache: decode with the stack itself")
-            call = read_call(self.attention, q, k, v, **keywords)
-            q, k, v, sinks, dropout_p = *call[:3], call.sink_logits, call.dropout_p
-            self._check_share(q, k)
-            backend = dispatch.choose_backend(call.backend, q)
-            scoring = op.make_scoring(
-                dispatch.pattern_of(self.attention.text, layer.number),
-                q,
-                None if sinks is None else sinks.detach(),
-                call.scale,
-                call.softcap,
-                dropout_p,
-                op.draw_seed(q.device) if dropout_p else None,
-            )
-            vote.seed = 0 if scoring.seed is None else int(scoring.seed)
-            tracked = any(x is not None and x.requires_grad for x in (q, k, v, sinks))
-            sizes = (*q.shape[:2], *k.shape[1::2], v.shape[3])
-            vote.facts |= {
-                "the pattern": self.attention.text,
-                "(batch, heads, KV heads, head size, value size)": sizes,
-                "the tensors' type": f"{q.dtype} on {q.device.type}",
-                "(scale, softcap, dropout_p)": (scoring.scale, scoring.softcap, dropout_p),
-                "whether there are sink logits": sinks is not None,
-                "whether gradients are needed": tracked and torch.is_grad_enabled(),
-            }
-            given = dict(call.inputs)
-            tables = {
-                name: link_table(name, as_array(given.pop(name)), *q.shape[:2])
-                for name in sorted(layer.table_inputs)
-            }
-            per_token = {"attention_mask": call.attention_mask, "document_ids": call.document_ids}
-            per_token |= {f"input '{name}'": as_array(value) for name, value in given.items()}
-            arrays = sequence.declare(vote, len(q), per_token)
-            vote.facts |= {f"input '{name}'": describe(table) for name, table in tables.items()}
-
-        def make() -> Schedule:
-            whole = sequence.completed(arrays)
-            batch = read_batch(  # every rank has the same arguments by now, so all raise or none does
-                layer,
-                sequence.assignment.n,
-                heads=q.shape[1],
-                batch_size=len(q),
-                attention_mask=whole.get("attention_mask"),
-                document_ids=whole.get("document_ids"),
-                inputs=tables | {name: whole[f"input '{name}'"] for name in given},
-            )
-            return make_schedule(team, sequence.assignment, layer, batch, k)
-
-        described = (vote.facts[name] for name in (*per_token, *(f"input '{name}'" for name in tables)))
-        variant = (*sizes[:3], q.device.type, vote.contents, *described)
-        schedule = sequence.schedule((self.attention.text, layer.uses_random and layer.number), variant, make)
-        if scoring.seed is not None:
-            scoring.seed.fill_(vote.first_seed)
-        job = Job(team, schedule, backend, scoring, f"layer {layer.number}, call {sequence.count_call()}")
-        out, lse = Exchange.apply(job, q, k, v, sinks)
+        sizes = *call.q.shape[:2], call.k.shape[1], call.q.device.type
+        make = partial(self._make_schedule, call, shared)
+        schedule = sequence.schedule(call.batch, shared, (pattern.text, pattern.traced_number), sizes, make)
+        if call.scoring.seed is not None:
+            sequence.group.broadcast(call.scoring.seed)
+        name = f"{step}, call {sequence.record(step)}"
+        sinks = call.scoring.sink_logits
+        scoring = call.scoring._replace(sink_logits=None if sinks is None else sinks.detach())
+        job = Job(sequence, schedule, call.backend, scoring, name, checks_backward=not has_batch)
+        out, lse = Exchange.apply(job, *call.differentiable)
         return (out, lse) if return_lse else out
 
-    def _check_share(self, q: Tensor, k: Tensor) -> None:
-        share = len(self.sequence.positions)
+    def _was_checked(self, call: Call) -> bool:
+        shared = self.sequence.known(call.batch)
+        return shared is not None and repr(_facts(call)) in shared.checked
+
+    def _read(self, q: Tensor, k: Tensor, v: Tensor, cache: None = None, **keywords: Any) -> Call:
+        if cache is not None:
+            raise ValueError("a context-parallel layer takes no cache: decode with the stack itself")
+        attention, share = self.attention, len(self.sequence.positions)
+        call = read_call(
+            attention.pattern, attention.backend, q, k, v, training=attention.training, **keywords
+        )
         if q.shape[2] != share or k.shape[2] != share:
             raise ValueError(
                 f"got {q.shape[2]} queries and {k.shape[2]} keys; expected this rank's {share} of the "
                 f"{self.sequence.assignment.n} tokens, as in q[:, :, sharded.positions]"
             )
-        self.sequence.team.check_device(q.device)
+        self.sequence.group.check_device(q.device)
+        call.backend  # noqa: B018 (it may raise)
+        return call
+
+    def _make_schedule(self, call: Call, shared: SharedBatch) -> Schedule:
+        sequence = self.sequence
+        keywords = sequence.whole(call.batch, shared).keywords(call.pattern.input_names)
+        # Every rank has the same arguments by now, so all raise or none does.
+        batch_size, heads = call.q.shape[:2]
+        batch = read_batch(self.layer, sequence.assignment.n, heads=heads, batch_size=batch_size, **keywords)
+        return make_schedule(sequence.group, sequence.assignment, self.layer, batch, call.k)
+
+
+def _facts(call: Call) -> dict[str, Any]:
+    """What must be the same on all ranks, besides the pattern and the batch."""
+    q, k, v, scoring = call.q, call.k, call.v, call.scoring
+    return {
+        "(batch, heads, KV heads, head size, value size)": (*q.shape[:2], *k.shape[1::2], v.shape[3]),
+        "the tensors' type": f"{q.dtype} on {q.device.type}",
+        "(scale, softcap, dropout_p)": (scoring.scale, scoring.softcap, scoring.dropout_p),
+        "whether there are sink logits": scoring.sink_logits is not None,
+        "whether gradients are needed": needs_gradient(*call.differentiable),
+    }

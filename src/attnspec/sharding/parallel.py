@@ -8,12 +8,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from attnspec import module
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.sharding.assignment import assign
+from attnspec.sharding.group import Group
 from attnspec.sharding.layer import ShardedAttention
 from attnspec.sharding.sequence import SharedSequence
 from attnspec.sharding.stack import ShardedStack
-from attnspec.sharding.team import Team
-
-__all__ = ["ShardedStack", "context_parallel"]
 
 
 def context_parallel(
@@ -23,8 +21,8 @@ def context_parallel(
 
     Every rank of the group must call this, and then the same layers in the same order.
     """
-    team = Team(group)
-    with team.agreement("context_parallel") as vote:
+    ranks = Group(group)
+    with ranks.agreement("context_parallel") as check:
         if isinstance(stack, Layout | Layer | str):
             stack = module.compile(stack)
         if not isinstance(stack, module.Stack):
@@ -32,7 +30,11 @@ def context_parallel(
                 f"got a {type(stack).__name__}; expected a stack from attnspec.compile, "
                 "or the .stack of a model from attnspec.build"
             )
-        assignment = assign(stack.layout, n, team.size)
-        vote.facts |= {"the pattern": str(stack.layout), "n": assignment.n, "the assignment": assignment.name}
-    sequence = SharedSequence(team, assignment)
+        assignment = assign(stack.layout, n, ranks.size)
+        check.facts |= {
+            "the pattern": str(stack.layout),
+            "n": assignment.n,
+            "the assignment": assignment.name,
+        }
+    sequence = SharedSequence(ranks, assignment, stack.layout)
     return ShardedStack(ShardedAttention(layer, sequence) for layer in stack)

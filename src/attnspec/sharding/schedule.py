@@ -13,14 +13,14 @@ from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.workload import Workload
-from attnspec.runtime import dispatch
+from attnspec.runtime.batch import to_numpy
 from attnspec.sharding.assignment import Assignment
 from attnspec.sharding.demand import filled, kv_heads_of, run_edges, seen_keys
+from attnspec.sharding.group import Group
 from attnspec.sharding.rounds import Shift, plan_rounds
-from attnspec.sharding.team import Team
 
 
-class Parcel(NamedTuple):
+class Message(NamedTuple):
     """The keys and values of one message, as a block of (slots, batch, KV heads) cells."""
 
     peer: int
@@ -29,8 +29,8 @@ class Parcel(NamedTuple):
 
 
 class Round(NamedTuple):
-    sends: list[Parcel]
-    receives: list[Parcel]  # their blocks, end to end, are the keys of `work`
+    sends: list[Message]
+    receives: list[Message]  # their blocks, end to end, are the keys of `work`
     work: Workload | None
     queries: Tensor | None  # the slots that are the queries of `work`; None for all
 
@@ -41,28 +41,30 @@ class Schedule:
     rounds: list[Round]
 
 
-def make_schedule(team: Team, assignment: Assignment, layer: Layer, batch: Batch, k: Tensor) -> Schedule:
+def make_schedule(group: Group, assignment: Assignment, layer: Layer, batch: Batch, k: Tensor) -> Schedule:
     """`batch` is the whole sequence. Each rank plans its own queries, and asks the others for their keys."""
-    with team.agreement(f"planning layer {layer.number}"):
-        planner = _Planner(layer, batch, assignment.positions(team.rank), assignment.n, k)
+    with group.agreement(f"planning layer {layer.number}"):
+        planner = _RankPlanner(layer, batch, assignment.positions(group.rank), assignment.n, k)
         seen = planner.seen()
-    wants = {peer: seen[:, :, assignment.positions(peer)] for peer in range(team.size) if peer != team.rank}
-    demand, owes = _swap_requests(team, wants, (*seen.shape[:2], k.shape[2]), k.device)
+    needed = {
+        peer: seen[:, :, assignment.positions(peer)] for peer in range(group.size) if peer != group.rank
+    }
+    demand, requested = _exchange_requests(group, needed, (*seen.shape[:2], k.shape[2]), k.device)
 
     def one_round(shifts: list[Shift]) -> Round:
         sends, receives, columns = [], [], []
         for shift in shifts:
-            receiver, sender = ((team.rank + way * shift.distance) % team.size for way in (1, -1))
-            if receiver in owes and len(slots := _piece(owes[receiver], shift)):
-                sends.append(planner.parcel(receiver, slots, owes[receiver]))
-            if len(slots := _piece(wants[sender], shift)):
-                receives.append(planner.parcel(sender, slots, wants[sender]))
+            receiver, sender = ((group.rank + way * shift.distance) % group.size for way in (1, -1))
+            if receiver in requested and len(slots := _piece(requested[receiver], shift)):
+                sends.append(planner.message(receiver, slots, requested[receiver]))
+            if len(slots := _piece(needed[sender], shift)):
+                receives.append(planner.message(sender, slots, needed[sender]))
                 columns.append(assignment.positions(sender)[slots])
         if not columns:
             return Round(sends, [], None, None)
         return Round(sends, receives, *planner.part(np.concatenate(columns)))
 
-    with team.agreement(f"planning the rounds of layer {layer.number}"):
+    with group.agreement(f"planning the rounds of layer {layer.number}"):
         return Schedule(planner.local(), [one_round(shifts) for shifts in plan_rounds(demand, assignment)])
 
 
@@ -71,33 +73,33 @@ def _piece(request: Bools, shift: Shift) -> Ints:
     return slots[slice(*shift.bounds(len(slots)))]
 
 
-def _swap_requests(
-    team: Team, wants: dict[int, Bools], shape: tuple[int, ...], device: torch.device
+def _exchange_requests(
+    group: Group, needed: dict[int, Bools], shape: tuple[int, ...], device: torch.device
 ) -> tuple[Ints, dict[int, Bools]]:
-    """How many slots each rank needs from each, and what the others want of this one.
+    """How many slots each rank needs from each, and what the others keys of this one.
 
     A request travels as the edges of its runs: two numbers for a window. The gather is on the tensors'
-    device, since NCCL wants all ranks in a collective before only some of them swap.
+    device, since NCCL needed all ranks in a collective before only some of them send.
     """
-    edges = {peer: run_edges(want.ravel()) for peer, want in wants.items()}
-    own = np.zeros((2, team.size), np.int64)
-    for peer, want in wants.items():
-        own[:, peer] = want.any(axis=(0, 1)).sum(), len(edges[peer])
-    if not wants:
+    edges = {peer: run_edges(keys.ravel()) for peer, keys in needed.items()}
+    own = np.zeros((2, group.size), np.int64)
+    for peer, keys in needed.items():
+        own[:, peer] = keys.any(axis=(0, 1)).sum(), len(edges[peer])
+    if not needed:
         return own[:1], {}
-    demand, lengths = dispatch.to_numpy(torch.stack(team.gather(torch.from_numpy(own).to(device)), 1))
+    demand, lengths = to_numpy(torch.stack(group.gather(torch.from_numpy(own).to(device)), 1))
     sends = [(peer, torch.from_numpy(runs).to(device)) for peer, runs in edges.items() if len(runs)]
     receives = [
         (peer, torch.empty(length, dtype=torch.int64, device=device))
-        for peer, length in enumerate(lengths[:, team.rank].tolist())
+        for peer, length in enumerate(lengths[:, group.rank].tolist())
         if length
     ]
-    team.swap(sends, receives).wait()
+    group.send_and_receive(sends, receives).wait()
     size = int(np.prod(shape))
-    return demand, {peer: filled(dispatch.to_numpy(runs), size).reshape(shape) for peer, runs in receives}
+    return demand, {peer: filled(to_numpy(runs), size).reshape(shape) for peer, runs in receives}
 
 
-class _Planner:
+class _RankPlanner:
     """Workloads of this rank's queries. A column is a slot of the whole sequence."""
 
     def __init__(self, layer: Layer, batch: Batch, own_columns: Ints, n: int, k: Tensor) -> None:
@@ -121,12 +123,12 @@ class _Planner:
                 seen[batch.keys.row[keys], group, batch.keys.slot[keys]] = True
         return seen
 
-    def parcel(self, peer: int, slots: Ints, request: Bools) -> Parcel:
+    def message(self, peer: int, slots: Ints, request: Bools) -> Message:
         wanted = request[:, :, slots].transpose(2, 0, 1)
         if wanted.all():
-            return Parcel(peer, self._on_device(slots), None)
+            return Message(peer, self._on_device(slots), None)
         cells = np.flatnonzero(np.broadcast_to(wanted, (len(slots), self.batch_size, self.kv_heads)))
-        return Parcel(peer, self._on_device(slots), self._on_device(cells))
+        return Message(peer, self._on_device(slots), self._on_device(cells))
 
     def local(self) -> Workload:
         return self._workload(self.own, self.own)

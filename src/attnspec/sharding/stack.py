@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.compiler.layout import Layer, Layout
+from attnspec.runtime.batch import PreparedBatch
+from attnspec.sharding.group import ConsistencyCheck
 from attnspec.sharding.sequence import SharedSequence
-from attnspec.sharding.team import Vote
 
 
 class ShardedStack(nn.ModuleList):
@@ -34,17 +35,18 @@ class ShardedStack(nn.ModuleList):
     def layout(self) -> Layout:
         return Layout(tuple(cast(Layer, module.layer) for module in self))
 
-    def agreement(self, step: str) -> AbstractContextManager[Vote]:
+    def agreement(self, step: str) -> AbstractContextManager[ConsistencyCheck]:
         """For checks of your own: if the body raises on one rank, every rank raises."""
-        return self._sequence.team.agreement(step)
+        return self._sequence.agreement(step)
 
-    def whole(self, batch_size: int, attention_mask: Any, document_ids: Any) -> list[Tensor | None]:
-        """Both arrays for all `n` tokens, from this rank's share of them or the whole. None stays None."""
-        given = {"attention_mask": attention_mask, "document_ids": document_ids}
-        with self.agreement("gathering padding and documents") as vote:
-            arrays = self._sequence.declare(vote, batch_size, given)
-        arrays = self._sequence.completed(arrays)
-        return [torch.from_numpy(arrays[name]) if name in arrays else None for name in given]
+    def positions_in_documents(self, batch: PreparedBatch, batch_size: int) -> Tensor:
+        """`batch.positions` for this rank's tokens."""
+        sequence = self._sequence
+        if (shared := sequence.known(batch)) is None:
+            with sequence.agreement("gathering padding and documents") as check:
+                summary = sequence.describe(check, batch, batch_size)
+            shared = sequence.accept(check, batch, summary)
+        return sequence.whole(batch, shared).positions(batch_size, self.n)[:, self.positions]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("a stack is not called whole: call a layer of it, as in sharded[0](q, k, v)")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnspec
-from attnspec.runtime import dispatch
+from attnspec.runtime import plans
 from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
 
@@ -87,7 +87,7 @@ def test_a_cuda_graph_outlives_the_cache_of_plans():
         train(layer, *tensors)
     with torch.cuda.graph(graph, stream=stream):
         results = train(layer, *tensors)
-    dispatch.workloads.clear()
+    plans.clear()
     gc.collect()
     overwritten = [torch.full((2**size,), -1, device="cuda") for size in range(8, 20) for _ in range(8)]
     with torch.no_grad():
@@ -99,7 +99,7 @@ def test_a_cuda_graph_outlives_the_cache_of_plans():
 
 def test_the_cuda_graphs_of_torch_compile():
     layer, tensors = compiled(STREAMING), [x.detach() for x in inputs()]
-    dispatch.workloads.clear()  # so that the tables are made while it warms up
+    plans.clear()  # so that the tables are made while it warms up
     fast = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
     results = [fast(*tensors).clone() for _ in range(4)]
     assert_same(results, [layer(*tensors)] * 4)
@@ -107,7 +107,7 @@ def test_the_cuda_graphs_of_torch_compile():
 
 def test_tables_made_on_one_stream_serve_another():
     layer, tensors, stream = compiled(STREAMING), [x.detach() for x in inputs()], torch.cuda.Stream()
-    dispatch.workloads.clear()
+    plans.clear()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         aside = layer(*tensors)

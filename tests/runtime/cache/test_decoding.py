@@ -78,7 +78,7 @@ def test_random_patterns_chunkings_reorders_and_rollbacks(target):
             decoder.feed(count, **per_token)
             state = decoder.cache.states[0]
             if rng.random() < 0.25:
-                decoder.rollback(rng.integers(0, state.length - state.floor + 1))
+                decoder.rollback(rng.integers(0, state.length - state.min_length + 1))
             if rng.random() < 0.15:
                 decoder.reorder(rng.integers(0, decoder.batch, rng.integers(1, 4)).tolist())
 
@@ -112,7 +112,7 @@ def test_nan_in_unused_slots_changes_nothing(target):
     decoder.feed(9, attention_mask=torch.arange(9) >= torch.tensor([[0], [7]]))
     state = decoder.cache.states[0]
     unused = torch.ones(2, 1, state.pages.size, 1, dtype=torch.bool)
-    unused[state.ledger.stored.row, 0, state.ledger.stored.slot] = False
+    unused[state.slots.stored.row, 0, state.slots.stored.slot] = False
     for page in state.pages.keys + state.pages.values:
         page.masked_fill_(unused.to(page.device), torch.nan)
     for count in (1, 2, 18, 1):

@@ -41,7 +41,7 @@ def filled(text, count, **options):
 )
 def test_it_keeps_what_can_still_be_seen(text, kept):
     _, cache = filled(text, 200)
-    assert cache.states[0].ledger.stored.position.tolist() == list(kept)
+    assert cache.states[0].slots.stored.position.tolist() == list(kept)
     assert attnspec.cost(text, 200, heads=2).cache_tokens == len(kept)
 
 
@@ -49,7 +49,7 @@ def test_an_earlier_document_is_dropped():
     stack = attnspec.compile("global")
     cache = stack.new_cache()
     stack[0](*tokens(50), document_ids=torch.arange(50)[None] // 45, cache=cache)
-    assert len(cache.states[0].ledger.stored) == 5
+    assert len(cache.states[0].slots.stored) == 5
 
 
 def test_steps_neither_grow_nor_move_a_window_and_seldom_plan(monkeypatch):
@@ -119,7 +119,7 @@ def test_tensors_that_are_not_what_their_memory_holds():
 def test_a_long_history_is_planned_for_many_steps_at_once():
     layer, cache = filled("strided(1000)", 2**16)
     layer(*tokens(1), cache=cache)
-    assert cache.states[0]._window.expected.count >= 2**16 // 128
+    assert cache.states[0]._steps.expected.length >= 2**16 // 128
 
 
 def test_it_outlives_inference_mode():
@@ -154,7 +154,6 @@ def test_under_torch_compile():
         (lambda layer, cache: layer(*tokens(1).half(), cache=cache), "the cache holds"),
         (lambda layer, cache: layer(tokens(1)[0], *tokens(9)[1:], cache=cache), "new tokens only"),
         (lambda layer, cache: layer(*tokens(1), attention_mask=torch.ones(1, 9), cache=cache), r"\(1, 1\)"),
-        (lambda layer, cache: layer(*tokens(1), document_ids=[[1]], cache=cache), "from the start"),
         (lambda layer, cache: layer(*tokens(1), dropout_p=0.1, cache=cache), "dropout"),
         (lambda layer, cache: cache.reorder([1]), "rows 0 to 0"),
         (lambda layer, cache: cache.reorder([0.0]), "list of rows"),

@@ -5,16 +5,17 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 import numpy as np
 from torch import Tensor
 
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Layout
-from attnspec.runtime import dispatch
+from attnspec.runtime.batch import as_tensor, to_numpy
 from attnspec.runtime.cache.layer import LayerCache
-from attnspec.runtime.call import Call, as_tensor
+from attnspec.runtime.call import Call
+from attnspec.runtime.pattern import Pattern
 
 __all__ = ["Cache", "LayerState"]
 
@@ -24,10 +25,10 @@ class LayerState(Protocol):
 
     @property
     def length(self) -> int:
-        """Tokens that a row has brought, padding included."""
+        """Tokens cached for each row, padding included."""
 
     @property
-    def floor(self) -> int:
+    def min_length(self) -> int:
         """The least length that it can go back to."""
 
     @property
@@ -51,7 +52,10 @@ class Cache:
             raise ValueError(f"rollback is {rollback}; expected a number of tokens, 0 or more")
         self.depth = operator.index(rollback)  # a change holds for the tokens that come after it
         self.states: dict[int, LayerState] = {}  # by layer number, once the layer has been called
+        self.failure: str | None = None  # what left it half changed
         self._layers = {layer.number: layer for layer in layout}
+        self._in_use: dict[int, Pattern] = {}  # the layers that have been called, if only to fail
+        self._step_start = 0  # the length before the newest step
 
     def __copy__(self) -> Self:
         """Two caches cannot share pages: each writes over what it no longer needs."""
@@ -59,7 +63,7 @@ class Cache:
 
     @property
     def length(self) -> int:
-        """Tokens that a row has brought, padding included. Within a step, the count before that step."""
+        """Tokens cached for each row, padding included. Within a step, the count before that step."""
         return min((state.length for state in self.states.values()), default=0)
 
     @property
@@ -69,7 +73,8 @@ class Cache:
 
     def reorder(self, indices: Any) -> None:
         """Make row `r` what row `indices[r]` was. Rows may repeat or go, so the batch may change size."""
-        rows = dispatch.to_numpy(as_tensor(indices))
+        self.check_usable()
+        rows = to_numpy(as_tensor(indices))
         if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu":
             raise ValueError(
                 f"indices has shape {rows.shape} and dtype {rows.dtype}; expected a list of rows"
@@ -77,33 +82,82 @@ class Cache:
         for state in self.states.values():
             if rows.min() < 0 or rows.max() >= state.batch_size:
                 raise ValueError(f"got indices {rows.tolist()}; expected rows 0 to {state.batch_size - 1}")
+        self.failure = "reorder"
         for state in self.states.values():
             state.reorder(rows.astype(np.int64))
+        self.failure = None
 
     def rollback(self, tokens: int) -> None:
         """Forget the last `tokens` of every row."""
-        available = min((state.length - state.floor for state in self.states.values()), default=0)
+        self.check_usable()
+        self._check_step_is_over("cannot roll back")
+        available = min((state.length - state.min_length for state in self.states.values()), default=0)
         if not 0 <= operator.index(tokens) <= available:
             raise ValueError(
                 f"cannot roll back {tokens} tokens, only 0 to {available}: the cache holds {self.length}, "
                 f"and new_cache(rollback={self.depth}) reaches {self.depth} back from its greatest length"
             )
+        self.failure = "rollback"
         for state in self.states.values():
             state.rollback(operator.index(tokens))
+        self.failure = None
 
-    def attend(
-        self, text: str, number: int, call: Call, uncached: Callable[[Call], tuple[Tensor, Tensor]]
-    ) -> tuple[Tensor, Tensor]:
-        """One layer's call. `uncached` gives its result as if no token had come before."""
-        state = self.states.get(number)
-        if not (isinstance(state, LayerCache) and state.text == text):
-            pattern = dispatch.pattern_of(text, number)
-            if self._layers.get(number) != pattern.layer:
+    def check_usable(self) -> None:
+        if self.failure is not None:
+            raise ValueError(
+                f"an exception in {self.failure} left this cache half changed: start a new cache"
+            )
+
+    def admit(self, pattern: Pattern) -> None:
+        """Before anything in a layer's call can fail: from now on, no step is over without that layer."""
+        self.check_usable()
+        layer = pattern.layer
+        if self._in_use.get(layer.number) is not pattern and not layer.is_mamba:
+            if self._layers.get(layer.number) != layer:
                 raise ValueError(
-                    f"this cache is from another stack: it has no layer {number} `{pattern.layer}`"
+                    f"this cache is from another stack: it has no layer {layer.number} `{layer}`"
                 )
-            state = LayerCache(text, pattern, call)
-        result = state.attend(call, uncached, self.depth)
-        if state.length:
-            self.states[number] = state
-        return result
+            self._in_use[layer.number] = pattern
+
+    def attend(self, call: Call, uncached: Callable[[Call], tuple[Tensor, Tensor]], return_lse: bool) -> Any:
+        """The call of a layer that has been admitted. `uncached` gives its result if no token came before."""
+        number = call.pattern.layer.number
+        state = cast(LayerCache, self.states.get(number) or LayerCache(call))
+        start = state.length
+        self._check_in_step(number, start, call.q.shape[2])
+        try:
+            out, lse = state.attend(call, uncached, self.depth)
+            if state.length:
+                self.states[number] = state
+            state.is_writing = False
+            return (out, lse) if return_lse else out
+        except BaseException:
+            if number in self.states and (state.is_writing or state.length != start):
+                self.failure = f"a call of layer {number}"
+            raise
+
+    def _lengths(self) -> dict[int, int]:
+        return {number: self.states[number].length if number in self.states else 0 for number in self._in_use}
+
+    def _check_in_step(self, number: int, start: int, count: int) -> None:
+        """A step that failed and is done again would otherwise give its tokens to the first layers twice."""
+        lengths = self._lengths()
+        end = max(lengths.values())
+        if start == end:
+            self._check_step_is_over(f"layer {number} cannot take more tokens")
+            self._step_start = start
+        elif start < self._step_start or start + count > end:
+            raise ValueError(
+                f"layer {number} got tokens {start} to {start + count}, but the last step brought "
+                f"{self._step_start} to {end}. Each layer must take a step before the next one starts; "
+                "if an exception cut one short, start a new cache"
+            )
+
+    def _check_step_is_over(self, refusal: str) -> None:
+        lengths = self._lengths()
+        end = max(lengths.values(), default=0)
+        if behind := [number for number, length in lengths.items() if length < end]:
+            raise ValueError(
+                f"{refusal}: layer {min(behind)} has not taken the last step, as happens after an "
+                "exception. Go on from that layer, or start a new cache"
+            )

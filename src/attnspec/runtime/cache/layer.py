@@ -8,28 +8,30 @@ it runs as ordinary attention over a copy of the pages, and only its keys that s
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec import op
-from attnspec.backends.interface import Backend, Pages, Scoring
-from attnspec.compiler.batch import Batch, Ints, Tokens, link_table, per_token, real_tokens
+from attnspec.backends.interface import Backend, Pages
+from attnspec.compiler.batch import Arrays, Batch, Ints, read_arrays
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.workload import Workload
-from attnspec.runtime import dispatch
+from attnspec.runtime import flops
 from attnspec.runtime.cache import storage
-from attnspec.runtime.cache.ledger import Columns, Ledger, Moves
+from attnspec.runtime.cache.slots import SlotTable, Writes
 from attnspec.runtime.cache.storage import PAGE_SIZE
 from attnspec.runtime.call import Call
+from attnspec.runtime.tracing import has_memory, needs_gradient
 
 MAX_STEP = 16  # tokens
 
+Results = tuple[Tensor, Tensor]
 
-def _room_for(keys: int) -> int:
+
+def _slots_for(keys: int) -> int:
     """Slots to hold, in whole pages. As many steps are planned at a time as there are spare slots.
 
     Planning takes time in the number of keys, so a share of them to spare keeps its cost a step constant.
@@ -43,46 +45,52 @@ def _signature(call: Call) -> tuple[Any, ...]:
     return heads, kv_heads, dim, value_dim, call.v.dtype, call.v.device
 
 
-def _is_recorded(call: Call) -> bool:
-    """Steps go to the kernels by address, past torch's dispatcher, and change state on the host."""
-    is_plain = all(type(x) in (Tensor, torch.nn.Parameter) for x in call[:3])
-    return (
-        not is_plain
-        or torch.jit.is_tracing()
-        or (call.q.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+def _repeat_last(arrays: Arrays, length: int) -> Arrays:
+    """The arrays, then their last column over and over until there are `length`."""
+    pick = np.minimum(np.arange(length), arrays.length - 1)
+    real = None if arrays.real is None else arrays.real[:, pick]
+    ids = None if arrays.ids is None else arrays.ids[:, pick]
+    values = {name: array[:, pick] for name, array in arrays.values.items()}
+    return replace(arrays, length=length, real=real, ids=ids, values=values)
 
 
 @dataclass(frozen=True, eq=False)
-class _Window:
-    """Steps planned ahead, from column `start`. They hold as long as the tokens come as `expected`."""
+class _PlannedSteps:
+    """From column `start` on. They hold as long as the tokens come as `expected`."""
 
     start: int
-    expected: Columns
-    moves: Moves
+    expected: Arrays
+    writes: Writes
     work: Workload
 
-    def covers(self, length: int, columns: Columns, tables: dict[str, Ints]) -> bool:
-        same_tables = all(
-            np.array_equal(table, self.work.batch.tables[name]) for name, table in tables.items()
-        )
-        return same_tables and self.expected.holds(columns, length - self.start)
+    def cover(self, column: int, arrays: Arrays) -> bool:
+        first, expected = column - self.start, self.expected
+        if not 0 <= first <= expected.length - arrays.length:
+            return False
+        for guess, given in zip(expected.per_token, arrays.per_token, strict=True):
+            if guess is None or given is None:
+                if guess is not given:
+                    return False
+            elif not (guess[:, first : first + arrays.length] == given).all():
+                return False
+        return all(np.array_equal(table, expected.tables[name]) for name, table in arrays.tables.items())
 
 
 class LayerCache:
-    def __init__(self, text: str, pattern: dispatch.Pattern, call: Call) -> None:
-        self.text = text
-        self.pattern = pattern
+    """A `LayerState`. A call changes nothing that is in use until it sets `is_writing`."""
+
+    def __init__(self, call: Call) -> None:
+        self.pattern = call.pattern
         self.signature = _signature(call)
         self.batch_size, self.heads = call.q.shape[:2]
-        self.length = self.floor = 0
-        self.ledger = Ledger.empty(pattern.layer)  # it may list tokens past `length`, foreseen or taken back
+        self.length = self.min_length = 0
+        self.is_writing = False
+        self.slots = SlotTable.empty(call.pattern.layer)  # it may list tokens past `length`
         self.pages = Pages(PAGE_SIZE, (), ())
-        self._table_names = pattern.layer.table_inputs
-        self._window: _Window | None = None
+        self._steps: _PlannedSteps | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_window": None}  # it holds addresses
+        return vars(self) | {"_steps": None}  # they hold addresses
 
     @property
     def nbytes(self) -> int:
@@ -90,36 +98,33 @@ class LayerCache:
 
     def reorder(self, indices: Ints) -> None:
         self.pages = storage.reordered(self.pages, indices)
-        if self.ledger.rows > 1:
-            self.ledger, self._window = self.ledger.reorder(indices), None
+        if self.slots.rows > 1:
+            self.slots, self._steps = self.slots.reorder(indices), None
         self.batch_size = len(indices)
 
     def rollback(self, tokens: int) -> None:
         self.length -= tokens
 
-    def attend(
-        self, call: Call, uncached: Callable[[Call], tuple[Tensor, Tensor]], depth: int
-    ) -> tuple[Tensor, Tensor]:
-        """Nothing that is in use changes until all that can fail has been done."""
-        columns, tables = self._read(call)
+    def attend(self, call: Call, uncached: Callable[[Call], Results], depth: int) -> Results:
+        arrays = self._read(call)
         if not call.q.numel():
-            return op.empty_results(call.q, call.k, call.v)
-        floor = max(self.floor, self.length + columns.count - depth)
-        tracked = [x for x in (call.q, call.k, call.v, call.sink_logits) if x is not None and x.requires_grad]
+            return call.empty_results()
+        min_length = max(self.min_length, self.length + arrays.length - depth)
         if self.length == 0:
-            result = uncached(call)
-            self._store(
-                call._replace(k=call.k.detach(), v=call.v.detach()), self._extended(columns, tables), floor
+            results = uncached(call)
+            self._store(call.k.detach(), call.v.detach(), self._extended(arrays), min_length)
+        elif needs_gradient(*call.differentiable):
+            results = _Untrainable.apply(
+                lambda: self._continue(call, arrays, min_length), *call.differentiable
             )
-        elif tracked and torch.is_grad_enabled():
-            result = _Untrainable.apply(lambda: self._continue(call, columns, tables, floor), *tracked)
         else:
-            result = self._continue(call, columns, tables, floor)
-        self.length, self.floor = self.length + columns.count, floor
-        return result
+            results = self._continue(call, arrays, min_length)
+        self.is_writing = True
+        self.length, self.min_length = self.length + arrays.length, min_length
+        return results
 
-    def _read(self, call: Call) -> tuple[Columns, dict[str, Ints]]:
-        shape = batch_size, count = call.q.shape[0], call.q.shape[2]
+    def _read(self, call: Call) -> Arrays:
+        q, (batch_size, heads, count, _) = call.q, call.q.shape
         if count != call.k.shape[2]:
             raise ValueError(
                 f"got {count} queries and {call.k.shape[2]} keys; with a cache, pass the new tokens only"
@@ -129,106 +134,97 @@ class LayerCache:
                 "(batch, heads, KV heads, head size, value size, dtype, device) is "
                 f"{(batch_size, *_signature(call))}; the cache holds {(self.batch_size, *self.signature)}"
             )
-        if _is_recorded(call):
+        # Steps go to the kernels by address, past torch's dispatcher, and change state on the host.
+        is_recorded = torch.jit.is_tracing() or (q.is_cuda and torch.cuda.is_current_stream_capturing())
+        if is_recorded or not (has_memory(q) and has_memory(call.k) and has_memory(call.v)):
             raise ValueError(
                 "a cache needs real tensors: its calls cannot be traced, or captured in a CUDA graph"
             )
-        if call.dropout_p and self.length:
+        if call.scoring.dropout_p and self.length:
             raise ValueError("dropout does not apply to cached tokens: call .eval(), or leave out dropout_p")
-        real = ids = None
-        if call.attention_mask is not None:
-            real = real_tokens(dispatch.to_numpy(call.attention_mask), shape)
-        if call.document_ids is not None:
-            ids = per_token("document_ids", dispatch.to_numpy(call.document_ids), shape)
-        values, tables = {}, {}
-        for name, given in call.inputs.items():
-            if name in self._table_names:
-                tables[name] = link_table(name, dispatch.to_numpy(given), batch_size, call.q.shape[1])
-            else:
-                values[name] = per_token(f"input '{name}'", dispatch.to_numpy(given), shape)
-        return Columns(count, None if real is None or real.all() else real, ids, values), tables
+        if call.batch.handle is None:
+            return Arrays(count)
+        keywords = call.batch.keywords(self.pattern.input_names)
+        return read_arrays(self.pattern.layer, count, heads=heads, batch_size=batch_size, **keywords)
 
-    def _continue(
-        self, call: Call, columns: Columns, tables: dict[str, Ints], floor: int
-    ) -> tuple[Tensor, Tensor]:
-        if call.q.is_neg():
-            call = call._replace(q=call.q.resolve_neg())
-        scoring = op.make_scoring(self.pattern, call.q, call.sink_logits, call.scale, call.softcap)
-        backend = dispatch.choose_backend(call.backend, call.q)
-        if columns.count > MAX_STEP or not hasattr(backend, "decode"):
-            ledger = self._extended(columns, tables)
-            result = self._chunk(backend, call, scoring, ledger, tables)
-            self._store(call, ledger, floor)
-            return result
-        window = self._window
-        if window is None or not window.covers(self.length, columns, tables):
-            window = self._plan_steps(call, columns, tables)
-        first, (row, source, slot) = self.length - window.start, window.moves
-        if columns.count == 1 and row is None and window.expected.real is None:
+    def _continue(self, call: Call, arrays: Arrays, min_length: int) -> Results:
+        q, backend = call.q.resolve_neg() if call.q.is_neg() else call.q, call.backend
+        if arrays.length > MAX_STEP or not hasattr(backend, "decode"):
+            slots = self._extended(arrays)
+            results = self._attend_chunk(backend, call._replace(q=q), slots, arrays)
+            self._store(call.k, call.v, slots, min_length)
+            return results
+        steps = self._steps
+        if steps is None or not steps.cover(self.length, arrays):
+            steps = self._plan_steps(call, arrays)
+        first, (row, source, slot) = self.length - steps.start, steps.writes
+        # A step writes to free slots only, so it can be done again if it fails.
+        if arrays.length == 1 and row is None and steps.expected.real is None:
             storage.write_token(self.pages, int(slot[first]), call.k, call.v)
         else:
-            now = (first <= source) & (source < first + columns.count)
-            moves = Moves(None if row is None else row[now], source[now] - first, slot[now])
-            storage.write(self.pages, moves, call.k, call.v)
-        return backend.decode(window.work, call.q, self.pages, scoring, first)
+            now = (first <= source) & (source < first + arrays.length)
+            writes = Writes(None if row is None else row[now], source[now] - first, slot[now])
+            storage.write(self.pages, writes, call.k, call.v)
+        with flops.counted(steps.work, q, call.v, first):
+            return backend.decode(steps.work, q, self.pages, call.scoring, first)
 
-    def _chunk(
-        self, backend: Backend, call: Call, scoring: Scoring, ledger: Ledger, tables: dict[str, Ints]
-    ) -> tuple[Tensor, Tensor]:
-        self._refuse_late_keys(ledger, tables)
+    def _attend_chunk(self, backend: Backend, call: Call, slots: SlotTable, arrays: Arrays) -> Results:
+        self._refuse_late_keys(slots, arrays)
         with torch.autocast(call.q.device.type, enabled=False):
             k, v = torch.cat([*self.pages.keys, call.k], 2), torch.cat([*self.pages.values, call.v], 2)
-        return backend.forward(self._workload(ledger, tables), call.q, k, v, scoring, call.q.dtype)
+        work = self._workload(slots, arrays)
+        with flops.counted(work, call.q, v):
+            return backend.forward(work, call.q, k, v, call.scoring, call.q.dtype)
 
-    def _store(self, call: Call, ledger: Ledger, floor: int) -> None:
-        """Keep what stays alive of a ledger that the call has extended."""
-        ledger = ledger.evict(self.pattern.layer, self.heads, floor)
-        ledger, capacity = ledger.rehouse(self.length, _room_for(ledger.fullest_row()), PAGE_SIZE)
-        pages = storage.resized(self.pages, capacity, call.k, call.v)
-        storage.write(pages, ledger.moves(self.length), call.k, call.v)
-        self.ledger, self.pages, self._window = ledger, pages, None
+    def _store(self, k: Tensor, v: Tensor, slots: SlotTable, min_length: int) -> None:
+        """Keep what stays alive of a table that the call has extended."""
+        slots = slots.evict(self.pattern.layer, self.heads, min_length)
+        slots, capacity = slots.allocate(self.length, _slots_for(slots.most_stored()), PAGE_SIZE)
+        pages = storage.resized(self.pages, capacity, k, v)
+        self.is_writing = True
+        storage.write(pages, slots.writes(self.length), k, v)
+        self.slots, self.pages, self._steps = slots, pages, None
 
-    def _plan_steps(self, call: Call, columns: Columns, tables: dict[str, Ints]) -> _Window:
-        alive = self.ledger.before(self.length).evict(self.pattern.layer, self.heads, self.floor)
-        used = alive.fullest_row()
-        room = _room_for(used)
+    def _plan_steps(self, call: Call, arrays: Arrays) -> _PlannedSteps:
+        alive = self.slots.before(self.length).evict(self.pattern.layer, self.heads, self.min_length)
+        used = alive.most_stored()
+        wanted = _slots_for(used)
 
-        def plan(expected: Columns) -> tuple[Ledger, int, Workload]:
-            ledger = self._extended(expected, tables, alive)
-            ledger, capacity = ledger.rehouse(self.length, room, PAGE_SIZE)
-            self._refuse_late_keys(ledger, tables, among_themselves=expected is not columns)
-            work = self._workload(ledger, tables)
+        def plan(expected: Arrays) -> tuple[SlotTable, int, Workload]:
+            slots, capacity = self._extended(expected, alive).allocate(self.length, wanted, PAGE_SIZE)
+            self._refuse_late_keys(slots, arrays, among_themselves=expected is not arrays)
+            work = self._workload(slots, arrays)
             work.plan  # noqa: B018 (it may raise)
-            return ledger, capacity, work
+            return slots, capacity, work
 
-        expected = columns.repeat_last(room - used)
+        expected = _repeat_last(arrays, wanted - used)
         try:
-            ledger, capacity, work = plan(expected)
+            slots, capacity, work = plan(expected)
         except ValueError:  # perhaps only for a token that was guessed, and may never come
-            ledger, capacity, work = plan(expected := columns)
-        self.pages = storage.resized(self.pages, capacity, call.k, call.v)
-        self.ledger, self._window = ledger, _Window(self.length, expected, ledger.moves(self.length), work)
-        return self._window
+            slots, capacity, work = plan(expected := arrays)
+        steps = _PlannedSteps(self.length, expected, slots.writes(self.length), work)
+        pages = storage.resized(self.pages, capacity, call.k, call.v)
+        self.is_writing = True
+        self.slots, self.pages, self._steps = slots, pages, steps
+        self.is_writing = False
+        return steps
 
-    def _extended(self, columns: Columns, tables: dict[str, Ints], ledger: Ledger | None = None) -> Ledger:
-        """The ledger with new tokens, as if they were stored right after the pages."""
-        ledger = ledger or self.ledger.before(self.length)
-        rows = max([ledger.rows] + [len(x) for x in (*columns.arrays, *tables.values()) if x is not None])
-        return ledger.extend(columns, self.length, rows, first_slot=len(self.pages.keys) * PAGE_SIZE)
+    def _extended(self, arrays: Arrays, slots: SlotTable | None = None) -> SlotTable:
+        """The table with new tokens, as if they were stored right after the pages."""
+        slots = slots or self.slots.before(self.length)
+        return slots.extend(arrays, self.length, first_slot=len(self.pages.keys) * PAGE_SIZE)
 
-    def _workload(self, ledger: Ledger, tables: dict[str, Ints]) -> Workload:
-        batch = Batch(ledger.since(self.length), ledger.stored, tables, ledger.rows, self.heads)
+    def _workload(self, slots: SlotTable, arrays: Arrays) -> Workload:
+        batch = Batch(slots.since(self.length), slots.stored, arrays.tables, slots.rows, self.heads)
         return Workload(self.pattern.layer, batch)
 
-    def _refuse_late_keys(
-        self, ledger: Ledger, tables: dict[str, Ints], among_themselves: bool = False
-    ) -> None:
+    def _refuse_late_keys(self, slots: SlotTable, arrays: Arrays, among_themselves: bool = False) -> None:
         """Raise if a new key is one that `ahead` would have shown to a query of an earlier call."""
         layer = self.pattern.layer
         if not layer.looks_ahead:
             return
-        queries: Tokens = ledger.tokens if among_themselves else ledger.before(self.length).tokens
-        batch = Batch(queries, ledger.since(self.length), tables, ledger.rows, self.heads)
+        queries = slots.tokens if among_themselves else slots.before(self.length).tokens
+        batch = Batch(queries, slots.since(self.length), arrays.tables, slots.rows, self.heads)
         if passes := build_plan(layer.ahead_only, batch).passes:
             query = passes[0].queries[np.argmax(passes[0].keys_per_query())]
             raise ValueError(
@@ -241,9 +237,7 @@ class _Untrainable(torch.autograd.Function):
     """Lets a cached call run outside `no_grad`, and refuses only if its gradient is really asked for."""
 
     @staticmethod
-    def forward(
-        ctx: Any, run: Callable[[], tuple[Tensor, Tensor]], *tracked: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, run: Callable[[], Results], *tracked: Tensor | None) -> Results:
         return run()
 
     @staticmethod

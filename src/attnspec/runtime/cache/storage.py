@@ -1,4 +1,4 @@
-"""Keys and values in pages, so that growing never moves what is there."""
+"""Keys and values in pages, so that growing never writes what is there."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnspec.backends.interface import Pages
 from attnspec.compiler.batch import Ints
-from attnspec.runtime.cache.ledger import Moves
+from attnspec.runtime.cache.slots import Writes
 
 PAGE_SIZE = 64
 
@@ -43,12 +43,12 @@ def write_token(pages: Pages, slot: int, k: Tensor, v: Tensor) -> None:
     pages.values[page].narrow(2, offset, 1).copy_(v)
 
 
-def write(pages: Pages, moves: Moves, k: Tensor, v: Tensor) -> None:
-    order = np.argsort(moves.slot, kind="stable")
-    numbers, counts = np.unique(moves.slot // PAGE_SIZE, return_counts=True)
-    columns = (moves.source if moves.row is None else moves.row, moves.source, moves.slot % PAGE_SIZE)
+def write(pages: Pages, writes: Writes, k: Tensor, v: Tensor) -> None:
+    order = np.argsort(writes.slot, kind="stable")
+    numbers, counts = np.unique(writes.slot // PAGE_SIZE, return_counts=True)
+    columns = (writes.source if writes.row is None else writes.row, writes.source, writes.slot % PAGE_SIZE)
     table = torch.from_numpy(np.stack(columns)[:, order]).to(k.device)
     for number, (row, source, offset) in zip(numbers, table.split(counts.tolist(), dim=1), strict=False):
-        rows = slice(None) if moves.row is None else row
+        rows = slice(None) if writes.row is None else row
         pages.keys[number][rows, :, offset] = k[rows, :, source]
         pages.values[number][rows, :, offset] = v[rows, :, source]

@@ -12,7 +12,7 @@ from torch import Tensor
 from attnspec.backends.interface import statistics_dtype
 from attnspec.compiler.layout import Layer
 from attnspec.dsl import as_layer
-from attnspec.op import draw_seed
+from attnspec.runtime.call import draw_seed
 from attnspec.testing.case import Case
 from attnspec.testing.checks.difference import Difference, require_close, require_like
 from attnspec.testing.checks.expected import Expected

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from attnspec import module
-from attnspec.compiler.batch import number_tokens
+from attnspec.compiler.batch import Arrays, number_tokens
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layout
 from attnspec.testing.checks.subject import CallArguments, Subject
@@ -26,7 +26,7 @@ def alone(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     case = call.case
     if not (case.padding or case.documents):
         return None
-    tokens = number_tokens((case.batch, case.length), case.attention_mask, case.document_ids, {})
+    tokens = number_tokens(Arrays(case.length, case.attention_mask, case.document_ids), case.batch)
     documents = np.unique(tokens.document[tokens.slot >= case.first_query])
     again = out.clone()
     for document in np.random.default_rng(case.seed).permutation(documents)[:_DOCUMENTS_TRIED]:

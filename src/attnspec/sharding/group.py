@@ -1,11 +1,11 @@
-"""The ranks of a group, and the three ways in which they talk: agreeing, gathering and swapping."""
+"""A process group, with the collectives and the point-to-point transfers that sharding uses."""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 _FAILED = -1  # no digest is negative
 
-Message = tuple[int, Tensor]  # the other rank, and a contiguous tensor
+PeerTensor = tuple[int, Tensor]  # the other rank, and a contiguous tensor
 
 
 def digest(*parts: Any) -> int:
@@ -27,14 +27,10 @@ def digest(*parts: Any) -> int:
 
 
 @dataclass
-class Vote:
-    """`facts` must be the same on all ranks. The two numbers are a rank's own, and are shared out."""
-
-    facts: dict[str, Any]
-    content: int = 0
-    seed: int = 0
-    contents: tuple[int, ...] = field(init=False)  # of every rank
-    first_seed: int = field(init=False)
+class ConsistencyCheck:
+    facts: dict[str, Any]  # must be the same on all ranks
+    own: int = 0  # a number of this rank's own, which the others get too
+    everyones: tuple[int, ...] = ()  # those numbers, once the check has passed
 
 
 class Transfer:
@@ -50,7 +46,7 @@ class Transfer:
         self._operations, self._works = [], []
 
 
-class Team:
+class Group:
     def __init__(self, group: dist.ProcessGroup | DeviceMesh | None) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError(
@@ -65,7 +61,7 @@ class Team:
             group = group.get_group()
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise ValueError(f"group is {group!r}; expected a process group that this rank is a member of")
-        self.group = group
+        self.process_group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
@@ -78,37 +74,39 @@ class Team:
             )
 
     @contextmanager
-    def agreement(self, step: str) -> Iterator[Vote]:
+    def agreement(self, step: str) -> Iterator[ConsistencyCheck]:
         """If the body raises on any rank, or the ranks' facts differ, every rank raises.
 
         Whatever the step, the collective is the same, so ranks that are at different steps find that out.
         The body must not communicate.
         """
-        vote = Vote({"what they are doing": step})
+        check = ConsistencyCheck({"what they are doing": step})
         try:
-            yield vote
+            yield check
         except Exception as error:
-            self._ballots(_FAILED, 0, 0)
-            self._reports(f"{type(error).__name__}: {error}")
+            self._gather_numbers(_FAILED, 0)
+            self._gather_reports(f"{type(error).__name__}: {error}")
             raise
-        digests, vote.contents, seeds = self._ballots(
-            digest(repr(vote.facts).encode()), vote.content, vote.seed
-        )
-        vote.first_seed = seeds[0]
+        digests, check.everyones = self._gather_numbers(digest(repr(check.facts).encode()), check.own)
         if len(set(digests)) > 1:
-            raise ValueError(_explain(self._reports(vote.facts)))
+            raise ValueError(_explain(self._gather_reports(check.facts)))
 
     def gather(self, own: Tensor) -> list[Tensor]:
         """Every rank's tensor. All have one shape."""
         everyone = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(everyone, own, self.group)
+        dist.all_gather(everyone, own, self.process_group)
         return everyone
 
-    def swap(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite it with that of the group's rank 0."""
+        if self.size > 1:
+            dist.broadcast(tensor, group=self.process_group, group_src=0)
+
+    def send_and_receive(self, sends: Sequence[PeerTensor], receives: Sequence[PeerTensor]) -> Transfer:
         """Start one batch. Messages between two ranks match by their order, as NCCL has no tags."""
         return Transfer(
             [
-                dist.P2POp(operation, tensor, group=self.group, group_peer=peer)
+                dist.P2POp(operation, tensor, group=self.process_group, group_peer=peer)
                 for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
                 for peer, tensor in messages
             ]
@@ -119,13 +117,13 @@ class Team:
         """The host if the group can send from there, and else this rank's current device."""
         return torch.device("cpu" if "cpu" in self.backends else next(iter(self.backends)))
 
-    def _ballots(self, *numbers: int) -> list[tuple[int, ...]]:
-        ballots = torch.stack(self.gather(torch.tensor(numbers, device=self.control_device)), 1)
-        return [tuple(column) for column in ballots.tolist()]
+    def _gather_numbers(self, *numbers: int) -> list[tuple[int, ...]]:
+        table = torch.stack(self.gather(torch.tensor(numbers, device=self.control_device)), 1)
+        return [tuple(column) for column in table.tolist()]
 
-    def _reports(self, own: str | dict[str, Any]) -> list[Any]:
+    def _gather_reports(self, own: str | dict[str, Any]) -> list[Any]:
         reports: list[Any] = [None] * self.size
-        dist.all_gather_object(reports, own, self.group)
+        dist.all_gather_object(reports, own, self.process_group)
         return reports
 
 

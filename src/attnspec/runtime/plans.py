@@ -1,0 +1,93 @@
+"""Finding a call's workload, which holds its plan. Equal calls share one for as long as anything keeps it:
+
+- a prepared batch keeps its own, through to the end of the backward pass;
+- a compiled layer keeps the last one that it used, so the layers of a model never evict each other's;
+- the most recent ones stay within a budget, which is small where they depend on a batch's arrays.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+
+from attnspec.compiler.batch import Batch, read_batch
+from attnspec.compiler.planner.workload import Workload
+from attnspec.runtime.call import Call
+
+_MAX_RECENT = 1024  # bounds the time that trimming takes
+
+
+class RecentWorkloads:
+    """Keeps the most recently used within `limit` bytes. The newest stays, whatever its size."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._entries: OrderedDict[Workload, None] = OrderedDict()
+
+    def keep(self, work: Workload) -> None:
+        with _lock:
+            if work in self._entries:
+                return self._entries.move_to_end(work)
+            total = sum(each.nbytes for each in self._entries)
+            while self._entries and (total > self.limit or len(self._entries) >= _MAX_RECENT):
+                total -= self._entries.popitem(last=False)[0].nbytes
+            self._entries[work] = None
+
+
+@dataclass(eq=False)
+class LastWorkload:
+    work: Workload | None = None
+
+
+by_shape = RecentWorkloads(limit=2**30)
+by_content = RecentWorkloads(limit=2**24)
+
+_lock = threading.Lock()
+_workloads: WeakValueDictionary[Hashable, Workload] = WeakValueDictionary()
+_batches: WeakValueDictionary[Hashable, Batch] = WeakValueDictionary()
+_of_handles: WeakKeyDictionary[torch.UntypedStorage, set[Workload]] = WeakKeyDictionary()
+_of_layers: WeakValueDictionary[tuple[str, int], LastWorkload] = WeakValueDictionary()
+
+
+def keep_last(text: str, number: int) -> LastWorkload:
+    """That layer's last workload is kept for as long as the result is."""
+    return _of_layers.setdefault((text, number), LastWorkload())
+
+
+def workload_of(call: Call) -> Workload:
+    pattern, batch = call.pattern, call.batch
+    (batch_size, heads, queries, _), length = call.q.shape, call.k.shape[2]
+    shape: Hashable = length, queries, heads
+    reads_arrays = batch.attention_mask is not None or batch.document_ids is not None or pattern.input_names
+    handle = batch.handle if reads_arrays else None
+    if handle is not None:
+        shape = shape, batch_size, handle.numpy()[:-1].tobytes()
+    # A workload may hold another spelling of the pattern, and the reference must read this one.
+    key = pattern if call.backend_name == "reference" else pattern.identity, shape
+    if (work := _workloads.get(key)) is None:
+        tokens_key = shape, pattern.layer.token_inputs, pattern.layer.table_inputs
+        if (tokens := _batches.get(tokens_key)) is None:
+            keywords = batch.keywords(pattern.input_names)
+            tokens = _batches[tokens_key] = read_batch(
+                pattern.layer, length, queries=queries, heads=heads, batch_size=batch_size, **keywords
+            )
+        work = _workloads.setdefault(key, Workload(pattern.layer, tokens))
+
+    if handle is not None:
+        _of_handles.setdefault(handle.untyped_storage(), set()).add(work)
+    if handle is None or batch.shares_plans:
+        (by_shape if handle is None else by_content).keep(work)
+        if (last := _of_layers.get((pattern.text, pattern.layer.number))) is not None:
+            last.work = work
+    return work
+
+
+def clear() -> None:
+    """Make every later call plan afresh."""
+    for cache in (_workloads, _batches, by_shape._entries, by_content._entries):
+        cache.clear()

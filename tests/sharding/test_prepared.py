@@ -1,0 +1,81 @@
+"""With `batch=`, ranks agree once for a batch, and not in every layer."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
+
+import attnspec
+
+TEXT = "input x; input t; local(5) | same(x); links(t, block=4) | local(1)"
+
+
+def equals_one_process(group, as_shares, dropout_p):
+    stack = attnspec.compile(TEXT, layers=4)
+    sharded = attnspec.context_parallel(stack, 24, group)
+    own, counted = sharded.positions, []
+    for start in (5, 17):
+        x, table = torch.randn(2, 2, 24, 8, requires_grad=True), torch.randint(6, (6, 2))
+        arrays = torch.rand(2, 24) < 0.8, (torch.arange(24)[None] >= start).long(), torch.randint(3, (2, 24))
+        results = []
+        for layers, tokens, described in ((stack, ..., ...), (sharded, own, own if as_shares else ...)):
+            mask, ids, tags = (array[:, described] for array in arrays)
+            batch = attnspec.prepare(attention_mask=mask, document_ids=ids, inputs={"x": tags})
+            torch.manual_seed(1 + (dist.get_rank(group) if layers is sharded else 0))
+            out = x if layers is stack else x[:, :, tokens]
+            with FlopCounterMode(display=False) as counter:
+                for layer in layers:
+                    out = layer(out, out, out, batch=batch, inputs={"t": table}, dropout_p=dropout_p)
+                (grad,) = torch.autograd.grad(out.square().sum(), x)
+            results.append((out if layers is sharded else out[:, :, own], grad[:, :, own]))
+            counted.append(counter.get_total_flops())
+        torch.testing.assert_close(*results, atol=2e-4, rtol=1e-4)
+        torch.manual_seed(2)
+    return counted[:2]
+
+
+@pytest.mark.parametrize(("as_shares", "dropout_p"), [(True, 0.0), (False, 0.3)])
+def test_it_equals_one_process(on_ranks, as_shares, dropout_p):
+    whole, shares = zip(*on_ranks(3, equals_one_process, as_shares, dropout_p), strict=True)
+    assert sum(shares) == whole[0] > 0
+
+
+def gathers(group, layers, built, packed):
+    model = attnspec.build("local(5); global", 8, 2, layers=layers)
+    sharded = attnspec.context_parallel(model.stack, 24, group)
+    x = torch.randn(1, len(sharded.positions), 8, requires_grad=True)
+    for step in range(2):
+        ids = (sharded.positions[None] > 7 + step) if packed else None
+        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as spy:
+            if built:
+                out = model(x, document_ids=ids, sharded=sharded)
+            else:
+                out, batch = x[None], attnspec.prepare(document_ids=ids)
+                for layer in sharded:
+                    out = layer(out, out, out, batch=batch)
+            forward = spy.call_count
+            out.sum().backward()
+    return forward, spy.call_count - forward
+
+
+@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize("packed", [False, True])
+def test_more_layers_take_no_more_collectives(on_ranks, built, packed):
+    (few, _), (many, _) = (on_ranks(2, gathers, layers, built, packed) for layers in (2, 8))
+    assert few == many and many[1] == 0
+    assert packed or many[0] == (3 if built else 1)
+
+
+def out_of_order(group):
+    sharded = attnspec.context_parallel("global x3", 8, group)
+    x, batch = torch.randn(1, 1, 4, 8), attnspec.prepare()
+    for number in (0, 1 + dist.get_rank(group)):
+        sharded[number](x, x, x, batch=batch)
+    with pytest.raises(ValueError, match="disagree about the order of their calls"):
+        sharded[0](x, x, x, batch=attnspec.prepare())
+
+
+def test_the_next_batch_finds_calls_that_were_out_of_order(on_ranks):
+    on_ranks(2, out_of_order)
