@@ -146,6 +146,25 @@ def test_copies_and_saved_models_give_the_same_result():
         assert torch.equal(other(hidden), model(hidden))
 
 
+@pytest.mark.parametrize("order", [list, reversed])
+def test_built_on_the_meta_device_and_reset(order):
+    text = "mamba; local(4) with sink_logits"
+    with torch.device("meta"):
+        model = attnspec.build(text, 64, 2)
+    tensors = dict(model.to_empty(device="cpu").named_parameters()) | dict(model.named_buffers())
+    for tensor in tensors.values():
+        tensor.detach().fill_(torch.nan)
+    for module in order([module for module in model.modules() if hasattr(module, "reset_parameters")]):
+        module.reset_parameters()
+    for name, usual in attnspec.build(text, 64, 2).state_dict().items():
+        torch.testing.assert_close(*map(torch.std_mean, (tensors.pop(name), usual)), atol=0.15, rtol=0.2)
+    assert not tensors
+    mixer = model.blocks[0].mixer
+    torch.testing.assert_close(mixer.A_log.exp(), torch.arange(1.0, 17).expand(128, -1))
+    assert torch.equal(mixer.D, torch.ones(128))
+    assert -6.91 < mixer.dt_proj.bias.min() < mixer.dt_proj.bias.max() < -2.25  # steps of 0.001 to 0.1
+
+
 def test_attention_blocks_compile_whole():
     model, hidden = attnspec.build("local(3) with sink_logits", 16, 2), torch.randn(2, 9, 16)
     call = {"attention_mask": torch.rand(2, 9) < 0.8, "document_ids": torch.arange(9)[None] // 4}

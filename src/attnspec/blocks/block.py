@@ -43,6 +43,10 @@ class SelfAttention(nn.Module):
         self.o_proj = nn.Linear(sizes.heads * sizes.head_dim, sizes.d_model, bias=False)
         self.sink_logits = nn.Parameter(torch.zeros(sizes.heads)) if has_sinks else None
 
+    def reset_parameters(self) -> None:
+        if self.sink_logits is not None:
+            nn.init.zeros_(self.sink_logits)
+
     def forward(self, hidden: Tensor, attend: Callable[..., Tensor], rotation: Rotation | None) -> Tensor:
         q, k, v = (
             projection(hidden).unflatten(2, (-1, self.head_dim)).transpose(1, 2)

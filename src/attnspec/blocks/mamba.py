@@ -6,6 +6,7 @@ So each document is scanned as a row of its own, and tokens that follow cached o
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -14,14 +15,14 @@ from torch import Tensor, nn
 from attnspec.blocks.history import History, State
 from attnspec.extras import require
 
+Mix = Callable[..., Tensor]  # of hidden states, and optionally a cache of one layer and a padding mask
+
 
 def new_mixer(d_model: int) -> nn.Module:
     require("transformers")
-    from transformers.models.mamba.modeling_mamba import MambaConfig, MambaMixer
+    from attnspec.blocks.mamba_mixer import Mixer
 
-    # The sizes are Jamba's, and are spelled out because checkpoints depend on them.
-    config = MambaConfig(hidden_size=d_model, num_hidden_layers=1, expand=2, conv_kernel=4, state_size=16)
-    return MambaMixer(config, layer_idx=0)
+    return Mixer(d_model)
 
 
 def empty_state(mixer: Any, hidden: Tensor) -> State:
@@ -31,19 +32,19 @@ def empty_state(mixer: Any, hidden: Tensor) -> State:
     return conv, hidden.new_zeros((*shape, mixer.ssm_state_size), dtype=torch.float32)
 
 
-def mix(mixer: nn.Module, hidden: Tensor, positions: Tensor | None) -> Tensor:
+def mix(mixer: Mix, hidden: Tensor, positions: Tensor | None) -> Tensor:
     """`positions` is (batch, length), with -1 for padding; None if each row is one whole document."""
     if not hidden.numel():
         return hidden
     return mixer(hidden) if positions is None else _scan(mixer, hidden, positions, None)
 
 
-def mix_cached(mixer: nn.Module, hidden: Tensor, positions: Tensor, history: History) -> Tensor:
+def mix_cached(mixer: Mix, hidden: Tensor, positions: Tensor, history: History) -> Tensor:
     length = hidden.shape[1]
     scanned = 0 if history.length else max(length - history.depth, 0)
     state, states, outputs = history.latest, [], []
     if scanned:
-        state = empty_state(mixer, hidden)
+        state = tuple(map(torch.zeros_like, state))
         outputs.append(_scan(mixer, hidden[:, :scanned], positions[:, :scanned], state))
         states.append(state)
     for slot in range(scanned, length):
@@ -54,7 +55,7 @@ def mix_cached(mixer: nn.Module, hidden: Tensor, positions: Tensor, history: His
     return torch.cat(outputs, 1)
 
 
-def _scan(mixer: nn.Module, hidden: Tensor, positions: Tensor, final: State | None) -> Tensor:
+def _scan(mixer: Mix, hidden: Tensor, positions: Tensor, final: State | None) -> Tensor:
     """Mix each document alone, and write the state after each row's last one into `final`."""
     row, slot = (positions >= 0).nonzero(as_tuple=True)
     first = (positions[row, slot] == 0).nonzero()[:, 0]
@@ -82,7 +83,7 @@ def _scan(mixer: nn.Module, hidden: Tensor, positions: Tensor, final: State | No
     return out
 
 
-def _step(mixer: nn.Module, token: Tensor, position: Tensor, state: State) -> tuple[Tensor, State]:
+def _step(mixer: Mix, token: Tensor, position: Tensor, state: State) -> tuple[Tensor, State]:
     cache = _cache_of(tuple(part.masked_fill(position == 0, 0) for part in state))
     out = mixer(token, cache).masked_fill(position < 0, 0).to(token.dtype)
     if out.requires_grad:
