@@ -67,6 +67,20 @@ def test_figures_equal_one_pass_over_each_sample(run, tokenizer, no_grad):
     assert own["recall"] == {"256": 0.0, "512": 0.0}
 
 
+def test_a_stored_pattern_is_the_models_own(run, tokenizer):
+    model = tf.AutoModelForCausalLM.from_pretrained("model")
+    attnspec.hf.apply(model, "sinks(1) | local(4)", streaming=True).save_pretrained("stored")
+    tokenizer.save_pretrained("stored")
+
+    def perplexities(*arguments):
+        result = run(*arguments, "--seq", "40", "--facts", "0", "--json")
+        return [each["perplexity"] for each in json.loads(result.stdout)["results"]]
+
+    dense, narrow = perplexities("-e", "sinks(1) | local(4)", "--streaming")
+    assert perplexities("--model", "stored") == [narrow]
+    assert perplexities("--model", "stored", "-e", "global") == pytest.approx([narrow, dense], rel=1e-4)
+
+
 def test_tables_and_plot_keep_a_name_as_it_is(run, folder):
     result = run("$_narrow[i]$.attn", "--set", "w=16", "--seq", "600", "--streaming", "--plot", "out.svg")
     assert result.exit_code == 0

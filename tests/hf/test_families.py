@@ -81,6 +81,17 @@ def test_longformer_global_tokens(no_grad):
     assert_close(got, expected)
 
 
+def test_longformer_takes_its_hubs_as_an_input_through_a_head(no_grad):
+    model = tf.LongformerForMaskedLM(eager("longformer").config).eval()
+    model.longformer = eager("longformer")
+    model.longformer.config = model.config
+    ids, hubs = tokens(2, 19), (torch.arange(19) % 9 == 0).long().expand(2, -1)
+    expected = model(ids, global_attention_mask=hubs).logits
+    attnspec.hf.apply(model, attnspec.hf.from_config(model.config))
+    assert_close(model(ids, attnspec_inputs={"hub": hubs}).logits, expected)
+    assert not torch.allclose(model(ids).logits, expected, atol=1e-3)
+
+
 def with_images():
     def row(*texts):
         image = torch.full((models.IMAGE_LENGTH,), models.IMAGE_TOKEN)

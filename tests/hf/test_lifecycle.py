@@ -63,14 +63,6 @@ def test_models_that_share_a_config_stay_apart():
     assert first.config is first.model.config is first.model.layers[0].self_attn.config
 
 
-def test_a_saved_model_holds_the_weights_alone(tmp_path):
-    model, ids = patterned("mistral", "local(2)"), tokens(1, 16)
-    model.save_pretrained(tmp_path)
-    loaded = tf.AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert_close(loaded(ids).logits, eager("mistral")(ids).logits)
-    assert_close(attnspec.hf.apply(loaded, "local(2)")(ids).logits, model(ids).logits)
-
-
 def test_a_refused_pattern_leaves_the_last_one():
     model, ids = patterned("llama", "local(2)"), tokens(1, 16)
     expected = model(ids).logits

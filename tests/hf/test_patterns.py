@@ -69,8 +69,9 @@ def test_chunks_through_the_cache_equal_one_pass(family):
     assert_close(torch.cat(logits, 1), model(ids, use_cache=False).logits)
 
 
-def test_chunked_prefill_with_a_row_that_starts_late():
-    model, batch = sparse("mistral"), padded(tokens(25), tokens(6))
+@pytest.mark.parametrize("family", ["mistral", "jamba"])
+def test_chunked_prefill_with_a_row_that_starts_late(family):
+    model, batch = sparse(family), padded(tokens(25), tokens(6))
     assert_close(generated(model, **batch, prefill_chunk_size=7), generated(model, **batch))
 
 
@@ -81,6 +82,26 @@ def test_generate_continues_from_its_cache():
     mask = torch.ones_like(longer)
     resumed = generated(model, longer, attention_mask=mask, past_key_values=first.past_key_values)
     assert_close(resumed, generated(model, longer, attention_mask=mask))
+
+
+@pytest.mark.parametrize("short", [9, 4])
+def test_generate_from_a_cache_that_holds_the_whole_prompt(short):
+    model, batch = sparse("mistral"), padded(tokens(9), tokens(short))
+    positions = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    cache = model(**batch, position_ids=positions).past_key_values
+    assert_close(generated(model, **batch, past_key_values=cache), generated(model, **batch))
+    with pytest.raises(ValueError, match="already holds 20 tokens, and the whole prompt has 9"):
+        generated(model, **batch, past_key_values=cache)
+
+
+@pytest.mark.parametrize("family", ["llama", "llama4", "jamba"])
+def test_generate_in_train_mode_with_checkpointing(family):
+    model, ids = sparse(family), tokens(1, 9)
+    expected = generated(model, ids)
+    model.train().gradient_checkpointing_enable()
+    flags = [vars(module).get("gradient_checkpointing") for module in model.modules()]
+    assert_close(generated(model, ids), expected)
+    assert [vars(module).get("gradient_checkpointing") for module in model.modules()] == flags
 
 
 @pytest.mark.parametrize("draft", ["lookup", "plain assistant", "patterned assistant"])
@@ -98,8 +119,9 @@ def test_assisted_generation_equals_greedy(draft):
     assert_close(generated(model, ids, **options), generated(model, ids))
 
 
-def test_crop_within_what_was_reserved():
-    model, ids = patterned("llama", "local(4)"), tokens(1, 30)
+@pytest.mark.parametrize("family", ["llama", "jamba"])
+def test_crop_within_what_was_reserved(family):
+    model, ids = sparse(family), tokens(1, 30)
     cache = attnspec.hf.new_cache(model, rollback=6)
     model(torch.cat([ids[:, :20], tokens(1, 6)], 1), past_key_values=cache)
     with pytest.raises(ValueError, match="cannot roll back 7 tokens"):
@@ -159,6 +181,26 @@ def test_a_pattern_takes_inputs_of_its_own():
     ids, parts = tokens(1, 18), torch.arange(18)[None] // 6
     got = patterned("llama", "input part; same(part)")(ids, attnspec_inputs={"part": parts}).logits
     assert_close(got, masked_logits("llama", "chunked(6)", ids))
+
+
+def test_a_mask_of_floats():
+    model, (ids, mask) = sparse("llama"), padded(tokens(9), tokens(4)).values()
+    assert torch.equal(model(ids, mask.float()).logits, model(ids, mask).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_another_default_device(family):
+    model, (ids, mask) = (
+        patterned(family, "sinks(1) | local(3)", streaming=family == "llama"),
+        padded(tokens(9), tokens(4)).values(),
+    )
+    given = {"position_ids": torch.arange(9)[None] % 7, "attention_mask": mask}
+    given |= {"token_type_ids": 0 * ids} if family == "gemma3" else {}
+    expected = model(ids, **given).logits
+    with torch.device("meta"):
+        out = model(ids, **given)
+        out.past_key_values.batch_select_indices([1])
+    assert_close(out.logits, expected)
 
 
 def test_inputs_embeds_and_half_precision():

@@ -72,7 +72,13 @@ PACKED = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
         ("llama", {"past_key_values": tf.DynamicCache()}, "got a DynamicCache"),
         ("llama", {"cache": tf.DynamicCache()}, "got a DynamicCache"),
         ("llama", {"is_causal": False}, "is_causal=False"),
-        ("llama", {"cu_seq_lens_q": torch.tensor([0, 3, 8])}, "without position_ids"),
+        ("llama", {"attention_mask": torch.zeros(1, 8)}, "additive mask"),
+        ("bert", {"attention_mask": torch.tensor([[0.0] * 7 + [-torch.inf]])}, "additive mask"),
+        ("llama", {"cu_seq_lens_q": torch.tensor([0, 3, 7])}, "rise from 0 to the number of new tokens, 8"),
+        ("llama", {"cu_seq_lens_q": torch.tensor([0, 5, 3, 8])}, "rise from 0"),
+        ("llama", {"seq_idx": torch.zeros(1, 7, dtype=torch.long)}, "seq_idx has shape"),
+        ("longformer", {"attnspec_inputs": {"part": PACKED}}, "takes .'hub'. only"),
+        ("longformer", {"attnspec_inputs": {"hub": PACKED}, "global_attention_mask": PACKED}, "twice"),
         ("gpt2", {"encoder_hidden_states": torch.zeros(1, 3, 48)}, "cross-attention"),
         ("jamba", {"position_ids": PACKED}, "pack several documents"),
         ("longformer", {"position_ids": PACKED}, "pack several documents"),
@@ -99,11 +105,6 @@ def test_arguments_of_forward(family, arguments, cause):
 def test_arguments_of_generate(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         patterned("llama").generate(tokens(1, 8), max_new_tokens=2, **arguments)
-
-
-def test_padding_that_would_enter_a_mamba_state():
-    with pytest.raises(ValueError, match="padding after cached tokens"):
-        patterned("jamba").generate(**padded(tokens(9), tokens(2)), max_new_tokens=1, prefill_chunk_size=4)
 
 
 def test_a_scale_that_is_not_the_models():
@@ -135,8 +136,6 @@ def test_a_cache_in_the_wrong_place():
     for changed in (None, mask.flip(0)):
         with pytest.raises(ValueError, match="padding cannot change"):
             model(new, changed, past_key_values=cache)
-    with pytest.raises(ValueError, match="start again at 0"):
-        model(new, mask, torch.zeros_like(new), past_key_values=cache)
     with pytest.raises(NotImplementedError, match="cached tokens"):
         model(new, mask, past_key_values=cache).logits.sum().backward()
     model.train().gradient_checkpointing_enable()
@@ -148,8 +147,6 @@ def test_going_round_apply():
     model, ids = patterned("llama", "local(3)"), tokens(1, 8)
     with pytest.raises(ValueError, match="without the call's padding and cache"):
         model.model.forward(ids)
-    with pytest.raises(ValueError, match="attnspec"):
-        tf.LlamaForCausalLM(model.config)(ids)
     model.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="changed to 'sdpa'"):
         model(ids)

@@ -69,8 +69,22 @@ def test_packed_and_padded_gradients(model):
     weight = model.model.layers[0].self_attn.q_proj.weight
     got = torch.autograd.grad(out.logits[ids != 0].sin().sum(), weight)
     assert_close(got, torch.autograd.grad(sum(model(x[None]).logits.sin().sum() for x in documents), weight))
-    with pytest.raises(ValueError, match="cannot continue packed"):
-        model(tokens(1, 1), past_key_values=out.past_key_values)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "where(j < 3) | local(6)",
+        "where(j <= 2 or j > i - 6)",
+        "~where(j // 3 > 0 and i - j >= 6)",
+        "local(2) | sinks(3) | where((i - j) ** 2 < 36) | sinks(1)",
+        "where(j >= max(i - 5, 0) or j < 3 or i < 9)",
+        "local(6) | (sinks(3) & ~local(6))",
+    ],
+)
+def test_any_spelling_of_the_same_pairs(model, pattern, no_grad):
+    ids = tokens(1, 20)
+    assert torch.equal(patterned("llama", pattern, streaming=True)(ids).logits, model(ids).logits)
 
 
 def test_no_drift_and_no_growth_far_into_a_text(model, no_grad):
@@ -102,6 +116,10 @@ def test_layers_without_sinks_keep_their_distances(no_grad):
     [
         ("gpt2", PATTERN, "needs rotary positions"),
         ("llama", "sinks(2) | strided(3)", "layer 0 is"),
+        ("llama", f"{PATTERN} | where(i == 5000000 and j == 70)", "layer 0 is"),
+        ("llama", "local(6) | where(j < 3 and i != 1000000)", "layer 0 is"),
+        ("llama", "local(6) | where(j < 3 + h)", "layer 0 is"),
+        ("llama", "sinks(3)", "layer 0 is"),
         ("llama", f"{PATTERN} with alibi", "without alibi"),
     ],
 )

@@ -52,3 +52,17 @@ def test_a_transformers_model():
     first = model(EXPECTED["ids"][:, :15], use_cache=True)
     rest = model(EXPECTED["ids"][:, 15:], past_key_values=first.past_key_values)
     torch.testing.assert_close(rest.logits, EXPECTED["llama"][:, 15:])
+
+
+@pytest.mark.parametrize("name", ["mamba", "hf-streaming", "hf-gpt_neo", "hf-longformer", "hf-jamba"])
+def test_a_pickle_with_its_input_and_output(name):
+    model, given, expected = unpickle(f"{name}.pt").values()
+    out = model(given)
+    torch.testing.assert_close(out if name == "mamba" else out[0], expected)
+
+
+@pytest.mark.parametrize("name", ["hf-streaming", "hf-gpt_neo", "hf-longformer", "hf-jamba"])
+def test_a_pickled_transformers_model_is_saved_with_its_pattern(name, tmp_path):
+    model, ids, expected = unpickle(f"{name}.pt").values()
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path)(ids)[0], expected)

@@ -65,16 +65,15 @@ def command(
 ) -> None:
     """Measure a language model with its own attention and with each pattern.
 
+    A model that was saved with a pattern has that as its own, and needs no other.
     It reports perplexity, recall of planted facts by distance, prefill and decoding speed, and cache size.
     """
     patterns = [(str(file), common.read_layout(file, None, settings)) for file in files or ()]
     patterns += [(" ".join(text.split()), common.read_layout(None, text, settings)) for text in texts or ()]
-    if not patterns:
-        raise ValueError("expected pattern files or -e 'TEXT'; got neither")
-    source.stat()  # a slip in the path should not wait for a download
+    source.stat()  # a typo in the path should not wait for a download
 
     from attnspec import hf
-    from attnspec.hf import loading
+    from attnspec.hf import checkpoint, loading
     from attnspec.hf.evaluation import corpus
 
     if picture is not None:
@@ -83,6 +82,8 @@ def command(
 
         plot.check_destination(picture)
     config = loading.load_config(name)
+    if not patterns and (streaming or settings or checkpoint.read(config) is None):
+        raise ValueError("expected pattern files or -e 'TEXT'; got neither")
     _check_patterns(hf.from_config(config), patterns)
     tokenizer = loading.load_tokenizer(name)
     samples = corpus.read_samples(source, glob, tokenizer, _settle_length(config, length), sample_count)
@@ -152,11 +153,15 @@ def _measure_all(
     quizzes: list[Quiz],
 ) -> list[tuple[str, Figures]]:
     from attnspec import hf
+    from attnspec.hf import checkpoint
     from attnspec.hf.evaluation.measuring import measure
 
+    stored = checkpoint.read(model.config)
     for _, layout in patterns:  # any refusal comes before the minutes of measuring
         hf.apply(model, layout, streaming=streaming)
     hf.remove(model)
+    if stored is not None:
+        hf.apply(model, stored.layout, streaming=stored.streaming)
     results = []
     done, total = 0, (1 + len(patterns)) * (len(samples) + len(quizzes)) * len(samples[0])
     with common.progress() as update:

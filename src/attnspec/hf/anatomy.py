@@ -9,11 +9,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-# Families that compute attention themselves, and the classes that do it.
-OWN_ATTENTION = {
-    "gpt_neo": ("GPTNeoSelfAttention", "GPTNeoFlashAttention2", "PatternedGPTNeoAttention"),
-    "longformer": ("LongformerSelfAttention", "PatternedLongformerAttention"),
-}
+from attnspec.hf.families import family_of
+
 _MAMBA_TYPES = ("linear_attention", "mamba")
 _ATTENTION_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 
@@ -77,8 +74,9 @@ def dissect(model: nn.Module) -> Anatomy:
 
 
 def _attention_modules(model: nn.Module, family: str) -> list[nn.Module]:
-    if family in OWN_ATTENTION:
-        return [module for module in model.modules() if type(module).__name__ in OWN_ATTENTION[family]]
+    if (known := family_of(family)).own_attention:
+        names = {*known.subclasses, *(path.split(":")[1] for path in known.subclasses.values())}
+        return [module for module in model.modules() if type(module).__name__ in names]
     return [module for module in model.modules() if _calls_interface(type(module))]
 
 

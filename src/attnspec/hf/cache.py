@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache
+from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
 
-import attnspec.runtime.cache
-from attnspec.hf.step import running
+from attnspec.compiler.batch import Bools
+from attnspec.hf import documents
+from attnspec.hf.step import cached_tokens, running
 from attnspec.module import Stack
 
 CACHE_NAMES = ("cache", "past_key_values")  # models take one or both, by transformers' version
@@ -21,70 +23,104 @@ DRAFT_TOKENS = 256  # what assisted generation may take back at once
 class PatternCache(Cache):
     """Keeps the keys that the pattern may still need. A model makes one itself; so does `new_cache`."""
 
-    def __init__(self, config: Any, stacks: Sequence[Stack], signature: str, rollback: int = 0) -> None:
-        self.signature = signature
-        self.stores = tuple(stack.new_cache(rollback) for stack in stacks)
-        self.real: Tensor | None = None  # the padding mask so far; None without padding
-        self.is_packed = False
-        own = DynamicCache(config=config).layers  # mamba layers keep transformers' state
-        self._mamba = [own[layer.number] for layer in stacks[0].layout if layer.is_mamba]
-        super().__init__(
-            layers=[
-                own[layer.number] if layer.is_mamba else _AttentionLayer(self.stores[0], layer.number)
-                for layer in stacks[0].layout
-            ]
-        )
+    def __init__(self, stacks: Sequence[Stack], signature: str, rollback: int = 0) -> None:
+        self.stacks, self.signature = stacks, signature
+        # One token is reserved for `generate`, but not through Mamba, which could not be trained on it.
+        if rollback == 0 and not any(module.layer.is_mamba for module in stacks[0]):
+            rollback = 1
+        self._start(rollback)
+        super().__init__(layers=self.layers)
+
+    def _start(self, rollback: int) -> None:
+        self.unfinished: str | None = "reset()"  # what has begun to change it, and has not ended
+        self.caller: int | None = None  # the id of the outermost module whose call is using it
+        self.stores = tuple(stack.new_cache(rollback) for stack in self.stacks)
+        self.layers = [_Layer(self.stores[0], number) for number in range(len(self.stacks[0]))]
+        self.real: Bools | None = None  # the padding mask so far; None without padding
+        self.progress = documents.START
+        self.unfinished = None
 
     def __repr__(self) -> str:
         return f"PatternCache(length={self.length}, nbytes={self.nbytes})"
 
     @property
     def length(self) -> int:
-        """Tokens that a row has brought, padding included."""
+        """Tokens cached for each row, padding included."""
         return self.stores[0].length
 
     @property
     def nbytes(self) -> int:
-        """Bytes of keys, values and mamba states, spare room included."""
-        return sum(store.nbytes for store in self.stores) + sum(map(layer_bytes, self._mamba))
+        """Bytes of keys, values and Mamba states, spare room included."""
+        return sum(store.nbytes for store in self.stores)
+
+    def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
+        return self.length > 0
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Hands the new tokens back: the attention call stores them."""
-        if running.step is None or running.step.cache is not self:
+        """Returns the new keys and values: the attention call stores them."""
+        if running.step is None or running.step.caches is not self.stores:
             raise ValueError("a PatternCache works only in a model that attnspec.hf.apply has been called on")
         return keys, values
 
-    def check_padding(self, real: Tensor | None) -> None:
-        """Raise unless a new call's mask says of the cached tokens what their own did."""
-        if real is None and self.real is None:
-            return
-        then, now = (torch.tensor(True) if x is None else x[:, : self.length] for x in (self.real, real))
-        if (then.ndim and now.ndim and len(then) != len(now)) or not (then == now).all():
+    def check_usable(self) -> None:
+        if self.unfinished is not None:
+            raise ValueError(
+                f"this cache cannot be used: {self.unfinished} was interrupted or failed half way, and may "
+                "have changed part of it. Start a new cache, or reset() this one"
+            )
+
+    def check_call(self, batch_size: int, real: Bools | None) -> None:
+        """Raise unless a new call has the cached rows, and its mask has the cached padding."""
+        if batch_size != len(self._rows()):
+            raise ValueError(f"got a batch of {batch_size}; the cache holds {len(self._rows())} rows")
+        then, now = (np.True_ if x is None else x[:, : self.length] for x in (self.real, real))
+        if not (then == now).all():
             raise ValueError(
                 "attention_mask must mark the cached tokens as their own call did: padding cannot change"
             )
 
+    def begin_call(self, real: Bools | None, progress: documents.Progress) -> None:
+        """It refuses any other use from now until `end_call`."""
+        self.unfinished = "an earlier call of the model"
+        self.real, self.progress = real, self.progress.then(progress, keep=self.stores[0].depth + 1)
+
+    def end_call(self, caller: int, succeeded: bool) -> None:
+        if self.caller == caller:
+            self.caller = None
+            if succeeded:
+                self.unfinished = None
+
+    def _change_stores(self, name: str, change: Callable[[Any], None]) -> None:
+        """The caller clears `unfinished` when it has done the rest."""
+        self.check_usable()
+        self.unfinished = name
+        try:
+            change(self.stores[0])
+        except ValueError:  # a bad argument, which a store refuses before it changes
+            self.unfinished = None
+            raise
+        for store in self.stores[1:]:
+            change(store)
+
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        rows = beam_idx.cpu()
-        for store in self.stores:
-            store.reorder(rows)
-        for layer in self._mamba:
-            layer.reorder_cache(beam_idx)
+        rows = beam_idx.cpu().numpy()
+        self._change_stores("reorder_cache()", lambda store: store.reorder(rows))
         self.real = None if self.real is None else self.real[rows]
+        self.progress = documents.Progress(*(x if len(x) == 1 else x[rows] for x in self.progress))
+        self.unfinished = None
 
     def batch_select_indices(self, indices: Any) -> None:
         if self.length:
-            self.reorder_cache(self._rows()[torch.as_tensor(indices).cpu()])
+            self.reorder_cache(self._rows()[torch.as_tensor(indices, device="cpu")])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.length:
             self.reorder_cache(self._rows().repeat_interleave(repeats))
 
     def _rows(self) -> Tensor:
-        return torch.arange(next(iter(self.stores[0].states.values())).batch_size)
+        return torch.arange(next(iter(self.stores[0].states.values())).batch_size, device="cpu")
 
     def activate_past_recording(self, **kwargs: Any) -> None:
-        super().activate_past_recording(**kwargs)
         for store in self.stores:
             store.depth = max(store.depth, DRAFT_TOKENS)
 
@@ -92,35 +128,30 @@ class PatternCache(Cache):
         """`crop(-k)` forgets the last k tokens, as far as `new_cache(model, rollback=…)` has reserved."""
         if tokens_to_remove > 0:
             raise ValueError(f"got crop({tokens_to_remove}); expected crop(-k), to forget the last k tokens")
-        if not all(layer.record_past and layer.is_croppable for layer in self._mamba):
-            raise ValueError("the mamba layers have kept no earlier state to go back to")
-        for store in self.stores:
-            store.rollback(-int(tokens_to_remove))
-        for layer in self._mamba:
-            layer.crop(tokens_to_remove)
+        count = -int(tokens_to_remove)
+        self._change_stores("crop()", lambda store: store.rollback(count))
+        self.progress = documents.Progress(*(x[:, : x.shape[1] - count] for x in self.progress))
+        if not self.length:
+            self.reset()
+        self.unfinished = None
 
     def reset(self) -> None:
-        for store in self.stores:
-            store.states.clear()
-        for layer in self._mamba:
-            layer.reset()
-        self.real, self.is_packed = None, False
+        self._start(self.stores[0].depth)
 
 
-class _AttentionLayer(CacheLayerMixin):
-    """Tells the model how many tokens one layer has seen, which differs by layer within a call."""
+class _Layer(CacheLayerMixin):
+    """Tells the model how many tokens one layer has seen."""
 
     is_sliding = False
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, store: attnspec.cache.Cache, number: int) -> None:
+    def __init__(self, store: Any, number: int) -> None:
         super().__init__()
         self.store, self.number = store, number
 
     def get_seq_length(self) -> int:
-        state = self.store.states.get(self.number)
-        return 0 if state is None else state.length
+        return cached_tokens(self.store, self.number)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0
@@ -132,10 +163,3 @@ class _AttentionLayer(CacheLayerMixin):
         raise ValueError("a PatternCache takes keys only through its model's attention")
 
     lazy_initialization = update
-
-
-def layer_bytes(layer: Any) -> int:
-    """The size of one layer of transformers' own caches."""
-    states = [getattr(layer, name, None) for name in ("keys", "values")]
-    states += [x for name in ("conv_states", "recurrent_states") for x in getattr(layer, name, {}).values()]
-    return sum(x.nbytes for x in states if x is not None)

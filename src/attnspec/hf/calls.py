@@ -1,23 +1,39 @@
-"""What happens at each call of a patterned model: its arguments are checked, and become a `Step`."""
+"""The hooks around each call of a patterned model: its arguments are checked, and become a `Step`."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec import dsl
 from attnspec.compiler.layout import Layout
-from attnspec.hf import inputs, interface
+from attnspec.hf import checkpoint, documents, inputs
 from attnspec.hf.cache import CACHE_NAMES, PatternCache
+from attnspec.hf.families import family_of
 from attnspec.hf.step import Step, running
-from attnspec.hf.streaming import Rotation, Streaming
+from attnspec.hf.streaming import Streaming, StreamingStep, split
 from attnspec.module import compile
 
+# Some heads accept any keyword and pass none on.
+_EASILY_DROPPED = ("attnspec_inputs", "cu_seq_lens_q", "seq_idx")
 
-class Calls:
+
+class _Current(threading.local):
+    head_arguments: Mapping[str, Any] = {}
+    cache: PatternCache | None = None
+    checkpointing_paused: Sequence[Any] = ()
+
+
+_current = _Current()
+
+
+class Hooks:
     """The hooks of one model. They hold no reference to it, so it is copied, pickled and freed as before."""
 
     def __init__(
@@ -26,32 +42,50 @@ class Calls:
         self.config = body.config
         self.layout = layout
         self.has_images = has_images
-        self.streaming = Streaming(body, layout) if streaming else None
-        parts = (layout,) if self.streaming is None else self.streaming.layouts
+        parts, slots = split(layout) if streaming else ([layout], ())
+        self.streaming = Streaming(body, slots) if streaming else None
         self.stacks = [compile(part, backend) for part in parts]
         self.signature = f"{layout}{' (streaming)' * streaming}"
         parameters = inspect.signature(body.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in parameters), None)
 
-    def new_cache(self, rollback: int = 0) -> PatternCache:
-        return PatternCache(self.config, self.stacks, self.signature, rollback)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"layout": str(self.layout)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, layout=dsl.as_layout(state["layout"]))
+        if self.config._attn_implementation == checkpoint.NAME:
+            checkpoint.write(self.config, self.stored)  # release 0.1 did not
+
+    @property
+    def stored(self) -> checkpoint.Stored:
+        return checkpoint.Stored(self.layout, self.streaming is not None)
+
+    def new_cache(self, rollback: int = 0) -> PatternCache:
+        return PatternCache(self.stacks, self.signature, rollback)
+
+    @torch.compiler.disable  # it reads values on the host
     def before(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) if args else {}
         given |= kwargs
         mask = given.get("attention_mask")
         if isinstance(mask, dict) and mask and all(isinstance(x, Step) for x in mask.values()):
-            return None  # the model around this one has been here
+            return None  # the model around this one has made the step
+        _end_step()  # Ctrl-C skips `after`
+        given, _current.head_arguments = {**_current.head_arguments, **given}, {}
         tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         if tokens is None:
             return None  # the model says what is missing
         self._refuse_what_is_unsupported(given)
-        cache = self._choose_cache(module, given)
-        running.step = self._read(given, cache, tokens)
+        _current.cache = cache = self._choose_cache(module, given)
+        running.step = self._make_step(given, cache, tokens)
         return (), given
 
-    def after(self, *_: Any) -> None:
-        running.step = None
+    def after(self, module: Any, args: Any, output: Any) -> None:
+        """`output` is None if the call raised."""
+        if _current.cache is not None:
+            _current.cache.end_call(id(self), succeeded=output is not None)
+        _end_step()
 
     def prepare_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], *_: Any, **__: Any
@@ -63,13 +97,33 @@ class Calls:
                 "its own cache: pass cache_implementation=None"
             )
         assert self.cache_name is not None
-        if model_kwargs.get(self.cache_name) is None and generation_config.use_cache is not False:
+        cache, mask = model_kwargs.get(self.cache_name), model_kwargs.get("attention_mask")
+        if isinstance(cache, PatternCache):
+            # `generate` drops a mask without padding, and notes its length.
+            length = getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
+            self._leave_a_token_to_run(cache, length)
+        elif cache is None and generation_config.use_cache is not False:
             model_kwargs[self.cache_name] = cache = self.new_cache()
             if generation_config.is_assistant:
                 cache.activate_past_recording()
 
+    def _leave_a_token_to_run(self, cache: PatternCache, prompt_length: int | None) -> None:
+        """The first new token needs the logits of the prompt's last, which no cache holds."""
+        self._check_cache(cache)
+        if prompt_length is None or prompt_length > cache.length:
+            return
+        try:
+            if prompt_length == cache.length:
+                return cache.crop(-1)
+        except ValueError:
+            pass
+        raise ValueError(
+            f"the cache already holds {cache.length} tokens, and the whole prompt has {prompt_length}: "
+            "give `generate` the cached tokens and at least one more"
+        )
+
     def _refuse_what_is_unsupported(self, given: dict[str, Any]) -> None:
-        if self.config._attn_implementation != interface.NAME:
+        if self.config._attn_implementation != checkpoint.NAME:
             raise ValueError(
                 f"the attention implementation was changed to {self.config._attn_implementation!r} after "
                 "attnspec.hf.apply: call attnspec.hf.remove(model) first"
@@ -78,77 +132,105 @@ class Calls:
             raise ValueError("output_attentions is not supported: attnspec never forms the attention weights")
         if given.get("encoder_hidden_states") is not None:
             raise ValueError("got encoder_hidden_states, but cross-attention is not supported")
-        for name in ("cu_seq_lens_q", "seq_idx"):
-            if given.get(name) is not None and given.get("position_ids") is None:
-                raise ValueError(f"got {name} without position_ids, from which packed documents are read")
 
-    def _choose_cache(self, module: Any, given: dict[str, Any]) -> PatternCache | None:
-        passed = [cache for name in CACHE_NAMES if (cache := given.pop(name, None)) is not None]
-        cache = passed[0] if passed else None
-        if cache is not None and not isinstance(cache, PatternCache):
+    def _check_cache(self, cache: Any) -> None:
+        if not isinstance(cache, PatternCache):
             raise ValueError(
                 f"got a {type(cache).__name__}, which would keep the wrong keys for the pattern: pass no "
                 "cache, the one that the model returned, or attnspec.hf.new_cache(model)"
             )
-        if cache is not None and cache.signature != self.signature:
+        if cache.signature != self.signature:
             raise ValueError("this cache was made for another pattern: start a new one")
-        if not self.layout.causal:
-            if self.cache_name is not None:
-                given["use_cache"] = False
-            return None
-        checkpoints = module.training and any(
-            vars(part).get("gradient_checkpointing") for part in module.modules()
-        )
-        if cache is not None and checkpoints:
-            raise ValueError(
-                "gradient checkpointing cannot use a cache: call .eval(), or pass use_cache=False"
-            )
+        cache.check_usable()
+
+    def _choose_cache(self, module: Any, given: dict[str, Any]) -> PatternCache | None:
+        passed = [cache for name in CACHE_NAMES if (cache := given.pop(name, None)) is not None]
+        cache = passed[0] if passed else None
+        if cache is not None:
+            self._check_cache(cache)
         if self.cache_name is None:
             return None
-        given["use_cache"] = bool(_setting(given, self.config, "use_cache")) and not checkpoints
+        if not self.layout.causal:
+            given["use_cache"] = False
+            return None
+        parts = module.modules() if module.training else ()
+        checkpointed = [part for part in parts if vars(part).get("gradient_checkpointing")]
+        if cache is not None and checkpointed:
+            if torch.is_grad_enabled():
+                raise ValueError("gradient checkpointing cannot use a cache: call .eval(), or pass no cache")
+            # Without gradients, as in `generate`, all that it would do is hide the cache from the layers.
+            _current.checkpointing_paused = checkpointed
+            for part in checkpointed:
+                part.gradient_checkpointing = False
+        use_cache = bool(_setting(given, self.config, "use_cache"))
+        given["use_cache"] = use_cache and (cache is not None or not checkpointed)
         if cache is None and given["use_cache"]:
             cache = self.new_cache()
         given[self.cache_name] = cache
         return cache
 
-    def _read(self, given: dict[str, Any], cache: PatternCache | None, tokens: Tensor) -> Step:
+    def _make_step(self, given: dict[str, Any], cache: PatternCache | None, tokens: Tensor) -> Step:
         if tokens is given.get("input_ids") and tokens.ndim != 2:
             raise ValueError(f"input_ids has shape {tuple(tokens.shape)}; expected (batch, length)")
-        batch_size, count = tokens.shape[:2]
-        start = 0 if cache is None else cache.length
+        shape = batch_size, count = tokens.shape[0], tokens.shape[1]
+        start, so_far = (0, documents.START) if cache is None else (cache.length, cache.progress)
         real = inputs.real_tokens(given.get("attention_mask"), batch_size, start + count)
-        ids = inputs.document_ids(given.get("position_ids"), real, start, count)
-        if ids is not None and (family := self.config.model_type) in ("jamba", "longformer"):
-            raise ValueError(f"position_ids pack several documents, which {family}'s layers would mix")
+        if cache is not None and start:
+            cache.check_call(batch_size, real)
         new = None if real is None or real[:, start:].all() else real[:, start:]
-        if start and new is not None and self.config.model_type == "jamba":
-            raise ValueError("got padding after cached tokens, which jamba's mamba layers would not skip")
-        named = dict(given.pop("attnspec_inputs", None) or {})
+        progress, ids = documents.advance(so_far, given, new, shape)
+        if ids is not None and not family_of(name := self.config.model_type).packs:
+            raise ValueError(
+                f"the arguments pack several documents into a row, which {name}'s layers would mix"
+            )
+        named = inputs.named_inputs(given, self.config.model_type)
         if self.has_images:
             named[inputs.IMAGE] = inputs.image_numbers(given.get("token_type_ids"), start, count)
-
-        rotation = None
+        keywords = {"attention_mask": new, "document_ids": ids}
+        keywords = {name: torch.from_numpy(x) for name, x in keywords.items() if x is not None}
+        positions = torch.from_numpy(np.where(True if new is None else new, progress.tokens - 1, -1))
         if self.streaming is not None:
-            if cache is not None and start and cache.is_packed:
-                raise ValueError("streaming=True cannot continue packed documents from a cache")
-            rotation = Rotation(self.streaming, inputs.positions_in_documents(real, ids, start, count))
             given["position_ids"] = torch.zeros(1, count, dtype=torch.int64, device=tokens.device)
         if cache is not None:
-            if start:
-                cache.check_padding(real)
-            cache.real, cache.is_packed = real, cache.is_packed if start else ids is not None
+            cache.caller = cache.caller or id(self)
+            cache.begin_call(real, progress)
         return Step(
-            self.stacks,
-            self.layout.causal,
-            cache,
-            start,
-            count,
-            new,
-            ids,
-            named or None,
-            rotation,
-            frozenset(given),
+            stacks=self.stacks,
+            causal=self.layout.causal,
+            caches=None if cache is None else cache.stores,
+            start=start,
+            positions=positions,
+            keywords={**keywords, "inputs": named or None},
+            streaming=None if self.streaming is None else StreamingStep(self.streaming, positions),
+            arguments=frozenset(given),
         )
+
+
+Calls = Hooks  # its name in release 0.1's pickles
+
+
+def before_head(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A call can fail after the layers have cached it, so it ends only with the outermost module's."""
+    _current.head_arguments = {name: kwargs[name] for name in _EASILY_DROPPED if name in kwargs}
+    for cache in _caches_among(*args, *kwargs.values()):
+        cache.caller = cache.caller or id(module)
+
+
+def after_head(module: Any, args: tuple[Any, ...], *kwargs_and_output: Any) -> None:
+    _current.head_arguments = {}
+    *kwargs, output = kwargs_and_output  # torch may leave out the keywords when the call has raised
+    for cache in _caches_among(*args, *dict(*kwargs).values()):
+        cache.end_call(id(module), succeeded=output is not None)
+
+
+def _caches_among(*values: Any) -> list[PatternCache]:
+    return [value for value in values if isinstance(value, PatternCache)]
+
+
+def _end_step() -> None:
+    for part in _current.checkpointing_paused:
+        part.gradient_checkpointing = True
+    running.step, _current.cache, _current.checkpointing_paused = None, None, ()
 
 
 def _setting(given: dict[str, Any], config: Any, name: str) -> Any:

@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from attnspec.hf.checkpoint import NAME
 from attnspec.hf.step import expect_step, running
-
-NAME = "attnspec"
 
 # Tensors that a model may hand its attention function, and that change nothing there.
 _IDLE_TENSORS = frozenset({"position_ids", "cache_position"})

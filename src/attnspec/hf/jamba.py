@@ -1,21 +1,31 @@
-"""Jamba's mixer, whose scan over several tokens starts from an empty state whatever the cache holds."""
+"""Jamba's Mamba mixer, which goes through padding and the cache as the one in `attnspec.build` does."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
+from transformers import Cache
 from transformers.models.jamba.modeling_jamba import JambaMambaMixer
 
+from attnspec.blocks import mamba
+from attnspec.blocks.history import History
 from attnspec.hf.step import running
 
 
 class ContinuingJambaMixer(JambaMambaMixer):
-    """Tokens that follow cached ones go one at a time, which does read the state."""
-
     def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **others: Any) -> Tensor:
-        mix, step = super().forward, running.step
-        if step is None or not step.start:
-            return mix(hidden_states, attention_mask=attention_mask, **others)
-        return torch.cat([mix(token, **others) for token in hidden_states.split(1, 1)], 1)
+        step = running.step
+        if step is None or step.caches is None:  # a checkpointed layer runs again after the step has ended
+            positions = None if attention_mask is None else attention_mask.cumsum(1) * attention_mask - 1
+            return mamba.mix(self._mix, hidden_states, positions)
+        states: Any = step.caches[0].states
+        if self.layer_idx not in states:
+            states[self.layer_idx] = History(mamba.empty_state(self, hidden_states), step.caches[0].depth)
+        positions = step.positions.to(hidden_states.device).expand(len(hidden_states), -1)
+        return mamba.mix_cached(self._mix, hidden_states, positions, states[self.layer_idx])
+
+    def _mix(self, hidden: Tensor, cache: Any = None, mask: Tensor | None = None) -> Tensor:
+        if cache is not None:  # it holds one layer, which the mixer looks for under its own number
+            cache = Cache(layers=cache.layers * (self.layer_idx + 1))
+        return super().forward(hidden, cache, mask)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import copy
+import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
-from transformers import GenerationMixin, PreTrainedConfig
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from attnspec import dsl
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.hf import anatomy, inputs, interface
+from attnspec.hf import anatomy, checkpoint, inputs, interface
 from attnspec.hf.cache import PatternCache
-from attnspec.hf.calls import Calls
+from attnspec.hf.calls import Hooks, after_head, before_head
+from attnspec.hf.families import family_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,11 +26,15 @@ Model = TypeVar("Model", bound=nn.Module)
 class _Patch:
     """What `remove` needs. It lives on the model's body."""
 
-    calls: Calls
+    calls: Hooks
     hooks: list[RemovableHandle]
     implementation: str | None
     classes: list[tuple[nn.Module, type[nn.Module]]]
     attributes: list[tuple[nn.Module, str, Any]]
+
+    def hook_head(self, module: nn.Module) -> None:
+        self.hooks.append(module.register_forward_pre_hook(before_head, with_kwargs=True, prepend=True))
+        self.hooks.append(module.register_forward_hook(after_head, with_kwargs=True, always_call=True))
 
 
 def apply(
@@ -43,6 +49,22 @@ def apply(
     With `streaming`, rotary positions count cache slots, as in StreamingLLM. A pattern that the model
     has already is replaced. If this raises, the model is as it was.
     """
+    _apply(model, layout, bool(streaming), backend, copy_configs=True)
+    return model
+
+
+def apply_stored(model: nn.Module, stored: checkpoint.Stored) -> None:
+    """For a model that is being built. It keeps its config, which the model around it shares."""
+    _apply(model, stored.layout, stored.streaming, "auto", copy_configs=False)
+
+
+def _apply(
+    model: nn.Module,
+    layout: Layout | Layer | str,
+    streaming: bool,
+    backend: str | Sequence[str],
+    copy_configs: bool,
+) -> None:
     found = anatomy.dissect(model)
     body = found.body
     layout = _fitted(layout, found)
@@ -51,19 +73,25 @@ def apply(
     if outer:
         layout = inputs.with_image_spans(layout)
     has_images = body.config.model_type == "gemma3_text" and inputs.IMAGE in layout.inputs
-    calls = Calls(body, layout, backend, streaming, has_images)
+    calls = Hooks(body, layout, backend, streaming, has_images)
     attributes = _new_attributes(found, calls)
 
-    remove(model)
-    _own_configs(model)
+    if copy_configs:
+        _copy_configs(model)
+    _unpatch(model)
     calls.config = body.config
     patch = _Patch(calls, [], body.config._attn_implementation, [], attributes)
     _set_implementation(body, interface.NAME)
     for module, name, value in attributes:
         vars(module)[name] = value
-    for module, kind in _new_classes(found):
-        patch.classes.append((module, type(module)))
-        module.__class__ = kind
+    subclasses = family_of(body.config.model_type).subclasses
+    for module in body.modules():
+        if (path := subclasses.get(type(module).__name__)) is not None:
+            patch.classes.append((module, type(module)))
+            _set_class(module, pkgutil.resolve_name(path))
+    for module in dict.fromkeys([model, _outermost(model)]):
+        if module is not body:
+            patch.hook_head(module)
     for module in (*outer, body):
         patch.hooks.append(module.register_forward_pre_hook(calls.before, with_kwargs=True))
         patch.hooks.append(module.register_forward_hook(calls.after, always_call=True))
@@ -71,32 +99,59 @@ def apply(
         if isinstance(module, GenerationMixin) and layout.causal:
             vars(module)["_prepare_cache_for_generation"] = calls.prepare_generation
     body.attnspec_patch = patch
-    return model
+    checkpoint.write(_outermost(model).config, calls.stored)
 
 
 def remove(model: Model) -> Model:
     """Give the model its own attention back, if it had a pattern. Returns the model."""
+    if find(model) is not None:
+        _copy_configs(model)
+        _unpatch(model)
+        checkpoint.erase(_outermost(model).config)
+    return model
+
+
+def find(model: nn.Module) -> _Patch | None:
+    return next((patch for module in model.modules() if (patch := vars(module).get("attnspec_patch"))), None)
+
+
+def record_in_config(model: nn.Module) -> checkpoint.Stored | None:
+    """Make the config say what the model runs. It may not, if `apply` or `remove` was given an inner part."""
+    top, patch = _outermost(model), find(model)
+    stored = None if patch is None else patch.calls.stored
+    if top is not None and checkpoint.read(top.config) != stored:
+        top.config = copy.deepcopy(top.config)  # other models may share it
+        checkpoint.erase(top.config)
+    if stored is not None:
+        checkpoint.write(top.config, stored)
+    return stored
+
+
+def _outermost(model: nn.Module) -> Any:
+    """The transformers model, which a wrapper may hold."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def _unpatch(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(getattr(vars(module).get("_prepare_cache_for_generation"), "__self__", None), Calls):
+        if isinstance(getattr(vars(module).get("_prepare_cache_for_generation"), "__self__", None), Hooks):
             del vars(module)["_prepare_cache_for_generation"]
         if (patch := vars(module).pop("attnspec_patch", None)) is None:
             continue
         for hook in patch.hooks:
             hook.remove()
         for part, kind in patch.classes:
-            part.__class__ = kind
+            _set_class(part, kind)
         for part, name, _ in patch.attributes:
             del vars(part)[name]
         _set_implementation(module, patch.implementation)
-    return model
 
 
 def new_cache(model: nn.Module, rollback: int = 0) -> PatternCache:
     """An empty cache for a patterned model, which `crop` can take up to `rollback` tokens back from."""
-    for module in model.modules():
-        if (patch := vars(module).get("attnspec_patch")) is not None:
-            return patch.calls.new_cache(rollback)
-    raise ValueError("this model has no pattern: call attnspec.hf.apply first")
+    if (patch := find(model)) is None:
+        raise ValueError("this model has no pattern: call attnspec.hf.apply first")
+    return patch.calls.new_cache(rollback)
 
 
 def _fitted(layout: Layout | Layer | str, found: anatomy.Anatomy) -> Layout:
@@ -119,25 +174,13 @@ def _fitted(layout: Layout | Layer | str, found: anatomy.Anatomy) -> Layout:
     return layout
 
 
-def _new_classes(found: anatomy.Anatomy) -> list[tuple[nn.Module, type[nn.Module]]]:
-    """The modules whose own code cannot serve, each with the subclass that takes over."""
-    family = found.body.config.model_type
-    if family == "gpt_neo":
-        from attnspec.hf.gpt_neo import PatternedGPTNeoAttention
-
-        return [(module, PatternedGPTNeoAttention) for module in found.attention.values()]
-    if family == "longformer":
-        from attnspec.hf.longformer import PatternedLongformerAttention
-
-        return [(module, PatternedLongformerAttention) for module in found.attention.values()]
-    if family == "jamba":
-        from attnspec.hf.jamba import ContinuingJambaMixer
-
-        return [(layer.mamba, ContinuingJambaMixer) for layer in found.body.layers if hasattr(layer, "mamba")]
-    return []
+def _set_class(module: Any, kind: type[nn.Module]) -> None:
+    module.__class__ = kind
+    if "_old_forward" in vars(module):  # accelerate's device hook holds the method that it wraps
+        module._old_forward = kind.forward.__get__(module)
 
 
-def _new_attributes(found: anatomy.Anatomy, calls: Calls) -> list[tuple[nn.Module, str, Any]]:
+def _new_attributes(found: anatomy.Anatomy, calls: Hooks) -> list[tuple[nn.Module, str, Any]]:
     if found.body.config.model_type != "longformer":
         return [(module, "attnspec_layer", number) for number, module in found.attention.items()]
     from attnspec.hf.longformer import split_rows
@@ -146,8 +189,8 @@ def _new_attributes(found: anatomy.Anatomy, calls: Calls) -> list[tuple[nn.Modul
     return [(module, "attnspec_rows", split_rows(ours.layer, ours.backend)) for module, ours in pairs]
 
 
-def _own_configs(model: nn.Module) -> None:
-    """Models built from one config object share it, and it is where the implementation is named."""
+def _copy_configs(model: nn.Module) -> None:
+    """Models built from one config object share it, and it names the implementation and the pattern."""
     copies: dict[int, Any] = {}
     for module in model.modules():
         for name, value in list(vars(module).items()):

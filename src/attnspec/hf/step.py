@@ -5,57 +5,51 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
+from attnspec.hf.streaming import StreamingStep
 from attnspec.module import Stack
-
-if TYPE_CHECKING:
-    from attnspec.hf.cache import PatternCache
-    from attnspec.hf.streaming import Rotation
+from attnspec.runtime.cache import Cache
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
     stacks: Sequence[Stack]  # the layout; for StreamingLLM, its windows and then its sinks
     causal: bool
-    cache: PatternCache | None
+    caches: Sequence[Cache] | None  # one for each stack
     start: int  # cached tokens
-    count: int  # new tokens, which are all that the tensors below cover
-    real: Tensor | None
-    document_ids: Tensor | None
-    inputs: Mapping[str, Tensor] | None
-    rotation: Rotation | None
+    positions: Tensor  # of the new tokens in their documents, -1 for padding: (batch or 1, new tokens)
+    keywords: Mapping[str, Any]  # for each layer: the new tokens' padding, documents and inputs
+    streaming: StreamingStep | None
     arguments: frozenset[str]  # the model hands the caller's keywords down to each layer
 
     def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
         """Layer `number`'s output, (batch, heads, new tokens, value size)."""
-        if q.shape[2] != self.count or k.shape[2] != self.count:
+        count = self.positions.shape[1]
+        if q.shape[2] != count or k.shape[2] != count:
             raise ValueError(
-                f"layer {number} has {q.shape[2]} queries and {k.shape[2]} keys for {self.count} new tokens: "
+                f"layer {number} has {q.shape[2]} queries and {k.shape[2]} keys for {count} new tokens: "
                 "a model that adds keys of its own is not supported"
             )
-        if self.cache is not None and (held := self.cache.get_seq_length(number)) != self.start:
+        if self.caches is not None and cached_tokens(self.caches[0], number) != self.start:
             raise ValueError(
-                f"layer {number} has cached {held} tokens, and others {self.start}. Either an earlier call "
-                "failed half way (start a new cache), or the layer runs twice (pass use_cache=False)"
+                f"layer {number} runs twice in a call, or not in every call: pass use_cache=False"
             )
-        if self.rotation is not None:
-            return self.rotation.attend(self, number, q, k, v, **scoring)
-        return self.call(0, number, q, k, v, **scoring)
+        layers = [
+            partial(stack[number].forward, cache=cache, **self.keywords)
+            for stack, cache in zip(self.stacks, self.caches or (None, None), strict=False)
+        ]
+        if self.streaming is not None:
+            return self.streaming.attend(layers, number, q, k, v, **scoring)
+        return layers[0](q, k, v, **scoring)
 
-    def call(self, part: int, number: int, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
-        return self.stacks[part][number].forward(
-            q,
-            k,
-            v,
-            attention_mask=self.real,
-            document_ids=self.document_ids,
-            inputs=self.inputs,
-            cache=None if self.cache is None else self.cache.stores[part],
-            **keywords,
-        )
+
+def cached_tokens(cache: Cache, number: int) -> int:
+    """What layer `number` has taken so far. Within a call, layers differ."""
+    return cache.states[number].length if number in cache.states else 0
 
 
 class _Running(threading.local):
@@ -69,7 +63,7 @@ def expect_step(mask: object) -> Step:
     if not isinstance(mask, Step):
         raise ValueError(
             "attnspec's attention was reached without the call's padding and cache. Call the model that "
-            "attnspec.hf.apply was given as model(...); a model built from its config needs `apply` too, and "
-            "one that makes attention masks of its own is not supported"
+            "attnspec.hf.apply was given as model(...); one that makes attention masks of its own is not "
+            "supported"
         )
     return mask

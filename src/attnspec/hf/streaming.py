@@ -7,120 +7,151 @@ that every position is 0 and we rotate in its place: its float32 angles drift as
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass, replace
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from attnspec import dsl
-from attnspec.compiler.ir.printer import pattern_text
+from attnspec.blocks.rotary import Rotation
+from attnspec.compiler import ir
+from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.hf.step import Step
+from attnspec.compiler.simplify.bounds import verdict
+from attnspec.compiler.simplify.linear import Sum
+from attnspec.compiler.simplify.normalize import normalize
+from attnspec.hf import families
 
-# They pair dimension d with d + half of those that rotate, as the last thing before attention.
-FAMILIES = (
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "gpt_neox",
-    "gpt_oss",
-    "llama",
-    "mistral",
-    "mixtral",
-    "olmo2",
-    "phi3",
-    "qwen2",
-    "qwen3",
-)
+FAMILIES = tuple(name for name, family in families.FAMILIES.items() if family.streams)
 _FIXED_FREQUENCIES = ("default", "linear", "llama3", "yarn")
+_MAX_BOXES = 2**16  # of (distance, key) that a proof may leave undecided at once
 
 
 class Streaming:
-    """A layout as windows and sinks, and the model's frequencies."""
+    """Where the model keeps each layer's frequencies, and its full cache's slots (None without sinks)."""
 
-    def __init__(self, body: Any, layout: Layout) -> None:
+    def __init__(self, body: Any, slots: Sequence[int | None]) -> None:
         config = body.config
         if config.model_type not in FAMILIES:
             raise ValueError(
                 f"streaming=True needs rotary positions as in {', '.join(FAMILIES)}; got {config.model_type}"
             )
-        self.rotary = body.rotary_emb
+        self.rotary, self.slots = body.rotary_emb, slots
         kinds = self.rotary.rope_type  # Gemma 3 has one, and frequencies, for each type of layer
         by_type = isinstance(kinds, dict)
         if varying := sorted(set(kinds.values() if by_type else [kinds]) - set(_FIXED_FREQUENCIES)):
             raise ValueError(f"streaming=True needs frequencies that do not vary; got rope_type {varying}")
         self.buffers = [
-            f"{config.layer_types[n]}_inv_freq" if by_type else "inv_freq" for n in range(len(layout))
+            f"{config.layer_types[n]}_inv_freq" if by_type else "inv_freq" for n in range(len(slots))
         ]
-        windows, sinks, self.slots = zip(*map(_split, layout), strict=True)
-        self.layouts = Layout(windows), Layout(sinks)
 
 
-class Rotation:
-    """The angles of one call, which its layers share."""
+class StreamingStep:
+    """The rotations of one call, which its layers share."""
 
     def __init__(self, streaming: Streaming, positions: Tensor) -> None:
         self.streaming, self.positions = streaming, positions
-        self._turns: dict[tuple[Any, ...], _Turn] = {}
+        self._rotations: dict[tuple[Any, ...], Rotation] = {}
 
-    def attend(self, step: Step, number: int, q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
+    def attend(
+        self,
+        layers: Sequence[Callable[..., Any]],
+        number: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        **scoring: Any,
+    ) -> Tensor:
+        """`layers` are the window and the sinks of layer `number`."""
         slots = self.streaming.slots[number]
-        turn = self._turn(number, None, q)
-        k = turn(k)
+        in_text = self._rotation(number, None, q)
+        k = in_text.apply(k)
         if slots is None:
-            return step.call(0, number, turn(q), k, v, **scoring)
-        window, window_lse = step.call(0, number, turn(q), k, v, return_lse=True, **scoring)
+            return layers[0](in_text.apply(q), k, v, **scoring)
+        window, window_lse = layers[0](in_text.apply(q), k, v, return_lse=True, **scoring)
         scoring["sink_logits"] = None  # it joins the softmax once
-        sinks, sinks_lse = step.call(
-            1, number, self._turn(number, slots, q)(q), k, v, return_lse=True, **scoring
+        sinks, sinks_lse = layers[1](
+            self._rotation(number, slots, q).apply(q), k, v, return_lse=True, **scoring
         )
         share = (sinks_lse - window_lse).nan_to_num().sigmoid()  # padding has -inf on both sides
         return window.to(share.dtype).lerp(sinks.to(share.dtype), share[..., None]).to(window.dtype)
 
-    def _turn(self, number: int, slots: int | None, like: Tensor) -> _Turn:
+    def _rotation(self, number: int, slots: int | None, like: Tensor) -> Rotation:
         buffer = self.streaming.buffers[number]
         key = buffer, slots, like.device
-        if key not in self._turns:
+        if key not in self._rotations:
             positions = self.positions if slots is None else self.positions.clamp(max=slots - 1)
-            angles = positions[:, None, :, None] * getattr(self.streaming.rotary, buffer).cpu().double()
-            cos, sin = angles.cos(), angles.sin()
-            dtype = torch.promote_types(like.dtype, torch.float32)
-            self._turns[key] = _Turn(
-                *(torch.cat(x, -1).to(like.device, dtype) for x in ((cos, cos), (-sin, sin)))
+            rotation = Rotation.with_frequencies(
+                positions, getattr(self.streaming.rotary, buffer), like.dtype
             )
-        return self._turns[key]
+            self._rotations[key] = Rotation(*(x.to(like.device) for x in rotation))
+        return self._rotations[key]
 
 
-@dataclass(frozen=True)
-class _Turn:
-    cos: Tensor
-    signed_sin: Tensor
-
-    def __call__(self, x: Tensor) -> Tensor:
-        size = self.cos.shape[-1]
-        if size < x.shape[-1]:
-            return torch.cat([self(x[..., :size]), x[..., size:]], -1)
-        return torch.addcmul(x * self.cos, x.roll(size // 2, -1), self.signed_sin).to(x.dtype)
+def split(layout: Layout) -> tuple[list[Layout], Sequence[int | None]]:
+    """The windows and the sinks that have left them, and each layer's slots."""
+    windows, sinks, slots = zip(*map(_split_layer, layout), strict=True)
+    return [Layout(windows), Layout(sinks)], slots
 
 
-def _split(layer: Layer) -> tuple[Layer, Layer, int | None]:
-    """The window, the sinks that have left it, and the slots of a full cache (None without sinks)."""
-    assert layer.pattern is not None
-    text = " | ".join(sorted(pattern_text(layer.pattern).split(" | ")))
-    match = re.fullmatch(r"global|local\((\d+)\)(?: \| sinks\((\d+)\))?", text)
-    if match is None or layer.options.alibi:
+def _split_layer(layer: Layer) -> tuple[Layer, Layer, int | None]:
+    is_plain = not (layer.is_mamba or layer.options.alibi or layer.looks_ahead or layer.input_names)
+    if not is_plain or (sizes := _sinks_and_window(layer.pattern)) is None:
         raise ValueError(
-            f"streaming=True takes layers of `sinks(k) | local(w)`, `local(w)` or `global`, without alibi; "
-            f"layer {layer.number} is `{layer}`"
+            "streaming=True takes layers with the pairs of `sinks(k) | local(w)`, `local(w)` or `global`, "
+            f"without alibi; layer {layer.number} is `{layer}`"
         )
-    size, keep = match.groups()
-    if keep is None:
+    keep, size = sizes
+    if not keep:
         return layer, layer, None
     window, sinks = dsl.as_layout(f"local({size}); sinks({keep}) & ~local({size})")
     return (
         replace(layer, pattern=window.pattern),
         replace(layer, pattern=sinks.pattern, options=replace(layer.options, sink_logits=False)),
-        int(keep) + int(size),
+        keep + size,
     )
+
+
+@lru_cache(maxsize=64)
+def _sinks_and_window(pattern: ir.Condition) -> tuple[int, int] | None:
+    """(k, w) if the pattern provably holds just where j < k or i - j < w, at every length."""
+    last = MAX_TOKENS
+    # From here on `i` stands for the distance, so that the window and the sinks are boxes.
+    pattern = _cancel(ir.substitute(pattern, ir.QUERY, ir.Arith("+", ir.QUERY, ir.KEY)))
+    pattern = normalize(pattern, {ir.QUERY: (0, last), ir.KEY: (0, last)})
+
+    def fails(distance: int, key: int) -> bool:
+        return not verdict(pattern, {ir.QUERY: (distance, distance), ir.KEY: (key, key)})[0]
+
+    size = bisect_left(range(last), True, key=lambda distance: fails(distance, last))
+    keep = 0 if size == last else bisect_left(range(last), True, key=lambda key: fails(last, key))
+    seen = [(0, size - 1, 0, last)] + [(0, last, 0, keep - 1)] * (keep > 0)
+    unseen = [(size, last, keep, last)] * (size < last)
+    return (keep, size) if size and _holds(pattern, seen) and _holds(ir.negate(pattern), unseen) else None
+
+
+def _cancel(node: Any) -> Any:
+    """(i + j) - j -> i, which interval arithmetic cannot see."""
+    node = ir.map_children(node, _cancel)
+    return Sum.of(node).expression() if isinstance(node, ir.Expr) else node
+
+
+def _holds(condition: ir.Condition, within: list[tuple[int, int, int, int]]) -> bool:
+    """Whether it holds throughout boxes of (first i, last i, first j, last j). Undecided ones are halved."""
+    boxes = np.array(within, float).reshape(-1, 4)
+    while 0 < len(boxes) <= _MAX_BOXES:
+        surely, maybe = verdict(condition, {ir.QUERY: (*boxes.T[:2],), ir.KEY: (*boxes.T[2:],)})
+        boxes = boxes[~np.broadcast_to(surely, len(boxes))]
+        spans = boxes[:, 1::2] - boxes[:, ::2]
+        if not np.all(maybe) or not spans.any(1).all():
+            return False
+        rows, side = np.arange(len(boxes)), 2 * spans.argmax(1)
+        low, high = boxes.copy(), boxes.copy()
+        low[rows, side + 1] = boxes[rows, side] + spans.max(1) // 2
+        high[rows, side] = low[rows, side + 1] + 1
+        boxes = np.concatenate([low, high])
+    return not len(boxes)

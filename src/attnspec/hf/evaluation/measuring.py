@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnspec.hf.cache import CACHE_NAMES, PatternCache, layer_bytes
+from attnspec.hf.cache import CACHE_NAMES, PatternCache
 from attnspec.hf.evaluation.recall import Quiz
 
 CHUNK = 512
@@ -94,7 +94,14 @@ def _read(model: Any, tokens: list[int], steps: int, advance: Callable[[int], No
         guessed.append((logits.argmax(1) == targets).cpu())
         advance(len(chunk))
     chunks = len(sizes) - steps
-    size = cache.nbytes if isinstance(cache, PatternCache) else sum(map(layer_bytes, cache.layers))
+    size = cache.nbytes if isinstance(cache, PatternCache) else sum(map(_layer_bytes, cache.layers))
     return _Reading(
         torch.cat(losses)[:-1], torch.cat(guessed)[:-1], sum(seconds[:chunks]), sum(seconds[chunks:]), size
     )
+
+
+def _layer_bytes(layer: Any) -> int:
+    """The size of one layer of transformers' own caches."""
+    states = [getattr(layer, name, None) for name in ("keys", "values")]
+    states += [x for name in ("conv_states", "recurrent_states") for x in getattr(layer, name, {}).values()]
+    return sum(x.nbytes for x in states if x is not None)

@@ -1,0 +1,97 @@
+"""A document starts where `position_ids` fall or start again, or where `cu_seq_lens_q` or `seq_idx` say."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from attnspec.compiler.batch import Bools, Ints, number_tokens, per_token
+
+_UNKNOWN = np.iinfo(np.int64).max
+
+
+class Progress(NamedTuple):
+    """Where each row stands after each of some columns. Arrays are (batch or 1, columns).
+
+    A cache keeps the last columns, so that it does not matter how a text is cut into calls.
+    """
+
+    position_id: Ints  # of the last real token
+    least_position_id: Ints
+    seq_idx: Ints
+    document_id: Ints  # 0 for a row's first document
+    tokens: Ints  # real tokens in the current document
+
+    def then(self, later: Progress, keep: int) -> Progress:
+        """The last `keep` columns of both."""
+        rows = max(len(self.tokens), len(later.tokens))
+        both = (np.broadcast_to(x, (len(x), rows, x.shape[2])) for x in map(np.stack, (self, later)))
+        return Progress(*np.concatenate(list(both), 2)[..., -keep:].copy())
+
+
+START = Progress(*np.array([-1, _UNKNOWN, _UNKNOWN, 0, 0])[:, None, None])
+
+
+def advance(
+    so_far: Progress, arguments: Mapping[str, Any], real: Bools | None, shape: tuple[int, int]
+) -> tuple[Progress, Ints | None]:
+    """The progress over a call's columns, and their document ids if a document starts among them."""
+    before = Progress(*(x[:, -1:] for x in so_far))
+    is_real = np.ones((1, shape[1]), bool) if real is None else real
+    count = is_real.cumsum(1)
+
+    def held(values: Ints, first: Any) -> Ints:
+        """`first`, and then for each column the value of the last real token up to it."""
+        values, columns, first = np.broadcast_arrays(values, is_real * np.arange(1, shape[1] + 1), first)
+        values = np.concatenate([first[:, :1], values], 1)
+        return np.concatenate(
+            [first[:, :1], np.take_along_axis(values, np.maximum.accumulate(columns, 1), 1)], 1
+        )
+
+    if arguments.get("position_ids") is None:
+        given = before.position_id + count
+    else:
+        given = per_token("position_ids", _array(arguments["position_ids"]), shape)
+    position = held(given, before.position_id)
+    least = np.minimum.accumulate(held(given, before.least_position_id), 1)
+    starts = (given < position[:, :-1]) | (given <= least[:, :-1])
+    seq_idx = np.full_like(count, _UNKNOWN)
+    if arguments.get("seq_idx") is not None:
+        given = per_token("seq_idx", _array(arguments["seq_idx"]), shape)
+        seq_idx = held(given, before.seq_idx)
+        starts = starts | ((given != seq_idx[:, :-1]) & (seq_idx[:, :-1] != _UNKNOWN))
+        seq_idx = seq_idx[:, 1:]
+    if arguments.get("cu_seq_lens_q") is not None:
+        given = _sequence_numbers(_array(arguments["cu_seq_lens_q"]), np.broadcast_to(is_real, shape))
+        previous = held(given, -1)[:, :-1]
+        starts = starts | ((given != previous) & (previous >= 0))
+    starts = starts & is_real & (before.tokens + count > 1)
+
+    ids = before.document_id + starts.cumsum(1)
+    tokens = before.tokens + count
+    if starts.any():
+        numbered = number_tokens(ids.shape, real, ids, {})
+        tokens = np.zeros_like(ids)
+        tokens[numbered.row, numbered.slot] = numbered.position + 1
+        tokens = held(tokens + before.tokens * (ids == before.document_id), before.tokens)[:, 1:]
+    progress = Progress(*np.broadcast_arrays(position[:, 1:], least[:, 1:], seq_idx, ids, tokens))
+    return progress, ids if starts.any() else None
+
+
+def _sequence_numbers(ends: Ints, real: Bools) -> Ints:
+    """The bounds run through all rows, and count either every column or the real tokens only."""
+    is_list = ends.ndim == 1 and ends.dtype.kind in "iu" and len(ends) > 1
+    if not is_list or ends[0] or (ends[1:] < ends[:-1]).any() or ends[-1] not in (real.size, real.sum()):
+        raise ValueError(
+            f"cu_seq_lens_q is {np.array2string(ends, threshold=8)}; expected integers that rise from 0 to "
+            f"the number of new tokens, {real.sum()}"
+        )
+    index = np.arange(real.size) if ends[-1] == real.size else real.cumsum() - 1
+    return np.searchsorted(ends, index, "right").reshape(real.shape)
+
+
+def _array(value: Any) -> Any:
+    return torch.as_tensor(value, device="cpu").detach().numpy()

@@ -1,0 +1,42 @@
+"""How model families differ. A family whose layers call transformers' attention interface needs no entry."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Family:
+    # For each class whose own code cannot run a pattern, the subclass that takes over: "module:name".
+    subclasses: Mapping[str, str] = field(default_factory=dict)
+    # Whether those are its attention classes, as it does not call the interface.
+    own_attention: bool = False
+    # Whether nothing but attention mixes tokens, and attention is told of packed documents.
+    packs: bool = True
+    # Whether it rotates channel c with c + half of those that rotate, as the last thing before attention.
+    streams: bool = False
+    # If its layers can be given no inputs but these: the argument of `forward` that carries each.
+    inputs: Mapping[str, str] | None = None
+
+
+_GPT_NEO = "attnspec.hf.gpt_neo:PatternedGPTNeoAttention"
+
+FAMILIES = {
+    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "gpt_neox", "gpt_oss", "llama"), Family(streams=True)),
+    **dict.fromkeys(("mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3"), Family(streams=True)),
+    "gpt_neo": Family(
+        {"GPTNeoSelfAttention": _GPT_NEO, "GPTNeoFlashAttention2": _GPT_NEO}, own_attention=True
+    ),
+    "jamba": Family({"JambaMambaMixer": "attnspec.hf.jamba:ContinuingJambaMixer"}, packs=False),
+    "longformer": Family(
+        {"LongformerSelfAttention": "attnspec.hf.longformer:PatternedLongformerAttention"},
+        own_attention=True,
+        packs=False,
+        inputs={"hub": "global_attention_mask"},
+    ),
+}
+
+
+def family_of(model_type: str) -> Family:
+    return FAMILIES.get(model_type, Family())
