@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,13 +47,15 @@ class Opaque:
 Atom = Intervals | QueryFilter | KeyFilter | SameClass | Linked | Opaque
 
 
-def atoms_of(node: ir.Condition) -> Iterator[ir.Condition]:
-    """The parts of a normalised predicate, taking whatever reads one side only as a whole."""
-    if isinstance(node, ir.Not):
-        yield from atoms_of(node.term)
+def atoms_of(node: ir.Condition, known: Container[ir.Condition] = ()) -> Iterator[ir.Condition]:
+    """The parts of a normalised predicate, taking whatever is `known` or reads one side as a whole."""
+    if node in known:
+        yield node
+    elif isinstance(node, ir.Not):
+        yield from atoms_of(node.term, known)
     elif isinstance(node, ir.And | ir.Or) and len(ir.axes(node)) == 2:
         for term in node.terms:
-            yield from atoms_of(term)
+            yield from atoms_of(term, known)
     elif not isinstance(node, ir.Truth):
         yield node
 
@@ -100,9 +102,10 @@ class KeyIndex:
         queries = self.batch.queries
         rising = not ((key[1:] < key[:-1]) & self._continues).any()
         if op == "==":
-            in_step = not ((query[1:] < query[:-1]) & (np.diff(queries.document) == 0)).any()
-            if not (rising and in_step):
-                return SameClass(*shared_ranks(query, key))
+            if not rising or ((query[1:] < query[:-1]) & (np.diff(queries.document) == 0)).any():
+                query, key, count = shared_ranks(query, key)
+                small = np.min_scalar_type(count)  # a predicate may have dozens of these atoms
+                return SameClass(query.astype(small), key.astype(small), count)
             return Intervals.between(
                 *(self.search(key, queries.document, query, side) for side in ("left", "right"))
             )

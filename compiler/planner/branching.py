@@ -6,9 +6,8 @@ true and false: P = (P0 & P1) + (P1 & ~P0, given the atom) + (P0 & ~P1, given it
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
 from attnspec.compiler import ir
@@ -24,6 +23,7 @@ from attnspec.compiler.planner.atoms import (
     atoms_of,
 )
 from attnspec.compiler.planner.diagram import ALWAYS, NEVER, Diagram, TooComplex
+from attnspec.compiler.planner.distances import gather_distances
 from attnspec.compiler.planner.selection import Selection
 
 MAX_PARTS = 64
@@ -40,23 +40,32 @@ class Part(NamedTuple):
     residue: ir.Condition  # what its pairs must still satisfy
 
 
-def parts_of(predicate: ir.Condition, index: KeyIndex) -> list[Part]:
-    """Each attempt leaves more to the residue than the one before, and so makes fewer parts."""
-    nodes = dict.fromkeys(atoms_of(predicate))
-    if len(nodes) <= _MAX_ATOMS:
-        atoms = {node: index.classify(node) for node in nodes}
-        for split_unequal in (True, False):
-            with suppress(TooComplex):
-                return _Brancher(atoms, index).parts(predicate, split_unequal)
-        atoms = {node: atom if isinstance(atom, Intervals) else Opaque() for node, atom in atoms.items()}
-        with suppress(TooComplex):
-            return _Brancher(atoms, index).parts(predicate, False)
+def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Part]]:
+    """Ways to split the predicate, best first. Each but the last may raise TooComplex midway.
+
+    Parts are made on demand, so that a predicate past a limit is refused before most of them exist.
+    """
+    classify = cache(index.classify)
+
+    def brancher(formula: ir.Condition, known: Mapping[ir.Condition, Atom]) -> Iterator[_Brancher]:
+        if len(nodes := dict.fromkeys(atoms_of(formula, known))) <= _MAX_ATOMS:
+            yield _Brancher({node: known[node] if node in known else classify(node) for node in nodes}, index)
+
+    yield from (each.parts(predicate, split_unequal=True) for each in brancher(predicate, {}))
+    predicate, known = gather_distances(predicate, index)
+    for split_unequal in (True, False) if known else (False,):
+        yield from (each.parts(predicate, split_unequal) for each in brancher(predicate, known))
+    for each in brancher(predicate, known):
+        ranges = {
+            node: atom if isinstance(atom, Intervals) else Opaque() for node, atom in each.atoms.items()
+        }
+        yield _Brancher(ranges, index).parts(predicate, split_unequal=False)
     intervals = index.whole
     for term in predicate.terms if isinstance(predicate, ir.And) else ():
         node = term.term if isinstance(term, ir.Not) else term
-        if isinstance(node, ir.Compare) and isinstance(atom := index.classify(node), Intervals):
+        if isinstance(node, ir.Compare) and isinstance(atom := classify(node), Intervals):
             intervals &= atom if node is term else atom.complement(index.whole)
-    return [Part({}, Selection.of(index.batch), intervals, predicate)]
+    yield iter([Part({}, Selection.of(index.batch), intervals, predicate)])
 
 
 class _Brancher:
@@ -68,29 +77,31 @@ class _Brancher:
         self.tries = 0
         self._intervals = {ALWAYS: index.whole}
 
-    def parts(self, predicate: ir.Condition, split_unequal: bool) -> list[Part]:
+    def parts(self, predicate: ir.Condition, split_unequal: bool) -> Iterator[Part]:
+        everything = Selection.of(self.index.batch)
+        for tokens in everything.prefixes():  # a prefix shows at once if the parts are too many
+            self.tries = 0
+            for count, part in enumerate(self._parts(predicate, tokens, split_unequal)):
+                if count == MAX_PARTS:
+                    raise TooComplex
+                if tokens is everything:
+                    yield part
+
+    def _parts(self, predicate: ir.Condition, tokens: Selection, split_unequal: bool) -> Iterator[Part]:
         opaque = sum(isinstance(atom, Opaque) for atom in self.atoms.values())
         must, can = self.diagram.quantify(self.diagram.read(predicate), opaque)
-        parts: list[Part] = []
         for formula, unsettled in ((must, ir.TRUE), (self.diagram.without(can, must), predicate)):
-            for given, selection, ranges in self._branches(formula, {}, Selection.of(self.index.batch)):
+            for given, selection, ranges in self._branches(formula, {}, tokens):
                 intervals = self._evaluate(ranges)
-                selection = selection.filter_queries(intervals.occupied)
                 # Unequal classes multiply the parts, so they come once all else has narrowed the tokens.
                 unequal = [
                     node for node in given if isinstance(self.atoms[node], SameClass) and not given[node]
                 ]
                 residue = ir.all_of(_assume(unsettled, given), *map(ir.Not, () if split_unequal else unequal))
-                unequal, room = unequal if split_unequal else [], MAX_PARTS - len(parts)
-                for tokens in (
-                    selection.sample(),
-                    selection,
-                ):  # a sample shows at once that they are too many
-                    cases = list(islice(self._exclude(tokens, unequal), room + 1))
-                    if len(cases) > room:
-                        raise TooComplex
-                parts += [Part(given, each, intervals, residue) for each in cases]
-        return parts
+                for case in self._exclude(
+                    selection.filter_queries(intervals.occupied), unequal if split_unequal else []
+                ):
+                    yield Part(given, case, intervals, residue)
 
     def _branches(
         self, formula: int, given: Assumptions, selection: Selection
@@ -159,11 +170,11 @@ def _narrow(selection: Selection, atom: Atom, value: bool) -> Selection:
 
 def _constant_value(atom: Atom, selection: Selection) -> bool | None:
     """The atom's value, if it is the same on all the pairs of the selection."""
-    if not any(_narrow(each, atom, True) for each in (selection.sample(), selection)):
+    if not any(_narrow(each, atom, True) for each in selection.prefixes()):
         return False
     if isinstance(atom, SameClass):
-        return all(each.all_equal(atom.query, atom.key) for each in (selection.sample(), selection)) or None
-    return None if any(_narrow(each, atom, False) for each in (selection.sample(), selection)) else True
+        return all(each.all_equal(atom.query, atom.key) for each in selection.prefixes()) or None
+    return None if any(_narrow(each, atom, False) for each in selection.prefixes()) else True
 
 
 def _precedence(atom: Atom) -> tuple[int, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from attnspec.compiler import ir
 from attnspec.compiler.ir.printer import expression_text
@@ -10,18 +11,22 @@ from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass
 from attnspec.compiler.planner import links
 from attnspec.compiler.planner.atoms import KeyIndex
-from attnspec.compiler.planner.branching import Assumptions, parts_of
+from attnspec.compiler.planner.branching import Assumptions, Part, splits
+from attnspec.compiler.planner.diagram import TooComplex
 from attnspec.compiler.planner.residue import Residue, resolve
 
 
 def passes_of(predicate: ir.Condition, layer: Layer, index: KeyIndex, heads: tuple[int, ...]) -> list[Pass]:
-    return resolve(_candidates(predicate, layer, index, heads))
+    for parts in splits(predicate, index):
+        with suppress(TooComplex):
+            return resolve(_candidates(parts, layer, index, heads))
+    raise AssertionError("the last split is a single part")
 
 
 def _candidates(
-    predicate: ir.Condition, layer: Layer, index: KeyIndex, heads: tuple[int, ...]
+    parts: Iterator[Part], layer: Layer, index: KeyIndex, heads: tuple[int, ...]
 ) -> Iterator[Residue]:
-    for part in parts_of(predicate, index):
+    for part in parts:
         order = _describe(part.given)
         linked = [
             node for node in (*part.given, *ir.walk(part.residue)) if isinstance(node, ir.Links | ir.Random)

@@ -37,13 +37,18 @@ class Residue:
     batch: Batch
     links: Mapping[Any, Intervals]  # for each `Links` and `Random` in the condition
 
+    @property
+    def may_be_intervals(self) -> bool:
+        """A quick trial, on the last queries."""
+        count = len(self.candidates.queries)
+        last = np.arange(max(count - _TRIAL_QUERIES, 0), count)
+        return self.condition == ir.TRUE or self._bisect(last) is not None
+
     def as_intervals(self) -> list[Pass] | None:
         """None if that would take many intervals, or many steps."""
         if self.condition == ir.TRUE:
             return [self.candidates]
         count = len(self.candidates.queries)
-        if self._bisect(np.arange(max(count - _TRIAL_QUERIES, 0), count)) is None:
-            return None
         found = []
         for stop in range(count, 0, -_QUERIES_AT_ONCE):  # late queries see most, so they give up soonest
             runs = self._bisect(np.arange(max(stop - _QUERIES_AT_ONCE, 0), stop))
@@ -125,25 +130,39 @@ class Residue:
 
 
 def resolve(residues: Iterable[Residue]) -> list[Pass]:
-    """The passes that the residues come to. Refuses before it starts on bit masks past the limits."""
+    """The passes that the residues come to. Bit masks past the limits are refused before any slow work."""
     passes: list[Pass] = []
-    masked: list[Residue] = []
-    pairs = steps = 0
+    promising, masked = [], _Masked()
     for residue in residues:
-        if (intervals := residue.as_intervals()) is not None:
-            passes += intervals
-            continue
-        masked.append(residue)
-        pairs += residue.candidates.pairs
-        steps += residue.candidates.pairs * sum(1 for _ in ir.walk(residue.condition))
-        if pairs > MAX_MASKED_PAIRS or steps > MAX_MASK_STEPS:
-            limit = min(MAX_MASKED_PAIRS, MAX_MASK_STEPS * pairs // steps)
-            raise PatternError(
-                f"this pattern needs a bit mask over at least {pairs:,} pairs, and the limit for a condition "
-                f"of its size is {limit:,}: it is unstructured, or joins too many strides and filters. "
-                "Narrow it with a range, as in `local(4096) & where(…)`"
-            )
-    if pairs > _QUIET_PAIRS:
-        message = f"this pattern needs a bit mask over {pairs:,} pairs: see `attnspec explain`"
+        if residue.may_be_intervals:
+            promising.append(residue)
+        else:
+            masked.add(residue)
+    for residue in promising:
+        if (intervals := residue.as_intervals()) is None:
+            masked.add(residue)
+        passes += intervals or []
+    if masked.pairs > _QUIET_PAIRS:
+        message = f"this pattern needs a bit mask over {masked.pairs:,} pairs: see `attnspec explain`"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return passes + [each for residue in masked for each in residue.as_bits()]
+    return passes + [each for residue in masked.residues for each in residue.as_bits()]
+
+
+class _Masked:
+    """The residues that need bit masks, as long as those are within the limits."""
+
+    def __init__(self) -> None:
+        self.residues: list[Residue] = []
+        self.pairs = self.steps = 0
+
+    def add(self, residue: Residue) -> None:
+        self.residues.append(residue)
+        self.pairs += (pairs := residue.candidates.pairs)
+        self.steps += pairs * sum(1 for _ in ir.walk(residue.condition))
+        if self.pairs > MAX_MASKED_PAIRS or self.steps > MAX_MASK_STEPS:
+            limit = min(MAX_MASKED_PAIRS, MAX_MASK_STEPS * self.pairs // self.steps)
+            raise PatternError(
+                f"this pattern needs a bit mask over at least {self.pairs:,} pairs, and the limit for a "
+                f"condition of its size is {limit:,}: it is unstructured, or joins too many strides and "
+                "filters. Narrow it with a range, as in `local(4096) & where(…)`"
+            )

@@ -12,21 +12,24 @@ from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.plan import Indices
 from attnspec.compiler.plan.intervals import Intervals
 
-_SAMPLE = 4096
+_PREFIXES = (2**12, 2**16)
 
 
 def shared_ranks(a: Ints, b: Ints) -> tuple[Ints, Ints, int]:
     """Each value's rank among the distinct values of both arrays, and how many of those there are."""
-    values = np.concatenate([a, b])
-    lowest, highest = int(values.min()), int(values.max())
-    if highest - lowest <= 4 * len(values):  # counting beats sorting
-        values -= lowest
-        present = np.zeros(highest - lowest + 1, bool)
-        present[values] = True
-        ranks = (np.cumsum(present) - 1)[values]
-    else:
-        ranks = np.unique(values, return_inverse=True)[1]
-    return ranks[: len(a)], ranks[len(a) :], int(ranks.max()) + 1
+    ends = [int(end) for side in (a, b) if len(side) for end in (side.min(), side.max())]
+    lowest, highest = min(ends), max(ends)
+    if highest - lowest > 4 * (len(a) + len(b)):  # too spread out to count
+        distinct, ranks = np.unique(np.concatenate([a, b]), return_inverse=True)
+        return ranks[: len(a)], ranks[len(a) :], len(distinct)
+    if lowest:
+        a, b = a - lowest, b - lowest
+    present = np.zeros(highest - lowest + 1, bool)
+    present[a] = present[b] = True
+    if present.all():
+        return a, b, len(present)
+    rank = np.cumsum(present) - 1
+    return rank[a], rank[b], int(rank[-1]) + 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,16 +68,14 @@ class Selection:
     def __bool__(self) -> bool:
         return len(self.queries.tokens) > 0 and len(self.keys.tokens) > 0
 
-    def sample(self) -> Selection:
-        """Its first few tokens: what is seen on those need not be looked for on the rest."""
-        queries, keys = (
-            Side(side.tokens[:_SAMPLE], side.classes[:_SAMPLE]) for side in (self.queries, self.keys)
-        )
-        return (
-            self
-            if max(len(self.queries.tokens), len(self.keys.tokens)) <= _SAMPLE
-            else Selection(queries, keys)
-        )
+    def prefixes(self) -> Iterator[Selection]:
+        """Its first tokens, more of them, then all. What shows on a few is not looked for on the rest."""
+        for size in _PREFIXES:
+            if 2 * size < max(len(self.queries.tokens), len(self.keys.tokens)):
+                yield Selection(
+                    *(Side(side.tokens[:size], side.classes[:size]) for side in (self.queries, self.keys))
+                )
+        yield self
 
     def filter_queries(self, passes: Bools) -> Selection:
         return Selection(self.queries.keep(passes[self.queries.tokens]), self.keys, self.untouched_keys)

@@ -9,6 +9,7 @@ from attnspec import testing
 from attnspec.compiler import planner
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner import branching, residue
+from attnspec.compiler.planner.selection import Selection
 from tests.compiler.coverage import plan_of, times_covered
 
 
@@ -124,6 +125,37 @@ def test_a_bit_mask_past_the_limit_is_refused(text, monkeypatch):
     monkeypatch.delattr(residue.Residue, "as_bits")  # before any of it is made
     with pytest.raises(attnspec.PatternError, match=r"bit mask.*limit"):
         plan_of(text, 100_000)
+
+
+def test_a_refusal_comes_before_most_of_the_work(monkeypatch):
+    sizes, equal = [], Selection.equal
+    monkeypatch.setattr(
+        Selection, "equal", lambda *args: sizes.append(len(args[0].keys.tokens)) or equal(*args)
+    )
+    with pytest.raises(attnspec.PatternError, match=r"bit mask.*limit"):
+        plan_of(FORTY_STRIDES, 2**17)
+    assert sizes.count(2**17) <= 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"local(64) & ({FORTY_STRIDES})",
+        f"bidirectional; local(90) & ~({FORTY_STRIDES})",
+        f"sinks(4) | where(j % 3 > 0) & local(50) & ({FORTY_STRIDES} | where(j == i - 43))",
+        f"window(60, 0) & ({FORTY_STRIDES} | where(i % 50 == 1)) | ahead(local(9) & ~strided(4))",
+        f"local(40) & ({FORTY_STRIDES}) | where(i * j % 97 == 1)",
+    ],
+    ids=range(5),
+)
+def test_many_strides_under_a_window_are_intervals(text, monkeypatch):
+    if "i * j" not in text:
+        monkeypatch.delattr(residue.Residue, "_bisect")
+    ids = np.arange(300) // 190
+    plan = plan_of(text, 300, document_ids=ids)
+    np.testing.assert_array_equal(
+        times_covered(plan, 300, 300)[0, 0], attnspec.mask(text, 300, document_ids=ids)
+    )
 
 
 def test_too_many_links_are_refused():
