@@ -17,7 +17,7 @@ def equals_one_process(group, as_shares, dropout_p):
     sharded = attnspec.context_parallel(stack, 24, group)
     own, counted = sharded.positions, []
     for start in (5, 17):
-        x, table = torch.randn(2, 2, 24, 8, requires_grad=True), torch.randint(6, (6, 2))
+        x, table = torch.randn(2, 2, 24, 8).double().requires_grad_(), torch.randint(6, (6, 2))
         arrays = torch.rand(2, 24) < 0.8, (torch.arange(24)[None] >= start).long(), torch.randint(3, (2, 24))
         results = []
         for layers, tokens, described in ((stack, ..., ...), (sharded, own, own if as_shares else ...)):
@@ -28,10 +28,11 @@ def equals_one_process(group, as_shares, dropout_p):
             with FlopCounterMode(display=False) as counter:
                 for layer in layers:
                     out = layer(out, out, out, batch=batch, inputs={"t": table}, dropout_p=dropout_p)
-                (grad,) = torch.autograd.grad(out.square().sum(), x)
+                out.square().sum().backward()
+            grad, x.grad = x.grad, None
             results.append((out if layers is sharded else out[:, :, own], grad[:, :, own]))
             counted.append(counter.get_total_flops())
-        torch.testing.assert_close(*results, atol=2e-4, rtol=1e-4)
+        torch.testing.assert_close(*results)
         torch.manual_seed(2)
     return counted[:2]
 
