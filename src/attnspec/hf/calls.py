@@ -19,6 +19,7 @@ from attnspec.hf.families import family_of
 from attnspec.hf.step import Step, running
 from attnspec.hf.streaming import Streaming, StreamingStep, split
 from attnspec.module import compile
+from attnspec.runtime.batch import prepare
 
 # Some heads accept any keyword and pass none on.
 _EASILY_DROPPED = ("attnspec_inputs", "cu_seq_lens_q", "seq_idx")
@@ -186,9 +187,8 @@ class Hooks:
         named = inputs.named_inputs(given, self.config.model_type)
         if self.has_images:
             named[inputs.IMAGE] = inputs.image_numbers(given.get("token_type_ids"), start, count)
-        keywords = {"attention_mask": new, "document_ids": ids}
-        keywords = {name: torch.from_numpy(x) for name, x in keywords.items() if x is not None}
-        positions = torch.from_numpy(np.where(True if new is None else new, progress.tokens - 1, -1))
+        batch = prepare(attention_mask=new, document_ids=ids, inputs=named)
+        positions = torch.from_numpy(np.where(True if new is None else new, progress.position, -1))
         if self.streaming is not None:
             given["position_ids"] = torch.zeros(1, count, dtype=torch.int64, device=tokens.device)
         if cache is not None:
@@ -200,7 +200,7 @@ class Hooks:
             caches=None if cache is None else cache.stores,
             start=start,
             positions=positions,
-            keywords={**keywords, "inputs": named or None},
+            batch=batch,
             streaming=None if self.streaming is None else StreamingStep(self.streaming, positions),
             arguments=frozenset(given),
         )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from attnspec.compiler.batch import Bools, Ints, number_tokens, per_token
+from attnspec.compiler.batch import Arrays, Bools, Ints, LastTokens, number_tokens, per_token
 
 _UNKNOWN = np.iinfo(np.int64).max
 
@@ -23,16 +23,16 @@ class Progress(NamedTuple):
     least_position_id: Ints
     seq_idx: Ints
     document_id: Ints  # 0 for a row's first document
-    tokens: Ints  # real tokens in the current document
+    position: Ints  # a pattern's `i` for the last real token; -1 before the first
 
     def then(self, later: Progress, keep: int) -> Progress:
         """The last `keep` columns of both."""
-        rows = max(len(self.tokens), len(later.tokens))
+        rows = max(len(self.position), len(later.position))
         both = (np.broadcast_to(x, (len(x), rows, x.shape[2])) for x in map(np.stack, (self, later)))
         return Progress(*np.concatenate(list(both), 2)[..., -keep:].copy())
 
 
-START = Progress(*np.array([-1, _UNKNOWN, _UNKNOWN, 0, 0])[:, None, None])
+START = Progress(*np.array([-1, _UNKNOWN, _UNKNOWN, 0, -1])[:, None, None])
 
 
 def advance(
@@ -55,9 +55,9 @@ def advance(
         given = before.position_id + count
     else:
         given = per_token("position_ids", _array(arguments["position_ids"]), shape)
-    position = held(given, before.position_id)
+    position_id = held(given, before.position_id)
     least = np.minimum.accumulate(held(given, before.least_position_id), 1)
-    starts = (given < position[:, :-1]) | (given <= least[:, :-1])
+    starts = (given < position_id[:, :-1]) | (given <= least[:, :-1])
     seq_idx = np.full_like(count, _UNKNOWN)
     if arguments.get("seq_idx") is not None:
         given = per_token("seq_idx", _array(arguments["seq_idx"]), shape)
@@ -68,16 +68,17 @@ def advance(
         given = _sequence_numbers(_array(arguments["cu_seq_lens_q"]), np.broadcast_to(is_real, shape))
         previous = held(given, -1)[:, :-1]
         starts = starts | ((given != previous) & (previous >= 0))
-    starts = starts & is_real & (before.tokens + count > 1)
+    starts = starts & is_real & (before.position + count > 0)  # a row's first token opens no second one
 
     ids = before.document_id + starts.cumsum(1)
-    tokens = before.tokens + count
-    if starts.any():
-        numbered = number_tokens(ids.shape, real, ids, {})
-        tokens = np.zeros_like(ids)
-        tokens[numbered.row, numbered.slot] = numbered.position + 1
-        tokens = held(tokens + before.tokens * (ids == before.document_id), before.tokens)[:, 1:]
-    progress = Progress(*np.broadcast_arrays(position[:, 1:], least[:, 1:], seq_idx, ids, tokens))
+    last = (
+        np.broadcast_to(x[:, 0], len(ids)) for x in (before.position, before.position, before.document_id)
+    )
+    tokens = number_tokens(Arrays(shape[1], real, ids), len(ids), LastTokens(*last))
+    positions = np.zeros_like(ids)
+    positions[tokens.row, tokens.slot] = tokens.position
+    positions = held(positions, before.position)[:, 1:]
+    progress = Progress(*np.broadcast_arrays(position_id[:, 1:], least[:, 1:], seq_idx, ids, positions))
     return progress, ids if starts.any() else None
 
 

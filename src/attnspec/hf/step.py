@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attnspec.hf.streaming import StreamingStep
 from attnspec.module import Stack
+from attnspec.runtime.batch import PreparedBatch
 from attnspec.runtime.cache import Cache
 
 
@@ -22,7 +23,7 @@ class Step:
     caches: Sequence[Cache] | None  # one for each stack
     start: int  # cached tokens
     positions: Tensor  # of the new tokens in their documents, -1 for padding: (batch or 1, new tokens)
-    keywords: Mapping[str, Any]  # for each layer: the new tokens' padding, documents and inputs
+    batch: PreparedBatch  # the new tokens' padding, documents and inputs
     streaming: StreamingStep | None
     arguments: frozenset[str]  # the model hands the caller's keywords down to each layer
 
@@ -39,7 +40,7 @@ class Step:
                 f"layer {number} runs twice in a call, or not in every call: pass use_cache=False"
             )
         layers = [
-            partial(stack[number].forward, cache=cache, **self.keywords)
+            partial(stack[number].forward, cache=cache, batch=self.batch)
             for stack, cache in zip(self.stacks, self.caches or (None, None), strict=False)
         ]
         if self.streaming is not None:

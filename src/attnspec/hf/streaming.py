@@ -25,6 +25,7 @@ from attnspec.compiler.simplify.bounds import verdict
 from attnspec.compiler.simplify.linear import Sum
 from attnspec.compiler.simplify.normalize import normalize
 from attnspec.hf import families
+from attnspec.runtime.merge import merge
 
 FAMILIES = tuple(name for name, family in families.FAMILIES.items() if family.streams)
 _FIXED_FREQUENCIES = ("default", "linear", "llama3", "yarn")
@@ -77,8 +78,7 @@ class StreamingStep:
         sinks, sinks_lse = layers[1](
             self._rotation(number, slots, q).apply(q), k, v, return_lse=True, **scoring
         )
-        share = (sinks_lse - window_lse).nan_to_num().sigmoid()  # padding has -inf on both sides
-        return window.to(share.dtype).lerp(sinks.to(share.dtype), share[..., None]).to(window.dtype)
+        return merge((window, sinks), (window_lse, sinks_lse))[0].to(window.dtype)
 
     def _rotation(self, number: int, slots: int | None, like: Tensor) -> Rotation:
         buffer = self.streaming.buffers[number]
