@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -25,41 +25,11 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 def forward(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    with _plain_arithmetic(q.device):
-        wide, shape = statistics_dtype(q.dtype), q.shape[:3]
-        q_rows, k_rows, v_rows = map(_rows, (q, k, v))
-        # A finite start, so that a row with nothing in it never meets inf - inf.
-        peak = q.new_full((len(q_rows),), torch.finfo(wide).min, dtype=wide)
-        total = torch.zeros_like(peak)
-        out = q.new_zeros((len(q_rows), v.shape[3]), dtype=wide)
-        for step in steps(work, q, k, v):
-            rows = step.query_rows
-            queries = _gather(q_rows, rows, step).mul_(scoring.scale)
-            scores = _capped(queries @ _gather(k_rows, step.key_rows, step).mT, scoring)
-            scores = _biased(scores, step, scoring, shape[1])
-
-            # A long row is in several tiles of one step. Each copy of it writes the same value here.
-            old_peak = peak[rows]
-            new_peak = peak.scatter_reduce_(0, rows, scores.amax(-1).flatten(), "amax")[rows]
-            fade = (old_peak - new_peak).exp_()
-            total.index_copy_(0, rows, total[rows] * fade)
-            out.index_copy_(0, rows, out.index_select(0, rows).mul_(fade[:, None]))
-
-            weights = _exp(scores.sub_(new_peak.view(*scores.shape[:2], 1)))
-            _add(total, rows, weights.sum(-1))
-            if scoring.dropout_p:
-                weights *= _dropout(step, scoring, weights)
-            _add(out, rows, weights @ _gather(v_rows, step.key_rows, step))
-
-        peak, total = peak.view(shape), total.view(shape)
-        lse = peak + total.log()
-        if scoring.sink_logits is not None:
-            lse = torch.logaddexp(lse, scoring.sink_logits[:, None])
-            total += (scoring.sink_logits[:, None] - peak).exp_()
-        out /= total.masked_fill_(total == 0, 1).view(-1, 1)
-        return out.view(*shape, -1).to(out_dtype), lse
+    out, lse = _run(partial(_forward, work, q, k, v, scoring), q.device, 1)
+    return out.to(out_dtype), lse
 
 
+@torch.no_grad()
 def backward(
     work: Workload,
     q: Tensor,
@@ -72,44 +42,119 @@ def backward(
     grad_lse: Tensor | None,
     grad_dtype: torch.dtype,
 ) -> Gradients:
-    with _plain_arithmetic(q.device):
-        wide = statistics_dtype(q.dtype)
-        # Padded rows are zero in `out`, and may be NaN in `grad_out`.
-        delta = (out.to(wide) * grad_out).masked_fill_(out == 0, 0).sum(-1).contiguous()
-        if grad_lse is not None:
-            delta -= grad_lse
-        row_lse, row_delta = lse.clamp(min=torch.finfo(wide).min).view(-1, 1), delta.view(-1, 1)
-        q_rows, k_rows, v_rows, grad_rows = map(_rows, (q, k, v, grad_out))
-        dq, dk, dv = (rows.new_zeros(rows.shape, dtype=wide) for rows in (q_rows, k_rows, v_rows))
-        for step in steps(work, q, k, v):
-            queries = _gather(q_rows, step.query_rows, step).mul_(scoring.scale)
-            keys, values = (_gather(rows, step.key_rows, step) for rows in (k_rows, v_rows))
-            grads = _gather(grad_rows, step.query_rows, step)
-            scores = _capped(queries @ keys.mT, scoring)
-            cap_slope = 1 - (scores / scoring.softcap).square_() if scoring.softcap else None
-            scores = _biased(scores, step, scoring, q.shape[1])
-            weights = _exp(scores.sub_(_gather(row_lse, step.query_rows, step)))
-
-            grad_weights, kept = grads @ values.mT, weights
-            if scoring.dropout_p:
-                gain = _dropout(step, scoring, weights)
-                grad_weights, kept = grad_weights.mul_(gain), gain.mul_(weights)
-            grad_scores = grad_weights.sub_(_gather(row_delta, step.query_rows, step)).mul_(weights)
-            if cap_slope is not None:
-                grad_scores *= cap_slope
-            _add(dq, step.query_rows, grad_scores @ keys)
-            _add(dk, step.key_rows, grad_scores.mT @ queries)
-            _add(dv, step.key_rows, kept.mT @ grads)
-        dq *= scoring.scale
-        dq, dk, dv = (grad.view(like.shape).to(grad_dtype) for grad, like in ((dq, q), (dk, k), (dv, v)))
-        return Gradients(dq, dk, dv, delta)
+    # Padded rows are zero in `out`, and may be NaN in `grad_out`.
+    delta = (out.to(lse.dtype) * grad_out).masked_fill_(out == 0, 0).sum(-1).contiguous()
+    if grad_lse is not None:
+        delta -= grad_lse
+    dq, dk, dv = _run(partial(_backward, work, q, k, v, scoring, lse, delta, grad_out), q.device, 3)
+    return Gradients(dq.to(grad_dtype), dk.to(grad_dtype), dv.to(grad_dtype), delta)
 
 
-@contextmanager
-def _plain_arithmetic(device: torch.device) -> Iterator[None]:
+def _run(
+    compute: Callable[[bool], tuple[Tensor, ...]], device: torch.device, sums: int
+) -> tuple[Tensor, ...]:
+    """`compute(exact)`, whose first `sums` results are sums over pairs.
+
+    A plain product lets in the inf or NaN of a hidden pair, and then is not finite. Only on a CPU can
+    that be found out without waiting for the device.
+    """
     casts = torch.amp.is_autocast_available(device.type)
     with torch.no_grad(), torch.autocast(device.type, enabled=False) if casts else nullcontext():
-        yield
+        if device.type == "cpu":
+            results = compute(False)
+            if all(each.sum().isfinite() for each in results[:sums]):
+                return results
+        return compute(True)
+
+
+def _forward(
+    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, exact: bool
+) -> tuple[Tensor, ...]:
+    wide, shape = statistics_dtype(q.dtype), q.shape[:3]
+    q_rows, k_rows, v_rows = map(_rows, (q, k, v))
+    # A finite start, so that a row with nothing in it never meets inf - inf.
+    peak = q.new_full((len(q_rows),), torch.finfo(wide).min, dtype=wide)
+    total = torch.zeros_like(peak)
+    out = q.new_zeros((len(q_rows), v.shape[3]), dtype=wide)
+    for step in steps(work, q, k, v):
+        rows = step.query_rows
+        queries = _gather(q_rows, rows, step).mul_(scoring.scale)
+        scores = _capped(queries @ _gather(k_rows, step.key_rows, step).mT, scoring)
+        scores = _biased(scores, step, scoring, shape[1])
+
+        # A long row is in several tiles of one step. Each copy of it writes the same value here.
+        old_peak = peak[rows]
+        new_peak = peak.scatter_reduce_(0, rows, scores.amax(-1).flatten(), "amax")[rows]
+        fade = (old_peak - new_peak).exp_()
+        total.index_copy_(0, rows, total[rows] * fade)
+        out.index_copy_(0, rows, out.index_select(0, rows).mul_(fade[:, None]))
+
+        weights = _exp(scores.sub_(new_peak.view(*scores.shape[:2], 1)))
+        _add(total, rows, weights.sum(-1))
+        if scoring.dropout_p:
+            weights *= _dropout(step, scoring, weights)
+        _add(out, rows, _product(weights, _gather(v_rows, step.key_rows, step), step, exact))
+
+    peak, total = peak.view(shape), total.view(shape)
+    lse = peak + total.log()
+    if scoring.sink_logits is not None:
+        lse = torch.logaddexp(lse, scoring.sink_logits[:, None])
+        total += (scoring.sink_logits[:, None] - peak).exp_()
+    out /= total.masked_fill_(total == 0, 1).view(-1, 1)
+    return out.view(*shape, -1), lse
+
+
+def _backward(
+    work: Workload,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    lse: Tensor,
+    delta: Tensor,
+    grad_out: Tensor,
+    exact: bool,
+) -> tuple[Tensor, ...]:
+    wide = statistics_dtype(q.dtype)
+    row_lse, row_delta = lse.clamp(min=torch.finfo(wide).min).view(-1, 1), delta.view(-1, 1)
+    q_rows, k_rows, v_rows, grad_rows = map(_rows, (q, k, v, grad_out))
+    dq, dk, dv = (rows.new_zeros(rows.shape, dtype=wide) for rows in (q_rows, k_rows, v_rows))
+    for step in steps(work, q, k, v):
+        queries = _gather(q_rows, step.query_rows, step).mul_(scoring.scale)
+        keys, values = (_gather(rows, step.key_rows, step) for rows in (k_rows, v_rows))
+        grads = _gather(grad_rows, step.query_rows, step)
+        scores = _capped(queries @ keys.mT, scoring)
+        cap_slope = 1 - (scores / scoring.softcap).square_() if scoring.softcap else None
+        scores = _biased(scores, step, scoring, q.shape[1])
+        weights = _exp(scores.sub_(_gather(row_lse, step.query_rows, step)))
+
+        grad_weights, kept = grads @ values.mT, weights
+        if scoring.dropout_p:
+            gain = _dropout(step, scoring, weights)
+            grad_weights, kept = grad_weights.mul_(gain), gain.mul_(weights)
+        grad_scores = grad_weights.sub_(_gather(row_delta, step.query_rows, step)).mul_(weights)
+        if cap_slope is not None:
+            grad_scores *= cap_slope
+        _add(dq, step.query_rows, _product(grad_scores, keys, step, exact))
+        _add(dk, step.key_rows, _product(grad_scores, queries, step, exact, transpose=True))
+        _add(dv, step.key_rows, _product(kept, grads, step, exact, transpose=True))
+    dq *= scoring.scale
+    return dq.view(q.shape), dk.view(k.shape), dv.view(v.shape)
+
+
+def _product(weights: Tensor, rows: Tensor, step: Step, exact: bool, transpose: bool = False) -> Tensor:
+    """Each query's weighted sum of `rows`, or each key's. If `exact`, hidden pairs are left out of it."""
+    if not exact or step.hidden is None:
+        return (weights.mT if transpose else weights) @ rows
+    hidden = step.hidden.expand(step.shape).reshape(weights.shape)
+    weights, seen = weights.masked_fill(hidden, 0), (~hidden).to(weights.dtype)
+    if transpose:
+        weights, seen = weights.mT, seen.mT
+    total = weights @ rows.nan_to_num(0, 0, 0)
+    for infinity in math.inf, -math.inf:  # NaN counts as both
+        count = seen @ ((rows == infinity) | rows.isnan()).to(seen.dtype)
+        total += count.masked_fill_(count > 0, infinity)
+    return total
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ def mask_blocks(layer: Layer, batch: Batch, head: int) -> Iterator[tuple[Tokens,
 class _Block:
     query: tuple[Any, ...]  # indexes q
     key: tuple[Any, ...]  # indexes k and v
+    seen: Bools
     scores: Floats  # -inf where unseen
     slope: Floats | float  # of the scores against q·k
     kept: Floats | float  # dropout's factor
@@ -56,6 +57,7 @@ class Attention:
     dropout_p: float = 0.0
     seed: int = 0
 
+    @np.errstate(invalid="ignore")
     def forward(self) -> tuple[Floats, Floats]:
         """The output and the log-sum-exp."""
         out = np.zeros((*self.q.shape[:3], self.v.shape[3]))
@@ -64,9 +66,11 @@ class Attention:
             lse[:] = self.sink_logits[:, None]
         for block in self._blocks():
             lse[block.query] = np.logaddexp(lse[block.query], _log_sum_exp(block.scores))
-            out[block.query] = (_weights(block.scores, lse[block.query]) * block.kept) @ self.v[block.key]
+            weights = _weights(block.scores, lse[block.query]) * block.kept
+            out[block.query] = _product(weights, block.seen, self.v[block.key])
         return out, lse
 
+    @np.errstate(invalid="ignore")
     def backward(self, lse: Floats, delta: Floats, grad_out: Floats) -> tuple[Floats, Floats, Floats]:
         """The gradients of q, k and v, given each row's `row_delta`."""
         grad_q, grad_k, grad_v = (np.zeros(x.shape) for x in (self.q, self.k, self.v))
@@ -74,9 +78,9 @@ class Attention:
             weights = _weights(block.scores, lse[block.query])
             grad_weights = grad_out[block.query] @ self.v[block.key].T * block.kept
             grad_dots = weights * (grad_weights - delta[block.query][:, None]) * block.slope
-            grad_q[block.query] = grad_dots @ self.k[block.key]
-            grad_k[block.key] += grad_dots.T @ self.q[block.query]
-            grad_v[block.key] += (weights * block.kept).T @ grad_out[block.query]
+            grad_q[block.query] = _product(grad_dots, block.seen, self.k[block.key])
+            grad_k[block.key] += _product(grad_dots.T, block.seen.T, self.q[block.query])
+            grad_v[block.key] += _product((weights * block.kept).T, block.seen.T, grad_out[block.query])
         return grad_q, grad_k, grad_v
 
     def sink_gradient(self, lse: Floats, delta: Floats) -> Floats | None:
@@ -85,6 +89,7 @@ class Attention:
         weights = np.exp(self.sink_logits[:, None] - np.where(np.isneginf(lse), 0, lse))
         return -(weights * delta).sum(axis=(0, 2))
 
+    @np.errstate(invalid="ignore")
     def row_delta(self, out: Floats, grad_out: Floats, grad_lse: Floats | None) -> Floats:
         """`out · grad_out - grad_lse`, where padding's `grad_out` counts for nothing."""
         real = np.zeros((self.batch.rows, 1, out.shape[2]), bool)
@@ -109,11 +114,20 @@ class Attention:
                             queries.position[:, None] - keys.position
                         )
                     kept = self._dropout(row, head, queries, keys) if self.dropout_p else 1.0
-                    yield _Block(query, key, np.where(seen, scores, -np.inf), slope, kept)
+                    yield _Block(query, key, seen, np.where(seen, scores, -np.inf), slope, kept)
 
     def _dropout(self, row: int, head: int, queries: Tokens, keys: Tokens) -> Floats:
         keeps = dropout_keeps(self.seed, self.dropout_p, row, head, queries.ordinal[:, None], keys.position)
         return keeps * dropout_gain(self.dropout_p)
+
+
+def _product(weights: Floats, seen: Bools, rows: Floats) -> Floats:
+    """`weights @ rows` over the pairs that are seen: a weight of 0 would let in another's inf or NaN."""
+    finite = np.isfinite(rows)
+    total = np.where(seen, weights, 0) @ np.where(finite, rows, 0)
+    for row in np.flatnonzero(~finite.all(axis=1)):
+        total[seen[:, row]] += weights[seen[:, row], row, None] * np.where(finite[row], 0, rows[row])
+    return total
 
 
 def _log_sum_exp(scores: Floats) -> Floats:

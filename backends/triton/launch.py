@@ -12,7 +12,7 @@ from attnspec.backends.interface import Gradients, Scoring
 from attnspec.backends.triton import kernels, tuning
 from attnspec.backends.triton.arguments import grid, strided, variant, weighting
 from attnspec.backends.triton.results import MERGED_ROWS, Result, merge_kernel
-from attnspec.backends.triton.schedule import Problem, Schedule, build_schedule
+from attnspec.backends.triton.schedule import Problem, build_schedule
 from attnspec.backends.triton.tables import on_device
 from attnspec.backends.triton.tuning import Kernel, padded
 from attnspec.backends.triton.walk import Sizes
@@ -91,7 +91,8 @@ class _Call:
         self, kernel: Kernel, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...], lse: Tensor | None = None
     ) -> None:
         """Fill `outputs`, and `lse` in the forward pass."""
-        schedule = self._schedule(kernel)
+        problem = self._problem(kernel)
+        schedule = self.work.derive(problem, lambda: build_schedule(self.work.plan, problem))
         sinks = None if lse is None else self.scoring.sink_logits
         if not schedule.complete:
             for output in outputs:
@@ -108,8 +109,10 @@ class _Call:
             compiled_for = self.variant._replace(
                 own=shape.own, other=shape.other, walk=int(walk), masked=masked, transpose=kernel == "grad_kv"
             )
+            size = problem.tuning.redo
+            redo = compiled_for._replace(own=size, other=size, exact=True, pieces=shape.other // size)
             _KERNELS[kernel][grid(programs.number * self.copies)](
-                *(table, *programs, parts, *self.arguments, *inputs, *results, compiled_for),
+                *(table, *programs, parts, *self.arguments, *inputs, *results, compiled_for, redo),
                 num_warps=shape.warps,
                 num_stages=shape.stages,
                 sanitize_overflow=False,  # dropout's hash wraps
@@ -121,15 +124,13 @@ class _Call:
                     table, *merges, parts, heads, length, shape.own, result, dim, padded(dim)
                 )
 
-    def _schedule(self, kernel: Kernel) -> Schedule:
+    def _problem(self, kernel: Kernel) -> Problem:
         q, sizes = self.q, self.sizes
         dim = max(q.shape[3], self.v.shape[3])
         choice = tuning.choose(kernel, tuning.describe(q.device), dim, q.element_size(), sizes.keys)
         if kernel == "grad_kv":
-            problem = Problem(choice, True, self.group, sizes.keys, self.copies, q.device)
-        else:
-            problem = Problem(choice, False, 1, sizes.queries, self.copies, q.device)
-        return self.work.derive(problem, lambda: build_schedule(self.work.plan, problem))
+            return Problem(choice, True, self.group, sizes.keys, self.copies, q.device)
+        return Problem(choice, False, 1, sizes.queries, self.copies, q.device)
 
 
 def _result(

@@ -14,6 +14,7 @@ from attnspec.backends import scoring
 from attnspec.backends.triton.walk import LISTED
 
 LOG2_E, LN_2 = tl.constexpr(math.log2(math.e)), tl.constexpr(math.log(2))
+INFINITY = tl.constexpr(float("inf"))
 _DROPOUT_SHIFT = tl.constexpr(32 - scoring.DROPOUT_BITS)
 
 
@@ -43,13 +44,25 @@ def products(own, other, V: tl.constexpr):
 
 
 @triton.jit
-def add_weighted(total, weights, other, V: tl.constexpr):
+def add_weighted(total, weights, other, seen, V: tl.constexpr):
     """Add to each own token its pairs' rows of the other side, weighted."""
     if V.walk == LISTED:
         total += weights * other.to(tl.float32)
+    elif not V.exact:
+        total = _dot(weights, other, total, V)
     else:
-        total = tl.dot(weights.to(other.dtype), other, total, input_precision=V.precision)
+        # The finite terms; then inf and -inf for those who see one. NaN counts as both.
+        finite = tl.where(tl.abs(other) < INFINITY, other, 0.0).to(other.dtype)
+        total = _dot(tl.where(seen, weights, 0.0), finite, total, V)
+        rises, falls = (~(other < INFINITY)).to(other.dtype), (~(other > -INFINITY)).to(other.dtype)
+        total += tl.where(_dot(seen, rises, None, V) > 0, INFINITY, 0.0)
+        total -= tl.where(_dot(seen, falls, None, V) > 0, INFINITY, 0.0)
     return total
+
+
+@triton.jit
+def _dot(weights, rows, total, V: tl.constexpr):
+    return tl.dot(weights.to(rows.dtype), rows, total, input_precision=V.precision)
 
 
 @triton.jit

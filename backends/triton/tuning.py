@@ -35,6 +35,7 @@ class Tuning(NamedTuple):
     listed_pair_cost: int
     workers: int  # programs that keep the machine busy
     shortest_split: int  # in visits
+    redo: int = 16  # tokens a side, where a tile's result was not finite: few, to spare registers
 
 
 INTERPRETER = Machine(0, 4)
@@ -95,7 +96,7 @@ def choose(kernel: Kernel, machine: Machine, dim: int, itemsize: int, length: in
     if machine == INTERPRETER:
         # Its time goes by the visit, whatever the size. About four tiles a side reach every kind of edge.
         size = min(max(16, padded(length) // 4), 256)
-        return Tuning((Shape(size, size),), Shape(4 * size, 1), 16, machine.processors, 2)
+        return Tuning((Shape(size, size),), Shape(4 * size, 1), 16, machine.processors, 2, size)
     dim = max(64, padded(dim))
     lists = Shape(2048 // dim, 1, 4, 1)
     if itemsize == 4:

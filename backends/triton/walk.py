@@ -27,6 +27,8 @@ class Variant(NamedTuple):
     walk: int = int(Walk.GATHERED)
     masked: bool = False
     transpose: bool = False
+    exact: bool = False  # unseen pairs are left out of sums: a weight of 0 would let in their inf and NaN
+    pieces: int = 1  # a tile of the schedule is this many times `other`; more than 1 only with `exact`
 
 
 class Strided(NamedTuple):
@@ -89,7 +91,11 @@ def load_rows(x, batch, head, at, DIM: tl.constexpr, BLOCK: tl.constexpr):
 INTERPRETED, LIBRARY_INTERPRETED = (not isinstance(each, triton.JITFunction) for each in (load_rows, tl.sum))
 
 # Triton 3.6's interpreter cannot turn a run-time value into the bound of a `range`.
-repeat = (lambda count: range(count.handle.data.item())) if INTERPRETED else tl.range
+repeat = (
+    (lambda count, **_: range(count if isinstance(count, int) else count.handle.data.item()))
+    if INTERPRETED
+    else tl.range
+)
 
 # Device code reads only those globals that are `constexpr`.
 STRIDED, LISTED = tl.constexpr(int(Walk.STRIDED)), tl.constexpr(int(Walk.LISTED))
@@ -116,22 +122,26 @@ def walk(take: tl.constexpr, state, held, program, V: tl.constexpr):
     """Fold `state = take(state, held, program, visit, V)` over the program's visits."""
     if V.walk == LISTED:
         state = _walk_lists(take, state, held, program, V)
+    elif V.exact:  # one loop to compile, for both kinds of tile
+        for edge in repeat(2, disable_licm=True):
+            field = tl.where(edge == 1, fields.EDGE_RUN, fields.FULL_RUN)
+            state = _walk_tiles(take, state, held, program, field, V, True)
     else:
         if not V.masked:
-            state = _walk_tiles(take, state, held, program, V, False)
-        state = _walk_tiles(take, state, held, program, V, True)
+            state = _walk_tiles(take, state, held, program, fields.FULL_RUN, V, False)
+        state = _walk_tiles(take, state, held, program, fields.EDGE_RUN, V, True)
     return state
 
 
 @triton.jit
-def _walk_tiles(take: tl.constexpr, state, held, program, V: tl.constexpr, EDGE: tl.constexpr):
+def _walk_tiles(take: tl.constexpr, state, held, program, field, V: tl.constexpr, EDGE: tl.constexpr):
     # One flat loop over runs, tiles and heads, since the pipeline of loads drains at the end of every loop.
     # Each pass of it ends by finding the next tile: a load that waits for another costs a stage.
     table, record = program.table, program.record
-    cursor = record + (fields.EDGE_RUN if EDGE else fields.FULL_RUN)
+    cursor = record + field
     run = tl.load(cursor)
-    skipped = tl.load(cursor + 1) * V.other
-    visits = tl.load(cursor + 2)
+    skipped = tl.load(cursor + 1) * V.other * V.pieces
+    per_tile = V.pieces
     start = tl.load(table + run) + skipped
     stop = tl.load(table + run + 1)
     bounds = tl.load(table + run + 3)
@@ -149,9 +159,10 @@ def _walk_tiles(take: tl.constexpr, state, held, program, V: tl.constexpr, EDGE:
         member_count = tl.load(record + fields.MEMBER_COUNT)
         member = 0
         head = tl.load(members)
-        visits *= member_count
+        per_tile *= member_count
 
-    for _ in repeat(visits):
+    visits = tl.load(cursor + 2) * per_tile
+    for visit in repeat(visits, num_stages=1 if V.exact else None, disable_licm=V.exact):
         if V.transpose:  # it has no registers to spare for the terms that stay the same
             first, offsets = 0, slot + slots
         else:
@@ -170,6 +181,8 @@ def _walk_tiles(take: tl.constexpr, state, held, program, V: tl.constexpr, EDGE:
             head = tl.load(members + member)
             advance = tl.where(member == 0, V.other, 0)
         ended = start + advance >= stop
+        if V.pieces > 1:
+            ended &= (visit + 1) % per_tile == 0
         run += tl.where(ended, fields.RUN_WORDS, 0)
         start = tl.load(table + run, ended, start + advance)
         stop = tl.load(table + run + 1, ended, stop)

@@ -13,6 +13,7 @@ if CPU not in TARGETS:
     pytest.skip("the cpu kernel is not built", allow_module_level=True)
 
 from attnspec.backends import cpu  # noqa: E402
+from tests.backends.test_non_finite import CASES, check_isolation  # noqa: E402
 
 
 @pytest.fixture
@@ -33,6 +34,12 @@ def instruction_set(request, monkeypatch):
 )
 def test_every_instruction_set(instruction_set, text, dtype):
     CPU.check(text, length=421, heads=2, head_dim=37, value_dim=64, dtype=dtype, dropout_p=0.2)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_only_seen_pairs_carry_inf_and_nan(instruction_set, threads, case):
+    threads(3)
+    check_isolation(CPU, *CASES[case], 150, 2, 13)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -82,7 +82,7 @@ class BackwardTask {
         Panel panel(problem_, scratch_, kBackwardPanelFloats);
         float* grad_keys = scratch_.grad_keys.reserve(panel.capacity * panel.key_stride);
         float* grad_values = scratch_.grad_values.reserve(panel.capacity * panel.value_stride);
-        while (panel.advance(problem_, task_, tiling, tiling.key_count())) {
+        const auto differentiate_panel = [&](bool exact) {
             std::fill_n(grad_keys, panel.size() * panel.key_stride, 0.f);
             std::fill_n(grad_values, panel.size() * panel.value_stride, 0.f);
             for (Index h = 0; h < task_.head_count; ++h) {
@@ -92,9 +92,19 @@ class BackwardTask {
                     Step step;
                     for (Steps steps(tiling, t, panel, kBackwardStep); steps.next(step);) {
                         attend(tile, scoring, panel, step, state(states, h * tiles + t), grad_keys,
-                               grad_values);
+                               grad_values, exact);
                     }
                 }
+            }
+        };
+        // A sum that is not finite may have been reached by a pair that is not seen, and is made again.
+        bool redo_grad_q = false;
+        while (panel.advance(problem_, task_, tiling, tiling.key_count())) {
+            differentiate_panel(false);
+            if (!all_finite(grad_keys, panel.size() * panel.key_stride) ||
+                !all_finite(grad_values, panel.size() * panel.value_stride)) {
+                differentiate_panel(true);
+                redo_grad_q = true;  // it now has this panel twice
             }
             const Index written = panel.keys[panel.size() - 1] + Index{1};
             await_turn(written);
@@ -104,6 +114,14 @@ class BackwardTask {
                 blend_row(grad_v(panel.slots[at]), 1, grad_values + at * panel.value_stride, 1, value_dim);
             }
             progress_.store(written, std::memory_order_release);
+        }
+        const Index count = tiles * task_.head_count;
+        for (Index at = 0; at < count; ++at)
+            redo_grad_q |= !all_finite(state(states, at).grad_q, dim * kTile);
+        if (redo_grad_q) {
+            for (Index at = 0; at < count; ++at) std::fill_n(state(states, at).grad_q, dim * kTile, 0.f);
+            for (panel.to = 0; panel.advance(problem_, task_, tiling, tiling.key_count());)
+                differentiate_panel(true);
         }
 
         for (Index h = 0; h < task_.head_count; ++h) {
@@ -137,9 +155,9 @@ class BackwardTask {
 
     __attribute__((noinline)) void attend(const Tile& tile, const Scoring& scoring, const Panel& panel,
                                           const Step& step, const State own, float* grad_keys,
-                                          float* grad_values) const {
+                                          float* grad_values, bool exact) const {
         alignas(64) float weights[kBackwardStep * kTile], grads[kBackwardStep * kTile],
-            derivatives[kBackwardStep * kTile];
+            derivatives[kBackwardStep * kTile], pairs[kBackwardStep * kTile];
         const Index dim = problem_.dim, value_dim = problem_.value_dim, count = step.count;
         const Index key_stride = panel.key_stride, value_stride = panel.value_stride;
         const float *k = panel.k + step.at * key_stride, *v = panel.v + step.at * value_stride;
@@ -160,14 +178,15 @@ class BackwardTask {
             }
         }
 
-        multiply<Result::kAdd>({k, 1, key_stride}, dim, grads, kTile, count, own.grad_q, kTile);
+        const float* mask = exact ? tile.fill_mask(step, pairs) : nullptr;
+        add_product<Pairs::kInB>(mask, {k, 1, key_stride}, dim, grads, kTile, count, own.grad_q, kTile);
         for (Index d = 0; d < dim; d += kTile) {
-            multiply<Result::kAdd>({grads, kTile, 1}, count, own.q_rows + d, key_stride, kTile,
-                                   grad_keys + step.at * key_stride + d, key_stride);
+            add_product<Pairs::kInA>(mask, {grads, kTile, 1}, count, own.q_rows + d, key_stride, kTile,
+                                     grad_keys + step.at * key_stride + d, key_stride);
         }
         for (Index d = 0; d < value_dim; d += kTile) {
-            multiply<Result::kAdd>({weights, kTile, 1}, count, own.grad_out_rows + d, value_stride, kTile,
-                                   grad_values + step.at * value_stride + d, value_stride);
+            add_product<Pairs::kInA>(mask, {weights, kTile, 1}, count, own.grad_out_rows + d, value_stride,
+                                     kTile, grad_values + step.at * value_stride + d, value_stride);
         }
     }
 

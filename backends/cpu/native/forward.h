@@ -21,7 +21,7 @@ class Output {
             const Floats shifts = exponential(Floats{old_top, top} - new_top);
             const float old_total = (is_first ? 1 : totals_[row]) * shifts[0];
             factor = shifts[1], top = new_top, total = total * factor + old_total;
-            keep = is_first ? 0 : old_total / total;
+            keep = is_first ? 0 : std::max(old_total / total, FLT_MIN);  // 0 would drop an inf or NaN
         }
         problem_.lse[row] = top, totals_[row] = total;
         factor *= float(problem_.dropout_gain) / total;
@@ -87,26 +87,9 @@ class ForwardTask {
                 Tile(problem_, task_, t)
                     .read_rows(problem_.q, task_.heads[h], dim, scoring.query_factor, staging);
                 transpose(staging, padded(dim), kTile, dim, own.q, kTile);
-                std::fill_n(own.top, kTile, kLowest);
-                std::fill_n(own.total, kTile, 0.f);
-                std::fill_n(own.sum, round_up(value_dim, kLanes) * kTile, 0.f);
             }
         }
-
-        Panel panel(problem_, scratch_, kForwardPanelFloats);
-        panel.to = tiling.key_count() * task_.part / task_.parts;
-        while (panel.advance(problem_, task_, tiling, tiling.key_count() * (task_.part + 1) / task_.parts)) {
-            for (Index h = 0; h < task_.head_count; ++h) {
-                const Scoring scoring(problem_, task_.batch_row, task_.heads[h]);
-                for (Index t = 0; t < tiling.tiles(); ++t) {
-                    const Tile tile(problem_, task_, t);
-                    Step step;
-                    for (Steps steps(tiling, t, panel, kStep); steps.next(step);) {
-                        attend(tile, scoring, panel, step, state(states, t, h));
-                    }
-                }
-            }
-        }
+        if (!sweep(states, false)) sweep(states, true);
 
         await_turn();
         for (Index h = 0; h < task_.head_count; ++h) {
@@ -122,9 +105,43 @@ class ForwardTask {
         }
     }
 
+    // Takes the tiles over all their keys; true if the sums are finite, so that no unseen pair has reached
+    // them.
+    bool sweep(float* states, bool exact) {
+        const Tiling& tiling = scratch_.tiling;
+        const Index count = tiling.tiles() * task_.head_count;
+        const Index sum_floats = round_up(problem_.value_dim, kLanes) * kTile;
+        for (Index at = 0; at < count; ++at) {
+            const State own = state(states, 0, at);
+            std::fill_n(own.top, kTile, kLowest);
+            std::fill_n(own.total, kTile, 0.f);
+            std::fill_n(own.sum, sum_floats, 0.f);
+        }
+
+        Panel panel(problem_, scratch_, kForwardPanelFloats);
+        panel.to = tiling.key_count() * task_.part / task_.parts;
+        while (panel.advance(problem_, task_, tiling, tiling.key_count() * (task_.part + 1) / task_.parts)) {
+            for (Index h = 0; h < task_.head_count; ++h) {
+                const Scoring scoring(problem_, task_.batch_row, task_.heads[h]);
+                for (Index t = 0; t < tiling.tiles(); ++t) {
+                    const Tile tile(problem_, task_, t);
+                    Step step;
+                    for (Steps steps(tiling, t, panel, kStep); steps.next(step);) {
+                        attend(tile, scoring, panel, step, state(states, t, h), exact);
+                    }
+                }
+            }
+        }
+
+        for (Index at = 0; at < count; ++at) {
+            if (!all_finite(state(states, 0, at).sum, sum_floats)) return false;
+        }
+        return true;
+    }
+
     __attribute__((noinline)) void attend(const Tile& tile, const Scoring& scoring, const Panel& panel,
-                                          const Step& step, const State own) const {
-        alignas(64) float scores[kStep * kTile];
+                                          const Step& step, const State own, bool exact) const {
+        alignas(64) float scores[kStep * kTile], pairs[kStep * kTile];
         const Index count = step.count;
         const Matrix keys{panel.k + step.at * panel.key_stride, panel.key_stride, 1};
         multiply<Result::kSet>(keys, count, own.q, kTile, problem_.dim, scores, kTile);
@@ -161,8 +178,9 @@ class ForwardTask {
         }
 
         const Matrix values{panel.v + step.at * panel.value_stride, 1, panel.value_stride};
-        multiply<Result::kRescaleAndAdd>(values, problem_.value_dim, scores, kTile, count, own.sum, kTile,
-                                         rescale);
+        const float* mask = exact ? tile.fill_mask(step, pairs) : nullptr;
+        add_product<Pairs::kInB, Result::kRescaleAndAdd>(mask, values, problem_.value_dim, scores, kTile,
+                                                         count, own.sum, kTile, rescale);
     }
 
     void by_queries() {

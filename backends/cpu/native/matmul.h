@@ -49,3 +49,34 @@ ATTNSPEC_INLINE void multiply(Matrix a, Index rows, const float* b, Index b_stri
     }
     if constexpr (kRows > 1) multiply<kResult, kRows - 1>(a, rows, b, b_stride, depth, c, c_stride, rescale);
 }
+
+// Which factor of a product has a value for each pair.
+enum class Pairs { kInA, kInB };
+
+// Adds as `multiply` does, to the same bits, but leaves out the pairs that are not seen: their weight of 0
+// would let in an inf or NaN. `mask` is laid out as the pairs are, and is 0 where they are seen.
+template <Pairs kPairs>
+__attribute__((noinline)) void multiply_seen(const float* mask, Matrix a, Index rows, const float* b,
+                                             Index b_stride, Index depth, float* c, Index c_stride,
+                                             const Floats* rescale) {
+    for (Index r = 0; r < rows; ++r) {
+        for (int v = 0; v < kVectors; ++v) {
+            Floats sum = {};
+            for (Index d = 0; d < depth; ++d) {
+                const Index in_a = r * a.row_stride + d * a.depth_stride, in_b = d * b_stride + v * kLanes;
+                const Ints seen = (kPairs == Pairs::kInA ? splat(mask[in_a]) : load(mask + in_b)) == 0;
+                sum += (seen ? splat(a.data[in_a]) : Floats{}) * (seen ? load(b + in_b) : Floats{});
+            }
+            float* to = c + r * c_stride + v * kLanes;
+            store(to, sum + load(to) * (rescale ? rescale[v] : splat(1)));
+        }
+    }
+}
+
+// `multiply`, or with a mask `multiply_seen`.
+template <Pairs kPairs, Result kResult = Result::kAdd>
+ATTNSPEC_INLINE void add_product(const float* mask, Matrix a, Index rows, const float* b, Index b_stride,
+                                 Index depth, float* c, Index c_stride, const Floats* rescale = nullptr) {
+    if (mask) return multiply_seen<kPairs>(mask, a, rows, b, b_stride, depth, c, c_stride, rescale);
+    multiply<kResult>(a, rows, b, b_stride, depth, c, c_stride, rescale);
+}

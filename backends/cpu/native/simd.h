@@ -173,6 +173,13 @@ ATTNSPEC_INLINE void blend_row(float* to, float keep, const float* from, float f
     for (; at < count; ++at) to[at] = (keep == 0 ? 0 : to[at] * keep) + from[at] * factor;
 }
 
+// `count` must be whole vectors.
+inline bool all_finite(const float* values, Index count) {
+    Words any = {};
+    for (Index at = 0; at < count; at += kLanes) any |= Words(load(values + at) - load(values + at));
+    return sum_lanes(Floats(any)) == 0;
+}
+
 ATTNSPEC_INLINE void prefetch(const void* row, Index bytes) {
     for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(row) + at, 0, 2);
 }

@@ -138,6 +138,15 @@ struct Tile {
         if (full_hi < step.count) mask(step, full_hi, step.count, scores);
     }
 
+    // Fills [keys][kTile] with 0 where seen and -inf elsewhere; null if every pair is seen.
+    const float* fill_mask(const Step& step, float* pairs) const {
+        if (step.run->full_lo <= step.first_key && step.first_key + step.count <= step.run->full_hi)
+            return nullptr;
+        std::fill_n(pairs, step.count * kTile, 0.f);
+        mask(step, 0, step.count, pairs);
+        return pairs;
+    }
+
   private:
     Ints ends(const std::int32_t* all, Index interval, int vector) const {
         all += interval * queries.task.pass->query_count;

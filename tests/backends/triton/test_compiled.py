@@ -53,7 +53,7 @@ def test_hopper_loops_have_wgmma_pipelined_loads_and_no_spills(run, dim, shape):
     assert_fit(launches, 90)
     for launch in launches:
         assert len(launch.buffers) == 4 and min(launch.buffers) >= 2, launch.name
-        full, edge = launch.loops
+        full, edge = (loop for loop in launch.loops if "HGMMA" in loop)  # the rest redo what is not finite
         assert full.count("FSEL") < 8 <= edge.count("FSEL"), "only edge tiles are masked"
         for loop in full, edge:
             assert "LDGSTS" in loop and not re.search(r"\b(STL|LDL)", loop), launch.name

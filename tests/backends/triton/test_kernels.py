@@ -135,14 +135,15 @@ def test_an_offset_past_32_bits(axis):
     check(case, tolerance=5e-3)
 
 
-def test_nan_stays_in_its_document():
-    case = call("global", 12, document_ids=[[0] * 5 + [1] * 7])
-    clean = case.on(triton)
-    for tensor in case.q, case.k, case.v, case.grad_out:
-        tensor[:, :, :5] = torch.nan
-    with np.errstate(invalid="ignore"):
-        for before, after in zip(clean, case.on(triton), strict=True):
-            assert torch.equal(before[:, :, 5:], after[:, :, 5:])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:.*interpreter")
+@pytest.mark.parametrize(("pattern", "workers", "heads"), [("local(40)", 1, 2), ("where(j % 5 < 3)", 8, 1)])
+def test_a_tile_that_is_not_finite_is_redone_in_pieces(monkeypatch, pattern, workers, heads):
+    tune(monkeypatch, 32, 32, workers, shortest_split=1)
+    case = call(pattern, 67, heads=(heads, 1))
+    case.v[:, :, 62, 3] = case.grad_out[:, :, 2, 1] = torch.nan
+    torch.testing.assert_close(
+        case.on(triton), case.on(reference_tensors), atol=2e-5, rtol=2e-5, equal_nan=True
+    )
 
 
 def test_calls_from_several_threads():
