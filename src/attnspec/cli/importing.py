@@ -12,8 +12,9 @@ from attnspec.cli import common
 def command(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A model's name on the Hub, or its folder.")],
 ) -> None:
-    """Print a transformers model's own pattern, as a pattern file. Only the model's config is read."""
+    """Print a transformers model's pattern and sizes, as a pattern file. Only the model's config is read."""
     from attnspec import hf
-    from attnspec.hf.loading import load_config
+    from attnspec.hf.loading import load_config, quietly
 
-    common.say(str(hf.from_config(load_config(model))))
+    with quietly():
+        common.say(str(hf.from_config(load_config(model))))

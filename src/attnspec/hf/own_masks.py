@@ -1,0 +1,101 @@
+"""The pattern that equals one of transformers' mask functions."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from attnspec.compiler.batch import MAX_TOKENS
+from attnspec.hf.inputs import IMAGE
+from attnspec.hf.recording import MaskFunction
+
+PREFIX = "prefix"  # 1 for the tokens of a prefix language model's prompt, and 0 for the rest
+_WIDEST_WITH_TYPES = 2**22  # that run has an array of twice as many tokens
+
+
+class TextPattern(NamedTuple):
+    """A layer's mask on plain text."""
+
+    text: str
+    causal: bool
+    width: int  # of its window or chunk; 0 if it has none
+    mask_function: MaskFunction
+
+
+def text_pattern(function: MaskFunction) -> TextPattern:
+    """Finds how far the first token sees and is seen, then checks the pairs around each multiple of that."""
+    distances = range(1, MAX_TOKENS)
+    back = bisect_left(distances, True, key=lambda d: not _seen(function, torch.tensor(d), torch.tensor(0)))
+    ahead = bisect_left(distances, True, key=lambda d: not _seen(function, torch.tensor(0), torch.tensor(d)))
+    causal, width = ahead == 0, back + 1 if back < len(distances) else 0
+    j = _around(0, back, ahead, 2 * width, 3 * width, *(2**power for power in range(3, 24)))
+    j = j[j < MAX_TOKENS]
+    i = j[:, None]
+    candidates = {"global": (i >= 0) & (j >= 0)}
+    if width:
+        window = (
+            f"local({width if causal else 2 * back})" if ahead in (0, back) else f"window({back}, {ahead})"
+        )
+        candidates[window] = (i - j <= back) & (j - i <= ahead)
+        candidates[f"chunked({width})"] = i // width == j // width
+    seen = _seen(function, i, j)
+    for text, pairs in candidates.items():
+        if torch.equal(seen, pairs & (j <= i) if causal else pairs):
+            return TextPattern(text, causal, width, function)
+    raise ValueError("its mask is neither global, nor a window, nor chunks")
+
+
+def token_types(width: int) -> Tensor:
+    """Runs of 0 and 1: one of each that is longer than any window, and short ones."""
+    if width > _WIDEST_WITH_TYPES:
+        raise ValueError(f"its window is {width:,}; with token types the limit is {_WIDEST_WITH_TYPES:,}")
+    return torch.tensor([0, 1, 0, 1, 0]).repeat_interleave(torch.tensor([width + 4, width + 4, 3, 3, 3]))
+
+
+def span_terms(plain: TextPattern, function: MaskFunction, types: Tensor) -> tuple[str | None, str]:
+    """The input and the terms that a layer's pattern gains where the model is given those token types."""
+    starts = types.diff(prepend=types[:1] - 1) != 0
+    j = _around(*starts.nonzero()[:, 0].tolist(), plain.width, len(types))
+    j = j[j < len(types)]
+    i = j[:, None]
+    seen, on_text = _seen(function, i, j), _seen(plain.mask_function, i, j)
+    if torch.equal(seen, on_text):
+        return None, ""
+    for name, numbers in _spans(types, starts):
+        span, pairs = f"same({name}) & where({name}[i] > 0)", (numbers[i] == numbers[j]) & (numbers[i] > 0)
+        if torch.equal(seen, on_text | pairs & (j > i)):
+            return name, f" | ahead({span})"
+        if torch.equal(seen, on_text | pairs):
+            return name, f" | {span} | ahead({span})"
+    raise ValueError("its mask depends on token types, and marks neither images nor a prefix")
+
+
+def _spans(types: Tensor, starts: Tensor) -> Iterator[tuple[str, Tensor]]:
+    yield IMAGE, starts.cumsum(0) * types
+    yield PREFIX, types
+    yield PREFIX, 1 - types
+
+
+def _around(*positions: int) -> Tensor:
+    return (torch.tensor(positions)[:, None] + torch.arange(-3, 4)).clamp(min=0).unique()
+
+
+def _seen(function: MaskFunction, i: Tensor, j: Tensor) -> Tensor:
+    zero = torch.tensor(0)
+    with _EndlessConstants():
+        return function(zero, zero, *torch.broadcast_tensors(i, j))
+
+
+class _EndlessConstants(TorchFunctionMode):
+    """A mask may read an array that has one value for all the tokens of a short run. It goes on so."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__getitem__ and args[0].ndim == 2 and len(args[0].unique()) == 1:
+            array, (row, position) = args
+            return array[row, position.clamp(max=array.shape[1] - 1)]
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,94 @@
+"""Each layer's sizes, from the tensors that a model holds, attends with and caches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sized
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from attnspec.compiler.layout import Model
+from attnspec.hf.recording import AttentionCall
+
+
+def layer_sizes(body: nn.Module, config: Any, calls: Mapping[int, AttentionCall], cache: Any) -> list[Model]:
+    """`calls` are by layer number, and `cache` is what they filled. Other layers take the first's heads."""
+    stored = {
+        number: (layer.keys.shape, layer.values.shape)
+        for number, layer in enumerate(cache.layers)
+        if getattr(layer, "keys", None) is not None
+    }
+    sizes = {}
+    for number, call in calls.items():
+        heads, kv_heads, head_dim, value_dim = (
+            call.q.shape[1],
+            call.k.shape[1],
+            call.q.shape[3],
+            call.v.shape[3],
+        )
+        own = Model(heads, kv_heads, head_dim, config.hidden_size)
+        if number in stored:
+            keys, values = stored[number]
+            if (keys[3], values[3]) == (head_dim, value_dim) and keys[1] == values[1]:
+                own = replace(own, kv_heads=keys[1])  # a model may repeat its KV heads after the cache
+            else:
+                own = replace(own, latent_dim=keys[1] * keys[3] + values[1] * values[3])
+        elif stored:
+            owners = [other for other in stored if calls[other].k is call.k and calls[other].v is call.v]
+            if not owners:
+                raise ValueError(f"its layer {number} neither caches keys nor reads another layer's")
+            own = replace(own, kv_from=owners[0])
+        sizes[number] = own if value_dim == head_dim else replace(own, value_dim=value_dim)
+    if all(own.kv_heads == own.heads for own in sizes.values()):
+        sizes = {number: replace(own, kv_heads=None) for number, own in sizes.items()}
+    weights = layer_params(body, config)
+    return [replace(sizes.get(k, sizes[min(sizes)]), layer_params=count) for k, count in enumerate(weights)]
+
+
+def layer_params(body: nn.Module, config: Any) -> list[int | None]:
+    """The weights that a token meets in each layer: of the experts, only those that it is routed to."""
+    count = config.num_hidden_layers
+    stacks = [each for each in body.modules() if isinstance(each, nn.ModuleList) and len(each) == count]
+    if not stacks:
+        return [None] * count
+    return [_active_params(layer) for layer in max(stacks, key=_params)]
+
+
+def skip_experts(model: nn.Module) -> None:
+    """Routing needs values, and changes no shape. Experts only note how many of them a token picks."""
+
+    def forward(experts: nn.Module, hidden: Tensor, *routing: Any, **_: Any) -> Tensor:
+        for picks in routing:
+            if isinstance(picks, Tensor) and picks.ndim == 2 and not picks.is_floating_point():
+                vars(experts)["top_k"] = picks.shape[1]
+        return hidden
+
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            vars(module)["forward"] = partial(forward, module)
+
+
+def _active_params(layer: nn.Module) -> int | None:
+    """None for a layer with a router whose share of the weights is unclear."""
+    picks = {k for module in layer.modules() if isinstance(k := getattr(module, "top_k", None), int)}
+    experts = [
+        module
+        for name, module in layer.named_modules()
+        if type(module).__name__.endswith("Experts")
+        or (name.endswith("experts") and isinstance(module, Sized))
+    ]
+    if not experts:
+        return None if picks else _params(layer)
+    total = _params(layer)
+    for module in experts:
+        count = len(module) if isinstance(module, Sized) else getattr(module, "num_experts", None)
+        if not count or len(picks) != 1:
+            return None
+        total -= _params(module) * (count - min(picks)) // count
+    return total
+
+
+def _params(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
