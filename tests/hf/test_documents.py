@@ -12,7 +12,10 @@ from tests.hf.models import assert_close, eager, patterned, tokens
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-@pytest.mark.parametrize("positions", [[*range(6), *range(500, 506)], [0, 1, 2, 3, 3, 3, 4, 5, 6, 7, 8, 9]])
+@pytest.mark.parametrize(
+    "positions",
+    [[*range(6), *range(500, 506)], [0, 1, 2, 3, 3, 3, 4, 5, 6, 7, 8, 9], [n / 4 for n in range(12)]],
+)
 def test_positions_that_jump_or_pause_start_no_document(positions):
     ids, positions = tokens(1, 12), torch.tensor([positions])
     got, expected = (

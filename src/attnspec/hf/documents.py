@@ -11,6 +11,7 @@ import torch
 from attnspec.compiler.batch import Arrays, Bools, Ints, LastTokens, number_tokens, per_token
 
 _UNKNOWN = np.iinfo(np.int64).max
+_UNIT = 2**16  # position ids are kept in fixed point, as interpolated ones have fractions
 
 
 class Progress(NamedTuple):
@@ -32,7 +33,7 @@ class Progress(NamedTuple):
         return Progress(*np.concatenate(list(both), 2)[..., -keep:].copy())
 
 
-START = Progress(*np.array([-1, _UNKNOWN, _UNKNOWN, 0, -1])[:, None, None])
+START = Progress(*np.array([-_UNIT, _UNKNOWN, _UNKNOWN, 0, -1])[:, None, None])
 
 
 def advance(
@@ -52,9 +53,11 @@ def advance(
         )
 
     if arguments.get("position_ids") is None:
-        given = before.position_id + count
+        given = before.position_id + count * _UNIT
     else:
-        given = per_token("position_ids", _array(arguments["position_ids"]), shape)
+        given = per_token(
+            "position_ids", (_array(arguments["position_ids"], torch.float64) * _UNIT).astype(np.int64), shape
+        )
     position_id = held(given, before.position_id)
     least = np.minimum.accumulate(held(given, before.least_position_id), 1)
     starts = (given < position_id[:, :-1]) | (given <= least[:, :-1])
@@ -94,5 +97,5 @@ def _sequence_numbers(ends: Ints, real: Bools) -> Ints:
     return np.searchsorted(ends, index, "right").reshape(real.shape)
 
 
-def _array(value: Any) -> Any:
-    return torch.as_tensor(value, device="cpu").detach().numpy()
+def _array(value: Any, dtype: torch.dtype | None = None) -> Any:
+    return torch.as_tensor(value, dtype=dtype, device="cpu").detach().numpy()
