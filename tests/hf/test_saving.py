@@ -1,5 +1,6 @@
 """A checkpoint runs the pattern that it was saved under, or does not load."""
 
+import gc
 import json
 import pickle
 import subprocess
@@ -47,6 +48,7 @@ def test_saved_loaded_removed_and_saved_plain(family, tmp_path, no_grad):
 def test_the_stored_form_and_other_ways_to_load_it(tmp_path, no_grad):
     model = patterned("llama", "sinks(1) | local(2)", streaming=True)
     model.save_pretrained(folder := tmp_path / "model")
+    tf.AutoConfig.from_pretrained(folder).save_pretrained(folder)
     stored = json.loads((folder / "config.json").read_text())
     assert stored["attnspec"] == {"pattern": "sinks(1) | local(2) x2", "streaming": True}
     assert stored["attn_implementation"] == "attnspec"
@@ -127,6 +129,12 @@ def test_an_adapter_brings_its_pattern(adapted, tmp_path, no_grad):
         peft.PeftModel.from_pretrained(patterned("llama", "local(3)"), folder)
     attnspec.hf.remove(existing).save_pretrained(folder)
     assert "attnspec" not in (tmp_path / "adapter" / "adapter_config.json").read_text()
+
+
+def test_a_merged_model_outlives_its_wrapper(no_grad):
+    model = peft.get_peft_model(patterned("llama", "local(2)"), lora()).merge_and_unload()
+    gc.collect()
+    assert_close(pickle.loads(pickle.dumps(model))(IDS).logits, model(IDS).logits)
 
 
 def test_a_cache_knows_that_a_call_through_peft_failed(adapted, no_grad):

@@ -32,10 +32,6 @@ class _Patch:
     classes: list[tuple[nn.Module, type[nn.Module]]]
     attributes: list[tuple[nn.Module, str, Any]]
 
-    def hook_head(self, module: nn.Module) -> None:
-        self.hooks.append(module.register_forward_pre_hook(before_head, with_kwargs=True, prepend=True))
-        self.hooks.append(module.register_forward_hook(after_head, with_kwargs=True, always_call=True))
-
 
 def apply(
     model: Model,
@@ -91,7 +87,7 @@ def _apply(
             _set_class(module, pkgutil.resolve_name(path))
     for module in dict.fromkeys([model, _outermost(model)]):
         if module is not body:
-            patch.hook_head(module)
+            hook_head(module)
     for module in (*outer, body):
         patch.hooks.append(module.register_forward_pre_hook(calls.before, with_kwargs=True))
         patch.hooks.append(module.register_forward_hook(calls.after, always_call=True))
@@ -109,6 +105,14 @@ def remove(model: Model) -> Model:
         _unpatch(model)
         checkpoint.erase(_outermost(model).config)
     return model
+
+
+def hook_head(module: nn.Module) -> None:
+    """For a module around the body. It holds its own handles, as a wrapper may die before the body."""
+    vars(module)["attnspec_hooks"] = [
+        module.register_forward_pre_hook(before_head, with_kwargs=True, prepend=True),
+        module.register_forward_hook(after_head, with_kwargs=True, always_call=True),
+    ]
 
 
 def find(model: nn.Module) -> _Patch | None:
@@ -134,6 +138,8 @@ def _outermost(model: nn.Module) -> Any:
 
 def _unpatch(model: nn.Module) -> None:
     for module in model.modules():
+        for hook in vars(module).pop("attnspec_hooks", ()):
+            hook.remove()
         if isinstance(getattr(vars(module).get("_prepare_cache_for_generation"), "__self__", None), Hooks):
             del vars(module)["_prepare_cache_for_generation"]
         if (patch := vars(module).pop("attnspec_patch", None)) is None:

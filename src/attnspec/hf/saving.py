@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from attnspec.hf import checkpoint, patch
 from attnspec.hf.checkpoint import NAME, Stored
@@ -29,6 +29,7 @@ def install() -> None:
     _wrap(PreTrainedModel, "post_init", _finish_model)
     _wrap(PreTrainedModel, "save_pretrained", _save_model)
     _wrap(PreTrainedModel, "load_adapter", _load_adapter)
+    _wrap(PreTrainedConfig, "save_pretrained", _save_config)
     # Each takes seconds to import, and many programs use neither.
     sys.meta_path.insert(
         0, _AfterImport({"peft.peft_model": _wrap_peft, "transformers.trainer": _wrap_trainer})
@@ -74,10 +75,16 @@ def _save_model(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     return original(model, *args, **kwargs)
 
 
+def _save_config(original: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+    if (stored := checkpoint.read(config)) is not None:
+        checkpoint.write(config, stored)  # loading a config consumes its guards
+    return original(config, *args, **kwargs)
+
+
 def _wrap_model(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
     original(wrapper, *args, **kwargs)
-    if (found := patch.find(wrapper)) is not None:
-        found.hook_head(wrapper)  # PEFT calls the model's `forward`, which skips its hooks
+    if patch.find(wrapper) is not None:
+        patch.hook_head(wrapper)  # PEFT calls the model's `forward`, which skips its hooks
 
 
 def _save_adapter_config(original: Any, config: Any, save_directory: str, **kwargs: Any) -> None:
