@@ -21,8 +21,8 @@ from benchmarks.gpu_timing import REHEARSAL, Row, Setting, alone, check, millise
 
 KERNELS = ("forward", "grad_q", "grad_kv")
 SHAPES = [
-    Shape(own, other, warps, stages)
-    for (own, warps), other, stages in product([(64, 4), (128, 4), (128, 8)], (32, 64, 128), (2, 3))
+    Shape(held, streamed, warps, stages)
+    for (held, warps), streamed, stages in product([(64, 4), (128, 4), (128, 8)], (32, 64, 128), (2, 3))
 ]
 
 

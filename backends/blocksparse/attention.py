@@ -73,8 +73,8 @@ def _forward(
     wide, shape = statistics_dtype(q.dtype), q.shape[:3]
     q_rows, k_rows, v_rows = map(_rows, (q, k, v))
     # A finite start, so that a row with nothing in it never meets inf - inf.
-    peak = q.new_full((len(q_rows),), torch.finfo(wide).min, dtype=wide)
-    total = torch.zeros_like(peak)
+    top = q.new_full((len(q_rows),), torch.finfo(wide).min, dtype=wide)
+    total = torch.zeros_like(top)
     out = q.new_zeros((len(q_rows), v.shape[3]), dtype=wide)
     for step in steps(work, q, k, v):
         rows = step.query_rows
@@ -83,23 +83,23 @@ def _forward(
         scores = _biased(scores, step, scoring, shape[1])
 
         # A long row is in several tiles of one step. Each copy of it writes the same value here.
-        old_peak = peak[rows]
-        new_peak = peak.scatter_reduce_(0, rows, scores.amax(-1).flatten(), "amax")[rows]
-        fade = (old_peak - new_peak).exp_()
-        total.index_copy_(0, rows, total[rows] * fade)
-        out.index_copy_(0, rows, out.index_select(0, rows).mul_(fade[:, None]))
+        old_top = top[rows]
+        new_top = top.scatter_reduce_(0, rows, scores.amax(-1).flatten(), "amax")[rows]
+        rescale = (old_top - new_top).exp_()
+        total.index_copy_(0, rows, total[rows] * rescale)
+        out.index_copy_(0, rows, out.index_select(0, rows).mul_(rescale[:, None]))
 
-        weights = _exp(scores.sub_(new_peak.view(*scores.shape[:2], 1)))
+        weights = _exp(scores.sub_(new_top.view(*scores.shape[:2], 1)))
         _add(total, rows, weights.sum(-1))
         if scoring.dropout_p:
             weights *= _dropout(step, scoring, weights)
         _add(out, rows, _product(weights, _gather(v_rows, step.key_rows, step), step, exact))
 
-    peak, total = peak.view(shape), total.view(shape)
-    lse = peak + total.log()
+    top, total = top.view(shape), total.view(shape)
+    lse = top + total.log()
     if scoring.sink_logits is not None:
         lse = torch.logaddexp(lse, scoring.sink_logits[:, None])
-        total += (scoring.sink_logits[:, None] - peak).exp_()
+        total += (scoring.sink_logits[:, None] - top).exp_()
     out /= total.masked_fill_(total == 0, 1).view(-1, 1)
     return out.view(*shape, -1), lse
 
@@ -162,10 +162,10 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def _gather(source: Tensor, rows: Tensor, step: Step) -> Tensor:
-    """A copy of the rows, as (tiles × lanes, rows of one tile on one lane, dim), in the dtype of sums."""
-    tiles, lanes = step.shape[:2]
+    """A copy of the rows, as (tiles × head groups, rows of each, dim), in the dtype of sums."""
+    tiles, groups = step.shape[:2]
     picked = source.index_select(0, rows).to(statistics_dtype(source.dtype))
-    return picked.view(tiles * lanes, -1, source.shape[1])
+    return picked.view(tiles * groups, -1, source.shape[1])
 
 
 def _add(target: Tensor, rows: Tensor, terms: Tensor) -> None:

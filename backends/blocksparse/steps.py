@@ -1,7 +1,7 @@
 """Walking a plan's tiles on a device, a bounded number at a time.
 
-A lane is one batch row and KV head, with the query heads that share it. A step is some tiles on some
-lanes. Its tensors broadcast to (tiles, lanes, query heads of a lane, height, width).
+A head group is one batch row and KV head, with the query heads that share it. A step is some tiles on some
+head groups. Its tensors broadcast to (tiles, groups, query heads of a group, height, width).
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from attnspec.compiler.planner.workload import Workload
 # Elements in a step's scores and gathered rows: about a CPU's cache, and enough to fill a GPU.
 CPU_STEP_SIZE, DEVICE_STEP_SIZE = 2**20, 2**25
 
-_MAX_GROUP = 16  # query heads on a lane; bounds a step of one tile on one lane
+_MAX_GROUP = 16  # query heads in a group; bounds a step of one tile on one group
 
 
 class Step(NamedTuple):
@@ -48,21 +48,21 @@ def steps(work: Workload, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Step]:
     tiled = work.derive((__name__, k.device, per_kv_head), lambda: _Tiled(work.plan, per_kv_head, k.device))
     copies = batch if work.batch.rows == 1 else 1  # batch rows that share each tile
     for each in tiled.passes:
-        groups, group = each.heads.shape
-        lane_heads = each.heads.repeat(copies, 1).view(1, -1, group, 1, 1)
-        lane_rows = torch.arange(copies * groups, device=q.device).view(1, -1, 1, 1, 1) // groups
+        groups, group_size = each.heads.shape
+        group_heads = each.heads.repeat(copies, 1).view(1, -1, group_size, 1, 1)
+        group_rows = torch.arange(copies * groups, device=q.device).view(1, -1, 1, 1, 1) // groups
         for height, width, masked, tiles in each.stacks:
-            size = group * height * width + (group * height + width) * (dim + value_dim)
-            lanes_at_once = min(max(budget // size, 1), copies * groups)
-            for some in tiles.split(max(budget // (size * lanes_at_once), 1), dim=1):
+            size = group_size * height * width + (group_size * height + width) * (dim + value_dim)
+            groups_at_once = min(max(budget // size, 1), copies * groups)
+            for some in tiles.split(max(budget // (size * groups_at_once), 1), dim=1):
                 query, key, hidden = each.places(some, height, width, masked)
                 tile_row, query_slot, ordinal, query_position = each.queries[:, query]
                 key_slot, key_position = each.keys[:, key]
-                lanes = zip(
-                    lane_rows.split(lanes_at_once, 1), lane_heads.split(lanes_at_once, 1), strict=True
+                some_groups = zip(
+                    group_rows.split(groups_at_once, 1), group_heads.split(groups_at_once, 1), strict=True
                 )
-                for lane_row, head in lanes:
-                    row = lane_row + tile_row[:, :, :, :1]
+                for group_row, head in some_groups:
+                    row = group_row + tile_row[:, :, :, :1]
                     query_rows = (row * heads + head) * queries + query_slot
                     key_rows = (row * kv_heads + head[:, :, :1] // per_kv_head) * keys + key_slot
                     where = row, head, ordinal, query_position, key_position
@@ -89,8 +89,8 @@ class _TiledPass:
         first_query, last_query, first, last = tiles.view(4, -1, 1, 1, 1, 1)
         down = first_query + torch.arange(height, device=tiles.device)[:, None]
         along = first + torch.arange(width, device=tiles.device)
-        query, on_ribbon = down.minimum(last_query), along.minimum(last)
-        key = on_ribbon + self.run_shift[torch.searchsorted(self.run_end, on_ribbon, right=True)]
+        query, listed = down.minimum(last_query), along.minimum(last)
+        key = listed + self.run_shift[torch.searchsorted(self.run_end, listed, right=True)]
         if not masked:
             return query, key, None
         hidden = along > last

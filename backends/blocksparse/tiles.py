@@ -2,7 +2,7 @@
 
 A block is a few consecutive queries of one batch row. Its keys are the union of their intervals with
 the gaps closed, so a tile holds no key that lies between two windows. All blocks' keys, laid end to end,
-are "the ribbon"; a tile is a block and a stretch of it. The ribbon is stored as runs, never key by key.
+are the key list; a tile is a block and a range of it. The list is stored as runs, never key by key.
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ class Stack(NamedTuple):
     height: int
     width: int
     masked: bool  # False: every pair is seen, and nothing is padded
-    tiles: Ints  # (4, tiles): the first and last query, and the first and last place on the ribbon
+    tiles: Ints  # (4, tiles): the first and last query, and the first and last place in the key list
 
 
 @dataclass(frozen=True, eq=False)
 class Tiling:
-    """Place `p` of the ribbon is key `p + run_shift[r]`, for the first run `r` with `p < run_end[r]`."""
+    """Place `p` of the key list is key `p + run_shift[r]`, for the first run `r` with `p < run_end[r]`."""
 
     stacks: tuple[Stack, ...]
     run_end: Ints

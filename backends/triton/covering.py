@@ -15,11 +15,11 @@ from attnspec.compiler.plan.tiling import Runs, Tiles, Tiling, cut, list_pairs, 
 
 
 class Walk(IntEnum):
-    """How a program finds the other side's tokens."""
+    """How a program finds the streamed side's tokens."""
 
     STRIDED = 0  # a tile at a time, at evenly spaced slots
     GATHERED = 1  # a tile at a time, at slots from a table
-    LISTED = 2  # each own token steps through a list of its own
+    LISTED = 2  # each held token steps through a list of its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +29,13 @@ class Cover:
     heads: tuple[int, ...]
     shape: Shape
     walk: Walk
-    own: Indices  # into the batch's tokens
-    other: Indices
-    tiles: Tiles  # of `own`
-    step: int  # between the slots of `other`, if they are strided
+    held: Indices  # into the batch's tokens
+    streamed: Indices
+    tiles: Tiles  # of `held`
+    step: int  # between the slots of `streamed`, if they are strided
     full: Runs
     edge: Runs
-    lo: Indices | Ints  # (intervals, queries); for lists, (1, own tokens)
+    lo: Indices | Ints  # (intervals, queries); for lists, (1, held tokens)
     hi: Indices | Ints
     mask: BitMask | None = None
 
@@ -58,9 +58,9 @@ def _tiled(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: boo
     pairs = int((part.hi - part.lo).sum(dtype=np.int64))
     tried: list[tuple[int, Shape, Tiling]] = []
     for shape in tuning.shapes:
-        if any(cost * shape.own * shape.other <= pairs * shape.cost for cost, _, _ in tried):
+        if any(cost * shape.held * shape.streamed <= pairs * shape.cost for cost, _, _ in tried):
             break  # it would lose even if it wasted nothing
-        tiling = tile_pass(part, batch, shape.own, shape.other, transpose)
+        tiling = tile_pass(part, batch, shape.held, shape.streamed, transpose)
         visits = tiling.visits
         tried.append((visits * shape.cost, shape, tiling))
         # A pass that the machine finishes in one go is not worth compiling another kernel for.
@@ -68,19 +68,21 @@ def _tiled(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: boo
         if small:
             break
     cost, shape, tiling = min(tried, key=lambda attempt: attempt[0])
-    own, other = (part.keys, part.queries) if transpose else (part.queries, part.keys)
-    step = tiling.other.step
+    held, streamed = (part.keys, part.queries) if transpose else (part.queries, part.keys)
+    step = tiling.streamed.step
     walk = Walk.STRIDED if step else Walk.GATHERED
     runs = tiling.full, tiling.edge
-    best = Cover(part.heads, shape, walk, own, other, tiling.own, step, *runs, part.lo, part.hi, part.mask)
+    best = Cover(
+        part.heads, shape, walk, held, streamed, tiling.held, step, *runs, part.lo, part.hi, part.mask
+    )
     return best, small or part.mask is not None or cost <= 2 * pairs * tuning.listed_pair_cost
 
 
 def _listed(part: Pass, batch: Batch, chosen: Bools, shape: Shape, transpose: bool) -> Cover:
     lists = list_pairs(part, batch, chosen, transpose)
-    tiles = cut(shape.own, (batch.keys if transpose else batch.queries).row[lists.own])
+    tiles = cut(shape.held, (batch.keys if transpose else batch.queries).row[lists.held])
     longest = (lists.hi - lists.lo)[tiles.bounds[:-1]]
     zeros = np.zeros_like(longest)
     runs = Runs(*np.zeros((4, 0), np.int64)), Runs(np.arange(len(tiles)), zeros, zeros, longest)
     bounds = lists.lo[None], lists.hi[None]
-    return Cover(part.heads, shape, Walk.LISTED, lists.own, lists.other, tiles, 0, *runs, *bounds)
+    return Cover(part.heads, shape, Walk.LISTED, lists.held, lists.streamed, tiles, 0, *runs, *bounds)

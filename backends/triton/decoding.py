@@ -33,27 +33,38 @@ def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int
     out = q.new_empty((batch_size, heads, steps, value_dim))
     lse = q.new_empty((batch_size, heads, steps), dtype=torch.float32)
     with on_device(q.device):
-        key = group, shape.own, q.device
-        lanes = work.derive((_Lanes, *key), lambda: _build_lanes(work.plan, *key))
-        table = lanes.table.use()
-        wanted = _PROGRAMS_PER_PROCESSOR * machine.processors // (lanes.busy * batch_size * steps)
-        splits = max(1, min(wanted, -(-lanes.longest // shape.other)))
-        depth = lanes.passes * splits
+        key = group, shape.held, q.device
+        schedule = work.derive((_Schedule, *key), lambda: _build_schedule(work.plan, *key))
+        table = schedule.table.use()
+        wanted = _PROGRAMS_PER_PROCESSOR * machine.processors // (schedule.busy * batch_size * steps)
+        splits = max(1, min(wanted, -(-schedule.longest // shape.streamed)))
+        depth = schedule.passes * splits
         parts, part_lse = lse.new_empty((lse.numel() * depth, value_dim)), lse.new_empty(lse.numel() * depth)
-        if lanes.number:
-            decode_kernel[grid(steps * lanes.number * splits * batch_size)](
-                *(table, lanes.at, lanes.number, splits, depth, first, steps, work.batch.rows, heads, group),
-                *(lanes.sizes.queries, lanes.sizes.keys, len(pages.keys), pages.size.bit_length() - 1),
+        if schedule.number:
+            decode_kernel[grid(steps * schedule.number * splits * batch_size)](
                 *(
-                    weighting(work, scoring, lanes.sizes, q.device),
+                    table,
+                    schedule.at,
+                    schedule.number,
+                    splits,
+                    depth,
+                    first,
+                    steps,
+                    work.batch.rows,
+                    heads,
+                    group,
+                ),
+                *(schedule.sizes.queries, schedule.sizes.keys, len(pages.keys), pages.size.bit_length() - 1),
+                *(
+                    weighting(work, scoring, schedule.sizes, q.device),
                     strided(q),
                     pages.addresses,
                     parts,
                     part_lse,
                 ),
-                lanes.search,
+                schedule.search,
                 variant(q, value_dim, scoring)._replace(
-                    own=shape.own, other=shape.other, masked=lanes.masked
+                    held=shape.held, streamed=shape.streamed, masked=schedule.masked
                 ),
                 num_warps=shape.warps,
                 num_stages=shape.stages,
@@ -61,7 +72,7 @@ def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int
         join_kernel[grid(lse.numel())](
             *(
                 table,
-                lanes.passes_at,
+                schedule.passes_at,
                 splits,
                 depth,
                 steps,
@@ -78,13 +89,13 @@ def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int
 
 
 @dataclass(frozen=True, eq=False)
-class _Lanes:
-    """A lane is one pass on a tile of query heads that share a KV head."""
+class _Schedule:
+    """A record for each pass on a tile of query heads that share a KV head."""
 
     table: Table
     at: int
     number: int
-    busy: int  # how many of the longest lanes would do the work of them all
+    busy: int  # how many of the longest records would do the work of them all
     longest: int  # the most keys that a query has in a pass
     passes: int  # the most that a head has
     passes_at: int  # and each head's
@@ -97,31 +108,33 @@ class _Lanes:
         return self.table.nbytes
 
 
-def _build_lanes(plan: Plan, group: int, tile: int, device: torch.device) -> _Lanes:
+def _build_schedule(plan: Plan, group: int, tile: int, device: torch.device) -> _Schedule:
     batch = plan.batch
     sizes = Sizes(batch.heads, *(int(side.slot.max(initial=0)) + 1 for side in (batch.queries, batch.keys)))
     packer = Packer()
     passes = np.zeros(batch.heads, np.int64)
-    records = [np.zeros((0, fields.LANE_WORDS), np.int32)]
+    records = [np.zeros((0, fields.DECODE_WORDS), np.int32)]
     longest = total = 0
     for part in plan.passes:
         heads = np.array(part.heads)
         bounds = cut(tile, heads // group).bounds
-        lanes = np.tile(_pack_pass(part, batch, sizes.queries, packer), (len(bounds) - 1, 1))
-        lanes[:, fields.LANE_KV_HEAD] = heads[bounds[:-1]] // group
-        lanes[:, fields.LANE_MEMBERS] = packer.add(np.stack([heads, passes[heads]], axis=1)) + 2 * bounds[:-1]
-        lanes[:, fields.LANE_MEMBER_COUNT] = np.diff(bounds)
-        records.append(lanes)
+        of_pass = np.tile(_pack_pass(part, batch, sizes.queries, packer), (len(bounds) - 1, 1))
+        of_pass[:, fields.DECODE_KV_HEAD] = heads[bounds[:-1]] // group
+        of_pass[:, fields.DECODE_MEMBERS] = (
+            packer.add(np.stack([heads, passes[heads]], axis=1)) + 2 * bounds[:-1]
+        )
+        of_pass[:, fields.DECODE_MEMBER_COUNT] = np.diff(bounds)
+        records.append(of_pass)
         passes[heads] += 1
         keys = int((part.hi - part.lo).sum(axis=0).max())
-        longest, total = max(longest, keys), total + keys * len(lanes)
-    every_lane = np.concatenate(records)
-    at, passes_at = packer.add(every_lane), packer.add(passes)
+        longest, total = max(longest, keys), total + keys * len(of_pass)
+    all_records = np.concatenate(records)
+    at, passes_at = packer.add(all_records), packer.add(passes)
     bits = (max((len(part.lo) for part in plan.passes), default=1) - 1).bit_length()
-    return _Lanes(
+    return _Schedule(
         table=packer.upload(device),
         at=at,
-        number=len(every_lane),
+        number=len(all_records),
         busy=total // longest if longest else 1,
         longest=longest,
         passes=int(passes.max()),
@@ -133,18 +146,18 @@ def _build_lanes(plan: Plan, group: int, tile: int, device: torch.device) -> _La
 
 
 def _pack_pass(part: Pass, batch: Batch, length: int, packer: Packer) -> Indices:
-    """The words that all of a pass's lanes share."""
+    """The words that all of a pass's records share."""
     places = np.full((batch.rows, length), -1, np.int32)
     places[batch.queries.row[part.queries], batch.queries.slot[part.queries]] = np.arange(len(part.queries))
     bounds = np.zeros((len(part.queries), len(part.lo) + 1, 2), np.int32)
     bounds[:, 1:, 0] = (part.hi - part.lo).cumsum(axis=0).T
     bounds[:, :-1, 1] = part.lo.T - bounds[:, :-1, 0]
-    record = np.zeros(fields.LANE_WORDS, np.int32)
-    record[fields.LANE_PLACES] = packer.add(places)
-    record[fields.LANE_INTERVALS] = len(part.lo)
-    record[fields.LANE_BOUNDS] = packer.add(bounds)
-    record[fields.LANE_SLOTS] = packer.add(batch.keys.slot[part.keys])
+    record = np.zeros(fields.DECODE_WORDS, np.int32)
+    record[fields.DECODE_PLACES] = packer.add(places)
+    record[fields.DECODE_INTERVALS] = len(part.lo)
+    record[fields.DECODE_BOUNDS] = packer.add(bounds)
+    record[fields.DECODE_SLOTS] = packer.add(batch.keys.slot[part.keys])
     if part.mask is not None:
-        record[fields.LANE_MASK_OFFSETS] = packer.add(part.mask.offset, np.int64)
-        record[fields.LANE_MASK_BITS] = packer.add(part.mask.bits, np.uint8)
+        record[fields.DECODE_MASK_OFFSETS] = packer.add(part.mask.offset, np.int64)
+        record[fields.DECODE_MASK_BITS] = packer.add(part.mask.bits, np.uint8)
     return record

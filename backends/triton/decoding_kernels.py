@@ -6,7 +6,7 @@ import triton.language as tl
 
 from attnspec.backends.triton import fields
 from attnspec.backends.triton.kernels import attend, empty_softmax, normalise
-from attnspec.backends.triton.results import NOTHING, join, load_matrix, store_matrix
+from attnspec.backends.triton.results import NEG_INF, join, load_matrix, store_matrix
 from attnspec.backends.triton.walk import Program, Rows, Sizes, Strided, Visit, bit_is_set, load_rows, repeat
 
 JOINED_PARTS = tl.constexpr(16)
@@ -14,14 +14,14 @@ JOINED_PARTS = tl.constexpr(16)
 
 @triton.jit(
     do_not_specialize=[
-        *("at", "lanes", "splits", "depth", "first", "steps", "rows", "heads", "group"),
+        *("at", "records", "splits", "depth", "first", "steps", "rows", "heads", "group"),
         *("q_length", "k_length", "pages", "page_bits"),
     ]
 )
 def decode_kernel(
     table,
     at,
-    lanes,
+    records,
     splits,
     depth,
     first,
@@ -41,50 +41,55 @@ def decode_kernel(
     SEARCH: tl.constexpr,
     V: tl.constexpr,
 ):
-    """One split of the keys that one query sees in one lane. `parts` is (batch, heads, steps, depth, dim)."""
+    """One split of the keys that one query sees in one pass. `parts` is (batch, heads, steps, depth, dim)."""
     index = tl.program_id(0)
     step, index = index % steps, index // steps
-    lane, index = table + at + index % lanes * fields.LANE_WORDS, index // lanes
+    record, index = table + at + index % records * fields.DECODE_WORDS, index // records
     split, batch = index % splits, index // splits
     row = tl.where(rows == 1, 0, batch)
 
-    kv_head, member_count = tl.load(lane + fields.LANE_KV_HEAD), tl.load(lane + fields.LANE_MEMBER_COUNT)
-    tile = tl.arange(0, V.own)
-    members = table + tl.load(lane + fields.LANE_MEMBERS) + 2 * tl.minimum(tile, member_count - 1)
+    kv_head, member_count = (
+        tl.load(record + fields.DECODE_KV_HEAD),
+        tl.load(record + fields.DECODE_MEMBER_COUNT),
+    )
+    tile = tl.arange(0, V.held)
+    members = table + tl.load(record + fields.DECODE_MEMBERS) + 2 * tl.minimum(tile, member_count - 1)
     head, rank = tl.load(members), tl.load(members + 1)
 
     # The query's keys are numbered from 0, interval after interval.
     slot = first + step
-    place = tl.load(table + tl.load(lane + fields.LANE_PLACES) + row * q_length + slot, slot < q_length, -1)
-    intervals = tl.load(lane + fields.LANE_INTERVALS)
-    bounds = table + tl.load(lane + fields.LANE_BOUNDS) + 2 * (intervals + 1) * place
+    place = tl.load(
+        table + tl.load(record + fields.DECODE_PLACES) + row * q_length + slot, slot < q_length, -1
+    )
+    intervals = tl.load(record + fields.DECODE_INTERVALS)
+    bounds = table + tl.load(record + fields.DECODE_BOUNDS) + 2 * (intervals + 1) * place
     count = tl.load(bounds + 2 * intervals, place >= 0, 0)
-    share = (count + splits * V.other - 1) // (splits * V.other) * V.other
+    share = (count + splits * V.streamed - 1) // (splits * V.streamed) * V.streamed
     start = split * share
     stop = tl.minimum(start + share, count)
 
-    zeros = tl.full((V.own,), 0, tl.int32)
+    zeros = tl.full((V.held,), 0, tl.int32)
     slots = zeros + tl.minimum(slot, q_length - 1)  # later slots are padding
     queries = load_rows(q, batch, head[:, None], Rows(step, zeros, None), V.dim, V.dim_block)
-    program = Program(table, lane, 0, row, batch, kv_head, place, slots, tile < member_count)
+    program = Program(table, record, 0, row, batch, kv_head, place, slots, tile < member_count)
     sizes = Sizes(heads, q_length, k_length)
     size, kv_heads = (1 << page_bits).to(tl.int64), heads // group
     keys = _find(program, bounds, intervals, start, stop, addresses, pages, page_bits, SEARCH, V)
     state = empty_softmax(V)
-    for _ in repeat(tl.maximum(stop - start + V.other - 1, 0) // V.other):
+    for _ in repeat(tl.maximum(stop - start + V.streamed - 1, 0) // V.streamed):
         key_slots, valid, key_pages, value_pages = keys
         k = _paged(q, key_pages, key_slots, page_bits, size, kv_heads, V.dim)
         v = _paged(q, value_pages, key_slots, page_bits, size, kv_heads, V.value_dim)
-        held = (sizes, weighting, queries, k, v, kv_head)
+        context = (sizes, weighting, queries, k, v, kv_head)
         state = attend(
-            state, held, program, Visit(head[:, None], Rows(0, key_slots, valid), valid[None, :]), V
+            state, context, program, Visit(head[:, None], Rows(0, key_slots, valid), valid[None, :]), V
         )
-        start += V.other
+        start += V.streamed
         keys = _find(program, bounds, intervals, start, stop, addresses, pages, page_bits, SEARCH, V)
 
     output, lse = normalise(state, 1.0)
     part = ((batch.to(tl.int64) * heads + head) * steps + step) * depth + rank * splits + split
-    store_matrix(parts, part, program.real & (lse != NOTHING), output, V.value_dim)
+    store_matrix(parts, part, program.real & (lse != NEG_INF), output, V.value_dim)
     tl.store(part_lse + part, lse, program.real)
 
 
@@ -102,22 +107,22 @@ def _find(
     V: tl.constexpr,
 ):
     """The slots and pages of a tile of the query's keys. It reads no other: they may not exist yet."""
-    table, lane = program.table, program.record
-    number = start + tl.arange(0, V.other)
+    table, record = program.table, program.record
+    number = start + tl.arange(0, V.streamed)
     valid = number < stop
-    interval = tl.full((V.other,), 0, tl.int32)
+    interval = tl.full((V.streamed,), 0, tl.int32)
     for bit in tl.static_range(SEARCH):  # the last interval that starts at or before each key
         probe = interval + (1 << (SEARCH - 1 - bit))
         wanted = valid & (probe < intervals)
         interval = tl.where(wanted & (tl.load(bounds + 2 * probe, wanted, 0) <= number), probe, interval)
     place = number + tl.load(bounds + 2 * interval + 1, valid, 0)
     if V.masked:
-        bits = tl.load(lane + fields.LANE_MASK_BITS)
-        offsets = (table + tl.load(lane + fields.LANE_MASK_OFFSETS)).to(tl.pointer_type(tl.int64))
+        bits = tl.load(record + fields.DECODE_MASK_BITS)
+        offsets = (table + tl.load(record + fields.DECODE_MASK_OFFSETS)).to(tl.pointer_type(tl.int64))
         offset = tl.load(offsets + program.places, (bits != 0) & (start < stop), 0)
         tested = tl.where(valid, bits, 0) != 0
         valid &= ~tested | bit_is_set(table + bits, offset + place, tested)
-    slots = tl.load(table + tl.load(lane + fields.LANE_SLOTS) + place, valid, 0)
+    slots = tl.load(table + tl.load(record + fields.DECODE_SLOTS) + place, valid, 0)
     page = addresses + (slots >> page_bits)
     return slots, valid, tl.load(page, valid, 0), tl.load(page + pages, valid, 0)
 
@@ -151,16 +156,16 @@ def join_kernel(
     count = tl.load(table + at + head) * splits
     tile = tl.arange(0, JOINED_PARTS)
     values = tl.full((JOINED_PARTS, BLOCK), 0.0, tl.float32)
-    totals = tl.full((JOINED_PARTS,), NOTHING, tl.float32)
+    totals = tl.full((JOINED_PARTS,), NEG_INF, tl.float32)
     if sinks is not None:
         totals = tl.where(tile == 0, tl.load(sinks + head), totals)
     for block in repeat((count + JOINED_PARTS - 1) // JOINED_PARTS):
         part = block * JOINED_PARTS + tile
-        more_lse = tl.load(part_lse + index * depth + part, part < count, NOTHING)
-        more = load_matrix(parts, index * depth + part, more_lse != NOTHING, DIM, BLOCK)
+        more_lse = tl.load(part_lse + index * depth + part, part < count, NEG_INF)
+        more = load_matrix(parts, index * depth + part, more_lse != NEG_INF, DIM, BLOCK)
         values, totals = join(values, totals, more, more_lse, True)
     top = tl.max(totals, 0)
-    weights = tl.exp(totals - tl.where(top == NOTHING, 0.0, top))
+    weights = tl.exp(totals - tl.where(top == NEG_INF, 0.0, top))
     total = tl.sum(weights, 0)
     total = tl.where(total == 0.0, 1.0, total)
     columns = tl.arange(0, BLOCK)

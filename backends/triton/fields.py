@@ -2,11 +2,11 @@
 
 # A program of the forward or backward pass.
 ROW = 0  # of the plan's batch
-HEAD = 1  # of the own side
-OWN_SLOTS = 2  # at the slots of the own order
-OWN_START = 3  # the tile, as places in that order
-OWN_COUNT = 4
-OTHER_SLOTS = 5
+HEAD = 1  # of the held side
+HELD_SLOTS = 2  # at the slots of the held order
+HELD_START = 3  # the tile, as places in that order
+HELD_COUNT = 4
+STREAMED_SLOTS = 5
 STEP = 6
 FULL_RUN = 7  # at the first run: its start, its stop, its first slot, and at its queries' (lo, hi)
 FULL_SKIP = 8  # tiles of that run that belong to the program before
@@ -25,14 +25,14 @@ CONTINUES = 20  # a later launch may have
 WORDS = 21
 RUN_WORDS = 4
 
-# A lane of the decoding kernel.
-LANE_KV_HEAD = 0
-LANE_MEMBERS = 1  # at each query head, and how many passes of that head come before this one
-LANE_MEMBER_COUNT = 2
-LANE_PLACES = 3  # at (plan rows, query slots): each query's place in the pass, or -1
-LANE_INTERVALS = 4
-LANE_BOUNDS = 5  # at (queries, intervals + 1, 2): the keys before an interval, and its `lo` less that
-LANE_SLOTS = 6  # at the slots of the pass's keys
-LANE_MASK_OFFSETS = 7
-LANE_MASK_BITS = 8  # 0 without a mask
-LANE_WORDS = 9
+# Decoding: one pass on a tile of query heads that share a KV head.
+DECODE_KV_HEAD = 0
+DECODE_MEMBERS = 1  # at each query head, and how many passes of that head come before this one
+DECODE_MEMBER_COUNT = 2
+DECODE_PLACES = 3  # at (plan rows, query slots): each query's place in the pass, or -1
+DECODE_INTERVALS = 4
+DECODE_BOUNDS = 5  # at (queries, intervals + 1, 2): the keys before an interval, and its `lo` less that
+DECODE_SLOTS = 6  # at the slots of the pass's keys
+DECODE_MASK_OFFSETS = 7
+DECODE_MASK_BITS = 8  # 0 without a mask
+DECODE_WORDS = 9

@@ -31,7 +31,7 @@ def forward(
     out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=out_dtype)
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
     with on_device(q.device):
-        _Call(work, q, k, v, scoring).run("forward", (), (out,), lse)
+        _Launcher(work, q, k, v, scoring).run("forward", (), (out,), lse)
     return out, lse
 
 
@@ -66,14 +66,14 @@ def backward(
             v.shape[3],
             block,
         )
-        call = _Call(work, q, k, v, scoring)
+        call = _Launcher(work, q, k, v, scoring)
         inputs = strided(grad_out), lse, delta
         call.run("grad_q", inputs, (grad_q,))
         call.run("grad_kv", inputs, (grad_k, grad_v))
     return Gradients(grad_q, grad_k, grad_v, delta)
 
 
-class _Call:
+class _Launcher:
     """What the kernels of one forward or backward call share."""
 
     def __init__(self, work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> None:
@@ -102,15 +102,19 @@ class _Call:
             elif lse is not None:
                 lse.fill_(-math.inf)
         table = schedule.table.use()
-        part_rows = self.copies * max((each.parts * each.shape.own for each in schedule.launches), default=0)
+        part_rows = self.copies * max((each.parts * each.shape.held for each in schedule.launches), default=0)
         unused = table.view(torch.float32)  # None in its place would be one more kernel to compile
         results = [_result(output, lse, sinks, schedule.carries, part_rows, unused) for output in outputs]
         for shape, walk, masked, programs, merges, parts in schedule.launches:
             compiled_for = self.variant._replace(
-                own=shape.own, other=shape.other, walk=int(walk), masked=masked, transpose=kernel == "grad_kv"
+                held=shape.held,
+                streamed=shape.streamed,
+                walk=int(walk),
+                masked=masked,
+                transpose=kernel == "grad_kv",
             )
             size = problem.tuning.redo
-            redo = compiled_for._replace(own=size, other=size, exact=True, pieces=shape.other // size)
+            redo = compiled_for._replace(held=size, streamed=size, exact=True, pieces=shape.streamed // size)
             _KERNELS[kernel][grid(programs.number * self.copies)](
                 *(table, *programs, parts, *self.arguments, *inputs, *results, compiled_for, redo),
                 num_warps=shape.warps,
@@ -119,9 +123,9 @@ class _Call:
             )
             for result in results if parts else ():
                 _, heads, length, dim = result.final.shape
-                blocks = grid(merges.number * self.copies, -(-shape.own // MERGED_ROWS.value))
+                blocks = grid(merges.number * self.copies, -(-shape.held // MERGED_ROWS.value))
                 merge_kernel[blocks](
-                    table, *merges, parts, heads, length, shape.own, result, dim, padded(dim)
+                    table, *merges, parts, heads, length, shape.held, result, dim, padded(dim)
                 )
 
     def _problem(self, kernel: Kernel) -> Problem:

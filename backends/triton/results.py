@@ -13,7 +13,7 @@ from attnspec.backends.triton import fields
 from attnspec.backends.triton.walk import repeat, start_program
 
 MERGED_ROWS = tl.constexpr(16)
-NOTHING = tl.constexpr(float("-inf"))
+NEG_INF = tl.constexpr(float("-inf"))
 
 
 class Result(NamedTuple):
@@ -40,7 +40,7 @@ def finish(result, extent, program, rows, values, lse, DIM: tl.constexpr):
     """Store a program's (rows, padded DIM) values. For a gradient `lse` is zeros."""
     part = tl.load(program.record + fields.PART)
     if part < 0:
-        _deliver(result, extent, program, values, lse, DIM)
+        _store_result(result, extent, program, values, lse, DIM)
     else:
         index = _part_rows(extent, program, part, rows)
         store_matrix(result.parts, index, program.real, values, DIM)
@@ -57,20 +57,20 @@ def merge_kernel(
     program = start_program(table, at, programs, rows)
     first = tl.load(program.record + fields.PART)
     values = tl.full((MERGED_ROWS, BLOCK), 0.0, tl.float32)
-    lse = tl.full((MERGED_ROWS,), NOTHING, tl.float32)
+    lse = tl.full((MERGED_ROWS,), NEG_INF, tl.float32)
     for part in repeat(tl.load(program.record + fields.PART_COUNT)):
         index = _part_rows(extent, program, first + part, rows)
         share = load_matrix(result.parts, index, program.real, DIM, BLOCK)
-        share_lse = tl.load(result.part_lse + index, program.real, NOTHING)
+        share_lse = tl.load(result.part_lse + index, program.real, NEG_INF)
         values, lse = join(values, lse, share, share_lse, result.lse is not None)
-    _deliver(result, extent, program, values, lse, DIM)
+    _store_result(result, extent, program, values, lse, DIM)
 
 
 @triton.jit
 def join(values, lse, more, more_lse, SOFTMAX: tl.constexpr):
     if SOFTMAX:
         top = tl.maximum(lse, more_lse)
-        shift = tl.where(top == NOTHING, 0.0, top)
+        shift = tl.where(top == NEG_INF, 0.0, top)
         weight, more_weight = tl.exp(lse - shift), tl.exp(more_lse - shift)
         total = tl.where(weight + more_weight == 0.0, 1.0, weight + more_weight)
         values = values * (weight / total)[:, None] + more * (more_weight / total)[:, None]
@@ -81,14 +81,14 @@ def join(values, lse, more, more_lse, SOFTMAX: tl.constexpr):
 
 
 @triton.jit
-def _deliver(result, extent, program, values, lse, DIM: tl.constexpr):
+def _store_result(result, extent, program, values, lse, DIM: tl.constexpr):
     index = (program.batch.to(tl.int64) * extent.heads + program.head) * extent.length + program.slots
-    sink = NOTHING
+    sink = NEG_INF
     if result.sinks is not None:
         sink = tl.load(result.sinks + program.head)
     if tl.load(program.record + fields.RESUMES) != 0:
         earlier_lse = tl.load(result.carry_lse + index)
-        resumed = earlier_lse != NOTHING
+        resumed = earlier_lse != NEG_INF
         earlier = load_matrix(result.carry, index, resumed, DIM, values.shape[1])
         values, lse = join(values, lse, earlier, tl.where(resumed, earlier_lse, sink), result.lse is not None)
         tl.debug_barrier()  # other threads overwrite what this one has read

@@ -22,9 +22,9 @@ class Problem(NamedTuple):
     """What a schedule depends on beside the plan."""
 
     tuning: Tuning
-    transpose: bool  # programs own keys, and sum over each KV head's queries
-    group: int  # query heads for each own head
-    length: int  # slots on the own side
+    transpose: bool  # programs hold keys, and sum over each KV head's queries
+    group: int  # query heads for each held head
+    length: int  # slots on the held side
     copies: int  # batch rows that run each program
     device: torch.device
 
@@ -77,8 +77,8 @@ class _Job:
     """A cover with its arrays packed, and with the part of each record that depends on the tile alone."""
 
     def __init__(self, cover: Cover, batch: Batch, problem: Problem, packer: Packer) -> None:
-        own, other = (batch.keys, batch.queries) if problem.transpose else (batch.queries, batch.keys)
-        own_slots, other_slots = own.slot[cover.own], other.slot[cover.other]
+        held, streamed = (batch.keys, batch.queries) if problem.transpose else (batch.queries, batch.keys)
+        held_slots, streamed_slots = held.slot[cover.held], streamed.slot[cover.streamed]
         self.variant = cover.shape, cover.walk, cover.mask is not None
 
         members = np.array(cover.heads)
@@ -89,23 +89,23 @@ class _Job:
 
         bounds = packer.add(np.stack([cover.lo, cover.hi], axis=-1))
         self.full, self.edge = (
-            _Sequence(runs, cover, other_slots, bounds, packer) for runs in (cover.full, cover.edge)
+            _Sequence(runs, cover, streamed_slots, bounds, packer) for runs in (cover.full, cover.edge)
         )
         visits = np.diff(self.full.before_tile + self.edge.before_tile)
         sizes = np.diff(cover.tiles.bounds)
         self.busy = np.flatnonzero(visits)
         self.visits = visits[self.busy]
-        self.written = (own.row[cover.own] * problem.length + own_slots)[np.repeat(visits > 0, sizes)]
+        self.written = (held.row[cover.held] * problem.length + held_slots)[np.repeat(visits > 0, sizes)]
 
         start = cover.tiles.bounds[self.busy]
         self.tiles = np.zeros((len(start), fields.WORDS), np.int32)
-        self.tiles[:, fields.ROW] = own.row[cover.own[start]]
-        self.tiles[:, fields.OWN_SLOTS] = packer.add(own_slots)
-        self.tiles[:, fields.OWN_START] = start
-        self.tiles[:, fields.OWN_COUNT] = sizes[self.busy]
+        self.tiles[:, fields.ROW] = held.row[cover.held[start]]
+        self.tiles[:, fields.HELD_SLOTS] = packer.add(held_slots)
+        self.tiles[:, fields.HELD_START] = start
+        self.tiles[:, fields.HELD_COUNT] = sizes[self.busy]
         self.tiles[:, fields.STEP] = cover.step
         if cover.walk != Walk.STRIDED:
-            self.tiles[:, fields.OTHER_SLOTS] = packer.add(other_slots)
+            self.tiles[:, fields.STREAMED_SLOTS] = packer.add(streamed_slots)
         if cover.mask is not None:
             self.tiles[:, fields.MASK_OFFSETS] = packer.add(cover.mask.offset, np.int64)
             self.tiles[:, fields.MASK_BITS] = packer.add(cover.mask.bits, np.uint8)
@@ -142,12 +142,12 @@ class _Job:
 class _Sequence:
     """Packed runs, as one sequence of visits."""
 
-    def __init__(self, runs: Runs, cover: Cover, other_slots: Ints, bounds: int, packer: Packer) -> None:
+    def __init__(self, runs: Runs, cover: Cover, streamed_slots: Ints, bounds: int, packer: Packer) -> None:
         words = np.zeros((len(runs.tile) + 1, fields.RUN_WORDS), np.int32)  # programs read one run ahead
         intervals = bounds + 2 * cover.lo.shape[1] * runs.interval
-        words[:-1] = np.stack([runs.start, runs.stop, other_slots[runs.start], intervals], axis=1)
+        words[:-1] = np.stack([runs.start, runs.stop, streamed_slots[runs.start], intervals], axis=1)
         self.at = packer.add(words)
-        self.before_run = np.append(0, np.cumsum(runs.visits(cover.shape.other)))
+        self.before_run = np.append(0, np.cumsum(runs.visits(cover.shape.streamed)))
         self.before_tile = self.before_run[np.searchsorted(runs.tile, np.arange(len(cover.tiles) + 1))]
 
     def share(self, tile: Ints, rank: Ints, shares: Ints) -> Ints:
@@ -180,11 +180,11 @@ def _mark_overlaps(groups: list[list[_Job]], slots: int, field: int) -> None:
     written: dict[frozenset[int], Bools] = defaultdict(lambda: np.zeros(slots, bool))
     for group in groups:
         for job in group:  # they share no head, so none sees another's writes
-            own = frozenset(job.heads.tolist())
+            job_heads = frozenset(job.heads.tolist())
             job.tiles[:, field] = any(
-                own & heads and taken[job.written].any() for heads, taken in written.items()
+                job_heads & heads and taken[job.written].any() for heads, taken in written.items()
             )
-            written[own][job.written] = True
+            written[job_heads][job.written] = True
 
 
 def _is_complete(jobs: list[_Job], slots: int, heads: int) -> bool:

@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Device code that turns pairs into scores, in base 2, and drops some. `backends.scoring` defines both.
 
-Values for pairs are (own, other). Where each own token has a list of its own they are (own, 1).
+Values for pairs are (held, streamed). Where each held token has a list of its own they are (held, 1).
 """
 
 import math
@@ -34,27 +34,30 @@ class Weighting(NamedTuple):
 
 
 @triton.jit
-def products(own, other, V: tl.constexpr):
+def products(held, streamed, V: tl.constexpr):
     """The dot product of each pair's rows."""
     if V.walk == LISTED:
-        result = tl.sum(own.to(tl.float32) * other.to(tl.float32), 1, keep_dims=True)
+        result = tl.sum(held.to(tl.float32) * streamed.to(tl.float32), 1, keep_dims=True)
     else:
-        result = tl.dot(own, tl.trans(other), input_precision=V.precision)
+        result = tl.dot(held, tl.trans(streamed), input_precision=V.precision)
     return result
 
 
 @triton.jit
-def add_weighted(total, weights, other, seen, V: tl.constexpr):
-    """Add to each own token its pairs' rows of the other side, weighted."""
+def add_weighted(total, weights, streamed, seen, V: tl.constexpr):
+    """Add to each held token its pairs' rows of the streamed side, weighted."""
     if V.walk == LISTED:
-        total += weights * other.to(tl.float32)
+        total += weights * streamed.to(tl.float32)
     elif not V.exact:
-        total = _dot(weights, other, total, V)
+        total = _dot(weights, streamed, total, V)
     else:
         # The finite terms; then inf and -inf for those who see one. NaN counts as both.
-        finite = tl.where(tl.abs(other) < INFINITY, other, 0.0).to(other.dtype)
+        finite = tl.where(tl.abs(streamed) < INFINITY, streamed, 0.0).to(streamed.dtype)
         total = _dot(tl.where(seen, weights, 0.0), finite, total, V)
-        rises, falls = (~(other < INFINITY)).to(other.dtype), (~(other > -INFINITY)).to(other.dtype)
+        rises, falls = (
+            (~(streamed < INFINITY)).to(streamed.dtype),
+            (~(streamed > -INFINITY)).to(streamed.dtype),
+        )
         total += tl.where(_dot(seen, rises, None, V) > 0, INFINITY, 0.0)
         total -= tl.where(_dot(seen, falls, None, V) > 0, INFINITY, 0.0)
     return total
@@ -66,8 +69,8 @@ def _dot(weights, rows, total, V: tl.constexpr):
 
 
 @triton.jit
-def load_other(start, visit, V: tl.constexpr):
-    """A value for each token of the other side, shaped to broadcast over pairs."""
+def load_streamed(start, visit, V: tl.constexpr):
+    """A value for each token of the streamed side, shaped to broadcast over pairs."""
     pointers = start + visit.rows.first + visit.rows.slots
     values = tl.load(pointers) if visit.rows.valid is None else tl.load(pointers, visit.rows.valid, 0)
     return values[:, None] if V.walk == LISTED else values[None, :]
@@ -105,8 +108,8 @@ def tanh(x):
 
 
 @triton.jit
-def _of_tokens(start, program, visit, OWN: tl.constexpr, V: tl.constexpr):
-    return tl.load(start + program.slots)[:, None] if OWN else load_other(start, visit, V)
+def _of_tokens(start, program, visit, HELD: tl.constexpr, V: tl.constexpr):
+    return tl.load(start + program.slots)[:, None] if HELD else load_streamed(start, visit, V)
 
 
 @triton.jit

@@ -16,17 +16,17 @@ class Machine(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """A program holds `own` tokens, and meets `other` tokens of the other side at a time."""
+    """A program holds a tile of one side, and the other side streams past it a tile at a time."""
 
-    own: int
-    other: int
+    held: int
+    streamed: int
     warps: int = 4
     stages: int = 2
 
     @property
     def cost(self) -> int:
-        """Of one visit, in pairs. Loading the other side weighs as much as 32 more rows would."""
-        return (self.own + 32) * self.other
+        """Of one visit, in pairs. Loading the streamed side weighs as much as 32 more rows would."""
+        return (self.held + 32) * self.streamed
 
 
 class Tuning(NamedTuple):
@@ -106,9 +106,9 @@ def choose(kernel: Kernel, machine: Machine, dim: int, itemsize: int, length: in
 
 
 def for_decoding(machine: Machine, dim: int, itemsize: int, group: int, length: int) -> Shape:
-    """Here the own side is the query heads that share a KV head."""
+    """Here the held side is the query heads that share a KV head."""
     if machine == INTERPRETER:
-        return Shape(16, choose("forward", machine, dim, itemsize, length).shapes[0].other)
+        return Shape(16, choose("forward", machine, dim, itemsize, length).shapes[0].streamed)
     keys = max(16, 16384 // (max(128, padded(dim)) * itemsize))
     if itemsize == 4:
         return Shape(16, keys)

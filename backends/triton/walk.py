@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Device code that all tiled kernels share: a program's tile, and its walk over the other side."""
+"""Device code that all tiled kernels share: a program's tile, and its walk over the streamed side."""
 
 from typing import Any, NamedTuple
 
@@ -22,13 +22,13 @@ class Variant(NamedTuple):
     alibi: bool
     dropout: bool
     linear: bool  # scores are a positive multiple of the products
-    own: int = 0
-    other: int = 0
+    held: int = 0
+    streamed: int = 0
     walk: int = int(Walk.GATHERED)
     masked: bool = False
     transpose: bool = False
     exact: bool = False  # unseen pairs are left out of sums: a weight of 0 would let in their inf and NaN
-    pieces: int = 1  # a tile of the schedule is this many times `other`; more than 1 only with `exact`
+    pieces: int = 1  # a tile of the schedule is this many times `streamed`; more than 1 only with `exact`
 
 
 class Strided(NamedTuple):
@@ -52,7 +52,7 @@ class Program(NamedTuple):
     row: Any  # in the plan
     batch: Any  # in the tensors
     head: Any
-    places: Any  # in the own order. A short tile repeats its last token, so it loads only real ones
+    places: Any  # in the held order. A short tile repeats its last token, so it loads only real ones
     slots: Any
     real: Any  # false for those repeats
 
@@ -64,7 +64,7 @@ class Rows(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """A tile of the other side."""
+    """A tile of the streamed side."""
 
     head: Any  # a query head
     rows: Any
@@ -110,50 +110,52 @@ def start_program(table, at, programs, rows):
     copy = tl.program_id(0) // programs
     record = table + at + (tl.program_id(0) % programs) * fields.WORDS
     row = tl.load(record + fields.ROW)
-    count = tl.load(record + fields.OWN_COUNT)
-    places = tl.load(record + fields.OWN_START) + tl.minimum(rows, count - 1)
-    slots = tl.load(table + tl.load(record + fields.OWN_SLOTS) + places)
+    count = tl.load(record + fields.HELD_COUNT)
+    places = tl.load(record + fields.HELD_START) + tl.minimum(rows, count - 1)
+    slots = tl.load(table + tl.load(record + fields.HELD_SLOTS) + places)
     head = tl.load(record + fields.HEAD)
     return Program(table, record, copy, row, row + copy, head, places, slots, rows < count)
 
 
 @triton.jit
-def walk(take: tl.constexpr, state, held, program, V: tl.constexpr):
-    """Fold `state = take(state, held, program, visit, V)` over the program's visits."""
+def walk(accumulate: tl.constexpr, state, context, program, V: tl.constexpr):
+    """Fold `state = accumulate(state, context, program, visit, V)` over the program's visits."""
     if V.walk == LISTED:
-        state = _walk_lists(take, state, held, program, V)
+        state = _walk_lists(accumulate, state, context, program, V)
     elif V.exact:  # one loop to compile, for both kinds of tile
         for edge in repeat(2, disable_licm=True):
             field = tl.where(edge == 1, fields.EDGE_RUN, fields.FULL_RUN)
-            state = _walk_tiles(take, state, held, program, field, V, True)
+            state = _walk_tiles(accumulate, state, context, program, field, V, True)
     else:
         if not V.masked:
-            state = _walk_tiles(take, state, held, program, fields.FULL_RUN, V, False)
-        state = _walk_tiles(take, state, held, program, fields.EDGE_RUN, V, True)
+            state = _walk_tiles(accumulate, state, context, program, fields.FULL_RUN, V, False)
+        state = _walk_tiles(accumulate, state, context, program, fields.EDGE_RUN, V, True)
     return state
 
 
 @triton.jit
-def _walk_tiles(take: tl.constexpr, state, held, program, field, V: tl.constexpr, EDGE: tl.constexpr):
+def _walk_tiles(
+    accumulate: tl.constexpr, state, context, program, field, V: tl.constexpr, EDGE: tl.constexpr
+):
     # One flat loop over runs, tiles and heads, since the pipeline of loads drains at the end of every loop.
     # Each pass of it ends by finding the next tile: a load that waits for another costs a stage.
     table, record = program.table, program.record
     cursor = record + field
     run = tl.load(cursor)
-    skipped = tl.load(cursor + 1) * V.other * V.pieces
+    skipped = tl.load(cursor + 1) * V.streamed * V.pieces
     per_tile = V.pieces
     start = tl.load(table + run) + skipped
     stop = tl.load(table + run + 1)
     bounds = tl.load(table + run + 3)
-    lanes = tl.arange(0, V.other)
+    in_tile = tl.arange(0, V.streamed)
     head = program.head
     if V.walk == STRIDED:
         step = tl.load(record + fields.STEP)
-        slot, slots = tl.load(table + run + 2) + skipped * step, lanes * step
+        slot, slots = tl.load(table + run + 2) + skipped * step, in_tile * step
     else:
         slot = 0
-        slot_table = table + tl.load(record + fields.OTHER_SLOTS)
-        slots = tl.load(slot_table + start + lanes, start + lanes < stop, 0)
+        slot_table = table + tl.load(record + fields.STREAMED_SLOTS)
+        slots = tl.load(slot_table + start + in_tile, start + in_tile < stop, 0)
     if V.transpose:
         members = table + tl.load(record + fields.MEMBERS)
         member_count = tl.load(record + fields.MEMBER_COUNT)
@@ -169,17 +171,17 @@ def _walk_tiles(take: tl.constexpr, state, held, program, field, V: tl.constexpr
             first, offsets = slot, slots
         if EDGE:
             seen = _seen(program, table + bounds, start, stop, V)
-            state = take(
-                state, held, program, Visit(head, Rows(first, offsets, lanes < stop - start), seen), V
+            state = accumulate(
+                state, context, program, Visit(head, Rows(first, offsets, in_tile < stop - start), seen), V
             )
         else:
-            state = take(state, held, program, Visit(head, Rows(first, offsets, None), None), V)
+            state = accumulate(state, context, program, Visit(head, Rows(first, offsets, None), None), V)
 
-        advance = V.other
+        advance = V.streamed
         if V.transpose:
             member = tl.where(member + 1 == member_count, 0, member + 1)
             head = tl.load(members + member)
-            advance = tl.where(member == 0, V.other, 0)
+            advance = tl.where(member == 0, V.streamed, 0)
         ended = start + advance >= stop
         if V.pieces > 1:
             ended &= (visit + 1) % per_tile == 0
@@ -189,7 +191,7 @@ def _walk_tiles(take: tl.constexpr, state, held, program, field, V: tl.constexpr
         if V.walk == STRIDED:
             slot = tl.load(table + run + 2, ended, slot + advance * step)
         else:
-            slots = tl.load(slot_table + start + lanes, start + lanes < stop, 0)
+            slots = tl.load(slot_table + start + in_tile, start + in_tile < stop, 0)
         if EDGE:
             bounds = tl.load(table + run + 3, ended, bounds)
     return state
@@ -197,8 +199,8 @@ def _walk_tiles(take: tl.constexpr, state, held, program, field, V: tl.constexpr
 
 @triton.jit
 def _seen(program, bounds, start, stop, V: tl.constexpr):
-    """Which pairs of an edge tile count, as (own, other)."""
-    places = start + tl.arange(0, V.other)
+    """Which pairs of an edge tile count, as (held, streamed)."""
+    places = start + tl.arange(0, V.streamed)
     if V.transpose:
         query, key = places[None, :], program.places[:, None]
         lo = tl.load(bounds + 2 * places, places < stop, 0)[None, :]
@@ -222,17 +224,17 @@ def bit_is_set(words, index, wanted):
 
 
 @triton.jit
-def _walk_lists(take: tl.constexpr, state, held, program, V: tl.constexpr):
+def _walk_lists(accumulate: tl.constexpr, state, context, program, V: tl.constexpr):
     table, record = program.table, program.record
     bounds = table + tl.load(table + tl.load(record + fields.EDGE_RUN) + 3) + 2 * program.places
     first = tl.load(bounds) + tl.load(record + fields.EDGE_SKIP)
     stop = tl.load(bounds + 1)
-    slot_table = table + tl.load(record + fields.OTHER_SLOTS)
+    slot_table = table + tl.load(record + fields.STREAMED_SLOTS)
     members = table + tl.load(record + fields.MEMBERS)
     for member in repeat(tl.load(record + fields.MEMBER_COUNT)):
         head = tl.load(members + member)
         for link in repeat(tl.load(record + fields.EDGE_VISITS)):
             valid = first + link < stop
             slots = tl.load(slot_table + first + link, valid, 0)
-            state = take(state, held, program, Visit(head, Rows(0, slots, valid), valid[:, None]), V)
+            state = accumulate(state, context, program, Visit(head, Rows(0, slots, valid), valid[:, None]), V)
     return state

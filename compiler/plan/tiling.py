@@ -1,6 +1,6 @@
 """A pass as tiles, for kernels that hold a tile of one side and stream the other past it.
 
-The side that is held is "own": the queries, or the keys in the transpose. Tiles are listed as runs, so
+The held side is the queries, or the keys in the transpose. Tiles are listed as runs, so
 a tiling is about as large as its edges. Each of a pass's intervals is tiled by itself: a tile that two
 of them reach is visited twice, and no visit tests more than one interval a query.
 """
@@ -35,7 +35,7 @@ class Tiles:
 
 
 class Runs(NamedTuple):
-    """Own tile `tile` meets the other side's places `start` to `stop`, on one interval. Sorted by tile."""
+    """Held tile `tile` meets the streamed side's places `start` to `stop`, on one interval. Sorted."""
 
     tile: Ints
     interval: Ints
@@ -49,45 +49,51 @@ class Runs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tiling:
-    own: Tiles
-    other: Tiles
-    full: Runs  # whole tiles of the other side, with every pair seen
+    held: Tiles
+    streamed: Tiles
+    full: Runs  # whole tiles of the streamed side, with every pair seen
     edge: Runs  # the rest of the tiles that hold a pair
 
     @property
     def visits(self) -> int:
-        return sum(int(runs.visits(self.other.size).sum()) for runs in (self.full, self.edge))
+        return sum(int(runs.visits(self.streamed.size).sum()) for runs in (self.full, self.edge))
 
 
 @dataclass(frozen=True, eq=False)
 class Lists:
-    """Pairs as a list for each token of the own side: `own[r]` meets `other[lo[r] : hi[r]]`."""
+    """Pairs as a list for each token of the held side: `held[r]` meets `streamed[lo[r] : hi[r]]`."""
 
-    own: Indices  # into the batch's tokens; by batch row, then the longest lists first
-    other: Indices
+    held: Indices  # into the batch's tokens; by batch row, then the longest lists first
+    streamed: Indices
     lo: Ints
     hi: Ints
 
 
-def tile_pass(part: Pass, batch: Batch, own_size: int, other_size: int, transpose: bool = False) -> Tiling:
+def tile_pass(
+    part: Pass, batch: Batch, held_size: int, streamed_size: int, transpose: bool = False
+) -> Tiling:
     """Tiles that cover the pass's pairs. None holds two documents, and no run two pieces."""
     sides = (batch.queries, part.queries), (batch.keys, part.keys)
-    own_side, (other_tokens, other_order) = sides[::-1] if transpose else sides
-    own = _cut_evenly(own_size, *own_side)
+    held_side, (streamed_tokens, streamed_order) = sides[::-1] if transpose else sides
+    held = _cut_evenly(held_size, *held_side)
 
-    def against(other: Tiles) -> _Cells:
-        return _transposed(_cells(part, other, own), other, own) if transpose else _cells(part, own, other)
+    def against(streamed: Tiles) -> _Cells:
+        return (
+            _transposed(_cells(part, streamed, held), streamed, held)
+            if transpose
+            else _cells(part, held, streamed)
+        )
 
-    other = _cut_evenly(other_size, other_tokens, other_order)
-    cells = against(other)
-    if (other.piece[cells.start] != other.piece[cells.stop - 1]).any():
-        other = cut(other_size, other_tokens.document[other_order])
-        cells = against(other)
+    streamed = _cut_evenly(streamed_size, streamed_tokens, streamed_order)
+    cells = against(streamed)
+    if (streamed.piece[cells.start] != streamed.piece[cells.stop - 1]).any():
+        streamed = cut(streamed_size, streamed_tokens.document[streamed_order])
+        cells = against(streamed)
 
     # A short tile is an edge, and a run of its own unless it is the last of an edge run.
-    start, second, stop = (other.bounds[at] for at in (cells.start, cells.start + 1, cells.stop))
-    lead = np.where(second - start < other_size, second, start)
-    tail = np.where(cells.kind == _FULL, stop - (stop - lead) % other_size, lead)
+    start, second, stop = (streamed.bounds[at] for at in (cells.start, cells.start + 1, cells.stop))
+    lead = np.where(second - start < streamed_size, second, start)
+    tail = np.where(cells.kind == _FULL, stop - (stop - lead) % streamed_size, lead)
 
     def runs(starts: list[Ints], stops: list[Ints]) -> Runs:
         start, stop = np.stack(starts, axis=1), np.stack(stops, axis=1)
@@ -97,7 +103,7 @@ def tile_pass(part: Pass, batch: Batch, own_size: int, other_size: int, transpos
             *(column[order] for column in (cells.tile[cell], cells.interval[cell], start[kept], stop[kept]))
         )
 
-    return Tiling(own, other, runs([lead], [tail]), runs([start, tail], [lead, stop]))
+    return Tiling(held, streamed, runs([lead], [tail]), runs([start, tail], [lead, stop]))
 
 
 def cut(size: int, group: Ints) -> Tiles:
@@ -133,15 +139,15 @@ def list_pairs(part: Pass, batch: Batch, chosen: Bools, transpose: bool = False)
     query, interval = np.nonzero(chosen.T)
     lo = part.lo[interval, query]
     source, rank = spread(part.hi[interval, query] - lo)
-    own, other = part.queries[query[source]], part.keys[lo[source] + rank]
+    held, streamed = part.queries[query[source]], part.keys[lo[source] + rank]
     if transpose:
-        order = np.argsort(other, kind="stable")
-        own, other = other[order], own[order]
-    starts = np.flatnonzero(np.diff(own, prepend=-1))
-    stops = np.append(starts[1:], len(own))
-    row = (batch.keys if transpose else batch.queries).row[own[starts]]
+        order = np.argsort(streamed, kind="stable")
+        held, streamed = streamed[order], held[order]
+    starts = np.flatnonzero(np.diff(held, prepend=-1))
+    stops = np.append(starts[1:], len(held))
+    row = (batch.keys if transpose else batch.queries).row[held[starts]]
     order = np.lexsort((starts - stops, row))
-    return Lists(own[starts[order]], other, starts[order], stops[order])
+    return Lists(held[starts[order]], streamed, starts[order], stops[order])
 
 
 class _Cells(NamedTuple):

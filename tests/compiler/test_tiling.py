@@ -38,7 +38,7 @@ def test_tiles_are_exactly_the_full_and_the_partly_seen(pattern, sizes, transpos
     for part, batch in passes(pattern):
         tiling = tile_pass(part, batch, *sizes, transpose)
         sides = batch.queries[part.queries], batch.keys[part.keys]
-        own_tokens, other_tokens = sides[::-1] if transpose else sides
+        held_tokens, streamed_tokens = sides[::-1] if transpose else sides
         inside = (part.lo[..., None] <= np.arange(len(part.keys))) & (
             np.arange(len(part.keys)) < part.hi[..., None]
         )
@@ -46,12 +46,12 @@ def test_tiles_are_exactly_the_full_and_the_partly_seen(pattern, sizes, transpos
         for runs, is_full in (tiling.full, True), (tiling.edge, False):
             assert (np.diff(runs.tile) >= 0).all()
             for tile, interval, start, stop in zip(*runs, strict=True):
-                own = slice(*tiling.own.bounds[tile : tile + 2])
-                assert len({*own_tokens.document[own], *other_tokens.document[start:stop]}) == 1
-                if tiling.other.step:
-                    assert (np.diff(other_tokens.slot[start:stop]) == tiling.other.step).all()
+                held = slice(*tiling.held.bounds[tile : tile + 2])
+                assert len({*held_tokens.document[held], *streamed_tokens.document[start:stop]}) == 1
+                if tiling.streamed.step:
+                    assert (np.diff(streamed_tokens.slot[start:stop]) == tiling.streamed.step).all()
                 for first in range(start, stop, sizes[1]):
-                    cell = left[interval, own, first : min(first + sizes[1], stop)]
+                    cell = left[interval, held, first : min(first + sizes[1], stop)]
                     assert cell.any()
                     assert is_full == (cell.all() and cell.shape[1] == sizes[1] and part.mask is None)
                     cell[:] = False
@@ -72,8 +72,8 @@ def test_lists_and_what_is_left_hold_each_pair_once(pattern, transpose):
             counts[np.ix_(rest.queries, rest.keys)] -= dense(rest)
         if chosen.any():
             lists = list_pairs(part, batch, chosen, transpose)
-            for own, lo, hi in zip(lists.own, lists.lo, lists.hi, strict=True):
-                np.subtract.at(counts.T if transpose else counts, (own, lists.other[lo:hi]), 1)
+            for held, lo, hi in zip(lists.held, lists.lo, lists.hi, strict=True):
+                np.subtract.at(counts.T if transpose else counts, (held, lists.streamed[lo:hi]), 1)
         assert not counts.any()
 
 

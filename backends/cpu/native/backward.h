@@ -6,12 +6,12 @@ constexpr Index kBackwardStep = 48;
 
 class BackwardTask {
   public:
-    BackwardTask(const Problem& problem, const Stage& stage, Index number, const Team& team)
+    BackwardTask(const Problem& problem, const Stage& stage, Index number, const ThreadGroup& thread_group)
         : problem_(problem),
           stage_(stage),
           task_(stage.tasks[number]),
           progress_(stage.progress[number]),
-          team_(team) {}
+          thread_group_(thread_group) {}
 
     void run() {
         scratch_.tiling.build(task_, kTile) ? by_tiles() : by_queries();
@@ -27,15 +27,15 @@ class BackwardTask {
 
     State state(float* all, Index number) const {
         const Index dim = round_up(problem_.dim, kLanes), value_dim = round_up(problem_.value_dim, kLanes);
-        State own;
-        own.lse = all + number * state_floats();
-        own.delta = own.lse + kTile;
-        own.q = own.delta + kTile;
-        own.grad_q = own.q + dim * kTile;
-        own.grad_out = own.grad_q + dim * kTile;
-        own.q_rows = own.grad_out + value_dim * kTile;
-        own.grad_out_rows = own.q_rows + padded(dim) * kTile;
-        return own;
+        State held;
+        held.lse = all + number * state_floats();
+        held.delta = held.lse + kTile;
+        held.q = held.delta + kTile;
+        held.grad_q = held.q + dim * kTile;
+        held.grad_out = held.grad_q + dim * kTile;
+        held.q_rows = held.grad_out + value_dim * kTile;
+        held.grad_out_rows = held.q_rows + padded(dim) * kTile;
+        return held;
     }
 
     Index state_floats() const {
@@ -45,8 +45,8 @@ class BackwardTask {
     // Waits until the keys before `key` are this task's to write. Another pass orders its keys differently.
     void await_turn(Index key) const {
         if (task_.after < 0) return;
-        team_.await(stage_.progress[task_.after],
-                    stage_.tasks[task_.after].pass == task_.pass ? key : Stage::kDone);
+        thread_group_.await(stage_.progress[task_.after],
+                            stage_.tasks[task_.after].pass == task_.pass ? key : Stage::kDone);
     }
 
     float* grad_k(Index slot) const {
@@ -127,46 +127,46 @@ class BackwardTask {
         for (Index h = 0; h < task_.head_count; ++h) {
             for (Index t = 0; t < tiles; ++t) {
                 const Tile tile(problem_, task_, t);
-                const State own = state(states, h * tiles + t);
-                transpose(own.grad_q, kTile, dim, kTile, own.q_rows, padded(dim));
+                const State held = state(states, h * tiles + t);
+                transpose(held.grad_q, kTile, dim, kTile, held.q_rows, padded(dim));
                 for (Index lane = 0; lane < tile.count; ++lane) {
                     float* to =
                         problem_.grad_q + tile.queries.number(tile.begin + lane, task_.heads[h]) * dim;
-                    blend_row(to, 1, own.q_rows + lane * padded(dim), float(problem_.scale), dim);
+                    blend_row(to, 1, held.q_rows + lane * padded(dim), float(problem_.scale), dim);
                 }
             }
         }
     }
 
-    void prepare(const Tile& tile, Index head, const State& own) const {
+    void prepare(const Tile& tile, Index head, const State& held) const {
         const Index dim = problem_.dim, value_dim = problem_.value_dim;
-        std::fill(own.lse, own.lse + state_floats(), 0.f);
-        tile.read_rows(problem_.q, head, dim, 1, own.q_rows);
-        tile.read_rows(problem_.grad_out, head, value_dim, 1, own.grad_out_rows);
-        transpose(own.q_rows, padded(dim), kTile, dim, own.q, kTile);
-        transpose(own.grad_out_rows, padded(value_dim), kTile, value_dim, own.grad_out, kTile);
-        blend_row(own.q, 0, own.q, Scoring(problem_, task_.batch_row, head).query_factor, dim * kTile);
-        std::fill_n(own.lse, kTile, INFINITY);
+        std::fill(held.lse, held.lse + state_floats(), 0.f);
+        tile.read_rows(problem_.q, head, dim, 1, held.q_rows);
+        tile.read_rows(problem_.grad_out, head, value_dim, 1, held.grad_out_rows);
+        transpose(held.q_rows, padded(dim), kTile, dim, held.q, kTile);
+        transpose(held.grad_out_rows, padded(value_dim), kTile, value_dim, held.grad_out, kTile);
+        blend_row(held.q, 0, held.q, Scoring(problem_, task_.batch_row, head).query_factor, dim * kTile);
+        std::fill_n(held.lse, kTile, INFINITY);
         for (Index lane = 0; lane < tile.count; ++lane) {
             const Index row = tile.queries.number(tile.begin + lane, head);
-            own.lse[lane] = log_total(problem_.lse[row]), own.delta[lane] = problem_.delta[row];
+            held.lse[lane] = log_total(problem_.lse[row]), held.delta[lane] = problem_.delta[row];
         }
     }
 
     __attribute__((noinline)) void attend(const Tile& tile, const Scoring& scoring, const Panel& panel,
-                                          const Step& step, const State own, float* grad_keys,
+                                          const Step& step, const State held, float* grad_keys,
                                           float* grad_values, bool exact) const {
         alignas(64) float weights[kBackwardStep * kTile], grads[kBackwardStep * kTile],
             derivatives[kBackwardStep * kTile], pairs[kBackwardStep * kTile];
         const Index dim = problem_.dim, value_dim = problem_.value_dim, count = step.count;
         const Index key_stride = panel.key_stride, value_stride = panel.value_stride;
         const float *k = panel.k + step.at * key_stride, *v = panel.v + step.at * value_stride;
-        multiply<Result::kSet>({v, value_stride, 1}, count, own.grad_out, kTile, value_dim, grads, kTile);
-        multiply<Result::kSet>({k, key_stride, 1}, count, own.q, kTile, dim, weights, kTile);
+        multiply<Result::kSet>({v, value_stride, 1}, count, held.grad_out, kTile, value_dim, grads, kTile);
+        multiply<Result::kSet>({k, key_stride, 1}, count, held.q, kTile, dim, weights, kTile);
         tile.score(scoring, panel, step, weights, derivatives);
 
         for (int vector = 0; vector < kVectors; ++vector) {
-            const Floats lse = load(own.lse + vector * kLanes), delta = load(own.delta + vector * kLanes);
+            const Floats lse = load(held.lse + vector * kLanes), delta = load(held.delta + vector * kLanes);
             const Words stream = scoring.drops ? scoring.stream(tile.ordinals(vector)) : Words{};
             for (Index key = 0; key < count; ++key) {
                 const Index at = key * kTile + vector * kLanes;
@@ -179,13 +179,13 @@ class BackwardTask {
         }
 
         const float* mask = exact ? tile.fill_mask(step, pairs) : nullptr;
-        add_product<Pairs::kInB>(mask, {k, 1, key_stride}, dim, grads, kTile, count, own.grad_q, kTile);
+        add_product<Pairs::kInB>(mask, {k, 1, key_stride}, dim, grads, kTile, count, held.grad_q, kTile);
         for (Index d = 0; d < dim; d += kTile) {
-            add_product<Pairs::kInA>(mask, {grads, kTile, 1}, count, own.q_rows + d, key_stride, kTile,
+            add_product<Pairs::kInA>(mask, {grads, kTile, 1}, count, held.q_rows + d, key_stride, kTile,
                                      grad_keys + step.at * key_stride + d, key_stride);
         }
         for (Index d = 0; d < value_dim; d += kTile) {
-            add_product<Pairs::kInA>(mask, {weights, kTile, 1}, count, own.grad_out_rows + d, value_stride,
+            add_product<Pairs::kInA>(mask, {weights, kTile, 1}, count, held.grad_out_rows + d, value_stride,
                                      kTile, grad_values + step.at * value_stride + d, value_stride);
         }
     }
@@ -201,14 +201,14 @@ class BackwardTask {
         Chunk chunk(problem_, task_, scratch_);
         for (Index query = task_.begin; query < task_.end; ++query) {
             for (Index h = 0; h < heads; ++h) {
-                float* own = rows + h * width;
+                float* held = rows + h * width;
                 const Index head = task_.heads[h];
-                read_row(problem_.dtype, queries.row(problem_.q, query, head), dim, own);
-                read_row(kFloat32, own, dim, own + padded(dim),
+                read_row(problem_.dtype, queries.row(problem_.q, query, head), dim, held);
+                read_row(kFloat32, held, dim, held + padded(dim),
                          Scoring(problem_, task_.batch_row, head).query_factor);
-                std::fill_n(own + 2 * padded(dim), padded(dim), 0.f);
+                std::fill_n(held + 2 * padded(dim), padded(dim), 0.f);
                 read_row(problem_.dtype, queries.row(problem_.grad_out, query, head), value_dim,
-                         own + 3 * padded(dim));
+                         held + 3 * padded(dim));
             }
             while (chunk.advance(query)) {
                 for (Index h = 0; h < heads; ++h) attend(chunk, query, task_.heads[h], rows + h * width);
@@ -220,10 +220,10 @@ class BackwardTask {
         }
     }
 
-    void attend(const Chunk& chunk, Index query, Index head, float* own) const {
+    void attend(const Chunk& chunk, Index query, Index head, float* held) const {
         const Index dim = problem_.dim, value_dim = problem_.value_dim;
-        float *q = own, *scaled_q = own + padded(dim), *grad_q = own + 2 * padded(dim),
-              *grad_out = own + 3 * padded(dim);
+        float *q = held, *scaled_q = held + padded(dim), *grad_q = held + 2 * padded(dim),
+              *grad_out = held + 3 * padded(dim);
         const Queries queries{problem_, task_};
         const Scoring scoring(problem_, task_.batch_row, head);
         const Index row = queries.number(query, head);
@@ -249,7 +249,7 @@ class BackwardTask {
     const Stage& stage_;
     const Task& task_;
     std::atomic<Index>& progress_;
-    const Team& team_;
+    const ThreadGroup& thread_group_;
     Scratch& scratch_ = Scratch::of_this_thread();
 };
 
@@ -268,17 +268,18 @@ inline void add_delta(const Problem& problem, Index batch_row, Index head, Index
     }
 }
 
-inline void backward(const Problem& problem, Team& team) {
+inline void backward(const Problem& problem, ThreadGroup& thread_group) {
     constexpr Index kRows = 1024;
     const Index blocks = round_up(problem.queries, kRows) / kRows;
-    team.for_each(problem.batch * problem.heads * blocks, [&](Index number) {
+    thread_group.for_each(problem.batch * problem.heads * blocks, [&](Index number) {
         const Index from = number % blocks * kRows, plane = number / blocks;
         add_delta(problem, plane / problem.heads, plane % problem.heads, from,
                   std::min(from + kRows, problem.queries));
     });
     const Index rows = kBackwardStateFloats / std::max<Index>(problem.dim + problem.value_dim, 64);
     for (const Stage& stage : schedule(problem, Direction::kBackward, kTile, rows)) {
-        team.for_each(Index(stage.tasks.size()),
-                      [&](Index number) { BackwardTask(problem, stage, number, team).run(); });
+        thread_group.for_each(Index(stage.tasks.size()), [&](Index number) {
+            BackwardTask(problem, stage, number, thread_group).run();
+        });
     }
 }

@@ -12,7 +12,7 @@
 
 #include "problem.h"
 #include "schedule.h"
-#include "team.h"
+#include "threads.h"
 
 #define ATTNSPEC_INLINE inline __attribute__((always_inline))
 #define ATTNSPEC_UNROLL _Pragma("GCC unroll 16")

@@ -1,7 +1,7 @@
 // Forward: an online softmax within each task, merged into the output as tasks finish.
 
-constexpr Index kForwardStateFloats = 48
-                                      << 10;  // of queries and outputs in a task; with the panel, it fits L2
+// A task's queries and outputs, and its panel, fit L2 together.
+constexpr Index kForwardStateFloats = 48 << 10;
 constexpr Index kForwardPanelFloats = 24 << 10;
 
 // The output so far. Each row is kept normalised; `lse` holds its largest score until the end.
@@ -28,10 +28,10 @@ class Output {
         blend_row(problem_.out + row * problem_.value_dim, keep, sum, factor, problem_.value_dim);
     }
 
-    void finish(Team& team) {
+    void finish(ThreadGroup& thread_group) {
         constexpr Index kRows = 4096;
         const Index rows = Index(totals_.size());
-        team.for_each(round_up(rows, kRows) / kRows, [&](Index block) {
+        thread_group.for_each(round_up(rows, kRows) / kRows, [&](Index block) {
             for (Index row = block * kRows; row < std::min(rows, (block + 1) * kRows); ++row) {
                 if (totals_[row] != 0) {
                     problem_.lse[row] += std::log(totals_[row]);
@@ -51,8 +51,13 @@ class Output {
 
 class ForwardTask {
   public:
-    ForwardTask(const Problem& problem, const Stage& stage, Index number, const Team& team, Output& output)
-        : problem_(problem), stage_(stage), task_(stage.tasks[number]), team_(team), output_(output) {}
+    ForwardTask(const Problem& problem, const Stage& stage, Index number, const ThreadGroup& thread_group,
+                Output& output)
+        : problem_(problem),
+          stage_(stage),
+          task_(stage.tasks[number]),
+          thread_group_(thread_group),
+          output_(output) {}
 
     void run() { scratch_.tiling.build(task_, kTile) ? by_tiles() : by_queries(); }
 
@@ -67,12 +72,12 @@ class ForwardTask {
     }
 
     State state(float* all, Index tile, Index head) const {
-        float* own = all + (tile * task_.head_count + head) * state_floats();
-        return {own, own + kTile, own + 2 * kTile, own + (2 + round_up(problem_.dim, kLanes)) * kTile};
+        float* held = all + (tile * task_.head_count + head) * state_floats();
+        return {held, held + kTile, held + 2 * kTile, held + (2 + round_up(problem_.dim, kLanes)) * kTile};
     }
 
     void await_turn() const {
-        if (task_.after >= 0) team_.await(stage_.progress[task_.after], Stage::kDone);
+        if (task_.after >= 0) thread_group_.await(stage_.progress[task_.after], Stage::kDone);
     }
 
     void by_tiles() {
@@ -83,10 +88,10 @@ class ForwardTask {
         for (Index h = 0; h < task_.head_count; ++h) {
             const Scoring scoring(problem_, task_.batch_row, task_.heads[h]);
             for (Index t = 0; t < tiling.tiles(); ++t) {
-                const State own = state(states, t, h);
+                const State held = state(states, t, h);
                 Tile(problem_, task_, t)
                     .read_rows(problem_.q, task_.heads[h], dim, scoring.query_factor, staging);
-                transpose(staging, padded(dim), kTile, dim, own.q, kTile);
+                transpose(staging, padded(dim), kTile, dim, held.q, kTile);
             }
         }
         if (!sweep(states, false)) sweep(states, true);
@@ -95,11 +100,11 @@ class ForwardTask {
         for (Index h = 0; h < task_.head_count; ++h) {
             for (Index t = 0; t < tiling.tiles(); ++t) {
                 const Tile tile(problem_, task_, t);
-                const State own = state(states, t, h);
-                transpose(own.sum, kTile, value_dim, kTile, staging, padded(value_dim));
+                const State held = state(states, t, h);
+                transpose(held.sum, kTile, value_dim, kTile, staging, padded(value_dim));
                 for (Index lane = 0; lane < tile.count; ++lane) {
                     output_.merge(tile.queries.number(tile.begin + lane, task_.heads[h]), task_.heads[h],
-                                  staging + lane * padded(value_dim), own.top[lane], own.total[lane]);
+                                  staging + lane * padded(value_dim), held.top[lane], held.total[lane]);
                 }
             }
         }
@@ -112,10 +117,10 @@ class ForwardTask {
         const Index count = tiling.tiles() * task_.head_count;
         const Index sum_floats = round_up(problem_.value_dim, kLanes) * kTile;
         for (Index at = 0; at < count; ++at) {
-            const State own = state(states, 0, at);
-            std::fill_n(own.top, kTile, kLowest);
-            std::fill_n(own.total, kTile, 0.f);
-            std::fill_n(own.sum, sum_floats, 0.f);
+            const State held = state(states, 0, at);
+            std::fill_n(held.top, kTile, kLowest);
+            std::fill_n(held.total, kTile, 0.f);
+            std::fill_n(held.sum, sum_floats, 0.f);
         }
 
         Panel panel(problem_, scratch_, kForwardPanelFloats);
@@ -140,15 +145,15 @@ class ForwardTask {
     }
 
     __attribute__((noinline)) void attend(const Tile& tile, const Scoring& scoring, const Panel& panel,
-                                          const Step& step, const State own, bool exact) const {
+                                          const Step& step, const State held, bool exact) const {
         alignas(64) float scores[kStep * kTile], pairs[kStep * kTile];
         const Index count = step.count;
         const Matrix keys{panel.k + step.at * panel.key_stride, panel.key_stride, 1};
-        multiply<Result::kSet>(keys, count, own.q, kTile, problem_.dim, scores, kTile);
+        multiply<Result::kSet>(keys, count, held.q, kTile, problem_.dim, scores, kTile);
         tile.score(scoring, panel, step, scores, nullptr);
 
         Floats top[kVectors], total[kVectors] = {}, rescale[kVectors];
-        for (int v = 0; v < kVectors; ++v) top[v] = load(own.top + v * kLanes);
+        for (int v = 0; v < kVectors; ++v) top[v] = load(held.top + v * kLanes);
         for (Index key = 0; key < count; ++key) {
             ATTNSPEC_UNROLL
             for (int v = 0; v < kVectors; ++v)
@@ -164,9 +169,9 @@ class ForwardTask {
             }
         }
         for (int v = 0; v < kVectors; ++v) {
-            rescale[v] = exponential(load(own.top + v * kLanes) - top[v]);
-            store(own.top + v * kLanes, top[v]);
-            store(own.total + v * kLanes, load(own.total + v * kLanes) * rescale[v] + total[v]);
+            rescale[v] = exponential(load(held.top + v * kLanes) - top[v]);
+            store(held.top + v * kLanes, top[v]);
+            store(held.total + v * kLanes, load(held.total + v * kLanes) * rescale[v] + total[v]);
         }
         for (int v = 0; v < kVectors && scoring.drops; ++v) {
             const Words stream = scoring.stream(tile.ordinals(v));
@@ -180,7 +185,7 @@ class ForwardTask {
         const Matrix values{panel.v + step.at * panel.value_stride, 1, panel.value_stride};
         const float* mask = exact ? tile.fill_mask(step, pairs) : nullptr;
         add_product<Pairs::kInB, Result::kRescaleAndAdd>(mask, values, problem_.value_dim, scores, kTile,
-                                                         count, own.sum, kTile, rescale);
+                                                         count, held.sum, kTile, rescale);
     }
 
     void by_queries() {
@@ -197,15 +202,15 @@ class ForwardTask {
 
         Chunk chunk(problem_, task_, scratch_);
         for (Index query = task_.begin; query < task_.end; ++query) {
-            float* own = sums + (query - task_.begin) * heads * width;
+            float* held = sums + (query - task_.begin) * heads * width;
             for (Index h = 0; h < heads; ++h) {
                 read_row(problem_.dtype, queries.row(problem_.q, query, task_.heads[h]), dim,
                          q + h * padded(dim), scorings[h].query_factor);
-                own[h * width + kTop] = kLowest;
+                held[h * width + kTop] = kLowest;
             }
             while (chunk.advance(query)) {
                 for (Index h = 0; h < heads; ++h) {
-                    float* sum = own + h * width;
+                    float* sum = held + h * width;
                     attend(chunk, scorings[h], q + h * padded(dim), query, sum, sum[kTop], sum[kTotal]);
                 }
             }
@@ -248,19 +253,19 @@ class ForwardTask {
     const Problem& problem_;
     const Stage& stage_;
     const Task& task_;
-    const Team& team_;
+    const ThreadGroup& thread_group_;
     Output& output_;
     Scratch& scratch_ = Scratch::of_this_thread();
 };
 
-inline void forward(const Problem& problem, Team& team) {
+inline void forward(const Problem& problem, ThreadGroup& thread_group) {
     Output output(problem);
     const Index rows = kForwardStateFloats / std::max<Index>(problem.dim + problem.value_dim, 64);
     for (const Stage& stage : schedule(problem, Direction::kForward, kTile, rows)) {
-        team.for_each(Index(stage.tasks.size()), [&](Index number) {
-            ForwardTask(problem, stage, number, team, output).run();
+        thread_group.for_each(Index(stage.tasks.size()), [&](Index number) {
+            ForwardTask(problem, stage, number, thread_group, output).run();
             stage.progress[number].store(Stage::kDone, std::memory_order_release);
         });
     }
-    output.finish(team);
+    output.finish(thread_group);
 }

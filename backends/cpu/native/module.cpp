@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "problem.h"
-#include "team.h"
+#include "threads.h"
 
 namespace attnspec {
 namespace {
@@ -68,15 +68,15 @@ PyObject* run(PyObject*, PyObject* arguments) {
     PyThreadState* python = PyEval_SaveThread();
     bool out_of_memory = false;
     try {
-        Team team(problem.threads, [&python] {
+        ThreadGroup thread_group(problem.threads, [&python] {
             PyEval_RestoreThread(python);
             const bool raised = PyErr_CheckSignals() != 0;
             python = PyEval_SaveThread();
             return raised;
         });
         if (!problem.grad_q) prefer_huge_pages(problem);
-        (problem.grad_q ? kernel->backward : kernel->forward)(problem, team);
-        out_of_memory = team.outcome() == Team::kOutOfMemory;
+        (problem.grad_q ? kernel->backward : kernel->forward)(problem, thread_group);
+        out_of_memory = thread_group.outcome() == ThreadGroup::kOutOfMemory;
     } catch (const std::bad_alloc&) {
         out_of_memory = true;
     }

@@ -15,7 +15,7 @@ struct View {
     Index batch_stride, head_stride, row_stride;
 };
 
-// compiler/plan.py's Pass.
+// compiler/plan's Pass.
 struct Pass {
     Index head_count, query_count, intervals;
     const std::int32_t *heads, *queries, *keys, *lo, *hi;
@@ -78,13 +78,13 @@ struct Problem {
     }
 };
 
-class Team;
+class ThreadGroup;
 
 // The kernel, compiled for one instruction set.
 struct Kernel {
     const char* name;
-    void (*forward)(const Problem&, Team&);
-    void (*backward)(const Problem&, Team&);
+    void (*forward)(const Problem&, ThreadGroup&);
+    void (*backward)(const Problem&, ThreadGroup&);
 };
 
 extern const Kernel kBaseline, kAvx2, kAvx512;

@@ -20,14 +20,14 @@ Index candidate_keys(const Pass& pass, Index query) {
     return count;
 }
 
-struct Stretch {
+struct Range {
     Index begin, end;
 };
 
 // The pass's queries that this call holds, by document.
-std::vector<Stretch> documents(const Problem& problem, const Pass& pass) {
+std::vector<Range> documents(const Problem& problem, const Pass& pass) {
     const Plan& plan = *problem.plan;
-    std::vector<Stretch> found;
+    std::vector<Range> found;
     Index last_document = -1;
     for (Index query = 0; query < pass.query_count; ++query) {
         const Index token = pass.queries[query], slot = plan.query_slot[token] - problem.first_slot;
@@ -40,9 +40,9 @@ std::vector<Stretch> documents(const Problem& problem, const Pass& pass) {
     return found;
 }
 
-std::vector<Stretch> head_groups(const Problem& problem, const Pass& pass) {
+std::vector<Range> head_groups(const Problem& problem, const Pass& pass) {
     const Index group = problem.heads / problem.kv_heads;
-    std::vector<Stretch> found;
+    std::vector<Range> found;
     for (Index at = 0; at < pass.head_count; ++at) {
         if (at == 0 || pass.heads[at] / group != pass.heads[at - 1] / group ||
             at - found.back().begin == kMaxHeads) {
@@ -55,22 +55,21 @@ std::vector<Stretch> head_groups(const Problem& problem, const Pass& pass) {
 
 void add_tasks(const Problem& problem, const Pass& pass, Index tile, Index rows, std::vector<Task>& tasks) {
     const Plan& plan = *problem.plan;
-    const std::vector<Stretch> stretches = documents(problem, pass), groups = head_groups(problem, pass);
+    const std::vector<Range> ranges = documents(problem, pass), groups = head_groups(problem, pass);
     const Index copies = plan.shared ? problem.batch : 1;
     Index queries = 0;
-    for (const Stretch& stretch : stretches) queries += stretch.end - stretch.begin;
+    for (const Range& range : ranges) queries += range.end - range.begin;
     const Index even_share = queries * copies * Index(groups.size()) / (kTasksPerThread * problem.threads);
     for (Index copy = 0; copy < copies; ++copy) {
-        for (const Stretch& group : groups) {
+        for (const Range& group : groups) {
             const Index heads = group.end - group.begin;
             const Index kv_head = pass.heads[group.begin] / (problem.heads / problem.kv_heads);
             const Index size = std::max<Index>(std::min(rows / heads, even_share) / tile, 1) * tile;
-            for (const Stretch& stretch : stretches) {
-                const Index row = plan.shared ? copy : plan.query_row[pass.queries[stretch.begin]];
+            for (const Range& range : ranges) {
+                const Index row = plan.shared ? copy : plan.query_row[pass.queries[range.begin]];
                 // Late queries first: in a causal pattern they take longest.
-                for (Index step = ceil_div(stretch.end - stretch.begin, size); step-- > 0;) {
-                    const Index begin = stretch.begin + step * size,
-                                end = std::min(begin + size, stretch.end);
+                for (Index step = ceil_div(range.end - range.begin, size); step-- > 0;) {
+                    const Index begin = range.begin + step * size, end = std::min(begin + size, range.end);
                     tasks.push_back(
                         {&pass, pass.heads + group.begin, heads, row, kv_head, begin, end, 0, 1, -1});
                 }
@@ -204,9 +203,9 @@ bool Tiling::build(const Task& task, Index tile) {
     key_count_ = 0;
     for (Run& run : all_) run.place = key_count_, key_count_ += run.hi - run.lo;
     for (Run& run : runs_) {
-        const Run& home =
+        const Run& enclosing =
             *std::partition_point(all_.begin(), all_.end(), [&](const Run& r) { return r.hi <= run.lo; });
-        run.place = home.place + run.lo - home.lo;
+        run.place = enclosing.place + run.lo - enclosing.lo;
     }
     return true;
 }

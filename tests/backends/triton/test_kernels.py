@@ -21,8 +21,8 @@ PADDING = np.array([[0] * 5 + [1] * 21, [1] * 9 + [0] * 2 + [1] * 12 + [0] * 3])
 DOCUMENTS = np.array([[0] * 8 + [1] * 18, [0] * 26])
 
 
-def tune(monkeypatch, own=16, other=16, workers=1, shortest_split=99):
-    choice = Tuning((Shape(own, other),), Shape(32, 1), 64, workers, shortest_split)
+def tune(monkeypatch, held=16, streamed=16, workers=1, shortest_split=99):
+    choice = Tuning((Shape(held, streamed),), Shape(32, 1), 64, workers, shortest_split)
     monkeypatch.setattr(tuning, "choose", lambda *_: choice)
 
 
@@ -35,9 +35,9 @@ def check(case, tolerance=2e-5):
     return [launch for schedule in schedules for launch in schedule.launches]
 
 
-@pytest.mark.parametrize(("own", "other"), [(32, 16), (16, 32)])
-def test_full_and_edge_tiles_of_several_runs(monkeypatch, own, other):
-    tune(monkeypatch, own, other)
+@pytest.mark.parametrize(("held", "streamed"), [(32, 16), (16, 32)])
+def test_full_and_edge_tiles_of_several_runs(monkeypatch, held, streamed):
+    tune(monkeypatch, held, streamed)
     launches = check(call("local(50) | sinks(3)", 83))
     assert [(each.walk, each.parts) for each in launches] == [(Walk.STRIDED, 0)] * 2
 
@@ -82,7 +82,7 @@ def test_long_rows_and_columns_are_split(monkeypatch):
     assert sum(each.parts > 0 for each in launches) == 2
 
 
-def test_heads_with_their_own_patterns_share_a_launch(monkeypatch):
+def test_heads_with_their_held_patterns_share_a_launch(monkeypatch):
     tune(monkeypatch)
     launches = check(
         call("local(3 + 4 * (h % 2)) & where(h != 2)", 14, heads=(6, 2), options={"sinks": True})

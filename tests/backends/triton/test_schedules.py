@@ -46,12 +46,12 @@ def listed_pairs(words, record, places):
     bounds = words[record[fields.EDGE_RUN] + 3] + 2 * places
     links = words[bounds][:, None] + record[fields.EDGE_SKIP] + np.arange(record[fields.EDGE_VISITS])
     rows, columns = np.nonzero(links < words[bounds + 1][:, None])
-    yield rows, words[record[fields.OTHER_SLOTS] + links[rows, columns]]
+    yield rows, words[record[fields.STREAMED_SLOTS] + links[rows, columns]]
 
 
 def tiled_pairs(words, record, places, launch, transpose):
     """For each tile, the pairs that count: as rows of the program's tile, and slots."""
-    size = launch.shape.other
+    size = launch.shape.streamed
     for cursor in (fields.EDGE_RUN,) if launch.masked else (fields.FULL_RUN, fields.EDGE_RUN):
         run, skip, visits = record[cursor : cursor + 3]
         for _ in range(visits):
@@ -68,7 +68,7 @@ def tiled_pairs(words, record, places, launch, transpose):
             if launch.walk == Walk.STRIDED:
                 slots = slot + (tile - first) * record[fields.STEP]
             else:
-                slots = words[record[fields.OTHER_SLOTS] + tile]
+                slots = words[record[fields.STREAMED_SLOTS] + tile]
             assert tile[-1] < stop
             rows, columns = np.nonzero(seen)
             yield rows, slots[columns]
@@ -85,14 +85,14 @@ def check(work, length, group, choice, transpose, wanted):
     shares, carried = np.zeros((2, batch.rows, batch.heads // problem.group, length), int)
 
     def tile_of(record):
-        places = record[fields.OWN_START] + np.arange(record[fields.OWN_COUNT])
-        return places, words[record[fields.OWN_SLOTS] + places]
+        places = record[fields.HELD_START] + np.arange(record[fields.HELD_COUNT])
+        return places, words[record[fields.HELD_SLOTS] + places]
 
     for launch in words.schedule.launches:
         records, merges = words.records(launch.programs), words.records(launch.merges)
         for record in records:
             places, slots = tile_of(record)
-            assert len(places) <= launch.shape.own
+            assert len(places) <= launch.shape.held
             heads = words[record[fields.MEMBERS] + np.arange(record[fields.MEMBER_COUNT])]
             assert (heads // problem.group == record[fields.HEAD]).all()
             if launch.walk == Walk.LISTED:
@@ -107,7 +107,7 @@ def check(work, length, group, choice, transpose, wanted):
         assert by_part[:, fields.PART].tolist() == list(range(launch.parts))
         assert merges[:, fields.PART_COUNT].sum() == launch.parts
         for merge in merges:
-            tile = [fields.ROW, fields.HEAD, fields.OWN_SLOTS, fields.OWN_START]
+            tile = [fields.ROW, fields.HEAD, fields.HELD_SLOTS, fields.HELD_START]
             assert (by_part[merge[fields.PART] :][: merge[fields.PART_COUNT], tile] == merge[tile]).all()
 
         before = shares.copy()

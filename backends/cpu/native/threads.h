@@ -9,16 +9,16 @@
 
 namespace attnspec {
 
-class Team {
+class ThreadGroup {
   public:
     enum Outcome { kFinished, kInterrupted, kOutOfMemory };
 
     // `interrupted` is polled now and then, on the calling thread only.
-    Team(Index threads, std::function<bool()> interrupted);
+    ThreadGroup(Index threads, std::function<bool()> interrupted);
 
     void for_each(Index count, const std::function<void(Index)>& task);
 
-    // Waits for a task that started earlier. If the team has stopped, its results no longer matter.
+    // Waits for a task that started earlier. If the group has stopped, its results no longer matter.
     void await(const std::atomic<Index>& progress, Index target) const;
 
     Outcome outcome() const { return outcome_; }

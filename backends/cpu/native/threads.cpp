@@ -1,4 +1,4 @@
-#include "team.h"
+#include "threads.h"
 
 #include <dlfcn.h>
 
@@ -45,10 +45,10 @@ void on_threads(Index threads, std::function<void()> body) {
 
 }  // namespace
 
-Team::Team(Index threads, std::function<bool()> interrupted)
+ThreadGroup::ThreadGroup(Index threads, std::function<bool()> interrupted)
     : threads_(threads), interrupted_(std::move(interrupted)) {}
 
-void Team::for_each(Index count, const std::function<void(Index)>& task) {
+void ThreadGroup::for_each(Index count, const std::function<void(Index)>& task) {
     std::atomic<Index> next{0};
     const auto caller = std::this_thread::get_id();
     const auto work = [&] {
@@ -71,12 +71,12 @@ void Team::for_each(Index count, const std::function<void(Index)>& task) {
     }
 }
 
-void Team::await(const std::atomic<Index>& progress, Index target) const {
+void ThreadGroup::await(const std::atomic<Index>& progress, Index target) const {
     while (progress.load(std::memory_order_acquire) < target && outcome_ == kFinished)
         std::this_thread::yield();
 }
 
-void Team::poll() {
+void ThreadGroup::poll() {
     const auto now = std::chrono::steady_clock::now();
     if (now - last_poll_ < std::chrono::milliseconds(100)) return;
     last_poll_ = now;
