@@ -1,1 +1,1 @@
-"""Plans as tiles: attention in plain torch ops (`attention`), and masks for other libraries (`export`)."""
+"""Flash attention over tiles in plain torch ops, for any device."""

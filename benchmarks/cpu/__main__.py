@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from attnspec.backends import cpu
+from attnspec.backends.cpu import backend as cpu
 from benchmarks.cpu import decoding, kernels, planning
 
 SECTIONS = {

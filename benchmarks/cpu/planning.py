@@ -12,7 +12,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 import attnspec
-from attnspec.backends import cpu
+from attnspec.backends.cpu import backend as cpu
 from attnspec.backends.cpu.tables import NativePlan
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.layout import Layer

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnspec
-from attnspec import backends
+from attnspec.backends import registry
 from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
 
@@ -23,7 +23,7 @@ class Target(NamedTuple):
         return (self.backend, self.device) == ("triton", "cpu")
 
     def takes(self, dtype):
-        return backends.load(self.backend).refusal(torch.device(self.device), dtype) is None
+        return registry.load(self.backend).refusal(torch.device(self.device), dtype) is None
 
     def randn(self, *shape, dtype=torch.float32, grad=False):
         return torch.randn(shape, device=self.device, dtype=dtype, requires_grad=grad)

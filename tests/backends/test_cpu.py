@@ -12,7 +12,7 @@ CPU = Target("cpu", "cpu")
 if CPU not in TARGETS:
     pytest.skip("the cpu kernel is not built", allow_module_level=True)
 
-from attnspec.backends import cpu  # noqa: E402
+from attnspec.backends.cpu import backend as cpu  # noqa: E402
 from tests.backends.test_non_finite import CASES, check_isolation  # noqa: E402
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from attnspec import backends
+from attnspec.backends import registry
 from attnspec.backends.interface import Decoder, Pages
 from attnspec.backends.reference.attention import mask_blocks
 from tests.backends.triton.calls import scoring, workload
@@ -34,7 +34,7 @@ def visibility(work, length):
 
 def check_isolation(target, text, options, arguments, length, heads, token, names=POISONS):
     arguments = {name: array[:, :length] for name, array in arguments.items()}
-    backend, work = backends.load(target.backend), workload(text, length, heads, **arguments)
+    backend, work = registry.load(target.backend), workload(text, length, heads, **arguments)
     options = scoring(heads, device=target.device, **options)
     seen = visibility(work, length).to(target.device)
     clean = {
@@ -99,7 +99,7 @@ def test_a_weight_that_underflows_does_not_hide_it(target, loud):
 
 @pytest.mark.parametrize("steps", [1, 24])
 def test_in_decoding(kernel, steps):
-    backend, length = backends.load(kernel.backend), 40
+    backend, length = registry.load(kernel.backend), 40
     if not isinstance(backend, Decoder):
         pytest.skip("it decodes through `forward`")
     steps = min(steps, 3) if kernel.is_interpreted else steps

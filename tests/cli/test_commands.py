@@ -3,14 +3,14 @@ import json
 import numpy as np
 import pytest
 
-from attnspec import backends
+from attnspec.backends import registry
 
 SMALL = "--seq", 300, "--heads", 2, "--kv-heads", 1, "--head-dim", 8
 
 
 @pytest.fixture
 def wrong_backend(monkeypatch):
-    blocksparse = backends.load("blocksparse")
+    blocksparse = registry.load("blocksparse")
     forward = blocksparse.forward
     monkeypatch.setattr(blocksparse, "forward", lambda *arguments: [1.01 * x for x in forward(*arguments)])
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import attnspec
 from attnspec import op
-from attnspec.backends import cpu
+from attnspec.backends.cpu import backend as cpu
 from attnspec.runtime import dispatch
 
 X = torch.randn(2, 4, 6, 8)

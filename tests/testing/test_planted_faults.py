@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import attnspec
-from attnspec import backends
+from attnspec.backends import registry
 from attnspec.compiler.plan import Plan
 from attnspec.compiler.planner import workload
 from attnspec.runtime import plans
@@ -56,7 +56,7 @@ def plant_in_planner(monkeypatch, fault):
 
 
 def plant(monkeypatch, backend, step, wrapper):
-    module = backends.load(backend)
+    module = registry.load(backend)
     right = getattr(module, step)
     monkeypatch.setattr(module, step, lambda *arguments: wrapper(right, *arguments))
 

@@ -8,8 +8,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 
 import attnspec
-from attnspec import backends
 from attnspec.analysis.thresholds import constants, representative_heads
+from attnspec.backends import registry
 from attnspec.testing import patterns
 from attnspec.testing.runner import tasks
 
@@ -70,7 +70,7 @@ def test_triton_needs_no_set_up_and_changes_nothing(tmp_path):
 
 def test_a_backend_that_cannot_run(monkeypatch):
     for name in ("cpu", "triton"):
-        monkeypatch.setattr(backends.load(name), "refusal", lambda *arguments: "it was not built")
+        monkeypatch.setattr(registry.load(name), "refusal", lambda *arguments: "it was not built")
     with pytest.raises(ValueError, match="cpu backend cannot run here: it was not built"):
         quick("global")
     assert "the cpu backend: it was not built" in quick("global", backends=None).not_covered

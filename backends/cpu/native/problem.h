@@ -1,4 +1,4 @@
-// One call's arguments, as backends/cpu/__init__.py packs them. Every field is eight bytes wide.
+// One call's arguments, as backends/cpu/backend.py packs them. Every field is eight bytes wide.
 #pragma once
 
 #include <cstdint>

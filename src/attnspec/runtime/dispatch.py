@@ -8,10 +8,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from attnspec import backends
+from attnspec.backends import registry
 from attnspec.backends.interface import Backend
 
-BACKENDS = ("auto", *backends.MODULES)
+BACKENDS = ("auto", *registry.NAMES)
 
 _FASTEST = {"cpu": "cpu", "cuda": "triton"}
 
@@ -24,9 +24,9 @@ def check_backend(name: str) -> None:
 def choose_backend(name: str, q: Tensor) -> Backend:
     """The named backend, which must take q; or for "auto" the fastest that does."""
     if name == "auto":
-        return backends.load(fastest(q.device, q.dtype))
+        return registry.load(fastest(q.device, q.dtype))
     check_backend(name)
-    backend = backends.load(name)
+    backend = registry.load(name)
     if refusal := backend.refusal(q.device, q.dtype):
         raise ValueError(f"backend {name!r} cannot run this call: {refusal}")
     return backend
@@ -37,7 +37,7 @@ def fastest(device: torch.device, dtype: torch.dtype) -> str:
     """The backend that "auto" takes."""
     if device.type in _FASTEST and dtype != torch.float64:
         name = _FASTEST[device.type]
-        if (refusal := backends.load(name).refusal(device, dtype)) is None:
+        if (refusal := registry.load(name).refusal(device, dtype)) is None:
             return name
         _say_once(f"attnspec is using the slower 'blocksparse' backend: {refusal}")
     return "blocksparse"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnspec.backends import cpu
+from attnspec.backends.cpu import backend as cpu
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import has_memory, is_traced, needs_gradient
 

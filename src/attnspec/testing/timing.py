@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from attnspec import backends
-from attnspec.backends import arguments
+from attnspec.backends import arguments, registry
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.layout import Layer
 from attnspec.module import compile
@@ -53,7 +52,7 @@ def choose(backend: str | None, dtype: str | None) -> tuple[Subject, str]:
     if backend == "auto":
         return Subject(backend, device), dtype
     name = backend or dispatch.fastest(device, DTYPES[dtype])
-    if refusal := backends.load(name).refusal(device, DTYPES[dtype]):
+    if refusal := registry.load(name).refusal(device, DTYPES[dtype]):
         raise ValueError(f"the {name} backend cannot run here: {refusal}")
     return Subject(name, device), dtype
 

@@ -15,9 +15,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attnspec.backends import triton as backend
 from attnspec.backends.interface import Pages
-from attnspec.backends.triton import tuning
+from attnspec.backends.triton import backend, tuning
 from tests.backends.triton.calls import scoring, workload
 
 META = torch.device("meta")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from attnspec.backends import triton
 from attnspec.backends.interface import Pages
 from attnspec.backends.reference import backend as reference_tensors
+from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton.tuning import Shape
 from tests.backends.triton.calls import call
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from attnspec.backends import triton
 from attnspec.backends.reference import backend as reference_tensors
+from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.covering import Walk
 from attnspec.backends.triton.schedule import Schedule

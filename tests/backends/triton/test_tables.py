@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from attnspec.backends import triton
+from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton import tables
 
 CUDA = torch.device("cuda", 1)
@@ -110,7 +110,8 @@ def test_refusals_name_the_cause(monkeypatch):
 
 def test_without_triton_the_refusal_names_the_install_command():
     script = (
-        "import sys; sys.modules['triton'] = None; import torch; from attnspec.backends import triton;"
+        "import sys; sys.modules['triton'] = None; import torch;"
+        "from attnspec.backends.triton import backend as triton;"
         "print(triton.refusal(torch.device('cuda'), torch.float16))"
     )
     assert "pip install triton" in subprocess.check_output([sys.executable, "-c", script], text=True)

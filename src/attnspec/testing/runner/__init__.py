@@ -11,9 +11,9 @@ from itertools import chain
 
 import torch
 
-from attnspec import backends as all_backends
 from attnspec.analysis import thresholds
 from attnspec.analysis.layer_groups import distinct_attention_layers
+from attnspec.backends import registry
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layout
@@ -89,8 +89,8 @@ def read_seed(seed: int | None, examples: int) -> int:
 
 def _subjects(asked: Sequence[str] | str | None) -> tuple[list[Subject], list[str]]:
     names = _DEFAULT_BACKENDS if asked is None else [asked] if isinstance(asked, str) else list(asked)
-    if not names or not set(names) <= all_backends.MODULES.keys():
-        raise ValueError(f"got backends {list(names)}; expected some of {list(all_backends.MODULES)}")
+    if not names or not set(names) <= set(registry.NAMES):
+        raise ValueError(f"got backends {list(names)}; expected some of {list(registry.NAMES)}")
     subjects, gaps = [], []
     for name in dict.fromkeys(names):
         on_gpu = name == "triton" and torch.cuda.is_available() and not interpreting()
@@ -98,7 +98,7 @@ def _subjects(asked: Sequence[str] | str | None) -> tuple[list[Subject], list[st
         if subject.is_interpreted and not interpreting():  # asking the backend would import Triton
             refusal = None if find_spec("triton") else "Triton is not installed"
         else:
-            refusal = all_backends.load(name).refusal(subject.device, torch.float32)
+            refusal = registry.load(name).refusal(subject.device, torch.float32)
         if refusal and asked is not None:
             raise ValueError(f"the {name} backend cannot run here: {refusal}")
         if refusal:

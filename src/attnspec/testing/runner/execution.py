@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from attnspec import backends
+from attnspec.backends import registry
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layout
 from attnspec.testing import boundaries
@@ -36,7 +36,7 @@ def run_tasks(subjects: Sequence[Subject], tasks: Sequence[Task]) -> Iterator[Ou
 
 
 def _in_dtype_of(subject: Subject, case: Case) -> Case:
-    refused = subject.is_backend and backends.load(subject.name).refusal(subject.device, DTYPES[case.dtype])
+    refused = subject.is_backend and registry.load(subject.name).refusal(subject.device, DTYPES[case.dtype])
     return replace(case, dtype="float32") if refused else case
 
 

@@ -1,0 +1,16 @@
+"""The backends by name, each loaded on first use."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from typing import cast
+
+from attnspec.backends.interface import Backend
+
+NAMES = ("triton", "cpu", "blocksparse", "reference")
+
+
+@cache
+def load(name: str) -> Backend:
+    return cast(Backend, import_module(f"attnspec.backends.{name}.backend"))

@@ -1,0 +1,67 @@
+"""The `triton` backend. Triton may be missing, and is slow to import, so the kernels load on first use."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from attnspec.backends.interface import Gradients, Pages, Scoring
+from attnspec.backends.triton.tuning import describe
+from attnspec.compiler.planner.workload import Workload
+
+
+def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        return f"it takes float16, bfloat16 and float32, not {dtype}: use backend='blocksparse'"
+    try:
+        from attnspec.backends.triton import walk
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "triton":
+            raise
+        return "Triton is not installed: run `pip install triton` (Linux only)"
+    if device.type == "cpu":
+        if not (walk.INTERPRETED and walk.LIBRARY_INTERPRETED):
+            return "on CPU tensors it needs Triton's interpreter: set TRITON_INTERPRET=1 before Python starts"
+        if dtype == torch.bfloat16:
+            return "Triton's interpreter computes bfloat16 wrongly: use float16 or float32, or a GPU"
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return f"it runs on NVIDIA GPUs, which {device} is not: use backend='blocksparse'"
+    if walk.INTERPRETED or walk.LIBRARY_INTERPRETED:
+        return "Triton's interpreter is for CPU tensors: unset TRITON_INTERPRET to run on a GPU"
+    if (capability := describe(device).capability) < 80:
+        return (
+            f"it needs compute capability 8.0, and {device} has {capability / 10}: use backend='blocksparse'"
+        )
+    return None
+
+
+def forward(
+    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    from attnspec.backends.triton import launch
+
+    return launch.forward(work, q, k, v, scoring, out_dtype)
+
+
+def backward(
+    work: Workload,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    grad_dtype: torch.dtype,
+) -> Gradients:
+    from attnspec.backends.triton import launch
+
+    return launch.backward(work, q, k, v, scoring, out, lse, grad_out, grad_lse, grad_dtype)
+
+
+def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int) -> tuple[Tensor, Tensor]:
+    from attnspec.backends.triton import decoding
+
+    return decoding.decode(work, q, pages, scoring, first)
