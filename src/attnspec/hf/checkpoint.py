@@ -43,7 +43,7 @@ class Stored(NamedTuple):
 
 def text_config_with_pattern(config: Any) -> Any:
     """The config of the text layers if it holds a pattern, or else None."""
-    # `get_text_config` raises for some models, and those without a pattern are none of our business.
+    # `get_text_config` raises for some models, and those without a pattern must be left alone.
     if any(NAME in vars(part) for part in _nested(config)) and NAME in vars(text := config.get_text_config()):
         return text
     return None

@@ -44,7 +44,7 @@ def advance(
     is_real = np.ones((1, shape[1]), bool) if real is None else real
     count = is_real.cumsum(1)
 
-    def held(values: Ints, first: Any) -> Ints:
+    def carried(values: Ints, first: Any) -> Ints:
         """`first`, and then for each column the value of the last real token up to it."""
         values, columns, first = np.broadcast_arrays(values, is_real * np.arange(1, shape[1] + 1), first)
         values = np.concatenate([first[:, :1], values], 1)
@@ -58,18 +58,18 @@ def advance(
         given = per_token(
             "position_ids", (_array(arguments["position_ids"], torch.float64) * _UNIT).astype(np.int64), shape
         )
-    position_id = held(given, before.position_id)
-    least = np.minimum.accumulate(held(given, before.least_position_id), 1)
+    position_id = carried(given, before.position_id)
+    least = np.minimum.accumulate(carried(given, before.least_position_id), 1)
     starts = (given < position_id[:, :-1]) | (given <= least[:, :-1])
     seq_idx = np.full_like(count, _UNKNOWN)
     if arguments.get("seq_idx") is not None:
         given = per_token("seq_idx", _array(arguments["seq_idx"]), shape)
-        seq_idx = held(given, before.seq_idx)
+        seq_idx = carried(given, before.seq_idx)
         starts = starts | ((given != seq_idx[:, :-1]) & (seq_idx[:, :-1] != _UNKNOWN))
         seq_idx = seq_idx[:, 1:]
     if arguments.get("cu_seq_lens_q") is not None:
         given = _sequence_numbers(_array(arguments["cu_seq_lens_q"]), np.broadcast_to(is_real, shape))
-        previous = held(given, -1)[:, :-1]
+        previous = carried(given, -1)[:, :-1]
         starts = starts | ((given != previous) & (previous >= 0))
     starts = starts & is_real & (before.position + count > 0)  # a row's first token opens no second one
 
@@ -80,7 +80,7 @@ def advance(
     tokens = number_tokens(Arrays(shape[1], real, ids), len(ids), LastTokens(*last))
     positions = np.zeros_like(ids)
     positions[tokens.row, tokens.slot] = tokens.position
-    positions = held(positions, before.position)[:, 1:]
+    positions = carried(positions, before.position)[:, 1:]
     progress = Progress(*np.broadcast_arrays(position_id[:, 1:], least[:, 1:], seq_idx, ids, positions))
     return progress, ids if starts.any() else None
 

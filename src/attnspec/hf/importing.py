@@ -18,7 +18,7 @@ from transformers.models.auto import modeling_auto
 from attnspec import dsl
 from attnspec.compiler.layout import Layout, Model
 from attnspec.dsl import limits
-from attnspec.hf import anatomy, checkpoint, own_masks, own_sizes, recording
+from attnspec.hf import checkpoint, own_masks, own_sizes, recording, structure
 from attnspec.hf.inputs import HUB
 from attnspec.hf.loading import one_line
 from attnspec.hf.recording import AttentionCall
@@ -51,7 +51,7 @@ def from_config(config: PreTrainedConfig) -> Layout:
             f"expected a transformers config, such as model.config or AutoConfig.from_pretrained(name), "
             f"but got {type(config).__name__}"
         )
-    text = anatomy.text_config(config)
+    text = structure.text_config(config)
     language_models = (
         *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -105,10 +105,10 @@ def _big_bird(config: Any) -> str:
 
 def _recorded(config: Any) -> tuple[Layout, list[Model]]:
     """Keys of a config may go unread, so run the model's own code and see what it does."""
-    text = anatomy.text_config(config)
-    numbers = range(len(anatomy.layer_types(text)))
+    text = structure.text_config(config)
+    numbers = range(len(structure.layer_types(text)))
     model = _build(*_mask_maker(config), recording.IMPLEMENTATION)
-    found = anatomy.dissect(model)
+    found = structure.find_attention(model)
     own_sizes.skip_experts(model)
 
     # Without a config, the cache has one kind of layer, whatever `layer_types` says.

@@ -11,7 +11,7 @@ from attnspec.hf.checkpoint import NAME
 from attnspec.hf.step import expect_step, running
 
 # Tensors that a model may hand its attention function, and that change nothing there.
-_IDLE_TENSORS = frozenset({"position_ids", "cache_position"})
+_UNUSED_TENSORS = frozenset({"position_ids", "cache_position"})
 
 
 def attention(
@@ -32,7 +32,7 @@ def attention(
         direction = "causal" if step.causal else "bidirectional"
         raise ValueError(f"the model asks for is_causal={is_causal}, but its pattern is {direction}")
     for name, given in others.items():
-        if isinstance(given, Tensor) and name not in _IDLE_TENSORS and name not in step.arguments:
+        if isinstance(given, Tensor) and name not in _UNUSED_TENSORS and name not in step.arguments:
             raise ValueError(f"{type(module).__name__} attends with `{name}`, which attnspec cannot apply")
     out = step.attend(
         module.attnspec_layer,

@@ -14,7 +14,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from attnspec import dsl
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.hf import anatomy, checkpoint, inputs, interface
+from attnspec.hf import checkpoint, inputs, interface, structure
 from attnspec.hf.cache import PatternCache
 from attnspec.hf.calls import Hooks, after_head, before_head
 from attnspec.hf.families import family_of
@@ -61,9 +61,9 @@ def _apply(
     backend: str | Sequence[str],
     copy_configs: bool,
 ) -> None:
-    found = anatomy.dissect(model)
+    found = structure.find_attention(model)
     body = found.body
-    layout = _fitted(layout, found)
+    layout = _fit_to_model(layout, found)
     # Gemma 3 learns where its images are one level above its text layers.
     outer = [module for module in model.modules() if type(module).__name__ == "Gemma3Model"]
     if outer:
@@ -160,7 +160,7 @@ def new_cache(model: nn.Module, rollback: int = 0) -> PatternCache:
     return patch.calls.new_cache(rollback)
 
 
-def _fitted(layout: Layout | Layer | str, found: anatomy.Anatomy) -> Layout:
+def _fit_to_model(layout: Layout | Layer | str, found: structure.Structure) -> Layout:
     name, depth = type(found.body).__name__, found.body.config.num_hidden_layers
     layout = dsl.cycled(layout, depth)
     if found.causal and not layout.causal:
@@ -186,7 +186,7 @@ def _set_class(module: Any, kind: type[nn.Module]) -> None:
         module._old_forward = kind.forward.__get__(module)
 
 
-def _new_attributes(found: anatomy.Anatomy, calls: Hooks) -> list[tuple[nn.Module, str, Any]]:
+def _new_attributes(found: structure.Structure, calls: Hooks) -> list[tuple[nn.Module, str, Any]]:
     if found.body.config.model_type != "longformer":
         return [(module, "attnspec_layer", number) for number, module in found.attention.items()]
     from attnspec.hf.longformer import split_rows

@@ -16,7 +16,7 @@ _ATTENTION_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class Structure:
     body: Any  # the stack of text layers, without a head or a vision tower
     attention: dict[int, nn.Module]  # by layer number
     causal: bool
@@ -46,7 +46,7 @@ def layer_types(config: Any) -> list[str]:
     return ["mamba" if kind in _MAMBA_TYPES else kind for kind in types[: config.num_hidden_layers]]
 
 
-def dissect(model: nn.Module) -> Anatomy:
+def find_attention(model: nn.Module) -> Structure:
     """`model` may also be a wrapper that holds a transformers model, as PEFT's do."""
     everything = model.modules() if isinstance(model, nn.Module) else ()
     parts: list[Any] = [module for module in everything if isinstance(module, PreTrainedModel)]
@@ -70,7 +70,7 @@ def dissect(model: nn.Module) -> Anatomy:
             f"{name} is not supported: it has {len(everywhere)} attention modules for "
             f"{len(numbers)} attention layers; expected one in each"
         )
-    return Anatomy(body, dict(zip(numbers, modules, strict=True)), _is_causal(config, modules))
+    return Structure(body, dict(zip(numbers, modules, strict=True)), _is_causal(config, modules))
 
 
 def _attention_modules(model: nn.Module, family: str) -> list[nn.Module]:
