@@ -65,17 +65,21 @@ class Attention:
         if self.sink_logits is not None:
             lse[:] = self.sink_logits[:, None]
         for block in self._blocks():
-            lse[block.query] = np.logaddexp(lse[block.query], _log_sum_exp(block.scores))
+            lse[block.query] = self._lse(block)
             weights = _weights(block.scores, lse[block.query]) * block.kept
             out[block.query] = _product(weights, block.seen, self.v[block.key])
         return out, lse
 
     @np.errstate(invalid="ignore")
-    def backward(self, lse: Floats, delta: Floats, grad_out: Floats) -> tuple[Floats, Floats, Floats]:
+    def backward(
+        self, lse: NDArray[np.floating], delta: Floats, grad_out: Floats
+    ) -> tuple[Floats, Floats, Floats]:
         """The gradients of q, k and v, given each row's `row_delta`."""
         grad_q, grad_k, grad_v = (np.zeros(x.shape) for x in (self.q, self.k, self.v))
         for block in self._blocks():
-            weights = _weights(block.scores, lse[block.query])
+            # Undo the rounding of `lse`, where the softmax is over these keys alone.
+            given, exact = lse[block.query], self._lse(block)
+            weights = _weights(block.scores, np.where(exact.astype(given.dtype) == given, exact, given))
             grad_weights = grad_out[block.query] @ self.v[block.key].T * block.kept
             grad_dots = weights * (grad_weights - delta[block.query][:, None]) * block.slope
             grad_q[block.query] = _product(grad_dots, block.seen, self.k[block.key])
@@ -95,6 +99,12 @@ class Attention:
         real = np.zeros((self.batch.rows, 1, out.shape[2]), bool)
         real[self.batch.queries.row, 0, self.batch.queries.slot] = True
         return np.where(real, (out * grad_out).sum(-1), 0) - (0 if grad_lse is None else grad_lse)
+
+    def _lse(self, block: _Block) -> Floats:
+        top = block.scores.max(axis=1, initial=-np.inf)
+        with np.errstate(divide="ignore"):
+            lse = top + np.log(_weights(block.scores, top).sum(axis=1))
+        return lse if self.sink_logits is None else np.logaddexp(lse, self.sink_logits[block.query[1]])
 
     def _blocks(self) -> Iterator[_Block]:
         batch_size, heads = self.q.shape[:2]
@@ -128,12 +138,6 @@ def _product(weights: Floats, seen: Bools, rows: Floats) -> Floats:
     for row in np.flatnonzero(~finite.all(axis=1)):
         total[seen[:, row]] += weights[seen[:, row], row, None] * np.where(finite[row], 0, rows[row])
     return total
-
-
-def _log_sum_exp(scores: Floats) -> Floats:
-    top = scores.max(axis=1, initial=-np.inf)
-    with np.errstate(divide="ignore"):
-        return top + np.log(_weights(scores, top).sum(axis=1))
 
 
 def _weights(scores: Floats, lse: Floats) -> Floats:

@@ -37,9 +37,7 @@ def backward(
 ) -> Gradients:
     attention = _attention(work, q, k, v, scoring)
     delta = attention.row_delta(_array(out), _array(grad_out), _array(grad_lse))
-    exact = torch.from_numpy(attention.forward()[1])  # undo the rounding, where the softmax is this one alone
-    total = torch.where(exact.to(lse.dtype) == lse.cpu(), exact, lse.cpu().double())
-    grads = attention.backward(_array(total), delta, _array(grad_out))
+    grads = attention.backward(lse.detach().cpu().numpy(), delta, _array(grad_out))
     grad_q, grad_k, grad_v = (torch.from_numpy(grad).to(q.device, grad_dtype) for grad in grads)
     return Gradients(grad_q, grad_k, grad_v, torch.from_numpy(delta).to(lse).contiguous())
 
