@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from attnspec.backends.blocksparse.tiles import tile
-from attnspec.compiler.plan import Pass, Plan
+from attnspec.compiler.plan import BitMask, Pass, Plan
 from attnspec.compiler.planner.workload import Workload
 
 # Elements in a step's scores and gathered rows: about a CPU's cache, and enough to fill a GPU.
@@ -76,7 +76,7 @@ class _TiledPass:
     keys: Tensor  # (2, keys): slot, position
     lo: Tensor
     hi: Tensor
-    bit_mask: tuple[Tensor, Tensor] | None
+    bit_mask: BitMask | None  # of tensors
     run_end: Tensor
     run_shift: Tensor
     stacks: list[tuple[int, int, bool, Tensor]]
@@ -101,9 +101,7 @@ class _TiledPass:
             for lo, hi in zip(lows[1:], highs[1:], strict=True):
                 hidden &= (unpadded < lo) | (unpadded >= hi)
         if self.bit_mask is not None:
-            offset, bits = self.bit_mask
-            at = (offset[query] + key).clamp_(0, 8 * len(bits) - 1)
-            hidden |= (bits[at >> 3] >> (at & 7)) & 1 == 0
+            hidden |= ~self.bit_mask.test(query, key)
         return query, key, hidden
 
 
@@ -113,7 +111,7 @@ class _Tiled:
     def __init__(self, plan: Plan, per_kv_head: int, device: torch.device) -> None:
         self.nbytes = 0
 
-        def move(array: NDArray[Any]) -> Tensor:
+        def move(array: NDArray[Any]) -> Any:
             self.nbytes += array.nbytes
             return torch.tensor(array, device=device)
 
@@ -127,7 +125,7 @@ class _Tiled:
                 move(np.stack([keys.slot[each.keys], keys.position[each.keys]])),
                 move(each.lo),
                 move(each.hi),
-                None if each.mask is None else (move(each.mask.offset), move(each.mask.bits)),
+                None if each.mask is None else BitMask(move(each.mask.offset), move(each.mask.bits)),
                 move(tiling.run_end),
                 move(tiling.run_shift),
                 [(*shape, move(np.ascontiguousarray(tiles))) for *shape, tiles in tiling.stacks],  # type: ignore[misc]

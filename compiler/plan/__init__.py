@@ -25,8 +25,8 @@ class BitMask:
     bits: NDArray[np.uint8]
 
     def test(self, query: Any, key: Any) -> Bools:
-        """For pairs outside the query's interval the result means nothing."""
-        at = np.clip(self.offset[query] + key, 0, 8 * len(self.bits) - 1)
+        """In numpy or in torch. For pairs outside the query's interval the result means nothing."""
+        at = (self.offset[query] + key).clip(0, 8 * len(self.bits) - 1)
         return (self.bits[at >> 3] >> (at & 7)) & 1 != 0
 
     def pairs(self, query: Ints, lo: Ints, hi: Ints) -> Iterator[tuple[Ints, Ints]]:
