@@ -68,6 +68,7 @@ def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int
                 ),
                 num_warps=shape.warps,
                 num_stages=shape.stages,
+                enable_fp_fusion=True,
             )
         join_kernel[grid(lse.numel())](
             *(

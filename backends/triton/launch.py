@@ -119,6 +119,7 @@ class _Launcher:
                 *(table, *programs, parts, *self.arguments, *inputs, *results, compiled_for, redo),
                 num_warps=shape.warps,
                 num_stages=shape.stages,
+                enable_fp_fusion=True,  # off by default from Triton 3.10
                 sanitize_overflow=False,  # dropout's hash wraps
             )
             for result in results if parts else ():
