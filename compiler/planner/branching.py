@@ -69,7 +69,7 @@ def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Part]]
 
 
 class _Brancher:
-    def __init__(self, atoms: dict[ir.Condition, Atom], index: KeyIndex) -> None:
+    def __init__(self, atoms: Mapping[ir.Condition, Atom], index: KeyIndex) -> None:
         self.atoms = atoms
         self.index = index
         self.order = sorted(atoms, key=lambda node: _precedence(atoms[node]))

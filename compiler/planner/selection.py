@@ -72,9 +72,10 @@ class Selection:
         """Its first tokens, more of them, then all. What shows on a few is not looked for on the rest."""
         for size in _PREFIXES:
             if 2 * size < max(len(self.queries.tokens), len(self.keys.tokens)):
-                yield Selection(
-                    *(Side(side.tokens[:size], side.classes[:size]) for side in (self.queries, self.keys))
+                queries, keys = (
+                    Side(side.tokens[:size], side.classes[:size]) for side in (self.queries, self.keys)
                 )
+                yield Selection(queries, keys)
         yield self
 
     def filter_queries(self, passes: Bools) -> Selection:

@@ -135,4 +135,4 @@ def _one_hop(plan: Iterable[Pass], active: Bools, hops: _Hops) -> Iterator[tuple
                 nearer = hops[keys] > count + 1
                 if nearer.any():
                     hops[keys[nearer]] = count + 1
-                    yield keys[nearer], each.queries[query[order[owner[nearer]]]]
+                    yield keys[nearer], each.queries[query[order[owner[nearer]]]].astype(np.int64)

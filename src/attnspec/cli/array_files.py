@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zipfile
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,10 +30,10 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def _from_npz(stream: IO[bytes]) -> list[tuple[str, NDArray[Any]]]:
+    # numpy stops where an array's header says, so it may never reach the checksum.
+    if damaged := zipfile.ZipFile(stream).testzip():
+        raise ValueError(f"{damaged!r} is damaged")
     with np.lib.npyio.NpzFile(stream) as archive:
-        # numpy stops where an array's header says, so it may never reach the checksum.
-        if damaged := archive.zip.testzip():
-            raise ValueError(f"{damaged!r} is damaged")
         return [(name, np.asarray(archive[name])) for name in archive.files]
 
 
