@@ -6,9 +6,11 @@ and `layers` puts the layout together.
 
 from __future__ import annotations
 
+import gc
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from typing import SupportsIndex
@@ -21,6 +23,8 @@ from attnspec.dsl.layers import build_layout
 from attnspec.dsl.names import Names
 
 __all__ = ["as_layer", "as_layout", "cycled", "load", "parse", "parse_number"]
+
+_LONG_TEXT = 2**16
 
 
 def parse(text: str, /, **lets: SupportsIndex | str) -> Layout:
@@ -101,9 +105,22 @@ _parse_cached = lru_cache(maxsize=256)(parse)
 
 
 def _read(name: str, text: str, lets: tuple[tuple[str, str], ...], count: int | None = None) -> Layout:
-    start, statements = parser.parse_file(name, text)
-    overrides = {key: parser.parse_expression(f"<value of {key}>", value) for key, value in lets}
-    return replace(build_layout(start, statements, overrides, count), source=(name, text, lets))
+    with _collector_paused() if len(text) > _LONG_TEXT else nullcontext():
+        start, statements = parser.parse_file(name, text)
+        overrides = {key: parser.parse_expression(f"<value of {key}>", value) for key, value in lets}
+        return replace(build_layout(start, statements, overrides, count), source=(name, text, lets))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A long file makes millions of live objects, and scanning them for garbage would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _as_texts(lets: Mapping[str, SupportsIndex | str]) -> tuple[tuple[str, str], ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.dsl.source import one_of
@@ -13,13 +13,15 @@ _THOUSANDS = re.compile(r"\d{1,3}(, ?\d{3})+")
 
 
 def match_arguments(
-    call: FunctionCall, required: Sequence[str], optional: Sequence[str]
+    call: FunctionCall, required: Sequence[str], optional: Collection[str]
 ) -> dict[str, Syntax]:
     """The argument of each parameter that has one. An optional parameter is passed by name only."""
     name = call.function.text
     if len(call.arguments) > len(required):
         raise _too_many(call, required, optional)
     arguments = dict(zip(required, call.arguments, strict=False))
+    if len(arguments) == len(required) and not call.keywords:
+        return arguments
     known = dict.fromkeys([*required, *optional])
     for keyword in call.keywords:
         if keyword.key not in known:
@@ -39,7 +41,7 @@ def match_arguments(
     return arguments
 
 
-def _too_many(call: FunctionCall, required: Sequence[str], optional: Sequence[str]) -> PatternError:
+def _too_many(call: FunctionCall, required: Sequence[str], optional: Collection[str]) -> PatternError:
     name, extra = call.function.text, call.arguments[len(required)]
     written = call.arguments[max(len(required) - 1, 0)].span.to(call.arguments[-1].span)
     fix = f"write '{name}({', '.join(required)})'"
@@ -48,7 +50,7 @@ def _too_many(call: FunctionCall, required: Sequence[str], optional: Sequence[st
     elif name == "where":
         fix = "join conditions with 'and' or 'or'"
     elif optional:
-        fix = f"a parameter with a default is passed by name: '{optional[0]}={extra.span.brief}'"
+        fix = f"a parameter with a default is passed by name: '{next(iter(optional))}={extra.span.brief}'"
     takes = f"{len(required)} argument{'' if len(required) == 1 else 's'}"
     return written.error(f"'{name}' takes {takes} by position, but got {len(call.arguments)}", fix)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
@@ -13,7 +14,7 @@ from attnspec.dsl.names import Names, builtins
 from attnspec.dsl.primitives import PRIMITIVES, Argument
 from attnspec.dsl.source import Span
 from attnspec.dsl.syntax import Definition, Syntax
-from attnspec.dsl.values import Kind, Value
+from attnspec.dsl.values import CONDITION, INPUT, INTEGER, LIST, MAMBA, PATTERN, Value
 
 _NODES_PER_STEP = 4  # using a named value again is cheaper than making it, but not free
 
@@ -37,12 +38,12 @@ class Evaluator:
     def __init__(self, names: Names) -> None:
         self._names = names
         self._known: dict[str, Value] = {
-            **{name: Value(Kind.INPUT, name) for name in names.inputs},
-            **{var.name: Value(Kind.INTEGER, var) for var in (ir.QUERY, ir.KEY, ir.HEAD, ir.LENGTH)},
+            **{name: Value(INPUT, name) for name in names.inputs},
+            **{var.name: Value(INTEGER, var) for var in (ir.QUERY, ir.KEY, ir.HEAD, ir.LENGTH)},
             "true": values.TRUE,
             "false": values.FALSE,
             "bidirectional": values.boolean(not names.causal),
-            "mamba": values.MAMBA,
+            "mamba": Value(MAMBA, None),
         }
         self._known_in_layer: dict[str, Value] = {}
         self._builtin_calls: dict[str, Value] = {}
@@ -88,7 +89,8 @@ class Evaluator:
             raise self._statement.error(limits.TOO_DEEP)
         value = _RULES[type(node)](self, node, scope)
         self._depth -= 1
-        return _within_limits(value, scope.error_span(node))
+        is_small = value.size <= limits.PATTERN_DEPTH  # then it is within both limits
+        return value if is_small else _within_limits(value, scope.error_span(node))
 
     def _number(self, node: syntax.Number, scope: Scope) -> Value:
         if isinstance(node.value, float):
@@ -127,7 +129,7 @@ class Evaluator:
 
     def _signature(self, name: str) -> str:
         if definition := self._definition(name):
-            return ", ".join(each.key for each in definition.parameters or () if each.value is None)
+            return ", ".join(definition.required)
         return ", ".join(PRIMITIVES[name].required or "ab")
 
     def _call(self, node: syntax.FunctionCall, scope: Scope) -> Value:
@@ -137,10 +139,9 @@ class Evaluator:
         definition = self._definition(name)
         if definition is None or definition.parameters is None or name in scope.parameters:
             raise not_callable(node)
-        required = [each.key for each in definition.parameters if each.value is None]
-        defaults = {each.key: each.value for each in definition.parameters if each.value is not None}
+        required, defaults = definition.required, definition.defaults
         bound = {}
-        for key, argument in match_arguments(node, required, list(defaults)).items():
+        for key, argument in match_arguments(node, required, defaults).items():
             bound[key] = self._value(argument, scope)
 
         span = scope.error_span(node)
@@ -177,7 +178,7 @@ class Evaluator:
         value = self._value(definition.body, scope)
         value.raise_fault()
         if not isinstance(value.node, ir.Named):  # as it is for `full`, another name for `global`
-            value = values.above(Kind.PATTERN, ir.Named(call, value.node), value)
+            value = values.above(PATTERN, ir.Named(call, value.node), value)
         self._builtin_calls[call] = value
         return value
 
@@ -215,13 +216,13 @@ class Evaluator:
         if node.input.text not in scope.parameters and node.input.text in builtins():
             fix = f"write '{node.input.text}({node.index.span.brief})'"
             raise node.span.error("a pattern's arguments go in parentheses", fix)
-        name = kinds.exactly(Kind.INPUT, self._value(node.input, scope), scope.error_span(node.input)).node
+        name = kinds.exactly(INPUT, self._value(node.input, scope), scope.error_span(node.input)).node
         index = self._value(node.index, scope).node
         if not (isinstance(index, ir.Var) and index.name in ("i", "j")):
             raise node.index.span.error(
                 "an input is read at i or j only", f"write '{name}[i]' or '{name}[j]'"
             )
-        return Value(Kind.INTEGER, ir.Lookup(name, index.name))
+        return Value(INTEGER, ir.Lookup(name, index.name))
 
     def _unary(self, node: syntax.Unary, scope: Scope) -> Value:
         value, span = self._value(node.operand, scope), scope.error_span(node.operand)
@@ -235,16 +236,18 @@ class Evaluator:
         )
 
     def _arithmetic(self, node: syntax.Arithmetic, scope: Scope) -> Value:
-        first = node.operands[0]
+        before = first = node.operands[0]
         left = self._value(first, scope)
         for operator, operand in zip(node.operators, node.operands[1:], strict=True):
             right = self._value(operand, scope)
-            kinds.check_arithmetic(operator.text, left, right, scope.error_span(operator))
-            left, right = (
-                kinds.integer(left, scope.error_span(first)),
-                kinds.integer(right, scope.error_span(operand)),
-            )
-            left = values.arithmetic(operator.text, left, right, scope.site or first.span.to(operand.span))
+            if operator == "/" or not (left.kind is right.kind is INTEGER):
+                kinds.check_arithmetic(operator, left, right, scope.site or before.span.find_after(operator))
+                left, right = (
+                    kinds.integer(left, scope.error_span(first)),
+                    kinds.integer(right, scope.error_span(operand)),
+                )
+            left = values.arithmetic(operator, left, right, scope.site or first.span.to(operand.span))
+            before = operand
         return left
 
     def _comparison(self, node: syntax.Comparison, scope: Scope) -> Value:
@@ -253,17 +256,17 @@ class Evaluator:
         for operator, operand in zip(node.operators, node.operands[1:], strict=True):
             left = kinds.integer(left, span)
             right, span = self._value(operand, scope), scope.error_span(operand)
-            if operator.text in ("in", "not in"):
+            if operator in ("in", "not in"):
                 # `(3)` is an integer, but means what `(3,)` does.
-                elements = right.parts if right.kind is Kind.LIST else (kinds.integer(right, span),)
+                elements = right.parts if right.kind is LIST else (kinds.integer(right, span),)
                 found = values.connect(ir.Or, [values.compare("==", left, element) for element in elements])
-                links.append(found if operator.text == "in" else values.negate(found))
+                links.append(found if operator == "in" else values.negate(found))
             else:
-                links.append(values.compare(operator.text, left, kinds.integer(right, span)))
+                links.append(values.compare(operator, left, kinds.integer(right, span)))
             if links[-1].constant == 0:
                 break
             left = right
-        return values.connect(ir.And, links)
+        return values.connect(ir.And, links) if len(links) > 1 else links[0]
 
     def _connective(self, node: syntax.Connective, scope: Scope) -> Value:
         connective: Any = ir.And if node.operator in ("&", "and") else ir.Or
@@ -288,23 +291,23 @@ class Evaluator:
             return self._value(node.then if test.constant else node.otherwise, scope)
         then = self._value(node.then, scope), scope.error_span(node.then)
         otherwise = self._value(node.otherwise, scope), scope.error_span(node.otherwise)
-        if Kind.PATTERN in (then[0].kind, otherwise[0].kind):
+        if PATTERN in (then[0].kind, otherwise[0].kind):
             return values.choose(test, kinds.inner_pattern(*then), kinds.inner_pattern(*otherwise))
         number = values.select(test, kinds.integer(*then), kinds.integer(*otherwise))
-        if then[0].kind is otherwise[0].kind is Kind.CONDITION:
-            return values.choose(test, then[0], otherwise[0])._replace(number=number)
+        if then[0].kind is otherwise[0].kind is CONDITION:
+            return values.choose(test, then[0], otherwise[0]).as_kind(CONDITION, number)
         return number
 
     def _list(self, node: syntax.IntegerList, scope: Scope) -> Value:
         elements = []
         for element in node.elements:
             value = self._value(element, scope)
-            if value.kind in (Kind.PATTERN, Kind.MAMBA):
+            if value.kind in (PATTERN, MAMBA):
                 fix = "separate them with ';' or a line end, inside parentheses"
                 raise node.span.error("commas and square brackets do not make a list of layers", fix)
             elements.append(kinds.integer(value, scope.error_span(element)))
             elements[-1].raise_fault()
-        return values.above(Kind.LIST, None, *elements)._replace(parts=tuple(elements))
+        return replace(values.above(LIST, None, *elements), parts=tuple(elements))
 
     def _group(self, node: syntax.Group, scope: Scope) -> Value:
         fix = "a list, a repeat or 'with' cannot be named or combined: use it as a statement"
@@ -335,8 +338,8 @@ def _within_limits(value: Value, span: Span) -> Value:
 
 
 def _text(argument: Value) -> str:
-    if argument.kind is Kind.PATTERN:
+    if argument.kind is PATTERN:
         return printer.pattern_text(argument.node)
-    if argument.kind in (Kind.INTEGER, Kind.CONDITION):
+    if argument.kind in (INTEGER, CONDITION):
         return printer.expression_text(argument.node)
-    return argument.node or argument.kind.value
+    return argument.node or argument.kind.description

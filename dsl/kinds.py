@@ -5,29 +5,27 @@ from __future__ import annotations
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.dsl import syntax_hints, values
 from attnspec.dsl.source import Span
-from attnspec.dsl.values import Kind, Value
+from attnspec.dsl.values import CONDITION, INPUT, INTEGER, LIST, MAMBA, PATTERN, Kind, Value
 
 _FIXES = {
-    (Kind.PATTERN, Kind.CONDITION): "write 'where({})'",
-    (Kind.PATTERN, Kind.INTEGER): "write a pattern, such as 'local({})'",
-    (Kind.PATTERN, Kind.INPUT): "write 'same({0})', 'global_tokens({0})' or 'links({0})'",
-    (Kind.PATTERN, Kind.LIST): syntax_hints.SEPARATE_LAYERS + ", inside parentheses",
-    (Kind.PATTERN, Kind.MAMBA): "it is a whole layer: " + syntax_hints.SEPARATE_LAYERS,
-    (Kind.CONDITION, Kind.PATTERN): "patterns combine with '&', '|' and '~', outside 'where'",
-    (Kind.CONDITION, Kind.INPUT): "write '{0}[i]' or '{0}[j]'",
-    (Kind.INTEGER, Kind.INPUT): "write '{0}[i]' or '{0}[j]'",
-    (Kind.INPUT, Kind.INTEGER): "declare one with 'input NAME'",
-    (Kind.LIST, Kind.CONDITION): "write a list, such as '(0, 3)'",
+    (PATTERN, CONDITION): "write 'where({})'",
+    (PATTERN, INTEGER): "write a pattern, such as 'local({})'",
+    (PATTERN, INPUT): "write 'same({0})', 'global_tokens({0})' or 'links({0})'",
+    (PATTERN, LIST): syntax_hints.SEPARATE_LAYERS + ", inside parentheses",
+    (PATTERN, MAMBA): "it is a whole layer: " + syntax_hints.SEPARATE_LAYERS,
+    (CONDITION, PATTERN): "patterns combine with '&', '|' and '~', outside 'where'",
+    (CONDITION, INPUT): "write '{0}[i]' or '{0}[j]'",
+    (INTEGER, INPUT): "write '{0}[i]' or '{0}[j]'",
+    (INPUT, INTEGER): "declare one with 'input NAME'",
+    (LIST, CONDITION): "write a list, such as '(0, 3)'",
 }
 _WORDS = {"&": "and", "|": "or", "~": "not"}
 _SYMBOLS = {word: symbol for symbol, word in _WORDS.items()}
 
 
 def mismatch(expected: Kind, value: Value, span: Span) -> PatternError:
-    fix = _FIXES.get((expected, value.kind), "").format(
-        value.node if value.kind is Kind.INPUT else span.brief
-    )
-    return span.error(f"expected {expected.value}, but got {value.kind.value}", fix)
+    fix = _FIXES.get((expected, value.kind), "").format(value.node if value.kind is INPUT else span.brief)
+    return span.error(f"expected {expected.description}, but got {value.kind.description}", fix)
 
 
 def exactly(kind: Kind, value: Value, span: Span) -> Value:
@@ -38,17 +36,17 @@ def exactly(kind: Kind, value: Value, span: Span) -> Value:
 
 def scalar(expected: Kind, value: Value, span: Span) -> Value:
     """An integer or a condition, as it is: Python takes either for the other."""
-    if value.kind is not Kind.INTEGER and value.kind is not Kind.CONDITION:
+    if value.kind is not INTEGER and value.kind is not CONDITION:
         raise mismatch(expected, value, span)
     return value
 
 
 def integer(value: Value, span: Span) -> Value:
-    return values.as_integer(scalar(Kind.INTEGER, value, span))
+    return value if value.kind is INTEGER else values.as_integer(scalar(INTEGER, value, span))
 
 
 def condition(value: Value, span: Span) -> Value:
-    return values.as_condition(scalar(Kind.CONDITION, value, span))
+    return values.as_condition(scalar(CONDITION, value, span))
 
 
 def inner_pattern(value: Value, span: Span) -> Value:
@@ -58,27 +56,27 @@ def inner_pattern(value: Value, span: Span) -> Value:
             "'ahead' can only be a top-level '|' term of a layer",
             "move the rest inside it: 'local(8) | ahead(a & b)'",
         )
-    return exactly(Kind.PATTERN, value, span)
+    return exactly(PATTERN, value, span)
 
 
 def operand(operator: str, value: Value, span: Span) -> Value:
     """An operand of `&`, `|` or `~`, which take patterns, or of `and`, `or` or `not`, which do not."""
     if operator in _SYMBOLS:
-        if value.kind is Kind.PATTERN:
+        if value.kind is PATTERN:
             raise span.error(f"'{operator}' takes conditions, not patterns", f"write '{_SYMBOLS[operator]}'")
-        return scalar(Kind.CONDITION, value, span)
-    if value.kind is Kind.CONDITION:
+        return scalar(CONDITION, value, span)
+    if value.kind is CONDITION:
         fix = f"write '{_WORDS[operator]}' in a condition, or make a pattern: 'where({span.brief})'"
         raise span.error(f"'{operator}' takes patterns, not conditions", fix)
-    if value.kind is Kind.INTEGER:
+    if value.kind is INTEGER:
         raise span.error(f"'{operator}' takes patterns, not integers", "there are no bitwise operators")
-    return exactly(Kind.PATTERN, value, span) if operator == "|" else inner_pattern(value, span)
+    return exactly(PATTERN, value, span) if operator == "|" else inner_pattern(value, span)
 
 
 def check_arithmetic(operator: str, left: Value, right: Value, span: Span) -> None:
     """Refuse `/`, and the arithmetic that people try on patterns: `a + b`, `5 * a`."""
-    if {left.kind, right.kind} & {Kind.PATTERN, Kind.MAMBA}:
-        count = left.constant if left.kind is Kind.INTEGER else right.constant
+    if {left.kind, right.kind} & {PATTERN, MAMBA}:
+        count = left.constant if left.kind is INTEGER else right.constant
         fixes = {
             "+": "write '|' for the pairs of either, or ';' for two layers",
             "-": "write '& ~' to leave pairs out",

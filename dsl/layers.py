@@ -15,7 +15,7 @@ from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.names import Names
 from attnspec.dsl.source import Span
 from attnspec.dsl.syntax import Item, Setting, Syntax
-from attnspec.dsl.values import Kind
+from attnspec.dsl.values import MAMBA, PATTERN
 
 _DEEPEST_PRINTED_LIST = limits.LAYERS.bit_length()  # each level at least doubles the layers
 _LONGEST_PRINTED_SETTINGS = 400
@@ -190,9 +190,9 @@ class _LayerReader:
 
     def _evaluate(self, body: Syntax, number: int | None) -> _Pattern:
         value = self._evaluator.evaluate(body, number)
-        if value.kind is Kind.MAMBA:
+        if value.kind is MAMBA:
             return None, len("mamba")
-        kinds.exactly(Kind.PATTERN, value, body.span)
+        kinds.exactly(PATTERN, value, body.span)
         if number is not None or not self._names.definitions.keys().isdisjoint(self._names.used_by(body)):
             self._evaluator.charge(value.size)
         text = printer.pattern_text(value.node)

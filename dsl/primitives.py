@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
 from attnspec.compiler import ir
 from attnspec.dsl import kinds, limits, values
 from attnspec.dsl.source import Span
-from attnspec.dsl.values import Kind, Value
+from attnspec.dsl.values import INPUT, PATTERN, Value
 
 
 class Argument(NamedTuple):
@@ -31,16 +32,16 @@ def _where(span: Span, condition: Argument) -> Value:
 
 def _ahead(span: Span, pattern: Argument) -> Value:
     term = kinds.inner_pattern(*pattern)
-    return values.above(Kind.PATTERN, ir.Ahead(term.node), term)._replace(ahead=span)
+    return replace(values.above(PATTERN, ir.Ahead(term.node), term), ahead=span)
 
 
 def _links(
     span: Span, table: Argument, block: Argument | None = None, query_block: Argument | None = None
 ) -> Value:
-    name = kinds.exactly(Kind.INPUT, *table).node
+    name = kinds.exactly(INPUT, *table).node
     columns = _size("block", block, least=1) if block else values.integer(1)
     rows = _size("query_block", query_block, least=1) if query_block else columns
-    return values.above(Kind.PATTERN, ir.Links(name, columns.node, rows.node), columns, rows)
+    return values.above(PATTERN, ir.Links(name, columns.node, rows.node), columns, rows)
 
 
 def _random(span: Span, r: Argument, block: Argument | None = None, seed: Argument | None = None) -> Value:
@@ -49,7 +50,7 @@ def _random(span: Span, r: Argument, block: Argument | None = None, seed: Argume
         _size("block", block, least=1) if block else values.integer(1),
         _size("seed", seed, least=ir.INT64_MIN) if seed else values.integer(0),
     )
-    return values.above(Kind.PATTERN, ir.Random(*(size.node for size in sizes)), *sizes)
+    return values.above(PATTERN, ir.Random(*(size.node for size in sizes)), *sizes)
 
 
 def _size(name: str, argument: Argument, least: int) -> Value:
@@ -75,7 +76,7 @@ def _extreme(op: str, span: Span, *arguments: Argument) -> Value:
 
 
 def _is_input(span: Span, value: Argument) -> Value:
-    return values.boolean(value.value.kind is Kind.INPUT)
+    return values.boolean(value.value.kind is INPUT)
 
 
 PRIMITIVES = {

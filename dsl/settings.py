@@ -103,7 +103,7 @@ def _real(node: Syntax, evaluator: Evaluator, layer: int | None, depth: int = 0)
     for symbol, operand in zip(node.operators, node.operands[1:], strict=True):
         right = _real(operand, evaluator, layer, depth + 1)
         try:
-            value = _REAL_OPERATIONS[symbol.text](value, right)
+            value = _REAL_OPERATIONS[symbol](value, right)
         except (ZeroDivisionError, OverflowError, ValueError):
-            raise node.span.error(f"{value:g} {symbol.text} {right:g} is not a finite number") from None
+            raise node.span.error(f"{value:g} {symbol} {right:g} is not a finite number") from None
     return value

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import NamedTuple
+from typing import Any
 
 from attnspec.compiler.ir.errors import PatternError
 
 _EXCERPT_COLUMNS = 100
 
 
-class Source(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Source:
     """A text whose lines end in "\\n", and what errors call it."""
 
     name: str
     text: str
+    references: list[Any] = field(
+        default_factory=list
+    )  # each `syntax.Name` that refers to something, in order
 
 
-class Span(NamedTuple):
+@dataclass(slots=True)
+class Span:
     source: Source
     start: int
     end: int
@@ -39,6 +45,10 @@ class Span(NamedTuple):
 
     def to(self, last: Span) -> Span:
         return Span(self.source, self.start, last.end)
+
+    def find_after(self, text: str) -> Span:
+        start = self.source.text.index(text, self.end)
+        return Span(self.source, start, start + len(text))
 
     def error(self, message: str, fix: str = "") -> PatternError:
         """`file:line:column: message`, then the line, then carets under the span and the fix."""

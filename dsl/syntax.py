@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, field
 
 from attnspec.dsl.source import Span
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Syntax:
     span: Span
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Number(Syntax):
     value: int | float
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Name(Syntax):
     text: str
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Setting(Syntax):
     """`key` or `key=value`: an option, a model's size, a parameter or an argument passed by name."""
 
@@ -31,40 +31,40 @@ class Setting(Syntax):
     value: Syntax | None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class FunctionCall(Syntax):
     function: Name
     arguments: tuple[Syntax, ...]
     keywords: tuple[Setting, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Lookup(Syntax):
     input: Name
     index: Syntax
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Unary(Syntax):
     operator: str
     operand: Syntax
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Arithmetic(Syntax):
     """`a - b + c`, from the left. Chains stay flat, so that a long one needs no deep recursion."""
 
     operands: tuple[Syntax, ...]
-    operators: tuple[Name, ...]
+    operators: tuple[str, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Comparison(Syntax):
     operands: tuple[Syntax, ...]
-    operators: tuple[Name, ...]
+    operators: tuple[str, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Connective(Syntax):
     """Operands joined by one of `&`, `|`, `and` and `or`."""
 
@@ -72,21 +72,21 @@ class Connective(Syntax):
     operands: tuple[Syntax, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Conditional(Syntax):
     then: Syntax
     test: Syntax
     otherwise: Syntax
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class IntegerList(Syntax):
     """`(0, 3)`, for the right of `in`."""
 
     elements: tuple[Syntax, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Item(Syntax):
     """`body with options xN`: a layer, or a `Group` of them."""
 
@@ -95,27 +95,27 @@ class Item(Syntax):
     counts: tuple[Syntax, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Group(Syntax):
     items: tuple[Item, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class LayerCount(Syntax):
     count: Syntax
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class ModelSizes(Syntax):
     sizes: tuple[Setting, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Inputs(Syntax):
     names: tuple[Name, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Definition(Syntax):
     """A `def`, or a `let`, whose `parameters` are None. The span is that of its name."""
 
@@ -123,20 +123,16 @@ class Definition(Syntax):
     parameters: tuple[Setting, ...] | None
     body: Syntax
     requirements: tuple[Syntax, ...] = ()
+    required: list[str] = field(init=False)
+    defaults: dict[str, Syntax] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.required = [each.key for each in self.parameters or () if each.value is None]
+        self.defaults = {each.key: each.value for each in self.parameters or () if each.value is not None}
 
 
-def names_in(node: Syntax) -> Iterator[Name]:
+def names_in(node: Syntax) -> list[Name]:
     """The names that the node refers to, from left to right."""
-    stack = [node]
-    while stack:
-        node = stack.pop()
-        if isinstance(node, Name):
-            yield node
-        elif isinstance(node, Arithmetic | Comparison):
-            stack.extend(reversed(node.operands))
-        else:
-            for value in reversed(vars(node).values()):
-                if isinstance(value, Syntax):
-                    stack.append(value)
-                elif type(value) is tuple:
-                    stack.extend(reversed(value))
+    names, ends = node.span.source.references, (node.span.start, node.span.end)
+    first, last = (bisect_left(names, end, key=lambda name: name.span.start) for end in ends)
+    return names[first:last]

@@ -3,30 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.dsl.source import Span, did_you_mean
-from attnspec.dsl.tokens import DECLARATIONS, END, Word
+from attnspec.dsl.tokens import DECLARATIONS, END, TIMES, Tokens
 
 PATH_FIX = "read a file with attnspec.load(path)"
 SEPARATE_LAYERS = "separate layers with ';' or a line end"
 
 _PATH = re.compile(r"[^\n#;()]*\.attn|[\w.~:-]*[/\\][\w.~:/\\-]*|[\w-]+\.[a-z]+", re.IGNORECASE)
-
-_CHARACTER_FIXES = {
-    "!": "write '~' before a pattern, and 'not' before a condition",
-    "^": "write '**' for a power",
-    "?": "write 'a if condition else b'",
-    ":": "write '=' to give a value",
-    "\\": "a statement runs on where its line ends in '&', '|' or ','",
-    "≤": "write '<='",
-    "≥": "write '>='",
-    "≠": "write '!='",
-    **dict.fromkeys("−–—", "write '-'"),
-    **dict.fromkeys("{}", "use parentheses"),
-    **dict.fromkeys("\"'“”‘’`", "remove the quotes"),
-}
 
 # Each is tried on the whole statement, as words with one space between them and `»` before the
 # word that the parser refused. The first that matches gives the fix.
@@ -80,22 +65,16 @@ def looks_like_path(text: str) -> bool:
     return len(text) < 4096 and _PATH.fullmatch(text.strip()) is not None
 
 
-def unexpected_character(span: Span) -> PatternError:
-    return span.error(f"unexpected character {span.text!r}", _CHARACTER_FIXES.get(span.text, ""))
-
-
-def unexpected_word(words: Sequence[Word], index: int) -> PatternError:
-    """The error for `words[index]`, or for the end of the text where `index` is past the last."""
-    start = stop = index
-    while start > max(index - 200, 0) and words[start - 1].kind != END:
+def unexpected_token(tokens: Tokens, index: int) -> PatternError:
+    texts, start, stop = tokens.texts, index, index
+    while start > max(index - 200, 0) and texts[start - 1] != END:
         start -= 1
-    while stop < min(index + 10, len(words)) and words[stop].kind != END:
+    while stop < index + 10 and texts[stop] not in (END, ""):
         stop += 1
-    texts = [word.text[:40].replace("×", "x") for word in words[start:stop]]
-    fix = _fix(texts, index - start)
+    fix = _fix([text[:40].replace(TIMES, "x") for text in texts[start:stop]], index - start)
     if stop > index:
-        return words[index].span.error(f"unexpected '{words[index].span.brief}'", fix)
-    last = words[index - 1].span
+        return tokens.span(index).error(f"unexpected '{tokens.span(index).brief}'", fix)
+    last = tokens.span(index - 1)
     return Span(last.source, last.end, last.end).error(f"the statement stops short after '{last.brief}'", fix)
 
 

@@ -1,105 +1,139 @@
-"""What the lexer cannot tell alone: which line ends close a statement, and which `x` repeats."""
+"""Text to tokens. This also settles which line ends close a statement, and which `x` repeats a layer."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import string
+from itertools import accumulate
 
 from attnspec.dsl import limits
-from attnspec.dsl.source import Span
+from attnspec.dsl.source import Source, Span
 
-END, TIMES = "_END", "_TIMES"
+END, TIMES = ";", "×"
 DECLARATIONS = ("layers", "model", "input", "let", "def")  # the statements that are no layer
 
+_KEYWORDS = frozenset({*DECLARATIONS, "requires", "with", "if", "else", "or", "and", "not", "in"})
+_SYMBOLS = frozenset({*"<>=+-*/%,|&~×", "**", "//", "<=", ">=", "==", "!="})
 _CLOSERS = {"(": ")", "[": "]"}
-_ITEM_ENDS = frozenset({"NAME", "INTEGER", "DECIMAL", "RPAR", "RSQB"})
 _JOINS_LINES = frozenset("&|,")
-_REPEAT = re.compile(r"x([0-9][0-9_]*[km]?)?")
+_LOWER_CASE = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # str.lower can move offsets
+
+_COMMENT = re.compile(r"#.*")
+_NAME = re.compile(r"[a-z_][a-z0-9_]*")
+_INTEGER = re.compile(r"[0-9][0-9_]*[km]?")
+_DECIMAL = r"(?:[0-9][0-9_]*\.[0-9_]*|\.[0-9][0-9_]*)(?:e[+-]?[0-9]+)?|[0-9][0-9_]*e[+-]?[0-9]+"
+_NUMBER = re.compile(f"{_DECIMAL}|{_INTEGER.pattern}")
+_REPEAT = re.compile(f"x({_INTEGER.pattern})?")
+_TOKEN = re.compile(rf"({_NAME.pattern}|{_NUMBER.pattern}|\*\*|//|[<>=!]=|[;\n][;\s]*|[^\s\u200b\ufeff])")
+
+_CHARACTER_FIXES = {
+    "!": "write '~' before a pattern, and 'not' before a condition",
+    "^": "write '**' for a power",
+    "?": "write 'a if condition else b'",
+    ":": "write '=' to give a value",
+    "\\": "a statement runs on where its line ends in '&', '|' or ','",
+    "≤": "write '<='",
+    "≥": "write '>='",
+    "≠": "write '!='",
+    **dict.fromkeys("−–—", "write '-'"),
+    **dict.fromkeys("{}", "use parentheses"),
+    **dict.fromkeys("\"'“”‘’`", "remove the quotes"),
+}
 
 
-class Word(NamedTuple):
-    """A token: its terminal in the grammar, its text in lower case, and its place."""
+class Tokens:
+    """Tokens in lower case, with exactly one END between statements, and "" last. Brackets are balanced.
 
-    kind: str
-    text: str
-    span: Span
+    A file may hold a million, so they are plain strings, and each distinct one is classified once.
+    """
 
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        text = _COMMENT.sub(lambda comment: " " * len(comment[0]), source.text.translate(_LOWER_CASE))
+        pieces = _TOKEN.split(text)  # a gap, a token, a gap, …
+        distinct = set(pieces[1::2])
+        self.names = set(filter(_NAME.fullmatch, distinct)) - _KEYWORDS
+        self.numbers = set(filter(_NUMBER.fullmatch, distinct))
+        self.texts: list[str] = []
+        self.starts: list[int] = []
+        self._brackets: list[tuple[int, bool]] = []  # each open one's index, and whether lines run on in it
+        self._in_declaration = False
+        self._layers = self._item_start = 0
+        self._read(pieces[1::2], list(accumulate(map(len, pieces)))[::2])
+        self.texts.append("")
+        self.starts.append(len(text))
 
-def settle(words: Iterable[Word]) -> list[Word]:
-    """The words for the parser, with exactly one END between statements. Brackets are balanced."""
-    settled: list[Word] = []
-    layers = length = 0
-    for word in _mark_repeats(_separate(words)):
-        if (not settled or settled[-1].kind == END) and word.text not in DECLARATIONS:
-            layers += word.text != "bidirectional"
-        length = 0 if word.kind == END else length + 1
-        # Parsing is the slow step, so what is already past a limit stops here.
-        if layers > limits.LAYERS:
-            raise word.span.error(limits.TOO_MANY_LAYERS)
-        if length > limits.STATEMENT_TOKENS:
-            raise word.span.error(limits.TOO_LARGE)
-        if word.kind == "NAME" and len(word.text) > limits.NAME_LENGTH:
-            raise word.span.error(f"a name is longer than the limit of {limits.NAME_LENGTH} characters")
-        settled.append(word)
-    return settled
+    def span(self, index: int) -> Span:
+        return Span(self.source, self.starts[index], self.starts[index] + len(self.texts[index]))
 
+    def _read(self, texts: list[str], starts: list[int]) -> None:
+        ordinary = {
+            name for name in self.names if len(name) <= limits.NAME_LENGTH and not _REPEAT.fullmatch(name)
+        }
+        ordinary |= self.numbers | _SYMBOLS | _KEYWORDS
+        end = END  # the line ends and semicolons since the last token
+        for text, start in zip(texts, starts, strict=False):
+            if text[0] in ";\n":
+                if ";" in text or not (end or (self._brackets and self._brackets[-1][1])):
+                    end = text
+                continue
+            if end:
+                self._after_end(end, text, start)
+                end = ""
+            self.texts.append(text)
+            self.starts.append(start)
+            if text not in ordinary:
+                self._check_last(text)
+        self._check_item_length()
+        if self._brackets:
+            opener = self.span(self._brackets[-1][0])
+            raise opener.error(f"'{opener.text}' is never closed", f"add '{_CLOSERS[opener.text]}'")
 
-def _separate(words: Iterable[Word]) -> Iterator[Word]:
-    """Keep the ENDs that stand between two statements, or between two layers of a list."""
-    brackets: list[tuple[Word, bool]] = []  # each open bracket, and whether lines run on inside it
-    previous: Word | None = None
-    end: Word | None = None
-    in_declaration = False
-    for word in words:
-        if word.kind == END:
-            runs_on = brackets[-1][1] if brackets else False
-            if ";" in word.text or (end is None and not runs_on):
-                end = word
-            continue
-        if previous and end and _separates(previous, end, word):
-            previous = end
-            yield end
-        end = None
-        if not brackets and (previous is None or previous.kind == END):
-            in_declaration = word.text in DECLARATIONS
-        if word.text in _CLOSERS:
-            is_call = previous is not None and previous.kind == "NAME"
-            brackets.append((word, is_call or in_declaration or bool(brackets and brackets[-1][1])))
+    def _after_end(self, end: str, text: str, start: int) -> None:
+        """Keep an END that stands between two statements, or between two layers of a list."""
+        if self.texts:
+            joined = ";" not in end and (self.texts[-1] in _JOINS_LINES or text in _JOINS_LINES)
+            if joined or self.texts[-1] == "(" or text == ")":
+                return
+            self._check_item_length()
+            self.texts.append(END)
+            self.starts.append(start)
+        self._item_start = len(self.texts)
+        if not self._brackets:
+            self._in_declaration = text in DECLARATIONS
+        self._layers += text not in DECLARATIONS and text != "bidirectional"
+        if self._layers > limits.LAYERS:
+            raise Span(self.source, start, start + len(text)).error(limits.TOO_MANY_LAYERS)
+
+    def _check_item_length(self) -> None:
+        if len(self.texts) - self._item_start > limits.STATEMENT_TOKENS:
+            raise self.span(self._item_start + limits.STATEMENT_TOKENS).error(limits.TOO_LARGE)
+
+    def _check_last(self, text: str) -> None:
+        """The last token is a bracket, a repeat or an error."""
+        brackets, at = self._brackets, len(self.texts) - 1
+        before = self.texts[at - 1] if at else ""
+        if text in _CLOSERS:
+            runs_on = self._in_declaration or before in self.names or before == TIMES
+            brackets.append((at, runs_on or bool(brackets and brackets[-1][1])))
             if len(brackets) > limits.NESTING:
-                raise word.span.error(limits.TOO_NESTED)
-        elif word.text in _CLOSERS.values():
-            _close(brackets.pop()[0] if brackets else None, word)
-        previous = word
-        yield word
-    if brackets:
-        opener = brackets[-1][0]
-        raise opener.span.error(f"'{opener.text}' is never closed", f"add '{_CLOSERS[opener.text]}'")
-
-
-def _separates(before: Word, end: Word, after: Word) -> bool:
-    if before.text == "(" or after.text == ")":
-        return False
-    return ";" in end.text or not (before.text in _JOINS_LINES or after.text in _JOINS_LINES)
-
-
-def _close(opener: Word | None, closer: Word) -> None:
-    if opener is None:
-        raise closer.span.error(f"'{closer.text}' closes nothing", "remove it")
-    if closer.text != _CLOSERS[opener.text]:
-        fix = f"write '{_CLOSERS[opener.text]}'"
-        raise closer.span.error(f"'{closer.text}' does not match '{opener.text}'", fix)
-
-
-def _mark_repeats(words: Iterable[Word]) -> Iterator[Word]:
-    """`x` and `x5` repeat after a complete item. Anywhere else they are ordinary names."""
-    after_item = False
-    for word in words:
-        if after_item and word.kind == "NAME" and _REPEAT.fullmatch(word.text):
-            source, start, end = word.span
-            yield Word(TIMES, "x", Span(source, start, start + 1))
-            if after_item := word.text != "x":
-                yield Word("INTEGER", word.text[1:], Span(source, start + 1, end))
-        else:
-            after_item = word.kind in _ITEM_ENDS
-            yield word
+                raise self.span(at).error(limits.TOO_NESTED)
+        elif text in (")", "]"):
+            if not brackets:
+                raise self.span(at).error(f"'{text}' closes nothing", "remove it")
+            if text != _CLOSERS[opener := self.texts[brackets.pop()[0]]]:
+                raise self.span(at).error(
+                    f"'{text}' does not match '{opener}'", f"write '{_CLOSERS[opener]}'"
+                )
+        elif text not in self.names:
+            raise self.span(at).error(f"unexpected character {text!r}", _CHARACTER_FIXES.get(text, ""))
+        elif _REPEAT.fullmatch(text) and (
+            before in self.names or before in self.numbers or before in (")", "]")
+        ):
+            self.texts[at] = TIMES  # anywhere but after a complete item, `x` and `x5` are ordinary names
+            if count := text[1:]:
+                self.numbers.add(count)
+                self.texts.append(count)
+                self.starts.append(self.starts[at] + 1)
+        elif len(text) > limits.NAME_LENGTH:
+            raise self.span(at).error(f"a name is longer than the limit of {limits.NAME_LENGTH} characters")

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
-from enum import Enum
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
 from attnspec.dsl.source import Span
 
 
-class Kind(Enum):
-    INTEGER = "an integer"
-    CONDITION = "a condition"
-    PATTERN = "a pattern"
-    INPUT = "an input"
-    LIST = "a list of integers"
-    MAMBA = "a mamba layer"
+class Kind(NamedTuple):
+    """What a value is. It is no Enum, whose members are slow to look up in Python 3.11."""
+
+    description: str
+
+
+INTEGER, CONDITION, PATTERN = Kind("an integer"), Kind("a condition"), Kind("a pattern")
+INPUT, LIST, MAMBA = Kind("an input"), Kind("a list of integers"), Kind("a mamba layer")
 
 
 class PendingError(NamedTuple):
@@ -25,8 +27,9 @@ class PendingError(NamedTuple):
     message: str
 
 
-class Value(NamedTuple):
-    """What an expression stands for."""
+@dataclass(slots=True, eq=False)
+class Value:
+    """What an expression stands for. Values are shared, so none changes once it is returned."""
 
     kind: Kind
     node: Any  # the IR, or an input's name
@@ -40,18 +43,22 @@ class Value(NamedTuple):
     number: Value | None = None
     # The `ahead` call among a pattern's terms.
     ahead: Span | None = None
+    # The node's value, where it is a number or a truth value.
+    constant: int | None = None
 
-    @property
-    def constant(self) -> int | None:
-        return self.node.value if isinstance(self.node, ir.Const | ir.Truth) else None
+    def as_kind(self, kind: Kind, number: Value | None = None) -> Value:
+        if kind is self.kind and number is self.number:
+            return self
+        return Value(
+            kind, self.node, self.size, self.depth, self.fault, self.parts, number, self.ahead, self.constant
+        )
 
     def raise_fault(self) -> None:
         if self.fault:
             raise self.fault.span.error(self.fault.message)
 
 
-TRUE, FALSE = Value(Kind.CONDITION, ir.TRUE), Value(Kind.CONDITION, ir.FALSE)
-MAMBA = Value(Kind.MAMBA, None)
+TRUE, FALSE = (Value(CONDITION, truth, constant=truth.value) for truth in (ir.TRUE, ir.FALSE))
 
 _OVERFLOW = "integer overflow: the result does not fit in 64 bits"
 _OPERATIONS: dict[str, Callable[[int, int], Any]] = {
@@ -77,8 +84,9 @@ def fits(value: int) -> bool:
     return ir.INT64_MIN <= value <= ir.INT64_MAX
 
 
+@lru_cache(maxsize=1024)
 def integer(value: int) -> Value:
-    return Value(Kind.INTEGER, ir.Const(value))
+    return Value(INTEGER, ir.Const(value), constant=value)
 
 
 def boolean(value: bool) -> Value:
@@ -90,22 +98,23 @@ def above(kind: Kind, node: Any, *children: Value, fault: PendingError | None = 
     size = depth = 0
     for child in children:
         size += child.size
-        depth = max(depth, child.depth)
+        if child.depth > depth:
+            depth = child.depth
     return Value(kind, node, size + 1, depth + 1, fault)
 
 
 def as_integer(value: Value) -> Value:
-    if value.kind is Kind.INTEGER:
+    if value.kind is INTEGER:
         return value
     return value.number or select(value, integer(1), integer(0))
 
 
 def as_condition(value: Value) -> Value:
-    return compare("!=", value, integer(0)) if value.kind is Kind.INTEGER else value
+    return compare("!=", value, integer(0)) if value.kind is INTEGER else value
 
 
 def as_pattern(value: Value) -> Value:
-    return as_condition(value)._replace(kind=Kind.PATTERN, number=None)
+    return as_condition(value).as_kind(PATTERN)
 
 
 def arithmetic(op: Any, left: Value, right: Value, span: Span) -> Value:
@@ -120,21 +129,21 @@ def arithmetic(op: Any, left: Value, right: Value, span: Span) -> Value:
             return integer(result)
         problem = _OVERFLOW
     fault = left.fault or right.fault or (PendingError(span, problem) if problem else None)
-    return above(Kind.INTEGER, ir.Arith(op, left.node, right.node), left, right, fault=fault)
+    return above(INTEGER, ir.Arith(op, left.node, right.node), left, right, fault=fault)
 
 
 def absolute(operand: Value, span: Span) -> Value:
     if operand.constant is not None and fits(abs(operand.constant)):
         return integer(abs(operand.constant))
     fault = operand.fault if operand.constant is None else PendingError(span, _OVERFLOW)
-    return above(Kind.INTEGER, ir.Abs(operand.node), operand, fault=fault)
+    return above(INTEGER, ir.Abs(operand.node), operand, fault=fault)
 
 
 def compare(op: Any, left: Value, right: Value) -> Value:
     if left.constant is not None and right.constant is not None:
         return boolean(_OPERATIONS[op](left.constant, right.constant))
     node = ir.Compare(op, left.node, right.node)
-    return above(Kind.CONDITION, node, left, right, fault=left.fault or right.fault)
+    return above(CONDITION, node, left, right, fault=left.fault or right.fault)
 
 
 def select(test: Value, then: Value, otherwise: Value) -> Value:
@@ -142,18 +151,18 @@ def select(test: Value, then: Value, otherwise: Value) -> Value:
     if test.constant is not None:
         return then if test.constant else otherwise
     node = ir.Select(test.node, then.node, otherwise.node)
-    return above(Kind.INTEGER, node, test, then, otherwise, fault=test.fault)
+    return above(INTEGER, node, test, then, otherwise, fault=test.fault)
 
 
 def choose(test: Value, then: Value, otherwise: Value) -> Value:
     """`then if test else otherwise`, of conditions or of patterns."""
     branches = connect(ir.And, (test, then)), connect(ir.And, (negate(test), otherwise))
-    return connect(ir.Or, branches)._replace(kind=then.kind, number=None)
+    return connect(ir.Or, branches).as_kind(then.kind)
 
 
 def negate(term: Value) -> Value:
     if term.constant is not None:
-        return Value(term.kind, ir.Truth(not term.constant))
+        return boolean(not term.constant).as_kind(term.kind)
     return above(term.kind, ir.Not(term.node), term, fault=term.fault)
 
 
@@ -169,16 +178,19 @@ def connect(connective: type[ir.And] | type[ir.Or], terms: Iterable[Value]) -> V
                 kept.append(part)
                 settled = settled or part.constant is not None
     if len(kept) <= 1:
-        return (kept[0] if kept else boolean(neutral))._replace(kind=Kind.CONDITION, number=None)
-    whole = above(Kind.CONDITION, connective(tuple(part.node for part in kept)), *kept, fault=kept[0].fault)
-    return whole._replace(parts=tuple(kept), ahead=next((part.ahead for part in kept if part.ahead), None))
+        return (kept[0] if kept else boolean(neutral)).as_kind(CONDITION)
+    whole = above(CONDITION, connective(tuple([part.node for part in kept])), *kept, fault=kept[0].fault)
+    whole.parts, whole.ahead = tuple(kept), next((part.ahead for part in kept if part.ahead), None)
+    return whole
 
 
 def short_circuit(connective: type[ir.And] | type[ir.Or], operands: list[Value]) -> Value:
     """Python's `and` or `or`, whose value as an integer is that of the operand that settles it."""
+    if len(operands) == 1 and operands[0].kind is CONDITION:
+        return operands[0]
     tests = [as_condition(operand) for operand in operands]
     whole = connect(connective, tests)
-    if all(operand.kind is Kind.CONDITION and not operand.number for operand in operands):
+    if all(operand.kind is CONDITION and not operand.number for operand in operands):
         return whole
     number = as_integer(operands[-1])
     for operand, test in zip(operands[-2::-1], tests[-2::-1], strict=True):
@@ -186,4 +198,4 @@ def short_circuit(connective: type[ir.And] | type[ir.Or], operands: list[Value])
             number = select(test, number, integer(0))
         else:
             number = select(test, as_integer(operand), number)
-    return whole._replace(number=number)
+    return whole.as_kind(CONDITION, number)

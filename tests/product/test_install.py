@@ -52,7 +52,7 @@ def test_the_wheel_runs_the_main_job_on_the_cpu_kernel(tmp_path):
     packages = next(tmp_path.glob("env/lib/*/site-packages"))
     for folder in ("dsl", "compiler", "backends", "src/attnspec"):
         for source in (ROOT / folder).rglob("*"):
-            if source.suffix in (".py", ".lark", ".attn", ".html", ".css"):
+            if source.suffix in (".py", ".attn", ".html", ".css"):
                 assert (
                     packages / "attnspec" / str(source.relative_to(ROOT)).removeprefix("src/attnspec/")
                 ).exists()
