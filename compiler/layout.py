@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
+from math import prod
 from typing import Self, overload
 
 from attnspec.compiler import ir
@@ -37,6 +38,23 @@ class Options:
 
 
 @dataclass(frozen=True)
+class Grid:
+    """The `grid` statement. Patterns hold its arithmetic already: this is for printing and drawing."""
+
+    axes: tuple[str, ...]  # slowest first
+    shape: tuple[int, ...]
+    start: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + prod(self.shape)
+
+    def __str__(self) -> str:
+        sizes = ", ".join(f"{axis}={size}" for axis, size in zip(self.axes, self.shape, strict=True))
+        return f"grid {sizes}" + (f" from {self.start}" if self.start else "")
+
+
+@dataclass(frozen=True)
 class Layer:
     """One layer. `pattern` is None for `mamba`; `inputs` are all the names that its file declares."""
 
@@ -46,6 +64,7 @@ class Layer:
     options: Options = field(default_factory=Options)
     inputs: tuple[str, ...] = ()
     model: Model = field(default_factory=Model)
+    grid: Grid | None = None
 
     @property
     def is_mamba(self) -> bool:
@@ -149,6 +168,10 @@ class Layout:
         return self.layers[0].inputs
 
     @property
+    def grid(self) -> Grid | None:
+        return self.layers[0].grid
+
+    @property
     def model(self) -> Model:
         """The `model` line: of each size that all layers have, its most common value."""
         columns = {each.name: [getattr(layer.model, each.name) for layer in self] for each in fields(Model)}
@@ -188,6 +211,7 @@ class Layout:
         model = self.model
         if sizes := _size_texts(model, unless=Model()):
             lines.append("model " + ", ".join(sizes))
+        lines += [str(self.grid)] if self.grid else []
         lines += [f"input {name}" for name in self.inputs]
 
         # Repeated layers share their pattern, which may be large.

@@ -51,14 +51,30 @@ def _too_many(call: FunctionCall, required: Sequence[str], optional: Collection[
         fix = "join conditions with 'and' or 'or'"
     elif optional:
         fix = f"a parameter with a default is passed by name: '{next(iter(optional))}={extra.span.brief}'"
+        if len(required) == 1 and name in ("local", "nearest", "chunked"):
+            fix = _window_fix(call) if _is_like_a_shape(call) else f"{fix}; {_window_fix(call)}"
     takes = f"{len(required)} argument{'' if len(required) == 1 else 's'}"
     return written.error(f"'{name}' takes {takes} by position, but got {len(call.arguments)}", fix)
 
 
-def not_callable(call: FunctionCall) -> PatternError:
+def _is_like_a_shape(call: FunctionCall) -> bool:
+    return len(call.arguments) > 2 or call.arguments[0].span.text == call.arguments[1].span.text
+
+
+def _window_fix(call: FunctionCall) -> str:
+    sizes = [argument.span.brief for argument in call.arguments[-3:]]
+    windows = zip("tyx"[-len(sizes) :], sizes, strict=True)
+    terms = " & ".join(f"along({axis}, {call.function.text}({size}))" for axis, size in windows)
+    return f"on a 'grid', write '{terms}'"
+
+
+def not_callable(call: FunctionCall, hides: bool) -> PatternError:
+    """`hides` is whether the name is the file's own."""
     name = call.function.text
     fix = "remove the parentheses"
-    if name in ("global", "full") and call.arguments:
+    if hides:
+        fix += f", or rename the file's own '{name}', which hides any built-in one"
+    elif name in ("global", "full") and call.arguments:
         count = call.arguments[0].span.brief
         fix = f"did you mean 'global_tokens({count})', or '{name} x{count}'?"
     return call.span.error(f"'{name}' takes no arguments", fix)

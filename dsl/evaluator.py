@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
 from attnspec.compiler.ir import printer
-from attnspec.dsl import kinds, limits, syntax, values
+from attnspec.compiler.layout import Grid
+from attnspec.dsl import grids, kinds, limits, syntax, values
 from attnspec.dsl.calls import match_arguments, not_callable
 from attnspec.dsl.names import Names, builtins
 from attnspec.dsl.primitives import PRIMITIVES, Argument
@@ -23,10 +24,14 @@ class Scope(NamedTuple):
     """Where an expression is evaluated. A body sees its own parameters, never its caller's."""
 
     parameters: Mapping[str, Value] = {}
-    # Inside a built-in: the user's call, at which errors point.
+    # Inside a built-in, which sees none of the file's names: the user's call, at which errors point.
     site: Span | None = None
     # Whether steps count against the limits. One pass over the text needs no limit but the text's.
     counted: bool = False
+    # Inside `along`, which reads its pattern as a bidirectional file would.
+    along: bool = False
+    # Where the parameters that were bound outside `along` come from, so that it can read them anew.
+    arguments: Mapping[str, tuple[Syntax, Scope]] = {}
 
     def error_span(self, node: Syntax) -> Span:
         return self.site or node.span
@@ -36,21 +41,26 @@ class Evaluator:
     """Evaluates the expressions of one file."""
 
     def __init__(self, names: Names) -> None:
+        self.grid: Grid | None = None
         self._names = names
-        self._known: dict[str, Value] = {
-            **{name: Value(INPUT, name) for name in names.inputs},
+        self._words: dict[str, Value] = {
             **{var.name: Value(INTEGER, var) for var in (ir.QUERY, ir.KEY, ir.HEAD, ir.LENGTH)},
             "true": values.TRUE,
             "false": values.FALSE,
-            "bidirectional": values.boolean(not names.causal),
             "mamba": Value(MAMBA, None),
         }
-        self._known_in_layer: dict[str, Value] = {}
-        self._builtin_calls: dict[str, Value] = {}
+        # These three are keyed by a name or a call, and by `Scope.along`.
+        self._lets: dict[tuple[str, bool], Value] = {}
+        self._lets_in_layer: dict[tuple[str, bool], Value] = {}
+        self._builtin_calls: dict[tuple[str, bool], Value] = {}
         self._file_steps = self._pattern_steps = self._depth = 0
         # In this order no let waits for another, so a long chain of them needs no recursion.
-        for definition in names.order:
-            if definition.parameters is None and definition.name not in names.per_layer:
+        for name in names.order:
+            definition = names.definitions.get(name)
+            if definition is None:
+                assert names.grid is not None
+                self.grid = self.grid or grids.read_grid(names.grid, self.constant)
+            elif definition.parameters is None and name not in names.per_layer:
                 self._start(definition.span, None)
                 self._let(definition, Scope()).raise_fault()
 
@@ -59,6 +69,8 @@ class Evaluator:
         self._start(node.span, layer)
         value = self._value(node, Scope(counted=layer is not None))
         value.raise_fault()
+        if self.grid and value.kind is PATTERN:
+            return _within_limits(grids.expand_axes(value, self.grid), node.span)
         return value
 
     def constant(self, node: Syntax, what: str, layer: int | None = None) -> int:
@@ -79,7 +91,8 @@ class Evaluator:
     def _start(self, statement: Span, layer: int | None) -> None:
         self._statement = statement
         self._pattern_steps = 0
-        self._known_in_layer = {} if layer is None else {"layer": values.integer(layer)}
+        self._layer = layer
+        self._lets_in_layer = {}
 
     def _value(self, node: Syntax, scope: Scope) -> Value:
         if scope.counted:
@@ -103,55 +116,82 @@ class Evaluator:
 
     def _name(self, node: syntax.Name, scope: Scope) -> Value:
         name = node.text
-        if value := scope.parameters.get(name) or self._known.get(name) or self._known_in_layer.get(name):
-            if scope.counted or name in self._names.definitions:
+        if value := scope.parameters.get(name) or self._words.get(name):
+            if scope.along and name in scope.arguments:
+                argument, caller = scope.arguments[name]
+                return self._value(argument, caller._replace(along=True, counted=True))
+            if scope.counted:
                 self.charge(value.size // _NODES_PER_STEP)
             return value
+        if name == "bidirectional":
+            return values.boolean(scope.along or not self._names.causal)
         if name == "layer":
-            raise node.span.error(
-                "'layer' has no value here", "only a layer's pattern and options can use it"
-            )
-        definition = self._definition(name)
+            if self._layer is None:
+                raise node.span.error(
+                    "'layer' has no value here", "only a layer's pattern and options can use it"
+                )
+            return values.integer(self._layer)
+        is_own, definition = self._is_own(name, scope), self._definition(name, scope)
+        if is_own and definition is None:
+            return Value(INPUT, name)
         if definition is None or definition.parameters is not None:
-            raise node.span.error(f"'{name}' has to be called", f"write '{name}({self._signature(name)})'")
-        if name in builtins():
-            return self._builtin(definition, {}, name, scope._replace(site=scope.error_span(node)))
-        return self._let(definition, Scope(counted=name in self._names.per_layer))
+            signature = ", ".join(definition.required if definition else _primitive_parameters(name))
+            raise node.span.error(f"'{name}' has to be called", f"write '{name}({signature})'")
+        if not is_own:
+            return self._builtin(
+                definition, name, Scope({}, scope.error_span(node), scope.counted, scope.along)
+            )
+        if value := self._lets.get((name, scope.along)) or self._lets_in_layer.get((name, scope.along)):
+            self.charge(value.size // _NODES_PER_STEP)
+            return value
+        return self._let(definition, Scope(counted=name in self._names.per_layer, along=scope.along))
 
     def _let(self, definition: Definition, scope: Scope) -> Value:
-        known = self._known_in_layer if definition.name in self._names.per_layer else self._known
+        lets = self._lets_in_layer if definition.name in self._names.per_layer else self._lets
         self._check_requirements(definition, scope, definition.span)
-        known[definition.name] = self._value(definition.body, scope)
-        return known[definition.name]
+        value = lets[definition.name, scope.along] = self._value(definition.body, scope)
+        return value
 
-    def _definition(self, name: str) -> Definition | None:
-        return builtins().get(name) or self._names.definitions.get(name)
+    def _is_own(self, name: str, scope: Scope) -> bool:
+        return scope.site is None and name in self._names.own
 
-    def _signature(self, name: str) -> str:
-        if definition := self._definition(name):
-            return ", ".join(definition.required)
-        return ", ".join(PRIMITIVES[name].required or "ab")
+    def _definition(self, name: str, scope: Scope) -> Definition | None:
+        return (self._names.definitions if self._is_own(name, scope) else builtins()).get(name)
 
     def _call(self, node: syntax.FunctionCall, scope: Scope) -> Value:
         name = node.function.text
-        if name in PRIMITIVES:
-            return self._primitive(node, scope)
-        definition = self._definition(name)
+        is_own, definition = self._is_own(name, scope), self._definition(name, scope)
+        if not (is_own or name in scope.parameters):
+            if name in PRIMITIVES:
+                return self._primitive(node, scope)
+            if name == "along":
+                return self._along(node, scope)
         if definition is None or definition.parameters is None or name in scope.parameters:
-            raise not_callable(node)
-        required, defaults = definition.required, definition.defaults
-        bound = {}
-        for key, argument in match_arguments(node, required, defaults).items():
-            bound[key] = self._value(argument, scope)
+            raise not_callable(node, hides=is_own or name in scope.parameters)
+        bound, arguments = {}, {}
+        for key, argument in match_arguments(node, definition.required, definition.defaults).items():
+            bound[key], arguments[key] = self._value(argument, scope), (argument, scope)
 
         span = scope.error_span(node)
-        if name in builtins():
-            return self._builtin_call(definition, bound, Scope(bound, span, scope.counted))
-        inner = Scope(bound, counted=True)
-        for key, default in defaults.items():
-            bound[key] = bound.get(key) or self._value(default, inner)
+        if not is_own:
+            return self._builtin_call(definition, bound, Scope(bound, span, scope.counted, scope.along))
+        inner = Scope(bound, None, True, scope.along, {} if scope.along else arguments)
+        for key, default in definition.defaults.items():
+            if key not in bound:
+                bound[key], arguments[key] = self._value(default, inner), (default, inner)
         self._check_requirements(definition, inner, span)
         return self._value(definition.body, inner)
+
+    def _along(self, node: syntax.FunctionCall, scope: Scope) -> Value:
+        if scope.along:
+            raise node.span.error("'along' cannot stand inside another", "join them with '&'")
+        arguments = match_arguments(node, _primitive_parameters("along"), ())
+        axis = kinds.exactly(INPUT, self._value(arguments["axis"], scope), arguments["axis"].span)
+        pattern = self._value(arguments["pattern"], scope._replace(along=True))
+        pattern = kinds.inner_pattern(pattern, arguments["pattern"].span)
+        pattern.raise_fault()
+        self.charge(pattern.size if scope.counted else 0)
+        return grids.along(axis.node, pattern.node, self.grid, node.span)
 
     def _builtin_call(self, definition: Definition, bound: dict[str, Value], scope: Scope) -> Value:
         """Its name is in one form however the call was written: by position, and without defaults."""
@@ -167,19 +207,21 @@ class Evaluator:
             default = self._value(parameter.value, scope)
             if bound.setdefault(key, default).node != default.node:
                 texts.append(f"{key}={_text(bound[key])}")
-        return self._builtin(definition, bound, f"{definition.name}({', '.join(texts)})", scope)
+        return self._builtin(definition, f"{definition.name}({', '.join(texts)})", scope)
 
-    def _builtin(self, definition: Definition, bound: Mapping[str, Value], call: str, scope: Scope) -> Value:
-        """The body under the name `call`, by which it prints."""
-        if known := self._builtin_calls.get(call):
+    def _builtin(self, definition: Definition, call: str, scope: Scope) -> Value:
+        """Its body. A pattern is put under the name `call`, by which it prints."""
+        if known := self._builtin_calls.get((call, scope.along)):
             return known
-        scope = scope._replace(parameters=bound)
         self._check_requirements(definition, scope, scope.error_span(definition))
         value = self._value(definition.body, scope)
         value.raise_fault()
-        if not isinstance(value.node, ir.Named):  # as it is for `full`, another name for `global`
+        if isinstance(value.node, ir.Named):  # `full` prints as `global`, unless the file's text hides that
+            if value.node.call in self._names.inputs or (self.grid and value.node.call in self.grid.axes):
+                value = replace(value, node=replace(value.node, call=call))
+        elif value.kind is PATTERN:
             value = values.above(PATTERN, ir.Named(call, value.node), value)
-        self._builtin_calls[call] = value
+        self._builtin_calls[call, scope.along] = value
         return value
 
     def _check_requirements(self, definition: Definition, scope: Scope, call: Span) -> None:
@@ -191,13 +233,15 @@ class Evaluator:
                 found = [
                     f"{key} is {_text(scope.parameters[key])}" for key in used if key in scope.parameters
                 ]
-                if layer := self._known_in_layer.get("layer"):
-                    found.append(f"this is layer {layer.constant}")
+                if self._layer is not None:
+                    found.append(f"this is layer {self._layer}")
                 raise call.error(f"'{definition.name}' requires {requirement.span.brief}", ", ".join(found))
 
     def _primitive(self, node: syntax.FunctionCall, scope: Scope) -> Value:
         name, span = node.function.text, scope.error_span(node)
         build, required, optional = PRIMITIVES[name]
+        if name == "ahead" and scope.along:
+            raise span.error("'ahead' cannot stand inside 'along'", "write 'ahead(along(...))'")
         if name == "ahead" and not self._names.causal:
             raise span.error("'ahead' is for causal files", "a bidirectional pattern looks ahead without it")
         if required is None:
@@ -210,11 +254,14 @@ class Evaluator:
         arguments = {}
         for key, argument in match_arguments(node, required, optional).items():
             arguments[key] = Argument(self._value(argument, scope), scope.error_span(argument))
+        if name == "links" and self.grid and arguments["table"].value.node in self.grid.axes:
+            raise arguments["table"].span.error("expected a table of links, but got an axis of the grid")
         return build(span, **arguments)
 
     def _lookup(self, node: syntax.Lookup, scope: Scope) -> Value:
-        if node.input.text not in scope.parameters and node.input.text in builtins():
-            fix = f"write '{node.input.text}({node.index.span.brief})'"
+        word = node.input.text
+        if word in builtins() and not (word in scope.parameters or self._is_own(word, scope)):
+            fix = f"write '{word}({node.index.span.brief})'"
             raise node.span.error("a pattern's arguments go in parentheses", fix)
         name = kinds.exactly(INPUT, self._value(node.input, scope), scope.error_span(node.input)).node
         index = self._value(node.index, scope).node
@@ -327,6 +374,10 @@ _RULES: dict[type, Callable[[Evaluator, Any, Scope], Value]] = {
     syntax.IntegerList: Evaluator._list,
     syntax.Group: Evaluator._group,
 }
+
+
+def _primitive_parameters(name: str) -> tuple[str, ...]:
+    return ("axis", "pattern") if name == "along" else PRIMITIVES[name].required or ("a", "b")
 
 
 def _within_limits(value: Value, span: Span) -> Value:

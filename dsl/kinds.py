@@ -16,7 +16,7 @@ _FIXES = {
     (CONDITION, PATTERN): "patterns combine with '&', '|' and '~', outside 'where'",
     (CONDITION, INPUT): "write '{0}[i]' or '{0}[j]'",
     (INTEGER, INPUT): "write '{0}[i]' or '{0}[j]'",
-    (INPUT, INTEGER): "declare one with 'input NAME'",
+    (INPUT, INTEGER): "declare one with 'input NAME', or an axis with 'grid NAME=SIZE'",
     (LIST, CONDITION): "write a list, such as '(0, 3)'",
 }
 _WORDS = {"&": "and", "|": "or", "~": "not"}

@@ -10,9 +10,9 @@ from typing import Any
 from attnspec.compiler import ir
 from attnspec.compiler.ir import printer
 from attnspec.compiler.layout import Layer, Layout, Model, Options
-from attnspec.dsl import kinds, limits, settings, syntax
+from attnspec.dsl import grids, kinds, limits, settings, syntax
 from attnspec.dsl.evaluator import Evaluator
-from attnspec.dsl.names import Names
+from attnspec.dsl.names import Names, length_in_causal_file
 from attnspec.dsl.source import Span
 from attnspec.dsl.syntax import Item, Setting, Syntax
 from attnspec.dsl.values import MAMBA, PATTERN
@@ -61,7 +61,7 @@ def build_layout(
     layers = []
     for number, entry in enumerate(islice(cycle(listed), count)):
         pattern, options, model = reader.read(entry, number)
-        layers.append(Layer(number, pattern, causal, options, inputs, model))
+        layers.append(Layer(number, pattern, causal, options, inputs, model, evaluator.grid))
     layout = Layout(tuple(layers))
     if count > 1:  # a single layer may be the text of one from a longer file
         _check_kv_owners(layout, listed)
@@ -157,7 +157,7 @@ class _LayerReader:
 
     def check_printable(self, layout: Layout, start: Span) -> None:
         """A layout travels as its text, so that text has to be within the limits too."""
-        header = sum(len(f"input {name}\n") for name in layout.inputs) + 300
+        header = sum(len(f"input {name}\n") for name in layout.inputs) + len(str(layout.grid)) + 300
         may_be_long = header + self._total_length > limits.TEXT_BYTES
         if may_be_long or self._deepest + _DEEPEST_PRINTED_LIST >= limits.NESTING:
             text = str(layout)
@@ -206,21 +206,15 @@ class _LayerReader:
         return self._by_text[text], len(text)
 
     def _check(self, pattern: ir.Condition, span: Span) -> None:
-        if self._names.causal and not self._names.inputs:
-            return
-        called = set()
-        for node in ir.walk(pattern):
-            if isinstance(node, ir.Named):
-                called.add(node.call.partition("(")[0])
-            elif isinstance(node, ir.Links):
+        if not self._names.causal:
+            grids.check_window_is_whole(pattern, span)
+        elif ir.LENGTH in ir.walk(pattern):
+            raise length_in_causal_file(span, "put 'n' and 'nearest' inside 'along'")
+        for node in ir.walk(pattern) if self._names.inputs else ():
+            if isinstance(node, ir.Links):
                 self._tables.add(node.table)
             elif isinstance(node, ir.Lookup):
                 self._token_inputs.add(node.name)
-        if not self._names.causal and {"causal", "local"} <= called:
-            raise span.error(
-                "'causal' with 'local' in a bidirectional layer would halve the window",
-                "write 'window(w - 1, 0)' for w keys up to the query",
-            )
         if both := self._tables & self._token_inputs:
             message = f"input '{min(both)}' is used both as a table of links and per token"
             raise span.error(message, "declare two inputs")

@@ -4,6 +4,8 @@ TEXT_BYTES = 2**20
 NAME_LENGTH = 100
 NESTING = 100
 LAYERS = 10_000
+GRID_AXES = 8
+GRID_END = 2**31  # its start plus its cells
 HEADS = 4096  # a pattern that reads `h` is planned head by head
 
 # One pattern, once its names are expanded. The compiler's passes recurse over its depth.

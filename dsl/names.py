@@ -1,4 +1,7 @@
-"""The names of a file: each defined once, each use known, none defined by way of itself."""
+"""The names of a file: each defined once, each use known, none defined by way of itself.
+
+A file's own names hide the built-in ones, so that a new built-in breaks no stored file.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,9 @@ from attnspec.dsl.source import Span, did_you_mean, one_of
 from attnspec.dsl.syntax import Definition, Name, Syntax
 
 _WORDS = frozenset({"i", "j", "h", "n", "layer", "true", "false", "bidirectional", "mamba"})
+_PRINTED = ("where", "min", "max")  # a layout's text has its inputs, and may need these beside them
+_TAKE_PATTERNS = ("ahead", "along")
+_FUNCTIONS = ("abs", "min", "max", "clamp")
 
 # What other libraries and languages call things.
 _SYNONYMS = {
@@ -23,6 +29,7 @@ _SYNONYMS = {
     **dict.fromkeys(["q", "q_idx", "query"], "the query's position is 'i'"),
     **dict.fromkeys(["kv_idx", "key"], "the key's position is 'j'"),
     **dict.fromkeys(["softcap", "scale", "alibi", "sink_logits"], "an option follows 'with'"),
+    **dict.fromkeys(["natten", "neighborhood", "neighbourhood"], "did you mean 'nearest'?"),
     "head": "the query head is 'h'",
     "range": "write a comparison, such as '0 <= h < 4'",
 }
@@ -36,54 +43,67 @@ def builtins() -> dict[str, Definition]:
 
 
 @cache
-def _reserved() -> frozenset[str]:
-    return frozenset({*_WORDS, *PRIMITIVES, *builtins()})
+def _built_in_names() -> frozenset[str]:
+    return frozenset({*_WORDS, *PRIMITIVES, "along", *(name for name in builtins() if name[0] != "_")})
 
 
 class Names:
-    """A file's inputs and definitions. Each is known throughout the file, wherever it stands."""
+    """A file's inputs, axes and definitions. Each is known throughout the file, wherever it stands."""
 
     def __init__(self, statements: Iterable[Syntax], overrides: Mapping[str, Syntax], causal: bool) -> None:
         self.causal = causal
-        self.inputs: dict[str, Span] = {}
+        self.own: dict[str, Span] = {}
+        self.inputs: list[str] = []
+        self.grid: syntax.GridSizes | None = None
         self.definitions: dict[str, Definition] = {}
         for statement in statements:
-            if isinstance(statement, Definition):
-                self._check_new(statement.name, statement.span)
-                self.definitions[statement.name] = statement
-            elif isinstance(statement, syntax.Inputs):
-                for name in statement.names:
-                    self._check_new(name.text, name.span)
-                    self.inputs[name.text] = name.span
+            self._declare(statement)
         self._override(overrides)
 
         uses = {name: self._uses_of(definition) for name, definition in self.definitions.items()}
-        #: The definitions, each after those that it uses.
+        if self.grid:
+            uses |= {axis.key: self.used_by(self.grid) for axis in self.grid.axes}
+        #: The definitions and axes, each after those that it uses.
         self.order = self._sort(uses)
         #: `layer`, and the definitions that depend on it.
         self.per_layer = {"layer"}
-        for definition in self.order:
-            if not self.per_layer.isdisjoint(uses[definition.name]):
-                self.per_layer.add(definition.name)
+        for name in self.order:
+            if not self.per_layer.isdisjoint(uses[name]):
+                self.per_layer.add(name)
 
     def used_by(self, node: Syntax, parameters: Collection[str] = ()) -> list[str]:
         """The names in the node, parameters aside. Raises if one is unknown."""
         used = [name for name in syntax.names_in(node) if name.text not in parameters]
         for name in used:
-            if name.text == "n" and self.causal:
-                raise name.span.error(
-                    "a causal file may not use 'n': what a token sees cannot depend on how much follows it",
-                    "write a number, or start the file with 'bidirectional'",
-                )
-            if not (name.text in _reserved() or name.text in self.definitions or name.text in self.inputs):
-                raise self._unknown(name, parameters)
+            # With a grid, `n` may be an axis's size: then each layer is checked once it is expanded.
+            if name.text == "n" and self.causal and not self.grid:
+                raise length_in_causal_file(name.span, "write a number")
+            if not (name.text in self.own or name.text in _built_in_names()):
+                raise self._unknown(name, node, parameters)
         return [name.text for name in used]
 
-    def _check_new(self, name: str, span: Span) -> None:
-        _check_not_reserved(name, span)
-        first = self.definitions[name].span if name in self.definitions else self.inputs.get(name)
-        if first:
+    def _declare(self, statement: Syntax) -> None:
+        if isinstance(statement, Definition):
+            self._add(statement.name, statement.span)
+            self.definitions[statement.name] = statement
+        elif isinstance(statement, syntax.Inputs):
+            for name in statement.names:
+                self._add(name.text, name.span, _PRINTED)
+                self.inputs.append(name.text)
+        elif isinstance(statement, syntax.GridSizes):
+            if self.grid:
+                raise statement.span.error("'grid' is given twice", "list all the axes in one")
+            self.grid = statement
+            for axis in statement.axes:
+                if axis.key == "h":
+                    raise axis.span.error("'h' is the query head", "name the axes 'y' and 'x'")
+                self._add(axis.key, axis.span, _PRINTED)
+
+    def _add(self, name: str, span: Span, also_reserved: Collection[str] = ()) -> None:
+        _check_not_reserved(name, span, also_reserved)
+        if first := self.own.get(name):
             raise span.error(f"'{name}' is defined twice", f"it is already defined on line {first.line}")
+        self.own[name] = span
 
     def _override(self, overrides: Mapping[str, Syntax]) -> None:
         lets = [name for name, definition in self.definitions.items() if definition.parameters is None]
@@ -107,34 +127,59 @@ class Names:
             used += self.used_by(part, parameters)
         return used
 
-    def _sort(self, uses: Mapping[str, list[str]]) -> list[Definition]:
+    def _sort(self, uses: Mapping[str, list[str]]) -> list[str]:
         try:
-            order = list(TopologicalSorter(uses).static_order())
+            return [name for name in TopologicalSorter(uses).static_order() if name in uses]
         except CycleError as error:
             cycle = error.args[1][::-1]
             path = " uses ".join(cycle if len(cycle) <= 6 else [*cycle[:4], "...", cycle[0]])
+            if cycle[0] in _built_in_names():
+                path += ": your name hides the built-in one, so choose another"
             message = f"'{cycle[0]}' is defined by way of itself, and recursion is not allowed"
-            raise self.definitions[cycle[0]].span.error(message, path) from None
-        return [self.definitions[name] for name in order if name in self.definitions]
+            raise self.own[cycle[0]].error(message, path) from None
 
-    def _unknown(self, name: Name, parameters: Collection[str]) -> PatternError:
+    def _unknown(self, name: Name, within: Syntax, parameters: Collection[str]) -> PatternError:
         word = name.text
-        known = [*parameters, *self.definitions, *self.inputs, *sorted(_reserved())]
         following = name.span.source.text[name.span.end :].lstrip(" ")[:1]
+        around = [*syntax.path_to(name, within)][:-1]
+        parent = around.pop() if around else None
         if following == "[":
             fix = did_you_mean(word, self.inputs) or f"declare it with 'input {word}'"
             return name.span.error(f"unknown input '{word}'", fix)
-        fix = _SYNONYMS.get(word) or did_you_mean(word, known)
+        match parent:
+            case syntax.FunctionCall(function=Name(text="along"), arguments=[first, *_]) if first is name:
+                return name.span.error(f"unknown axis '{word}'", f"declare it with 'grid {word}=SIZE'")
+        if following == "(" and any(self._takes_integers(node, name) for node in around):
+            fix = _SYNONYMS.get(word) or did_you_mean(word, [*self.definitions, *_FUNCTIONS])
+            fix = fix or f"the built-in ones are {', '.join(_FUNCTIONS)}; 'def' makes others"
+            return name.span.error(f"unknown function '{word}'", fix)
+        fix = _SYNONYMS.get(word) or did_you_mean(word, [*parameters, *self.own, *sorted(_built_in_names())])
         if word[0] == "x" and word[1:].isdigit():
             fix = "a repeat stays on the line of its layer"
         is_pattern = following == "(" or any(f"'{pattern}'" in fix for pattern in builtins())
         if not fix and following == "(":
-            fix = "the built-in ones are " + ", ".join([*builtins(), "links", "random", "where", "ahead"])
+            patterns = _built_in_names() - _WORDS - {*_FUNCTIONS, "is_input"}
+            fix = "the built-in ones are " + ", ".join(sorted(patterns))
         fix = fix or f"define it with 'let {word} = ...', or declare it with 'input {word}'"
         return name.span.error(f"unknown {'pattern' if is_pattern else 'name'} '{word}'", fix)
 
+    def _takes_integers(self, node: Syntax, name: Name) -> bool:
+        """Whether the node's part that holds the name is an integer or a condition."""
+        if isinstance(node, syntax.FunctionCall):
+            return node.function.text not in self.own and node.function.text not in _TAKE_PATTERNS
+        if isinstance(node, syntax.Conditional):
+            return name in syntax.names_in(node.test)
+        return isinstance(node, syntax.Arithmetic | syntax.Comparison | syntax.LayerCount)
 
-def _check_not_reserved(name: str, span: Span) -> None:
-    if name in _reserved():
+
+def length_in_causal_file(span: Span, fix: str) -> PatternError:
+    return span.error(
+        "a causal file may not use 'n': what a token sees cannot depend on how much follows it",
+        f"{fix}, or start the file with 'bidirectional'",
+    )
+
+
+def _check_not_reserved(name: str, span: Span, also_reserved: Collection[str] = ()) -> None:
+    if name in _WORDS or name in also_reserved:
         note = "" if span.text.startswith(name) else f" (letter case does not count: it is '{name}')"
         raise span.error(f"'{name}' is built in, and cannot be defined again", "choose another name" + note)

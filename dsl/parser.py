@@ -2,7 +2,7 @@
 
     file        statement (END statement)*
     statement   item | "layers" expression | "model" settings | "input" name ("," name)*
-                | "let" name "=" expression
+                | "grid" settings ["from" expression] | "let" name "=" expression
                 | "def" name ["(" settings ")"] "=" expression ["requires" expression ("," expression)*]
     item        expression ["with" settings] (TIMES (number | name | group))*
     settings    name ["=" expression] ("," name ["=" expression])*
@@ -24,7 +24,7 @@ from attnspec.compiler.ir.errors import PatternError
 from attnspec.dsl import limits, syntax, syntax_hints
 from attnspec.dsl.source import Source, Span
 from attnspec.dsl.syntax import Item, Name, Setting, Syntax
-from attnspec.dsl.tokens import END, TIMES, Tokens
+from attnspec.dsl.tokens import END, GRID, TIMES, Tokens
 
 _SUFFIXES = {"k": 2**10, "m": 2**20}
 _LONGEST_NUMBER = 400
@@ -104,6 +104,10 @@ class _Parser:
         if self.accept("model"):
             sizes = self.separated(self._setting)
             return syntax.ModelSizes(self._since(first), sizes)
+        if self.accept(GRID):
+            axes = self.separated(self._setting)
+            start = self.expression() if self.accept("from") else None
+            return syntax.GridSizes(self._since(first), axes, start)
         if self.accept("input"):
             names = self.separated(self._name)
             return syntax.Inputs(self._since(first), names)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
 
 from attnspec.dsl.source import Span
 
@@ -111,6 +112,12 @@ class ModelSizes(Syntax):
 
 
 @dataclass(slots=True, eq=False)
+class GridSizes(Syntax):
+    axes: tuple[Setting, ...]
+    start: Syntax | None
+
+
+@dataclass(slots=True, eq=False)
 class Inputs(Syntax):
     names: tuple[Name, ...]
 
@@ -136,3 +143,13 @@ def names_in(node: Syntax) -> list[Name]:
     names, ends = node.span.source.references, (node.span.start, node.span.end)
     first, last = (bisect_left(names, end, key=lambda name: name.span.start) for end in ends)
     return names[first:last]
+
+
+def path_to(name: Name, node: Syntax) -> Iterator[Syntax]:
+    """The nodes from `node` down to the name within it, both included."""
+    while node is not name:
+        yield node
+        values = (getattr(node, each.name) for each in fields(node))
+        parts = (part for value in values for part in (value if type(value) is tuple else (value,)))
+        node = next(part for part in parts if isinstance(part, Syntax) and name in names_in(part))
+    yield name

@@ -17,6 +17,8 @@ _PATH = re.compile(r"[^\n#;()]*\.attn|[\w.~:-]*[/\\][\w.~:/\\-]*|[\w-]+\.[a-z]+"
 # word that the parser refused. The first that matches gives the fix.
 _NAME, _NUMBER = r"[a-z_]\w*", r"[\d.][\w.]*"
 _STATEMENT_FIXES = [
+    (rf"^GRID .* » {_NAME} = ", "separate axes with ','"),
+    (r"^(?:GRID|grid) ", "name each axis, slowest first: 'grid y=14, x=14', perhaps with 'from 1'"),
     (r"& » &", "write '&' between patterns, and 'and' between conditions"),
     (r"\| » \|", "write '|' between patterns, and 'or' between conditions"),
     (rf"» // |// {_NAME} » {_NAME} ", "a comment starts with '#'"),

@@ -10,6 +10,7 @@ from attnspec.dsl import limits
 from attnspec.dsl.source import Source, Span
 
 END, TIMES = ";", "×"
+GRID = "GRID"  # the word `grid` where it starts that statement; anywhere else it is a name
 DECLARATIONS = ("layers", "model", "input", "let", "def")  # the statements that are no layer
 
 _KEYWORDS = frozenset({*DECLARATIONS, "requires", "with", "if", "else", "or", "and", "not", "in"})
@@ -24,11 +25,13 @@ _INTEGER = re.compile(r"[0-9][0-9_]*[km]?")
 _DECIMAL = r"(?:[0-9][0-9_]*\.[0-9_]*|\.[0-9][0-9_]*)(?:e[+-]?[0-9]+)?|[0-9][0-9_]*e[+-]?[0-9]+"
 _NUMBER = re.compile(f"{_DECIMAL}|{_INTEGER.pattern}")
 _REPEAT = re.compile(f"x({_INTEGER.pattern})?")
+_EXPONENT = re.compile(r"\^\s*[2-9]")
+_GRID = re.compile(rf"grid[^\S\n]+{_NAME.pattern}\s*=(?!=)")
 _TOKEN = re.compile(rf"({_NAME.pattern}|{_NUMBER.pattern}|\*\*|//|[<>=!]=|[;\n][;\s]*|[^\s\u200b\ufeff])")
 
 _CHARACTER_FIXES = {
     "!": "write '~' before a pattern, and 'not' before a condition",
-    "^": "write '**' for a power",
+    "^": "there are no bitwise operators: write a bit with '//' and '%'",
     "?": "write 'a if condition else b'",
     ":": "write '=' to give a value",
     "\\": "a statement runs on where its line ends in '&', '|' or ','",
@@ -50,6 +53,7 @@ class Tokens:
     def __init__(self, source: Source) -> None:
         self.source = source
         text = _COMMENT.sub(lambda comment: " " * len(comment[0]), source.text.translate(_LOWER_CASE))
+        self._text = text
         pieces = _TOKEN.split(text)  # a gap, a token, a gap, …
         distinct = set(pieces[1::2])
         self.names = set(filter(_NAME.fullmatch, distinct)) - _KEYWORDS
@@ -70,7 +74,7 @@ class Tokens:
         ordinary = {
             name for name in self.names if len(name) <= limits.NAME_LENGTH and not _REPEAT.fullmatch(name)
         }
-        ordinary |= self.numbers | _SYMBOLS | _KEYWORDS
+        ordinary |= self.numbers | _SYMBOLS | _KEYWORDS | {GRID}
         end = END  # the line ends and semicolons since the last token
         for text, start in zip(texts, starts, strict=False):
             if text[0] in ";\n":
@@ -78,7 +82,7 @@ class Tokens:
                     end = text
                 continue
             if end:
-                self._after_end(end, text, start)
+                text = self._after_end(end, text, start)
                 end = ""
             self.texts.append(text)
             self.starts.append(start)
@@ -89,21 +93,25 @@ class Tokens:
             opener = self.span(self._brackets[-1][0])
             raise opener.error(f"'{opener.text}' is never closed", f"add '{_CLOSERS[opener.text]}'")
 
-    def _after_end(self, end: str, text: str, start: int) -> None:
-        """Keep an END that stands between two statements, or between two layers of a list."""
+    def _after_end(self, end: str, text: str, start: int) -> str:
+        """Keep an END between two statements, or between two layers of a list. Returns the next token."""
         if self.texts:
             joined = ";" not in end and (self.texts[-1] in _JOINS_LINES or text in _JOINS_LINES)
             if joined or self.texts[-1] == "(" or text == ")":
-                return
+                return text
             self._check_item_length()
             self.texts.append(END)
             self.starts.append(start)
         self._item_start = len(self.texts)
+        if text == "grid" and _GRID.match(self._text, start):
+            text = GRID
+        is_declaration = text in DECLARATIONS or text == GRID
         if not self._brackets:
-            self._in_declaration = text in DECLARATIONS
-        self._layers += text not in DECLARATIONS and text != "bidirectional"
+            self._in_declaration = is_declaration
+        self._layers += not is_declaration and text != "bidirectional"
         if self._layers > limits.LAYERS:
             raise Span(self.source, start, start + len(text)).error(limits.TOO_MANY_LAYERS)
+        return text
 
     def _check_item_length(self) -> None:
         if len(self.texts) - self._item_start > limits.STATEMENT_TOKENS:
@@ -126,9 +134,15 @@ class Tokens:
                     f"'{text}' does not match '{opener}'", f"write '{_CLOSERS[opener]}'"
                 )
         elif text not in self.names:
-            raise self.span(at).error(f"unexpected character {text!r}", _CHARACTER_FIXES.get(text, ""))
-        elif _REPEAT.fullmatch(text) and (
-            before in self.names or before in self.numbers or before in (")", "]")
+            is_power = text == "^" and (
+                before in self.numbers or _EXPONENT.match(self._text, self.starts[at])
+            )
+            fix = "write '**' for a power" if is_power else _CHARACTER_FIXES.get(text, "")
+            raise self.span(at).error(f"unexpected character {text!r}", fix)
+        elif (
+            _REPEAT.fullmatch(text)
+            and (before in self.names or before in self.numbers or before in (")", "]"))
+            and self.texts[self._item_start] != GRID
         ):
             self.texts[at] = TIMES  # anywhere but after a complete item, `x` and `x5` are ordinary names
             if count := text[1:]:

@@ -103,6 +103,11 @@ def above(kind: Kind, node: Any, *children: Value, fault: PendingError | None = 
     return Value(kind, node, size + 1, depth + 1, fault)
 
 
+def measured(kind: Kind, node: ir.Node) -> Value:
+    """The value of a node that was made without these functions."""
+    return above(kind, node, *(measured(kind, child) for child in ir.children(node)))
+
+
 def as_integer(value: Value) -> Value:
     if value.kind is INTEGER:
         return value

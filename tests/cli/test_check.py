@@ -29,6 +29,9 @@ def test_the_examples_are_clean(cli, path):
         "input x; local(2) | where(x[j] > 1000)",
         "local(4) | where(h == 11)",
         "local(4) | strided(97) & sinks(5000)",
+        "local(4) | where(i // 64 // 64 // 8 > 2)",
+        "local(4) | strided(31) & strided(37) & strided(41)",
+        "local(4) | where(i % 61 == 60 and i % 59 == 58 and i % 53 == 52)",
     ],
 )
 def test_no_false_alarm(cli, text):
@@ -52,12 +55,21 @@ def test_no_false_alarm(cli, text):
         ("where(abs(i - j) <= 4)", "cut", "part of `where(abs"),
         ("where(i * j % 7 == 0)", "bit mask", "bit mask"),
         ("local(1M) | sinks(4)", "unchecked", "not checked"),
+        ("local(4) | where(i // 1k // 1k > 2)", "unchecked", "--seq"),
     ],
 )
 def test_warns(cli, text, kind, words):
     (warning,) = cli("check", "-e", text, "--json")["warnings"]
     assert warning["kind"] == kind and words in warning["message"]
     assert f"warning: layer 0: {warning['message']}" in cli("check", "-e", text).stdout
+
+
+def test_at_a_given_length(cli):
+    def warnings(seq):
+        return cli("check", "-e", "local(600k) | sinks(4)", "--seq", seq, "--json")["warnings"]
+
+    assert [each["message"] for each in warnings("8k")] == ["`sinks(4)` has no effect at 8,192 tokens"]
+    assert warnings("700k") == []
 
 
 def test_a_large_bit_mask_is_not_made_again_for_every_term(cli, monkeypatch):

@@ -9,11 +9,11 @@ import pytest
 import attnspec
 from tests.compiler.coverage import plan_of, times_covered
 
-FILES = sorted((Path(__file__).parent.parent / "peer-masks").glob("*.json"))
+FILES = sorted(Path(__file__).parent.parent.glob("*-masks/*.json"))
 
 
 def test_the_files_are_there():
-    assert len(FILES) == 24
+    assert len(FILES) == 31
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)

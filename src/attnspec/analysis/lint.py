@@ -37,27 +37,29 @@ class Finding(NamedTuple):
     message: str
 
 
-def lint(layer: Layer, heads: int | None = None) -> list[Finding]:
-    """Raises PatternError if the pattern raises on a short sequence."""
+def lint(layer: Layer, heads: int | None = None, length: int | None = None) -> list[Finding]:
+    """At that length, or one that passes the pattern's sizes. Raises PatternError if the pattern does."""
     if layer.pattern is None:
         return []
-    trial = _Trial(
-        layer, (heads if layer.depends_on_head else None) or thresholds.representative_heads(layer)
-    )
+    heads = (heads if layer.depends_on_head else None) or thresholds.representative_heads(layer)
+    trial = _Trial(layer, heads, length)
     return [*trial.empty_rows(), *trial.terms(layer.pattern), *trial.bit_masks()]
 
 
 class _Trial:
-    def __init__(self, layer: Layer, heads: int) -> None:
-        self.layer, self.heads = layer, heads
-        self.plans = self._plans(_SHORT)
+    def __init__(self, layer: Layer, heads: int, length: int | None) -> None:
+        self.layer, self.heads, self.is_given = layer, heads, length is not None
         self._counts: dict[tuple[ir.Condition, bool, Batch], int | None] = {}
+        self._short = length or _SHORT
+        self.plans = self._plans(self._short)
+        has_bits = any(each.masked_pairs for plan in self.plans for each in plan.passes)
+        self.longest = length or (_LONGEST_WITH_BITS if has_bits else _LONGEST // heads)
         sizes = [1, 1, *thresholds.constants(layer)]
-        has_bits = any(each.mask is not None for plan in self.plans for each in plan.passes)
-        longest = _LONGEST_WITH_BITS if has_bits else _LONGEST // heads
+        least = max(2 * sizes[-1], thresholds.length_past_bounds(layer, heads))
         # Two strides meet again at their product.
-        self.length = min(max(4 * sizes[-1], min(2 * sizes[-1] * sizes[-2], 2**15), _SHORT) + 11, longest)
-        self.passes_constants = self.length > 2 * sizes[-1]
+        wanted = max(2 * least, min(2 * sizes[-1] * sizes[-2], 2**15), _SHORT) + 11
+        self.length = length or min(wanted, self.longest)
+        self.passes_constants = self.is_given or self.length > least
 
     def _plans(self, length: int) -> list[Plan]:
         plans, layer = [], self.layer
@@ -66,13 +68,18 @@ class _Trial:
             try:
                 plans.append(build_plan(layer, read_batch(layer, length, heads=self.heads, inputs=inputs)))
             except PatternError:
-                if length == _SHORT and not layer.token_inputs:
+                if length == self._short and not layer.token_inputs:
                     raise
         return plans
 
     @cached_property
     def long_plans(self) -> list[Plan]:
-        return self._plans(self.length)
+        return self.plans if self.is_given else self._plans(self.length)
+
+    @cached_property
+    def longest_plans(self) -> list[Plan]:
+        """Only a term that seems to have no effect is tried on these."""
+        return self._plans(self.longest) if self.longest > self.length else []
 
     def empty_rows(self) -> Iterator[Finding]:
         if not (plans := self.long_plans or self.plans):
@@ -91,7 +98,7 @@ class _Trial:
 
     def bit_masks(self) -> Iterator[Finding]:
         passes = (each for plan in (*self.plans, *self.long_plans) for each in plan.passes)
-        if any(each.mask is not None for each in passes):
+        if any(each.masked_pairs for each in passes):
             yield Finding(
                 "bit mask",
                 "a condition with no structure needs a bit mask: time and memory follow the pairs that it "
@@ -101,7 +108,8 @@ class _Trial:
     def terms(self, pattern: ir.Condition) -> Iterator[Finding]:
         if not (self.passes_constants and self.long_plans):
             yield Finding(
-                "unchecked", f"its terms are not checked: {self.length:,} tokens did not settle them"
+                "unchecked",
+                f"its terms are not checked: {self.length:,} tokens did not settle them; try --seq",
             )
             return
         pattern = pattern if isinstance(pattern, ir.Or) else ir.Or((pattern,))
@@ -111,17 +119,21 @@ class _Trial:
         terms = list(islice(_operands(pattern), most + 1))
         if len(terms) > most:
             yield Finding("unchecked", f"only its last {counted(most, 'term')} can be checked quickly")
-        tried = f"tried at {self.length:,} tokens" + ", on made-up inputs" * bool(self.layer.input_names)
         dropped: list[Path] = []
         for path, term, absent in terms[:most]:
             if any(path[: len(start)] == start for start in dropped):
                 continue
-            if self._differ(pattern, without := _put(pattern, path, absent), self.layer.causal):
+            without = _put(pattern, path, absent)
+            if self._differ(pattern, without, self.layer.causal):
+                continue
+            if self._differ(pattern, without, self.layer.causal, self.longest_plans):
                 continue
             if self._is_all_ahead(term):
                 yield Finding("cut", f"causality cuts all of `{pattern_text(term)}`: {_REMEDY}")
             else:
-                yield Finding("no effect", f"`{pattern_text(term)}` has no effect ({tried})")
+                longest = self.longest if self.longest_plans else self.length
+                tried = f"at {longest:,} tokens" + ", on made-up inputs" * bool(self.layer.input_names)
+                yield Finding("no effect", f"`{pattern_text(term)}` has no effect {tried}")
             pattern, dropped = without, [*dropped, path]  # of two that repeat each other, only one can go
         for leaf in islice(dict.fromkeys(_leaves(pattern)), MAX_TERMS if self.layer.causal else 0):
             if self._reaches_ahead(leaf):
@@ -150,9 +162,11 @@ class _Trial:
             for path, part, absent in _operands(leaf.body)
         )
 
-    def _differ(self, pattern: ir.Condition, other: ir.Condition, causal: bool) -> bool:
+    def _differ(
+        self, pattern: ir.Condition, other: ir.Condition, causal: bool, plans: list[Plan] | None = None
+    ) -> bool:
         """One holds the other, so the counts tell. A term that guards against an error has an effect."""
-        for plan in (*self.plans, *self.long_plans):
+        for plan in (*self.plans, *self.long_plans) if plans is None else plans:
             counts = [self._count(each, causal, plan.batch) for each in (pattern, other)]
             if None in counts or counts[0] != counts[1]:
                 return True

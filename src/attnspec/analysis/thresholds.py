@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+import numpy as np
+
 from attnspec.analysis.layer_groups import same_pattern
 from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer
+from attnspec.compiler.simplify.bounds import Ranges, verdict
 from attnspec.compiler.simplify.evaluate import constant
 
 MAX_HEADS = 128
 _LONGEST_DEFAULT = 2**20
+_LONGEST_EXPONENT = 31
 
 
 def representative_heads(layer: Layer) -> int:
@@ -35,6 +39,20 @@ def constants(layer: Layer) -> tuple[int, ...]:
             if on_positions or isinstance(node, ir.Links | ir.Random):
                 found.update(_sizes(node))
     return tuple(sorted(found - {0, 1}))
+
+
+def length_past_bounds(layer: Layer, heads: int) -> int:
+    """A length by which each comparison that changes at all has done so, such as `i // 1k // 1k > 2`."""
+    lengths = 2.0 ** np.arange(_LONGEST_EXPONENT + 1)
+    known: Ranges = {
+        ir.QUERY: (0, lengths - 1),
+        ir.KEY: (0, lengths - 1),
+        ir.HEAD: (0, heads - 1),
+        ir.LENGTH: (1, lengths),
+    }
+    tests = (node for node in ir.walk(layer.predicate) if isinstance(node, ir.Compare))
+    changes = (np.not_equal(*verdict(test, known)) for test in dict.fromkeys(tests))
+    return max((int(lengths[each.argmax()]) for each in changes), default=1)
 
 
 def representative_length(layers: Iterable[Layer], shortest: int) -> int:

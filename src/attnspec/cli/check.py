@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
 from attnspec.analysis.layer_groups import distinct_layers
 from attnspec.analysis.lint import lint
 from attnspec.analysis.wording import counted, layers_name, numbers_text
@@ -12,6 +14,10 @@ def command(
     file: common.File = None,
     text: common.Text = None,
     settings: common.Settings = None,
+    seq: Annotated[
+        int | None,
+        common.number_option("--seq", help="The length to check at. Default: one past the pattern's sizes."),
+    ] = None,
     heads: common.Heads = None,
     as_json: common.Json = False,
 ) -> None:
@@ -26,7 +32,7 @@ def command(
     with common.progress() as update:
         for done, group in enumerate(groups):
             update(f"layer {group[0].number}", done, len(groups))
-            warnings += [(group, finding) for finding in lint(group[0], heads)]
+            warnings += [(group, finding) for finding in lint(group[0], heads, seq)]
 
     if as_json:
         common.print_json(

@@ -1,0 +1,107 @@
+"""Grids and `along`. They expand into arithmetic on positions, so the planner has no case for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+from attnspec.compiler import ir
+from attnspec.compiler.ir.printer import pattern_text
+from attnspec.compiler.layout import Grid
+from attnspec.dsl import limits, values
+from attnspec.dsl.source import Span
+from attnspec.dsl.syntax import GridSizes, Syntax
+from attnspec.dsl.values import PATTERN, Value
+
+
+def read_grid(statement: GridSizes, constant: Callable[[Syntax, str], int]) -> Grid:
+    def at_least(least: int, node: Syntax, what: str) -> int:
+        if (value := constant(node, what)) < least:
+            raise node.span.error(f"{what} must be at least {least}, but is {value}")
+        return value
+
+    if len(statement.axes) > limits.GRID_AXES:
+        raise statement.span.error(f"a grid has more axes than the limit of {limits.GRID_AXES}")
+    shape = []
+    for axis in statement.axes:
+        if axis.value is None:
+            raise axis.span.error(f"axis '{axis.key}' needs a size", f"write '{axis.key}=SIZE'")
+        shape.append(at_least(1, axis.value, f"the size of axis '{axis.key}'"))
+    start = at_least(0, statement.start, "a grid's start") if statement.start else 0
+    grid = Grid(tuple(axis.key for axis in statement.axes), tuple(shape), start)
+    if grid.end > limits.GRID_END:
+        raise statement.span.error(f"the grid ends past the limit of {limits.GRID_END:,} tokens")
+    return grid
+
+
+def along(name: str, pattern: ir.Condition, grid: Grid | None, span: Span) -> Value:
+    """`along(name, pattern)`, where the name is an axis of the grid or an input."""
+    check_window_is_whole(pattern, span)
+    if any(isinstance(node, ir.Links | ir.Random) for node in ir.walk(pattern)):
+        fix = "their rows count tokens: give them a block of one frame or one row, outside 'along'"
+        raise span.error("'links' and 'random' cannot stand inside 'along'", fix)
+    inside: list[ir.Condition] = []
+    replacements: dict[ir.Node, ir.Expr] = {}
+    if grid and name in grid.axes:
+        replacements[ir.LENGTH] = ir.Const(grid.shape[grid.axes.index(name)])
+        for position in (ir.QUERY, ir.KEY):
+            inside += _inside(grid, position)
+            replacements[position] = _coordinate(grid, name, position)
+    elif ir.LENGTH in ir.walk(pattern):
+        fix = "'n' and 'nearest' need an axis of a 'grid'"
+        raise span.error(f"input '{name}' has no size, so 'n' has no value along it", fix)
+    else:
+        for position, lookup in ((ir.QUERY, ir.Lookup(name, "i")), (ir.KEY, ir.Lookup(name, "j"))):
+            inside.append(ir.Compare(">=", lookup, ir.Const(0)))
+            replacements[position] = lookup
+
+    def on_coordinates(node: Any) -> Any:
+        if isinstance(node, ir.Named):
+            return on_coordinates(node.body)
+        return (
+            replacements[node]
+            if isinstance(node, ir.Var) and node in replacements
+            else ir.map_children(node, on_coordinates)
+        )
+
+    body = ir.And((*inside, on_coordinates(pattern)))
+    return values.measured(PATTERN, ir.Named(f"along({name}, {pattern_text(pattern)})", body))
+
+
+def expand_axes(pattern: Value, grid: Grid) -> Value:
+    """The pattern with arithmetic in the place of each `y[i]` and `y[j]`."""
+
+    def expand(node: Any) -> Any:
+        if not (isinstance(node, ir.Lookup) and node.name in grid.axes):
+            return ir.map_children(node, expand)
+        position = ir.Var(node.axis)
+        test = ir.all_of(*_inside(grid, position))
+        return ir.Select(test, _coordinate(grid, node.name, position), ir.Const(-1))
+
+    return values.measured(PATTERN, expand(pattern.node))
+
+
+def check_window_is_whole(pattern: ir.Condition, span: Span) -> None:
+    """For a pattern that is read as in a bidirectional file."""
+    called = {node.call.partition("(")[0] for node in ir.walk(pattern) if isinstance(node, ir.Named)}
+    if {"causal", "local"} <= called:
+        raise span.error(
+            "'causal' with 'local' in a bidirectional layer or in one 'along' would halve the window",
+            "write 'window(w - 1, 0)' for w keys up to the query",
+        )
+
+
+def _inside(grid: Grid, position: ir.Var) -> list[ir.Condition]:
+    started = [ir.Compare(">=", position, ir.Const(grid.start))] if grid.start else []
+    return [*started, ir.Compare("<", position, ir.Const(grid.end))]
+
+
+def _coordinate(grid: Grid, axis: str, position: ir.Expr) -> ir.Expr:
+    """Of a token inside the grid. The slowest axis has no `%`, so that a cache sees old frames die."""
+    index = grid.axes.index(axis)
+    if grid.start:
+        position = ir.Arith("-", position, ir.Const(grid.start))
+    if (stride := prod(grid.shape[index + 1 :])) > 1:
+        position = ir.Arith("//", position, ir.Const(stride))
+    return ir.Arith("%", position, ir.Const(grid.shape[index])) if index else position
