@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import attnspec
 from attnspec.cli import build_app
-from attnspec.runtime.dispatch import pattern_of
+from attnspec.runtime.pattern import pattern_of
 from attnspec.sharding import predict
 
 SIZED = """model heads=4, kv_heads=2, head_dim=8, layer_params=100
