@@ -7,7 +7,6 @@ from typer.testing import CliRunner
 
 import attnspec
 from attnspec.cli import build_app
-from attnspec.runtime.pattern import pattern_of
 from attnspec.sharding import predict
 
 SIZED = """model heads=4, kv_heads=2, head_dim=8, layer_params=100
@@ -64,7 +63,7 @@ def test_layers_of_other_sizes_have_rows_of_their_own(tmp_path):
 
 
 def test_sizes_do_not_split_plans():
-    assert len({pattern_of(layer.text, 0).identity for layer in list(attnspec.compile(SIZED))[:3]}) == 1
+    assert len({layer.pattern.identity for layer in list(attnspec.compile(SIZED))[:3]}) == 1
 
 
 @pytest.mark.parametrize(
