@@ -92,6 +92,17 @@ def test_longformer_takes_its_hubs_as_an_input_through_a_head(no_grad):
     assert not torch.allclose(model(ids).logits, expected, atol=1e-3)
 
 
+def test_longformer_hubs_replace_a_heads_default(no_grad):
+    model = tf.LongformerForSequenceClassification(models.CONFIGS["longformer"]()).eval()
+    model.longformer.load_state_dict(eager("longformer").state_dict(), strict=False)
+    ids, hubs = tokens(1, 19), (torch.arange(19)[None] % 9 == 3).long()
+    expected = model(ids, global_attention_mask=hubs).logits
+    attnspec.hf.apply(model, attnspec.hf.from_config(model.config))
+    assert_close(model(ids, attnspec_inputs={"hub": hubs}).logits, expected)
+    with pytest.raises(ValueError, match="`hub` has shape"):
+        model(ids, attnspec_inputs={"hub": hubs[:, 1:]})
+
+
 def with_images():
     def row(*texts):
         image = torch.full((models.IMAGE_LENGTH,), models.IMAGE_TOKEN)

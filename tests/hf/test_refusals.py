@@ -46,6 +46,22 @@ def test_models_that_are_not_supported(config, cause):
         attnspec.hf.apply(model, "global")
 
 
+def test_a_prefix_that_the_model_adds_to_its_mask():
+    config = tf.HrmTextConfig(**models.SIZES, head_dim=8, H_cycles=1, L_cycles=1)
+    model, ids = attnspec.hf.apply(tf.AutoModel.from_config(config), "global"), tokens(2, 8)
+    types = torch.zeros_like(ids)
+    model(ids, token_type_ids=types)
+    types[1, :2] = 1
+    with pytest.raises(ValueError, match="adds a mask function of its own"):
+        model(ids, token_type_ids=types)
+
+
+def test_generate_after_padding():
+    batch = {name: x.flip(1) for name, x in padded(tokens(3), tokens(5)).items()}
+    with pytest.raises(ValueError, match="pad on the left"):
+        patterned("llama").generate(**batch, max_new_tokens=2)
+
+
 def test_what_is_no_model():
     with pytest.raises(TypeError, match="got Linear"):
         attnspec.hf.apply(torch.nn.Linear(2, 2), "global")

@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers as tf
+from peft.utils.hotswap import hotswap_adapter
 
 import attnspec.hf
 from tests.hf.models import assert_close, eager, generated, patterned, tokens
@@ -52,6 +53,8 @@ def test_the_stored_form_and_other_ways_to_load_it(tmp_path, no_grad):
     stored = json.loads((folder / "config.json").read_text())
     assert stored["attnspec"] == {"pattern": "sinks(1) | local(2) x2", "streaming": True}
     assert stored["attn_implementation"] == "attnspec"
+    tf.AutoConfig.from_pretrained(folder).to_json_file(tmp_path / "copy.json")
+    assert json.loads((tmp_path / "copy.json").read_text()) == stored
     config = tf.AutoConfig.from_pretrained(folder)
     built, removed = tf.AutoModel.from_config(config), tf.LlamaModel(config)
     built.load_state_dict(model.model.state_dict())
@@ -114,10 +117,12 @@ def test_an_adapter_brings_its_pattern(adapted, tmp_path, no_grad):
     injected.load_adapter(folder)
     injected.save_pretrained(tmp_path / "again")
     existing.load_adapter(folder, "default")
+    hotswap_adapter(swapped := peft.get_peft_model(eager("llama"), lora()), folder, "default")
     adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
     for model in (
         injected,
         existing,
+        swapped,
         peft.PeftModel.from_pretrained(eager("llama"), folder),
         peft.PeftModel.from_pretrained(patterned("llama", "local(2)"), tmp_path / "again"),
         peft.AutoPeftModelForCausalLM.from_pretrained(folder),

@@ -80,6 +80,8 @@ def test_packed_and_padded_gradients(model):
         "local(2) | sinks(3) | where((i - j) ** 2 < 36) | sinks(1)",
         "where(j >= max(i - 5, 0) or j < 3 or i < 9)",
         "local(6) | (sinks(3) & ~local(6))",
+        "local(6) | where(j == 0 or j == 1 or j == 2)",
+        "sinks(3) | local(4) | where(i - j == 4 or i == j + 5)",
     ],
 )
 def test_any_spelling_of_the_same_pairs(model, pattern, no_grad):

@@ -67,8 +67,7 @@ class Hooks:
 
     @torch.compiler.disable  # it reads values on the host
     def before(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) if args else {}
-        given |= kwargs
+        given = _by_name(module, args, kwargs)
         mask = given.get("attention_mask")
         if isinstance(mask, dict) and mask and all(isinstance(x, Step) for x in mask.values()):
             return None  # the model around this one has made the step
@@ -99,6 +98,11 @@ class Hooks:
             )
         assert self.cache_name is not None
         cache, mask = model_kwargs.get(self.cache_name), model_kwargs.get("attention_mask")
+        # It would number the new tokens on from the padding's position, and that fall starts a document.
+        if isinstance(mask, Tensor) and not generation_config.is_assistant and not mask[:, -1].all():
+            raise ValueError(
+                "a prompt ends in padding: for `generate`, pad on the left (padding_side='left')"
+            )
         if isinstance(cache, PatternCache):
             # `generate` drops a mask without padding, and notes its length.
             length = getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
@@ -209,11 +213,16 @@ class Hooks:
 Calls = Hooks  # its name in release 0.1's pickles
 
 
-def before_head(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def before_head(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A call can fail after the layers have cached it, so it ends only with the outermost module's."""
+    model_type = getattr(getattr(module, "config", None), "model_type", "")
+    if "attnspec_inputs" in kwargs and family_of(model_type).inputs:
+        args, kwargs = (), _by_name(module, args, kwargs)
+        inputs.named_inputs(kwargs, model_type)  # before the head fills in a default of its own
     _current.head_arguments = {name: kwargs[name] for name in _EASILY_DROPPED if name in kwargs}
     for cache in _caches_among(*args, *kwargs.values()):
         cache.caller = cache.caller or id(module)
+    return args, kwargs
 
 
 def after_head(module: Any, args: tuple[Any, ...], *kwargs_and_output: Any) -> None:
@@ -221,6 +230,11 @@ def after_head(module: Any, args: tuple[Any, ...], *kwargs_and_output: Any) -> N
     *kwargs, output = kwargs_and_output  # torch may leave out the keywords when the call has raised
     for cache in _caches_among(*args, *dict(*kwargs).values()):
         cache.end_call(id(module), succeeded=output is not None)
+
+
+def _by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = inspect.signature(module.forward).parameters if args else ()
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _caches_among(*values: Any) -> list[PatternCache]:

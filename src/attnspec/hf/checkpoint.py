@@ -54,12 +54,6 @@ def read(config: Any) -> Stored | None:
     return None if text is None else Stored.from_json(vars(text)[NAME])
 
 
-def stored_layout(config: Any) -> Layout | None:
-    """The pattern that `apply` gave the model of this config, if any."""
-    stored = read(config)
-    return None if stored is None else stored.layout
-
-
 def write(config: Any, stored: Stored) -> None:
     text = config.get_text_config()
     vars(text)[NAME] = stored.to_json()

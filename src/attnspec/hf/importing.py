@@ -58,14 +58,14 @@ def from_config(config: PreTrainedConfig) -> Layout:
     )
     if text.model_type not in language_models:
         raise ValueError(f"{text.model_type!r} is not one of transformers' language models")
-    applied = checkpoint.stored_layout(config)
+    applied = checkpoint.read(config)
     try:
         if text.num_hidden_layers > limits.LAYERS:
             raise ValueError(limits.TOO_MANY_LAYERS)
         layout, sizes = _known(text) or _recorded(config)
     except Exception as error:  # the model's own code may raise anything
         raise ValueError(f"cannot import this {config.model_type} model: {one_line(error)}") from error
-    layout = layout if applied is None else dsl.cycled(applied, len(sizes))
+    layout = layout if applied is None else dsl.cycled(applied.layout, len(sizes))
     layers = (replace(layer, model=own) for layer, own in zip(layout, sizes, strict=True))
     return dsl.parse(str(Layout(tuple(layers))))
 

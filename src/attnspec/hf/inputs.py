@@ -62,9 +62,10 @@ def named_inputs(arguments: dict[str, Any], model_type: str) -> dict[str, Any]:
         if arguments.get(argument) is not None:
             raise ValueError(f"got `{name}` twice: in attnspec_inputs, and as {argument}")
         tokens = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
-        arguments[argument] = (
-            (torch.as_tensor(value, device=tokens.device) != 0).long().expand(tokens.shape[:2])
-        )
+        marks, shape = torch.as_tensor(value, device=tokens.device) != 0, tuple(tokens.shape[:2])
+        if marks.shape not in (shape, (1, shape[1]), shape[1:]):
+            raise ValueError(f"`{name}` has shape {tuple(marks.shape)}; expected (batch, length) = {shape}")
+        arguments[argument] = marks.long().expand(shape)
     return {}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -51,10 +52,22 @@ def mask(*, config: Any, attention_mask: Any = None, use_vmap: bool = False, **o
     step = expect_step(running.step)
     if config.model_type == "longformer":  # it reads one row of a mask, where padding is negative
         return attention_mask[:, None, None].to(others["dtype"]) - 1
-    # Set where a model adds a mask function of its own. Those of Gemma 3 are in its pattern.
-    if use_vmap and config.model_type != "gemma3_text":
+    causal = step.causal and getattr(config, "is_causal", True)  # `attention` refuses a mismatch by name
+    # `use_vmap` is set where a model adds a mask function, but not for spans. Gemma 3's are in its pattern.
+    if config.model_type != "gemma3_text" and (use_vmap or (causal and _looks_ahead(**others))):
         raise ValueError(f"{config.model_type} adds a mask function of its own, which attnspec cannot read")
     return step
+
+
+def _looks_ahead(
+    mask_function: Any, batch_size: int, q_length: int, q_offset: int, device: Any, **_: Any
+) -> bool:
+    """Whether the model's own mask lets a new token see the next, as in a prefix or an image."""
+    if q_length == 1:
+        return False
+    rows = torch.arange(batch_size, device=device)[:, None]
+    i = torch.arange(q_offset, q_offset + q_length - 1, device=device)
+    return bool(mask_function(rows, rows * 0, i, i + 1).any())
 
 
 AttentionInterface.register(NAME, attention)

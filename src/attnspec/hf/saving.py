@@ -29,11 +29,14 @@ def install() -> None:
     _wrap(PreTrainedModel, "post_init", _finish_model)
     _wrap(PreTrainedModel, "save_pretrained", _save_model)
     _wrap(PreTrainedModel, "load_adapter", _load_adapter)
-    _wrap(PreTrainedConfig, "save_pretrained", _save_config)
+    _wrap(PreTrainedConfig, "to_json_file", _save_config)
     # Each takes seconds to import, and many programs use neither.
-    sys.meta_path.insert(
-        0, _AfterImport({"peft.peft_model": _wrap_peft, "transformers.trainer": _wrap_trainer})
-    )
+    later = {
+        "peft.peft_model": _wrap_peft,
+        "peft.utils.hotswap": lambda module: _wrap(module, "hotswap_adapter_from_state_dict", _swap_adapter),
+        "transformers.trainer": lambda module: _wrap(module.Trainer, "_load_from_checkpoint", _resume),
+    }
+    sys.meta_path.insert(0, _AfterImport(later))
 
 
 def _wrap_peft(module: Any) -> None:
@@ -44,10 +47,6 @@ def _wrap_peft(module: Any) -> None:
     _wrap(config, "save_pretrained", _save_adapter_config)
     _wrap(config, "from_json_file", _read_adapter_config)
     _wrap(config, "from_peft_type", _make_adapter_config)
-
-
-def _wrap_trainer(module: Any) -> None:
-    _wrap(module.Trainer, "_load_from_checkpoint", _resume)
 
 
 def _begin_model(original: Any, model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
@@ -120,6 +119,12 @@ def _load_adapter(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(model, *args, **kwargs)
     _adopt(model, vars(model.peft_config[given.get("adapter_name") or "default"]).get(NAME), source)
     return result
+
+
+def _swap_adapter(original: Any, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    _adopt(given["model"], getattr(given["config"], NAME, None), "the adapter")
+    return original(*args, **kwargs)
 
 
 def _resume(original: Any, trainer: Any, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> Any:

@@ -131,7 +131,9 @@ def _sinks_and_window(pattern: ir.Condition) -> tuple[int, int] | None:
     keep = 0 if size == last else bisect_left(range(last), True, key=lambda key: fails(last, key))
     seen = [(0, size - 1, 0, last)] + [(0, last, 0, keep - 1)] * (keep > 0)
     unseen = [(size, last, keep, last)] * (size < last)
-    return (keep, size) if size and _holds(pattern, seen) and _holds(ir.negate(pattern), unseen) else None
+    claims = (pattern, seen), (ir.negate(pattern), unseen)
+    proved = size and all(_holds(*claim, np.argmax) or _holds(*claim, np.argmin) for claim in claims)
+    return (keep, size) if proved else None
 
 
 def _cancel(node: Any) -> Any:
@@ -140,8 +142,13 @@ def _cancel(node: Any) -> Any:
     return Sum.of(node).expression() if isinstance(node, ir.Expr) else node
 
 
-def _holds(condition: ir.Condition, within: list[tuple[int, int, int, int]]) -> bool:
-    """Whether it holds throughout boxes of (first i, last i, first j, last j). Undecided ones are halved."""
+def _holds(
+    condition: ir.Condition, within: list[tuple[int, int, int, int]], pick: Callable[..., Any]
+) -> bool:
+    """Whether it holds throughout boxes of (first i, last i, first j, last j).
+
+    Undecided ones are halved, along the side that `pick` chooses by length.
+    """
     boxes = np.array(within, float).reshape(-1, 4)
     while 0 < len(boxes) <= _MAX_BOXES:
         surely, maybe = verdict(condition, {ir.QUERY: (*boxes.T[:2],), ir.KEY: (*boxes.T[2:],)})
@@ -149,9 +156,9 @@ def _holds(condition: ir.Condition, within: list[tuple[int, int, int, int]]) -> 
         spans = boxes[:, 1::2] - boxes[:, ::2]
         if not np.all(maybe) or not spans.any(1).all():
             return False
-        rows, side = np.arange(len(boxes)), 2 * spans.argmax(1)
+        rows, side = np.arange(len(boxes)), 2 * pick(np.ma.masked_equal(spans, 0), axis=1)
         low, high = boxes.copy(), boxes.copy()
-        low[rows, side + 1] = boxes[rows, side] + spans.max(1) // 2
+        low[rows, side + 1] = boxes[rows, side] + spans[rows, side // 2] // 2
         high[rows, side] = low[rows, side + 1] + 1
         boxes = np.concatenate([low, high])
     return not len(boxes)
