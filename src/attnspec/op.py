@@ -166,7 +166,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     )
     ctx.save_for_backward(*output, *(getattr(given, name) for name in _TENSORS), *batch.inputs.values())
     ctx.settings = {name: x for name, x in given._asdict().items() if name not in (*_TENSORS, "inputs")}
+    ctx.digest = _digest(batch.handle)
     ctx.set_materialize_grads(False)
+
+
+def _digest(handle: Tensor | None) -> bytes | None:
+    if handle is None or not tracing.has_memory(handle) or tracing.is_traced():
+        return None
+    return handle.numpy().tobytes()
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
@@ -175,6 +182,11 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
     given = _Arguments(
         **dict(zip(_TENSORS, saved, strict=False)), inputs=saved[len(_TENSORS) :], **ctx.settings
     )
+    if ctx.digest and _digest(given.handle) not in (ctx.digest, None):
+        raise RuntimeError(
+            "attention_mask, document_ids or inputs changed before activation checkpointing read them "
+            "again: call attnspec.prepare outside the checkpoint, and pass batch="
+        )
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     grad_q, grad_k, grad_v, delta = attention_backward(out, lse, grad_out, grad_lse, *given)
     grads = {"q": grad_q, "k": grad_k, "v": grad_v, "inputs": [None] * len(given.inputs)}

@@ -129,6 +129,25 @@ def test_bad_arrays_are_refused_at_once(given, message):
         attnspec.prepare(**given)
 
 
+def test_keywords_that_change_before_a_checkpoint_is_recomputed_are_refused():
+    layer, x, ids = attnspec.compile("local(4)")[0], states(), np.arange(20)[None] // 7
+    expected = with_gradient(layer(x, x, x, document_ids=ids), x)
+    first, second = (checkpoint(layer, x, x, x, document_ids=ids, use_reentrant=False) for _ in range(2))
+    assert_close(with_gradient(first, x), expected)
+    ids[:] = 0
+    with pytest.raises(RuntimeError, match=r"attnspec\.prepare"):
+        with_gradient(second, x)
+
+
+@pytest.mark.filterwarnings("error")
+def test_numpy_views_that_are_reversed_or_read_only():
+    layer, x, mask = attnspec.compile("local(4)")[0], states(), np.arange(20)[None] < 15
+    views = {"attention_mask": mask[:, ::-1], "document_ids": np.broadcast_to(np.arange(20) // 9, (2, 20))}
+    expected = torch.tensor(attnspec.reference("local(4)", x, x, x, **views)).float()
+    assert_close(layer(x, x, x, **views), expected)
+    assert_close(layer(x, x, x, batch=attnspec.prepare(**views)), expected)
+
+
 def test_positions_count_the_real_tokens_of_each_document():
     real, ids = torch.rand(50, 12) < 0.7, torch.randint(-1, 2, (50, 12))
     positions = attnspec.prepare(attention_mask=real, document_ids=ids).positions(50, 12)

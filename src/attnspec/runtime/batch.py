@@ -109,7 +109,10 @@ def read_keywords(
 
 def as_tensor(value: Any) -> Any:
     """A tensor or None as it is; anything else on the host, whatever the default device."""
-    return value if value is None or isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
+    if value is None or isinstance(value, Tensor):
+        return value
+    # Torch refuses to share a reversed array, and warns of a read-only one.
+    return torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value, device="cpu")
 
 
 def to_numpy(tensor: Tensor | None) -> Any:
