@@ -172,6 +172,13 @@ def test_attention_blocks_compile_whole():
     torch.testing.assert_close(compiled(hidden, **call), model(hidden, **call))
 
 
+def test_a_first_mamba_layer_compiles_whole_beside_inputs():
+    model, hidden = attnspec.build("input t; mamba; same(t)", 8, 2), torch.randn(1, 3, 8)
+    batch = attnspec.prepare(inputs={"t": torch.tensor([[0, 1, 0]])})
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(hidden, batch=batch), model(hidden, batch=batch))
+
+
 @pytest.mark.parametrize("shape", [(0, 4, 16), (2, 0, 16)])
 def test_empty_calls(shape):
     model = attnspec.build("mamba; global", 16, 2)

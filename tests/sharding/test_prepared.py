@@ -80,3 +80,16 @@ def out_of_order(group):
 
 def test_the_next_batch_finds_calls_that_were_out_of_order(on_ranks):
     on_ranks(2, out_of_order)
+
+
+def compiled_model(group):
+    model, hidden, ids = attnspec.build("local(5)", 8, 2), torch.randn(1, 24, 8), torch.arange(24)[None] // 9
+    sharded, graphs = attnspec.context_parallel(model.stack, 24, group), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    out = compiled(hidden[:, sharded.positions], document_ids=ids, sharded=sharded)
+    torch.testing.assert_close(out, model(hidden, document_ids=ids)[:, sharded.positions])
+    assert graphs and not [code for code in graphs if "gather" in code or "torch.tensor(" in code]
+
+
+def test_a_compiled_model_agrees_outside_its_graphs(on_ranks):
+    on_ranks(2, compiled_model)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -65,17 +64,15 @@ class Blocks(nn.Module):
 
         With `sharded = attnspec.context_parallel(model.stack, n)`, `hidden` is this rank's share.
         """
-        with nullcontext() if sharded is None else sharded.agreement("the model"):
-            self._check_hidden(hidden)
-            batch = read_keywords(batch, attention_mask, document_ids, inputs)
-            if sharded is not None:
-                self._check_sharded(hidden, sharded, cache)
+        read = partial(read_keywords, batch, attention_mask, document_ids, inputs)
         if sharded is not None:
-            positions = outside_graph(sharded.positions_in_documents, batch, len(hidden))
+            batch, positions = outside_graph(self._agree, hidden, read, sharded, cache)
             return self._run(hidden, batch, positions, sharded, None)
+        self._check_hidden(hidden)
+        batch = read()
         if cache is not None and not (isinstance(cache, BlocksCache) and cache.layout == self.stack.layout):
             raise ValueError("this cache is not from this model: use model.new_cache()")
-        if cache is not None or self.stack[0].layer.is_mamba:
+        if cache is not None or (self.stack[0].layer.is_mamba and not torch.compiler.is_compiling()):
             self._check_arrays(hidden, batch)
         if cache is not None and hidden.numel():
             return outside_graph(self._run_cached, hidden, batch, cache)
@@ -129,14 +126,21 @@ class Blocks(nn.Module):
                 f"(batch, length, {self.sizes.d_model})"
             )
 
-    def _check_sharded(self, hidden: Tensor, sharded: ShardedStack, cache: Cache | None) -> None:
-        if sharded.layout != self.stack.layout or cache is not None:
-            raise ValueError("sharded must come from this model's stack, and takes no cache")
-        if hidden.shape[1] != len(sharded.positions):
-            raise ValueError(
-                f"got {hidden.shape[1]} tokens; expected this rank's {len(sharded.positions)}, "
-                "as in hidden[:, sharded.positions]"
-            )
+    def _agree(
+        self, hidden: Tensor, read: Callable[[], PreparedBatch], sharded: ShardedStack, cache: Cache | None
+    ) -> tuple[PreparedBatch, Tensor]:
+        """The batch and this rank's positions. If one rank's arguments are bad, every rank raises."""
+        with sharded.agreement("the model"):
+            self._check_hidden(hidden)
+            batch = read()
+            if sharded.layout != self.stack.layout or cache is not None:
+                raise ValueError("sharded must come from this model's stack, and takes no cache")
+            if hidden.shape[1] != len(sharded.positions):
+                raise ValueError(
+                    f"got {hidden.shape[1]} tokens; expected this rank's {len(sharded.positions)}, "
+                    "as in hidden[:, sharded.positions]"
+                )
+        return batch, sharded.positions_in_documents(batch, len(hidden))
 
     def _check_arrays(self, hidden: Tensor, batch: PreparedBatch) -> None:
         """What attention would refuse, before a Mamba layer runs or any layer caches the call."""
