@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnspec.compiler.batch import Batch, Bools, Ints
+from attnspec.compiler.plan.bands import Bands, Piece
 from attnspec.compiler.plan.intervals import Indices, Intervals, spread_ranges
 
-__all__ = ["BitMask", "Indices", "Pass", "Plan"]
+__all__ = ["Bands", "BitMask", "Indices", "Pass", "Plan"]
 
 _BYTES_AT_ONCE = 2**18
+_PAIRS_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,10 @@ class BitMask:
             if len(seen := np.flatnonzero(bits.view(bool))):
                 yield owner[seen >> 3], 8 * byte[seen >> 3] + (seen & 7)
 
+    @property
+    def nbytes(self) -> int:
+        return self.offset.nbytes + self.bits.nbytes
+
 
 @dataclass(frozen=True, eq=False)
 class Pass:
@@ -56,7 +63,7 @@ class Pass:
     keys: Indices  # into `batch.keys`
     lo: Indices  # (intervals, queries), C order
     hi: Indices
-    mask: BitMask | None = None  # with a mask there is one interval a query
+    mask: Bands | BitMask | None = None  # hides some keys of an interval; with it a query has just one
     order: str = "position"  # how the tokens were picked and sorted, for people
 
     def visible(self, query: Any, key: Any) -> Bools:
@@ -65,34 +72,64 @@ class Pass:
         return seen if self.mask is None else seen & self.mask.test(query, key)
 
     def exact_intervals(self, queries: Ints) -> Iterator[tuple[Ints, Ints, Ints]]:
-        """Just what those queries see, mask or no mask, as chunks of (query, lo, hi). None is empty."""
+        """Just what those queries see, mask or no mask, as chunks of (query, lo, hi). None is empty.
+
+        With a mask the work follows the pairs. `without_bands` avoids that for bands.
+        """
         lo, hi = (ends[:, queries].astype(np.int64) for ends in (self.lo, self.hi))
-        if self.mask is not None:
+        if isinstance(self.mask, Bands):
+            for keys, owner, start, stop in self.mask.pieces(queries, lo[0], hi[0]):
+                cuts = np.flatnonzero(np.diff(np.cumsum(stop - start) // _PAIRS_AT_ONCE)) + 1
+                for chunk in np.split(np.arange(len(owner)), cuts):
+                    index, place = spread_ranges(start[chunk], stop[chunk])
+                    yield owner[chunk][index], keys[place], keys[place] + 1
+        elif self.mask is not None:
             yield from ((query, key, key + 1) for query, key in self.mask.pairs(queries, lo[0], hi[0]))
         elif (used := lo < hi).any():
             yield np.broadcast_to(queries, lo.shape)[used], lo[used], hi[used]
 
+    def without_bands(self) -> Iterator[Pass]:
+        """The same pairs, each once, in passes with no bands: a few for each bit of a band's width.
+
+        They would make poor tiles, but they let an analysis read intervals alone.
+        """
+        if not isinstance(self.mask, Bands):
+            yield self
+            return
+        for keys, query, *ends in self._pieces(self.mask):
+            lo, hi = (end[None].astype(np.int32) for end in ends)
+            yield replace(self, queries=self.queries[query], keys=self.keys[keys], lo=lo, hi=hi, mask=None)
+
     def keys_per_query(self) -> Ints:
         if self.mask is None:
             return (self.hi - self.lo).sum(axis=0, dtype=np.int64)
+        if isinstance(self.mask, Bands):
+            counts = np.zeros(len(self.queries), np.int64)
+            for piece in self._pieces(self.mask):
+                counts[piece.query] += piece.hi - piece.lo
+            return counts
         # Each query's bits start on a byte, and the bits between two queries' are clear.
         first_byte = (self.mask.offset + self.lo[0]) >> 3
         return np.add.reduceat(np.bitwise_count(self.mask.bits), first_byte, dtype=np.int64)
 
-    @property
+    @cached_property
     def pairs(self) -> int:
         """Pairs on each of its heads."""
         return int(self.keys_per_query().sum())
 
     @property
     def masked_pairs(self) -> int:
-        """Pairs on which a mask has to be tested."""
-        return 0 if self.mask is None else int((self.hi - self.lo).sum(dtype=np.int64))
+        """Pairs that a bit mask covers."""
+        return int((self.hi - self.lo).sum(dtype=np.int64)) if isinstance(self.mask, BitMask) else 0
 
     @property
     def nbytes(self) -> int:
-        mask = () if self.mask is None else (self.mask.offset, self.mask.bits)
-        return sum(array.nbytes for array in (self.queries, self.keys, self.lo, self.hi, *mask))
+        return sum(
+            each.nbytes for each in (self.queries, self.keys, self.lo, self.hi, self.mask) if each is not None
+        )
+
+    def _pieces(self, bands: Bands) -> Iterator[Piece]:
+        return bands.pieces(np.arange(len(self.queries)), self.lo[0], self.hi[0])
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,10 @@ class Intervals:
 
     def __getitem__(self, queries: Any) -> Intervals:
         return Intervals(self.lo.take(queries, axis=1), self.hi.take(queries, axis=1))
+
+    def each(self) -> Iterator[Intervals]:
+        """The first interval of every query, then the second, and so on."""
+        return (Intervals(lo[None], hi[None]) for lo, hi in zip(self.lo, self.hi, strict=True))
 
     @property
     def occupied(self) -> Bools:
@@ -119,3 +124,20 @@ def spread_ranges(lo: Ints, hi: Ints) -> tuple[Ints, Ints]:
     """Every number of every `range(lo, hi)`: the index of its range, and the number."""
     index, step = spread(hi - lo)
     return index, lo[index] + step
+
+
+def shared_ranks(a: Ints, b: Ints) -> tuple[Ints, Ints, int]:
+    """Each value's rank among the distinct values of both arrays, and how many of those there are."""
+    ends = [int(end) for side in (a, b) if len(side) for end in (side.min(), side.max())]
+    lowest, highest = min(ends), max(ends)
+    if highest - lowest > 4 * (len(a) + len(b)):  # too spread out to count
+        distinct, ranks = np.unique(np.concatenate([a, b]), return_inverse=True)
+        return ranks[: len(a)], ranks[len(a) :], len(distinct)
+    if lowest:
+        a, b = a - lowest, b - lowest
+    present = np.zeros(highest - lowest + 1, bool)
+    present[a] = present[b] = True
+    if present.all():
+        return a, b, len(present)
+    rank = np.cumsum(present) - 1
+    return rank[a], rank[b], int(rank[-1]) + 1

@@ -1,4 +1,4 @@
-"""What each indivisible part of a predicate is on a given batch: a range, a filter, a join or a link."""
+"""What each indivisible part of a predicate is on a given batch: a range, filter, class, band or link."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Bools, Ints
-from attnspec.compiler.plan.intervals import Intervals
-from attnspec.compiler.planner.selection import shared_ranks
+from attnspec.compiler.ir.printer import expression_text
+from attnspec.compiler.plan.intervals import Intervals, shared_ranks
 from attnspec.compiler.simplify.evaluate import on_tokens
 
 _MAX_FILTER_RUNS = 3  # a key filter with no more runs than this in any document counts as a range
@@ -36,6 +36,23 @@ class SameClass:
     count: int
 
 
+@dataclass(frozen=True, eq=False)
+class Dimension:
+    """A key side that goes up and down, such as a coordinate. Each key's value is held as its rank."""
+
+    name: str
+    distinct: Ints
+    rank: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Band:
+    """Holds for the keys whose rank in the dimension is within the query's intervals."""
+
+    dimension: Dimension
+    ranks: Intervals
+
+
 class Linked:
     """`links` or `random`: intervals too, but they differ by head and from one query to the next."""
 
@@ -44,7 +61,7 @@ class Opaque:
     """No structure that the planner knows."""
 
 
-Atom = Intervals | QueryFilter | KeyFilter | SameClass | Linked | Opaque
+Atom = Intervals | QueryFilter | KeyFilter | SameClass | Band | Linked | Opaque
 
 
 def atoms_of(node: ir.Condition, known: Container[ir.Condition] = ()) -> Iterator[ir.Condition]:
@@ -69,6 +86,7 @@ class KeyIndex:
         self.starts = np.searchsorted(keys.document, np.arange(queries.document[-1] + 2))
         self.whole = Intervals.between(self.starts[queries.document], self.starts[queries.document + 1])
         self._continues = keys.document[1:] == keys.document[:-1]
+        self._dimensions: dict[ir.Expr, Dimension] = {}
         self._gapless = not ((np.diff(keys.position) != 1) & self._continues).any()
 
     def classify(self, node: ir.Condition) -> Atom:
@@ -80,7 +98,7 @@ class KeyIndex:
         if "i" not in ir.axes(node):
             return self._key_filter(on_tokens(node, keys).astype(bool))
         if isinstance(node, ir.Compare) and "i" not in ir.axes(node.left) and "j" not in ir.axes(node.right):
-            return self._join(node.op, on_tokens(node.left, keys), on_tokens(node.right, queries))
+            return self._join(node.op, node.left, on_tokens(node.right, queries))
         return Opaque()
 
     def search(self, values: Ints, document: Ints, target: Any, side: Any = "left") -> Ints:
@@ -98,8 +116,8 @@ class KeyIndex:
         target = np.minimum(np.maximum(target, -(2**30) - 1), 2**31)
         return np.searchsorted((keys.document << 32) + values, (document << 32) + target, side)
 
-    def _join(self, op: str, key: Ints, query: Ints) -> Atom:
-        queries = self.batch.queries
+    def _join(self, op: str, key_side: ir.Expr, query: Ints) -> Atom:
+        queries, key = self.batch.queries, on_tokens(key_side, self.batch.keys)
         rising = not ((key[1:] < key[:-1]) & self._continues).any()
         if op == "==":
             if not rising or ((query[1:] < query[:-1]) & (np.diff(queries.document) == 0)).any():
@@ -115,7 +133,12 @@ class KeyIndex:
         if not ((key[1:] > key[:-1]) & self._continues).any():  # ~ reverses the order, and cannot overflow
             start = self.search(~key, queries.document, ~query, "right" if op == "<" else "left")
             return Intervals.between(start, self.whole.hi)
-        return Opaque()
+        if key_side not in self._dimensions:
+            ranked = np.unique(key, return_inverse=True)
+            self._dimensions[key_side] = Dimension(expression_text(key_side), *ranked)
+        dimension = self._dimensions[key_side]
+        end = np.searchsorted(dimension.distinct, query, "left" if op == "<" else "right")
+        return Band(dimension, Intervals.between(np.zeros_like(end), end))
 
     def _query_filter(self, passes: Bools) -> Atom:
         if passes.all():

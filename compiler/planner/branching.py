@@ -2,18 +2,24 @@
 
 Ranges combine directly into intervals. For any other atom, with P1 and P0 the predicate where that atom is
 true and false: P = (P0 & P1) + (P1 & ~P0, given the atom) + (P0 & ~P1, given its opposite).
+Bands are taken a dimension at a time in the same way, which leaves disjoint boxes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, reduce
+from itertools import product
 from typing import NamedTuple
+
+import numpy as np
 
 from attnspec.compiler import ir
 from attnspec.compiler.plan.intervals import Intervals
 from attnspec.compiler.planner.atoms import (
     Atom,
+    Band,
+    Dimension,
     KeyFilter,
     KeyIndex,
     Linked,
@@ -28,6 +34,7 @@ from attnspec.compiler.planner.selection import Selection
 
 MAX_PARTS = 64
 _MAX_ATOMS = 200
+_MAX_DIMENSIONS = 6  # of a box, beside the position
 _MAX_TRIES = 3000  # branches and selections looked at, empty ones included
 
 Assumptions = dict[ir.Condition, bool]
@@ -37,6 +44,7 @@ class Part(NamedTuple):
     given: Assumptions  # the atoms' values on this part. Links are yet to be applied
     selection: Selection
     intervals: Intervals
+    bands: tuple[Band, ...]  # each with one interval; if there are any, `intervals` is just one as well
     residue: ir.Condition  # what its pairs must still satisfy
 
 
@@ -56,16 +64,22 @@ def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Part]]
     for split_unequal in (True, False) if known else (False,):
         yield from (each.parts(predicate, split_unequal) for each in brancher(predicate, known))
     for each in brancher(predicate, known):
-        ranges = {
-            node: atom if isinstance(atom, Intervals) else Opaque() for node, atom in each.atoms.items()
-        }
-        yield _Brancher(ranges, index).parts(predicate, split_unequal=False)
+        for given_up in Band, Band | KeyFilter | QueryFilter | SameClass | Linked:
+            if any(isinstance(atom, given_up) for atom in each.atoms.values()):
+                atoms = {
+                    node: Opaque() if isinstance(atom, given_up) else atom
+                    for node, atom in each.atoms.items()
+                }
+                yield from (
+                    _Brancher(atoms, index).parts(predicate, split_unequal)
+                    for split_unequal in ((True, False) if given_up is Band else (False,))
+                )
     intervals = index.whole
     for term in predicate.terms if isinstance(predicate, ir.And) else ():
         node = term.term if isinstance(term, ir.Not) else term
         if isinstance(node, ir.Compare) and isinstance(atom := classify(node), Intervals):
             intervals &= atom if node is term else atom.complement(index.whole)
-    yield iter([Part({}, Selection.of(index.batch), intervals, predicate)])
+    yield iter([Part({}, Selection.of(index.batch), intervals, (), predicate)])
 
 
 class _Brancher:
@@ -76,6 +90,8 @@ class _Brancher:
         self.diagram = Diagram({node: level for level, node in enumerate(self.order)})
         self.tries = 0
         self._intervals = {ALWAYS: index.whole}
+        self._first_range = sum(not isinstance(atom, Intervals) for atom in atoms.values())
+        self._cases: dict[int, dict[int, Intervals]] = {}
 
     def parts(self, predicate: ir.Condition, split_unequal: bool) -> Iterator[Part]:
         everything = Selection.of(self.index.batch)
@@ -92,39 +108,95 @@ class _Brancher:
         must, can = self.diagram.quantify(self.diagram.read(predicate), opaque)
         for formula, unsettled in ((must, ir.TRUE), (self.diagram.without(can, must), predicate)):
             for given, selection, ranges in self._branches(formula, {}, tokens):
-                intervals = self._evaluate(ranges)
                 # Unequal classes multiply the parts, so they come once all else has narrowed the tokens.
                 unequal = [
                     node for node in given if isinstance(self.atoms[node], SameClass) and not given[node]
                 ]
                 residue = ir.all_of(_assume(unsettled, given), *map(ir.Not, () if split_unequal else unequal))
-                for case in self._exclude(
-                    selection.filter_queries(intervals.occupied), unequal if split_unequal else []
-                ):
-                    yield Part(given, case, intervals, residue)
+                if self._has_bands(ranges) and any(
+                    isinstance(self.atoms[node], Linked) and value for node, value in given.items()
+                ):  # the links are the fewer, so the bands are tested on them
+                    residue = ir.all_of(residue, self.diagram.write(ranges, self.order))
+                    ranges = self.diagram.quantify(ranges, self._first_range)[1]
+                for bands, intervals in self._boxes(ranges):
+                    seeing = np.logical_and.reduce(
+                        [intervals.occupied, *(band.ranks.occupied for band in bands)]
+                    )
+                    for case in self._exclude(
+                        selection.filter_queries(seeing), unequal if split_unequal else []
+                    ):
+                        yield Part(given, case, intervals, bands, residue)
 
     def _branches(
         self, formula: int, given: Assumptions, selection: Selection
     ) -> Iterator[tuple[Assumptions, Selection, int]]:
-        """Disjoint cases, each a formula of ranges under some values of the other atoms."""
+        """Disjoint cases, each a formula of ranges and bands under some values of the other atoms."""
         if formula == NEVER:
             return
         self._count_try()
         level, low, high = self.diagram[formula]
-        if formula == ALWAYS or isinstance(self.atoms[node := self.order[level]], Intervals):
+        if formula == ALWAYS or isinstance(self.atoms[node := self.order[level]], Band | Intervals):
             yield given, selection, formula
             return
         atom = self.atoms[node]
         if (value := _constant_value(atom, selection)) is not None:  # as a stride of 4 has, given one of 8
             yield from self._branches(high if value else low, given, selection)
             return
-        yield from self._branches(self.diagram.both(low, high), given, selection)
-        for value, only in (
-            (True, self.diagram.without(high, low)),
-            (False, self.diagram.without(low, high)),
-        ):
+        # A filter only deals out the tokens. Taking a common part first would leave the outside of a box.
+        is_dealt = isinstance(atom, QueryFilter | KeyFilter) and self._has_bands(formula)
+        common = NEVER if is_dealt else self.diagram.both(low, high)
+        yield from self._branches(common, given, selection)
+        for value, rest in (True, high), (False, low):
+            only = self.diagram.without(rest, common)
             if only != NEVER:
                 yield from self._branches(only, given | {node: value}, _narrow(selection, atom, value))
+
+    def _has_bands(self, formula: int) -> bool:
+        return any(isinstance(self.atoms[self.order[level]], Band) for level in self.diagram.levels(formula))
+
+    def _band(self, formula: int) -> Band | None:
+        """The first atom of the formula, if that is a band."""
+        atom = None if formula in (NEVER, ALWAYS) else self.atoms[self.order[self.diagram[formula].level]]
+        return atom if isinstance(atom, Band) else None
+
+    def _boxes(
+        self, formula: int, bands: tuple[Band, ...] = ()
+    ) -> Iterator[tuple[tuple[Band, ...], Intervals]]:
+        """A formula of bands and ranges as disjoint boxes, each with its range of positions."""
+        if formula == NEVER:
+            return
+        self._count_try()
+        if (first := self._band(formula)) is None:
+            intervals = self._evaluate(formula)
+            yield from product([bands], intervals.each() if bands else [intervals])
+            return
+        if len(bands) == _MAX_DIMENSIONS:
+            raise TooComplex
+        cases = self._by_dimension(formula, first.dimension)
+        common = reduce(self.diagram.both, cases)
+        yield from self._boxes(common, bands)
+        for rest, ranks in cases.items():
+            for one in ranks.each() if rest != common else ():
+                yield from self._boxes(
+                    self.diagram.without(rest, common), (*bands, Band(first.dimension, one))
+                )
+
+    def _by_dimension(self, formula: int, dimension: Dimension) -> dict[int, Intervals]:
+        """What the formula may come to once the rank in its first dimension is known, and at which ranks."""
+        if formula in self._cases:
+            return self._cases[formula]
+        zeros = np.zeros_like(self.index.whole.lo)
+        whole = Intervals(zeros, zeros + len(dimension.distinct))
+        cases = {formula: whole}
+        while True:
+            node = min(cases, key=lambda node: self.diagram[node].level)
+            if (band := self._band(node)) is None or band.dimension is not dimension:
+                return self._cases.setdefault(formula, cases)
+            self._count_try()
+            reached, (_, low, high) = cases.pop(node), self.diagram[node]
+            for rest, ranks in (high, reached & band.ranks), (low, reached & band.ranks.complement(whole)):
+                if ranks.occupied.any():
+                    cases[rest] = cases[rest].union(ranks, whole) if rest in cases else ranks
 
     def _exclude(self, selection: Selection, unequal: list[ir.Condition]) -> Iterator[Selection]:
         self._count_try()
@@ -177,9 +249,11 @@ def _constant_value(atom: Atom, selection: Selection) -> bool | None:
     return None if any(_narrow(each, atom, False) for each in selection.prefixes()) else True
 
 
-def _precedence(atom: Atom) -> tuple[int, float]:
+def _precedence(atom: Atom) -> tuple[int, float | str]:
     """A part must exclude the later atoms, so those that are costly to exclude, or rare, come first."""
-    kind = [Opaque, Linked, SameClass, KeyFilter, QueryFilter, Intervals].index(type(atom))
+    kind = [Opaque, Linked, SameClass, KeyFilter, QueryFilter, Band, Intervals].index(type(atom))
+    if isinstance(atom, Band):
+        return kind, atom.dimension.name
     if isinstance(atom, KeyFilter | QueryFilter):
         return kind, float(atom.passes.mean())
     return kind, -atom.count if isinstance(atom, SameClass) else 0

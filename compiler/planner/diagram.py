@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from attnspec.compiler import ir
 
 NEVER, ALWAYS = 0, 1
 _MAX_STEPS = 50_000
+_MAX_WRITTEN = 5000  # a diagram shares its parts, and a condition cannot
 
 
 class TooComplex(Exception):
@@ -29,6 +30,7 @@ class Diagram:
         self._nodes = [Decision(len(levels), NEVER, NEVER), Decision(len(levels), ALWAYS, ALWAYS)]
         self._numbers: dict[Decision, int] = {}
         self._choices: dict[tuple[int, int, int], int] = {}
+        self._written = 0
 
     def __getitem__(self, formula: int) -> Decision:
         return self._nodes[formula]
@@ -48,6 +50,22 @@ class Diagram:
                 return result
         raise TypeError(f"{node!r} is not an atom")
 
+    def write(self, formula: int, atoms: Sequence[ir.Condition]) -> ir.Condition:
+        """The inverse of `read`, given the atom of each level."""
+        if formula in (NEVER, ALWAYS):
+            return ir.Truth(formula == ALWAYS)
+        self._written += 1
+        if self._written > _MAX_WRITTEN:
+            raise TooComplex
+        level, low, high = self[formula]
+        cases = (atoms[level], high, low), (ir.Not(atoms[level]), low, high)
+        return ir.any_of(
+            *(
+                ir.all_of(ir.TRUE if other == ALWAYS else test, self.write(rest, atoms))
+                for test, rest, other in cases
+            )
+        )
+
     def both(self, a: int, b: int) -> int:
         return self._choose(a, b, NEVER)
 
@@ -60,16 +78,23 @@ class Diagram:
     def quantify(self, formula: int, levels: int) -> tuple[int, int]:
         """Where the formula holds for all values of the first `levels` atoms, and where for some."""
         must, can = ALWAYS, NEVER
-        seen, stack = set(), [formula]
-        while stack:
-            if (node := stack.pop()) in seen:
-                continue
-            seen.add(node)
-            if self[node].level < levels:
-                stack += self[node].low, self[node].high
-            else:
+        for node in self._reached(formula, levels):
+            if self[node].level >= levels:
                 must, can = self.both(must, node), self.either(can, node)
         return must, can
+
+    def levels(self, formula: int) -> set[int]:
+        """Of the atoms that the formula depends on."""
+        return {self[node].level for node in self._reached(formula, len(self._levels)) - {NEVER, ALWAYS}}
+
+    def _reached(self, formula: int, levels: int) -> set[int]:
+        """The formulas that are met while the first `levels` atoms are decided."""
+        seen, stack = set(), [formula]
+        while stack:
+            if (node := stack.pop()) not in seen:
+                seen.add(node)
+                stack += self[node][1:] if self[node].level < levels else ()
+        return seen
 
     def _choose(self, test: int, then: int, otherwise: int) -> int:
         if test == ALWAYS or then == otherwise:

@@ -13,7 +13,7 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.plan import BitMask, Pass
-from attnspec.compiler.plan.intervals import Intervals
+from attnspec.compiler.plan.intervals import Intervals, spread_ranges
 from attnspec.compiler.simplify.bounds import Range, verdict, widen
 from attnspec.compiler.simplify.evaluate import Pairs, evaluate
 
@@ -22,10 +22,13 @@ MAX_MASK_STEPS = 2**35  # those pairs, times the size of their condition
 
 _QUIET_PAIRS = 2**24  # a larger bit mask gets a warning
 _MAX_RUNS = 16  # a query, for intervals
+_MAX_LISTED_PAIRS = 2**28  # in boxes whose pairs are tested one by one
+_MAX_LISTED_RUNS = 128  # a query, of the pairs that pass
 _MAX_UNDECIDED = 48  # stretches a query, on average, before bisection gives up
 _TRIAL_QUERIES = 32
 _QUERIES_AT_ONCE = 4096
 _PAIRS_AT_ONCE = 2**18
+_LISTED_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -55,13 +58,30 @@ class Residue:
             if runs is None:
                 return None
             found.append(runs)
-        query, lo, hi = np.concatenate(found[::-1], axis=1)
-        kept, query = np.unique(query, return_inverse=True)
-        intervals = Intervals.collect(len(kept), query, lo, hi)
-        queries = self.candidates.queries[kept]
-        return (
-            [replace(self.candidates, queries=queries, lo=intervals.lo, hi=intervals.hi)] if len(kept) else []
-        )
+        return _with_runs(self.candidates, np.concatenate(found[::-1], axis=1))
+
+    def pair_by_pair(self) -> list[Pass] | None:
+        """For candidates in any order. None if they are too many, or if those that pass are too scattered."""
+        if self.condition == ir.TRUE:
+            return [self.candidates]
+        before = np.cumsum(self.candidates.keys_per_query())
+        if before[-1] > _MAX_LISTED_PAIRS:
+            return None
+        by_position = np.argsort(self.candidates.keys)
+        place = np.argsort(by_position)
+        found = []
+        cuts = np.flatnonzero(np.diff(before // _LISTED_AT_ONCE)) + 1
+        for queries in np.split(np.arange(len(before)), cuts):
+            seen = [np.zeros(0, np.int64)]
+            for query, lo, hi in self.candidates.exact_intervals(queries):
+                index, key = spread_ranges(lo, hi)
+                seen.append(((query[index] << 32) + place[key])[self._holds(query[index], key)])
+            pairs = np.sort(np.concatenate(seen))
+            found.append(_joined(pairs >> 32, pairs & 0xFFFFFFFF, (pairs & 0xFFFFFFFF) + 1))
+            if np.bincount(found[-1][0] - queries[0]).max(initial=0) > _MAX_LISTED_RUNS:
+                return None
+        plain = replace(self.candidates, keys=self.candidates.keys[by_position], mask=None)
+        return _with_runs(plain, np.concatenate(found, axis=1))
 
     def as_bits(self) -> Iterator[Pass]:
         for all_lo, all_hi in zip(self.candidates.lo, self.candidates.hi, strict=True):
@@ -89,7 +109,7 @@ class Residue:
     def _holds(self, query: Ints, key: Ints) -> Bools:
         at = self.candidates.queries[query], self.candidates.keys[key]
         pairs = Pairs(self.batch.queries, self.batch.keys, *at, lambda node: self.links[node].contains(*at))
-        return evaluate(self.condition, pairs)
+        return np.broadcast_to(evaluate(self.condition, pairs), np.broadcast_shapes(query.shape, key.shape))
 
     def _bisect(self, queries: Ints) -> Ints | None:
         """(query, lo, hi) for each run of keys on which the condition holds, in order."""
@@ -103,19 +123,16 @@ class Residue:
                 return None
             is_pair = undecided[2] - undecided[1] == 1
             pairs, longer = undecided[:, is_pair], undecided[:, ~is_pair]
-            accepted.append(pairs[:, np.broadcast_to(self._holds(pairs[0], pairs[1]), pairs.shape[1])])
+            accepted.append(pairs[:, self._holds(pairs[0], pairs[1])])
             ranges = self._ranges(*longer)
             surely, maybe = (np.broadcast_to(x, longer.shape[1]) for x in verdict(self.condition, ranges))
             accepted.append(longer[:, surely])
             query, lo, hi = longer[:, maybe & ~surely]
             undecided = np.concatenate([(query, lo, (lo + hi) // 2), (query, (lo + hi) // 2, hi)], axis=1)
         runs = np.concatenate(accepted, axis=1)
-        query, lo, hi = runs[:, np.argsort((runs[0] << 32) + runs[1])]
-        opens = np.ones(len(query), bool)
-        opens[1:] = (query[1:] != query[:-1]) | (lo[1:] != hi[:-1])
-        if np.bincount(query[opens] - queries[0]).max(initial=0) > max(_MAX_RUNS, len(self.candidates.lo)):
-            return None
-        return np.stack([query[opens], lo[opens], hi[np.roll(opens, -1)]])
+        runs = _joined(*runs[:, np.argsort((runs[0] << 32) + runs[1])])
+        most = np.bincount(runs[0] - queries[0]).max(initial=0)
+        return runs if most <= max(_MAX_RUNS, len(self.candidates.lo)) else None
 
     def _ranges(self, query: Ints, lo: Ints, hi: Ints) -> dict[ir.Expr, Range]:
         queries, keys = self.batch.queries, self.batch.keys
@@ -127,6 +144,20 @@ class Residue:
         for name, values in queries.values.items():
             ranges[ir.Lookup(name, "i")] = widen(values[token], values[token])
         return ranges
+
+
+def _joined(query: Ints, lo: Ints, hi: Ints) -> Ints:
+    """Sorted runs as (query, lo, hi), with those that touch made one."""
+    opens = np.ones(len(query), bool)
+    opens[1:] = (query[1:] != query[:-1]) | (lo[1:] != hi[:-1])
+    return np.stack([query[opens], lo[opens], hi[np.roll(opens, -1)]])
+
+
+def _with_runs(candidates: Pass, runs: Ints) -> list[Pass]:
+    kept, query = np.unique(runs[0], return_inverse=True)
+    intervals = Intervals.collect(len(kept), query, runs[1], runs[2])
+    queries = candidates.queries[kept]
+    return [replace(candidates, queries=queries, lo=intervals.lo, hi=intervals.hi)] if len(kept) else []
 
 
 def resolve(residues: Iterable[Residue]) -> list[Pass]:

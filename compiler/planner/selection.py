@@ -10,26 +10,9 @@ import numpy as np
 
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.plan import Indices
-from attnspec.compiler.plan.intervals import Intervals
+from attnspec.compiler.plan.intervals import Intervals, shared_ranks
 
 _PREFIXES = (2**12, 2**16)
-
-
-def shared_ranks(a: Ints, b: Ints) -> tuple[Ints, Ints, int]:
-    """Each value's rank among the distinct values of both arrays, and how many of those there are."""
-    ends = [int(end) for side in (a, b) if len(side) for end in (side.min(), side.max())]
-    lowest, highest = min(ends), max(ends)
-    if highest - lowest > 4 * (len(a) + len(b)):  # too spread out to count
-        distinct, ranks = np.unique(np.concatenate([a, b]), return_inverse=True)
-        return ranks[: len(a)], ranks[len(a) :], len(distinct)
-    if lowest:
-        a, b = a - lowest, b - lowest
-    present = np.zeros(highest - lowest + 1, bool)
-    present[a] = present[b] = True
-    if present.all():
-        return a, b, len(present)
-    rank = np.cumsum(present) - 1
-    return rank[a], rank[b], int(rank[-1]) + 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,15 +69,18 @@ class Selection:
 
     def equal(self, query_class: Ints, key_class: Ints, count: int) -> Selection:
         """The pairs whose classes agree, less the tokens that this leaves with no partner."""
-        query, key, total = shared_ranks(
+        query, key, _ = shared_ranks(
             self.queries.classes * count + query_class[self.queries.tokens],
             self.keys.classes * count + key_class[self.keys.tokens],
         )
+        return Selection(Side(self.queries.tokens, query), Side(self.keys.tokens, key)).paired()
+
+    def paired(self) -> Selection:
+        """Without the tokens whose class is empty on the other side."""
+        query, key = self.queries.classes, self.keys.classes
+        total = max(query.max(initial=0), key.max(initial=0)) + 1
         shared = (np.bincount(query, minlength=total) > 0) & (np.bincount(key, minlength=total) > 0)
-        return Selection(
-            Side(self.queries.tokens, query).keep(shared[query]),
-            Side(self.keys.tokens, key).keep(shared[key]),
-        )
+        return Selection(self.queries.keep(shared[query]), self.keys.keep(shared[key]))
 
     def all_equal(self, query_class: Ints, key_class: Ints) -> bool:
         """Whether the classes agree on every pair already. It may miss that where a key has no query."""

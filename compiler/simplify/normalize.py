@@ -7,15 +7,15 @@ where the predicate raises.
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import isqrt
 
 from attnspec.compiler import ir
-from attnspec.compiler.simplify.bounds import Ranges, verdict
+from attnspec.compiler.simplify.bounds import Ranges, bounds, verdict
 from attnspec.compiler.simplify.evaluate import constant
 from attnspec.compiler.simplify.faults import can_overflow
 from attnspec.compiler.simplify.linear import Sum
 
 _MAX_CASES = 64  # that one comparison may be split into
-_MAX_RESIDUES = 16  # that `(i - j) % s < c` may be spelled out as
 _MAX_TERMS = 32  # of a sum, which is rebuilt as a chain this deep
 
 
@@ -67,6 +67,10 @@ def _fold(node: ir.Expr, known: Ranges) -> ir.Expr:
             return ir.Const(constant(node))
         case ir.Arith("%", _, ir.Const(1)):  # x % 1 -> 0
             return ir.Const(0)
+        case ir.Arith("%", ir.Arith("//", a, ir.Const(d)), ir.Const(m)) if (
+            _is_mixed(a) and d > 0 and 0 < d * m <= ir.INT64_MAX
+        ):  # a // d % m -> a % (d * m) // d, so that a periodic band shows
+            return ir.Arith("//", ir.Arith("%", a, ir.Const(d * m)), ir.Const(d))
         case ir.Arith("//" | "*" | "**", operand, ir.Const(1)):  # x // 1 -> x
             return operand
     return node
@@ -107,6 +111,23 @@ def _subject(total: Sum) -> Sum:
     return key if key.terms else total.pick(lambda term: "i" in ir.axes(term))
 
 
+def _key_on_the_left(total: Sum) -> ir.Condition:
+    """total <= 0."""
+    key = _subject(total)
+    if key.leads_negative:
+        return ir.negate(ir.Compare("<=", (-key).expression(), (total - key - 1).expression()))
+    return ir.Compare("<=", key.expression(), (key - total).expression())
+
+
+def _square_root(term: ir.Expr) -> ir.Expr | None:
+    match term:
+        case ir.Arith("**", a, ir.Const(2)):
+            return a
+        case ir.Arith("*", a, b) if a == b:
+            return a
+    return None
+
+
 class _Solver:
     """Solves one comparison of a sum with zero for its key terms."""
 
@@ -133,14 +154,18 @@ class _Solver:
                 case ir.Arith("%", _, ir.Const(d)) if d > 0 and not rest.terms:
                     if coefficient < 0:
                         return ir.negate(self.at_most_zero(-total + 1))
-                    if (solved := self._residues(term, -rest.constant // coefficient + 1, d)) is not None:
-                        return solved
+                    most = -rest.constant // coefficient
+                    if not 0 <= most < d - 1:
+                        return ir.Truth(most >= 0)
+                    if most == 0:  # a % m <= 0 -> a % m == 0
+                        return self.zero(Sum({term: 1}))
+                    if most == d - 2:
+                        return ir.negate(self.zero(Sum({term: 1}, 1 - d)))
+        if mixed and (squares := self._squares(total)) is not None:
+            return squares
         if (by_cases := self._by_cases(total, self.at_most_zero)) is not None:
             return by_cases
-        key = _subject(total)
-        if key.leads_negative:
-            return ir.negate(ir.Compare("<=", (-key).expression(), (total - key - 1).expression()))
-        return ir.Compare("<=", key.expression(), (key - total).expression())
+        return _key_on_the_left(total)
 
     def zero(self, total: Sum) -> ir.Condition:
         if not total.terms:
@@ -175,6 +200,19 @@ class _Solver:
                     )
                 case ir.Select(test, a, b):
                     options = (a, b)
+                case ir.Arith("%", a, modulus) if node in total.terms and self._wraps_once(
+                    Sum.of(a), modulus
+                ):
+                    # (x - y) % m -> x % m - y % m, plus m where that is negative
+                    key = _subject(Sum.of(a))
+                    x, y = (Sum.of(a) - key, -key) if key.leads_negative else (key, key - Sum.of(a))
+                    gap = Sum.of(ir.Arith("%", x.expression(), modulus)) - Sum.of(
+                        ir.Arith("%", y.expression(), modulus)
+                    )
+                    test, options = (
+                        self.at_most_zero(-gap),
+                        (gap.expression(), (gap + Sum.of(modulus)).expression()),
+                    )
                 case _:
                     continue
             yes, no = (solve(Sum.of(ir.substitute(total.expression(), node, each))) for each in options)
@@ -186,15 +224,27 @@ class _Solver:
         connect = ir.all_of if largest == (coefficient > 0) else ir.any_of
         return connect(*(self.at_most_zero(rest + option * coefficient) for option in options))
 
-    def _residues(self, remainder: ir.Expr, below: int, modulus: int) -> ir.Condition | None:
-        """a % m < c -> a % m == 0 or … or a % m == c - 1, where that, or its opposite, is short."""
-        below = min(max(below, 0), modulus)
-        if min(below, modulus - below) > _MAX_RESIDUES:
+    def _wraps_once(self, dividend: Sum, modulus: ir.Expr) -> bool:
+        return (
+            not dividend.pick(_is_mixed).terms and not ir.axes(modulus) and bounds(modulus, self.known)[0] > 0
+        )
+
+    def _squares(self, total: Sum) -> ir.Condition | None:
+        """a**2 + b**2 <= r implies abs(a) <= isqrt(r), and the like: a box around a disc."""
+        if any(_square_root(term) is None for term in total.terms):
             return None
-        direct = below <= modulus - below
-        residues = range(below) if direct else range(below, modulus)
-        hit = ir.any_of(*(self.zero(Sum({remainder: 1}, -residue)) for residue in residues))
-        return hit if direct else ir.negate(hit)
+        if max(total.terms.values()) < 0:
+            return None if (opposite := self._squares(-total + 1)) is None else ir.negate(opposite)
+        if min(total.terms.values()) < 0:
+            return None
+        if total.constant > 0:
+            return ir.FALSE
+        sides = (
+            self.at_most_zero(Sum({ir.Abs(root): 1}, -isqrt(-total.constant // coefficient)))
+            for term, coefficient in total.terms.items()
+            if (root := _square_root(term)) is not None
+        )
+        return ir.all_of(*sides, ir.TRUE if len(total.terms) == 1 else _key_on_the_left(total))
 
     def _congruence(self, dividend: Sum, modulus: ir.Expr, residue: int) -> ir.Condition:
         """(i - j) % m == c -> j % m == (i - c) % m, for a c that a remainder can be."""

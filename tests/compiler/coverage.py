@@ -25,7 +25,7 @@ def times_covered(plan, queries, keys):
         for order, tokens in ((each.queries, own_queries), (each.keys, own_keys)):
             assert len(set(order)) == len(order) and (np.diff(tokens.document) >= 0).all()
         seen = each.visible(np.arange(len(each.queries))[:, None], np.arange(len(each.keys)))
-        assert (seen.sum(axis=1) == each.keys_per_query()).all()
+        assert seen.any() and (seen.sum(axis=1) == each.keys_per_query()).all()
         query, key = np.nonzero(seen)
         assert (own_queries.document[query] == own_keys.document[key]).all()
         for head in each.heads:

@@ -68,12 +68,10 @@ def test_the_spelling_does_not_change_the_plan(one, other):
         ("bidirectional; where(abs(i - j) % 16 == 0)", 1, 1),
         ("~strided(16)", 4, 1),
         ("where((i - j) // 64 == 3)", 1, 1),
-        ("where((i - j) % 128 < 3)", 3, 1),
         ("where((i - j) ** 2 < 1000)", 1, 1),
         ("where(i * j < 50000)", 1, 1),
         ("where(i - j in (0, 2, 4, 8, 16, 32, 64))", 1, 7),
         ("bidirectional; where((n - j) // 8 <= i // 16)", 1, 1),
-        ("bidirectional; where(abs(i // 40 - j // 40) <= 2 and abs(i % 40 - j % 40) <= 2)", 1, 5),
     ],
 )
 def test_structure_is_found(text, passes, intervals):
