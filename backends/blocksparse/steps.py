@@ -125,13 +125,17 @@ class _Tiled:
                 move(np.stack([keys.slot[each.keys], keys.position[each.keys]])),
                 move(each.lo),
                 move(each.hi),
-                None if each.mask is None else BitMask(move(each.mask.offset), move(each.mask.bits)),
+                BitMask(move(each.mask.offset), move(each.mask.bits))
+                if isinstance(each.mask, BitMask)
+                else None,
                 move(tiling.run_end),
                 move(tiling.run_shift),
                 [(*shape, move(np.ascontiguousarray(tiles))) for *shape, tiles in tiling.stacks],  # type: ignore[misc]
             )
 
-        self.passes = [tiled(each) for each in plan.passes if len(each.queries)]
+        self.passes = [
+            tiled(each) for whole in plan.passes for each in whole.without_bands() if len(each.queries)
+        ]
 
 
 def _grouped(heads: tuple[int, ...], per_kv_head: int) -> NDArray[np.int64]:

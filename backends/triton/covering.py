@@ -72,6 +72,7 @@ def _tiled(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: boo
     step = tiling.streamed.step
     walk = Walk.STRIDED if step else Walk.GATHERED
     runs = tiling.full, tiling.edge
+    assert part.mask is None or isinstance(part.mask, BitMask)
     best = Cover(
         part.heads, shape, walk, held, streamed, tiling.held, step, *runs, part.lo, part.hi, part.mask
     )

@@ -15,7 +15,7 @@ from attnspec.backends.triton.decoding_kernels import decode_kernel, join_kernel
 from attnspec.backends.triton.tables import Packer, Table, on_device
 from attnspec.backends.triton.walk import Sizes
 from attnspec.compiler.batch import Batch
-from attnspec.compiler.plan import Indices, Pass, Plan
+from attnspec.compiler.plan import BitMask, Indices, Pass, Plan
 from attnspec.compiler.plan.tiling import cut
 from attnspec.compiler.planner.workload import Workload
 
@@ -116,7 +116,8 @@ def _build_schedule(plan: Plan, group: int, tile: int, device: torch.device) -> 
     passes = np.zeros(batch.heads, np.int64)
     records = [np.zeros((0, fields.DECODE_WORDS), np.int32)]
     longest = total = 0
-    for part in plan.passes:
+    parts = [part for whole in plan.passes for part in whole.without_bands()]
+    for part in parts:
         heads = np.array(part.heads)
         bounds = cut(tile, heads // group).bounds
         of_pass = np.tile(_pack_pass(part, batch, sizes.queries, packer), (len(bounds) - 1, 1))
@@ -131,7 +132,7 @@ def _build_schedule(plan: Plan, group: int, tile: int, device: torch.device) -> 
         longest, total = max(longest, keys), total + keys * len(of_pass)
     all_records = np.concatenate(records)
     at, passes_at = packer.add(all_records), packer.add(passes)
-    bits = (max((len(part.lo) for part in plan.passes), default=1) - 1).bit_length()
+    bits = (max((len(part.lo) for part in parts), default=1) - 1).bit_length()
     return _Schedule(
         table=packer.upload(device),
         at=at,
@@ -141,7 +142,7 @@ def _build_schedule(plan: Plan, group: int, tile: int, device: torch.device) -> 
         passes=int(passes.max()),
         passes_at=passes_at,
         search=2 if bits <= 2 else -(-bits // 8) * 8,  # each depth is a kernel of its own
-        masked=any(part.mask is not None for part in plan.passes),
+        masked=any(part.mask is not None for part in parts),
         sizes=sizes,
     )
 
@@ -158,7 +159,7 @@ def _pack_pass(part: Pass, batch: Batch, length: int, packer: Packer) -> Indices
     record[fields.DECODE_INTERVALS] = len(part.lo)
     record[fields.DECODE_BOUNDS] = packer.add(bounds)
     record[fields.DECODE_SLOTS] = packer.add(batch.keys.slot[part.keys])
-    if part.mask is not None:
+    if isinstance(part.mask, BitMask):
         record[fields.DECODE_MASK_OFFSETS] = packer.add(part.mask.offset, np.int64)
         record[fields.DECODE_MASK_BITS] = packer.add(part.mask.bits, np.uint8)
     return record

@@ -60,7 +60,8 @@ def build_schedule(plan: Plan, problem: Problem) -> Schedule:
     packer = Packer()
     jobs = [
         _Job(each, batch, problem, packer)
-        for part in plan.passes
+        for whole in plan.passes
+        for part in whole.without_bands()
         for each in cover(part, batch, problem.tuning, problem.copies, problem.transpose)
     ]
     groups = _share_launches(jobs)

@@ -10,7 +10,7 @@ from attnspec.analysis.thresholds import representative_heads
 from attnspec.analysis.wording import layers_name
 from attnspec.cli import common
 from attnspec.compiler.batch import Batch, read_batch
-from attnspec.compiler.plan import Pass, Plan, tiling
+from attnspec.compiler.plan import BitMask, Pass, Plan, tiling
 from attnspec.compiler.planner import build_plan
 
 
@@ -56,7 +56,7 @@ def _plan_figures(plan: Plan, tile: int) -> dict[str, Any]:
             "queries": len(each.queries),
             "keys": len(each.keys),
             "intervals": len(each.lo),
-            "bit_mask_bytes": 0 if each.mask is None else each.mask.bits.nbytes,
+            "bit_mask_bytes": each.mask.bits.nbytes if isinstance(each.mask, BitMask) else 0,
             "pairs_needed": each.pairs,
             "pairs_computed": _computed(each, plan.batch, tile),
         }
