@@ -36,6 +36,29 @@ def test_every_instruction_set(instruction_set, text, dtype):
     CPU.check(text, length=421, heads=2, head_dim=37, value_dim=64, dtype=dtype, dropout_p=0.2)
 
 
+WINDOW = "along(y, nearest(9)) & along(x, nearest(7))"
+BANDS = [
+    f"bidirectional; grid y=37, x=41 from 1; {WINDOW} | global_tokens(1) with alibi, softcap=5",
+    f"grid t=3, y=20, x=23; along(t, local(3)) & {WINDOW} with sink_logits",
+    f"bidirectional; grid y=37, x=41; {WINDOW} & along(x, strided(2))",
+    "bidirectional; grid y=32, x=48; along(y, nearest(24, stride=8)) & along(x, nearest(24, stride=8))",
+    "where((i - j) % 100 < 17 + h)",
+    "bidirectional; where(i * 7 % 1531 <= j * 7 % 1531 and i * 11 % 1531 <= j * 11 % 1531)",
+]
+
+
+@pytest.mark.parametrize("text", BANDS)
+def test_bands(instruction_set, threads, text):
+    threads(3)
+    CPU.check(text, length=1530, heads=2, kv_heads=1, head_dim=37, value_dim=20, dropout_p=0.2)
+
+
+@pytest.mark.parametrize("queries", [1, 3, 20])
+def test_bands_with_few_queries_and_a_deep_tree(threads, queries):
+    threads(4)
+    CPU.check("where((i - j) % 300 < 170)", length=9000, queries=queries, heads=1)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_only_seen_pairs_carry_inf_and_nan(instruction_set, threads, case):
     threads(3)

@@ -90,7 +90,7 @@ class BackwardTask {
                 for (Index t = 0; t < tiles; ++t) {
                     const Tile tile(problem_, task_, t);
                     Step step;
-                    for (Steps steps(tiling, t, panel, kBackwardStep); steps.next(step);) {
+                    for (Steps steps(*task_.pass, tiling, t, panel, kBackwardStep); steps.next(step);) {
                         attend(tile, scoring, panel, step, state(states, h * tiles + t), grad_keys,
                                grad_values, exact);
                     }
@@ -160,9 +160,9 @@ class BackwardTask {
             derivatives[kBackwardStep * kTile], pairs[kBackwardStep * kTile];
         const Index dim = problem_.dim, value_dim = problem_.value_dim, count = step.count;
         const Index key_stride = panel.key_stride, value_stride = panel.value_stride;
-        const float *k = panel.k + step.at * key_stride, *v = panel.v + step.at * value_stride;
-        multiply<Result::kSet>({v, value_stride, 1}, count, held.grad_out, kTile, value_dim, grads, kTile);
-        multiply<Result::kSet>({k, key_stride, 1}, count, held.q, kTile, dim, weights, kTile);
+        const PickedRows k{panel.k, key_stride, step.rows}, v{panel.v, value_stride, step.rows};
+        multiply<Result::kSet>(v, count, tile_rows(held.grad_out), value_dim, tile_rows(grads));
+        multiply<Result::kSet>(k, count, tile_rows(held.q), dim, tile_rows(weights));
         tile.score(scoring, panel, step, weights, derivatives);
 
         for (int vector = 0; vector < kVectors; ++vector) {
@@ -172,21 +172,21 @@ class BackwardTask {
                 const Index at = key * kTile + vector * kLanes;
                 Floats weight = load(weights + at), grad = load(grads + at);
                 differentiate(scoring, weight, grad, lse, delta, stream,
-                              panel.positions[step.at + key] + Ints{});
+                              panel.positions[step.rows[key]] + Ints{});
                 store(weights + at, weight);
                 store(grads + at, scoring.cap != 0 ? grad * load(derivatives + at) : grad);
             }
         }
 
-        const float* mask = exact ? tile.fill_mask(step, pairs) : nullptr;
-        add_product<Pairs::kInB>(mask, {k, 1, key_stride}, dim, grads, kTile, count, held.grad_q, kTile);
+        const float* mask = exact ? tile.fill_mask(panel, step, pairs) : nullptr;
+        add_product<Pairs::kInB>(mask, Transposed{k}, dim, tile_rows(grads), count, tile_rows(held.grad_q));
         for (Index d = 0; d < dim; d += kTile) {
-            add_product<Pairs::kInA>(mask, {grads, kTile, 1}, count, held.q_rows + d, key_stride, kTile,
-                                     grad_keys + step.at * key_stride + d, key_stride);
+            add_product<Pairs::kInA>(mask, tile_rows(grads), count, {held.q_rows + d, key_stride}, kTile,
+                                     PickedRows{grad_keys + d, key_stride, step.rows});
         }
         for (Index d = 0; d < value_dim; d += kTile) {
-            add_product<Pairs::kInA>(mask, {weights, kTile, 1}, count, held.grad_out_rows + d, value_stride,
-                                     kTile, grad_values + step.at * value_stride + d, value_stride);
+            add_product<Pairs::kInA>(mask, tile_rows(weights), count, {held.grad_out_rows + d, value_stride},
+                                     kTile, PickedRows{grad_values + d, value_stride, step.rows});
         }
     }
 

@@ -43,9 +43,7 @@ class Chunk {
                                   Floats& derivative) const {
         const Floats all = scoring.score(dots(q, k + vector * kLanes, problem_.dim), position + Ints{},
                                          positions(vector), derivative);
-        Ints lanes;
-        for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-        return lanes < std::int32_t(count - vector * kLanes) ? all : splat(-INFINITY);
+        return lane_numbers() < std::int32_t(count - vector * kLanes) ? all : splat(-INFINITY);
     }
 
     static ATTNSPEC_INLINE Floats dots(const float* x, const float* const* rows, Index dim) {

@@ -131,7 +131,7 @@ class ForwardTask {
                 for (Index t = 0; t < tiling.tiles(); ++t) {
                     const Tile tile(problem_, task_, t);
                     Step step;
-                    for (Steps steps(tiling, t, panel, kStep); steps.next(step);) {
+                    for (Steps steps(*task_.pass, tiling, t, panel, kStep); steps.next(step);) {
                         attend(tile, scoring, panel, step, state(states, t, h), exact);
                     }
                 }
@@ -148,8 +148,8 @@ class ForwardTask {
                                           const Step& step, const State held, bool exact) const {
         alignas(64) float scores[kStep * kTile], pairs[kStep * kTile];
         const Index count = step.count;
-        const Matrix keys{panel.k + step.at * panel.key_stride, panel.key_stride, 1};
-        multiply<Result::kSet>(keys, count, held.q, kTile, problem_.dim, scores, kTile);
+        const PickedRows k{panel.k, panel.key_stride, step.rows};
+        multiply<Result::kSet>(k, count, tile_rows(held.q), problem_.dim, tile_rows(scores));
         tile.score(scoring, panel, step, scores, nullptr);
 
         Floats top[kVectors], total[kVectors] = {}, rescale[kVectors];
@@ -178,14 +178,14 @@ class ForwardTask {
             for (Index key = 0; key < count; ++key) {
                 float* at = scores + key * kTile + v * kLanes;
                 store(at,
-                      scoring.keeps(stream, panel.positions[step.at + key] + Ints{}) ? load(at) : Floats{});
+                      scoring.keeps(stream, panel.positions[step.rows[key]] + Ints{}) ? load(at) : Floats{});
             }
         }
 
-        const Matrix values{panel.v + step.at * panel.value_stride, 1, panel.value_stride};
-        const float* mask = exact ? tile.fill_mask(step, pairs) : nullptr;
-        add_product<Pairs::kInB, Result::kRescaleAndAdd>(mask, values, problem_.value_dim, scores, kTile,
-                                                         count, held.sum, kTile, rescale);
+        const Transposed values{{panel.v, panel.value_stride, step.rows}};
+        const float* mask = exact ? tile.fill_mask(panel, step, pairs) : nullptr;
+        add_product<Pairs::kInB, Result::kRescaleAndAdd>(mask, values, problem_.value_dim, tile_rows(scores),
+                                                         count, tile_rows(held.sum), rescale);
     }
 
     void by_queries() {

@@ -7,6 +7,7 @@
 #include "simd.h"
 #include "matmul.h"
 #include "scoring.h"
+#include "panel.h"
 #include "tile.h"
 #include "chunk.h"
 #include "forward.h"

@@ -2,35 +2,62 @@
 
 constexpr Index kTile = kLanes * kVectors;
 
-struct Matrix {
-    const float* data;
-    Index row_stride, depth_stride;
+// Rows at even steps.
+struct Rows {
+    float* data;
+    Index stride;
+
+    float* operator[](Index row) const { return data + row * stride; }
+    Rows from(Index row) const { return {(*this)[row], stride}; }
 };
+
+// Some of a panel's rows, in any order.
+struct PickedRows {
+    float* data;
+    Index stride;
+    const std::int32_t* picks;
+
+    float* operator[](Index row) const { return data + picks[row] * stride; }
+    PickedRows from(Index row) const { return {data, stride, picks + row}; }
+};
+
+struct Transposed {
+    PickedRows columns;
+
+    Transposed from(Index row) const { return {{columns.data + row, columns.stride, columns.picks}}; }
+};
+
+template <class Matrix>
+ATTNSPEC_INLINE float element(const Matrix& a, Index row, Index column) {
+    return a[row][column];
+}
+ATTNSPEC_INLINE float element(const Transposed& a, Index row, Index column) { return a.columns[column][row]; }
+
+// An array with a value for each pair of a step: [keys][kTile]. Or one of a tile's queries: [dim][kTile].
+ATTNSPEC_INLINE Rows tile_rows(float* data) { return {data, kTile}; }
 
 enum class Result { kSet, kAdd, kRescaleAndAdd };
 
-template <Result kResult, int kRows>
-ATTNSPEC_INLINE void multiply_block(Matrix a, const float* b, Index b_stride, Index depth, float* c,
-                                    Index c_stride, const Floats* rescale) {
+template <Result kResult, int kRows, class A, class C>
+ATTNSPEC_INLINE void multiply_block(A a, Rows b, Index depth, C c, const Floats* rescale) {
     Floats sums[kRows][kVectors] = {};
 #pragma GCC unroll 2
-    for (; depth > 0; --depth) {
+    for (Index d = 0; d < depth; ++d) {
         Floats row[kVectors];
         ATTNSPEC_UNROLL
-        for (int v = 0; v < kVectors; ++v) row[v] = load(b + v * kLanes);
+        for (int v = 0; v < kVectors; ++v) row[v] = load(b[d] + v * kLanes);
         ATTNSPEC_UNROLL
         for (int r = 0; r < kRows; ++r) {
-            const Floats scalar = splat(a.data[r * a.row_stride]);
+            const Floats scalar = splat(element(a, r, d));
             ATTNSPEC_UNROLL
             for (int v = 0; v < kVectors; ++v) sums[r][v] += scalar * row[v];
         }
-        a.data += a.depth_stride, b += b_stride;
     }
     ATTNSPEC_UNROLL
     for (int r = 0; r < kRows; ++r) {
         ATTNSPEC_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-            float* to = c + r * c_stride + v * kLanes;
+            float* to = c[r] + v * kLanes;
             if constexpr (kResult == Result::kAdd) sums[r][v] += load(to);
             if constexpr (kResult == Result::kRescaleAndAdd) sums[r][v] += load(to) * rescale[v];
             store(to, sums[r][v]);
@@ -39,44 +66,43 @@ ATTNSPEC_INLINE void multiply_block(Matrix a, const float* b, Index b_stride, In
 }
 
 // C[rows][kTile] from A[rows][depth] and B[depth][kTile].
-template <Result kResult, int kRows = kBlockRows>
-ATTNSPEC_INLINE void multiply(Matrix a, Index rows, const float* b, Index b_stride, Index depth, float* c,
-                              Index c_stride, const Floats* rescale = nullptr) {
+template <Result kResult, int kRows = kBlockRows, class A, class C>
+ATTNSPEC_INLINE void multiply(A a, Index rows, Rows b, Index depth, C c, const Floats* rescale = nullptr) {
     // A block of one or two rows cannot hide the latency of its sums, so take smaller ones before that.
     while (rows == kRows || rows >= kRows + (kRows > 4 ? 3 : 0)) {
-        multiply_block<kResult, kRows>(a, b, b_stride, depth, c, c_stride, rescale);
-        a.data += kRows * a.row_stride, c += kRows * c_stride, rows -= kRows;
+        multiply_block<kResult, kRows>(a, b, depth, c, rescale);
+        a = a.from(kRows), c = c.from(kRows), rows -= kRows;
     }
-    if constexpr (kRows > 1) multiply<kResult, kRows - 1>(a, rows, b, b_stride, depth, c, c_stride, rescale);
+    if constexpr (kRows > 1) multiply<kResult, kRows - 1>(a, rows, b, depth, c, rescale);
 }
 
 // Which factor of a product has a value for each pair.
 enum class Pairs { kInA, kInB };
 
 // Adds as `multiply` does, to the same bits, but leaves out the pairs that are not seen: their weight of 0
-// would let in an inf or NaN. `mask` is laid out as the pairs are, and is 0 where they are seen.
-template <Pairs kPairs>
-__attribute__((noinline)) void multiply_seen(const float* mask, Matrix a, Index rows, const float* b,
-                                             Index b_stride, Index depth, float* c, Index c_stride,
+// would let in an inf or NaN. `mask` is [keys][kTile], and is 0 where they are seen.
+template <Pairs kPairs, class A, class C>
+__attribute__((noinline)) void multiply_seen(const float* mask, A a, Index rows, Rows b, Index depth, C c,
                                              const Floats* rescale) {
     for (Index r = 0; r < rows; ++r) {
         for (int v = 0; v < kVectors; ++v) {
             Floats sum = {};
             for (Index d = 0; d < depth; ++d) {
-                const Index in_a = r * a.row_stride + d * a.depth_stride, in_b = d * b_stride + v * kLanes;
-                const Ints seen = (kPairs == Pairs::kInA ? splat(mask[in_a]) : load(mask + in_b)) == 0;
-                sum += (seen ? splat(a.data[in_a]) : Floats{}) * (seen ? load(b + in_b) : Floats{});
+                const Ints seen = (kPairs == Pairs::kInA ? splat(mask[r * kTile + d])
+                                                         : load(mask + d * kTile + v * kLanes)) == 0;
+                sum +=
+                    (seen ? splat(element(a, r, d)) : Floats{}) * (seen ? load(b[d] + v * kLanes) : Floats{});
             }
-            float* to = c + r * c_stride + v * kLanes;
+            float* to = c[r] + v * kLanes;
             store(to, sum + load(to) * (rescale ? rescale[v] : splat(1)));
         }
     }
 }
 
 // `multiply`, or with a mask `multiply_seen`.
-template <Pairs kPairs, Result kResult = Result::kAdd>
-ATTNSPEC_INLINE void add_product(const float* mask, Matrix a, Index rows, const float* b, Index b_stride,
-                                 Index depth, float* c, Index c_stride, const Floats* rescale = nullptr) {
-    if (mask) return multiply_seen<kPairs>(mask, a, rows, b, b_stride, depth, c, c_stride, rescale);
-    multiply<kResult>(a, rows, b, b_stride, depth, c, c_stride, rescale);
+template <Pairs kPairs, Result kResult = Result::kAdd, class A, class C>
+ATTNSPEC_INLINE void add_product(const float* mask, A a, Index rows, Rows b, Index depth, C c,
+                                 const Floats* rescale = nullptr) {
+    if (mask) return multiply_seen<kPairs>(mask, a, rows, b, depth, c, rescale);
+    multiply<kResult>(a, rows, b, depth, c, rescale);
 }

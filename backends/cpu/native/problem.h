@@ -22,6 +22,12 @@ struct Pass {
     const Index* bit_offset;  // null without a bit mask
     const std::uint8_t* bits;
 
+    // With bands, `lo` and `hi` have a row for each dimension. The first is the key's own place.
+    Index dimensions, key_count, levels;  // 0 dimensions without bands
+    const std::int32_t* values;           // (dimensions, keys)
+    // For each level, the bounding boxes of 16, 256, … consecutive keys: (nodes, dimensions, least and most).
+    const std::int32_t* const* bounds;
+
     Index start(Index interval, Index query) const { return lo[interval * query_count + query]; }
     Index end(Index interval, Index query) const { return hi[interval * query_count + query]; }
     bool bit(Index query, Index key) const {

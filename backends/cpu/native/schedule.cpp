@@ -11,6 +11,8 @@ constexpr Index kMaxHeads = 16;         // in a task
 constexpr Index kTasksPerThread = 4;    // below this, tasks are made smaller
 constexpr Index kMinKeysPerPart = 512;  // when a long row is split
 constexpr Index kMaxLanesPerPair = 3;   // past this much waste, a query at a time is faster than tiles
+constexpr Index kFanOutBits = 4;        // of the tree of bounding boxes
+constexpr Index kLeaf = 1 << kFanOutBits;
 
 Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
@@ -134,6 +136,48 @@ void join_runs(std::vector<Run>& runs, size_t from) {
     runs.resize(kept);
 }
 
+TileBoxes boxes_of(const Pass& pass, Index begin, Index end) {
+    TileBoxes boxes;
+    for (Index d = 0; d < pass.dimensions; ++d) {
+        const Index row = d * pass.query_count;
+        const auto lo = std::minmax_element(pass.lo + row + begin, pass.lo + row + end);
+        const auto hi = std::minmax_element(pass.hi + row + begin, pass.hi + row + end);
+        boxes.outer.lo[d] = *lo.first, boxes.inner.lo[d] = *lo.second;
+        boxes.inner.hi[d] = *hi.first, boxes.outer.hi[d] = *hi.second;
+    }
+    return boxes;
+}
+
+bool holds(const Pass& pass, const Box& box, Index key) {
+    bool inside = true;
+    for (Index d = 0; d < pass.dimensions; ++d) {
+        const std::int32_t value = pass.values[d * pass.key_count + key];
+        inside &= (box.lo[d] <= value) & (value < box.hi[d]);
+    }
+    return inside;
+}
+
+// The first key from `key` on whose leaf meets the box, or the end of the box's keys.
+Index next_leaf_in(const Pass& pass, const Box& box, Index key) {
+    const auto meets = [&](Index level) {
+        const std::int32_t* ends =
+            pass.bounds[level] + (key >> kFanOutBits * (level + 1)) * 2 * pass.dimensions;
+        bool all = true;
+        for (Index d = 0; d < pass.dimensions; ++d)
+            all &= (ends[2 * d] < box.hi[d]) & (box.lo[d] <= ends[2 * d + 1]);
+        return all;
+    };
+    while (key < box.hi[0]) {
+        // Down from the largest node that starts here.
+        Index level =
+            std::clamp<Index>(__builtin_ctzll(key | Index{1} << 40) / kFanOutBits, 1, pass.levels) - 1;
+        while (level >= 0 && meets(level)) --level;
+        if (level < 0) return key;
+        key = (key | ((kLeaf << kFanOutBits * level) - 1)) + 1;
+    }
+    return box.hi[0];
+}
+
 }  // namespace
 
 std::vector<Stage> schedule(const Problem& problem, Direction direction, Index tile, Index rows) {
@@ -157,10 +201,25 @@ std::vector<Stage> schedule(const Problem& problem, Direction direction, Index t
     return stages;
 }
 
-bool Tiling::build(const Task& task, Index tile) {
+bool Tiling::find_runs_of_bands(const Task& task, Index tile) {
     const Pass& pass = *task.pass;
-    runs_.clear();
-    first_run_.clear();
+    if (task.size() * kMaxLanesPerPair < tile) return false;
+    boxes_.clear();
+    for (Index begin = task.begin; begin < task.end; begin += tile) {
+        const Box& box = boxes_.emplace_back(boxes_of(pass, begin, std::min(begin + tile, task.end))).outer;
+        first_run_.push_back(Index(runs_.size()));
+        for (Index key = box.lo[0]; (key = next_leaf_in(pass, box, key)) < box.hi[0];) {
+            if (Index(runs_.size()) == first_run_.back() || runs_.back().hi < key)
+                runs_.push_back({key, key, key, key, 0, 0, 0});
+            runs_.back().hi = key = std::min<Index>((key | (kLeaf - 1)) + 1, box.hi[0]);
+        }
+    }
+    first_run_.push_back(Index(runs_.size()));
+    return true;
+}
+
+bool Tiling::find_runs_of_intervals(const Task& task, Index tile) {
+    const Pass& pass = *task.pass;
     Index pairs = 0, keys = 0;
     for (Index begin = task.begin; begin < task.end; begin += tile) {
         const Index end = std::min(begin + tile, task.end);
@@ -197,6 +256,14 @@ bool Tiling::build(const Task& task, Index tile) {
         first_run_[at] = Index(from);
     }
     first_run_.back() = Index(runs_.size());
+    return true;
+}
+
+bool Tiling::build(const Task& task, Index tile) {
+    runs_.clear();
+    first_run_.clear();
+    if (!(task.pass->dimensions ? find_runs_of_bands(task, tile) : find_runs_of_intervals(task, tile)))
+        return false;
 
     all_ = runs_;
     join_runs(all_, 0);
@@ -228,6 +295,16 @@ KeyWalk::KeyWalk(const Task& task, Index query) : pass_(task.pass), query_(query
 
 Index KeyWalk::next(std::int32_t* keys, Index most) {
     Index count = 0;
+    if (pass_->dimensions) {
+        const Box box = boxes_of(*pass_, query_, query_ + 1).outer;
+        while (count < most && left_ > 0 && box.lo[0] + skip_ < box.hi[0]) {
+            const Index key = box.lo[0] + skip_,
+                        passed = key % kLeaf ? 0 : next_leaf_in(*pass_, box, key) - key;
+            if (!passed && holds(*pass_, box, key)) keys[count++] = std::int32_t(key);
+            skip_ += std::max<Index>(passed, 1), left_ -= std::max<Index>(passed, 1);
+        }
+        return count;
+    }
     for (; interval_ < pass_->intervals; ++interval_) {
         const Index lo = pass_->start(interval_, query_), hi = pass_->end(interval_, query_);
         for (; lo + skip_ < hi; ++skip_, --left_) {

@@ -37,7 +37,19 @@ enum class Direction { kForward, kBackward };
 // `tile` queries go across the lanes. A task holds about `rows` (query, head) pairs.
 std::vector<Stage> schedule(const Problem& problem, Direction direction, Index tile, Index rows);
 
-// Consecutive keys of a pass that some query of a tile sees.
+constexpr Index kMaxDimensions = 8;
+
+// A range of values in each dimension of a pass's bands.
+struct Box {
+    std::int32_t lo[kMaxDimensions], hi[kMaxDimensions];
+};
+
+// A tile's queries see no key outside `outer`, and all of them see those inside `inner`.
+struct TileBoxes {
+    Box outer, inner;
+};
+
+// Consecutive keys of a pass that some query of a tile sees, or with bands may see.
 struct Run {
     Index lo, hi;
     Index full_lo, full_hi;               // the part that all its queries see
@@ -54,12 +66,17 @@ class Tiling {
     Index key_count() const { return key_count_; }
     const Run* begin(Index tile) const { return runs_.data() + first_run_[tile]; }
     const Run* end(Index tile) const { return runs_.data() + first_run_[tile + 1]; }
+    const TileBoxes& boxes(Index tile) const { return boxes_[tile]; }
 
     // The keys at places [from, to).
     void list_keys(Index from, Index to, std::int32_t* keys) const;
 
   private:
+    bool find_runs_of_intervals(const Task& task, Index tile);
+    bool find_runs_of_bands(const Task& task, Index tile);
+
     std::vector<Run> runs_, all_;
+    std::vector<TileBoxes> boxes_;
     std::vector<Index> first_run_;
     Index key_count_ = 0;
 };

@@ -113,6 +113,17 @@ ATTNSPEC_INLINE float reduce_lanes(Floats x) {
 ATTNSPEC_INLINE float sum_lanes(Floats x) { return reduce_lanes<false>(x); }
 ATTNSPEC_INLINE float largest_lane(Floats x) { return reduce_lanes<true>(x); }
 
+ATTNSPEC_INLINE Ints lane_numbers() {
+    Ints numbers;
+    for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+    return numbers;
+}
+
+// A bit for each lane of a comparison's result.
+ATTNSPEC_INLINE unsigned lane_bits(Ints holds) {
+    return unsigned(sum_lanes(__builtin_convertvector(holds & 1 << lane_numbers(), Floats)));
+}
+
 // Both sides must be padded to whole vectors.
 inline void transpose(const float* from, Index from_stride, Index rows, Index columns, float* to,
                       Index to_stride) {
