@@ -11,6 +11,7 @@
 #endif
 
 #define ATTNSPEC_MAX _mm256_max_ps
+#define ATTNSPEC_SIGN_BITS(lanes) _mm256_movemask_ps(__m256(lanes))
 #define ATTNSPEC_WIDEN_HALF(from) _mm256_cvtph_ps(load<__m128i>(from))
 #define ATTNSPEC_WIDEN_SHORTS(from) _mm256_cvtepu16_epi32(load<__m128i>(from))
 

@@ -12,6 +12,7 @@
 #endif
 
 #define ATTNSPEC_MAX _mm512_max_ps
+#define ATTNSPEC_SIGN_BITS(lanes) _mm512_movepi32_mask(__m512i(lanes))
 #define ATTNSPEC_WIDEN_HALF(from) _mm512_cvtph_ps(load<__m256i>(from))
 #define ATTNSPEC_WIDEN_SHORTS(from) _mm512_cvtepu16_epi32(load<__m256i>(from))
 

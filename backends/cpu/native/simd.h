@@ -121,7 +121,11 @@ ATTNSPEC_INLINE Ints lane_numbers() {
 
 // A bit for each lane of a comparison's result.
 ATTNSPEC_INLINE unsigned lane_bits(Ints holds) {
+#ifdef ATTNSPEC_SIGN_BITS
+    return ATTNSPEC_SIGN_BITS(holds);
+#else
     return unsigned(sum_lanes(__builtin_convertvector(holds & 1 << lane_numbers(), Floats)));
+#endif
 }
 
 // Both sides must be padded to whole vectors.
