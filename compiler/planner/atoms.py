@@ -77,6 +77,12 @@ def atoms_of(node: ir.Condition, known: Container[ir.Condition] = ()) -> Iterato
         yield node
 
 
+def is_opaque(atom: ir.Condition) -> bool:
+    if isinstance(atom, ir.Links | ir.Random) or len(ir.axes(atom)) < 2:
+        return False
+    return not isinstance(atom, ir.Compare) or "i" in ir.axes(atom.left) or "j" in ir.axes(atom.right)
+
+
 class KeyIndex:
     """The keys of a batch in their own order, searchable by document and by any value that rises in it."""
 
@@ -91,15 +97,16 @@ class KeyIndex:
 
     def classify(self, node: ir.Condition) -> Atom:
         queries, keys = self.batch.queries, self.batch.keys
+        if is_opaque(node):
+            return Opaque()
         if isinstance(node, ir.Links | ir.Random):
             return Linked()
         if "j" not in ir.axes(node):
             return self._query_filter(on_tokens(node, queries).astype(bool))
         if "i" not in ir.axes(node):
             return self._key_filter(on_tokens(node, keys).astype(bool))
-        if isinstance(node, ir.Compare) and "i" not in ir.axes(node.left) and "j" not in ir.axes(node.right):
-            return self._join(node.op, node.left, on_tokens(node.right, queries))
-        return Opaque()
+        assert isinstance(node, ir.Compare)
+        return self._join(node.op, node.left, on_tokens(node.right, queries))
 
     def search(self, values: Ints, document: Ints, target: Any, side: Any = "left") -> Ints:
         """`searchsorted` within each document, for keys' `values` that never fall within one."""

@@ -30,6 +30,7 @@ from attnspec.compiler.planner.atoms import (
 )
 from attnspec.compiler.planner.diagram import ALWAYS, NEVER, Diagram, TooComplex
 from attnspec.compiler.planner.distances import gather_distances
+from attnspec.compiler.planner.offsets import gather_offsets
 from attnspec.compiler.planner.selection import Selection
 
 MAX_PARTS = 64
@@ -59,8 +60,10 @@ def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Part]]
         if len(nodes := dict.fromkeys(atoms_of(formula, known))) <= _MAX_ATOMS:
             yield _Brancher({node: known[node] if node in known else classify(node) for node in nodes}, index)
 
-    yield from (each.parts(predicate, split_unequal=True) for each in brancher(predicate, {}))
+    predicate, windows = gather_offsets(predicate, index)
+    yield from (each.parts(predicate, split_unequal=True) for each in brancher(predicate, windows))
     predicate, known = gather_distances(predicate, index)
+    known |= windows
     for split_unequal in (True, False) if known else (False,):
         yield from (each.parts(predicate, split_unequal) for each in brancher(predicate, known))
     for each in brancher(predicate, known):

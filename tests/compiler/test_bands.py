@@ -135,6 +135,39 @@ def test_a_disc_is_found_within_its_box(text, monkeypatch):
     )
 
 
+SHAPES = [
+    "where((y[i] - y[j]) ** 2 + (x[i] - x[j]) ** 2 <= 10)",
+    "along(t, local(3)) & ~where((y[i] - y[j]) ** 2 + 2 * (x[i] - x[j] + 1) ** 2 <= 10)",
+    "where(abs(x[i] - x[j]) <= 8 // (abs(t[i] - t[j]) + 1))",
+    "where(abs(x[i] - x[j]) * abs(y[i] - y[j]) * abs(t[i] - t[j]) == 2) | strided(5)",
+    "where((t[i] - t[j]) * (x[i] - x[j]) > 2 or (y[i] - y[j]) ** 3 > 8) & where(j % 3 > 0) | random(2)",
+    "along(x, where((i - j) ** 3 < 9)) & same(t)",
+    "where((y[i] - y[j]) ** 2 + (x[i] - x[j]) ** 2 == 3)",
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("start", ["bidirectional;", ""])
+@pytest.mark.parametrize("n, queries", [(100, 100), (330, 330), (190, 7)])
+def test_windows_of_any_shape(shape, start, n, queries):
+    layer = attnspec.parse(f"{start} grid t=4, y=5, x=7 from 3; {shape}")[0]
+    given = {"document_ids": np.arange(n)[None] // 200, "attention_mask": np.arange(n)[None] % 9 > 0}
+    plan = build_plan(layer, read_batch(layer, n, queries=queries, heads=1, **given))
+    expected = attnspec.mask(layer, n, **given)[n - queries :]
+    np.testing.assert_array_equal(times_covered(plan, queries, n)[0, 0], expected)
+
+
+def test_a_window_that_shrinks_with_time_is_an_interval_for_each_frame():
+    text = "bidirectional; grid t=30, x=3840; where(abs(x[i] - x[j]) <= 512 // (abs(t[i] - t[j]) + 1))"
+    (only,) = plan_of(text, 30 * 3840 + 200).passes
+    assert only.mask is None and len(only.lo) <= 31
+    rows = [0, 5000, 77777, 30 * 3840 + 7]
+    np.testing.assert_array_equal(
+        only.visible(np.array(rows)[:, None], np.arange(len(only.keys))),
+        attnspec.mask(text, 30 * 3840 + 200, rows=rows),
+    )
+
+
 def test_a_bit_mask_under_a_periodic_band_covers_only_the_band():
     band = "where((i - j) % 256 < 8)"
     plan = plan_of(f"{band} & where(i * j % 7 < 3)", 2**15)

@@ -1,0 +1,127 @@
+"""Windows of any shape on a grid: discs, or a width that shrinks with the distance in time.
+
+Such a condition reads only the offsets between the query's coordinates and the key's, so it is evaluated once
+for each offset. Where the keys lie row by row, each row of the window is then an interval for each query.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from attnspec.compiler import ir
+from attnspec.compiler.batch import Bools
+from attnspec.compiler.plan.intervals import Intervals
+from attnspec.compiler.planner.atoms import KeyIndex, atoms_of, is_opaque
+from attnspec.compiler.planner.links import MAX_TOTAL_LINKS
+from attnspec.compiler.simplify.evaluate import Pairs, evaluate, on_tokens
+from attnspec.compiler.simplify.linear import Sum
+
+_MAX_OFFSETS = 2**24
+_MAX_STRETCHES = 3  # of a document's keys, each in the grid's order: text, an image, more text
+
+Coordinates = frozenset[ir.Expr]  # each as the key reads it
+
+
+def gather_offsets(
+    predicate: ir.Condition, index: KeyIndex
+) -> tuple[ir.Condition, dict[ir.Condition, Intervals]]:
+    """The predicate with each such window that holds an opaque atom as one term, and those terms' keys."""
+    found: dict[ir.Condition, Intervals] = {}
+
+    def gather(node: ir.Condition) -> ir.Condition:
+        needed = _union([_coordinates(atom) or frozenset() for atom in atoms_of(node) if is_opaque(atom)])
+        if not needed or needed == {ir.KEY}:  # bisection does as well on positions
+            return node
+        if isinstance(node, ir.Not):
+            return ir.Not(gather(node.term))
+        kind, terms = (type(node), node.terms) if isinstance(node, ir.And | ir.Or) else (ir.And, (node,))
+        own = tuple(term for term in terms if (used := _coordinates(term)) and used <= needed)
+        window = kind(own)
+        if any(map(is_opaque, atoms_of(window))) and (seen := _intervals(window, index)) is not None:
+            found[window] = seen
+            return kind((window, *(gather(term) for term in terms if term not in own)))
+        return node if terms == (node,) else kind(tuple(map(gather, terms)))
+
+    return gather(predicate), found
+
+
+def _coordinates(node: ir.Node) -> Coordinates | None:
+    """What the node reads offsets of. None if it reads anything else."""
+    match node:
+        case ir.Compare(_, a, b):
+            total = Sum.of(a) - Sum.of(b)
+        case ir.Expr():
+            total = Sum.of(node)
+        case ir.And() | ir.Or() | ir.Not() | ir.Truth():
+            return _union([*map(_coordinates, ir.children(node))])
+        case _:
+            return None
+    mixed = total.pick(lambda term: len(ir.axes(term)) == 2)
+    of_key = total.pick(lambda term: ir.axes(term) == {"j"})
+    if (total - mixed - of_key + Sum({_of_query(term): each for term, each in of_key.terms.items()})).terms:
+        return None
+    inner = (_coordinates(child) for term in mixed.terms for child in ir.children(term))
+    return _union([frozenset(of_key.terms), *inner])
+
+
+def _union(parts: list[Coordinates | None]) -> Coordinates | None:
+    return None if None in parts else frozenset().union(*filter(None, parts))
+
+
+def _of_query(node: Any) -> Any:
+    if isinstance(node, ir.Lookup):
+        return replace(node, axis="i")
+    return ir.QUERY if node == ir.KEY else ir.map_children(node, _of_query)
+
+
+def _intervals(window: ir.Condition, index: KeyIndex) -> Intervals | None:
+    """None if the offsets or the rows are too many, or the keys are in another order."""
+    queries, keys = index.batch.queries, index.batch.keys
+    values = {
+        each: (on_tokens(_of_query(each), queries), on_tokens(each, keys))
+        for each in _coordinates(window) or ()
+    }
+    slowest_first = sorted(values, key=lambda each: (np.count_nonzero(np.diff(values[each][1])), repr(each)))
+    least = {each: int(min(map(np.min, sides))) for each, sides in values.items()}
+    reach = {each: int(max(map(np.max, values[each]))) - least[each] for each in slowest_first}
+    if (count := prod(2 * each + 1 for each in reach.values())) > _MAX_OFFSETS:
+        return None
+
+    # With these digits, a key's number less a query's tells all their offsets.
+    query_number, key_number = np.zeros(len(queries), np.int64), np.zeros(len(keys), np.int64)
+    for each, most in reach.items():
+        query_number = query_number * (2 * most + 1) + values[each][0] - least[each]
+        key_number = key_number * (2 * most + 1) + values[each][1] - least[each]
+    falls = np.cumsum(np.diff(key_number, prepend=0) < 0)
+    stretch: Any = falls - falls[np.searchsorted(keys.document, keys.document)]
+    edges = np.flatnonzero(np.diff(_holds(window, reach, index), prepend=False, append=False)) - count // 2
+    if stretch.max() >= _MAX_STRETCHES or len(edges) // 2 * len(queries) > MAX_TOTAL_LINKS:
+        return None
+
+    rising = key_number + stretch * 2 * count
+    ends = [index.whole.lo[0]] * 2
+    for shift in range(0, (stretch.max() + 1) * 2 * count, 2 * count):
+        found = (
+            index.search(rising, queries.document, query_number + shift + edge).astype(np.int32)
+            for edge in edges
+        )
+        ends += (end for lo, hi in zip(found, found, strict=True) if (lo < hi).any() for end in (lo, hi))
+    return Intervals.between(ends[::2], ends[1::2]).tidy()
+
+
+def _holds(window: ir.Condition, reach: dict[ir.Expr, int], index: KeyIndex) -> Bools:
+    """For a query at 0 and a key at each offset within that reach, in the order of their numbers."""
+    lattice = np.ix_(*(np.arange(-most, most + 1) for most in reach.values()))
+    offsets = {str(axis): values for axis, values in enumerate(lattice)}
+    replacements: dict[ir.Node, ir.Expr] = {_of_query(each): ir.Const(0) for each in reach}
+    replacements |= {each: ir.Lookup(name, "j") for each, name in zip(reach, offsets, strict=True)}
+
+    def on_offsets(node: ir.Node) -> ir.Node:
+        return replacements.get(node) or ir.map_children(node, on_offsets)
+
+    pairs = Pairs(index.batch.queries, replace(index.batch.keys, values=offsets), 0, slice(None))
+    return np.broadcast_to(evaluate(on_offsets(window), pairs), np.broadcast(*lattice).shape).ravel()
