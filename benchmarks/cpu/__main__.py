@@ -5,12 +5,13 @@ import argparse
 import torch
 
 from attnspec.backends.cpu import backend as cpu
-from benchmarks.cpu import decoding, kernels, planning
+from benchmarks.cpu import decoding, grids, kernels, planning
 
 SECTIONS = {
     "forward": [kernels.forward],
     "training": [kernels.training],
     "shapes": [kernels.shapes],
+    "grids": [grids.grids],
     "short": [kernels.short, planning.overhead],
     "planning": [planning.planning],
     "decoding": [decoding.steps, decoding.flat, decoding.held],
