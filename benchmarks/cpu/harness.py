@@ -95,7 +95,7 @@ class Problem:
     def run(self) -> Tensor:
         return self.module(*self.tensors, document_ids=self.document_ids)
 
-    def floor(self, matmul_seconds: float) -> float:
+    def limit(self, matmul_seconds: float) -> float:
         """Seconds for the pairs that the pattern needs, at `torch.matmul`'s rate."""
         batch = read_sequence(
             self.module.layer, self.length, heads=self.heads, document_ids=self.document_ids

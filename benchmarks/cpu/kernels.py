@@ -42,7 +42,7 @@ def forward() -> None:
         problem.check(out := problem.run())
         for peer in runs.keys() & {"flex", "sdpa"}:
             check(runs[peer](), out)
-        share = problem.floor(times["matmul"]) / times["ours"]
+        share = problem.limit(times["matmul"]) / times["ours"]
         peers = (f"{times[peer] / times['ours']:.1f}×" if peer in times else "" for peer in ("flex", "sdpa"))
         row(name, f"`{text}`".replace("|", "\\|"), ms(times["ours"]), f"{share:.0%}", *peers)
         rates.append(MATMUL_FLOPS / times["matmul"] / 1e9)
@@ -89,7 +89,7 @@ def shapes() -> None:
 
             times = race({"matmul": matmul, "ours": ours}, rounds)
             problem.check(outs[0])  # type: ignore[arg-type]
-            shares.append(f"{problem.floor(times['matmul']) / times['ours']:.0%}")
+            shares.append(f"{problem.limit(times['matmul']) / times['ours']:.0%}")
         row(name, *shares)
 
 

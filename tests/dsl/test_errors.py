@@ -41,7 +41,7 @@ def test_an_error_can_be_pickled():
 
 
 # The text, the part of it that the carets mark, and words of the message.
-SLIPS = [
+MISTAKES = [
     ("local(1,024)", "024", "write 1024"),
     ("window(1,024)", "024", "write 1024"),
     ("local(8,192)", "8,192", "8192"),
@@ -180,8 +180,8 @@ SLIPS = [
 ]
 
 
-@pytest.mark.parametrize(("text", "marked", "words"), SLIPS, ids=[text for text, *_ in SLIPS])
-def test_slips(text, marked, words):
+@pytest.mark.parametrize(("text", "marked", "words"), MISTAKES, ids=[text for text, *_ in SLIPS])
+def test_mistakes(text, marked, words):
     headline, line, carets = message(text).splitlines()
     assert line[slice(*re.search(r"\^+", carets).span())] == marked
     assert words in headline + carets
@@ -189,7 +189,7 @@ def test_slips(text, marked, words):
 
 def test_damaged_text_gives_a_layout_or_a_pattern_error():
     rng = random.Random(0)
-    samples = [*texts.EXAMPLES, *(texts.file(rng) for _ in range(15)), *(text for text, *_ in SLIPS)]
+    samples = [*texts.EXAMPLES, *(texts.file(rng) for _ in range(15)), *(text for text, *_ in MISTAKES)]
     split = [texts.words(text) for text in samples]
     spare = [word for words in split for word in words] + ["\0", "é", "\ud800", "9" * 5000, "0x1f", "1e", "."]
     outcomes = set()
