@@ -88,15 +88,16 @@ class Pass:
         elif (used := lo < hi).any():
             yield np.broadcast_to(queries, lo.shape)[used], lo[used], hi[used]
 
-    def without_bands(self) -> Iterator[Pass]:
+    def without_bands(self, queries: Ints | None = None) -> Iterator[Pass]:
         """The same pairs, each once, in passes with no bands: a few for each bit of a band's width.
 
-        They would make poor tiles, but they let an analysis read intervals alone.
+        They would make poor tiles, but they let an analysis read intervals alone. With `queries`, which
+        are ascending places in this pass's order, the pairs of the other queries may be left out.
         """
         if not isinstance(self.mask, Bands):
             yield self
             return
-        for keys, query, *ends in self._pieces(self.mask):
+        for keys, query, *ends in self._pieces(self.mask, queries):
             lo, hi = (end[None].astype(np.int32) for end in ends)
             yield replace(self, queries=self.queries[query], keys=self.keys[keys], lo=lo, hi=hi, mask=None)
 
@@ -128,8 +129,9 @@ class Pass:
             each.nbytes for each in (self.queries, self.keys, self.lo, self.hi, self.mask) if each is not None
         )
 
-    def _pieces(self, bands: Bands) -> Iterator[Piece]:
-        return bands.pieces(np.arange(len(self.queries)), self.lo[0], self.hi[0])
+    def _pieces(self, bands: Bands, queries: Ints | None = None) -> Iterator[Piece]:
+        queries = np.arange(len(self.queries)) if queries is None else queries
+        return bands.pieces(queries, self.lo[0, queries], self.hi[0, queries])
 
 
 @dataclass(frozen=True, eq=False)

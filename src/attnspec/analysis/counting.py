@@ -85,7 +85,7 @@ class _ByDraws:
             without, gained, lost = (build_plan(seeing(layer, case), batch).passes for case in cases)
         except PatternError:  # the links kept the layer from a fault, or from too large a bit mask
             return None
-        if any(each.masked_pairs or (np.diff(each.keys) < 0).any() for each in (*gained, *lost)):
+        if any(each.mask or (np.diff(each.keys) < 0).any() for each in (*gained, *lost)):
             return None
         return _ByDraws(without, *([_Overlap(each, link, batch) for each in some] for some in (gained, lost)))
 

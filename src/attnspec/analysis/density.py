@@ -1,4 +1,4 @@
-"""A mask of any size as a grid: the share of each cell's pairs that the layer sees."""
+"""A mask of any size as a raster: the share of each cell's pairs that the layer sees."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PROBED_PAIRS = 2**22
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class Raster:
     """A cell spans from one of `query_edges`, and one of `key_edges`, up to the next."""
 
     query_edges: Ints
@@ -36,14 +36,14 @@ class Grid:
         return float((self.density * area).sum() / area.sum())
 
 
-def grid(
+def raster(
     layer: Layer,
     sequence: TokenSequence,
     cells: int,
     head: int = 0,
     queries: range | None = None,
     keys: range | None = None,
-) -> Grid:
+) -> Raster:
     """One head's mask in at most `cells` cells a side, zoomed in on `queries` and `keys`."""
     if positive("the size", cells) > MAX_CELLS:
         raise ValueError(f"the size is {cells:,} cells; the limit is {MAX_CELLS:,}")
@@ -67,10 +67,12 @@ def grid(
     total, most, main_pass = np.zeros((3, *area.shape), np.int64)
     plan = build_plan(layer, batch, [head])
     for number, each in enumerate(plan.passes):
-        counts = _count(each, row.astype(np.int16), column[each.keys], area.shape)
+        counts = np.zeros_like(total)
+        for part in each.without_bands():
+            counts += _count(part, row.astype(np.int16), column[part.keys], area.shape)
         main_pass[counts > most] = number
         total, most = total + counts, np.maximum(most, counts)
-    return Grid(
+    return Raster(
         query_edges, key_edges, total / area, main_pass, tuple(each.order for each in plan.passes), exact
     )
 

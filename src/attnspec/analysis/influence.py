@@ -123,7 +123,8 @@ def _as_attention(layer: Layer) -> Layer:
 
 def _one_hop(plan: Iterable[Pass], active: Bools, hops: _Hops) -> Iterator[tuple[Ints, Ints]]:
     before = hops.copy()  # what a layer brings to a token cannot go on in that same layer
-    for each in plan:
+    plain = (part for each in plan for part in each.without_bands(np.flatnonzero(active[each.queries])))
+    for each in plain:
         places = np.flatnonzero(active[each.queries])
         for count, members in group_indices(before[each.queries[places]]):
             for query, lo, hi in each.exact_intervals(places[members]):

@@ -18,7 +18,7 @@ from attnspec.compiler.batch import Batch, read_batch
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.plan import Plan
+from attnspec.compiler.plan import BitMask, Plan
 from attnspec.compiler.planner import build_plan
 
 MAX_TERMS = 100
@@ -38,7 +38,7 @@ class Finding(NamedTuple):
 
 
 def lint(layer: Layer, heads: int | None = None, length: int | None = None) -> list[Finding]:
-    """At that length, or one that passes the pattern's sizes. Raises PatternError if the pattern does."""
+    """At that length, the grid's, or one past the pattern's sizes. Raises what the pattern raises."""
     if layer.pattern is None:
         return []
     heads = (heads if layer.depends_on_head else None) or thresholds.representative_heads(layer)
@@ -58,8 +58,12 @@ class _Trial:
         least = max(2 * sizes[-1], thresholds.length_past_bounds(layer, heads))
         # Two strides meet again at their product.
         wanted = max(2 * least, min(2 * sizes[-1] * sizes[-2], 2**15), _SHORT) + 11
+        if layer.grid:  # tokens past it show in the longest plans
+            wanted = layer.grid.end
         self.length = length or min(wanted, self.longest)
-        self.passes_constants = self.is_given or self.length > least
+        self.passes_constants = self.is_given or (
+            wanted < self.longest if layer.grid else self.length > least
+        )
 
     def _plans(self, length: int) -> list[Plan]:
         plans, layer = [], self.layer
@@ -141,7 +145,9 @@ class _Trial:
 
     def _affordable_terms(self, pattern: ir.Condition) -> int:
         """Trying a term plans the layer again, and so makes its bit masks again."""
-        masks = (each.mask for plan in self.long_plans for each in plan.passes if each.mask)
+        masks = (
+            each.mask for plan in self.long_plans for each in plan.passes if isinstance(each.mask, BitMask)
+        )
         steps = sum(8 * mask.bits.nbytes for mask in masks) * sum(1 for _ in ir.walk(pattern))
         return min(max(MAX_MASK_STEPS // max(steps, 1), 1), MAX_TERMS)
 

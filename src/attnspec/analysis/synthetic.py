@@ -8,7 +8,8 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Layer
 
-STYLES = 4  # consecutive seeds give inputs of different kinds
+UNSORTED_STYLES = 4, 5
+STYLES = 6  # consecutive seeds give inputs of different kinds
 
 
 def synthetic_inputs(
@@ -19,7 +20,7 @@ def synthetic_inputs(
     for name in layer.input_names:
         rng = np.random.default_rng([seed, *name.encode()])
         if name in layer.table_inputs:
-            axes = [(), (batch, heads), (1, kv_heads), (batch, 1)][seed % STYLES]
+            axes = [(), (batch, heads), (1, kv_heads), (batch, 1)][seed % 4]
             made[name] = _links(layer, name, axes, length, rng)
         else:
             made[name] = _tags(layer, batch, length, seed % STYLES, rng)
@@ -27,10 +28,14 @@ def synthetic_inputs(
 
 
 def _tags(layer: Layer, batch: int, length: int, style: int, rng: np.random.Generator) -> Ints:
-    """A few marked spans among zeros, noise, rising ids, or runs of the values that the pattern names."""
+    """Marked spans, noise, rising ids, runs of named values, times out of order, or scattered coordinates."""
     chance, choice = rng.random((length, 2, batch)).transpose(1, 2, 0)  # a shorter case is a prefix
     if style == 1:
         return (choice * 4).astype(np.int64)
+    if style == 4:
+        return np.arange(length) + (choice * 12).astype(np.int64)
+    if style == 5:
+        return (choice * 42).astype(np.int64) - 2
     starts = chance < max(0.2 * min(1, 64 / max(length, 1)), 1 / 256)
     if style == 2:
         return starts.cumsum(axis=1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from attnspec.analysis.layer_groups import same_pattern
 from attnspec.compiler import ir
-from attnspec.compiler.layout import Layer
+from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.simplify.bounds import Ranges, verdict
 from attnspec.compiler.simplify.evaluate import constant
 
@@ -32,7 +32,7 @@ def representative_heads(layer: Layer) -> int:
 @lru_cache(maxsize=256)
 def constants(layer: Layer) -> tuple[int, ...]:
     """The sizes that positions are measured against, on any head, ascending."""
-    found: set[int] = set()
+    found: set[int] = {layer.grid.end} if layer.grid else set()
     for head in range(representative_heads(layer)):
         for node in ir.walk(ir.substitute(layer.predicate, ir.HEAD, ir.Const(head))):
             on_positions = isinstance(node, ir.Compare) and {ir.QUERY, ir.KEY} & set(ir.walk(node))
@@ -55,8 +55,15 @@ def length_past_bounds(layer: Layer, heads: int) -> int:
     return max((int(lengths[each.argmax()]) for each in changes), default=1)
 
 
-def representative_length(layers: Iterable[Layer], shortest: int) -> int:
-    """A power of two that holds each of the patterns' windows, chunks and strides about four times."""
+def grid_length(layers: Iterable[Layer]) -> int | None:
+    """The length that fills their grids, if any has one."""
+    return max((layer.grid.end for layer in layers if layer.grid), default=None)
+
+
+def representative_length(layers: Layout | list[Layer], shortest: int) -> int:
+    """The grid's, or a power of two that holds each window, chunk and stride about four times."""
+    if length := grid_length(layers):
+        return length
     distinct = [first for first, *_ in same_pattern(layers) if not first.is_mamba]
     sizes = [size for layer in distinct for size in constants(layer)]
     # A few links fill a row of a few blocks, so those need many more.

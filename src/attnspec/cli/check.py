@@ -16,7 +16,7 @@ def command(
     settings: common.Settings = None,
     seq: Annotated[
         int | None,
-        common.number_option("--seq", help="The length to check at. Default: one past the pattern's sizes."),
+        common.number_option("--seq", help="The length. Default: the grid's, or past the pattern's sizes."),
     ] = None,
     heads: common.Heads = None,
     as_json: common.Json = False,

@@ -23,6 +23,7 @@ from rich.table import Table
 
 from attnspec import dsl
 from attnspec.analysis.synthetic import synthetic_inputs
+from attnspec.analysis.thresholds import grid_length
 from attnspec.cli.array_files import read_arrays
 from attnspec.compiler.batch import MAX_TOKENS, pick_inputs
 from attnspec.compiler.ir.errors import PatternError
@@ -82,14 +83,14 @@ InputsFile = Annotated[
 ]
 
 
-def read_settings(settings: list[str] | None) -> dict[str, int]:
+def read_settings(settings: list[str] | None, option: str = "--set") -> dict[str, int]:
     lets: dict[str, int] = {}
     for setting in settings or ():
         name, equals, value = (part.strip() for part in setting.lower().partition("="))
         if not (name and equals):
-            raise ValueError(f"got --set {setting!r}; expected NAME=N, such as w=512")
+            raise ValueError(f"got {option} {setting!r}; expected NAME=N, such as w=512")
         if name in lets:
-            raise ValueError(f"--set gives {name!r} twice")
+            raise ValueError(f"{option} gives {name!r} twice")
         lets[name] = read_number(value)
     return lets
 
@@ -130,6 +131,12 @@ def read_inputs(path: Path | None, layers: Iterable[Layer] = ()) -> Given:
             f'such as {{"{missing[0]}": [0, 1, …]}}'
         )
     return given
+
+
+def required_length(seq: int | None, layout: Layout) -> int:
+    if length := seq or grid_length(layout):
+        return length
+    raise ValueError("missing --seq: only a file with a `grid` has a length of its own")
 
 
 def given_or_synthetic(path: Path | None, layout: Layout, length: int) -> Callable[[Layer], dict[str, Any]]:

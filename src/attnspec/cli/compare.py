@@ -45,15 +45,15 @@ def command(
 ) -> None:
     """Compare two patterns layer by layer: equal, subset, superset or different, and where first.
 
-    The exit status is 1 unless every layer sees the same pairs. The length defaults to that of --inputs,
-    or else to one past the patterns' windows and strides.
+    The exit status is 1 unless every layer sees the same pairs. The length defaults to that of --inputs
+    or the grid, or else to one past the patterns' windows and strides.
     """
     named = measures.read_layouts(files, texts, settings)
     if len(named) != 2:
         raise ValueError(f"expected two patterns, as files or -e 'TEXT'; got {len(named)}")
     (name_a, a), (name_b, b) = named
     given = common.read_inputs(inputs, [*a, *b])
-    n = seq or measures.given_length(given, [*a, *b]) or representative_length([*a, *b], _SHORTEST)
+    n = seq or measures.own_length(given, [*a, *b]) or representative_length([*a, *b], _SHORTEST)
 
     outcomes: dict[object, _Outcome] = {}
     comparisons: dict[object, Comparison] = {}

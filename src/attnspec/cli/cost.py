@@ -41,14 +41,15 @@ def command(
 ) -> None:
     """Count pairs, FLOPs and the KV cache, per layer and in total, against all-global.
 
-    Lengths default to that of --inputs, or else to 4k, 32k and 128k. A size given replaces the file's.
+    Lengths default to that of --inputs or the grid, or else to 4k, 32k and 128k. A size given replaces
+    the file's.
     """
     layout = common.read_layout(file, text, settings)
     given = common.read_inputs(inputs)
     counted, _ = without_optional_inputs(layout, given.inputs)
     if given.missing(counted):
         common.read_inputs(inputs, counted)  # raises, and says how to give them
-    own_length = measures.given_length(given, layout)
+    own_length = measures.own_length(given, layout)
     lengths = seq or (LENGTHS if own_length is None else [own_length])
     call: dict[str, Any] = {"inputs": given.inputs, "document_ids": given.document_ids, "dtype": dtype}
     call |= {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model}

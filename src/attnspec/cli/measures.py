@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from rich.table import Table
 
 from attnspec.analysis.sizes import DTYPE_BYTES
+from attnspec.analysis.thresholds import grid_length
 from attnspec.cli import common
 from attnspec.compiler.layout import Layer, Layout
 
@@ -58,11 +59,12 @@ def declared_by(layouts: Iterable[Layout], given: common.Given) -> dict[str, NDA
     return {name: array for name, array in given.inputs.items() if name in names}
 
 
-def given_length(given: common.Given, layers: Iterable[Layer]) -> int | None:
-    """How many tokens an `--inputs` file describes, if it holds anything per token."""
+def own_length(given: common.Given, layers: Layout | list[Layer]) -> int | None:
+    """How many tokens an `--inputs` file describes, if it holds anything per token, or else the grid."""
     names = sorted({name for layer in layers for name in layer.token_inputs})
     arrays = (given.document_ids, *map(given.inputs.get, names))
-    return next((array.shape[-1] for array in arrays if array is not None and array.ndim), None)
+    lengths = (array.shape[-1] for array in arrays if array is not None and array.ndim)
+    return next(lengths, grid_length(layers))
 
 
 def print_unbroken(table: Table) -> None:

@@ -38,12 +38,12 @@ def command(
 ) -> None:
     """Find which tokens can influence a position through the stack, and in how few hops.
 
-    At each layer information stays, or takes one hop on any head. The length defaults to that of --inputs,
-    or else to 32k, or to as much more as the positions need.
+    At each layer information stays, or takes one hop on any head. The length defaults to that of --inputs
+    or the grid, or else to 32k, or to as much more as the positions need.
     """
     layout = common.read_layout(file, text, settings)
     given = common.read_inputs(inputs, layout)
-    n = seq or measures.given_length(given, layout) or max(LENGTH, (query or 0) + 1, (source or 0) + 1)
+    n = seq or measures.own_length(given, layout) or max(LENGTH, (query or 0) + 1, (source or 0) + 1)
     query = n - 1 if query is None else query
     sequence = TokenSequence(n, heads, given.inputs, given.document_ids)
     sequence.position("--to", query)

@@ -35,7 +35,8 @@ def command(
 ) -> None:
     """Write one self-contained HTML page: layers, masks, cost against length, cache and reach.
 
-    Figures are for --seq, and curves run up to it. It defaults to the length of --inputs, or else to 128k.
+    Figures are for --seq, and curves run up to it. It defaults to the length of --inputs or the grid, or else
+    to 128k.
     """
     named = measures.read_layouts(files, texts, settings)
     if not named:
@@ -60,7 +61,7 @@ def command(
         for name, layout in named
         if (missing := given.missing(layout))
     ]
-    n = seq or measures.given_length(given, (layer for _, layout in ready for layer in layout)) or LENGTH
+    n = seq or measures.own_length(given, [layer for _, layout in ready for layer in layout]) or LENGTH
     sizes = {"kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model, "layer_params": layer_params}
     summaries: list[Summary] = []
     with common.progress() as update:

@@ -11,7 +11,7 @@ import typer
 from attnspec.analysis.layer_groups import distinct_attention_layers
 from attnspec.analysis.thresholds import representative_heads
 from attnspec.analysis.wording import numbers_text
-from attnspec.cli import common
+from attnspec.cli import common, measures
 
 if TYPE_CHECKING:
     from attnspec.testing.timing import Measurement
@@ -25,9 +25,9 @@ class Dtype(StrEnum):
 
 
 def command(
-    seq: common.Seq,
     file: common.File = None,
     text: common.Text = None,
+    seq: measures.Length = None,
     settings: common.Settings = None,
     heads: common.Heads = None,
     kv_heads: common.KvHeads = None,
@@ -42,9 +42,10 @@ def command(
 ) -> None:
     """Run each distinct layer, compare it with the reference, and time it beside dense attention.
 
-    Sizes default to the file's `model`, and then to 4 heads of 64.
+    The length defaults to the grid's. Sizes default to the file's `model`, and then to 4 heads of 64.
     """
     layout = common.read_layout(file, text, settings)
+    seq = common.required_length(seq, layout)
     groups = distinct_attention_layers(layout)
     arrays_for = common.given_or_synthetic(inputs, layout, seq)
     heads = heads or layout.model.heads or max([4, *(representative_heads(group[0]) for group in groups)])

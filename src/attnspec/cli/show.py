@@ -12,11 +12,12 @@ from attnspec.analysis.thresholds import representative_length
 from attnspec.analysis.wording import counted
 from attnspec.cli import common, measures
 from attnspec.compiler.layout import Layout
-from attnspec.drawing import characters
+from attnspec.drawing import characters, frames
 from attnspec.drawing.panels import kinds, left_out, panels
 from attnspec.extras import require
 
 _TERMINAL_CELLS, _PICTURE_CELLS = 32, 256
+_FRAME_CELLS = 12  # three frames fit in 80 columns
 
 _View = Annotated[str | None, typer.Option(metavar="A:B", help="Zoom in on these, from A up to B.")]
 
@@ -33,6 +34,12 @@ def command(
     zoom: Annotated[str | None, typer.Option(metavar="A:B", help="Both --queries and --keys.")] = None,
     queries: _View = None,
     keys: _View = None,
+    at: Annotated[
+        str | None,
+        typer.Option(
+            metavar="QUERY", help="Draw on the grid what one query sees: a position, or as y=3,x=5."
+        ),
+    ] = None,
     passes: Annotated[bool, typer.Option("--passes", help="Colour each cell by its main pass.")] = False,
     size: Annotated[
         int | None, common.number_option("--size", help="Cells a side. Default: 32, or 256 in a file.")
@@ -43,7 +50,8 @@ def command(
 ) -> None:
     """Draw each distinct layer's mask, in the terminal or to a file. Queries run down, and keys across.
 
-    The length defaults to that of --inputs, or else to one that shows the pattern's windows and strides.
+    The length defaults to that of --inputs or the grid, or else to one that shows the pattern's windows and
+    strides.
     """
     layout = common.read_layout(file, text, settings)
     if layer is not None:
@@ -58,7 +66,12 @@ def command(
     if kind:
         require("matplotlib")
     given = common.read_inputs(inputs, layout)
-    n = seq or measures.given_length(given, layout) or representative_length(layout, _TERMINAL_CELLS)
+    n = seq or measures.own_length(given, layout) or representative_length(layout, _TERMINAL_CELLS)
+    if at is not None:
+        if passes or (zoom, queries, keys) != (None, None, None):
+            raise ValueError("--at draws on the grid, so it takes no --zoom, --queries, --keys or --passes")
+        _show_query(layout, TokenSequence(n, heads, given.inputs, given.document_ids), at, head, size, output)
+        return
     cells = size or (_PICTURE_CELLS if kind else _TERMINAL_CELLS)
     views = (_read_view(zoom if view is None else view, n) for view in (queries, keys))
     drawn = panels(layout, TokenSequence(n, heads, given.inputs, given.document_ids), cells, head, *views)
@@ -77,6 +90,31 @@ def command(
         colour = common.out.color_system is not None and not common.out.no_color
         common.out.print(characters.draw(panel, passes, colour), end="\n\n", soft_wrap=True)
     for line in filter(None, (characters.LEGEND * bool(drawn), left_out(layout))):
+        common.say(line)
+
+
+def _show_query(
+    layout: Layout, sequence: TokenSequence, at: str, head: int, size: int | None, output: Path | None
+) -> None:
+    if (grid := layout.grid) is None:
+        raise ValueError("--at draws on the file's `grid`, and it has none: try --queries A:B")
+    query = (
+        frames.position_of(grid, common.read_settings(at.split(","), "--at"))
+        if "=" in at
+        else common.read_number(at)
+    )
+    if not (views := frames.views(layout, grid, sequence, query, head)):
+        raise ValueError("--at has nothing to draw: no layer has attention")
+    if output:
+        from attnspec.drawing import pictures
+
+        output.write_bytes(pictures.on_grid(layout, grid, views, output.suffix.lower().removeprefix(".")))
+        common.say(f"wrote {output}")
+        return
+    for view in views:
+        cells = size or (_TERMINAL_CELLS if len(view.frames) == 1 else _FRAME_CELLS)
+        common.out.print(characters.draw_view(view, cells, common.out.width), end="\n\n", soft_wrap=True)
+    for line in filter(None, (characters.GRID_LEGEND, left_out(layout))):
         common.say(line)
 
 

@@ -51,8 +51,8 @@ def masks(panels: list[Panel]) -> str:
 
     figures = "".join(
         f'<figure><div class="mask">{image(pictures.pixels(panel), "png", f"The mask of {panel.kind.name}")}'
-        f'<span class="across">key 0 → {length_text(int(panel.grid.key_edges[-1]))}</span>'
-        f'<span class="down">query 0 → {length_text(int(panel.grid.query_edges[-1]))}</span></div>'
+        f'<span class="across">key 0 → {length_text(int(panel.raster.key_edges[-1]))}</span>'
+        f'<span class="down">query 0 → {length_text(int(panel.raster.query_edges[-1]))}</span></div>'
         f"<figcaption>{swatch(panel.kind.colour)}<code>{escape(str(panel.kind.first))}</code>"
         f"<small>{panel.kind.name}<br>{panel.caption}</small></figcaption></figure>"
         for panel in panels

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from attnspec.analysis.density import Grid, grid
+from attnspec.analysis.density import Raster, raster
 from attnspec.analysis.layer_groups import distinct_layers
 from attnspec.analysis.sequence import TokenSequence
 from attnspec.analysis.wording import layers_name, share_text
@@ -48,18 +48,23 @@ class LayerKind:
     def name(self) -> str:
         return layers_name(self.layers)
 
+    def variant(self, head: int) -> list[str]:
+        """Which layer and head a drawing is of, where they differ."""
+        layer = [f"layer {self.first.number}"] * (self.first.uses_random and len(self.layers) > 1)
+        return layer + [f"head {head}"] * self.first.heads_may_differ
+
 
 @dataclass(frozen=True)
 class Panel:
     kind: LayerKind
-    grid: Grid
+    raster: Raster
     caption: str
 
     def pixels(self, by_pass: bool = False) -> NDArray[np.uint8]:
         """(rows, columns, RGB) on white."""
         palette = np.array([[*bytes.fromhex(colour[1:])] for colour in (*PALETTE, self.kind.colour)])
-        colour = palette[self.grid.main_pass % len(PALETTE) if by_pass else -1]
-        return np.rint(255 - _ink(self.grid.density)[..., None] * (255 - colour)).astype(np.uint8)
+        colour = palette[self.raster.main_pass % len(PALETTE) if by_pass else -1]
+        return np.rint(255 - _ink(self.raster.density)[..., None] * (255 - colour)).astype(np.uint8)
 
 
 def _ink(density: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -75,6 +80,11 @@ def kinds(layout: Layout) -> list[LayerKind]:
     return found
 
 
+def drawn_kinds(layout: Layout) -> list[LayerKind]:
+    """The first MAX_PANELS kinds that have attention."""
+    return [kind for kind in kinds(layout) if not kind.first.is_mamba][:MAX_PANELS]
+
+
 def panels(
     layout: Layout,
     sequence: TokenSequence,
@@ -83,16 +93,11 @@ def panels(
     queries: range | None = None,
     keys: range | None = None,
 ) -> list[Panel]:
-    """For the first MAX_PANELS kinds that have attention."""
     made = []
-    for kind in [kind for kind in kinds(layout) if not kind.first.is_mamba][:MAX_PANELS]:
-        layer = kind.first
-        found = grid(layer, sequence, cells, head, queries, keys)
+    for kind in drawn_kinds(layout):
+        found = raster(kind.first, sequence, cells, head, queries, keys)
         parts = [f"density {'' if found.exact else 'about '}{share_text(found.share)}"]
-        if layer.uses_random and len(kind.layers) > 1:
-            parts.append(f"layer {layer.number}")
-        if layer.heads_may_differ:
-            parts.append(f"head {head}")
+        parts += kind.variant(head)
         if not found.exact:
             parts.append("sampled")
         made.append(Panel(kind, found, ", ".join(parts)))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from matplotlib.patches import Patch
@@ -18,7 +19,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from attnspec.analysis.wording import length_text
 from attnspec.compiler.batch import Ints
-from attnspec.compiler.layout import Layout
+from attnspec.compiler.layout import Grid, Layout
+from attnspec.drawing.frames import Frame, View
 from attnspec.drawing.panels import INK, PALETTE, Panel, kinds, left_out
 
 _FAINT, _RULE = "#5b6573", "#d5dae1"
@@ -38,6 +40,8 @@ _STYLE = {
 }
 _COLUMNS = 4
 _LEGEND_PASSES = 6
+_FRAMES_ACROSS = 6
+_OUTLINED = 64  # tokens a side, up to which a frame shows each token's square
 _SIDE, _LEFT, _LINE = 3.2, 0.85, 0.18  # inches: a mask, the room for its ticks, and a line of text
 
 
@@ -75,6 +79,38 @@ def masks(layout: Layout, panels: list[Panel], kind: str, by_pass: bool) -> byte
             corner = _LEFT + (_LEFT + _SIDE) * column, top + above + (above + _SIDE + below) * row
             _mask(place(*corner, _SIDE, _SIDE), panel, title, labels, by_pass)
         figure.text(_LEFT / width, 0.06 / height, "\n".join(notes), size=8, color=_FAINT, va="bottom")
+        return _file(figure, kind)
+
+
+def on_grid(layout: Layout, grid: Grid, views: list[View], kind: str) -> bytes:
+    """A file of that kind. Layers stand side by side if each is one frame; else their frames do."""
+    rows, columns = views[0].frames[0].seen.shape
+    most = max(len(view.frames) for view in views)
+    across = min(most, _FRAMES_ACROSS)
+    down, beside = -(-most // across), min(len(views), _COLUMNS) if most == 1 else 1
+    side = _SIDE if across < 3 else _SIDE / 2
+    width = across * side + 0.6
+    titles = [
+        textwrap.wrap(f"{view.kind.name}: {view.kind.first}", int(12 * width), max_lines=4, placeholder=" …")
+        + textwrap.wrap(view.caption, int(12 * width))
+        for view in views
+    ]
+    height = down * (side * np.clip(rows / columns, 0.1, 1.5) + 0.25) + 0.4 + _LINE * max(map(len, titles))
+    stacked = -(-len(views) // beside)
+    with _figure(width * beside, height * stacked, layout="constrained") as figure:
+        parts = figure.subfigures(stacked, beside, squeeze=False).flat
+        for part, view, title in zip(parts, views, titles, strict=False):
+            title += [""] * (max(map(len, titles)) - len(title))
+            part.suptitle("\n".join(title), x=0.02, ha="left", family="monospace", size=9)
+            cells = part.add_gridspec(down, across)
+            for at, frame in enumerate(view.frames):
+                axes = part.add_subplot(cells[divmod(at, across)])
+                _frame(axes, frame, view.kind.colour)
+                is_first, is_last = at % across == 0, at + across >= len(view.frames)
+                axes.tick_params(labelleft=is_first, labelbottom=is_last)
+                axes.set(xlabel=grid.axes[-1] * is_last, ylabel=("", *grid.axes)[-2] * is_first)
+        if note := left_out(layout):
+            figure.supxlabel(note, size=8, color=_FAINT)
         return _file(figure, kind)
 
 
@@ -152,7 +188,7 @@ def _strip(axes: Axes, layout: Layout) -> None:
 
 
 def _mask(axes: Axes, panel: Panel, title: list[str], labels: list[str], by_pass: bool) -> None:
-    keys, queries = panel.grid.key_edges, panel.grid.query_edges
+    keys, queries = panel.raster.key_edges, panel.raster.query_edges
     extent = (keys[0], keys[-1], queries[-1], queries[0])
     axes.imshow(panel.pixels(by_pass), extent=extent, aspect="auto", interpolation="none")
     axes.set(xlabel="key", ylabel="query")
@@ -179,7 +215,22 @@ def _mask(axes: Axes, panel: Panel, title: list[str], labels: list[str], by_pass
         )
 
 
+def _frame(axes: Axes, frame: Frame, colour: str) -> None:
+    rows, columns = frame.seen.shape
+    aspect: Any = "equal" if 0.1 <= rows / columns <= 1.5 else "auto"
+    shades = ListedColormap(["#f1f3f6", colour])
+    axes.imshow(frame.seen, cmap=shades, vmin=0, vmax=1, aspect=aspect, interpolation="none")
+    if max(rows, columns) <= _OUTLINED:
+        axes.hlines(np.arange(1, rows) - 0.5, -0.5, columns - 0.5, "white", linewidth=0.3)
+        axes.vlines(np.arange(1, columns) - 0.5, -0.5, rows - 0.5, "white", linewidth=0.3)
+    if frame.query:
+        axes.plot(*frame.query[::-1], "o", color="white", markeredgecolor=INK, markersize=4, clip_on=False)
+    axes.set_title(frame.label, size=8, color=_FAINT, pad=3)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+
+
 def _pass_labels(panel: Panel) -> list[str]:
-    orders = panel.grid.passes
+    orders = panel.raster.passes
     labels = [textwrap.fill(order, 42, max_lines=2, placeholder=" …") for order in orders[:_LEGEND_PASSES]]
     return labels + [f"and {len(orders) - len(labels)} more passes"] * (len(orders) > len(labels))

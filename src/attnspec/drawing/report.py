@@ -114,7 +114,7 @@ def _section(summary: Summary, at: int, titled: bool) -> str:
     settings = markup.note(f"With {', '.join(f'`{name}={value}`' for name, value in lets)}." if lets else "")
     masks = ""
     if summary.panels:
-        drawn = dict.fromkeys(f"{panel.grid.key_edges[-1]:,}" for panel in summary.panels)
+        drawn = dict.fromkeys(f"{panel.raster.key_edges[-1]:,}" for panel in summary.panels)
         shading = markup.note(f"A darker cell holds more pairs, and a white one none. {left_out(layout)}")
         masks = f"<h3>Masks at {' and '.join(drawn)} tokens</h3>{markup.masks(summary.panels)}{shading}"
     return f"""<section id="file-{at}">

@@ -20,10 +20,13 @@ class TileCounts(NamedTuple):
 
 
 def count_pairs(each: Pass, batch: Batch, block: int, side: int) -> TileCounts:
-    """The tiles that a pass touches, ascending. The work follows the tiles, or a mask's pairs."""
-    tile_row = batch.queries.slot[each.queries] // block
-    tile_column = batch.keys.slot[each.keys] // block
-    return total(_summed(*part) for part in _count(each, tile_row, tile_column, side))
+    """The tiles that a pass touches, ascending. The work follows the tiles, or a bit mask's pairs."""
+    tile_row, tile_column = batch.queries.slot // block, batch.keys.slot // block
+    counts = total([])
+    for plain in each.without_bands():
+        parts = _count(plain, tile_row[plain.queries], tile_column[plain.keys], side)
+        counts = total([counts, *(_summed(*part) for part in parts)])
+    return counts
 
 
 def total(parts: Iterable[TileCounts]) -> TileCounts:

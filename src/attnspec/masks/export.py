@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import zip_longest
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from attnspec.compiler.batch import Bools, Ints
-from attnspec.compiler.plan import Plan
+from attnspec.compiler.plan import Bands, BitMask, Plan
 from attnspec.extras import require
 from attnspec.masks.counting import count_pairs, total
 from attnspec.masks.lookup import Lookup, build_lookup, sees
@@ -93,15 +94,14 @@ class BlockMask:
         def table(array: Any) -> Any:
             if array is None:
                 return None
+            if isinstance(array, tuple):
+                return tuple(map(table, array))
             tensor = torch.tensor(array, device=device)
             if tensor.is_cpu:  # torch's CPU template does not compile a mask_mod whose tensors vary in size
                 torch._dynamo.mark_static(tensor)
             return tensor
 
-        lookups = [
-            Lookup(table(place), tuple((table(lo), table(hi)) for lo, hi in bounds), table(at), table(bits))
-            for place, bounds, at, bits in self._lookups
-        ]
+        lookups = [Lookup(*table(lookup)) for lookup in self._lookups]
         per_head = self.heads > 1
 
         def mask_mod(batch: Any, head: Any, query: Any, key: Any) -> Any:
@@ -134,8 +134,8 @@ class BlockMask:
         # Heads share tables, so that a `mask_mod` does not grow with their number.
         lookups = []
         slots = 1 << (self.side * self.block - 1).bit_length()  # few sizes, so few compilations
-        for masked in (False, True):
-            by_head = [[each for each in own if (each.mask is not None) == masked] for own in self._passes]
+        for kind in (NoneType, Bands, BitMask):
+            by_head = [[each for each in own if isinstance(each.mask, kind)] for own in self._passes]
             for passes in zip_longest(*by_head):
                 lookups.append(build_lookup(passes, self._batch, slots))
         return lookups

@@ -32,15 +32,18 @@ def kv_heads_of(each: Pass, heads: int, kv_heads: int) -> list[int]:
 
 
 def seen_in(each: Pass, rank: Any, n: int) -> Seen:
-    """`rank` has an entry for each of the pass's queries, and the batch has `n` keys."""
+    """`rank` has an entry for each query of the pass, which has no bands. The batch has `n` keys."""
     in_order = len(each.keys) == n and (each.keys[1:] > each.keys[:-1]).all()
     return Seen(None if in_order else each.keys, *_union(list(_intervals(each, rank))))
 
 
-def seen_keys(each: Pass) -> Indices:
-    """The keys that any query of the pass sees."""
-    _, lo, hi = _union(list(_intervals(each, np.zeros(len(each.queries), np.int64))))
-    return each.keys[filled(np.stack([lo, hi], 1).ravel(), len(each.keys))]
+def seen_keys(each: Pass, n: int) -> Bools:
+    """Which of the batch's `n` keys any query of the pass sees."""
+    seen = np.zeros(n, bool)
+    for part in each.without_bands():
+        _, lo, hi = _union(list(_intervals(part, np.zeros(len(part.queries), np.int64))))
+        seen[part.keys[filled(np.stack([lo, hi], 1).ravel(), len(part.keys))]] = True
+    return seen
 
 
 def run_edges(flags: Bools) -> Ints:
@@ -54,7 +57,7 @@ def filled(edges: Ints, size: int) -> Bools:
 
 
 def _intervals(each: Pass, rank: Any) -> Iterator[RankIntervals]:
-    return _masked(each, rank) if each.masked_pairs else _chained(each, rank)
+    return _masked(each, rank) if each.mask else _chained(each, rank)
 
 
 def _chained(each: Pass, rank: Any) -> Iterator[RankIntervals]:

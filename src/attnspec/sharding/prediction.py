@@ -171,7 +171,8 @@ def _passes(layer: Layer, batch: Batch) -> Iterator[Pass]:
     step = max(n, 1) if sorts else _QUERIES_AT_ONCE
     for start in range(0, n, step):
         for plan in plans(layer, replace(batch, queries=batch.keys[start : start + step])):
-            yield from (replace(each, queries=each.queries + start) for each in plan.passes)
+            plain = (part for each in plan.passes for part in each.without_bands())
+            yield from (replace(each, queries=each.queries + start) for each in plain)
 
 
 def _figures(layers: list[tuple[_Counts, Sizes]], assignment: Assignment) -> RankFigures:

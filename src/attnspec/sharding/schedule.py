@@ -118,7 +118,7 @@ class _RankPlanner:
         groups = self.kv_heads if heads_differ else 1
         seen = np.zeros((batch.rows, groups, self.token_at.shape[1]), bool)
         for each in build_plan(self.layer, batch).passes if self.batch_size else ():
-            keys = seen_keys(each)
+            keys = seen_keys(each, len(batch.keys))
             for group in kv_heads_of(each, batch.heads, groups):
                 seen[batch.keys.row[keys], group, batch.keys.slot[keys]] = True
         return seen

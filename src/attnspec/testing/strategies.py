@@ -24,6 +24,7 @@ _BUILT_IN = (
     "sinks({s})",
     "strided({s})",
     "chunked({s})",
+    "chunked({s}, shift={k})",
     "window({k}, {k})",
     "local({s}, dilation={m})",
     "fixed({m} + 3, {m} - 1)",
@@ -53,7 +54,14 @@ _CLASSES = (
     "(i - j) % {m} != 1",
     "i // {s} == j % {s}",
 )
-_UNSTRUCTURED = ("(i * j) % 7 {op} {m}", "(i + j ** 2) % {m} == 0", "(i - j) % {s} < {m}", "i % (j + 1) == 0")
+_BANDS = (
+    "(i - j) % {s} < {m}",
+    "(i - j) % ({s} + 20) {op} {k}",
+    "(i - j) // {m} % {m} == 0",
+    "abs(i % {s} - j % {s}) <= {m}",
+    "abs(i // 8 - j // 8) < {m} and abs(i % 8 - j % 8) < {m}",
+)
+_UNSTRUCTURED = ("(i * j) % 7 {op} {m}", "(i + j ** 2) % {m} == 0", "i % (j + 1) == 0")
 _PER_HEAD = ("h {op} 1", "h in (0, 3)", "h % 2 == 0", "i - j < {s} * (h + 1)", "(i - j) % (h + 1) == 0")
 _LENGTH = ("j >= n - {s}", "i >= n - {s}", "i + j {op} n - 1", "j {op} n // 2")
 _TAGGED = (
@@ -62,14 +70,20 @@ _TAGGED = (
     "tag[i] {op} tag[j]",
     "i - j <= tag[i] * {m}",
     "j + tag[j] {op} i",
+    "abs(tag[i] - tag[j]) <= {k}",
 )
 _INPUTS = (
     "same(tag)",
     "global_tokens(tag)",
+    "along(tag, local({s}))",
     "links(table)",
     "links(table, block={s})",
     "links(table, block={s}, query_block={s})",
 )
+_NEAREST = ("nearest({m})", "nearest({m}, dilation=2)", "nearest({m} + 1, stride=3)")
+_ALONG = ("local({m})", "window({m}, 0)", "chunked({m}, shift=1)", "strided({m})", "where(i + j {op} n)")
+_GRIDS = ("grid y={m} + 3, x={m} * 2", "grid t={m}, y={m}, x={m} + 1")
+_AXES = ("same(y)", "same(x)", "where(y[i] < 0 or y[j] < 0)", "where(abs(x[i] - x[j]) {op} y[i] - y[j])")
 _RANDOM = ("random({m})", "random({m}, block={s})", "random(1, block={m}, seed={k})")
 _OPTIONS = (("softcap=50", "softcap=1.5"), ("scale=0.25", "scale=1"), ("alibi",), ("sink_logits",))
 
@@ -85,6 +99,7 @@ def patterns(
     random: bool = True,
     ahead: bool = True,
     unstructured: bool = True,
+    grids: bool = True,
     max_terms: int = 4,
     max_size: int = 20,
 ) -> str:
@@ -92,14 +107,14 @@ def patterns(
 
     `causal=None` draws both directions. Each other switch, when off, leaves that part of the language
     out: `inputs` (the per-token `tag` and the links `table`), `options` (`with …`), `per_head` (`h`;
-    `random` also differs by head) and `unstructured` (conditions that are written to need a bit mask).
-    Windows, strides and blocks go up to about `max_size`.
+    `random` also differs by head), `unstructured` (conditions that are written to need a bit mask) and
+    `grids` (of up to 150 tokens). Windows, strides and blocks go up to about `max_size`.
     """
     causal = not draw(st.booleans()) if causal is None else causal
-    conditions = [_RANGES, _FILTERS, _CLASSES]
+    conditions = [_RANGES, _FILTERS, _CLASSES, _BANDS]
     conditions += [_UNSTRUCTURED] * unstructured + [_PER_HEAD] * per_head
     conditions += [_TAGGED] * inputs + [_LENGTH] * (not causal)
-    calls = [_BUILT_IN] * 3 + [_INPUTS] * inputs + [_RANDOM] * random
+    calls = [_BUILT_IN] * 3 + [_INPUTS] * inputs + [_RANDOM] * random + [_NEAREST] * (not causal)
     blanks: dict[str, st.SearchStrategy[object]] = {
         "s": st.integers(1, max_size),
         "k": st.integers(0, max_size),
@@ -114,6 +129,17 @@ def patterns(
             text += f"{draw(blanks[blank])}{after}"
         return text
 
+    grid = (
+        filled([_GRIDS]) + draw(st.sampled_from(["", " from 3"]))
+        if grids and draw(st.integers(0, 2)) == 2
+        else ""
+    )
+
+    def window() -> str:
+        axes = [axis for axis in "tyx" if f"{axis}=" in grid and draw(st.integers(0, 5)) < 5]
+        sides = (f"along({axis}, {filled([_NEAREST, _ALONG])})" for axis in axes)
+        return f"({' & '.join(sides)})" if axes else filled([_AXES])
+
     def condition(terms: int) -> str:
         if terms == 1:
             return filled(conditions)
@@ -122,6 +148,8 @@ def patterns(
 
     def pattern(terms: int) -> str:
         sign = "~" if draw(st.integers(0, 5)) == 5 else ""
+        if terms == 1 and grid and draw(st.integers(0, 2)) < 2:
+            return sign + (window() if draw(st.integers(0, 3)) < 3 else filled([_AXES]))
         if terms == 1 and not draw(st.booleans()):
             return sign + filled(calls)
         if terms == 1 or draw(st.integers(0, 5)) == 5:
@@ -137,7 +165,7 @@ def patterns(
     if options and draw(st.booleans()):
         chosen = [draw(st.sampled_from(spellings)) for spellings in _OPTIONS if draw(st.booleans())]
         text += f" with {', '.join(chosen)}" if chosen else ""
-    header = [] if causal else ["bidirectional"]
+    header = ["bidirectional"] * (not causal) + [grid] * bool(grid)
     return "; ".join([*header, *(f"input {name}" for name in ("tag", "table") if name in text), text])
 
 

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import hypothesis
+import numpy as np
 from hypothesis import strategies as st
 
-from attnspec.analysis import thresholds
+from attnspec.analysis import oracle, thresholds
+from attnspec.analysis.synthetic import UNSORTED_STYLES
 from attnspec.backends.arguments import MAX_HEAD_DIM
+from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer
 from attnspec.testing import boundaries, strategies
 from attnspec.testing.case import Case
@@ -22,6 +26,7 @@ ALL_QUERIES = 10_000  # a longer case has only its last queries
 INTERPRETED_SHARE = 8  # Triton's interpreter is slow, so it gets one drawn case in this many
 
 _LAST_QUERIES = 70
+_GRID_PAIRS = 2**25
 _NO_LAWS = ("mask", "values", "gradients")
 
 
@@ -68,6 +73,9 @@ def native_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
         # Padding and a short document push the constant off every tile edge.
         shifted = replace(plain, padding=((0, 0, 3),), documents=((0, 10),))
         tasks.append(Task(layer, with_length(shifted, size + 45, 2000)))
+    if layer.token_inputs:
+        tasks += [Task(layer, replace(plain, length=150, seed=style)) for style in UNSORTED_STYLES]
+    tasks += [Task(layer, case) for case in _grid_cases(layer, plain, _GRID_PAIRS)]
     model = layer.model
     if model.heads and model.heads <= thresholds.MAX_HEADS and (model.head_dim or 0) <= MAX_HEAD_DIM:
         dim = model.head_dim or 64
@@ -90,6 +98,10 @@ def interpreted_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
     tasks += [Task(layer, case, _NO_LAWS) for case in draw(drawn, count, seed)]
     plain = Case(1, heads=min(thresholds.representative_heads(layer), 6), seed=seed % 10_000)
     tasks.append(Task(layer, replace(plain, length=129), ("mask",)))
+    if layer.token_inputs:
+        tasks += [Task(layer, replace(plain, length=40, seed=style), _NO_LAWS) for style in UNSORTED_STYLES]
+    if layer.grid and layer.grid.end <= ALL_QUERIES:
+        tasks.append(Task(layer, with_length(plain, layer.grid.end, 200, last=40), _NO_LAWS))
     for size in boundaries.tested_constants(layer):
         if size <= ALL_QUERIES:
             case = with_length(plain, size + boundaries.PAST, 0, last=12)
@@ -99,6 +111,25 @@ def interpreted_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
 
 def with_length(case: Case, length: int, all_queries: int, last: int = _LAST_QUERIES) -> Case:
     return replace(case, length=length, queries=None if length <= max(all_queries, last) else last)
+
+
+def _grid_cases(layer: Layer, plain: Case, pairs: int) -> Iterator[Case]:
+    """Lengths that fill the grid, stop short of it and run past it, with as many queries as see `pairs`."""
+    if layer.grid is None or (end := layer.grid.end) > boundaries.MAX_CONSTANT:
+        return
+    whole, keys = replace(plain, length=end), float(end)
+    with suppress(PatternError):  # the cases will report it
+        rows = np.linspace(layer.grid.start, end - 1, 16).astype(np.int64)
+        keys = oracle.mask(layer, end, heads=plain.heads, rows=rows, **whole.sequence(layer)).sum() / len(
+            rows
+        )
+    queries = max(int(pairs / plain.heads / max(keys, 1)), _LAST_QUERIES)
+    yield with_length(plain, end, 0, queries)
+    for length in (end - (end - layer.grid.start) // 3, end + 20):
+        yield with_length(plain, length, 0, queries // 4)
+    if end <= ALL_QUERIES:  # each document has a grid of its own
+        packed = replace(plain, padding=((0, 0, 3),), documents=((0, end + 3),))
+        yield with_length(packed, 2 * end + 3, 0, queries)
 
 
 def _fixed_cases(layer: Layer, length: int, small: bool = False) -> Iterator[Case]:
