@@ -77,7 +77,9 @@ def expand_axes(pattern: Value, grid: Grid) -> Value:
             return ir.map_children(node, expand)
         position = ir.Var(node.axis)
         test = ir.all_of(*_inside(grid, position))
-        return ir.Select(test, _coordinate(grid, node.name, position), ir.Const(-1))
+        return ir.Select(
+            test, _coordinate(grid, node.name, position), ir.Const(-1), f"{node.name}[{node.axis}]"
+        )
 
     return values.measured(PATTERN, expand(pattern.node))
 

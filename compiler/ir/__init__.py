@@ -70,6 +70,7 @@ class Select(Expr):
     test: Condition
     then: Expr
     otherwise: Expr
+    text: str = ""  # how it prints, if it is a coordinate such as `y[i]`
 
 
 @dataclass(frozen=True)

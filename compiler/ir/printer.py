@@ -73,6 +73,8 @@ def _bare_expression(node: ir.Node) -> tuple[str, int]:
         case ir.Arith("+" | "-" | "*" | "//" | "%" as op, left, right):
             binding = _Binding.SUM if op in "+-" else _Binding.PRODUCT
             return f"{_expression(left, binding)} {op} {_expression(right, binding + 1)}", binding
+        case ir.Select(text=text) if text:
+            return text, _Binding.ATOM
         case ir.Select(test, then, otherwise):
             text = f"{_expression(then, _Binding.OR)} if {_expression(test, _Binding.OR)}"
             return f"{text} else {expression_text(otherwise)}", _Binding.CONDITIONAL

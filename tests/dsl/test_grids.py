@@ -106,3 +106,7 @@ def test_sizes_are_constant_expressions():
         side=6,
     )
     assert str(layout) == "grid x2=3, x=6 from 1\nalong(x2, nearest(3)) x2"
+
+
+def test_a_coordinate_prints_as_it_is_written():
+    assert str(parse("grid y=3, x=6 from 1; where(y[i] < 0 or -x[j] < y[j])")[0]).count("y[") == 2

@@ -25,9 +25,13 @@ def pairs_by_tile(dense, block):
 @settings(max_examples=80)
 @given(patterns(options=False), cases(max_batch=1), st.sampled_from([4, 1, 3, 16, 128]))
 def test_tiles_and_exports_equal_the_mask(text, case, block):
-    arrays, n = case.sequence(attnspec.parse(text)[0]), case.length
-    expected = masks(text, n, case.heads, **arrays)
-    made = attnspec.block_mask(text, n, block, heads=case.heads, **arrays)
+    check_exports(attnspec.parse(text)[0], case, block)
+
+
+def check_exports(layer, case, block):
+    arrays, n = case.sequence(layer), case.length
+    expected = masks(layer, n, case.heads, **arrays)
+    made = attnspec.block_mask(layer, n, block, heads=case.heads, **arrays)
     pairs = pairs_by_tile(expected[: made.heads], block)
     np.testing.assert_array_equal(made.full, np.argwhere(pairs == block**2))
     np.testing.assert_array_equal(made.partial, np.argwhere((pairs > 0) & (pairs < block**2)))
@@ -39,7 +43,7 @@ def test_tiles_and_exports_equal_the_mask(text, case, block):
     np.testing.assert_array_equal(
         create_mask(made.to_flex().mask_mod, 1, case.heads, n, n, "cpu")[0], expected
     )
-    one = attnspec.block_mask(text, n, block, head=last, heads=case.heads, **arrays)
+    one = attnspec.block_mask(layer, n, block, head=last, heads=case.heads, **arrays)
     np.testing.assert_array_equal(one.to_dense(), expected[last])
 
 
@@ -75,6 +79,7 @@ def test_flex_lists_the_tiles_that_torch_finds(n):
 def test_flex_attention_runs_it(compiled):
     # Eager FlexAttention reads only the mask_mod; compiled, it also follows the tiles.
     text = "local(260) | where(h == 1) & strided(3) | where(j < 40 and i * j % 7 == 1)"
+    text += " | where(h == 0 and (i - j) % 50 < 20)"
     n, real = 450, np.arange(450) < 440
     q, k, v = torch.randn(3, 2, 2, n, 16)
     made = attnspec.block_mask(text, n, heads=2, attention_mask=real)

@@ -243,7 +243,9 @@ def test_onnx_export_is_refused():
 
 @pytest.mark.parametrize("backend", ["auto", "blocksparse"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("text, packed", [("global", False), ("local(3 + h) | strided(4)", True)])
+@pytest.mark.parametrize(
+    "text, packed", [("global", False), ("local(3 + h) | strided(4)", True), ("where((i - j) % 9 < 4)", True)]
+)
 def test_the_flop_counter_counts_the_pairs(text, packed, dtype, backend):
     stack = attnspec.compile(text, backend)
     q = torch.randn(3, 2, 40, 8, dtype=dtype, requires_grad=True)

@@ -68,8 +68,8 @@ def test_counts_through_a_bit_mask(ranks):
     check_counts(layer, 300, ranks, packed=False)
 
 
-def check_counts(layer, n, ranks, packed):
-    arrays = Case(n, heads=4, kv_heads=2, documents=((0, n // 3),) * packed).sequence(layer)
+def check_counts(layer, n, ranks, packed, seed=0):
+    arrays = Case(n, heads=4, kv_heads=2, documents=((0, n // 3),) * packed, seed=seed).sequence(layer)
     del arrays["attention_mask"]
     predicted = predict(layer, n, ranks, heads=4, kv_heads=2, **arrays)
     masks = np.stack([attnspec.mask(layer, n, head=head, heads=4, **arrays) for head in range(4)])

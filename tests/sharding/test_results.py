@@ -79,7 +79,9 @@ def check(on_ranks, ranks, layout, case, *options):
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_examples(on_ranks, path, ranks):
     # Windows of thousands of tokens would be global at a length that a test can afford.
-    layout = attnspec.load(path, **{"w": 50} if "let w " in path.read_text() else {})
+    layout = attnspec.load(path)
+    if "let w " in path.read_text() and not layout.grid:
+        layout = attnspec.load(path, w=50)
     numbers = list({str(layer): layer.number for layer in layout}.values())
     check(on_ranks, ranks, layout, Case(601, heads=4, kv_heads=2), "auto", True, numbers)
 
@@ -94,6 +96,14 @@ def test_random_patterns(on_ranks, ranks):
         check(on_ranks, ranks, text, case, "auto", as_shares)
 
     holds()
+
+
+@pytest.mark.parametrize("direction", ["", "bidirectional;"])
+def test_a_video_with_text(on_ranks, direction):
+    window = "along(t, nearest(3)) & along(y, nearest(3)) & along(x, nearest(4, stride=2))"
+    text = f"{direction} grid t=8, y=5, x=6; {window} | where(t[i] < 0 or t[j] < 0)"
+    case = Case(247, batch=2, heads=4, kv_heads=2, padding=((1, 0, 4),), documents=((1, 100),))
+    check(on_ranks, 4, text, case)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "blocksparse", "reference"])

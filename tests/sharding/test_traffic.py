@@ -70,6 +70,7 @@ def finishes_without_buffering(queues):
         "local(16); global; local(8) | strided(90); fixed(32, 2)",
         "where(h == 0) | local(5); random(1, block=8) x2; where(i * j % 101 == 1) & local(60)",
         "bidirectional; local(16) | global_tokens(2)",
+        "grid t=8, y=4, x=6 from 3; along(t, local(3)) & along(x, nearest(3)); where((i - j) % 90 < 20)",
     ],
 )
 def test_bytes_sent_equal_the_prediction(on_ranks, text, packed, ranks):
@@ -93,6 +94,25 @@ def test_no_rank_holds_the_whole_sequence(on_ranks, text, ranks):
     held = [240 // ranks + reports[0][0]["held"] for reports in on_ranks(ranks, record, text, 240)]
     assert held == expected.held_keys.tolist()
     assert max(held) <= 180
+
+
+@pytest.mark.parametrize(
+    ("direction", "in_time", "frames"),
+    [
+        ("bidirectional;", "nearest(5)", [2, 4, 4, 2]),
+        ("bidirectional;", "local(7)", [3, 6, 6, 3]),
+        ("bidirectional;", "nearest(6, stride=2)", [2, 4, 4, 2]),
+        ("", "window(3, 0)", [0, 3, 3, 3]),
+    ],
+)
+def test_a_video_exchanges_only_its_halo(on_ranks, direction, in_time, frames):
+    text = (
+        f"{direction} grid t=24, y=8, x=10; along(t, {in_time}) & along(y, nearest(3)) & along(x, nearest(5))"
+    )
+    reports = [each[0][0] for each in on_ranks(4, record, text, 24 * 80)]
+    halo = [count * 80 * (2 * 2 * 4 * 4) for count in frames]
+    assert [each["forward", "irecv"] for each in reports] == halo
+    assert sum(each["backward", "irecv"] for each in reports) == 2 * sum(halo)
 
 
 def test_a_local_stack_sends_a_twentieth_of_an_all_gather(on_ranks):

@@ -8,19 +8,25 @@ from attnspec.testing.runner.tasks import draw
 
 
 def test_patterns_span_the_language():
-    texts = draw(testing.patterns(), 400, seed=0)
+    texts = draw(testing.patterns(), 1200, seed=0)
     assert all(len(attnspec.parse(text)) == 1 for text in texts)
     words = (
         "bidirectional local( dilation window( strided( chunked( fixed( sinks( global_tokens( same( links("
     )
+    words += " grid from along(t, along(tag nearest( shift= same(y) x[i]"
     for word in f"{words} random( ahead( where( tag[ ~ & | softcap scale alibi sink_logits".split():
         assert any(word in text for text in texts), word
 
 
-@given(testing.patterns(causal=True, inputs=False, options=False, per_head=False, random=False, ahead=False))
+@given(
+    testing.patterns(
+        causal=True, inputs=False, options=False, per_head=False, random=False, ahead=False, grids=False
+    )
+)
 def test_switches_leave_their_part_out(text):
     layer = attnspec.parse(text)[0]
     assert layer.causal and not (layer.inputs or layer.depends_on_head or layer.looks_ahead or "with" in text)
+    assert layer.grid is None
 
 
 @settings(max_examples=60)

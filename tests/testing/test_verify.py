@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -33,6 +34,27 @@ def test_says_what_it_could_not():
     gaps = "\n".join(report.not_covered)
     assert report.ok and "1,048,575" in gaps and "made up" in gaps and "looks ahead" in gaps
     assert not {"future", "cache"} & set(report.covered[0].checks)
+
+
+def test_a_grid_is_filled_cut_short_passed_and_packed():
+    report = quick(
+        "grid t=4, y=9, x=10 from 2; along(t, local(3)) & along(y, nearest(3)) & along(x, nearest(4))"
+    )
+    assert report.ok and {242, 362, 382, 727} <= set(report.covered[0].lengths)
+
+
+@pytest.mark.parametrize(("width", "queries"), [(7, None), (64, 2**25 // 64**2)])
+def test_a_large_grid_gets_as_many_queries_as_are_quick(width, queries):
+    text = f"bidirectional; grid y=200, x=200; along(y, nearest({width})) & along(x, nearest({width}))"
+    cases = [task.case for task in tasks.native_tasks(attnspec.parse(text)[0], 1, 0)]
+    assert queries in [case.queries for case in cases if case.length == 200 * 200]
+
+
+def test_inputs_come_out_of_order_whatever_is_drawn():
+    layer = attnspec.parse("input t; along(t, local(9))")[0]
+    for made in (tasks.native_tasks, tasks.interpreted_tasks):
+        times = [task.case.arrays(layer)["inputs"]["t"][0] for task in made(layer, 1, 0)]
+        assert sum((np.diff(each) < 0).any() and len(set(each)) > 16 for each in times) >= 2
 
 
 def test_the_seed_decides_the_cases():

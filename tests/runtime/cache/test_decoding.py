@@ -85,6 +85,15 @@ def test_random_patterns_chunkings_reorders_and_rollbacks(target):
     decodes()
 
 
+def test_a_video_keeps_only_the_frames_of_its_window(target):
+    text = "grid t=7, y=4, x=6; along(t, window(1, 0)) & along(y, nearest(3)) & along(x, nearest(3))"
+    decoder = Decoder(target, text)
+    for count in [90, 1, 2, 27, 24]:
+        decoder.feed(count)
+    assert decoder.cache.states[0].slots.stored.position.tolist() == list(range(4 * 24, 6 * 24))
+    assert attnspec.cost(text, 6 * 24).cache_tokens == 2 * 24
+
+
 def test_the_cache_wraps(target):
     decoder = Decoder(target, "local(8)")
     for count in [6] + [1] * (24 if target.is_interpreted else 200):

@@ -33,6 +33,12 @@ def filled(text, count, **options):
         ("chunked(64)", range(192, 200)),
         ("fixed(64, 2)", [62, 63, 126, 127, *range(190, 200)]),
         ("local(4 + 6 * h)", range(190, 200)),
+        ("grid t=9, y=5, x=6; along(t, window(2, 0)) & along(x, nearest(3))", range(120, 200)),
+        ("grid t=9, y=5, x=6 from 2; along(t, nearest(5)) & same(y) | sinks(2)", [0, 1, *range(122, 200)]),
+        ("grid t=9, y=5, x=6 from 2; where(t[i] >= 0 and t[i] - t[j] < 2)", range(152, 200)),
+        ("grid t=9, y=5, x=6; same(t)", range(180, 200)),
+        ("grid t=9, y=5, x=6; same(t) | where(t[i] < 0)", range(200)),  # text may follow the video
+        ("grid t=3, y=5, x=6; along(t, local(3))", []),
         ("global", range(200)),
         ("strided(7)", range(200)),
         ("random(2)", range(200)),
