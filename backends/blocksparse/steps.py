@@ -7,7 +7,7 @@ head groups. Its tensors broadcast to (tiles, groups, query heads of a group, he
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from attnspec.backends.blocksparse.tiles import tile
-from attnspec.compiler.plan import BitMask, Pass, Plan
+from attnspec.compiler.plan import Bands, BitMask, Pass, Plan
 from attnspec.compiler.planner.workload import Workload
 
 # Elements in a step's scores and gathered rows: about a CPU's cache, and enough to fill a GPU.
@@ -76,7 +76,7 @@ class _TiledPass:
     keys: Tensor  # (2, keys): slot, position
     lo: Tensor
     hi: Tensor
-    bit_mask: BitMask | None  # of tensors
+    mask: Bands | BitMask | None  # of tensors
     run_end: Tensor
     run_shift: Tensor
     stacks: list[tuple[int, int, bool, Tensor]]
@@ -94,14 +94,17 @@ class _TiledPass:
         if not masked:
             return query, key, None
         hidden = along > last
-        if height > 1:  # a block of one query has no keys but its own
+        if height > 1 or isinstance(self.mask, Bands):  # else a block has no keys but its one query's
             unpadded = key.masked_fill(hidden, -1).int()
             lows, highs = self.lo[:, query], self.hi[:, query].masked_fill(down > last_query, 0)
             hidden = (unpadded < lows[0]) | (unpadded >= highs[0])
             for lo, hi in zip(lows[1:], highs[1:], strict=True):
                 hidden &= (unpadded < lo) | (unpadded >= hi)
-        if self.bit_mask is not None:
-            hidden |= ~self.bit_mask.test(query, key)
+        if isinstance(self.mask, Bands):
+            for value, lo, hi in zip(self.mask.value, self.mask.lo, self.mask.hi, strict=True):
+                hidden |= (value[key] < lo[query]) | (value[key] >= hi[query])
+        elif self.mask is not None:
+            hidden |= ~self.mask.test(query, key)
         return query, key, hidden
 
 
@@ -116,26 +119,22 @@ class _Tiled:
             return torch.tensor(array, device=device)
 
         def tiled(each: Pass) -> _TiledPass:
-            queries, keys = plan.batch.queries, plan.batch.keys
+            queries, keys, mask = plan.batch.queries, plan.batch.keys, each.mask
             query_columns = queries.row, queries.slot, queries.ordinal, queries.position
-            tiling = tile(each, queries.row[each.queries])
+            tiling = tile(each, plan.batch)
             return _TiledPass(
                 move(_grouped(each.heads, per_kv_head)),
                 move(np.stack([column[each.queries] for column in query_columns])),
                 move(np.stack([keys.slot[each.keys], keys.position[each.keys]])),
                 move(each.lo),
                 move(each.hi),
-                BitMask(move(each.mask.offset), move(each.mask.bits))
-                if isinstance(each.mask, BitMask)
-                else None,
+                None if mask is None else type(mask)(*(move(getattr(mask, x.name)) for x in fields(mask))),
                 move(tiling.run_end),
                 move(tiling.run_shift),
                 [(*shape, move(np.ascontiguousarray(tiles))) for *shape, tiles in tiling.stacks],  # type: ignore[misc]
             )
 
-        self.passes = [
-            tiled(each) for whole in plan.passes for each in whole.without_bands() if len(each.queries)
-        ]
+        self.passes = [tiled(each) for each in plan.passes if len(each.queries)]
 
 
 def _grouped(heads: tuple[int, ...], per_kv_head: int) -> NDArray[np.int64]:

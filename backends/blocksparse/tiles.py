@@ -3,6 +3,7 @@
 A block is a few consecutive queries of one batch row. Its keys are the union of their intervals with
 the gaps closed, so a tile holds no key that lies between two windows. All blocks' keys, laid end to end,
 are the key list; a tile is a block and a range of it. The list is stored as runs, never key by key.
+With bands, a block's keys are those near the box around its queries, and the ones that all of them see are first.
 """
 
 from __future__ import annotations
@@ -12,11 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnspec.compiler.batch import Bools, Ints
-from attnspec.compiler.plan import Pass
+from attnspec.compiler.batch import Batch, Bools, Ints
+from attnspec.compiler.plan import Bands, Pass, box_search
+from attnspec.compiler.plan.tiling import cut
 
 HEIGHTS = (128, 32, 8, 1)  # each divides the one before
 MAX_WIDTH = 512
+_BOX_HEIGHTS = (128, 32, 16)  # a pass with bands has compact blocks of these
+_BOX_WIDTH = 16
 
 # What gathering one key, and merging one query's result, cost beside computing one pair.
 _KEY_COST, _QUERY_COST = 16, 32
@@ -49,14 +53,17 @@ class _Runs(NamedTuple):
         return np.bincount(self.block, self.hi - self.lo, blocks).astype(np.int64)
 
 
-def tile(each: Pass, batch_row: Ints) -> Tiling:
-    """`batch_row` has an entry for each of the pass's queries."""
-    rank = np.arange(len(batch_row)) - np.searchsorted(batch_row, batch_row)
-    heights = _cheapest_heights(each, rank)
-    starts_block = rank % heights == 0
-    first_query = np.flatnonzero(starts_block)
-    last_query = np.append(first_query[1:], len(rank)) - 1
-    runs = _union(each, starts_block)
+class _Blocks(NamedTuple):
+    first_query: Ints
+    height: Ints
+    runs: _Runs
+    shared: Ints | None = None  # with bands: how many of a block's first keys all its queries see
+
+
+def tile(each: Pass, batch: Batch) -> Tiling:
+    blocks = _box_blocks if isinstance(each.mask, Bands) else _interval_blocks
+    first_query, heights, runs, shared = blocks(each, batch)
+    last_query = np.append(first_query[1:], len(each.queries)) - 1
     run_end = np.cumsum(runs.hi - runs.lo)
     run_shift = runs.hi - run_end
 
@@ -68,8 +75,8 @@ def tile(each: Pass, batch_row: Ints) -> Tiling:
     first = (block_end - keys)[block] + piece * MAX_WIDTH
     last = np.minimum(first + MAX_WIDTH, block_end[block]) - 1
 
-    height = heights[first_query][block]
-    full = np.zeros(len(block), bool)
+    height = heights[block]
+    full = np.zeros(len(block), bool) if shared is None else last < (block_end - keys + shared)[block]
     if each.mask is None:
         first_key, last_key = (at + run_shift[np.searchsorted(run_end, at, "right")] for at in (first, last))
         for lo, hi in zip(each.lo, each.hi, strict=True):
@@ -80,6 +87,34 @@ def tile(each: Pass, batch_row: Ints) -> Tiling:
     return Tiling(_stacks(tiles, height, full), run_end, run_shift)
 
 
+def _interval_blocks(each: Pass, batch: Batch) -> _Blocks:
+    batch_row = batch.queries.row[each.queries]
+    rank = np.arange(len(batch_row)) - np.searchsorted(batch_row, batch_row)
+    heights = _cheapest_heights(each, rank)
+    starts_block = rank % heights == 0
+    return _Blocks(np.flatnonzero(starts_block), heights[starts_block], _union(each, starts_block))
+
+
+def _box_blocks(each: Pass, batch: Batch) -> _Blocks:
+    """Of one height: the tallest that costs no more than the next."""
+    tried: list[tuple[int, _Blocks]] = []
+    for height in _BOX_HEIGHTS:
+        first_query = cut(height, batch.queries.document[each.queries]).bounds[:-1]
+        full, chunks, _ = box_search.search(each, batch, first_query, _BOX_WIDTH)
+        both = np.concatenate([full, chunks.joined()], axis=1)
+        runs = _Runs(*both[:, np.argsort(both[0], kind="stable")])
+        cost = int(_cost(runs.keys_per_block(len(first_query)), height).sum())
+        shared = _Runs(*full).keys_per_block(len(first_query))
+        tried.append((cost, _Blocks(first_query, np.full_like(first_query, height), runs, shared)))
+        if cost > min(other for other, _ in tried):
+            break
+    return min(tried, key=lambda attempt: attempt[0])[1]
+
+
+def _cost(keys: Ints, height: int) -> Ints:
+    return keys * (height + _KEY_COST) + -(-keys // MAX_WIDTH) * height * _QUERY_COST
+
+
 def _cheapest_heights(each: Pass, rank: Ints) -> Ints:
     """Each query's block height: tall where neighbours share keys, and down to 1 where they scatter."""
     tallest = np.cumsum(rank % HEIGHTS[0] == 0) - 1
@@ -87,8 +122,7 @@ def _cheapest_heights(each: Pass, rank: Ints) -> Ints:
     for height in HEIGHTS:
         starts_block = rank % height == 0
         keys = _union(each, starts_block).keys_per_block(int(starts_block.sum()))
-        cost = keys * (height + _KEY_COST) + -(-keys // MAX_WIDTH) * height * _QUERY_COST
-        costs.append(np.bincount(tallest[starts_block], cost))
+        costs.append(np.bincount(tallest[starts_block], _cost(keys, height)))
     return np.array(HEIGHTS)[np.argmin(costs, axis=0)][tallest]
 
 

@@ -10,8 +10,19 @@ import numpy as np
 
 from attnspec.backends.triton.tuning import Shape, Tuning
 from attnspec.compiler.batch import Batch, Bools, Ints
-from attnspec.compiler.plan import BitMask, Indices, Pass
-from attnspec.compiler.plan.tiling import Runs, Tiles, Tiling, cut, list_pairs, scattered, tile_pass, without
+from attnspec.compiler.plan import Bands, BitMask, Indices, Pass
+from attnspec.compiler.plan.box_search import whole_bands
+from attnspec.compiler.plan.tiling import (
+    Chunks,
+    Runs,
+    Tiles,
+    Tiling,
+    cut,
+    list_pairs,
+    scattered,
+    tile_pass,
+    without,
+)
 
 
 class Walk(IntEnum):
@@ -37,7 +48,14 @@ class Cover:
     edge: Runs
     lo: Indices | Ints  # (intervals, queries); for lists, (1, held tokens)
     hi: Indices | Ints
-    mask: BitMask | None = None
+    mask: Bands | BitMask | None = None  # bands replace `lo` and `hi`
+    chunks: Chunks | None = None  # with bands, what the edge runs are stretches of
+
+    @property
+    def computed(self) -> int:
+        """The pairs that a kernel works on for each head, seen or not."""
+        visits = sum(int(runs.visits(self.shape.streamed).sum()) for runs in (self.full, self.edge))
+        return visits * self.shape.held * self.shape.streamed
 
 
 def cover(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: bool) -> Iterator[Cover]:
@@ -55,7 +73,7 @@ def cover(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: bool
 
 def _tiled(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: bool) -> tuple[Cover, bool]:
     """The best tiles, and whether they beat lists."""
-    pairs = int((part.hi - part.lo).sum(dtype=np.int64))
+    pairs = part.masked_pairs or part.pairs
     tried: list[tuple[int, Shape, Tiling]] = []
     for shape in tuning.shapes:
         if any(cost * shape.held * shape.streamed <= pairs * shape.cost for cost, _, _ in tried):
@@ -72,9 +90,20 @@ def _tiled(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: boo
     step = tiling.streamed.step
     walk = Walk.STRIDED if step else Walk.GATHERED
     runs = tiling.full, tiling.edge
-    assert part.mask is None or isinstance(part.mask, BitMask)
+    mask = whole_bands(part, batch) if isinstance(part.mask, Bands) else part.mask
     best = Cover(
-        part.heads, shape, walk, held, streamed, tiling.held, step, *runs, part.lo, part.hi, part.mask
+        part.heads,
+        shape,
+        walk,
+        held,
+        streamed,
+        tiling.held,
+        step,
+        *runs,
+        part.lo,
+        part.hi,
+        mask,
+        tiling.chunks,
     )
     return best, small or part.mask is not None or cost <= 2 * pairs * tuning.listed_pair_cost
 
@@ -83,7 +112,7 @@ def _listed(part: Pass, batch: Batch, chosen: Bools, shape: Shape, transpose: bo
     lists = list_pairs(part, batch, chosen, transpose)
     tiles = cut(shape.held, (batch.keys if transpose else batch.queries).row[lists.held])
     longest = (lists.hi - lists.lo)[tiles.bounds[:-1]]
-    zeros = np.zeros_like(longest)
-    runs = Runs(*np.zeros((4, 0), np.int64)), Runs(np.arange(len(tiles)), zeros, zeros, longest)
+    edge = Runs.of_one_interval(np.arange(len(tiles)), np.zeros_like(longest), longest)
+    runs = Runs(*np.zeros((5, 0), np.int64)), edge
     bounds = lists.lo[None], lists.hi[None]
     return Cover(part.heads, shape, Walk.LISTED, lists.held, lists.streamed, tiles, 0, *runs, *bounds)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from attnspec.backends.triton.decoding_kernels import decode_kernel, join_kernel
 from attnspec.backends.triton.tables import Packer, Table, on_device
 from attnspec.backends.triton.walk import Sizes
 from attnspec.compiler.batch import Batch
-from attnspec.compiler.plan import BitMask, Indices, Pass, Plan
+from attnspec.compiler.plan import Bands, BitMask, Indices, Pass, Plan
+from attnspec.compiler.plan.intervals import Intervals
 from attnspec.compiler.plan.tiling import cut
 from attnspec.compiler.planner.workload import Workload
 
@@ -116,7 +117,7 @@ def _build_schedule(plan: Plan, group: int, tile: int, device: torch.device) -> 
     passes = np.zeros(batch.heads, np.int64)
     records = [np.zeros((0, fields.DECODE_WORDS), np.int32)]
     longest = total = 0
-    parts = [part for whole in plan.passes for part in whole.without_bands()]
+    parts = [_as_intervals(part) if isinstance(part.mask, Bands) else part for part in plan.passes]
     for part in parts:
         heads = np.array(part.heads)
         bounds = cut(tile, heads // group).bounds
@@ -145,6 +146,18 @@ def _build_schedule(plan: Plan, group: int, tile: int, device: torch.device) -> 
         masked=any(part.mask is not None for part in parts),
         sizes=sizes,
     )
+
+
+def _as_intervals(part: Pass) -> Pass:
+    """Just the keys in each query's box, as intervals of an order that lists a key more than once."""
+    assert isinstance(part.mask, Bands)
+    pieces = list(part.mask.pieces(np.arange(len(part.queries)), part.lo[0], part.hi[0]))
+    keys, query, lo, hi = map(np.concatenate, zip(*pieces, strict=True))
+    starts = np.cumsum([0, *(len(piece.keys) for piece in pieces[:-1])])
+    shift = np.repeat(starts, [len(piece.query) for piece in pieces])
+    order = np.argsort(query, kind="stable")
+    seen = Intervals.collect(len(part.queries), query[order], (lo + shift)[order], (hi + shift)[order])
+    return replace(part, keys=part.keys[keys], lo=seen.lo, hi=seen.hi, mask=None)
 
 
 def _pack_pass(part: Pass, batch: Batch, length: int, packer: Packer) -> Indices:

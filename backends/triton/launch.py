@@ -105,12 +105,14 @@ class _Launcher:
         part_rows = self.copies * max((each.parts * each.shape.held for each in schedule.launches), default=0)
         unused = table.view(torch.float32)  # None in its place would be one more kernel to compile
         results = [_result(output, lse, sinks, schedule.carries, part_rows, unused) for output in outputs]
-        for shape, walk, masked, programs, merges, parts in schedule.launches:
+        for shape, walk, masked, band_words, overlaps, programs, merges, parts in schedule.launches:
             compiled_for = self.variant._replace(
                 held=shape.held,
                 streamed=shape.streamed,
                 walk=int(walk),
                 masked=masked,
+                band_words=band_words,
+                overlaps=overlaps,
                 transpose=kernel == "grad_kv",
             )
             size = problem.tuning.redo

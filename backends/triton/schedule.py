@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnspec.backends.triton import fields
+from attnspec.backends.triton import bands, fields
 from attnspec.backends.triton.covering import Cover, Walk, cover
 from attnspec.backends.triton.tables import Packer, Table
 from attnspec.backends.triton.tuning import Shape, Tuning
-from attnspec.compiler.batch import Batch, Bools, Ints
-from attnspec.compiler.plan import Indices, Plan
+from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
+from attnspec.compiler.plan import Bands, BitMask, Indices, Plan
 from attnspec.compiler.plan.tiling import Runs, spread
 
 
@@ -37,7 +37,9 @@ class Programs(NamedTuple):
 class Launch(NamedTuple):
     shape: Shape
     walk: Walk
-    masked: bool
+    masked: bool  # by bits
+    band_words: int
+    overlaps: bool  # some tile is reached by several intervals
     programs: Programs
     merges: Programs  # one for each tile that several programs share
     parts: int
@@ -60,8 +62,7 @@ def build_schedule(plan: Plan, problem: Problem) -> Schedule:
     packer = Packer()
     jobs = [
         _Job(each, batch, problem, packer)
-        for whole in plan.passes
-        for part in whole.without_bands()
+        for part in plan.passes
         for each in cover(part, batch, problem.tuning, problem.copies, problem.transpose)
     ]
     groups = _share_launches(jobs)
@@ -80,7 +81,6 @@ class _Job:
     def __init__(self, cover: Cover, batch: Batch, problem: Problem, packer: Packer) -> None:
         held, streamed = (batch.keys, batch.queries) if problem.transpose else (batch.queries, batch.keys)
         held_slots, streamed_slots = held.slot[cover.held], streamed.slot[cover.streamed]
-        self.variant = cover.shape, cover.walk, cover.mask is not None
 
         members = np.array(cover.heads)
         self.heads, first, self.member_counts = np.unique(
@@ -88,11 +88,9 @@ class _Job:
         )
         self.members = packer.add(members) + first
 
-        bounds = packer.add(np.stack([cover.lo, cover.hi], axis=-1))
-        self.full, self.edge = (
-            _Sequence(runs, cover, streamed_slots, bounds, packer) for runs in (cover.full, cover.edge)
-        )
-        visits = np.diff(self.full.before_tile + self.edge.before_tile)
+        self.sequences = _sequences(cover, streamed_slots, packer)
+        self.overlaps = any((runs.intervals > 1).any() for runs in (cover.full, cover.edge))
+        visits = np.diff([each.before_tile for each in self.sequences]).sum(axis=0)
         sizes = np.diff(cover.tiles.bounds)
         self.busy = np.flatnonzero(visits)
         self.visits = visits[self.busy]
@@ -107,9 +105,29 @@ class _Job:
         self.tiles[:, fields.STEP] = cover.step
         if cover.walk != Walk.STRIDED:
             self.tiles[:, fields.STREAMED_SLOTS] = packer.add(streamed_slots)
-        if cover.mask is not None:
+        self.tiles[:, fields.INTERVAL_WORDS] = 2 * cover.lo.shape[1]
+        band_words = 0
+        if isinstance(cover.mask, BitMask):
             self.tiles[:, fields.MASK_OFFSETS] = packer.add(cover.mask.offset, np.int64)
             self.tiles[:, fields.MASK_BITS] = packer.add(cover.mask.bits, np.uint8)
+        elif cover.mask is not None:
+            band_words = self._add_bands(cover.mask, streamed[cover.streamed], problem.transpose, packer)
+        if cover.chunks is not None:
+            self.tiles[:, fields.CHUNK_BITS] = cover.chunks.size.bit_length() - 1
+        self.variant = cover.shape, cover.walk, isinstance(cover.mask, BitMask), band_words
+
+    def _add_bands(self, mask: Bands, streamed: Tokens, transpose: bool, packer: Packer) -> int:
+        """The streamed side's go by slot, so that a kernel reads them as it reads K. Gives their words."""
+        points, boxes, guards = bands.pack(mask)
+        of_held, of_streamed = (points, boxes) if transpose else (boxes, points)
+        length = int(streamed.slot.max()) + 1
+        by_slot = np.zeros((streamed.row.max() + 1, length, of_streamed.shape[1]), np.uint32)
+        by_slot[streamed.row, streamed.slot] = of_streamed
+        rows = self.tiles[:, fields.ROW]
+        self.tiles[:, fields.STREAMED_BANDS] = packer.add(by_slot, np.uint32) + rows * by_slot[0].size
+        self.tiles[:, fields.HELD_BANDS] = packer.add(of_held, np.uint32)
+        self.tiles[:, fields.GUARDS] = packer.add(guards, np.uint32)
+        return len(guards)
 
     @property
     def total_visits(self) -> int:
@@ -124,7 +142,7 @@ class _Job:
         shares = -(-self.visits // each)
         tile, rank = spread(shares)
         records = self.tiles[tile]
-        for sequence, field in (self.full, fields.FULL_RUN), (self.edge, fields.EDGE_RUN):
+        for sequence, field in zip(self.sequences, fields.SEQUENCES, strict=True):
             records[:, field : field + 3] = sequence.share(self.busy[tile], rank, shares[tile])
         records[:, fields.PART_COUNT] = shares[tile]
 
@@ -143,10 +161,10 @@ class _Job:
 class _Sequence:
     """Packed runs, as one sequence of visits."""
 
-    def __init__(self, runs: Runs, cover: Cover, streamed_slots: Ints, bounds: int, packer: Packer) -> None:
+    def __init__(self, runs: Runs, slot: Ints | int, at: Ints | int, cover: Cover, packer: Packer) -> None:
         words = np.zeros((len(runs.tile) + 1, fields.RUN_WORDS), np.int32)  # programs read one run ahead
-        intervals = bounds + 2 * cover.lo.shape[1] * runs.interval
-        words[:-1] = np.stack([runs.start, runs.stop, streamed_slots[runs.start], intervals], axis=1)
+        for word, values in enumerate((runs.start, runs.stop, slot, at, runs.intervals)):
+            words[:-1, word] = values
         self.at = packer.add(words)
         self.before_run = np.append(0, np.cumsum(runs.visits(cover.shape.streamed)))
         self.before_tile = self.before_run[np.searchsorted(runs.tile, np.arange(len(cover.tiles) + 1))]
@@ -159,6 +177,26 @@ class _Sequence:
         return np.stack(
             [self.at + fields.RUN_WORDS * run, start - self.before_run[run], stop - start], axis=1
         )
+
+
+def _sequences(cover: Cover, streamed_slots: Ints, packer: Packer) -> list[_Sequence]:
+    """One for each of `fields.SEQUENCES`."""
+    several = cover.edge.intervals > 1
+    full, edge, overlaps = (
+        cover.full,
+        *(Runs(*np.compress(kept, cover.edge, 1)) for kept in (~several, several)),
+    )
+    if cover.chunks is not None:
+        chunks = packer.add(cover.chunks.first) + edge.start // cover.chunks.size
+        edge = edge._replace(start=np.zeros_like(edge.start), stop=edge.stop - edge.start)
+        return [
+            _Sequence(runs, 0, at, cover, packer) for runs, at in ((full, 0), (edge, chunks), (overlaps, 0))
+        ]
+    bounds, stride = packer.add(np.stack([cover.lo, cover.hi], axis=-1)), 2 * cover.lo.shape[1]
+    return [
+        _Sequence(runs, streamed_slots[runs.start], bounds + stride * runs.interval, cover, packer)
+        for runs in (full, edge, overlaps)
+    ]
 
 
 def _share_launches(jobs: list[_Job]) -> list[list[_Job]]:
@@ -215,12 +253,12 @@ def _launch(jobs: list[_Job], problem: Problem, packer: Packer) -> Launch:
         )  # a causal row grows; a column shrinks
     records = np.concatenate(programs)
     # Longest first, but only to a power of two: neighbours stay together, and share what is in the L2 cache.
-    visits = (records[:, fields.FULL_VISITS] + records[:, fields.EDGE_VISITS]) * records[
-        :, fields.MEMBER_COUNT
-    ]
+    visits = records[:, [fields.FULL_VISITS, fields.EDGE_VISITS, fields.OVERLAP_VISITS]].sum(axis=1)
+    visits *= records[:, fields.MEMBER_COUNT]
     records = records[np.argsort(-np.frexp(visits)[1].astype(np.int8), kind="stable")]
 
     def packed(records: Indices) -> Programs:
         return Programs(packer.add(records), len(records))
 
-    return Launch(*jobs[0].variant, packed(records), packed(np.concatenate(merges)), parts)
+    overlaps = any(job.overlaps for job in jobs)
+    return Launch(*jobs[0].variant, overlaps, packed(records), packed(np.concatenate(merges)), parts)

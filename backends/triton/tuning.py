@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 Kernel = Literal["forward", "grad_q", "grad_kv"]
 
@@ -38,7 +39,7 @@ class Tuning(NamedTuple):
     redo: int = 16  # tokens a side, where a tile's result was not finite: few, to spare registers
 
 
-INTERPRETER = Machine(0, 4)
+INTERPRETER, H100 = Machine(0, 4), Machine(90, 132)
 
 _Shapes = dict[Kernel, dict[int, tuple[Shape, ...]]]  # for 16-bit inputs, by the head size rounded up
 
@@ -85,6 +86,8 @@ _FLOAT32 = {64: Shape(32, 32), 128: Shape(32, 16), 256: Shape(16, 16)}
 
 @cache
 def describe(device: torch.device) -> Machine:
+    import torch  # `attnspec explain` reads the tables without it
+
     if device.type != "cuda":
         return INTERPRETER
     found = torch.cuda.get_device_properties(device)

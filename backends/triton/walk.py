@@ -25,7 +25,9 @@ class Variant(NamedTuple):
     held: int = 0
     streamed: int = 0
     walk: int = int(Walk.GATHERED)
-    masked: bool = False
+    masked: bool = False  # by bits
+    band_words: int = 0
+    overlaps: bool = False  # several intervals may reach a tile
     transpose: bool = False
     exact: bool = False  # unseen pairs are left out of sums: a weight of 0 would let in their inf and NaN
     pieces: int = 1  # a tile of the schedule is this many times `streamed`; more than 1 only with `exact`
@@ -122,20 +124,29 @@ def walk(accumulate: tl.constexpr, state, context, program, V: tl.constexpr):
     """Fold `state = accumulate(state, context, program, visit, V)` over the program's visits."""
     if V.walk == LISTED:
         state = _walk_lists(accumulate, state, context, program, V)
-    elif V.exact:  # one loop to compile, for both kinds of tile
-        for edge in repeat(2, disable_licm=True):
-            field = tl.where(edge == 1, fields.EDGE_RUN, fields.FULL_RUN)
-            state = _walk_tiles(accumulate, state, context, program, field, V, True)
+    elif V.exact:  # one loop to compile, for every kind of tile
+        for kind in repeat(3 if V.overlaps else 2, disable_licm=True):
+            field = fields.FULL_RUN + kind * (fields.EDGE_RUN - fields.FULL_RUN)
+            state = _walk_tiles(accumulate, state, context, program, field, V, True, V.overlaps)
     else:
         if not V.masked:
-            state = _walk_tiles(accumulate, state, context, program, fields.FULL_RUN, V, False)
-        state = _walk_tiles(accumulate, state, context, program, fields.EDGE_RUN, V, True)
+            state = _walk_tiles(accumulate, state, context, program, fields.FULL_RUN, V, False, False)
+        state = _walk_tiles(accumulate, state, context, program, fields.EDGE_RUN, V, True, False)
+        if V.overlaps:
+            state = _walk_tiles(accumulate, state, context, program, fields.OVERLAP_RUN, V, True, True)
     return state
 
 
 @triton.jit
 def _walk_tiles(
-    accumulate: tl.constexpr, state, context, program, field, V: tl.constexpr, EDGE: tl.constexpr
+    accumulate: tl.constexpr,
+    state,
+    context,
+    program,
+    field,
+    V: tl.constexpr,
+    EDGE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
     # One flat loop over runs, tiles and heads, since the pipeline of loads drains at the end of every loop.
     # Each pass of it ends by finding the next tile: a load that waits for another costs a stage.
@@ -147,6 +158,7 @@ def _walk_tiles(
     start = tl.load(table + run) + skipped
     stop = tl.load(table + run + 1)
     bounds = tl.load(table + run + 3)
+    intervals = tl.load(table + run + 4)
     in_tile = tl.arange(0, V.streamed)
     head = program.head
     if V.walk == STRIDED:
@@ -155,7 +167,8 @@ def _walk_tiles(
     else:
         slot = 0
         slot_table = table + tl.load(record + fields.STREAMED_SLOTS)
-        slots = tl.load(slot_table + start + in_tile, start + in_tile < stop, 0)
+        chunk_bits = tl.load(record + fields.CHUNK_BITS)
+        slots = _gather_slots(slot_table, start, stop, table, bounds, chunk_bits, V, EDGE)
     if V.transpose:
         members = table + tl.load(record + fields.MEMBERS)
         member_count = tl.load(record + fields.MEMBER_COUNT)
@@ -170,10 +183,14 @@ def _walk_tiles(
         else:
             first, offsets = slot, slots
         if EDGE:
-            seen = _seen(program, table + bounds, start, stop, V)
-            state = accumulate(
-                state, context, program, Visit(head, Rows(first, offsets, in_tile < stop - start), seen), V
-            )
+            rows = Rows(first, offsets, in_tile < stop - start)
+            if V.band_words:
+                seen = _in_bands(program, rows, V)
+            elif OVERLAPS:
+                seen = _in_intervals(program, table + bounds, intervals, start, stop, V)
+            else:
+                seen = _in_interval(program, table + bounds, start, stop, V)
+            state = accumulate(state, context, program, Visit(head, rows, seen), V)
         else:
             state = accumulate(state, context, program, Visit(head, Rows(first, offsets, None), None), V)
 
@@ -188,17 +205,85 @@ def _walk_tiles(
         run += tl.where(ended, fields.RUN_WORDS, 0)
         start = tl.load(table + run, ended, start + advance)
         stop = tl.load(table + run + 1, ended, stop)
+        if EDGE:
+            bounds = tl.load(table + run + 3, ended, bounds)
+            if OVERLAPS:
+                intervals = tl.load(table + run + 4, ended, intervals)
         if V.walk == STRIDED:
             slot = tl.load(table + run + 2, ended, slot + advance * step)
         else:
-            slots = tl.load(slot_table + start + in_tile, start + in_tile < stop, 0)
-        if EDGE:
-            bounds = tl.load(table + run + 3, ended, bounds)
+            slots = _gather_slots(slot_table, start, stop, table, bounds, chunk_bits, V, EDGE)
     return state
 
 
 @triton.jit
-def _seen(program, bounds, start, stop, V: tl.constexpr):
+def _gather_slots(slot_table, start, stop, table, chunks, chunk_bits, V: tl.constexpr, EDGE: tl.constexpr):
+    places = start + tl.arange(0, V.streamed)
+    valid = places < stop
+    if EDGE and V.band_words > 0:
+        chunk = places >> chunk_bits
+        first = chunk << chunk_bits
+        listed = valid & (chunks != 0) if V.exact else valid  # that loop takes the full runs too
+        places += tl.load(table + chunks + chunk, listed, first) - first
+    return tl.load(slot_table + places, valid, 0)
+
+
+@triton.jit
+def _in_bands(program, rows, V: tl.constexpr):
+    """Which pairs of an edge tile count, as (held, streamed). `bands.py` says how the words are packed."""
+    table, record = program.table, program.record
+    held = table + tl.load(record + fields.HELD_BANDS)
+    streamed = table + tl.load(record + fields.STREAMED_BANDS)
+    outside = tl.full((V.held, V.streamed), 0, tl.int32)
+    for word in tl.static_range(V.band_words):
+        guards = tl.load(table + tl.load(record + fields.GUARDS) + word)
+        if V.transpose:
+            point = tl.load(held + V.band_words * program.places + word)[:, None]
+            box = streamed + 2 * (V.band_words * rows.slots + word)
+            lo, hi = tl.load(box, rows.valid, 0)[None, :], tl.load(box + 1, rows.valid, 0)[None, :]
+        else:
+            point = tl.load(streamed + V.band_words * rows.slots + word, rows.valid, ~guards)[None, :]
+            box = held + 2 * (V.band_words * program.places + word)
+            lo, hi = tl.load(box)[:, None], tl.load(box + 1)[:, None]
+        outside |= (~(point + lo) | (point + hi)) & guards
+    return outside == 0
+
+
+@triton.jit
+def _in_intervals(program, bounds, intervals, start, stop, V: tl.constexpr):
+    """Each query's intervals become a bit for each key, so a pair's test is the same however many they are."""
+    places = start + tl.arange(0, V.streamed)
+    if V.transpose:
+        first, last = tl.min(program.places, 0), tl.max(program.places, 0) + 1
+        query, real, key = places, places < stop, (program.places - first)[:, None]
+    else:
+        first, last = start, stop
+        query, real, key = program.places, program.real, tl.arange(0, V.streamed)[None, :]
+    stride = tl.load(program.record + fields.INTERVAL_WORDS)
+    for word in tl.static_range(((V.held if V.transpose else V.streamed) + 63) // 64):
+        bits = _as_bits(bounds + 2 * query, real, first + 64 * word, last)
+        if intervals > 1:  # a loop right inside the loop over tiles would stop its pipeline
+            for more in repeat(intervals - 1, num_stages=1, disable_licm=True):
+                bits |= _as_bits(bounds + (more + 1) * stride + 2 * query, real, first + 64 * word, last)
+        spread = bits[None, :] if V.transpose else bits[:, None]
+        if word == 0:
+            picked = spread
+        else:
+            picked = tl.where(key >= 64 * word, spread, picked)
+    return (picked >> (key & 63).to(tl.int64)).to(tl.int32) & 1 != 0
+
+
+@triton.jit
+def _as_bits(bounds, real, first, last):
+    """An interval's keys among the 64 from `first`, short of `last`."""
+    lo = tl.maximum(tl.load(bounds, real, 0) - first, 0)
+    count = tl.minimum(tl.minimum(tl.load(bounds + 1, real, 0), last) - first, 64) - lo
+    ones = tl.full(lo.shape, -1, tl.int64).to(tl.uint64) >> ((64 - count) & 63).to(tl.uint64)
+    return tl.where(count > 0, ones << (lo & 63).to(tl.uint64), 0).to(tl.int64)
+
+
+@triton.jit
+def _in_interval(program, bounds, start, stop, V: tl.constexpr):
     """Which pairs of an edge tile count, as (held, streamed)."""
     places = start + tl.arange(0, V.streamed)
     if V.transpose:

@@ -1,8 +1,8 @@
 """A pass as tiles, for kernels that hold a tile of one side and stream the other past it.
 
 The held side is the queries, or the keys in the transpose. Tiles are listed as runs, so
-a tiling is about as large as its edges. Each of a pass's intervals is tiled by itself: a tile that two
-of them reach is visited twice, and no visit tests more than one interval a query.
+a tiling is about as large as its edges. A tile is visited once, however many intervals reach it. With bands,
+what a held tile sees in part is gathered into a list, so that its edge tiles are filled.
 """
 
 from __future__ import annotations
@@ -13,10 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
-from attnspec.compiler.plan import Indices, Pass
-from attnspec.compiler.plan.intervals import spread
+from attnspec.compiler.plan import Bands, Indices, Pass, box_search
+from attnspec.compiler.plan.intervals import spread, spread_ranges
 
-_EDGE, _FULL = 1, 2
 _SHORT = 16  # a longer interval fills enough of a tile, even alone
 _EXTRA_TILES = 1.25  # what evenly spaced slots are worth, and tiles that line up with blocks
 
@@ -35,16 +34,28 @@ class Tiles:
 
 
 class Runs(NamedTuple):
-    """Held tile `tile` meets the streamed side's places `start` to `stop`, on one interval. Sorted."""
+    """Held tile `tile` meets the streamed side's places `start` to `stop`. Sorted."""
 
     tile: Ints
-    interval: Ints
     start: Ints
     stop: Ints
+    interval: Ints  # the first that reaches the run
+    intervals: Ints  # how many there are from it to the last
+
+    @staticmethod
+    def of_one_interval(tile: Ints, start: Ints, stop: Ints) -> Runs:
+        return Runs(tile, start, stop, np.zeros_like(tile), np.ones_like(tile))
 
     def visits(self, size: int) -> Ints:
         """How many tiles of that size each run holds."""
         return -((self.start - self.stop) // size)
+
+
+class Chunks(NamedTuple):
+    """A list of the streamed side's places. Its item `p` is place `first[p // size] + p % size`."""
+
+    size: int
+    first: Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +64,9 @@ class Tiling:
     streamed: Tiles
     full: Runs  # whole tiles of the streamed side, with every pair seen
     edge: Runs  # the rest of the tiles that hold a pair
+    chunks: Chunks | None = (
+        None  # if given, each held tile has one edge run, and it is a stretch of this list
+    )
 
     @property
     def visits(self) -> int:
@@ -75,14 +89,15 @@ def tile_pass(
     """Tiles that cover the pass's pairs. None holds two documents, and no run two pieces."""
     sides = (batch.queries, part.queries), (batch.keys, part.keys)
     held_side, (streamed_tokens, streamed_order) = sides[::-1] if transpose else sides
+    if isinstance(part.mask, Bands):
+        held = cut(held_size, held_side[0].document[held_side[1]])
+        return _tile_bands(
+            part, batch, held, cut(streamed_size, streamed_tokens.document[streamed_order]), transpose
+        )
     held = _cut_evenly(held_size, *held_side)
 
     def against(streamed: Tiles) -> _Cells:
-        return (
-            _transposed(_cells(part, streamed, held), streamed, held)
-            if transpose
-            else _cells(part, held, streamed)
-        )
+        return _transposed(_cells(part, streamed, held), held) if transpose else _cells(part, held, streamed)
 
     streamed = _cut_evenly(streamed_size, streamed_tokens, streamed_order)
     cells = against(streamed)
@@ -93,15 +108,15 @@ def tile_pass(
     # A short tile is an edge, and a run of its own unless it is the last of an edge run.
     start, second, stop = (streamed.bounds[at] for at in (cells.start, cells.start + 1, cells.stop))
     lead = np.where(second - start < streamed_size, second, start)
-    tail = np.where(cells.kind == _FULL, stop - (stop - lead) % streamed_size, lead)
+    full, first, last = np.unravel_index(cells.kind - 1, _kinds(part))
+    tail = np.where(full, stop - (stop - lead) % streamed_size, lead)
 
     def runs(starts: list[Ints], stops: list[Ints]) -> Runs:
         start, stop = np.stack(starts, axis=1), np.stack(stops, axis=1)
         cell, _ = kept = np.nonzero(start < stop)
         order = np.argsort(cells.tile[cell], kind="stable")
-        return Runs(
-            *(column[order] for column in (cells.tile[cell], cells.interval[cell], start[kept], stop[kept]))
-        )
+        columns = cells.tile[cell], start[kept], stop[kept], first[cell], (last - first + 1)[cell]
+        return Runs(*(column[order] for column in columns))
 
     return Tiling(held, streamed, runs([lead], [tail]), runs([start, tail], [lead, stop]))
 
@@ -135,7 +150,7 @@ def without(part: Pass, dropped: Bools) -> Pass | None:
 
 
 def list_pairs(part: Pass, batch: Batch, chosen: Bools, transpose: bool = False) -> Lists:
-    """The pairs of the chosen intervals, one by one. The pass has no bit mask."""
+    """The pairs of the chosen intervals, one by one. The pass has no mask."""
     query, interval = np.nonzero(chosen.T)
     lo = part.lo[interval, query]
     source, rank = spread(part.hi[interval, query] - lo)
@@ -150,14 +165,27 @@ def list_pairs(part: Pass, batch: Batch, chosen: Bools, transpose: bool = False)
     return Lists(held[starts[order]], streamed, starts[order], stops[order])
 
 
+def _tile_bands(part: Pass, batch: Batch, held: Tiles, streamed: Tiles, transpose: bool) -> Tiling:
+    full, chunks, size = box_search.search(part, batch, held.bounds[:-1], streamed.size, transpose)
+    first = np.flatnonzero(np.diff(chunks.tile, prepend=-1))
+    last = np.flatnonzero(np.diff(chunks.tile, append=-1))
+    edge = chunks.tile[first], first * size, last * size + chunks.stop[last] - chunks.start[last]
+    runs = Runs.of_one_interval(*full), Runs.of_one_interval(*edge)
+    return Tiling(held, streamed, *runs, Chunks(size, chunks.start))
+
+
 class _Cells(NamedTuple):
     """Runs of one kind, in tile numbers."""
 
     tile: Ints
-    interval: Ints
     start: Ints
     stop: Ints
-    kind: Ints
+    kind: Ints  # 1 + an index into `_kinds`
+
+
+def _kinds(part: Pass) -> tuple[int, int, int]:
+    """Whether a tile is full, by the first interval that reaches it, by the last."""
+    return 2, len(part.lo), len(part.lo)
 
 
 def _cut_evenly(size: int, tokens: Tokens, order: Indices) -> Tiles:
@@ -211,16 +239,27 @@ def _cells(part: Pass, queries: Tiles, keys: Tiles) -> _Cells:
         np.concatenate([line + ((hi + 1) >> 1), line + np.maximum(hi >> 1, first_whole)]),
         np.concatenate([alike, alike << 32]),
     )
-    covered = total >> 32 == np.diff(queries.bounds)[start // width % len(queries)]
-    start, stop, kind = _sum_ranges(start, stop, np.where(covered & (part.mask is None), _FULL, _EDGE))
-    line = start // width
-    return _Cells(line % len(queries), line // len(queries), start % width, stop - line * width, kind)
+
+    # The intervals' ranges are laid over one another, and cut wherever one of them ends.
+    interval, start = np.divmod(start, len(queries) * width)
+    stop -= interval * len(queries) * width
+    edges = np.unique(np.concatenate([start, stop]))
+    source, piece = spread_ranges(np.searchsorted(edges, start), np.searchsorted(edges, stop))
+    first, last = np.full(len(edges), len(part.lo)), np.full(len(edges), -1)
+    np.minimum.at(first, piece, interval[source])
+    np.maximum.at(last, piece, interval[source])
+    at = np.flatnonzero(last >= 0)
+    covered = np.bincount(piece, total[source] >> 32)[at] == np.diff(queries.bounds)[edges[at] // width]
+    kind = 1 + np.ravel_multi_index((covered & (part.mask is None), first[at], last[at]), _kinds(part))
+    start, stop, kind = _sum_ranges(edges[at], edges[at + 1], kind)
+    tile = start // width
+    return _Cells(tile, start - tile * width, stop - tile * width, kind)
 
 
-def _transposed(cells: _Cells, queries: Tiles, keys: Tiles) -> _Cells:
+def _transposed(cells: _Cells, keys: Tiles) -> _Cells:
     """A column's runs start and stop where one query tile's runs differ from those of the one before."""
-    height, width = len(queries) + 1, len(keys) + 1
-    line = (cells.interval * height + cells.tile) * width
+    width = len(keys) + 1
+    line = cells.tile * width
     start, stop, change = _sum_ranges(
         np.concatenate([line + cells.start, line + width + cells.start]),
         np.concatenate([line + cells.stop, line + width + cells.stop]),
@@ -231,7 +270,7 @@ def _transposed(cells: _Cells, queries: Tiles, keys: Tiles) -> _Cells:
     order = np.argsort(column, kind="stable")
     line, column, kind = line[order], column[order], np.cumsum(change[source[order]])
     at = np.flatnonzero(kind)
-    return _Cells(column[at], line[at] // height, line[at] % height, line[at + 1] % height, kind[at])
+    return _Cells(column[at], line[at], line[at + 1], kind[at])
 
 
 def _sum_ranges(start: Ints, stop: Ints, weight: Ints) -> tuple[Ints, Ints, Ints]:

@@ -9,6 +9,7 @@ import attnspec
 from attnspec.backends.blocksparse import backend, steps, tiles
 from attnspec.backends.interface import Scoring
 from attnspec.compiler.batch import read_batch
+from attnspec.compiler.plan import box_search
 from attnspec.compiler.planner.workload import Workload
 from attnspec.testing import Case, cases, check_case, patterns
 
@@ -32,12 +33,26 @@ def test_equals_the_reference(text, case):
         "global with sink_logits, alibi",
         "bidirectional; local(40) | global_tokens(3) | random(4)",
         "where(i * j % 7 == 1) with softcap=2",
+        "bidirectional; where(abs(i // 36 - j // 36) <= 20 and abs(i % 36 - j % 36) <= 25) with alibi",
     ],
 )
 def test_rows_that_span_many_tiles_and_steps(text, monkeypatch):
     monkeypatch.setattr(steps, "CPU_STEP_SIZE", 2**17)
     case = Case(1300, batch=2, heads=2, padding=((1, 0, 77),), dtype="float64", dropout_p=0.1)
     check_case("blocksparse", text, case, checks=NUMBERS)
+
+
+@pytest.mark.parametrize("chunks_per_token", [0, 24])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "bidirectional; where(abs(i // 9 - j // 9) <= 2 and abs(i % 9 - j % 9) <= 1 + h) | global_tokens(1)",
+        "where(abs(i * 7 % 31 - j * 7 % 31) < 9) & strided(2) with softcap=2, sink_logits",
+    ],
+)
+def test_bands(text, chunks_per_token, monkeypatch):
+    monkeypatch.setattr(box_search, "_CHUNKS_PER_TOKEN", chunks_per_token)
+    check_case("blocksparse", text, Case(97, batch=2, heads=2, kv_heads=1, padding=((1, 0, 7),)))
 
 
 def test_heads_that_fill_their_groups_unevenly():
@@ -57,11 +72,13 @@ def test_heads_that_fill_their_groups_unevenly():
         ("random(8)", 1.2),
         ("bidirectional; local(256) | global_tokens(4)", 1.6),
         ("bidirectional; where(i % 1000 == 7 or i == j)", 2.0),
+        ("bidirectional; where(abs(i // 128 - j // 128) <= 6 and abs(i % 128 - j % 128) <= 6)", 2.2),
+        ("where((i - j) % 1024 < 64)", 1.6),
     ],
 )
 def test_work_follows_the_pairs(text, waste):
     plan = workload(text, 8192).plan
-    stacks = [stack for each in plan.passes for stack in tiles.tile(each, 0 * each.queries).stacks]
+    stacks = [stack for each in plan.passes for stack in tiles.tile(each, plan.batch).stacks]
     assert sum(stack.height * stack.width * stack.tiles.shape[1] for stack in stacks) <= waste * plan.pairs
     assert len(stacks) <= 40
 
@@ -95,7 +112,7 @@ def test_half_precision_sums_in_float32():
 
 def test_runs_on_a_device_that_holds_no_values():
     """So it never reads a tensor back, or mixes in one from the CPU."""
-    work = workload("where(i * j % 7 == 1) | strided(5) | random(2)", 200, heads=2)
+    work = workload("where(i * j % 7 == 1) | strided(5) | random(2) | where((i - j) % 50 < 20)", 200, heads=2)
     q = torch.empty(1, 2, 200, 8, device="meta")
     scoring = Scoring(1.0, 5.0, True, q.new_empty(2), 0.1, q.new_empty(1, dtype=torch.int64))
     out, lse = backend.forward(work, q, q, q, scoring, q.dtype)

@@ -26,6 +26,16 @@ def test_explain_shows_orders_and_bit_masks(cli):
     assert "% 16" in said and said.count("warning: bit masks") == 1
 
 
+def test_explain_describes_bands_and_tritons_schedule(cli):
+    text = "bidirectional; grid y=128, x=128; along(y, nearest(13)) & along(x, nearest(13))"
+    (plan,) = cli("explain", "-e", text, "--seq", "16k", "--json")["plans"]
+    # 8×8 queries see 20×20 keys, which fill 7 tiles of 64. At an edge they see 14×20, and at a corner 14×14.
+    assert plan["pairs_computed_by_triton"] == (14**2 * 7 + 4 * 14 * 5 + 4 * 4) * 64**2
+    said = cli("explain", "-e", text, "--seq", "16k").stdout
+    assert "bands of j % 128; 2-D boxes" in said and "H100: 6,832,128, 2.47× those needed" in said
+    assert "warning" not in said
+
+
 def test_explain_averages_over_heads(cli):
     arguments = "explain", "-e", "where(h == 0) | random(1)", "--seq", 12, "--heads", 3
     assert cli(*arguments, "--json")["plans"][0]["pairs_needed"] == (78 + 12 + 12) / 3

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+from attnspec.compiler.plan import Bands, box_search
 from attnspec.compiler.plan.tiling import list_pairs, scattered, tile_pass, without
 from tests.backends.triton.calls import workload
+from tests.compiler.test_bands import window
 
 PATTERNS = [
     "global",
@@ -16,6 +18,12 @@ PATTERNS = [
     "bidirectional; local(8) | global_tokens(2) | random(3)",
     "bidirectional; random(2, block=8)",
     "where(i > 2 and j > 4)",
+]
+BANDS = [
+    window("@ // 9", "@ % 9", 2),
+    "where((i - j) % 30 < 19)",
+    "where(j * 7 % 31 <= i * 7 % 31) & strided(2)",
+    "bidirectional; where(abs(i // 3 % 4 - j // 3 % 4) < 2 and i % 5 < j % 5 and abs(i - j) < 40)",
 ]
 
 
@@ -45,17 +53,65 @@ def test_tiles_are_exactly_the_full_and_the_partly_seen(pattern, sizes, transpos
         left = inside.swapaxes(1, 2) if transpose else inside
         for runs, is_full in (tiling.full, True), (tiling.edge, False):
             assert (np.diff(runs.tile) >= 0).all()
-            for tile, interval, start, stop in zip(*runs, strict=True):
+            for tile, start, stop, interval, intervals in zip(*runs, strict=True):
                 held = slice(*tiling.held.bounds[tile : tile + 2])
                 assert len({*held_tokens.document[held], *streamed_tokens.document[start:stop]}) == 1
                 if tiling.streamed.step:
                     assert (np.diff(streamed_tokens.slot[start:stop]) == tiling.streamed.step).all()
                 for first in range(start, stop, sizes[1]):
-                    cell = left[interval, held, first : min(first + sizes[1], stop)]
-                    assert cell.any()
-                    assert is_full == (cell.all() and cell.shape[1] == sizes[1] and part.mask is None)
+                    cell = left[:, held, first : min(first + sizes[1], stop)]
+                    reaching = np.flatnonzero(cell.any(axis=(1, 2)))  # none, on a second visit
+                    assert (reaching[0], reaching[-1]) == (interval, interval + intervals - 1)
+                    covered = cell.all(axis=1 if transpose else 2).any(axis=0).all()
+                    assert is_full == (covered and cell.shape[2] == sizes[1] and part.mask is None)
                     cell[:] = False
         assert not left.any()
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize(("sizes", "budget"), [((8, 4), 24), ((4, 16), 1), ((5, 6), 0), ((1, 1), 24)])
+@pytest.mark.parametrize("pattern", BANDS)
+def test_tiles_of_bands_hold_each_pair_once(pattern, sizes, budget, transpose, monkeypatch):
+    monkeypatch.setattr(box_search, "_CHUNKS_PER_TOKEN", budget)
+    banded = [(part, batch) for part, batch in passes(pattern) if isinstance(part.mask, Bands)]
+    assert banded
+    for part, batch in banded:
+        tiling = tile_pass(part, batch, *sizes, transpose)
+        documents = batch.queries.document[part.queries], batch.keys.document[part.keys]
+        held_documents, streamed_documents = documents[::-1] if transpose else documents
+        seen = dense(part).T if transpose else dense(part)
+        visits, (size, first) = np.zeros(seen.shape, int), tiling.chunks
+        for runs, is_full in (tiling.full, True), (tiling.edge, False):
+            for tile, start, stop, *_ in zip(*runs, strict=True):
+                held, places = slice(*tiling.held.bounds[tile : tile + 2]), np.arange(start, stop)
+                if is_full:
+                    assert seen[held, places].all() and len(places) % sizes[1] == 0
+                else:
+                    places = first[places // size] + places % size
+                assert len({*held_documents[held], *streamed_documents[places]}) == 1
+                np.add.at(visits, (held, places), 1)
+        assert visits.max() == 1 and visits[seen].all()
+
+
+def test_a_tile_that_many_intervals_reach_is_visited_once():
+    (part,) = (work := workload("where(i - j in (0, 2, 5, 9, 14, 20, 27, 35))", 1024)).plan.passes
+    assert len(part.lo) == 8 and tile_pass(part, work.batch, 64, 64).visits == 16 + 15
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_the_search_for_a_windows_tiles_is_linear(transpose, monkeypatch):
+    tested, overlap = [], box_search._overlap
+    monkeypatch.setattr(
+        box_search, "_overlap", lambda *sides: tested.append(len(sides[1])) or overlap(*sides)
+    )
+
+    def boxes_tested(side):
+        work = workload(window(f"@ // {side}", f"@ % {side}"), side**2)
+        tested.clear()
+        tile_pass(work.plan.passes[0], work.batch, 64, 64, transpose)
+        return sum(tested)
+
+    assert boxes_tested(256) <= 1.25 * 16 * boxes_tested(64)
 
 
 @pytest.mark.parametrize("transpose", [False, True])

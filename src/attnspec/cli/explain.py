@@ -8,9 +8,11 @@ from typing import Annotated, Any
 from attnspec.analysis.layer_groups import distinct_attention_layers
 from attnspec.analysis.thresholds import representative_heads
 from attnspec.analysis.wording import layers_name
+from attnspec.backends.triton import tuning
+from attnspec.backends.triton.covering import cover
 from attnspec.cli import common
 from attnspec.compiler.batch import Batch, read_batch
-from attnspec.compiler.plan import BitMask, Pass, Plan, tiling
+from attnspec.compiler.plan import Bands, BitMask, Pass, Plan, tiling
 from attnspec.compiler.planner import build_plan
 
 
@@ -56,16 +58,18 @@ def _plan_figures(plan: Plan, tile: int) -> dict[str, Any]:
             "queries": len(each.queries),
             "keys": len(each.keys),
             "intervals": len(each.lo),
+            "bands": len(each.mask.value) if isinstance(each.mask, Bands) else 0,
             "bit_mask_bytes": each.mask.bits.nbytes if isinstance(each.mask, BitMask) else 0,
             "pairs_needed": each.pairs,
             "pairs_computed": _computed(each, plan.batch, tile),
+            "pairs_computed_by_triton": _computed_by_triton(each, plan.batch),
         }
         for each in plan.passes
     ]
     heads = plan.batch.heads
     means = {
         name: round(sum(each[name] * len(each["heads"]) for each in passes) / heads)
-        for name in ("pairs_needed", "pairs_computed")
+        for name in ("pairs_needed", "pairs_computed", "pairs_computed_by_triton")
     }
     return {"heads": heads, **means, "bytes": plan.nbytes, "passes": passes}
 
@@ -76,6 +80,14 @@ def _computed(each: Pass, batch: Batch, tile: int) -> int:
     rest = tiling.without(each, scattered)
     tiles = 0 if rest is None else tiling.tile_pass(rest, batch, tile, tile).visits
     return tiles * tile**2 + int((each.hi - each.lo)[scattered].sum())
+
+
+def _computed_by_triton(each: Pass, batch: Batch) -> int:
+    """In the forward pass on an H100, with 16-bit heads of 128, and enough of them to keep it busy."""
+    choice = tuning.choose("forward", tuning.H100, dim=128, itemsize=2, length=0)
+    return sum(
+        part.computed for part in cover(each, batch, choice, copies=choice.workers + 1, transpose=False)
+    )
 
 
 def _across_heads(passes: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
@@ -95,6 +107,8 @@ def _print_plan(plan: dict[str, Any], seq: int, tile: int) -> None:
     table = common.table(*headings)
     for number, alike in enumerate(_across_heads(passes)):
         order = alike[0]["order"] + "; bit mask" * bool(alike[0]["bit_mask_bytes"])
+        if alike[0]["bands"]:
+            order += f"; {alike[0]['bands']}-D boxes"
         heads = sum(len(each["heads"]) for each in alike)
         means = (
             f"{round(sum(each[name] * len(each['heads']) for each in alike) / heads):,}"
@@ -103,13 +117,12 @@ def _print_plan(plan: dict[str, Any], seq: int, tile: int) -> None:
         table.add_row(str(number), order, *[str(heads)] * per_head, *means)
     if passes:
         common.out.print(table)
-    needed, computed = plan["pairs_needed"], plan["pairs_computed"]
+    needed = plan["pairs_needed"]
     mean = f" (mean of {plan['heads']} heads)" if per_head else ""
     common.say(f"pairs needed{mean}: {needed:,}, {needed / seq**2:.2%} of n²")
-    if needed:
-        common.say(
-            f"pairs computed on {tile}×{tile} tiles: {computed:,}, {computed / needed:.2f}× those needed"
-        )
+    ways = {"pairs_computed": f"on {tile}×{tile} tiles", "pairs_computed_by_triton": "by Triton on an H100"}
+    for name, way in ways.items() if needed else ():
+        common.say(f"pairs computed {way}: {plan[name]:,}, {plan[name] / needed:.2f}× those needed")
     if bits := sum(each["bit_mask_bytes"] for each in passes):
         common.say(
             f"warning: bit masks take {bits:,} bytes. Their time and memory follow the pairs that a "

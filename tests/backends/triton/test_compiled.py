@@ -19,6 +19,7 @@ from tests.backends.triton import offline
 SHARED_MEMORY = {80: 166_912, 86: 101_376, 90: 232_448, 120: 101_376}
 TILED = "forward_kernel|grad_q_kernel|grad_kv_kernel"
 EVERY_OPTION = {"softcap": 2.0, "alibi": True, "sinks": True, "dropout_p": 0.3}
+IMAGE = "bidirectional; where(abs(i // 32 - j // 32) <= 6 and abs(i % 32 - j % 32) <= 6)"
 UNSTRUCTURED = "where((i * j + i) % 1009 % 2 == 0)"
 
 
@@ -45,10 +46,13 @@ def assert_fit(launches, capability):
     assert [(x.name, x.shared_memory) for x in compiled if x.shared_memory > SHARED_MEMORY[capability]] == []
 
 
-@pytest.mark.parametrize("shape", [0, 1])
-@pytest.mark.parametrize("dim", [64, 128])
-def test_hopper_loops_have_wgmma_pipelined_loads_and_no_spills(run, dim, shape):
-    launches = [each for each in run(offline.train, compiled=TILED, dims=(dim, dim), shape=shape) if each.ir]
+@pytest.mark.parametrize(
+    ("pattern", "dim", "shape"),
+    some([*product(["global"], (64, 128), (0, 1)), (IMAGE, 128, 0)], ("global", IMAGE), (64, 128), (0, 1)),
+)
+def test_hopper_loops_have_wgmma_pipelined_loads_and_no_spills(run, pattern, dim, shape):
+    launches = run(offline.train, pattern, compiled=TILED, dims=(dim, dim), shape=shape)
+    launches = [each for each in launches if each.ir]
     assert len(launches) == 3
     assert_fit(launches, 90)
     for launch in launches:
@@ -63,6 +67,14 @@ def test_hopper_loops_have_wgmma_pipelined_loads_and_no_spills(run, dim, shape):
             r"tt\.addptr .* : (?:tensor<\w+)?!tt.ptr<bf16>>?, (?:tensor<\w+)?(i\d+)", launch.ir
         )
         assert set(offsets) == {"i64"}, launch.name
+
+
+def test_tiles_that_several_intervals_reach_have_a_pipelined_loop_of_their_own(run):
+    launches = run(offline.train, "local(1000) | sinks(4)", compiled=TILED, shape=0)
+    assert_fit(launches, 90)
+    for launch in (each for each in launches if each.ir):
+        assert launch.variant["overlaps"] and launch.buffers == [3] * 6, launch.name
+        assert not any(re.search(r"\b(STL|LDL)", loop) for loop in launch.loops if "HGMMA" in loop)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +110,7 @@ def test_tf32_follows_torch(run):
     ("pattern", "feature", "dims"),
     [
         (UNSTRUCTURED, {"masked": True}, (1, 31)),
+        (IMAGE, {"band_words": 1}, (16, 16)),
         ("where(j % 16 < 5)", {"walk": Walk.GATHERED}, (8, 16)),
         ("where(i % 16 < 5)", {"walk": Walk.GATHERED, "transpose": True}, (16, 16)),
         ("where(j == i * 7 % 512)", {"walk": Walk.LISTED}, (24, 16)),

@@ -45,6 +45,8 @@ def check(case, steps, tolerance=2e-5):
         "local(3) | where(i - j in (5, 9, 17, 22, 30, 33))",
         "where((i * j + i) % 1009 % 2 == 0)",
         "where(i % 2 == 0)",
+        "where(abs(i // 7 - j // 7) <= 3 and abs(i % 7 - j % 7) <= 2) | sinks(2)",
+        "where(abs(i * 7 % 31 - j * 7 % 31) < 9) & strided(2)",
         "where(j > i)",
     ],
 )

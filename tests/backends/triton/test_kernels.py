@@ -12,6 +12,7 @@ from attnspec.backends.triton import tuning
 from attnspec.backends.triton.covering import Walk
 from attnspec.backends.triton.schedule import Schedule
 from attnspec.backends.triton.tuning import Shape, Tuning
+from attnspec.compiler.plan import box_search
 from tests.backends.triton.calls import call
 
 pytest.importorskip("triton")
@@ -19,6 +20,8 @@ pytest.importorskip("triton")
 EVERY_OPTION = {"softcap": 2.0, "alibi": True, "sinks": True, "dropout_p": 0.3}
 PADDING = np.array([[0] * 5 + [1] * 21, [1] * 9 + [0] * 2 + [1] * 12 + [0] * 3])
 DOCUMENTS = np.array([[0] * 8 + [1] * 18, [0] * 26])
+IMAGE = "bidirectional; where(abs(i // 8 - j // 8) <= 5 and abs(i % 8 - j % 8) <= 4)"  # some tiles are full
+OFFSETS = "local(40) | where(i - j in (42, 45, 49, 54))"
 
 
 def tune(monkeypatch, held=16, streamed=16, workers=1, shortest_split=99):
@@ -73,6 +76,36 @@ def test_a_bit_mask(monkeypatch):
     tune(monkeypatch)
     launches = check(call("where((i * j + i) % 1009 % 2 == 0)", 60))
     assert any(each.masked for each in launches)
+
+
+@pytest.mark.parametrize(("held", "streamed", "length"), [(16, 16, 70), (128, 128, 150)])
+def test_tiles_that_several_intervals_reach(monkeypatch, held, streamed, length):
+    tune(monkeypatch, held, streamed)
+    assert all(each.overlaps for each in check(call(OFFSETS, length, heads=(2, 1))))
+
+
+@pytest.mark.parametrize(("chunks_per_token", "workers"), [(24, 1), (1, 16)], ids=["keys", "split chunks"])
+def test_a_window_on_an_image(monkeypatch, chunks_per_token, workers):
+    tune(monkeypatch, workers=workers, shortest_split=2)
+    monkeypatch.setattr(box_search, "_CHUNKS_PER_TOKEN", chunks_per_token)
+    launches = check(call(IMAGE, 75))
+    assert [(each.band_words, each.parts > 0) for each in launches] == [(1, workers > 1)] * 2
+
+
+def test_bands_for_each_head_with_padding_documents_and_every_option(monkeypatch):
+    tune(monkeypatch)
+    arguments = {"attention_mask": PADDING, "document_ids": DOCUMENTS, "queries": 19}
+    pattern = "where(abs(i * 7 % 31 - j * 7 % 31) < 9 + h and (i - j) % (h + 1) == 0)"
+    launches = check(call(pattern, 26, heads=(2, 1), batch_size=2, options=EVERY_OPTION, **arguments))
+    assert all(each.band_words for each in launches)
+
+
+def test_bands_that_take_two_words(monkeypatch):
+    tune(monkeypatch)
+    values = np.random.default_rng(0).integers(0, 99, (6, 1, 40))
+    pattern = "input a, b, c, d, e, f; " + " & ".join(f"where({x}[i] - {x}[j] < 40)" for x in "abcdef")
+    launches = check(call(pattern, 40, inputs=dict(zip("abcdef", values, strict=True))))
+    assert {each.band_words for each in launches} == {2}
 
 
 def test_long_rows_and_columns_are_split(monkeypatch):
@@ -136,7 +169,10 @@ def test_an_offset_past_32_bits(axis):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:.*interpreter")
-@pytest.mark.parametrize(("pattern", "workers", "heads"), [("local(40)", 1, 2), ("where(j % 5 < 3)", 8, 1)])
+@pytest.mark.parametrize(
+    ("pattern", "workers", "heads"),
+    [("local(40)", 1, 2), ("where(j % 5 < 3)", 8, 1), (OFFSETS, 1, 1), (IMAGE.replace("<= 4", "<= 6"), 1, 1)],
+)
 def test_a_tile_that_is_not_finite_is_redone_in_pieces(monkeypatch, pattern, workers, heads):
     tune(monkeypatch, 32, 32, workers, shortest_split=1)
     case = call(pattern, 67, heads=(heads, 1))

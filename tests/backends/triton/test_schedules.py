@@ -1,5 +1,6 @@
 """Schedules under every machine's tuning, read word by word as the kernels read them."""
 
+import random
 from itertools import product
 from unittest.mock import patch
 
@@ -8,11 +9,13 @@ import pytest
 import torch
 
 from attnspec.backends.reference.attention import mask_blocks
-from attnspec.backends.triton import fields, tuning
-from attnspec.backends.triton.covering import Walk
+from attnspec.backends.triton import bands, fields, tuning
+from attnspec.backends.triton.covering import Walk, cover
 from attnspec.backends.triton.schedule import Problem, build_schedule
 from attnspec.backends.triton.tables import Packer
+from attnspec.compiler.plan import Bands, box_search
 from tests.backends.triton.calls import workload
+from tests.compiler.test_bands import random_pattern
 
 MACHINES = [tuning.INTERPRETER, *(tuning.Machine(*each) for each in ((80, 108), (86, 6), (90, 132), (90, 1)))]
 KERNELS = "forward", "grad_q", "grad_kv"
@@ -49,31 +52,53 @@ def listed_pairs(words, record, places):
     yield rows, words[record[fields.STREAMED_SLOTS] + links[rows, columns]]
 
 
+def in_intervals(words, record, bounds, intervals, query, key):
+    at = bounds + 2 * query + record[fields.INTERVAL_WORDS] * np.arange(intervals)[:, None, None]
+    return ((words[at] <= key) & (key < words[at + 1])).any(axis=0)
+
+
+def in_bands(words, record, count, places, slots, transpose):
+    word = np.arange(count)[:, None, None]
+    held = record[fields.HELD_BANDS], count * places[:, None] + word
+    streamed = record[fields.STREAMED_BANDS], count * slots[None] + word
+    (points, key), (boxes, query) = (held, streamed) if transpose else (streamed, held)
+    point, lo, hi = words[points + key], words[boxes + 2 * query], words[boxes + 2 * query + 1]
+    return ~((~(point + lo) | (point + hi)) & words[record[fields.GUARDS] + word]).any(axis=0)
+
+
 def tiled_pairs(words, record, places, launch, transpose):
     """For each tile, the pairs that count: as rows of the program's tile, and slots."""
-    size = launch.shape.streamed
-    for cursor in (fields.EDGE_RUN,) if launch.masked else (fields.FULL_RUN, fields.EDGE_RUN):
+    size, met = launch.shape.streamed, []
+    for cursor in fields.SEQUENCES[launch.masked : 2 + launch.overlaps]:
         run, skip, visits = record[cursor : cursor + 3]
         for _ in range(visits):
-            first, stop, slot, bounds = words[run + np.arange(fields.RUN_WORDS)]
-            tile = first + skip * size + np.arange(size)
-            seen = np.ones((len(places), size), bool)
-            if cursor == fields.EDGE_RUN:
-                tile = tile[tile < stop]
-                query, key = (tile[None], places[:, None]) if transpose else (places[:, None], tile[None])
-                seen = (words[bounds + 2 * query] <= key) & (key < words[bounds + 2 * query + 1])
-                if launch.masked:
-                    bit = (words[record[fields.MASK_OFFSETS] + 2 * query] + key)[seen]
-                    seen[seen] = words[record[fields.MASK_BITS] + (bit >> 5)] >> (bit & 31) & 1
+            first, stop, slot, bounds, intervals = words[run + np.arange(fields.RUN_WORDS)]
+            start = first + skip * size
+            tile = np.arange(start, min(start + size, stop))
+            if launch.band_words and bounds:
+                chunk, within = np.divmod(tile, 1 << record[fields.CHUNK_BITS])
+                tile = words[bounds + chunk] + within
             if launch.walk == Walk.STRIDED:
                 slots = slot + (tile - first) * record[fields.STEP]
             else:
                 slots = words[record[fields.STREAMED_SLOTS] + tile]
-            assert tile[-1] < stop
+            query, key = (tile[None], places[:, None]) if transpose else (places[:, None], tile[None])
+            if launch.band_words:
+                seen = in_bands(words, record, launch.band_words, places, slots, transpose)
+            else:
+                assert intervals == 1 or (launch.overlaps and cursor != fields.EDGE_RUN)
+                seen = in_intervals(words, record, bounds, intervals, query, key)
+            if launch.masked:
+                bit = (words[record[fields.MASK_OFFSETS] + 2 * query] + key)[seen]
+                seen[seen] = words[record[fields.MASK_BITS] + (bit >> 5)] >> (bit & 31) & 1
+            if cursor == fields.FULL_RUN:  # it is tested only when a tile is redone
+                assert seen.all() and len(tile) == size
+            met += slots.tolist()
             rows, columns = np.nonzero(seen)
             yield rows, slots[columns]
-            run, skip = (run + fields.RUN_WORDS, 0) if tile[0] + size >= stop else (run, skip + 1)
+            run, skip = (run + fields.RUN_WORDS, 0) if start + size >= stop else (run, skip + 1)
         words[run + np.arange(fields.RUN_WORDS)]  # programs read one run ahead
+    assert len(met) == len(set(met)), "a tile is visited twice"
 
 
 def check(work, length, group, choice, transpose, wanted):
@@ -157,3 +182,66 @@ def test_each_pair_once_and_each_carry_written_before_it_is_read(machine):
         sizes = rng.choice([(64, 2), (128, 2), (256, 2), (64, 4)]).tolist()
         print(text, length, sizes)  # shown on failure
         check_kernels(work, length, int(rng.choice([1, 2, 4])), machine, *sizes)
+
+
+@pytest.mark.parametrize("machine", MACHINES, ids=str)
+def test_each_pair_of_a_band_once(machine, monkeypatch):
+    text_rng, rng, banded = random.Random(str(machine)), np.random.default_rng(machine), 0
+    while banded < 8:
+        text = f"input x, y; {rng.choice(['', 'bidirectional;'])} {random_pattern(text_rng, 2)}"
+        length = int(rng.choice([300, 257, 130, 17]))
+        given = {
+            "inputs": {"x": rng.integers(-4, 12, (2, length)), "y": rng.integers(0, 9, (2, length))},
+            "attention_mask": rng.random((2, length)) < rng.choice([2, 0.9]),
+            "document_ids": np.arange(length) // rng.integers(length // 3, 3 * length, (2, 1)),
+        }
+        work = workload(text, length, 2, 2, **given)
+        if any(isinstance(each.mask, Bands) for each in work.plan.passes):
+            banded += 1
+            monkeypatch.setattr(box_search, "_CHUNKS_PER_TOKEN", rng.choice([0.1, 1, 24]))
+            print(text, length)  # shown on failure
+            check_kernels(work, length, int(rng.choice([1, 2])), machine, int(rng.choice([64, 128, 256])))
+
+
+@pytest.mark.parametrize(
+    ("tops", "words"),
+    [((29, 47, 79), 1), ((2**15 - 2, 2**15 - 2), 1), ((2**15 - 1, 2**15 - 2), 2), ((2**31 - 2, 0, 9), 2)],
+)
+def test_packed_bands_tell_the_same_pairs(tops, words):
+    rng, top = np.random.default_rng(0), np.array(tops)[:, None]
+    value, *ends = (
+        np.clip(rng.integers(-top // 4 - 1, top * 1.25 + 2, (len(top), 200)), 0, top + more)
+        for more in (0, 1, 1)
+    )
+    mask = Bands(*(each.astype(np.int32) for each in (value, *np.sort(ends, axis=0))))
+    points, boxes, guards = (each.astype(np.uint32) for each in bands.pack(mask))
+    points = np.vstack([points, ~guards])  # what stands for a key past the end of a run
+    outside = (~(points + boxes[:, None, ::2]) | (points + boxes[:, None, 1::2])) & guards
+    seen = mask.test(np.arange(200)[:, None], np.arange(200))
+    assert len(guards) == words and seen.any()
+    np.testing.assert_array_equal(~outside.any(axis=2), np.pad(seen, ((0, 0), (0, 1))))
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "ideal"),  # computed ÷ needed, if 64 queries in a box met just the keys near that box
+    [
+        ((128, 128), (7, 7), 5.1),
+        ((128, 128), (13, 13), 2.6),
+        ((256, 256), (33, 33), 1.5),
+        ((16, 48, 80), (5, 7, 7), 3.4),
+        ((30, 48, 80), (18, 24, 24), 1.4),
+    ],
+    ids=str,
+)
+def test_windows_on_grids_waste_few_pairs_in_small_tables(shape, window, ideal):
+    axes, length = "tyx"[-len(shape) :], int(np.prod(shape))
+    sizes = ", ".join(f"{axis}={size}" for axis, size in zip(axes, shape, strict=True))
+    terms = " & ".join(f"along({axis}, nearest({size}))" for axis, size in zip(axes, window, strict=True))
+    work = workload(f"bidirectional; grid {sizes}; {terms}", length)
+    (part,) = work.plan.passes
+    for kernel, dim in product(KERNELS, (64, 128)):
+        choice, transpose = tuning.choose(kernel, tuning.H100, dim, 2, length), kernel == "grad_kv"
+        (only,) = cover(part, work.batch, choice, 32, transpose)
+        assert 1 <= only.computed / (length * np.prod(window)) <= 1.25 * ideal, (kernel, dim)
+    schedule = build_schedule(work.plan, Problem(choice, True, 1, length, 32, torch.device("cpu")))
+    assert schedule.nbytes <= 128 * length
