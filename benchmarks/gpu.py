@@ -22,6 +22,7 @@ import torch
 
 from benchmarks.cases import CASES
 from benchmarks.gpu_timing import REHEARSAL, SETTINGS, Setting, alone, time_decoding, time_training
+from benchmarks.grids import GRID_CASES
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNEL_TESTS = [
@@ -113,7 +114,9 @@ def run_timings(report: Report, names: list[str], settings: list[Setting], deadl
         workers = {name: stack.enter_context(get_context("spawn").Pool(1)) for name in [*names, "decoding"]}
         try:
             for setting in settings:
-                jobs = {name: (time_training, name, setting) for name in names}
+                again = setting.length != settings[0].length  # a grid has a length of its own
+                chosen = (name for name in names if not (again and name in GRID_CASES))
+                jobs = {name: (time_training, name, setting) for name in chosen}
                 if setting is settings[0]:
                     jobs["decoding"] = time_decoding, setting
                 for job in [
@@ -132,7 +135,9 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=ROOT / "build/gpu", help="folder for results and logs")
     parser.add_argument("--seconds", type=float, default=450, help="time budget")
     parser.add_argument("--only", choices=["tests", "timing"])
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument(
+        "--cases", nargs="+", choices=[*CASES, "grids", *GRID_CASES], default=[*CASES, "grids"]
+    )
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, on the CPU; times mean nothing")
     arguments = parser.parse_args()
     if not (arguments.rehearse or torch.cuda.is_available()):
@@ -150,7 +155,8 @@ def main() -> int:
     if arguments.only != "timing":
         run_tests(report, selections, start + arguments.seconds * (1 if arguments.only else TEST_SHARE))
     if arguments.only != "tests":
-        run_timings(report, arguments.cases, settings, start + arguments.seconds)
+        names = [name for case in arguments.cases for name in (GRID_CASES if case == "grids" else [case])]
+        run_timings(report, names, settings, start + arguments.seconds)
     return int(any("error" in row for row in report.rows))
 
 

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +20,11 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnspec
-from attnspec.compiler.batch import read_sequence
+from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner import build_plan
-from benchmarks.cases import CASES, MASK_MODS, flex_mask_mod
+from benchmarks.cases import CASES, MASK_MODS, MaskMod, flex_mask_mod
 from benchmarks.cpu.harness import race
+from benchmarks.grids import GRID_CASES, REHEARSAL_CASE, GridCase
 
 Row = dict[str, Any]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -50,6 +53,14 @@ class Setting(NamedTuple):
 
 SETTINGS = [Setting(2**14, 128), Setting(2**14, 64), Setting(2**16, 128), Setting(2**16, 64)]
 REHEARSAL = Setting(12, 16, 2, 1, "cpu", torch.float16)
+
+
+class Contender(NamedTuple):
+    """It takes tensors in the layout that suits it. Moving them there and back is not timed."""
+
+    attend: Attend
+    arrange: Callable[[Tensor], Tensor] = lambda x: x
+    restore: Callable[[Tensor], Tensor] = lambda x: x
 
 
 def milliseconds(run: Callable[[], Any], setting: Setting, seconds: float, burst: int = 0) -> float:
@@ -89,21 +100,24 @@ def recorded(rows: list[Row], ours: bool, **row: Any) -> Iterator[Row]:
 def time_training(name: str, setting: Setting, seconds: float = 0.15) -> list[Row]:
     """Outputs are held to the reference on sampled rows, and the peers' gradients to ours."""
     rows: list[Row] = []
+    if grid := _grid(name, setting):
+        setting = setting._replace(length=grid.length, heads=setting.kv_heads)  # vision models share no heads
     labels = {"kind": "training", "case": name, "length": setting.length, "dim": setting.dim}
     ours: tuple[Tensor, ...] = ()
-    for contender in _contenders(name):
+    for contender in _contenders(name, grid):
         with recorded(rows, contender in ("triton", "auto"), **labels, by=contender) as row:
-            attend = _prepare(contender, name, setting)
+            attend, arrange, restore = _prepare(contender, name, setting)
             torch.manual_seed(0)
-            leaves, grad_out = [x.requires_grad_() for x in setting.tensors()], setting.tensors()[0]
+            leaves = [arrange(x).requires_grad_() for x in setting.tensors()]
+            grad_out = arrange(setting.tensors()[0])
             sample, expected, pairs = _expected(name, setting)
-            check(row, "output_error", attend(*leaves)[:, : expected.shape[1], sample], expected)
+            check(row, "output_error", restore(attend(*leaves))[:, : expected.shape[1], sample], expected)
             step = partial(_gradients, attend, leaves, grad_out)
             if contender == "triton":
                 ours = step()
             elif ours:
                 for letter, theirs, mine in zip("qkv", step(), ours, strict=True):
-                    check(row, f"grad_{letter}_gap", theirs, mine)
+                    check(row, f"grad_{letter}_gap", restore(theirs), mine)
             row["forward_ms"] = milliseconds(partial(attend, *leaves), setting, seconds)
             row["both_ms"] = milliseconds(step, setting, seconds)
             row["forward_tflops"] = 4e-9 * setting.dim * pairs / row["forward_ms"]
@@ -112,6 +126,9 @@ def time_training(name: str, setting: Setting, seconds: float = 0.15) -> list[Ro
                     f"{part}_vs_triton": row[f"{part}_ms"] / rows[0][f"{part}_ms"]
                     for part in ("forward", "both")
                 }
+    orders = [row for row in rows if row["by"].startswith("flex, ") and "both_ms" in row]
+    for row in orders:
+        row["best_order"] = row is min(orders, key=lambda other: other["both_ms"])
     return rows
 
 
@@ -148,21 +165,56 @@ def alone(function: Callable[..., list[Row]], *arguments: Any, **keywords: Any) 
     return rows
 
 
-def _contenders(name: str) -> list[str]:
+def _grid(name: str, setting: Setting) -> GridCase | None:
+    return REHEARSAL_CASE if name in GRID_CASES and setting.device == "cpu" else GRID_CASES.get(name)
+
+
+def _pattern(name: str, setting: Setting) -> tuple[str, dict[str, Any] | None]:
+    grid = _grid(name, setting)
+    return (grid.text, grid.inputs or None) if grid else (CASES[name], None)
+
+
+def _contenders(name: str, grid: GridCase | None) -> list[str]:
+    if grid:
+        natten = ["natten"] * bool(grid.natten and find_spec("natten"))
+        return ["triton", *(f"flex, {order}" for order in grid.orders), *natten]
     peers = ["flex"] * (name in MASK_MODS) + ["varlen"] * (name in _WINDOWS)
     return ["triton", *peers, *["auto", "sdpa_flash", "sdpa_cudnn"] * (name == "causal")]
 
 
 @cache
-def _prepare(contender: str, name: str, setting: Setting) -> Attend:
-    length = setting.length
+def _prepare(contender: str, name: str, setting: Setting) -> Contender:
     if contender in ("triton", "auto"):
-        return attnspec.compile(CASES[name], backend=contender)[0]
+        text, inputs = _pattern(name, setting)
+        return Contender(partial(attnspec.compile(text, backend=contender)[0], inputs=inputs))
+    if not (grid := _grid(name, setting)):
+        return Contender(_peer(contender, name, setting))
+    if contender == "natten" and grid.natten:
+        shape, window, stride = grid.natten
+        attend = getattr(import_module("natten"), f"na{len(shape)}d")
+        return Contender(
+            partial(attend, kernel_size=window, stride=stride),
+            lambda x: x.transpose(1, 2).unflatten(1, shape).contiguous(),
+            lambda x: x.flatten(1, len(shape)).transpose(1, 2),
+        )
+    order = grid.orders[contender.removeprefix("flex, ")].to(setting.device)
+    return Contender(
+        _flex(grid.mask_mod(order), setting), lambda x: x[:, :, order], lambda x: x[:, :, order.argsort()]
+    )
+
+
+def _flex(mask_mod: MaskMod, setting: Setting) -> Attend:
+    length = setting.length
+    make = torch.compile(create_block_mask, dynamic=False) if length > 8192 else create_block_mask
+    mask = make(mask_mod, None, None, length, length, device=setting.device)
+    flex = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    return partial(flex, block_mask=mask, enable_gqa=True)
+
+
+def _peer(contender: str, name: str, setting: Setting) -> Attend:
+    length = setting.length
     if contender == "flex":
-        make = torch.compile(create_block_mask, dynamic=False) if length > 8192 else create_block_mask
-        mask = make(flex_mask_mod(name), None, None, length, length, device=setting.device)
-        flex = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-        return partial(flex, block_mask=mask, enable_gqa=True)
+        return _flex(flex_mask_mod(name), setting)
     if contender == "varlen":
         ends = torch.tensor([0, length], dtype=torch.int32, device=setting.device)
         grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -186,9 +238,11 @@ def _expected(name: str, setting: Setting) -> tuple[list[int], Any, int]:
     (q, k, v), length = setting.tensors(), setting.length
     sample = [3, length - 1, *np.random.default_rng(0).integers(length, size=14).tolist()]
     group = setting.heads // setting.kv_heads
-    layer = attnspec.parse(CASES[name])[0]
-    expected = attnspec.reference(layer, q[:, :group], k[:, :1], v[:, :1], rows=sample)
-    return sample, expected, build_plan(layer, read_sequence(layer, length, heads=setting.heads)).pairs
+    text, inputs = _pattern(name, setting)
+    layer, arrays = attnspec.parse(text)[0], inputs and {key: x.numpy() for key, x in inputs.items()}
+    expected = attnspec.reference(layer, q[:, :group], k[:, :1], v[:, :1], rows=sample, inputs=arrays)
+    batch = read_batch(layer, length, heads=setting.heads, inputs=arrays)
+    return sample, expected, build_plan(layer, batch).pairs
 
 
 def _gradients(attend: Attend, leaves: list[Tensor], grad_out: Tensor) -> tuple[Tensor, ...]:

@@ -91,3 +91,4 @@ GRID_CASES = {
     "80K, periodic band": _periodic(),
     "80K, timestamps out of order": _timestamps(),
 }
+REHEARSAL_CASE = _window((16, 16), (3, 5), (1, 2))

@@ -3,7 +3,7 @@
 A block is a few consecutive queries of one batch row. Its keys are the union of their intervals with
 the gaps closed, so a tile holds no key that lies between two windows. All blocks' keys, laid end to end,
 are the key list; a tile is a block and a range of it. The list is stored as runs, never key by key.
-With bands, a block's keys are those near the box around its queries, and the ones that all of them see are first.
+With bands, a block's keys are those in the box around its queries; the ones that all of them see are first.
 """
 
 from __future__ import annotations

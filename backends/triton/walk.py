@@ -223,7 +223,7 @@ def _gather_slots(slot_table, start, stop, table, chunks, chunk_bits, V: tl.cons
     if EDGE and V.band_words > 0:
         chunk = places >> chunk_bits
         first = chunk << chunk_bits
-        listed = valid & (chunks != 0) if V.exact else valid  # that loop takes the full runs too
+        listed = tl.where(valid, chunks, 0) != 0 if V.exact else valid  # that loop takes the full runs too
         places += tl.load(table + chunks + chunk, listed, first) - first
     return tl.load(slot_table + places, valid, 0)
 
@@ -251,7 +251,7 @@ def _in_bands(program, rows, V: tl.constexpr):
 
 @triton.jit
 def _in_intervals(program, bounds, intervals, start, stop, V: tl.constexpr):
-    """Each query's intervals become a bit for each key, so a pair's test is the same however many they are."""
+    """Each query's intervals become a bit for each key, so a pair has one test however many they are."""
     places = start + tl.arange(0, V.streamed)
     if V.transpose:
         first, last = tl.min(program.places, 0), tl.max(program.places, 0) + 1
@@ -260,16 +260,14 @@ def _in_intervals(program, bounds, intervals, start, stop, V: tl.constexpr):
         first, last = start, stop
         query, real, key = program.places, program.real, tl.arange(0, V.streamed)[None, :]
     stride = tl.load(program.record + fields.INTERVAL_WORDS)
+    picked = None
     for word in tl.static_range(((V.held if V.transpose else V.streamed) + 63) // 64):
         bits = _as_bits(bounds + 2 * query, real, first + 64 * word, last)
         if intervals > 1:  # a loop right inside the loop over tiles would stop its pipeline
             for more in repeat(intervals - 1, num_stages=1, disable_licm=True):
                 bits |= _as_bits(bounds + (more + 1) * stride + 2 * query, real, first + 64 * word, last)
         spread = bits[None, :] if V.transpose else bits[:, None]
-        if word == 0:
-            picked = spread
-        else:
-            picked = tl.where(key >= 64 * word, spread, picked)
+        picked = spread if word == 0 else tl.where(key >= 64 * word, spread, picked)
     return (picked >> (key & 63).to(tl.int64)).to(tl.int32) & 1 != 0
 
 

@@ -5,11 +5,16 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks import gpu, gpu_timing
+from benchmarks.grids import REHEARSAL_CASE
+from tests.backends.triton.calls import DEVICE
 
 pytest.importorskip("triton")
 
@@ -26,6 +31,20 @@ def test_the_gpu_command(tmp_path):
     assert [row["passed"] for row in rows if row["kind"] == "tests"] == [1]
     assert {"triton", "auto", "sdpa_flash"} <= {row["by"] for row in rows if "both_ms" in row}
     assert sum("step_ms" in row for row in rows) == 5
+
+
+def test_a_peer_on_a_grid_is_checked_in_its_own_token_order(monkeypatch):
+    def masked_sdpa(mask_mod, setting):  # FlexAttention has no backward on a CPU
+        at = torch.arange(setting.length, device=setting.device)
+        return partial(scaled_dot_product_attention, attn_mask=mask_mod(0, 0, at[:, None], at))
+
+    monkeypatch.setattr(gpu_timing, "_flex", masked_sdpa)
+    setting = gpu_timing.REHEARSAL._replace(device=DEVICE.type)
+    case = REHEARSAL_CASE
+    shuffled = replace(case, orders=case.orders | {"shuffled": torch.randperm(case.length)}, natten=None)
+    monkeypatch.setattr(gpu_timing, "_grid", lambda *_: shuffled)
+    ours, *peers = gpu_timing.time_training("a grid", setting, seconds=0)
+    assert "both_ms" in ours and len(peers) == 4 and sum(row["best_order"] for row in peers) == 1
 
 
 def test_the_sweep(tmp_path):

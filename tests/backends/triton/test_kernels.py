@@ -21,7 +21,7 @@ EVERY_OPTION = {"softcap": 2.0, "alibi": True, "sinks": True, "dropout_p": 0.3}
 PADDING = np.array([[0] * 5 + [1] * 21, [1] * 9 + [0] * 2 + [1] * 12 + [0] * 3])
 DOCUMENTS = np.array([[0] * 8 + [1] * 18, [0] * 26])
 IMAGE = "bidirectional; where(abs(i // 8 - j // 8) <= 5 and abs(i % 8 - j % 8) <= 4)"  # some tiles are full
-OFFSETS = "local(40) | where(i - j in (42, 45, 49, 54))"
+STRIPES = "local(40) | where(44 <= i - j < 50 or 53 <= i - j < 60)"
 
 
 def tune(monkeypatch, held=16, streamed=16, workers=1, shortest_split=99):
@@ -81,7 +81,7 @@ def test_a_bit_mask(monkeypatch):
 @pytest.mark.parametrize(("held", "streamed", "length"), [(16, 16, 70), (128, 128, 150)])
 def test_tiles_that_several_intervals_reach(monkeypatch, held, streamed, length):
     tune(monkeypatch, held, streamed)
-    assert all(each.overlaps for each in check(call(OFFSETS, length, heads=(2, 1))))
+    assert all(each.overlaps for each in check(call(STRIPES, length, heads=(2, 1))))
 
 
 @pytest.mark.parametrize(("chunks_per_token", "workers"), [(24, 1), (1, 16)], ids=["keys", "split chunks"])
@@ -171,7 +171,7 @@ def test_an_offset_past_32_bits(axis):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:.*interpreter")
 @pytest.mark.parametrize(
     ("pattern", "workers", "heads"),
-    [("local(40)", 1, 2), ("where(j % 5 < 3)", 8, 1), (OFFSETS, 1, 1), (IMAGE.replace("<= 4", "<= 6"), 1, 1)],
+    [("local(40)", 1, 2), ("where(j % 5 < 3)", 8, 1), (STRIPES, 1, 1), (IMAGE.replace("<= 4", "<= 6"), 1, 1)],
 )
 def test_a_tile_that_is_not_finite_is_redone_in_pieces(monkeypatch, pattern, workers, heads):
     tune(monkeypatch, 32, 32, workers, shortest_split=1)
