@@ -235,15 +235,16 @@ def _in_bands(program, rows, V: tl.constexpr):
     held = table + tl.load(record + fields.HELD_BANDS)
     streamed = table + tl.load(record + fields.STREAMED_BANDS)
     outside = tl.full((V.held, V.streamed), 0, tl.int32)
-    for word in tl.static_range(V.band_words):
+    words: tl.constexpr = V.band_words  # Triton 3.6 takes no field as the bound
+    for word in tl.static_range(words):
         guards = tl.load(table + tl.load(record + fields.GUARDS) + word)
         if V.transpose:
-            point = tl.load(held + V.band_words * program.places + word)[:, None]
-            box = streamed + 2 * (V.band_words * rows.slots + word)
+            point = tl.load(held + words * program.places + word)[:, None]
+            box = streamed + 2 * (words * rows.slots + word)
             lo, hi = tl.load(box, rows.valid, 0)[None, :], tl.load(box + 1, rows.valid, 0)[None, :]
         else:
-            point = tl.load(streamed + V.band_words * rows.slots + word, rows.valid, ~guards)[None, :]
-            box = held + 2 * (V.band_words * program.places + word)
+            point = tl.load(streamed + words * rows.slots + word, rows.valid, ~guards)[None, :]
+            box = held + 2 * (words * program.places + word)
             lo, hi = tl.load(box)[:, None], tl.load(box + 1)[:, None]
         outside |= (~(point + lo) | (point + hi)) & guards
     return outside == 0

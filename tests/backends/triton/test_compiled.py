@@ -170,7 +170,7 @@ def test_lengths_and_steps_share_compilations(run):
     for length in lengths:
         for launch in run(offline.train, "local(300) | sinks(4)", length, compiled=""):
             keys.setdefault(launch.name, set()).add(launch.key)
-    assert max(map(len, keys.values())) <= 3, keys  # one for each tile shape
+    assert max(map(len, keys.values())) <= 4, keys  # each tile shape, and lengths within the window
     launches = run(offline.decode, "local(300) | sinks(4)", (100, 200, 4096), compiled="", steps=100)
     assert len({each.key for each in launches}) == 2
 
