@@ -180,7 +180,7 @@ MISTAKES = [
 ]
 
 
-@pytest.mark.parametrize(("text", "marked", "words"), MISTAKES, ids=[text for text, *_ in SLIPS])
+@pytest.mark.parametrize(("text", "marked", "words"), MISTAKES, ids=[text for text, *_ in MISTAKES])
 def test_mistakes(text, marked, words):
     headline, line, carets = message(text).splitlines()
     assert line[slice(*re.search(r"\^+", carets).span())] == marked
