@@ -20,7 +20,9 @@ SECTIONS = {
 
 parser = argparse.ArgumentParser(description="Time the cpu backend beside its peers.")
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
-chosen = parser.parse_args().sections or list(SECTIONS)
+parser.add_argument("--instruction-set", default=cpu.instruction_set, help="of our kernel, such as avx2")
+arguments = parser.parse_args()
+chosen, cpu.instruction_set = arguments.sections or list(SECTIONS), arguments.instruction_set
 if unknown := set(chosen) - set(SECTIONS):
     parser.error(f"unknown sections {sorted(unknown)}")
 print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {cpu.instruction_set}")

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import attnspec
 from attnspec.compiler.batch import read_sequence
 from attnspec.compiler.planner import build_plan
-from benchmarks.cpu.harness import MATMUL_FLOPS, check, matmul, ms, race, row, table
+from benchmarks.cpu.harness import MATMUL_FLOPS, Problem, check, matmul, ms, race, row, table
 from benchmarks.grids import GRID_CASES, GridCase
 
 _DIM = 64
@@ -30,6 +30,10 @@ def grids() -> None:
     table("Images, video and bands", "Case", *columns)
     for name, case in GRID_CASES.items():
         row(name, *_measure(case))
+    causal = Problem("global")
+    times = race({"matmul": matmul, "ours": causal.run})
+    share, rate = causal.limit(times["matmul"]) / times["ours"], MATMUL_FLOPS / times["matmul"] / 1e9
+    print(f"\nThe limit was {rate:.0f} GFLOP/s, and `global` ran at {share:.0%} of it.")
 
 
 def _measure(case: GridCase) -> list[str]:

@@ -69,7 +69,6 @@ Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=N", help="Override a `let`. May be repeated.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
-Seq = Annotated[int, number_option("--seq", help="The length in tokens, such as 8192 or 8k.")]
 Heads = Annotated[
     int | None, number_option("--heads", help="Query heads. Default: the file's `model`.", limit=limits.HEADS)
 ]

@@ -10,17 +10,17 @@ from attnspec.analysis.thresholds import representative_heads
 from attnspec.analysis.wording import layers_name
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.covering import cover
-from attnspec.cli import common
+from attnspec.cli import common, measures
 from attnspec.compiler.batch import Batch, read_batch
 from attnspec.compiler.plan import Bands, BitMask, Pass, Plan, tiling
 from attnspec.compiler.planner import build_plan
 
 
 def command(
-    seq: common.Seq,
     file: common.File = None,
     text: common.Text = None,
     settings: common.Settings = None,
+    seq: measures.Length = None,
     heads: common.Heads = None,
     tile: Annotated[int, common.number_option("--tile", help="The side of the tiles that are counted.")] = 64,
     inputs: common.InputsFile = None,
@@ -28,6 +28,7 @@ def command(
 ) -> None:
     """Print each distinct layer's plan: its passes, and the pairs computed against the pairs needed."""
     layout = common.read_layout(file, text, settings)
+    seq = common.required_length(seq, layout)
     groups = distinct_attention_layers(layout)
     arrays_for = common.given_or_synthetic(inputs, layout, seq)
     figures = []

@@ -59,12 +59,12 @@ def split_rows(layer: Layer, backend: str) -> tuple[Attention, Attention]:
     assert layer.pattern is not None
     plain, hubs = (
         Attention(replace(rows, number=layer.number, options=layer.options), backend)
-        for rows in _split(pattern_text(layer.pattern))
+        for rows in _split(pattern_text(layer.pattern), str(layer.grid or ""))
     )
     return plain, hubs
 
 
 @lru_cache(maxsize=64)
-def _split(pattern: str) -> Layout:
+def _split(pattern: str, grid: str) -> Layout:
     rows = (f"({pattern}) & where({HUB}[i] {test} 0)" for test in ("==", "!="))
-    return dsl.parse("\n".join(["bidirectional", f"input {HUB}", *rows]))
+    return dsl.parse("\n".join(["bidirectional", grid, f"input {HUB}", *rows]))
