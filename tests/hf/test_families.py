@@ -70,6 +70,12 @@ def test_attention_dropout_is_kept_in_training(family, no_grad):
     assert (model(ids)[0] - expected).abs().max() > 0.01
 
 
+def test_longformer_takes_a_grid(no_grad):
+    ids = tokens(1, 24)
+    texts = "grid y=4, x=6; same(y)", "chunked(6)"
+    assert_close(*(patterned("longformer", f"bidirectional; {text}")(ids)[0] for text in texts))
+
+
 def test_longformer_global_tokens(no_grad):
     ids, mask, hubs = tokens(2, 27), torch.ones(2, 27, dtype=torch.long), torch.zeros(2, 27, dtype=torch.long)
     mask[1, 20:] = 0
