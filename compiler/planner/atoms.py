@@ -108,6 +108,14 @@ class KeyIndex:
         assert isinstance(node, ir.Compare)
         return self._join(node.op, node.left, on_tokens(node.right, queries))
 
+    def narrowed(self, intervals: Intervals, condition: ir.Condition) -> Intervals:
+        """Cut to the ranges among the terms of a conjunction."""
+        for term in condition.terms if isinstance(condition, ir.And) else ():
+            node = term.term if isinstance(term, ir.Not) else term
+            if isinstance(node, ir.Compare) and isinstance(atom := self.classify(node), Intervals):
+                intervals &= atom if node is term else atom.complement(self.whole)
+        return intervals
+
     def search(self, values: Ints, document: Ints, target: Any, side: Any = "left") -> Ints:
         """`searchsorted` within each document, for keys' `values` that never fall within one."""
         keys = self.batch.keys

@@ -62,8 +62,11 @@ def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Part]]
 
     predicate, windows = gather_offsets(predicate, index)
     yield from (each.parts(predicate, split_unequal=True) for each in brancher(predicate, windows))
-    predicate, known = gather_distances(predicate, index)
-    known |= windows
+    plain = {node: atom for node, atom in windows.items() if isinstance(atom, Intervals)}
+    if len(plain) < len(windows):  # a band for each row was too many: take the box around them
+        yield from (each.parts(predicate, split_unequal=True) for each in brancher(predicate, plain))
+    predicate, distances = gather_distances(predicate, index)
+    known = {**distances, **plain}
     for split_unequal in (True, False) if known else (False,):
         yield from (each.parts(predicate, split_unequal) for each in brancher(predicate, known))
     for each in brancher(predicate, known):
@@ -77,12 +80,7 @@ def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Part]]
                     _Brancher(atoms, index).parts(predicate, split_unequal)
                     for split_unequal in ((True, False) if given_up is Band else (False,))
                 )
-    intervals = index.whole
-    for term in predicate.terms if isinstance(predicate, ir.And) else ():
-        node = term.term if isinstance(term, ir.Not) else term
-        if isinstance(node, ir.Compare) and isinstance(atom := classify(node), Intervals):
-            intervals &= atom if node is term else atom.complement(index.whole)
-    yield iter([Part({}, Selection.of(index.batch), intervals, (), predicate)])
+    yield iter([Part({}, Selection.of(index.batch), index.narrowed(index.whole, predicate), (), predicate)])
 
 
 class _Brancher:

@@ -2,6 +2,7 @@
 
 Such a condition reads only the offsets between the query's coordinates and the key's, so it is evaluated once
 for each offset. Where the keys lie row by row, each row of the window is then an interval for each query.
+Where they do not, each row is a band of the keys' numbers in that order.
 """
 
 from __future__ import annotations
@@ -14,39 +15,47 @@ import numpy as np
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Bools
+from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.plan.intervals import Intervals
-from attnspec.compiler.planner.atoms import KeyIndex, atoms_of, is_opaque
+from attnspec.compiler.planner.atoms import Band, Dimension, KeyIndex, atoms_of, is_opaque
 from attnspec.compiler.planner.links import MAX_TOTAL_LINKS
 from attnspec.compiler.simplify.evaluate import Pairs, evaluate, on_tokens
 from attnspec.compiler.simplify.linear import Sum
 
 _MAX_OFFSETS = 2**24
 _MAX_STRETCHES = 3  # of a document's keys, each in the grid's order: text, an image, more text
+_MAX_BAND_ROWS = 64
+_KEYS_PER_BAND_ROW = 256  # a row takes a pass, which costs about as much as testing this many keys
 
 Coordinates = frozenset[ir.Expr]  # each as the key reads it
 
 
 def gather_offsets(
     predicate: ir.Condition, index: KeyIndex
-) -> tuple[ir.Condition, dict[ir.Condition, Intervals]]:
+) -> tuple[ir.Condition, dict[ir.Condition, Intervals | Band]]:
     """The predicate with each such window that holds an opaque atom as one term, and those terms' keys."""
-    found: dict[ir.Condition, Intervals] = {}
+    found: dict[ir.Condition, Intervals | Band] = {}
 
-    def gather(node: ir.Condition) -> ir.Condition:
+    def gather(node: ir.Condition, within: Intervals) -> ir.Condition:
         needed = _union([_coordinates(atom) or frozenset() for atom in atoms_of(node) if is_opaque(atom)])
         if not needed or needed == {ir.KEY}:  # bisection does as well on positions
             return node
         if isinstance(node, ir.Not):
-            return ir.Not(gather(node.term))
+            return ir.Not(gather(node.term, within))
         kind, terms = (type(node), node.terms) if isinstance(node, ir.And | ir.Or) else (ir.And, (node,))
-        own = tuple(term for term in terms if (used := _coordinates(term)) and used <= needed)
-        window = kind(own)
-        if any(map(is_opaque, atoms_of(window))) and (seen := _intervals(window, index)) is not None:
-            found[window] = seen
-            return kind((window, *(gather(term) for term in terms if term not in own)))
-        return node if terms == (node,) else kind(tuple(map(gather, terms)))
+        within = index.narrowed(within, node)
+        rows = min(int((within.hi - within.lo).sum(axis=0).mean() / _KEYS_PER_BAND_ROW), _MAX_BAND_ROWS)
+        # A disc on a video is in the keys' order only together with its window in time.
+        wider = _union([_coordinates(term) or frozenset() for term in terms]) or frozenset()
+        for axes, most in (needed, 0), (needed | (wider - {ir.KEY}), 0), (needed, rows):
+            own = tuple(term for term in terms if (used := _coordinates(term)) and used <= axes)
+            window = kind(own)
+            if any(map(is_opaque, atoms_of(window))) and (seen := _rows(window, index, most)) is not None:
+                found[window] = seen
+                return kind((window, *(gather(term, within) for term in terms if term not in own)))
+        return node if terms == (node,) else kind(tuple(gather(term, within) for term in terms))
 
-    return gather(predicate), found
+    return gather(predicate, index.whole), found
 
 
 def _coordinates(node: ir.Node) -> Coordinates | None:
@@ -75,11 +84,13 @@ def _union(parts: list[Coordinates | None]) -> Coordinates | None:
 def _of_query(node: Any) -> Any:
     if isinstance(node, ir.Lookup):
         return replace(node, axis="i")
+    if isinstance(node, ir.Select):
+        node = replace(node, text=node.text.replace("[j]", "[i]"))
     return ir.QUERY if node == ir.KEY else ir.map_children(node, _of_query)
 
 
-def _intervals(window: ir.Condition, index: KeyIndex) -> Intervals | None:
-    """None if the offsets or the rows are too many, or the keys are in another order."""
+def _rows(window: ir.Condition, index: KeyIndex, band_rows: int) -> Intervals | Band | None:
+    """None if the offsets or the rows are too many, or the rows of a band would be over `band_rows`."""
     queries, keys = index.batch.queries, index.batch.keys
     values = {
         each: (on_tokens(_of_query(each), queries), on_tokens(each, keys))
@@ -98,9 +109,17 @@ def _intervals(window: ir.Condition, index: KeyIndex) -> Intervals | None:
         key_number = key_number * (2 * most + 1) + values[each][1] - least[each]
     falls = np.cumsum(np.diff(key_number, prepend=0) < 0)
     stretch: Any = falls - falls[np.searchsorted(keys.document, keys.document)]
-    edges = np.flatnonzero(np.diff(_holds(window, reach, index), prepend=False, append=False)) - count // 2
-    if stretch.max() >= _MAX_STRETCHES or len(edges) // 2 * len(queries) > MAX_TOTAL_LINKS:
+    as_band = stretch.max() >= _MAX_STRETCHES
+    if as_band and not band_rows:
         return None
+    edges = np.flatnonzero(np.diff(_holds(window, reach, index), prepend=False, append=False)) - count // 2
+    if len(edges) // 2 * len(queries) > MAX_TOTAL_LINKS or (as_band and len(edges) // 2 > band_rows):
+        return None
+    if as_band:
+        name = " then ".join(map(expression_text, reach))
+        numbers = Dimension(name, *np.unique(key_number, return_inverse=True))
+        ranks = [np.searchsorted(numbers.distinct, query_number + edge) for edge in [*edges] or (0, 0)]
+        return Band(numbers, Intervals.between(ranks[::2], ranks[1::2]).tidy())
 
     rising = key_number + stretch * 2 * count
     ends = [index.whole.lo[0]] * 2

@@ -60,7 +60,7 @@ def _fold(node: ir.Expr, known: Ranges) -> ir.Expr:
         test = _simplify(node.test, known)
         if isinstance(test, ir.Truth):
             return _fold(node.then if test.value else node.otherwise, known)
-        return ir.Select(test, _fold(node.then, known), _fold(node.otherwise, known))
+        return ir.Select(test, _fold(node.then, known), _fold(node.otherwise, known), node.text)
     node = ir.map_children(node, lambda child: _fold(child, known))
     match node:
         case ir.Arith(_, ir.Const(), ir.Const()) | ir.Abs(ir.Const()):
@@ -235,14 +235,16 @@ class _Solver:
             return None
         if max(total.terms.values()) < 0:
             return None if (opposite := self._squares(-total + 1)) is None else ir.negate(opposite)
-        if min(total.terms.values()) < 0:
+        roots = [(ir.Abs(root), each) for term, each in total.terms.items() if (root := _square_root(term))]
+        radius = Sum({root: isqrt(-each - 1) + 1 for root, each in roots if each < 0})  # as in `<= r[i] ** 2`
+        if radius.pick(_is_mixed).terms:
             return None
-        if total.constant > 0:
+        if total.constant > 0 and not radius.terms:
             return ir.FALSE
         sides = (
-            self.at_most_zero(Sum({ir.Abs(root): 1}, -isqrt(-total.constant // coefficient)))
-            for term, coefficient in total.terms.items()
-            if (root := _square_root(term)) is not None
+            self.at_most_zero(Sum({root: 1}, -isqrt(max(-total.constant, 0) // each)) - radius)
+            for root, each in roots
+            if each > 0
         )
         return ir.all_of(*sides, ir.TRUE if len(total.terms) == 1 else _key_on_the_left(total))
 

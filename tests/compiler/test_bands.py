@@ -6,7 +6,7 @@ import pytest
 import attnspec
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.plan import Bands, BitMask, Plan
-from attnspec.compiler.planner import build_plan, residue
+from attnspec.compiler.planner import build_plan, offsets, residue
 from tests.compiler.coverage import plan_of, times_covered
 
 
@@ -143,18 +143,60 @@ SHAPES = [
     "where((t[i] - t[j]) * (x[i] - x[j]) > 2 or (y[i] - y[j]) ** 3 > 8) & where(j % 3 > 0) | random(2)",
     "along(x, where((i - j) ** 3 < 9)) & same(t)",
     "where((y[i] - y[j]) ** 2 + (x[i] - x[j]) ** 2 == 3)",
+    "where((y[i] - y[j]) ** 2 + (x[i] - x[j]) ** 2 <= 5) & along(t, nearest(3)) | same(t)",
+    "where((y[i] - y[j]) ** 2 + 2 * (x[i] - x[j]) ** 2 <= 3 * t[i] ** 2 + 2)",
+    "where((y[i] - y[j]) ** 2 + (x[i] - x[j]) ** 2 > t[j] ** 2 + y[i] ** 2 - 1)",
 ]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("start", ["bidirectional;", ""])
 @pytest.mark.parametrize("n, queries", [(100, 100), (330, 330), (190, 7)])
-def test_windows_of_any_shape(shape, start, n, queries):
+@pytest.mark.parametrize("keys_per_row", [1, 256], ids=["rows as bands", "boxes"])
+def test_windows_of_any_shape(shape, start, n, queries, keys_per_row, monkeypatch):
+    monkeypatch.setattr(offsets, "_KEYS_PER_BAND_ROW", keys_per_row)
     layer = attnspec.parse(f"{start} grid t=4, y=5, x=7 from 3; {shape}")[0]
     given = {"document_ids": np.arange(n)[None] // 200, "attention_mask": np.arange(n)[None] % 9 > 0}
     plan = build_plan(layer, read_batch(layer, n, queries=queries, heads=1, **given))
     expected = attnspec.mask(layer, n, **given)[n - queries :]
     np.testing.assert_array_equal(times_covered(plan, queries, n)[0, 0], expected)
+
+
+DISC = "where((y[i] - y[j]) ** 2 + (x[i] - x[j]) ** 2 <= 25)"
+
+
+@pytest.mark.parametrize(
+    "shape, passes",
+    [
+        (DISC, 11),
+        (f"{DISC} & along(t, local(3))", 1),
+        (f"{DISC} & along(t, nearest(3))", 11),
+        (f"{DISC} & same(t)", 1),
+    ],
+)
+def test_no_pair_is_tested_for_a_shape_on_the_frames_of_a_video(shape, passes, monkeypatch):
+    monkeypatch.delattr(residue.Residue, "_holds")
+    layer, n = attnspec.parse(f"bidirectional; grid t=6, y=32, x=40; {shape}")[0], 6 * 32 * 40
+    plan = build_plan(layer, read_batch(layer, n, heads=1))
+    assert len(plan.passes) == passes
+    for query in 0, 2222, n - 1:
+        seen = [
+            each.keys[each.visible(place, np.arange(len(each.keys)))]
+            for each in plan.passes
+            for place in np.flatnonzero(each.queries == query)
+        ]
+        assert sorted(np.concatenate(seen)) == np.flatnonzero(attnspec.mask(layer, n, rows=[query])).tolist()
+
+
+def test_a_radius_that_differs_by_query_needs_no_bit_mask(monkeypatch):
+    monkeypatch.delattr(residue.Residue, "as_bits")
+    text = f"bidirectional; grid y=40, x=50; {DISC.replace('25', '(x[i] // 10) ** 2')}"
+    assert plan_of(text, 2000).pairs == attnspec.mask(text, 2000).sum()
+
+
+def test_a_pass_names_the_coordinate_that_it_filters_by():
+    plan = plan_of("bidirectional; grid y=4, x=5 from 2; same(x) | where(y[i] < 0)", 22)
+    assert any("y[i] <= -1" in each.order for each in plan.passes)
 
 
 def test_a_window_that_shrinks_with_time_is_an_interval_for_each_frame():
