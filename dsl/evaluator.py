@@ -186,6 +186,8 @@ class Evaluator:
         if scope.along:
             raise node.span.error("'along' cannot stand inside another", "join them with '&'")
         arguments = match_arguments(node, _primitive_parameters("along"), ())
+        if isinstance(arguments["axis"], syntax.IntegerList):
+            raise arguments["axis"].span.error("'along' takes one axis", "write 'along(y, p) & along(x, p)'")
         axis = kinds.exactly(INPUT, self._value(arguments["axis"], scope), arguments["axis"].span)
         pattern = self._value(arguments["pattern"], scope._replace(along=True))
         pattern = kinds.inner_pattern(pattern, arguments["pattern"].span)

@@ -131,6 +131,7 @@ MISTAKES = [
     ("ahead(locl(3))", "locl", "unknown pattern"),
     ("where(_first(i, 9, 3, 1) > j)", "_first", "unknown function"),
     ("along(y, local(3))", "y", "unknown axis"),
+    ("grid y=4, x=4; along((y, x), global)", "(y, x)", "one axis"),
     ("grid 14, 14; global", "14", "'grid y=14, x=14'"),
     ("grid y=4 x=4; global", "x", "separate axes"),
     ("grid y=4, x; global", "x", "needs a size"),
