@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.plan.bands import Bands, Piece
-from attnspec.compiler.plan.intervals import Indices, Intervals, spread_ranges
+from attnspec.compiler.plan.intervals import Indices, Intervals, index_chunks, spread_ranges
 
 __all__ = ["Bands", "BitMask", "Indices", "Pass", "Plan"]
 
@@ -35,8 +35,7 @@ class BitMask:
     def pairs(self, query: Ints, lo: Ints, hi: Ints) -> Iterator[tuple[Ints, Ints]]:
         """The set bits of these queries, whose intervals are `lo` and `hi`, as chunks of (query, key)."""
         first, last = lo >> 3, (hi + 7) >> 3
-        cuts = np.flatnonzero(np.diff(np.cumsum(last - first) // _BYTES_AT_ONCE)) + 1
-        for chunk in np.split(np.arange(len(query)), cuts):
+        for chunk in index_chunks(last - first, _BYTES_AT_ONCE):
             index, byte = spread_ranges(first[chunk], last[chunk])
             owner = query[chunk][index]
             bits = np.unpackbits(self.bits[(self.offset[owner] >> 3) + byte], bitorder="little")
@@ -79,8 +78,7 @@ class Pass:
         lo, hi = (ends[:, queries].astype(np.int64) for ends in (self.lo, self.hi))
         if isinstance(self.mask, Bands):
             for keys, owner, start, stop in self.mask.pieces(queries, lo[0], hi[0]):
-                cuts = np.flatnonzero(np.diff(np.cumsum(stop - start) // _PAIRS_AT_ONCE)) + 1
-                for chunk in np.split(np.arange(len(owner)), cuts):
+                for chunk in index_chunks(stop - start, _PAIRS_AT_ONCE):
                     index, place = spread_ranges(start[chunk], stop[chunk])
                     yield owner[chunk][index], keys[place], keys[place] + 1
         elif self.mask is not None:

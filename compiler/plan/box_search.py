@@ -12,7 +12,7 @@ import numpy as np
 
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.plan import Bands, Indices, Pass
-from attnspec.compiler.plan.intervals import spread_ranges
+from attnspec.compiler.plan.intervals import join_touching, spread_ranges
 
 _CHUNKS_PER_TOKEN = 24  # held; edges are cut as finely as this many chunks allow
 
@@ -25,10 +25,7 @@ class Stretches(NamedTuple):
     stop: Ints
 
     def joined(self) -> Stretches:
-        """With neighbours that touch made one."""
-        opens = np.ones(len(self.tile) + 1, bool)
-        opens[1:-1] = (self.tile[1:] != self.tile[:-1]) | (self.start[1:] != self.stop[:-1])
-        return Stretches(self.tile[opens[:-1]], self.start[opens[:-1]], self.stop[opens[1:]])
+        return Stretches(*join_touching(*self))
 
 
 class Found(NamedTuple):

@@ -126,6 +126,18 @@ def spread_ranges(lo: Ints, hi: Ints) -> tuple[Ints, Ints]:
     return index, lo[index] + step
 
 
+def join_touching(owner: Ints, lo: Ints, hi: Ints) -> tuple[Ints, Ints, Ints]:
+    """Sorted ranges, with those of one owner that touch made one."""
+    opens = np.ones(len(owner) + 1, bool)
+    opens[1:-1] = (owner[1:] != owner[:-1]) | (lo[1:] != hi[:-1])
+    return owner[opens[:-1]], lo[opens[:-1]], hi[opens[1:]]
+
+
+def index_chunks(sizes: Ints, about: int) -> list[Ints]:
+    """The indices of `sizes`, in runs whose sizes add up to about that much."""
+    return np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(np.cumsum(sizes) // about)) + 1)
+
+
 def shared_ranks(a: Ints, b: Ints) -> tuple[Ints, Ints, int]:
     """Each value's rank among the distinct values of both arrays, and how many of those there are."""
     ends = [int(end) for side in (a, b) if len(side) for end in (side.min(), side.max())]

@@ -13,7 +13,7 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.plan import BitMask, Pass
-from attnspec.compiler.plan.intervals import Intervals, spread_ranges
+from attnspec.compiler.plan.intervals import Intervals, index_chunks, join_touching, spread_ranges
 from attnspec.compiler.simplify.bounds import Range, verdict, widen
 from attnspec.compiler.simplify.evaluate import Pairs, evaluate
 
@@ -64,20 +64,19 @@ class Residue:
         """For candidates in any order. None if they are too many, or if those that pass are too scattered."""
         if self.condition == ir.TRUE:
             return [self.candidates]
-        before = np.cumsum(self.candidates.keys_per_query())
-        if before[-1] > _MAX_LISTED_PAIRS:
+        counts = self.candidates.keys_per_query()
+        if counts.sum() > _MAX_LISTED_PAIRS:
             return None
         by_position = np.argsort(self.candidates.keys)
         place = np.argsort(by_position)
         found = []
-        cuts = np.flatnonzero(np.diff(before // _LISTED_AT_ONCE)) + 1
-        for queries in np.split(np.arange(len(before)), cuts):
+        for queries in index_chunks(counts, _LISTED_AT_ONCE):
             seen = [np.zeros(0, np.int64)]
             for query, lo, hi in self.candidates.exact_intervals(queries):
                 index, key = spread_ranges(lo, hi)
                 seen.append(((query[index] << 32) + place[key])[self._holds(query[index], key)])
             pairs = np.sort(np.concatenate(seen))
-            found.append(_joined(pairs >> 32, pairs & 0xFFFFFFFF, (pairs & 0xFFFFFFFF) + 1))
+            found.append(join_touching(pairs >> 32, pairs & 0xFFFFFFFF, (pairs & 0xFFFFFFFF) + 1))
             if np.bincount(found[-1][0] - queries[0]).max(initial=0) > _MAX_LISTED_RUNS:
                 return None
         plain = replace(self.candidates, keys=self.candidates.keys[by_position], mask=None)
@@ -130,7 +129,7 @@ class Residue:
             query, lo, hi = longer[:, maybe & ~surely]
             undecided = np.concatenate([(query, lo, (lo + hi) // 2), (query, (lo + hi) // 2, hi)], axis=1)
         runs = np.concatenate(accepted, axis=1)
-        runs = _joined(*runs[:, np.argsort((runs[0] << 32) + runs[1])])
+        runs = np.stack(join_touching(*runs[:, np.argsort((runs[0] << 32) + runs[1])]))
         most = np.bincount(runs[0] - queries[0]).max(initial=0)
         return runs if most <= max(_MAX_RUNS, len(self.candidates.lo)) else None
 
@@ -144,13 +143,6 @@ class Residue:
         for name, values in queries.values.items():
             ranges[ir.Lookup(name, "i")] = widen(values[token], values[token])
         return ranges
-
-
-def _joined(query: Ints, lo: Ints, hi: Ints) -> Ints:
-    """Sorted runs as (query, lo, hi), with those that touch made one."""
-    opens = np.ones(len(query), bool)
-    opens[1:] = (query[1:] != query[:-1]) | (lo[1:] != hi[:-1])
-    return np.stack([query[opens], lo[opens], hi[np.roll(opens, -1)]])
 
 
 def _with_runs(candidates: Pass, runs: Ints) -> list[Pass]:
