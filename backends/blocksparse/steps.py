@@ -100,10 +100,7 @@ class _TiledPass:
             hidden = (unpadded < lows[0]) | (unpadded >= highs[0])
             for lo, hi in zip(lows[1:], highs[1:], strict=True):
                 hidden &= (unpadded < lo) | (unpadded >= hi)
-        if isinstance(self.mask, Bands):
-            for value, lo, hi in zip(self.mask.value, self.mask.lo, self.mask.hi, strict=True):
-                hidden |= (value[key] < lo[query]) | (value[key] >= hi[query])
-        elif self.mask is not None:
+        if self.mask is not None:
             hidden |= ~self.mask.test(query, key)
         return query, key, hidden
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnspec.compiler.batch import Bools, Ints
+from attnspec.compiler.batch import Ints
 from attnspec.compiler.plan.intervals import Indices, shared_ranks
 
 
@@ -34,8 +34,9 @@ class Bands:
     lo: Indices  # (dimensions, queries)
     hi: Indices
 
-    def test(self, query: Any, key: Any) -> Bools:
-        inside = np.ones(np.broadcast_shapes(np.shape(query), np.shape(key)), bool)
+    def test(self, query: Any, key: Any) -> Any:
+        """Only indexing and operators, so that it runs on tensors too."""
+        inside: Any = True
         for value, lo, hi in zip(self.value, self.lo, self.hi, strict=True):
             inside &= (lo[query] <= value[key]) & (value[key] < hi[query])
         return inside
