@@ -32,7 +32,9 @@ class NativePlan:
         elif each.mask:
             lo, hi = np.vstack([lo, each.mask.lo]), np.vstack([hi, each.mask.hi])
             values = np.vstack([np.arange(len(each.keys), dtype=np.int32), each.mask.value])
-            levels = [self._hold(level, np.int32) for level in _bounding_boxes(values)]
+            tree = list(_bounding_boxes(values))
+            self.nbytes += sum(x.nbytes for x in (lo, hi, values, *tree))
+            levels = [self._hold(level, np.int32) for level in tree]
             bands = [*values.shape, len(levels), self._hold(values, np.int32), self._hold(levels)]
         arrays = (self._hold(x, np.int32) for x in (each.heads, each.queries, each.keys, lo, hi))
         return [len(each.heads), len(each.queries), len(each.lo), *arrays, *bits, *bands]
@@ -40,7 +42,7 @@ class NativePlan:
     def _hold(self, values: Any, dtype: Any = np.int64) -> int:
         array = np.ascontiguousarray(values, dtype)
         self._arrays.append(array)
-        self.nbytes += array.nbytes
+        self.nbytes += 0 if array is values else array.nbytes  # the plan counts its own arrays
         return array.ctypes.data
 
 
