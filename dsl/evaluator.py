@@ -73,10 +73,12 @@ class Evaluator:
             return _within_limits(grids.expand_axes(value, self.grid), node.span)
         return value
 
-    def constant(self, node: Syntax, what: str, layer: int | None = None) -> int:
+    def constant(self, node: Syntax, what: str, layer: int | None = None, least: int | None = None) -> int:
         value = kinds.integer(self.evaluate(node, layer), node.span)
         if value.constant is None:
             raise node.span.error(f"{what} must be a constant", "it cannot use i, j, h, n or an input")
+        if least is not None and value.constant < least:
+            raise node.span.error(f"{what} must be at least {least}, but is {value.constant}")
         return value.constant
 
     def charge(self, steps: int) -> None:

@@ -11,24 +11,19 @@ from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Grid
 from attnspec.dsl import limits, values
 from attnspec.dsl.source import Span
-from attnspec.dsl.syntax import GridSizes, Syntax
+from attnspec.dsl.syntax import GridSizes
 from attnspec.dsl.values import PATTERN, Value
 
 
-def read_grid(statement: GridSizes, constant: Callable[[Syntax, str], int]) -> Grid:
-    def at_least(least: int, node: Syntax, what: str) -> int:
-        if (value := constant(node, what)) < least:
-            raise node.span.error(f"{what} must be at least {least}, but is {value}")
-        return value
-
+def read_grid(statement: GridSizes, constant: Callable[..., int]) -> Grid:
     if len(statement.axes) > limits.GRID_AXES:
         raise statement.span.error(f"a grid has more axes than the limit of {limits.GRID_AXES}")
     shape = []
     for axis in statement.axes:
         if axis.value is None:
             raise axis.span.error(f"axis '{axis.key}' needs a size", f"write '{axis.key}=SIZE'")
-        shape.append(at_least(1, axis.value, f"the size of axis '{axis.key}'"))
-    start = at_least(0, statement.start, "a grid's start") if statement.start else 0
+        shape.append(constant(axis.value, f"the size of axis '{axis.key}'", least=1))
+    start = constant(statement.start, "a grid's start", least=0) if statement.start else 0
     grid = Grid(tuple(axis.key for axis in statement.axes), tuple(shape), start)
     if grid.end > limits.GRID_END:
         raise statement.span.error(f"the grid ends past the limit of {limits.GRID_END:,} tokens")

@@ -102,7 +102,7 @@ def _unroll(items: Sequence[Item], outer: tuple[Setting, ...], evaluator: Evalua
             if isinstance(item.body, syntax.Number):
                 fix = f"write 'LAYER x{item.body.span.brief}'"
                 raise item.span.error("the count comes after the layer", fix)
-            repeats *= settings.positive(count, "a repeat count", evaluator)
+            repeats *= evaluator.constant(count, "a repeat count", least=1)
             if repeats > limits.LAYERS:
                 break
         if len(listed) + len(unit) * repeats > limits.LAYERS:
@@ -117,7 +117,7 @@ def _stated_count(statements: Sequence[Syntax], evaluator: Evaluator) -> int | N
         return None
     if len(given) > 1:
         raise given[1].span.error("'layers' is given twice", "remove one")
-    count = settings.positive(given[0].count, "the number of layers", evaluator)
+    count = evaluator.constant(given[0].count, "the number of layers", least=1)
     if count > limits.LAYERS:
         raise given[0].span.error(limits.TOO_MANY_LAYERS)
     return count

@@ -47,12 +47,6 @@ def check_keys(settings: Sequence[Setting], *records: type[Model] | type[Options
         seen.add(key)
 
 
-def positive(node: Syntax, what: str, evaluator: Evaluator) -> int:
-    if (value := evaluator.constant(node, what)) < 1:
-        raise node.span.error(f"{what} must be at least 1, but is {value}")
-    return value
-
-
 def checked_model(sizes: Mapping[str, int], settings: Sequence[Setting]) -> Model:
     """`settings` are where the sizes come from, with a layer's own after those of `model`."""
 
@@ -71,10 +65,7 @@ def checked_model(sizes: Mapping[str, int], settings: Sequence[Setting]) -> Mode
 
 def read_size(setting: Setting, evaluator: Evaluator, layer: int | None) -> int:
     assert setting.value is not None
-    value, least = evaluator.constant(setting.value, setting.key, layer), 0 if setting.key == "kv_from" else 1
-    if value < least:
-        raise setting.value.span.error(f"{setting.key} must be at least {least}, but is {value}")
-    return value
+    return evaluator.constant(setting.value, setting.key, layer, least=0 if setting.key == "kv_from" else 1)
 
 
 def read_option(setting: Setting, evaluator: Evaluator, layer: int | None) -> float | bool:
