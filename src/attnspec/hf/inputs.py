@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from attnspec import dsl
-from attnspec.compiler import ir
+from attnspec.compiler import batch, ir
 from attnspec.compiler.batch import Bools
 from attnspec.compiler.layout import Layout
 from attnspec.hf.families import family_of
+from attnspec.runtime.batch import to_numpy
 
 HUB = "hub"  # Longformer's global_attention_mask
 IMAGE = "image"  # Gemma 3's images, numbered from 1; 0 for text
@@ -33,20 +34,8 @@ def real_tokens(mask: object, batch_size: int, length: int) -> Bools | None:
             f"attention_mask has shape {tuple(mask.shape)}; expected (batch, cached + new tokens) = "
             f"{(batch_size, length)}"
         )
-    mask = mask.cpu()
-    real = mask == 1
-    if real.all():
-        return None
-    if mask.is_floating_point() and (mask <= 0).all():
-        raise ValueError(
-            "attention_mask looks like an additive mask: it is floating-point and holds no 1. "
-            "Expected 1 for a real token and 0 for padding, as in `mask == 0`"
-        )
-    if (wrong := mask[~real & (mask != 0)]).numel():
-        raise ValueError(
-            f"attention_mask holds {wrong[0].item()}; expected 1 for a real token and 0 for padding"
-        )
-    return real.numpy()
+    real = batch.real_tokens(to_numpy(mask), (batch_size, length))
+    return None if real.all() else real
 
 
 def named_inputs(arguments: dict[str, Any], model_type: str) -> dict[str, Any]:
