@@ -131,6 +131,7 @@ def test_long_rows_and_columns_are_split_and_merged(run):
     assert_fit(launches, 90)
 
 
+@pytest.mark.parametrize("capability", some([86], (86, 90)))
 @pytest.mark.parametrize(
     ("pattern", "call"),
     [
@@ -142,8 +143,8 @@ def test_long_rows_and_columns_are_split_and_merged(run):
         (UNSTRUCTURED, {"dims": (16, 16)}),
     ],
 )
-def test_decoding_fits(run, pattern, call):
-    assert_fit(run(offline.decode, pattern, capability=86, **call), 86)
+def test_decoding_fits(run, capability, pattern, call):
+    assert_fit(run(offline.decode, pattern, capability=capability, **call), capability)
 
 
 def test_decoding_has_pipelined_wide_loads(run):
