@@ -9,7 +9,7 @@ import numpy as np
 
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.plan import Pass
-from attnspec.compiler.plan.intervals import spread
+from attnspec.compiler.plan.intervals import index_chunks, spread
 
 _CHUNK = 2**20
 
@@ -60,9 +60,7 @@ def _count(each: Pass, tile_row: Ints, tile_column: Ints, side: int) -> Iterator
 
 def _enumerated(sizes: Ints) -> Iterator[tuple[Ints, Ints]]:
     """Each (index, step) with `step < sizes[index]`, in chunks."""
-    ends = np.cumsum(sizes)
-    cuts = np.searchsorted(ends, np.arange(_CHUNK, sizes.sum(), _CHUNK))
-    for indices in np.split(np.arange(len(sizes)), np.unique(cuts)):
+    for indices in index_chunks(sizes, _CHUNK):
         owner, step = spread(sizes[indices])
         yield indices[owner], step
 
