@@ -15,6 +15,7 @@ kernel = Extension(
         "-O3",
         "-g0",
         "-ffp-contract=fast",
+        "-fno-math-errno",
         "-fno-wrapv",
         "-fvisibility=hidden",
         "-Wno-uninitialized",

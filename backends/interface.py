@@ -7,6 +7,7 @@ no empty axis. Slots that the workload does not list may hold NaN. Results are c
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -15,10 +16,14 @@ import torch
 from torch import Tensor
 
 from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.score import Score
 
 
 class Scoring(NamedTuple):
-    """How pairs become weights: scale, softcap, ALiBi, the softmax with its sink, then dropout."""
+    """How pairs become weights: scale, softcap, ALiBi, `score`, the softmax with its sink, then dropout.
+
+    `backends.score.bind` makes one program of all that comes before the softmax.
+    """
 
     scale: float  # finite; it may be zero or negative
     softcap: float = 0.0  # 0: none
@@ -26,6 +31,12 @@ class Scoring(NamedTuple):
     sink_logits: Tensor | None = None  # (heads,), contiguous, of `statistics_dtype`, on q's device
     dropout_p: float = 0.0
     seed: Tensor | None = None  # one int64 on q's device, where dropout_p > 0
+    score: Score | None = None
+    # What the score reads, but for integers that the batch has for each token. Their shapes are checked,
+    # and the floating ones are on q's device.
+    inputs: Mapping[str, Tensor] = {}
+    first_query: int = 0  # the slot of q's first token in the whole sequence
+    learned: tuple[str, ...] = ()  # the inputs whose gradients backward gives
 
 
 class Gradients(NamedTuple):
@@ -34,6 +45,7 @@ class Gradients(NamedTuple):
     v: Tensor
     # Each row's `out · grad_out - grad_lse`, shaped as lse. The sink logits' gradient follows from it.
     delta: Tensor
+    inputs: tuple[Tensor, ...] = ()  # for each of `Scoring.learned`: contiguous, in float32 or wider
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from attnspec.compiler import ir
+from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.layout import Layer
+from attnspec.compiler.shapes import CallSizes, check_shape, is_per_token
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
@@ -29,6 +32,7 @@ class Tokens:
     document: Ints  # rises through the whole batch, so no two rows share one
     position: Ints  # `i` or `j`
     length: Ints  # `n`
+    column: Ints  # its slot in the whole sequence, which a bare `i` or `j` reads an input at
     values: Mapping[str, Ints]  # per-token inputs
 
     def __len__(self) -> int:
@@ -47,11 +51,11 @@ class Tokens:
 
     @property
     def columns(self) -> tuple[Ints, ...]:
-        return self.row, self.slot, self.ordinal, self.document, self.position, self.length
+        return self.row, self.slot, self.ordinal, self.document, self.position, self.length, self.column
 
     @property
     def nbytes(self) -> int:
-        return sum(column.nbytes for column in (*self.columns, *self.values.values()))
+        return sum({id(each): each.nbytes for each in (*self.columns, *self.values.values())}.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +64,11 @@ class Batch:
 
     queries: Tokens
     keys: Tokens
-    tables: Mapping[str, Ints]  # for `links`: (rows or 1, a divisor of heads, table rows, links)
+    # Inputs with other indices, in their own dtype. For `links`: (rows or 1, heads or fewer, rows, links).
+    tables: Mapping[str, Ints]
     rows: int  # 1: every row of the batch is laid out like this one
     heads: int  # query heads
+    query_slots: range = range(0)  # the columns of the call's queries, if it has earlier keys
 
     def table(self, name: str, head: int) -> Ints:
         """A query head's links: (rows or 1, table rows, links)."""
@@ -84,6 +90,7 @@ class Arrays:
     ids: Ints | None = None  # of documents
     values: Mapping[str, Ints] = field(default_factory=dict)  # per-token inputs
     tables: Mapping[str, Ints] = field(default_factory=dict)  # as in `Batch`
+    table_rows: int = 1  # the batch size, if `b` or a table tells the rows apart
 
     @property
     def per_token(self) -> tuple[Bools | Ints | None, ...]:
@@ -92,8 +99,7 @@ class Arrays:
     @property
     def rows(self) -> int:
         """1 if all rows of the batch are alike."""
-        arrays = (*self.per_token, *self.tables.values())
-        return next((len(array) for array in arrays if array is not None and len(array) != 1), 1)
+        return next((len(x) for x in self.per_token if x is not None and len(x) != 1), self.table_rows)
 
 
 class LastTokens(NamedTuple):
@@ -110,18 +116,64 @@ def read_arrays(
     *,
     heads: int = 1,
     batch_size: int = 1,
+    queries: int | None = None,
+    cached: int | None = None,
     attention_mask: ArrayLike | None = None,
     document_ids: ArrayLike | None = None,
     inputs: Mapping[str, ArrayLike] | None = None,
 ) -> Arrays:
-    """Copies of a call's arrays. Raises ValueError for one that does not fit."""
-    arrays, shape = read_documents(length, batch_size, attention_mask, document_ids), (batch_size, length)
-    if not inputs and not layer.inputs:
-        return arrays
-    given, table_names = pick_inputs(layer, inputs), layer.table_inputs
-    tables = {name: link_table(name, given.pop(name), batch_size, heads) for name in sorted(table_names)}
-    values = {name: per_token(f"input '{name}'", array, shape) for name, array in given.items()}
-    return replace(arrays, values=values, tables=tables)
+    """Copies of a call's arrays. Raises ValueError for one that does not fit.
+
+    `cached` is how many tokens a cache has had before these; None without a cache.
+    """
+    arrays = read_documents(length, batch_size, attention_mask, document_ids)
+    given, axes = pick_inputs(layer, inputs), layer.input_axes
+    tables = {name: link_table(name, given.pop(name), batch_size, heads) for name in layer.table_inputs}
+    # A score's integers for each token come along too, since a cache has to remember them.
+    for name, value in by_lower_case_name(inputs).items():
+        if name in axes and is_per_token(axes[name]) and np.asarray(value).dtype.kind in "biu":
+            given[name] = value
+    values, start, count = {}, cached or 0, length if queries is None else queries
+    for name, value in given.items():
+        array = _condition_input(layer, name, value)
+        if is_per_token(axes[name]):
+            if axes[name][1] == {"i"} and array.ndim == 2 and array.shape[1] == count < length:
+                array = np.pad(array, ((0, 0), (length - count, 0)), "edge" if count else "constant")
+            values[name] = per_token(f"input '{name}'", array, (batch_size, length))
+            continue
+        sizes = CallSizes(batch_size, heads, count, start + length, cached=cached is not None)
+        check_shape(name, axes[name], array.shape, sizes)
+        if name in layer.indexed_inputs:
+            tables[name] = array.copy()  # a cached plan must not follow the caller's later writes
+        if name in layer.token_inputs:
+            values[name] = array[:, start : start + length].astype(np.int64)
+    # Under a bare `b`, an axis of size 1 is shared.
+    by_row = [tables[name].shape[0] for name in layer.table_inputs]
+    by_row += [batch_size] if _tells_rows_apart(layer.pattern, tables) else []
+    return replace(arrays, values=values, tables=tables, table_rows=next((n for n in by_row if n != 1), 1))
+
+
+def _condition_input(layer: Layer, name: str, value: ArrayLike) -> Any:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biu" and array.size:
+        reads = (node for node in ir.walk(layer.predicate) if isinstance(node, ir.Lookup | ir.Element))
+        read = expression_text(next(node for node in reads if node.name == name))
+        raise ValueError(
+            f"input '{name}' has dtype {array.dtype}; expected integers or booleans, since the pattern "
+            f"reads `{read}`. Only a score takes floating point"
+        )
+    return integers(f"input '{name}'", array) if array.dtype == np.uint64 or not array.size else array
+
+
+def _tells_rows_apart(node: ir.Node | None, tables: Mapping[str, Ints]) -> bool:
+    if isinstance(node, ir.Element):
+        indices = zip(node.indices, tables[node.name].shape, strict=True)
+        return any(
+            size != 1 if index == ir.ROW else _tells_rows_apart(index, tables) for index, size in indices
+        )
+    return node is not None and (
+        node == ir.ROW or any(_tells_rows_apart(x, tables) for x in ir.children(node))
+    )
 
 
 def read_documents(
@@ -140,14 +192,15 @@ def read_batch(
 
     The other keywords are those of `read_arrays`.
     """
-    arrays = read_arrays(layer, length, heads=heads, **keywords)
+    arrays = read_arrays(layer, length, heads=heads, queries=queries, **keywords)
     keys = number_tokens(arrays, arrays.rows)
     if queries is None or queries == length:
         return Batch(keys, keys, arrays.tables, arrays.rows, heads)
     if queries > length:
         raise ValueError(f"got {queries} queries and {length} keys; there cannot be more queries than keys")
-    last = keys[keys.slot >= length - queries]
-    return Batch(replace(last, slot=last.slot - (length - queries)), keys, arrays.tables, arrays.rows, heads)
+    slots = range(length - queries, length)
+    last = keys[keys.slot >= slots.start]
+    return Batch(replace(last, slot=last.slot - slots.start), keys, arrays.tables, arrays.rows, heads, slots)
 
 
 def read_sequence(
@@ -164,7 +217,7 @@ def read_sequence(
     def batched(array: Any, rank: int = 1) -> Any:
         return np.asarray(array)[None] if np.ndim(array) == rank else array
 
-    tables = layer.table_inputs
+    ranks = {name: len(axes) - 1 if "b" in axes[0] else -1 for name, axes in layer.input_axes.items()}
     given = pick_inputs(layer, inputs)
     return read_batch(
         layer,
@@ -172,12 +225,12 @@ def read_sequence(
         heads=heads,
         attention_mask=batched(attention_mask),
         document_ids=batched(document_ids),
-        inputs={name: batched(array, 3 if name in tables else 1) for name, array in given.items()},
+        inputs={name: batched(array, ranks.get(name, 3)) for name, array in given.items()},
     )
 
 
 def pick_inputs(layer: Layer, inputs: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The inputs that the layer reads, by their names in lower case."""
+    """The inputs that the layer's pattern reads, by their names in lower case."""
     given = by_lower_case_name(inputs)
     check_input_names(layer, layer.input_names, given)
     return {name: given[name] for name in layer.input_names}
@@ -234,10 +287,10 @@ def link_table(name: str, value: ArrayLike, batch_size: int, heads: int) -> Ints
     return table
 
 
-def integers(what: str, value: ArrayLike) -> Ints:
+def integers(what: str, value: ArrayLike, fix: str = "") -> Ints:
     array = np.asarray(value)
     if array.dtype.kind not in "biu" and array.size:
-        raise ValueError(f"{what} has dtype {array.dtype}; expected integers")
+        raise ValueError(f"{what} has dtype {array.dtype}; expected integers{fix}")
     if array.dtype == np.uint64 and array.max(initial=0) >= 2**63:
         raise ValueError(f"{what} holds {array.max()}; expected signed 64-bit integers")
     return array.astype(np.int64)  # a copy: a cached plan must not follow the caller's later writes
@@ -276,4 +329,4 @@ def number_tokens(arrays: Arrays, rows: int, after: LastTokens | None = None) ->
         position = position + continues * (after.position[row] + 1)
         ordinal = ordinal + after.ordinal[row] + 1
     token_values = {name: at_tokens(array) for name, array in arrays.values.items()}
-    return Tokens(row, slot, ordinal, document, position, np.repeat(sizes, sizes), token_values)
+    return Tokens(row, slot, ordinal, document, position, np.repeat(sizes, sizes), slot, token_values)

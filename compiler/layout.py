@@ -9,8 +9,10 @@ from math import prod
 from typing import Self, overload
 
 from attnspec.compiler import ir
-from attnspec.compiler.ir.printer import pattern_text
+from attnspec.compiler.ir.printer import expression_text, pattern_text
 from attnspec.compiler.ir.repeats import fold_repeats, shortest_period
+
+InputAxes = tuple[frozenset[str], ...]  # for each axis, the `ir.bare_name` of every index that reads it
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Options:
     scale: float | None = None
     alibi: bool = False
     sink_logits: bool = False
+    score: ir.Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ class Layer:
 
     @property
     def token_inputs(self) -> frozenset[str]:
-        """The per-token inputs that this layer reads."""
+        """The inputs that its pattern reads as `x[i]` or `x[j]`."""
         return frozenset(node.name for node in self._nodes() if isinstance(node, ir.Lookup))
 
     @property
@@ -105,9 +108,30 @@ class Layer:
         return frozenset(node.table for node in self._nodes() if isinstance(node, ir.Links))
 
     @property
+    def indexed_inputs(self) -> frozenset[str]:
+        """The inputs that its pattern reads with other indices than those."""
+        return frozenset(node.name for node in self._nodes() if isinstance(node, ir.Element))
+
+    @property
     def input_names(self) -> tuple[str, ...]:
-        """All the inputs that this layer reads, sorted."""
-        return tuple(sorted(self.token_inputs | self.table_inputs))
+        """All the inputs that its pattern reads, sorted."""
+        return tuple(sorted(self.token_inputs | self.table_inputs | self.indexed_inputs))
+
+    @property
+    def score_inputs(self) -> tuple[str, ...]:
+        """The inputs that its score reads, sorted."""
+        return tuple(sorted({read.name for read in _reads(self.options.score)}))
+
+    @property
+    def input_axes(self) -> dict[str, InputAxes]:
+        """For each input that its pattern or its score indexes, what reads each axis."""
+        found: dict[str, InputAxes] = {}
+        for read in (*_reads(self.pattern), *_reads(self.options.score)):
+            before = found.get(read.name, (frozenset(),) * len(read.indices))
+            found[read.name] = tuple(
+                names | {ir.bare_name(index)} for names, index in zip(before, read.indices, strict=True)
+            )
+        return found
 
     @property
     def uses_random(self) -> bool:
@@ -137,7 +161,7 @@ class Layer:
     def statement(self, model: Model) -> str:
         """The layer's statement in a file whose `model` line gives those sizes."""
         settings = [
-            key if value is True else f"{key}={float(value)!r}".removesuffix(".0")
+            key if value is True else f"{key}={_option_text(value)}"
             for key, value in vars(self.options).items()
             if value is not None and value is not False
         ]
@@ -214,8 +238,11 @@ class Layout:
         lines += [str(self.grid)] if self.grid else []
         lines += [f"input {name}" for name in self.inputs]
 
-        # Repeated layers share their pattern, which may be large.
-        keys = [(id(layer.pattern), layer.options, layer.model) for layer in self]
+        # Repeated layers share their pattern and their score, which may be large.
+        keys = [
+            (id(layer.pattern), id(layer.options.score), replace(layer.options, score=None), layer.model)
+            for layer in self
+        ]
         texts = {key: layer.statement(model) for key, layer in dict(zip(keys, self, strict=True)).items()}
         statements = [texts[key] for key in keys]
 
@@ -224,6 +251,16 @@ class Layout:
             lines.append(f"layers {len(statements)}")
             statements = statements[:period]
         return "\n".join([*lines, *fold_repeats(statements)])
+
+
+def _reads(node: ir.Node | None) -> Iterator[ir.Element]:
+    for part in () if node is None else ir.walk(node):
+        if isinstance(part, ir.Lookup | ir.Element):
+            yield ir.as_element(part) if isinstance(part, ir.Lookup) else part
+
+
+def _option_text(value: float | ir.Expr) -> str:
+    return expression_text(value) if isinstance(value, ir.Expr) else repr(float(value)).removesuffix(".0")
 
 
 def _size_texts(model: Model, unless: Model) -> list[str]:

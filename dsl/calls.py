@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.layout import Options
 from attnspec.dsl.source import one_of
 from attnspec.dsl.syntax import FunctionCall, Syntax
 
@@ -28,7 +29,7 @@ def match_arguments(
             fix = one_of(keyword.key, known) if known else "it takes no arguments"
             if name == "where":
                 fix = "write '==' to compare"
-            elif keyword.key in ("softcap", "scale", "alibi", "sink_logits"):
+            elif keyword.key in vars(Options()):
                 fix = f"an option follows the pattern: '{name}(...) with {keyword.key}'"
             raise keyword.span.error(f"'{name}' has no parameter '{keyword.key}'", fix)
         if keyword.key in arguments:

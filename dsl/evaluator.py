@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from attnspec.compiler import ir
 from attnspec.compiler.ir import printer
 from attnspec.compiler.layout import Grid
-from attnspec.dsl import grids, kinds, limits, syntax, values
+from attnspec.dsl import grids, inputs, kinds, limits, scores, syntax, values
 from attnspec.dsl.calls import match_arguments, not_callable
 from attnspec.dsl.names import Names, builtins
 from attnspec.dsl.primitives import PRIMITIVES, Argument
@@ -75,11 +75,18 @@ class Evaluator:
 
     def constant(self, node: Syntax, what: str, layer: int | None = None, least: int | None = None) -> int:
         value = kinds.integer(self.evaluate(node, layer), node.span)
+        value.require_integers()
         if value.constant is None:
             raise node.span.error(f"{what} must be a constant", "it cannot use i, j, h, n or an input")
         if least is not None and value.constant < least:
             raise node.span.error(f"{what} must be at least {least}, but is {value.constant}")
         return value.constant
+
+    def score(self, node: Syntax, layer: int | None) -> Value:
+        value = kinds.integer(self.evaluate(node, layer), node.span)
+        if value.size > limits.SCORE_SIZE:
+            raise node.span.error(limits.SCORE_TOO_LARGE)
+        return _within_limits(grids.expand_axes(value, self.grid) if self.grid else value, node.span)
 
     def charge(self, steps: int) -> None:
         """Count work that the length of the text does not bound."""
@@ -109,9 +116,7 @@ class Evaluator:
 
     def _number(self, node: syntax.Number, scope: Scope) -> Value:
         if isinstance(node.value, float):
-            whole = f"write {node.value:.20g}" if node.value.is_integer() else ""
-            fix = whole or "only options take decimals"
-            raise node.span.error(f"expected an integer, but got {node.span.brief}", fix)
+            return scores.decimal(node.value, node.span)
         if not values.fits(node.value):
             raise node.span.error("integer overflow: this number does not fit in 64 bits")
         return values.integer(node.value)
@@ -136,6 +141,8 @@ class Evaluator:
         is_own, definition = self._is_own(name, scope), self._definition(name, scope)
         if is_own and definition is None:
             return Value(INPUT, name)
+        if not is_own and (word := scores.word(name, node.span)):
+            return word
         if definition is None or definition.parameters is not None:
             signature = ", ".join(definition.required if definition else _primitive_parameters(name))
             raise node.span.error(f"'{name}' has to be called", f"write '{name}({signature})'")
@@ -265,15 +272,14 @@ class Evaluator:
     def _lookup(self, node: syntax.Lookup, scope: Scope) -> Value:
         word = node.input.text
         if word in builtins() and not (word in scope.parameters or self._is_own(word, scope)):
-            fix = f"write '{word}({node.index.span.brief})'"
+            fix = f"write '{word}({node.indices[0].span.to(node.indices[-1].span).brief})'"
             raise node.span.error("a pattern's arguments go in parentheses", fix)
         name = kinds.exactly(INPUT, self._value(node.input, scope), scope.error_span(node.input)).node
-        index = self._value(node.index, scope).node
-        if not (isinstance(index, ir.Var) and index.name in ("i", "j")):
-            raise node.index.span.error(
-                "an input is read at i or j only", f"write '{name}[i]' or '{name}[j]'"
-            )
-        return Value(INTEGER, ir.Lookup(name, index.name))
+        indices = [kinds.integer(self._value(each, scope), scope.error_span(each)) for each in node.indices]
+        value = inputs.read(name, indices, scope.error_span(node))
+        if self.grid and name in self.grid.axes and not isinstance(value.node, ir.Lookup):
+            raise node.span.error("an axis is read at i or j only", f"write '{name}[i]' or '{name}[j]'")
+        return value
 
     def _unary(self, node: syntax.Unary, scope: Scope) -> Value:
         value, span = self._value(node.operand, scope), scope.error_span(node.operand)
@@ -291,13 +297,14 @@ class Evaluator:
         left = self._value(first, scope)
         for operator, operand in zip(node.operators, node.operands[1:], strict=True):
             right = self._value(operand, scope)
-            if operator == "/" or not (left.kind is right.kind is INTEGER):
+            if not (left.kind is right.kind is INTEGER):
                 kinds.check_arithmetic(operator, left, right, scope.site or before.span.find_after(operator))
                 left, right = (
                     kinds.integer(left, scope.error_span(first)),
                     kinds.integer(right, scope.error_span(operand)),
                 )
-            left = values.arithmetic(operator, left, right, scope.site or first.span.to(operand.span))
+            span = before.span.find_after(operator) if operator == "/" else first.span.to(operand.span)
+            left = values.arithmetic(operator, left, right, scope.site or span)
             before = operand
         return left
 

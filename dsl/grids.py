@@ -64,8 +64,8 @@ def along(name: str, pattern: ir.Condition, grid: Grid | None, span: Span) -> Va
     return values.measured(PATTERN, ir.Named(f"along({name}, {pattern_text(pattern)})", body))
 
 
-def expand_axes(pattern: Value, grid: Grid) -> Value:
-    """The pattern with arithmetic in the place of each `y[i]` and `y[j]`."""
+def expand_axes(value: Value, grid: Grid) -> Value:
+    """The pattern or score with arithmetic in the place of each `y[i]` and `y[j]`."""
 
     def expand(node: Any) -> Any:
         if not (isinstance(node, ir.Lookup) and node.name in grid.axes):
@@ -76,7 +76,7 @@ def expand_axes(pattern: Value, grid: Grid) -> Value:
             test, _coordinate(grid, node.name, position), ir.Const(-1), f"{node.name}[{node.axis}]"
         )
 
-    return values.measured(PATTERN, expand(pattern.node))
+    return values.measured(value.kind, expand(value.node))
 
 
 def check_window_is_whole(pattern: ir.Condition, span: Span) -> None:

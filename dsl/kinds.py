@@ -74,7 +74,7 @@ def operand(operator: str, value: Value, span: Span) -> Value:
 
 
 def check_arithmetic(operator: str, left: Value, right: Value, span: Span) -> None:
-    """Refuse `/`, and the arithmetic that people try on patterns: `a + b`, `5 * a`."""
+    """Refuse the arithmetic that people try on patterns: `a + b`, `5 * a`."""
     if {left.kind, right.kind} & {PATTERN, MAMBA}:
         count = left.constant if left.kind is INTEGER else right.constant
         fixes = {
@@ -85,5 +85,3 @@ def check_arithmetic(operator: str, left: Value, right: Value, span: Span) -> No
             else "write '&' for the pairs of both",
         }
         raise span.error(f"'{operator}' does not apply to patterns", fixes.get(operator, ""))
-    if operator == "/":
-        raise span.error("'/' does not give an integer", "write '//'")

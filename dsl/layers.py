@@ -10,12 +10,12 @@ from typing import Any
 from attnspec.compiler import ir
 from attnspec.compiler.ir import printer
 from attnspec.compiler.layout import Layer, Layout, Model, Options
-from attnspec.dsl import grids, kinds, limits, settings, syntax
+from attnspec.dsl import grids, inputs, kinds, limits, settings, syntax
 from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.names import Names, length_in_causal_file
 from attnspec.dsl.source import Span
 from attnspec.dsl.syntax import Item, Setting, Syntax
-from attnspec.dsl.values import MAMBA, PATTERN
+from attnspec.dsl.values import MAMBA, PATTERN, Value
 
 _DEEPEST_PRINTED_LIST = limits.LAYERS.bit_length()  # each level at least doubles the layers
 _LONGEST_PRINTED_SETTINGS = 400
@@ -57,11 +57,11 @@ def build_layout(
         message = f"the file lists {len(listed)} layers, which is more than 'layers {count}'"
         raise items[0].span.to(items[-1].span).error(message, "list one period: 'layers' cycles it")
 
-    inputs = tuple(names.inputs)
+    declared = tuple(names.inputs)
     layers = []
     for number, entry in enumerate(islice(cycle(listed), count)):
         pattern, options, model = reader.read(entry, number)
-        layers.append(Layer(number, pattern, causal, options, inputs, model, evaluator.grid))
+        layers.append(Layer(number, pattern, causal, options, declared, model, evaluator.grid))
     layout = Layout(tuple(layers))
     if count > 1:  # a single layer may be the text of one from a longer file
         _check_kv_owners(layout, listed)
@@ -139,17 +139,21 @@ class _LayerReader:
         self._per_layer: set[Syntax] = set()
         self._by_source: dict[str, _Pattern] = {}
         self._by_text: dict[str, ir.Condition] = {}
-        self._tables: set[str] = set()
-        self._token_inputs: set[str] = set()
+        self._scores: dict[str, ir.Expr] = {}
+        self._uses = inputs.Uses()
         self._distinct_length = self._total_length = self._deepest = 0
 
     def read(self, entry: _Listed, number: int) -> tuple[ir.Condition | None, Options, Model]:
         pattern, length = self._once(entry.body, number, self._pattern)
         self._total_length += length + _LONGEST_PRINTED_SETTINGS
-        sizes, options = dict(self._model_sizes), {}
+        sizes = dict(self._model_sizes)
+        options: dict[str, Any] = {}
         for each in entry.options:
             if each.key in settings.SIZES:
                 sizes[each.key] = self._once(each, number, self._size)
+            elif pattern is not None and each.key == "score":
+                options[each.key], length = self._once(each, number, self._score)
+                self._total_length += length
             elif pattern is not None:
                 options[each.key] = self._once(each, number, self._option)
         model = settings.checked_model(sizes, (*self._model_settings, *entry.options))
@@ -181,6 +185,17 @@ class _LayerReader:
     def _option(self, setting: Setting, number: int | None) -> float | bool:
         return settings.read_option(setting, self._evaluator, number)
 
+    def _score(self, setting: Setting, number: int | None) -> tuple[ir.Expr, int]:
+        """Shared with every equal one, and with the length of its text."""
+        assert setting.value is not None
+        value = self._evaluator.score(setting.value, number)
+        self._evaluator.charge(value.size)
+        text = printer.expression_text(value.node)
+        if text not in self._scores:
+            self._scores[text] = value.node
+            self._check(value, text, setting.value.span)
+        return self._scores[text], len(text)
+
     def _pattern(self, body: Syntax, number: int | None) -> _Pattern:
         if number is not None:
             return self._evaluate(body, number)
@@ -198,23 +213,18 @@ class _LayerReader:
         text = printer.pattern_text(value.node)
         if text not in self._by_text:
             self._by_text[text] = value.node
-            self._check(value.node, body.span)
-            self._deepest = max(self._deepest, value.depth)
-            self._distinct_length += len(text)
-            if self._distinct_length > limits.TEXT_BYTES:
-                raise body.span.error(f"once names expand, {limits.TOO_LONG}")
+            self._check(value, text, body.span)
         return self._by_text[text], len(text)
 
-    def _check(self, pattern: ir.Condition, span: Span) -> None:
+    def _check(self, value: Value, text: str, span: Span) -> None:
+        """A pattern or a score that the file has not had before."""
         if not self._names.causal:
-            grids.check_window_is_whole(pattern, span)
-        elif ir.LENGTH in ir.walk(pattern):
+            grids.check_window_is_whole(value.node, span)
+        elif ir.LENGTH in ir.walk(value.node):
             raise length_in_causal_file(span, "put 'n' and 'nearest' inside 'along'")
-        for node in ir.walk(pattern) if self._names.inputs else ():
-            if isinstance(node, ir.Links):
-                self._tables.add(node.table)
-            elif isinstance(node, ir.Lookup):
-                self._token_inputs.add(node.name)
-        if both := self._tables & self._token_inputs:
-            message = f"input '{min(both)}' is used both as a table of links and per token"
-            raise span.error(message, "declare two inputs")
+        if self._names.inputs:
+            self._uses.add(value.node, span)
+        self._deepest = max(self._deepest, value.depth)
+        self._distinct_length += len(text)
+        if self._distinct_length > limits.TEXT_BYTES:
+            raise span.error(f"once names expand, {limits.TOO_LONG}")

@@ -12,6 +12,9 @@ HEADS = 4096  # a pattern that reads `h` is planned head by head
 PATTERN_SIZE = 10_000
 PATTERN_DEPTH = 120
 
+SCORE_SIZE = 1_000  # a score becomes code in a kernel
+INPUT_AXES = 8
+
 # The work of expanding names, which a result that folds to a constant does not show.
 STEPS_PER_PATTERN = 100_000
 STEPS_PER_FILE = 1_000_000
@@ -24,6 +27,7 @@ TOO_LONG = "the text is longer than the limit of 1 MiB"
 TOO_MANY_LAYERS = f"more layers than the limit of {LAYERS:,}"
 TOO_NESTED = f"nesting is deeper than the limit of {NESTING}"
 TOO_LARGE = f"the pattern is too large: the limit on its size is {PATTERN_SIZE:,} nodes after names expand"
+SCORE_TOO_LARGE = f"the score is too large: the limit on its size is {SCORE_SIZE:,} nodes after names expand"
 TOO_DEEP = f"the pattern is nested too deeply: the limit on its depth is {PATTERN_DEPTH} after names expand"
 TOO_MANY_PATTERN_STEPS = f"the pattern is too large: it expands past the limit of {STEPS_PER_PATTERN:,} steps"
 TOO_MANY_FILE_STEPS = (

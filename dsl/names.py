@@ -12,15 +12,18 @@ from graphlib import CycleError, TopologicalSorter
 from importlib.resources import files
 
 from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.layout import Options
 from attnspec.dsl import parser, syntax
 from attnspec.dsl.primitives import PRIMITIVES
+from attnspec.dsl.scores import FUNCTIONS
 from attnspec.dsl.source import Span, did_you_mean, one_of
-from attnspec.dsl.syntax import Definition, Name, Syntax
+from attnspec.dsl.syntax import Definition, Name, Setting, Syntax
 
 _WORDS = frozenset({"i", "j", "h", "n", "layer", "true", "false", "bidirectional", "mamba"})
+_HIDEABLE_WORDS = frozenset({"b", "qk", "inf"})
 _PRINTED = ("where", "min", "max")  # a layout's text has its inputs, and may need these beside them
 _TAKE_PATTERNS = ("ahead", "along")
-_FUNCTIONS = ("abs", "min", "max", "clamp")
+_FUNCTIONS = ("abs", "min", "max", "clamp", *FUNCTIONS)
 
 # What other libraries and languages call things.
 _SYNONYMS = {
@@ -28,7 +31,9 @@ _SYNONYMS = {
     **dict.fromkeys(["dense", "all"], "did you mean 'global'?"),
     **dict.fromkeys(["q", "q_idx", "query"], "the query's position is 'i'"),
     **dict.fromkeys(["kv_idx", "key"], "the key's position is 'j'"),
-    **dict.fromkeys(["softcap", "scale", "alibi", "sink_logits"], "an option follows 'with'"),
+    **dict.fromkeys(vars(Options()), "an option follows 'with'"),
+    "score": "'with score = ...' sets the score, and within it 'qk' is the score so far",
+    **dict.fromkeys(["batch", "b_idx"], "the batch row is 'b'"),
     **dict.fromkeys(["natten", "neighborhood", "neighbourhood"], "did you mean 'nearest'?"),
     "head": "the query head is 'h'",
     "range": "write a comparison, such as '0 <= h < 4'",
@@ -44,7 +49,8 @@ def builtins() -> dict[str, Definition]:
 
 @cache
 def _built_in_names() -> frozenset[str]:
-    return frozenset({*_WORDS, *PRIMITIVES, "along", *(name for name in builtins() if name[0] != "_")})
+    defined = (name for name in builtins() if name[0] != "_")
+    return frozenset({*_WORDS, *_HIDEABLE_WORDS, *PRIMITIVES, "along", *defined})
 
 
 class Names:
@@ -158,7 +164,7 @@ class Names:
             fix = "a repeat stays on the line of its layer"
         is_pattern = following == "(" or any(f"'{pattern}'" in fix for pattern in builtins())
         if not fix and following == "(":
-            patterns = _built_in_names() - _WORDS - {*_FUNCTIONS, "is_input"}
+            patterns = _built_in_names() - _WORDS - _HIDEABLE_WORDS - {*_FUNCTIONS, "is_input"}
             fix = "the built-in ones are " + ", ".join(sorted(patterns))
         fix = fix or f"define it with 'let {word} = ...', or declare it with 'input {word}'"
         return name.span.error(f"unknown {'pattern' if is_pattern else 'name'} '{word}'", fix)
@@ -169,7 +175,9 @@ class Names:
             return node.function.text not in self.own and node.function.text not in _TAKE_PATTERNS
         if isinstance(node, syntax.Conditional):
             return name in syntax.names_in(node.test)
-        return isinstance(node, syntax.Arithmetic | syntax.Comparison | syntax.LayerCount)
+        return isinstance(
+            node, syntax.Arithmetic | syntax.Comparison | syntax.LayerCount | syntax.Lookup
+        ) or (isinstance(node, Setting) and node.key == "score")
 
 
 def length_in_causal_file(span: Span, fix: str) -> PatternError:

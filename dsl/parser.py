@@ -7,7 +7,7 @@
     item        expression ["with" settings] (TIMES (number | name | group))*
     settings    name ["=" expression] ("," name ["=" expression])*
     expression  atoms, joined by the operators of `_INFIX` and `_PREFIX`
-    atom        number | name | name "(" arguments ")" | name "[" expression "]" | group
+    atom        number | name | name "(" arguments ")" | name "[" expressions "]" | group
                 | "(" expression "," expressions ")" | "[" expressions "]"
     group       "(" item (END item)* ")"
 
@@ -174,16 +174,19 @@ class _Parser:
         if text == "(":
             return self._group(may_be_list=True)
         self.expect("[")
+        elements = self._elements()
+        return syntax.IntegerList(self._since(first), elements)
+
+    def _elements(self) -> tuple[Syntax, ...]:
+        """One or more, after a square bracket."""
         if self.texts[self.at] == "]":
             raise self._unexpected()
-        elements = self._until("]", self.expression)
-        return syntax.IntegerList(self._since(first), elements)
+        return self._until("]", self.expression)
 
     def _applied(self, name: Name, first: int) -> Syntax:
         if self.accept("["):
-            index = self.expression()
-            self.expect("]")
-            return syntax.Lookup(self._since(first), name, index)
+            indices = self._elements()
+            return syntax.Lookup(self._since(first), name, indices)
         self.expect("(")
         arguments = self._until(")", self._argument)
         keywords = tuple([each for each in arguments if isinstance(each, Setting)])

@@ -8,7 +8,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from attnspec.compiler import ir
-from attnspec.dsl import kinds, limits, values
+from attnspec.dsl import kinds, limits, scores, values
 from attnspec.dsl.source import Span
 from attnspec.dsl.values import INPUT, PATTERN, Value
 
@@ -56,11 +56,11 @@ def _random(span: Span, r: Argument, block: Argument | None = None, seed: Argume
 def _size(name: str, argument: Argument, least: int) -> Value:
     """An argument of `links` or `random`, which is one number for a whole head."""
     value = kinds.integer(*argument)
-    value.raise_fault()
+    value.require_integers()
     if value.size > limits.PATTERN_SIZE:
         raise argument.span.error(limits.TOO_LARGE)
     if ir.axes(value.node):
-        raise argument.span.error(f"'{name}' cannot depend on i, j or an input", "it may use h, n and layer")
+        raise argument.span.error(f"'{name}' cannot depend on i or j", "it may use h, n and layer")
     if value.constant is not None and value.constant < least:
         raise argument.span.error(f"'{name}' must be at least {least}, but is {value.constant}")
     return value
@@ -73,6 +73,10 @@ def _abs(span: Span, value: Argument) -> Value:
 def _extreme(op: str, span: Span, *arguments: Argument) -> Value:
     operands = (kinds.integer(*argument) for argument in arguments)
     return reduce(lambda left, right: values.arithmetic(op, left, right, span), operands)
+
+
+def _function(name: str, span: Span, value: Argument) -> Value:
+    return scores.function(name, kinds.integer(*value), span)
 
 
 def _is_input(span: Span, value: Argument) -> Value:
@@ -88,4 +92,5 @@ PRIMITIVES = {
     "min": Primitive(partial(_extreme, "min"), None),
     "max": Primitive(partial(_extreme, "max"), None),
     "is_input": Primitive(_is_input, ("value",)),
+    **{name: Primitive(partial(_function, name), ("value",)) for name in scores.FUNCTIONS},
 }

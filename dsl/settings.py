@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 
+from attnspec.compiler import ir
 from attnspec.compiler.layout import Model, Options
 from attnspec.dsl import limits, syntax, syntax_hints
 from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.names import builtins
 from attnspec.dsl.source import Span, one_of
 from attnspec.dsl.syntax import Setting, Syntax
-
-_REAL_OPERATIONS: dict[str, Callable[[float, float], float]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.truediv,
-    "//": operator.floordiv,
-    "%": operator.mod,
-    "**": math.pow,
-}
+from attnspec.dsl.values import REAL_OPERATIONS
 
 SIZES = tuple(field.name for field in fields(Model))
 
@@ -89,12 +80,17 @@ def _real(node: Syntax, evaluator: Evaluator, layer: int | None, depth: int = 0)
         value = _real(node.operand, evaluator, layer, depth + 1)
         return value if node.operator == "+" else -value
     if not isinstance(node, syntax.Arithmetic):
-        return float(evaluator.constant(node, "an option", layer))
+        number = evaluator.evaluate(node, layer).node
+        return (
+            number.value
+            if isinstance(number, ir.Decimal)
+            else float(evaluator.constant(node, "an option", layer))
+        )
     value = _real(node.operands[0], evaluator, layer, depth + 1)
     for symbol, operand in zip(node.operators, node.operands[1:], strict=True):
         right = _real(operand, evaluator, layer, depth + 1)
         try:
-            value = _REAL_OPERATIONS[symbol](value, right)
+            value = REAL_OPERATIONS[symbol](value, right)
         except (ZeroDivisionError, OverflowError, ValueError):
             raise node.span.error(f"{value:g} {symbol} {right:g} is not a finite number") from None
     return value

@@ -42,7 +42,7 @@ class FunctionCall(Syntax):
 @dataclass(slots=True, eq=False)
 class Lookup(Syntax):
     input: Name
-    index: Syntax
+    indices: tuple[Syntax, ...]
 
 
 @dataclass(slots=True, eq=False)

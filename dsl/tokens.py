@@ -16,6 +16,7 @@ DECLARATIONS = ("layers", "model", "input", "let", "def")  # the statements that
 _KEYWORDS = frozenset({*DECLARATIONS, "requires", "with", "if", "else", "or", "and", "not", "in"})
 _SYMBOLS = frozenset({*"<>=+-*/%,|&~×", "**", "//", "<=", ">=", "==", "!="})
 _CLOSERS = {"(": ")", "[": "]"}
+_BEFORE_A_NUMBER = frozenset({*"=+-*/%", "**", "//", TIMES})
 _JOINS_LINES = frozenset("&|,")
 _LOWER_CASE = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # str.lower can move offsets
 
@@ -122,7 +123,7 @@ class Tokens:
         brackets, at = self._brackets, len(self.texts) - 1
         before = self.texts[at - 1] if at else ""
         if text in _CLOSERS:
-            runs_on = self._in_declaration or before in self.names or before == TIMES
+            runs_on = self._in_declaration or before in self.names or before in _BEFORE_A_NUMBER
             brackets.append((at, runs_on or bool(brackets and brackets[-1][1])))
             if len(brackets) > limits.NESTING:
                 raise self.span(at).error(limits.TOO_NESTED)

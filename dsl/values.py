@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ INPUT, LIST, MAMBA = Kind("an input"), Kind("a list of integers"), Kind("a mamba
 class PendingError(NamedTuple):
     span: Span
     message: str
+    fix: str = ""
 
 
 @dataclass(slots=True, eq=False)
@@ -43,25 +46,37 @@ class Value:
     number: Value | None = None
     # The `ahead` call among a pattern's terms.
     ahead: Span | None = None
-    # The node's value, where it is a number or a truth value.
+    # The node's value, where it is an integer or a truth value.
     constant: int | None = None
+    # What it holds that only a score may, such as a decimal.
+    real: PendingError | None = None
 
     def as_kind(self, kind: Kind, number: Value | None = None) -> Value:
         if kind is self.kind and number is self.number:
             return self
         return Value(
-            kind, self.node, self.size, self.depth, self.fault, self.parts, number, self.ahead, self.constant
+            *(kind, self.node, self.size, self.depth, self.fault, self.parts),
+            *(number, self.ahead, self.constant, self.real),
         )
 
     def raise_fault(self) -> None:
-        if self.fault:
-            raise self.fault.span.error(self.fault.message)
+        """A number may yet go into a score, where a negative power is a decimal."""
+        if self.kind is PATTERN:
+            self.require_integers()
+        elif self.fault and self.fault.message != _NEGATIVE_POWER:
+            raise self.fault.span.error(*self.fault[1:])
+
+    def require_integers(self) -> None:
+        if error := self.real or self.fault:
+            raise error.span.error(*error[1:])
 
 
 TRUE, FALSE = (Value(CONDITION, truth, constant=truth.value) for truth in (ir.TRUE, ir.FALSE))
 
+_NUMBERS = ir.Const, ir.Decimal
 _OVERFLOW = "integer overflow: the result does not fit in 64 bits"
-_OPERATIONS: dict[str, Callable[[int, int], Any]] = {
+_NEGATIVE_POWER = "a negative power is not an integer"
+_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -78,6 +93,7 @@ _OPERATIONS: dict[str, Callable[[int, int], Any]] = {
     ">=": operator.ge,
     ">": operator.gt,
 }
+REAL_OPERATIONS = _OPERATIONS | {"/": operator.truediv, "**": math.pow}
 
 
 def fits(value: int) -> bool:
@@ -96,11 +112,31 @@ def boolean(value: bool) -> Value:
 def above(kind: Kind, node: Any, *children: Value, fault: PendingError | None = None) -> Value:
     """The value of a node whose children are these."""
     size = depth = 0
+    real = None
     for child in children:
         size += child.size
+        real = real or child.real
         if child.depth > depth:
             depth = child.depth
-    return Value(kind, node, size + 1, depth + 1, fault)
+    return Value(kind, node, size + 1, depth + 1, fault, real=real)
+
+
+def decimal(value: float, why: PendingError | None) -> Value:
+    return Value(INTEGER, ir.Decimal(value), real=why)
+
+
+def real_operation(
+    node: ir.Expr, operation: Callable[..., float], *operands: Value, why: PendingError | None = None
+) -> Value:
+    """It is folded if that gives a number that can be written."""
+    whole = above(INTEGER, node, *operands, fault=next((each.fault for each in operands if each.fault), None))
+    whole.real = whole.real or why
+    if all(isinstance(each.node, _NUMBERS) for each in operands):
+        numbers = [float(each.node.value) for each in operands]
+        with suppress(ArithmeticError, ValueError):
+            if math.isfinite(result := operation(*numbers)) or (math.isinf(result) and math.inf in numbers):
+                return decimal(result, whole.real)
+    return whole
 
 
 def measured(kind: Kind, node: ir.Node) -> Value:
@@ -123,12 +159,15 @@ def as_pattern(value: Value) -> Value:
 
 
 def arithmetic(op: Any, left: Value, right: Value, span: Span) -> Value:
+    if op == "/" or left.real or right.real:
+        why = PendingError(span, "'/' does not give an integer", "write '//'")
+        return real_operation(ir.Arith(op, left.node, right.node), REAL_OPERATIONS[op], left, right, why=why)
     a, b = left.constant, right.constant
     problem = None
     if op in ("//", "%") and b == 0:
         problem = "division by zero"
     elif op == "**" and b is not None and b < 0:
-        problem = "a negative power is not an integer"
+        problem = _NEGATIVE_POWER
     elif a is not None and b is not None:
         if fits(result := _OPERATIONS[op](a, b)):
             return integer(result)
@@ -138,6 +177,8 @@ def arithmetic(op: Any, left: Value, right: Value, span: Span) -> Value:
 
 
 def absolute(operand: Value, span: Span) -> Value:
+    if operand.real:
+        return real_operation(ir.Abs(operand.node), abs, operand)
     if operand.constant is not None and fits(abs(operand.constant)):
         return integer(abs(operand.constant))
     fault = operand.fault if operand.constant is None else PendingError(span, _OVERFLOW)
@@ -145,8 +186,8 @@ def absolute(operand: Value, span: Span) -> Value:
 
 
 def compare(op: Any, left: Value, right: Value) -> Value:
-    if left.constant is not None and right.constant is not None:
-        return boolean(_OPERATIONS[op](left.constant, right.constant))
+    if isinstance(left.node, _NUMBERS) and isinstance(right.node, _NUMBERS):
+        return boolean(_OPERATIONS[op](left.node.value, right.node.value))
     node = ir.Compare(op, left.node, right.node)
     return above(CONDITION, node, left, right, fault=left.fault or right.fault)
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from attnspec.backends.blocksparse.score import Scorer
 from attnspec.backends.blocksparse.steps import Step, steps
 from attnspec.backends.interface import Gradients, Scoring, statistics_dtype
-from attnspec.backends.scoring import alibi_slopes, dropout_gain, dropout_keeps
+from attnspec.backends.score import BoundScore, bind, zero_gradients
+from attnspec.backends.scoring import dropout_gain, dropout_keeps
 from attnspec.compiler.planner.workload import Workload
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -25,7 +27,7 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 def forward(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    out, lse = _run(partial(_forward, work, q, k, v, scoring), q.device, 1)
+    out, lse = _run(partial(_forward, work, q, k, v, scoring, bind(work, q, scoring)), q.device, 1)
     return out.to(out_dtype), lse
 
 
@@ -46,8 +48,9 @@ def backward(
     delta = (out.to(lse.dtype) * grad_out).masked_fill_(out == 0, 0).sum(-1).contiguous()
     if grad_lse is not None:
         delta -= grad_lse
-    dq, dk, dv = _run(partial(_backward, work, q, k, v, scoring, lse, delta, grad_out), q.device, 3)
-    return Gradients(dq.to(grad_dtype), dk.to(grad_dtype), dv.to(grad_dtype), delta)
+    arguments = work, q, k, v, scoring, bind(work, q, scoring, backward=True), lse, delta, grad_out
+    dq, dk, dv, *of_inputs = _run(partial(_backward, *arguments), q.device, 3)
+    return Gradients(dq.to(grad_dtype), dk.to(grad_dtype), dv.to(grad_dtype), delta, tuple(of_inputs))
 
 
 def _run(
@@ -68,7 +71,7 @@ def _run(
 
 
 def _forward(
-    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, exact: bool
+    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, score: BoundScore, exact: bool
 ) -> tuple[Tensor, ...]:
     wide, shape = statistics_dtype(q.dtype), q.shape[:3]
     q_rows, k_rows, v_rows = map(_rows, (q, k, v))
@@ -76,11 +79,12 @@ def _forward(
     top = q.new_full((len(q_rows),), torch.finfo(wide).min, dtype=wide)
     total = torch.zeros_like(top)
     out = q.new_zeros((len(q_rows), v.shape[3]), dtype=wide)
+    scorer = Scorer(work, score, scoring, top)
     for step in steps(work, q, k, v):
         rows = step.query_rows
-        queries = _gather(q_rows, rows, step).mul_(scoring.scale)
-        scores = _capped(queries @ _gather(k_rows, step.key_rows, step).mT, scoring)
-        scores = _biased(scores, step, scoring, shape[1])
+        queries = _gather(q_rows, rows, step).mul_(score.factor)
+        scores = scorer.forward(step, queries @ _gather(k_rows, step.key_rows, step).mT)
+        step = _hide(scores, step, score.program.hides and exact)
 
         # A long row is in several tiles of one step. Each copy of it writes the same value here.
         old_top = top[rows]
@@ -110,6 +114,7 @@ def _backward(
     k: Tensor,
     v: Tensor,
     scoring: Scoring,
+    score: BoundScore,
     lse: Tensor,
     delta: Tensor,
     grad_out: Tensor,
@@ -119,13 +124,19 @@ def _backward(
     row_lse, row_delta = lse.clamp(min=torch.finfo(wide).min).view(-1, 1), delta.view(-1, 1)
     q_rows, k_rows, v_rows, grad_rows = map(_rows, (q, k, v, grad_out))
     dq, dk, dv = (rows.new_zeros(rows.shape, dtype=wide) for rows in (q_rows, k_rows, v_rows))
+    of_inputs = zero_gradients(scoring, q)
+
+    def add_to_input(name: str, places: Tensor, terms: Tensor) -> None:
+        if (total := of_inputs[name]).numel():
+            _add(total.view(-1), places, terms.to(total.dtype))
+
+    scorer = Scorer(work, score, scoring, lse)
     for step in steps(work, q, k, v):
-        queries = _gather(q_rows, step.query_rows, step).mul_(scoring.scale)
+        queries = _gather(q_rows, step.query_rows, step)
         keys, values = (_gather(rows, step.key_rows, step) for rows in (k_rows, v_rows))
         grads = _gather(grad_rows, step.query_rows, step)
-        scores = _capped(queries @ keys.mT, scoring)
-        cap_slope = 1 - (scores / scoring.softcap).square_() if scoring.softcap else None
-        scores = _biased(scores, step, scoring, q.shape[1])
+        scores = scorer.forward(step, (queries * score.factor) @ keys.mT)
+        step = _hide(scores, step, score.program.hides)
         weights = _exp(scores.sub_(_gather(row_lse, step.query_rows, step)))
 
         grad_weights, kept = grads @ values.mT, weights
@@ -133,13 +144,15 @@ def _backward(
             gain = _dropout(step, scoring, weights)
             grad_weights, kept = grad_weights.mul_(gain), gain.mul_(weights)
         grad_scores = grad_weights.sub_(_gather(row_delta, step.query_rows, step)).mul_(weights)
-        if cap_slope is not None:
-            grad_scores *= cap_slope
+        if score.program.hides and step.hidden is not None:
+            grad_scores.view(step.shape).masked_fill_(step.hidden, 0)
+        grad_scores = scorer.backward(step, grad_scores, add_to_input)
         _add(dq, step.query_rows, _product(grad_scores, keys, step, exact))
         _add(dk, step.key_rows, _product(grad_scores, queries, step, exact, transpose=True))
         _add(dv, step.key_rows, _product(kept, grads, step, exact, transpose=True))
     dq *= scoring.scale
-    return dq.view(q.shape), dk.view(k.shape), dv.view(v.shape)
+    dk *= scoring.scale
+    return dq.view(q.shape), dk.view(k.shape), dv.view(v.shape), *of_inputs.values()
 
 
 def _product(weights: Tensor, rows: Tensor, step: Step, exact: bool, transpose: bool = False) -> Tensor:
@@ -182,24 +195,12 @@ def _exp(scores: Tensor) -> Tensor:
     return scores.mul_(math.log2(math.e)).exp2_()
 
 
-def _capped(scores: Tensor, scoring: Scoring) -> Tensor:
-    return scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap) if scoring.softcap else scores
-
-
-def _biased(scores: Tensor, step: Step, scoring: Scoring, heads: int) -> Tensor:
-    """The scores with ALiBi, and -inf for hidden pairs, in place."""
+def _hide(scores: Tensor, step: Step, by_score: bool) -> Step:
+    """Set the hidden pairs' scores to -inf. With `by_score`, the step then hides all that have that score."""
     by_head = scores.view(step.shape)
-    if scoring.alibi:
-        distance = (step.query_position - step.key_position).abs_().to(scores.dtype)
-        by_head.addcmul_(_slopes(heads, scores.dtype, scores.device)[step.head], distance, value=-1)
     if step.hidden is not None:
         by_head.masked_fill_(step.hidden, -math.inf)
-    return scores
-
-
-@cache
-def _slopes(heads: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(alibi_slopes(heads), dtype=dtype, device=device)
+    return step._replace(hidden=by_head == -math.inf) if by_score else step
 
 
 def _dropout(step: Step, scoring: Scoring, weights: Tensor) -> Tensor:

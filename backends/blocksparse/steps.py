@@ -32,12 +32,13 @@ class Step(NamedTuple):
     batch_row: Tensor
     head: Tensor
     query_ordinal: Tensor
-    query_position: Tensor
     key_position: Tensor
+    query_token: Tensor  # into the batch's queries
+    key_token: Tensor
 
     @property
     def shape(self) -> tuple[int, ...]:
-        tiles, _, _, height, _ = self.query_position.shape
+        tiles, _, _, height, _ = self.query_token.shape
         return tiles, *self.head.shape[1:3], height, self.key_position.shape[-1]
 
 
@@ -56,8 +57,8 @@ def steps(work: Workload, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Step]:
             groups_at_once = min(max(budget // size, 1), copies * groups)
             for some in tiles.split(max(budget // (size * groups_at_once), 1), dim=1):
                 query, key, hidden = each.places(some, height, width, masked)
-                tile_row, query_slot, ordinal, query_position = each.queries[:, query]
-                key_slot, key_position = each.keys[:, key]
+                tile_row, query_slot, ordinal, query_token = each.queries[:, query]
+                key_slot, key_position, key_token = each.keys[:, key]
                 some_groups = zip(
                     group_rows.split(groups_at_once, 1), group_heads.split(groups_at_once, 1), strict=True
                 )
@@ -65,15 +66,15 @@ def steps(work: Workload, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Step]:
                     row = group_row + tile_row[:, :, :, :1]
                     query_rows = (row * heads + head) * queries + query_slot
                     key_rows = (row * kv_heads + head[:, :, :1] // per_kv_head) * keys + key_slot
-                    where = row, head, ordinal, query_position, key_position
+                    where = row, head, ordinal, key_position, query_token, key_token
                     yield Step(query_rows.flatten(), key_rows.flatten(), hidden, *where)
 
 
 @dataclass(frozen=True, eq=False)
 class _TiledPass:
     heads: Tensor  # (groups, query heads of one KV head)
-    queries: Tensor  # (4, queries): batch row, slot, ordinal, position
-    keys: Tensor  # (2, keys): slot, position
+    queries: Tensor  # (4, queries): batch row, slot, ordinal, token
+    keys: Tensor  # (3, keys): slot, position, token
     lo: Tensor
     hi: Tensor
     mask: Bands | BitMask | None  # of tensors
@@ -117,12 +118,12 @@ class _Tiled:
 
         def tiled(each: Pass) -> _TiledPass:
             queries, keys, mask = plan.batch.queries, plan.batch.keys, each.mask
-            query_columns = queries.row, queries.slot, queries.ordinal, queries.position
+            query_columns = queries.row, queries.slot, queries.ordinal, np.arange(len(queries))
             tiling = tile(each, plan.batch)
             return _TiledPass(
                 move(_grouped(each.heads, per_kv_head)),
                 move(np.stack([column[each.queries] for column in query_columns])),
-                move(np.stack([keys.slot[each.keys], keys.position[each.keys]])),
+                move(np.stack([keys.slot[each.keys], keys.position[each.keys], each.keys])),
                 move(each.lo),
                 move(each.hi),
                 None if mask is None else type(mask)(*(move(getattr(mask, x.name)) for x in fields(mask))),

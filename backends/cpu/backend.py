@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import struct
-from functools import cache
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
 from attnspec.backends.cpu.tables import NativePlan
 from attnspec.backends.interface import Gradients, Pages, Scoring
-from attnspec.backends.scoring import alibi_slopes, dropout_gain, dropout_threshold
+from attnspec.backends.score import bind, token_vectors, zero_gradients
+from attnspec.backends.scoring import dropout_gain, dropout_threshold
 from attnspec.compiler.planner.workload import Workload
 
 try:
@@ -23,15 +25,14 @@ else:
 NOT_BUILT = "the cpu kernel was not built: install a C++ compiler (g++ or clang++) and reinstall attnspec"
 
 _CPU = torch.device("cpu")
-_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_PROBLEM = struct.Struct("=10q 12q 3d 6q 4q 8q")  # native/problem.h
+_PROBLEM = struct.Struct("=10q 12q 4d 5q 8q 4q 8q")  # native/problem.h
 _NO_PAGES, _NO_GRADIENTS = (0,) * 4, (0,) * 8
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cpu":
         return f"it takes CPU tensors, and these are on {device}"
-    if dtype not in _DTYPES:
+    if dtype not in DTYPES:
         return f"it takes float32, float16 and bfloat16, not {dtype}; 'blocksparse' takes float64"
     return None if instruction_set else NOT_BUILT
 
@@ -67,10 +68,12 @@ def backward(
 ) -> Gradients:
     grad_q, grad_k, grad_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
     delta = torch.zeros_like(lse) if grad_lse is None else -grad_lse
+    sums = zero_gradients(scoring, q)
     grad_out, view = _view(grad_out.to(q.dtype))
     gradients = (*view, *(x.data_ptr() for x in (grad_q, grad_k, grad_v, delta)))
-    _run(work, q, k, v, scoring, out.float().contiguous(), lse, k.shape[2], gradients=gradients)
-    return Gradients(grad_q.to(grad_dtype), grad_k.to(grad_dtype), grad_v.to(grad_dtype), delta)
+    _run(work, q, k, v, scoring, out.float().contiguous(), lse, k.shape[2], gradients=gradients, sums=sums)
+    grad_q, grad_k, grad_v = (grad.to(grad_dtype) for grad in (grad_q, grad_k, grad_v))
+    return Gradients(grad_q, grad_k, grad_v, delta, tuple(sums.values()))
 
 
 def _results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,11 +90,6 @@ def _view(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return tensor, (tensor.data_ptr(), batch, head, row)
 
 
-@cache
-def _slopes(heads: int) -> Tensor:
-    return torch.from_numpy(alibi_slopes(heads))
-
-
 def _run(
     work: Workload,
     q: Tensor,
@@ -103,6 +101,7 @@ def _run(
     key_slots: int,
     paging: tuple[int, ...] = _NO_PAGES,
     gradients: tuple[int, ...] = _NO_GRADIENTS,
+    sums: Mapping[str, Tensor] | None = None,
 ) -> None:
     plan = work.derive(NativePlan, lambda: NativePlan(work.plan))
     batch, heads, queries, dim = q.shape
@@ -111,15 +110,22 @@ def _run(
             f"the plan was made for other tensors than q {tuple(q.shape)} and k {tuple(k.shape)}"
         )
     (q, q_view), (k, k_view), (v, v_view) = _view(q), _view(k), _view(v)
+    score = bind(work, q, scoring, backward=sums is not None)
+    program = native_program(score.program)
+    reads: tuple[int, ...] = (0,) * 7
+    if not score.is_plain:
+        tables = NativeTables(score, sums or {}, scoring.score.axes if scoring.score else {})
+        vectors = token_vectors(work, score.program)
+        reads = tables.address, len(score.tables), scoring.first_query, *vectors.addresses
+        reads += len(work.batch.queries), len(work.batch.keys)
     problem = _PROBLEM.pack(
-        *(plan.address, torch.get_num_threads(), _DTYPES[q.dtype]),
+        *(plan.address, torch.get_num_threads(), DTYPES[q.dtype]),
         *(batch, heads, k.shape[1], queries, key_slots, dim, v.shape[3]),
         *(*q_view, *k_view, *v_view),
-        *(scoring.scale, scoring.softcap, dropout_gain(scoring.dropout_p)),
-        _slopes(heads).data_ptr() if scoring.alibi else 0,
+        *(scoring.scale, score.factor, scoring.softcap, dropout_gain(scoring.dropout_p)),
         0 if scoring.sink_logits is None else scoring.sink_logits.data_ptr(),
         *(dropout_threshold(scoring.dropout_p), 0 if scoring.seed is None else int(scoring.seed)),
-        *(out.data_ptr(), lse.data_ptr(), *paging, *gradients),
+        *(out.data_ptr(), lse.data_ptr(), program.address, *reads, *paging, *gradients),
     )
     assert instruction_set
     _kernel.run(instruction_set, problem)

@@ -21,7 +21,7 @@ class NativePlan:
         queries, keys = plan.batch.queries, plan.batch.keys
         self.key_slots = int(keys.slot.max(initial=-1)) + 1
         passes = [self._pass(each) for each in plan.passes]
-        columns = queries.row, queries.slot, queries.ordinal, queries.document, queries.position
+        columns = queries.row, queries.slot, queries.ordinal, queries.document
         tokens = map(self._hold, (*columns, keys.slot, keys.position))
         self.address = self._hold([plan.batch.rows == 1, *tokens, len(passes), self._hold(passes)])
 

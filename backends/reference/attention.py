@@ -5,15 +5,17 @@ Everything else is checked against this, so it shares nothing with the simplifie
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnspec.backends.reference.mask import visible
+from attnspec.backends.reference.score import ScoreBlock
 from attnspec.backends.scoring import alibi_slopes, dropout_gain, dropout_keeps
+from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Bools, Tokens
 from attnspec.compiler.layout import Layer
 
@@ -39,7 +41,8 @@ class _Block:
     key: tuple[Any, ...]  # indexes k and v
     seen: Bools
     scores: Floats  # -inf where unseen
-    slope: Floats | float  # of the scores against q·k
+    slope: Floats | float  # of `qk` against q·k
+    written: ScoreBlock | None  # for the file's own score
     kept: Floats | float  # dropout's factor
 
 
@@ -56,8 +59,10 @@ class Attention:
     sink_logits: Floats | None = None
     dropout_p: float = 0.0
     seed: int = 0
+    score: ir.Expr | None = None
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # as `ScoreBlock` takes them
 
-    @np.errstate(invalid="ignore")
+    @np.errstate(all="ignore")
     def forward(self) -> tuple[Floats, Floats]:
         """The output and the log-sum-exp."""
         out = np.zeros((*self.q.shape[:3], self.v.shape[3]))
@@ -70,22 +75,27 @@ class Attention:
             out[block.query] = _product(weights, block.seen, self.v[block.key])
         return out, lse
 
-    @np.errstate(invalid="ignore")
+    @np.errstate(all="ignore")
     def backward(
         self, lse: NDArray[np.floating], delta: Floats, grad_out: Floats
-    ) -> tuple[Floats, Floats, Floats]:
-        """The gradients of q, k and v, given each row's `row_delta`."""
+    ) -> tuple[Floats, Floats, Floats, dict[str, Floats]]:
+        """The gradients of q, k, v and the floating inputs, given each row's `row_delta`."""
+        of_inputs = {name: np.zeros(x.shape) for name, x in self.inputs.items() if x.dtype.kind == "f"}
         grad_q, grad_k, grad_v = (np.zeros(x.shape) for x in (self.q, self.k, self.v))
         for block in self._blocks():
             # Undo the rounding of `lse`, where the softmax is over these keys alone.
             given, exact = lse[block.query], self._lse(block)
             weights = _weights(block.scores, np.where(exact.astype(given.dtype) == given, exact, given))
             grad_weights = grad_out[block.query] @ self.v[block.key].T * block.kept
-            grad_dots = weights * (grad_weights - delta[block.query][:, None]) * block.slope
+            grad_qk = np.where(block.seen, weights * (grad_weights - delta[block.query][:, None]), 0)
+            if block.written:
+                shares = block.written.propagate(ir.with_real_powers(self.score), grad_qk, of_inputs)
+                grad_qk = np.broadcast_to(shares, grad_qk.shape)
+            grad_dots = grad_qk * block.slope
             grad_q[block.query] = _product(grad_dots, block.seen, self.k[block.key])
             grad_k[block.key] += _product(grad_dots.T, block.seen.T, self.q[block.query])
             grad_v[block.key] += _product((weights * block.kept).T, block.seen.T, grad_out[block.query])
-        return grad_q, grad_k, grad_v
+        return grad_q, grad_k, grad_v, of_inputs
 
     def sink_gradient(self, lse: Floats, delta: Floats) -> Floats | None:
         if self.sink_logits is None:
@@ -123,8 +133,15 @@ class Attention:
                         scores -= alibi_slopes(heads)[head] * np.abs(
                             queries.position[:, None] - keys.position
                         )
+                    written, shown = None, seen
+                    if self.score is not None and seen.size:
+                        written = ScoreBlock(
+                            self.layer, self.batch, queries, keys, head, row, self.inputs, scores
+                        )
+                        scores = written.real(ir.with_real_powers(self.score), seen)
+                        shown = seen & (scores != -np.inf)
                     kept = self._dropout(row, head, queries, keys) if self.dropout_p else 1.0
-                    yield _Block(query, key, seen, np.where(seen, scores, -np.inf), slope, kept)
+                    yield _Block(query, key, shown, np.where(shown, scores, -np.inf), slope, written, kept)
 
     def _dropout(self, row: int, head: int, queries: Tokens, keys: Tokens) -> Floats:
         keeps = dropout_keeps(self.seed, self.dropout_p, row, head, queries.ordinal[:, None], keys.position)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,9 +38,10 @@ def backward(
 ) -> Gradients:
     attention = _attention(work, q, k, v, scoring)
     delta = attention.row_delta(_array(out), _array(grad_out), _array(grad_lse))
-    grads = attention.backward(lse.detach().cpu().numpy(), delta, _array(grad_out))
+    *grads, of_inputs = attention.backward(lse.detach().cpu().numpy(), delta, _array(grad_out))
     grad_q, grad_k, grad_v = (torch.from_numpy(grad).to(q.device, grad_dtype) for grad in grads)
-    return Gradients(grad_q, grad_k, grad_v, torch.from_numpy(delta).to(lse).contiguous())
+    learned = tuple(torch.from_numpy(of_inputs[name]).to(lse) for name in scoring.learned)
+    return Gradients(grad_q, grad_k, grad_v, torch.from_numpy(delta).to(lse).contiguous(), learned)
 
 
 def _array(tensor: Tensor | None) -> Any:
@@ -48,7 +50,7 @@ def _array(tensor: Tensor | None) -> Any:
 
 def _attention(work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Attention:
     return Attention(
-        work.layer,
+        work.layer if scoring.score is None else replace(work.layer, number=scoring.score.layer_number),
         work.batch,
         _array(q),
         _array(k),
@@ -59,4 +61,9 @@ def _attention(work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
         _array(scoring.sink_logits),
         scoring.dropout_p,
         0 if scoring.seed is None else int(scoring.seed),
+        scoring.score.expression if scoring.score else None,
+        {
+            name: _array(x) if x.is_floating_point() else x.numpy(force=True)
+            for name, x in scoring.inputs.items()
+        },
     )

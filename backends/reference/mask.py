@@ -15,7 +15,7 @@ from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.layout import Layer
 
-_OPERATORS: dict[str, Any] = {
+OPERATORS: dict[str, Any] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -39,13 +39,12 @@ def visible(layer: Layer, batch: Batch, queries: Tokens, keys: Tokens, head: int
     if not all(shape):
         return np.zeros(shape, bool)
     with np.errstate(all="ignore"):
-        return np.broadcast_to(
-            _Block(layer, batch, queries, keys, head).holds(layer.predicate, np.True_), shape
-        )
+        block = Block(layer, batch, queries, keys, head, int(queries.row[0]))
+        return np.broadcast_to(block.holds(layer.predicate, np.True_), shape)
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     """`reached` marks the pairs on which Python would evaluate a node; only those can raise."""
 
     layer: Layer
@@ -53,6 +52,7 @@ class _Block:
     queries: Tokens
     keys: Tokens
     head: int
+    row: int
 
     def holds(self, node: ir.Condition, reached: Any) -> Any:
         match node:
@@ -71,7 +71,7 @@ class _Block:
                     reached = reached & ~self.holds(term, reached)
                 return ~reached
             case ir.Compare(op, left, right):
-                return _OPERATORS[op](self.value(left, reached), self.value(right, reached))
+                return OPERATORS[op](self.value(left, reached), self.value(right, reached))
             case ir.Links(name, block, query_block):
                 size, rows_of = self._size(block, reached), self._size(query_block, reached)
                 table = self.batch.table(name, self.head)
@@ -105,6 +105,11 @@ class _Block:
                 return np.full((1, 1), self.head, np.int64)
             case ir.Var("n"):
                 return self.queries.length[:1, None]
+            case ir.Var("b"):
+                return np.full((1, 1), self.row, np.int64)
+            case ir.Element(name):
+                table = self.batch.tables[name]
+                return self.read(table, self.indices(node, table.shape, reached)).astype(np.int64)
             case ir.Lookup(name, "i"):
                 return self.queries.values[name][:, None]
             case ir.Lookup(name, "j"):
@@ -119,11 +124,39 @@ class _Block:
                 self._refuse(value == ir.INT64_MIN, reached, "overflow of 64 bits", node)
                 return np.abs(value)
             case ir.Arith(_, left, right):
-                return self._arithmetic(node, self.value(left, reached), self.value(right, reached), reached)
+                return self.arithmetic(node, self.value(left, reached), self.value(right, reached), reached)
         raise TypeError(f"cannot evaluate {node!r}")
 
-    def _arithmetic(self, node: ir.Arith, a: Any, b: Any, reached: Any) -> Any:
-        operation = _OPERATORS[node.op]
+    def indices(self, node: ir.Element, shape: tuple[int, ...], reached: Any) -> tuple[Any, ...]:
+        """Within the shape on the pairs that reach the node, and 0 where they would not be."""
+        found = []
+        for axis, (index, size) in enumerate(zip(node.indices, shape, strict=True)):
+            if index == ir.Slot("i"):
+                own = self.batch.query_slots
+                at = self.queries.column[:, None] - (own.start if size == len(own) else 0)
+            elif index == ir.Slot("j"):
+                at = self.keys.column[None, :]
+            elif index == ir.HEAD:
+                at = np.full((1, 1), self.head // (self.batch.heads // size))
+            else:
+                at = self.value(index, reached) * (index != ir.ROW or size > 1)
+            if at.dtype.kind == "f":
+                raise ValueError(
+                    f"index `{expression_text(index)}` of input '{node.name}' is not an integer: "
+                    "it reads a floating-point input"
+                )
+            outside = (at < 0) | (at >= size)
+            cause = f"an index out of range (axis {axis} of input '{node.name}' has size {size})"
+            self._refuse(outside, reached, cause, index)
+            found.append(np.where(outside, 0, at))
+        return tuple(found)
+
+    @staticmethod
+    def read(table: Any, indices: tuple[Any, ...]) -> Any:
+        return table[indices] if table.size else np.zeros((1, 1), table.dtype)
+
+    def arithmetic(self, node: ir.Arith, a: Any, b: Any, reached: Any) -> Any:
+        operation = OPERATORS[node.op]
         if node.op in ("//", "%"):
             self._refuse(b == 0, reached, "division by zero", node)
             b = np.where(b == 0, 1, b)

@@ -36,6 +36,8 @@ def grid(programs: int, *more: int) -> tuple[int, ...]:
 
 def variant(q: Tensor, value_dim: int, scoring: Scoring) -> Variant:
     """The fields that do not depend on the plan."""
+    if scoring.score:
+        raise NotImplementedError("the triton backend does not run `with score` yet")
     dim = q.shape[3]
     tf32 = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return Variant(

@@ -1,4 +1,4 @@
-"""Predicates over a query `i` and a key `j`, as immutable trees.
+"""Predicates and scores over a query `i` and a key `j`, as immutable trees.
 
 They evaluate as in Python: left to right, with short circuits, and with `//` and `%` flooring.
 """
@@ -12,18 +12,18 @@ from typing import Any, Literal, TypeVar
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 Axis = Literal["i", "j"]
-ArithOp = Literal["+", "-", "*", "//", "%", "**", "min", "max"]
+ArithOp = Literal["+", "-", "*", "/", "//", "%", "**", "min", "max"]  # "/" in a score only
 CompareOp = Literal["<", "<=", "==", "!=", ">=", ">"]
 
 
 @dataclass(frozen=True)
 class Node:
-    """Any part of a predicate."""
+    """Any part of a predicate or of a score."""
 
 
 @dataclass(frozen=True)
 class Expr(Node):
-    """A 64-bit integer."""
+    """A 64-bit integer. In a score it is a real number wherever Python's would be a float."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Const(Expr):
 class Var(Expr):
     """`layer` is not among these: the parser puts each layer's number in its place."""
 
-    name: Literal["i", "j", "h", "n"]
+    name: Literal["i", "j", "h", "n", "b"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,45 @@ class Lookup(Expr):
 
     name: str
     axis: Axis
+
+
+@dataclass(frozen=True)
+class Element(Expr):
+    """`name[a, b, …]`, for any other input. Its indices `b` and `h` are bare as well as a `Slot`."""
+
+    name: str
+    indices: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Slot(Expr):
+    """A bare `i` or `j` as an index: the token's place on the length axis, which is not its position."""
+
+    axis: Axis
+
+
+@dataclass(frozen=True)
+class Checked(Expr):
+    """An index that must be from 0 to `size - 1`. The compiler makes these; no pattern holds one."""
+
+    index: Expr
+    size: int
+
+
+@dataclass(frozen=True)
+class Decimal(Expr):
+    value: float
+
+
+@dataclass(frozen=True)
+class Product(Expr):
+    """`qk`."""
+
+
+@dataclass(frozen=True)
+class Function(Expr):
+    name: Literal["exp", "log", "sqrt", "tanh", "sigmoid"]
+    operand: Expr
 
 
 @dataclass(frozen=True)
@@ -141,7 +180,8 @@ class Overflows(Condition):
 
 
 TRUE, FALSE = Truth(True), Truth(False)
-QUERY, KEY, HEAD, LENGTH = Var("i"), Var("j"), Var("h"), Var("n")
+QUERY, KEY, HEAD, LENGTH, ROW = Var("i"), Var("j"), Var("h"), Var("n"), Var("b")
+PRODUCT = Product()
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 
@@ -184,11 +224,31 @@ def axes(node: Node) -> frozenset[str]:
     for part in walk(node):
         if isinstance(part, Var) and part.name in "ij":
             found.add(part.name)
-        elif isinstance(part, Lookup):
+        elif isinstance(part, Lookup | Slot):
             found.add(part.axis)
         elif isinstance(part, Links | Random | Ahead):
             return frozenset("ij")
     return frozenset(found)
+
+
+def as_element(lookup: Lookup) -> Element:
+    """`x[i]` written out, as `x[b, i]`."""
+    return Element(lookup.name, (ROW, Slot(lookup.axis)))
+
+
+def bare_name(index: Expr) -> str:
+    """Which of "b", "h", "i" and "j" a bare index is; "" for any other."""
+    return index.axis if isinstance(index, Slot) else "b" if index == ROW else "h" if index == HEAD else ""
+
+
+def with_real_powers(score: Any) -> Any:
+    """`2 ** -h` is a decimal, as in Python. In a test, an index, `//` and `%` a power stays an integer."""
+    match score:
+        case Condition() | Element() | Arith("//" | "%"):
+            return score
+        case Arith("**", base, exponent) if not (isinstance(exponent, Const) and exponent.value >= 0):
+            return Arith("**", Arith("*", Decimal(1.0), with_real_powers(base)), with_real_powers(exponent))
+    return map_children(score, with_real_powers)
 
 
 def negate(term: Condition) -> Condition:

@@ -1,4 +1,4 @@
-"""Predicates as text that parses to the same predicate."""
+"""Predicates and scores as text that parses to the same."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def pattern_text(pattern: ir.Condition) -> str:
 
 
 def expression_text(node: ir.Node) -> str:
-    """An integer or a condition as it would stand inside `where`: `h < 4 and (i - j) % 64 == 0`."""
+    """A number or a condition as it would stand inside `where`: `h < 4 and (i - j) % 64 == 0`."""
     return _expression(node, _Binding.CONDITIONAL)
 
 
@@ -63,14 +63,16 @@ def _expression(node: ir.Node, context: int) -> str:
 
 def _bare_expression(node: ir.Node) -> tuple[str, int]:
     match node:
-        case ir.Const(value):
-            return str(value), _Binding.SIGN if value < 0 else _Binding.ATOM
+        case ir.Const(value) | ir.Decimal(value):
+            return str(value), _Binding.SIGN if str(value)[0] == "-" else _Binding.ATOM
+        case ir.Checked(index):
+            return _bare_expression(index)
         case ir.Arith("-", ir.Const(0), operand):
             return "-" + _expression(operand, _Binding.SIGN), _Binding.SIGN
         case ir.Arith("**", base, exponent):
             text = f"{_expression(base, _Binding.ATOM)} ** {_expression(exponent, _Binding.SIGN)}"
             return text, _Binding.POWER
-        case ir.Arith("+" | "-" | "*" | "//" | "%" as op, left, right):
+        case ir.Arith("+" | "-" | "*" | "/" | "//" | "%" as op, left, right):
             binding = _Binding.SUM if op in "+-" else _Binding.PRODUCT
             return f"{_expression(left, binding)} {op} {_expression(right, binding + 1)}", binding
         case ir.Select(text=text) if text:
@@ -94,8 +96,14 @@ def _bare_expression(node: ir.Node) -> tuple[str, int]:
 
 def _atom(node: ir.Node) -> str:
     match node:
-        case ir.Var(name):
+        case ir.Var(name) | ir.Slot(name):
             return name
+        case ir.Product():
+            return "qk"
+        case ir.Element(name, indices):
+            return f"{name}[{', '.join(map(expression_text, indices))}]"
+        case ir.Function(name, operand):
+            return f"{name}({expression_text(operand)})"
         case ir.Lookup(name, axis):
             return f"{name}[{axis}]"
         case ir.Truth(True) | ir.And([]):

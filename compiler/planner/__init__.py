@@ -16,33 +16,46 @@ from attnspec.compiler.planner.atoms import KeyIndex
 from attnspec.compiler.planner.passes import passes_of
 from attnspec.compiler.simplify.faults import Fault
 from attnspec.compiler.simplify.forms import Form, extents_of, form_of
+from attnspec.compiler.simplify.indices import on_batch, on_head
 
 
 def build_plan(layer: Layer, batch: Batch, heads: Sequence[int] | None = None) -> Plan:
     """Plan `heads`, by default all. Raises PatternError if the predicate raises on a pair of the batch."""
     if not len(batch.queries) or not len(batch.keys):
         return Plan(batch, ())
-    predicate, extents = layer.predicate, extents_of(batch)
-    planned = tuple(range(batch.heads) if heads is None else heads)
-    groups: dict[Form, tuple[int, ...]] = {}
-    for alike in [(head,) for head in planned] if ir.HEAD in ir.walk(predicate) else [planned]:
-        form = form_of(predicate, alike[0] if alike else 0, extents)
-        groups[form] = groups.get(form, ()) + alike
+    predicate = on_batch(layer.predicate, batch) if batch.tables else layer.predicate
+    groups = forms_by_heads(predicate, batch, range(batch.heads) if heads is None else heads)
     index = KeyIndex(batch)
     passes: list[Pass] = []
     for form, group in groups.items():
         for fault in form.faults:
-            try:
-                failing = passes_of(fault.where, layer, index, group)
-            except PatternError as error:
-                doubt = f"cannot rule out {fault.cause} in `{expression_text(fault.operation)}`"
-                raise PatternError(
-                    f"layer {layer.number}: {doubt}; any range must come before it. {error}"
-                ) from None
-            if failing:
-                raise PatternError(_explain(fault, failing[0], layer, batch))
+            rule_out(fault, layer, index, group)
         passes += passes_of(form.predicate, layer, index, group)
     return Plan(batch, tuple(passes))
+
+
+def forms_by_heads(
+    predicate: ir.Condition, batch: Batch, heads: Sequence[int]
+) -> dict[Form, tuple[int, ...]]:
+    """The distinct forms that the predicate takes, each with its heads."""
+    extents = extents_of(batch)
+    groups: dict[Form, tuple[int, ...]] = {}
+    for alike in [(head,) for head in heads] if ir.HEAD in ir.walk(predicate) else [tuple(heads)]:
+        head = alike[0] if alike else 0
+        form = form_of(on_head(predicate, batch, head) if batch.tables else predicate, head, extents)
+        groups[form] = groups.get(form, ()) + alike
+    return groups
+
+
+def rule_out(fault: Fault, layer: Layer, index: KeyIndex, heads: tuple[int, ...]) -> None:
+    """Raise PatternError if a pair of the batch meets the fault, which is in normal form."""
+    try:
+        failing = passes_of(fault.where, layer, index, heads)
+    except PatternError as error:
+        doubt = f"cannot rule out {fault.cause} in `{expression_text(fault.operation)}`"
+        raise PatternError(f"layer {layer.number}: {doubt}; any range must come before it. {error}") from None
+    if failing:
+        raise PatternError(_explain(fault, failing[0], layer, index.batch))
 
 
 def _explain(fault: Fault, failing: Pass, layer: Layer, batch: Batch) -> str:

@@ -96,17 +96,17 @@ class KeyIndex:
         self._gapless = not ((np.diff(keys.position) != 1) & self._continues).any()
 
     def classify(self, node: ir.Condition) -> Atom:
-        queries, keys = self.batch.queries, self.batch.keys
+        queries, keys, tables = self.batch.queries, self.batch.keys, self.batch.tables
         if is_opaque(node):
             return Opaque()
         if isinstance(node, ir.Links | ir.Random):
             return Linked()
         if "j" not in ir.axes(node):
-            return self._query_filter(on_tokens(node, queries).astype(bool))
+            return self._query_filter(on_tokens(node, queries, tables).astype(bool))
         if "i" not in ir.axes(node):
-            return self._key_filter(on_tokens(node, keys).astype(bool))
+            return self._key_filter(on_tokens(node, keys, tables).astype(bool))
         assert isinstance(node, ir.Compare)
-        return self._join(node.op, node.left, on_tokens(node.right, queries))
+        return self._join(node.op, node.left, on_tokens(node.right, queries, tables))
 
     def narrowed(self, intervals: Intervals, condition: ir.Condition) -> Intervals:
         """Cut to the ranges among the terms of a conjunction."""
@@ -132,7 +132,7 @@ class KeyIndex:
         return np.searchsorted((keys.document << 32) + values, (document << 32) + target, side)
 
     def _join(self, op: str, key_side: ir.Expr, query: Ints) -> Atom:
-        queries, key = self.batch.queries, on_tokens(key_side, self.batch.keys)
+        queries, key = self.batch.queries, on_tokens(key_side, self.batch.keys, self.batch.tables)
         rising = not ((key[1:] < key[:-1]) & self._continues).any()
         if op == "==":
             if not rising or ((query[1:] < query[:-1]) & (np.diff(queries.document) == 0)).any():

@@ -32,6 +32,7 @@ from attnspec.compiler.planner.diagram import ALWAYS, NEVER, Diagram, TooComplex
 from attnspec.compiler.planner.distances import gather_distances
 from attnspec.compiler.planner.offsets import gather_offsets
 from attnspec.compiler.planner.selection import Selection
+from attnspec.compiler.planner.tables import gather_tables
 
 MAX_PARTS = 64
 _MAX_ATOMS = 200
@@ -61,6 +62,7 @@ def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Part]]
             yield _Brancher({node: known[node] if node in known else classify(node) for node in nodes}, index)
 
     predicate, windows = gather_offsets(predicate, index)
+    windows |= gather_tables(predicate, index, windows)
     yield from (each.parts(predicate, split_unequal=True) for each in brancher(predicate, windows))
     plain = {node: atom for node, atom in windows.items() if isinstance(atom, Intervals)}
     if len(plain) < len(windows):  # a band for each row was too many: take the box around them

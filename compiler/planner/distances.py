@@ -31,7 +31,9 @@ def gather_distances(
         return predicate, found
     # Queries at these positions, each against a key at 0.
     distances = replace(queries, position=np.arange(least, most + 1))
-    at_zero = Pairs(distances, replace(keys, position=np.zeros(1, np.int64)), slice(None), 0)
+    at_zero = Pairs(
+        distances, replace(keys, position=np.zeros(1, np.int64)), slice(None), 0, index.batch.tables
+    )
 
     def gather(node: ir.Condition, outer: ir.Condition, outer_holds: Bools) -> ir.Condition:
         """`node` matters only where `outer` holds."""
@@ -65,7 +67,7 @@ def _by_distance(node: ir.Node) -> bool:
             return _sum_by_distance(Sum.of(a) - Sum.of(b))
         case ir.Compare(_, a, b):
             return _sum_by_distance(Sum.of(a) - Sum.of(b))
-        case ir.Var() | ir.Lookup() | ir.Links() | ir.Random() | ir.Overflows():
+        case ir.Var() | ir.Slot() | ir.Lookup() | ir.Links() | ir.Random() | ir.Overflows():
             return False
         case ir.Arith("+" | "-"):
             return _sum_by_distance(Sum.of(node))

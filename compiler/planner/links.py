@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens
+from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints
 from attnspec.compiler.ir import random_links
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer
@@ -22,11 +22,12 @@ def variant(node: ir.Links | ir.Random, batch: Batch, head: int) -> int:
 
 
 def link_intervals(node: ir.Links | ir.Random, layer: Layer, index: KeyIndex, head: int) -> Intervals:
-    queries = index.batch.queries
-    row = queries.position // _size(node.query_block if isinstance(node, ir.Links) else node.block, queries)
+    queries, tables = index.batch.queries, index.batch.tables
+    rows_of = node.query_block if isinstance(node, ir.Links) else node.block
+    row = queries.position // _size(on_tokens(rows_of, queries, tables))
     opens_row = np.append(True, (np.diff(row) != 0) | (np.diff(queries.document) != 0))
     leaders, row = queries[opens_row], row[opens_row]
-    size = _size(node.block, leaders)
+    size = _size(on_tokens(node.block, leaders, tables))
     if isinstance(node, ir.Links):
         table = index.batch.table(node.table, head)
         if row.max() >= table.shape[1]:
@@ -37,9 +38,10 @@ def link_intervals(node: ir.Links | ir.Random, layer: Layer, index: KeyIndex, he
         blocks = table[leaders.row if len(table) > 1 else 0, row].T
     else:
         available = row + 1 if layer.causal else -(-leaders.length // size)
-        count = np.maximum(on_tokens(node.count, leaders), 0)
+        count = np.maximum(on_tokens(node.count, leaders, tables), 0)
         _check_total(int(np.minimum(count, available).max()), len(queries))
-        blocks = random_links.draw(on_tokens(node.seed, leaders), layer.number, head, row, available, count)
+        seed = on_tokens(node.seed, leaders, tables)
+        blocks = random_links.draw(seed, layer.number, head, row, available, count)
     if not len(blocks):
         return Intervals(index.whole.lo, index.whole.lo)
     blocks = np.sort(np.clip(blocks, -1, MAX_TOKENS), axis=0)
@@ -57,6 +59,6 @@ def _check_total(links: int, queries: int) -> None:
         )
 
 
-def _size(node: ir.Expr, tokens: Tokens) -> Ints:
+def _size(given: Ints) -> Ints:
     """A size below 1 is a fault, which is reported if a pair reaches it."""
-    return np.clip(on_tokens(node, tokens), 1, MAX_TOKENS)
+    return np.clip(given, 1, MAX_TOKENS)

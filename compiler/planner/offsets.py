@@ -82,7 +82,7 @@ def _union(parts: list[Coordinates | None]) -> Coordinates | None:
 
 
 def _of_query(node: Any) -> Any:
-    if isinstance(node, ir.Lookup):
+    if isinstance(node, ir.Lookup | ir.Slot):
         return replace(node, axis="i")
     if isinstance(node, ir.Select):
         node = replace(node, text=node.text.replace("[j]", "[i]"))
@@ -91,9 +91,9 @@ def _of_query(node: Any) -> Any:
 
 def _rows(window: ir.Condition, index: KeyIndex, band_rows: int) -> Intervals | Band | None:
     """None if the offsets or the rows are too many, or the rows of a band would be over `band_rows`."""
-    queries, keys = index.batch.queries, index.batch.keys
+    queries, keys, tables = index.batch.queries, index.batch.keys, index.batch.tables
     values = {
-        each: (on_tokens(_of_query(each), queries), on_tokens(each, keys))
+        each: (on_tokens(_of_query(each), queries, tables), on_tokens(each, keys, tables))
         for each in _coordinates(window) or ()
     }
     slowest_first = sorted(values, key=lambda each: (np.count_nonzero(np.diff(values[each][1])), repr(each)))
@@ -142,5 +142,6 @@ def _holds(window: ir.Condition, reach: dict[ir.Expr, int], index: KeyIndex) -> 
     def on_offsets(node: ir.Node) -> ir.Node:
         return replacements.get(node) or ir.map_children(node, on_offsets)
 
-    pairs = Pairs(index.batch.queries, replace(index.batch.keys, values=offsets), 0, slice(None))
+    batch = index.batch
+    pairs = Pairs(batch.queries, replace(batch.keys, values=offsets), 0, slice(None), batch.tables)
     return np.broadcast_to(evaluate(on_offsets(window), pairs), np.broadcast(*lattice).shape).ravel()

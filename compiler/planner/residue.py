@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -107,7 +108,10 @@ class Residue:
 
     def _holds(self, query: Ints, key: Ints) -> Bools:
         at = self.candidates.queries[query], self.candidates.keys[key]
-        pairs = Pairs(self.batch.queries, self.batch.keys, *at, lambda node: self.links[node].contains(*at))
+        batch = self.batch
+        pairs = Pairs(
+            batch.queries, batch.keys, *at, batch.tables, lambda node: self.links[node].contains(*at)
+        )
         return np.broadcast_to(evaluate(self.condition, pairs), np.broadcast_shapes(query.shape, key.shape))
 
     def _bisect(self, queries: Ints) -> Ints | None:
@@ -140,9 +144,16 @@ class Residue:
         ranges: dict[ir.Expr, Range] = {ir.KEY: (first, last)}
         ranges[ir.QUERY] = (queries.position[token].astype(float),) * 2
         ranges[ir.LENGTH] = (queries.length[token].astype(float),) * 2
-        for name, values in queries.values.items():
-            ranges[ir.Lookup(name, "i")] = widen(values[token], values[token])
+        pairs = Pairs(queries, keys, token, None, self.batch.tables)
+        for node in self._of_queries:
+            ranges[node] = widen(*[evaluate(node, pairs)] * 2)
         return ranges
+
+    @cached_property
+    def _of_queries(self) -> set[ir.Expr]:
+        """The inputs that the query alone settles, and the batch row."""
+        nodes = (x for x in ir.walk(self.condition) if isinstance(x, ir.Lookup | ir.Element) or x == ir.ROW)
+        return {x for x in nodes if isinstance(x, ir.Expr) and "j" not in ir.axes(x)}
 
 
 def _with_runs(candidates: Pass, runs: Ints) -> list[Pass]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
 
 from attnspec.compiler.batch import Batch
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Plan
 from attnspec.compiler.planner import build_plan
+from attnspec.compiler.simplify.forms import Extents, extents_of
 
 
 class Sized(Protocol):
@@ -29,12 +31,17 @@ class Workload:
         self.layer = layer
         self.batch = batch
         self.nbytes = batch.nbytes + _OBJECT_BYTES
+        self.checked: WeakSet[object] = WeakSet()  # the compiled scores that raise on none of its pairs
         self._derived: dict[Hashable, Any] = {}
 
     @cached_property
     def plan(self) -> Plan:
         """Made on first use: the reference never asks for it."""
         return self.derive(Plan, lambda: build_plan(self.layer, self.batch))
+
+    @cached_property
+    def extents(self) -> Extents:
+        return extents_of(self.batch)
 
     def derive(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
         """`make()`, computed once and kept with the workload: tile lists, copies on a device."""

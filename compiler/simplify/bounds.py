@@ -20,6 +20,11 @@ Ranges = Mapping[ir.Expr, Range]  # for each variable and input
 ANY_INTEGER: Range = (-(2.0**63), 2.0**63)
 
 
+def any_element(name: str) -> ir.Expr:
+    """Stands in `Ranges` for all the entries of an input."""
+    return ir.Element(name, ())
+
+
 def widen(low: Any, high: Any) -> Range:
     """A range of integers as floats, rounded outward."""
     low, high = (np.minimum(np.maximum(end, -(2.0**64)), 2.0**64) for end in (low, high))
@@ -40,6 +45,10 @@ def bounds(node: ir.Expr, known: Ranges) -> Range:
             either = np.minimum(yes[0], no[0]), np.maximum(yes[1], no[1])
             low, high = (np.where(surely, yes[end], np.where(maybe, either[end], no[end])) for end in (0, 1))
             return low, high
+        case ir.Checked(index):
+            return bounds(index, known)
+        case ir.Element(name) if node not in known:
+            return known.get(any_element(name), ANY_INTEGER)
     return known.get(node, ANY_INTEGER)
 
 

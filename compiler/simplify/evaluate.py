@@ -1,11 +1,12 @@
 """Evaluates predicates on arrays for the planner.
 
-Nothing raises here: sums wrap, and a division by zero gives 0. `faults` finds the pairs where that matters.
+Nothing raises here: sums wrap, a division by zero gives 0, and an index is clamped. `faults` finds the pairs
+where that matters.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -40,18 +41,20 @@ class Pairs:
     keys: Tokens
     query: Any
     key: Any
+    tables: Mapping[str, Ints]
     linked: Callable[[ir.Condition], Any] | None = None  # the value of `Links` and `Random` on these pairs
 
 
-def on_tokens(node: ir.Node, tokens: Tokens) -> Ints:
+def on_tokens(node: ir.Node, tokens: Tokens, tables: Mapping[str, Ints]) -> Ints:
     """The value, for each token, of a node that reads only the query or only the key."""
     everything = slice(None)
-    return np.broadcast_to(evaluate(node, Pairs(tokens, tokens, everything, everything)), len(tokens))
+    pairs = Pairs(tokens, tokens, everything, everything, tables)
+    return np.broadcast_to(evaluate(node, pairs), len(tokens))
 
 
-def constant(node: ir.Node) -> int:
+def constant(node: ir.Node, tables: Mapping[str, Ints] | None = None) -> int:
     """The value of a node that reads no variable."""
-    return int(evaluate(node, cast(Pairs, None)))
+    return int(evaluate(node, Pairs(cast(Tokens, None), cast(Tokens, None), None, None, tables or {})))
 
 
 def evaluate(node: ir.Node, pairs: Pairs) -> Any:
@@ -71,6 +74,21 @@ def _value(node: ir.Node, pairs: Pairs) -> Any:
             return pairs.keys.position[pairs.key]
         case ir.Var("n"):
             return pairs.queries.length[pairs.query]
+        case ir.Var("b"):
+            return pairs.queries.row[pairs.query]
+        case ir.Slot("i"):
+            return pairs.queries.column[pairs.query]
+        case ir.Slot("j"):
+            return pairs.keys.column[pairs.key]
+        case ir.Checked(index):
+            return _value(index, pairs)
+        case ir.Element(name, indices):
+            if not (table := pairs.tables[name]).size:
+                return np.int64(0)
+            at = (
+                np.clip(_value(x, pairs), 0, size - 1) for x, size in zip(indices, table.shape, strict=True)
+            )
+            return table[tuple(at)].astype(np.int64)
         case ir.Lookup(name, "i"):
             return pairs.queries.values[name][pairs.query]
         case ir.Lookup(name, "j"):

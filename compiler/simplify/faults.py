@@ -42,6 +42,12 @@ def _triggers(node: ir.Node, known: Ranges) -> Iterator[tuple[str, ir.Expr, ir.C
             yield "division by zero", node, ir.Compare("==", divisor, zero)
         case ir.Arith("**", _, exponent):
             yield "a negative power", node, ir.Compare("<", exponent, zero)
+        case ir.Element(name, indices):
+            for axis, each in enumerate(indices):
+                if isinstance(each, ir.Checked):
+                    cause = f"an index out of range (axis {axis} of input '{name}' has size {each.size})"
+                    yield cause, each.index, ir.Compare("<", each.index, zero)
+                    yield cause, each.index, ir.Compare(">=", each.index, ir.Const(each.size))
         case ir.Links(_, block, query_block):
             for size in (block, query_block):
                 yield "a block size below 1", size, ir.Compare("<=", size, zero)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.simplify.bounds import Range, Ranges, widen
+from attnspec.compiler.simplify.bounds import Range, Ranges, any_element, widen
 from attnspec.compiler.simplify.faults import Fault, possible_faults
 from attnspec.compiler.simplify.normalize import normalize
 
-_ANY_POSITION: Ranges = dict.fromkeys((ir.QUERY, ir.KEY, ir.HEAD), (0.0, float(MAX_TOKENS))) | {
+_COUNTERS = ir.QUERY, ir.KEY, ir.ROW, ir.Slot("i"), ir.Slot("j")
+_ANY_POSITION: Ranges = dict.fromkeys((*_COUNTERS, ir.HEAD), (0.0, float(MAX_TOKENS))) | {
     ir.LENGTH: (1.0, float(MAX_TOKENS))
 }
 
@@ -27,7 +28,8 @@ class Form(NamedTuple):
 def identity(layer: Layer) -> Hashable:
     """Layers with the same identity have the same plan on any batch."""
     predicate = layer.predicate
-    if not any(possible_faults(predicate, _ANY_POSITION)):
+    # In normal form, a read that can fail may be gone, and an index may look bare.
+    if not layer.indexed_inputs and not any(possible_faults(predicate, _ANY_POSITION)):
         predicate = normalize(predicate, _ANY_POSITION)
     return predicate, (layer.number, layer.causal) if layer.uses_random else None
 
@@ -46,23 +48,30 @@ _ANY_EXTENT: Extents = (("", 0, MAX_TOKENS),)
 def extents_of(batch: Batch) -> Extents:
     """The range of positions and of each input, rounded outward so that similar batches share their work."""
     sides = (batch.queries, batch.keys)
-    largest = max(max(int(side.length.max()), int(side.position.max())) for side in sides)
+    largest = max(
+        int(x.max(initial=batch.rows)) for side in sides for x in (side.length, side.position, side.column)
+    )
     extents = [("", 0, 1 << max(largest.bit_length(), 16))]
-    for name in batch.keys.values:
-        lowest = min(int(side.values[name].min()) for side in sides)
-        highest = max(int(side.values[name].max()) for side in sides)
+    arrays = {name: [side.values[name] for side in sides] for name in batch.keys.values}
+    for name, each in (arrays | {name: [table] for name, table in batch.tables.items()}).items():
+        lowest, highest = min(int(x.min(initial=0)) for x in each), max(int(x.max(initial=0)) for x in each)
         reach = 1 << max(lowest.bit_length(), highest.bit_length(), 16)
         extents.append((name, -reach if lowest < 0 else 0, reach))
     return tuple(extents)
 
 
-@lru_cache(maxsize=4096)
-def form_of(predicate: ir.Condition, head: int, extents: Extents) -> Form:
+def ranges_of(extents: Extents) -> dict[ir.Expr, Range]:
     known: dict[ir.Expr, Range] = {}
     for name, low, high in extents:
-        variables = (ir.Lookup(name, "i"), ir.Lookup(name, "j")) if name else (ir.QUERY, ir.KEY)
+        variables = (ir.Lookup(name, "i"), ir.Lookup(name, "j"), any_element(name)) if name else _COUNTERS
         known |= dict.fromkeys(variables, widen(float(low), float(high)))
     known[ir.LENGTH] = (1.0, known[ir.QUERY][1])
+    return known
+
+
+@lru_cache(maxsize=4096)
+def form_of(predicate: ir.Condition, head: int, extents: Extents) -> Form:
+    known = ranges_of(extents)
     predicate = ir.substitute(predicate, ir.HEAD, ir.Const(head))
     faults = (
         fault._replace(where=normalize(fault.where, known)) for fault in possible_faults(predicate, known)

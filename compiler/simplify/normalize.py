@@ -65,6 +65,8 @@ def _fold(node: ir.Expr, known: Ranges) -> ir.Expr:
     match node:
         case ir.Arith(_, ir.Const(), ir.Const()) | ir.Abs(ir.Const()):
             return ir.Const(constant(node))
+        case ir.Checked(index):  # its fault has been noted
+            return index
         case ir.Arith("%", _, ir.Const(1)):  # x % 1 -> 0
             return ir.Const(0)
         case ir.Arith("%", ir.Arith("//", a, ir.Const(d)), ir.Const(m)) if (

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import register_flop_formula
 from attnspec.backends.interface import statistics_dtype
 from attnspec.runtime import flops, tracing
 from attnspec.runtime.batch import PreparedBatch, snapshot
-from attnspec.runtime.call import Call, check_tensors, empty_results, read_scoring
+from attnspec.runtime.call import Call, check_tensors, empty_results, for_batch, read_scoring
 from attnspec.runtime.merge import sink_gradient
 from attnspec.runtime.pattern import pattern_of
 from attnspec.runtime.plans import workload_of
@@ -57,7 +57,9 @@ class _Arguments(NamedTuple):
             seed=scoring.seed,
             attention_mask=batch.attention_mask,
             document_ids=batch.document_ids,
-            inputs=[batch.inputs[name] for name in pattern.input_names],
+            inputs=[
+                (scoring.inputs if x in scoring.inputs else batch.inputs)[x] for x in pattern.input_names
+            ],
             pattern=pattern.text,
             layer=pattern.traced_number if torch.compiler.is_compiling() else pattern.layer.number,
             backend=call.backend_name,
@@ -67,8 +69,11 @@ class _Arguments(NamedTuple):
             handle=batch.handle,
         )
 
+    def named_inputs(self) -> dict[str, Tensor]:
+        return dict(zip(pattern_of(self.pattern, self.layer).input_names, self.inputs, strict=True))
+
     def batch(self) -> PreparedBatch:
-        inputs = dict(zip(pattern_of(self.pattern, self.layer).input_names, self.inputs, strict=True))
+        inputs = for_batch(pattern_of(self.pattern, self.layer), self.named_inputs())
         if self.handle is None:
             return snapshot(self.attention_mask, self.document_ids, inputs)
         return PreparedBatch(self.attention_mask, self.document_ids, inputs, self.handle)
@@ -77,9 +82,8 @@ class _Arguments(NamedTuple):
         """An exported program calls the op with no module before it, and the kernels trust what they get."""
         check_tensors(self.q, self.k, self.v)
         pattern = pattern_of(self.pattern, self.layer)
-        scoring = read_scoring(
-            pattern, self.q, self.scale, self.softcap, self.sink_logits, self.dropout_p, self.seed
-        )
+        settings = self.scale, self.softcap, self.sink_logits, self.dropout_p, self.seed
+        scoring = read_scoring(pattern, self.q, self.k, self.named_inputs(), *settings)
         return Call(pattern, self.q, self.k, self.v, self.batch(), scoring, self.backend)
 
 
@@ -88,8 +92,8 @@ _TENSORS = ("q", "k", "v", "sink_logits", "seed", "attention_mask", "document_id
 torch.library.define("attnspec::attention", f"({_SCHEMA}) -> (Tensor, Tensor)")
 torch.library.define(
     "attnspec::attention_backward",
-    f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, {_SCHEMA})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, {_SCHEMA}, *, int[] learned=[])"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor[])",
 )
 attention = torch.ops.attnspec.attention.default
 attention_backward = torch.ops.attnspec.attention_backward.default
@@ -129,9 +133,17 @@ def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.impl("attnspec::attention_backward", "default")
 def _backward(
-    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, *arguments: Any
-) -> tuple[Tensor, ...]:
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    *arguments: Any,
+    learned: Sequence[int] = (),
+) -> tuple[Any, ...]:
+    """The gradients of q, k and v, each row's delta, and the gradients of the inputs at those places."""
     call = _Arguments(*arguments).call()
+    scoring = call.scoring._replace(learned=tuple(call.pattern.input_names[place] for place in learned))
+    inputs = [scoring.inputs[name] for name in scoring.learned]
     q, k, v = call.q, call.k, call.v
     rows, statistics = q.shape[:3], statistics_dtype(q.dtype)
     for given, shape, dtype in (
@@ -146,16 +158,23 @@ def _backward(
                 f"expected {tuple(shape)}, {dtype} on {q.device}"
             )
     if not q.numel():
-        return tuple(x.new_zeros(x.shape) for x in (q, k, v, lse))
+        return *(x.new_zeros(x.shape) for x in (q, k, v, lse)), [x.new_zeros(x.shape) for x in inputs]
     results = out, lse.contiguous(), grad_out, None if grad_lse is None else grad_lse.contiguous()
-    return tuple(call.backend.backward(workload_of(call), q, k, v, call.scoring, *results, q.dtype))
+    grads = call.backend.backward(workload_of(call), q, k, v, scoring, *results, q.dtype)
+    return *grads[:4], [grad.to(x.dtype) for grad, x in zip(grads.inputs, inputs, strict=True)]
 
 
 @torch.library.register_fake("attnspec::attention_backward")
 def _empty_gradients(
-    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, *arguments: Any
-) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in (*arguments[:3], lse))
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    *arguments: Any,
+    learned: Sequence[int] = (),
+) -> tuple[Any, ...]:
+    inputs = [_Arguments(*arguments).inputs[place] for place in learned]
+    return *(x.new_empty(x.shape) for x in (*arguments[:3], lse)), [x.new_empty(x.shape) for x in inputs]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -164,7 +183,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     given = given._replace(
         attention_mask=batch.attention_mask, document_ids=batch.document_ids, handle=batch.handle
     )
-    ctx.save_for_backward(*output, *(getattr(given, name) for name in _TENSORS), *batch.inputs.values())
+    named = given.named_inputs() | batch.inputs
+    ctx.save_for_backward(*output, *(getattr(given, name) for name in _TENSORS), *named.values())
+    ctx.learned = [place for place, x in enumerate(given.inputs) if x.requires_grad]
     ctx.settings = {name: x for name, x in given._asdict().items() if name not in (*_TENSORS, "inputs")}
     ctx.digest = _digest(batch.handle)
     ctx.set_materialize_grads(False)
@@ -188,8 +209,9 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
             "again: call attnspec.prepare outside the checkpoint, and pass batch="
         )
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    grad_q, grad_k, grad_v, delta = attention_backward(out, lse, grad_out, grad_lse, *given)
-    grads = {"q": grad_q, "k": grad_k, "v": grad_v, "inputs": [None] * len(given.inputs)}
+    *of_qkv, delta, of_learned = attention_backward(out, lse, grad_out, grad_lse, *given, learned=ctx.learned)
+    by_place = dict(zip(ctx.learned, of_learned, strict=True))
+    grads = dict(zip("qkv", of_qkv, strict=True)) | {"inputs": [*map(by_place.get, range(len(given.inputs)))]}
     if given.sink_logits is not None:
         grads["sink_logits"] = sink_gradient(given.sink_logits, lse, delta)
     return tuple(grads.get(name) for name in _Arguments._fields[: len(ctx.needs_input_grad)])
@@ -205,9 +227,10 @@ torch.library.register_autograd("attnspec::attention_backward", _refuse_second_d
 
 def _count_flops(given: _Arguments, backward: bool) -> int:
     """Fake arrays count as one document with no padding; fake inputs and symbolic sizes, as all pairs."""
-    q, k, arrays = given.q, given.k, (given.attention_mask, given.document_ids, *given.inputs)
+    q, k, inputs = given.q, given.k, for_batch(pattern_of(given.pattern, given.layer), given.named_inputs())
+    arrays = given.attention_mask, given.document_ids, *inputs.values()
     has_values = all(x is None or tracing.has_memory(x) for x in arrays)
-    if not all(type(size) is int for size in (*q.shape, *k.shape)) or (given.inputs and not has_values):
+    if not all(type(size) is int for size in (*q.shape, *k.shape)) or (inputs and not has_values):
         pairs = q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2]
     else:
         given = given if has_values else given._replace(attention_mask=None, document_ids=None, handle=None)
@@ -221,5 +244,5 @@ def _forward_flops(*arguments: Any, out_val: Any) -> int:
 
 
 @register_flop_formula(torch.ops.attnspec.attention_backward, get_raw=True)
-def _backward_flops(*arguments: Any, out_val: Any) -> int:
+def _backward_flops(*arguments: Any, **_: Any) -> int:
     return _count_flops(_Arguments(*arguments[4:]), backward=True)

@@ -71,17 +71,23 @@ def test_the_score_is_scaled_then_capped_then_biased_and_the_sink_joins_once():
 
 def test_the_reference_gradients_match_finite_differences():
     rng = np.random.default_rng(0)
-    text = "local(3) | sinks(1) with softcap=2, alibi"
-    arrays = [rng.normal(size=shape) for shape in ((2, 4, 5, 3), (2, 2, 6, 3), (2, 2, 6, 2), (4,))]
+    text = """
+        input t
+        def mixed(x, y) = abs(x) ** y / sqrt(2 + tanh(y)) - min(exp(x), y) + max(log(1 + x * x), y) % 0.7
+        local(3) | sinks(1) with softcap=2, alibi, score = (mixed(qk, t[h, j]) if i % 4 else sigmoid(t[0, i]))
+    """
+    arrays = [rng.normal(size=shape) for shape in ((2, 4, 5, 3), (2, 2, 6, 3), (2, 2, 6, 2), (4,), (2, 6))]
     grad_out, grad_lse = rng.normal(size=(2, 4, 5, 2)), rng.normal(size=(2, 4, 5))
     keywords = {"attention_mask": [[1] * 6, [0, 0, 1, 1, 1, 1]], "dropout_p": 0.3, "dropout_seed": 5}
 
-    def loss(q, k, v, sinks):
-        out, lse = attnspec.reference(text, q, k, v, sink_logits=sinks, return_lse=True, **keywords)
+    def loss(q, k, v, sinks, t):
+        more = {"sink_logits": sinks, "inputs": {"t": t}}
+        out, lse = attnspec.reference(text, q, k, v, return_lse=True, **more, **keywords)
         return (out * grad_out).sum() + (lse * grad_lse).sum()
 
-    grads = reference_gradients(text, *arrays[:3], grad_out, grad_lse, sink_logits=arrays[3], **keywords)
-    for which, grad in enumerate(grads):
+    more = {"sink_logits": arrays[3], "inputs": {"t": arrays[4]}}
+    *grads, of_inputs = reference_gradients(text, *arrays[:3], grad_out, grad_lse, **more, **keywords)
+    for which, grad in enumerate([*grads, of_inputs["t"]]):
         for _ in range(5):
             step = 1e-6 * rng.normal(size=grad.shape)
             up, down = (

@@ -97,7 +97,7 @@ def test_autocast_changes_nothing():
 
     def results():
         out, lse = backend.forward(work, q, k, v, scoring, torch.float32)
-        return out, lse, *backend.backward(work, q, k, v, scoring, out, lse, grad, None, q.dtype)
+        return out, lse, *backend.backward(work, q, k, v, scoring, out, lse, grad, None, q.dtype)[:4]
 
     with torch.autocast("cpu", torch.bfloat16):
         under_autocast = results()

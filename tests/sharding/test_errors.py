@@ -44,7 +44,7 @@ def attempt(group, odd_one):
         ({"attention_mask": [[1, 1, 1, 1]]}, "disagree about attention_mask"),
         ({"attention_mask": [[1, 1, 1, 2]]}, "attention_mask holds 2"),
         ({"document_ids": [[0] * 6 + [1] * 6]}, "disagree about document_ids"),
-        ({"document_ids": [[0] * 5]}, "expected (1, 4) for this rank's tokens, or (1, 12) for all"),
+        ({"document_ids": [[0] * 5]}, "expected 12 entries on axis 1 for all tokens, or on one such axis 4"),
         ({"all_layers": 1, "inputs": None}, "missing inputs"),
         ({"all_layers": 1, "inputs": {"x": [[1, 0, 1, 1]]}}, "division by zero"),
         ({"cache": "any"}, "takes no cache"),

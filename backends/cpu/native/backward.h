@@ -4,16 +4,26 @@ constexpr Index kBackwardStateFloats = 24 << 10;
 constexpr Index kBackwardPanelFloats = 12 << 10;
 constexpr Index kBackwardStep = 48;
 
+// What backward subtracts from a row's scores. A row that saw nothing gets weights of 0.
+inline float log_total(float lse) { return lse == -INFINITY ? INFINITY : lse; }
+
 class BackwardTask {
   public:
-    BackwardTask(const Problem& problem, const Stage& stage, Index number, const ThreadGroup& thread_group)
+    BackwardTask(const Problem& problem, const Stage& stage, Index number, const ThreadGroup& thread_group,
+                 const TableSums& sums)
         : problem_(problem),
           stage_(stage),
           task_(stage.tasks[number]),
           progress_(stage.progress[number]),
-          thread_group_(thread_group) {}
+          thread_group_(thread_group),
+          sums_after_(sums.after(number)),
+          interpreter_(problem, scratch_, sums.sums(number)) {}
 
     void run() {
+        for (Index table = 0; table < problem_.table_count; ++table) {
+            if (sums_after_[table] >= 0)
+                thread_group_.await(stage_.progress[sums_after_[table]], Stage::kDone);
+        }
         scratch_.tiling.build(task_, kTile) ? by_tiles() : by_queries();
         await_turn(Stage::kDone);
         progress_.store(Stage::kDone, std::memory_order_release);
@@ -57,17 +67,20 @@ class BackwardTask {
                problem_.key_number(task_.batch_row, task_.kv_head, slot) * problem_.value_dim;
     }
 
-    // Turns scores into kept weights, and the weights' gradients into those of the dot products.
-    ATTNSPEC_INLINE void differentiate(const Scoring& scoring, Floats& weight, Floats& grad, Floats lse,
+    // Turns scores into kept weights, and the weights' gradients into those of the scores.
+    ATTNSPEC_INLINE void differentiate(const Dropout& dropout, Floats& weight, Floats& grad, Floats lse,
                                        Floats delta, Words stream, Ints key_position) const {
         const Floats softmax = exponential(-larger(Floats{}, lse - weight));
+        const Ints is_hidden = (weight == -INFINITY) | (lse == INFINITY);
         weight = softmax;
-        if (scoring.drops) {
+        if (dropout.drops) {
             const Floats gain =
-                scoring.keeps(stream, key_position) ? splat(float(problem_.dropout_gain)) : Floats{};
+                dropout.keeps(stream, key_position) ? splat(float(problem_.dropout_gain)) : Floats{};
             weight *= gain, grad *= gain;
         }
         grad = softmax * (grad - delta);
+        if (interpreter_.hides())
+            grad = is_hidden ? Floats{} : grad;  // a table's gradient is summed only once
     }
 
     void by_tiles() {
@@ -86,12 +99,11 @@ class BackwardTask {
             std::fill_n(grad_keys, panel.size() * panel.key_stride, 0.f);
             std::fill_n(grad_values, panel.size() * panel.value_stride, 0.f);
             for (Index h = 0; h < task_.head_count; ++h) {
-                const Scoring scoring(problem_, task_.batch_row, task_.heads[h]);
                 for (Index t = 0; t < tiles; ++t) {
                     const Tile tile(problem_, task_, t);
                     Step step;
                     for (Steps steps(*task_.pass, tiling, t, panel, kBackwardStep); steps.next(step);) {
-                        attend(tile, scoring, panel, step, state(states, h * tiles + t), grad_keys,
+                        attend(tile, task_.heads[h], panel, step, state(states, h * tiles + t), grad_keys,
                                grad_values, exact);
                     }
                 }
@@ -145,7 +157,7 @@ class BackwardTask {
         tile.read_rows(problem_.grad_out, head, value_dim, 1, held.grad_out_rows);
         transpose(held.q_rows, padded(dim), kTile, dim, held.q, kTile);
         transpose(held.grad_out_rows, padded(value_dim), kTile, value_dim, held.grad_out, kTile);
-        blend_row(held.q, 0, held.q, Scoring(problem_, task_.batch_row, head).query_factor, dim * kTile);
+        blend_row(held.q, 0, held.q, float(problem_.query_factor), dim * kTile);
         std::fill_n(held.lse, kTile, INFINITY);
         for (Index lane = 0; lane < tile.count; ++lane) {
             const Index row = tile.queries.number(tile.begin + lane, head);
@@ -153,32 +165,34 @@ class BackwardTask {
         }
     }
 
-    __attribute__((noinline)) void attend(const Tile& tile, const Scoring& scoring, const Panel& panel,
-                                          const Step& step, const State held, float* grad_keys,
-                                          float* grad_values, bool exact) const {
-        alignas(64) float weights[kBackwardStep * kTile], grads[kBackwardStep * kTile],
-            derivatives[kBackwardStep * kTile], pairs[kBackwardStep * kTile];
+    __attribute__((noinline)) void attend(const Tile& tile, Index head, const Panel& panel, const Step& step,
+                                          const State held, float* grad_keys, float* grad_values,
+                                          bool exact) {
+        alignas(64) float pairs[kBackwardStep * kTile];
+        const Dropout dropout(problem_, task_.batch_row, head);
         const Index dim = problem_.dim, value_dim = problem_.value_dim, count = step.count;
         const Index key_stride = panel.key_stride, value_stride = panel.value_stride;
         const PickedRows k{panel.k, key_stride, step.rows}, v{panel.v, value_stride, step.rows};
+        multiply<Result::kSet>(k, count, tile_rows(held.q), dim, tile_rows(interpreter_.dots()));
+        float *weights = tile.score(interpreter_, head, panel, step), *grads = interpreter_.grads();
+        const float* mask =
+            exact ? tile.fill_mask(panel, step, interpreter_.hides() ? weights : nullptr, pairs) : nullptr;
         multiply<Result::kSet>(v, count, tile_rows(held.grad_out), value_dim, tile_rows(grads));
-        multiply<Result::kSet>(k, count, tile_rows(held.q), dim, tile_rows(weights));
-        tile.score(scoring, panel, step, weights, derivatives);
 
         for (int vector = 0; vector < kVectors; ++vector) {
             const Floats lse = load(held.lse + vector * kLanes), delta = load(held.delta + vector * kLanes);
-            const Words stream = scoring.drops ? scoring.stream(tile.ordinals(vector)) : Words{};
+            const Words stream = dropout.drops ? dropout.stream(tile.ordinals(vector)) : Words{};
             for (Index key = 0; key < count; ++key) {
                 const Index at = key * kTile + vector * kLanes;
                 Floats weight = load(weights + at), grad = load(grads + at);
-                differentiate(scoring, weight, grad, lse, delta, stream,
+                differentiate(dropout, weight, grad, lse, delta, stream,
                               panel.positions[step.rows[key]] + Ints{});
                 store(weights + at, weight);
-                store(grads + at, scoring.cap != 0 ? grad * load(derivatives + at) : grad);
+                store(grads + at, grad);
             }
         }
+        grads = interpreter_.backward(!exact);
 
-        const float* mask = exact ? tile.fill_mask(panel, step, pairs) : nullptr;
         add_product<Pairs::kInB>(mask, Transposed{k}, dim, tile_rows(grads), count, tile_rows(held.grad_q));
         for (Index d = 0; d < dim; d += kTile) {
             add_product<Pairs::kInA>(mask, tile_rows(grads), count, {held.q_rows + d, key_stride}, kTile,
@@ -204,8 +218,7 @@ class BackwardTask {
                 float* held = rows + h * width;
                 const Index head = task_.heads[h];
                 read_row(problem_.dtype, queries.row(problem_.q, query, head), dim, held);
-                read_row(kFloat32, held, dim, held + padded(dim),
-                         Scoring(problem_, task_.batch_row, head).query_factor);
+                read_row(kFloat32, held, dim, held + padded(dim), float(problem_.query_factor));
                 std::fill_n(held + 2 * padded(dim), padded(dim), 0.f);
                 read_row(problem_.dtype, queries.row(problem_.grad_out, query, head), value_dim,
                          held + 3 * padded(dim));
@@ -220,26 +233,31 @@ class BackwardTask {
         }
     }
 
-    void attend(const Chunk& chunk, Index query, Index head, float* held) const {
+    void attend(const Chunk& chunk, Index query, Index head, float* held) {
         const Index dim = problem_.dim, value_dim = problem_.value_dim;
         float *q = held, *scaled_q = held + padded(dim), *grad_q = held + 2 * padded(dim),
               *grad_out = held + 3 * padded(dim);
         const Queries queries{problem_, task_};
-        const Scoring scoring(problem_, task_.batch_row, head);
+        const Dropout dropout(problem_, task_.batch_row, head);
         const Index row = queries.number(query, head);
         const Floats lse = splat(log_total(problem_.lse[row])), delta = splat(problem_.delta[row]);
-        const Words stream = scoring.stream(queries.ordinal(query) + Ints{});
-        alignas(64) float weights[kChunk], grads[kChunk];
+        const Words stream = dropout.stream(queries.ordinal(query) + Ints{});
+        float *weights = chunk.score(interpreter_, scaled_q, query, head), *grads = interpreter_.grads();
+        const float* shown[kChunk];
+        const float* const* keys = interpreter_.hides() ? chunk.shown(weights, chunk.k, shown) : chunk.k;
+        std::fill_n(grads, kChunk, 0.f);
         for (Index v = 0; v < chunk.vectors(); ++v) {
-            Floats derivative,
-                weight = chunk.scores(scoring, scaled_q, queries.position(query), v, derivative);
-            Floats grad = Chunk::dots(grad_out, chunk.v + v * kLanes, value_dim);
-            differentiate(scoring, weight, grad, lse, delta, stream, chunk.positions(v));
+            Floats weight = load(weights + v * kLanes),
+                   grad = Chunk::dots(grad_out, chunk.v + v * kLanes, value_dim);
+            differentiate(dropout, weight, grad, lse, delta, stream, chunk.positions(v));
             store(weights + v * kLanes, weight);
-            store(grads + v * kLanes, grad * derivative * float(problem_.scale));
+            store(grads + v * kLanes, grad);
         }
-        chunk.accumulate(grads, chunk.k, dim, 1, grad_q);
+        grads = interpreter_.backward(true);
+        blend_row(grads, 0, grads, float(problem_.scale), kChunk);
+        chunk.accumulate(grads, keys, dim, 1, grad_q);
         for (Index at = 0; at < chunk.count; ++at) {
+            if (keys[at] != chunk.k[at]) continue;
             blend_row(grad_k(chunk.slots[at]), 1, q, grads[at], dim);
             blend_row(grad_v(chunk.slots[at]), 1, grad_out, weights[at], value_dim);
         }
@@ -251,6 +269,8 @@ class BackwardTask {
     std::atomic<Index>& progress_;
     const ThreadGroup& thread_group_;
     Scratch& scratch_ = Scratch::of_this_thread();
+    const Index* sums_after_;
+    Interpreter interpreter_;
 };
 
 // Adds `out · grad_out` to delta, on the rows that saw something: padding's gradient may be anything.
@@ -277,9 +297,12 @@ inline void backward(const Problem& problem, ThreadGroup& thread_group) {
                   std::min(from + kRows, problem.queries));
     });
     const Index rows = kBackwardStateFloats / std::max<Index>(problem.dim + problem.value_dim, 64);
+    TableSums sums(problem);
     for (const Stage& stage : schedule(problem, Direction::kBackward, kTile, rows)) {
+        sums.assign(stage);
         thread_group.for_each(Index(stage.tasks.size()), [&](Index number) {
-            BackwardTask(problem, stage, number, thread_group).run();
+            BackwardTask(problem, stage, number, thread_group, sums).run();
         });
     }
+    sums.finish();
 }

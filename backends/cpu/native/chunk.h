@@ -25,7 +25,7 @@ class Chunk {
         if (query_ != query || !next_count_) return false;
         count = next_count_;
         for (Index at = 0; at < count; ++at) {
-            slots[at] = next_[at].slot, positions_[at] = next_[at].position;
+            slots[at] = next_[at].slot, tokens_[at] = next_[at].token, positions_[at] = next_[at].position;
             k[at] = as_floats(next_[at].k, problem_.dim, key_copies_ + at * padded(problem_.dim));
             v[at] =
                 as_floats(next_[at].v, problem_.value_dim, value_copies_ + at * padded(problem_.value_dim));
@@ -38,12 +38,23 @@ class Chunk {
     Index vectors() const { return (count + kLanes - 1) / kLanes; }
     Ints positions(Index vector) const { return load<Ints>(positions_ + vector * kLanes); }
 
-    // Scores for a scaled q, -inf in the spare lanes.
-    ATTNSPEC_INLINE Floats scores(const Scoring& scoring, const float* q, std::int32_t position, Index vector,
-                                  Floats& derivative) const {
-        const Floats all = scoring.score(dots(q, k + vector * kLanes, problem_.dim), position + Ints{},
-                                         positions(vector), derivative);
-        return lane_numbers() < std::int32_t(count - vector * kLanes) ? all : splat(-INFINITY);
+    // The scores of a scaled q, -inf in the spare lanes.
+    ATTNSPEC_INLINE float* score(Interpreter& interpreter, const float* q, Index query, Index head) const {
+        for (Index at = 0; at < round_up(count, kTile); at += kLanes)
+            store(interpreter.dots() + at, at < count ? dots(q, k + at, problem_.dim) : Floats{});
+        float* scores = interpreter.forward(
+            {task_.batch_row, head, task_.pass->queries + query, tokens_, 1, count, true});
+        const Index last = (vectors() - 1) * kLanes;
+        store(scores + last,
+              lane_numbers() < std::int32_t(count - last) ? load(scores + last) : splat(-INFINITY));
+        return scores;
+    }
+
+    // `rows`, with zeros for the keys that their scores hide: a weight of 0 would let in an inf or NaN.
+    const float* const* shown(const float* scores, const float* const* rows, const float** kept) const {
+        alignas(64) static constexpr float kZeros[kMaxDim] = {};
+        for (Index at = 0; at < count; ++at) kept[at] = scores[at] == -INFINITY ? kZeros : rows[at];
+        return kept;
     }
 
     static ATTNSPEC_INLINE Floats dots(const float* x, const float* const* rows, Index dim) {
@@ -77,7 +88,7 @@ class Chunk {
     struct Key {
         const char *k, *v;
         Index slot;
-        std::int32_t position;
+        std::int32_t token, position;
     };
 
     // Finds the chunk after this one, so that its rows can be on their way.
@@ -88,7 +99,7 @@ class Chunk {
         for (Index at = 0; at < next_count_; ++at) {
             const Index token = task_.pass->keys[keys[at]], slot = problem_.plan->key_slot[token];
             next_[at] = {problem_.key_row(task_.batch_row, task_.kv_head, slot),
-                         problem_.value_row(task_.batch_row, task_.kv_head, slot), slot,
+                         problem_.value_row(task_.batch_row, task_.kv_head, slot), slot, std::int32_t(token),
                          std::int32_t(problem_.plan->key_position[token])};
             prefetch(next_[at].k, problem_.dim * problem_.item_size());
             prefetch(next_[at].v, problem_.value_dim * problem_.item_size());
@@ -104,7 +115,7 @@ class Chunk {
     const Problem& problem_;
     const Task& task_;
     float *key_copies_, *value_copies_;
-    std::int32_t positions_[kChunk];
+    std::int32_t tokens_[kChunk], positions_[kChunk];
     Index query_, next_count_ = 0;
     KeyWalk walk_;
     Key next_[kChunk];

@@ -7,15 +7,23 @@
 #include <cmath>
 #include <cstring>
 #include <new>
+#include <tuple>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "problem.h"
 #include "schedule.h"
+#include "table_sums.h"
 #include "threads.h"
 
 #define ATTNSPEC_INLINE inline __attribute__((always_inline))
 #define ATTNSPEC_UNROLL _Pragma("GCC unroll 16")
+#if defined(__clang__)
+#define ATTNSPEC_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define ATTNSPEC_INDEPENDENT _Pragma("GCC ivdep")
+#endif
 
 namespace attnspec {
 
@@ -48,10 +56,10 @@ class Buffer {
     Index capacity_ = 0;
 };
 
-// A thread's working memory, kept from call to call: under 2 MB.
+// A thread's working memory, kept from call to call: under 2 MB, unless a score is long.
 struct Scratch {
     Tiling tiling;
-    Buffer<float> state, staging, keys, values, grad_keys, grad_values;
+    Buffer<float> state, staging, keys, values, grad_keys, grad_values, registers;
 
     static Scratch& of_this_thread() {
         static thread_local Scratch scratch;

@@ -86,11 +86,10 @@ class ForwardTask {
         float* states = scratch_.state.reserve(tiling.tiles() * task_.head_count * state_floats());
         float* staging = scratch_.staging.reserve(kTile * padded(std::max(dim, value_dim)));
         for (Index h = 0; h < task_.head_count; ++h) {
-            const Scoring scoring(problem_, task_.batch_row, task_.heads[h]);
             for (Index t = 0; t < tiling.tiles(); ++t) {
                 const State held = state(states, t, h);
                 Tile(problem_, task_, t)
-                    .read_rows(problem_.q, task_.heads[h], dim, scoring.query_factor, staging);
+                    .read_rows(problem_.q, task_.heads[h], dim, float(problem_.query_factor), staging);
                 transpose(staging, padded(dim), kTile, dim, held.q, kTile);
             }
         }
@@ -127,12 +126,11 @@ class ForwardTask {
         panel.to = tiling.key_count() * task_.part / task_.parts;
         while (panel.advance(problem_, task_, tiling, tiling.key_count() * (task_.part + 1) / task_.parts)) {
             for (Index h = 0; h < task_.head_count; ++h) {
-                const Scoring scoring(problem_, task_.batch_row, task_.heads[h]);
                 for (Index t = 0; t < tiling.tiles(); ++t) {
                     const Tile tile(problem_, task_, t);
                     Step step;
                     for (Steps steps(*task_.pass, tiling, t, panel, kStep); steps.next(step);) {
-                        attend(tile, scoring, panel, step, state(states, t, h), exact);
+                        attend(tile, task_.heads[h], panel, step, state(states, t, h), exact);
                     }
                 }
             }
@@ -144,13 +142,16 @@ class ForwardTask {
         return true;
     }
 
-    __attribute__((noinline)) void attend(const Tile& tile, const Scoring& scoring, const Panel& panel,
-                                          const Step& step, const State held, bool exact) const {
-        alignas(64) float scores[kStep * kTile], pairs[kStep * kTile];
+    __attribute__((noinline)) void attend(const Tile& tile, Index head, const Panel& panel, const Step& step,
+                                          const State held, bool exact) {
+        alignas(64) float pairs[kStep * kTile];
+        const Dropout dropout(problem_, task_.batch_row, head);
         const Index count = step.count;
         const PickedRows k{panel.k, panel.key_stride, step.rows};
-        multiply<Result::kSet>(k, count, tile_rows(held.q), problem_.dim, tile_rows(scores));
-        tile.score(scoring, panel, step, scores, nullptr);
+        multiply<Result::kSet>(k, count, tile_rows(held.q), problem_.dim, tile_rows(interpreter_.dots()));
+        float* scores = tile.score(interpreter_, head, panel, step);
+        const float* mask =
+            exact ? tile.fill_mask(panel, step, interpreter_.hides() ? scores : nullptr, pairs) : nullptr;
 
         Floats top[kVectors], total[kVectors] = {}, rescale[kVectors];
         for (int v = 0; v < kVectors; ++v) top[v] = load(held.top + v * kLanes);
@@ -173,17 +174,16 @@ class ForwardTask {
             store(held.top + v * kLanes, top[v]);
             store(held.total + v * kLanes, load(held.total + v * kLanes) * rescale[v] + total[v]);
         }
-        for (int v = 0; v < kVectors && scoring.drops; ++v) {
-            const Words stream = scoring.stream(tile.ordinals(v));
+        for (int v = 0; v < kVectors && dropout.drops; ++v) {
+            const Words stream = dropout.stream(tile.ordinals(v));
             for (Index key = 0; key < count; ++key) {
                 float* at = scores + key * kTile + v * kLanes;
                 store(at,
-                      scoring.keeps(stream, panel.positions[step.rows[key]] + Ints{}) ? load(at) : Floats{});
+                      dropout.keeps(stream, panel.positions[step.rows[key]] + Ints{}) ? load(at) : Floats{});
             }
         }
 
         const Transposed values{{panel.v, panel.value_stride, step.rows}};
-        const float* mask = exact ? tile.fill_mask(panel, step, pairs) : nullptr;
         add_product<Pairs::kInB, Result::kRescaleAndAdd>(mask, values, problem_.value_dim, tile_rows(scores),
                                                          count, tile_rows(held.sum), rescale);
     }
@@ -195,9 +195,6 @@ class ForwardTask {
         const Index width = padded(value_dim), kTop = width - 2, kTotal = width - 1;
         float* sums = scratch_.state.reserve(task_.size() * heads * width);
         float* q = scratch_.staging.reserve(heads * padded(dim));
-        std::vector<Scoring> scorings;
-        for (Index h = 0; h < heads; ++h)
-            scorings.push_back(Scoring(problem_, task_.batch_row, task_.heads[h]));
         std::fill_n(sums, task_.size() * heads * width, 0.f);
 
         Chunk chunk(problem_, task_, scratch_);
@@ -205,13 +202,13 @@ class ForwardTask {
             float* held = sums + (query - task_.begin) * heads * width;
             for (Index h = 0; h < heads; ++h) {
                 read_row(problem_.dtype, queries.row(problem_.q, query, task_.heads[h]), dim,
-                         q + h * padded(dim), scorings[h].query_factor);
+                         q + h * padded(dim), float(problem_.query_factor));
                 held[h * width + kTop] = kLowest;
             }
             while (chunk.advance(query)) {
                 for (Index h = 0; h < heads; ++h) {
                     float* sum = held + h * width;
-                    attend(chunk, scorings[h], q + h * padded(dim), query, sum, sum[kTop], sum[kTotal]);
+                    attend(chunk, task_.heads[h], q + h * padded(dim), query, sum, sum[kTop], sum[kTotal]);
                 }
             }
         }
@@ -225,29 +222,28 @@ class ForwardTask {
         }
     }
 
-    ATTNSPEC_INLINE void attend(const Chunk& chunk, const Scoring& scoring, const float* q, Index query,
-                                float* sum, float& top, float& total) const {
+    ATTNSPEC_INLINE void attend(const Chunk& chunk, Index head, const float* q, Index query, float* sum,
+                                float& top, float& total) {
         const Queries queries{problem_, task_};
-        alignas(64) float weights[kChunk];
-        Floats tops = splat(top), totals = {}, unused;
-        for (Index v = 0; v < chunk.vectors(); ++v) {
-            const Floats scores = chunk.scores(scoring, q, queries.position(query), v, unused);
-            tops = larger(tops, scores);
-            store(weights + v * kLanes, scores);
-        }
+        float* weights = chunk.score(interpreter_, q, query, head);
+        const float* shown[kChunk];
+        const float* const* values = interpreter_.hides() ? chunk.shown(weights, chunk.v, shown) : chunk.v;
+        Floats tops = splat(top), totals = {};
+        for (Index v = 0; v < chunk.vectors(); ++v) tops = larger(tops, load(weights + v * kLanes));
         const float new_top = largest_lane(tops), keep = exponential(splat(top - new_top))[0];
         for (Index v = 0; v < chunk.vectors(); ++v) {
             Floats weight = exponential(load(weights + v * kLanes) - new_top);
             totals += weight;
-            if (scoring.drops) {
-                weight = scoring.keeps(scoring.stream(queries.ordinal(query) + Ints{}), chunk.positions(v))
+            if (problem_.dropout_threshold) {
+                const Dropout dropout(problem_, task_.batch_row, head);
+                weight = dropout.keeps(dropout.stream(queries.ordinal(query) + Ints{}), chunk.positions(v))
                              ? weight
                              : Floats{};
             }
             store(weights + v * kLanes, weight);
         }
         top = new_top, total = total * keep + sum_lanes(totals);
-        chunk.accumulate(weights, chunk.v, problem_.value_dim, keep, sum);
+        chunk.accumulate(weights, values, problem_.value_dim, keep, sum);
     }
 
     const Problem& problem_;
@@ -256,6 +252,7 @@ class ForwardTask {
     const ThreadGroup& thread_group_;
     Output& output_;
     Scratch& scratch_ = Scratch::of_this_thread();
+    Interpreter interpreter_{problem_, scratch_};
 };
 
 inline void forward(const Problem& problem, ThreadGroup& thread_group) {

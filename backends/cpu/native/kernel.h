@@ -6,8 +6,10 @@
 // clang-format off
 #include "simd.h"
 #include "matmul.h"
-#include "scoring.h"
+#include "elementary.h"
+#include "dropout.h"
 #include "panel.h"
+#include "interpreter.h"
 #include "tile.h"
 #include "chunk.h"
 #include "forward.h"

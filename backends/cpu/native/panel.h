@@ -12,7 +12,7 @@ struct Panel {
     Index from = 0, to = 0;  // places among the task's keys
     Index capacity, key_stride, value_stride;
     float *k, *v;
-    std::int32_t keys[kMaxPanel], positions[kMaxPanel];
+    std::int32_t keys[kMaxPanel], tokens[kMaxPanel], positions[kMaxPanel];
     Index slots[kMaxPanel];
     std::int32_t values[kMaxDimensions][kMaxPanel + kLanes];  // in the pass's bands
 
@@ -31,7 +31,7 @@ struct Panel {
         from = to, to = std::min(from + capacity, end);
         tiling.list_keys(from, to, keys);
         for (Index at = 0; at < size(); ++at) {
-            const Index token = task.pass->keys[keys[at]];
+            const Index token = tokens[at] = task.pass->keys[keys[at]];
             slots[at] = problem.plan->key_slot[token];
             positions[at] = std::int32_t(problem.plan->key_position[token]);
         }

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-namespace attnspec {
+#include "program.h"
 
-using Index = std::int64_t;
+namespace attnspec {
 
 enum Dtype : Index { kFloat32, kFloat16, kBFloat16 };
 
@@ -38,7 +38,7 @@ struct Pass {
 
 struct Plan {
     Index shared;  // whether all batch rows use the one row that was planned
-    const Index *query_row, *query_slot, *query_ordinal, *query_document, *query_position;
+    const Index *query_row, *query_slot, *query_ordinal, *query_document;
     const Index *key_slot, *key_position;
     Index pass_count;
     const Pass* passes;
@@ -48,11 +48,16 @@ struct Problem {
     const Plan* plan;
     Index threads, dtype, batch, heads, kv_heads, queries, keys, dim, value_dim;
     View q, k, v;
-    double scale, softcap, dropout_gain;
-    const double* slopes;  // null without ALiBi
-    const float* sinks;    // null without sink logits
+    double scale, query_factor, softcap, dropout_gain;
+    const float* sinks;  // null without sink logits
     Index dropout_threshold, seed;
     float *out, *lse;  // contiguous, as are the gradients
+
+    const Program* program;
+    const Table* tables;
+    Index table_count, first_query;
+    const Index *query_vectors, *key_vectors;  // the program's: (vectors, tokens)
+    Index query_tokens, key_tokens;
 
     // Decoding: q starts at this slot of the plan, and k and v lie in pages.
     Index first_slot, page_bits;

@@ -1,5 +1,23 @@
 // What forward and backward share when kTile queries lie across the lanes: their rows, scores and masks.
 
+// A task's queries, by their place in the pass.
+struct Queries {
+    const Problem& problem;
+    const Task& task;
+
+    Index token(Index query) const { return task.pass->queries[query]; }
+    Index slot(Index query) const { return problem.plan->query_slot[token(query)] - problem.first_slot; }
+    std::int32_t ordinal(Index query) const {
+        return std::int32_t(problem.plan->query_ordinal[token(query)]);
+    }
+    Index number(Index query, Index head) const {
+        return problem.row_number(task.batch_row, head, slot(query));
+    }
+    const char* row(const View& view, Index query, Index head) const {
+        return problem.row(view, task.batch_row, head, slot(query));
+    }
+};
+
 struct Tile {
     Queries queries;
     Index begin, count;
@@ -11,13 +29,6 @@ struct Tile {
 
     // Spare lanes repeat the last query.
     Index query(Index lane) const { return begin + std::min(lane, count - 1); }
-
-    Ints positions(int vector) const {
-        Ints lanes;
-        for (int lane = 0; lane < kLanes; ++lane)
-            lanes[lane] = queries.position(query(vector * kLanes + lane));
-        return lanes;
-    }
 
     Ints ordinals(int vector) const {
         Ints lanes;
@@ -38,25 +49,27 @@ struct Tile {
         std::fill(rows + count * padded(dim), rows + kTile * padded(dim), 0.f);
     }
 
-    // Turns the step's dot products [keys][kTile] into scores, -inf where unseen.
-    void score(const Scoring& scoring, const Panel& panel, const Step& step, float* scores,
-               float* derivatives) const {
-        for (int v = 0; v < kVectors && !scoring.is_plain(); ++v) {
-            const Ints position = positions(v);
-            for (Index key = 0; key < step.count; ++key) {
-                const Index at = key * kTile + v * kLanes;
-                Floats derivative;
-                store(scores + at, scoring.score(load(scores + at), position,
-                                                 panel.positions[step.rows[key]] + Ints{}, derivative));
-                if (derivatives) store(derivatives + at, derivative);
-            }
-        }
+    // The scores [keys][kTile] of the step's dot products, -inf where unseen.
+    float* score(Interpreter& interpreter, Index head, const Panel& panel, const Step& step) const {
+        std::int32_t picked[kStep];
+        for (Index at = 0; step.boxes && at < step.count; ++at) picked[at] = panel.tokens[step.rows[at]];
+        const Task& task = queries.task;
+        float* scores = interpreter.forward({task.batch_row, head, task.pass->queries + begin,
+                                             step.boxes ? picked : panel.tokens + step.rows[0], count,
+                                             step.count, false});
         if (step.full_lo > 0) mask(panel, step, 0, step.full_lo, scores);
         if (step.full_hi < step.count) mask(panel, step, step.full_hi, step.count, scores);
+        return scores;
     }
 
     // Fills [keys][kTile] with 0 where seen and -inf elsewhere; null if every pair is seen.
-    const float* fill_mask(const Panel& panel, const Step& step, float* pairs) const {
+    // `hiding` is null, or scores whose -inf hides a pair.
+    const float* fill_mask(const Panel& panel, const Step& step, const float* hiding, float* pairs) const {
+        if (hiding) {
+            for (Index at = 0; at < step.count * kTile; ++at)
+                pairs[at] = hiding[at] == -INFINITY || at % kTile >= count ? -INFINITY : 0;
+            return pairs;
+        }
         if (step.full_lo == 0 && step.full_hi == step.count) return nullptr;
         std::fill_n(pairs, step.count * kTile, 0.f);
         mask(panel, step, 0, step.count, pairs);

@@ -13,8 +13,17 @@ from numpy.typing import ArrayLike
 from attnspec.analysis.heads import heads_around
 from attnspec.backends import arguments
 from attnspec.backends.reference.attention import Attention, Floats, mask_blocks
-from attnspec.compiler.batch import Batch, Bools, Ints, read_batch, read_sequence
+from attnspec.compiler.batch import (
+    Batch,
+    Bools,
+    Ints,
+    by_lower_case_name,
+    check_input_names,
+    read_batch,
+    read_sequence,
+)
 from attnspec.compiler.layout import Layer, Layout
+from attnspec.compiler.shapes import CallSizes, check_shape, is_per_token
 from attnspec.dsl import as_layer
 
 MAX_MASK_CELLS = 2**32
@@ -25,6 +34,7 @@ class ReferenceGradients(NamedTuple):
     k: Floats
     v: Floats
     sink_logits: Floats | None
+    inputs: dict[str, Floats]  # of each floating input, by its name
 
 
 def mask(
@@ -96,9 +106,8 @@ def reference_gradients(
     attention, _ = _attention(as_layer(layer), q, k, v, None, **keywords)
     out, lse = attention.forward()
     delta = attention.row_delta(out, _floats(grad_out), None if grad_lse is None else _floats(grad_lse))
-    return ReferenceGradients(
-        *attention.backward(lse, delta, _floats(grad_out)), attention.sink_gradient(lse, delta)
-    )
+    grad_q, grad_k, grad_v, of_inputs = attention.backward(lse, delta, _floats(grad_out))
+    return ReferenceGradients(grad_q, grad_k, grad_v, attention.sink_gradient(lse, delta), of_inputs)
 
 
 def _attention(
@@ -124,6 +133,9 @@ def _attention(
     arguments.check_dropout(dropout_p)
     if dropout_p and dropout_seed is None:
         raise ValueError("the reference draws nothing itself: with dropout_p, pass dropout_seed")
+    named = {name: _on_host(value) for name, value in by_lower_case_name(inputs).items()}
+    check_input_names(layer, (*layer.input_names, *layer.score_inputs), named)
+    named = {name: _array(named[name]) for name in (*layer.input_names, *layer.score_inputs)}
     batch = read_batch(
         layer,
         k.shape[2],
@@ -132,8 +144,12 @@ def _attention(
         batch_size=len(q),
         attention_mask=_on_host(attention_mask),
         document_ids=_on_host(document_ids),
-        inputs={name: _on_host(value) for name, value in (inputs or {}).items()},
+        inputs=named,
     )
+    sizes = CallSizes(len(q), q.shape[1], q.shape[2], k.shape[2], k.shape[1])
+    for name, axes in layer.input_axes.items():
+        if not (is_per_token(axes) and name in batch.keys.values):
+            check_shape(name, axes, named[name].shape, sizes)
     batch, order = sample_rows(batch, rows, q.shape[2])
     scale = arguments.settle_scale(layer.options, scale)
     attention = Attention(
@@ -148,6 +164,12 @@ def _attention(
         sinks,
         dropout_p,
         dropout_seed or 0,
+        layer.options.score,
+        {
+            x: named[x]
+            for x in layer.score_inputs
+            if x not in batch.keys.values or not is_per_token(layer.input_axes[x])
+        },
     )
     return attention, order
 
@@ -167,6 +189,10 @@ def sample_rows(batch: Batch, rows: ArrayLike | None, count: int) -> tuple[Batch
 
 def _on_host(value: Any) -> Any:
     return value.detach().cpu() if hasattr(value, "detach") else value
+
+
+def _array(value: Any) -> Any:
+    return _floats(value) if hasattr(value, "detach") and value.is_floating_point() else np.asarray(value)
 
 
 def _floats(value: Any) -> Floats:

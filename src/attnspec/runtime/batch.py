@@ -99,8 +99,6 @@ def read_keywords(
         raise ValueError("got attention_mask or document_ids beside batch=: give them to attnspec.prepare")
     if not inputs:
         return batch
-    if twice := [name for name in host.by_lower_case_name(inputs) if name in batch.inputs]:
-        raise ValueError(f"got inputs {twice} both in batch= and in inputs=")
     more = snapshot(None, None, inputs)
     handles = {"batch": batch.handle, "inputs": more.handle}
     handle = more.handle if batch.handle is None else _copy(handles, shares_plans=True)[1]
@@ -155,8 +153,9 @@ def _check(contents: dict[str, Any]) -> None:
     if any(len(shape) != 2 for shape in shapes.values()):
         raise ValueError(f"got the shapes {shapes}; expected (batch, length)")
     for name, array in contents.items():
-        if name != "attention_mask":
-            host.integers(name, array)
+        if name != "attention_mask" and array.dtype.kind not in "bi":
+            is_input = name != "document_ids"
+            host.integers(name, array, ". Floating inputs come with each call, through inputs=" * is_input)
     if shapes:
         rows, length = max(shapes.values(), key=lambda shape: shape[0] != 1)
         host.read_documents(length, rows, contents.get("attention_mask"), contents.get("document_ids"))

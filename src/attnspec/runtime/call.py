@@ -11,12 +11,14 @@ from torch import Tensor
 from attnspec.backends import arguments
 from attnspec.backends.interface import Backend, Scoring, statistics_dtype
 from attnspec.compiler.batch import by_lower_case_name, check_input_names
+from attnspec.compiler.shapes import CallSizes, check_shape
 from attnspec.runtime import dispatch
 from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, as_tensor, read_keywords
 from attnspec.runtime.pattern import Pattern
 from attnspec.runtime.tracing import refuse_other_derivatives
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_INPUT_DTYPES = (*_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
 class Call(NamedTuple):
@@ -34,7 +36,27 @@ class Call(NamedTuple):
 
     @property
     def differentiable(self) -> tuple[Tensor | None, ...]:
-        return self.q, self.k, self.v, self.scoring.sink_logits
+        return self.q, self.k, self.v, self.scoring.sink_logits, *self.scoring.inputs.values()
+
+    @property
+    def batch_inputs(self) -> tuple[str, ...]:
+        """The inputs that it reads from its batch."""
+        pattern = self.pattern
+        if not pattern.score_inputs:
+            return pattern.pattern_inputs
+        return tuple(
+            x for x in pattern.input_names if x in pattern.pattern_inputs or x not in self.scoring.inputs
+        )
+
+    def check_input_shapes(self, queries: int, keys: int, cached: bool = False) -> None:
+        """Of all but the batch's arrays for each token, with that many tokens in all."""
+        (batch_size, heads), kv_heads = self.q.shape[:2], self.k.shape[1]
+        sizes = CallSizes(batch_size, heads, queries, keys, kv_heads, cached)
+        for name, axes in self.pattern.input_axes.items():
+            if name in self.scoring.inputs:
+                check_shape(name, axes, self.scoring.inputs[name].shape, sizes)
+            elif name not in self.pattern.token_inputs:
+                check_shape(name, axes, self.batch.inputs[name].shape, sizes)
 
     def empty_results(self) -> tuple[Tensor, Tensor]:
         return empty_results(self.q, self.v)
@@ -67,32 +89,64 @@ def read_call(
     arguments.check_dropout(dropout_p)
     sinks = as_tensor(sink_logits)
     refuse_other_derivatives(q, k, v, sinks)
+    named: dict[str, Any] = {}
+    if attention_mask is None and document_ids is None and inputs is None and batch is None:
+        batch = NO_ARRAYS
+    else:
+        named = by_lower_case_name(inputs)
+        read = {name: as_tensor(x) for name, x in named.items() if name in pattern.input_names}
+        given, batch = batch, read_keywords(batch, attention_mask, document_ids, for_batch(pattern, read))
+        if twice := [name for name in read if given is not None and name in given.inputs]:
+            raise ValueError(f"got inputs {twice} both in batch= and in inputs=")
+        named = {**named, **read, **batch.inputs}
+    if named or pattern.input_names:
+        check_input_names(layer, pattern.input_names, named)
     dropout_p = float(dropout_p) if training else 0.0
     scoring = read_scoring(
         pattern,
         q,
+        k,
+        named,
         arguments.settle_scale(layer.options, scale),
         arguments.settle_softcap(layer.options, softcap),
         sinks,
         dropout_p,
         draw_seed(q.device) if dropout_p else None,
     )
-    if attention_mask is None and document_ids is None and inputs is None and batch is None:
-        batch = NO_ARRAYS
-        given: Any = ()
-    else:
-        named = by_lower_case_name(inputs)
-        read = {name: x for name, x in named.items() if name in pattern.input_names}
-        batch = read_keywords(batch, attention_mask, document_ids, read)
-        given = {**named, **batch.inputs}
-    if given or pattern.input_names:
-        check_input_names(layer, pattern.input_names, given)
+    if scoring.inputs:
+        refuse_other_derivatives(*scoring.inputs.values())
     return Call(pattern, q, k, v, batch, scoring, backend)
+
+
+def for_batch(pattern: Pattern, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those that belong to a batch, and so to its plans. A score's tables do not: they change freely."""
+    return {
+        name: x
+        for name, x in inputs.items()
+        if name in pattern.pattern_inputs or _is_token_vector(pattern, name, x)
+    }
+
+
+def _is_token_vector(pattern: Pattern, name: str, x: Tensor) -> bool:
+    return name in pattern.token_inputs and not x.is_floating_point()
+
+
+def _score_input(name: str, x: Tensor, q: Tensor) -> Tensor:
+    if x.layout != torch.strided or x.is_nested or x.dtype not in _INPUT_DTYPES:
+        raise ValueError(
+            f"input '{name}' is a {x.layout} tensor of {x.dtype}; expected a dense one of signed integers, "
+            "uint8, booleans, float16, bfloat16, float32 or float64"
+        )
+    if x.is_floating_point() and x.device != q.device:
+        raise ValueError(f"input '{name}' is on the {x.device} device; expected q's, {q.device}")
+    return x
 
 
 def read_scoring(
     pattern: Pattern,
     q: Tensor,
+    k: Tensor,
+    inputs: Mapping[str, Tensor],
     scale: float | None,
     softcap: float,
     sink_logits: Tensor | None,
@@ -110,7 +164,17 @@ def read_scoring(
         if seed is None or (seed.numel(), seed.dtype, seed.device) != (1, torch.int64, q.device):
             raise ValueError("dropout needs a seed: one int64 on q's device")
     scale = int(q.shape[3]) ** -0.5 if scale is None else scale
-    return Scoring(scale, softcap, options.alibi, sink_logits, dropout_p, seed)
+    if pattern.score is None:
+        return Scoring(scale, softcap, options.alibi, sink_logits, dropout_p, seed)
+    tables = {
+        name: _score_input(name, inputs[name], q)
+        for name in pattern.score_inputs
+        if not _is_token_vector(pattern, name, inputs[name])
+    }
+    first_query = k.shape[2] - q.shape[2]
+    return Scoring(
+        scale, softcap, options.alibi, sink_logits, dropout_p, seed, pattern.score, tables, first_query
+    )
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:

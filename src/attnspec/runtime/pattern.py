@@ -9,6 +9,8 @@ from functools import cached_property, lru_cache
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.layout import Layer, Layout
+from attnspec.compiler.score import Score
+from attnspec.compiler.shapes import is_per_token
 from attnspec.compiler.simplify.bounds import verdict
 from attnspec.compiler.simplify.faults import possible_faults
 from attnspec.compiler.simplify.forms import identity
@@ -19,14 +21,21 @@ class Pattern:
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
         self.text = str(Layout((layer,)))  # what the torch op takes, and what a pickle holds
-        self.input_names = layer.input_names
+        self.score = None if layer.options.score is None else Score(layer)
+        self.input_axes = layer.input_axes
+        self.pattern_inputs, self.score_inputs = layer.input_names, layer.score_inputs
+        self.input_names = tuple(sorted({*self.pattern_inputs, *self.score_inputs}))
+        self.token_inputs = tuple(
+            name for name, axes in sorted(self.input_axes.items()) if is_per_token(axes)
+        )
+        self.reads_row = layer.pattern is not None and ir.ROW in ir.walk(layer.pattern)
         # Layers that differ in nothing but their number can share one compiled graph.
         self.traced_number = layer.number if layer.uses_random else 0
 
     @cached_property
     def identity(self) -> str:
         """Patterns with the same identity have the same plans. A string hashes once; a tree every time."""
-        return repr((identity(self.layer), self.input_names))
+        return repr((identity(self.layer), self.pattern_inputs))
 
     @cached_property
     def dense_length(self) -> int:
@@ -38,7 +47,7 @@ class Pattern:
             known[ir.LENGTH] = 1.0, float(length)
             return pattern is None or not verdict(pattern, known)[0] or any(possible_faults(pattern, known))
 
-        if self.layer.looks_ahead:
+        if self.layer.looks_ahead or self.layer.indexed_inputs:
             return 0
         return bisect.bisect_left(range(1, MAX_TOKENS + 1), True, key=masks_something)
 

@@ -62,17 +62,22 @@ def keep_last(text: str, number: int) -> LastWorkload:
 def workload_of(call: Call) -> Workload:
     pattern, batch = call.pattern, call.batch
     (batch_size, heads, queries, _), length = call.q.shape, call.k.shape[2]
-    shape: Hashable = length, queries, heads
-    reads_arrays = batch.attention_mask is not None or batch.document_ids is not None or pattern.input_names
+    names = call.batch_inputs
+    if pattern.input_axes:
+        call.check_input_shapes(queries, length)
+    shape: Hashable = length, queries, heads, batch_size if pattern.reads_row else 1
+    reads_arrays = batch.attention_mask is not None or batch.document_ids is not None or names
     handle = batch.handle if reads_arrays else None
     if handle is not None:
-        shape = shape, batch_size, handle.numpy()[:-1].tobytes()
+        shape = shape, batch_size, names, *map(pattern.input_axes.get, names), handle.numpy()[:-1].tobytes()
     # A workload may hold another spelling of the pattern, and the reference must read this one.
     key = pattern if call.backend_name == "reference" else pattern.identity, shape
     if (work := _workloads.get(key)) is None:
-        tokens_key = shape, pattern.layer.token_inputs, pattern.layer.table_inputs
+        # How a table is indexed decides whether the rows are alike.
+        reads = pattern.layer.token_inputs, pattern.layer.indexed_inputs
+        tokens_key = shape, reads, pattern.identity if pattern.reads_row else None
         if (tokens := _batches.get(tokens_key)) is None:
-            keywords = batch.keywords(pattern.input_names)
+            keywords = batch.keywords(names)
             tokens = _batches[tokens_key] = read_batch(
                 pattern.layer, length, queries=queries, heads=heads, batch_size=batch_size, **keywords
             )

@@ -29,7 +29,13 @@ def suits(call: Call) -> bool:
     # A traced program must serve every length, so it may not lean on what holds for this one.
     if not is_faster or is_traced() or not has_memory(q) or not q.numel():
         return False
-    if scoring.softcap or scoring.alibi or scoring.sink_logits is not None or scoring.dropout_p:
+    if (
+        scoring.score
+        or scoring.softcap
+        or scoring.alibi
+        or scoring.sink_logits is not None
+        or scoring.dropout_p
+    ):
         return False
     if call.batch.handle is not None or scoring.scale <= 0 or k.shape[2] > call.pattern.dense_length:
         return False

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,18 +103,26 @@ def _choose(layout: Layout, n: int, ranks: int) -> Assignment:
     return best
 
 
+def _without_tables(node: Any) -> Any:
+    is_unknown = isinstance(node, ir.Compare) and any(isinstance(part, ir.Element) for part in ir.walk(node))
+    return ir.TRUE if is_unknown else ir.map_children(node, _without_tables)
+
+
 def _work_before(layer: Layer, bins: Ints) -> NDArray[np.float64]:
     """Pairs a head before each of `bins`' edges, estimated from one query in each bin.
 
-    The batch is not known yet, so it is taken for one document whose inputs are all 0.
+    The batch is not known yet, so it is taken for one document whose inputs for each token are all 0, and
+    whose other inputs hide nothing.
     """
+    layer = replace(layer, pattern=_without_tables(layer.pattern)) if layer.indexed_inputs else layer
     n, sizes = int(bins[-1]), np.diff(bins)
     slot, zero = np.arange(n), np.broadcast_to(np.int64(0), n)
     values = dict.fromkeys(layer.token_inputs, zero)
-    keys = Tokens(zero, slot, slot, zero, slot, np.broadcast_to(np.int64(n), n), values)
+    keys = Tokens(zero, slot, slot, zero, slot, np.broadcast_to(np.int64(n), n), slot, values)
     # Steps of the golden ratio line up with no period of a pattern.
     sample = bins[:-1] + (np.arange(1, len(sizes) + 1) * 0.6180339887 % 1 * sizes).astype(np.int64)
     tables = dict.fromkeys(layer.table_inputs, zero[None, None, :, None])
+    tables |= {name: np.ones([1] * len(layer.input_axes[name]), np.int64) for name in layer.indexed_inputs}
     heads = (layer.model.heads or _ASSUMED_HEADS) if ir.HEAD in ir.walk(layer.predicate) else 1
     work = np.zeros(len(sample))
     try:

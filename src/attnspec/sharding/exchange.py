@@ -5,15 +5,17 @@ Backward fetches the keys again, since keeping them would mean holding all that 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Backend, Gradients, Scoring, statistics_dtype
+from attnspec.backends.score import zero_gradients
 from attnspec.compiler.planner.workload import Workload
 from attnspec.runtime import flops
 from attnspec.runtime.call import empty_results
@@ -28,7 +30,8 @@ class Job:
     sequence: SharedSequence
     schedule: Schedule
     backend: Backend
-    scoring: Scoring
+    scoring: Scoring  # its inputs are whole
+    shares: Mapping[str, int]  # those that came as this rank's share, each with that axis
     name: str  # tells this call from the others that await a backward pass
     checks_backward: bool
 
@@ -147,11 +150,14 @@ def _backward(
     lse: Tensor,
     grad_out: Tensor,
     grad_lse: Tensor | None,
-) -> list[Tensor]:
+) -> tuple[list[Tensor], Sequence[Tensor]]:
+    """The gradients of q, k and v, and what this rank's queries give those of the learned inputs."""
     fetcher = _Prefetcher(job, k, v)
     if not q.numel():
-        return [torch.zeros_like(x) for x in (q, k, v)]
-    grad_q, grad_k, grad_v, _ = job.backward(job.schedule.local, q, k, v, out, lse, grad_out, grad_lse)
+        return [torch.zeros_like(x) for x in (q, k, v)], [*zero_gradients(job.scoring, q).values()]
+    grad_q, grad_k, grad_v, _, of_inputs = job.backward(
+        job.schedule.local, q, k, v, out, lse, grad_out, grad_lse
+    )
 
     def differentiate(step: Round, keys: Tensor, values: Tensor) -> _InFlight:
         """Start the gradients back along the way that the keys came."""
@@ -162,6 +168,8 @@ def _backward(
             part_grad_lse = None if grad_lse is None else grad_lse[rows].contiguous()
             part = job.backward(step.work, q[rows], keys, values, *results, part_grad_lse)
             grad_q[rows] += part.q
+            for total, more in zip(of_inputs, part.inputs, strict=True):
+                total += more
             blocks = _as_block(part.k, part.v).split([len(message.slots) for message in step.receives])
         return _InFlight(job.sequence.group, step.receives, blocks, step.sends, grad_k, grad_v)
 
@@ -179,7 +187,19 @@ def _backward(
             collect(returning.pop(0))
     for in_flight in returning:
         collect(in_flight)
-    return [x.to(q.dtype) for x in (grad_q, grad_k, grad_v)]
+    return [x.to(q.dtype) for x in (grad_q, grad_k, grad_v)], of_inputs
+
+
+def _as_given(job: Job, name: str, gradient: Tensor) -> Tensor:
+    """A share gets what all ranks' queries give it. A whole input is a weight, and gets this rank's part."""
+    if name in job.shares:
+        gradient = gradient.to(
+            statistics_dtype(job.scoring.inputs[name].dtype)
+        )  # ranks may sum in other dtypes
+        job.sequence.group.add_up(gradient)
+        own = torch.as_tensor(job.sequence.positions, device=gradient.device)
+        gradient = gradient.index_select(job.shares[name], own)
+    return gradient.to(job.scoring.inputs[name].dtype)
 
 
 class Exchange(torch.autograd.Function):
@@ -187,18 +207,18 @@ class Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, job: Job, q: Tensor, k: Tensor, v: Tensor, sink_logits: Tensor | None
+        ctx: Any, job: Job, q: Tensor, k: Tensor, v: Tensor, sink_logits: Tensor | None, *inputs: Tensor
     ) -> tuple[Tensor, Tensor]:
         with torch.autocast(q.device.type, enabled=False):
             out, lse = _forward(job, q, k, v)
         ctx.job = job
-        ctx.save_for_backward(q, k, v, sink_logits, out, lse)
+        ctx.save_for_backward(q, k, v, sink_logits, out, lse, *inputs)
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        q, k, v, sink_logits, out, lse = ctx.saved_tensors  # under checkpointing this runs forward again
+        q, k, v, sink_logits, out, lse, *_ = ctx.saved_tensors  # under checkpointing this runs forward again
         job, step = ctx.job, f"the backward pass of {ctx.job.name}"
         with job.sequence.agreement(step) if job.checks_backward else nullcontext():
             if torch.is_grad_enabled():
@@ -206,14 +226,19 @@ class Exchange(torch.autograd.Function):
         job.sequence.record(step)
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
+        learned = tuple(compress(job.scoring.inputs, ctx.needs_input_grad[5:]))
+        job = replace(job, scoring=job.scoring._replace(learned=learned))
         with torch.autocast(q.device.type, enabled=False):
-            grads = _backward(ctx.job, q, k, v, out, lse, grad_out, grad_lse)
+            grads, parts = _backward(job, q, k, v, out, lse, grad_out, grad_lse)
+        by_name = {name: _as_given(job, name, part) for name, part in zip(learned, parts, strict=True)}
+        of_inputs = map(by_name.get, job.scoring.inputs)
         if not ctx.needs_input_grad[4]:
-            return None, *grads, None
+            return None, *grads, None, *of_inputs
         # A part's own delta need not cover the rows that see none of its keys. Padding may bring NaN.
         delta = (out.to(lse.dtype) * grad_out).masked_fill(out == 0, 0).sum(3)
         return (
             None,
             *grads,
             sink_gradient(sink_logits, lse, delta if grad_lse is None else delta - grad_lse),
+            *of_inputs,
         )

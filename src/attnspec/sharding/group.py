@@ -97,6 +97,10 @@ class Group:
         dist.all_gather(everyone, own, self.process_group)
         return everyone
 
+    def add_up(self, tensor: Tensor) -> None:
+        """Overwrite it with the sum of every rank's."""
+        dist.all_reduce(tensor, group=self.process_group)
+
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite it with that of the group's rank 0."""
         if self.size > 1:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from attnspec.backends.score import bind
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.layout import Layer
 from attnspec.module import Attention
+from attnspec.runtime.batch import to_numpy
 from attnspec.runtime.call import Call, read_call
 from attnspec.runtime.tracing import needs_gradient, outside_graph
 from attnspec.sharding.exchange import Exchange, Job
+from attnspec.sharding.group import digest
 from attnspec.sharding.schedule import Schedule, make_schedule
-from attnspec.sharding.sequence import SharedBatch, SharedSequence
+from attnspec.sharding.sequence import SharedBatch, SharedSequence, describe_share
 
 
 class ShardedAttention(nn.Module):
@@ -30,7 +34,7 @@ class ShardedAttention(nn.Module):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
         """As `Attention.forward`, on this rank's tokens and with no cache.
 
-        `attention_mask`, `document_ids` and per-token inputs cover this rank's tokens, or all of them.
+        `attention_mask`, `document_ids` and inputs cover this rank's tokens, or all of them.
         """
         return outside_graph(partial(self._attend, q, k, v, **keywords))
 
@@ -38,7 +42,7 @@ class ShardedAttention(nn.Module):
         sequence, pattern, step = self.sequence, self.attention.pattern, f"layer {self.layer.number}"
         has_batch = keywords.get("batch") is not None
         # Ranks agree once on a prepared batch, and once on each kind of call that is made with it.
-        shared = None if keywords.get("inputs") else sequence.known(keywords.get("batch"))
+        shared = sequence.known(keywords.get("batch")) if _are_floating(keywords.get("inputs")) else None
         call = None if shared is None else self._read(q, k, v, **keywords)
         if call is None or shared is None or not self._was_checked(call):
             with sequence.agreement(step) as check:
@@ -46,27 +50,33 @@ class ShardedAttention(nn.Module):
                 check.facts |= {
                     "the pattern": pattern.text,
                     "whether batch= is given": has_batch,
-                    **_facts(call),
+                    **self._facts(call),
                 }
-                summary = sequence.describe(check, call.batch, len(q))
+                summary = sequence.describe(check, call.batch)
             shared = sequence.accept(check, call.batch, summary)
-            shared.checked.add(repr(_facts(call)))
+            shared.checked.add(repr(self._facts(call)))
 
-        sizes = *call.q.shape[:2], call.k.shape[1], call.q.device.type
+        sizes = *call.q.shape[:2], call.k.shape[1], call.q.device.type, call.batch_inputs
         make = partial(self._make_schedule, call, shared)
         schedule = sequence.schedule(call.batch, shared, (pattern.text, pattern.traced_number), sizes, make)
         if call.scoring.seed is not None:
             sequence.group.broadcast(call.scoring.seed)
         name = f"{step}, call {sequence.record(step)}"
-        sinks = call.scoring.sink_logits
-        scoring = call.scoring._replace(sink_logits=None if sinks is None else sinks.detach())
-        job = Job(sequence, schedule, call.backend, scoring, name, checks_backward=not has_batch)
+        sinks, shares = call.scoring.sink_logits, self._shares(call)
+        inputs = {name: x.detach() for name, x in call.scoring.inputs.items()}
+        inputs |= {name: sequence.gather(inputs[name].to(q.device), axis) for name, axis in shares.items()}
+        scoring = call.scoring._replace(sink_logits=None if sinks is None else sinks.detach(), inputs=inputs)
+        if pattern.input_axes or pattern.score:  # every rank raises, or none
+            whole = call._replace(batch=sequence.whole(call.batch, shared), scoring=scoring)
+            whole.check_input_shapes(sequence.assignment.n, sequence.assignment.n)
+            bind(schedule.whole, call.q, scoring)
+        job = Job(sequence, schedule, call.backend, scoring, shares, name, checks_backward=not has_batch)
         out, lse = Exchange.apply(job, *call.differentiable)
         return (out, lse) if return_lse else out
 
     def _was_checked(self, call: Call) -> bool:
         shared = self.sequence.known(call.batch)
-        return shared is not None and repr(_facts(call)) in shared.checked
+        return shared is not None and repr(self._facts(call)) in shared.checked
 
     def _read(self, q: Tensor, k: Tensor, v: Tensor, cache: None = None, **keywords: Any) -> Call:
         if cache is not None:
@@ -86,20 +96,40 @@ class ShardedAttention(nn.Module):
 
     def _make_schedule(self, call: Call, shared: SharedBatch) -> Schedule:
         sequence = self.sequence
-        keywords = sequence.whole(call.batch, shared).keywords(call.pattern.input_names)
+        keywords = sequence.whole(call.batch, shared).keywords(call.batch_inputs)
         # Every rank has the same arguments by now, so all raise or none does.
         batch_size, heads = call.q.shape[:2]
         batch = read_batch(self.layer, sequence.assignment.n, heads=heads, batch_size=batch_size, **keywords)
         return make_schedule(sequence.group, sequence.assignment, self.layer, batch, call.k)
 
+    def _shares(self, call: Call) -> dict[str, int]:
+        """The score's inputs that cover this rank's tokens only, each with that axis."""
+        axes = {
+            name: self.sequence.share_axis(f"input '{name}'", x.shape)
+            for name, x in call.scoring.inputs.items()
+        }
+        return {name: axis for name, axis in axes.items() if axis is not None}
 
-def _facts(call: Call) -> dict[str, Any]:
-    """What must be the same on all ranks, besides the pattern and the batch."""
-    q, k, v, scoring = call.q, call.k, call.v, call.scoring
-    return {
-        "(batch, heads, KV heads, head size, value size)": (*q.shape[:2], *k.shape[1::2], v.shape[3]),
-        "the tensors' type": f"{q.dtype} on {q.device.type}",
-        "(scale, softcap, dropout_p)": (scoring.scale, scoring.softcap, scoring.dropout_p),
-        "whether there are sink logits": scoring.sink_logits is not None,
-        "whether gradients are needed": needs_gradient(*call.differentiable),
-    }
+    def _facts(self, call: Call) -> dict[str, Any]:
+        """What must be the same on all ranks, besides the pattern and the batch."""
+        q, k, v, scoring, shares = call.q, call.k, call.v, call.scoring, self._shares(call)
+        facts = {
+            "(batch, heads, KV heads, head size, value size)": (*q.shape[:2], *k.shape[1::2], v.shape[3]),
+            "the tensors' type": f"{q.dtype} on {q.device.type}",
+            "(scale, softcap, dropout_p)": (scoring.scale, scoring.softcap, scoring.dropout_p),
+            "whether there are sink logits": scoring.sink_logits is not None,
+            "whether gradients are needed": needs_gradient(*call.differentiable),
+        }
+        for name, x in scoring.inputs.items():
+            shape = describe_share(x.shape, shares[name]) if name in shares else f"shape {tuple(x.shape)}"
+            # Whether an index is in range depends on integers, and no rank may raise alone.
+            is_hashed = not (x.is_floating_point() or name in shares or name in call.batch.inputs)
+            values = f" with hash {digest(to_numpy(x).tobytes()):016x}" if is_hashed else ""
+            facts[f"the score's input '{name}'"] = f"{x.dtype} of {shape}{values}", needs_gradient(x)
+        return facts
+
+
+def _are_floating(inputs: Any) -> bool:
+    """Such inputs leave a prepared batch as it is."""
+    values = inputs.values() if isinstance(inputs, Mapping) else () if inputs is None else (inputs,)
+    return all(isinstance(x, Tensor) and x.is_floating_point() for x in values)

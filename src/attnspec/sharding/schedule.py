@@ -37,6 +37,7 @@ class Round(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
+    whole: Workload  # of all ranks, for checks that all must fail alike. It is never planned
     local: Workload  # this rank's queries on its own keys
     rounds: list[Round]
 
@@ -65,7 +66,8 @@ def make_schedule(group: Group, assignment: Assignment, layer: Layer, batch: Bat
         return Round(sends, receives, *planner.part(np.concatenate(columns)))
 
     with group.agreement(f"planning the rounds of layer {layer.number}"):
-        return Schedule(planner.local(), [one_round(shifts) for shifts in plan_rounds(demand, assignment)])
+        rounds = [one_round(shifts) for shifts in plan_rounds(demand, assignment)]
+        return Schedule(Workload(layer, batch), planner.local(), rounds)
 
 
 def _piece(request: Bools, shift: Shift) -> Ints:
@@ -113,7 +115,7 @@ class _RankPlanner:
         """(rows or 1, KV heads or 1, columns): the keys that this rank's queries see."""
         batch = replace(self.batch, queries=self.own)
         heads_differ = self.layer.depends_on_head or any(
-            table.shape[1] > 1 for table in batch.tables.values()
+            batch.tables[name].shape[1] > 1 for name in self.layer.table_inputs
         )
         groups = self.kv_heads if heads_differ else 1
         seen = np.zeros((batch.rows, groups, self.token_at.shape[1]), bool)

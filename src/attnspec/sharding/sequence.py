@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -12,9 +12,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from attnspec.compiler.batch import Ints, integers, real_tokens
 from attnspec.compiler.layout import Layout
+from attnspec.compiler.shapes import slot_axes
 from attnspec.dsl import as_layout
 from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, snapshot, to_numpy
 from attnspec.sharding.assignment import Assignment, assign
@@ -40,8 +42,10 @@ class SharedSequence:
         self.assignment = assignment
         self.positions = assignment.positions(group.rank)
         self._layout = layout
-        readers = {layer.input_names: layer for layer in layout}.values()
-        self._token_inputs = frozenset().union(*(layer.token_inputs for layer in readers))
+        self._token_axes: dict[str, set[int]] = {"attention_mask": {1}, "document_ids": {1}}
+        for layer in {(id(layer.pattern), id(layer.options.score)): layer for layer in layout}.values():
+            for name, axes in layer.input_axes.items():
+                self._token_axes.setdefault(f"input '{name}'", set()).update(slot_axes(axes))
         self._batches: WeakKeyDictionary[PreparedBatch, SharedBatch] = WeakKeyDictionary()
         self._recent: dict[Hashable, OrderedDict[Hashable, Schedule]] = defaultdict(OrderedDict)
         self._calls = 0
@@ -70,23 +74,40 @@ class SharedSequence:
     def known(self, batch: object) -> SharedBatch | None:
         return self._batches.get(batch) if isinstance(batch, PreparedBatch) else None
 
-    def describe(self, check: ConsistencyCheck, batch: PreparedBatch, batch_size: int) -> str:
-        """Add the batch's arrays, of all tokens or of this rank's, to the check. Returns their summary."""
+    def share_axis(self, what: str, shape: Sequence[int]) -> int | None:
+        """The axis on which an array has entries for this rank's tokens only; None if it is whole."""
         n, share = self.assignment.n, len(self.positions)
+        # With one token, the rank that holds it cannot tell its share from the whole.
+        axes = [
+            axis for axis in self._token_axes.get(what, ()) if axis >= len(shape) or not shape[axis] == n != 1
+        ]
+        if any(axis >= len(shape) or shape[axis] not in (n, share) for axis in axes) or len(axes) > 1 < n:
+            raise ValueError(
+                f"{what} has shape {tuple(shape)}; expected {n} entries on "
+                f"axis {' and '.join(map(str, sorted(self._token_axes[what])))} for all tokens, "
+                f"or on one such axis {share} for this rank's"
+            )
+        return min(axes, default=None)
+
+    def gather(self, own: Tensor, axis: int) -> Tensor:
+        """The whole of which each rank has its share."""
+        shares, own = self.assignment.shares, own.movedim(axis, 0)
+        padded = own.new_zeros((shares[0], *own.shape[1:]))
+        padded[: len(own)] = own
+        whole = own.new_empty((self.assignment.n, *own.shape[1:]))
+        for rank, part in enumerate(self.group.gather(padded)):
+            whole[self.assignment.positions(rank)] = part[: shares[rank]]
+        return whole.movedim(0, axis)
+
+    def describe(self, check: ConsistencyCheck, batch: PreparedBatch) -> str:
+        """Add the batch's arrays, of all tokens or of this rank's, to the check. Returns their summary."""
         facts: dict[str, Any] = dict.fromkeys(("attention_mask", "document_ids"))
         facts["whether attnspec.prepare made the batch"] = not batch.shares_plans
         shares = hashlib.sha256()
-        for name, (array, is_per_token) in self._arrays(batch).items():
-            if is_per_token and not (
-                array.ndim == 2 and len(array) in (1, batch_size) and array.shape[1] in (n, share)
-            ):
-                raise ValueError(
-                    f"{name} has shape {array.shape}; expected {(batch_size, share)} for this rank's tokens, "
-                    f"or {(batch_size, n)} for all"
-                )
-            if is_per_token and not self._is_whole(array):
-                facts[name] = f"a share of {len(array)} rows"
-                shares.update(array[:, :share].tobytes())
+        for name, array in self._arrays(batch).items():
+            if (axis := self.share_axis(name, array.shape)) is not None:
+                facts[name] = describe_share(array.shape, axis)
+                shares.update(array.take(range(len(self.positions)), axis).tobytes())
             else:
                 facts[name] = f"shape {array.shape} with hash {digest(array.tobytes()):016x}"
         check.facts |= facts
@@ -100,10 +121,11 @@ class SharedSequence:
 
     def whole(self, batch: PreparedBatch, shared: SharedBatch) -> PreparedBatch:
         if shared.whole is None:
-            arrays = {
-                name: self._gather(array) if is_per_token and not self._is_whole(array) else array
-                for name, (array, is_per_token) in self._arrays(batch).items()
-            }
+            arrays = self._arrays(batch)
+            for name, array in arrays.items():
+                if (axis := self.share_axis(name, array.shape)) is not None:
+                    own = torch.from_numpy(array.astype(np.int64)).to(self.group.control_device)
+                    arrays[name] = to_numpy(self.gather(own, axis))
             if batch.attention_mask is not None and batch.attention_mask.is_floating_point():
                 arrays["attention_mask"] = arrays["attention_mask"].astype(float)  # it may be additive
             inputs = {name: arrays[f"input '{name}'"] for name in batch.inputs}
@@ -128,31 +150,25 @@ class SharedSequence:
                 recent.popitem(last=False)
         return shared.schedules[layer, sizes]
 
-    def _arrays(self, batch: PreparedBatch) -> dict[str, tuple[Ints, bool]]:
-        """Each array in int64, and whether it has an entry for each token."""
+    def _arrays(self, batch: PreparedBatch) -> dict[str, Ints]:
         arrays = {}
         if (mask := to_numpy(batch.attention_mask)) is not None:
             if mask.ndim == 2 and mask.any():  # one rank's share may be all padding
                 real_tokens(mask, mask.shape)
-            arrays["attention_mask"] = mask.astype(np.int64), True
+            arrays["attention_mask"] = mask.astype(np.int64)
         if batch.document_ids is not None:
-            arrays["document_ids"] = integers("document_ids", to_numpy(batch.document_ids)), True
+            arrays["document_ids"] = integers("document_ids", to_numpy(batch.document_ids))
         for name, value in sorted(batch.inputs.items()):
             what, array = f"input '{name}'", to_numpy(value)
-            arrays[what] = (integers(what, array), True) if name in self._token_inputs else (array, False)
+            arrays[what] = array if array.dtype == bool else integers(what, array)
         return arrays
 
-    def _is_whole(self, array: Ints) -> bool:
-        """With one token, the rank that holds it cannot tell its share from the whole."""
-        return array.shape[1] == self.assignment.n != 1
 
-    def _gather(self, own: Ints) -> Ints:
-        shares = self.assignment.shares
-        padded = torch.from_numpy(np.pad(own, ((0, 0), (0, shares[0] - own.shape[1])))).contiguous()
-        whole = np.empty((len(own), self.assignment.n), np.int64)
-        for rank, part in enumerate(self.group.gather(padded.to(self.group.control_device))):
-            whole[:, self.assignment.positions(rank)] = to_numpy(part)[:, : shares[rank]]
-        return whole
+def describe_share(shape: Sequence[int], axis: int) -> str:
+    """The same on all ranks, whose shares may differ in length."""
+    return (
+        "shape (" + ", ".join("a share" if at == axis else str(size) for at, size in enumerate(shape)) + ")"
+    )
 
 
 def _restore(process_group: Any, text: str, n: int, ranks: int) -> SharedSequence:

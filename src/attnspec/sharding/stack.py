@@ -44,7 +44,7 @@ class ShardedStack(nn.ModuleList):
         sequence = self._sequence
         if (shared := sequence.known(batch)) is None:
             with sequence.agreement("gathering padding and documents") as check:
-                summary = sequence.describe(check, batch, batch_size)
+                summary = sequence.describe(check, batch)
             shared = sequence.accept(check, batch, summary)
         return sequence.whole(batch, shared).positions(batch_size, self.n)[:, self.positions]
 

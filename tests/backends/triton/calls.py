@@ -51,7 +51,8 @@ class KernelArguments:
         """The output, the log-sum-exp, and each of `Gradients`."""
         arguments = self.work, self.q, self.k, self.v, self.scoring
         out, lse = backend.forward(*arguments, self.q.dtype)
-        return out, lse, *backend.backward(*arguments, out, lse, self.grad_out, self.grad_lse, self.q.dtype)
+        *grads, of_inputs = backend.backward(*arguments, out, lse, self.grad_out, self.grad_lse, self.q.dtype)
+        return out, lse, *grads, *of_inputs
 
 
 def call(

@@ -16,10 +16,13 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Backend, Pages
-from attnspec.compiler.batch import Arrays, Batch, Ints, read_arrays
+from attnspec.backends.score import bind
+from attnspec.compiler.batch import Arrays, Batch, Ints, Tokens, read_arrays
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.shapes import slot_axes
 from attnspec.runtime import flops
+from attnspec.runtime.batch import snapshot
 from attnspec.runtime.cache import storage
 from attnspec.runtime.cache.slots import SlotTable, Writes
 from attnspec.runtime.cache.storage import PAGE_SIZE
@@ -54,6 +57,33 @@ def _repeat_last(arrays: Arrays, length: int) -> Arrays:
     return replace(arrays, length=length, real=real, ids=ids, values=values)
 
 
+def _without_later_tokens(call: Call) -> Call:
+    """A first call as a plain one, whose inputs end where its keys do."""
+
+    def cut(name: str, x: Tensor) -> Tensor:
+        for axis in slot_axes(call.pattern.input_axes.get(name, ())):
+            x = x.narrow(axis, 0, min(x.shape[axis], call.k.shape[2]))
+        return x
+
+    batch = call.batch
+    if any(cut(name, x).shape != x.shape for name, x in batch.inputs.items()):
+        batch = snapshot(
+            batch.attention_mask, batch.document_ids, {n: cut(n, x) for n, x in batch.inputs.items()}
+        )
+    inputs = {name: cut(name, x) for name, x in call.scoring.inputs.items()}
+    return call._replace(batch=batch, scoring=call.scoring._replace(inputs=inputs))
+
+
+def _score_fails(work: Workload, call: Call) -> bool:
+    """It may do so only for a token that was guessed, with the inputs of this call."""
+    try:
+        if call.scoring.score:
+            bind(work, call.q, call.scoring)
+    except ValueError:
+        return True
+    return False
+
+
 @dataclass(frozen=True, eq=False)
 class _PlannedSteps:
     """From column `start` on. They hold as long as the tokens come as `expected`."""
@@ -82,10 +112,11 @@ class LayerCache:
     def __init__(self, call: Call) -> None:
         self.pattern = call.pattern
         self.signature = _signature(call)
+        self.batch_inputs = call.batch_inputs
         self.batch_size, self.heads = call.q.shape[:2]
         self.length = self.min_length = 0
         self.is_writing = False
-        self.slots = SlotTable.empty(call.pattern.layer)  # it may list tokens past `length`
+        self.slots = SlotTable.empty(())  # it may list tokens past `length`
         self.pages = Pages(PAGE_SIZE, (), ())
         self._steps: _PlannedSteps | None = None
 
@@ -110,8 +141,11 @@ class LayerCache:
         if not call.q.numel():
             return call.empty_results()
         min_length = max(self.min_length, self.length + arrays.length - depth)
+        if call.scoring.score:
+            call = call._replace(scoring=call.scoring._replace(first_query=self.length))
         if self.length == 0:
-            results = uncached(call)
+            results = uncached(_without_later_tokens(call))
+            self.slots = SlotTable.empty(arrays.values)
             self._store(call.k.detach(), call.v.detach(), self._extended(arrays), min_length)
         elif needs_gradient(*call.differentiable):
             results = _Untrainable.apply(
@@ -142,10 +176,18 @@ class LayerCache:
             )
         if call.scoring.dropout_p and self.length:
             raise ValueError("dropout does not apply to cached tokens: call .eval(), or leave out dropout_p")
-        if call.batch.handle is None:
+        if self.pattern.input_axes:
+            if changed := sorted({*call.batch_inputs} ^ {*self.batch_inputs}):
+                raise ValueError(
+                    f"inputs {changed} are integers in one cached call and floating point in another"
+                )
+            call.check_input_shapes(count, self.length + count, cached=True)
+        if call.batch.handle is None and not self.pattern.reads_row:
             return Arrays(count)
-        keywords = call.batch.keywords(self.pattern.input_names)
-        return read_arrays(self.pattern.layer, count, heads=heads, batch_size=batch_size, **keywords)
+        keywords = call.batch.keywords(self.batch_inputs)
+        return read_arrays(
+            self.pattern.layer, count, heads=heads, batch_size=batch_size, cached=self.length, **keywords
+        )
 
     def _continue(self, call: Call, arrays: Arrays, min_length: int) -> Results:
         q, backend = call.q.resolve_neg() if call.q.is_neg() else call.q, call.backend
@@ -155,7 +197,7 @@ class LayerCache:
             self._store(call.k, call.v, slots, min_length)
             return results
         steps = self._steps
-        if steps is None or not steps.cover(self.length, arrays):
+        if steps is None or not steps.cover(self.length, arrays) or _score_fails(steps.work, call):
             steps = self._plan_steps(call, arrays)
         first, (row, source, slot) = self.length - steps.start, steps.writes
         # A step writes to free slots only, so it can be done again if it fails.
@@ -195,9 +237,12 @@ class LayerCache:
             self._refuse_late_keys(slots, arrays, among_themselves=expected is not arrays)
             work = self._workload(slots, arrays)
             work.plan  # noqa: B018 (it may raise)
+            bind(work, call.q, call.scoring)
             return slots, capacity, work
 
-        expected = _repeat_last(arrays, wanted - used)
+        # A table has no entries yet for the slots of tokens that are only guessed.
+        reads_slots = any(slot_axes(self.pattern.input_axes.get(name, ())) for name in arrays.tables)
+        expected = arrays if reads_slots else _repeat_last(arrays, wanted - used)
         try:
             slots, capacity, work = plan(expected)
         except ValueError:  # perhaps only for a token that was guessed, and may never come
@@ -215,8 +260,13 @@ class LayerCache:
         return slots.extend(arrays, self.length, first_slot=len(self.pages.keys) * PAGE_SIZE)
 
     def _workload(self, slots: SlotTable, arrays: Arrays) -> Workload:
-        batch = Batch(slots.since(self.length), slots.stored, arrays.tables, slots.rows, self.heads)
-        return Workload(self.pattern.layer, batch)
+        return Workload(
+            self.pattern.layer, self._batch(slots.since(self.length), slots.stored, slots, arrays)
+        )
+
+    def _batch(self, queries: Tokens, keys: Tokens, slots: SlotTable, arrays: Arrays) -> Batch:
+        query_slots = range(self.length, self.length + arrays.length)
+        return Batch(queries, keys, arrays.tables, slots.rows, self.heads, query_slots)
 
     def _refuse_late_keys(self, slots: SlotTable, arrays: Arrays, among_themselves: bool = False) -> None:
         """Raise if a new key is one that `ahead` would have shown to a query of an earlier call."""
@@ -224,7 +274,7 @@ class LayerCache:
         if not layer.looks_ahead:
             return
         queries = slots.tokens if among_themselves else slots.before(self.length).tokens
-        batch = Batch(queries, slots.since(self.length), arrays.tables, slots.rows, self.heads)
+        batch = self._batch(queries, slots.since(self.length), slots, arrays)
         if passes := build_plan(layer.ahead_only, batch).passes:
             query = passes[0].queries[np.argmax(passes[0].keys_per_query())]
             raise ValueError(

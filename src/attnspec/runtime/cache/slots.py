@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,8 +14,7 @@ from attnspec.compiler.simplify.liveness import may_be_seen, may_look_ahead
 
 NO_SLOT = -1
 
-# Kept beside the inputs, under names that no input can have.
-_COLUMN, _DOCUMENT_ID = "#column", "#document"
+_DOCUMENT_ID = "#document"  # kept beside the inputs, under a name that none can have
 
 
 class Writes(NamedTuple):
@@ -35,16 +35,9 @@ class SlotTable:
     rows: int  # 1 while all rows of the batch are alike
 
     @staticmethod
-    def empty(layer: Layer) -> SlotTable:
-        names = (*sorted(layer.token_inputs), _COLUMN, _DOCUMENT_ID)
-        return SlotTable(
-            number_tokens(Arrays(0, values=dict.fromkeys(names, np.zeros((1, 0), np.int64))), 1), 1
-        )
-
-    @property
-    def column(self) -> Ints:
-        """Each token's index among all that its row has been given, padding included."""
-        return self.tokens.values[_COLUMN]
+    def empty(input_names: Iterable[str]) -> SlotTable:
+        values = dict.fromkeys((*input_names, _DOCUMENT_ID), np.zeros((1, 0), np.int64))
+        return SlotTable(number_tokens(Arrays(0, values=values), 1), 1)
 
     @property
     def stored(self) -> Tokens:
@@ -52,11 +45,11 @@ class SlotTable:
 
     def since(self, length: int) -> Tokens:
         """The tokens past the first `length` columns, in the slots of a tensor that starts there."""
-        new = self.tokens[self.column >= length]
-        return replace(new, slot=new.values[_COLUMN] - length)
+        new = self.tokens[self.tokens.column >= length]
+        return replace(new, slot=new.column - length)
 
     def before(self, length: int) -> SlotTable:
-        kept = self.column < length
+        kept = self.tokens.column < length
         return self if kept.all() else replace(self, tokens=self.tokens[kept])
 
     def reorder(self, indices: Ints) -> SlotTable:
@@ -76,16 +69,16 @@ class SlotTable:
         ordinal, position = (np.append(column, -1)[at] for column in (old.ordinal, old.position))
         last = LastTokens(ordinal, position, np.append(old.values[_DOCUMENT_ID], 0)[at])
         ids = last.id[:, None] if arrays.ids is None else arrays.ids
-        values = {**arrays.values, _COLUMN: length + np.arange(arrays.length)[None], _DOCUMENT_ID: ids}
+        values = {**arrays.values, _DOCUMENT_ID: ids}
         new = number_tokens(replace(arrays, values=values), rows, last)
-        tokens = Tokens.concatenate(old, replace(new, slot=new.slot + first_slot))
+        tokens = Tokens.concatenate(old, replace(new, slot=new.slot + first_slot, column=new.slot + length))
         if rows > 1:
             tokens = tokens[np.argsort(tokens.row, kind="stable")]
         return SlotTable(_number_documents(tokens), rows)
 
     def evict(self, layer: Layer, heads: int, min_length: int) -> SlotTable:
         """Without what is of no use to the last query before column `min_length`, or to any after it."""
-        tokens, final = self.tokens, self.column < min_length
+        tokens, final = self.tokens, self.tokens.column < min_length
         last_final = _last_of_rows(tokens, final, self.rows)[tokens.row]
         current = tokens.document == tokens.document[last_final]
         seen = ~final | (current & may_be_seen(layer, tokens, tokens.position[last_final], heads))
@@ -105,7 +98,7 @@ class SlotTable:
         Also returns the slots to keep: whole pages, with at least `slots`.
         """
         stored = self.tokens.slot != NO_SLOT
-        moving = stored & (self.column >= length)
+        moving = stored & (self.tokens.column >= length)
         staying = self.tokens[stored & ~moving]
         capacity = -(-max(slots, int(staying.slot.max(initial=0)) + 1) // page_size) * page_size
         free = np.ones((self.rows, capacity), bool)
@@ -119,8 +112,8 @@ class SlotTable:
 
     def writes(self, length: int) -> Writes:
         """Where the tokens past the first `length` columns are to be written."""
-        new = self.tokens[(self.tokens.slot != NO_SLOT) & (self.column >= length)]
-        return Writes(new.row if self.rows > 1 else None, new.values[_COLUMN] - length, new.slot)
+        new = self.tokens[(self.tokens.slot != NO_SLOT) & (self.tokens.column >= length)]
+        return Writes(new.row if self.rows > 1 else None, new.column - length, new.slot)
 
 
 def _last_of_rows(tokens: Tokens, among: Bools, rows: int) -> Ints:

@@ -71,7 +71,7 @@ class Expected:
         results = {"out": out, "lse": lse}
         if self.gradients:
             delta = attention.row_delta(out, grad_out, grad_lse)
-            results |= zip(("dq", "dk", "dv"), attention.backward(lse, delta, grad_out), strict=True)
+            results |= zip(("dq", "dk", "dv"), attention.backward(lse, delta, grad_out)[:3], strict=True)
             if (grad_sinks := attention.sink_gradient(lse, delta)) is not None:
                 results["dsink_logits"] = grad_sinks
         return {name: torch.from_numpy(array) for name, array in results.items()}

@@ -1,0 +1,127 @@
+"""A call's score as a program with its tables: the one way in which a backend comes by one, checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnspec.backends.interface import Scoring, statistics_dtype
+from attnspec.backends.scoring import alibi_slopes
+from attnspec.compiler.batch import Ints
+from attnspec.compiler.layout import InputAxes
+from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.score import ALL_TOKENS, QUERIES_ONLY, Compiled, Table, compile_score, rule_out_faults
+from attnspec.compiler.score.expression import SLOPES
+from attnspec.compiler.score.program import Program
+from attnspec.compiler.simplify.evaluate import on_tokens
+
+_PLAIN = [compile_score(None, False, False, 1, (), (("", 0, 1),), learned).program for learned in (None, ())]
+
+
+class BoundScore(NamedTuple):
+    program: Program
+    # On q's device, with any strides and no empty axis. Integers have the program's width.
+    tables: tuple[Tensor, ...]
+    factor: float  # from q · k to the program's `qk`
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the score is `qk` itself."""
+        return self.program in _PLAIN
+
+
+@dataclass(frozen=True, eq=False)
+class TokenVectors:
+    """A program's vectors: (vectors, tokens), with the batch's tokens in their order."""
+
+    queries: Ints
+    keys: Ints
+
+    @property
+    def nbytes(self) -> int:
+        return self.queries.nbytes + self.keys.nbytes
+
+    @cached_property
+    def addresses(self) -> tuple[int, int]:
+        return self.queries.ctypes.data, self.keys.ctypes.data
+
+
+def bind(work: Workload, q: Tensor, scoring: Scoring, backward: bool = False) -> BoundScore:
+    """Raises if the score would on a pair that is seen, as at an index out of range."""
+    score, inputs = scoring.score, scoring.inputs
+    if not (score or scoring.softcap or scoring.alibi):
+        return BoundScore(_PLAIN[backward], (), scoring.scale)
+    queries = q.shape[2] if scoring.first_query else None
+    described = tuple([_describe(name, x, score.axes[name], queries) for name, x in inputs.items() if score])
+    learned = scoring.learned if backward else None
+    compiled = compile_score(
+        score, bool(scoring.softcap), scoring.alibi, work.batch.heads, described, work.extents, learned
+    )
+    if compiled.faults:
+        _check(compiled, work, scoring)
+    program = compiled.program
+    tables = [
+        _slopes(work.batch.heads, q.dtype, q.device) if name == SLOPES else _placed(inputs[name], program, q)
+        for name in program.tables
+    ]
+    return BoundScore(program, tuple(tables), scoring.scale / (scoring.softcap or 1))
+
+
+def token_vectors(work: Workload, program: Program) -> TokenVectors:
+    def make() -> TokenVectors:
+        sides = (program.query_vectors, work.batch.queries), (program.key_vectors, work.batch.keys)
+        return TokenVectors(
+            *(
+                np.array([on_tokens(x, tokens, {}) for x in nodes], np.int64).reshape(len(nodes), len(tokens))
+                for nodes, tokens in sides
+            )
+        )
+
+    return work.derive((TokenVectors, program), make)
+
+
+def zero_gradients(scoring: Scoring, q: Tensor) -> dict[str, Tensor]:
+    """To sum into. Few pairs read one entry of a dense bias, and any number may read one of another table."""
+    gradients = {}
+    for name in scoring.learned:
+        assert scoring.score
+        is_dense = {"i"} in scoring.score.axes[name] and {"j"} in scoring.score.axes[name]
+        dtype = statistics_dtype(q.dtype) if is_dense or q.device.type == "mps" else torch.float64
+        gradients[name] = q.new_zeros(scoring.inputs[name].shape, dtype=dtype)
+    return gradients
+
+
+def _describe(name: str, x: Tensor, axes: InputAxes, queries: int | None) -> Table:
+    """Without the lengths that no program needs, so that a growing input finds the last step's program."""
+    shape = [
+        (QUERIES_ONLY if size == queries else ALL_TOKENS) if names <= {"i", "j"} else size
+        for names, size in zip(axes, x.shape, strict=True)
+    ]
+    if x.is_floating_point():
+        return Table(name, tuple(shape), None)
+    ends = torch.stack(x.aminmax()).tolist() if x.numel() else (0, 0)
+    return Table(name, tuple(shape), (int(ends[0]), int(ends[1])))
+
+
+def _check(compiled: Compiled, work: Workload, scoring: Scoring) -> None:
+    assert scoring.score
+    if compiled not in work.checked:
+        tables = {name: scoring.inputs[name].numpy(force=True) for name in compiled.fault_tables}
+        rule_out_faults(compiled.faults, work, tables, scoring.first_query, scoring.score.layer_number)
+        if not tables:
+            work.checked.add(compiled)
+
+
+def _placed(x: Tensor, program: Program, q: Tensor) -> Tensor:
+    x = x.detach() if x.numel() else x.new_zeros([max(size, 1) for size in x.shape])
+    return x if x.is_floating_point() else x.to(q.device, torch.int64 if program.wide else torch.int32)
+
+
+@cache
+def _slopes(heads: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(alibi_slopes(heads), dtype=statistics_dtype(dtype), device=device)

@@ -1,0 +1,116 @@
+"""From a layer's score and a call's inputs to a program. Scores are no part of a plan's identity."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from attnspec.compiler import ir
+from attnspec.compiler.batch import Ints
+from attnspec.compiler.layout import InputAxes, Layer
+from attnspec.compiler.planner import forms_by_heads, rule_out
+from attnspec.compiler.planner.atoms import KeyIndex
+from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.score.derivative import differentiate
+from attnspec.compiler.score.expression import FIRST_QUERY, SLOPES, compose
+from attnspec.compiler.score.faults import refuse_floating_indices, score_faults
+from attnspec.compiler.score.lowering import Lowering
+from attnspec.compiler.score.program import Program, Varies
+from attnspec.compiler.simplify.bounds import any_element, widen
+from attnspec.compiler.simplify.faults import Fault
+from attnspec.compiler.simplify.forms import Extents, ranges_of
+from attnspec.compiler.simplify.indices import on_batch, with_shapes
+
+QUERIES_ONLY, ALL_TOKENS = -1, -2  # stand for the size of an axis that only a bare `i` or `j` reads
+
+_same_program = lru_cache(maxsize=4096)(Program)  # backends keep what they make of a program by its identity
+
+
+class Score:
+    """A layer's `with score`. It hashes by identity, since a tree would be hashed anew in every call."""
+
+    def __init__(self, layer: Layer) -> None:
+        assert layer.options.score is not None
+        self.expression, self.layer_number = layer.options.score, layer.number
+        axes = layer.input_axes
+        self.axes: Mapping[str, InputAxes] = {name: axes[name] for name in layer.score_inputs}
+
+
+class Table(NamedTuple):
+    """All that a program and its faults depend on, of an input that the batch does not hold."""
+
+    name: str
+    shape: tuple[int, ...]
+    extent: tuple[int, int] | None  # its least and its greatest integer; None if it is floating point
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    program: Program
+    faults: tuple[Fault, ...]  # still to be ruled out on the pairs that are seen
+    fault_tables: frozenset[str]  # whose values those depend on
+
+
+@lru_cache(maxsize=4096)
+def compile_score(
+    score: Score | None,
+    softcap: bool,
+    alibi: bool,
+    heads: int,
+    tables: tuple[Table, ...],
+    extents: Extents,
+    learned: tuple[str, ...] | None,
+) -> Compiled:
+    """`learned` is None for the forward pass, and else names the tables whose gradients are wanted."""
+    tables += (Table(SLOPES, (heads,), None),) if alibi else ()
+    shapes, floating = {x.name: x.shape for x in tables}, {x.name for x in tables if x.extent is None}
+    known = ranges_of(extents) | {
+        any_element(x.name): widen(*map(float, x.extent)) for x in tables if x.extent
+    }
+    known |= {ir.HEAD: (0.0, heads - 1.0), FIRST_QUERY: known[ir.QUERY]}
+
+    def from_tables(node: Any) -> Any:
+        is_table = isinstance(node, ir.Lookup) and node.name in shapes
+        return ir.as_element(node) if is_table else ir.map_children(node, from_tables)
+
+    expression = compose(score.expression if score else None, softcap, alibi)
+    refuse_floating_indices(expression, floating)
+    expression = with_shapes(from_tables(expression), shapes, heads, QUERIES_ONLY, FIRST_QUERY)
+    faults = tuple(dict.fromkeys(score_faults(expression, floating, known)))
+    read = {node.name for fault in faults for node in ir.walk(fault.where) if isinstance(node, ir.Element)}
+
+    lowering = Lowering(floating, known)
+    value, grad_qk = lowering.real(expression), None
+    if learned is not None:
+        numbers = {number for number, name in enumerate(lowering.tables) if name in learned}
+        grad_qk = differentiate(lowering.code, value, numbers)
+    vectors = (tuple(lowering.vectors[side]) for side in (Varies.QUERY, Varies.KEY))
+    program = _same_program(
+        tuple(lowering.code.instructions),
+        value,
+        grad_qk,
+        tuple(lowering.tables),
+        *vectors,
+        lowering.wide,
+        bool(score),
+    )
+    return Compiled(program, faults, frozenset(read))
+
+
+def rule_out_faults(
+    faults: tuple[Fault, ...], work: Workload, tables: Mapping[str, Ints], first_query: int, layer_number: int
+) -> None:
+    """Raise PatternError if a pair that is seen meets one of them."""
+    if not (len(work.batch.queries) and len(work.batch.keys)):
+        return
+    seen = on_batch(work.layer.predicate, work.batch)
+    batch = replace(work.batch, tables={**work.batch.tables, **tables})
+    index = KeyIndex(batch)
+    for fault in faults:
+        where = ir.substitute(fault.where, FIRST_QUERY, ir.Const(first_query))
+        operation = ir.substitute(fault.operation, FIRST_QUERY, ir.Const(first_query))
+        for form, heads in forms_by_heads(ir.And((seen, where)), batch, range(batch.heads)).items():
+            found = Fault(fault.cause, operation, form.predicate)
+            rule_out(found, replace(work.layer, number=layer_number), index, heads)

@@ -1,0 +1,56 @@
+"""The whole score as one expression: the softcap, then ALiBi, then what the file says."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from attnspec.compiler import ir
+
+SLOPES = "#slopes"  # ALiBi's table, under a name that no input can have
+
+
+@dataclass(frozen=True)
+class Parameter(ir.Expr):
+    """A number that comes with the call, so that a new value needs no new program."""
+
+    name: Literal["cap", "first"]
+
+
+CAP, FIRST_QUERY = Parameter("cap"), Parameter("first")
+
+
+def compose(written: ir.Expr | None, softcap: bool, alibi: bool) -> ir.Expr:
+    """With a softcap, `qk` stands for the product over the cap: kernels fold that into the scale."""
+    score: ir.Expr = ir.Arith("*", ir.Function("tanh", ir.PRODUCT), CAP) if softcap else ir.PRODUCT
+    if alibi:
+        distance = ir.Abs(ir.Arith("-", ir.QUERY, ir.KEY))
+        score = ir.Arith("-", score, ir.Arith("*", ir.Element(SLOPES, (ir.HEAD,)), distance))
+    if written is not None:
+        score = ir.substitute(ir.with_real_powers(written), ir.PRODUCT, score)
+    return _biases_first(score)
+
+
+def has_reals(node: ir.Node, floating: Container[str]) -> bool:
+    """Such an expression is real. So is a choice between integers that a real number decides."""
+    return any(
+        part.name in floating
+        if isinstance(part, ir.Lookup | ir.Element)
+        else isinstance(part, ir.Decimal | ir.Product | ir.Function) or part == CAP or _is_division(part)
+        for part in ir.walk(node)
+    )
+
+
+def _is_division(node: ir.Node) -> bool:
+    return isinstance(node, ir.Arith) and node.op == "/"
+
+
+def _biases_first(node: Any) -> Any:
+    """qk + a - b -> qk + (a - b): large biases cancel before they round `qk` away."""
+    match node := ir.map_children(node, _biases_first):
+        case ir.Arith("+" | "-" as second, ir.Arith("+" | "-" as first, score, a), b) if [
+            ir.PRODUCT in ir.walk(each) for each in (score, a, b)
+        ] == [True, False, False]:
+            return ir.Arith(first, score, ir.Arith("+" if first == second else "-", a, b))
+    return node

@@ -1,0 +1,52 @@
+"""Indices once the inputs' shapes are known: bare ones as arithmetic, and the others with their limits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from attnspec.compiler import ir
+from attnspec.compiler.batch import Batch
+from attnspec.compiler.simplify.evaluate import constant
+from attnspec.compiler.simplify.faults import possible_faults
+
+_VARIABLES = ir.Var, ir.Slot, ir.Lookup
+
+
+def with_shapes(
+    node: Any, shapes: Mapping[str, Sequence[int]], heads: int, queries: int, first: ir.Expr
+) -> Any:
+    """The node with each `Element` read at plain integers.
+
+    Under a bare `i`, an axis of size `queries` has entries for the call's queries only, from slot `first` on.
+    """
+
+    def plain(index: ir.Expr, size: int) -> ir.Expr:
+        match ir.bare_name(index):
+            case "":
+                return ir.Checked(with_shapes(index, shapes, heads, queries, first), size)
+            case "b" | "h" if size == 1:
+                return ir.Const(0)
+            case "h" if size != heads:
+                return ir.Arith("//", index, ir.Const(heads // size))
+            case "i" if size == queries:
+                return ir.Arith("-", index, first)
+        return index
+
+    if isinstance(node, ir.Element):
+        return ir.Element(node.name, tuple(map(plain, node.indices, shapes[node.name])))
+    return ir.map_children(node, lambda child: with_shapes(child, shapes, heads, queries, first))
+
+
+def on_batch(node: Any, batch: Batch) -> Any:
+    shapes = {name: table.shape for name, table in batch.tables.items()}
+    return with_shapes(node, shapes, batch.heads, len(batch.query_slots), ir.Const(batch.query_slots.start))
+
+
+def on_head(node: Any, batch: Batch, head: int) -> Any:
+    """After `on_batch`. An entry that the head alone picks becomes its value, as if it were written there."""
+    if node == ir.HEAD:
+        return ir.Const(head)
+    node = ir.map_children(node, lambda child: on_head(child, batch, head))
+    is_fixed = isinstance(node, ir.Element) and not any(isinstance(x, _VARIABLES) for x in ir.walk(node))
+    return ir.Const(constant(node, batch.tables)) if is_fixed and not any(possible_faults(node, {})) else node
