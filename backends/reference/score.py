@@ -84,26 +84,26 @@ class ScoreBlock(Block):
             return gradient
         if not self._is_real(node):
             return 0.0
-        if (read := self._entry(node, np.False_)) and read[0] in totals and totals[read[0]].size:
+        reached = gradient != 0
+        if (read := self._entry(node, reached)) and read[0] in totals and totals[read[0]].size:
             np.add.at(totals[read[0]], tuple(np.broadcast_arrays(*read[1], gradient)[:-1]), gradient)
         return sum(
-            self.propagate(operand, _times(gradient, slope), totals) for operand, slope in self._slopes(node)
+            self.propagate(operand, _times(gradient, slope), totals)
+            for operand, slope in self._slopes(node, reached)
         )
 
-    def _slopes(self, node: ir.Expr) -> list[tuple[ir.Expr, Any]]:
-        """Each operand, with the node's derivative by it. Evaluating has raised by now if it was going to."""
+    def _slopes(self, node: ir.Expr, reached: Any) -> list[tuple[ir.Expr, Any]]:
+        """Each operand, with the node's derivative by it."""
         match node:
             case ir.Function(name, operand):
-                return [
-                    (operand, _FUNCTIONS[name][1](self.real(operand, np.False_), self.real(node, np.False_)))
-                ]
+                return [(operand, _FUNCTIONS[name][1](self.real(operand, reached), self.real(node, reached)))]
             case ir.Abs(operand):
-                return [(operand, np.nan_to_num(np.sign(self.real(operand, np.False_))))]
+                return [(operand, np.nan_to_num(np.sign(self.real(operand, reached))))]
             case ir.Arith(op, left, right):
-                slopes = _SLOPES[op](self.real(left, np.False_), self.real(right, np.False_))
+                slopes = _SLOPES[op](self.real(left, reached), self.real(right, reached))
                 return [*zip((left, right), slopes, strict=True)]
             case ir.Select(test, then, otherwise):
-                chosen = self.holds(test, np.False_)
+                chosen = self.holds(test, reached)
                 return [(then, chosen), (otherwise, ~chosen)]
         return []
 
@@ -124,4 +124,5 @@ class ScoreBlock(Block):
 
 def _times(gradient: Any, slope: Any) -> Any:
     """What does not reach the result has no gradient, whatever its slope."""
-    return np.where(gradient == 0, 0.0, gradient * slope)
+    is_passed_over = np.asarray(slope).dtype == bool and ~slope
+    return np.where((gradient == 0) | is_passed_over, 0.0, gradient * slope)

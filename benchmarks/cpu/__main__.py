@@ -5,13 +5,14 @@ import argparse
 import torch
 
 from attnspec.backends.cpu import backend as cpu
-from benchmarks.cpu import decoding, grids, kernels, planning
+from benchmarks.cpu import decoding, grids, kernels, planning, scores
 
 SECTIONS = {
     "forward": [kernels.forward],
     "training": [kernels.training],
     "shapes": [kernels.shapes],
     "grids": [grids.grids],
+    "scores": [scores.scores, scores.masks],
     "short": [kernels.short, planning.overhead],
     "planning": [planning.planning],
     "decoding": [decoding.steps, decoding.flat, decoding.held],

@@ -14,7 +14,9 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.plan import BitMask, Pass
+from attnspec.compiler.plan.empty_tiles import without_empty_tiles
 from attnspec.compiler.plan.intervals import Intervals, index_chunks, join_touching, spread_ranges
+from attnspec.compiler.planner.tables import table_entries
 from attnspec.compiler.simplify.bounds import Range, verdict, widen
 from attnspec.compiler.simplify.evaluate import Pairs, evaluate
 
@@ -92,7 +94,9 @@ class Residue:
             if bits.any():
                 mask = BitMask(8 * (np.cumsum(last - first) - last), bits)
                 queries = self.candidates.queries[query]
-                yield replace(self.candidates, queries=queries, lo=lo[None], hi=hi[None], mask=mask)
+                yield from without_empty_tiles(
+                    replace(self.candidates, queries=queries, lo=lo[None], hi=hi[None], mask=mask)
+                )
 
     def _bytes(self, query: Ints, lo: Any, hi: Any, first: Ints, last: Ints) -> Iterator[Any]:
         start, stop = first.min(), last.max()
@@ -183,7 +187,10 @@ def resolve(residues: Iterable[Residue]) -> list[Pass]:
 
 
 class _Masked:
-    """The residues that need bit masks, as long as those are within the limits."""
+    """The residues that need bit masks, as long as those are within the limits.
+
+    Pairs do not count where the caller's own tables are as large, as with a full mask.
+    """
 
     def __init__(self) -> None:
         self.residues: list[Residue] = []
@@ -191,7 +198,9 @@ class _Masked:
 
     def add(self, residue: Residue) -> None:
         self.residues.append(residue)
-        self.pairs += (pairs := residue.candidates.pairs)
+        self.pairs += (
+            pairs := max(residue.candidates.pairs - table_entries(residue.condition, residue.batch), 0)
+        )
         self.steps += pairs * sum(1 for _ in ir.walk(residue.condition))
         if self.pairs > MAX_MASKED_PAIRS or self.steps > MAX_MASK_STEPS:
             limit = min(MAX_MASKED_PAIRS, MAX_MASK_STEPS * self.pairs // self.steps)

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Bools, Tokens
+from attnspec.compiler.batch import Batch, Bools, Tokens
 from attnspec.compiler.plan.intervals import Intervals
 from attnspec.compiler.planner.atoms import KeyIndex, atoms_of, is_opaque
 from attnspec.compiler.planner.links import MAX_TOTAL_LINKS
@@ -20,21 +20,25 @@ _FREE_TESTS = 2**22  # beyond those that the tables' own size pays for
 _TESTS_AT_ONCE = 2**20
 _FEW_RUNS = 16
 _KEYS_PER_RUN = 32  # with more runs than that, a bit mask is smaller
+_NARROW_GAP = 8  # keys. Many such gaps fill tiles well, which a bit mask then serves faster
 
 
 def gather_tables(
     predicate: ir.Condition, index: KeyIndex, known: Container[ir.Condition]
 ) -> dict[ir.Condition, Intervals]:
     """The intervals of each such atom, unless they would be too many."""
-    found = {}
-    for atom in atoms_of(predicate, known):
-        names = {
-            node.name for node in ir.walk(atom) if isinstance(node, ir.Element) and len(ir.axes(node)) == 2
-        }
-        if names and is_opaque(atom) and atom not in found and atom not in known:
-            most_tests = _FREE_TESTS + 4 * index.batch.rows * sum(index.batch.tables[x].size for x in names)
-            found[atom] = _intervals(atom, index, most_tests)
+    found = {
+        atom: _intervals(atom, index, _FREE_TESTS + 4 * entries)
+        for atom in dict.fromkeys(atoms_of(predicate, known) if index.batch.tables else ())
+        if atom not in known and is_opaque(atom) and (entries := table_entries(atom, index.batch))
+    }
     return {atom: intervals for atom, intervals in found.items() if intervals is not None}
+
+
+def table_entries(condition: ir.Condition, batch: Batch) -> int:
+    """In the tables that it reads by both the query and the key, once for each row of the batch."""
+    names = {x.name for x in ir.walk(condition) if isinstance(x, ir.Element) and len(ir.axes(x)) == 2}
+    return batch.rows * sum(batch.tables[name].size for name in names)
 
 
 def _intervals(atom: ir.Condition, index: KeyIndex, most_tests: int) -> Intervals | None:
@@ -59,7 +63,11 @@ def _intervals(atom: ir.Condition, index: KeyIndex, most_tests: int) -> Interval
             leader, edge = np.divmod(np.flatnonzero(holds[:, 1:] != holds[:, :-1]), len(own))
             if np.bincount(leader).max(initial=0) > 2 * most_runs:
                 return None
-            runs.append(np.stack([first + leader[::2], own[edge[::2]], own[edge[1::2]]]))
+            lo, hi = own[edge[::2]], own[edge[1::2]]
+            narrow = np.count_nonzero((np.diff(leader[::2]) == 0) & (lo[1:] - hi[:-1] < _NARROW_GAP))
+            if narrow > max(_FEW_RUNS * len(some), len(lo) // 2):
+                return None
+            runs.append(np.stack([first + leader[::2], lo, hi]))
     found = Intervals.collect(len(leaders), *np.concatenate(runs, axis=1))
     within = (
         np.clip(ends, index.whole.lo[:, leaders], index.whole.hi[:, leaders]) for ends in (found.lo, found.hi)

@@ -1,6 +1,7 @@
 // One call's arguments, as backends/cpu/backend.py packs them. Every field is eight bytes wide.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "program.h"
@@ -33,6 +34,15 @@ struct Pass {
     bool bit(Index query, Index key) const {
         const Index at = bit_offset[query] + key;
         return bits[at >> 3] >> (at & 7) & 1;
+    }
+    // The bits from `key` up to the next multiple of 32. Those outside the query's interval mean nothing.
+    std::uint32_t word(Index query, Index key) const {
+        const Index first = key / 32 * 4, lowest = start(0, query) >> 3, highest = (end(0, query) - 1) >> 3;
+        std::uint32_t all = 0;
+        for (Index at = 0; at < 4; ++at)
+            all |= std::uint32_t(bits[bit_offset[query] / 8 + std::clamp(first + at, lowest, highest)])
+                   << 8 * at;
+        return all >> key % 32;
     }
 };
 

@@ -117,10 +117,13 @@ struct Tile {
                     seen[at] = s == step.run->first_interval ? inside : seen[at] | inside;
                 }
             }
-            for (Index at = from; at < to; ++at) {
-                for (int lane = 0; pass.bits && lane < kLanes; ++lane) {
-                    if (seen[at][lane]) seen[at][lane] = -pass.bit(query(v * kLanes + lane), first_key + at);
+            Words bits = {};
+            for (Index at = from; at < to; ++at, bits >>= 1) {
+                if (pass.bits && (at == from || (first_key + at) % 32 == 0)) {
+                    for (int lane = 0; lane < kLanes; ++lane)
+                        bits[lane] = pass.word(query(v * kLanes + lane), first_key + at);
                 }
+                if (pass.bits) seen[at] &= (bits & 1) != 0;
                 float* row = scores + at * kTile + v * kLanes;
                 store(row, seen[at] ? load(row) : splat(-INFINITY));
             }
