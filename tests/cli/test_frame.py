@@ -59,9 +59,9 @@ def test_bad_input(cli, arguments, cause):
     ("name", "content", "cause"),
     [
         ("a.json", "{}", "missing inputs: x"),
-        ("a.json", "[1]", "maps names to integer arrays"),
-        ("a.json", "{", "maps names to integer arrays"),
-        ("a.npz", "{}", "maps names to integer arrays"),
+        ("a.json", "[1]", "maps names to arrays"),
+        ("a.json", "{", "maps names to arrays"),
+        ("a.npz", "{}", "maps names to arrays"),
         ("a.json", '{"x": [1, 2, 3]}', "expected (batch, length)"),
         ("a.json", '{"x": [0.5, 1]}', "expected integers"),
         ("a.json", '{"x": [0, 1], "y": [0, 1]}', "'y'"),

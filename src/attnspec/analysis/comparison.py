@@ -17,8 +17,9 @@ from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.compiler.plan import Plan
 from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.compiler.planner import build_plan
-from attnspec.compiler.simplify.evaluate import constant
+from attnspec.compiler.simplify.evaluate import on_tokens
 from attnspec.compiler.simplify.forms import identity
+from attnspec.compiler.simplify.indices import on_batch, on_head
 from attnspec.dsl import as_layer
 
 _GROWTH = 64  # from one stretch of queries to the next; most differences show in the first few rows
@@ -62,8 +63,9 @@ def compare(
     document_ids: ArrayLike | None = None,
     heads: int | None = None,
 ) -> Comparison:
-    """Compare the pairs that two layers see in `n` tokens, on every head. Options play no part."""
+    """Compare the pairs that two layers see in `n` tokens, on every head. Options and scores play no part."""
     a, b = as_layer(layer_a), as_layer(layer_b)
+    _check_shared_inputs(a, b)
     counts = {a.model.heads, b.model.heads} - {None}
     both = Layer(
         number=(a if a.depends_on_head or a.input_names else b).number,
@@ -83,6 +85,16 @@ def compare(
     if identity(a) == identity(b):
         return Comparison(None, None)
     return Comparison(_first_only_in(a, b, batch), _first_only_in(b, a, batch))
+
+
+def _check_shared_inputs(a: Layer, b: Layer) -> None:
+    for name in sorted({*a.input_names} & {*b.input_names}):
+        uses = [
+            "as a table of links" if name in x.table_inputs else f"as a {len(x.input_axes[name])}-D array"
+            for x in (a, b)
+        ]
+        if uses[0] != uses[1]:
+            raise ValueError(f"one layer reads input '{name}' {uses[0]}, and the other {uses[1]}: rename one")
 
 
 def _first_only_in(a: Layer, b: Layer, batch: Batch) -> Pair | None:
@@ -111,15 +123,13 @@ def _differences(a: Layer, b: Layer, batch: Batch) -> Iterator[Plan]:
 def _links_as_tables(layer: Layer, batch: Batch, head: int) -> tuple[ir.Condition, Batch]:
     predicate, tables, length = layer.predicate, dict(batch.tables), int(batch.queries.length[0])
     for node in {node for node in ir.walk(predicate) if isinstance(node, ir.Random)}:
-        known = ir.substitute(ir.substitute(node, ir.HEAD, ir.Const(head)), ir.LENGTH, ir.Const(length))
-        block = min(max(constant(known.block), 1), MAX_TOKENS)
+        arguments = ir.children(on_head(on_batch(node, batch), batch, head))
+        count, block, seed = (int(on_tokens(x, batch.queries[:1], batch.tables)[0]) for x in arguments)
+        block = min(max(block, 1), MAX_TOKENS)
         row = np.arange(batch.queries.position.max() // block + 1)
         blocks = row + 1 if layer.causal else np.full(len(row), -(-length // block))
-        count = max(constant(known.count), 0)
         name = f"#{len(tables)}"  # no input can have such a name
-        tables[name] = random_links.draw(constant(known.seed), layer.number, head, row, blocks, count).T[
-            None, None
-        ]
+        tables[name] = random_links.draw(seed, layer.number, head, row, blocks, max(count, 0)).T[None, None]
         predicate = ir.substitute(predicate, node, ir.Links(name, ir.Const(block), ir.Const(block)))
     return predicate, replace(batch, tables=tables)
 

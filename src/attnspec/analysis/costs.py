@@ -146,7 +146,7 @@ def without_optional_inputs(layout: Layout, given: Collection[str]) -> tuple[Lay
     patterns = {
         key: ir.any_of(*(t for t in layer.terms if not vanishes(t))) for key, layer in distinct.items()
     }
-    if not missing or any(missing & Layer(0, pattern).token_inputs for pattern in patterns.values()):
+    if not missing or any(missing.intersection(Layer(0, x).input_names) for x in patterns.values()):
         return layout, ()
     layers = (replace(layer, pattern=patterns.get(id(layer.pattern))) for layer in layout)
     return Layout(tuple(layers)), tuple(sorted(missing))

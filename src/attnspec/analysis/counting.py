@@ -99,7 +99,7 @@ class _Overlap:
 
     def __init__(self, each: Pass, link: ir.Random, batch: Batch) -> None:
         tokens = batch.queries
-        row = tokens.position // np.maximum(on_tokens(link.block, tokens, {}), 1)
+        row = tokens.position // np.maximum(on_tokens(link.block, tokens, batch.tables), 1)
         moved = (np.diff(each.lo) != 0).any(axis=0) | (np.diff(each.hi) != 0).any(axis=0)
         leaders = np.flatnonzero(np.append(True, moved | (np.diff(row[each.queries]) != 0)))
         weights = np.diff(leaders, append=len(each.queries))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
+from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer
 from attnspec.dsl import limits
 
@@ -16,8 +17,9 @@ Inputs = Mapping[str, ArrayLike]
 
 def distinct_heads(layer: Layer, heads: int | None, inputs: Inputs | None) -> int:
     """All of the layer's heads, or 1 where they are alike."""
-    count = _head_count(layer, heads, inputs)
-    if not layer.depends_on_head and _heads_in_tables(layer, inputs) == 1:
+    count = head_count(layer, heads, inputs)
+    is_named = layer.uses_random or (layer.pattern is not None and reads_head(layer.pattern))
+    if not is_named and _heads_in_tables(layer, inputs) == 1:
         return 1
     if count is None:
         raise ValueError(
@@ -29,7 +31,7 @@ def distinct_heads(layer: Layer, heads: int | None, inputs: Inputs | None) -> in
 
 def heads_around(layer: Layer, head: int, heads: int | None, inputs: Inputs | None) -> int:
     """The heads of a batch on which `head` alone is looked at. That needs no count of the others."""
-    count = _head_count(layer, heads, inputs)
+    count = head_count(layer, heads, inputs)
     if not 0 <= operator.index(head) < (count or limits.HEADS):
         raise ValueError(f"head is {head}; expected a number from 0 to {(count or limits.HEADS) - 1}")
     return count or head + 1
@@ -41,13 +43,29 @@ def check_heads(heads: int | None) -> int | None:
     return heads and operator.index(heads)
 
 
-def _head_count(layer: Layer, heads: int | None, inputs: Inputs | None) -> int | None:
-    """The caller's, or else the file's, or else that of a table of links."""
+def reads_head(node: ir.Node) -> bool:
+    """Other than as a bare index, where the input's shape says whether heads differ."""
+    bare = ir.HEAD if isinstance(node, ir.Element) else None
+    return node == ir.HEAD or any(child != bare and reads_head(child) for child in ir.children(node))
+
+
+def head_count(layer: Layer, heads: int | None, inputs: Inputs | None) -> int | None:
+    """The caller's, or else the file's, or else that of an input's head axis."""
     in_tables = _heads_in_tables(layer, inputs)
     return check_heads(heads) or layer.model.heads or (in_tables if in_tables > 1 else None)
 
 
 def _heads_in_tables(layer: Layer, inputs: Inputs | None) -> int:
     given = inputs.items() if isinstance(inputs, Mapping) else ()
-    shapes = [np.shape(table) for name, table in given if str(name).lower() in layer.table_inputs]
-    return max([1, *(shape[-3] for shape in shapes if len(shape) > 2)])
+    # Axes count from the last, since the batch axis may be left out.
+    head_axes = {name: [-3] for name in layer.table_inputs}
+    for name, axes in layer.input_axes.items():
+        if name in layer.indexed_inputs:
+            head_axes[name] = [at - len(axes) for at, names in enumerate(axes) if "h" in names]
+    sizes = [
+        np.shape(table)[axis]
+        for name, table in given
+        for axis in head_axes.get(str(name).lower(), ())
+        if -axis <= np.ndim(table)
+    ]
+    return max([1, *sizes])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.simplify.forms import identity
@@ -13,9 +14,10 @@ def same_pattern(
 ) -> list[list[Layer]]:
     """Layers equal in pattern and in `also`, in order of first appearance. `random`'s links still differ."""
     groups: dict[Hashable, list[Layer]] = {}
-    repeats: dict[Hashable, list[Layer]] = {}  # repeated layers share their pattern, which is slow to hash
+    repeats: dict[Hashable, list[Layer]] = {}  # repeated layers share their trees, which are slow to hash
     for layer in layers:
-        if (shared := (id(layer.pattern), also(layer))) not in repeats:
+        shared = id(layer.pattern), id(layer.options.score), replace(layer.options, score=None), layer.model
+        if shared not in repeats:
             repeats[shared] = groups.setdefault((layer.pattern, also(layer)), [])
         repeats[shared].append(layer)
     return list(groups.values())

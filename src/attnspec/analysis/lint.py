@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import count, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from attnspec.analysis import thresholds
-from attnspec.analysis.synthetic import STYLES, synthetic_inputs
+from attnspec.analysis.sequence import without_score
+from attnspec.analysis.synthetic import MAX_ENTRIES, STYLES, synthetic_inputs
 from attnspec.analysis.wording import counted
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, read_batch
@@ -26,6 +27,7 @@ MAX_MASK_STEPS = 2**31  # pairs under a bit mask, times the pattern's size, over
 
 _SHORT = 301  # settles most terms
 _LONGEST, _LONGEST_WITH_BITS = 2**19, 2**13
+_QUICK_ENTRIES = 2**22  # of a made-up input
 _FUTURE = ir.Compare(">", ir.KEY, ir.QUERY)
 _REMEDY = "no query sees a later key. If it should, use `bidirectional` or `ahead`"
 
@@ -42,7 +44,7 @@ def lint(layer: Layer, heads: int | None = None, length: int | None = None) -> l
     if layer.pattern is None:
         return []
     heads = (heads if layer.depends_on_head else None) or thresholds.representative_heads(layer)
-    trial = _Trial(layer, heads, length)
+    trial = _Trial(without_score(layer), heads, length)
     return [*trial.empty_rows(), *trial.terms(layer.pattern), *trial.bit_masks()]
 
 
@@ -51,6 +53,7 @@ class _Trial:
         self.layer, self.heads, self.is_given = layer, heads, length is not None
         self._counts: dict[tuple[ir.Condition, bool, Batch], int | None] = {}
         self._short = length or _SHORT
+        self._error: PatternError | None = None  # the first that made-up inputs met
         self.plans = self._plans(self._short)
         has_bits = any(each.masked_pairs for plan in self.plans for each in plan.passes)
         self.longest = length or (_LONGEST_WITH_BITS if has_bits else _LONGEST // heads)
@@ -67,14 +70,32 @@ class _Trial:
 
     def _plans(self, length: int) -> list[Plan]:
         plans, layer = [], self.layer
-        for seed in range(STYLES if layer.input_names else 1):
-            inputs = synthetic_inputs(layer, 1, length, self.heads, self.heads, seed)
+        for inputs in self._made_up(length):
             try:
                 plans.append(build_plan(layer, read_batch(layer, length, heads=self.heads, inputs=inputs)))
-            except PatternError:
-                if length == self._short and not layer.token_inputs:
+            except PatternError as error:
+                if length == self._short and not (layer.token_inputs or layer.indexed_inputs):
                     raise
+                self._error = self._error or error
         return plans
+
+    def _made_up(self, length: int) -> Iterator[dict[str, Any]]:
+        layer, limit = self.layer, MAX_ENTRIES if self.is_given else _QUICK_ENTRIES
+        try:
+            for seed in range(STYLES if layer.input_names else 1):
+                yield (
+                    inputs := synthetic_inputs(
+                        layer, 1, length, self.heads, self.heads, seed, max_entries=limit
+                    )
+                )
+        except PatternError as error:
+            self._error = self._error or error
+            return
+        # A window for each head may be narrower than any term beside it, or wider.
+        for entry in (0, length) if layer.indexed_inputs else ():
+            yield inputs | {
+                name: np.full(inputs[name].shape, entry, np.int32) for name in layer.indexed_inputs
+            }
 
     @cached_property
     def long_plans(self) -> list[Plan]:
@@ -110,6 +131,9 @@ class _Trial:
             )
 
     def terms(self, pattern: ir.Condition) -> Iterator[Finding]:
+        if not self.long_plans and self._error:
+            yield Finding("unchecked", f"its terms are not checked: no made-up input would do. {self._error}")
+            return
         if not (self.passes_constants and self.long_plans):
             yield Finding(
                 "unchecked",

@@ -50,8 +50,9 @@ def mask(
 ) -> Bools:
     """(n, n), true where the query of a row sees the key of a column, for one sequence.
 
-    `rows` picks some queries, for a result of (len(rows), n). `heads` matters only to a table of links with
+    `rows` picks some queries, for a result of (len(rows), n). `heads` matters only to an input with
     one entry for each KV head; it defaults to the file's `model heads`, and then to one head an entry.
+    A leading batch axis may be left out, `b` is 0, and a score plays no part.
     """
     layer, n, head = as_layer(layer), operator.index(n), operator.index(head)
     if n * (n if rows is None else np.size(rows)) > MAX_MASK_CELLS:

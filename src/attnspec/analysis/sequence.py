@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from attnspec.compiler.batch import Batch, Ints, Tokens, read_sequence
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass, Plan
 from attnspec.compiler.planner import build_plan
+from attnspec.compiler.shapes import slot_axes
 
 _LINKED_QUERIES = 2**18  # over all the heads of one plan
 
@@ -51,7 +52,8 @@ class TokenSequence:
         return operator.index(value)
 
     def _read(self, layer: Layer, heads: int) -> Batch:
-        key = layer.inputs, layer.token_inputs, layer.table_inputs, heads
+        reads = layer.token_inputs, layer.table_inputs, layer.indexed_inputs
+        key = layer.inputs, reads, tuple(map(layer.input_axes.get, layer.input_names)), heads
         if key not in self._batches:
             self._batches[key] = read_sequence(
                 layer, self.n, heads=heads, document_ids=self.document_ids, inputs=self.inputs
@@ -78,6 +80,20 @@ def seeing(layer: Layer, pairs: ir.Condition) -> Layer:
     if layer.causal and layer.uses_random:
         return replace(layer, pattern=ir.Or((pairs, ir.Ahead(pairs))))
     return replace(layer, pattern=pairs, causal=False)
+
+
+def without_score(layer: Layer) -> Layer:
+    return replace(layer, options=replace(layer.options, score=None))
+
+
+def token_axes(layers: Iterable[Layer]) -> dict[str, set[int]]:
+    """Of their patterns' inputs, the axes with an entry for each token, counted from the last."""
+    found: dict[str, set[int]] = {}
+    for layer in {(id(layer.pattern), id(layer.options.score)): layer for layer in layers}.values():
+        for name, axes in layer.input_axes.items():
+            if name in layer.input_names and (slots := slot_axes(axes)):
+                found.setdefault(name, set()).update(axis - len(axes) for axis in slots)
+    return found
 
 
 def raise_faults(layer: Layer, batch: Batch, heads: list[int] | None = None) -> None:

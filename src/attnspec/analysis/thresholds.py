@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from attnspec.analysis.heads import Inputs, reads_head
 from attnspec.analysis.layer_groups import same_pattern
 from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer, Layout
@@ -23,9 +26,7 @@ def representative_heads(layer: Layer) -> int:
     if ir.HEAD not in ir.walk(layer.predicate):
         return 2 if layer.uses_random else 1
     tests = (node for node in ir.walk(layer.predicate) if isinstance(node, ir.Compare))
-    named = [
-        size for test in tests if ir.HEAD in ir.walk(test) and not ir.axes(test) for size in _sizes(test)
-    ]
+    named = [size for test in tests if reads_head(test) and not ir.axes(test) for size in _sizes(test)]
     return min(layer.model.heads or max([4, *(size + 2 for size in named)]), MAX_HEADS)
 
 
@@ -60,17 +61,27 @@ def grid_length(layers: Iterable[Layer]) -> int | None:
     return max((layer.grid.end for layer in layers if layer.grid), default=None)
 
 
-def representative_length(layers: Layout | list[Layer], shortest: int) -> int:
+def representative_length(layers: Layout | list[Layer], shortest: int, inputs: Inputs | None = None) -> int:
     """The grid's, or a power of two that holds each window, chunk and stride about four times."""
     if length := grid_length(layers):
         return length
     distinct = [first for first, *_ in same_pattern(layers) if not first.is_mamba]
+    if inputs:
+        distinct = [replace(layer, pattern=_at_largest(layer.pattern, inputs)) for layer in distinct]
     sizes = [size for layer in distinct for size in constants(layer)]
     # A few links fill a row of a few blocks, so those need many more.
     links = (x for layer in distinct for x in ir.walk(layer.predicate) if isinstance(x, ir.Links | ir.Random))
     sizes += [8 * link.block.value for link in links if isinstance(link.block, ir.Const)]
     largest = max([1, *sizes])
     return min(max(4 << (largest - 1).bit_length(), shortest), _LONGEST_DEFAULT)
+
+
+def _at_largest(node: Any, inputs: Inputs) -> Any:
+    """With the largest entry of `width` in the place of `width[h]`."""
+    if isinstance(node, ir.Element) and node.name in inputs and not ir.axes(node):
+        table = np.asarray(inputs[node.name])
+        return ir.Const(min(int(table.max(initial=0)), ir.INT64_MAX)) if table.dtype.kind in "biu" else node
+    return ir.map_children(node, lambda child: _at_largest(child, inputs))
 
 
 def _sizes(node: ir.Node) -> Iterator[int]:
@@ -87,5 +98,5 @@ def _sizes(node: ir.Node) -> Iterator[int]:
 
 
 def _is_constant(node: ir.Node) -> bool:
-    variable = ir.Var | ir.Lookup | ir.Links | ir.Random
+    variable = ir.Var | ir.Slot | ir.Lookup | ir.Element | ir.Links | ir.Random
     return isinstance(node, ir.Expr) and not any(isinstance(part, variable) for part in ir.walk(node))

@@ -18,9 +18,7 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
             named = _from_npz(stream) if path.suffix.lower() == ".npz" else _from_json(stream)
         except Exception as error:  # zipfile, each of its codecs and numpy have exceptions of their own
             cause = " ".join(str(error).split())[:200] or "it ends too soon"
-            raise ValueError(
-                f"{path}: expected JSON or .npz that maps names to integer arrays: {cause}"
-            ) from None
+            raise ValueError(f"{path}: expected JSON or .npz that maps names to arrays: {cause}") from None
     arrays = {}
     for name, array in named:
         if name.lower() in arrays:

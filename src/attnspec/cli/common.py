@@ -13,7 +13,6 @@ from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 from numpy.typing import NDArray
 from rich import box
@@ -25,7 +24,7 @@ from attnspec import dsl
 from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.analysis.thresholds import grid_length
 from attnspec.cli.array_files import read_arrays
-from attnspec.compiler.batch import MAX_TOKENS, pick_inputs
+from attnspec.compiler.batch import MAX_TOKENS, check_input_names
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import limits, syntax_hints
@@ -114,17 +113,18 @@ class Given:
     inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     document_ids: NDArray[Any] | None = None
 
-    def missing(self, layers: Iterable[Layer]) -> list[str]:
-        needed = {name for layer in layers for name in layer.input_names}
+    def missing(self, layers: Iterable[Layer], scores: bool = False) -> list[str]:
+        """Of those that the patterns read, and with `scores` of those that the scores read."""
+        needed = {name for x in layers for name in x.input_names + (x.score_inputs if scores else ())}
         return sorted(needed - self.inputs.keys())
 
 
-def read_inputs(path: Path | None, layers: Iterable[Layer] = ()) -> Given:
+def read_inputs(path: Path | None, layers: Iterable[Layer] = (), scores: bool = False) -> Given:
     """The file's arrays. Raises ValueError if it lacks one that any of `layers` reads."""
     arrays = {} if path is None else read_arrays(path)
     document_ids = arrays.pop("document_ids", None)
     given = Given(arrays, document_ids)
-    if missing := given.missing(layers):
+    if missing := given.missing(layers, scores):
         raise ValueError(
             f"missing inputs: {', '.join(missing)}. Give them with --inputs FILE, as .npz or as JSON "
             f'such as {{"{missing[0]}": [0, 1, …]}}'
@@ -133,32 +133,37 @@ def read_inputs(path: Path | None, layers: Iterable[Layer] = ()) -> Given:
 
 
 def required_length(seq: int | None, layout: Layout) -> int:
-    if length := seq or grid_length(layout):
-        return length
-    raise ValueError("missing --seq: only a file with a `grid` has a length of its own")
+    if not (length := seq or grid_length(layout)):
+        raise ValueError("missing --seq: only a file with a `grid` has a length of its own")
+    if length > MAX_TOKENS:
+        raise ValueError(f"got {length:,} tokens; the limit is {MAX_TOKENS:,}")
+    return length
 
 
-def given_or_synthetic(path: Path | None, layout: Layout, length: int) -> Callable[[Layer], dict[str, Any]]:
-    """A layer's `inputs` and `document_ids`, as a batch of one. With no file, inputs are made up."""
-    given = read_inputs(path, layout if path else ())
-    if missing := given.missing(layout):
+def note_made_up(names: list[str]) -> None:
+    if names:
         typer.echo(
-            f"note: these inputs are made up: {', '.join(missing)}. Give yours with --inputs FILE", err=True
+            f"note: these inputs are made up: {', '.join(names)}. Give yours with --inputs FILE", err=True
         )
 
-    def batched(array: Any) -> Any:
-        return array[None] if np.ndim(array) in (1, 3) else array
 
-    def arrays_for(layer: Layer) -> dict[str, Any]:
-        if length > MAX_TOKENS:
-            raise ValueError(f"got {length:,} tokens; the limit is {MAX_TOKENS:,}")
-        inputs = (
-            pick_inputs(layer, given.inputs) if path else synthetic_inputs(layer, 1, length, 1, 1, seed=0)
-        )
-        return {
-            "inputs": {name: batched(x) for name, x in inputs.items()},
-            "document_ids": batched(given.document_ids),
-        }
+def given_or_synthetic(path: Path | None, layout: Layout, length: int) -> Callable[..., dict[str, Any]]:
+    """A call's `inputs` and `document_ids`, as a batch of one. With no file, inputs are made up."""
+    given = read_inputs(path, layout if path else (), scores=True)
+    note_made_up(given.missing(layout, scores=True))
+
+    def batched(array: Any, rank: int | None) -> Any:
+        return array[None] if array is not None and array.ndim + 1 == rank else array
+
+    def arrays_for(layer: Layer, heads: int = 1, kv_heads: int = 1) -> dict[str, Any]:
+        if path:
+            check_input_names(layer, (), given.inputs)
+            ranks = {name: len(axes) if "b" in axes[0] else None for name, axes in layer.input_axes.items()}
+            ranks |= dict.fromkeys(layer.table_inputs, 4)
+            inputs = {name: batched(given.inputs[name], rank) for name, rank in ranks.items()}
+        else:
+            inputs = synthetic_inputs(layer, 1, length, heads, kv_heads, seed=0, scores=True)
+        return {"inputs": inputs, "document_ids": batched(given.document_ids, 2)}
 
     return arrays_for
 

@@ -9,6 +9,7 @@ import typer
 
 from attnspec.analysis.comparison import Comparison, compare
 from attnspec.analysis.layer_groups import first_alike
+from attnspec.analysis.sequence import without_score
 from attnspec.analysis.thresholds import representative_length
 from attnspec.analysis.wording import counted, layers_name
 from attnspec.cli import common, measures
@@ -53,7 +54,11 @@ def command(
         raise ValueError(f"expected two patterns, as files or -e 'TEXT'; got {len(named)}")
     (name_a, a), (name_b, b) = named
     given = common.read_inputs(inputs, [*a, *b])
-    n = seq or measures.own_length(given, [*a, *b]) or representative_length([*a, *b], _SHORTEST)
+    n = (
+        seq
+        or measures.own_length(given, [*a, *b])
+        or representative_length([*a, *b], _SHORTEST, given.inputs)
+    )
 
     outcomes: dict[object, _Outcome] = {}
     comparisons: dict[object, Comparison] = {}
@@ -115,5 +120,9 @@ def _print_outcome(outcome: _Outcome) -> None:
                 f"  first only in {side}: query {pair.query}, key {pair.key}"
                 + f", head {pair.head}" * per_head
             )
-    if a.options != b.options:
+    if a.options.score != b.options.score:
+        common.say(
+            "  their scores differ; a pair counts as seen even where its score hides it", style="yellow"
+        )
+    if without_score(a).options != without_score(b).options:
         common.say("  their options differ, which changes scores but not pairs", style="yellow")

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import starmap
 from typing import Annotated, Any
 
+from attnspec.analysis.heads import head_count
 from attnspec.analysis.layer_groups import distinct_attention_layers
+from attnspec.analysis.score_work import score_work
+from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.analysis.thresholds import representative_heads
 from attnspec.analysis.wording import layers_name
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.covering import cover
 from attnspec.cli import common, measures
-from attnspec.compiler.batch import Batch, read_batch
+from attnspec.compiler.batch import Batch, read_sequence
 from attnspec.compiler.plan import Bands, BitMask, Pass, Plan, tiling
 from attnspec.compiler.planner import build_plan
 
@@ -26,20 +30,24 @@ def command(
     inputs: common.InputsFile = None,
     as_json: common.Json = False,
 ) -> None:
-    """Print each distinct layer's plan: its passes, and the pairs computed against the pairs needed."""
+    """Print each distinct layer's plan: its passes, the pairs computed and needed, and its score."""
     layout = common.read_layout(file, text, settings)
     seq = common.required_length(seq, layout)
     groups = distinct_attention_layers(layout)
-    arrays_for = common.given_or_synthetic(inputs, layout, seq)
+    given = common.read_inputs(inputs, layout if inputs else ())
+    common.note_made_up(given.missing(layout))
     figures = []
     with common.progress() as update:
         for done, (layer, *alike) in enumerate(groups):
             update(f"layer {layer.number}", done, len(groups))
-            per_head = layer.heads_may_differ
-            count = (heads or layer.model.heads or representative_heads(layer)) if per_head else 1
-            plan = build_plan(layer, read_batch(layer, seq, heads=count, **arrays_for(layer)))
+            count = head_count(layer, heads, given.inputs) or representative_heads(layer)
+            count = count if layer.heads_may_differ else 1
+            arrays = given.inputs if inputs else synthetic_inputs(layer, 1, seq, count, count, seed=0)
+            batch = read_sequence(layer, seq, heads=count, document_ids=given.document_ids, inputs=arrays)
             numbers = [each.number for each in (layer, *alike)]
-            figures.append({"layers": numbers, "pattern": str(layer), **_plan_figures(plan, tile)})
+            plan = _plan_figures(build_plan(layer, batch), tile)
+            score = {name: work._asdict() for name, work in score_work(layer, given.inputs).items()}
+            figures.append({"layers": numbers, "pattern": str(layer), **plan, "score": score})
 
     if as_json:
         common.print_json({"seq": seq, "tile": tile, "plans": figures})
@@ -102,6 +110,11 @@ def _across_heads(passes: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
     return list(lines.values())
 
 
+def _work_text(varies_with: str, work: dict[str, Any]) -> str:
+    reading = f", reading {', '.join(work['inputs'])}" if work["inputs"] else ""
+    return f"the {varies_with}: {work['operations']:,}{reading}"
+
+
 def _print_plan(plan: dict[str, Any], seq: int, tile: int) -> None:
     passes, per_head = plan["passes"], plan["heads"] > 1
     headings = ">pass", "order", *[">heads"] * per_head, ">queries", ">keys", ">needed", ">computed"
@@ -124,6 +137,10 @@ def _print_plan(plan: dict[str, Any], seq: int, tile: int) -> None:
     ways = {"pairs_computed": f"on {tile}×{tile} tiles", "pairs_computed_by_triton": "by Triton on an H100"}
     for name, way in ways.items() if needed else ():
         common.say(f"pairs computed {way}: {plan[name]:,}, {plan[name] / needed:.2f}× those needed")
+    if plan["score"]:
+        common.say(
+            "the score's operations vary with " + "; ".join(starmap(_work_text, plan["score"].items()))
+        )
     if bits := sum(each["bit_mask_bytes"] for each in passes):
         common.say(
             f"warning: bit masks take {bits:,} bytes. Their time and memory follow the pairs that a "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,9 +11,12 @@ import typer
 from numpy.typing import NDArray
 from rich.table import Table
 
+from attnspec.analysis.layer_groups import same_pattern
+from attnspec.analysis.sequence import token_axes
 from attnspec.analysis.sizes import DTYPE_BYTES
 from attnspec.analysis.thresholds import grid_length
 from attnspec.cli import common
+from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer, Layout
 
 Files = Annotated[
@@ -60,11 +63,25 @@ def declared_by(layouts: Iterable[Layout], given: common.Given) -> dict[str, NDA
 
 
 def own_length(given: common.Given, layers: Layout | list[Layer]) -> int | None:
-    """How many tokens an `--inputs` file describes, if it holds anything per token, or else the grid."""
-    names = sorted({name for layer in layers for name in layer.token_inputs})
-    arrays = (given.document_ids, *map(given.inputs.get, names))
-    lengths = (array.shape[-1] for array in arrays if array is not None and array.ndim)
-    return next(lengths, grid_length(layers))
+    """The tokens of an `--inputs` file's arrays for each token, or of the grid, or of the file's blocks."""
+
+    def size(array: NDArray[Any] | None, axis: int) -> int:
+        return 0 if array is None or array.ndim < -axis else array.shape[axis]
+
+    lengths = [size(given.document_ids, -1)]
+    lengths += [size(given.inputs.get(name), max(axes)) for name, axes in sorted(token_axes(layers).items())]
+    in_blocks = (size(given.inputs.get(name), axis) * block for name, axis, block in _block_axes(layers))
+    return next(filter(None, lengths), None) or grid_length(layers) or min(in_blocks, default=0) or None
+
+
+def _block_axes(layers: Iterable[Layer]) -> Iterator[tuple[str, int, int]]:
+    """Each input's axis, counted from the last, under an index such as `i // 64`, and that 64."""
+    distinct = (first.predicate for first, *_ in same_pattern(layers) if not first.is_mamba)
+    for read in (node for each in distinct for node in ir.walk(each) if isinstance(node, ir.Element)):
+        for axis, index in enumerate(read.indices, -len(read.indices)):
+            match index:
+                case ir.Arith("//", ir.Var("i" | "j"), ir.Const(block)) if block > 0:
+                    yield read.name, axis, block
 
 
 def print_unbroken(table: Table) -> None:

@@ -19,6 +19,7 @@ NOTES = (
     "A layer's row gives the largest figure of any rank; --json gives every rank's, in every layer.",
     "Backward sends what forward sent plus what it received.",
     "Memory is q, k, v, the output and the keys in flight.",
+    "A score's inputs count in neither memory nor bytes sent.",
     "Every layer sends whole keys and values, also one with latent_dim or kv_from.",
 )
 

@@ -66,7 +66,11 @@ def command(
     if kind:
         require("matplotlib")
     given = common.read_inputs(inputs, layout)
-    n = seq or measures.own_length(given, layout) or representative_length(layout, _TERMINAL_CELLS)
+    n = (
+        seq
+        or measures.own_length(given, layout)
+        or representative_length(layout, _TERMINAL_CELLS, given.inputs)
+    )
     if at is not None:
         if passes or (zoom, queries, keys) != (None, None, None):
             raise ValueError("--at draws on the grid, so it takes no --zoom, --queries, --keys or --passes")

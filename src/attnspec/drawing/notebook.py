@@ -11,9 +11,10 @@ from attnspec.analysis.thresholds import representative_length
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layout
 from attnspec.drawing import characters, markup
-from attnspec.drawing.panels import left_out, panels
+from attnspec.drawing.panels import drawn_kinds, left_out, panels
 
 _LONGEST = 2**16  # a cell's output should not keep its reader waiting
+_MAX_ENTRIES = 2**24  # of a made-up input
 
 
 def layout_html(layout: Layout) -> str:
@@ -27,8 +28,8 @@ def layout_html(layout: Layout) -> str:
 
 def _masks(layout: Layout) -> str:
     n = min(representative_length(layout, 32), _LONGEST)
-    readers = {layer.input_names: layer for layer in layout}.values()
-    inputs = {name: x for layer in readers for name, x in synthetic_inputs(layer, 1, n, 1, 1, seed=0).items()}
+    readers = [kind.first for kind in drawn_kinds(layout)]
+    inputs = synthetic_inputs(readers, 1, n, 1, 1, seed=0, max_entries=_MAX_ENTRIES)
     notes = markup.note(left_out(layout))
     if inputs:
         notes += markup.note(f"These inputs are made up: {', '.join(inputs)}.")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +12,10 @@ from numpy.typing import ArrayLike
 
 from attnspec.analysis.costs import Cost, cost
 from attnspec.analysis.influence import reach
-from attnspec.analysis.sequence import Inputs, TokenSequence
+from attnspec.analysis.sequence import Inputs, TokenSequence, token_axes
 from attnspec.analysis.thresholds import representative_length
 from attnspec.compiler.batch import Ints
+from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layout
 from attnspec.drawing.panels import Panel, panels
 
@@ -49,23 +52,27 @@ def summarize(
     **cost_keywords: Any,
 ) -> Summary:
     """Shorter lengths take the first tokens of `inputs` and `document_ids`."""
-    per_token = {name for layer in layout for name in layer.token_inputs}
+    per_token = token_axes(layout)
 
     def first(length: int) -> dict[str, Any]:
-        def cut(array: ArrayLike) -> ArrayLike:
-            return array if length == n else np.asarray(array)[..., :length]
+        def cut(array: ArrayLike, axes: Iterable[int]) -> ArrayLike:
+            for axis in axes if length < n else ():
+                array = np.asarray(array).swapaxes(axis, 0)[:length].swapaxes(axis, 0)
+            return array
 
         return {
-            "inputs": {name: cut(x) if name in per_token else x for name, x in inputs.items()},
-            "document_ids": None if document_ids is None else cut(document_ids),
+            "inputs": {name: cut(x, per_token.get(name, ())) for name, x in inputs.items()},
+            "document_ids": None if document_ids is None else cut(document_ids, [-1]),
             "heads": heads,
         }
 
     # The whole length comes first: it checks the arrays' shapes.
-    lengths = [n, *(2**power for power in reversed(range((n - 1).bit_length())))][: _HALVINGS + 1]
-    costs = [cost(layout, length, **first(length), **cost_keywords) for length in lengths][::-1]
+    costs = [cost(layout, n, **first(n), **cost_keywords)]
+    for power in range((n - 1).bit_length())[::-1][:_HALVINGS]:
+        with suppress(PatternError):  # an index may point past the first tokens
+            costs.insert(0, cost(layout, 2**power, **first(2**power), **cost_keywords))
     query = n - 1 if layout.causal else n // 2
-    drawn = n if per_token or document_ids is not None else min(representative_length(layout, 32), n)
+    drawn = n if per_token or document_ids is not None else min(representative_length(layout, 32, inputs), n)
     masks = panels(layout, TokenSequence(drawn, **first(drawn)), _CELLS)
     if drawn < n and len(masks) <= _FEW_PANELS:
         masks += panels(layout, TokenSequence(n, **first(n)), _CELLS)

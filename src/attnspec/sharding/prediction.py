@@ -167,7 +167,8 @@ def _passes(layer: Layer, batch: Batch) -> Iterator[Pass]:
     """A part of the queries at a time, to bound memory, unless each part would sort all the keys anew."""
     n = len(batch.keys)
     nodes = ir.walk(layer.predicate)
-    sorts = layer.token_inputs or any(isinstance(node, ir.Arith) and node.op == "%" for node in nodes)
+    reads_keys = layer.token_inputs or layer.indexed_inputs
+    sorts = reads_keys or any(isinstance(node, ir.Arith) and node.op == "%" for node in nodes)
     step = max(n, 1) if sorts else _QUERIES_AT_ONCE
     for start in range(0, n, step):
         for plan in plans(layer, replace(batch, queries=batch.keys[start : start + step])):
