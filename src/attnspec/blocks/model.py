@@ -13,14 +13,18 @@ from torch import Tensor, nn
 from attnspec.backends import arguments
 from attnspec.blocks.block import AttentionBlock, MambaBlock, new_norm
 from attnspec.blocks.cache import BlocksCache
+from attnspec.blocks.inputs import read_by, split_inputs
 from attnspec.blocks.rotary import Rotation
 from attnspec.blocks.sizes import Sizes
 from attnspec.compiler.batch import read_arrays
+from attnspec.compiler.shapes import CallSizes, check_shape
 from attnspec.module import Stack
 from attnspec.runtime.batch import PreparedBatch, read_keywords
 from attnspec.runtime.cache import Cache
 from attnspec.runtime.tracing import outside_graph
 from attnspec.sharding.stack import ShardedStack
+
+Tables = Mapping[str, Tensor]  # the scores' inputs that are not in the batch
 
 
 class Blocks(nn.Module):
@@ -64,28 +68,35 @@ class Blocks(nn.Module):
 
         With `sharded = attnspec.context_parallel(model.stack, n)`, `hidden` is this rank's share.
         """
-        read = partial(read_keywords, batch, attention_mask, document_ids, inputs)
+        read = partial(self._read, batch, attention_mask, document_ids, inputs)
         if sharded is not None:
-            batch, positions = outside_graph(self._agree, hidden, read, sharded, cache)
-            return self._run(hidden, batch, positions, sharded, None)
+            batch, tables, positions = outside_graph(self._agree, hidden, read, sharded, cache)
+            return self._run(hidden, batch, tables, positions, sharded, None)
         self._check_hidden(hidden)
-        batch = read()
+        batch, tables = read()
         if cache is not None and not (isinstance(cache, BlocksCache) and cache.layout == self.stack.layout):
             raise ValueError("this cache is not from this model: use model.new_cache()")
         if cache is not None or (self.stack[0].layer.is_mamba and not torch.compiler.is_compiling()):
-            self._check_arrays(hidden, batch)
+            self._check_arrays(hidden, batch, tables, None if cache is None else cache.length)
         if cache is not None and hidden.numel():
-            return outside_graph(self._run_cached, hidden, batch, cache)
+            return outside_graph(self._run_cached, hidden, batch, tables, cache)
         is_plain = batch.attention_mask is None and batch.document_ids is None
-        return self._run(
-            hidden, batch, None if is_plain else batch.positions(*hidden.shape[:2]), self.stack, None
-        )
+        positions = None if is_plain else batch.positions(*hidden.shape[:2])
+        return self._run(hidden, batch, tables, positions, self.stack, None)
 
-    def _run_cached(self, hidden: Tensor, batch: PreparedBatch, cache: BlocksCache) -> Tensor:
+    def _read(
+        self, batch: PreparedBatch | None, attention_mask: Any, document_ids: Any, inputs: Any
+    ) -> tuple[PreparedBatch, Tables]:
+        shared, tables = split_inputs(
+            self.stack, inputs, batch.inputs if isinstance(batch, PreparedBatch) else {}
+        )
+        return read_keywords(batch, attention_mask, document_ids, shared), tables
+
+    def _run_cached(self, hidden: Tensor, batch: PreparedBatch, tables: Tables, cache: BlocksCache) -> Tensor:
         positions, last_tokens = cache.number(batch, *hidden.shape[:2])
         try:
             cache.last_tokens.advance(hidden.shape[1], last_tokens)
-            return self._run(hidden, batch, positions, self.stack, cache)
+            return self._run(hidden, batch, tables, positions, self.stack, cache)
         except BaseException:
             cache.failure = "a call of the model"
             raise
@@ -94,6 +105,7 @@ class Blocks(nn.Module):
         self,
         hidden: Tensor,
         batch: PreparedBatch,
+        tables: Tables,
         positions: Tensor | None,
         layers: Iterable[Any],
         cache: BlocksCache | None,
@@ -107,13 +119,14 @@ class Blocks(nn.Module):
         if any(self.rotary):
             at = torch.arange(hidden.shape[1], device=hidden.device)[None] if positions is None else positions
             rotation = Rotation.at(at, self.sizes.head_dim, self.rotary_base, hidden.dtype)
-        for block, layer, rotary in zip(self.blocks, layers, self.rotary, strict=True):
+        for block, module, layer, rotary in zip(self.blocks, self.stack, layers, self.rotary, strict=True):
             if layer.layer.is_mamba:
                 state = None if cache is None else cache.mamba(layer.layer.number, block, hidden)
                 hidden = block(hidden, positions, state)
             else:
                 dropout_p = self.dropout_p if self.training else 0.0
-                attend = partial(layer, batch=batch, cache=cache, dropout_p=dropout_p)
+                inputs = read_by(module.pattern, tables)
+                attend = partial(layer, batch=batch, inputs=inputs, cache=cache, dropout_p=dropout_p)
                 hidden = block(hidden, attend, rotation if rotary else None)
         return self.norm(hidden)
 
@@ -127,12 +140,16 @@ class Blocks(nn.Module):
             )
 
     def _agree(
-        self, hidden: Tensor, read: Callable[[], PreparedBatch], sharded: ShardedStack, cache: Cache | None
-    ) -> tuple[PreparedBatch, Tensor]:
-        """The batch and this rank's positions. If one rank's arguments are bad, every rank raises."""
+        self,
+        hidden: Tensor,
+        read: Callable[[], tuple[PreparedBatch, Tables]],
+        sharded: ShardedStack,
+        cache: Cache | None,
+    ) -> tuple[PreparedBatch, Tables, Tensor]:
+        """The arrays and this rank's positions. If one rank's arguments are bad, every rank raises."""
         with sharded.agreement("the model"):
             self._check_hidden(hidden)
-            batch = read()
+            batch, tables = read()
             if sharded.layout != self.stack.layout or cache is not None:
                 raise ValueError("sharded must come from this model's stack, and takes no cache")
             if hidden.shape[1] != len(sharded.positions):
@@ -140,13 +157,16 @@ class Blocks(nn.Module):
                     f"got {hidden.shape[1]} tokens; expected this rank's {len(sharded.positions)}, "
                     "as in hidden[:, sharded.positions]"
                 )
-        return batch, sharded.positions_in_documents(batch, len(hidden))
+        return batch, tables, sharded.positions_in_documents(batch, len(hidden))
 
-    def _check_arrays(self, hidden: Tensor, batch: PreparedBatch) -> None:
+    def _check_arrays(self, hidden: Tensor, batch: PreparedBatch, tables: Tables, cached: int | None) -> None:
         """What attention would refuse, before a Mamba layer runs or any layer caches the call."""
-        if batch.inputs or self.stack[0].layer.inputs:
-            keywords = batch.keywords(list(batch.inputs))
-            for layer in {module.pattern.input_names: module.layer for module in self.stack}.values():
-                read_arrays(
-                    layer, hidden.shape[1], heads=self.sizes.heads, batch_size=len(hidden), **keywords
-                )
+        (rows, count, _), heads = hidden.shape, self.sizes.heads
+        sizes = CallSizes(rows, heads, count, (cached or 0) + count, self.sizes.kv_heads, cached is not None)
+        keywords, given = batch.keywords(list(batch.inputs)), {**batch.inputs, **tables}
+        patterns = (module.pattern for module in self.stack if module.pattern.input_names)
+        for pattern in {(x.pattern_inputs, *x.input_axes.items()): x for x in patterns}.values():
+            read_arrays(pattern.layer, count, heads=heads, batch_size=rows, cached=cached, **keywords)
+            for name, axes in pattern.input_axes.items():
+                if name in tables or name not in pattern.token_inputs:
+                    check_shape(name, axes, given[name].shape, sizes)

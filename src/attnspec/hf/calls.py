@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from attnspec import dsl
+from attnspec.blocks.inputs import split_inputs
 from attnspec.compiler.layout import Layout
 from attnspec.hf import checkpoint, documents, inputs
 from attnspec.hf.cache import CACHE_NAMES, PatternCache
@@ -191,7 +192,10 @@ class Hooks:
         named = inputs.named_inputs(given, self.config.model_type)
         if self.has_images:
             named[inputs.IMAGE] = inputs.image_numbers(given.get("token_type_ids"), start, count)
-        batch = prepare(attention_mask=new, document_ids=ids, inputs=named)
+        # Such a family's layers are given their inputs by the model.
+        is_carried = family_of(self.config.model_type).inputs is not None
+        shared, tables = ({}, {}) if is_carried else split_inputs(self.stacks[0], named, {})
+        batch = prepare(attention_mask=new, document_ids=ids, inputs=shared)
         positions = torch.from_numpy(np.where(True if new is None else new, progress.position, -1))
         if self.streaming is not None:
             given["position_ids"] = torch.zeros(1, count, dtype=torch.int64, device=tokens.device)
@@ -205,6 +209,7 @@ class Hooks:
             start=start,
             positions=positions,
             batch=batch,
+            tables=tables,
             streaming=None if self.streaming is None else StreamingStep(self.streaming, positions),
             arguments=frozenset(given),
         )

@@ -54,7 +54,7 @@ class PatternedLongformerAttention(LongformerSelfAttention):
 
 def split_rows(layer: Layer, backend: str) -> tuple[Attention, Attention]:
     """The layer's pairs whose query is an ordinary token, and those whose query is a global one."""
-    if others := [name for name in layer.input_names if name != HUB]:
+    if others := sorted({*layer.input_names, *layer.score_inputs} - {HUB}):
         raise ValueError(f"Longformer takes one input, `{HUB}`, its global_attention_mask; got {others}")
     assert layer.pattern is not None
     plain, hubs = (

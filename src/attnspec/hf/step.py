@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from attnspec.blocks.inputs import read_by
 from attnspec.hf.streaming import StreamingStep
 from attnspec.module import Stack
 from attnspec.runtime.batch import PreparedBatch
@@ -24,6 +25,7 @@ class Step:
     start: int  # cached tokens
     positions: Tensor  # of the new tokens in their documents, -1 for padding: (batch or 1, new tokens)
     batch: PreparedBatch  # the new tokens' padding, documents and inputs
+    tables: Mapping[str, Tensor]  # the scores' other inputs
     streaming: StreamingStep | None
     arguments: frozenset[str]  # the model hands the caller's keywords down to each layer
 
@@ -39,8 +41,11 @@ class Step:
             raise ValueError(
                 f"layer {number} runs twice in a call, or not in every call: pass use_cache=False"
             )
+        inputs = read_by(self.stacks[0][number].pattern, self.tables)
+        if inputs:  # a model may span devices
+            inputs = {name: x.to(q.device) if x.is_floating_point() else x for name, x in inputs.items()}
         layers = [
-            partial(stack[number].forward, cache=cache, batch=self.batch)
+            partial(stack[number].forward, cache=cache, batch=self.batch, inputs=inputs)
             for stack, cache in zip(self.stacks, self.caches or (None, None), strict=False)
         ]
         if self.streaming is not None:

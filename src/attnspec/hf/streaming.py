@@ -105,6 +105,11 @@ def _split_layer(layer: Layer) -> tuple[Layer, Layer, int | None]:
             "streaming=True takes layers with the pairs of `sinks(k) | local(w)`, `local(w)` or `global`, "
             f"without alibi; layer {layer.number} is `{layer}`"
         )
+    if (score := layer.options.score) is not None and {ir.QUERY, ir.KEY} & set(ir.walk(score)):
+        raise ValueError(
+            "streaming=True counts positions in cache slots, and a score's `i` and `j` count them in the "
+            f"text; layer {layer.number} is `{layer}`"
+        )
     keep, size = sizes
     if not keep:
         return layer, layer, None

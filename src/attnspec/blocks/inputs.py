@@ -1,0 +1,33 @@
+"""A model's inputs, divided between the batch that its layers share and their scores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from attnspec.compiler.batch import by_lower_case_name, check_input_names
+from attnspec.module import Stack
+from attnspec.runtime.batch import as_tensor
+from attnspec.runtime.call import for_batch
+from attnspec.runtime.pattern import Pattern
+
+
+def split_inputs(
+    stack: Stack, inputs: Mapping[str, Any] | None, prepared: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Those that join the `prepared` ones in the batch, and the rest, which keep their gradients."""
+    named = {name: as_tensor(x) for name, x in by_lower_case_name(inputs).items() if x is not None}
+    if twice := [name for name in named if name in prepared]:
+        raise ValueError(f"got inputs {twice} both in batch= and in inputs=")
+    shared: dict[str, Tensor] = {}
+    for module in stack:
+        check_input_names(module.layer, module.pattern.input_names, [*named, *prepared])
+        shared.update(for_batch(module.pattern, named))
+    return shared, {name: x for name, x in named.items() if name not in shared}
+
+
+def read_by(pattern: Pattern, inputs: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+    """A layer's `inputs=`, out of those that are not in the batch."""
+    return {name: inputs[name] for name in pattern.score_inputs if name in inputs} or None
