@@ -52,6 +52,7 @@ def test_cached_equals_whole_and_a_refused_call_changes_nothing():
             ({"gate": inputs["gate"][..., : slots[-1]]}, "'gate' has shape"),
             ({"bucket": inputs["bucket"][..., : slots[-1]]}, "'bucket' has shape"),
             ({"gate": None}, r"missing inputs \['gate'\]"),
+            ({"width": torch.ones(4)}, "'width' has dtype torch.float32.*a pattern reads it"),
             ({"other": inputs["gate"]}, "the pattern declares"),
         ]:
             with pytest.raises(ValueError, match=message):

@@ -25,6 +25,11 @@ def split_inputs(
     for module in stack:
         check_input_names(module.layer, module.pattern.input_names, [*named, *prepared])
         shared.update(for_batch(module.pattern, named))
+    if floating := [name for name, x in shared.items() if x.is_floating_point() and x.numel()]:
+        raise ValueError(
+            f"input '{floating[0]}' has dtype {shared[floating[0]].dtype}; expected integers or booleans, "
+            "since a pattern reads it. Only a score takes floating point"
+        )
     return shared, {name: x for name, x in named.items() if name not in shared}
 
 
