@@ -10,6 +10,9 @@ from attnspec import testing
 # The last 16 tokens, every 8th token of the last 128, and two sinks.
 PATTERN = "local(16) | local(16, dilation=8) | sinks(2)"
 
+# The same, with a learned bias for each head and distance.
+BIASED = f"input table; {PATTERN} with score = qk + table[h, min(i - j, 31)]"
+
 
 def my_mask_mod(batch, head, query, key):
     distance = query - key
@@ -46,3 +49,12 @@ def test_my_attention_computes_it():
 
 def test_my_mask_mod_is_it():
     testing.check_mask_mod(my_mask_mod, PATTERN)
+
+
+def test_my_score_mod_is_its_bias():
+    table = torch.randn(4, 32)
+
+    def my_score_mod(score, batch, head, query, key):
+        return score + table[head, (query - key).clamp(max=31)]
+
+    testing.check_score_mod(my_score_mod, BIASED, inputs={"table": table}, lengths=[40, 200])

@@ -28,6 +28,21 @@ def test_random_patterns(kernel):
     agrees()
 
 
+def test_random_scores_and_indexed_inputs(kernel):
+    """With the laws, so also through a cache."""
+    dtypes = [name for name in DTYPES if kernel.takes(getattr(torch, name))]
+    examples = {"triton": 6, "blocksparse": 30, "cpu": 70}[kernel.backend]
+    small = {"max_length": 20, "max_batch": 2, "heads": [(1, 1), (2, 1)], "head_dims": [(16, 16), (24, 7)]}
+    texts = testing.patterns(indexed=True, scores=True, max_terms=2)
+
+    @settings(max_examples=examples)
+    @given(texts, testing.cases(**small if kernel.is_interpreted else {}, dtypes=dtypes, dropout=True))
+    def agrees(text, case):
+        check_case(kernel.backend, text, case, device=kernel.device)
+
+    agrees()
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnspec
-from attnspec.testing import check_attention, check_mask_mod
+from attnspec.testing import check_attention, check_mask_mod, check_score_mod
 
 
 def windowed(width, change=lambda q, k, v: (q, k, v), **keywords):
@@ -95,3 +95,64 @@ def test_a_mask_mod_that_holds_one_sequences_tensors():
         check_mask_mod(packed, "global", lengths=[30])
     with pytest.raises(ValueError, match="give their length"):
         check_mask_mod(packed, "global", document_ids=ids)
+
+
+def test_a_function_with_a_learned_bias():
+    def biased(change):
+        def attend(q, k, v, inputs):
+            slots, table = torch.arange(q.shape[2]), change(inputs["t"])
+            distance = slots[:, None] - slots
+            bias = table[:, distance.clamp(0, table.shape[1] - 1)].masked_fill(distance < 0, -torch.inf)
+            return scaled_dot_product_attention(q, k, v, bias)
+
+        return attend
+
+    text = "input t; global with score = qk + t[h, min(i - j, 9)]"
+    assert "gradients" in check(biased(lambda t: t), text).checks
+    with pytest.raises(AssertionError, match="the gradient of input 't' is wrong at entry"):
+        check(biased(torch.Tensor.detach), text)
+
+
+def test_score_mods():
+    table = torch.randn(3, 20, requires_grad=True)
+    text, given = "input t; local(20) with softcap=30, score = qk + t[h, i - j]", {"inputs": {"t": table}}
+
+    def mod(cap=30, last=19):  # reading past the table on hidden pairs
+        return lambda s, b, h, i, j: (
+            cap * torch.tanh(s / cap) + table[h, torch.where(i - j == 19, last, i - j)]
+        )
+
+    check_score_mod(mod(), text, **given, mask_mod=lambda b, h, i, j: (j <= i) & (i - j < 20))
+    with pytest.raises(AssertionError, match=r"query 19 and key 0 \(batch row 0, head 0, length 22\)"):
+        check_score_mod(mod(last=18), text, **given)
+    with pytest.raises(AssertionError, match="the score_mod gives"):
+        check_score_mod(mod(cap=31), text, **given)
+    with pytest.raises(AssertionError, match=r"query 20 sees key 0, which the pattern hides \(batch row 1"):
+        check_score_mod(mod(), text, **given, mask_mod=lambda b, h, i, j: (j <= i) & (i - j < 20 + b))
+
+
+def test_a_score_mod_for_an_option_or_one_that_hides_pairs():
+    check_score_mod(
+        lambda s, b, h, i, j: s + (j - i) * torch.exp2(-h - 1.0), "global with alibi", heads=8, lengths=[70]
+    )
+    text = "global with score = qk if j != 3 else -inf"
+    check_score_mod(lambda s, b, h, i, j: torch.where(j == 3, -torch.inf, s), text, lengths=[9])
+    with pytest.raises(AssertionError, match=r"query 3 and key 3 .* expected -inf"):
+        check_score_mod(lambda s, b, h, i, j: torch.where(j == 3, -1e9, s), text, lengths=[9])
+
+
+def test_a_score_mod_takes_its_sizes_from_the_inputs():
+    gate, text = torch.randn(3, 5, 33), "input g; global with score = qk + g[b, h, i] - g[b, h, j]"
+
+    def mod(last_row):
+        return lambda s, b, h, i, j: s + gate[b, h, i] - gate[b.clamp(max=last_row), h, j]
+
+    check_score_mod(mod(2), text, inputs={"G": gate}, document_ids=torch.arange(33) // 10)
+    with pytest.raises(AssertionError, match="batch row 2, head 0, length 33"):
+        check_score_mod(mod(1), text, inputs={"g": gate})
+    with pytest.raises(ValueError, match="missing inputs"):
+        check_score_mod(mod(2), text)
+    with pytest.raises(ValueError, match="index `i` reads axis 2 of size 33"):
+        check_score_mod(mod(2), text, inputs={"g": gate}, lengths=[8])
+    with pytest.raises(attnspec.PatternError, match="index out of range"):
+        check_score_mod(mod(2), "input t; global with score = t[i - j]", inputs={"t": torch.ones(4)})

@@ -12,6 +12,7 @@ import attnspec
 from attnspec.backends import registry
 from attnspec.compiler.plan import Plan
 from attnspec.compiler.planner import workload
+from attnspec.compiler.score import Score
 from attnspec.runtime import plans
 from attnspec.runtime.cache import Cache
 from attnspec.testing import Case, Difference, check_case
@@ -139,6 +140,76 @@ def test_an_option_that_is_ignored(monkeypatch, text, change):
     assert not attnspec.verify(text, ["blocksparse"], examples=1, seed=0).ok
 
 
+T5 = "input t; local(40) with score = qk + t[h, clamp(i - j, 0, 15)]"
+GATES = "input g; global with score = qk + g[b, h, i] - g[b, h, j]"
+
+
+def plant_score(monkeypatch, backend, text):
+    """The backend computes that layer's score in place of the right one."""
+    wrong = Score(attnspec.parse(text)[0])
+
+    def forward(right, work, q, k, v, scoring, dtype):
+        return right(work, q, k, v, scoring._replace(score=scoring.score and wrong), dtype)
+
+    plant(monkeypatch, backend, "forward", forward)
+
+
+@pytest.mark.parametrize(
+    ("text", "change"),
+    [
+        (T5, lambda grad: grad * 1.0002),
+        (T5, lambda grad: grad.roll(1, 0)),
+        (T5, lambda grad: grad.index_fill(1, torch.tensor([grad.shape[1] - 1]), 0)),
+        (GATES, lambda grad: grad * 1.0002),
+    ],
+)
+def test_a_wrong_gradient_of_an_input(monkeypatch, text, change):
+    def backward(right, *arguments):
+        grads = right(*arguments)
+        return grads._replace(inputs=tuple(map(change, grads.inputs)))
+
+    plant(monkeypatch, "blocksparse", "backward", backward)
+    assert "the gradient of input" in the_failure(text, "blocksparse").difference.message
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "length"),
+    [
+        ("qk + t[h, min(i - j, 15)]", "qk + t[h, clamp(i - j - 1, 0, 15)]", 2),
+        ("qk + t[h, min(i - j, 700)]", "qk + t[h, min(i - j, 699)]", 701),
+        ("qk + (i - j) / 4 // 1", "qk + (i - j) / 4.00001 // 1", 5),  # a tie is no excuse
+        ("qk // 0.5", "qk // 0.5 + 0.0002 * qk", None),  # nor are steps,
+        ("1 / qk", "1.0002 / qk", None),  # a pole,
+        ("qk - 1e9 * ((i - j) % 2)", "1.0002 * qk - 1e9 * ((i - j) % 2)", None),  # or a large score
+        ("qk if j != 1 else -inf", "qk if j != 1 else -9", None),
+    ],
+)
+def test_a_wrong_score(monkeypatch, right, wrong, length):
+    plant_score(monkeypatch, "cpu", f"input t; global with score = {wrong}")
+    failure = the_failure(f"input t; global with score = {right}", "cpu")
+    assert failure.difference.check == "values" and length in (None, failure.case.length)
+
+
+@pytest.mark.parametrize("backend", ["blocksparse", "cpu"])
+def test_a_dropped_score(monkeypatch, backend):
+    def forward(right, work, q, k, v, scoring, dtype):
+        return right(work, q, k, v, scoring._replace(score=None, inputs={}), dtype)
+
+    plant(monkeypatch, backend, "forward", forward)
+    assert the_failure(T5, backend).difference.check == "values"
+
+
+def test_a_cache_that_reads_an_input_at_the_wrong_slot(monkeypatch):
+    def forward(right, work, q, k, v, scoring, dtype):
+        if q.shape[2] == 1:
+            scoring = scoring._replace(inputs={name: x.roll(1, -1) for name, x in scoring.inputs.items()})
+        return right(work, q, k, v, scoring, dtype)
+
+    plant(monkeypatch, "blocksparse", "forward", forward)
+    with pytest.raises(Difference, match="decoding with a cache"):
+        check_case("blocksparse", GATES, Case(12))
+
+
 def test_sums_in_half_precision(monkeypatch):
     plant(monkeypatch, "blocksparse", "forward", lambda right, w, q, *rest: right(w, q.half().to(q), *rest))
     assert the_failure("global", "blocksparse").difference.check == "values"
@@ -170,14 +241,17 @@ def test_a_cache_that_skips_a_step(monkeypatch, step):
     assert the_failure("local(8)", "blocksparse").difference.check == "cache"
 
 
-@pytest.mark.parametrize(("law", "case"), [("alone", Case(12, documents=((0, 5),))), ("future", Case(12))])
-def test_a_law_fails_by_itself(law, case):
+@pytest.mark.parametrize(
+    "text", ["global", GATES, "input x; global with score = qk * x[b, i] * x[b, j // 2] + b"]
+)
+@pytest.mark.parametrize(("law", "case"), [("alone", Case(12, padding=((0, 0, 5),))), ("future", Case(12))])
+def test_a_law_fails_by_itself(law, case, text):
     calls = []
 
     def right_only_at_first(q, k, v, **keywords):
         calls.append(None)
-        return attnspec.attention(q, k, v, "global", backend="blocksparse", **keywords) + (len(calls) > 1)
+        return attnspec.attention(q, k, v, text, backend="blocksparse", **keywords) + (len(calls) > 1)
 
     with pytest.raises(Difference) as caught, torch.no_grad():
-        check_case(right_only_at_first, "global", case, checks=[law])
+        check_case(right_only_at_first, text, case, checks=[law])
     assert caught.value.check == law

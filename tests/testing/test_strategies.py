@@ -1,9 +1,16 @@
+import math
+import re
+from typing import get_args
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnspec
 from attnspec import testing
+from attnspec.backends.reference.attention import mask_blocks
+from attnspec.compiler import ir
 from attnspec.compiler.batch import read_batch
+from attnspec.dsl.scores import FUNCTIONS
 from attnspec.testing.runner.tasks import draw
 
 
@@ -18,6 +25,25 @@ def test_patterns_span_the_language():
         assert any(word in text for text in texts), word
 
 
+def test_scores_span_the_language():
+    texts = draw(testing.patterns(indexed=True, scores=True, max_terms=1), 400, seed=0)
+    layers = [attnspec.parse(text)[0] for text in texts]
+    nodes = [node for layer in layers if layer.options.score for node in ir.walk(layer.options.score)]
+    steps = {
+        node.op if isinstance(node, ir.Arith) else node.name
+        for node in nodes
+        if isinstance(node, ir.Arith | ir.Function)
+    }
+    assert steps == {*get_args(ir.ArithOp), *FUNCTIONS}
+    assert {ir.Select, ir.Abs, ir.And, ir.Or, ir.Not, ir.Element, ir.Lookup} <= set(map(type, nodes))
+    assert ir.Decimal(-math.inf) in nodes and any(layer.indexed_inputs for layer in layers)
+
+
+@given(testing.patterns(indexed=True, scores=True, per_head=False, random=False))
+def test_scores_leave_the_head_out_too(text):
+    assert not re.search(r"\bh\b", text)
+
+
 @given(
     testing.patterns(
         causal=True, inputs=False, options=False, per_head=False, random=False, ahead=False, grids=False
@@ -30,7 +56,7 @@ def test_switches_leave_their_part_out(text):
 
 
 @settings(max_examples=60)
-@given(testing.patterns(), testing.lengths(), st.data())
+@given(testing.patterns(indexed=True, scores=True), testing.lengths(), st.data())
 def test_arrays_fit_the_layer(text, length, data):
     layer = attnspec.parse(text)[0]
     real = data.draw(testing.attention_masks(2, length))
@@ -42,6 +68,23 @@ def test_arrays_fit_the_layer(text, length, data):
         layer, length, heads=6, batch_size=2, attention_mask=real, document_ids=ids, inputs=inputs
     )
     assert len(batch.keys) == (batch.rows * length if real is None else real.sum())
+
+
+@settings(max_examples=25)
+@given(testing.patterns(indexed=True, scores=True, max_terms=2), testing.cases(max_length=30))
+def test_a_cases_sequence_is_its_first_row(text, case):
+    layer = attnspec.parse(text)[0]
+    batch = read_batch(
+        layer,
+        case.length,
+        queries=case.queries,
+        heads=case.heads,
+        batch_size=case.batch,
+        **case.arrays(layer),
+    )
+    mask = attnspec.mask(layer, case.length, heads=case.heads, **case.sequence(layer))[case.first_query :]
+    blocks = [block for block in mask_blocks(layer, batch, 0) if block[0].row[0] == 0]
+    assert all((mask[queries.slot[:, None], keys.slot] == seen).all() for queries, keys, seen in blocks)
 
 
 @settings(max_examples=30)

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 import attnspec
 from attnspec.analysis.thresholds import constants, representative_heads
 from attnspec.backends import registry
-from attnspec.testing import patterns
+from attnspec.testing import Case, check_case, patterns
 from attnspec.testing.runner import tasks
 
 
@@ -117,8 +117,43 @@ def test_a_pattern_that_raises_is_bad_input():
 
 
 def test_synthetic_inputs_that_raise_are_a_gap():
-    report = quick("input x; where(j % (x[i] + 1) == 0)", examples=8)
+    report = quick("input x; where(j % (x[i] * (i - 400)) == 0)")
     assert report.ok and "division by zero" in report.not_covered[0]
+
+
+def test_a_score_that_raises_is_bad_input():
+    with pytest.raises(attnspec.PatternError, match="index out of range"):
+        quick("input t; global with score = qk + t[300 - (i - j)]")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "input width, p; local(width[h]) with softcap=9, sink_logits, score = qk + p[b, h, i, j]",
+        "input x; where(j < 9 * b + 3) with score = (1 / qk if qk > 0.1 else -inf) + x[b, i] * x[b, j // 2]",
+    ],
+)
+def test_every_check_applies_to_scores_and_indexed_inputs(text):
+    report = quick(text)
+    assert report.ok, str(report)
+    assert report.covered[0].checks == ("mask", "values", "gradients", "alone", "future", "cache", "dropout")
+
+
+def test_a_score_that_lets_any_output_pass_is_not_called_tested():
+    assert check_case("cpu", "global with score = tanh(1e12 * (qk + 0.1 - qk - 0.1)) * 9", Case(30)) == {
+        "mask"
+    }
+    assert "the score is NaN" in "".join(
+        quick("local(3) with score = log(j % 600 - 1) + qk", seed=1).not_covered
+    )
+    with pytest.raises(attnspec.PatternError, match="cannot be tested"):
+        quick("global with score = log(-1 - abs(qk))")
+
+
+def test_a_dense_input_gets_as_many_queries_as_fit():
+    layer = attnspec.parse("input p; local(3000) with score = qk + p[b, h, i, j]")[0]
+    shapes = [task.case.arrays(layer)["inputs"]["p"].shape for task in tasks.native_tasks(layer, 1, 0)]
+    assert (70, 3002) in [shape[2:] for shape in shapes]
 
 
 @pytest.mark.parametrize(

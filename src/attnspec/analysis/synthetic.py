@@ -24,6 +24,7 @@ UNSORTED_STYLES = 4, 5
 STYLES = 6  # consecutive seeds give inputs of different kinds
 MAX_ENTRIES = 2**28
 
+_POOL = 4096  # of floating-point values
 _WIDEST = 1024  # of a made-up window or stride
 _SMALL_VALUES = range(8), range(1, 9), range(1, 3), range(2)  # tried in turn where a value may raise
 
@@ -53,6 +54,12 @@ def synthetic_inputs(
     readers = (x if scores else replace(x, options=Options()) for x in given if not x.is_mamba)
     sizes = CallSizes(batch, heads, length if queries is None else queries, length, kv_heads)
     return _Maker(_uses(tuple(readers)), sizes, seed, max_entries).inputs()
+
+
+def reads_integers(layer: Layer) -> bool:
+    """Whether the values that are made up can decide if it raises."""
+    uses = _uses((layer,))
+    return uses.axes.keys() != uses.floating
 
 
 class _Uses:
@@ -128,15 +135,17 @@ class _Maker:
             return np.array(_SMALL_VALUES[0])
         if name in uses.floating:
             if name in uses.positive:  # below 1 too, for `log(1 - x[i])`
-                return rng.uniform(0.25, 0.95, 4096).astype(np.float32)
+                return rng.uniform(0.25, 0.95, _POOL).astype(np.float32)
             is_compared = name in _names(*uses.tests)  # so some entries must be equal
-            return np.arange(-4, 5, dtype=np.float32) / 2 if is_compared else rng.standard_normal(4096, "f")
+            return np.arange(-4, 5, dtype=np.float32) / 2 if is_compared else rng.standard_normal(_POOL, "f")
         if is_per_token(uses.axes[name]):
             return _tags(uses.named_values(name), self.sizes.batch, length, self.seed % STYLES, rng)
         if uses.is_a_distance(name):
             return np.unique(np.geomspace(2, min(max(length // 2, 2), _WIDEST), 24).astype(np.int64))
         named = uses.named_values(name)
-        return np.array([False, True]) if len(named) == 4 and self.seed % 2 == 0 else named
+        if len(named) > 4:
+            return named
+        return np.array([-1, 0, 0, 1, 2] if self.seed % 2 else [False, True])
 
     def _small_sources(self, name: str) -> Iterator[Ints]:
         yield from map(np.array, _SMALL_VALUES)
@@ -193,8 +202,8 @@ class _Maker:
         if source.dtype.kind == "i" and prod(shape) > 2**20:
             source = source.astype(np.min_scalar_type(-int(np.abs(source).max()) - 1))
         rng = self._rng(name, 0)
-        if prod(shape) <= len(source):  # the few heads all differ
-            return rng.permutation(source)[: prod(shape)].reshape(shape)
+        if prod(shape) <= _POOL:  # a small table has each value equally often, so a few heads all differ
+            return rng.permutation(np.resize(rng.permutation(source), prod(shape))).reshape(shape)
         return source[rng.integers(len(source), size=shape, dtype=np.uint16)]
 
     def _size(self, name: str, axis: int, known: dict[ir.Expr, Range]) -> int:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from attnspec.analysis.layer_groups import distinct_attention_layers
-from attnspec.analysis.thresholds import representative_heads
 from attnspec.analysis.wording import numbers_text
 from attnspec.cli import common, measures
 
@@ -42,25 +41,30 @@ def command(
 ) -> None:
     """Run each distinct layer, compare it with the reference, and time it beside dense attention.
 
-    The length defaults to the grid's. Sizes default to the file's `model`, and then to 4 heads of 64.
+    The length defaults to the grid's. Sizes default to the file's `model`, then to the heads that the inputs
+    have, and then to 4 heads of 64.
     """
     layout = common.read_layout(file, text, settings)
     seq = common.required_length(seq, layout)
     groups = distinct_attention_layers(layout)
     arrays_for = common.given_or_synthetic(inputs, layout, seq)
-    heads = heads or layout.model.heads or max([4, *(representative_heads(group[0]) for group in groups)])
+    given = common.read_inputs(inputs).inputs
+
+    from attnspec.testing import boundaries, timing
+    from attnspec.testing.case import axis_length
+
+    firsts = [layer for layer, *_ in groups]
+    heads = heads or layout.model.heads or max([0, *(axis_length(x, given, "h") or 0 for x in firsts)])
+    heads = heads or max([4, *map(boundaries.tested_heads, firsts)])
     kv_heads = kv_heads or math.gcd(heads, layout.model.kv_heads or heads)
     head_dim = head_dim or layout.model.head_dim or 64
-
-    from attnspec.testing import timing
-
     subject, dtype_name = timing.choose(backend, dtype and dtype.value)
     case = timing.case_of(seq, heads, kv_heads, head_dim, dtype_name)
     results = []
     with common.progress() as update:
         for done, (layer, *_) in enumerate(groups):
             update(f"layer {layer.number}", done, len(groups))
-            results.append(timing.measure(subject, layer, case, arrays_for(layer)))
+            results.append(timing.measure(subject, layer, case, arrays_for(layer, heads, kv_heads)))
 
     ok = all(result.ok for result in results)
     if as_json:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import lru_cache
+
 import numpy as np
 
-from attnspec.analysis.thresholds import constants
+from attnspec.analysis import thresholds
+from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Layer
+from attnspec.compiler.score.expression import has_reals
 from attnspec.testing.case import Case
 
 TILE_EDGES = (16, 32, 64, 128, 256, 512)
@@ -17,6 +22,31 @@ _CONSTANTS_TESTED = 6
 _ALL_ROWS = 2**17  # pairs up to which the reference takes every row
 _RANDOM_ROWS = 24
 _SAMPLED_PAIRS = 2**23
+
+
+@lru_cache(maxsize=256)
+def _with_scores_tests(layer: Layer) -> Layer:
+    """Its pattern also holds the places where its score turns: tests, clamps, `//` and `%`."""
+    if (score := layer.options.score) is None or layer.pattern is None:
+        return layer
+    tests = []
+    for node in ir.walk(score):
+        if isinstance(node, ir.Arith) and node.op in ("min", "max", "//", "%"):
+            node = ir.Compare("<", node.left, node.right)
+        if isinstance(node, ir.Compare) and not has_reals(node, ()):
+            tests.append(node)
+    return replace(layer, pattern=ir.Or((*layer.terms, *tests)))
+
+
+def constants(layer: Layer) -> tuple[int, ...]:
+    """The sizes that its pattern or its score measures positions against, ascending."""
+    return thresholds.constants(_with_scores_tests(layer))
+
+
+def tested_heads(layer: Layer) -> int:
+    """Enough to pass every head that its pattern or its score names."""
+    in_score = layer.options.score is not None and ir.HEAD in ir.walk(layer.options.score)
+    return max(thresholds.representative_heads(_with_scores_tests(layer)), 2 if in_score else 1)
 
 
 def tested_constants(layer: Layer) -> list[int]:

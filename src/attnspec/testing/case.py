@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -9,10 +10,12 @@ import numpy as np
 
 from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.compiler.batch import Bools, Ints
-from attnspec.compiler.layout import Layer
+from attnspec.compiler.layout import InputAxes, Layer
 
 Padding = tuple[int, int, int]  # batch row, first slot, slot after the last
 DocumentStart = tuple[int, int]  # batch row, slot
+
+_MAX_ENTRIES = 2**23  # of one input
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,22 +59,50 @@ class Case:
 
     def arrays(self, layer: Layer) -> dict[str, Any]:
         """`attention_mask`, `document_ids` and `inputs` in numpy, as keywords for a batched call."""
-        inputs = synthetic_inputs(layer, self.batch, self.length, self.heads, self.kv_heads, self.seed)
+        sizes = self.batch, self.length, self.heads, self.kv_heads
+        inputs = synthetic_inputs(
+            layer, *sizes, self.seed, scores=True, queries=self.queries, max_entries=_MAX_ENTRIES
+        )
         return {"attention_mask": self.attention_mask, "document_ids": self.document_ids, "inputs": inputs}
 
     def sequence(self, layer: Layer, row: int = 0) -> dict[str, Any]:
         """One batch row of `arrays`, as keywords for `attnspec.mask`, `block_mask` or `pairs`."""
-        arrays = self.arrays(layer)
+        arrays, axes = self.arrays(layer), layer.input_axes
+        inputs = inputs_at(layer, arrays.pop("inputs"), self.length, [row % self.batch], slice(None))
+        for name, x in inputs.items():
+            has_batch_axis = axes[name][0] == {"b"} if name in axes else x.ndim == 4
+            inputs[name] = x[0] if has_batch_axis else x
+        return {name: x if x is None else x[row % len(x)] for name, x in arrays.items()} | {"inputs": inputs}
 
-        def pick(array: Any, name: str = "") -> Any:
-            shared = array is None or (name in layer.table_inputs and array.ndim == 2)
-            return array if shared else array[row % len(array)]
 
-        return {
-            "attention_mask": pick(arrays["attention_mask"]),
-            "document_ids": pick(arrays["document_ids"]),
-            "inputs": {name: pick(array, name) for name, array in arrays["inputs"].items()},
-        }
+def token_axes(axes: InputAxes) -> list[int]:
+    """Those that only a bare `i` or `j` reads. Their entries can move with the tokens."""
+    return [axis for axis, names in enumerate(axes) if names <= {"i", "j"}]
+
+
+def axis_length(layer: Layer, inputs: Mapping[str, Any], indices: str) -> int | None:
+    """Of the longest axis under one of those bare indices, if above 1. The batch axis may be left out."""
+    sizes = (
+        size
+        for name, axes in layer.input_axes.items()
+        for names, size in zip(axes[::-1], np.shape(inputs.get(name, 0))[::-1], strict=False)
+        if size > 1 and not names.isdisjoint(indices)
+    )
+    return max(sizes, default=None)
+
+
+def inputs_at(layer: Layer, inputs: dict[str, Any], length: int, rows: Any, slots: Any) -> dict[str, Any]:
+    """The inputs for some batch rows and slots. An axis that any other index reads stays whole."""
+    picked, all_axes = {}, layer.input_axes
+    for name, x in inputs.items():
+        for axis, names in enumerate(all_axes.get(name) or [frozenset("b")] * (x.ndim == 4)):
+            before = (slice(None),) * axis
+            if names == {"b"} and x.shape[axis] > 1:
+                x = x[*before, rows]
+            elif names <= {"i", "j"}:  # which may have entries for the last queries only
+                x = x[*before, np.maximum(np.arange(length)[slots] - (length - x.shape[axis]), 0)]
+        picked[name] = x
+    return picked
 
 
 def mask_without(padding: tuple[Padding, ...], batch: int, length: int) -> Bools | None:

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_mask
 
-from attnspec.analysis import oracle, thresholds
+from attnspec.analysis import oracle
+from attnspec.compiler.batch import by_lower_case_name
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
 from attnspec.testing import boundaries, strategies
-from attnspec.testing.case import Case
+from attnspec.testing.case import Case, axis_length
 from attnspec.testing.checks import CHECKS, difference
+from attnspec.testing.checks.expected import UNTELLING
 from attnspec.testing.checks.subject import DTYPES, Subject
 from attnspec.testing.runner import read_seed
 from attnspec.testing.runner.execution import run_tasks
@@ -51,7 +53,7 @@ def check_attention(
     A constant of the pattern that `max_length` does not pass raises ValueError. Returns what was covered.
     """
     layer, seed = as_layer(pattern), read_seed(seed, examples)
-    heads = max(thresholds.representative_heads(layer), 2, kv_heads or 0) if heads is None else heads
+    heads = max(boundaries.tested_heads(layer), 2, kv_heads or 0) if heads is None else heads
     kv_heads = heads if kv_heads is None else kv_heads
     if min(heads, kv_heads, head_dim) < 1 or heads % kv_heads:
         raise ValueError(
@@ -61,7 +63,7 @@ def check_attention(
     dtype_name = str(dtype).removeprefix("torch.")
     if dtype_name not in DTYPES:
         raise ValueError(f"got dtype {dtype}; expected one of {', '.join(DTYPES)}")
-    if (needed := max(thresholds.constants(layer), default=0) + boundaries.PAST) > max_length:
+    if (needed := max(boundaries.constants(layer), default=0) + boundaries.PAST) > max_length:
         raise ValueError(
             f"max_length={max_length} does not pass the pattern's constants; raise it to {needed}"
         )
@@ -91,9 +93,11 @@ def check_attention(
     for outcome in outcomes:
         if outcome.failure:
             raise AssertionError(f"{outcome.failure}\n\n(seed {seed})")
-    refusals = [outcome.refusal for outcome in outcomes if outcome.refusal]
-    if refusals and (not layer.token_inputs or len(refusals) == len(outcomes)):
-        raise PatternError(refusals[0])
+    refused = [outcome for outcome in outcomes if outcome.refusal]
+    if len(refused) > len(outcomes) / 2 or not all(outcome.may_be_our_inputs for outcome in refused):
+        raise PatternError(refused[0].refusal)
+    if not any("values" in outcome.checks for outcome in outcomes):
+        raise PatternError(f"layer {layer.number} cannot be tested: {UNTELLING}")
     return Coverage.of(outcomes)[0]
 
 
@@ -113,7 +117,8 @@ def check_mask_mod(
     tensors, give that length, and the same `document_ids` and `inputs` with no batch axis.
     """
     layer = as_layer(pattern)
-    heads = max(thresholds.representative_heads(layer), 2) if heads is None else heads
+    if heads is None:
+        heads = axis_length(layer, by_lower_case_name(inputs), "h") or max(boundaries.tested_heads(layer), 2)
     if lengths is None and (document_ids is not None or layer.input_names):
         raise ValueError("with inputs or document_ids, give their length too, as in lengths=[1024]")
     lengths = boundaries.boundary_lengths(layer) if lengths is None else sorted(lengths)
@@ -124,7 +129,7 @@ def check_mask_mod(
     given = {"document_ids": document_ids, "inputs": inputs, "heads": heads}
     for n in lengths:
         rows = np.arange(n) if n <= _ALL_ROWS else boundaries.sampled_rows(layer, Case(n))
-        got = _evaluate(mask_mod, torch.as_tensor(rows, device=device), n, heads)
+        got = evaluate_mask_mod(mask_mod, torch.as_tensor(rows, device=device), Case(n, heads=heads))[0]
         for head in range(heads):
             if not head or layer.heads_may_differ:
                 seen = oracle.mask(layer, n, head, rows=rows, **given)
@@ -134,11 +139,13 @@ def check_mask_mod(
                 )
 
 
-def _evaluate(mask_mod: Callable[..., Tensor], rows: Tensor, n: int, heads: int) -> Any:
+def evaluate_mask_mod(mask_mod: Callable[..., Tensor], rows: Tensor, case: Case) -> Any:
+    """(batch, heads, rows, keys)."""
+
     def on_rows(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return mask_mod(batch, head, rows[query], key)
 
-    mask = create_mask(on_rows, 1, heads, len(rows), n, rows.device)
+    mask = create_mask(on_rows, case.batch, case.heads, len(rows), case.length, rows.device)
     if mask.dtype != torch.bool:
         raise AssertionError(f"the mask_mod returns {mask.dtype}; expected torch.bool")
-    return mask[0].cpu().numpy()
+    return mask.cpu().numpy()

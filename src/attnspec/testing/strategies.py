@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from typing import Any
 
 from hypothesis import strategies as st
 
@@ -10,6 +12,7 @@ from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.compiler.batch import Bools, Ints
 from attnspec.compiler.layout import Layer
 from attnspec.dsl import as_layer
+from attnspec.testing import score_strategy
 from attnspec.testing.case import Case, DocumentStart, Padding, ids_from, mask_without
 
 HEADS = ((1, 1), (2, 1), (6, 2), (2, 2), (3, 1), (3, 3))  # 6 on 2 shows a swap that 4 on 2 hides
@@ -80,6 +83,20 @@ _INPUTS = (
     "links(table, block={s})",
     "links(table, block={s}, query_block={s})",
 )
+_INDEXED = (
+    "i - j < width[h]",
+    "(i - j) % step[h] == 0",
+    "keep[b, h, i // {s}, j // {s}] != 0",
+    "shown[b, i, j] != 0",
+    "group[b, h, i] {op} group[b, h, j]",
+    "offset[h, min(abs(i - j), {k})] {op} 1",
+    "abs(i - j) <= span[h, i]",
+    "allow[sort[i], sort[j]] != 0",
+    "j < prefix[b]",
+    "mark[b, j // {m}] {op} mark[b, i]",
+    "i - j < {s} * (b + 1)",
+)
+_INDEXED_CALLS = ("local(width[h])", "strided(step[h])", "chunked(step[h])", "sinks(prefix[b])")
 _NEAREST = ("nearest({m})", "nearest({m}, dilation=2)", "nearest({m} + 1, stride=3)")
 _ALONG = ("local({m})", "window({m}, 0)", "chunked({m}, shift=1)", "strided({m})", "where(i + j {op} n)")
 _GRIDS = ("grid y={m} + 3, x={m} * 2", "grid t={m}, y={m}, x={m} + 1")
@@ -100,6 +117,8 @@ def patterns(
     ahead: bool = True,
     unstructured: bool = True,
     grids: bool = True,
+    indexed: bool = False,
+    scores: bool = False,
     max_terms: int = 4,
     max_size: int = 20,
 ) -> str:
@@ -109,12 +128,22 @@ def patterns(
     out: `inputs` (the per-token `tag` and the links `table`), `options` (`with …`), `per_head` (`h`;
     `random` also differs by head), `unstructured` (conditions that are written to need a bit mask) and
     `grids` (of up to 150 tokens). Windows, strides and blocks go up to about `max_size`.
+
+    `indexed` adds `b` and inputs with any indices to the conditions, and `scores` gives most layers a
+    `with score`. Neither raises on the inputs of `inputs()` or of a `Case`.
     """
     causal = not draw(st.booleans()) if causal is None else causal
-    conditions = [_RANGES, _FILTERS, _CLASSES, _BANDS]
+    conditions: list[tuple[str, ...]] = [_RANGES, _FILTERS, _CLASSES, _BANDS]
     conditions += [_UNSTRUCTURED] * unstructured + [_PER_HEAD] * per_head
     conditions += [_TAGGED] * inputs + [_LENGTH] * (not causal)
-    calls = [_BUILT_IN] * 3 + [_INPUTS] * inputs + [_RANDOM] * random + [_NEAREST] * (not causal)
+    calls: list[tuple[str, ...]] = [_BUILT_IN, _BUILT_IN, _BUILT_IN]
+    calls += [_INPUTS] * inputs + [_RANDOM] * random + [_NEAREST] * (not causal)
+    if indexed:
+        forms = [
+            each if per_head else score_strategy.without_heads(each) for each in (_INDEXED, _INDEXED_CALLS)
+        ]
+        conditions += [forms[0]] * 4
+        calls += [forms[1]]
     blanks: dict[str, st.SearchStrategy[object]] = {
         "s": st.integers(1, max_size),
         "k": st.integers(0, max_size),
@@ -162,11 +191,15 @@ def patterns(
         text = text.replace("causal", "where(j <= i)")  # the language refuses the two together
     if causal and ahead and draw(st.integers(0, 5)) == 5:
         text += f" | ahead({pattern(draw(st.integers(1, 2)))})"
+    chosen = []
     if options and draw(st.booleans()):
         chosen = [draw(st.sampled_from(spellings)) for spellings in _OPTIONS if draw(st.booleans())]
-        text += f" with {', '.join(chosen)}" if chosen else ""
+    if scores and draw(st.integers(0, 4)) < 4:
+        chosen.append(f"score = {draw(score_strategy.scores(inputs=inputs, per_head=per_head))}")
+    text += f" with {', '.join(chosen)}" if chosen else ""
+    names = [name for name in ("tag", "table") if name in text] + re.findall(r"(\w\w+)\[", text)
     header = ["bidirectional"] * (not causal) + [grid] * bool(grid)
-    return "; ".join([*header, *(f"input {name}" for name in ("tag", "table") if name in text), text])
+    return "; ".join([*header, *(f"input {name}" for name in dict.fromkeys(names)), text])
 
 
 def lengths(max_length: int = 80) -> st.SearchStrategy[int]:
@@ -212,10 +245,12 @@ def document_ids(batch: int, length: int) -> st.SearchStrategy[Ints | None]:
 
 def inputs(
     layer: Layer | str, batch: int, length: int, heads: int = 1, kv_heads: int = 1
-) -> st.SearchStrategy[dict[str, Ints]]:
-    """An array for each input that the layer reads: (batch, length), or a table of links in any shape."""
+) -> st.SearchStrategy[dict[str, Any]]:
+    """An array for each input that the layer's pattern or score reads, in any shape that it may have."""
     parsed = as_layer(layer)
-    return _SEEDS.map(lambda seed: synthetic_inputs(parsed, batch, length, heads, kv_heads, seed))
+    return _SEEDS.map(
+        lambda seed: synthetic_inputs(parsed, batch, length, heads, kv_heads, seed, scores=True)
+    )
 
 
 @st.composite

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from attnspec.compiler.layout import Layer
 from attnspec.module import compile
 from attnspec.runtime import dispatch
 from attnspec.testing.case import Case
-from attnspec.testing.checks.expected import Expected
+from attnspec.testing.checks.difference import worst_entry
+from attnspec.testing.checks.expected import UNTELLING, Expected
 from attnspec.testing.checks.subject import DTYPES, CallArguments, Subject, interpreting
 
 _MAX_DENSE_FLOPS = {"cpu": 2e12, "cuda": 2e15}  # some seconds
@@ -67,7 +68,7 @@ def case_of(length: int, heads: int, kv_heads: int, head_dim: int, dtype: str) -
 
 
 def measure(subject: Subject, layer: Layer, case: Case, arrays: dict[str, Any]) -> Measurement:
-    call = replace(CallArguments.of(layer, case), arrays={"attention_mask": None, **arrays})
+    call = CallArguments.of(layer, case, {"attention_mask": None, **arrays})
     module = compile(layer, backend=subject.name)[0]
     q, k, v = (tensor.to(subject.device) for tensor in (call.q, call.k, call.v))
     keywords = call.keywords(subject.device)
@@ -83,10 +84,11 @@ def measure(subject: Subject, layer: Layer, case: Case, arrays: dict[str, Any]) 
     dense_seconds = _fastest(dense) if dense_flops <= _MAX_DENSE_FLOPS[subject.device.type] else None
     seconds = _fastest(sparse)
     expected = Expected(call, gradients=False)
-    error = float((out[:, :, expected.rows].cpu() - expected.results["out"]).abs().max())
-    return Measurement(
-        error, expected.tolerances["out"], len(expected.rows), first_seconds, seconds, dense_seconds
-    )
+    got = out[:, :, expected.rows].cpu().double()
+    _, error, allowed = worst_entry(got, expected.results["out"], expected.tolerances["out"])
+    if error <= allowed and not expected.is_telling:
+        raise ValueError(f"layer {layer.number} cannot be compared with the reference: {UNTELLING}")
+    return Measurement(error, allowed, len(expected.rows), first_seconds, seconds, dense_seconds)
 
 
 def _timed(run: Callable[[], Tensor]) -> tuple[Tensor, float]:

@@ -43,6 +43,7 @@ def check_case(
     """Hold a backend, given by name, or an attention function to the reference on one case.
 
     Raises `Difference`, an AssertionError. Returns those of `checks` that applied to the case.
+    Only "mask" does if the score is NaN, or is so ill-conditioned that any output would pass.
     """
     if unknown := set(checks) - set(CHECKS):
         raise ValueError(f"got checks {sorted(unknown)}; expected some of {list(CHECKS)}")
@@ -69,7 +70,7 @@ def check_case(
                 allowed = 2 * expected.tolerances["out"]  # each may err in its own direction
                 require_close(name, law.broken, got, first, allowed, expected.rows + case.first_query)
                 done.add(name)
-    return done
+        return done if expected.is_telling else done & {"mask"}
 
 
 @lru_cache(maxsize=1)  # backends take a case in turn
@@ -79,10 +80,11 @@ def _expected(layer: Layer, case: Case, gradients: bool, lse: bool, dropout_seed
 
 def _check_numbers(subject: Subject, expected: Expected) -> Tensor:
     call, case = expected.call, expected.call.case
-    tensors, keywords = subject.tensors(call), call.keywords(subject.device)
+    tensors, keywords = subject.tensors(call), subject.keywords(call)
     leaves = dict(zip(("dq", "dk", "dv"), tensors, strict=True))
     if "sink_logits" in keywords:
         leaves["dsink_logits"] = keywords["sink_logits"] = keywords["sink_logits"].clone()
+    leaves |= {f"d:{name}": keywords["inputs"][name] for name in call.floating}
     if case.dropout_p:
         keywords["dropout_p"] = case.dropout_p
     for leaf in leaves.values():
@@ -121,9 +123,9 @@ def _compare(expected: Expected, name: str, got: Tensor) -> None:
     if name in ("out", "lse", "dq"):
         got, queries = got.cpu()[:, :, expected.rows], expected.rows + expected.call.case.first_query
     check = "gradients" if name.startswith("d") else "values"
-    require_close(
-        check, f"{_TITLES[name]} is wrong", got, expected.results[name], expected.tolerances[name], queries
-    )
+    title = _TITLES.get(name, f"the gradient of input '{name[2:]}'")
+    result, allowed = expected.results[name], expected.tolerances[name]
+    require_close(check, f"{title} is wrong", got, result, allowed, queries, is_input=name not in _TITLES)
 
 
 @contextmanager

@@ -46,17 +46,38 @@ def _around(center: int, size: int, length: int) -> slice:
     return slice(start, min(start + size, length))
 
 
+def errors(got: Tensor, expected: Tensor) -> Tensor:
+    same = (got == expected) | (got.isnan() & expected.isnan())
+    return (got - expected).abs().masked_fill(same, 0).nan_to_num(np.inf, np.inf)
+
+
+def worst_entry(got: Tensor, expected: Tensor, allowed: Tensor) -> tuple[tuple[int, ...], float, float]:
+    """The entry that takes the most of what it is allowed: where it is, its error, and that limit."""
+    error = errors(got, expected)
+    allowed = allowed.expand(error.shape)
+    taken = (error / allowed).masked_fill(allowed.isinf(), -1).nan_to_num(0, np.inf)
+    at = tuple(map(int, np.unravel_index(int(taken.argmax()), error.shape)))
+    return at, float(error[at]), float(allowed[at])
+
+
 def require_close(
-    check: str, what: str, got: Tensor, expected: Tensor, allowed: float, queries: Ints | None
+    check: str,
+    what: str,
+    got: Tensor,
+    expected: Tensor,
+    allowed: Tensor,
+    queries: Ints | None,
+    is_input: bool = False,
 ) -> None:
-    """Axis 2 holds `queries`, or else keys."""
+    """Axis 2 holds `queries`, or else keys, unless the tensors have an input's shape."""
     got = got.detach().cpu().double()
-    error = (got - expected).abs().masked_fill(got == expected, 0).nan_to_num(np.inf, np.inf)
-    if error.max() <= allowed:
+    at, error, limit = worst_entry(got, expected, allowed)
+    if error <= limit:
         return
-    at = tuple(map(int, np.unravel_index(int(error.argmax()), error.shape)))
     query = key = None
-    if len(at) == 1:
+    if is_input:
+        place = f"entry {list(at)}"
+    elif len(at) == 1:
         place = f"head {at[0]}"
     elif queries is None:
         key = at[2]
@@ -64,7 +85,7 @@ def require_close(
     else:
         query = int(queries[at[2]])
         place = f"query {query} (batch row {at[0]}, head {at[1]})"
-    figures = f"got {float(got[at]):.8g}, expected {float(expected[at]):.8g} ± {allowed:.2g}"
+    figures = f"got {float(got[at]):.8g}, expected {float(expected[at]):.8g} ± {limit:.2g}"
     raise Difference(check, f"{what} at {place}: {figures}", query, key)
 
 

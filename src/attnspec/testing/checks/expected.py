@@ -17,14 +17,19 @@ from attnspec.backends.scoring import dropout_gain, dropout_keeps
 from attnspec.compiler.batch import Bools, read_batch
 from attnspec.testing.boundaries import sampled_rows
 from attnspec.testing.checks import tolerance
+from attnspec.testing.checks.rounded_score import HeadScore
 from attnspec.testing.checks.subject import CallArguments, noise
+
+UNTELLING = "on most rows the score is NaN, or rounding decides the output"
+
+_TELLING = 0.5  # values are of size 1
 
 
 class Expected:
     """Results on `rows`, which are all the queries of a short call and a sample of a long one.
 
-    Results are named "out", "lse", and "dq", "dk", "dv" and "dsink_logits" for gradients. Those come from
-    `grad_out` and `grad_lse` on `rows`, with zero on the other rows.
+    Results are named "out", "lse", and for gradients "dq", "dk", "dv", "dsink_logits" and "d:NAME" for an
+    input. Those come from `grad_out` and `grad_lse` on `rows`, with zero on the other rows.
     """
 
     def __init__(
@@ -59,28 +64,53 @@ class Expected:
             self._seen[head] = mask
         return self._seen[head]
 
+    def score(self, head: int) -> HeadScore:
+        return HeadScore(self._attention, head, self.seen(head), self.gradients)
+
+    @cached_property
+    def _attention(self) -> reference.Attention:
+        call, options = self.call, self.call.layer.options
+        q, k, v, sinks = map(_floats, (self.q, call.k, call.v, call.sink_logits))
+        scoring = call.scale, options.softcap or 0.0, options.alibi, sinks, call.case.dropout_p
+        inputs = {x: call.arrays["inputs"][x] for x in call.layer.score_inputs if not call.is_per_token(x)}
+        return reference.Attention(
+            call.layer, self.batch, q, k, v, *scoring, self.dropout_seed, options.score, inputs
+        )
+
     @cached_property
     def results(self) -> dict[str, Tensor]:
-        call, options = self.call, self.call.layer.options
-        q, k, v, sinks, grad_out, grad_lse = map(
-            _floats, (self.q, call.k, call.v, call.sink_logits, self.grad_out, self.grad_lse)
-        )
-        scoring = call.scale, options.softcap or 0.0, options.alibi, sinks, call.case.dropout_p
-        attention = reference.Attention(call.layer, self.batch, q, k, v, *scoring, self.dropout_seed)
+        attention, grad_out, grad_lse = self._attention, _floats(self.grad_out), _floats(self.grad_lse)
         out, lse = attention.forward()
         results = {"out": out, "lse": lse}
         if self.gradients:
             delta = attention.row_delta(out, grad_out, grad_lse)
-            results |= zip(("dq", "dk", "dv"), attention.backward(lse, delta, grad_out)[:3], strict=True)
+            results["dq"], results["dk"], results["dv"], of_inputs = attention.backward(lse, delta, grad_out)
+            results |= {f"d:{name}": grad for name, grad in of_inputs.items()}
             if (grad_sinks := attention.sink_gradient(lse, delta)) is not None:
                 results["dsink_logits"] = grad_sinks
         return {name: torch.from_numpy(array) for name, array in results.items()}
 
     @cached_property
-    def tolerances(self) -> dict[str, float]:
-        """The largest absolute error allowed in each result."""
-        grads = (self.grad_out, self.grad_lse) if self.gradients else None
-        return tolerance.allowed_errors(replace(self.call, q=self.q), self._pairs, grads)
+    def tolerances(self) -> dict[str, Tensor]:
+        """The largest absolute error allowed in each result. Where it is infinite, any value will do."""
+        grads, results = (self.grad_out, self.grad_lse) if self.gradients else None, self.results
+        allowed = tolerance.allowed_errors(replace(self.call, q=self.q), self._pairs, grads)
+        if self.call.layer.options.score is None:
+            return allowed
+        for name, error in allowed.items():
+            dtype = self.call.input_dtype if name.startswith("d:") else self.call.q.dtype
+            overflows = results[name].abs() + error > torch.finfo(dtype).max
+            allowed[name] = error.masked_fill(overflows, np.inf) if name.startswith("d") else error
+        return allowed
+
+    @property
+    def is_telling(self) -> bool:
+        """False if the score is NaN, or rounding decides the output, on most of the rows that see a key."""
+        if self.call.layer.options.score is None:
+            return True
+        used = self.results["lse"] != -np.inf
+        loose = ~(self.tolerances["out"].amax(-1) < _TELLING) | self.results["lse"].isnan()
+        return bool((loose & used).sum() <= used.sum() / 2)
 
     def _pairs(self, head: int) -> tolerance.HeadMask:
         case, queries, keys = self.call.case, self.batch.queries, self.batch.keys
@@ -96,7 +126,8 @@ class Expected:
             row = np.arange(case.batch)[:, None, None]
             keeps = dropout_keeps(self.dropout_seed, case.dropout_p, row, head, ordinal, key_position)
             gain = torch.from_numpy(keeps * dropout_gain(case.dropout_p))
-        return tolerance.HeadMask(torch.from_numpy(self.seen(head)), distance, gain)
+        score = None if self.call.layer.options.score is None else self.score(head)
+        return tolerance.HeadMask(torch.from_numpy(self.seen(head)), distance, gain, score)
 
 
 def _floats(tensor: Tensor | None) -> Any:

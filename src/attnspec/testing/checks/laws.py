@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 
 from attnspec import module
+from attnspec.compiler import ir
 from attnspec.compiler.batch import Arrays, number_tokens
 from attnspec.compiler.ir.errors import PatternError
-from attnspec.compiler.layout import Layout
+from attnspec.compiler.layout import Layer, Layout
+from attnspec.compiler.shapes import slot_axes
+from attnspec.testing.case import inputs_at, token_axes
 from attnspec.testing.checks.subject import CallArguments, Subject
 
 _DOCUMENTS_TRIED = 3
@@ -22,9 +25,10 @@ _ROLLBACK = 3
 
 
 def alone(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
-    """Some documents, each in a call of its own."""
+    """Some documents, each in a call of its own. One that cannot move stays, with all else as padding."""
     case = call.case
-    if not (case.padding or case.documents):
+    can_move = _rows_can_move(call.layer) and _tokens_can_move(call.layer)
+    if not (case.padding or (case.documents and (can_move or subject.is_backend))):
         return None
     tokens = number_tokens(Arrays(case.length, case.attention_mask, case.document_ids), case.batch)
     documents = np.unique(tokens.document[tokens.slot >= case.first_query])
@@ -32,14 +36,19 @@ def alone(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     for document in np.random.default_rng(case.seed).permutation(documents)[:_DOCUMENTS_TRIED]:
         own = tokens[tokens.document == document]
         row, queries = int(own.row[0]), own.slot[own.slot >= case.first_query] - case.first_query
-        part = call.at(slice(row, row + 1), own.slot, queries)
-        part = replace(part, arrays={**part.arrays, "attention_mask": None, "document_ids": None})
-        again[row][:, queries] = subject.run(part)[0]
+        if can_move:
+            part = call.at(slice(row, row + 1), own.slot, queries)
+            again[row][:, queries] = subject.run(part.with_arrays(attention_mask=None, document_ids=None))[0]
+        else:
+            real = np.zeros((case.batch, case.length), bool)
+            real[row, own.slot] = True
+            part = call.with_arrays(attention_mask=real, document_ids=None)
+            again[row][:, queries] = subject.run(part)[row][:, queries]
     return again if len(documents) else None
 
 
 def other_future(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
-    """The same start, with other tensors and per-token inputs after it."""
+    """The same start, with other tensors after it, and other entries for those tokens in each input."""
     case, layer = call.case, call.layer
     if not layer.causal or layer.looks_ahead or case.query_count < 2:
         return None
@@ -49,8 +58,10 @@ def other_future(subject: Subject, call: CallArguments, out: Tensor) -> Tensor |
     for tensor, start in ((q, kept), (k, cut), (v, cut)):
         tensor[:, :, start:] = 1 - 2 * tensor[:, :, start:]
     inputs = {name: array.copy() for name, array in call.arrays["inputs"].items()}
-    for name in layer.token_inputs:
-        inputs[name][:, cut:] = inputs[name][:, cut:][:, ::-1]
+    for name, axes in layer.input_axes.items():
+        for axis in token_axes(axes):
+            later = np.moveaxis(inputs[name], axis, 0)[cut - case.length :]
+            later[:] = later[::-1].copy()
     try:
         again = subject.run(replace(call, q=q, k=k, v=v, arrays={**call.arrays, "inputs": inputs}))
     except PatternError:  # as when the moved inputs divide by zero
@@ -70,14 +81,18 @@ def cached(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
 
     def feed(start: int, stop: int, sign: int = 1) -> Tensor:
         part = call.at(source, slice(start, stop), slice(start, stop))
-        q, k, v = subject.tensors(replace(part, k=sign * part.k, v=sign * part.v))
+        # Other inputs come whole: for the tokens so far, or for all that will come.
+        so_far = slice(stop if case.seed % 2 else None)
+        inputs = inputs_at(layer, call.arrays["inputs"], case.length, source, so_far)
+        inputs |= {name: x for name, x in part.arrays["inputs"].items() if call.is_per_token(name)}
+        part = replace(part.with_arrays(inputs=inputs), k=sign * part.k, v=sign * part.v)
         with torch.no_grad():
-            return stack[0](q, k, v, cache=cache, **part.keywords(subject.device)).cpu()
+            return stack[0](*subject.tensors(part), cache=cache, **subject.keywords(part)).cpu()
 
     again = out.clone()
     cuts = _cuts(case.length, 2 if subject.is_interpreted else 5, rng)
     for step, (start, stop) in enumerate(pairwise(cuts)):
-        if step % 2 and case.batch > 1:
+        if step % 2 and case.batch > 1 and _rows_can_move(layer):
             # A rotation at first, and near the end beams that die and fork.
             beams = (
                 np.roll(np.arange(case.batch), 1) if step < 5 else rng.integers(case.batch, size=case.batch)
@@ -90,6 +105,21 @@ def cached(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
             cache.rollback(guessed)
         again[source, :, start:stop] = feed(start, stop)
     return again
+
+
+def _rows_can_move(layer: Layer) -> bool:
+    """Whether `b` only picks from axes that nothing else reads, so that a row can take its entries along."""
+
+    def reads_row(node: ir.Node | None) -> bool:
+        bare = ir.ROW if isinstance(node, ir.Element) else None
+        return node == ir.ROW or any(x != bare and reads_row(x) for x in (ir.children(node) if node else ()))
+
+    is_mixed = any(names > {"b"} for axes in layer.input_axes.values() for names in axes)
+    return not (is_mixed or reads_row(layer.pattern) or reads_row(layer.options.score))
+
+
+def _tokens_can_move(layer: Layer) -> bool:
+    return all(slot_axes(axes) == token_axes(axes) for axes in layer.input_axes.values())
 
 
 def _cuts(length: int, count: int, rng: np.random.Generator) -> list[int]:

@@ -16,7 +16,8 @@ from torch import Tensor
 from attnspec import module
 from attnspec.backends.interface import statistics_dtype
 from attnspec.compiler.layout import Layer, Options
-from attnspec.testing.case import Case
+from attnspec.compiler.shapes import is_per_token
+from attnspec.testing.case import Case, inputs_at, token_axes
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
 
@@ -32,9 +33,10 @@ class CallArguments:
     v: Tensor
     sink_logits: Tensor | None
     arrays: dict[str, Any]  # as `Case.arrays`
+    input_dtype: torch.dtype  # of the floating inputs, whose arrays hold values that it can
 
     @staticmethod
-    def of(layer: Layer, case: Case) -> CallArguments:
+    def of(layer: Layer, case: Case, arrays: dict[str, Any] | None = None) -> CallArguments:
         dtype, rng = DTYPES[case.dtype], np.random.default_rng(case.seed)
         # Every other case has sharp rows, with scores that a softcap bends.
         magnitude = 1.0 if case.seed % 2 else min(layer.options.softcap or 3.0, 50.0)
@@ -42,18 +44,41 @@ class CallArguments:
         k = noise(rng, (case.batch, case.kv_heads, case.length, case.head_dim), dtype)
         v = noise(rng, (case.batch, case.kv_heads, case.length, case.value_dim), dtype)
         sinks = noise(rng, (case.heads,), statistics_dtype(dtype), 2.0) if layer.options.sink_logits else None
-        return CallArguments(layer, case, q, k, v, sinks, case.arrays(layer))
+        input_dtype = statistics_dtype(dtype) if case.seed % 3 else dtype
+
+        def rounded(array: Any) -> Any:
+            return torch.from_numpy(array).to(input_dtype).to(statistics_dtype(dtype)).numpy()
+
+        arrays = case.arrays(layer) if arrays is None else arrays
+        inputs = {name: rounded(x) if x.dtype.kind == "f" else x for name, x in arrays["inputs"].items()}
+        return CallArguments(layer, case, q, k, v, sinks, {**arrays, "inputs": inputs}, input_dtype)
 
     @property
     def scale(self) -> float:
         return self.q.shape[3] ** -0.5 if self.layer.options.scale is None else self.layer.options.scale
 
+    @property
+    def floating(self) -> list[str]:
+        """The inputs that get gradients."""
+        return [name for name in self.layer.score_inputs if self.arrays["inputs"][name].dtype.kind == "f"]
+
+    def is_per_token(self, name: str) -> bool:
+        """Whether the input goes with the tokens, so that a cache takes only the new entries."""
+        axes = self.layer.input_axes.get(name, ())
+        return is_per_token(axes) and self.arrays["inputs"][name].dtype.kind != "f"
+
     def keywords(self, device: torch.device) -> dict[str, Any]:
         """Those that are in use."""
         arrays = {**self.arrays, "sink_logits": self.sink_logits}
-        inputs = {name: torch.as_tensor(array, device=device) for name, array in arrays.pop("inputs").items()}
+        inputs = {
+            name: torch.tensor(x, device=device, dtype=self.input_dtype if x.dtype.kind == "f" else None)
+            for name, x in arrays.pop("inputs").items()
+        }
         used = {name: torch.as_tensor(x, device=device) for name, x in arrays.items() if x is not None}
         return {**used, "inputs": inputs} if inputs else used
+
+    def with_arrays(self, **arrays: Any) -> CallArguments:
+        return replace(self, arrays=self.arrays | arrays)
 
     def at(self, rows: Any, slots: Any, queries: Any) -> CallArguments:
         """The call on some batch rows, key slots and query slots. Each is a slice or an index array."""
@@ -61,11 +86,7 @@ class CallArguments:
         def tokens(array: Any) -> Any:
             return None if array is None else np.ascontiguousarray(array[rows][:, slots])
 
-        def table(array: Any) -> Any:
-            return array if array.ndim == 2 or len(array) == 1 else array[rows]
-
-        tables = self.layer.table_inputs
-        inputs = {name: (table if name in tables else tokens)(x) for name, x in self.arrays["inputs"].items()}
+        inputs = inputs_at(self.layer, self.arrays["inputs"], self.k.shape[2], rows, slots)
         arrays = {name: tokens(self.arrays[name]) for name in ("attention_mask", "document_ids")}
         q, k, v = self.q[rows][:, :, queries], self.k[rows][:, :, slots], self.v[rows][:, :, slots]
         return replace(self, q=q, k=k, v=v, arrays={**arrays, "inputs": inputs})
@@ -107,7 +128,7 @@ class Subject:
         """A call whose weights are even when q is zero, if there is one."""
         if self.is_backend:
             return replace(call, layer=replace(call.layer, options=Options()), sink_logits=None)
-        if call.layer.options.alibi:
+        if call.layer.options.alibi or call.layer.options.score is not None:
             return None
         return call if call.sink_logits is None else replace(call, sink_logits=call.sink_logits - 1e4)
 
@@ -129,6 +150,18 @@ class Subject:
     def tensors(self, call: CallArguments) -> list[Tensor]:
         return [self.place(call, tensor, variant) for variant, tensor in enumerate((call.q, call.k, call.v))]
 
+    def keywords(self, call: CallArguments) -> dict[str, Any]:
+        """A floating input is strided if the case is, and for a backend has NaN at a row's padding."""
+        keywords, real = call.keywords(self.device), call.arrays["attention_mask"]
+        for name in call.floating:
+            x, axes = keywords["inputs"][name], call.layer.input_axes[name]
+            for axis in token_axes(axes) if self.is_backend and real is not None else ():
+                if axes[0] == {"b"} and (len(x), x.shape[axis]) == real.shape:
+                    x.movedim(axis, 1)[torch.as_tensor(~real, device=self.device)] = math.nan
+            if call.case.strided:
+                keywords["inputs"][name] = torch.stack([x, x * math.nan], -1)[..., 0]
+        return keywords
+
     def attend(self, layer: Layer, tensors: list[Tensor], **keywords: Any) -> tuple[Tensor, Tensor | None]:
         """The output, and a backend's log-sum-exp."""
         if self.function is not None:
@@ -142,7 +175,7 @@ class Subject:
     def run(self, call: CallArguments) -> Tensor:
         """The output with no dropout, on the CPU."""
         with torch.no_grad():
-            return self.attend(call.layer, self.tensors(call), **call.keywords(self.device))[0].cpu()
+            return self.attend(call.layer, self.tensors(call), **self.keywords(call))[0].cpu()
 
 
 def name_of(function: Callable[..., Any]) -> str:

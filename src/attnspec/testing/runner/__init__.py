@@ -18,6 +18,7 @@ from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layout
 from attnspec.testing import boundaries
+from attnspec.testing.checks.expected import UNTELLING
 from attnspec.testing.checks.subject import Subject, interpreting
 from attnspec.testing.runner import interpreter, tasks
 from attnspec.testing.runner.execution import run_tasks
@@ -53,8 +54,6 @@ def verify(
         if len(native) < len(subjects):
             slow_tasks += tasks.interpreted_tasks(layer, examples, seed + layer.number)
 
-    # A pattern that raises is bad input, unless it may have been our inputs that made it.
-    on_synthetic_inputs = {layer.number for layer, *_ in groups if layer.token_inputs}
     outcomes: list[Outcome] = []
     with ExitStack() as stack:
         if slow_tasks and not interpreting():
@@ -63,7 +62,7 @@ def verify(
             slow = run_tasks([interpreter.SUBJECT], slow_tasks)
         for outcome in chain(run_tasks(native, native_tasks), slow):
             outcomes.append(outcome)
-            if outcome.refusal and outcome.layer not in on_synthetic_inputs:
+            if outcome.refusal and not outcome.may_be_our_inputs:
                 raise PatternError(outcome.refusal)
             if progress is not None:
                 total = len(native) * len(native_tasks) + len(slow_tasks)
@@ -117,16 +116,20 @@ def _layer_gaps(group: list[Layer], outcomes: list[Outcome]) -> Iterator[str]:
     layer = group[0]
     name = f"layer {layer.number}"
     if refused := [outcome for outcome in outcomes if outcome.refusal]:
-        if len(refused) == len(outcomes):
+        if len(refused) > len(outcomes) / 2:
             raise PatternError(refused[0].refusal)
         yield f"{len(refused)} cases on which {name} is refused, such as: {refused[0].refusal}"
-    if missed := sorted(set(thresholds.constants(layer)) - set(boundaries.tested_constants(layer))):
+    if untelling := sum(not outcome.is_telling for outcome in outcomes):
+        if not any("values" in outcome.checks or outcome.failure for outcome in outcomes):
+            raise PatternError(f"{name} cannot be tested: {UNTELLING}")
+        yield f"the values of {untelling} cases of {name}: {UNTELLING}"
+    if missed := sorted(set(boundaries.constants(layer)) - set(boundaries.tested_constants(layer))):
         yield f"lengths beside {name}'s constants {', '.join(f'{size:,}' for size in missed)}"
     if (layer.model.heads or 0) > thresholds.MAX_HEADS:
         yield f"{name}'s heads past {thresholds.MAX_HEADS}"
     if layer.uses_random and len(group) > 1:
         yield f"the random links of the {len(group) - 1} other layers like {name}"
-    if layer.input_names:
+    if layer.input_names or layer.score_inputs:
         yield f"your own inputs to {name}: they were made up"
     if layer.looks_ahead:
         yield f"the future and cache laws on {name}, which looks ahead"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from attnspec.analysis.synthetic import TooManyEntries, reads_integers
 from attnspec.backends import registry
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layout
@@ -44,9 +45,12 @@ def _run(subject: Subject, task: Task, outcome: Outcome) -> Outcome:
     try:
         result = _attempt(subject, task)
     except PatternError as error:
-        return replace(outcome, refusal=str(error))
+        ours = isinstance(error, TooManyEntries) or reads_integers(task.layer)
+        return replace(outcome, refusal=str(error), may_be_our_inputs=ours)
     if not isinstance(result, Difference):
-        return replace(outcome, checks=frozenset(result))
+        return replace(
+            outcome, checks=frozenset(result), is_telling=set(task.checks) <= {"mask"} or "values" in result
+        )
 
     found = {task.case: result}
     smaller = task._replace(checks=task.checks if result.check == "error" else (result.check,))
@@ -86,10 +90,8 @@ def _attempt(subject: Subject, task: Task) -> set[str] | Difference:
 def _pattern_is_at_fault(task: Task) -> bool:
     if task.case.length > _FULLY_EVALUATED:
         return True
-    expected = Expected(CallArguments.of(task.layer, task.case))
     try:
-        for head in range(task.case.heads):
-            expected.seen(head)
+        _ = Expected(CallArguments.of(task.layer, task.case), gradients=False).results
     except PatternError:
         return True
     return False

@@ -38,6 +38,8 @@ class Outcome:
     checks: frozenset[str] = frozenset()  # those that it passed
     failure: Failure | None = None
     refusal: str | None = None  # why the pattern cannot be run on the case
+    may_be_our_inputs: bool = False  # that made it refuse
+    is_telling: bool = True  # False: the score let any output pass
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from attnspec.analysis import oracle, thresholds
-from attnspec.analysis.synthetic import UNSORTED_STYLES
+from attnspec.analysis.synthetic import UNSORTED_STYLES, TooManyEntries
 from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer
@@ -65,9 +65,11 @@ def _draw(strategy: st.SearchStrategy[Case], count: int, seed: int) -> list[Case
 def native_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
     drawn = strategies.cases(max_length=160, dtypes=["float32", *DTYPES], dropout=True)
     tasks = [Task(layer, case) for case in (*_fixed_cases(layer, 70), *draw(drawn, examples, seed))]
-    plain = Case(1, heads=thresholds.representative_heads(layer), seed=seed % 10_000)
+    plain = Case(1, heads=boundaries.tested_heads(layer), seed=seed % 10_000)
     for length in boundaries.boundary_lengths(layer):
         tasks.append(Task(layer, with_length(plain, length, 600), ("mask",)))
+        if layer.options.score is not None:  # the mask's check leaves it out
+            tasks.append(Task(layer, with_length(plain, length, 0, last=20), ("values",)))
     for size in sorted({128, *boundaries.tested_constants(layer)}):
         tasks.append(Task(layer, with_length(plain, size + boundaries.PAST, ALL_QUERIES // plain.heads)))
         # Padding and a short document push the constant off every tile edge.
@@ -81,7 +83,7 @@ def native_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
         dim = model.head_dim or 64
         sizes = {"heads": model.heads, "kv_heads": model.kv_heads or model.heads, "head_dim": dim}
         tasks.append(Task(layer, replace(plain, length=40, value_dim=dim, **sizes)))  # type: ignore[arg-type]
-    return sorted(tasks, key=lambda task: task.case.length)
+    return _in_order(tasks)
 
 
 def interpreted_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
@@ -96,7 +98,7 @@ def interpreted_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
     count = -(-examples // INTERPRETED_SHARE)
     tasks = [Task(layer, case) for case in _fixed_cases(layer, 20, small=True)]
     tasks += [Task(layer, case, _NO_LAWS) for case in draw(drawn, count, seed)]
-    plain = Case(1, heads=min(thresholds.representative_heads(layer), 6), seed=seed % 10_000)
+    plain = Case(1, heads=min(boundaries.tested_heads(layer), 6), seed=seed % 10_000)
     tasks.append(Task(layer, replace(plain, length=129), ("mask",)))
     if layer.token_inputs:
         tasks += [Task(layer, replace(plain, length=40, seed=style), _NO_LAWS) for style in UNSORTED_STYLES]
@@ -106,7 +108,23 @@ def interpreted_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
         if size <= ALL_QUERIES:
             case = with_length(plain, size + boundaries.PAST, 0, last=12)
             tasks.append(Task(layer, case, _NO_LAWS if size < 2000 else ("mask",)))
-    return sorted(tasks, key=lambda task: task.case.length)
+    return _in_order(tasks)
+
+
+def _in_order(tasks: list[Task]) -> list[Task]:
+    return sorted(
+        (task._replace(case=_fitting(task.layer, task.case)) for task in tasks), key=lambda x: x.case.length
+    )
+
+
+def _fitting(layer: Layer, case: Case) -> Case:
+    """With only its last queries, if an input would be too large to make up for them all."""
+    if case.query_count > _LAST_QUERIES and any(len(axes) > 1 for axes in layer.input_axes.values()):
+        try:
+            case.arrays(layer)
+        except TooManyEntries:
+            return replace(case, queries=_LAST_QUERIES)
+    return case
 
 
 def with_length(case: Case, length: int, all_queries: int, last: int = _LAST_QUERIES) -> Case:
