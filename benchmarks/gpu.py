@@ -21,15 +21,24 @@ from xml.etree import ElementTree
 import torch
 
 from benchmarks.cases import CASES
-from benchmarks.gpu_timing import REHEARSAL, SETTINGS, Setting, alone, time_decoding, time_training
+from benchmarks.gpu_timing import (
+    REHEARSAL,
+    SCORE_CASES,
+    SETTINGS,
+    Setting,
+    alone,
+    time_decoding,
+    time_training,
+)
 from benchmarks.grids import GRID_CASES
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNEL_TESTS = [
-    *(f"tests/backends/triton/test_{name}.py" for name in ("kernels", "decoding")),
+    *(f"tests/backends/triton/test_{name}.py" for name in ("kernels", "scores", "decoding")),
     *(f"tests/backends/{path.name}" for path in sorted(ROOT.glob("tests/backends/test_*.py"))),
     "tests/runtime/cache",
 ]
+GROUPS = {"scores": [*SCORE_CASES], "grids": [*GRID_CASES]}
 TEST_SHARE = 0.45  # of the time budget
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 
@@ -114,8 +123,9 @@ def run_timings(report: Report, names: list[str], settings: list[Setting], deadl
         workers = {name: stack.enter_context(get_context("spawn").Pool(1)) for name in [*names, "decoding"]}
         try:
             for setting in settings:
-                again = setting.length != settings[0].length  # a grid has a length of its own
-                chosen = (name for name in names if not (again and name in GRID_CASES))
+                again = setting.length != settings[0].length
+                # A grid has a length of its own, and a longer dense bias would take 17 GB.
+                chosen = (name for name in names if not (again and name in [*GRID_CASES, "dense"]))
                 jobs = {name: (time_training, name, setting) for name in chosen}
                 if setting is settings[0]:
                     jobs["decoding"] = time_decoding, setting
@@ -136,7 +146,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=450, help="time budget")
     parser.add_argument("--only", choices=["tests", "timing"])
     parser.add_argument(
-        "--cases", nargs="+", choices=[*CASES, "grids", *GRID_CASES], default=[*CASES, "grids"]
+        "--cases", nargs="+", choices=[*CASES, *GROUPS, *SCORE_CASES, *GRID_CASES], default=[*CASES, *GROUPS]
     )
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, on the CPU; times mean nothing")
     arguments = parser.parse_args()
@@ -155,7 +165,7 @@ def main() -> int:
     if arguments.only != "timing":
         run_tests(report, selections, start + arguments.seconds * (1 if arguments.only else TEST_SHARE))
     if arguments.only != "tests":
-        names = [name for case in arguments.cases for name in (GRID_CASES if case == "grids" else [case])]
+        names = [name for case in arguments.cases for name in GROUPS.get(case, [case])]
         run_timings(report, names, settings, start + arguments.seconds)
     return int(any("error" in row for row in report.rows))
 

@@ -55,6 +55,47 @@ SETTINGS = [Setting(2**14, 128), Setting(2**14, 64), Setting(2**16, 128), Settin
 REHEARSAL = Setting(12, 16, 2, 1, "cpu", torch.float16)
 
 
+class ScoreCase(NamedTuple):
+    """Causal attention with a score that reads `t`, whose first axis is the heads or is shared."""
+
+    score: str
+    score_mod: Callable[..., Tensor]  # it takes two copies of `t`: FlexAttention reads a learned tensor once
+    shape: Callable[[Setting], tuple[int, ...]]
+    learned: bool = True
+
+
+SCORE_CASES = {
+    "relative": ScoreCase(
+        "qk + t[h, clamp(i - j, 0, 127)]",
+        lambda t, _, qk, b, h, i, j: qk + t[h, (i - j).clamp(0, 127)],
+        lambda setting: (setting.heads, 128),
+    ),
+    "gates": ScoreCase(
+        "qk + t[h, i] - t[h, j]",
+        lambda t, u, qk, b, h, i, j: qk + t[h, i] - u[h, j],
+        lambda setting: (setting.heads, setting.length),
+    ),
+    "slopes": ScoreCase(
+        "qk - t[h] * (i - j)",
+        lambda t, _, qk, b, h, i, j: qk - t[h] * (i - j),
+        lambda setting: (setting.heads,),
+        learned=False,
+    ),
+    "capped": ScoreCase(
+        "(t[h] + 30) * tanh(qk / 30)",
+        lambda t, _, qk, b, h, i, j: (t[h] + 30) * torch.tanh(qk / 30),
+        lambda setting: (setting.heads,),
+        learned=False,
+    ),
+    "dense": ScoreCase(
+        "qk + t[h, i, j]",
+        lambda t, _, qk, b, h, i, j: qk + t[0, i, j],
+        lambda setting: (1, setting.length, setting.length),
+        learned=False,
+    ),
+}
+
+
 class Contender(NamedTuple):
     """It takes tensors in the layout that suits it. Moving them there and back is not timed."""
 
@@ -112,11 +153,12 @@ def time_training(name: str, setting: Setting, seconds: float = 0.15) -> list[Ro
             grad_out = arrange(setting.tensors()[0])
             sample, expected, pairs = _expected(name, setting)
             check(row, "output_error", restore(attend(*leaves))[:, : expected.shape[1], sample], expected)
-            step = partial(_gradients, attend, leaves, grad_out)
+            learned = [_table(name, setting)] if name in SCORE_CASES and SCORE_CASES[name].learned else []
+            step = partial(_gradients, attend, leaves, grad_out, learned)
             if contender == "triton":
                 ours = step()
             elif ours:
-                for letter, theirs, mine in zip("qkv", step(), ours, strict=True):
+                for letter, theirs, mine in zip("qkvt"[: len(ours)], step(), ours, strict=True):
                     check(row, f"grad_{letter}_gap", restore(theirs), mine)
             row["forward_ms"] = milliseconds(partial(attend, *leaves), setting, seconds)
             row["both_ms"] = milliseconds(step, setting, seconds)
@@ -169,7 +211,16 @@ def _grid(name: str, setting: Setting) -> GridCase | None:
     return REHEARSAL_CASE if name in GRID_CASES and setting.device == "cpu" else GRID_CASES.get(name)
 
 
+@cache
+def _table(name: str, setting: Setting) -> Tensor:
+    case, generator = SCORE_CASES[name], torch.Generator(setting.device).manual_seed(1)
+    table = torch.rand(case.shape(setting), generator=generator, device=setting.device)
+    return table.requires_grad_(case.learned)
+
+
 def _pattern(name: str, setting: Setting) -> tuple[str, dict[str, Any] | None]:
+    if name in SCORE_CASES:
+        return f"input t; global with score = {SCORE_CASES[name].score}", {"t": _table(name, setting)}
     grid = _grid(name, setting)
     return (grid.text, grid.inputs or None) if grid else (CASES[name], None)
 
@@ -178,7 +229,7 @@ def _contenders(name: str, grid: GridCase | None) -> list[str]:
     if grid:
         natten = ["natten"] * bool(grid.natten and find_spec("natten"))
         return ["triton", *(f"flex, {order}" for order in grid.orders), *natten]
-    peers = ["flex"] * (name in MASK_MODS) + ["varlen"] * (name in _WINDOWS)
+    peers = ["flex"] * (name in MASK_MODS or name in SCORE_CASES) + ["varlen"] * (name in _WINDOWS)
     return ["triton", *peers, *["auto", "sdpa_flash", "sdpa_cudnn"] * (name == "causal")]
 
 
@@ -203,7 +254,7 @@ def _prepare(contender: str, name: str, setting: Setting) -> Contender:
     )
 
 
-def _flex(mask_mod: MaskMod, setting: Setting) -> Attend:
+def _flex(mask_mod: MaskMod, setting: Setting) -> Callable[..., Tensor]:
     length = setting.length
     make = torch.compile(create_block_mask, dynamic=False) if length > 8192 else create_block_mask
     mask = make(mask_mod, None, None, length, length, device=setting.device)
@@ -213,6 +264,14 @@ def _flex(mask_mod: MaskMod, setting: Setting) -> Attend:
 
 def _peer(contender: str, name: str, setting: Setting) -> Attend:
     length = setting.length
+    if name in SCORE_CASES:
+        flex, table = _flex(flex_mask_mod("causal"), setting), _table(name, setting)
+
+        def scored(*qkv: Tensor) -> Tensor:
+            copy, score_mod = table.clone() if table.requires_grad else table, SCORE_CASES[name].score_mod
+            return flex(*qkv, score_mod=lambda qk, b, h, i, j: score_mod(table, copy, qk, b, h, i, j))
+
+        return scored
     if contender == "flex":
         return _flex(flex_mask_mod(name), setting)
     if contender == "varlen":
@@ -239,11 +298,17 @@ def _expected(name: str, setting: Setting) -> tuple[list[int], Any, int]:
     sample = [3, length - 1, *np.random.default_rng(0).integers(length, size=14).tolist()]
     group = setting.heads // setting.kv_heads
     text, inputs = _pattern(name, setting)
-    layer, arrays = attnspec.parse(text)[0], inputs and {key: x.numpy() for key, x in inputs.items()}
-    expected = attnspec.reference(layer, q[:, :group], k[:, :1], v[:, :1], rows=sample, inputs=arrays)
+    layer, arrays = (
+        attnspec.parse(text)[0],
+        inputs and {key: x.numpy(force=True) for key, x in inputs.items()},
+    )
+    of_group = {key: x[:group] for key, x in arrays.items()} if arrays and name in SCORE_CASES else arrays
+    expected = attnspec.reference(layer, q[:, :group], k[:, :1], v[:, :1], rows=sample, inputs=of_group)
     batch = read_batch(layer, length, heads=setting.heads, inputs=arrays)
     return sample, expected, build_plan(layer, batch).pairs
 
 
-def _gradients(attend: Attend, leaves: list[Tensor], grad_out: Tensor) -> tuple[Tensor, ...]:
-    return torch.autograd.grad(attend(*leaves), leaves, grad_out)
+def _gradients(
+    attend: Attend, leaves: list[Tensor], grad_out: Tensor, learned: list[Tensor]
+) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(attend(*leaves), [*leaves, *learned], grad_out)

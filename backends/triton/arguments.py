@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,12 +9,15 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Scoring
-from attnspec.backends.scoring import alibi_slopes, dropout_gain, dropout_threshold
+from attnspec.backends.score import BoundScore, token_vectors
+from attnspec.backends.scoring import dropout_gain, dropout_threshold
+from attnspec.backends.triton.generate import gradient_function, score_function
+from attnspec.backends.triton.operations import Input, disguised
 from attnspec.backends.triton.scores import LOG2_E, Weighting
 from attnspec.backends.triton.tables import Packer, Table
 from attnspec.backends.triton.tuning import padded
 from attnspec.backends.triton.walk import Sizes, Strided, Variant
-from attnspec.compiler.batch import Batch, Ints, Tokens
+from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.planner.workload import Workload
 
 MAX_PROGRAMS = 2**31 - 1
@@ -34,11 +36,9 @@ def grid(programs: int, *more: int) -> tuple[int, ...]:
     return programs, *more
 
 
-def variant(q: Tensor, value_dim: int, scoring: Scoring) -> Variant:
+def variant(q: Tensor, value_dim: int, scoring: Scoring, score: BoundScore) -> Variant:
     """The fields that do not depend on the plan."""
-    if scoring.score:
-        raise NotImplementedError("the triton backend does not run `with score` yet")
-    dim = q.shape[3]
+    dim, program, linear = q.shape[3], score.program, _is_linear(score)
     tf32 = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return Variant(
         dim=dim,
@@ -46,29 +46,61 @@ def variant(q: Tensor, value_dim: int, scoring: Scoring) -> Variant:
         value_dim=value_dim,
         value_block=padded(value_dim),
         precision="tf32" if tf32 else "ieee",
-        softcap=bool(scoring.softcap),
-        alibi=bool(scoring.alibi),
         dropout=scoring.dropout_p > 0,
-        linear=scoring.scale > 1e-30 and not (scoring.softcap or scoring.alibi),  # positive as a float32 too
+        linear=linear,
+        hides=program.hides,
+        score="" if linear else score_function(program),
+        gradient="" if linear or program.grad_qk is None else gradient_function(program),
     )
 
 
-def weighting(work: Workload, scoring: Scoring, sizes: Sizes, device: torch.device) -> Weighting:
-    scale, log2_e, p = float(scoring.scale), LOG2_E.value, scoring.dropout_p
-    factor = scale / scoring.softcap if scoring.softcap else scale * log2_e
-    tables: tuple[Tensor | None, ...] = (None,) * 4
-    if scoring.alibi or p:
-        tables = work.derive((_Positions, device, sizes), lambda: _positions(work.batch, sizes, device)).use()
-    dropout = float(dropout_threshold(p)), float(dropout_gain(p)), scoring.seed if p else None
-    return Weighting(scale, factor, scoring.softcap * log2_e, *dropout, *tables)
+def _is_linear(score: BoundScore) -> bool:
+    return score.is_plain and score.factor > 1e-30  # positive as a float32 too
+
+
+def weighting(
+    work: Workload, scoring: Scoring, score: BoundScore, sizes: Sizes, device: torch.device
+) -> Weighting:
+    batch, program, p = work.batch, score.program, scoring.dropout_p
+
+    def for_dropout() -> _Vectors:
+        return _by_slot(batch, batch.queries.ordinal[None], batch.keys.position[None], False, sizes, device)
+
+    def for_score() -> _Vectors:
+        vectors = token_vectors(work, program)
+        return _by_slot(batch, vectors.queries, vectors.keys, program.wide, sizes, device)
+
+    factor = score.factor * LOG2_E.value if _is_linear(score) else score.factor
+    given = Weighting(
+        float(scoring.scale), float(factor), float(dropout_threshold(p)), float(dropout_gain(p))
+    )
+    if p:
+        ordinals, positions = work.derive((_Vectors, device, sizes), for_dropout).use()
+        given = given._replace(seed=scoring.seed, query_ordinals=ordinals, key_positions=positions)
+    if not score.is_plain:
+        tables = tuple(map(_input, score.tables)) or None
+        given = given._replace(
+            cap=float(scoring.softcap), first=disguised(scoring.first_query), tables=tables
+        )
+    if program.query_vectors or program.key_vectors:
+        of_queries, of_keys = work.derive((_Vectors, program, device, sizes), for_score).use()
+        given = given._replace(query_vectors=of_queries, key_vectors=of_keys)
+    return given
+
+
+def _input(x: Tensor) -> Input:
+    # The stride of an axis of one is never used, and might need a kernel that takes 64 bits.
+    strides = [stride * x.itemsize * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)]
+    return Input(x, tuple([disguised(size - 1) for size in x.shape]), tuple(map(disguised, strides)))
 
 
 @dataclass(frozen=True, eq=False)
-class _Positions:
-    """What ALiBi and dropout read: the last four fields of `Weighting`."""
+class _Vectors:
+    """Integers for each query and for each key, as (plan rows, vectors, slots)."""
 
     table: Table
     starts: tuple[int, ...]
+    dtype: torch.dtype
 
     @property
     def nbytes(self) -> int:
@@ -76,21 +108,18 @@ class _Positions:
 
     def use(self) -> tuple[Tensor, ...]:
         words = self.table.use()
-        return tuple(words[start:] for start in self.starts)
+        return tuple(words[start:].view(self.dtype) for start in self.starts)
 
 
-def _positions(batch: Batch, sizes: Sizes, device: torch.device) -> _Positions:
-    packer = Packer()
-
-    def by_slot(tokens: Tokens, values: Ints, length: int) -> int:
-        dense = np.zeros((batch.rows, length), np.int32)
-        dense[tokens.row, tokens.slot] = values
-        return packer.add(dense)
-
-    starts = (
-        packer.add(alibi_slopes(sizes.heads) / math.log(2), np.float32),
-        by_slot(batch.queries, batch.queries.position, sizes.queries),
-        by_slot(batch.queries, batch.queries.ordinal, sizes.queries),
-        by_slot(batch.keys, batch.keys.position, sizes.keys),
-    )
-    return _Positions(packer.upload(device), starts)
+def _by_slot(
+    batch: Batch, of_queries: Ints, of_keys: Ints, wide: bool, sizes: Sizes, device: torch.device
+) -> _Vectors:
+    packer, starts = Packer(), []
+    for tokens, vectors, length in (
+        (batch.queries, of_queries, sizes.queries),
+        (batch.keys, of_keys, sizes.keys),
+    ):
+        dense = np.zeros((batch.rows, len(vectors), length), np.int64 if wide else np.int32)
+        dense[tokens.row, :, tokens.slot] = vectors.T
+        starts.append(packer.add(dense, dense.dtype))
+    return _Vectors(packer.upload(device), tuple(starts), torch.int64 if wide else torch.int32)

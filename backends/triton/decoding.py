@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Pages, Scoring
+from attnspec.backends.score import bind
 from attnspec.backends.triton import fields, tuning
 from attnspec.backends.triton.arguments import grid, strided, variant, weighting
 from attnspec.backends.triton.decoding_kernels import decode_kernel, join_kernel
@@ -27,6 +28,7 @@ def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int
     batch_size, heads, steps, dim = q.shape
     _, kv_heads, _, value_dim = pages.values[0].shape
     group = heads // kv_heads
+    score = bind(work, q, scoring)
     machine = tuning.describe(q.device)
     shape = tuning.for_decoding(
         machine, max(dim, value_dim), q.element_size(), group, pages.size * len(pages.keys)
@@ -41,6 +43,9 @@ def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int
         splits = max(1, min(wanted, -(-schedule.longest // shape.streamed)))
         depth = schedule.passes * splits
         parts, part_lse = lse.new_empty((lse.numel() * depth, value_dim)), lse.new_empty(lse.numel() * depth)
+        compiled_for = variant(q, value_dim, scoring, score)._replace(
+            held=shape.held, streamed=shape.streamed, masked=schedule.masked
+        )
         if schedule.number:
             decode_kernel[grid(steps * schedule.number * splits * batch_size)](
                 *(
@@ -57,19 +62,19 @@ def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int
                 ),
                 *(schedule.sizes.queries, schedule.sizes.keys, len(pages.keys), pages.size.bit_length() - 1),
                 *(
-                    weighting(work, scoring, schedule.sizes, q.device),
+                    weighting(work, scoring, score, schedule.sizes, q.device),
                     strided(q),
                     pages.addresses,
                     parts,
                     part_lse,
                 ),
                 schedule.search,
-                variant(q, value_dim, scoring)._replace(
-                    held=shape.held, streamed=shape.streamed, masked=schedule.masked
-                ),
+                compiled_for,
+                compiled_for._replace(streamed=16, exact=True),
                 num_warps=shape.warps,
                 num_stages=shape.stages,
                 enable_fp_fusion=True,
+                sanitize_overflow=False,
             )
         join_kernel[grid(lse.numel())](
             *(

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from attnspec.backends.triton import fields
-from attnspec.backends.triton.kernels import attend, empty_softmax, normalise
+from attnspec.backends.triton.kernels import attend, empty_softmax, is_final, normalise
 from attnspec.backends.triton.results import NEG_INF, join, load_matrix, store_matrix
 from attnspec.backends.triton.walk import Program, Rows, Sizes, Strided, Visit, bit_is_set, load_rows, repeat
 
@@ -40,6 +40,7 @@ def decode_kernel(
     part_lse,
     SEARCH: tl.constexpr,
     V: tl.constexpr,
+    REDO: tl.constexpr,
 ):
     """One split of the keys that one query sees in one pass. `parts` is (batch, heads, steps, depth, dim)."""
     index = tl.program_id(0)
@@ -72,25 +73,33 @@ def decode_kernel(
     slots = zeros + tl.minimum(slot, q_length - 1)  # later slots are padding
     queries = load_rows(q, batch, head[:, None], Rows(step, zeros, None), V.dim, V.dim_block)
     program = Program(table, record, 0, row, batch, kv_head, place, slots, tile < member_count)
-    sizes = Sizes(heads, q_length, k_length)
-    size, kv_heads = (1 << page_bits).to(tl.int64), heads // group
-    keys = _find(program, bounds, intervals, start, stop, addresses, pages, page_bits, SEARCH, V)
-    state = empty_softmax(V)
-    for _ in repeat(tl.maximum(stop - start + V.streamed - 1, 0) // V.streamed):
-        key_slots, valid, key_pages, value_pages = keys
-        k = _paged(q, key_pages, key_slots, page_bits, size, kv_heads, V.dim)
-        v = _paged(q, value_pages, key_slots, page_bits, size, kv_heads, V.value_dim)
-        context = (sizes, weighting, queries, k, v, kv_head)
-        state = attend(
-            state, context, program, Visit(head[:, None], Rows(0, key_slots, valid), valid[None, :]), V
-        )
-        start += V.streamed
-        keys = _find(program, bounds, intervals, start, stop, addresses, pages, page_bits, SEARCH, V)
-
-    output, lse = normalise(state, 1.0)
+    context = (Sizes(heads, q_length, k_length), weighting, q, queries, head, heads // group)
+    keys = (bounds, intervals, start, stop, addresses, pages, page_bits)
+    output, lse = _attend_keys(program, context, keys, SEARCH, V)
+    if V.hides and not is_final(output, V):  # only a score can hide a key that was loaded
+        output, lse = _attend_keys(program, context, keys, SEARCH, REDO)
     part = ((batch.to(tl.int64) * heads + head) * steps + step) * depth + rank * splits + split
     store_matrix(parts, part, program.real & (lse != NEG_INF), output, V.value_dim)
     tl.store(part_lse + part, lse, program.real)
+
+
+@triton.jit
+def _attend_keys(program, context, keys, SEARCH: tl.constexpr, V: tl.constexpr):
+    sizes, weighting, q, queries, head, kv_heads = context
+    bounds, intervals, start, stop, addresses, pages, page_bits = keys
+    size = (1 << page_bits).to(tl.int64)
+    found = _find(program, bounds, intervals, start, stop, addresses, pages, page_bits, SEARCH, V)
+    state = empty_softmax(V)
+    tiles = tl.maximum(stop - start + V.streamed - 1, 0) // V.streamed
+    for _ in repeat(tiles, num_stages=1 if V.exact else None, disable_licm=V.exact):
+        key_slots, valid, key_pages, value_pages = found
+        k = _paged(q, key_pages, key_slots, page_bits, size, kv_heads, V.dim)
+        v = _paged(q, value_pages, key_slots, page_bits, size, kv_heads, V.value_dim)
+        visit = Visit(head[:, None], Rows(0, key_slots, valid), valid[None, :])
+        state = attend(state, (sizes, weighting, queries, k, v, program.head), program, visit, V)
+        start += V.streamed
+        found = _find(program, bounds, intervals, start, stop, addresses, pages, page_bits, SEARCH, V)
+    return normalise(state, 1.0, V)
 
 
 @triton.jit

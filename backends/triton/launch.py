@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Gradients, Scoring
+from attnspec.backends.score import BoundScore, bind
 from attnspec.backends.triton import kernels, tuning
 from attnspec.backends.triton.arguments import grid, strided, variant, weighting
+from attnspec.backends.triton.generate import accumulating_function
 from attnspec.backends.triton.results import MERGED_ROWS, Result, merge_kernel
-from attnspec.backends.triton.schedule import Problem, build_schedule
+from attnspec.backends.triton.schedule import Launch, Problem, Schedule, build_schedule
+from attnspec.backends.triton.sums import as_floats, empty_sums, units_for
 from attnspec.backends.triton.tables import on_device
-from attnspec.backends.triton.tuning import Kernel, padded
-from attnspec.backends.triton.walk import Sizes
+from attnspec.backends.triton.tuning import Kernel, Shape, padded
+from attnspec.backends.triton.walk import Sizes, Variant
 from attnspec.compiler.planner.workload import Workload
 
 _KERNELS = {
@@ -31,7 +34,7 @@ def forward(
     out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=out_dtype)
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
     with on_device(q.device):
-        _Launcher(work, q, k, v, scoring).run("forward", (), (out,), lse)
+        _Launcher(work, q, k, v, scoring, bind(work, q, scoring)).run("forward", (), (out,), lse)
     return out, lse
 
 
@@ -66,25 +69,32 @@ def backward(
             v.shape[3],
             block,
         )
-        call = _Launcher(work, q, k, v, scoring)
+        call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
         inputs = strided(grad_out), lse, delta
         call.run("grad_q", inputs, (grad_q,))
         call.run("grad_kv", inputs, (grad_k, grad_v))
-    return Gradients(grad_q, grad_k, grad_v, delta)
+        of_tables = call.table_gradients(inputs)
+    given = ((name, scoring.inputs[name]) for name in scoring.learned)
+    learned = (
+        of_tables[name] if name in of_tables and x.numel() else lse.new_zeros(x.shape) for name, x in given
+    )
+    return Gradients(grad_q, grad_k, grad_v, delta, tuple(learned))
 
 
 class _Launcher:
     """What the kernels of one forward or backward call share."""
 
-    def __init__(self, work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> None:
-        self.work, self.q, self.v, self.scoring = work, q, v, scoring
+    def __init__(
+        self, work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, score: BoundScore
+    ) -> None:
+        self.work, self.q, self.v, self.scoring, self.score = work, q, v, scoring, score
         self.sizes = Sizes(q.shape[1], q.shape[2], k.shape[2])
         self.group = q.shape[1] // k.shape[1]
         self.copies = len(q) // work.batch.rows
-        self.variant = variant(q, v.shape[3], scoring)
+        self.variant = variant(q, v.shape[3], scoring, score)
         self.arguments = (
             *(q.shape[1], self.group, q.shape[2], k.shape[2]),
-            *(weighting(work, scoring, self.sizes, q.device), strided(q), strided(k), strided(v)),
+            *(weighting(work, scoring, score, self.sizes, q.device), strided(q), strided(k), strided(v)),
         )
 
     def run(
@@ -92,7 +102,7 @@ class _Launcher:
     ) -> None:
         """Fill `outputs`, and `lse` in the forward pass."""
         problem = self._problem(kernel)
-        schedule = self.work.derive(problem, lambda: build_schedule(self.work.plan, problem))
+        schedule = self._schedule(problem)
         sinks = None if lse is None else self.scoring.sink_logits
         if not schedule.complete:
             for output in outputs:
@@ -105,24 +115,14 @@ class _Launcher:
         part_rows = self.copies * max((each.parts * each.shape.held for each in schedule.launches), default=0)
         unused = table.view(torch.float32)  # None in its place would be one more kernel to compile
         results = [_result(output, lse, sinks, schedule.carries, part_rows, unused) for output in outputs]
-        for shape, walk, masked, band_words, overlaps, programs, merges, parts in schedule.launches:
-            compiled_for = self.variant._replace(
-                held=shape.held,
-                streamed=shape.streamed,
-                walk=int(walk),
-                masked=masked,
-                band_words=band_words,
-                overlaps=overlaps,
-                transpose=kernel == "grad_kv",
-            )
+        for launch in schedule.launches:
+            shape, programs, merges, parts = launch.shape, launch.programs, launch.merges, launch.parts
+            compiled_for = _for_launch(self.variant, launch, problem.transpose)
             size = problem.tuning.redo
             redo = compiled_for._replace(held=size, streamed=size, exact=True, pieces=shape.streamed // size)
             _KERNELS[kernel][grid(programs.number * self.copies)](
                 *(table, *programs, parts, *self.arguments, *inputs, *results, compiled_for, redo),
-                num_warps=shape.warps,
-                num_stages=shape.stages,
-                enable_fp_fusion=True,  # off by default from Triton 3.10
-                sanitize_overflow=False,  # dropout's hash wraps
+                **_options(shape),
             )
             for result in results if parts else ():
                 _, heads, length, dim = result.final.shape
@@ -131,6 +131,31 @@ class _Launcher:
                     table, *merges, parts, heads, length, shape.held, result, dim, padded(dim)
                 )
 
+    def table_gradients(self, inputs: tuple[Any, ...]) -> dict[str, Tensor]:
+        """Of the learned tables that the score has a gradient for."""
+        program, tables = self.score.program, self.score.tables
+        targets = [int(each.number) for each in program.instructions if each.op == "accumulate"]
+        if not targets:
+            return {}
+        schedule = self._schedule(self._problem("grad_tables"))
+        table = schedule.table.use()
+        long_places = any(tables[number].numel() >= 2**31 for number in targets)
+        adding = self.variant._replace(accumulate=accumulating_function(program, long_places))
+        sums = {number: empty_sums(tables[number]) for number in set(targets)}
+        for units in 0.0, units_for(schedule.pairs * self.copies * max(map(targets.count, sums))):
+            sums = {number: each._replace(units=units) for number, each in sums.items()}
+            for launch in schedule.launches:
+                kernels.grad_tables_kernel[grid(launch.programs.number * self.copies)](
+                    *(table, *launch.programs, *self.arguments, *inputs),
+                    tuple(map(sums.get, range(len(tables)))),
+                    _for_launch(adding, launch, False),
+                    **_options(launch.shape),
+                )
+        return {program.tables[number]: as_floats(each) for number, each in sums.items()}
+
+    def _schedule(self, problem: Problem) -> Schedule:
+        return self.work.derive(problem, lambda: build_schedule(self.work.plan, problem))
+
     def _problem(self, kernel: Kernel) -> Problem:
         q, sizes = self.q, self.sizes
         dim = max(q.shape[3], self.v.shape[3])
@@ -138,6 +163,27 @@ class _Launcher:
         if kernel == "grad_kv":
             return Problem(choice, True, self.group, sizes.keys, self.copies, q.device)
         return Problem(choice, False, 1, sizes.queries, self.copies, q.device)
+
+
+def _for_launch(general: Variant, launch: Launch, transpose: bool) -> Variant:
+    return general._replace(
+        held=launch.shape.held,
+        streamed=launch.shape.streamed,
+        walk=int(launch.walk),
+        masked=launch.masked,
+        band_words=launch.band_words,
+        overlaps=launch.overlaps,
+        transpose=transpose,
+    )
+
+
+def _options(shape: Shape) -> dict[str, Any]:
+    return {
+        "num_warps": shape.warps,
+        "num_stages": shape.stages,
+        "enable_fp_fusion": True,  # off by default from Triton 3.10
+        "sanitize_overflow": False,  # dropout's hash wraps, and so may a score's integers
+    }
 
 
 def _result(

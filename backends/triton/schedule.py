@@ -51,6 +51,7 @@ class Schedule:
     launches: tuple[Launch, ...]
     complete: bool  # every slot of every head gets a result
     carries: bool  # some results are summed over launches
+    pairs: int  # that one copy works on, seen or not
 
     @property
     def nbytes(self) -> int:
@@ -72,7 +73,8 @@ def build_schedule(plan: Plan, problem: Problem) -> Schedule:
         _mark_overlaps(groups[::-1], slots, fields.CONTINUES)
     launches = tuple(_launch(group, problem, packer) for group in groups)
     carries = any(job.tiles[0, fields.CONTINUES] for job in jobs)
-    return Schedule(packer.upload(problem.device), launches, _is_complete(jobs, slots, heads), carries)
+    pairs = sum(job.total_visits * job.variant[0].held * job.variant[0].streamed for job in jobs)
+    return Schedule(packer.upload(problem.device), launches, _is_complete(jobs, slots, heads), carries, pairs)
 
 
 class _Job:

@@ -1,10 +1,11 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Device code that turns pairs into scores, in base 2, and drops some. `backends.scoring` defines both.
+"""Device code that turns pairs into scores, and drops some as `backends.scoring` defines.
 
 Values for pairs are (held, streamed). Where each held token has a list of its own they are (held, 1).
 """
 
 import math
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import triton
@@ -17,20 +18,25 @@ LOG2_E, LN_2 = tl.constexpr(math.log2(math.e)), tl.constexpr(math.log(2))
 INFINITY = tl.constexpr(float("inf"))
 _DROPOUT_SHIFT = tl.constexpr(32 - scoring.DROPOUT_BITS)
 
+# `generate.py` fills it. Kernels find a function here by its name, so that a `Variant` stays plain data.
+generated = ModuleType("attnspec_generated")
+
 
 class Weighting(NamedTuple):
     """`Scoring` as kernels take it."""
 
     scale: Any
-    factor: Any  # from a product to a score; with a softcap, to the argument of tanh
-    cap: Any
+    factor: Any  # from a product to a linear score in base 2, or else to the program's `qk`
     threshold: Any  # a float, since Triton would specialise on an integer
     gain: Any
-    seed: Any
-    slopes: Any
-    query_positions: Any  # these three are (plan rows, slots)
-    query_ordinals: Any
-    key_positions: Any
+    seed: Any = None
+    query_ordinals: Any = None  # these two are (plan rows, slots)
+    key_positions: Any = None
+    cap: Any = None
+    first: Any = None
+    tables: Any = None
+    query_vectors: Any = None  # these two are (plan rows, vectors, slots)
+    key_vectors: Any = None
 
 
 @triton.jit
@@ -47,7 +53,8 @@ def products(held, streamed, V: tl.constexpr):
 def add_weighted(total, weights, streamed, seen, V: tl.constexpr):
     """Add to each held token its pairs' rows of the streamed side, weighted."""
     if V.walk == LISTED:
-        total += weights * streamed.to(tl.float32)
+        terms = weights * streamed.to(tl.float32)
+        total += tl.where(seen, terms, 0.0) if V.hides else terms
     elif not V.exact:
         total = _dot(weights, streamed, total, V)
     else:
@@ -78,37 +85,34 @@ def load_streamed(start, visit, V: tl.constexpr):
 
 @triton.jit
 def score(dots, weighting, sizes, program, visit, V: tl.constexpr):
-    """Each pair's score, the softcap's derivative there, and whether dropout keeps it."""
-    scores = dots * weighting.factor
-    derivative, kept = 1.0, True
-    if V.softcap:
-        squashed = tanh(scores)
-        scores, derivative = squashed * weighting.cap, 1.0 - squashed * squashed
-    if V.alibi or V.dropout:
-        queries, keys = program.row.to(tl.int64) * sizes.queries, program.row.to(tl.int64) * sizes.keys
-        j = _of_tokens(weighting.key_positions + keys, program, visit, V.transpose, V)
-        if V.alibi:
-            i = _of_tokens(weighting.query_positions + queries, program, visit, not V.transpose, V)
-            slope = tl.load(weighting.slopes + visit.head).to(tl.float32, bitcast=True)
-            scores -= slope * tl.abs(i - j).to(tl.float32)
-        if V.dropout:
-            ordinal = _of_tokens(weighting.query_ordinals + queries, program, visit, not V.transpose, V)
-            kept = _keeps(weighting, program.batch, visit.head, ordinal, j)
-    return scores, derivative, kept
+    """Each pair's score, and the factor that takes it to base 2."""
+    if V.linear:
+        scores, to_base_2 = dots, weighting.factor
+    else:
+        scores, to_base_2 = getattr(generated, V.score)(dots, weighting, sizes, program, visit, V), LOG2_E
+    return scores, to_base_2
 
 
 @triton.jit
-def tanh(x):
-    """Exact to float32's last digits near zero too, where a large cap puts every score."""
-    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
-    far = (1.0 - decay) / (1.0 + decay)
-    square = x * x
-    near = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.09, near, tl.where(x < 0, -far, far))
+def shown(scores, seen):
+    """The pairs that neither the pattern nor their score hides."""
+    result = scores != -INFINITY
+    if seen is not None:
+        result &= seen
+    return result
 
 
 @triton.jit
-def _of_tokens(start, program, visit, HELD: tl.constexpr, V: tl.constexpr):
+def survivors(weighting, sizes, program, visit, V: tl.constexpr):
+    """The pairs that dropout keeps."""
+    queries, keys = program.row.to(tl.int64) * sizes.queries, program.row.to(tl.int64) * sizes.keys
+    j = of_tokens(weighting.key_positions + keys, program, visit, V.transpose, V)
+    ordinal = of_tokens(weighting.query_ordinals + queries, program, visit, not V.transpose, V)
+    return _keeps(weighting, program.batch, visit.head, ordinal, j)
+
+
+@triton.jit
+def of_tokens(start, program, visit, HELD: tl.constexpr, V: tl.constexpr):
     return tl.load(start + program.slots)[:, None] if HELD else load_streamed(start, visit, V)
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -64,8 +65,15 @@ class Table:
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton compiles for, and launches on, the current device. Its interpreter runs one kernel at a time."""
-    return torch.cuda.device(device) if device.type == "cuda" else _interpreter
+    """Triton compiles for, and launches on, the current device."""
+    return torch.cuda.device(device) if device.type == "cuda" else _interpreting()
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    """One kernel at a time. A score also runs on pairs that are not seen, where it may overflow."""
+    with _interpreter, np.errstate(all="ignore"):
+        yield
 
 
 def _copy_to_gpu(words: Tensor, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 if TYPE_CHECKING:
     import torch
 
-Kernel = Literal["forward", "grad_q", "grad_kv"]
+Kernel = Literal["forward", "grad_q", "grad_kv", "grad_tables"]
 
 
 class Machine(NamedTuple):
@@ -80,6 +80,11 @@ _ANY_GPU: _Shapes = {
 }
 _A100: _Shapes = {**_ANY_GPU, "forward": {**_ANY_GPU["forward"], 128: _HOPPER["forward"][128]}}
 _HALF_PRECISION = {80: _A100, 90: _HOPPER}
+_TABLE_GRADIENTS: dict[int, tuple[Shape, ...]] = {
+    64: (Shape(64, 32), Shape(16, 64)),
+    128: (Shape(64, 32), Shape(16, 32)),
+    256: (Shape(32, 32, 4, 1), Shape(16, 32, 4, 1)),
+}
 # True float32 has no tensor cores, and larger tiles only spill.
 _FLOAT32 = {64: Shape(32, 32), 128: Shape(32, 16), 256: Shape(16, 16)}
 
@@ -104,7 +109,10 @@ def choose(kernel: Kernel, machine: Machine, dim: int, itemsize: int, length: in
     lists = Shape(2048 // dim, 1, 4, 1)
     if itemsize == 4:
         return Tuning((_FLOAT32[dim],), lists, 32, 2 * machine.processors, 32)
-    shapes = _HALF_PRECISION.get(machine.capability, _ANY_GPU)[kernel][dim]
+    if kernel == "grad_tables":
+        shapes = _TABLE_GRADIENTS[dim]
+    else:
+        shapes = _HALF_PRECISION.get(machine.capability, _ANY_GPU)[kernel][dim]
     return Tuning(shapes, lists, 128, 2 * machine.processors, 32)
 
 

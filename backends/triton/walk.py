@@ -18,10 +18,13 @@ class Variant(NamedTuple):
     value_dim: int
     value_block: int
     precision: str
-    softcap: bool
-    alibi: bool
     dropout: bool
     linear: bool  # scores are a positive multiple of the products
+    hides: bool  # a score may be any number, and -inf hides its pair
+    # Where they are not linear, the names of their functions in `scores.generated`.
+    score: str = ""
+    gradient: str = ""
+    accumulate: str = ""
     held: int = 0
     streamed: int = 0
     walk: int = int(Walk.GATHERED)

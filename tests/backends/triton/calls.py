@@ -8,6 +8,7 @@ import torch
 from attnspec.backends.interface import Scoring
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.score import Score
 from attnspec.dsl import as_layer
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -16,6 +17,14 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 def workload(pattern, length, heads=1, batch_size=1, **arguments):
     layer = as_layer(pattern)
     return Workload(layer, read_batch(layer, length, heads=heads, batch_size=batch_size, **arguments))
+
+
+def score_options(layer, tables, first_query=0):
+    """The part of `Scoring` for the layer's own options. Each floating table is learned."""
+    if layer.options.score is None:
+        return {}
+    learned = tuple(name for name, x in tables.items() if x.is_floating_point())
+    return {"score": Score(layer), "inputs": tables, "first_query": first_query, "learned": learned}
 
 
 def scoring(heads, scale=0.3, sinks=False, device=DEVICE, **options):
@@ -55,13 +64,30 @@ class KernelArguments:
         return out, lse, *grads, *of_inputs
 
 
+def fenced_table(*shape, dtype=torch.float32):
+    """Random values, with the axes reversed in memory and NaN between and around them."""
+    whole = torch.full([2 * size + 1 for size in shape[::-1]], torch.nan, dtype=dtype, device=DEVICE)
+    table = whole[(slice(1, None, 2),) * len(shape)].permute(*reversed(range(len(shape))))
+    return table.copy_(torch.randn(shape))
+
+
 def call(
-    pattern, length, heads=(1, 1), dims=(8, 8), batch_size=1, dtype=torch.float32, options=None, **arguments
+    pattern,
+    length,
+    heads=(1, 1),
+    dims=(8, 8),
+    batch_size=1,
+    dtype=torch.float32,
+    options=None,
+    tables=None,
+    **arguments,
 ):
+    """`tables` are the score's inputs, but for those that go with the batch."""
     work = workload(pattern, length, heads[0], batch_size, **arguments)
     rows = (batch_size, heads[0], arguments.get("queries", length))
     q, grad_out = (fenced(work.batch.queries, (*rows, dim), dtype) for dim in dims)
     k, v = (fenced(work.batch.keys, (batch_size, heads[1], length, dim), dtype) for dim in dims)
+    options = (options or {}) | score_options(work.layer, tables or {}, length - rows[2])
     return KernelArguments(
-        work, q, k, v, grad_out, torch.randn(rows, device=DEVICE), scoring(heads[0], **options or {})
+        work, q, k, v, grad_out, torch.randn(rows, device=DEVICE), scoring(heads[0], **options)
     )

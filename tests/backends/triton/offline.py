@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from attnspec.backends.interface import Pages
 from attnspec.backends.triton import backend, tuning
-from tests.backends.triton.calls import scoring, workload
+from tests.backends.triton.calls import score_options, scoring, workload
 
 META = torch.device("meta")
 
@@ -89,6 +89,14 @@ def pretend(capability, compiled, shape):
         yield launches
 
 
+def _scoring(work, tables, first_query, options):
+    """`tables` has the shape and dtype of each of the score's inputs."""
+    inputs = {
+        name: torch.empty(shape, dtype=dtype, device=META) for name, (shape, dtype) in (tables or {}).items()
+    }
+    return scoring(work.batch.heads, device=META, **options, **score_options(work.layer, inputs, first_query))
+
+
 def train(
     pattern="global",
     length=4096,
@@ -102,12 +110,14 @@ def train(
     dtype=torch.bfloat16,
     out_dtype=None,
     tf32=False,
+    tables=None,
     **options,
 ):
     """The launches of a forward and a backward pass. `shape` picks one of the tuned shapes."""
     sizes = (heads[0], dims[0]), (heads[1], dims[0]), (heads[1], dims[1])
     q, k, v = (torch.empty(batch_size, count, length, dim, dtype=dtype, device=META) for count, dim in sizes)
-    arguments = workload(pattern, length, heads[0]), q, k, v, scoring(heads[0], device=META, **options)
+    work = workload(pattern, length, heads[0])
+    arguments = work, q, k, v, _scoring(work, tables, 0, options)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     with pretend(capability, compiled, shape) as launches:
         out, lse = backend.forward(*arguments, out_dtype or dtype)
@@ -125,6 +135,7 @@ def decode(
     dims=(128, 128),
     dtype=torch.bfloat16,
     steps=1,
+    tables=None,
     **options,
 ):
     """The launches of `steps` decoding steps that end at each length."""
@@ -136,5 +147,5 @@ def decode(
             for first in range(steps):
                 count = (length - steps + first) // 64 + 1
                 pages = Pages(64, (k,) * count, (v,) * count)
-                backend.decode(work, q, pages, scoring(heads[0], device=META, **options), first)
+                backend.decode(work, q, pages, _scoring(work, tables, length - steps + first, options), first)
     return launches

@@ -47,6 +47,24 @@ def test_a_peer_on_a_grid_is_checked_in_its_own_token_order(monkeypatch):
     assert "both_ms" in ours and len(peers) == 4 and sum(row["best_order"] for row in peers) == 1
 
 
+@pytest.mark.parametrize("name", gpu_timing.SCORE_CASES)
+def test_a_score_mod_agrees_with_its_score(monkeypatch, name):
+    def unfused(mask_mod, setting):
+        def attend(q, k, v, score_mod):
+            h, i, j = torch.meshgrid(*map(torch.arange, (*q.shape[1:3], k.shape[2])), indexing="ij")
+            h, i, j = (each.to(q.device) for each in (h, i, j))
+            scores = score_mod(q.float() @ k.float().mT / setting.dim**0.5, 0, h, i, j)
+            return scores.where(mask_mod(0, h, i, j), -torch.inf).softmax(-1).to(v.dtype) @ v
+
+        return attend
+
+    monkeypatch.setattr(gpu_timing, "_flex", unfused)
+    monkeypatch.setattr(gpu_timing, "milliseconds", lambda *_: 1.0)
+    ours, peer = gpu_timing.time_training(name, gpu_timing.REHEARSAL._replace(device=DEVICE.type))
+    assert "both_ms" in ours and "both_ms" in peer, (ours, peer)
+    assert ("grad_t_gap" in peer) == gpu_timing.SCORE_CASES[name].learned
+
+
 def test_the_sweep(tmp_path):
     best = [row for row in rehearse("benchmarks.sweep", tmp_path) if row.get("kind") == "best"]
     assert [row["kernel"] for row in best if "ms" in row] == ["forward", "grad_q", "grad_kv"]

@@ -21,6 +21,36 @@ TILED = "forward_kernel|grad_q_kernel|grad_kv_kernel"
 EVERY_OPTION = {"softcap": 2.0, "alibi": True, "sinks": True, "dropout_p": 0.3}
 IMAGE = "bidirectional; where(abs(i // 32 - j // 32) <= 6 and abs(i % 32 - j % 32) <= 6)"
 UNSTRUCTURED = "where((i * j + i) % 1009 % 2 == 0)"
+SWIN = "bidirectional; grid y=64, x=64; along(y, chunked(16)) & along(x, chunked(16))"
+RELATIVE = "input t; global with score = qk + t[h, clamp(i - j, 0, 127)]"
+DENSE = "input t; global with score = qk + t[b, h, i, j]"
+# Each is a pattern, and the rest of the call.
+SCORES = {
+    "relative": (RELATIVE, {"tables": {"t": ((32, 128), torch.float32)}}),
+    "gates": (
+        "input t; global with score = qk + t[b, h, i] - t[b, h, j]",
+        {"tables": {"t": ((1, 32, 4096), torch.float32)}},
+    ),
+    "slopes": ("input t; global with score = qk - t[h] * (i - j)", {"tables": {"t": ((32,), torch.float32)}}),
+    "swin": (
+        f"input t; {SWIN} with score = qk + t[h, (y[i] - y[j] + 15) * 31 + x[i] - x[j] + 15]",
+        {"tables": {"t": ((32, 961), torch.float32)}},
+    ),
+    "dense": (DENSE, {"tables": {"t": ((1, 32, 4096, 4096), torch.bfloat16)}}),
+    "softcap": ("global", {"softcap": 30.0}),
+    "alibi": ("global", {"alibi": True}),
+}
+# Long parts that do not read `qk`, 64-bit integers, many vectors, and tables of each width.
+LONG_SCORE = (
+    "input t, u, p; {} with score = (sigmoid(p[b, h, i, j]) ** u[min(i * i * j, 6)] / sqrt(abs(qk) + 1)"
+    " + t[h, clamp(i - j, 0, 127)] * log(i + 2) + exp(t[h, i % 5]) // (j % 5 + 1) + min(i % 11, j % 13)"
+    " + tanh(qk * t[h, j % 7]) if i % 2 == 0 and j > 3 or qk > 0 else -inf)"
+)
+LONG_TABLES = {
+    "t": ((32, 128), torch.float32),
+    "u": ((7,), torch.float64),
+    "p": ((1, 32, 4096, 4096), torch.bfloat16),
+}
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +76,19 @@ def assert_fit(launches, capability):
     assert [(x.name, x.shared_memory) for x in compiled if x.shared_memory > SHARED_MEMORY[capability]] == []
 
 
+def assert_fast_on_hopper(launch):
+    assert len(launch.buffers) == 4 and min(launch.buffers) >= 2, launch.name
+    full, edge = (loop for loop in launch.loops if "HGMMA" in loop)  # the rest redo what is not finite
+    for loop in full, edge:
+        assert "LDGSTS" in loop and not re.search(r"\b(STL|LDL)", loop), launch.name
+        assert loop.count("HGMMA") > 2 * loop.count("WARPGROUP.DEPBAR") > 0, "wgmma is not serialised"
+        assert loop.count("BAR.SYNC") <= 4, "no tile of scores passes through shared memory"
+    assert "atomic" not in launch.ir
+    offsets = re.findall(r"tt\.addptr .* : (?:tensor<\w+)?!tt.ptr<bf16>>?, (?:tensor<\w+)?(i\d+)", launch.ir)
+    assert set(offsets) == {"i64"}, launch.name
+    return full, edge
+
+
 @pytest.mark.parametrize(
     ("pattern", "dim", "shape"),
     some([*product(["global"], (64, 128), (0, 1)), (IMAGE, 128, 0)], ("global", IMAGE), (64, 128), (0, 1)),
@@ -55,18 +98,71 @@ def test_hopper_loops_have_wgmma_pipelined_loads_and_no_spills(run, pattern, dim
     launches = [each for each in launches if each.ir]
     assert len(launches) == 3
     assert_fit(launches, 90)
-    for launch in launches:
-        assert len(launch.buffers) == 4 and min(launch.buffers) >= 2, launch.name
-        full, edge = (loop for loop in launch.loops if "HGMMA" in loop)  # the rest redo what is not finite
+    for full, edge in map(assert_fast_on_hopper, launches):
         assert full.count("FSEL") < 8 <= edge.count("FSEL"), "only edge tiles are masked"
-        for loop in full, edge:
-            assert "LDGSTS" in loop and not re.search(r"\b(STL|LDL)", loop), launch.name
-            assert loop.count("HGMMA") > 2 * loop.count("WARPGROUP.DEPBAR") > 0, "wgmma is not serialised"
-        assert "atomic" not in launch.ir
-        offsets = re.findall(
-            r"tt\.addptr .* : (?:tensor<\w+)?!tt.ptr<bf16>>?, (?:tensor<\w+)?(i\d+)", launch.ir
-        )
-        assert set(offsets) == {"i64"}, launch.name
+
+
+@pytest.mark.parametrize(
+    ("score", "dim", "shape", "kernels"),
+    some(
+        [("relative", 128, 0, "forward_kernel"), ("dense", 64, 0, "grad_kv_kernel")],
+        SCORES,
+        (64, 128),
+        (0, 1),
+        [TILED],
+    ),
+)
+def test_common_scores_keep_those_loops(run, score, dim, shape, kernels):
+    pattern, call = SCORES[score]
+    launches = run(offline.train, pattern, compiled=kernels, dims=(dim, dim), shape=shape, **call)
+    assert_fit(launches, 90)
+    for launch in (each for each in launches if each.ir):
+        assert_fast_on_hopper(launch)
+
+
+@pytest.mark.parametrize(
+    ("score", "capability", "dim", "dtype", "kernels"),
+    some(
+        [("relative", 86, 128, torch.bfloat16, "grad_tables_kernel")],
+        *(("relative", "long"), SHARED_MEMORY, (64, 128, 256), (torch.bfloat16, torch.float32)),
+        [f"{TILED}|grad_tables_kernel"],
+    ),
+)
+def test_scores_fit(run, score, capability, dim, dtype, kernels):
+    pattern, call = SCORES.get(score, (LONG_SCORE.format("global"), {"tables": LONG_TABLES}))
+    call = {"dims": (dim, dim), "dtype": dtype, "shape": 0, **call}
+    launches = run(offline.train, pattern, capability=capability, compiled=kernels, **call)
+    assert_fit(launches, capability)
+    assert not any(re.search(r"atomic_rmw f", each.ir) for each in launches), "the order would matter"
+
+
+@pytest.mark.parametrize(
+    "pattern", some(["where(j == i * 7 % 4096)"], ["where(j == i * 7 % 4096)", "where(j % 16 < 5)", IMAGE])
+)
+def test_a_long_score_compiles_on_other_walks(run, pattern):
+    call = {"capability": 86, "dims": (16, 16), "shape": 2, "tables": LONG_TABLES, **EVERY_OPTION}
+    assert_fit(run(offline.train, LONG_SCORE.format(pattern), compiled="grad_(kv|tables)_kernel", **call), 86)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dim", "dtype"),
+    some([(86, 256, torch.bfloat16)], (86, 90), (128, 256), (torch.bfloat16, torch.float32)),
+)
+def test_decoding_with_a_score_fits(run, capability, dim, dtype):
+    call = {"capability": capability, "heads": (32, 1), "dims": (dim, dim), "dtype": dtype}
+    assert_fit(run(offline.decode, RELATIVE, **call, **SCORES["relative"][1]), capability)
+
+
+def test_a_tables_sizes_and_strides_share_compilations(run):
+    keys = {}
+    for length in 1025, 1040, 2048, 3001:
+        tables = {"t": ((1, 32, length, length), torch.float32)}
+        for launch in run(offline.train, DENSE, length, compiled="", shape=0, tables=tables, softcap=length):
+            keys.setdefault(launch.name, set()).add(launch.key)
+    assert "grad_tables_kernel" in keys and max(map(len, keys.values())) == 1, keys
+    tables = {"t": ((1, 32, 1, 300), torch.float32)}  # read at `i - first`
+    launches = run(offline.decode, DENSE, (300,), compiled="", steps=40, tables=tables)
+    assert len({each.key for each in launches}) == 2
 
 
 def test_tiles_that_several_intervals_reach_have_a_pipelined_loop_of_their_own(run):

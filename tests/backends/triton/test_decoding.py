@@ -8,7 +8,7 @@ from attnspec.backends.interface import Pages
 from attnspec.backends.reference import backend as reference_tensors
 from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton.tuning import Shape
-from tests.backends.triton.calls import call
+from tests.backends.triton.calls import call, fenced_table
 
 pytest.importorskip("triton")
 
@@ -30,7 +30,8 @@ def check(case, steps, tolerance=2e-5):
     wanted = reference_tensors.forward(case.work, case.q, case.k, case.v, case.scoring, case.q.dtype)
     for first, stop in steps:
         pages = pages_of(case.k, case.v, keys - queries + stop)
-        got = triton.decode(case.work, case.q[:, :, first:stop], pages, case.scoring, first)
+        scoring = case.scoring._replace(first_query=keys - queries + first)
+        got = triton.decode(case.work, case.q[:, :, first:stop], pages, scoring, first)
         assert all(each.is_contiguous() for each in got)
         expected = tuple(each[:, :, first:stop] for each in wanted)
         torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance)
@@ -69,6 +70,28 @@ def test_rows_with_their_own_padding():
         call("chunked(9)", 20, batch_size=2, queries=3, attention_mask=mask, options={"alibi": True}),
         [(1, 3)],
     )
+
+
+def test_a_score_reads_each_heads_own_entries():
+    mask = np.array([[0] * 7 + [1] * 13, [1] * 20])
+    score = "qk * g[b, h, i] + t[h, clamp(i - j, 0, 5)] - g[b, h, j] + 0.1 * (i % 3) * (j % 4)"
+    tables = {"t": fenced_table(2, 6), "g": fenced_table(2, 4, 20)}
+    arguments = {"heads": (4, 2), "batch_size": 2, "queries": 3, "attention_mask": mask, "tables": tables}
+    check(
+        call(f"input t, g; local(9) with score = {score}", 20, options={"softcap": 2.0}, **arguments),
+        [(1, 3)],
+    )
+
+
+def test_a_key_that_one_heads_score_hides_reaches_only_the_others():
+    bias = fenced_table(2, 1, 40)
+    bias[0, 0, 21] = -torch.inf
+    case = call("input p; global with score = qk + p[h, i, j]", 40, (2, 1), queries=1, tables={"p": bias})
+    case.v[:, :, 21] = torch.nan
+    got = triton.decode(case.work, case.q, pages_of(case.k, case.v, 40), case.scoring, 0)
+    wanted = reference_tensors.forward(case.work, case.q, case.k, case.v, case.scoring, case.q.dtype)
+    assert got[0][0, 0].isfinite().all()
+    torch.testing.assert_close(got, wanted, atol=2e-5, rtol=2e-5, equal_nan=True)
 
 
 def test_a_group_larger_than_a_tile_in_float16():

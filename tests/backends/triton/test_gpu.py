@@ -6,9 +6,12 @@ import pytest
 import torch
 
 import attnspec
+from attnspec.backends.reference import backend as reference_backend
+from attnspec.backends.triton import backend as triton_backend
 from attnspec.runtime import plans
 from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
+from tests.backends.triton.calls import call
 
 pytestmark = pytest.mark.gpu
 
@@ -41,6 +44,49 @@ def assert_same(got, wanted):
 def test_the_tuned_tiles_in_bfloat16(text, dim):
     case = Case(length=1500, heads=8, kv_heads=2, head_dim=dim, value_dim=dim, dtype="bfloat16")
     check_case("triton", text, case, checks=("values", "gradients"), device="cuda")
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(
+    ("score", "shape", "dtype"),
+    [
+        ("qk + t[h, clamp(i - j, 0, 127)]", (8, 128), torch.float32),
+        ("qk + t[b, h, i] - t[b, h, j]", (1, 8, 700), torch.float64),
+        ("qk + t[h, (i % 9) * 9 + j % 9] * log(i + 2) + i % 3 * (j % 5) / 8", (8, 81), torch.float16),
+        ("qk + t[b, h, i, j]", (1, 8, 700, 700), torch.bfloat16),
+    ],
+)
+def test_scores_and_their_tables_gradients(score, shape, dtype, dim):
+    tables = {"t": torch.randn(shape, device="cuda", dtype=dtype)}
+    text, sizes = f"input t; global with score = {score}", {"heads": (8, 2), "dims": (dim, dim)}
+    case = call(text, 700, dtype=torch.bfloat16, options={"scale": dim**-0.5}, tables=tables, **sizes)
+    got = case.on(triton_backend)
+    for ours, wanted in zip(got, case.on(reference_backend), strict=True):
+        assert (ours.float() - wanted.float()).norm() < 0.02 * wanted.float().norm()  # bfloat16 keeps 8 bits
+    for _ in range(5):
+        assert_same(case.on(triton_backend), got)
+
+
+def test_a_new_value_of_a_table_neither_compiles_nor_waits(monkeypatch):
+    import triton
+
+    layer, tensors = compiled("input t; global with score = qk + t[h, clamp(i - j, 0, 127)]"), inputs()
+
+    def step():
+        table = torch.randn(8, 128, device="cuda", requires_grad=True)
+        layer(*tensors, inputs={"t": table}).sum().backward()
+
+    step()
+    kernels = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda fn, **_: kernels.append(fn.name)
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert kernels == []
 
 
 def test_another_device():

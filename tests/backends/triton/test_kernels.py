@@ -31,7 +31,7 @@ def tune(monkeypatch, held=16, streamed=16, workers=1, shortest_split=99):
 
 def check(case, tolerance=2e-5):
     """Compare all that the backend returns, and give the launches that it took."""
-    names = "out", "lse", "grad_q", "grad_k", "grad_v", "delta"
+    names = "out", "lse", "grad_q", "grad_k", "grad_v", "delta", *case.scoring.learned
     got, wanted = (dict(zip(names, case.on(each), strict=True)) for each in (triton, reference_tensors))
     torch.testing.assert_close(got, wanted, atol=tolerance, rtol=tolerance)
     schedules = [each for each in case.work._derived.values() if isinstance(each, Schedule)]

@@ -1,0 +1,157 @@
+"""A score's program as Triton functions. Their source holds numbers, and nothing that a user has named."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+import math
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from attnspec.backends.triton import operations, sums
+from attnspec.backends.triton.scores import generated
+from attnspec.compiler.score.program import Instruction, Program, Varies
+
+_HELPERS = {
+    name: function
+    for module in (operations, sums)
+    for name, function in vars(module).items()
+    if isinstance(function, triton.KernelInterface)
+}
+_SIGNS = {"add": "+", "sub": "-", "distance": "-", "mul": "*", "div": "/"}
+_SIGNS |= {"lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|"}
+_FORMS = {
+    **{op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()},
+    **{op: f"tl.{op}({{0}})" for op in ("abs", "floor", "exp", "log", "sqrt", "sigmoid")},
+    "qk": "dots * weighting.factor",
+    "gradient": "gradient",
+    "cap": "spread(weighting.cap, {type})",
+    "row": "spread(program.batch, {type})",
+    "head": "spread(visit.head, {type})",
+    "first": "spread(revealed(weighting.first), {type})",
+    "real": "{0}.to({type})",
+    "min": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    "max": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "pow": "real_power({0}, {1})",
+    "floordiv": "floor_divide({0}, {1})",
+    "mod": "{0} - floor_divide({0}, {1}) * {1}",
+    "tanh": "tanh({0})",
+    "tanh_slope": "1.0 - {0} * {0}",
+    "chain": "tl.where({0} == 0, 0.0, {0} * {1})",
+    "not": "~{0}",
+    "select": "tl.where({0}, {1}, {2})",
+}
+_ON_INTEGERS = {"min": "tl.minimum({0}, {1})", "max": "tl.maximum({0}, {1})", "pow": "whole_power({0}, {1})"}
+# The fast forms may miss by a last digit, which a floor or a comparison would make a whole step.
+_ROUNDED = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+_STEPS = "floor", "lt", "le", "eq"
+_CONTEXT = "weighting, sizes, program, visit, V: tl.constexpr"
+
+
+@lru_cache(maxsize=4096)
+def score_function(program: Program) -> str:
+    """The name in `generated` of a function that gives each pair's score."""
+    return _define("dots", _returning(program, program.score))
+
+
+@lru_cache(maxsize=4096)
+def gradient_function(program: Program) -> str:
+    """From each score's gradient to its scaled product's. What it repeats of the score compiles once."""
+    assert program.grad_qk is not None
+    return _define("dots, gradient", _returning(program, program.grad_qk))
+
+
+@lru_cache(maxsize=4096)
+def accumulating_function(program: Program, long_places: bool) -> str:
+    """It adds to `sums`, which has an item for each table. `long_places`: one has 2**31 entries or more."""
+    code = program.instructions
+    adding = [each for each in code if each.op == "accumulate"]
+    names, lines = _compute(program, (value for each in adding for value in each.operands))
+    for _, _, varies, (terms, *indices), number in adding:
+        table, dtype = f"weighting.tables[{int(number)}]", "tl.int64" if long_places else "tl.int32"
+        place = f"tl.full((1, 1), 0, {dtype})"
+        for axis, index in enumerate(indices):
+            size = f"(revealed({table}.lasts[{axis}]) + 1).to({dtype})"
+            place = f"({place}) * {size} + clamped({table}, {axis}, {names[index]}).to({dtype})"
+        by_distance = varies == Varies.DISTANCE
+        lines.append(f"accumulate(sums[{int(number)}], {place}, {names[terms]}, counted, {by_distance})")
+    return _define("dots, gradient, counted, sums", tuple(lines))
+
+
+def _returning(program: Program, result: int) -> tuple[str, ...]:
+    names, lines = _compute(program, [result])
+    return *lines, f"return tl.broadcast_to({names[result]}, dots.shape)"
+
+
+def _compute(program: Program, results: Iterable[int]) -> tuple[dict[int, str], list[str]]:
+    """The lines that the results need, and the name that they give to each value."""
+    code = program.instructions
+    names = {value: f"x{number}" for number, value in enumerate(_sources(program, results))}
+    rounded = _sources(program, (value for value, each in enumerate(code) if each.op in _STEPS))
+    return names, [
+        f"{name} = {_expression(program, code[value], names, value in rounded)}"
+        for value, name in names.items()
+    ]
+
+
+def _sources(program: Program, values: Iterable[int]) -> list[int]:
+    """The values and all that they are computed from, in order."""
+    found = set(values)
+    for value in reversed(range(len(program.instructions))):
+        if value in found:
+            found.update(program.instructions[value].operands)
+    return sorted(found)
+
+
+def _expression(program: Program, instruction: Instruction, names: dict[int, str], rounded: bool) -> str:
+    op, kind, varies, operands, number = instruction
+    bits = 64 if program.wide else 32
+    dtype = {"real": "tl.float32", "int": f"tl.int{bits}", "bool": "tl.int1"}[kind]
+    given, ways = [names[each] for each in operands], [program.instructions[each].varies for each in operands]
+    if ways and max(ways) < Varies.DISTANCE <= varies:  # a query and a key first meet here
+        given[ways.index(Varies.KEY)] = f"like_pairs({given[ways.index(Varies.KEY)]}, dots)"
+    match op:
+        case "constant":
+            half = 2 ** (bits - 1)
+            literal = _real(number) if kind == "real" else (int(number) + half) % (2 * half) - half
+            return f"tl.full((1, 1), {literal}, {dtype})"
+        case "query" | "key":
+            vectors, length, held = {
+                "query": (program.query_vectors, "sizes.queries", "not V.transpose"),
+                "key": (program.key_vectors, "sizes.keys", "V.transpose"),
+            }[op]
+            start = f"(program.row.to(tl.int64) * {len(vectors)} + {int(number)}) * {length}"
+            return f"vector(weighting.{op}_vectors + {start}, program, visit, {int(number)}, {held}, V)"
+        case "load":
+            table = f"weighting.tables[{int(number)}]"
+            # What varies least comes first, so that a pair has one addition.
+            axes = sorted(range(len(given)), key=ways.__getitem__)
+            offsets = " + ".join(f"offset({table}, {axis}, {given[axis]})" for axis in axes)
+            return f"read({table}.data.to(tl.int64) + {offsets}, {table}.data.dtype.element_ty).to({dtype})"
+    forms = _FORMS | (_ON_INTEGERS if kind == "int" else _ROUNDED if rounded else {})
+    return forms[op].format(*given, type=dtype)
+
+
+def _real(number: float) -> str:
+    with np.errstate(over="ignore"):
+        single = float(np.float32(number))
+    return repr(single) if math.isfinite(single) else f"float('{single}')"
+
+
+@cache
+def _define(parameters: str, lines: tuple[str, ...]) -> str:
+    """Triton's caches know the function by its name alone, so that follows its source and its helpers'."""
+    rest = "\n    ".join([f"({parameters}, {_CONTEXT}):", *lines]) + "\n"
+    helpers = "".join(getattr(helper, "cache_key", "") for helper in _HELPERS.values())
+    name = f"score_{hashlib.sha256((rest + helpers).encode()).hexdigest()[:32]}"
+    source, file = f"def {name}{rest}", f"<attnspec {name}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads it there
+    scope: dict[str, Any] = {"__name__": generated.__name__, "tl": tl, **_HELPERS}
+    exec(compile(source, file, "exec"), scope)
+    setattr(generated, name, triton.jit(scope[name]))
+    return name

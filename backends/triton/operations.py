@@ -1,0 +1,127 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""Device code for the instructions of a score that take more than one expression.
+
+Every value has two axes, and is only as large as it varies.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnspec.backends.triton.scores import INFINITY, LOG2_E, of_tokens
+from attnspec.backends.triton.walk import INTERPRETED, LISTED
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+_PIPELINED_VECTORS = tl.constexpr(2)  # each takes a little shared memory
+
+
+class Input(NamedTuple):
+    """A score's table. Its numbers are `disguised`."""
+
+    data: Any
+    lasts: Any  # each axis's last index
+    strides: Any  # in bytes
+
+
+def disguised(number: int) -> int:
+    """Odd and negative. Inside a tuple, Triton compiles again for a 1 and for a multiple of 16."""
+    return ~(2 * number)
+
+
+@triton.jit
+def revealed(number):
+    return ~number >> 1
+
+
+@triton.jit
+def spread(number, DTYPE: tl.constexpr):
+    return tl.full((1, 1), 0, DTYPE) + tl.cast(number, DTYPE)
+
+
+@triton.jit
+def vector(start, program, visit, NUMBER: tl.constexpr, HELD: tl.constexpr, V: tl.constexpr):
+    """Each token's entry in a vector that goes by slot."""
+    if NUMBER < _PIPELINED_VECTORS:
+        values = of_tokens(start, program, visit, HELD, V)
+    else:
+        slots = program.slots if HELD else visit.rows.first + visit.rows.slots
+        if not HELD and visit.rows.valid is not None:
+            slots = tl.where(visit.rows.valid, slots, 0)
+        addresses = (start + slots).to(tl.int64)
+        addresses = addresses[:, None] if HELD or V.walk == LISTED else addresses[None, :]
+        values = read(addresses, start.dtype.element_ty)
+    return values
+
+
+@triton.jit
+def like_pairs(values, dots):
+    """The values, in the registers of the threads that have their pairs' products.
+
+    Left to itself, Triton may compute a long expression elsewhere and move it through shared memory.
+    The test is always true, which LLVM finds out only after that has been decided.
+    """
+    return tl.where(dots.to(tl.int32, bitcast=True) & 1 < 2, values, tl.full((1, 1), 0, values.dtype))
+
+
+@triton.jit
+def clamped(table, AXIS: tl.constexpr, index):
+    return tl.maximum(tl.minimum(index, revealed(table.lasts[AXIS])), 0)
+
+
+@triton.jit
+def offset(table, AXIS: tl.constexpr, index):
+    return clamped(table, AXIS, index).to(tl.int64) * revealed(table.strides[AXIS]).to(tl.int64)
+
+
+@triton.jit
+def read(addresses, DTYPE: tl.constexpr):
+    """A load that each thread does for its own pairs, and that Triton takes for arithmetic.
+
+    With `tl.load`, a tile of entries would pass through shared memory, in as many buffers as K has.
+    """
+    if _INTERPRETED:
+        bits = tl.load(addresses.to(tl.pointer_type(DTYPE)))
+    elif DTYPE.primitive_bitwidth == 16:
+        bits = tl.inline_asm_elementwise("ld.global.nc.b16 $0, [$1];", "=h,l", [addresses], tl.int16, True, 1)
+    elif DTYPE.primitive_bitwidth == 32:
+        bits = tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [addresses], tl.int32, True, 1)
+    else:
+        bits = tl.inline_asm_elementwise("ld.global.nc.b64 $0, [$1];", "=l,l", [addresses], tl.int64, True, 1)
+    return bits.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def floor_divide(a, b):
+    divisor = tl.where((b == 0) | (b == -1), 1, b)
+    rest = a % divisor
+    return tl.where(b == -1, -a, a // divisor - ((rest != 0) & ((rest ^ divisor) < 0)).to(a.dtype))
+
+
+@triton.jit
+def whole_power(base, exponent):
+    exponent = tl.where(exponent > 63, 62 + (exponent & 1), exponent)  # then only -1, 0 and 1 fit
+    power = tl.full((1, 1), 1, base.dtype)
+    for bit in tl.static_range(6):
+        power *= tl.where((exponent >> bit) & 1 != 0, base, 1)
+        base *= base
+    return power
+
+
+@triton.jit
+def real_power(base, exponent):
+    size = tl.abs(base)
+    power = tl.where((exponent == 0) | (size == 1), 1.0, tl.exp2(exponent * tl.log2(size)))
+    signed = tl.where(tl.floor(exponent * 0.5) * 2 == exponent, power, -power)
+    rooted = tl.where(size == INFINITY, power, float("nan"))
+    return tl.where(base < 0, tl.where(tl.floor(exponent) == exponent, signed, rooted), power)
+
+
+@triton.jit
+def tanh(x):
+    """Exact to float32's last digits near zero too, where a large cap puts every score."""
+    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+    far = (1.0 - decay) / (1.0 + decay)
+    square = x * x
+    near = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.09, near, tl.where(x < 0, -far, far))
