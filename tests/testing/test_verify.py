@@ -150,6 +150,17 @@ def test_a_score_that_lets_any_output_pass_is_not_called_tested():
         quick("global with score = log(-1 - abs(qk))")
 
 
+@pytest.mark.parametrize("test", ["qk * 1e-9 + 1 == 1", "1 / abs(qk * 1e-9 + 1 - 1) > 1e30"])
+def test_an_equality_that_rounding_decides_is_no_failure(test):
+    text = f"global with score = qk + (5 if i == 9 and j == 2 and {test} else 0)"
+    assert "gradients" in check_case("cpu", text, Case(20))
+
+
+def test_a_pole_that_rounding_may_hit_is_no_failure():
+    text = "global with score = qk + (1 / (qk * 1e-9 + 1 - 1) if i == 9 and j == 2 else 0)"
+    assert "gradients" in check_case("cpu", text, Case(20))
+
+
 def test_a_dense_input_gets_as_many_queries_as_fit():
     layer = attnspec.parse("input p; local(3000) with score = qk + p[b, h, i, j]")[0]
     shapes = [task.case.arrays(layer)["inputs"]["p"].shape for task in tasks.native_tasks(layer, 1, 0)]

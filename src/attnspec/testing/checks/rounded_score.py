@@ -63,7 +63,8 @@ class HeadScore:
         """The exact values, and their extremes when the products are off by `error` and steps round.
 
         Each step is pushed up or down in each of a few trials. Any two steps go the same way in one trial
-        and opposite ways in another, so their errors cannot hide each other.
+        and opposite ways in another, so their errors cannot hide each other. The first trial is exact, and
+        so is the last, but for a value that the others push across zero: there it is zero.
         """
         steps = {node: at for at, node in enumerate(dict.fromkeys(ir.walk(self._expression)))}
         bits = np.arange(len(steps).bit_length() + 1)
@@ -71,7 +72,7 @@ class HeadScore:
 
         def signs(node: ir.Expr) -> Any:
             ways = 1 - 2 * (steps[node] >> bits & 1)
-            return np.concatenate([[0], ways, -ways])[:, None, None]
+            return np.concatenate([[0], ways, -ways, [0]])[:, None, None]
 
         def push(node: ir.Expr, x: Any) -> Any:
             size = np.abs(x)
@@ -158,6 +159,13 @@ class _Block(ScoreBlock):
             self.known[node] = self._step(node)
         return self.known[node]
 
+    def holds(self, node: ir.Condition, reached: Any) -> Any:
+        if isinstance(node, ir.Compare) and node.op in ("==", "!=") and self._is_real(node):
+            left, right = self.real(node.left, reached), self.real(node.right, reached)
+            equal = (left == right) | _may_be_zero(left - right)
+            return equal if node.op == "==" else ~equal
+        return super().holds(node, reached)
+
     def _step(self, node: ir.Expr) -> Any:
         exact = super().real(node, np.True_)
         match node:
@@ -167,7 +175,10 @@ class _Block(ScoreBlock):
                 a, b = self.real(left, np.True_), self.real(right, np.True_)
                 quotient = np.floor(self.rounding(node, a / b))
                 return quotient if op == "//" else self.rounding(node, a - self.rounding(node, quotient * b))
-            case ir.Decimal() | ir.Function() | ir.Arith("+" | "-" | "*" | "/" | "**"):
+            case ir.Product() | ir.Arith("+" | "-"):  # these may cancel to just 0, where a pole may be
+                found = exact if node == ir.PRODUCT else self.rounding(node, exact)
+                return np.where(_may_be_zero(found), 0, found)
+            case ir.Decimal() | ir.Function() | ir.Arith("*" | "/" | "**"):
                 return self.rounding(node, exact)
         return exact
 
@@ -186,3 +197,11 @@ class _Block(ScoreBlock):
 
     def _refuse(self, *arguments: Any) -> None:
         """The reference has raised by now if it was going to."""
+
+
+def _may_be_zero(trials: Any) -> Any:
+    """True in the last trial, where the others lie on both sides of zero and it is still exact."""
+    if trials.ndim < 3:
+        return np.False_
+    is_last = np.arange(len(trials))[:, None, None] == len(trials) - 1
+    return is_last & (trials[-1] == trials[0]) & (trials.min(0) < 0) & (trials.max(0) > 0)

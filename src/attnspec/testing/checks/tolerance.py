@@ -54,7 +54,7 @@ def allowed_errors(
     plain_error: dict[str, float] = defaultdict(float)
     size: dict[str, float] = defaultdict(float)
     margins: dict[str, list[Tensor]] = defaultdict(list)
-    # All heads may add to one entry of an input's gradient: its plain errors, and its squared terms.
+    # All heads may add to one entry of an input's gradient: its squared plain errors, and its squared terms.
     errors: dict[str, Any] = defaultdict(float)
     squares: dict[str, Any] = defaultdict(float)
     score_size = call.layer.options.softcap or 0.0  # tanh is good to an absolute error, which the cap scales
@@ -66,24 +66,25 @@ def allowed_errors(
         own_squares = _squared_terms(call, head, pairs, grads, exact)
         terms = {name: math.sqrt(_largest(square)) for name, square in own_squares.items()}
         largest = max(largest, _largest(exact.dots * pairs.seen) + terms["dots"] + terms["lse"])
+        own: dict[str, Tensor] = {}
+        if exact.scores is not None:
+            tensors = _head(call, head, pairs, grads)
+            own = score_margins.margins(tensors, exact.scores, _sizes(call), summed.eps, stored.max)
         for name, value in exact.results.items():
+            margins[name] += [own[name]] if own else []
+            # What a score's margin covers at one entry must not loosen the others.
+            error = ((rounded.results[name] - value).abs() - own.get(name, 0)).clamp(min=0)
             if name.startswith("d:"):
-                errors[name] += rounded.results[name] - value
+                errors[name] += error.nan_to_num(0, 0, 0).square()
                 squares[name] += own_squares[name] + value.square()
                 continue
             share = math.sqrt(group) if name in ("dk", "dv") else 1  # these sum over a group of heads
-            plain_error[name] = max(plain_error[name], share * _largest(rounded.results[name] - value))
+            plain_error[name] = max(plain_error[name], share * _largest(error))
             size[name] = max(size[name], share * max(terms[name], _largest(value)))
-        if exact.scores is not None:
-            own = _head(call, head, pairs, grads)
-            for name, x in score_margins.margins(
-                own, exact.scores, _sizes(call), summed.eps, stored.max
-            ).items():
-                margins[name].append(x)
-    plain_error |= {name: _largest(error) for name, error in errors.items()}
+    plain_error |= {name: math.sqrt(_largest(square)) for name, square in errors.items()}
     size |= {name: math.sqrt(_largest(square)) for name, square in squares.items()}
     # A score's absolute error becomes the relative error of its weight.
-    precision = _STORED_ULPS * stored.eps + summed.eps * (1 if margins else 1 + score_size + largest)
+    precision = _STORED_ULPS * stored.eps + summed.eps * (1 if own else 1 + score_size + largest)
     return {
         name: _over_heads(call, name, margins[name])
         + (3 if name.startswith("d") else 2) * error
