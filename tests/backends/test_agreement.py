@@ -8,7 +8,7 @@ from hypothesis import given, settings
 import attnspec
 from attnspec import testing
 from attnspec.analysis.oracle import reference_gradients
-from attnspec.testing.checks import check_case
+from attnspec.testing.checks import CHECKS, check_case
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 
@@ -29,16 +29,17 @@ def test_random_patterns(kernel):
 
 
 def test_random_scores_and_indexed_inputs(kernel):
-    """With the laws, so also through a cache."""
+    """With the laws, so also through a cache, but for the slow interpreter."""
     dtypes = [name for name in DTYPES if kernel.takes(getattr(torch, name))]
-    examples = {"triton": 6, "blocksparse": 30, "cpu": 70}[kernel.backend]
+    examples = {"triton": 8, "blocksparse": 30, "cpu": 70}[kernel.backend]
     small = {"max_length": 20, "max_batch": 2, "heads": [(1, 1), (2, 1)], "head_dims": [(16, 16), (24, 7)]}
+    checks = ("values", "gradients") if kernel.is_interpreted else CHECKS
     texts = testing.patterns(indexed=True, scores=True, max_terms=2)
 
     @settings(max_examples=examples)
     @given(texts, testing.cases(**small if kernel.is_interpreted else {}, dtypes=dtypes, dropout=True))
     def agrees(text, case):
-        check_case(kernel.backend, text, case, device=kernel.device)
+        check_case(kernel.backend, text, case, checks=checks, device=kernel.device)
 
     agrees()
 
