@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attnspec.backends.interface import Scoring, statistics_dtype
 from attnspec.backends.scoring import alibi_slopes
+from attnspec.backends.upload import copy_to_gpu
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import InputAxes
 from attnspec.compiler.planner.workload import Workload
@@ -124,4 +125,5 @@ def _placed(x: Tensor, program: Program, q: Tensor) -> Tensor:
 
 @cache
 def _slopes(heads: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(alibi_slopes(heads), dtype=statistics_dtype(dtype), device=device)
+    slopes = torch.from_numpy(alibi_slopes(heads)).to(statistics_dtype(dtype))
+    return copy_to_gpu(slopes, device) if device.type == "cuda" else slopes.to(device)

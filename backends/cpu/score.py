@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
@@ -63,8 +64,8 @@ class NativeTables:
             apart = [names for names, size in zip(axes[name], table.shape, strict=True) if size > 1]
             words += total.data_ptr(), total.element_size(), *total.stride(), *unused
             words += {"b"} in apart, {"h"} in apart
-        self._words = np.array(words, np.int64)
-        self.address = self._words.ctypes.data
+        self._words = array("q", words)
+        self.address = self._words.buffer_info()[0]
 
 
 def _with_own_results(program: Program) -> tuple[list[Instruction], int, int]:

@@ -70,9 +70,8 @@ class Attention:
         if self.sink_logits is not None:
             lse[:] = self.sink_logits[:, None]
         for block in self._blocks():
-            lse[block.query] = self._lse(block)
-            weights = _weights(block.scores, lse[block.query]) * block.kept
-            out[block.query] = _product(weights, block.seen, self.v[block.key])
+            weights, lse[block.query] = self._softmax(block)
+            out[block.query] = _product(weights * block.kept, block.seen, self.v[block.key])
         return out, lse
 
     @np.errstate(all="ignore")
@@ -84,8 +83,9 @@ class Attention:
         grad_q, grad_k, grad_v = (np.zeros(x.shape) for x in (self.q, self.k, self.v))
         for block in self._blocks():
             # Undo the rounding of `lse`, where the softmax is over these keys alone.
-            given, exact = lse[block.query], self._lse(block)
-            weights = _weights(block.scores, np.where(exact.astype(given.dtype) == given, exact, given))
+            given, (weights, exact) = lse[block.query], self._softmax(block)
+            is_whole = (exact.astype(given.dtype) == given)[:, None]
+            weights = np.where(is_whole, weights, _weights(block.scores, given))
             grad_weights = grad_out[block.query] @ self.v[block.key].T * block.kept
             grad_qk = np.where(block.seen, weights * (grad_weights - delta[block.query][:, None]), 0)
             if block.written:
@@ -110,11 +110,14 @@ class Attention:
         real[self.batch.queries.row, 0, self.batch.queries.slot] = True
         return np.where(real, (out * grad_out).sum(-1), 0) - (0 if grad_lse is None else grad_lse)
 
-    def _lse(self, block: _Block) -> Floats:
-        top = block.scores.max(axis=1, initial=-np.inf)
-        with np.errstate(divide="ignore"):
-            lse = top + np.log(_weights(block.scores, top).sum(axis=1))
-        return lse if self.sink_logits is None else np.logaddexp(lse, self.sink_logits[block.query[1]])
+    def _softmax(self, block: _Block) -> tuple[Floats, Floats]:
+        """The weights, and the log-sum-exp, which beside huge scores is too coarse to derive them from."""
+        sink = -np.inf if self.sink_logits is None else self.sink_logits[block.query[1]]
+        scores = np.column_stack([block.scores, np.full(len(block.scores), sink)])
+        top = scores.max(axis=1)
+        weights = _weights(scores, top)
+        total = weights.sum(axis=1)
+        return weights[:, :-1] / np.where(total == 0, 1, total)[:, None], top + np.log(total)
 
     def _blocks(self) -> Iterator[_Block]:
         batch_size, heads = self.q.shape[:2]

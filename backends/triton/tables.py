@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -12,6 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
+
+from attnspec.backends.upload import copy_to_gpu
 
 MAX_WORDS = 2**31 - 1
 _ALIGNMENT = 4  # words
@@ -51,7 +52,7 @@ class Table:
         self.nbytes = words.nbytes
         self._on_gpu = device.type == "cuda"
         self._streams: set[torch.cuda.Stream] = set()
-        self._words = _copy_to_gpu(words, device) if self._on_gpu else words
+        self._words = copy_to_gpu(words, device) if self._on_gpu else words
 
     def use(self) -> Tensor:
         """The words, for a launch on the current stream."""
@@ -74,27 +75,3 @@ def _interpreting() -> Iterator[None]:
     """One kernel at a time. A score also runs on pairs that are not seen, where it may overflow."""
     with _interpreter, np.errstate(all="ignore"):
         yield
-
-
-def _copy_to_gpu(words: Tensor, device: torch.device) -> Tensor:
-    """The copy is complete on return, so no stream has to wait for it."""
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "a plan cannot be copied to the GPU while a CUDA graph is being captured: "
-            "run the same call, and its backward, once before capturing"
-        )
-    # torch.compile's CUDA graphs warm up with this thread's allocations sent to a pool of their own,
-    # where nothing but the graph's outputs may stay alive.
-    copied: Future[Tensor] = Future()
-
-    def copy() -> None:
-        try:
-            copied.set_result(words.to(device))
-        except BaseException as error:
-            copied.set_exception(error)
-
-    try:
-        threading.Thread(target=copy).start()  # an executor takes no work once the main thread has ended
-    except RuntimeError:  # and some versions of Python then start no thread
-        copy()
-    return copied.result()

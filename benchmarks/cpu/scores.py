@@ -80,9 +80,8 @@ def scores() -> None:
             *(f"{times[a] / times[b]:.2f}×" for a, b in pairs),
         )
     share = _WINDOW.limit(times["matmul"]) / times["plain"]
-    print(
-        f"\nThe limit was {MATMUL_FLOPS / times['matmul'] / 1e9:.0f} GFLOP/s, and no score ran at {share:.0%} of it."
-    )
+    rate = MATMUL_FLOPS / times["matmul"] / 1e9
+    print(f"\nThe limit was {rate:.0f} GFLOP/s, and the plain window ran at {share:.0%} of it.")
 
 
 def masks() -> None:

@@ -41,7 +41,8 @@ class Workload:
 
     @cached_property
     def extents(self) -> Extents:
-        return extents_of(self.batch)
+        """For scores. Positions are rounded up less than for plans, so that their products fit 32 bits."""
+        return extents_of(self.batch, position_bits=10)
 
     def derive(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
         """`make()`, computed once and kept with the workload: tile lists, copies on a device."""

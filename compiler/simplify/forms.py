@@ -45,13 +45,13 @@ Extents = tuple[tuple[str, int, int], ...]  # "" stands for positions
 _ANY_EXTENT: Extents = (("", 0, MAX_TOKENS),)
 
 
-def extents_of(batch: Batch) -> Extents:
+def extents_of(batch: Batch, position_bits: int = 16) -> Extents:
     """The range of positions and of each input, rounded outward so that similar batches share their work."""
     sides = (batch.queries, batch.keys)
     largest = max(
         int(x.max(initial=batch.rows)) for side in sides for x in (side.length, side.position, side.column)
     )
-    extents = [("", 0, 1 << max(largest.bit_length(), 16))]
+    extents = [("", 0, 1 << max(largest.bit_length(), position_bits))]
     arrays = {name: [side.values[name] for side in sides] for name in batch.keys.values}
     for name, each in (arrays | {name: [table] for name, table in batch.tables.items()}).items():
         lowest, highest = min(int(x.min(initial=0)) for x in each), max(int(x.max(initial=0)) for x in each)

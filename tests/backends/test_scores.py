@@ -36,6 +36,7 @@ SCORES = {
         {"t": draw(1, HEADS, N, N).mT},
         lambda p: p.qk * (p.i + 2).double().log() / 3 + p.t[0, p.h, p.s, p.u],
     ),
+    "qk + t[i, j] * t[j, i]": ({"t": draw(N, N)}, lambda p: p.qk + p.t[p.s, p.u] * p.t[p.u, p.s]),
     "qk - t[h] * (i - j) * 2 ** -(h + 3)": (
         {"t": draw(HEADS)},
         lambda p: p.qk - p.t[p.h] * (p.i - p.j) * 2.0 ** -(p.h + 3),
@@ -156,7 +157,7 @@ def test_a_step_is_checked_for_its_own_tokens_and_leaves_the_cache_usable(kernel
     step(slice(6), 6)
     step(slice(6, 7), 8)
     step(slice(7, 8), 8)
-    with pytest.raises(attnspec.PatternError, match="input 't' has size 8.* at i=8, j=0"):
+    with pytest.raises(attnspec.PatternError, match=r"input 't' has size 8.* at i=8, j=0"):
         step(slice(8, 9), 8)
     torch.testing.assert_close(step(slice(8, 9), 9), stack[0](*qkv, inputs={"t": table})[:, :, 8:])
 
@@ -180,6 +181,20 @@ def test_minus_infinity_hides_a_pair_whatever_its_value(target, pattern):
         grads, torch.autograd.grad(hidden.square().sum(), [q, k, v]), atol=1e-4, rtol=0
     )
     assert of_weight.isfinite().all() and of_weight[0, 7] == 0
+
+
+@pytest.mark.parametrize(
+    ("score", "plain"),
+    [
+        ("qk - 1e20", "0"),
+        ("(i - j) / 41 // 1 * 9", "(i - j) // 41 * 9"),
+        ("log(exp(88.6 - j % 2))", "-(j % 2)"),
+    ],
+)
+def test_at_the_edges_of_float32(target, score, plain):
+    qkv = target.qkv(1, 1, 45, 8)
+    results = (target.attend(f"global with score = {each}", *qkv) for each in (score, plain))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 
 
 def test_what_no_seen_pair_reads_reaches_nothing(target):
@@ -265,7 +280,7 @@ def test_new_values_need_no_new_plan_and_no_new_program(kernel, monkeypatch):
     assert len(programs) == 1
 
 
-@pytest.mark.parametrize("score", [*SCORES][:5])
+@pytest.mark.parametrize("score", [*SCORES][:6])
 def test_gradients_have_the_same_bits_on_every_run(kernel, score):
     if kernel.is_interpreted:
         pytest.skip("the interpreter runs one program at a time")

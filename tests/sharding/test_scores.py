@@ -8,8 +8,10 @@ import attnspec
 
 TEXT = """
 input table, gate, pair, bucket, time, keep, width
-local(width[h]) | where(bucket[b, h, i] == bucket[b, h, j] and keep[i // 4, j // 4]) with sink_logits, score = (
-    qk + table[h, clamp(i - j, 0, 7)] + gate[b, h, i] - gate[b, h, j] + pair[i, j] + abs(time[i] - time[j]) / 9
+let far = where(bucket[b, h, i] == bucket[b, h, j] and keep[i // 4, j // 4])
+local(width[h]) | far with sink_logits, score = (
+    qk + table[h, clamp(i - j, 0, 7)] + gate[b, h, i] - gate[b, h, j]
+    + pair[i, j] + abs(time[i] - time[j]) / 9
 )
 """
 TOKEN_AXES = {"gate": 2, "pair": 0, "bucket": 2, "time": 1}
@@ -60,7 +62,7 @@ def fail_together(group):
         attnspec.compile("input t; global with score = qk + t[i - j]"), 12, group
     )
     q = torch.randn(1, 1, len(sharded.positions), 8)
-    with pytest.raises(attnspec.PatternError, match="has size 11.* at i=11, j=0"):
+    with pytest.raises(attnspec.PatternError, match=r"has size 11.* at i=11, j=0"):
         sharded[0](q, q, q, inputs={"t": torch.zeros(11)})
     with pytest.raises(ValueError, match="ranks disagree about the score's input 't'"):
         sharded[0](q, q, q, inputs={"t": torch.zeros(12 + dist.get_rank(group))})

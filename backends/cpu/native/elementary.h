@@ -1,6 +1,11 @@
 // The functions that a score may use, over the whole range of floats.
 
-ATTNSPEC_INLINE Floats full_exponential(Floats x) { return exponential(x > 88.8f ? splat(88.8f) : x); }
+// Near the top of the range, 2^whole would overflow before the result does.
+ATTNSPEC_INLINE Floats full_exponential(Floats x) {
+    const Ints is_large = x > 88;
+    const Floats part = exponential(is_large ? -larger(splat(-50), x * -0.5f) : x);
+    return is_large ? part * part : part;
+}
 
 ATTNSPEC_INLINE Floats sigmoid(Floats x) { return 1 / (1 + full_exponential(-x)); }
 
@@ -31,6 +36,7 @@ ATTNSPEC_INLINE Floats round_down(Floats x) {
 
 ATTNSPEC_INLINE Floats raise(Floats base, Floats exponent) {
     const Floats size = full_exponential(exponent * logarithm(magnitude(base)));
+    if (!lane_bits((base <= 0) | (base == 1) | ~(base < INFINITY))) return size;
     const Floats of_negative = round_down(exponent) != exponent                 ? splat(NAN)
                                : round_down(exponent * 0.5f) == exponent * 0.5f ? size
                                                                                 : -size;

@@ -94,11 +94,6 @@ class Interpreter {
         return {spread, kTile};
     }
 
-    template <class T>
-    static ATTNSPEC_INLINE void fill(T* row, T number) {
-        for (Index lane = 0; lane < kTile; ++lane) row[lane] = number;
-    }
-
     // Applies `f` to single values, in loops that the compiler vectorises, or else to vectors of floats.
     template <class Out, class... In, class F>
     ATTNSPEC_INLINE void map(Index number, F f) const {
@@ -240,69 +235,33 @@ class Interpreter {
         return true;
     }
 
-    // Calls `visit(first entry, entries, offsets)` for each row of a value of shape `as`.
-    template <class Int, class Visit>
-    ATTNSPEC_INLINE void each_row(const Table& table, const Index* indices, const Index* strides, Varies as,
-                                  Visit visit) const {
-        const auto term = [&](Index axis, Index index) {
-            return std::min(std::max<Index>(index, 0), table.sizes[axis] - 1) * strides[axis];
-        };
-        Index shared = 0, lanes[kTile] = {}, of_key[kMaxAxes], of_entry[kMaxAxes], key_axes = 0,
-              entry_axes = 0;
+    template <class Int>
+    Places<Int> places(const Table& table, const Index* strides, const Index* indices, Varies as) const {
+        Places<Int> found(table, strides, entries(as));
         for (Index axis = 0; axis < table.axes; ++axis) {
             const Varies own = shape(indices[axis]);
             const Int* index = value<Int>(indices[axis]);
             if (own == kNever) {
-                shared += term(axis, index[0]);
+                found.add_to_all(axis, index[0]);
             } else if (own == kQuery) {
-                for (Index lane = 0; lane < kTile; ++lane) lanes[lane] += term(axis, index[lane]);
+                found.add_by_lane(axis, index);
+            } else if (own == kKey && as == kPair) {
+                found.add_by_row(axis, index);
             } else {
-                (own == kKey && as == kPair ? of_key[key_axes++] : of_entry[entry_axes++]) = axis;
+                const Operand<Int> each = read<Int>(indices[axis], as, 0);
+                found.add_by_entry(axis, each.data, each.stride);
             }
         }
-        for (Index row = 0, total = entries(as); row * kTile < total; ++row) {
-            Index start = shared, offsets[kTile];
-            for (Index at = 0; at < key_axes; ++at)
-                start += term(of_key[at], value<Int>(indices[of_key[at]])[row]);
-            for (Index lane = 0; lane < kTile; ++lane) offsets[lane] = start + lanes[lane];
-            for (Index at = 0; at < entry_axes; ++at) {
-                const auto [data, stride] = read<Int>(indices[of_entry[at]], as, 0);
-                for (Index lane = 0; lane < kTile; ++lane)
-                    offsets[lane] += term(of_entry[at], data[row * stride + lane]);
-            }
-            visit(row * kTile, std::min(kTile, total - row * kTile), offsets);
-        }
+        return found;
     }
 
     template <class Int>
     void load_table(Index number) const {
-        const Table& table = problem_.tables[program_.code[number].number];
-        if (program_.code[number].kind != kReal) return gather<Int, Int>(number, table);
-        if (table.dtype == kFloat32) return gather<Int, float>(number, table);
-        gather<Int, std::uint16_t>(number, table);
-    }
-
-    template <class Int, class Stored>
-    void gather(Index number, const Table& table) const {
-        const Stored* data = reinterpret_cast<const Stored*>(table.data);
-        const auto fetch = [&](Index first, Index count, const Index* offsets) {
-            Stored row[kTile];
-            if (count == kTile) {
-                for (Index lane = 0; lane < kTile; ++lane) row[lane] = data[offsets[lane]];
-            } else {
-                fill(row, data[offsets[0]]);
-                for (Index lane = 1; lane < count; ++lane) row[lane] = data[offsets[lane]];
-            }
-            if constexpr (sizeof(Stored) == 2) {
-                const char* bytes = reinterpret_cast<const char*>(row);
-                float* out = value<float>(number) + first;
-                table.dtype == kFloat16 ? read_row<kFloat16>(bytes, kTile, 1, out)
-                                        : read_row<kBFloat16>(bytes, kTile, 1, out);
-            } else {
-                std::memcpy(value<Stored>(number) + first, row, sizeof row);
-            }
-        };
-        each_row<Int>(table, program_.code[number].operands, table.strides, shape(number), fetch);
+        const Instruction& instruction = program_.code[number];
+        const Table& table = problem_.tables[instruction.number];
+        const Places<Int> at = places<Int>(table, table.strides, instruction.operands, shape(number));
+        instruction.kind == kReal ? at.read_reals(value<float>(number), spare<float>(0))
+                                  : at.gather(value<Int>(number));
     }
 
     // Sums the terms that go to one place before it goes to memory.
@@ -346,15 +305,8 @@ class Interpreter {
         const Instruction& instruction = program_.code[number];
         const Table& table = problem_.tables[instruction.number];
         const float* terms = reduce(value<float>(instruction.operands[0]), shape(number));
-        const auto add_to = [&](auto* sums) {
-            each_row<Int>(table, instruction.operands + 1, table.sum_strides, shape(number),
-                          [&](Index first, Index count, const Index* offsets) {
-                              for (Index at = 0; at < count; ++at) sums[offsets[at]] += terms[first + at];
-                          });
-        };
-        char* sums = sums_[instruction.number];
-        table.sum_size == 8 ? add_to(reinterpret_cast<double*>(sums))
-                            : add_to(reinterpret_cast<float*>(sums));
+        places<Int>(table, table.sum_strides, instruction.operands + 1, shape(number))
+            .add(terms, sums_[instruction.number], spare<float>(0));
     }
 
     const Problem& problem_;

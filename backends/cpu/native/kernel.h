@@ -9,6 +9,7 @@
 #include "elementary.h"
 #include "dropout.h"
 #include "panel.h"
+#include "places.h"
 #include "interpreter.h"
 #include "tile.h"
 #include "chunk.h"
