@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
+from itertools import takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from attnspec.backends.score import BoundScore
+from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import InputAxes
-from attnspec.compiler.score.program import Instruction, Program, Varies
+from attnspec.compiler.score.program import Builder, Instruction, Program, Varies
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -24,25 +27,33 @@ _OPS = """
 """.split()  # noqa: SIM905
 _KINDS = "int", "real", "bool"
 _MAX_AXES = 8
+_BY_LANE, _BY_ROW = Varies.QUERY, Varies.KEY  # as they are with queries across the lanes
 
 
 class NativeProgram:
-    """`address` points at a `Program` struct, which is valid while this object lives."""
+    """`address` points at a `Program` struct for each `Across`, which are valid while this object lives."""
 
     def __init__(self, program: Program) -> None:
+        self._code: list[Ints] = []
+        headers = [
+            self._header(program, keys_across=False),
+            self._header(_keys_across(program), keys_across=True),
+        ]
+        self._headers = np.array(headers, np.int64)
+        self.address = self._headers.ctypes.data
+
+    def _header(self, program: Program, keys_across: bool) -> list[int]:
         code, score, grad_qk = _with_own_results(program)
-        registers = _allocate(code, kept={score, grad_qk})
-        self._code = np.zeros((len(code), 6 + _MAX_AXES), np.int64)
-        for words, (op, kind, varies, operands, number), register in zip(
-            self._code, code, registers, strict=True
-        ):
+        lasting = [*takewhile(lambda each: keys_across and not _is_by_lane(each), code)]
+        registers = _allocate(code, kept={score, grad_qk, *range(len(lasting))})
+        words = np.zeros((len(code), 6 + _MAX_AXES), np.int64)
+        for row, (op, kind, varies, operands, number), register in zip(words, code, registers, strict=True):
             bits = np.float64(number).view(np.int64) if (op, kind) == ("constant", "real") else number
-            words[: 5 + len(operands)] = _OPS.index(op), _KINDS.index(kind), varies, register, bits, *operands
-        ops = [each.op for each in code]
-        counts = len(code), [*ops, "gradient"].index("gradient"), max(registers) + 1
-        flags = set(ops) <= {"qk", "gradient"}, program.wide, program.hides
-        self._header = np.array([self._code.ctypes.data, *counts, score, grad_qk, *flags], np.int64)
-        self.address = self._header.ctypes.data
+            row[: 5 + len(operands)] = _OPS.index(op), _KINDS.index(kind), varies, register, bits, *operands
+        self._code.append(words)
+        counts = len(code), _forward_count(code), max(registers) + 1
+        flags = {each.op for each in code} <= {"qk", "gradient"}, program.wide, program.hides
+        return [words.ctypes.data, *counts, score, grad_qk, len(lasting), *flags]
 
 
 native_program = lru_cache(maxsize=4096)(NativeProgram)
@@ -68,11 +79,45 @@ class NativeTables:
         self.address = self._words.buffer_info()[0]
 
 
+def _forward_count(code: Sequence[Instruction]) -> int:
+    return [*(each.op for each in code), "gradient"].index("gradient")
+
+
+def _is_by_lane(instruction: Instruction) -> bool:
+    return instruction.varies in (_BY_LANE, Varies.PAIR)
+
+
+def _keys_across(program: Program) -> Program:
+    """With keys across the lanes and a row for each head. What no key changes comes first."""
+    code = Builder()
+    shapes = {
+        "key": _BY_LANE,
+        "head": _BY_ROW,
+        "query": Varies.NEVER,
+        "qk": Varies.PAIR,
+        "gradient": Varies.PAIR,
+    }
+    old, forward = program.instructions, _forward_count(program.instructions)
+    places: dict[int, int] = {}
+    by_key = [place >= forward or each.varies > Varies.QUERY for place, each in enumerate(old)]
+    for place in sorted(range(len(old)), key=by_key.__getitem__):
+        op, kind, _, operands, number = old[place]
+        new = [places[each] for each in operands]
+        varies = code.joined(new[1:]) if op == "accumulate" else shapes.get(op)
+        places[place] = code.emit(
+            "sub" if op == "distance" else op, *new, kind=kind, varies=varies, number=number
+        )
+    grad_qk = None if program.grad_qk is None else places[program.grad_qk]
+    return replace(
+        program, instructions=tuple(code.instructions), score=places[program.score], grad_qk=grad_qk
+    )
+
+
 def _with_own_results(program: Program) -> tuple[list[Instruction], int, int]:
     """The kernel takes both results for each pair, and writes over the scores before backward goes on."""
     code, score, grad_qk = list(program.instructions), program.score, program.grad_qk
     if code[score].varies != Varies.PAIR or any(score in each.operands for each in code):
-        end = [*(each.op for each in code), "gradient"].index("gradient")
+        end = _forward_count(code)
         code = [each._replace(operands=tuple(x + (x >= end) for x in each.operands)) for each in code]
         code.insert(end, Instruction("copy", "real", Varies.PAIR, (score,)))
         score, grad_qk = end, None if grad_qk is None else grad_qk + (grad_qk >= end)

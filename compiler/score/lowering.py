@@ -44,9 +44,9 @@ class Lowering:
             case ir.Arith("*", ir.Decimal(1.0), operand):
                 return self.real(operand)
             # Only of what is rounded already: 41 * (1 / 41) is below 1, and a step after it would show that.
-            case ir.Arith("/", left, ir.Const(value) | ir.Decimal(value)) if (
-                1e-30 < abs(value) < 1e30 and ir.PRODUCT in ir.walk(left)
-            ):
+            case ir.Arith("/", left, ir.Const(value) | ir.Decimal(value)) if 1e-30 < abs(
+                value
+            ) < 1e30 and ir.PRODUCT in ir.walk(left):
                 return emit("mul", self.real(left), self.code.constant(1 / value))
             case ir.Arith("//" | "%" as op, left, right):
                 dividend, divisor = self.real(left), self.real(right)

@@ -23,6 +23,7 @@ any value. On the pairs that are seen, `faults.py` has ruled those out.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, NamedTuple
@@ -85,14 +86,16 @@ class Builder:
         number: float = 0,
     ) -> int:
         """By default it has the kind of its last operand, and varies as they do together."""
-        if varies is None:
-            ways = {self[each].varies for each in operands} - {Varies.NEVER}
-            varies = Varies.PAIR if len(ways) > 1 else max(ways, default=Varies.NEVER)
+        varies = self.joined(operands) if varies is None else varies
         instruction = Instruction(op, kind or self[operands[-1]].kind, varies, operands, number)
         if instruction not in self._places:
             self._places[instruction] = len(self.instructions)
             self.instructions.append(instruction)
         return self._places[instruction]
+
+    def joined(self, values: Iterable[int]) -> Varies:
+        ways = {self[each].varies for each in values} - {Varies.NEVER}
+        return Varies.PAIR if len(ways) > 1 else max(ways, default=Varies.NEVER)
 
     def constant(self, number: float, kind: Kind = "real") -> int:
         return self.emit("constant", kind=kind, number=float(number) if kind == "real" else int(number))

@@ -17,14 +17,14 @@ class BackwardTask {
           progress_(stage.progress[number]),
           thread_group_(thread_group),
           sums_after_(sums.after(number)),
-          interpreter_(problem, scratch_, sums.sums(number)) {}
+          interpreter_(problem, scratch_, is_tiled_ ? kQueriesAcross : kKeysAcross, sums.sums(number)) {}
 
     void run() {
         for (Index table = 0; table < problem_.table_count; ++table) {
             if (sums_after_[table] >= 0)
                 thread_group_.await(stage_.progress[sums_after_[table]], Stage::kDone);
         }
-        scratch_.tiling.build(task_, kTile) ? by_tiles() : by_queries();
+        is_tiled_ ? by_tiles() : by_queries();
         await_turn(Stage::kDone);
         progress_.store(Stage::kDone, std::memory_order_release);
     }
@@ -207,7 +207,6 @@ class BackwardTask {
     void by_queries() {
         const Index dim = problem_.dim, value_dim = problem_.value_dim, heads = task_.head_count;
         const Queries queries{problem_, task_};
-        // For each head: q, q scaled, dQ and the output's gradient.
         const Index width = 3 * padded(dim) + padded(value_dim);
         float* rows = scratch_.state.reserve(heads * width);
         await_turn(Stage::kDone);
@@ -223,9 +222,7 @@ class BackwardTask {
                 read_row(problem_.dtype, queries.row(problem_.grad_out, query, head), value_dim,
                          held + 3 * padded(dim));
             }
-            while (chunk.advance(query)) {
-                for (Index h = 0; h < heads; ++h) attend(chunk, query, task_.heads[h], rows + h * width);
-            }
+            while (chunk.advance(query)) attend(chunk, query, {rows, width});
             for (Index h = 0; h < heads; ++h) {
                 float* to = problem_.grad_q + queries.number(query, task_.heads[h]) * dim;
                 blend_row(to, 1, rows + h * width + 2 * padded(dim), 1, dim);
@@ -233,33 +230,45 @@ class BackwardTask {
         }
     }
 
-    void attend(const Chunk& chunk, Index query, Index head, float* held) {
+    // `held` has each head's q, q scaled, dQ and output's gradient.
+    void attend(const Chunk& chunk, Index query, Rows held) {
         const Index dim = problem_.dim, value_dim = problem_.value_dim;
-        float *q = held, *scaled_q = held + padded(dim), *grad_q = held + 2 * padded(dim),
-              *grad_out = held + 3 * padded(dim);
         const Queries queries{problem_, task_};
-        const Dropout dropout(problem_, task_.batch_row, head);
-        const Index row = queries.number(query, head);
-        const Floats lse = splat(log_total(problem_.lse[row])), delta = splat(problem_.delta[row]);
-        const Words stream = dropout.stream(queries.ordinal(query) + Ints{});
-        float *weights = chunk.score(interpreter_, scaled_q, query, head), *grads = interpreter_.grads();
-        const float* shown[kChunk];
-        const float* const* keys = interpreter_.hides() ? chunk.shown(weights, chunk.k, shown) : chunk.k;
-        std::fill_n(grads, kChunk, 0.f);
-        for (Index v = 0; v < chunk.vectors(); ++v) {
-            Floats weight = load(weights + v * kLanes),
-                   grad = Chunk::dots(grad_out, chunk.v + v * kLanes, value_dim);
-            differentiate(dropout, weight, grad, lse, delta, stream, chunk.positions(v));
-            store(weights + v * kLanes, weight);
-            store(grads + v * kLanes, grad);
+        alignas(64) float scores[kMaxHeads * kChunk], weights[kMaxHeads * kChunk], grads[kMaxHeads * kChunk];
+        for (Index first = 0; first < chunk.count; first += kTile) {
+            chunk.collect(chunk.score(interpreter_, {held.data + padded(dim), held.stride}, query, first),
+                          first, scores);
+            for (Index h = 0; h < task_.head_count; ++h) {
+                const Dropout dropout(problem_, task_.batch_row, task_.heads[h]);
+                const Index row = queries.number(query, task_.heads[h]);
+                const Floats lse = splat(log_total(problem_.lse[row])), delta = splat(problem_.delta[row]);
+                const Words stream = dropout.stream(queries.ordinal(query) + Ints{});
+                for (Index at = first; at < first + kTile; at += kLanes) {
+                    Floats weight = load(scores + h * kChunk + at), grad = {};
+                    if (at < chunk.count) {
+                        grad = Chunk::dots(held[h] + 3 * padded(dim), chunk.v + at, value_dim);
+                        differentiate(dropout, weight, grad, lse, delta, stream,
+                                      chunk.positions(at / kLanes));
+                    }
+                    store(weights + h * kChunk + at, weight);
+                    store(interpreter_.grads() + h * kTile + at - first, grad);
+                }
+            }
+            chunk.collect(interpreter_.backward(true), first, grads);
         }
-        grads = interpreter_.backward(true);
-        blend_row(grads, 0, grads, float(problem_.scale), kChunk);
-        chunk.accumulate(grads, keys, dim, 1, grad_q);
-        for (Index at = 0; at < chunk.count; ++at) {
-            if (keys[at] != chunk.k[at]) continue;
-            blend_row(grad_k(chunk.slots[at]), 1, q, grads[at], dim);
-            blend_row(grad_v(chunk.slots[at]), 1, grad_out, weights[at], value_dim);
+        for (Index h = 0; h < task_.head_count; ++h) {
+            float* own = grads + h * kChunk;
+            const float* shown[kChunk];
+            const float* const* keys =
+                interpreter_.hides() ? chunk.shown(scores + h * kChunk, chunk.k, shown) : chunk.k;
+            blend_row(own, 0, own, float(problem_.scale), chunk.vectors() * kLanes);
+            chunk.accumulate(own, keys, dim, 1, held[h] + 2 * padded(dim));
+            for (Index at = 0; at < chunk.count; ++at) {
+                if (keys[at] != chunk.k[at]) continue;
+                blend_row(grad_k(chunk.slots[at]), 1, held[h], own[at], dim);
+                blend_row(grad_v(chunk.slots[at]), 1, held[h] + 3 * padded(dim), weights[h * kChunk + at],
+                          value_dim);
+            }
         }
     }
 
@@ -269,6 +278,7 @@ class BackwardTask {
     std::atomic<Index>& progress_;
     const ThreadGroup& thread_group_;
     Scratch& scratch_ = Scratch::of_this_thread();
+    const bool is_tiled_ = scratch_.tiling.build(task_, kTile);
     const Index* sums_after_;
     Interpreter interpreter_;
 };

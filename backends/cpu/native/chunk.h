@@ -38,16 +38,26 @@ class Chunk {
     Index vectors() const { return (count + kLanes - 1) / kLanes; }
     Ints positions(Index vector) const { return load<Ints>(positions_ + vector * kLanes); }
 
-    // The scores of a scaled q, -inf in the spare lanes.
-    ATTNSPEC_INLINE float* score(Interpreter& interpreter, const float* q, Index query, Index head) const {
-        for (Index at = 0; at < round_up(count, kTile); at += kLanes)
-            store(interpreter.dots() + at, at < count ? dots(q, k + at, problem_.dim) : Floats{});
+    // The scores [heads][kTile] of the keys from `first` on, -inf in the spare lanes. `q` has each head's,
+    // scaled.
+    ATTNSPEC_INLINE float* score(Interpreter& interpreter, Rows q, Index query, Index first) const {
+        const Index lanes = std::min(count - first, kTile), heads = task_.head_count;
+        for (Index h = 0; h < heads; ++h) {
+            for (Index at = 0; at < kTile; at += kLanes)
+                store(interpreter.dots() + h * kTile + at,
+                      at < lanes ? dots(q[h], k + first + at, problem_.dim) : Floats{});
+        }
         float* scores = interpreter.forward(
-            {task_.batch_row, head, task_.pass->queries + query, tokens_, 1, count, true});
-        const Index last = (vectors() - 1) * kLanes;
-        store(scores + last,
-              lane_numbers() < std::int32_t(count - last) ? load(scores + last) : splat(-INFINITY));
+            {task_.batch_row, task_.heads, task_.pass->queries + query, tokens_ + first, lanes, heads});
+        for (Index h = 0; lanes < kTile && h < heads; ++h)
+            std::fill(scores + h * kTile + lanes, scores + (h + 1) * kTile, -INFINITY);
         return scores;
+    }
+
+    // Copies [heads][kTile] into [heads][kChunk].
+    ATTNSPEC_INLINE void collect(const float* part, Index first, float* all) const {
+        for (Index h = 0; h < task_.head_count; ++h)
+            std::memcpy(all + h * kChunk + first, part + h * kTile, 4 * kTile);
     }
 
     // `rows`, with zeros for the keys that their scores hide: a weight of 0 would let in an inf or NaN.

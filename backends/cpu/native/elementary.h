@@ -44,14 +44,24 @@ ATTNSPEC_INLINE Floats raise(Floats base, Floats exponent) {
 }
 
 // Python's `//` and `%`. A divisor of 0 may meet a pair that is not seen, and must not trap.
-template <class Int>
-ATTNSPEC_INLINE Int floor_quotient(Int a, Int b) {
-    using Word = std::make_unsigned_t<Int>;
-    const Int divisor = (b == 0) | (b == -1) ? 1 : b;
-    const Int towards_zero =
-        sizeof(Int) == 4 ? Int(double(a) / double(divisor)) : a / divisor;  // it vectorises
-    const Int quotient = towards_zero - Int((towards_zero * divisor != a) & ((a ^ divisor) < 0));
-    return b == -1 ? Int(-Word(a)) : quotient;
+ATTNSPEC_INLINE Index floor_quotient(Index a, Index b) {
+    if (b == 0 || b == -1) return Index(-std::uint64_t(a));
+    return a / b - (a % b != 0 && (a ^ b) < 0);
+}
+
+ATTNSPEC_INLINE Ints floor_quotient(Ints a, Ints b) {
+    typedef double Doubles __attribute__((vector_size(8 * kLanes)));
+    const Ints divisor = (b == 0) | (b == -1) ? 1 : b;
+    const Ints towards_zero = __builtin_convertvector(
+        __builtin_convertvector(a, Doubles) / __builtin_convertvector(divisor, Doubles), Ints);
+    return b == -1 ? Ints(-Words(a)) : towards_zero + ((towards_zero * divisor != a) & ((a ^ divisor) < 0));
+}
+
+ATTNSPEC_INLINE Index floor_remainder(Index a, Index b) {
+    return Index(a - std::uint64_t(floor_quotient(a, b)) * b);
+}
+ATTNSPEC_INLINE Ints floor_remainder(Ints a, Ints b) {
+    return Ints(Words(a) - Words(floor_quotient(a, b)) * Words(b));
 }
 
 template <class Int>

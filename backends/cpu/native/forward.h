@@ -59,7 +59,7 @@ class ForwardTask {
           thread_group_(thread_group),
           output_(output) {}
 
-    void run() { scratch_.tiling.build(task_, kTile) ? by_tiles() : by_queries(); }
+    void run() { is_tiled_ ? by_tiles() : by_queries(); }
 
   private:
     // One head of one tile. Every array is [rows][kTile].
@@ -206,9 +206,12 @@ class ForwardTask {
                 held[h * width + kTop] = kLowest;
             }
             while (chunk.advance(query)) {
+                alignas(64) float scores[kMaxHeads * kChunk];
+                for (Index first = 0; first < chunk.count; first += kTile)
+                    chunk.collect(chunk.score(interpreter_, {q, padded(dim)}, query, first), first, scores);
                 for (Index h = 0; h < heads; ++h) {
                     float* sum = held + h * width;
-                    attend(chunk, task_.heads[h], q + h * padded(dim), query, sum, sum[kTop], sum[kTotal]);
+                    attend(chunk, task_.heads[h], scores + h * kChunk, query, sum, sum[kTop], sum[kTotal]);
                 }
             }
         }
@@ -222,10 +225,9 @@ class ForwardTask {
         }
     }
 
-    ATTNSPEC_INLINE void attend(const Chunk& chunk, Index head, const float* q, Index query, float* sum,
+    ATTNSPEC_INLINE void attend(const Chunk& chunk, Index head, float* weights, Index query, float* sum,
                                 float& top, float& total) {
         const Queries queries{problem_, task_};
-        float* weights = chunk.score(interpreter_, q, query, head);
         const float* shown[kChunk];
         const float* const* values = interpreter_.hides() ? chunk.shown(weights, chunk.v, shown) : chunk.v;
         Floats tops = splat(top), totals = {};
@@ -252,7 +254,8 @@ class ForwardTask {
     const ThreadGroup& thread_group_;
     Output& output_;
     Scratch& scratch_ = Scratch::of_this_thread();
-    Interpreter interpreter_{problem_, scratch_};
+    const bool is_tiled_ = scratch_.tiling.build(task_, kTile);
+    Interpreter interpreter_{problem_, scratch_, is_tiled_ ? kQueriesAcross : kKeysAcross};
 };
 
 inline void forward(const Problem& problem, ThreadGroup& thread_group) {

@@ -1,26 +1,27 @@
 // Runs a score's program on a block of pairs, one instruction at a time over all of them.
 //
-// Every value is some rows of kTile. One that varies with the query alone is a single row, one that varies
-// with the key alone has an entry a key, and one that varies with the distance has an entry a diagonal. So
-// only what varies with the pair is computed for each pair.
+// Every value is some rows of kTile. One that varies by lane alone is a single row, one that varies by row
+// alone has an entry a row, and one that varies with the distance has an entry a diagonal. So only what
+// varies with the pair is computed for each pair.
 
-// A tile's queries across the lanes, with a row for each key. Or one query, with its keys across the lanes.
+// Queries across the lanes and a row for each key, on one head. Or keys across and a row for each head, for
+// one query.
 struct Block {
-    Index batch_row, head;
-    const std::int32_t *queries, *keys;  // tokens
-    Index query_count, key_count;
-    bool keys_across;
+    Index batch_row;
+    const std::int32_t *heads, *queries, *keys;  // the last two are tokens
+    Index lanes, rows;
 };
 
 class Interpreter {
   public:
     // `sums` has the gradient of each table, for backward.
-    Interpreter(const Problem& problem, Scratch& scratch, char* const* sums = nullptr)
+    Interpreter(const Problem& problem, Scratch& scratch, Across across, char* const* sums = nullptr)
         : problem_(problem),
-          program_(*problem.program),
+          program_(problem.programs[across]),
           sums_(sums),
           size_(kStep * kTile * (program_.wide ? 2 : 1) + kMargin),
-          registers_(scratch.registers.reserve((program_.registers + kSpare) * size_ + kMargin) + kMargin) {}
+          registers_(scratch.registers.reserve((program_.registers + kSpare) * size_ + kMargin) + kMargin),
+          across_(across) {}
 
     bool hides() const { return program_.hides; }
 
@@ -31,10 +32,9 @@ class Interpreter {
     // The scores, which the caller may overwrite.
     ATTNSPEC_INLINE float* forward(const Block& block) {
         if (program_.score_is_qk) return dots();
+        const bool is_same_query = across_ == kKeysAcross && block.queries == block_.queries;
         block_ = block;
-        const Varies of_key = block.keys_across ? kPair : kKey;
-        shapes_[kQuery] = block.keys_across ? kNever : kQuery, shapes_[kKey] = of_key;
-        run(0, program_.forward_count);
+        run(is_same_query ? program_.first_by_key : 0, program_.forward_count);
         return value<float>(program_.score);
     }
 
@@ -63,38 +63,31 @@ class Interpreter {
     T* spare(Index number) const {
         return reinterpret_cast<T*>(registers_ + (program_.registers + number) * size_);
     }
-    Varies shape(Index number) const { return shapes_[program_.code[number].varies]; }
-
-    Index entries(Varies shape) const {
-        switch (shape) {
-            case kNever:
-                return 1;
-            case kQuery:
-                return block_.query_count;
-            case kKey:
-                return block_.key_count;
-            case kDistance:
-                return block_.key_count + kTile - 1;
-            default:
-                return block_.key_count * (block_.keys_across ? 1 : kTile);
-        }
+    Shape shape(Index number) const {
+        const Shape own = program_.code[number].shape;
+        return own == kByDiagonal && !has_diagonals_ ? kByPair : own;
     }
-    Index rows(Varies shape) const { return (entries(shape) + kTile - 1) / kTile; }
+
+    Index entries(Shape shape) const {
+        const Index counts[] = {1, block_.lanes, block_.rows, block_.rows + kTile - 1, block_.rows * kTile};
+        return counts[shape];
+    }
+    Index rows(Shape shape) const { return (entries(shape) + kTile - 1) / kTile; }
 
     // A value as an instruction of shape `as` reads it.
     template <class T>
-    ATTNSPEC_INLINE Operand<T> read(Index number, Varies as, Index spare_number) const {
+    ATTNSPEC_INLINE Operand<T> read(Index number, Shape as, Index spare_number) const {
         const T* data = value<T>(number);
-        const Varies own = shape(number);
+        const Shape own = shape(number);
         if (own == as) return {data, kTile};
-        if (own == kDistance) return {data + block_.key_count - 1, -1};
-        if (own != kKey) return {data, 0};
+        if (own == kByDiagonal) return {data + block_.rows - 1, -1};
+        if (own != kByRow) return {data, 0};
         T* spread = spare<T>(spare_number);
-        for (Index key = 0; key < block_.key_count; ++key) fill(spread + key * kTile, data[key]);
+        for (Index row = 0; row < block_.rows; ++row) fill(spread + row * kTile, data[row]);
         return {spread, kTile};
     }
 
-    // Applies `f` to single values, in loops that the compiler vectorises, or else to vectors of floats.
+    // Applies `f` to single values, in loops that the compiler vectorises, or else to vectors.
     template <class Out, class... In, class F>
     ATTNSPEC_INLINE void map(Index number, F f) const {
         apply<Out, In...>(number, f, std::index_sequence_for<In...>());
@@ -102,16 +95,17 @@ class Interpreter {
 
     template <class Out, class... In, class F, size_t... kAt>
     ATTNSPEC_INLINE void apply(Index number, F f, std::index_sequence<kAt...>) const {
-        constexpr bool kVectorised = std::is_same_v<Out, Floats>;
+        constexpr bool kVectorised = sizeof(Out) == sizeof(Floats);
         using Result = std::conditional_t<kVectorised, float, Out>;
-        const Varies as = shape(number);
+        const Shape as = shape(number);
         const std::tuple in{read<In>(program_.code[number].operands[kAt], as, kAt)...};
         Result* out = value<Result>(number);
         for (Index row = 0, count = rows(as); row < count; ++row, out += kTile) {
             if constexpr (kVectorised) {
                 ATTNSPEC_UNROLL
                 for (Index at = 0; at < kTile; at += kLanes)
-                    store(out + at, f(load(std::get<kAt>(in).data + row * std::get<kAt>(in).stride + at)...));
+                    store(out + at, Floats(f(load<Out>(std::get<kAt>(in).data +
+                                                       row * std::get<kAt>(in).stride + at)...)));
             } else {
                 ATTNSPEC_INDEPENDENT
                 for (Index at = 0; at < kTile; ++at)
@@ -133,12 +127,16 @@ class Interpreter {
             const bool of_reals = program_.code[program_.code[at].operands[0]].kind == kReal;
             of_reals ? map<Bool, float, float>(at, test) : map<Bool, Int, Int>(at, test);
         };
+        const auto entry_of = [&](const Index* vector) { return [=](Index token) { return vector[token]; }; };
         for (Index at = from; at < to; ++at) {
             const Instruction& instruction = program_.code[at];
             const bool is_real = instruction.kind == kReal;
             const auto unary = [&](auto f) { map<Floats, float>(at, f); };
             const auto binary = [&](auto f) { map<Floats, float, float>(at, f); };
             const auto integers = [&](auto f) { map<Int, Int, Int>(at, f); };
+            const auto dividing = [&](auto f) {
+                map<std::conditional_t<sizeof(Int) == 4, Ints, Int>, Int, Int>(at, f);
+            };
             const auto ring = [&](auto f) { is_real ? binary(f) : map<Word, Word, Word>(at, f); };
             const auto choose = [=](Bool test, auto a, auto b) { return test ? a : b; };
             // clang-format off
@@ -151,9 +149,10 @@ class Interpreter {
                     break;
                 case Op::kCap: fill(value<float>(at), float(problem_.softcap)); break;
                 case Op::kRow: fill(value<Int>(at), Int(block_.batch_row)); break;
-                case Op::kHead: fill(value<Int>(at), Int(block_.head)); break;
+                case Op::kHead: list<Int>(at, block_.heads, [=](Index head) { return head; }); break;
                 case Op::kFirst: fill(value<Int>(at), Int(problem_.first_query)); break;
-                case Op::kQuery: case Op::kKey: read_tokens<Int>(at); break;
+                case Op::kQuery: list<Int>(at, block_.queries, entry_of(problem_.query_vectors + instruction.number * problem_.query_tokens)); break;
+                case Op::kKey: list<Int>(at, block_.keys, entry_of(problem_.key_vectors + instruction.number * problem_.key_tokens)); break;
                 case Op::kDistance: if (!find_diagonals<Int>(at)) map<Word, Word, Word>(at, [=](Word a, Word b) { return a - b; }); break;
                 case Op::kLoad: load_table<Int>(at); break;
                 case Op::kAccumulate: if (accumulates_) accumulate<Int>(at); break;
@@ -178,8 +177,8 @@ class Interpreter {
                     is_real ? unary([=](Floats a) { return magnitude(a); })
                             : map<Int, Int>(at, [=](Int a) { return a < 0 ? -Word(a) : Word(a); });
                     break;
-                case Op::kFloordiv: integers([=](Int a, Int b) { return floor_quotient(a, b); }); break;
-                case Op::kMod: integers([=](Int a, Int b) { return Word(a) - Word(floor_quotient(a, b)) * Word(b); }); break;
+                case Op::kFloordiv: dividing([=](auto a, auto b) { return floor_quotient(a, b); }); break;
+                case Op::kMod: dividing([=](auto a, auto b) { return floor_remainder(a, b); }); break;
                 case Op::kDiv: binary([=](Floats a, Floats b) { return a / b; }); break;
                 case Op::kFloor: unary([=](Floats a) { return round_down(a); }); break;
                 case Op::kExp: unary([=](Floats a) { return full_exponential(a); }); break;
@@ -201,51 +200,46 @@ class Interpreter {
         }
     }
 
-    // Spare entries repeat the last token.
-    template <class Int>
-    void read_tokens(Index number) const {
-        const Instruction& instruction = program_.code[number];
-        const bool of_query = instruction.op == Op::kQuery;
-        const Index* vector = (of_query ? problem_.query_vectors : problem_.key_vectors) +
-                              instruction.number * (of_query ? problem_.query_tokens : problem_.key_tokens);
-        const std::int32_t* tokens = of_query ? block_.queries : block_.keys;
-        const Index count = of_query ? block_.query_count : block_.key_count;
+    // The value of each of the block's heads, queries or keys. Spare entries repeat the last.
+    template <class Int, class Value>
+    ATTNSPEC_INLINE void list(Index number, const std::int32_t* items, Value of) const {
+        const Index count = entries(shape(number));
         Int* out = value<Int>(number);
-        fill(out + (count - 1) / kTile * kTile, Int(vector[tokens[count - 1]]));
-        for (Index at = 0; at < count; ++at) out[at] = Int(vector[tokens[at]]);
+        fill(out + (count - 1) / kTile * kTile, Int(of(items[count - 1])));
+        for (Index at = 0; at < count; ++at) out[at] = Int(of(items[at]));
     }
 
     // Where both sides' positions go in the same even steps, pairs on a diagonal have one distance.
     template <class Int>
     bool find_diagonals(Index number) {
         using Word = std::make_unsigned_t<Int>;
-        shapes_[kDistance] = kPair;
-        if (block_.keys_across || block_.key_count < 2) return false;
+        has_diagonals_ = false;
+        if (block_.rows < 2) return false;
         const Word *i = value<Word>(program_.code[number].operands[0]),
                    *j = value<Word>(program_.code[number].operands[1]);
-        const Word step = j[1] - j[0], first = i[0] - j[block_.key_count - 1];
+        const Word step = j[1] - j[0], first = i[0] - j[block_.rows - 1];
         Word uneven = 0;
-        for (Index at = 1; at < block_.query_count; ++at) uneven |= i[at] - i[at - 1] - step;
-        for (Index at = 1; at < block_.key_count; ++at) uneven |= j[at] - j[at - 1] - step;
+        for (Index at = 1; at < block_.lanes; ++at) uneven |= i[at] - i[at - 1] - step;
+        for (Index at = 1; at < block_.rows; ++at) uneven |= j[at] - j[at - 1] - step;
         if (uneven) return false;
-        shapes_[kDistance] = kDistance;
+        has_diagonals_ = true;
         Word* out = value<Word>(number);
-        for (Index at = 0, count = rows(kDistance) * kTile; at < count; ++at)
+        for (Index at = 0, count = rows(kByDiagonal) * kTile; at < count; ++at)
             out[at] = first + Word(at) * step;
         return true;
     }
 
     template <class Int>
-    Places<Int> places(const Table& table, const Index* strides, const Index* indices, Varies as) const {
+    Places<Int> places(const Table& table, const Index* strides, const Index* indices, Shape as) const {
         Places<Int> found(table, strides, entries(as));
         for (Index axis = 0; axis < table.axes; ++axis) {
-            const Varies own = shape(indices[axis]);
+            const Shape own = shape(indices[axis]);
             const Int* index = value<Int>(indices[axis]);
-            if (own == kNever) {
+            if (own == kOne) {
                 found.add_to_all(axis, index[0]);
-            } else if (own == kQuery) {
+            } else if (own == kByLane) {
                 found.add_by_lane(axis, index);
-            } else if (own == kKey && as == kPair) {
+            } else if (own == kByRow && as == kByPair) {
                 found.add_by_row(axis, index);
             } else {
                 const Operand<Int> each = read<Int>(indices[axis], as, 0);
@@ -265,25 +259,25 @@ class Interpreter {
     }
 
     // Sums the terms that go to one place before it goes to memory.
-    const float* reduce(const float* terms, Varies to) const {
-        if (to == kPair) return terms;
+    const float* reduce(const float* terms, Shape to) const {
+        if (to == kByPair) return terms;
         float* sums = spare<float>(1);
-        const Index count = rows(kPair);
-        if (to == kKey) {
-            for (Index key = 0; key < count; ++key) {
+        const Index count = rows(kByPair);
+        if (to == kByRow) {
+            for (Index row = 0; row < count; ++row) {
                 Floats sum = {};
-                for (Index at = 0; at < kTile; at += kLanes) sum += load(terms + key * kTile + at);
-                sums[key] = sum_lanes(sum);
+                for (Index at = 0; at < kTile; at += kLanes) sum += load(terms + row * kTile + at);
+                sums[row] = sum_lanes(sum);
             }
-        } else if (to == kDistance) {
-            for (Index entry = 0; entry < entries(kDistance); entry += kLanes) {
-                // Key `key` has these diagonals from lane `key - shift` on.
+        } else if (to == kByDiagonal) {
+            for (Index entry = 0; entry < entries(kByDiagonal); entry += kLanes) {
+                // Row `row` has these diagonals from lane `row - shift` on.
                 const Index shift = count - 1 - entry;
                 Floats sum = {};
-                for (Index key = std::max<Index>(shift - kLanes + 1, 0); key < std::min(count, shift + kTile);
-                     ++key) {
-                    const Words lane = Words(lane_numbers() + std::int32_t(key - shift));
-                    sum += lane < std::uint32_t(kTile) ? load(terms + key * kTile + key - shift) : Floats{};
+                for (Index row = std::max<Index>(shift - kLanes + 1, 0); row < std::min(count, shift + kTile);
+                     ++row) {
+                    const Words lane = Words(lane_numbers() + std::int32_t(row - shift));
+                    sum += lane < std::uint32_t(kTile) ? load(terms + row * kTile + row - shift) : Floats{};
                 }
                 store(sums + entry, sum);
             }
@@ -295,7 +289,7 @@ class Interpreter {
                 store(sums + at, sum);
                 all += sum;
             }
-            if (to == kNever) sums[0] = sum_lanes(all);
+            if (to == kOne) sums[0] = sum_lanes(all);
         }
         return sums;
     }
@@ -314,7 +308,8 @@ class Interpreter {
     char* const* sums_;
     const Index size_;  // of a register, in floats
     float* const registers_;
-    Block block_;
-    Varies shapes_[5] = {kNever, kQuery, kKey, kPair, kPair};  // what each kind of value is in this block
+    const Across across_;
+    Block block_ = {};
+    bool has_diagonals_ = false;
     bool accumulates_ = false;
 };

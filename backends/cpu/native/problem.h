@@ -63,7 +63,7 @@ struct Problem {
     Index dropout_threshold, seed;
     float *out, *lse;  // contiguous, as are the gradients
 
-    const Program* program;
+    const Program* programs;  // by `Across`
     const Table* tables;
     Index table_count, first_query;
     const Index *query_vectors, *key_vectors;  // the program's: (vectors, tokens)

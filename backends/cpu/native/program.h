@@ -18,12 +18,13 @@ enum class Op : Index {
 };
 // clang-format on
 enum Kind : Index { kInt, kReal, kBool };
-enum Varies : Index { kNever, kQuery, kKey, kDistance, kPair };
+enum Shape : Index { kOne, kByLane, kByRow, kByDiagonal, kByPair };
+enum Across { kQueriesAcross, kKeysAcross };  // the lanes; each has a program of its own
 
 struct Instruction {
     Op op;
     Kind kind;
-    Varies varies;
+    Shape shape;
     Index result;  // a register
     union {
         Index number;
@@ -36,6 +37,7 @@ struct Program {
     const Instruction* code;
     Index count, forward_count, registers;
     Index score, grad_qk;  // instructions
+    Index first_by_key;    // with keys across: the values before it hold for all of a query's keys
     Index score_is_qk, wide, hides;
 };
 

@@ -7,7 +7,6 @@
 namespace attnspec {
 namespace {
 
-constexpr Index kMaxHeads = 16;         // in a task
 constexpr Index kTasksPerThread = 4;    // below this, tasks are made smaller
 constexpr Index kMinKeysPerPart = 512;  // when a long row is split
 constexpr Index kMaxLanesPerPair = 3;   // past this much waste, a query at a time is faster than tiles

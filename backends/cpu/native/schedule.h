@@ -32,6 +32,8 @@ struct Stage {
     std::unique_ptr<std::atomic<Index>[]> progress;
 };
 
+constexpr Index kMaxHeads = 16;  // in a task
+
 enum class Direction { kForward, kBackward };
 
 // `tile` queries go across the lanes. A task holds about `rows` (query, head) pairs.

@@ -50,13 +50,13 @@ struct Tile {
     }
 
     // The scores [keys][kTile] of the step's dot products, -inf where unseen.
-    float* score(Interpreter& interpreter, Index head, const Panel& panel, const Step& step) const {
+    float* score(Interpreter& interpreter, std::int32_t head, const Panel& panel, const Step& step) const {
         std::int32_t picked[kStep];
         for (Index at = 0; step.boxes && at < step.count; ++at) picked[at] = panel.tokens[step.rows[at]];
         const Task& task = queries.task;
-        float* scores = interpreter.forward({task.batch_row, head, task.pass->queries + begin,
-                                             step.boxes ? picked : panel.tokens + step.rows[0], count,
-                                             step.count, false});
+        const std::int32_t* keys = step.boxes ? picked : panel.tokens + step.rows[0];
+        float* scores =
+            interpreter.forward({task.batch_row, &head, task.pass->queries + begin, keys, count, step.count});
         if (step.full_lo > 0) mask(panel, step, 0, step.full_lo, scores);
         if (step.full_hi < step.count) mask(panel, step, step.full_hi, step.count, scores);
         return scores;

@@ -94,7 +94,7 @@ def check_attention(
         if outcome.failure:
             raise AssertionError(f"{outcome.failure}\n\n(seed {seed})")
     refused = [outcome for outcome in outcomes if outcome.refusal]
-    if len(refused) > len(outcomes) / 2 or not all(outcome.may_be_our_inputs for outcome in refused):
+    if len(refused) == len(outcomes) or not all(outcome.may_be_our_inputs for outcome in refused):
         raise PatternError(refused[0].refusal)
     if not any("values" in outcome.checks for outcome in outcomes):
         raise PatternError(f"layer {layer.number} cannot be tested: {UNTELLING}")

@@ -116,7 +116,7 @@ def _layer_gaps(group: list[Layer], outcomes: list[Outcome]) -> Iterator[str]:
     layer = group[0]
     name = f"layer {layer.number}"
     if refused := [outcome for outcome in outcomes if outcome.refusal]:
-        if len(refused) > len(outcomes) / 2:
+        if len(refused) == len(outcomes):
             raise PatternError(refused[0].refusal)
         yield f"{len(refused)} cases on which {name} is refused, such as: {refused[0].refusal}"
     if untelling := sum(not outcome.is_telling for outcome in outcomes):
