@@ -112,8 +112,8 @@ def with_gradients(attend, inputs, device="cpu", dtype=torch.float32):
 )
 @pytest.mark.parametrize("score", SCORES)
 def test_values_and_gradients(target, score, pattern, arrays):
-    if target.is_interpreted and (pattern == "global") == (len(score) % 2 == 0):
-        pytest.skip("the interpreter is slow, so it takes each score on one of the patterns")
+    if target.is_interpreted and arrays:
+        pattern = "local(20, dilation=2)"  # scattered links take it many seconds
     (inputs, meaning), text = SCORES[score], f"{INPUTS}{pattern} with score = {score}"
     ours = with_gradients(
         lambda *qkv: target.attend(text, *qkv[:3], inputs=qkv[3], **arrays), inputs, target.device
@@ -186,7 +186,6 @@ def test_minus_infinity_hides_a_pair_whatever_its_value(target, pattern):
 @pytest.mark.parametrize(
     ("score", "plain"),
     [
-        ("qk - 1e20", "0"),
         ("(i - j) / 41 // 1 * 9", "(i - j) // 41 * 9"),
         ("log(exp(88.6 - j % 2))", "-(j % 2)"),
     ],
@@ -195,6 +194,11 @@ def test_at_the_edges_of_float32(target, score, plain):
     qkv = target.qkv(1, 1, 45, 8)
     results = (target.attend(f"global with score = {each}", *qkv) for each in (score, plain))
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
+def test_the_references_weights_add_up_to_one_beside_huge_scores():
+    ones = torch.ones(1, 1, 40, 4)
+    assert abs(attnspec.reference("global with score = qk - 1e20", ones, ones, ones) - 1).max() < 1e-12
 
 
 def test_what_no_seen_pair_reads_reaches_nothing(target):

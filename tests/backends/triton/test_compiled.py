@@ -82,7 +82,6 @@ def assert_fast_on_hopper(launch):
     for loop in full, edge:
         assert "LDGSTS" in loop and not re.search(r"\b(STL|LDL)", loop), launch.name
         assert loop.count("HGMMA") > 2 * loop.count("WARPGROUP.DEPBAR") > 0, "wgmma is not serialised"
-        assert loop.count("BAR.SYNC") <= 4, "no tile of scores passes through shared memory"
     assert "atomic" not in launch.ir
     offsets = re.findall(r"tt\.addptr .* : (?:tensor<\w+)?!tt.ptr<bf16>>?, (?:tensor<\w+)?(i\d+)", launch.ir)
     assert set(offsets) == {"i64"}, launch.name
@@ -117,7 +116,8 @@ def test_common_scores_keep_those_loops(run, score, dim, shape, kernels):
     launches = run(offline.train, pattern, compiled=kernels, dims=(dim, dim), shape=shape, **call)
     assert_fit(launches, 90)
     for launch in (each for each in launches if each.ir):
-        assert_fast_on_hopper(launch)
+        for loop in assert_fast_on_hopper(launch):
+            assert loop.count("BAR.SYNC") <= 4, "no tile of scores passes through shared memory"
 
 
 @pytest.mark.parametrize(
