@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from attnspec.compiler.layout import Options
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 576  # of the cpu and triton kernels
 
 
 def check_shapes(q: Sequence[int], k: Sequence[int], v: Sequence[int]) -> None:
@@ -21,12 +21,10 @@ def check_shapes(q: Sequence[int], k: Sequence[int], v: Sequence[int]) -> None:
         problem = (
             f"the {k[1]} KV heads must divide the {q[1]} query heads (the order is batch, heads, length)"
         )
-    elif q[2] > k[2]:
-        problem = "there cannot be more queries than keys"
     elif q[3] != k[3]:
         problem = "q and k must have the same head size"
-    elif not (1 <= q[3] <= MAX_HEAD_DIM and 1 <= v[3] <= MAX_HEAD_DIM):
-        problem = f"head sizes must be from 1 to {MAX_HEAD_DIM}"
+    elif q[3] < 1 or v[3] < 1:
+        problem = "head sizes must be at least 1"
     else:
         return
     raise ValueError(f"got q {tuple(q)}, k {tuple(k)} and v {tuple(v)}: {problem}")

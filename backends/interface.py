@@ -1,8 +1,9 @@
 """What a backend offers, and what it may assume.
 
 Arguments arrive checked. q is (batch, heads, queries, dim), k is (batch, kv_heads, keys, dim) and v is
-(batch, kv_heads, keys, value_dim), with one dtype and device, any strides, head sizes from 1 to 256 and
-no empty axis. Slots that the workload does not list may hold NaN. Results are contiguous.
+(batch, kv_heads, keys, value_dim), with one dtype and device, any strides, no empty axis, and head sizes
+within `registry.MAX_HEAD_DIMS`. There may be more queries than keys.
+Slots that the workload does not list may hold NaN. Results are contiguous.
 """
 
 from __future__ import annotations

@@ -6,9 +6,11 @@ from functools import cache
 from importlib import import_module
 from typing import cast
 
+from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.backends.interface import Backend
 
 NAMES = ("triton", "cpu", "blocksparse", "reference")
+MAX_HEAD_DIMS = {"triton": MAX_HEAD_DIM, "cpu": MAX_HEAD_DIM}  # the others take any
 
 
 @cache

@@ -13,7 +13,7 @@ from torch import Tensor
 from attnspec.backends.interface import Scoring, statistics_dtype
 from attnspec.backends.scoring import alibi_slopes
 from attnspec.backends.upload import copy_to_gpu
-from attnspec.compiler.batch import Ints
+from attnspec.compiler.batch import OWN_SLOT, Ints
 from attnspec.compiler.layout import InputAxes
 from attnspec.compiler.planner.workload import Workload
 from attnspec.compiler.score import ALL_TOKENS, QUERIES_ONLY, Compiled, Table, compile_score, rule_out_faults
@@ -57,7 +57,7 @@ def bind(work: Workload, q: Tensor, scoring: Scoring, backward: bool = False) ->
     score, inputs = scoring.score, scoring.inputs
     if not (score or scoring.softcap or scoring.alibi):
         return BoundScore(_PLAIN[backward], (), scoring.scale)
-    queries = q.shape[2] if scoring.first_query else None
+    queries = q.shape[2] if scoring.first_query or OWN_SLOT in work.batch.queries.values else None
     described = tuple([_describe(name, x, score.axes[name], queries) for name, x in inputs.items() if score])
     learned = scoring.learned if backward else None
     compiled = compile_score(

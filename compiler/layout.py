@@ -68,6 +68,7 @@ class Layer:
     inputs: tuple[str, ...] = ()
     model: Model = field(default_factory=Model)
     grid: Grid | None = None
+    cross: bool = False  # queries and keys are two sequences; it is then not causal
 
     @property
     def is_mamba(self) -> bool:
@@ -188,6 +189,10 @@ class Layout:
         return self.layers[0].causal
 
     @property
+    def cross(self) -> bool:
+        return self.layers[0].cross
+
+    @property
     def inputs(self) -> tuple[str, ...]:
         return self.layers[0].inputs
 
@@ -231,7 +236,7 @@ class Layout:
 
     def __str__(self) -> str:
         """A pattern file that parses to this layout, with repeats folded. Layer numbers are not read."""
-        lines = [] if self.causal else ["bidirectional"]
+        lines = [] if self.causal else ["cross" if self.cross else "bidirectional"]
         model = self.model
         if sizes := _size_texts(model, unless=Model()):
             lines.append("model " + ", ".join(sizes))

@@ -15,6 +15,7 @@ class CallSizes(NamedTuple):
     keys: int  # cached ones included
     kv_heads: int | None = None  # None: any number that divides the heads
     cached: bool = False  # then an input may go on past the newest token
+    cross: bool = False
 
 
 def is_per_token(axes: InputAxes) -> bool:
@@ -54,6 +55,9 @@ def _expected(index: str, names: frozenset[str], size: int, sizes: CallSizes) ->
     if index == "h":
         counts = f"the {sizes.heads} query heads, the {sizes.kv_heads} KV heads, or 1"
         return None if size in (1, sizes.heads, sizes.kv_heads) else counts
+    if sizes.cross:
+        count, side = (sizes.queries, "queries") if index == "i" else (sizes.keys, "keys")
+        return None if size == count else f"an entry for each of {count} {side}"
     takes_queries = names == {"i"} and sizes.queries != sizes.keys
     if (
         size == sizes.keys

@@ -12,7 +12,7 @@ from attnspec.compiler.ir import printer
 from attnspec.compiler.layout import Layer, Layout, Model, Options
 from attnspec.dsl import grids, inputs, kinds, limits, settings, syntax
 from attnspec.dsl.evaluator import Evaluator
-from attnspec.dsl.names import Names, length_in_causal_file
+from attnspec.dsl.names import Names, length_in_causal_file, own_names
 from attnspec.dsl.source import Span
 from attnspec.dsl.syntax import Item, Setting, Syntax
 from attnspec.dsl.values import MAMBA, PATTERN, Value
@@ -37,12 +37,14 @@ def build_layout(
 ) -> Layout:
     """`overrides` replace the bodies of lets, and `count` the `layers` statement."""
     items = [statement for statement in statements if isinstance(statement, Item)]
-    causal = not (items and _is_word(items[0].body, "bidirectional") and items[0].span == items[0].body.span)
+    first = items[0] if items and items[0].span == items[0].body.span else None
+    cross = first is not None and _is_word(first.body, "cross") and "cross" not in own_names(statements)
+    causal = not (cross or (first is not None and _is_word(first.body, "bidirectional")))
     items = items if causal else items[1:]
 
     names = Names(statements, overrides, causal)
     for statement in statements:
-        if not isinstance(statement, syntax.Definition):
+        if not isinstance(statement, syntax.Definition) and (causal or statement is not first):
             names.used_by(statement)
     evaluator = Evaluator(names)
     sizes = [size for each in statements if isinstance(each, syntax.ModelSizes) for size in each.sizes]
@@ -61,7 +63,7 @@ def build_layout(
     layers = []
     for number, entry in enumerate(islice(cycle(listed), count)):
         pattern, options, model = reader.read(entry, number)
-        layers.append(Layer(number, pattern, causal, options, declared, model, evaluator.grid))
+        layers.append(Layer(number, pattern, causal, options, declared, model, evaluator.grid, cross))
     layout = Layout(tuple(layers))
     if count > 1:  # a single layer may be the text of one from a longer file
         _check_kv_owners(layout, listed)

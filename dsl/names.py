@@ -35,6 +35,7 @@ _SYNONYMS = {
     "score": "'with score = ...' sets the score, and within it 'qk' is the score so far",
     **dict.fromkeys(["batch", "b_idx"], "the batch row is 'b'"),
     **dict.fromkeys(["natten", "neighborhood", "neighbourhood"], "did you mean 'nearest'?"),
+    "cross": "'cross' stands alone, once, before the first layer and in the place of 'bidirectional'",
     "head": "the query head is 'h'",
     "range": "write a comparison, such as '0 <= h < 4'",
 }
@@ -178,6 +179,20 @@ class Names:
         return isinstance(
             node, syntax.Arithmetic | syntax.Comparison | syntax.LayerCount | syntax.Lookup
         ) or (isinstance(node, Setting) and node.key == "score")
+
+
+def own_names(statements: Iterable[Syntax]) -> set[str]:
+    """Before anything is known of the file. `Names` has them checked."""
+    found = set()
+    for statement in statements:
+        match statement:
+            case Definition(name=name):
+                found.add(name)
+            case syntax.Inputs(names=names):
+                found.update(each.text for each in names)
+            case syntax.GridSizes(axes=axes):
+                found.update(each.key for each in axes)
+    return found
 
 
 def length_in_causal_file(span: Span, fix: str) -> PatternError:

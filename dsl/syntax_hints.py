@@ -60,7 +60,7 @@ _STATEMENT_FIXES = [
     (r"» x([a-z_]\w*) ", "write 'x {0}' to repeat by a name"),
     (r"\d » [ijhn(] ", "write '*' to multiply"),
     (r" if (?!.* else ).*»", "'if' needs an 'else'"),
-    (r"^bidirectional » ", "put ';' or a line end after 'bidirectional'"),
+    (r"^(bidirectional|cross) » ", "put ';' or a line end after '{0}'"),
     (r"[\w)] » (?:[a-z_]|\(|~)", "join patterns with '|' or '&', and separate layers with ';'"),
 ]
 

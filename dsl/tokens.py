@@ -109,7 +109,7 @@ class Tokens:
         is_declaration = text in DECLARATIONS or text == GRID
         if not self._brackets:
             self._in_declaration = is_declaration
-        self._layers += not is_declaration and text != "bidirectional"
+        self._layers += not is_declaration and text not in ("bidirectional", "cross")
         if self._layers > limits.LAYERS:
             raise Span(self.source, start, start + len(text)).error(limits.TOO_MANY_LAYERS)
         return text

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Batch, Bools, Tokens
+from attnspec.compiler.batch import OWN_SLOT, Batch, Bools, Tokens
 from attnspec.compiler.ir import random_links
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.ir.printer import expression_text
@@ -132,8 +132,10 @@ class Block:
         found = []
         for axis, (index, size) in enumerate(zip(node.indices, shape, strict=True)):
             if index == ir.Slot("i"):
-                own = self.batch.query_slots
-                at = self.queries.column[:, None] - (own.start if size == len(own) else 0)
+                own, column = self.batch.query_slots, self.queries.column
+                at = (self.queries.values.get(OWN_SLOT, column - own.start) if size == len(own) else column)[
+                    :, None
+                ]
             elif index == ir.Slot("j"):
                 at = self.keys.column[None, :]
             elif index == ir.HEAD:

@@ -21,7 +21,7 @@ from attnspec.compiler.score.program import Program, Varies
 from attnspec.compiler.simplify.bounds import any_element, widen
 from attnspec.compiler.simplify.faults import Fault
 from attnspec.compiler.simplify.forms import Extents, ranges_of
-from attnspec.compiler.simplify.indices import on_batch, with_shapes
+from attnspec.compiler.simplify.indices import on_batch, slot_in_call, with_shapes
 
 QUERIES_ONLY, ALL_TOKENS = -1, -2  # stand for the size of an axis that only a bare `i` or `j` reads
 
@@ -77,7 +77,8 @@ def compile_score(
 
     expression = compose(score.expression if score else None, softcap, alibi)
     refuse_floating_indices(expression, floating)
-    expression = with_shapes(from_tables(expression), shapes, heads, QUERIES_ONLY, FIRST_QUERY)
+    slot = slot_in_call([name for name, *_ in extents], FIRST_QUERY)
+    expression = with_shapes(from_tables(expression), shapes, heads, QUERIES_ONLY, slot)
     faults = tuple(dict.fromkeys(score_faults(expression, floating, known)))
     read = {node.name for fault in faults for node in ir.walk(fault.where) if isinstance(node, ir.Element)}
 

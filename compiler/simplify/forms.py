@@ -51,7 +51,9 @@ def extents_of(batch: Batch, position_bits: int = 16) -> Extents:
     largest = max(
         int(x.max(initial=batch.rows)) for side in sides for x in (side.length, side.position, side.column)
     )
-    extents = [("", 0, 1 << max(largest.bit_length(), position_bits))]
+    earliest = int(batch.queries.position.min(initial=0))
+    reach = 1 << max(largest.bit_length(), earliest.bit_length(), position_bits)
+    extents = [("", -reach if earliest < 0 else 0, reach)]
     arrays = {name: [side.values[name] for side in sides] for name in batch.keys.values}
     for name, each in (arrays | {name: [table] for name, table in batch.tables.items()}).items():
         lowest, highest = min(int(x.min(initial=0)) for x in each), max(int(x.max(initial=0)) for x in each)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Batch
+from attnspec.compiler.batch import OWN_SLOT, Batch
 from attnspec.compiler.simplify.evaluate import constant
 from attnspec.compiler.simplify.faults import possible_faults
 
@@ -14,33 +14,39 @@ _VARIABLES = ir.Var, ir.Slot, ir.Lookup
 
 
 def with_shapes(
-    node: Any, shapes: Mapping[str, Sequence[int]], heads: int, queries: int, first: ir.Expr
+    node: Any, shapes: Mapping[str, Sequence[int]], heads: int, queries: int, own_slot: ir.Expr
 ) -> Any:
     """The node with each `Element` read at plain integers.
 
-    Under a bare `i`, an axis of size `queries` has entries for the call's queries only, from slot `first` on.
+    Under a bare `i`, an axis of size `queries` has the call's queries only, and is read at `own_slot`.
     """
 
     def plain(index: ir.Expr, size: int) -> ir.Expr:
         match ir.bare_name(index):
             case "":
-                return ir.Checked(with_shapes(index, shapes, heads, queries, first), size)
+                return ir.Checked(with_shapes(index, shapes, heads, queries, own_slot), size)
             case "b" | "h" if size == 1:
                 return ir.Const(0)
             case "h" if size != heads:
                 return ir.Arith("//", index, ir.Const(heads // size))
             case "i" if size == queries:
-                return ir.Arith("-", index, first)
+                return own_slot
         return index
 
     if isinstance(node, ir.Element):
         return ir.Element(node.name, tuple(map(plain, node.indices, shapes[node.name])))
-    return ir.map_children(node, lambda child: with_shapes(child, shapes, heads, queries, first))
+    return ir.map_children(node, lambda child: with_shapes(child, shapes, heads, queries, own_slot))
 
 
 def on_batch(node: Any, batch: Batch) -> Any:
     shapes = {name: table.shape for name, table in batch.tables.items()}
-    return with_shapes(node, shapes, batch.heads, len(batch.query_slots), ir.Const(batch.query_slots.start))
+    slot = slot_in_call(batch.queries.values, ir.Const(batch.query_slots.start))
+    return with_shapes(node, shapes, batch.heads, len(batch.query_slots), slot)
+
+
+def slot_in_call(values: Container[str], first_query: ir.Expr) -> ir.Expr:
+    """A query's slot among the call's queries, in a batch whose tokens have those values."""
+    return ir.Lookup(OWN_SLOT, "i") if OWN_SLOT in values else ir.Arith("-", ir.Slot("i"), first_query)
 
 
 def on_head(node: Any, batch: Batch, head: int) -> Any:

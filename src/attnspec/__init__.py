@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from attnspec.dsl import load, parse
     from attnspec.masks import block_mask
     from attnspec.module import attention, compile
+    from attnspec.ragged import varlen
     from attnspec.runtime.batch import prepare
+    from attnspec.runtime.merge import merge
     from attnspec.sharding.parallel import context_parallel
     from attnspec.testing.runner import verify
 
@@ -32,11 +34,13 @@ _HOMES = {
     "cost": "analysis.costs",
     "load": "dsl",
     "mask": "analysis.oracle",
+    "merge": "runtime.merge",
     "pairs": "analysis.costs",
     "parse": "dsl",
     "prepare": "runtime.batch",
     "reach": "analysis.influence",
     "reference": "analysis.oracle",
+    "varlen": "ragged",
     "verify": "testing.runner",
 }
 
@@ -53,11 +57,13 @@ __all__ = [
     "cost",
     "load",
     "mask",
+    "merge",
     "pairs",
     "parse",
     "prepare",
     "reach",
     "reference",
+    "varlen",
     "verify",
 ]
 

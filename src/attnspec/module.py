@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from attnspec import op
+from attnspec import op, transforms
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
 from attnspec.runtime import dispatch, plans, sdpa, tracing
@@ -59,6 +59,8 @@ class Attention(nn.Module):
         *,
         attention_mask: Tensor | None = None,
         document_ids: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        query_document_ids: Tensor | None = None,
         inputs: Mapping[str, Tensor] | None = None,
         batch: PreparedBatch | None = None,
         scale: float | None = None,
@@ -79,6 +81,8 @@ class Attention(nn.Module):
                 v,
                 attention_mask=attention_mask,
                 document_ids=document_ids,
+                query_mask=query_mask,
+                query_document_ids=query_document_ids,
                 inputs=inputs,
                 batch=batch,
                 scale=scale,
@@ -91,9 +95,12 @@ class Attention(nn.Module):
         if cache is not None:
             return tracing.outside_graph(self._attend_cached, read, cache, return_lse)
         call = read()
-        if self.backend == "auto" and not return_lse and sdpa.suits(call):
+        if tracing.is_transformed():
+            out, lse = tracing.outside_graph(transforms.attend, call)
+        elif self.backend == "auto" and not return_lse and sdpa.suits(call):
             return sdpa.attend(call, op.attend)
-        out, lse = op.attend(call)
+        else:
+            out, lse = op.attend(call)
         return (out, lse) if return_lse else out
 
     def _attend_cached(self, read: Callable[[], Call], cache: Cache, return_lse: bool) -> Any:

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from attnspec.backends.interface import statistics_dtype
-from attnspec.runtime import flops, tracing
-from attnspec.runtime.batch import PreparedBatch, snapshot
+from attnspec.runtime import flops, sequence_ids, tracing  # noqa: F401 (a loaded program may need that op)
+from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, snapshot
 from attnspec.runtime.call import Call, check_tensors, empty_results, for_batch, read_scoring
 from attnspec.runtime.merge import sink_gradient
 from attnspec.runtime.pattern import pattern_of
@@ -23,11 +23,12 @@ from attnspec.runtime.plans import workload_of
 _SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? seed, Tensor? attention_mask, "
     "Tensor? document_ids, Tensor[] inputs, str pattern, int layer, str backend, float? scale, "
-    "float softcap, float dropout_p, Tensor? handle=None"
+    "float softcap, float dropout_p, Tensor? handle=None, Tensor? query_mask=None, "
+    "Tensor? query_document_ids=None"
 )
 
 
-class _Arguments(NamedTuple):
+class Arguments(NamedTuple):
     """A `Call` in the types that a schema allows."""
 
     q: Tensor
@@ -45,18 +46,19 @@ class _Arguments(NamedTuple):
     softcap: float
     dropout_p: float
     handle: Tensor | None = None
+    query_mask: Tensor | None = None
+    query_document_ids: Tensor | None = None
 
     @staticmethod
-    def of(call: Call) -> _Arguments:
+    def of(call: Call) -> Arguments:
         pattern, batch, scoring = call.pattern, call.batch, call.scoring
-        return _Arguments(
+        return Arguments(
             q=call.q,
             k=call.k,
             v=call.v,
             sink_logits=scoring.sink_logits,
             seed=scoring.seed,
-            attention_mask=batch.attention_mask,
-            document_ids=batch.document_ids,
+            **{name: batch.arrays.get(name) for name in ARRAY_NAMES},
             inputs=[
                 (scoring.inputs if x in scoring.inputs else batch.inputs)[x] for x in pattern.input_names
             ],
@@ -74,9 +76,19 @@ class _Arguments(NamedTuple):
 
     def batch(self) -> PreparedBatch:
         inputs = for_batch(pattern_of(self.pattern, self.layer), self.named_inputs())
-        if self.handle is None:
-            return snapshot(self.attention_mask, self.document_ids, inputs)
-        return PreparedBatch(self.attention_mask, self.document_ids, inputs, self.handle)
+        arrays = by_name(self.attention_mask, self.document_ids, self.query_mask, self.query_document_ids)
+        return snapshot(arrays, inputs) if self.handle is None else PreparedBatch(arrays, inputs, self.handle)
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return *(getattr(self, name) for name in TENSORS), *self.inputs
+
+    def with_tensors(self, tensors: Sequence[Any]) -> Arguments:
+        return self._replace(
+            **dict(zip(TENSORS, tensors, strict=False)), inputs=list(tensors[len(TENSORS) :])
+        )
+
+    def without_tensors(self) -> Arguments:
+        return self.with_tensors([None] * len(TENSORS))
 
     def call(self) -> Call:
         """An exported program calls the op with no module before it, and the kernels trust what they get."""
@@ -87,7 +99,7 @@ class _Arguments(NamedTuple):
         return Call(pattern, self.q, self.k, self.v, self.batch(), scoring, self.backend)
 
 
-_TENSORS = ("q", "k", "v", "sink_logits", "seed", "attention_mask", "document_ids", "handle")
+TENSORS = ("q", "k", "v", "sink_logits", "seed", *ARRAY_NAMES, "handle")
 
 torch.library.define("attnspec::attention", f"({_SCHEMA}) -> (Tensor, Tensor)")
 torch.library.define(
@@ -102,28 +114,29 @@ attention_backward = torch.ops.attnspec.attention_backward.default
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp."""
     if tracing.needs_dispatcher(*call.differentiable, call.batch.handle):
-        return attention(*_Arguments.of(call))
+        return attention(*Arguments.of(call))
     return _run(call)
 
 
 def _run(call: Call) -> tuple[Tensor, Tensor]:
     work, backend, q = workload_of(call), call.backend, call.q
-    return (
-        backend.forward(work, q, call.k, call.v, call.scoring, q.dtype) if q.numel() else call.empty_results()
-    )
+    if q.numel() and call.k.numel():
+        return backend.forward(work, q, call.k, call.v, call.scoring, q.dtype)
+    (out, lse), sinks = call.empty_results(), call.scoring.sink_logits
+    return out.zero_(), lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks[:, None])
 
 
 @torch.library.impl("attnspec::attention", "default")
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     tracing.refuse_onnx()
-    return _run(_Arguments(*arguments).call())
+    return _run(Arguments(*arguments).call())
 
 
 @torch.library.register_fake("attnspec::attention")
 def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:
     tracing.refuse_onnx()
-    given = _Arguments(*arguments)
-    tensors = (*(getattr(given, name) for name in _TENSORS), *given.inputs)
+    given = Arguments(*arguments)
+    tensors = given.tensors()
     if not given.q.is_meta and any(x is not None and x.is_meta for x in tensors):  # torch sends that here too
         raise ValueError(
             f"got a tensor on the meta device, which holds no values, beside q on {given.q.device}"
@@ -141,7 +154,7 @@ def _backward(
     learned: Sequence[int] = (),
 ) -> tuple[Any, ...]:
     """The gradients of q, k and v, each row's delta, and the gradients of the inputs at those places."""
-    call = _Arguments(*arguments).call()
+    call = Arguments(*arguments).call()
     scoring = call.scoring._replace(learned=tuple(call.pattern.input_names[place] for place in learned))
     inputs = [scoring.inputs[name] for name in scoring.learned]
     q, k, v = call.q, call.k, call.v
@@ -157,8 +170,9 @@ def _backward(
                 f"got a result or gradient of {tuple(given.shape)}, {given.dtype} on {given.device}; "
                 f"expected {tuple(shape)}, {dtype} on {q.device}"
             )
-    if not q.numel():
-        return *(x.new_zeros(x.shape) for x in (q, k, v, lse)), [x.new_zeros(x.shape) for x in inputs]
+    if not (q.numel() and k.numel()):
+        delta = lse.new_zeros(rows) if grad_lse is None else -grad_lse.contiguous()
+        return *(x.new_zeros(x.shape) for x in (q, k, v)), delta, [x.new_zeros(x.shape) for x in inputs]
     results = out, lse.contiguous(), grad_out, None if grad_lse is None else grad_lse.contiguous()
     grads = call.backend.backward(workload_of(call), q, k, v, scoring, *results, q.dtype)
     return *grads[:4], [grad.to(x.dtype) for grad, x in zip(grads.inputs, inputs, strict=True)]
@@ -173,20 +187,19 @@ def _empty_gradients(
     *arguments: Any,
     learned: Sequence[int] = (),
 ) -> tuple[Any, ...]:
-    inputs = [_Arguments(*arguments).inputs[place] for place in learned]
+    inputs = [Arguments(*arguments).inputs[place] for place in learned]
     return *(x.new_empty(x.shape) for x in (*arguments[:3], lse)), [x.new_empty(x.shape) for x in inputs]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    given = _Arguments(*inputs)
+    given = Arguments(*inputs)
     batch = given.batch()  # without a handle the arrays are the caller's own, and may be filled again
-    given = given._replace(
-        attention_mask=batch.attention_mask, document_ids=batch.document_ids, handle=batch.handle
-    )
-    named = given.named_inputs() | batch.inputs
-    ctx.save_for_backward(*output, *(getattr(given, name) for name in _TENSORS), *named.values())
     ctx.learned = [place for place, x in enumerate(given.inputs) if x.requires_grad]
-    ctx.settings = {name: x for name, x in given._asdict().items() if name not in (*_TENSORS, "inputs")}
+    named = given.named_inputs() | batch.inputs
+    copies: dict[str, Any] = {**batch.arrays, "handle": batch.handle, "inputs": [*named.values()]}
+    given = given._replace(**copies)
+    ctx.save_for_backward(*output, *given.tensors())
+    ctx.settings = given.without_tensors()
     ctx.digest = _digest(batch.handle)
     ctx.set_materialize_grads(False)
 
@@ -198,11 +211,9 @@ def _digest(handle: Tensor | None) -> bytes | None:
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
-    tracing.refuse_other_derivatives(grad_out, grad_lse)
+    tracing.refuse_tangents(grad_out, grad_lse)
     out, lse, *saved = ctx.saved_tensors
-    given = _Arguments(
-        **dict(zip(_TENSORS, saved, strict=False)), inputs=saved[len(_TENSORS) :], **ctx.settings
-    )
+    given = ctx.settings.with_tensors(saved)
     if ctx.digest and _digest(given.handle) not in (ctx.digest, None):
         raise RuntimeError(
             "attention_mask, document_ids or inputs changed before activation checkpointing read them "
@@ -210,39 +221,50 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
         )
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     *of_qkv, delta, of_learned = attention_backward(out, lse, grad_out, grad_lse, *given, learned=ctx.learned)
-    by_place = dict(zip(ctx.learned, of_learned, strict=True))
-    grads = dict(zip("qkv", of_qkv, strict=True)) | {"inputs": [*map(by_place.get, range(len(given.inputs)))]}
-    if given.sink_logits is not None:
-        grads["sink_logits"] = sink_gradient(given.sink_logits, lse, delta)
-    return tuple(grads.get(name) for name in _Arguments._fields[: len(ctx.needs_input_grad)])
+    return tuple(as_gradients(given, lse, [*of_qkv, delta, *of_learned], ctx.learned))[
+        : len(ctx.needs_input_grad)
+    ]
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+def as_gradients(
+    given: Arguments, lse: Tensor, results: Sequence[Tensor], learned: Sequence[int]
+) -> Arguments:
+    """The backward op's results, each in the place of its argument. The other places hold None."""
+    grad_q, grad_k, grad_v, delta, *of_learned = results
+    of_sinks = None if given.sink_logits is None else sink_gradient(given.sink_logits, lse, delta)
+    by_place = dict(zip(learned, of_learned, strict=True))
+    inputs = [by_place.get(place) for place in range(len(given.inputs))]
+    grads = {"q": grad_q, "k": grad_k, "v": grad_v, "sink_logits": of_sinks, "inputs": inputs}
+    return Arguments._make(map(grads.get, Arguments._fields))
+
+
+def refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise NotImplementedError("attnspec attention has no second derivative")
 
 
 torch.library.register_autograd("attnspec::attention", _differentiate, setup_context=_save)
-torch.library.register_autograd("attnspec::attention_backward", _refuse_second_derivative)
+torch.library.register_autograd("attnspec::attention_backward", refuse_second_derivative)
 
 
-def _count_flops(given: _Arguments, backward: bool) -> int:
+def _count_flops(given: Arguments, backward: bool) -> int:
     """Fake arrays count as one document with no padding; fake inputs and symbolic sizes, as all pairs."""
     q, k, inputs = given.q, given.k, for_batch(pattern_of(given.pattern, given.layer), given.named_inputs())
-    arrays = given.attention_mask, given.document_ids, *inputs.values()
+    arrays = *(getattr(given, name) for name in ARRAY_NAMES), *inputs.values()
     has_values = all(x is None or tracing.has_memory(x) for x in arrays)
-    if not all(type(size) is int for size in (*q.shape, *k.shape)) or (inputs and not has_values):
+    is_unknown = not has_values and (inputs or q.shape[2] > k.shape[2])
+    if is_unknown or not all(type(size) is int for size in (*q.shape, *k.shape)):
         pairs = q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2]
     else:
-        given = given if has_values else given._replace(attention_mask=None, document_ids=None, handle=None)
-        pairs = flops.pairs(workload_of(given.call()).plan, len(q))
+        unknown: dict[str, Any] = {} if has_values else dict.fromkeys((*ARRAY_NAMES, "handle"))
+        pairs = flops.pairs(workload_of(given._replace(**unknown).call()).plan, len(q))
     return pairs * flops.per_pair(q, given.v, backward)
 
 
 @register_flop_formula(torch.ops.attnspec.attention, get_raw=True)
 def _forward_flops(*arguments: Any, out_val: Any) -> int:
-    return _count_flops(_Arguments(*arguments), backward=False)
+    return _count_flops(Arguments(*arguments), backward=False)
 
 
 @register_flop_formula(torch.ops.attnspec.attention_backward, get_raw=True)
 def _backward_flops(*arguments: Any, **_: Any) -> int:
-    return _count_flops(_Arguments(*arguments[4:]), backward=True)
+    return _count_flops(Arguments(*arguments[4:]), backward=True)

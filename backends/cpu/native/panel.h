@@ -2,7 +2,7 @@
 
 constexpr Index kStep = 96;       // keys for one step of the softmax
 constexpr Index kMaxPanel = 384;  // keys packed at a time
-constexpr Index kMaxDim = 256;
+constexpr Index kMaxDim = 576;
 
 // Padded to whole tiles, and then off a power of two, which would crowd a few sets of the L1 cache.
 constexpr Index padded(Index dim) { return round_up(dim, kTile) + 16; }

@@ -120,6 +120,8 @@ def _attention(
     *,
     attention_mask: Any = None,
     document_ids: Any = None,
+    query_mask: Any = None,
+    query_document_ids: Any = None,
     inputs: Mapping[str, Any] | None = None,
     scale: float | None = None,
     softcap: float | None = None,
@@ -145,9 +147,11 @@ def _attention(
         batch_size=len(q),
         attention_mask=_on_host(attention_mask),
         document_ids=_on_host(document_ids),
+        query_mask=_on_host(query_mask),
+        query_document_ids=_on_host(query_document_ids),
         inputs=named,
     )
-    sizes = CallSizes(len(q), q.shape[1], q.shape[2], k.shape[2], k.shape[1])
+    sizes = CallSizes(len(q), q.shape[1], q.shape[2], k.shape[2], k.shape[1], cross=layer.cross)
     for name, axes in layer.input_axes.items():
         if not (is_per_token(axes) and name in batch.keys.values):
             check_shape(name, axes, named[name].shape, sizes)

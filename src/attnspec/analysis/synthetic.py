@@ -173,7 +173,7 @@ class _Maker:
         return True
 
     def _arrays(self, sources: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-        batch, heads, _, length, kv_heads, _ = self.sizes
+        batch, heads, _, length, kv_heads, *_ = self.sizes
         known: dict[ir.Expr, Range] = {
             ir.ROW: (0, batch - 1),
             ir.HEAD: (0, heads - 1),
@@ -207,7 +207,7 @@ class _Maker:
         return source[rng.integers(len(source), size=shape, dtype=np.uint16)]
 
     def _size(self, name: str, axis: int, known: dict[ir.Expr, Range]) -> int:
-        batch, heads, queries, length, kv_heads, _ = self.sizes
+        batch, heads, queries, length, kv_heads, *_ = self.sizes
         axes = self.uses.axes[name]
         names = axes[axis]
         variant = self._rng(name, 0, axis).integers(4) if self.seed and not is_per_token(axes) else 0

@@ -19,7 +19,7 @@ from attnspec.blocks.sizes import Sizes
 from attnspec.compiler.batch import read_arrays
 from attnspec.compiler.shapes import CallSizes, check_shape
 from attnspec.module import Stack
-from attnspec.runtime.batch import PreparedBatch, read_keywords
+from attnspec.runtime.batch import PreparedBatch, by_name, read_keywords
 from attnspec.runtime.cache import Cache
 from attnspec.runtime.tracing import outside_graph
 from attnspec.sharding.stack import ShardedStack
@@ -90,7 +90,7 @@ class Blocks(nn.Module):
         shared, tables = split_inputs(
             self.stack, inputs, batch.inputs if isinstance(batch, PreparedBatch) else {}
         )
-        return read_keywords(batch, attention_mask, document_ids, shared), tables
+        return read_keywords(batch, by_name(attention_mask, document_ids), shared), tables
 
     def _run_cached(self, hidden: Tensor, batch: PreparedBatch, tables: Tables, cache: BlocksCache) -> Tensor:
         positions, last_tokens = cache.number(batch, *hidden.shape[:2])

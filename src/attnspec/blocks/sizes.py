@@ -6,7 +6,6 @@ import math
 from numbers import Integral
 from typing import NamedTuple
 
-from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.compiler.layout import Layout, Model
 
 
@@ -59,8 +58,6 @@ def _settle(
     if head_dim is None and d_model % heads:
         raise ValueError(f"heads={heads} does not divide d_model={d_model}: change one, or pass head_dim")
     head_dim = head_dim or d_model // heads
-    if head_dim > MAX_HEAD_DIM:
-        raise ValueError(f"the head size is {head_dim}; expected at most {MAX_HEAD_DIM}")
     kv_heads = kv_heads or math.gcd(heads, file.kv_heads or heads)
     if heads % kv_heads:
         raise ValueError(f"kv_heads={kv_heads} does not divide heads={heads}")

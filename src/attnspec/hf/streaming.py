@@ -78,7 +78,7 @@ class StreamingStep:
         sinks, sinks_lse = layers[1](
             self._rotation(number, slots, q).apply(q), k, v, return_lse=True, **scoring
         )
-        return merge((window, sinks), (window_lse, sinks_lse))[0].to(window.dtype)
+        return merge((window, sinks), (window_lse, sinks_lse))[0]
 
     def _rotation(self, number: int, slots: int | None, like: Tensor) -> Rotation:
         buffer = self.streaming.buffers[number]

@@ -14,27 +14,38 @@ import torch
 from torch import Tensor
 
 from attnspec.compiler import batch as host
-from attnspec.runtime.tracing import needs_dispatcher
+from attnspec.runtime.tracing import is_transformed, needs_dispatcher
+
+ARRAY_NAMES = "attention_mask", "document_ids", "query_mask", "query_document_ids"
 
 
 class PreparedBatch:
     """Pass it to each layer as `batch=`.
 
     `handle` is a hash of the arrays, then one byte: whether plans may outlive the batch. `plans` finds them
-    by that hash, and keeps them for as long as the handle's memory lives. It is None if there is no array.
+    by that hash, and keeps them for as long as the handle's memory lives. It is None if there is no array,
+    and under a transform of `torch.func`.
     """
 
-    def __init__(
-        self,
-        attention_mask: Tensor | None,
-        document_ids: Tensor | None,
-        inputs: dict[str, Tensor],
-        handle: Tensor | None,
-    ) -> None:
-        self.attention_mask = attention_mask
-        self.document_ids = document_ids
+    def __init__(self, arrays: dict[str, Tensor], inputs: dict[str, Tensor], handle: Tensor | None) -> None:
+        self.arrays = arrays  # those of `ARRAY_NAMES` that were given
         self.inputs = inputs
         self.handle = handle
+
+    @property
+    def attention_mask(self) -> Tensor | None:
+        return self.arrays.get("attention_mask")
+
+    @property
+    def document_ids(self) -> Tensor | None:
+        return self.arrays.get("document_ids")
+
+    def refuse_query_arrays(self, taker: str) -> None:
+        if "query_mask" in self.arrays or "query_document_ids" in self.arrays:
+            raise ValueError(
+                f"{taker} takes no query_mask or query_document_ids: its queries and keys are the same "
+                "tokens, which attention_mask and document_ids describe"
+            )
 
     def positions(self, batch_size: int, length: int) -> Tensor:
         """Each slot's `i`, and -1 at padding: (batch_size or 1, length), on the CPU."""
@@ -49,12 +60,9 @@ class PreparedBatch:
         )
 
     def keywords(self, input_names: Sequence[str]) -> dict[str, Any]:
-        """The arrays in numpy, for `read_arrays`."""
-        return {
-            "attention_mask": to_numpy(self.attention_mask),
-            "document_ids": to_numpy(self.document_ids),
-            "inputs": {name: to_numpy(self.inputs[name]) for name in input_names},
-        }
+        """The arrays in numpy, for `read_batch`."""
+        inputs = {name: to_numpy(self.inputs[name]) for name in input_names}
+        return {name: to_numpy(x) for name, x in self.arrays.items()} | {"inputs": inputs}
 
     @property
     def shares_plans(self) -> bool:
@@ -62,47 +70,59 @@ class PreparedBatch:
         return self.handle is None or bool(self.handle.numpy()[-1])
 
 
-NO_ARRAYS = PreparedBatch(None, None, {}, None)
+NO_ARRAYS = PreparedBatch({}, {}, None)
 
 
 def prepare(
-    *, attention_mask: Any = None, document_ids: Any = None, inputs: Mapping[str, Any] | None = None
+    *,
+    attention_mask: Any = None,
+    document_ids: Any = None,
+    query_mask: Any = None,
+    query_document_ids: Any = None,
+    inputs: Mapping[str, Any] | None = None,
 ) -> PreparedBatch:
     """A snapshot of a step's arrays, for all its layers and their backward pass. Its plans die with it."""
-    return snapshot(attention_mask, document_ids, inputs, shares_plans=False)
+    return snapshot(
+        by_name(attention_mask, document_ids, query_mask, query_document_ids), inputs, shares_plans=False
+    )
+
+
+def by_name(*arrays: Any) -> dict[str, Any]:
+    """Those that are given, of the first of `ARRAY_NAMES`."""
+    return {name: x for name, x in zip(ARRAY_NAMES, arrays, strict=False) if x is not None}
 
 
 def snapshot(
-    attention_mask: Any, document_ids: Any, inputs: Mapping[str, Any] | None, shares_plans: bool = True
+    arrays: Mapping[str, Any], inputs: Mapping[str, Any] | None, shares_plans: bool = True
 ) -> PreparedBatch:
     """As `prepare`, by default for arrays that came as keywords, and may come again in the next call."""
     named = host.by_lower_case_name(inputs)
-    arrays = {"attention_mask": attention_mask, "document_ids": document_ids}
-    arrays = {name: x for name, x in arrays.items() if x is not None}
-    arrays.update({f"input {name!r}": named[name] for name in sorted(named)})
-    if not arrays:
-        return PreparedBatch(None, None, {}, None)
-    copies, handle = _copy(arrays, shares_plans)
+    given = {**arrays, **{f"input {name!r}": named[name] for name in sorted(named)}}
+    if given and not is_transformed():
+        copies, handle = _copy(given, shares_plans)
+    else:  # torch.func's tensors have no memory to read, so the op takes the snapshot
+        copies, handle = {name: as_tensor(x) for name, x in given.items()}, None
     inputs = {name: copies[f"input {name!r}"] for name in named}
-    return PreparedBatch(copies.get("attention_mask"), copies.get("document_ids"), inputs, handle)
+    return PreparedBatch({name: copies[name] for name in arrays}, inputs, handle)
 
 
 def read_keywords(
-    batch: PreparedBatch | None, attention_mask: Any, document_ids: Any, inputs: Mapping[str, Any] | None
+    batch: PreparedBatch | None, arrays: Mapping[str, Any], inputs: Mapping[str, Any] | None
 ) -> PreparedBatch:
     """The batch of a call, which has `batch=` and perhaps more inputs, or else the plain keywords."""
     if batch is None:
-        return snapshot(attention_mask, document_ids, inputs)
+        return snapshot(arrays, inputs)
     if not isinstance(batch, PreparedBatch):
         raise TypeError(f"batch is a {type(batch).__name__}; expected the result of attnspec.prepare")
-    if attention_mask is not None or document_ids is not None:
-        raise ValueError("got attention_mask or document_ids beside batch=: give them to attnspec.prepare")
+    if arrays:
+        raise ValueError(f"got {' and '.join(arrays)} beside batch=: give them to attnspec.prepare")
     if not inputs:
         return batch
-    more = snapshot(None, None, inputs)
-    handles = {"batch": batch.handle, "inputs": more.handle}
-    handle = more.handle if batch.handle is None else _copy(handles, shares_plans=True)[1]
-    return PreparedBatch(batch.attention_mask, batch.document_ids, {**batch.inputs, **more.inputs}, handle)
+    more = snapshot({}, inputs)
+    handle = more.handle
+    if batch.handle is not None and handle is not None:
+        handle = _copy({"batch": batch.handle, "inputs": handle}, shares_plans=True)[1]
+    return PreparedBatch(batch.arrays, {**batch.inputs, **more.inputs}, handle)
 
 
 def as_tensor(value: Any) -> Any:
@@ -149,16 +169,16 @@ torch.library.impl("attnspec::snapshot", "default", _snapshot)
 
 
 def _check(contents: dict[str, Any]) -> None:
-    shapes = {name: x.shape for name, x in contents.items() if name in ("attention_mask", "document_ids")}
-    if any(len(shape) != 2 for shape in shapes.values()):
-        raise ValueError(f"got the shapes {shapes}; expected (batch, length)")
+    for names in ARRAY_NAMES[:2], ARRAY_NAMES[2:]:
+        shapes = {name: x.shape for name, x in contents.items() if name in names}
+        if any(len(shape) != 2 for shape in shapes.values()):
+            raise ValueError(f"got the shapes {shapes}; expected (batch, length)")
+        if shapes:
+            rows, length = max(shapes.values(), key=lambda shape: shape[0] != 1)
+            host.read_documents(length, rows, contents.get(names[0]), contents.get(names[1]), names)
     for name, array in contents.items():
-        if name != "attention_mask" and array.dtype.kind not in "bi":
-            is_input = name != "document_ids"
-            host.integers(name, array, ". Floating inputs come with each call, through inputs=" * is_input)
-    if shapes:
-        rows, length = max(shapes.values(), key=lambda shape: shape[0] != 1)
-        host.read_documents(length, rows, contents.get("attention_mask"), contents.get("document_ids"))
+        if name not in ARRAY_NAMES and array.dtype.kind not in "bi":
+            host.integers(name, array, ". Floating inputs come with each call, through inputs=")
 
 
 @torch.library.register_fake("attnspec::snapshot")

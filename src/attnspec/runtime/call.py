@@ -13,9 +13,9 @@ from attnspec.backends.interface import Backend, Scoring, statistics_dtype
 from attnspec.compiler.batch import by_lower_case_name, check_input_names
 from attnspec.compiler.shapes import CallSizes, check_shape
 from attnspec.runtime import dispatch
-from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, as_tensor, read_keywords
+from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, as_tensor, by_name, read_keywords
 from attnspec.runtime.pattern import Pattern
-from attnspec.runtime.tracing import refuse_other_derivatives
+from attnspec.runtime.tracing import refuse_tangents
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _INPUT_DTYPES = (*_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
     @property
     def backend(self) -> Backend:
-        return dispatch.choose_backend(self.backend_name, self.q)
+        return dispatch.choose_backend(self.backend_name, self.q, self.v)
 
     @property
     def differentiable(self) -> tuple[Tensor | None, ...]:
@@ -51,7 +51,7 @@ class Call(NamedTuple):
     def check_input_shapes(self, queries: int, keys: int, cached: bool = False) -> None:
         """Of all but the batch's arrays for each token, with that many tokens in all."""
         (batch_size, heads), kv_heads = self.q.shape[:2], self.k.shape[1]
-        sizes = CallSizes(batch_size, heads, queries, keys, kv_heads, cached)
+        sizes = CallSizes(batch_size, heads, queries, keys, kv_heads, cached, self.pattern.layer.cross)
         for name, axes in self.pattern.input_axes.items():
             if name in self.scoring.inputs:
                 check_shape(name, axes, self.scoring.inputs[name].shape, sizes)
@@ -72,6 +72,8 @@ def read_call(
     training: bool,
     attention_mask: Any = None,
     document_ids: Any = None,
+    query_mask: Any = None,
+    query_document_ids: Any = None,
     inputs: Mapping[str, Any] | None = None,
     batch: PreparedBatch | None = None,
     scale: float | None = None,
@@ -88,14 +90,15 @@ def read_call(
     check_tensors(q, k, v)
     arguments.check_dropout(dropout_p)
     sinks = as_tensor(sink_logits)
-    refuse_other_derivatives(q, k, v, sinks)
+    refuse_tangents(q, k, v, sinks)
     named: dict[str, Any] = {}
-    if attention_mask is None and document_ids is None and inputs is None and batch is None:
+    arrays = attention_mask, document_ids, query_mask, query_document_ids
+    if attention_mask is document_ids is query_mask is query_document_ids is inputs is batch is None:
         batch = NO_ARRAYS
     else:
         named = by_lower_case_name(inputs)
         read = {name: as_tensor(x) for name, x in named.items() if name in pattern.input_names}
-        given, batch = batch, read_keywords(batch, attention_mask, document_ids, for_batch(pattern, read))
+        given, batch = batch, read_keywords(batch, by_name(*arrays), for_batch(pattern, read))
         if twice := [name for name in read if given is not None and name in given.inputs]:
             raise ValueError(f"got inputs {twice} both in batch= and in inputs=")
         named = {**named, **read, **batch.inputs}
@@ -114,7 +117,7 @@ def read_call(
         draw_seed(q.device) if dropout_p else None,
     )
     if scoring.inputs:
-        refuse_other_derivatives(*scoring.inputs.values())
+        refuse_tangents(*scoring.inputs.values())
     return Call(pattern, q, k, v, batch, scoring, backend)
 
 

@@ -21,25 +21,32 @@ def check_backend(name: str) -> None:
         raise ValueError(f"unknown backend {name!r}; expected one of {', '.join(BACKENDS)}")
 
 
-def choose_backend(name: str, q: Tensor) -> Backend:
-    """The named backend, which must take q; or for "auto" the fastest that does."""
+def choose_backend(name: str, q: Tensor, v: Tensor) -> Backend:
+    """The named backend, which must take the tensors; or for "auto" the fastest that does."""
+    dim = max(q.shape[3], v.shape[3])
     if name == "auto":
-        return registry.load(fastest(q.device, q.dtype))
+        return registry.load(fastest(q.device, q.dtype, dim))
     check_backend(name)
-    backend = registry.load(name)
-    if refusal := backend.refusal(q.device, q.dtype):
-        raise ValueError(f"backend {name!r} cannot run this call: {refusal}")
-    return backend
+    if reason := refusal(name, q.device, q.dtype, dim):
+        raise ValueError(f"backend {name!r} cannot run this call: {reason}")
+    return registry.load(name)
+
+
+def refusal(name: str, device: torch.device, dtype: torch.dtype, dim: int = 1) -> str | None:
+    """Why the backend cannot run such tensors. `dim` is the larger head size."""
+    if dim > registry.MAX_HEAD_DIMS.get(name, dim):
+        return f"it takes head sizes up to {registry.MAX_HEAD_DIMS[name]}, not {dim}; 'blocksparse' takes any"
+    return registry.load(name).refusal(device, dtype)
 
 
 @cache
-def fastest(device: torch.device, dtype: torch.dtype) -> str:
+def fastest(device: torch.device, dtype: torch.dtype, dim: int = 1) -> str:
     """The backend that "auto" takes."""
     if device.type in _FASTEST and dtype != torch.float64:
         name = _FASTEST[device.type]
-        if (refusal := registry.load(name).refusal(device, dtype)) is None:
+        if (reason := refusal(name, device, dtype, dim)) is None:
             return name
-        _say_once(f"attnspec is using the slower 'blocksparse' backend: {refusal}")
+        _say_once(f"attnspec is using the slower 'blocksparse' backend: {reason}")
     return "blocksparse"
 
 

@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp over all the parts' keys, in the log-sum-exp's dtype, with gradients."""
-    stacked = torch.stack(tuple(lses))
+    """The output and the log-sum-exp over all the parts' keys, which must be disjoint. It has gradients.
+
+    Each log-sum-exp has its output's shape without the last axis. Where it is -inf the output is not read.
+    """
+    outs, lses = list(outs), list(lses)
+    shapes = [tuple(x.shape) for x in outs], [tuple(x.shape) for x in lses]
+    if not outs or shapes != ([shapes[0][0]] * len(outs), [shapes[0][0][:-1]] * len(outs)):
+        raise ValueError(
+            f"got outputs of {shapes[0]} and log-sum-exps of {shapes[1]}; expected one or more outputs of "
+            "one shape, each with a log-sum-exp of that shape less its last axis"
+        )
+    dtype = reduce(torch.promote_types, [x.dtype for x in outs])
+    stacked = torch.stack(lses)
+    stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+    outs = [out.masked_fill((lse == -torch.inf)[..., None], 0) for out, lse in zip(outs, lses, strict=True)]
     unseen = (stacked == -torch.inf).all(0)
     stacked = stacked.masked_fill(unseen, 0)  # else such a row's weights and gradients would be NaN
     weights = stacked.softmax(0)[..., None]
     total = outs[0] * weights[0]
     for out, weight in zip(outs[1:], weights[1:], strict=True):
         total = total.addcmul(out, weight)
-    return total, stacked.logsumexp(0).masked_fill(unseen, -torch.inf)
+    return total.to(dtype), stacked.logsumexp(0).masked_fill(unseen, -torch.inf)
 
 
 def sink_gradient(sink_logits: Tensor, lse: Tensor, delta: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ class Pattern:
             name for name, axes in sorted(self.input_axes.items()) if is_per_token(axes)
         )
         self.reads_row = layer.pattern is not None and ir.ROW in ir.walk(layer.pattern)
+        self.score_reads_row = layer.options.score is not None and ir.ROW in ir.walk(layer.options.score)
         # Layers that differ in nothing but their number can share one compiled graph.
         self.traced_number = layer.number if layer.uses_random else 0
 

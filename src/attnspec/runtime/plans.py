@@ -65,17 +65,27 @@ def workload_of(call: Call) -> Workload:
     names = call.batch_inputs
     if pattern.input_axes:
         call.check_input_shapes(queries, length)
-    shape: Hashable = length, queries, heads, batch_size if pattern.reads_row else 1
-    reads_arrays = batch.attention_mask is not None or batch.document_ids is not None or names
+    shape: Hashable = (
+        length,
+        queries,
+        heads,
+        pattern.layer.causal,
+        pattern.layer.cross,
+        batch_size if pattern.reads_row else 1,
+    )
+    reads_arrays = batch.arrays or names
     handle = batch.handle if reads_arrays else None
     if handle is not None:
         shape = shape, batch_size, names, *map(pattern.input_axes.get, names), handle.numpy()[:-1].tobytes()
     # A workload may hold another spelling of the pattern, and the reference must read this one.
     key = pattern if call.backend_name == "reference" else pattern.identity, shape
     if (work := _workloads.get(key)) is None:
-        # How a table is indexed decides whether the rows are alike.
+        # The layer itself decides whether `b` tells the rows apart, and where such queries may lie.
         reads = pattern.layer.token_inputs, pattern.layer.indexed_inputs
-        tokens_key = shape, reads, pattern.identity if pattern.reads_row else None
+        is_particular = (
+            pattern.reads_row or "query_mask" in batch.arrays or "query_document_ids" in batch.arrays
+        )
+        tokens_key = shape, reads, key if is_particular else None
         if (tokens := _batches.get(tokens_key)) is None:
             keywords = batch.keywords(names)
             tokens = _batches[tokens_key] = read_batch(

@@ -37,7 +37,11 @@ def suits(call: Call) -> bool:
         or scoring.dropout_p
     ):
         return False
-    if call.batch.handle is not None or scoring.scale <= 0 or k.shape[2] > call.pattern.dense_length:
+    if call.batch.handle is not None or scoring.scale <= 0 or not k.numel():
+        return False
+    if max(q.shape[2], k.shape[2]) > call.pattern.dense_length or (
+        q.shape[2] > k.shape[2] and not call.pattern.layer.cross
+    ):
         return False
     if not _is_causal(call):
         return _is_fused(q, k, v)

@@ -10,6 +10,8 @@ import torch.onnx
 from torch import Tensor
 from torch.autograd import forward_ad
 
+NO_FORWARD_MODE = "attnspec attention has no forward-mode derivative"
+
 
 def is_traced() -> bool:
     """Whether a tracer or a dispatch mode sees each op."""
@@ -47,14 +49,21 @@ def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def refuse_other_derivatives(*tensors: Tensor | None) -> None:
-    """A registered op would drop a tangent in silence, and a nested one shows only as an active transform."""
-    transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
-    for x in tensors:
-        if transformed or (x is not None and forward_ad.unpack_dual(x).tangent is not None):
-            raise NotImplementedError(
-                "attnspec attention has no forward-mode derivative, and takes no torch.func transform"
-            )
+def is_transformed() -> bool:
+    """Whether it runs under `grad`, `vmap` or another transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def refuse_transforms(taker: str) -> None:
+    if is_transformed():
+        raise NotImplementedError(f"{taker} takes no torch.func transform")
+
+
+def refuse_tangents(*tensors: Tensor | None) -> None:
+    """A registered op would drop one in silence. Under a transform, `transforms.py` refuses it."""
+    for x in () if is_transformed() else tensors:
+        if x is not None and forward_ad.unpack_dual(x).tangent is not None:
+            raise NotImplementedError(NO_FORWARD_MODE)
 
 
 def refuse_onnx() -> None:

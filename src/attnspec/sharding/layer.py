@@ -14,7 +14,7 @@ from attnspec.compiler.layout import Layer
 from attnspec.module import Attention
 from attnspec.runtime.batch import to_numpy
 from attnspec.runtime.call import Call, read_call
-from attnspec.runtime.tracing import needs_gradient, outside_graph
+from attnspec.runtime.tracing import needs_gradient, outside_graph, refuse_transforms
 from attnspec.sharding.exchange import Exchange, Job
 from attnspec.sharding.group import digest
 from attnspec.sharding.schedule import Schedule, make_schedule
@@ -81,6 +81,7 @@ class ShardedAttention(nn.Module):
     def _read(self, q: Tensor, k: Tensor, v: Tensor, cache: None = None, **keywords: Any) -> Call:
         if cache is not None:
             raise ValueError("a context-parallel layer takes no cache: decode with the stack itself")
+        refuse_transforms("a context-parallel layer")
         attention, share = self.attention, len(self.sequence.positions)
         call = read_call(
             attention.pattern, attention.backend, q, k, v, training=attention.training, **keywords

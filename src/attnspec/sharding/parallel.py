@@ -30,6 +30,11 @@ def context_parallel(
                 f"got a {type(stack).__name__}; expected a stack from attnspec.compile, "
                 "or the .stack of a model from attnspec.build"
             )
+        if stack.layout.cross:
+            raise ValueError(
+                "context_parallel shares out one sequence, and a cross file has two. Give each rank its own "
+                "queries and all the keys, or its own keys, and join the results with attnspec.merge"
+            )
         assignment = assign(stack.layout, n, ranks.size)
         check.facts |= {
             "the pattern": str(stack.layout),

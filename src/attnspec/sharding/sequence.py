@@ -129,7 +129,7 @@ class SharedSequence:
             if batch.attention_mask is not None and batch.attention_mask.is_floating_point():
                 arrays["attention_mask"] = arrays["attention_mask"].astype(float)  # it may be additive
             inputs = {name: arrays[f"input '{name}'"] for name in batch.inputs}
-            shared.whole = snapshot(arrays.get("attention_mask"), arrays.get("document_ids"), inputs)
+            shared.whole = snapshot({name: arrays[name] for name in batch.arrays}, inputs)
         return shared.whole
 
     def schedule(
@@ -151,6 +151,7 @@ class SharedSequence:
         return shared.schedules[layer, sizes]
 
     def _arrays(self, batch: PreparedBatch) -> dict[str, Ints]:
+        batch.refuse_query_arrays("a context-parallel layer")
         arrays = {}
         if (mask := to_numpy(batch.attention_mask)) is not None:
             if mask.ndim == 2 and mask.any():  # one rank's share may be all padding

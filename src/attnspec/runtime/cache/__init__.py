@@ -46,6 +46,8 @@ class Cache:
     """Pass it as `cache=` to each layer's call, with the new tokens only."""
 
     def __init__(self, layout: Layout, rollback: int = 0) -> None:
+        if layout.cross:
+            raise ValueError("a cross layer needs no cache: keep its k and v, and pass them in every call")
         if not layout.causal:
             raise ValueError("a bidirectional layer cannot use a cache: its earlier tokens see later ones")
         if operator.index(rollback) < 0:

@@ -27,7 +27,7 @@ from attnspec.runtime.cache import storage
 from attnspec.runtime.cache.slots import SlotTable, Writes
 from attnspec.runtime.cache.storage import PAGE_SIZE
 from attnspec.runtime.call import Call
-from attnspec.runtime.tracing import has_memory, needs_gradient
+from attnspec.runtime.tracing import has_memory, needs_gradient, refuse_transforms
 
 MAX_STEP = 16  # tokens
 
@@ -67,9 +67,7 @@ def _without_later_tokens(call: Call) -> Call:
 
     batch = call.batch
     if any(cut(name, x).shape != x.shape for name, x in batch.inputs.items()):
-        batch = snapshot(
-            batch.attention_mask, batch.document_ids, {n: cut(n, x) for n, x in batch.inputs.items()}
-        )
+        batch = snapshot(batch.arrays, {n: cut(n, x) for n, x in batch.inputs.items()})
     inputs = {name: cut(name, x) for name, x in call.scoring.inputs.items()}
     return call._replace(batch=batch, scoring=call.scoring._replace(inputs=inputs))
 
@@ -159,6 +157,8 @@ class LayerCache:
 
     def _read(self, call: Call) -> Arrays:
         q, (batch_size, heads, count, _) = call.q, call.q.shape
+        call.batch.refuse_query_arrays("a cached call")
+        refuse_transforms("a cached call")
         if count != call.k.shape[2]:
             raise ValueError(
                 f"got {count} queries and {call.k.shape[2]} keys; with a cache, pass the new tokens only"

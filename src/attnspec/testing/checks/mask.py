@@ -13,13 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.testing.checks import difference
 from attnspec.testing.checks.difference import Difference
 from attnspec.testing.checks.expected import Expected
 from attnspec.testing.checks.subject import CallArguments, Subject
 
-ONE_HOT = MAX_HEAD_DIM
+ONE_HOT = 256
 _BASE = 64
 _SLACK = 0.1  # of one key; a wrong key moves a count by a half or more
 
@@ -58,7 +57,7 @@ def _means(subject: Subject, call: CallArguments, code: Tensor, expected: Expect
     """The output on the expected rows when V is `code`, in as many calls as its width takes."""
     width = call.case.value_dim
     if subject.is_backend:  # few distinct sizes, since a GPU compiles a kernel for each
-        width = min(max(1 << (code.shape[1] - 1).bit_length(), _BASE), MAX_HEAD_DIM)
+        width = min(max(1 << (code.shape[1] - 1).bit_length(), _BASE), ONE_HOT)
     parts = []
     for columns in code.split(width, dim=1):
         v = torch.nn.functional.pad(columns, (0, width - columns.shape[1])).to(call.q.dtype)

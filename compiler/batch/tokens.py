@@ -1,0 +1,143 @@
+"""Real tokens with their positions, and the one place that numbers them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+MAX_TOKENS = 2**31 - 1  # plans index tokens with 32 bits
+# Among the values of queries that are placed apart from the keys: their slots in the call's whole q.
+OWN_SLOT = "#slot"
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """Real tokens, sorted by document and then by position. Each array is int64 with one entry a token."""
+
+    row: Ints  # index on the batch axis
+    slot: Ints  # index on the length axis of the tensor that stores the token
+    ordinal: Ints  # how many real tokens of its row come before it; dropout hashes this
+    document: Ints  # rises through the whole batch, so no two rows share one
+    position: Ints  # `i` or `j`
+    length: Ints  # `n`
+    column: Ints  # its slot in the whole sequence, which a bare `i` or `j` reads an input at
+    values: Mapping[str, Ints]  # per-token inputs
+
+    def __len__(self) -> int:
+        return len(self.slot)
+
+    def __getitem__(self, index: Any) -> Tokens:
+        """The tokens that a slice, mask or index array picks."""
+        columns = (column[index] for column in self.columns)
+        return Tokens(*columns, values={name: value[index] for name, value in self.values.items()})  # type: ignore[misc]
+
+    @staticmethod
+    def concatenate(*parts: Tokens) -> Tokens:
+        columns: Any = map(np.concatenate, zip(*(part.columns for part in parts), strict=True))
+        values = {name: np.concatenate([part.values[name] for part in parts]) for name in parts[0].values}
+        return Tokens(*columns, values=values)  # type: ignore[misc]
+
+    @property
+    def columns(self) -> tuple[Ints, ...]:
+        return self.row, self.slot, self.ordinal, self.document, self.position, self.length, self.column
+
+    @property
+    def nbytes(self) -> int:
+        return sum({id(each): each.nbytes for each in (*self.columns, *self.values.values())}.values())
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The queries and keys to join. Either may be any subset of the tokens, stored in any slots."""
+
+    queries: Tokens
+    keys: Tokens
+    # Inputs with other indices, in their own dtype. For `links`: (rows or 1, heads or fewer, rows, links).
+    tables: Mapping[str, Ints]
+    rows: int  # 1: every row of the batch is laid out like this one
+    heads: int  # query heads
+    query_slots: range = range(0)  # of the call's queries, if they are not just its keys
+
+    def table(self, name: str, head: int) -> Ints:
+        """A query head's links: (rows or 1, table rows, links)."""
+        table = self.tables[name]
+        return table[:, head * table.shape[1] // self.heads]
+
+    @property
+    def nbytes(self) -> int:
+        own_queries = 0 if self.queries is self.keys else self.queries.nbytes
+        return self.keys.nbytes + own_queries + sum(table.nbytes for table in self.tables.values())
+
+
+@dataclass(frozen=True, eq=False)
+class Arrays:
+    """What a layer reads of `length` slots besides q, k and v, checked. Each is (batch or 1, length)."""
+
+    length: int
+    real: Bools | None = None  # None: no padding
+    ids: Ints | None = None  # of documents
+    values: Mapping[str, Ints] = field(default_factory=dict)  # per-token inputs
+    tables: Mapping[str, Ints] = field(default_factory=dict)  # as in `Batch`
+    table_rows: int = 1  # the batch size, if `b` or a table tells the rows apart
+    queries: Arrays | None = None  # of queries that are placed apart from the keys
+
+    @property
+    def per_token(self) -> tuple[Bools | Ints | None, ...]:
+        return self.real, self.ids, *self.values.values()
+
+    @property
+    def rows(self) -> int:
+        """1 if all rows of the batch are alike."""
+        arrays = (*self.per_token, *(self.queries.per_token if self.queries else ()))
+        return next((len(x) for x in arrays if x is not None and len(x) != 1), self.table_rows)
+
+
+class LastTokens(NamedTuple):
+    """The last real token of each row so far. A row with none has an ordinal and a position of -1."""
+
+    ordinal: Ints
+    position: Ints
+    id: Ints
+
+
+def number_tokens(arrays: Arrays, rows: int, after: LastTokens | None = None) -> Tokens:
+    """The real tokens of that many rows. A row's start, or a change of id, starts a document.
+
+    With `after`, each row's ordinals and positions go on from that token; `length` counts new tokens only.
+    """
+    length, real, ids = arrays.length, arrays.real, arrays.ids
+    shape = rows, length
+    if length < 0 or rows * length > MAX_TOKENS:
+        raise ValueError(f"got {rows} × {length:,} tokens; expected between 0 and {MAX_TOKENS:,} in all")
+    if real is None:
+        row, slot = np.repeat(np.arange(rows), length), np.tile(np.arange(length), rows)
+        ordinal = slot
+    else:
+        row, slot = map(np.ascontiguousarray, np.nonzero(np.broadcast_to(real, shape)))
+        ordinal = np.arange(len(row)) - np.searchsorted(row, np.arange(rows))[row]
+
+    def at_tokens(array: Ints) -> Ints:
+        whole = np.broadcast_to(array, shape)
+        return whole.ravel() if real is None else whole[row, slot]
+
+    starts_document = ordinal == 0
+    if ids is not None:
+        token_ids = at_tokens(ids)
+        starts_document[1:] |= token_ids[1:] != token_ids[:-1]
+    starts = np.flatnonzero(starts_document)
+    sizes = np.diff(starts, append=len(row))
+    position = ordinal if ids is None else np.arange(len(row)) - np.repeat(starts, sizes)
+    document = row if ids is None else np.repeat(np.arange(len(starts)), sizes)
+    if after is not None:
+        continues = (position == ordinal) & (ids is None or token_ids == after.id[row])
+        position = position + continues * (after.position[row] + 1)
+        ordinal = ordinal + after.ordinal[row] + 1
+    token_values = {name: at_tokens(array) for name, array in arrays.values.items()}
+    return Tokens(row, slot, ordinal, document, position, np.repeat(sizes, sizes), slot, token_values)

@@ -1,0 +1,41 @@
+"""`attnspec.varlen`: sequences of any lengths, end to end, as FlashAttention takes them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from attnspec.compiler.layout import Layer, Layout
+from attnspec.module import attention
+from attnspec.runtime.batch import as_tensor
+from attnspec.runtime.sequence_ids import sequence_ids
+
+
+def varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Layout | Layer | str,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    **keywords: Any,
+) -> Any:
+    """Attention on (tokens, heads, head_dim) tensors. Sequence `s` has tokens `cu_seqlens[s]` up to the next.
+
+    It takes the keywords of `attention`, for a batch of one row. The log-sum-exp is (tokens, heads).
+    """
+    if not all(isinstance(x, Tensor) and x.ndim == 3 for x in (q, k, v)):
+        found = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in (q, k, v)]
+        raise ValueError(f"got q, k and v of {found}; expected tensors of (tokens, heads, head_dim)")
+    if given := [name for name in ("document_ids", "query_document_ids", "batch") if name in keywords]:
+        raise TypeError(f"varlen takes no {given[0]}: cu_seqlens_q and cu_seqlens_k give the documents")
+    starts = as_tensor(cu_seqlens_q), as_tensor(cu_seqlens_k)
+    if starts[0] is None or starts[1] is None:
+        raise TypeError("varlen needs cu_seqlens_q and cu_seqlens_k: for self-attention, pass one twice")
+    query_ids, key_ids = sequence_ids(*starts, q.shape[0], k.shape[0])
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    results = attention(q, k, v, pattern, query_document_ids=query_ids, document_ids=key_ids, **keywords)
+    if isinstance(results, tuple):
+        return tuple(x[0].transpose(0, 1).contiguous() for x in results)
+    return results[0].transpose(0, 1).contiguous()

@@ -1,0 +1,109 @@
+"""Attention under `torch.func`, whose transforms take no registered op's autograd: the same ops, wrapped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnspec import op
+from attnspec.runtime.batch import ARRAY_NAMES
+from attnspec.runtime.call import Call
+from attnspec.runtime.tracing import NO_FORWARD_MODE
+
+_RESULTS = 4  # out, lse and their gradients, which come first among backward's tensors
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """All but the tensors, as one value that torch does not look into."""
+
+    arguments: op.Arguments
+    rows_are_alike: bool  # nothing but the masks and ids depends on a row's place in the batch
+    learned: tuple[int, ...] = ()
+
+
+def attend(call: Call) -> tuple[Tensor, Tensor]:
+    given, pattern = op.Arguments.of(call), call.pattern
+    rows_are_alike = not (given.inputs or given.dropout_p or pattern.reads_row or pattern.score_reads_row)
+    return _Attention.apply(_Settings(given.without_tensors(), rows_are_alike), *given.tensors())
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(settings: _Settings, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
+        return op.attention(*settings.arguments.with_tensors(tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.settings = inputs[0]
+        ctx.save_for_backward(*output, *inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[1 + len(op.TENSORS) :]
+        settings = replace(ctx.settings, learned=tuple(place for place, each in enumerate(wanted) if each))
+        results = _Backward.apply(settings, out, lse, grad_out, grad_lse, *tensors)
+        given = settings.arguments.with_tensors(tensors)
+        return None, *op.as_gradients(given, lse, results, settings.learned).tensors()
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError(NO_FORWARD_MODE)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], settings: _Settings, *tensors: Tensor | None) -> Any:
+        return _map(_Attention.apply, settings, info.batch_size, in_dims[1:], tensors, op.TENSORS), 0
+
+
+class _Backward(torch.autograd.Function):
+    @staticmethod
+    def forward(settings: _Settings, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        given = settings.arguments.with_tensors(tensors[_RESULTS:])
+        *results, of_inputs = op.attention_backward(*tensors[:_RESULTS], *given, learned=settings.learned)
+        return *results, *of_inputs
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """It has no derivative to save anything for."""
+
+    backward = jvp = staticmethod(op.refuse_second_derivative)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], settings: _Settings, *tensors: Tensor | None) -> Any:
+        names = ("result",) * _RESULTS + op.TENSORS
+        return _map(_Backward.apply, settings, info.batch_size, in_dims[1:], tensors, names), 0
+
+
+def _map(
+    apply: Callable[..., Any],
+    settings: _Settings,
+    count: int,
+    dims: Sequence[int | None],
+    tensors: Sequence[Any],
+    names: Sequence[str],
+) -> tuple[Tensor, ...]:
+    """As one call with more batch rows where that means the same, and else a call for each sample."""
+    run = partial(apply, settings)
+    if not settings.rows_are_alike or dims[names.index("sink_logits")] is not None:
+        samples = [
+            run(*(x if dim is None else x.select(dim, sample) for x, dim in zip(tensors, dims, strict=True)))
+            for sample in range(count)
+        ]
+        return tuple(map(torch.stack, zip(*samples, strict=True)))
+    rows = tensors[0].shape[1 if dims[0] == 0 else 0]
+
+    def fold(name: str, x: Tensor | None, dim: int | None) -> Tensor | None:
+        if x is None or name == "sink_logits" or (name in ARRAY_NAMES and dim is None and len(x) == 1):
+            return x
+        if name == "handle":  # it stands for the arrays as they were
+            return None
+        x = x[None] if dim is None else x.movedim(dim, 0)
+        return x.expand(count, rows if name in ARRAY_NAMES else -1, *x.shape[2:]).flatten(0, 1)
+
+    return tuple(result.unflatten(0, (count, rows)) for result in run(*map(fold, names, tensors, dims)))
