@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from attnspec.backends.cpu import backend as cpu
-from benchmarks.cpu import decoding, grids, kernels, planning, scores
+from benchmarks.cpu import decoding, grids, kernels, planning, scores, sequences
 
 SECTIONS = {
     "forward": [kernels.forward],
@@ -13,6 +13,7 @@ SECTIONS = {
     "shapes": [kernels.shapes],
     "grids": [grids.grids],
     "scores": [scores.scores, scores.masks],
+    "sequences": [sequences.cross, sequences.ragged_and_large],
     "short": [kernels.short, planning.overhead],
     "planning": [planning.planning],
     "decoding": [decoding.steps, decoding.flat, decoding.held],
