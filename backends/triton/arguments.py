@@ -15,7 +15,7 @@ from attnspec.backends.triton.generate import gradient_function, score_function
 from attnspec.backends.triton.operations import Input, disguised
 from attnspec.backends.triton.scores import LOG2_E, Weighting
 from attnspec.backends.triton.tables import Packer, Table
-from attnspec.backends.triton.tuning import padded
+from attnspec.backends.triton.tuning import piece_width
 from attnspec.backends.triton.walk import Sizes, Strided, Variant
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.planner.workload import Workload
@@ -42,9 +42,9 @@ def variant(q: Tensor, value_dim: int, scoring: Scoring, score: BoundScore) -> V
     tf32 = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return Variant(
         dim=dim,
-        dim_block=padded(dim),
+        dim_block=piece_width(dim),
         value_dim=value_dim,
-        value_block=padded(value_dim),
+        value_block=piece_width(value_dim),
         precision="tf32" if tf32 else "ieee",
         dropout=scoring.dropout_p > 0,
         linear=linear,

@@ -91,6 +91,7 @@ def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int
                 lse,
             ),
             *(value_dim, tuning.padded(value_dim)),
+            num_warps=tuning.joining_warps(value_dim),
         )
     return out, lse
 

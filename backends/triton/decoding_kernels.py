@@ -6,8 +6,8 @@ import triton.language as tl
 
 from attnspec.backends.triton import fields
 from attnspec.backends.triton.kernels import attend, empty_softmax, is_final, normalise
-from attnspec.backends.triton.results import NEG_INF, join, load_matrix, store_matrix
-from attnspec.backends.triton.walk import Program, Rows, Sizes, Strided, Visit, bit_is_set, load_rows, repeat
+from attnspec.backends.triton.results import NEG_INF, join, load_matrix, store_head
+from attnspec.backends.triton.walk import Program, Rows, Sizes, Strided, Visit, bit_is_set, load_head, repeat
 
 JOINED_PARTS = tl.constexpr(16)
 
@@ -71,7 +71,7 @@ def decode_kernel(
 
     zeros = tl.full((V.held,), 0, tl.int32)
     slots = zeros + tl.minimum(slot, q_length - 1)  # later slots are padding
-    queries = load_rows(q, batch, head[:, None], Rows(step, zeros, None), V.dim, V.dim_block)
+    queries = load_head(q, batch, head[:, None], Rows(step, zeros, None), V.dim, V.dim_block)
     program = Program(table, record, 0, row, batch, kv_head, place, slots, tile < member_count)
     context = (Sizes(heads, q_length, k_length), weighting, q, queries, head, heads // group)
     keys = (bounds, intervals, start, stop, addresses, pages, page_bits)
@@ -79,7 +79,7 @@ def decode_kernel(
     if V.hides and not is_final(output, V):  # only a score can hide a key that was loaded
         output, lse = _attend_keys(program, context, keys, SEARCH, REDO)
     part = ((batch.to(tl.int64) * heads + head) * steps + step) * depth + rank * splits + split
-    store_matrix(parts, part, program.real & (lse != NEG_INF), output, V.value_dim)
+    store_head(parts, part, program.real & (lse != NEG_INF), output, V.value_dim)
     tl.store(part_lse + part, lse, program.real)
 
 

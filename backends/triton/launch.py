@@ -119,7 +119,9 @@ class _Launcher:
             shape, programs, merges, parts = launch.shape, launch.programs, launch.merges, launch.parts
             compiled_for = _for_launch(self.variant, launch, problem.transpose)
             size = problem.tuning.redo
-            redo = compiled_for._replace(held=size, streamed=size, exact=True, pieces=shape.streamed // size)
+            redo = compiled_for._replace(
+                held=min(size, shape.held), streamed=size, exact=True, cuts=shape.streamed // size
+            )
             _KERNELS[kernel][grid(programs.number * self.copies)](
                 *(table, *programs, parts, *self.arguments, *inputs, *results, compiled_for, redo),
                 **_options(shape),
@@ -128,7 +130,16 @@ class _Launcher:
                 _, heads, length, dim = result.final.shape
                 blocks = grid(merges.number * self.copies, -(-shape.held // MERGED_ROWS.value))
                 merge_kernel[blocks](
-                    table, *merges, parts, heads, length, shape.held, result, dim, padded(dim)
+                    table,
+                    *merges,
+                    parts,
+                    heads,
+                    length,
+                    shape.held,
+                    result,
+                    dim,
+                    padded(dim),
+                    num_warps=tuning.joining_warps(dim),
                 )
 
     def table_gradients(self, inputs: tuple[Any, ...]) -> dict[str, Tensor]:
@@ -159,7 +170,8 @@ class _Launcher:
     def _problem(self, kernel: Kernel) -> Problem:
         q, sizes = self.q, self.sizes
         dim = max(q.shape[3], self.v.shape[3])
-        choice = tuning.choose(kernel, tuning.describe(q.device), dim, q.element_size(), sizes.keys)
+        length = max(sizes.queries, sizes.keys)
+        choice = tuning.choose(kernel, tuning.describe(q.device), dim, q.element_size(), length)
         if kernel == "grad_kv":
             return Problem(choice, True, self.group, sizes.keys, self.copies, q.device)
         return Problem(choice, False, 1, sizes.queries, self.copies, q.device)

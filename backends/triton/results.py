@@ -37,13 +37,14 @@ class Extent(NamedTuple):
 
 @triton.jit
 def finish(result, extent, program, rows, values, lse, DIM: tl.constexpr):
-    """Store a program's (rows, padded DIM) values. For a gradient `lse` is zeros."""
+    """Store a program's values, which are in pieces. For a gradient `lse` is zeros."""
     part = tl.load(program.record + fields.PART)
     if part < 0:
-        _store_result(result, extent, program, values, lse, DIM)
+        for piece in tl.static_range(len(values)):
+            _store_result(result, extent, program, values[piece], lse, DIM, piece * values[0].shape[1])
     else:
         index = _part_rows(extent, program, part, rows)
-        store_matrix(result.parts, index, program.real, values, DIM)
+        store_head(result.parts, index, program.real, values, DIM)
         tl.store(result.part_lse + index, lse, program.real)
 
 
@@ -63,7 +64,7 @@ def merge_kernel(
         share = load_matrix(result.parts, index, program.real, DIM, BLOCK)
         share_lse = tl.load(result.part_lse + index, program.real, NEG_INF)
         values, lse = join(values, lse, share, share_lse, result.lse is not None)
-    _store_result(result, extent, program, values, lse, DIM)
+    _store_result(result, extent, program, values, lse, DIM, 0)
 
 
 @triton.jit
@@ -81,7 +82,9 @@ def join(values, lse, more, more_lse, SOFTMAX: tl.constexpr):
 
 
 @triton.jit
-def _store_result(result, extent, program, values, lse, DIM: tl.constexpr):
+def _store_result(result, extent, program, values, lse, DIM: tl.constexpr, START: tl.constexpr):
+    """The columns from START. Each piece reads the earlier log-sum-exp, so only the last may write it."""
+    last: tl.constexpr = START + values.shape[1] >= DIM
     index = (program.batch.to(tl.int64) * extent.heads + program.head) * extent.length + program.slots
     sink = NEG_INF
     if result.sinks is not None:
@@ -89,19 +92,20 @@ def _store_result(result, extent, program, values, lse, DIM: tl.constexpr):
     if tl.load(program.record + fields.RESUMES) != 0:
         earlier_lse = tl.load(result.carry_lse + index)
         resumed = earlier_lse != NEG_INF
-        earlier = load_matrix(result.carry, index, resumed, DIM, values.shape[1])
+        earlier = load_matrix(result.carry, index, resumed, DIM, values.shape[1], START)
         values, lse = join(values, lse, earlier, tl.where(resumed, earlier_lse, sink), result.lse is not None)
         tl.debug_barrier()  # other threads overwrite what this one has read
     elif result.sinks is not None:
         values, lse = join(values, lse, 0.0, sink, True)
 
     # Even with more to come: the later launch may leave out this head or this token.
-    store_matrix(result.final, index, program.real, values, DIM)
-    if result.lse is not None:
+    store_matrix(result.final, index, program.real, values, DIM, START)
+    if last and result.lse is not None:
         tl.store(result.lse + index, lse, program.real)
     if tl.load(program.record + fields.CONTINUES) != 0:
-        store_matrix(result.carry, index, program.real, values, DIM)
-        tl.store(result.carry_lse + index, lse, program.real)
+        store_matrix(result.carry, index, program.real, values, DIM, START)
+        if last:
+            tl.store(result.carry_lse + index, lse, program.real)
 
 
 @triton.jit
@@ -110,13 +114,19 @@ def _part_rows(extent, program, part, rows):
 
 
 @triton.jit
-def load_matrix(matrix, index, wanted, DIM: tl.constexpr, BLOCK: tl.constexpr):
-    columns = tl.arange(0, BLOCK)[None, :]
+def load_matrix(matrix, index, wanted, DIM: tl.constexpr, BLOCK: tl.constexpr, START: tl.constexpr = 0):
+    columns = tl.arange(START, START + BLOCK)[None, :]
     return tl.load(matrix + (index[:, None] * DIM + columns), wanted[:, None] & (columns < DIM), 0.0)
 
 
 @triton.jit
-def store_matrix(matrix, index, wanted, values, DIM: tl.constexpr):
-    columns = tl.arange(0, values.shape[1])[None, :]
+def store_head(matrix, index, wanted, pieces, DIM: tl.constexpr):
+    for piece in tl.static_range(len(pieces)):
+        store_matrix(matrix, index, wanted, pieces[piece], DIM, piece * pieces[0].shape[1])
+
+
+@triton.jit
+def store_matrix(matrix, index, wanted, values, DIM: tl.constexpr, START: tl.constexpr):
+    columns = tl.arange(START, START + values.shape[1])[None, :]
     pointers = matrix + (index[:, None] * DIM + columns)
     tl.store(pointers, values.to(matrix.dtype.element_ty), wanted[:, None] & (columns < DIM))

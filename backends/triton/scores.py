@@ -42,16 +42,27 @@ class Weighting(NamedTuple):
 @triton.jit
 def products(held, streamed, V: tl.constexpr):
     """The dot product of each pair's rows."""
-    if V.walk == LISTED:
-        result = tl.sum(held.to(tl.float32) * streamed.to(tl.float32), 1, keep_dims=True)
-    else:
-        result = tl.dot(held, tl.trans(streamed), input_precision=V.precision)
+    result = None
+    for piece in tl.static_range(len(held)):
+        if V.walk == LISTED:
+            more = tl.sum(held[piece].to(tl.float32) * streamed[piece].to(tl.float32), 1, keep_dims=True)
+            result = more if piece == 0 else result + more
+        else:
+            result = tl.dot(held[piece], tl.trans(streamed[piece]), result, input_precision=V.precision)
     return result
 
 
 @triton.jit
 def add_weighted(total, weights, streamed, seen, V: tl.constexpr):
     """Add to each held token its pairs' rows of the streamed side, weighted."""
+    result = ()
+    for piece in tl.static_range(len(total)):
+        result += (_add_piece(total[piece], weights, streamed[piece], seen, V),)
+    return result
+
+
+@triton.jit
+def _add_piece(total, weights, streamed, seen, V: tl.constexpr):
     if V.walk == LISTED:
         terms = weights * streamed.to(tl.float32)
         total += tl.where(seen, terms, 0.0) if V.hides else terms

@@ -43,21 +43,29 @@ INTERPRETER, H100 = Machine(0, 4), Machine(90, 132)
 
 _Shapes = dict[Kernel, dict[int, tuple[Shape, ...]]]  # for 16-bit inputs, by the head size rounded up
 
+_HEAD_SIZES = 64, 128, 256, 384, 576
+
+# Past 256, the sums of 64 rows, the least that wgmma takes, leave too few registers for the rest.
+_LARGE_GRADIENTS = dict.fromkeys((384, 576), (Shape(32, 32, 8, 2), Shape(16, 16, 8, 2)))
 _HOPPER: _Shapes = {
     "forward": {
         64: (Shape(128, 64, 4, 3), Shape(64, 64, 4, 3), Shape(16, 64)),
         128: (Shape(128, 64, 8, 3), Shape(64, 64, 4, 3), Shape(16, 64)),
         256: (Shape(128, 64, 8, 2), Shape(64, 32, 4, 3), Shape(16, 32)),
+        384: (Shape(64, 32, 8, 3), Shape(16, 32)),
+        576: (Shape(32, 64, 8, 2), Shape(16, 32, 8, 2)),
     },
     "grad_q": {
         64: (Shape(128, 64, 8, 3), Shape(64, 64, 4, 3), Shape(16, 64)),
         128: (Shape(128, 64, 8, 3), Shape(64, 64, 4, 2), Shape(16, 64)),
         256: (Shape(64, 32, 4, 2), Shape(16, 32)),
+        **_LARGE_GRADIENTS,
     },
     "grad_kv": {
         64: (Shape(128, 64, 8, 3), Shape(64, 64, 4, 3), Shape(16, 64)),
         128: (Shape(128, 32, 8, 3), Shape(64, 32, 4, 3), Shape(16, 64)),
         256: (Shape(64, 32, 8, 2), Shape(16, 32)),
+        **_LARGE_GRADIENTS,
     },
 }
 # These fit 99 KB of shared memory, the least of any GPU from sm_80 on.
@@ -66,27 +74,42 @@ _ANY_GPU: _Shapes = {
         64: (Shape(128, 64, 4, 3), Shape(64, 64, 4, 3), Shape(16, 64)),
         128: (Shape(128, 32, 8, 3), Shape(64, 32, 4, 3), Shape(16, 64)),
         256: (Shape(64, 32, 4, 2), Shape(16, 32)),
+        384: (Shape(32, 32, 8, 2), Shape(16, 32)),
+        576: (Shape(32, 16, 8, 2), Shape(16, 16, 8, 2)),
     },
     "grad_q": {
         64: (Shape(128, 32, 4, 3), Shape(64, 32, 4, 3), Shape(16, 64)),
         128: (Shape(64, 32, 4, 3), Shape(16, 64)),
         256: (Shape(32, 32, 4, 1), Shape(16, 32)),
+        384: (Shape(32, 16, 8, 2), Shape(16, 16, 8, 2)),
+        576: (Shape(16, 16, 8, 2),),
     },
     "grad_kv": {
         64: (Shape(128, 32, 8, 3), Shape(64, 32, 4, 3), Shape(16, 64)),
         128: (Shape(64, 32, 4, 2), Shape(16, 64)),
         256: (Shape(32, 32, 8, 1), Shape(16, 32)),
+        384: (Shape(32, 16, 8, 2), Shape(16, 16, 8, 2)),
+        576: (Shape(16, 16, 8, 2),),
     },
 }
-_A100: _Shapes = {**_ANY_GPU, "forward": {**_ANY_GPU["forward"], 128: _HOPPER["forward"][128]}}
+_A100: _Shapes = {
+    "forward": {**_ANY_GPU["forward"], 128: _HOPPER["forward"][128]},
+    "grad_q": _ANY_GPU["grad_q"] | _LARGE_GRADIENTS,
+    "grad_kv": _ANY_GPU["grad_kv"] | _LARGE_GRADIENTS,
+}
 _HALF_PRECISION = {80: _A100, 90: _HOPPER}
 _TABLE_GRADIENTS: dict[int, tuple[Shape, ...]] = {
     64: (Shape(64, 32), Shape(16, 64)),
     128: (Shape(64, 32), Shape(16, 32)),
     256: (Shape(32, 32, 4, 1), Shape(16, 32, 4, 1)),
+    384: (Shape(16, 16, 4, 1),),
+    576: (Shape(16, 16, 4, 1),),
 }
 # True float32 has no tensor cores, and larger tiles only spill.
 _FLOAT32 = {64: Shape(32, 32), 128: Shape(32, 16), 256: Shape(16, 16)}
+_FLOAT32 |= dict.fromkeys((384, 576), Shape(16, 16, 8, 1))
+# Backward has two tiles of each side in shared memory, and `tl.dot` sums over no fewer than 16 tokens.
+_FLOAT32_GRADIENTS_IN_99_KB = _FLOAT32 | {384: Shape(8, 16, 4, 1), 576: Shape(4, 16, 4, 1)}
 
 
 @cache
@@ -105,10 +128,12 @@ def choose(kernel: Kernel, machine: Machine, dim: int, itemsize: int, length: in
         # Its time goes by the visit, whatever the size. About four tiles a side reach every kind of edge.
         size = min(max(16, padded(length) // 4), 256)
         return Tuning((Shape(size, size),), Shape(4 * size, 1), 16, machine.processors, 2, size)
-    dim = max(64, padded(dim))
-    lists = Shape(2048 // dim, 1, 4, 1)
+    dim = next(size for size in _HEAD_SIZES if size >= dim)
+    lists = Shape(2048 // min(padded(dim), 512), 1, 4, 1)
     if itemsize == 4:
-        return Tuning((_FLOAT32[dim],), lists, 32, 2 * machine.processors, 32)
+        fits = kernel == "forward" or machine.capability in (80, 90)
+        shape = (_FLOAT32 if fits else _FLOAT32_GRADIENTS_IN_99_KB)[dim]
+        return Tuning((shape,), lists, 32, 2 * machine.processors, 32)
     if kernel == "grad_tables":
         shapes = _TABLE_GRADIENTS[dim]
     else:
@@ -120,10 +145,25 @@ def for_decoding(machine: Machine, dim: int, itemsize: int, group: int, length: 
     """Here the held side is the query heads that share a KV head."""
     if machine == INTERPRETER:
         return Shape(16, choose("forward", machine, dim, itemsize, length).shapes[0].streamed)
+    if dim > 256:
+        if itemsize == 4:
+            return Shape(16, 16, 8, 1)
+        heads = min(padded(group), 32)
+        return Shape(heads, 32, 8, 3) if machine.capability == 90 else Shape(heads, 16, 8, 2)
     keys = max(16, 16384 // (max(128, padded(dim)) * itemsize))
     if itemsize == 4:
         return Shape(16, keys)
     return Shape(min(padded(group), keys), keys, 4, 3)
+
+
+def piece_width(dim: int) -> int:
+    """Tensors in a kernel are a power of two wide, so a large head is held in pieces: 576 as 4 * 128 + 64."""
+    return padded(dim) if dim <= 256 else 128
+
+
+def joining_warps(dim: int) -> int:
+    """For the kernels that join shares, which hold 16 rows of a whole padded head."""
+    return max(4, padded(dim) // 64)
 
 
 def padded(size: int) -> int:

@@ -14,7 +14,7 @@ class Variant(NamedTuple):
     """All that a kernel is compiled for, beside its dtypes and the alignment of its tensors."""
 
     dim: int
-    dim_block: int
+    dim_block: int  # the columns of a piece of the head; see `load_head`
     value_dim: int
     value_block: int
     precision: str
@@ -33,7 +33,7 @@ class Variant(NamedTuple):
     overlaps: bool = False  # several intervals may reach a tile
     transpose: bool = False
     exact: bool = False  # unseen pairs are left out of sums: a weight of 0 would let in their inf and NaN
-    pieces: int = 1  # a tile of the schedule is this many times `streamed`; more than 1 only with `exact`
+    cuts: int = 1  # a tile of the schedule is this many times `streamed`; more than 1 only with `exact`
 
 
 class Strided(NamedTuple):
@@ -77,19 +77,49 @@ class Visit(NamedTuple):
 
 
 @triton.jit
-def load_rows(x, batch, head, at, DIM: tl.constexpr, BLOCK: tl.constexpr):
+def load_rows(x, batch, head, at, DIM: tl.constexpr, BLOCK: tl.constexpr, START: tl.constexpr = 0):
     """Some `Rows` of a (batch, heads, length, DIM) tensor. Those that do not exist are zeros, unread."""
-    columns = tl.arange(0, BLOCK)[None, :]
+    columns = tl.arange(START, START + BLOCK)[None, :]
     start = x.data + batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head
     offsets = at.slots.to(tl.int64)[:, None] * x.slot + columns.to(tl.int64) * x.column
     pointers = start + tl.cast(at.first, tl.int64) * x.slot + offsets
     if at.valid is not None:
         rows = tl.load(pointers, at.valid[:, None] & (columns < DIM), 0.0)
-    elif DIM < BLOCK:
+    elif DIM < START + BLOCK:
         rows = tl.load(pointers, columns < DIM, 0.0)
     else:
         rows = tl.load(pointers)
     return rows
+
+
+@triton.constexpr_function
+def _width(dim, block, start):
+    return min(block, max(16, 1 << (dim - start - 1).bit_length()))
+
+
+@triton.jit
+def load_head(x, batch, head, at, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    """The rows as a tuple of pieces, each a power of two wide: BLOCK, or less for the last."""
+    pieces = ()
+    for start in tl.static_range(0, DIM, BLOCK):
+        pieces += (load_rows(x, batch, head, at, DIM, _width(DIM, BLOCK, start), start),)
+    return pieces
+
+
+@triton.jit
+def zero_head(ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    pieces = ()
+    for start in tl.static_range(0, DIM, BLOCK):
+        pieces += (tl.full((ROWS, _width(DIM, BLOCK, start)), 0.0, tl.float32),)
+    return pieces
+
+
+@triton.jit
+def scaled(pieces, factor):
+    result = ()
+    for piece in tl.static_range(len(pieces)):
+        result += (pieces[piece] * factor,)
+    return result
 
 
 # They differ if TRITON_INTERPRET changed after Triton was imported, and then nothing runs.
@@ -156,8 +186,8 @@ def _walk_tiles(
     table, record = program.table, program.record
     cursor = record + field
     run = tl.load(cursor)
-    skipped = tl.load(cursor + 1) * V.streamed * V.pieces
-    per_tile = V.pieces
+    skipped = tl.load(cursor + 1) * V.streamed * V.cuts
+    per_tile = V.cuts
     start = tl.load(table + run) + skipped
     stop = tl.load(table + run + 1)
     bounds = tl.load(table + run + 3)
@@ -203,7 +233,7 @@ def _walk_tiles(
             head = tl.load(members + member)
             advance = tl.where(member == 0, V.streamed, 0)
         ended = start + advance >= stop
-        if V.pieces > 1:
+        if V.cuts > 1:
             ended &= (visit + 1) % per_tile == 0
         run += tl.where(ended, fields.RUN_WORDS, 0)
         start = tl.load(table + run, ended, start + advance)

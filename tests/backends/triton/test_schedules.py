@@ -179,7 +179,7 @@ def test_each_pair_once_and_each_carry_written_before_it_is_read(machine):
             "document_ids": np.arange(length) // rng.integers(length // 3, 2 * length, (2, 1)),
         }
         work = workload(text, length, 4, 2, **ragged if rng.random() < 0.3 else {})
-        sizes = rng.choice([(64, 2), (128, 2), (256, 2), (64, 4)]).tolist()
+        sizes = rng.choice([(64, 2), (128, 2), (256, 2), (64, 4), (576, 2), (576, 4)]).tolist()
         print(text, length, sizes)  # shown on failure
         check_kernels(work, length, int(rng.choice([1, 2, 4])), machine, *sizes)
 
@@ -200,7 +200,9 @@ def test_each_pair_of_a_band_once(machine, monkeypatch):
             banded += 1
             monkeypatch.setattr(box_search, "_CHUNKS_PER_TOKEN", rng.choice([0.1, 1, 24]))
             print(text, length)  # shown on failure
-            check_kernels(work, length, int(rng.choice([1, 2])), machine, int(rng.choice([64, 128, 256])))
+            check_kernels(
+                work, length, int(rng.choice([1, 2])), machine, int(rng.choice([64, 128, 256, 576]))
+            )
 
 
 @pytest.mark.parametrize(
