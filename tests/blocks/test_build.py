@@ -92,7 +92,6 @@ def test_sizes_come_from_arguments_and_then_the_file(text, given, expected):
         ({"d_model": 32, "heads": 0}, "heads is 0"),
         ({"d_model": 32.0, "heads": 2}, "d_model is 32.0"),
         ({"d_model": 12, "heads": 4}, "need an even one"),
-        ({"d_model": 1024, "heads": 2}, "at most 256"),
         ({"d_model": 8, "heads": 2, "rotary": [True, False]}, "list of 1"),
         ({"d_model": 8, "heads": 2, "rotary_base": 0}, "rotary_base"),
         ({"d_model": 8, "heads": 2, "dropout_p": 2}, "dropout_p"),
@@ -101,6 +100,14 @@ def test_sizes_come_from_arguments_and_then_the_file(text, given, expected):
 def test_bad_sizes_are_refused(given, message):
     with pytest.raises(ValueError, match=message):
         attnspec.build("global", **given)
+
+
+def test_heads_of_512_match_the_reference():
+    hidden, outputs = torch.randn(1, 9, 16), []
+    for backend in ("auto", "reference"):
+        torch.manual_seed(0)
+        outputs.append(attnspec.build("local(4)", 16, 2, head_dim=512, backend=backend)(hidden))
+    torch.testing.assert_close(*outputs)
 
 
 @pytest.mark.parametrize("text", ["global", "mamba"])

@@ -43,7 +43,7 @@ def test_text_is_never_markup(cli):
         ("show -e where(h<i) --head 1000M", "from 0 to 4095"),
         ("explain -e global --seq 4096M", "limit"),
         ("run -e global --seq 8 --heads 3 --kv-heads 2", "must divide"),
-        ("run -e global --seq 8 --head-dim 512", "from 1 to 256"),
+        ("run -e global --seq 8 --head-dim 640 --backend cpu", "up to 576"),
         ("run -e global --seq 8 --backend gpu", "unknown backend"),
         ("run -e global --seq 8 --backend cpu --dtype float64", "cannot run here"),
         ("run -e global --seq 8 --dtype int8", "--dtype"),

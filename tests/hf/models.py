@@ -40,6 +40,14 @@ DECODERS = {
         **GROUPED, sliding_window=5, attn_logit_softcapping=1.5, query_pre_attn_scalar=4
     ),
     "gemma3_text": lambda: tf.Gemma3TextConfig(**GEMMA3),
+    "gemma4_text": lambda: tf.Gemma4TextConfig(
+        **GROUPED,
+        global_head_dim=512,
+        sliding_window=5,
+        layer_types=["sliding_attention", "full_attention"],
+        vocab_size_per_layer_input=VOCAB,
+        hidden_size_per_layer_input=4,
+    ),
     "gpt_oss": lambda: tf.GptOssConfig(
         **GROUPED, sliding_window=5, num_local_experts=2, num_experts_per_tok=2
     ),

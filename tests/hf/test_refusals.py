@@ -13,6 +13,8 @@ from tests.hf.models import eager, padded, patterned, tokens
     ("family", "pattern", "cause"),
     [
         ("llama", "bidirectional; global", "causal decoder"),
+        ("llama", "cross; global", "is `cross`"),
+        ("bert", "cross; global", "is `cross`"),
         ("bert", "local(4)", "start it with `bidirectional`"),
         ("llama", "mamba; global", "layer 0 is `mamba` in the pattern, but an attention layer"),
         ("jamba", "local(4)", "but a mamba layer"),

@@ -59,22 +59,29 @@ def compare(
     layer_b: Layer | Layout | str,
     n: int,
     *,
+    queries: int | None = None,
     inputs: Inputs | None = None,
     document_ids: ArrayLike | None = None,
+    query_document_ids: ArrayLike | None = None,
     heads: int | None = None,
 ) -> Comparison:
     """Compare the pairs that two layers see in `n` tokens, on every head. Options and scores play no part."""
     a, b = as_layer(layer_a), as_layer(layer_b)
+    check_kinds(a, b)
     _check_shared_inputs(a, b)
     counts = {a.model.heads, b.model.heads} - {None}
     both = Layer(
         number=(a if a.depends_on_head or a.input_names else b).number,
         pattern=ir.Or((a.predicate, b.predicate)),
-        causal=False,
+        causal=a.causal and b.causal,
+        cross=a.cross,
+        grid=a.grid or b.grid,
         inputs=tuple(dict.fromkeys(a.inputs + b.inputs)),
         model=Model(heads=a.model.heads or b.model.heads),
     )
-    batch = TokenSequence(n, heads, inputs, document_ids).batch(both)
+    batch = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids).batch(both)
+    if a.causal != b.causal and batch.queries.position.min(initial=0) < 0:
+        raise ValueError("a document has more queries than keys, and only the causal layer drops the surplus")
     if heads is None and len(counts) > 1 and (batch.heads > 1 or both.depends_on_head):
         raise ValueError(
             f"one layer has {a.model.heads} heads and the other {b.model.heads}, and the pairs depend on the "
@@ -85,6 +92,13 @@ def compare(
     if identity(a) == identity(b):
         return Comparison(None, None)
     return Comparison(_first_only_in(a, b, batch), _first_only_in(b, a, batch))
+
+
+def check_kinds(a: Layer | Layout, b: Layer | Layout) -> None:
+    if a.cross != b.cross:
+        raise ValueError(
+            "only one of the patterns is `cross`: pairs of two sequences cannot be compared with those of one"
+        )
 
 
 def _check_shared_inputs(a: Layer, b: Layer) -> None:
@@ -99,8 +113,9 @@ def _check_shared_inputs(a: Layer, b: Layer) -> None:
 
 def _first_only_in(a: Layer, b: Layer, batch: Batch) -> Pair | None:
     start, stop = 0, _GROWTH
-    while start < len(batch.keys):
-        stretch = replace(batch, queries=batch.keys[start:stop])
+    by_slot = np.argsort(batch.queries.slot, kind="stable")  # their documents may be in another order
+    while start < len(by_slot):
+        stretch = replace(batch, queries=batch.queries[np.sort(by_slot[start:stop])])
         if found := [pair for plan in _differences(a, b, stretch) for pair in _first_pairs(plan)]:
             return min(found)
         start, stop = stop, stop * _GROWTH
@@ -137,6 +152,7 @@ def _links_as_tables(layer: Layer, batch: Batch, head: int) -> tuple[ir.Conditio
 def _first_pairs(plan: Plan) -> Iterator[Pair]:
     for each in plan.passes:
         seeing_some = np.flatnonzero(each.keys_per_query())
-        for query, lo, hi in each.exact_intervals(seeing_some[[np.argmin(each.queries[seeing_some])]]):
+        slots = plan.batch.queries.slot[each.queries]
+        for query, lo, hi in each.exact_intervals(seeing_some[[np.argmin(slots[seeing_some])]]):
             key = each.keys[spread_ranges(lo, hi)[1]].min()
-            yield Pair(int(plan.batch.queries.slot[each.queries[query[0]]]), int(key), each.heads[0])
+            yield Pair(int(slots[query[0]]), int(key), each.heads[0])

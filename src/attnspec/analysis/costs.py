@@ -27,7 +27,7 @@ class Figures:
     """One forward pass over one sequence. A figure is None if a size that it needs is unknown."""
 
     pairs: int | float  # the mean over heads
-    density: float  # pairs ÷ n², the mean over layers
+    density: float  # pairs ÷ (queries × n), the mean over layers
     attention_flops: int | None
     weight_flops: int | None
     cache_tokens: int  # keys that the last query, or any later one, may see on any head; 0 with `kv_from`
@@ -39,6 +39,7 @@ class Cost(Figures):
     """The totals of a layout, with each layer's figures and those of `global` in every layer's place."""
 
     n: int
+    queries: int
     exact: bool  # False only with `estimate=True`
     assumed_zero: tuple[str, ...]  # inputs that were not given; see `without_optional_inputs`
     sizes: Sizes = field(repr=False)  # of the `model` line
@@ -54,13 +55,15 @@ def pairs(
     n: int,
     head: int = 0,
     *,
+    queries: int | None = None,
     inputs: Inputs | None = None,
     document_ids: ArrayLike | None = None,
+    query_document_ids: ArrayLike | None = None,
     heads: int | None = None,
 ) -> int:
-    """Exactly how many (query, key) pairs one head of a layer sees in `n` tokens."""
+    """Exactly how many (query, key) pairs one head of a layer sees. `queries` defaults to `n`, the keys."""
     layer = as_layer(layer)
-    batch = TokenSequence(n, heads, inputs, document_ids).head_batch(layer, head)
+    batch = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids).head_batch(layer, head)
     return build_plan(layer, batch, [head]).pairs
 
 
@@ -68,8 +71,10 @@ def cost(
     layout: Layout | Layer | str,
     n: int,
     *,
+    queries: int | None = None,
     inputs: Inputs | None = None,
     document_ids: ArrayLike | None = None,
+    query_document_ids: ArrayLike | None = None,
     heads: int | None = None,
     kv_heads: int | None = None,
     head_dim: int | None = None,
@@ -80,6 +85,7 @@ def cost(
 ) -> Cost:
     """What `n` tokens cost. A size given here replaces the file's in every layer; `dtype` is the cache's.
 
+    `queries` defaults to `n`, the keys. Outside a `cross` file, fewer are the last, and the rest are cached.
     `random` draws anew for each head of each layer, and an exact count repeats every draw. With `estimate`,
     a sample of the heads stands for all where that would be slow, and the result's `exact` is False.
     """
@@ -89,8 +95,8 @@ def cost(
     given = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model}
     given["layer_params"] = layer_params
     layer_sizes = Sizes.of_layers(layout, dtype, **given)
-    sequence = TokenSequence(n, heads, inputs, document_ids)
-    n, firsts = sequence.n, first_alike(layout)
+    sequence = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids)
+    n, asking, firsts = sequence.n, sequence.queries, first_alike(layout)
     planned = {first.number: first for first in firsts if not first.is_mamba}
     counts, exact = mean_pairs(planned.values(), sequence, estimate)
 
@@ -98,9 +104,9 @@ def cost(
         tokens = tokens if sizes.kv_from is None else 0
         return Figures(
             pairs=_plain(count),
-            density=float(count / max(n, 1) ** 2),
+            density=float(count / max(n * asking, 1)),
             attention_flops=0 if mamba else _times(count, sizes.flops_per_pair),
-            weight_flops=_times(n, sizes.flops_per_token),
+            weight_flops=sizes.weight_flops(asking, n if layout.cross and not mamba else asking),
             cache_tokens=tokens,
             cache_bytes=sizes.mamba_bytes if mamba else _times(tokens, sizes.cached_bytes),
         )
@@ -108,14 +114,16 @@ def cost(
     layer_pairs = [counts.get(first.number, Fraction()) for first in firsts]
     cached = _cache_tokens(layout, firsts, sequence)
     layers = tuple(map(figures, layer_sizes, layer_pairs, cached, (layer.is_mamba for layer in layout)))
-    tokens = sequence.tokens(layout[0])
+    batch = sequence.batch(layout[0])
+    tokens, kept = batch.queries, n if layout.cross or not n else int(batch.keys.length[-1])
     dense_pairs = Fraction(int((tokens.position + 1 if layout.causal else tokens.length).sum()))
-    dense = tuple(figures(sizes, dense_pairs, int(tokens.length[-1]) if n else 0) for sizes in layer_sizes)
+    dense = tuple(figures(sizes, dense_pairs, kept) for sizes in layer_sizes)
     totals = _total(layers)
     totals["pairs"] = _plain(sum(layer_pairs, Fraction()))
     return Cost(
         **totals,
         n=n,
+        queries=asking,
         exact=exact,
         assumed_zero=assumed_zero,
         sizes=Sizes.settle(layout.model, dtype, **given),
@@ -170,7 +178,9 @@ def _cache_tokens(layout: Layout, firsts: list[Layer], sequence: TokenSequence) 
 
 
 def _live_keys(layer: Layer, sequence: TokenSequence) -> NDArray[np.bool_]:
-    """As in the cache itself, only the last document's keys can be alive."""
+    """As in the cache itself, only the last document's keys can be alive. `cross` keeps them all."""
+    if layer.cross:
+        return np.ones(sequence.n, bool)
     batch = sequence.batch(layer)
     last = batch.keys[-batch.keys.length[-1] :]
     return may_be_seen(layer, last, len(last) - 1, batch.heads)

@@ -36,7 +36,7 @@ def mean_pairs(
     exact = True
     for alike in same_pattern(layers):
         first, batch = alike[0], sequence.batch(alike[0])
-        if not first.uses_random or not sequence.n:
+        if not first.uses_random or not len(batch.queries):
             total = sum(each.pairs * len(each.heads) for each in passes(first, batch))
             means |= {layer.number: Fraction(total, batch.heads) for layer in alike}
             continue
@@ -108,7 +108,9 @@ class _Overlap:
         self.link, self.heads = link, each.heads
         self.lo, self.hi = each.lo[:, leaders], each.hi[:, leaders]
         self.index = KeyIndex(replace(batch, queries=tokens[each.queries[leaders]]))
-        self.keys_before = np.cumsum(np.bincount(each.keys + 1, minlength=len(tokens) + 1), dtype=np.int32)
+        self.keys_before = np.cumsum(
+            np.bincount(each.keys + 1, minlength=len(batch.keys) + 1), dtype=np.int32
+        )
 
     def pairs(self, layer: Layer, head: int) -> int:
         if head not in self.heads:

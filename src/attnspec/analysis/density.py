@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from math import ceil
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,21 +50,20 @@ def raster(
         raise ValueError(f"the size is {cells:,} cells; the limit is {MAX_CELLS:,}")
     batch = sequence.head_batch(layer, head)
     raise_faults(layer, batch, [head])
-    query_edges, key_edges = (
-        _edges("queries", queries, sequence.n, cells),
-        _edges("keys", keys, sequence.n, cells),
-    )
-    in_view = (batch.keys[edges[0] : edges[-1]] for edges in (query_edges, key_edges))
-    batch = replace(batch, queries=next(in_view), keys=next(in_view))
+    query_edges = _edges("queries", queries, sequence.queries, cells, sequence.aspect)
+    key_edges = _edges("keys", keys, sequence.n, cells, 1 / sequence.aspect)
+    sides = query_edges, key_edges
+    slots = [np.arange(edges[0], edges[-1]) for edges in sides]
+    batch = _within(batch, *slots)
     exact = not _needs_many_bits(layer, batch, head)
     if not exact:
         rng = np.random.default_rng(0)  # evenly spaced tokens would all miss a stride, or all hit it
-        batch = replace(
-            batch, queries=batch.queries[_sample(query_edges, rng)], keys=batch.keys[_sample(key_edges, rng)]
-        )
+        slots = [_sample(edges, rng) for edges in sides]
+        batch = _within(batch, *slots)
     row = np.searchsorted(query_edges, batch.queries.slot, "right") - 1
     column = np.searchsorted(key_edges, batch.keys.slot, "right") - 1
-    area = np.outer(np.bincount(row), np.bincount(column))
+    # By slots, since the batch leaves out a query that has no keys.
+    area = np.outer(*(np.diff(np.searchsorted(*side)) for side in zip(slots, sides, strict=True)))
     total, most, main_pass = np.zeros((3, *area.shape), np.int64)
     plan = build_plan(layer, batch, [head])
     for number, each in enumerate(plan.passes):
@@ -77,11 +77,16 @@ def raster(
     )
 
 
-def _edges(name: str, view: range | None, n: int, cells: int) -> Ints:
+def _within(batch: Batch, queries: Ints, keys: Ints) -> Batch:
+    return replace(batch, queries=batch.queries[np.isin(batch.queries.slot, queries)], keys=batch.keys[keys])
+
+
+def _edges(name: str, view: range | None, n: int, cells: int, stretch: float) -> Ints:
+    """`stretch` is this side's length over the other's."""
     view = range(n) if view is None else view
     if not 0 <= view.start < view.stop <= n:
         raise ValueError(f"{name} are {view.start}:{view.stop}; expected some of the tokens 0:{n}")
-    cells = min(cells, len(view))
+    cells = len(view) if len(view) <= cells else ceil(cells * min(stretch, 1))
     return view.start + np.arange(cells + 1) * len(view) // cells
 
 
@@ -99,11 +104,11 @@ def _needs_many_bits(layer: Layer, batch: Batch, head: int) -> bool:
 
 
 def _sample(edges: Ints, rng: np.random.Generator) -> Ints:
-    """Equally many tokens from each cell, counted from the first edge."""
+    """Equally many tokens from each cell."""
     sizes = np.diff(edges)
     each = _SAMPLED // len(sizes)
     picks = (np.sort(rng.choice(size, min(each, size), replace=False)) for size in sizes)
-    return np.concatenate([start + pick for start, pick in zip(edges[:-1] - edges[0], picks, strict=True)])
+    return np.concatenate([start + pick for start, pick in zip(edges[:-1], picks, strict=True)])
 
 
 def _count(each: Pass, row: NDArray[np.int16], column: Ints, shape: tuple[int, ...]) -> Ints:

@@ -64,10 +64,16 @@ def path(
     return trace(as_layout(layout), TokenSequence(n, heads, inputs, document_ids), query, source)[1]
 
 
+def check_traceable(layout: Layout) -> None:
+    if layout.cross:
+        raise ValueError("reach follows one sequence through the layers, and a `cross` file has two")
+
+
 def trace(
     layout: Layout, sequence: TokenSequence, query: int, source: int | None = None
 ) -> tuple[Ints, list[Hop] | None]:
     """What `reach` and `path` give, from one search."""
+    check_traceable(layout)
     query = sequence.position("query", query)
     source = None if source is None else sequence.position("source", source)
     tokens = sequence.tokens(layout[0])

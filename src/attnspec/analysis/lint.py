@@ -39,17 +39,22 @@ class Finding(NamedTuple):
     message: str
 
 
-def lint(layer: Layer, heads: int | None = None, length: int | None = None) -> list[Finding]:
+def lint(
+    layer: Layer, heads: int | None = None, length: int | None = None, queries: int | None = None
+) -> list[Finding]:
     """At that length, the grid's, or one past the pattern's sizes. Raises what the pattern raises."""
+    if queries is not None and length is None:
+        raise ValueError("got a number of queries, but none of keys: give --seq too")
     if layer.pattern is None:
         return []
     heads = (heads if layer.depends_on_head else None) or thresholds.representative_heads(layer)
-    trial = _Trial(without_score(layer), heads, length)
+    trial = _Trial(without_score(layer), heads, length, queries)
     return [*trial.empty_rows(), *trial.terms(layer.pattern), *trial.bit_masks()]
 
 
 class _Trial:
-    def __init__(self, layer: Layer, heads: int, length: int | None) -> None:
+    def __init__(self, layer: Layer, heads: int, length: int | None, queries: int | None) -> None:
+        self.queries = queries
         self.layer, self.heads, self.is_given = layer, heads, length is not None
         self._counts: dict[tuple[ir.Condition, bool, Batch], int | None] = {}
         self._short = length or _SHORT
@@ -72,7 +77,8 @@ class _Trial:
         plans, layer = [], self.layer
         for inputs in self._made_up(length):
             try:
-                plans.append(build_plan(layer, read_batch(layer, length, heads=self.heads, inputs=inputs)))
+                batch = read_batch(layer, length, queries=self.queries, heads=self.heads, inputs=inputs)
+                plans.append(build_plan(layer, batch))
             except PatternError as error:
                 if length == self._short and not (layer.token_inputs or layer.indexed_inputs):
                     raise
@@ -85,7 +91,14 @@ class _Trial:
             for seed in range(STYLES if layer.input_names else 1):
                 yield (
                     inputs := synthetic_inputs(
-                        layer, 1, length, self.heads, self.heads, seed, max_entries=limit
+                        layer,
+                        1,
+                        length,
+                        self.heads,
+                        self.heads,
+                        seed,
+                        queries=self.queries,
+                        max_entries=limit,
                     )
                 )
         except PatternError as error:
@@ -113,13 +126,14 @@ class _Trial:
         empty = np.ones((self.heads, length), bool)
         for each in (each for plan in plans for each in plan.passes):
             empty[np.ix_(np.array(each.heads), each.queries[each.keys_per_query() > 0])] = False
-        if len(queries := np.flatnonzero(empty.any(axis=0))):
+        if len(queries := plans[0].batch.queries.position[empty.any(axis=0)]):
             listed = ", ".join(map(str, queries[:4])) + ", …" * (len(queries) > 4)
             where = (
                 "" if (empty == empty[0]).all() else f" on some heads, such as {empty.any(axis=1).argmax()}"
             )
             share = f"{len(queries):,} of {length:,} queries"
-            yield Finding("empty", f"{share} see nothing{where}, and give zeros: i = {listed}")
+            hint = " (with as many keys; see --queries)" * (self.layer.cross and self.queries is None)
+            yield Finding("empty", f"{share} see nothing{where}, and give zeros: i = {listed}{hint}")
 
     def bit_masks(self) -> Iterator[Finding]:
         passes = (each for plan in (*self.plans, *self.long_plans) for each in plan.passes)

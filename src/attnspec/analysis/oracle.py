@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from attnspec.analysis.heads import heads_around
+from attnspec.analysis.sequence import query_count
 from attnspec.backends import arguments
 from attnspec.backends.reference.attention import Attention, Floats, mask_blocks
 from attnspec.compiler.batch import (
@@ -45,33 +46,41 @@ def mask(
     document_ids: ArrayLike | None = None,
     inputs: Mapping[str, ArrayLike] | None = None,
     *,
+    queries: int | None = None,
+    query_mask: ArrayLike | None = None,
+    query_document_ids: ArrayLike | None = None,
     heads: int | None = None,
     rows: ArrayLike | None = None,
 ) -> Bools:
-    """(n, n), true where the query of a row sees the key of a column, for one sequence.
+    """(queries, n), true where the query of a row sees the key of a column, for one sequence.
 
+    `queries` defaults to `n`, the keys. Outside a `cross` file, fewer are the last positions.
     `rows` picks some queries, for a result of (len(rows), n). `heads` matters only to an input with
     one entry for each KV head; it defaults to the file's `model heads`, and then to one head an entry.
     A leading batch axis may be left out, `b` is 0, and a score plays no part.
     """
     layer, n, head = as_layer(layer), operator.index(n), operator.index(head)
-    if n * (n if rows is None else np.size(rows)) > MAX_MASK_CELLS:
+    count = query_count(n, queries)
+    if n * (height := count if rows is None else np.size(rows)) > MAX_MASK_CELLS:
         raise ValueError(
-            f"a dense mask of {n:,} tokens is past the limit of {MAX_MASK_CELLS:,} cells: "
+            f"a dense mask of {height:,} × {n:,} tokens is past the limit of {MAX_MASK_CELLS:,} cells: "
             "pass rows=, or use block_mask"
         )
     batch = read_sequence(
         layer,
         n,
+        queries=count,
+        query_mask=query_mask,
+        query_document_ids=query_document_ids,
         heads=heads_around(layer, head, heads, inputs),
         attention_mask=attention_mask,
         document_ids=document_ids,
         inputs=inputs,
     )
-    batch, order = sample_rows(batch, rows, n)
+    batch, order = sample_rows(batch, rows, count)
     seen = np.zeros((order.max(initial=-1) + 1, n), bool)
-    for queries, keys, block in mask_blocks(layer, batch, head):
-        seen[np.ix_(queries.slot, keys.slot)] = block
+    for seeing, keys, block in mask_blocks(layer, batch, head):
+        seen[np.ix_(seeing.slot, keys.slot)] = block
     return seen if rows is None else seen[order]
 
 

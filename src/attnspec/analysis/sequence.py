@@ -1,4 +1,4 @@
-"""The one sequence that an analysis looks at, and each layer's plan on it."""
+"""The tokens that an analysis looks at, and each layer's plan on them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LINKED_QUERIES = 2**18  # over all the heads of one plan
 
 
 class TokenSequence:
-    """`n` tokens with their documents and inputs. It has no padding, so a token's index is its slot."""
+    """`n` keys and their queries, with documents and inputs. No padding, so a key's index is its slot."""
 
     def __init__(
         self,
@@ -29,12 +29,26 @@ class TokenSequence:
         heads: int | None = None,
         inputs: Inputs | None = None,
         document_ids: ArrayLike | None = None,
+        queries: int | None = None,
+        query_document_ids: ArrayLike | None = None,
     ) -> None:
         self.n = operator.index(n)
+        self.queries = query_count(self.n, queries)
+        self.query_document_ids = query_document_ids
         self.heads = check_heads(heads)
         self.inputs = inputs
         self.document_ids = document_ids
         self._batches: dict[Hashable, Batch] = {}
+
+    @property
+    def has_own_queries(self) -> bool:
+        """Whether the queries are other than all the keys' tokens, even outside a `cross` file."""
+        return self.queries != self.n or self.query_document_ids is not None
+
+    @property
+    def aspect(self) -> float:
+        """A picture's height over its width. Neither gets too small to read."""
+        return min(max(self.queries / max(self.n, 1), 1 / 4), 4)
 
     def batch(self, layer: Layer) -> Batch:
         """With all of the layer's heads, or one where they are all alike."""
@@ -47,18 +61,32 @@ class TokenSequence:
         return self.batch(layer).keys
 
     def position(self, name: str, value: int) -> int:
-        if not 0 <= operator.index(value) < self.n:
-            raise ValueError(f"{name} is {value:,}; expected one of the {self.n:,} positions from 0")
+        if not 0 <= operator.index(value) < self.queries:
+            raise ValueError(f"{name} is {value:,}; expected one of the {self.queries:,} positions from 0")
         return operator.index(value)
 
     def _read(self, layer: Layer, heads: int) -> Batch:
         reads = layer.token_inputs, layer.table_inputs, layer.indexed_inputs
-        key = layer.inputs, reads, tuple(map(layer.input_axes.get, layer.input_names)), heads
+        axes = tuple(map(layer.input_axes.get, layer.input_names))
+        key: tuple[Hashable, ...] = layer.inputs, reads, axes, heads
+        key += (layer.causal, layer.cross, layer.uses_random) if layer.cross or self.has_own_queries else ()
         if key not in self._batches:
             self._batches[key] = read_sequence(
-                layer, self.n, heads=heads, document_ids=self.document_ids, inputs=self.inputs
+                layer,
+                self.n,
+                queries=self.queries,
+                heads=heads,
+                document_ids=self.document_ids,
+                query_document_ids=self.query_document_ids,
+                inputs=self.inputs,
             )
         return self._batches[key]
+
+
+def query_count(n: int, queries: int | None) -> int:
+    if queries is not None and operator.index(queries) < 0:
+        raise ValueError(f"queries is {queries}; expected 0 or more")
+    return n if queries is None else operator.index(queries)
 
 
 def plans(layer: Layer, batch: Batch) -> Iterator[Plan]:
@@ -86,12 +114,22 @@ def without_score(layer: Layer) -> Layer:
     return replace(layer, options=replace(layer.options, score=None))
 
 
-def token_axes(layers: Iterable[Layer]) -> dict[str, set[int]]:
-    """Of their patterns' inputs, the axes with an entry for each token, counted from the last."""
+def counts_keys(layer: Layer, index: str) -> bool:
+    """Whether `i` or `j` runs over the keys' sequence."""
+    return index == "j" or not layer.cross
+
+
+def token_axes(layers: Iterable[Layer], of_keys: bool | None = None) -> dict[str, set[int]]:
+    """Of their patterns' inputs, the axes with an entry for each token, counted from the last.
+
+    `of_keys` keeps those of the keys' sequence, or if False those of a `cross` file's queries.
+    """
     found: dict[str, set[int]] = {}
     for layer in {(id(layer.pattern), id(layer.options.score)): layer for layer in layers}.values():
+        indices = {index for index in "ij" if of_keys in (None, counts_keys(layer, index))}
         for name, axes in layer.input_axes.items():
-            if name in layer.input_names and (slots := slot_axes(axes)):
+            slots = [axis for axis in slot_axes(axes) if axes[axis] & indices]
+            if name in layer.input_names and slots:
                 found.setdefault(name, set()).update(axis - len(axes) for axis in slots)
     return found
 

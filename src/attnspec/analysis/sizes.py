@@ -53,9 +53,19 @@ class Sizes(Model):
         width = self._width(self.heads)
         return width and 2 * width
 
-    @property
-    def flops_per_token(self) -> int | None:
-        return self.layer_params and 2 * self.layer_params
+    def weight_flops(self, queries: int, keys: int) -> int | None:
+        """The projections to keys and values run on `keys` tokens, and all other weights on the queries."""
+        if not self.layer_params or queries == keys or self.kv_from is not None:
+            return self.layer_params and 2 * self.layer_params * queries
+        if not (self.d_model and (width := self._width(self.kv_heads))):
+            return None
+        projections = self.latent_dim * (self.d_model + width) if self.latent_dim else self.d_model * width
+        if projections > self.layer_params:
+            raise ValueError(
+                f"layer_params is {self.layer_params:,}, but the projections to keys and values "
+                f"alone have {projections:,} weights"
+            )
+        return 2 * (projections * keys + (self.layer_params - projections) * queries)
 
     @property
     def kv_bytes(self) -> int | None:

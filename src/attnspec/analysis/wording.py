@@ -15,6 +15,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def direction(layout: Layout) -> str:
+    return "causal" if layout.causal else "cross" if layout.cross else "bidirectional"
+
+
+def lengths_text(n: int, queries: int, cross: bool) -> str:
+    """Such as `8 tokens` or `4 queries on 8 keys`."""
+    if queries == n and not cross:
+        return counted(n, "token")
+    return f"{queries:,} {'query' if queries == 1 else 'queries'} on {counted(n, 'key')}"
+
+
 def runs_text(ascending: ArrayLike) -> str:
     """Such as `0-4, 6-10, …, 33`."""
     numbers = np.asarray(ascending)
@@ -81,9 +92,12 @@ def cost_notes(layout: Layout, costs: list[Cost]) -> list[str]:
     """What a reader needs in order to trust the figures, or to get those that are missing."""
     first, notes = costs[0], []
     missing = []
-    if first.attention_flops is None or first.cache_bytes is None:
+    lacks_weights = any(layer.model.layer_params is None for layer in layout) and not first.sizes.layer_params
+    if None in (first.attention_flops, first.cache_bytes) or (
+        first.weight_flops is None and not lacks_weights
+    ):
         missing += [size for size in ("heads", "head_dim") if getattr(first.sizes, size) is None]
-    if first.weight_flops is None:
+    if lacks_weights:
         missing.append("layer_params")
     if missing:
         statement = ", ".join(f"{size}=N" for size in missing)
@@ -103,7 +117,16 @@ def cost_notes(layout: Layout, costs: list[Cost]) -> list[str]:
         notes.append("A layer with latent_dim caches that many values a token, whatever its heads' sizes.")
     if any(layer.model.kv_from is not None for layer in layout):
         notes.append("A layer with kv_from caches nothing; the layer that it names keeps what either needs.")
-    if not layout.causal:
+    if layout.cross:
+        notes.append(
+            "A cross layer caches all its keys. Their projections count the keys' tokens, taken to be "
+            "d_model wide, and all other weights the queries'."
+        )
+    elif any(each.queries != each.n for each in costs):
+        notes.append(
+            "The queries are the last tokens, and the weights count only those: the rest are cached."
+        )
+    if not (layout.causal or layout.cross):
         notes.append(
             "A bidirectional model does not decode, and keeps no cache: the figure is only the keys that "
             "the last query, or a later one, could see."

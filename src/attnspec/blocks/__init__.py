@@ -32,6 +32,8 @@ def build(
     `dropout_p` is attention dropout; `backend` and `layers` are as for `attnspec.compile`.
     """
     stack = module.compile(layout, backend, layers)
+    if stack.layout.cross:
+        raise ValueError("build's blocks attend within one sequence, and a `cross` file has two: use compile")
     sizes = settle_sizes(stack.layout, d_model, heads, kv_heads, head_dim, d_ff)
     switches = list(rotary) if isinstance(rotary, Sequence) else [rotary] * len(stack)
     if len(switches) != len(stack) or any(switch not in (True, False) for switch in switches):

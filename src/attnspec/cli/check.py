@@ -6,7 +6,7 @@ from typing import Annotated
 
 from attnspec.analysis.layer_groups import distinct_layers
 from attnspec.analysis.lint import lint
-from attnspec.analysis.wording import counted, layers_name, numbers_text
+from attnspec.analysis.wording import counted, direction, layers_name, numbers_text
 from attnspec.cli import common
 
 
@@ -18,6 +18,7 @@ def command(
         int | None,
         common.number_option("--seq", help="The length. Default: the grid's, or past the pattern's sizes."),
     ] = None,
+    queries: common.Queries = None,
     heads: common.Heads = None,
     as_json: common.Json = False,
 ) -> None:
@@ -32,12 +33,13 @@ def command(
     with common.progress() as update:
         for done, group in enumerate(groups):
             update(f"layer {group[0].number}", done, len(groups))
-            warnings += [(group, finding) for finding in lint(group[0], heads, seq)]
+            warnings += [(group, finding) for finding in lint(group[0], heads, seq, queries)]
 
     if as_json:
         common.print_json(
             {
                 "causal": layout.causal,
+                "cross": layout.cross,
                 "inputs": layout.inputs,
                 "layers": [str(layer) for layer in layout],
                 "warnings": [
@@ -47,9 +49,8 @@ def command(
             }
         )
         return
-    direction = "causal" if layout.causal else "bidirectional"
     inputs = f"; inputs: {', '.join(layout.inputs)}" if layout.inputs else ""
-    common.say(f"{counted(len(layout), f'{direction} layer')}{inputs}")
+    common.say(f"{counted(len(layout), f'{direction(layout)} layer')}{inputs}")
     table = common.table("layers", ">count", "pattern")
     for group in groups:
         table.add_row(numbers_text(group), str(len(group)), str(group[0]))

@@ -71,6 +71,14 @@ Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard 
 Heads = Annotated[
     int | None, number_option("--heads", help="Query heads. Default: the file's `model`.", limit=limits.HEADS)
 ]
+Queries = Annotated[
+    int | None,
+    number_option(
+        "--queries",
+        help="The number of queries; --seq is then that of keys. Default: as many.",
+        limit=MAX_TOKENS,
+    ),
+]
 KvHeads = Annotated[int | None, number_option("--kv-heads", help="Key and value heads.")]
 HeadDim = Annotated[int | None, number_option("--head-dim", help="The size of a head.")]
 InputsFile = Annotated[
@@ -112,6 +120,12 @@ class Given:
 
     inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     document_ids: NDArray[Any] | None = None
+    query_document_ids: NDArray[Any] | None = None
+
+    @property
+    def documents(self) -> dict[str, Any]:
+        """As keywords."""
+        return {"document_ids": self.document_ids, "query_document_ids": self.query_document_ids}
 
     def missing(self, layers: Iterable[Layer], scores: bool = False) -> list[str]:
         """Of those that the patterns read, and with `scores` of those that the scores read."""
@@ -123,7 +137,8 @@ def read_inputs(path: Path | None, layers: Iterable[Layer] = (), scores: bool = 
     """The file's arrays. Raises ValueError if it lacks one that any of `layers` reads."""
     arrays = {} if path is None else read_arrays(path)
     document_ids = arrays.pop("document_ids", None)
-    given = Given(arrays, document_ids)
+    query_document_ids = arrays.pop("query_document_ids", None)
+    given = Given(arrays, document_ids, query_document_ids)
     if missing := given.missing(layers, scores):
         raise ValueError(
             f"missing inputs: {', '.join(missing)}. Give them with --inputs FILE, as .npz or as JSON "
@@ -147,8 +162,10 @@ def note_made_up(names: list[str]) -> None:
         )
 
 
-def given_or_synthetic(path: Path | None, layout: Layout, length: int) -> Callable[..., dict[str, Any]]:
-    """A call's `inputs` and `document_ids`, as a batch of one. With no file, inputs are made up."""
+def given_or_synthetic(
+    path: Path | None, layout: Layout, length: int, queries: int | None = None
+) -> Callable[..., dict[str, Any]]:
+    """A call's `inputs` and documents, as a batch of one. With no file, inputs are made up."""
     given = read_inputs(path, layout if path else (), scores=True)
     note_made_up(given.missing(layout, scores=True))
 
@@ -162,8 +179,8 @@ def given_or_synthetic(path: Path | None, layout: Layout, length: int) -> Callab
             ranks |= dict.fromkeys(layer.table_inputs, 4)
             inputs = {name: batched(given.inputs[name], rank) for name, rank in ranks.items()}
         else:
-            inputs = synthetic_inputs(layer, 1, length, heads, kv_heads, seed=0, scores=True)
-        return {"inputs": inputs, "document_ids": batched(given.document_ids, 2)}
+            inputs = synthetic_inputs(layer, 1, length, heads, kv_heads, seed=0, scores=True, queries=queries)
+        return {"inputs": inputs} | {name: batched(ids, 2) for name, ids in given.documents.items()}
 
     return arrays_for
 

@@ -7,11 +7,11 @@ from itertools import zip_longest
 
 import typer
 
-from attnspec.analysis.comparison import Comparison, compare
+from attnspec.analysis.comparison import Comparison, check_kinds, compare
 from attnspec.analysis.layer_groups import first_alike
 from attnspec.analysis.sequence import without_score
 from attnspec.analysis.thresholds import representative_length
-from attnspec.analysis.wording import counted, layers_name
+from attnspec.analysis.wording import counted, layers_name, lengths_text
 from attnspec.cli import common, measures
 from attnspec.compiler.layout import Layer
 
@@ -39,6 +39,7 @@ def command(
     files: measures.Files = None,
     texts: measures.Texts = None,
     seq: measures.Length = None,
+    queries: common.Queries = None,
     settings: common.Settings = None,
     inputs: common.InputsFile = None,
     heads: common.Heads = None,
@@ -53,12 +54,14 @@ def command(
     if len(named) != 2:
         raise ValueError(f"expected two patterns, as files or -e 'TEXT'; got {len(named)}")
     (name_a, a), (name_b, b) = named
+    check_kinds(a, b)
     given = common.read_inputs(inputs, [*a, *b])
     n = (
         seq
         or measures.own_length(given, [*a, *b])
         or representative_length([*a, *b], _SHORTEST, given.inputs)
     )
+    queries = queries or measures.own_queries(given, [*a, *b]) or n
 
     outcomes: dict[object, _Outcome] = {}
     comparisons: dict[object, Comparison] = {}
@@ -69,7 +72,7 @@ def command(
             plans = tuple(first and first.number for first in firsts)
             if x and y and not (x.is_mamba or y.is_mamba) and plans not in comparisons:
                 comparisons[plans] = compare(
-                    x, y, n, inputs=given.inputs, document_ids=given.document_ids, heads=heads
+                    x, y, n, queries=queries, inputs=given.inputs, heads=heads, **given.documents
                 )
             found = comparisons.get(plans)
             outcome = outcomes.setdefault((str(x), str(y), found), _Outcome(x, y, found))
@@ -79,7 +82,7 @@ def command(
 
     if as_json:
         layers = [{"layer": number, **_figures(outcome)} for number, outcome in enumerate(each_layer)]
-        common.print_json({"n": n, "equal": equal, "layers": layers})
+        common.print_json({"n": n, "queries": queries, "equal": equal, "layers": layers})
     else:
         common.say(f"a: {name_a}\nb: {name_b}\n")
         for outcome in outcomes.values():
@@ -90,7 +93,7 @@ def command(
             if equal
             else f"other pairs in {differing:,} of {counted(len(each_layer), 'layer')}"
         )
-        common.say(f"\n{verdict}, at {counted(n, 'token')}", style="green" if equal else "red")
+        common.say(f"\n{verdict}, at {lengths_text(n, queries, a.cross)}", style="green" if equal else "red")
     if not equal:
         raise typer.Exit(common.DIFFERENCE)
 

@@ -27,6 +27,7 @@ def command(
     file: common.File = None,
     text: common.Text = None,
     seq: measures.Lengths = None,
+    queries: common.Queries = None,
     settings: common.Settings = None,
     inputs: common.InputsFile = None,
     heads: common.Heads = None,
@@ -51,6 +52,10 @@ def command(
         common.read_inputs(inputs, counted)  # raises, and says how to give them
     own_length = measures.own_length(given, layout)
     lengths = seq or (LENGTHS if own_length is None else [own_length])
+    queries = queries or measures.own_queries(given, layout)
+    own: dict[str, Any] = {"queries": queries, "query_document_ids": given.query_document_ids}
+    if ranks and not layout.cross and any(value is not None for value in own.values()):
+        raise ValueError("--ranks splits a whole sequence, so it takes no --queries or query_document_ids")
     call: dict[str, Any] = {"inputs": given.inputs, "document_ids": given.document_ids, "dtype": dtype}
     call |= {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model}
     costs, predictions = [], {}
@@ -59,7 +64,7 @@ def command(
             update(f"{n:,} tokens", done, len(lengths))
             if ranks:
                 predictions[n] = predict(counted, n, ranks, estimate=not exact, **call)
-            costs.append(cost(layout, n, layer_params=layer_params, estimate=not exact, **call))
+            costs.append(cost(layout, n, layer_params=layer_params, estimate=not exact, **own, **call))
 
     if as_json:
         figures = [
@@ -72,7 +77,7 @@ def command(
     for group in distinct_layers(layout):
         common.say(f"{layers_name(group)}: {group[0].statement(model)}")
     for each in costs:
-        common.say(f"\n{each.n:,} tokens", style="bold")
+        common.say(f"\n{wording.lengths_text(each.n, each.queries, layout.cross)}", style="bold")
         _print_cost(layout, each)
         if ranks:
             print_prediction(layout, predictions[each.n])

@@ -114,6 +114,8 @@ def _check_patterns(own: Layout, patterns: list[tuple[str, Layout]]) -> None:
     if not own.causal:
         raise ValueError("this model is an encoder; perplexity and recall need a causal language model")
     for label, layout in patterns:
+        if layout.cross:
+            raise ValueError(f"{label} is `cross`, but a language model's layers attend within one sequence")
         read = {name for layer in layout for name in (*layer.input_names, *layer.score_inputs)}
         if names := sorted(read - set(own.inputs)):
             raise ValueError(f"{label} reads the inputs {names}, which a plain text does not have")

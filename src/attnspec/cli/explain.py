@@ -25,6 +25,7 @@ def command(
     text: common.Text = None,
     settings: common.Settings = None,
     seq: measures.Length = None,
+    queries: common.Queries = None,
     heads: common.Heads = None,
     tile: Annotated[int, common.number_option("--tile", help="The side of the tiles that are counted.")] = 64,
     inputs: common.InputsFile = None,
@@ -32,31 +33,34 @@ def command(
 ) -> None:
     """Print each distinct layer's plan: its passes, the pairs computed and needed, and its score."""
     layout = common.read_layout(file, text, settings)
-    seq = common.required_length(seq, layout)
     groups = distinct_attention_layers(layout)
     given = common.read_inputs(inputs, layout if inputs else ())
+    seq = common.required_length(seq or measures.own_length(given, layout), layout)
     common.note_made_up(given.missing(layout))
+    queries = queries or measures.own_queries(given, layout) or seq
     figures = []
     with common.progress() as update:
         for done, (layer, *alike) in enumerate(groups):
             update(f"layer {layer.number}", done, len(groups))
             count = head_count(layer, heads, given.inputs) or representative_heads(layer)
             count = count if layer.heads_may_differ else 1
-            arrays = given.inputs if inputs else synthetic_inputs(layer, 1, seq, count, count, seed=0)
-            batch = read_sequence(layer, seq, heads=count, document_ids=given.document_ids, inputs=arrays)
+            arrays = (
+                given.inputs if inputs else synthetic_inputs(layer, 1, seq, count, count, 0, queries=queries)
+            )
+            batch = read_sequence(layer, seq, queries=queries, heads=count, inputs=arrays, **given.documents)
             numbers = [each.number for each in (layer, *alike)]
             plan = _plan_figures(build_plan(layer, batch), tile)
             score = {name: work._asdict() for name, work in score_work(layer, given.inputs).items()}
             figures.append({"layers": numbers, "pattern": str(layer), **plan, "score": score})
 
     if as_json:
-        common.print_json({"seq": seq, "tile": tile, "plans": figures})
+        common.print_json({"seq": seq, "queries": queries, "tile": tile, "plans": figures})
         return
     if not groups:
         common.say("no layer has attention")
     for group, plan_figures in zip(groups, figures, strict=True):
         common.say(f"{layers_name(group)}: {group[0]}", style="bold")
-        _print_plan(plan_figures, seq, tile)
+        _print_plan(plan_figures, queries, seq, tile)
 
 
 def _plan_figures(plan: Plan, tile: int) -> dict[str, Any]:
@@ -115,7 +119,7 @@ def _work_text(varies_with: str, work: dict[str, Any]) -> str:
     return f"the {varies_with}: {work['operations']:,}{reading}"
 
 
-def _print_plan(plan: dict[str, Any], seq: int, tile: int) -> None:
+def _print_plan(plan: dict[str, Any], queries: int, seq: int, tile: int) -> None:
     passes, per_head = plan["passes"], plan["heads"] > 1
     headings = ">pass", "order", *[">heads"] * per_head, ">queries", ">keys", ">needed", ">computed"
     table = common.table(*headings)
@@ -133,7 +137,8 @@ def _print_plan(plan: dict[str, Any], seq: int, tile: int) -> None:
         common.out.print(table)
     needed = plan["pairs_needed"]
     mean = f" (mean of {plan['heads']} heads)" if per_head else ""
-    common.say(f"pairs needed{mean}: {needed:,}, {needed / seq**2:.2%} of n²")
+    whole = "n²" if queries == seq else "queries × keys"
+    common.say(f"pairs needed{mean}: {needed:,}, {needed / (queries * seq):.2%} of {whole}")
     ways = {"pairs_computed": f"on {tile}×{tile} tiles", "pairs_computed_by_triton": "by Triton on an H100"}
     for name, way in ways.items() if needed else ():
         common.say(f"pairs computed {way}: {plan[name]:,}, {plan[name] / needed:.2f}× those needed")

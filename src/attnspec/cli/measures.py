@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rich.table import Table
 
 from attnspec.analysis.layer_groups import same_pattern
-from attnspec.analysis.sequence import token_axes
+from attnspec.analysis.sequence import counts_keys, token_axes
 from attnspec.analysis.sizes import DTYPE_BYTES
 from attnspec.analysis.thresholds import grid_length
 from attnspec.cli import common
@@ -64,24 +64,41 @@ def declared_by(layouts: Iterable[Layout], given: common.Given) -> dict[str, NDA
 
 def own_length(given: common.Given, layers: Layout | list[Layer]) -> int | None:
     """The tokens of an `--inputs` file's arrays for each token, or of the grid, or of the file's blocks."""
-
-    def size(array: NDArray[Any] | None, axis: int) -> int:
-        return 0 if array is None or array.ndim < -axis else array.shape[axis]
-
-    lengths = [size(given.document_ids, -1)]
-    lengths += [size(given.inputs.get(name), max(axes)) for name, axes in sorted(token_axes(layers).items())]
-    in_blocks = (size(given.inputs.get(name), axis) * block for name, axis, block in _block_axes(layers))
-    return next(filter(None, lengths), None) or grid_length(layers) or min(in_blocks, default=0) or None
+    return _exact(given, layers, True) or grid_length(layers) or _in_blocks(given, layers, True)
 
 
-def _block_axes(layers: Iterable[Layer]) -> Iterator[tuple[str, int, int]]:
+def own_queries(given: common.Given, layers: Layout | list[Layer]) -> int | None:
+    """As `own_length`, where the queries have arrays of their own."""
+    return _exact(given, layers, False) or (None if grid_length(layers) else _in_blocks(given, layers, False))
+
+
+def _exact(given: common.Given, layers: Iterable[Layer], of_keys: bool) -> int | None:
+    lengths = [_size(given.document_ids if of_keys else given.query_document_ids, -1)]
+    lengths += [
+        _size(given.inputs.get(x), max(axes)) for x, axes in sorted(token_axes(layers, of_keys).items())
+    ]
+    return next(filter(None, lengths), None)
+
+
+def _in_blocks(given: common.Given, layers: Iterable[Layer], of_keys: bool) -> int | None:
+    lengths = (_size(given.inputs.get(x), axis) * block for x, axis, block in _block_axes(layers, of_keys))
+    return min(lengths, default=0) or None
+
+
+def _size(array: NDArray[Any] | None, axis: int) -> int:
+    return 0 if array is None or array.ndim < -axis else array.shape[axis]
+
+
+def _block_axes(layers: Iterable[Layer], of_keys: bool) -> Iterator[tuple[str, int, int]]:
     """Each input's axis, counted from the last, under an index such as `i // 64`, and that 64."""
-    distinct = (first.predicate for first, *_ in same_pattern(layers) if not first.is_mamba)
-    for read in (node for each in distinct for node in ir.walk(each) if isinstance(node, ir.Element)):
+    distinct = (first for first, *_ in same_pattern(layers, lambda x: x.cross) if not first.is_mamba)
+    reads = ((x, node) for x in distinct for node in ir.walk(x.predicate) if isinstance(node, ir.Element))
+    for layer, read in reads:
         for axis, index in enumerate(read.indices, -len(read.indices)):
             match index:
-                case ir.Arith("//", ir.Var("i" | "j"), ir.Const(block)) if block > 0:
-                    yield read.name, axis, block
+                case ir.Arith("//", ir.Var("i" | "j" as side), ir.Const(block)) if block > 0:
+                    if counts_keys(layer, side) == of_keys:
+                        yield read.name, axis, block
 
 
 def print_unbroken(table: Table) -> None:

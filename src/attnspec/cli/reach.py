@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from attnspec.analysis.influence import NEVER, Hop, trace
+from attnspec.analysis.influence import NEVER, Hop, check_traceable, trace
 from attnspec.analysis.sequence import TokenSequence, group_indices
 from attnspec.analysis.wording import counted, runs_text, share_text
 from attnspec.cli import common, measures
@@ -42,7 +42,10 @@ def command(
     or the grid, or else to 32k, or to as much more as the positions need.
     """
     layout = common.read_layout(file, text, settings)
+    check_traceable(layout)
     given = common.read_inputs(inputs, layout)
+    if given.query_document_ids is not None:
+        raise ValueError("reach takes every token for a query, so it takes no query_document_ids")
     n = seq or measures.own_length(given, layout) or max(LENGTH, (query or 0) + 1, (source or 0) + 1)
     query = n - 1 if query is None else query
     sequence = TokenSequence(n, heads, given.inputs, given.document_ids)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from attnspec.analysis.costs import without_optional_inputs
-from attnspec.analysis.wording import assumption_notes, counted
+from attnspec.analysis.wording import assumption_notes, lengths_text
 from attnspec.cli import common, measures
 from attnspec.drawing.summary import Summary, summarize
 from attnspec.extras import require
@@ -23,6 +23,7 @@ def command(
         "report.html"
     ),
     seq: measures.Length = None,
+    queries: common.Queries = None,
     settings: common.Settings = None,
     inputs: common.InputsFile = None,
     heads: common.Heads = None,
@@ -61,7 +62,9 @@ def command(
         for name, layout in named
         if (missing := given.missing(layout))
     ]
-    n = seq or measures.own_length(given, [layer for _, layout in ready for layer in layout]) or LENGTH
+    layers = [layer for _, layout in ready for layer in layout]
+    n = seq or measures.own_length(given, layers) or LENGTH
+    queries = queries or measures.own_queries(given, layers) or n
     sizes = {"kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model, "layer_params": layer_params}
     summaries: list[Summary] = []
     with common.progress() as update:
@@ -77,13 +80,15 @@ def command(
                         own,
                         given.document_ids,
                         heads,
+                        queries,
+                        given.query_document_ids,
                         dtype=dtype,
                         estimate=not exact,
                         **sizes,
                     )
                 )
             except ValueError as error:
-                raise ValueError(f"{name}, at {counted(n, 'token')}: {error}") from None
+                raise ValueError(f"{name}, at {lengths_text(n, queries, layout.cross)}: {error}") from None
 
     from attnspec.drawing.report import page
 

@@ -9,7 +9,7 @@ import typer
 
 from attnspec.analysis.sequence import TokenSequence
 from attnspec.analysis.thresholds import representative_length
-from attnspec.analysis.wording import counted
+from attnspec.analysis.wording import lengths_text
 from attnspec.cli import common, measures
 from attnspec.compiler.layout import Layout
 from attnspec.drawing import characters, frames
@@ -32,7 +32,14 @@ def command(
     layer: Annotated[int | None, common.number_option("--layer", help="Only this layer.", minimum=0)] = None,
     head: Annotated[int, common.number_option("--head", help="The query head to draw.", minimum=0)] = 0,
     zoom: Annotated[str | None, typer.Option(metavar="A:B", help="Both --queries and --keys.")] = None,
-    queries: _View = None,
+    about_queries: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--queries",
+            metavar="N|A:B",
+            help="The number of queries, if --seq is that of keys. With a colon, zoom in on these. Or both.",
+        ),
+    ] = None,
     keys: _View = None,
     at: Annotated[
         str | None,
@@ -54,6 +61,7 @@ def command(
     strides.
     """
     layout = common.read_layout(file, text, settings)
+    count, queries = _read_queries(about_queries or [])
     if layer is not None:
         if layer >= len(layout):
             raise ValueError(f"got --layer {layer}; expected 0 to {len(layout) - 1}")
@@ -71,14 +79,18 @@ def command(
         or measures.own_length(given, layout)
         or representative_length(layout, _TERMINAL_CELLS, given.inputs)
     )
+    count = count or measures.own_queries(given, layout) or n
+    sequence = TokenSequence(n, heads, given.inputs, queries=count, **given.documents)
     if at is not None:
         if passes or (zoom, queries, keys) != (None, None, None):
             raise ValueError("--at draws on the grid, so it takes no --zoom, --queries, --keys or --passes")
-        _show_query(layout, TokenSequence(n, heads, given.inputs, given.document_ids), at, head, size, output)
+        if sequence.has_own_queries and not layout.cross:
+            raise ValueError("outside a `cross` file, --at takes no --queries or query_document_ids")
+        _show_query(layout, sequence, at, head, size, output)
         return
     cells = size or (_PICTURE_CELLS if kind else _TERMINAL_CELLS)
-    views = (_read_view(zoom if view is None else view, n) for view in (queries, keys))
-    drawn = panels(layout, TokenSequence(n, heads, given.inputs, given.document_ids), cells, head, *views)
+    views = (_read_view(zoom if view is None else view, end) for view, end in ((queries, count), (keys, n)))
+    drawn = panels(layout, sequence, cells, head, *views)
 
     if output and kind:
         from attnspec.drawing import pictures
@@ -86,7 +98,7 @@ def command(
         output.write_bytes(pictures.masks(layout, drawn, kind, passes))
         common.say(f"wrote {output}")
         return
-    common.say(f"{counted(n, 'token')}; queries run down, and keys across\n")
+    common.say(f"{lengths_text(n, count, layout.cross)}; queries run down, and keys across\n")
     for each in kinds(layout):
         if each.first.is_mamba:
             common.say(f"{each.name}: mamba\n", style="bold")
@@ -120,6 +132,17 @@ def _show_query(
         common.out.print(characters.draw_view(view, cells, common.out.width), end="\n\n", soft_wrap=True)
     for line in filter(None, (characters.GRID_LEGEND, left_out(layout))):
         common.say(line)
+
+
+def _read_queries(texts: list[str]) -> tuple[int | None, str | None]:
+    """Their number, and the range to zoom in on."""
+    counts = [common.read_number(text) for text in texts if ":" not in text]
+    views = [text for text in texts if ":" in text]
+    if len(counts) > 1 or len(views) > 1 or min(counts, default=1) < 1:
+        raise ValueError(
+            f"got --queries {', '.join(texts)}; expected a number from 1, a range A:B, or one of each"
+        )
+    return next(iter(counts), None), next(iter(views), None)
 
 
 def _read_view(text: str | None, n: int) -> range | None:

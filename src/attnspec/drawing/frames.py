@@ -57,7 +57,9 @@ def views(layout: Layout, grid: Grid, sequence: TokenSequence, query: int, head:
     """For each kind of layer. The grid is that of the query's own document."""
     query, made = sequence.position("the query", query), []
     for kind in drawn_kinds(layout):
-        tokens = sequence.head_batch(kind.first, head).keys
+        batch = sequence.head_batch(kind.first, head)
+        if not len(own := batch.queries[batch.queries.slot == query]):
+            raise ValueError(f"query {query:,} is in a document that has no keys")
         (row,) = mask(
             kind.first,
             sequence.n,
@@ -65,11 +67,14 @@ def views(layout: Layout, grid: Grid, sequence: TokenSequence, query: int, head:
             None,
             sequence.document_ids,
             sequence.inputs,
+            queries=sequence.queries,
+            query_document_ids=sequence.query_document_ids,
             heads=sequence.heads,
             rows=[query],
         )
-        index = tokens.position - grid.start
-        frames, parts = _frames(grid, index[row], int(index[query]))
+        frames, parts = _frames(
+            grid, batch.keys.position[row] - grid.start, int(own.position[0]) - grid.start
+        )
         made.append(View(kind, frames, f"query {query:,} " + ", ".join(parts + kind.variant(head))))
     return made
 

@@ -50,7 +50,8 @@ def masks(panels: list[Panel]) -> str:
     from attnspec.drawing import pictures
 
     figures = "".join(
-        f'<figure><div class="mask">{image(pictures.pixels(panel), "png", f"The mask of {panel.kind.name}")}'
+        f'<figure><div class="mask" style="--aspect:{panel.aspect:.3g}">'
+        f"{image(pictures.pixels(panel), 'png', f'The mask of {panel.kind.name}')}"
         f'<span class="across">key 0 → {length_text(int(panel.raster.key_edges[-1]))}</span>'
         f'<span class="down">query 0 → {length_text(int(panel.raster.query_edges[-1]))}</span></div>'
         f"<figcaption>{swatch(panel.kind.colour)}<code>{escape(str(panel.kind.first))}</code>"

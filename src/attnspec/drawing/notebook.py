@@ -31,6 +31,8 @@ def _masks(layout: Layout) -> str:
     readers = [kind.first for kind in drawn_kinds(layout)]
     inputs = synthetic_inputs(readers, 1, n, 1, 1, seed=0, max_entries=_MAX_ENTRIES)
     notes = markup.note(left_out(layout))
+    if layout.cross:
+        notes += markup.note("Drawn with as many queries as keys: `show --queries N` draws any other number.")
     if inputs:
         notes += markup.note(f"These inputs are made up: {', '.join(inputs)}.")
     sequence = TokenSequence(n, inputs=inputs)

@@ -59,6 +59,7 @@ class Panel:
     kind: LayerKind
     raster: Raster
     caption: str
+    aspect: float  # its height over its width
 
     def pixels(self, by_pass: bool = False) -> NDArray[np.uint8]:
         """(rows, columns, RGB) on white."""
@@ -100,7 +101,7 @@ def panels(
         parts += kind.variant(head)
         if not found.exact:
             parts.append("sampled")
-        made.append(Panel(kind, found, ", ".join(parts)))
+        made.append(Panel(kind, found, ", ".join(parts), sequence.aspect))
     return made
 
 

@@ -66,7 +66,9 @@ def masks(layout: Layout, panels: list[Panel], kind: str, by_pass: bool) -> byte
     if striped and any(layer.is_mamba for layer in layout):
         notes.append("Grey layers are mamba.")
     top = 0.55 * striped
-    width, height = (_LEFT + _SIDE) * columns + 0.3, top + (above + _SIDE + below) * rows + _LINE * len(notes)
+    aspect = panels[0].aspect if panels else 1
+    wide, high = _SIDE / max(aspect, 1), _SIDE * min(aspect, 1)
+    width, height = (_LEFT + _SIDE) * columns + 0.3, top + (above + high + below) * rows + _LINE * len(notes)
     with _figure(width, height) as figure:
 
         def place(left: float, top: float, across: float, down: float) -> Axes:
@@ -76,8 +78,8 @@ def masks(layout: Layout, panels: list[Panel], kind: str, by_pass: bool) -> byte
             _strip(place(_LEFT, 0.12, width - _LEFT - 0.3, 0.2), layout)
         for at, (panel, title, labels) in enumerate(zip(panels, titles, legends, strict=True)):
             row, column = divmod(at, columns)
-            corner = _LEFT + (_LEFT + _SIDE) * column, top + above + (above + _SIDE + below) * row
-            _mask(place(*corner, _SIDE, _SIDE), panel, title, labels, by_pass)
+            corner = _LEFT + (_LEFT + _SIDE) * column, top + above + (above + high + below) * row
+            _mask(place(*corner, wide, high), panel, title, labels, by_pass)
         figure.text(_LEFT / width, 0.06 / height, "\n".join(notes), size=8, color=_FAINT, va="bottom")
         return _file(figure, kind)
 
@@ -193,8 +195,11 @@ def _mask(axes: Axes, panel: Panel, title: list[str], labels: list[str], by_pass
     axes.imshow(panel.pixels(by_pass), extent=extent, aspect="auto", interpolation="none")
     axes.set(xlabel="key", ylabel="query")
     axes.spines[:].set_position(("outward", 1))  # or the frame would hide the first keys
-    for axis, edges in ((axes.xaxis, keys), (axes.yaxis, queries)):
-        step = 1 << max(int(edges[-1] - edges[0] - 1).bit_length() - 2, 0)
+    for axis, edges, is_short in (
+        (axes.xaxis, keys, panel.aspect > 2),
+        (axes.yaxis, queries, panel.aspect < 0.5),
+    ):
+        step = 1 << max(int(edges[-1] - edges[0] - 1).bit_length() - 2 + is_short, 0)
         ticks = range(-(-edges[0] // step) * step, edges[-1] + 1, step)
         axis.set_ticks(ticks, [length_text(tick) for tick in ticks])
     axes.set_title("\n".join(title), loc="left", pad=31, family="monospace", size=9, weight="bold")
@@ -210,9 +215,8 @@ def _mask(axes: Axes, panel: Panel, title: list[str], labels: list[str], by_pass
     if labels:
         colours = [*PALETTE[: min(len(labels), _LEGEND_PASSES)], "white"]
         patches = [Patch(color=colour, label=label) for colour, label in zip(colours, labels, strict=False)]
-        axes.legend(
-            handles=patches, loc="upper left", bbox_to_anchor=(-0.03, -0.13), frameon=False, fontsize=8
-        )
+        corner = -0.03, -0.13 / min(panel.aspect, 1)
+        axes.legend(handles=patches, loc="upper left", bbox_to_anchor=corner, frameon=False, fontsize=8)
 
 
 def _frame(axes: Axes, frame: Frame, colour: str) -> None:

@@ -44,9 +44,9 @@ def page(summaries: list[Summary], notes: Iterable[str] = ()) -> str:
     title = escape(f"{len(summaries)} attention patterns" if several else summaries[0].name)
     first = summaries[0].cost
     lead = (
-        f"Figures are for one sequence of <b>{first.n:,} tokens</b>. Pairs are the mean over heads, "
-        f"FLOPs one forward pass, and the cache {first.sizes.dtype}. “All-global” is the same model with "
-        "<code>global</code> in every layer."
+        f"Figures are for <b>{_lengths(summaries[0], first.queries, first.n)}</b>. "
+        f"Pairs are the mean over heads, FLOPs one forward pass, and the cache {first.sizes.dtype}. "
+        "“All-global” is the same model with <code>global</code> in every layer."
     )
     sections = [_overview(summaries)] if several else []
     sections += [_section(each, at, several) for at, each in enumerate(summaries)]
@@ -67,6 +67,10 @@ def page(summaries: list[Summary], notes: Iterable[str] = ()) -> str:
 """
 
 
+def _lengths(summary: Summary, queries: int, n: int) -> str:
+    return wording.lengths_text(n, queries, summary.layout.cross)
+
+
 def _overview(summaries: list[Summary]) -> str:
     colours = [PALETTE[at % len(PALETTE)] for at in range(len(summaries))]
     rows = [
@@ -77,8 +81,7 @@ def _overview(summaries: list[Summary]) -> str:
             flops_text(each.cost.attention_flops),
             _meter(each.cost.cache_tokens, each.cost.all_global.cache_tokens),
             bytes_text(each.cost.cache_bytes),
-            share_text(each.reached, each.cost.n),
-            str(each.hops.max()),
+            *([share_text(each.reached, each.cost.n), str(each.hops.max())] if each.reached else ["-"] * 2),
         ]
         for at, (each, colour) in enumerate(zip(summaries, colours, strict=True))
     ]
@@ -92,17 +95,20 @@ def _overview(summaries: list[Summary]) -> str:
         "Reach",
         "Hops",
     ]
+    is_traced = any(each.reached for each in summaries)
+    if not is_traced:
+        headings, *rows = (row[:-2] for row in (headings, *rows))
     charts = []
     for measure in _measures(summaries):
         curves = [
             _curve(each.name, each, measure.field, colour)
             for each, colour in zip(summaries, colours, strict=True)
         ]
-        charts.append(_chart(measure, curves, wide=True))
+        charts.append(_chart(measure, curves, summaries[0], wide=True))
     return f"""<section>
 <h2>Side by side</h2>
 {_table(headings, rows)}
-{markup.note(_OVERVIEW_NOTE)}
+{markup.note(_OVERVIEW_NOTE * is_traced)}
 <div class="charts">{"".join(charts)}</div>
 </section>
 """
@@ -114,19 +120,22 @@ def _section(summary: Summary, at: int, titled: bool) -> str:
     settings = markup.note(f"With {', '.join(f'`{name}={value}`' for name, value in lets)}." if lets else "")
     masks = ""
     if summary.panels:
-        drawn = dict.fromkeys(f"{panel.raster.key_edges[-1]:,}" for panel in summary.panels)
+        rasters = (panel.raster for panel in summary.panels)
+        drawn = dict.fromkeys(
+            _lengths(summary, int(x.query_edges[-1]), int(x.key_edges[-1])) for x in rasters
+        )
         shading = markup.note(f"A darker cell holds more pairs, and a white one none. {left_out(layout)}")
-        masks = f"<h3>Masks at {' and '.join(drawn)} tokens</h3>{markup.masks(summary.panels)}{shading}"
+        masks = f"<h3>Masks at {' and '.join(drawn)}</h3>{markup.masks(summary.panels)}{shading}"
     return f"""<section id="file-{at}">
 {f"<h2>{escape(summary.name)}</h2>" * titled}
 {_headlines(summary)}
 <pre class="source">{escape(text.strip())}</pre>{settings}
-<h3>{counted(len(layout), "causal layer" if layout.causal else "bidirectional layer")}</h3>
+<h3>{counted(len(layout), wording.direction(layout) + " layer")}</h3>
 {markup.strip(layout)}
 {_layer_table(summary)}
 {"".join(map(markup.note, wording.cost_notes(layout, summary.costs)))}
 {masks}
-<h3>Cost, cache and reach</h3>
+<h3>{"Cost, cache and reach" if summary.reached else "Cost and cache"}</h3>
 <div class="charts">{"".join(_charts(summary))}</div>
 </section>
 """
@@ -137,7 +146,7 @@ def _headlines(summary: Summary) -> str:
     cache = _TOKENS if own.cache_bytes is None else _BYTES
     cached, all_cached = getattr(own, cache.field), getattr(dense, cache.field)
     if own.attention_flops is None:
-        work = "Density", share_text(own.density), "of all n² pairs, the mean over layers"
+        work = "Density", share_text(own.density), "of queries × keys, the mean over layers"
     elif own.weight_flops is None:
         work = (
             "Attention",
@@ -150,7 +159,6 @@ def _headlines(summary: Summary) -> str:
             flops_text(own.attention_flops),
             f"beside {flops_text(own.weight_flops)} of weights",
         )
-    most = int(summary.hops.max())
     tiles = [
         ("Pairs", wording.rough_text(own.pairs), f"{share_text(own.pairs, dense.pairs)} of all-global"),
         work,
@@ -159,12 +167,10 @@ def _headlines(summary: Summary) -> str:
             bytes_text(cached) if cache is _BYTES else f"{cached:,} tokens",
             f"{share_text(cached, all_cached)} of all-global",
         ),
-        (
-            "Reach",
-            counted(summary.reached, "token"),
-            f"{share_text(summary.reached, own.n)} of all, within {counted(most, 'hop')}",
-        ),
     ]
+    if reached := summary.reached:
+        within = f"{share_text(reached, own.n)} of all, within {counted(int(summary.hops.max()), 'hop')}"
+        tiles.append(("Reach", counted(reached, "token"), within))
     cells = "".join(
         f"<div><small>{name}</small><b>{value}</b><small>{rest}</small></div>" for name, value, rest in tiles
     )
@@ -210,7 +216,9 @@ def _charts(summary: Summary) -> Iterable[str]:
         ]
         if measure is _FLOPS and summary.cost.weight_flops is not None:
             curves.append(_curve("weights", summary, "weight_flops", INK))
-        yield _chart(measure, curves)
+        yield _chart(measure, curves, summary)
+    if not summary.reached:
+        return
     title = f"Tokens that can influence token {summary.query:,}"
     never = summary.cost.n - summary.reached
     caption = f"{never:,} cannot, in any number of hops." if never else "Every token can."
@@ -231,8 +239,10 @@ def _curve(name: str, summary: Summary, field: str, colour: str, dense: bool = F
     return _Curve(name, pictures.Line([each.n for each in summary.costs], values, colour, dashed=dense))
 
 
-def _chart(measure: _Measure, curves: list[_Curve], wide: bool = False) -> str:
+def _chart(measure: _Measure, curves: list[_Curve], summary: Summary, wide: bool = False) -> str:
     title = f"{measure.title}, by length"
+    if summary.cost.queries != summary.cost.n:
+        title = f"{measure.title}, by keys, with queries in proportion"
     if not any(any(curve.line.y) for curve in curves):
         return _figure(title, None, "None at any length.")
     chart = pictures.against_length([curve.line for curve in curves], measure.text, measure.base, wide)
@@ -248,7 +258,7 @@ def _figure(title: str, svg: bytes | None, caption: str) -> str:
 
 
 def _meter(part: float, whole: float) -> str:
-    bar = f'<i style="width:{min(part / whole, 1):.1%}"></i>'
+    bar = f'<i style="width:{min(part / (whole or 1), 1):.1%}"></i>'
     return f'{share_text(part, whole)}<span class="meter">{bar}</span>'
 
 

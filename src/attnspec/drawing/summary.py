@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from attnspec.analysis.costs import Cost, cost
-from attnspec.analysis.influence import reach
+from attnspec.analysis.influence import trace
 from attnspec.analysis.sequence import Inputs, TokenSequence, token_axes
 from attnspec.analysis.thresholds import representative_length
 from attnspec.compiler.batch import Ints
@@ -30,7 +30,7 @@ class Summary:
     layout: Layout
     costs: list[Cost]  # by length, ascending
     query: int  # the token that is traced
-    hops: Ints
+    hops: Ints  # empty where queries and keys are not the same tokens
     panels: list[Panel]
 
     @property
@@ -49,20 +49,28 @@ def summarize(
     inputs: Inputs,
     document_ids: ArrayLike | None = None,
     heads: int | None = None,
+    queries: int | None = None,
+    query_document_ids: ArrayLike | None = None,
     **cost_keywords: Any,
 ) -> Summary:
-    """Shorter lengths take the first tokens of `inputs` and `document_ids`."""
+    """Shorter lengths keep the ratio of queries to keys, and take the first tokens of the arrays."""
+    whole = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids)
     per_token = token_axes(layout)
 
     def first(length: int) -> dict[str, Any]:
+        asking = -(-whole.queries * length // n)
+
         def cut(array: ArrayLike, axes: Iterable[int]) -> ArrayLike:
             for axis in axes if length < n else ():
-                array = np.asarray(array).swapaxes(axis, 0)[:length].swapaxes(axis, 0)
+                kept = length if np.shape(array)[axis] == n else asking
+                array = np.asarray(array).swapaxes(axis, 0)[:kept].swapaxes(axis, 0)
             return array
 
         return {
             "inputs": {name: cut(x, per_token.get(name, ())) for name, x in inputs.items()},
             "document_ids": None if document_ids is None else cut(document_ids, [-1]),
+            "query_document_ids": None if query_document_ids is None else cut(query_document_ids, [-1]),
+            "queries": asking,
             "heads": heads,
         }
 
@@ -72,8 +80,11 @@ def summarize(
         with suppress(PatternError):  # an index may point past the first tokens
             costs.insert(0, cost(layout, 2**power, **first(2**power), **cost_keywords))
     query = n - 1 if layout.causal else n // 2
-    drawn = n if per_token or document_ids is not None else min(representative_length(layout, 32, inputs), n)
+    is_fixed = per_token or document_ids is not None or whole.has_own_queries
+    drawn = n if is_fixed else min(representative_length(layout, 32, inputs), n)
     masks = panels(layout, TokenSequence(drawn, **first(drawn)), _CELLS)
     if drawn < n and len(masks) <= _FEW_PANELS:
         masks += panels(layout, TokenSequence(n, **first(n)), _CELLS)
-    return Summary(name, layout, costs, query, reach(layout, n, query, **first(n)), masks)
+    is_apart = layout.cross or whole.has_own_queries
+    hops = np.zeros(0, np.int64) if is_apart else trace(layout, whole, query)[0]
+    return Summary(name, layout, costs, query, hops, masks)

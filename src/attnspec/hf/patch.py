@@ -163,6 +163,8 @@ def new_cache(model: nn.Module, rollback: int = 0) -> PatternCache:
 def _fit_to_model(layout: Layout | Layer | str, found: structure.Structure) -> Layout:
     name, depth = type(found.body).__name__, found.body.config.num_hidden_layers
     layout = dsl.cycled(layout, depth)
+    if layout.cross:
+        raise ValueError(f"the pattern is `cross`, but {name}'s layers attend within one sequence")
     if found.causal and not layout.causal:
         raise ValueError(f"the pattern is bidirectional, but {name} is a causal decoder")
     if layout.causal and not found.causal:

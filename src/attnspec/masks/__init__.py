@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from numpy.typing import ArrayLike
 
 from attnspec.analysis.heads import distinct_heads, heads_around
+from attnspec.analysis.sequence import query_count
 from attnspec.compiler.batch import read_sequence
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.planner import build_plan
@@ -24,27 +25,35 @@ def block_mask(
     n: int,
     block: int = 128,
     *,
+    queries: int | None = None,
     head: int | None = None,
     heads: int | None = None,
     attention_mask: ArrayLike | None = None,
     document_ids: ArrayLike | None = None,
+    query_mask: ArrayLike | None = None,
+    query_document_ids: ArrayLike | None = None,
     inputs: Mapping[str, ArrayLike] | None = None,
 ) -> BlockMask:
-    """The full and partial tiles of one sequence's mask. The arrays are as for `attnspec.mask`.
+    """The full and partial tiles of one sequence's mask. `queries` and the arrays are as for `attnspec.mask`.
 
     Where heads differ, it holds a mask for each of `heads` (default: the file's `model heads`), or for
     `head` alone. Otherwise it holds one mask, which serves any number of heads.
     """
     layer, n, block = as_layer(layer), operator.index(n), operator.index(block)
-    if not 1 <= block <= max(n, _LARGEST_BLOCK):
-        raise ValueError(f"got block={block}; expected 1 to {max(n, _LARGEST_BLOCK):,}")
+    queries = query_count(n, queries)
+    largest = max(n, queries, _LARGEST_BLOCK)
+    if not 1 <= block <= largest:
+        raise ValueError(f"got block={block}; expected 1 to {largest:,}")
     chosen = list(range(distinct_heads(layer, heads, inputs))) if head is None else [operator.index(head)]
     batch = read_sequence(
         layer,
         n,
+        queries=queries,
         heads=heads_around(layer, chosen[-1], heads, inputs),
         attention_mask=attention_mask,
         document_ids=document_ids,
+        query_mask=query_mask,
+        query_document_ids=query_document_ids,
         inputs=inputs,
     )
-    return BlockMask(build_plan(layer, batch, chosen), n, block, chosen)
+    return BlockMask(build_plan(layer, batch, chosen), queries, n, block, chosen)

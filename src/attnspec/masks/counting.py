@@ -15,7 +15,7 @@ _CHUNK = 2**20
 
 
 class TileCounts(NamedTuple):
-    tile: Ints  # tile row × tiles a side + tile column
+    tile: Ints  # tile row × tiles in a row + tile column
     pairs: Ints
 
 

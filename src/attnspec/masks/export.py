@@ -25,16 +25,16 @@ _CHUNK = 2**22  # pairs looked up at once
 
 
 class BlockMask:
-    """The `block` × `block` tiles of an n × n mask that hold any pair.
+    """The `block` × `block` tiles of a `queries` × `n` mask that hold any pair.
 
     `full` and `partial` are int64 (tiles, 3), ascending: the head, the tile's row and its column.
     `heads` is 1 where one mask serves every head. A tile that hangs over the end is never full.
     """
 
-    def __init__(self, plan: Plan, n: int, block: int, heads: Sequence[int]) -> None:
+    def __init__(self, plan: Plan, queries: int, n: int, block: int, heads: Sequence[int]) -> None:
         """`heads` are the plan's heads to export. They are numbered from 0 here."""
-        self.n, self.block, self.heads = n, block, len(heads)
-        self.side = -(-n // block)
+        self.queries, self.n, self.block, self.heads = queries, n, block, len(heads)
+        self.height, self.side = -(-queries // block), -(-n // block)  # in tiles
         self._batch = plan.batch
         self._passes = [tuple(each for each in plan.passes if head in each.heads) for head in heads]
         counts = {each: count_pairs(each, plan.batch, block, self.side) for each in plan.passes}
@@ -50,19 +50,20 @@ class BlockMask:
 
     def __repr__(self) -> str:
         tiles = f"{len(self.full):,} full and {len(self.partial):,} partial tiles"
-        return f"<BlockMask n={self.n} block={self.block} heads={self.heads}: {tiles}>"
+        queries = f"queries={self.queries} " * (self.queries != self.n)
+        return f"<BlockMask {queries}n={self.n} block={self.block} heads={self.heads}: {tiles}>"
 
     def to_dense(self) -> Bools:
-        """The mask of tokens: (n, n), or (heads, n, n) where heads differ."""
-        dense = np.zeros((self.heads, self.n, self.n), bool)
+        """The mask of tokens: (queries, n), or (heads, queries, n) where heads differ."""
+        dense = np.zeros((self.heads, self.queries, self.n), bool)
         slots = np.arange(self.n)
         for head in range(self.heads):
-            for rows in np.array_split(slots, self.n**2 // _CHUNK + 1):
+            for rows in np.array_split(np.arange(self.queries), self.queries * self.n // _CHUNK + 1):
                 dense[head, rows] = sees(self._lookups, head, rows[:, None], slots)
         return dense[0] if self.heads == 1 else dense
 
     def to_bsr(self, head: int | None = None) -> bsr_array:
-        """One head's mask of tokens, for scipy. Its shape is n rounded up to whole tiles."""
+        """One head's mask of tokens, for scipy. Its shape is (queries, n) rounded up to whole tiles."""
         require("scipy")
         from scipy.sparse import bsr_array
 
@@ -80,16 +81,16 @@ class BlockMask:
         for some in np.array_split(np.flatnonzero(order >= len(full)), chunks):
             queries, keys = (index[some, None] * self.block + within for index in (row, column))
             data[some] = sees(self._lookups, head, queries[:, :, None], keys[:, None])
-        row_starts = np.searchsorted(row, np.arange(self.side + 1))
-        return bsr_array((data, column, row_starts), shape=(self.side * self.block,) * 2)
+        row_starts = np.searchsorted(row, np.arange(self.height + 1))
+        return bsr_array((data, column, row_starts), shape=(self.height * self.block, self.side * self.block))
 
     def to_flex(self, device: torch.device | str | None = None) -> flex_attention.BlockMask:
         """For FlexAttention, with a `mask_mod`, for any batch size. `device` defaults to torch's."""
         import torch
         from torch.nn.attention import flex_attention
 
-        if not self.n:
-            raise ValueError("got n=0; FlexAttention needs at least one token")
+        if not (self.n and self.queries):
+            raise ValueError(f"got {'queries' if self.n else 'n'}=0; FlexAttention needs at least one token")
 
         def table(array: Any) -> Any:
             if array is None:
@@ -119,21 +120,22 @@ class BlockMask:
             full_columns,
             BLOCK_SIZE=self.block,
             mask_mod=mask_mod,
-            seq_lengths=(self.n, self.n),
+            seq_lengths=(self.queries, self.n),
         )
 
     def _columns_by_row(self, tiles: Ints) -> tuple[Any, Any]:
-        row = tiles[:, 0] * self.side + tiles[:, 1]
-        counts = np.bincount(row, minlength=self.heads * self.side).astype(np.int32)
+        row = tiles[:, 0] * self.height + tiles[:, 1]
+        counts = np.bincount(row, minlength=self.heads * self.height).astype(np.int32)
         columns = np.zeros((len(counts), self.side), np.int32)
         columns[row, np.arange(len(row)) - np.searchsorted(row, row)] = tiles[:, 2]
-        return counts.reshape(1, self.heads, -1), columns.reshape(1, self.heads, self.side, self.side)
+        return counts.reshape(1, self.heads, -1), columns.reshape(1, self.heads, self.height, self.side)
 
     @cached_property
     def _lookups(self) -> list[Lookup]:
         # Heads share tables, so that a `mask_mod` does not grow with their number.
         lookups = []
-        slots = 1 << (self.side * self.block - 1).bit_length()  # few sizes, so few compilations
+        longest = max(self.height, self.side) * self.block
+        slots = 1 << (longest - 1).bit_length()  # few sizes, so few compilations
         for kind in (NoneType, Bands, BitMask):
             by_head = [[each for each in own if isinstance(each.mask, kind)] for own in self._passes]
             for passes in zip_longest(*by_head):

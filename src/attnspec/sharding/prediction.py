@@ -105,6 +105,10 @@ def predict(
     With `estimate`, one KV head of one layer stands for all that `random` draws for, where all would be slow.
     """
     layout = as_layout(layout)
+    if layout.cross:
+        raise ValueError(
+            "context parallelism splits one sequence among the ranks, and a `cross` file has two"
+        )
     if ranks > MAX_RANKS:
         raise ValueError(f"got {ranks:,} ranks; the limit of a prediction is {MAX_RANKS:,}")
     given = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model}
