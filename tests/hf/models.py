@@ -41,10 +41,11 @@ DECODERS = {
     ),
     "gemma3_text": lambda: tf.Gemma3TextConfig(**GEMMA3),
     "gemma4_text": lambda: tf.Gemma4TextConfig(
-        **GROUPED,
+        **GROUPED | {"num_hidden_layers": 4},
+        num_kv_shared_layers=2,
         global_head_dim=512,
         sliding_window=5,
-        layer_types=["sliding_attention", "full_attention"],
+        layer_types=["sliding_attention", "full_attention"] * 2,
         vocab_size_per_layer_input=VOCAB,
         hidden_size_per_layer_input=4,
     ),

@@ -80,6 +80,10 @@ class Hooks:
         self._refuse_what_is_unsupported(given)
         _current.cache = cache = self._choose_cache(module, given)
         running.step = self._make_step(given, cache, tokens)
+        shares_keys = getattr(self.config, "num_kv_shared_layers", 0)
+        if shares_keys and "logits_to_keep" in inspect.signature(module.forward).parameters:
+            # Given a count, such layers cut their queries out of the mask. The head picks the logits anyway.
+            given["logits_to_keep"] = torch.arange(tokens.shape[1], device=tokens.device)
         return (), given
 
     def after(self, module: Any, args: Any, output: Any) -> None:
