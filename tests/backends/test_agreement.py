@@ -1,14 +1,20 @@
 """Every backend equals the reference, on random patterns and shapes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 import attnspec
 from attnspec import testing
 from attnspec.analysis.oracle import reference_gradients
+from attnspec.compiler import ir
 from attnspec.testing.checks import CHECKS, check_case
+from attnspec.testing.checks.laws import can_move
+from attnspec.testing.checks.subject import CallArguments
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 
@@ -42,6 +48,88 @@ def test_random_scores_and_indexed_inputs(kernel):
         check_case(kernel.backend, text, case, checks=checks, device=kernel.device)
 
     agrees()
+
+
+@st.composite
+def two_sequences(draw, switches=None, **sizes):
+    """A layer, of a cross file or not, and a case whose queries mostly have a mask or ids of their own."""
+    cross, scores = draw(st.booleans()), draw(st.booleans())
+    switches = {"indexed": scores, "scores": scores, "max_terms": 2} | (switches or {})
+    layer = attnspec.parse(draw(testing.patterns(cross=cross, **switches)))[0]
+    return layer, draw(testing.cases(cross=True, **sizes)).for_layer(layer)
+
+
+def test_random_queries_apart_from_their_keys(kernel):
+    small = {"max_length": 16, "max_batch": 2, "heads": [(2, 1)], "head_dims": [(16, 16)]}
+
+    @settings(max_examples={"triton": 3, "blocksparse": 20, "cpu": 50}[kernel.backend])
+    @given(two_sequences(**small if kernel.is_interpreted else {}, dropout=True))
+    def agrees(drawn):
+        checks = ("values", "gradients") if kernel.is_interpreted else CHECKS
+        check_case(kernel.backend, *drawn, checks=checks, device=kernel.device)
+
+    agrees()
+
+
+SMOOTH = {"scores": False}  # so that one tolerance fits any order of summation
+EXACT = {"max_length": 40, "head_dims": [(8, 5)], "dtypes": ["float64"]}
+CPU = torch.device("cpu")
+
+
+def attend(call, *tensors, **keywords):
+    keywords = call.keywords(CPU) | keywords
+    return attnspec.attention(*tensors or (call.q, call.k, call.v), call.layer, return_lse=True, **keywords)
+
+
+@settings(max_examples=40)
+@given(two_sequences(SMOOTH, **EXACT))
+def test_varlen_equals_the_keyword_form(drawn):
+    """On the first row's documents end to end, with the sequences that have no queries or no keys."""
+    layer, case = drawn
+    assume(case.is_apart(layer))
+    call = CallArguments.of(layer, case)
+    _, *sides = zip(*(pair for pair in case.pairs(layer) if pair.row == 0), strict=True)
+    queries, keys = map(np.concatenate, sides)
+    packed = call.at(slice(1), keys, queries).only() if len(keys) else None
+    assume(packed and can_move(call) and can_move(packed))
+    # With as many queries as keys, an axis under `i` would be taken for the queries' own.
+    assume(layer.cross or not layer.input_axes or len(queries) != len(keys))
+    starts = (np.cumsum([0, *map(len, side)]) for side in sides)
+    tensors = (x[0].transpose(0, 1) for x in (packed.q, packed.k, packed.v))
+    got = attnspec.varlen(*tensors, layer, *starts, return_lse=True, **packed.keywords(CPU))
+    torch.testing.assert_close(got, tuple(x[0][:, queries].transpose(0, 1) for x in attend(call)))
+
+
+@settings(max_examples=25)
+@given(two_sequences(SMOOTH | {"ahead": False}, **EXACT), st.integers(0, 20))
+def test_keys_split_in_two_merge_to_the_whole(drawn, cut):
+    call = CallArguments.of(*drawn)
+    layer, leaves = call.layer, [x.requires_grad_() for x in (call.q, call.k, call.v)]
+    early, late = (ir.And((layer.pattern, ir.Compare(op, ir.KEY, ir.Const(cut)))) for op in ("<", ">="))
+    no_sink = replace(layer, pattern=late, options=replace(layer.options, sink_logits=False))
+    parts = replace(call, layer=replace(layer, pattern=early)), replace(call, layer=no_sink, sink_logits=None)
+    results = []
+    for out, lse in attnspec.merge(*zip(*map(attend, parts), strict=True)), attend(call):
+        loss = out.sin().sum() + lse.where(lse.isfinite(), 0).sin().sum()
+        results.append((out, lse, torch.autograd.grad(loss, leaves)))
+    torch.testing.assert_close(*results)
+
+
+@settings(max_examples=25)
+@given(two_sequences(SMOOTH | {"indexed": False, "inputs": False}, **EXACT))
+def test_per_sample_gradients_are_the_rows_of_the_batchs(drawn):
+    call = CallArguments.of(*drawn)
+    arrays = {name: x for name, x in call.keywords(CPU).items() if name != "sink_logits"}
+
+    def loss(tensors, arrays):
+        return attend(call.only(), *tensors, **arrays)[0].sin().sum()
+
+    def of_one(tensors, arrays):
+        return loss([x[None] for x in tensors], {name: x[None] for name, x in arrays.items()})
+
+    got = torch.func.vmap(torch.func.grad(of_one))((call.q, call.k, call.v), arrays)
+    leaves = [x.requires_grad_() for x in (call.q, call.k, call.v)]
+    torch.testing.assert_close(got, torch.autograd.grad(loss(leaves, arrays), leaves))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnspec
-from attnspec.testing import check_attention, check_mask_mod, check_score_mod
+from attnspec.testing import Case, check_attention, check_case, check_mask_mod, check_score_mod
 
 
 def windowed(width, change=lambda q, k, v: (q, k, v), **keywords):
@@ -156,3 +156,50 @@ def test_a_score_mod_takes_its_sizes_from_the_inputs():
         check_score_mod(mod(2), text, inputs={"g": gate}, lengths=[8])
     with pytest.raises(attnspec.PatternError, match="index out of range"):
         check_score_mod(mod(2), "input t; global with score = t[i - j]", inputs={"t": torch.ones(4)})
+
+
+def test_a_function_that_takes_no_query_mask_is_given_none():
+    text = "bidirectional; local(5)"
+
+    def wrapper(q, k, v, attention_mask=None):
+        return attnspec.attention(q, k, v, text, attention_mask=attention_mask)
+
+    def dense(q, k, v, attention_mask=None):
+        count = q.shape[2]
+        own = None if attention_mask is None else attention_mask[:, -count:]
+        return attnspec.attention(q, k, v, text, attention_mask=attention_mask, query_mask=own)
+
+    check_attention(wrapper, text, padding=True, fewer_queries=True, head_dim=8, max_length=40, seed=0)
+    assert "alone" in check_case(dense, text, Case(20, 6, padding=((0, 16, 20),)))
+
+
+def test_cross_attention():
+    def band(q, k, v):
+        seen = torch.arange(k.shape[2]) <= torch.arange(q.shape[2])[:, None]
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, seen)
+
+    def from_the_end(q, k, v):
+        seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(max(k.shape[2] - q.shape[2], 0))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, seen)
+
+    sizes = {"head_dim": 16, "max_length": 40, "examples": 3, "seed": 0}
+    check_attention(band, "cross; where(j <= i)", **sizes)
+    with pytest.raises(AssertionError, match="sees key 1, which the pattern hides"):
+        check_attention(from_the_end, "cross; where(j <= i)", **sizes)
+
+
+@pytest.mark.parametrize(("text", "own"), [("cross; local(5)", False), ("local(5)", True)])
+def test_queries_with_a_mask_and_ids_of_their_own(text, own):
+    def check(ignored):
+        def function(q, k, v, **arrays):
+            if ignored in arrays:
+                arrays[ignored] = torch.ones_like(arrays[ignored])
+            return attnspec.attention(q, k, v, text, **arrays)
+
+        sizes = {"head_dim": 16, "max_length": 40, "examples": 3, "seed": 0}
+        check_attention(function, text, padding=True, documents=True, own_queries=own, **sizes)
+
+    check(None)
+    for name in ("query_mask", "query_document_ids"):
+        with pytest.raises(AssertionError):
+            check(name)

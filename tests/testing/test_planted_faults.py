@@ -10,6 +10,8 @@ import torch
 
 import attnspec
 from attnspec.backends import registry
+from attnspec.compiler import batch
+from attnspec.compiler.batch import queries
 from attnspec.compiler.plan import Plan
 from attnspec.compiler.planner import workload
 from attnspec.compiler.score import Score
@@ -93,6 +95,51 @@ def test_in_a_kernel_wrapper(monkeypatch, backend, fault, length, words):
 
     plant(monkeypatch, backend, "forward", forward)
     assert_names_the_fault(the_failure("local(4)", backend), length, words)
+
+
+def top_left(monkeypatch):
+    def place(layer, arrays, keys):
+        return queries.place_queries(replace(layer, cross=True), arrays, keys)
+
+    monkeypatch.setattr(
+        batch,
+        "place_queries",
+        lambda *a: (place if a[1].queries.ids is not None else queries.place_queries)(*a),
+    )
+
+
+def matched_by_order(monkeypatch):
+    right = queries._runs
+
+    def runs(*arguments):
+        starts, found = right(*arguments)
+        rows = [row for row, _ in found]
+        return starts, [(row, at - rows.index(row)) for at, row in enumerate(rows)]
+
+    monkeypatch.setattr(queries, "_runs", runs)
+
+
+@pytest.mark.parametrize(
+    ("fault", "text"),
+    [(top_left, "local(4)"), (matched_by_order, "local(4)"), (matched_by_order, "cross; local(5)")],
+)
+def test_in_placing_the_queries_which_the_reference_shares(monkeypatch, fault, text):
+    fault(monkeypatch)
+    failure = the_failure(text, "cpu")
+    assert failure.difference.check == "alone" and failure.case.query_documents
+    with pytest.raises(Difference, match="a document alone differs"):
+        exec(failure.snippet, {})
+
+
+def test_a_cross_file_is_tried_past_its_constants_in_the_queries(monkeypatch):
+    def last_rows_dropped(right, work, q, *arguments):
+        out, *rest = right(work, q, *arguments)
+        out[:, :, 12_000:] = 0
+        return out, *rest
+
+    plant(monkeypatch, "cpu", "forward", last_rows_dropped)
+    failure = the_failure("cross; where(i < 12000 or j == 0)", "cpu")
+    assert (failure.case.length, failure.case.queries, failure.difference.query) == (1, 12_001, 12_000)
 
 
 def test_a_wide_window_is_tried_past_its_width(monkeypatch):

@@ -15,6 +15,19 @@ def test_made_up_inputs(cli, dtype):  # noqa: F811
     assert 0 < run["error"] < run["allowed"] < 0.1
 
 
+@pytest.mark.parametrize(
+    ("text", "queries"),
+    [
+        ("cross; input a, t; where(a[i] != j) with score = qk + t[h, i, j]", 70),
+        ("cross; global", 5),
+        (TEXT, 5),
+    ],
+)
+def test_a_number_of_queries(cli, text, queries):  # noqa: F811
+    found = cli("run", "-e", text, "--seq", 30, "--queries", queries, "--json")
+    assert found["ok"] and found["queries"] == found["runs"][0]["rows"] == queries
+
+
 def test_given_inputs_set_the_heads(cli, tmp_path, monkeypatch):  # noqa: F811
     rng, path = np.random.default_rng(0), tmp_path / "inputs.npz"
     np.savez(path, w=[2, 5, 9], t=rng.normal(size=(3, 9)), g=rng.normal(size=(3, 30)))

@@ -2,6 +2,7 @@ import math
 import re
 from typing import get_args
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -87,7 +88,18 @@ def test_a_cases_sequence_is_its_first_row(text, case):
     assert all((mask[queries.slot[:, None], keys.slot] == seen).all() for queries, keys, seen in blocks)
 
 
+def test_own_queries_come_in_every_arrangement():
+    layer = attnspec.parse("global")[0]
+    cases = [case for case in draw(testing.cases(own_queries=True), 200, seed=0) if case.query_documents]
+    rows = [[(len(own), len(keys)) for row, own, keys in case.pairs(layer) if not row] for case in cases]
+    signs = {(np.sign(own), np.sign(keys), np.sign(own - keys)) for row in rows for own, keys in row}
+    assert signs >= {(0, 1, -1), (1, 0, 1), (1, 1, -1), (1, 1, 0), (1, 1, 1)}
+    assert any(1 in dict(row) and max(row)[0] > 16 for row in rows)
+    orders = [[number for row, _, number in case.query_documents if not row] for case in cases]
+    assert any(order != sorted(order) for order in orders) and any(case.query_padding for case in cases)
+
+
 @settings(max_examples=30)
-@given(testing.cases(dropout=True))
+@given(testing.cases(dropout=True, own_queries=True))
 def test_a_case_prints_as_its_own_code(case):
     assert eval(repr(case), {"Case": testing.Case}) == case

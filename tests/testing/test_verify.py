@@ -12,7 +12,9 @@ import attnspec
 from attnspec.analysis.thresholds import constants, representative_heads
 from attnspec.backends import registry
 from attnspec.testing import Case, check_case, patterns
+from attnspec.testing.checks.subject import Subject
 from attnspec.testing.runner import tasks
+from attnspec.testing.runner.execution import run_tasks
 
 
 def quick(text, **keywords):
@@ -34,6 +36,25 @@ def test_says_what_it_could_not():
     gaps = "\n".join(report.not_covered)
     assert report.ok and "1,048,575" in gaps and "made up" in gaps and "looks ahead" in gaps
     assert not {"future", "cache"} & set(report.covered[0].checks)
+
+
+@pytest.mark.parametrize(
+    ("text", "gap"),
+    [
+        ("input latest, image, t; where(latest[i] == image[j]) with score = qk + t[h, i, j]", "made up"),
+        ("input x; same(x)", "unequal lengths"),
+    ],
+)
+def test_cross_files(text, gap):
+    report = quick(f"cross; {text}")
+    assert report.ok and report.covered[0].checks == ("mask", "values", "gradients", "alone", "dropout")
+    assert gap in str(report) and "refused" not in str(report)
+
+
+def test_large_heads_are_tried_as_far_as_the_backend_takes_them():
+    large = [x for x in tasks.native_tasks(attnspec.parse("global")[0], 1, 0) if x.case.head_dim > 576]
+    subjects = [Subject.of(name, None) for name in ("cpu", "blocksparse")]
+    assert [x.case.head_dim for x in run_tasks(subjects, large) if x.checks] == [576, 640]
 
 
 def test_a_grid_is_filled_cut_short_passed_and_packed():

@@ -52,8 +52,9 @@ def synthetic_inputs(
     """
     given = [layers] if isinstance(layers, Layer) else layers
     readers = (x if scores else replace(x, options=Options()) for x in given if not x.is_mamba)
-    sizes = CallSizes(batch, heads, length if queries is None else queries, length, kv_heads)
-    return _Maker(_uses(tuple(readers)), sizes, seed, max_entries).inputs()
+    uses, count = _uses(tuple(readers)), length if queries is None else queries
+    sizes = CallSizes(batch, heads, count, length, kv_heads, cross=any(x.cross for x in uses.layers))
+    return _Maker(uses, sizes, seed, max_entries).inputs()
 
 
 def reads_integers(layer: Layer) -> bool:
@@ -139,6 +140,7 @@ class _Maker:
             is_compared = name in _names(*uses.tests)  # so some entries must be equal
             return np.arange(-4, 5, dtype=np.float32) / 2 if is_compared else rng.standard_normal(_POOL, "f")
         if is_per_token(uses.axes[name]):
+            length = self._size(name, 1, {})
             return _tags(uses.named_values(name), self.sizes.batch, length, self.seed % STYLES, rng)
         if uses.is_a_distance(name):
             return np.unique(np.geomspace(2, min(max(length // 2, 2), _WIDEST), 24).astype(np.int64))
@@ -150,7 +152,8 @@ class _Maker:
     def _small_sources(self, name: str) -> Iterator[Ints]:
         yield from map(np.array, _SMALL_VALUES)
         if is_per_token(self.uses.axes[name]):  # rising, for `table[time[i] - time[j]]`
-            yield 1 + self._rng(name).integers(3, size=(self.sizes.batch, self.sizes.keys)).cumsum(axis=1)
+            shape = self.sizes.batch, self._size(name, 1, {})
+            yield 1 + self._rng(name).integers(3, size=shape).cumsum(axis=1)
 
     def _is_safe(self, sources: dict[str, Any]) -> bool:
         batch_size, heads, queries, length, *_ = self.sizes
@@ -173,7 +176,7 @@ class _Maker:
         return True
 
     def _arrays(self, sources: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-        batch, heads, _, length, kv_heads, *_ = self.sizes
+        batch, heads, queries, length, kv_heads, *_ = self.sizes
         known: dict[ir.Expr, Range] = {
             ir.ROW: (0, batch - 1),
             ir.HEAD: (0, heads - 1),
@@ -185,9 +188,8 @@ class _Maker:
         made = {name: self._array(name, sources[name], known) for name in names}
         for name in sorted({use.table for use in self.uses.links}):
             axes = [(), (batch, heads), (1, kv_heads or heads), (batch, 1)][self.seed % 4]
-            made[name] = _links(
-                [x for x in self.uses.links if x.table == name], axes, length, self._rng(name)
-            )
+            uses = [x for x in self.uses.links if x.table == name]
+            made[name] = _links(uses, (*axes, max(queries, length)), length, self._rng(name))
         return made
 
     def _array(self, name: str, source: Any, known: dict[ir.Expr, Range]) -> Any:
@@ -211,6 +213,8 @@ class _Maker:
         axes = self.uses.axes[name]
         names = axes[axis]
         variant = self._rng(name, 0, axis).integers(4) if self.seed and not is_per_token(axes) else 0
+        if names & {"i", "j"} and self.sizes.cross:
+            return length if "j" in names else queries
         if names & {"i", "j"}:
             only_queries = names == {"i"} and not is_per_token(axes) and (variant < 2 or length > 256)
             return queries if only_queries else length
@@ -221,7 +225,8 @@ class _Maker:
         if "h" in names:
             return (heads, heads, kv_heads or heads, 1)[variant if names == {"h"} else 0]
         reads = ((read.indices[axis], guards) for read, guards in self.uses.reads if read.name == name)
-        return 1 + max(0, *(largest_index(index, guards, length, known) for index, guards in reads))
+        side = max(queries, length)
+        return 1 + max(0, *(largest_index(index, guards, side, known) for index, guards in reads))
 
 
 def _names(*nodes: ir.Node) -> set[str]:
@@ -274,4 +279,4 @@ def _links(uses: list[ir.Links], axes: tuple[int, ...], length: int, rng: np.ran
     """Three links a row, with some that repeat, some -1 and some out of range."""
     block = min(use.block.value if isinstance(use.block, ir.Const) else 1 for use in uses)
     blocks = -(-length // max(block, 1))
-    return rng.integers(-1, blocks + 1, (*axes, length, 3))
+    return rng.integers(-1, blocks + 1, (*axes, 3))

@@ -27,6 +27,7 @@ def command(
     file: common.File = None,
     text: common.Text = None,
     seq: measures.Length = None,
+    queries: common.Queries = None,
     settings: common.Settings = None,
     heads: common.Heads = None,
     kv_heads: common.KvHeads = None,
@@ -47,8 +48,9 @@ def command(
     layout = common.read_layout(file, text, settings)
     seq = common.required_length(seq, layout)
     groups = distinct_attention_layers(layout)
-    arrays_for = common.given_or_synthetic(inputs, layout, seq)
-    given = common.read_inputs(inputs).inputs
+    in_file = common.read_inputs(inputs)
+    queries, given = queries or measures.own_queries(in_file, layout) or seq, in_file.inputs
+    arrays_for = common.given_or_synthetic(inputs, layout, seq, queries)
 
     from attnspec.testing import boundaries, timing
     from attnspec.testing.case import axis_length
@@ -58,8 +60,8 @@ def command(
     heads = heads or max([4, *map(boundaries.tested_heads, firsts)])
     kv_heads = kv_heads or math.gcd(heads, layout.model.kv_heads or heads)
     head_dim = head_dim or layout.model.head_dim or 64
-    subject, dtype_name = timing.choose(backend, dtype and dtype.value)
-    case = timing.case_of(seq, heads, kv_heads, head_dim, dtype_name)
+    subject, dtype_name = timing.choose(backend, dtype and dtype.value, head_dim)
+    case = timing.case_of(seq, heads, kv_heads, head_dim, dtype_name, queries)
     results = []
     with common.progress() as update:
         for done, (layer, *_) in enumerate(groups):
@@ -68,20 +70,20 @@ def command(
 
     ok = all(result.ok for result in results)
     if as_json:
-        sizes = {"seq": seq, "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "dtype": dtype_name}
+        lengths = {"seq": seq, "queries": queries}
+        sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "dtype": dtype_name}
         layers = [
             {"layers": [layer.number for layer in group], "pattern": str(group[0]), **result.as_dict()}
             for group, result in zip(groups, results, strict=True)
         ]
         where = {"backend": subject.name, "device": str(subject.device)}
-        common.print_json({"ok": ok, **where, **sizes, "runs": layers})
+        common.print_json({"ok": ok, **where, **lengths, **sizes, "runs": layers})
     elif not groups:
         common.say("no layer has attention")
     else:
         sizes_text = f"{heads}/{kv_heads} heads of {head_dim}"
-        common.say(
-            f"{seq:,} tokens, {sizes_text}, {dtype_name}, on the {subject.name} backend ({subject.device})"
-        )
+        tokens = f"{seq:,} tokens" if queries == seq else f"{queries:,} queries on {seq:,} keys"
+        common.say(f"{tokens}, {sizes_text}, {dtype_name}, on the {subject.name} backend ({subject.device})")
         table = common.table("layers", "pattern", ">error", ">allowed", ">ms", ">dense ms", ">speed-up")
         for group, result in zip(groups, results, strict=True):
             table.add_row(

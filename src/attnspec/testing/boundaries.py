@@ -70,10 +70,13 @@ def sampled_rows(layer: Layer, case: Case) -> Ints:
     count = case.query_count
     if not is_sampled(case):
         return np.arange(count)
-    starts = [0, *(stop for _, _, stop in case.padding), *(slot for _, slot in case.documents)]
+    first, padding, documents = case.first_query, case.padding, [run[1] for run in case.documents]
+    if case.is_apart(layer):
+        first, padding, documents = 0, case.query_padding or (), [run[1] for run in case.query_documents]
+    starts = [0, *(stop for _, _, stop in padding), *documents]
     edges = np.add.outer(starts, [0, 128, *tested_constants(layer)]).ravel()
-    slots = np.append(np.add.outer(edges, [-1, 0, 1]), case.length - np.arange(1, 9))
+    slots = np.append(np.add.outer(edges, [-1, 0, 1]), first + count - np.arange(1, 9))
     rng = np.random.default_rng(case.seed)
-    rows = np.append(slots - case.first_query, rng.integers(count, size=_RANDOM_ROWS))
+    rows = np.append(slots - first, rng.integers(count, size=_RANDOM_ROWS))
     rows = rng.permutation(np.unique(rows[(rows >= 0) & (rows < count)]))
     return np.union1d(rows[: max(_SAMPLED_PAIRS // case.length, 7)], count - 1)

@@ -24,7 +24,7 @@ from attnspec.testing.checks.subject import DTYPES, Subject
 from attnspec.testing.runner import read_seed
 from attnspec.testing.runner.execution import run_tasks
 from attnspec.testing.runner.report import Coverage
-from attnspec.testing.runner.tasks import Task, draw
+from attnspec.testing.runner.tasks import Task, draw, ragged
 
 _ALL_ROWS = 2100  # the length up to which a mask_mod is compared on every pair
 
@@ -42,6 +42,7 @@ def check_attention(
     padding: bool = False,
     documents: bool = False,
     fewer_queries: bool = False,
+    own_queries: bool = False,
     max_length: int = 4200,
     examples: int = 20,
     seed: int | None = None,
@@ -50,6 +51,8 @@ def check_attention(
 
     Tensors are (batch, heads, length, head_dim). The function also gets `inputs=` and `sink_logits=` if the
     pattern has them, and in some calls `attention_mask=` if `padding` and `document_ids=` if `documents`.
+    With `own_queries` it gets `query_mask=`, and `query_document_ids=` if `documents`; for a `cross` file
+    those two come with `padding` and with `documents`.
     A constant of the pattern that `max_length` does not pass raises ValueError. Returns what was covered.
     """
     layer, seed = as_layer(pattern), read_seed(seed, examples)
@@ -76,6 +79,8 @@ def check_attention(
         padding=padding,
         documents=documents,
         fewer_queries=fewer_queries,
+        cross=layer.cross,
+        own_queries=own_queries,
     )
     plain = Case(1, None, 1, heads, kv_heads, head_dim, head_dim, dtype_name)
     checks = tuple(check for check in CHECKS if gradients or check != "gradients")
@@ -84,10 +89,22 @@ def check_attention(
     cases += [replace(short, padding=((0, 0, 5),))] * padding
     cases += [replace(short, documents=((0, short.length // 3),))] * documents
     cases += [replace(short, queries=2)] * fewer_queries
+    cases += [replace(short, queries=9, query_padding=((0, 2, 5),))] * (
+        own_queries or (layer.cross and padding)
+    )
+    cases += [ragged(plain, 20)] * (documents and (own_queries or layer.cross) and max_length >= 36)
     past = {size + boundaries.PAST for size in (128, *boundaries.tested_constants(layer))}
     lengths = {length for length in boundaries.boundary_lengths(layer) if length <= 300} | past
     cases += [replace(plain, length=length) for length in lengths if length <= max_length]
-    tasks = [Task(layer, case, checks) for case in sorted(cases, key=lambda case: case.length)]
+    if layer.cross:
+        few = min(max_length, 37)
+        sides = ((few, length) for length in lengths if length <= max_length and length != few)
+        cases += [replace(plain, length=n, queries=m) for pair in sides for n, m in (pair, pair[::-1])]
+    # A function that wraps attnspec would refuse these without a query_mask.
+    cases = [replace(case, queries=None) if case.needs_query_mask(layer) else case for case in cases]
+    tasks = [
+        Task(layer, case.for_layer(layer), checks) for case in sorted(cases, key=lambda case: case.longest)
+    ]
 
     outcomes = list(run_tasks([Subject.of(function, device)], tasks))
     for outcome in outcomes:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from hypothesis import strategies as st
@@ -13,10 +15,21 @@ from attnspec.compiler.batch import Bools, Ints
 from attnspec.compiler.layout import Layer
 from attnspec.dsl import as_layer
 from attnspec.testing import score_strategy
-from attnspec.testing.case import Case, DocumentStart, Padding, ids_from, mask_without
+from attnspec.testing.case import Case, DocumentStart, Padding, QueryDocument, ids_from, mask_without
 
 HEADS = ((1, 1), (2, 1), (6, 2), (2, 2), (3, 1), (3, 3))  # 6 on 2 shows a swap that 4 on 2 hides
-HEAD_DIMS = ((16, 16), (8, 8), (64, 64), (31, 31), (1, 1), (24, 7), (80, 80), (192, 128), (256, 256))
+HEAD_DIMS = (
+    (16, 16),
+    (8, 8),
+    (64, 64),
+    (31, 31),
+    (1, 1),
+    (24, 7),
+    (80, 80),
+    (192, 128),
+    (256, 256),
+    (576, 512),
+)
 
 _SEEDS = st.integers(0, 9999)
 
@@ -110,6 +123,7 @@ def patterns(
     draw: st.DrawFn,
     *,
     causal: bool | None = None,
+    cross: bool = False,
     inputs: bool = True,
     options: bool = True,
     per_head: bool = True,
@@ -129,10 +143,12 @@ def patterns(
     `random` also differs by head), `unstructured` (conditions that are written to need a bit mask) and
     `grids` (of up to 150 tokens). Windows, strides and blocks go up to about `max_size`.
 
-    `indexed` adds `b` and inputs with any indices to the conditions, and `scores` gives most layers a
-    `with score`. Neither raises on the inputs of `inputs()` or of a `Case`.
+    `cross` gives a `cross` file. `indexed` adds `b` and inputs with any indices to the conditions, and
+    `scores` gives most layers a `with score`. Neither raises on the inputs of `inputs()` or of a `Case`.
     """
-    causal = not draw(st.booleans()) if causal is None else causal
+    if cross and causal:
+        raise ValueError("got cross=True and causal=True; a cross file is not causal")
+    causal = not (cross or draw(st.booleans())) if causal is None else causal
     conditions: list[tuple[str, ...]] = [_RANGES, _FILTERS, _CLASSES, _BANDS]
     conditions += [_UNSTRUCTURED] * unstructured + [_PER_HEAD] * per_head
     conditions += [_TAGGED] * inputs + [_LENGTH] * (not causal)
@@ -144,6 +160,8 @@ def patterns(
         ]
         conditions += [forms[0]] * 4
         calls += [forms[1]]
+    if cross:  # an axis as long as the queries may be too short for an index from the keys
+        conditions = [tuple(form for form in forms if "mark[" not in form) for forms in conditions]
     blanks: dict[str, st.SearchStrategy[object]] = {
         "s": st.integers(1, max_size),
         "k": st.integers(0, max_size),
@@ -197,8 +215,10 @@ def patterns(
     if scores and draw(st.integers(0, 4)) < 4:
         chosen.append(f"score = {draw(score_strategy.scores(inputs=inputs, per_head=per_head))}")
     text += f" with {', '.join(chosen)}" if chosen else ""
+    if cross:  # each side has inputs of its own, but for the tag of `same` and the like
+        text = re.sub(r"\b(\w\w+)\[((?:[bh], )*i)\]", r"query_\1[\2]", text)
     names = [name for name in ("tag", "table") if name in text] + re.findall(r"(\w\w+)\[", text)
-    header = ["bidirectional"] * (not causal) + [grid] * bool(grid)
+    header = ["cross" if cross else "bidirectional"] * (not causal) + [grid] * bool(grid)
     return "; ".join([*header, *(f"input {name}" for name in dict.fromkeys(names)), text])
 
 
@@ -233,6 +253,23 @@ def _starts(batch: int, length: int) -> st.SearchStrategy[tuple[DocumentStart, .
     return st.lists(start, min_size=1, max_size=3 * batch).map(lambda starts: tuple(sorted(set(starts))))
 
 
+@st.composite
+def _query_documents(draw: st.DrawFn, case: Case) -> tuple[tuple[QueryDocument, ...], int]:
+    """Runs of queries in any order, some with no keys, and how many slots they take."""
+    runs, count = [], 1
+    for row in range(case.batch):
+        starts = [0, *(slot for at, slot in case.documents if at == row)]
+        sizes = [*(stop - start for start, stop in pairwise([*starts, case.length])), 2]
+        slot = 0
+        for number in draw(st.permutations(range(len(sizes)))):
+            keys = sizes[number]
+            size = draw(st.sampled_from([keys, 1, 0, keys + 3]) | st.integers(1, keys))
+            runs += [(row, slot, number)] * (size > 0)
+            slot += size
+        count = max(count, slot)
+    return tuple(runs), count
+
+
 def attention_masks(batch: int, length: int) -> st.SearchStrategy[Bools | None]:
     """None, or (batch, length) with each row padded left, right, in holes, wholly or not at all."""
     return st.none() | _padding(batch, length).map(lambda spans: mask_without(spans, batch, length))
@@ -244,12 +281,14 @@ def document_ids(batch: int, length: int) -> st.SearchStrategy[Ints | None]:
 
 
 def inputs(
-    layer: Layer | str, batch: int, length: int, heads: int = 1, kv_heads: int = 1
+    layer: Layer | str, batch: int, length: int, heads: int = 1, kv_heads: int = 1, queries: int | None = None
 ) -> st.SearchStrategy[dict[str, Any]]:
     """An array for each input that the layer's pattern or score reads, in any shape that it may have."""
     parsed = as_layer(layer)
     return _SEEDS.map(
-        lambda seed: synthetic_inputs(parsed, batch, length, heads, kv_heads, seed, scores=True)
+        lambda seed: synthetic_inputs(
+            parsed, batch, length, heads, kv_heads, seed, scores=True, queries=queries
+        )
     )
 
 
@@ -266,8 +305,14 @@ def cases(
     documents: bool = True,
     fewer_queries: bool = True,
     dropout: bool = False,
+    cross: bool = False,
+    own_queries: bool = False,
 ) -> Case:
-    """A call that fits any layer. `heads` lists (query, KV) counts, and `head_dims` (key, value) sizes."""
+    """A call that fits any layer. `heads` lists (query, KV) counts, and `head_dims` (key, value) sizes.
+
+    `own_queries` gives some cases a `query_mask`, and with `documents` also `query_document_ids`. `cross`
+    draws the number of queries freely, and their padding and documents where the keys may have some.
+    """
 
     def sometimes(allowed: bool, one_in: int) -> bool:
         return allowed and draw(st.integers(1, one_in)) == one_in
@@ -275,7 +320,7 @@ def cases(
     length, batch = draw(lengths(max_length)), draw(st.integers(1, max_batch))
     query_heads, kv_heads = draw(st.sampled_from(heads))
     head_dim, value_dim = draw(st.sampled_from(head_dims))
-    return Case(
+    case = Case(
         length,
         queries=draw(st.integers(1, length - 1)) if sometimes(fewer_queries and length > 1, 4) else None,
         batch=batch,
@@ -290,3 +335,14 @@ def cases(
         strided=sometimes(True, 3),
         seed=draw(_SEEDS),
     )
+    if not (cross or sometimes(own_queries, 2)):
+        return case
+    if sometimes(documents, 2) or (cross and case.documents):
+        case = replace(case, documents=case.documents or draw(_starts(batch, length)))
+        runs, count = draw(_query_documents(case))
+        case = replace(case, query_documents=runs or ((0, 0, 0),))
+    else:
+        count = draw(lengths(max_length) | st.just(length))
+    if sometimes(padding or not cross, 2) or not (cross or case.query_documents):
+        case = replace(case, query_padding=draw(_padding(batch, count)))
+    return replace(case, queries=None if count == length else count)

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from attnspec.backends import arguments, registry
+from attnspec.backends import arguments
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.layout import Layer
 from attnspec.module import compile
@@ -44,7 +45,7 @@ class Measurement:
         return asdict(self) | {"error": self.error if math.isfinite(self.error) else None, "ok": self.ok}
 
 
-def choose(backend: str | None, dtype: str | None) -> tuple[Subject, str]:
+def choose(backend: str | None, dtype: str | None, head_dim: int = 1) -> tuple[Subject, str]:
     """The backend on its device, and the dtype. Raises ValueError if it cannot run here."""
     dispatch.check_backend(backend or "auto")
     on_gpu = torch.cuda.is_available() and backend != "cpu" and not interpreting()
@@ -52,19 +53,21 @@ def choose(backend: str | None, dtype: str | None) -> tuple[Subject, str]:
     dtype = dtype or ("bfloat16" if on_gpu else "float32")
     if backend == "auto":
         return Subject(backend, device), dtype
-    name = backend or dispatch.fastest(device, DTYPES[dtype])
-    if refusal := registry.load(name).refusal(device, DTYPES[dtype]):
+    name = backend or dispatch.fastest(device, DTYPES[dtype], head_dim)
+    if refusal := dispatch.refusal(name, device, DTYPES[dtype], head_dim):
         raise ValueError(f"the {name} backend cannot run here: {refusal}")
     return Subject(name, device), dtype
 
 
-def case_of(length: int, heads: int, kv_heads: int, head_dim: int, dtype: str) -> Case:
+def case_of(
+    length: int, heads: int, kv_heads: int, head_dim: int, dtype: str, queries: int | None = None
+) -> Case:
     """Refuses sizes that no backend takes, before any tensor is made."""
-    if length > MAX_TOKENS:
-        raise ValueError(f"got {length:,} tokens; the limit is {MAX_TOKENS:,}")
+    if (longest := max(length, queries or 0)) > MAX_TOKENS:
+        raise ValueError(f"got {longest:,} tokens; the limit is {MAX_TOKENS:,}")
     keys = (1, kv_heads, length, head_dim)
     arguments.check_shapes((1, heads, length, head_dim), keys, keys)
-    return Case(length, None, 1, heads, kv_heads, head_dim, head_dim, dtype, seed=1)
+    return Case(length, queries, 1, heads, kv_heads, head_dim, head_dim, dtype, seed=1)
 
 
 def measure(subject: Subject, layer: Layer, case: Case, arrays: dict[str, Any]) -> Measurement:
@@ -77,10 +80,20 @@ def measure(subject: Subject, layer: Layer, case: Case, arrays: dict[str, Any]) 
         return module(q, k, v, **keywords)
 
     def dense() -> Tensor:
+        if layer.causal and case.first_query:
+            return scaled_dot_product_attention(
+                q, k, v, causal_lower_right(q.shape[2], k.shape[2]), enable_gqa=True
+            )
         return scaled_dot_product_attention(q, k, v, is_causal=layer.causal, enable_gqa=True)
 
     out, first_seconds = _timed(sparse)
-    dense_flops = 4 * case.heads * case.head_dim * case.length**2 / (2 if layer.causal else 1)
+    dense_flops = (
+        4
+        * case.heads
+        * case.head_dim
+        * case.query_count
+        * (case.length - layer.causal * case.query_count / 2)
+    )
     dense_seconds = _fastest(dense) if dense_flops <= _MAX_DENSE_FLOPS[subject.device.type] else None
     seconds = _fastest(sparse)
     expected = Expected(call, gradients=False)

@@ -48,7 +48,7 @@ def check_case(
     if unknown := set(checks) - set(CHECKS):
         raise ValueError(f"got checks {sorted(unknown)}; expected some of {list(CHECKS)}")
     subject, layer = Subject.of(subject, device), as_layer(layer)
-    gradients = "gradients" in checks
+    case, gradients = case.for_layer(layer), "gradients" in checks
     done = set()
     with _isolated(subject.device):
         _seed(subject.device, case.seed)
@@ -68,7 +68,7 @@ def check_case(
             if (again := law.other_way(subject, expected.call, out)) is not None:
                 got, first = again[:, :, expected.rows], out[:, :, expected.rows].double()
                 allowed = 2 * expected.tolerances["out"]  # each may err in its own direction
-                require_close(name, law.broken, got, first, allowed, expected.rows + case.first_query)
+                require_close(name, law.broken, got, first, allowed, expected.queries)
                 done.add(name)
         return done if expected.is_telling else done & {"mask"}
 
@@ -100,7 +100,8 @@ def _check_numbers(subject: Subject, expected: Expected) -> Tensor:
             raise Difference(
                 "gradients", "the output has no gradient; if that is meant, pass gradients=False"
             )
-        outputs, grads = [out], [subject.place(call, _on_all_rows(expected, expected.grad_out), 1)]
+        grad_out = _on_all_rows(expected, expected.grad_out)
+        outputs, grads = [out], [subject.place(call, grad_out, call.real_queries, 1)]
         if lse is not None:
             outputs, grads = (
                 [out, lse],
@@ -121,7 +122,7 @@ def _on_all_rows(expected: Expected, sampled: Tensor) -> Tensor:
 def _compare(expected: Expected, name: str, got: Tensor) -> None:
     queries = None
     if name in ("out", "lse", "dq"):
-        got, queries = got.cpu()[:, :, expected.rows], expected.rows + expected.call.case.first_query
+        got, queries = got.cpu()[:, :, expected.rows], expected.queries
     check = "gradients" if name.startswith("d") else "values"
     title = _TITLES.get(name, f"the gradient of input '{name[2:]}'")
     result, allowed = expected.results[name], expected.tolerances[name]

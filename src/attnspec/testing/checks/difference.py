@@ -11,7 +11,10 @@ _ROWS_DRAWN, _KEYS_DRAWN = 12, 64
 
 
 class Difference(AssertionError):
-    """The subject does not do what the pattern says. `query` and `key` are slots on the keys' length axis."""
+    """The subject does not do what the pattern says.
+
+    `query` and `key` are slots on the keys' length axis, but a query that is apart has its slot in q.
+    """
 
     def __init__(
         self, check: str, message: str, query: int | None = None, key: int | None = None, picture: str = ""

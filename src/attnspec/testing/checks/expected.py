@@ -38,6 +38,7 @@ class Expected:
         self.call, self.gradients, self.dropout_seed = call, gradients, dropout_seed
         case = call.case
         self.rows = sampled_rows(call.layer, case)
+        self.queries = self.rows + call.first_query  # as messages name them
         whole = read_batch(
             call.layer,
             case.length,

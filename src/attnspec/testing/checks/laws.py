@@ -13,7 +13,6 @@ from torch import Tensor
 
 from attnspec import module
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Arrays, number_tokens
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.shapes import slot_axes
@@ -26,31 +25,37 @@ _ROLLBACK = 3
 
 def alone(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     """Some documents, each in a call of its own. One that cannot move stays, with all else as padding."""
-    case = call.case
-    can_move = _rows_can_move(call.layer) and _tokens_can_move(call.layer)
-    if not (case.padding or (case.documents and (can_move or subject.is_backend))):
+    case, layer = call.case, call.layer
+    moves = can_move(call)
+    # Someone's function is given masks only in the form in which the case has them.
+    takes_masks = subject.is_backend or (
+        case.padding and not call.is_apart and (layer.causal or not case.queries)
+    )
+    if not (case.padding or case.documents or case.has_own_queries) or not (moves or takes_masks):
         return None
-    tokens = number_tokens(Arrays(case.length, case.attention_mask, case.document_ids), case.batch)
-    documents = np.unique(tokens.document[tokens.slot >= case.first_query])
-    again = out.clone()
-    for document in np.random.default_rng(case.seed).permutation(documents)[:_DOCUMENTS_TRIED]:
-        own = tokens[tokens.document == document]
-        row, queries = int(own.row[0]), own.slot[own.slot >= case.first_query] - case.first_query
-        if can_move:
-            part = call.at(slice(row, row + 1), own.slot, queries)
-            again[row][:, queries] = subject.run(part.with_arrays(attention_mask=None, document_ids=None))[0]
+    again, pairs = out.clone(), []
+    for row, queries, keys in case.pairs(layer):
+        surplus = 0 if layer.cross and len(keys) else max(len(queries) - len(keys), 0)
+        if layer.causal or not len(keys):
+            again[row][:, queries[:surplus]] = 0
+        pairs += [(row, queries[surplus:], keys)] * (len(queries) > surplus)
+    for at in np.random.default_rng(case.seed).permutation(len(pairs))[:_DOCUMENTS_TRIED]:
+        row, queries, keys = pairs[at]
+        if moves:
+            again[row][:, queries] = subject.run(call.at(slice(row, row + 1), keys, queries).only())[0]
         else:
-            real = np.zeros((case.batch, case.length), bool)
-            real[row, own.slot] = True
-            part = call.with_arrays(attention_mask=real, document_ids=None)
-            again[row][:, queries] = subject.run(part)[row][:, queries]
-    return again if len(documents) else None
+            real, own = (np.zeros((case.batch, size), bool) for size in (case.length, case.query_count))
+            real[row, keys] = own[row, queries] = True
+            again[row][:, queries] = subject.run(call.only(attention_mask=real, query_mask=own))[row][
+                :, queries
+            ]
+    return again
 
 
 def other_future(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     """The same start, with other tensors after it, and other entries for those tokens in each input."""
     case, layer = call.case, call.layer
-    if not layer.causal or layer.looks_ahead or case.query_count < 2:
+    if not layer.causal or layer.looks_ahead or call.is_apart or case.query_count < 2:
         return None
     kept = int(np.random.default_rng(case.seed).integers(1, case.query_count))
     cut = case.first_query + kept
@@ -72,7 +77,8 @@ def other_future(subject: Subject, call: CallArguments, out: Tensor) -> Tensor |
 def cached(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     """Chunks through a cache, with batch rows reordered, and wrong guesses rolled back, on the way."""
     case, layer = call.case, call.layer
-    if not (subject.is_backend and layer.causal) or layer.looks_ahead or case.queries or case.documents:
+    is_plain = not (case.queries or case.documents or call.is_apart)
+    if not (subject.is_backend and layer.causal and is_plain) or layer.looks_ahead:
         return None
     stack = module.compile(Layout((layer,)), backend=subject.name)
     cache = stack.new_cache(rollback=_ROLLBACK)
@@ -118,8 +124,14 @@ def _rows_can_move(layer: Layer) -> bool:
     return not (is_mixed or reads_row(layer.pattern) or reads_row(layer.options.score))
 
 
-def _tokens_can_move(layer: Layer) -> bool:
-    return all(slot_axes(axes) == token_axes(axes) for axes in layer.input_axes.values())
+def can_move(call: CallArguments) -> bool:
+    """Whether a document can take its entries of each input along to other slots, in another row."""
+    all_axes = call.layer.input_axes.values()
+    # Then an entry is one document's by its key and may be another's by its query.
+    is_shared = call.is_apart and call.q.shape[2] == call.k.shape[2]
+    if is_shared and any(names >= {"i", "j"} for axes in all_axes for names in axes):
+        return False
+    return _rows_can_move(call.layer) and all(slot_axes(axes) == token_axes(axes) for axes in all_axes)
 
 
 def _cuts(length: int, count: int, rng: np.random.Generator) -> list[int]:

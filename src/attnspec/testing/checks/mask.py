@@ -71,13 +71,13 @@ def _locate(
     subject: Subject, call: CallArguments, expected: Expected, row: int, head: int, query: int
 ) -> Difference:
     """Name a wrong pair, by one-hot values for each page of keys in turn."""
-    case, slots = call.case, torch.arange(call.case.length, device="cpu")
+    slots = torch.arange(call.case.length, device="cpu")
     pages = ((slots[:, None] == page).float() for page in slots.split(ONE_HOT))
     weights = np.concatenate([_means(subject, call, page, expected)[row, head].numpy() for page in pages], 1)
     # A key that is counted once has the least weight in its row.
     unit = np.where(weights > 0, weights, np.inf).min(axis=1, keepdims=True)
     times = np.rint(np.nan_to_num(weights / unit, posinf=0)).clip(0, 99).astype(np.int64)
-    seen, queries = expected.seen(head)[row % expected.batch.rows], expected.rows + case.first_query
+    seen, queries = expected.seen(head)[row % expected.batch.rows], expected.queries
     where = f" (batch row {row}, head {head})"
     if np.isfinite(weights[query]).all() and (times != seen).any():
         return difference.of_masks(times, seen, queries, where)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from attnspec import module
 from attnspec.backends.interface import statistics_dtype
+from attnspec.compiler.batch import Bools
 from attnspec.compiler.layout import Layer, Options
 from attnspec.compiler.shapes import is_per_token
 from attnspec.testing.case import Case, inputs_at, token_axes
@@ -58,6 +59,22 @@ class CallArguments:
         return self.q.shape[3] ** -0.5 if self.layer.options.scale is None else self.layer.options.scale
 
     @property
+    def is_apart(self) -> bool:
+        return self.case.is_apart(self.layer)
+
+    @property
+    def first_query(self) -> int:
+        """What a message adds to a query's slot in q."""
+        return 0 if self.is_apart else self.case.first_query
+
+    @property
+    def real_queries(self) -> Bools | None:
+        real = self.arrays["attention_mask"]
+        if "query_mask" in self.arrays or self.is_apart or real is None:
+            return self.arrays.get("query_mask")
+        return real[:, real.shape[1] - self.q.shape[2] :]
+
+    @property
     def floating(self) -> list[str]:
         """The inputs that get gradients."""
         return [name for name in self.layer.score_inputs if self.arrays["inputs"][name].dtype.kind == "f"]
@@ -80,13 +97,22 @@ class CallArguments:
     def with_arrays(self, **arrays: Any) -> CallArguments:
         return replace(self, arrays=self.arrays | arrays)
 
+    def only(self, **masks: Bools) -> CallArguments:
+        """With these masks, and no others or ids."""
+        plain = {"attention_mask": None, "document_ids": None, "inputs": self.arrays["inputs"]}
+        return replace(self, arrays=plain | masks)
+
     def at(self, rows: Any, slots: Any, queries: Any) -> CallArguments:
-        """The call on some batch rows, key slots and query slots. Each is a slice or an index array."""
+        """The call on some batch rows, key slots and query slots. Each is a slice or an index array.
+
+        It leaves out the queries' own mask and ids.
+        """
 
         def tokens(array: Any) -> Any:
             return None if array is None else np.ascontiguousarray(array[rows][:, slots])
 
-        inputs = inputs_at(self.layer, self.arrays["inputs"], self.k.shape[2], rows, slots)
+        own = (queries, self.q.shape[2]) if self.is_apart else ()
+        inputs = inputs_at(self.layer, self.arrays["inputs"], self.k.shape[2], rows, slots, *own)
         arrays = {name: tokens(self.arrays[name]) for name in ("attention_mask", "document_ids")}
         q, k, v = self.q[rows][:, :, queries], self.k[rows][:, :, slots], self.v[rows][:, :, slots]
         return replace(self, q=q, k=k, v=v, arrays={**arrays, "inputs": inputs})
@@ -132,14 +158,11 @@ class Subject:
             return None
         return call if call.sink_logits is None else replace(call, sink_logits=call.sink_logits - 1e4)
 
-    def place(self, call: CallArguments, tensor: Tensor, variant: int) -> Tensor:
+    def place(self, call: CallArguments, tensor: Tensor, real: Bools | None, variant: int) -> Tensor:
         """On the device; for a backend with NaN in the padding; and strided in one of three ways."""
-        tensor, real = tensor.to(self.device, copy=True), call.arrays["attention_mask"]
+        tensor = tensor.to(self.device, copy=True)
         if real is not None and self.is_backend:
-            padded = torch.as_tensor(
-                ~real[:, None, real.shape[1] - tensor.shape[2] :, None], device=self.device
-            )
-            tensor.masked_fill_(padded, math.nan)
+            tensor.masked_fill_(torch.as_tensor(~real[:, None, :, None], device=self.device), math.nan)
         if not call.case.strided:
             return tensor
         batch, heads, length, dim = tensor.shape
@@ -148,15 +171,25 @@ class Subject:
         return views[(variant + call.case.seed) % 3].copy_(tensor)
 
     def tensors(self, call: CallArguments) -> list[Tensor]:
-        return [self.place(call, tensor, variant) for variant, tensor in enumerate((call.q, call.k, call.v))]
+        real = call.arrays["attention_mask"]
+        sides = (call.q, call.real_queries), (call.k, real), (call.v, real)
+        return [self.place(call, *side, variant) for variant, side in enumerate(sides)]
 
     def keywords(self, call: CallArguments) -> dict[str, Any]:
         """A floating input is strided if the case is, and for a backend has NaN at a row's padding."""
-        keywords, real = call.keywords(self.device), call.arrays["attention_mask"]
+        keywords = call.keywords(self.device)
+        if not (self.is_backend or call.case.has_own_queries):
+            keywords.pop("query_mask", None)  # it only repeats the end of attention_mask
         for name in call.floating:
             x, axes = keywords["inputs"][name], call.layer.input_axes[name]
-            for axis in token_axes(axes) if self.is_backend and real is not None else ():
-                if axes[0] == {"b"} and (len(x), x.shape[axis]) == real.shape:
+            for axis in token_axes(axes) if self.is_backend and axes[0] == {"b"} else ():
+                by_query = call.is_apart and "i" in axes[axis] and x.shape[axis] == call.q.shape[2]
+                real = call.real_queries if by_query else call.arrays["attention_mask"]
+                if (
+                    real is not None
+                    and (len(x), x.shape[axis]) == real.shape
+                    and not (by_query and "j" in axes[axis])
+                ):
                     x.movedim(axis, 1)[torch.as_tensor(~real, device=self.device)] = math.nan
             if call.case.strided:
                 keywords["inputs"][name] = torch.stack([x, x * math.nan], -1)[..., 0]

@@ -18,6 +18,7 @@ from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layout
 from attnspec.testing import boundaries
+from attnspec.testing.case import shares_an_axis
 from attnspec.testing.checks.expected import UNTELLING
 from attnspec.testing.checks.subject import Subject, interpreting
 from attnspec.testing.runner import interpreter, tasks
@@ -72,7 +73,7 @@ def verify(
         gaps.append("mamba layers, which have no attention")
     for group in groups:
         gaps += _layer_gaps(group, [outcome for outcome in outcomes if outcome.layer == group[0].number])
-    if sampled := [outcome.case.length for outcome in outcomes if boundaries.is_sampled(outcome.case)]:
+    if sampled := [x.case.longest for x in outcomes if boundaries.is_sampled(x.case)]:
         gaps.append(
             f"some rows of the cases of {min(sampled):,} tokens and more: the reference took a sample"
         )
@@ -131,5 +132,7 @@ def _layer_gaps(group: list[Layer], outcomes: list[Outcome]) -> Iterator[str]:
         yield f"the random links of the {len(group) - 1} other layers like {name}"
     if layer.input_names or layer.score_inputs:
         yield f"your own inputs to {name}: they were made up"
+    if shares_an_axis(layer):
+        yield f"unequal lengths in {name}, which reads one axis of an input by both i and j"
     if layer.looks_ahead:
         yield f"the future and cache laws on {name}, which looks ahead"

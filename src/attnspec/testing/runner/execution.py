@@ -28,7 +28,7 @@ def run_tasks(subjects: Sequence[Subject], tasks: Sequence[Task]) -> Iterator[Ou
     failed: set[tuple[str, int]] = set()
     for task in tasks:
         for subject in subjects:
-            outcome = Outcome(subject.name, task.layer.number, _in_dtype_of(subject, task.case))
+            outcome = Outcome(subject.name, task.layer.number, _taken_by(subject, task.case))
             if (subject.name, task.layer.number) not in failed:
                 outcome = _run(subject, task._replace(case=outcome.case), outcome)
             if outcome.failure:
@@ -36,8 +36,12 @@ def run_tasks(subjects: Sequence[Subject], tasks: Sequence[Task]) -> Iterator[Ou
             yield outcome
 
 
-def _in_dtype_of(subject: Subject, case: Case) -> Case:
-    refused = subject.is_backend and registry.load(subject.name).refusal(subject.device, DTYPES[case.dtype])
+def _taken_by(subject: Subject, case: Case) -> Case:
+    if not subject.is_backend:
+        return case
+    if limit := registry.MAX_HEAD_DIMS.get(subject.name):
+        case = replace(case, head_dim=min(case.head_dim, limit), value_dim=min(case.value_dim, limit))
+    refused = registry.load(subject.name).refusal(subject.device, DTYPES[case.dtype])
     return replace(case, dtype="float32") if refused else case
 
 
@@ -46,6 +50,8 @@ def _run(subject: Subject, task: Task, outcome: Outcome) -> Outcome:
         result = _attempt(subject, task)
     except PatternError as error:
         ours = isinstance(error, TooManyEntries) or reads_integers(task.layer)
+        # A pattern need not have a meaning at negative positions, or for any two lengths.
+        ours |= bool(task.case.surplus(task.layer) or (task.layer.cross and task.case.queries))
         return replace(outcome, refusal=str(error), may_be_our_inputs=ours)
     if not isinstance(result, Difference):
         return replace(
@@ -56,6 +62,8 @@ def _run(subject: Subject, task: Task, outcome: Outcome) -> Outcome:
     smaller = task._replace(checks=task.checks if result.check == "error" else (result.check,))
 
     def fails(case: Case) -> bool:
+        if not subject.is_backend and case.needs_query_mask(task.layer):
+            return False
         try:
             again = _attempt(subject, smaller._replace(case=case))
         except PatternError:
@@ -88,10 +96,10 @@ def _attempt(subject: Subject, task: Task) -> set[str] | Difference:
 
 
 def _pattern_is_at_fault(task: Task) -> bool:
-    if task.case.length > _FULLY_EVALUATED:
+    if task.case.longest > _FULLY_EVALUATED:
         return True
     try:
-        _ = Expected(CallArguments.of(task.layer, task.case), gradients=False).results
+        _ = Expected(CallArguments.of(task.layer, task.case.for_layer(task.layer)), gradients=False).results
     except PatternError:
         return True
     return False

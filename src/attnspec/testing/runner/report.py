@@ -64,7 +64,7 @@ class Coverage:
                 layer,
                 backend,
                 len(passed),
-                tuple(sorted({each.case.length for each in passed})),
+                tuple(sorted({each.case.longest for each in passed})),
                 tuple(sorted({each.case.dtype for each in passed})),
                 tuple(check for check in CHECKS if any(check in each.checks for each in passed))
                 + ("dropout",) * any(each.case.dropout_p > 0 for each in passed),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from attnspec.testing.case import Case
 
@@ -29,13 +30,24 @@ def _simpler(case: Case, keep_sizes: bool) -> Iterator[Case]:
     changes += [_only_row(case, row) for row in range(case.batch)]
     changes += [replace(case, padding=_without(case.padding, at)) for at in range(len(case.padding))]
     changes += [replace(case, documents=_without(case.documents, at)) for at in range(len(case.documents))]
+    for name in ("query_padding", "query_documents"):
+        items = getattr(case, name) or ()
+        changes += [replace(case, **{name: _without(items, at)}) for at in range(len(items))]  # type: ignore[arg-type]
+    changes.append(replace(case, query_padding=case.query_padding or None))
+    if _counts_apart(case):
+        count = case.query_count
+        changes += [replace(case, queries=count - (count >> shift)) for shift in range(1, count.bit_length())]
     if not keep_sizes:
         changes += [replace(case, heads=heads, kv_heads=1) for heads in (1, 2) if heads < case.heads]
         changes += [replace(case, kv_heads=1), replace(case, dtype=plain.dtype)]
         changes.append(replace(case, head_dim=plain.head_dim, value_dim=plain.value_dim))
-    if case.length <= 256:  # on a long case, all the queries would be slow
+    if case.length <= 256 and not _counts_apart(case):  # on a long case, all the queries would be slow
         changes.append(replace(case, queries=None))
     return (change for change in changes if change != case)
+
+
+def _counts_apart(case: Case) -> bool:
+    return case.has_own_queries or case.query_count > case.length
 
 
 def _without(items: tuple, at: int) -> tuple:
@@ -43,9 +55,11 @@ def _without(items: tuple, at: int) -> tuple:
 
 
 def _only_row(case: Case, kept: int) -> Case:
-    padding = tuple((0, start, stop) for row, start, stop in case.padding if row == kept)
-    documents = tuple((0, slot) for row, slot in case.documents if row == kept)
-    return replace(case, batch=1, padding=padding, documents=documents)
+    def own(items: Any) -> Any:
+        return items and tuple((0, *rest) for row, *rest in items if row == kept)
+
+    names = "padding", "documents", "query_padding", "query_documents"
+    return replace(case, batch=1, **{name: own(getattr(case, name)) for name in names})
 
 
 def _shortest(case: Case, fails: Callable[[Case], bool], lengths: Sequence[int]) -> Case:
@@ -65,7 +79,7 @@ def _cut(case: Case, length: int) -> Case:
     return replace(
         case,
         length=length,
-        queries=case.queries if case.queries and case.queries < length else None,
+        queries=case.queries if _counts_apart(case) or case.query_count < length else None,
         padding=tuple((row, start, min(stop, length)) for row, start, stop in case.padding if start < length),
         documents=tuple(start for start in case.documents if start[1] < length),
     )
