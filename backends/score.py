@@ -21,7 +21,9 @@ from attnspec.compiler.score.expression import SLOPES
 from attnspec.compiler.score.program import Program
 from attnspec.compiler.simplify.evaluate import on_tokens
 
-_PLAIN = [compile_score(None, False, False, 1, (), (("", 0, 1),), learned).program for learned in (None, ())]
+_PLAIN = [
+    compile_score(None, False, False, 1, 1, (), (("", 0, 1),), learned).program for learned in (None, ())
+]
 
 
 class BoundScore(NamedTuple):
@@ -61,7 +63,14 @@ def bind(work: Workload, q: Tensor, scoring: Scoring, backward: bool = False) ->
     described = tuple([_describe(name, x, score.axes[name], queries) for name, x in inputs.items() if score])
     learned = scoring.learned if backward else None
     compiled = compile_score(
-        score, bool(scoring.softcap), scoring.alibi, work.batch.heads, described, work.extents, learned
+        score,
+        bool(scoring.softcap),
+        scoring.alibi,
+        len(q),
+        work.batch.heads,
+        described,
+        work.extents,
+        learned,
     )
     if compiled.faults:
         _check(compiled, work, scoring)
@@ -113,7 +122,7 @@ def _check(compiled: Compiled, work: Workload, scoring: Scoring) -> None:
     assert scoring.score
     if compiled not in work.checked:
         tables = {name: scoring.inputs[name].numpy(force=True) for name in compiled.fault_tables}
-        rule_out_faults(compiled.faults, work, tables, scoring.first_query, scoring.score.layer_number)
+        rule_out_faults(compiled, work, tables, scoring.first_query, scoring.score.layer_number)
         if not tables:
             work.checked.add(compiled)
 

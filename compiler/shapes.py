@@ -43,6 +43,8 @@ def check_shape(name: str, axes: InputAxes, shape: Sequence[int], sizes: CallSiz
                 raise ValueError(
                     f"input '{name}' has shape {tuple(shape)}, and index `{index}` reads axis {axis} of "
                     f"size {size}; expected {expected}"
+                    + ". To share one entry, write 0 for that index"
+                    * (size == 1)
                 )
 
 

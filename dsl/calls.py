@@ -49,7 +49,7 @@ def _too_many(call: FunctionCall, required: Sequence[str], optional: Collection[
     if _THOUSANDS.fullmatch(written.text):
         fix = f"did you mean {re.sub('[, ]', '', written.brief)}? A number takes no commas"
     elif name == "where":
-        fix = "join conditions with 'and' or 'or'"
+        fix = "join conditions with 'and' or 'or'; to choose a number, write 'a if condition else b'"
     elif optional:
         fix = f"a parameter with a default is passed by name: '{next(iter(optional))}={extra.span.brief}'"
         if len(required) == 1 and name in ("local", "nearest", "chunked"):

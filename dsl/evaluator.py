@@ -346,7 +346,7 @@ class Evaluator:
     def _conditional(self, node: syntax.Conditional, scope: Scope) -> Value:
         test = kinds.condition(self._value(node.test, scope), scope.error_span(node.test))
         if test.constant is not None:
-            return self._value(node.then if test.constant else node.otherwise, scope)
+            return values.chosen(self._value(node.then if test.constant else node.otherwise, scope))
         then = self._value(node.then, scope), scope.error_span(node.then)
         otherwise = self._value(node.otherwise, scope), scope.error_span(node.otherwise)
         if PATTERN in (then[0].kind, otherwise[0].kind):

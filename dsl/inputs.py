@@ -20,6 +20,11 @@ def read(name: str, indices: Sequence[Value], span: Span) -> Value:
         if index.real:
             fix = "write '//' to divide, or look the index up in an input of integers"
             raise index.real.span.error(f"an index of input '{name}' must be an integer", fix)
+    if len(indices) > 1 or indices[0].node not in (
+        ir.QUERY,
+        ir.KEY,
+    ):  # else it is `x[i]`, however it is written
+        indices = [values.arithmetic("+", x, values.integer(0), span) if x.is_chosen else x for x in indices]
     nodes = [index.node for index in indices]
     match [_SLOTS.get(node, node) if isinstance(node, ir.Var) else node for node in nodes]:
         case [ir.Slot(axis)] | [ir.Var("b"), ir.Slot(axis)]:

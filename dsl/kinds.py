@@ -15,7 +15,7 @@ _FIXES = {
     (PATTERN, MAMBA): "it is a whole layer: " + syntax_hints.SEPARATE_LAYERS,
     (CONDITION, PATTERN): "patterns combine with '&', '|' and '~', outside 'where'",
     (CONDITION, INPUT): "write '{0}[i]' or '{0}[j]'",
-    (INTEGER, INPUT): "write '{0}[i]' or '{0}[j]'",
+    (INTEGER, INPUT): "write '{0}[i]' or '{0}[j]'; for a single number, '{0}[0]'",
     (INPUT, INTEGER): "declare one with 'input NAME', or an axis with 'grid NAME=SIZE'",
     (LIST, CONDITION): "write a list, such as '(0, 3)'",
 }

@@ -34,7 +34,7 @@ _CHARACTER_FIXES = {
     "!": "write '~' before a pattern, and 'not' before a condition",
     "^": "there are no bitwise operators: write a bit with '//' and '%'",
     "?": "write 'a if condition else b'",
-    ":": "write '=' to give a value",
+    ":": "write '=' to give a value; an input takes no slices, but one index for each axis",
     "\\": "a statement runs on where its line ends in '&', '|' or ','",
     "≤": "write '<='",
     "≥": "write '>='",

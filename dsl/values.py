@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -50,6 +50,8 @@ class Value:
     constant: int | None = None
     # What it holds that only a score may, such as a decimal.
     real: PendingError | None = None
+    # It is one of several that a constant chose among, so it is no bare index even if it is `j`.
+    is_chosen: bool = False
 
     def as_kind(self, kind: Kind, number: Value | None = None) -> Value:
         if kind is self.kind and number is self.number:
@@ -192,10 +194,14 @@ def compare(op: Any, left: Value, right: Value) -> Value:
     return above(CONDITION, node, left, right, fault=left.fault or right.fault)
 
 
+def chosen(value: Value) -> Value:
+    return replace(value, is_chosen=True) if isinstance(value.node, ir.Var) else value
+
+
 def select(test: Value, then: Value, otherwise: Value) -> Value:
     """`then if test else otherwise`, of integers."""
     if test.constant is not None:
-        return then if test.constant else otherwise
+        return chosen(then if test.constant else otherwise)
     node = ir.Select(test.node, then.node, otherwise.node)
     return above(INTEGER, node, test, then, otherwise, fault=test.fault)
 

@@ -17,6 +17,7 @@ from attnspec.backends.reference.score import ScoreBlock
 from attnspec.backends.scoring import alibi_slopes, dropout_gain, dropout_keeps
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Bools, Tokens
+from attnspec.compiler.ir.scores import as_evaluated
 from attnspec.compiler.layout import Layer
 
 Floats = NDArray[np.float64]
@@ -89,7 +90,7 @@ class Attention:
             grad_weights = grad_out[block.query] @ self.v[block.key].T * block.kept
             grad_qk = np.where(block.seen, weights * (grad_weights - delta[block.query][:, None]), 0)
             if block.written:
-                shares = block.written.propagate(ir.with_real_powers(self.score), grad_qk, of_inputs)
+                shares = block.written.propagate(as_evaluated(self.score), grad_qk, of_inputs)
                 grad_qk = np.broadcast_to(shares, grad_qk.shape)
             grad_dots = grad_qk * block.slope
             grad_q[block.query] = _product(grad_dots, block.seen, self.k[block.key])
@@ -141,7 +142,7 @@ class Attention:
                         written = ScoreBlock(
                             self.layer, self.batch, queries, keys, head, row, self.inputs, scores
                         )
-                        scores = written.real(ir.with_real_powers(self.score), seen)
+                        scores = written.real(as_evaluated(self.score), seen)
                         shown = seen & (scores != -np.inf)
                     kept = self._dropout(row, head, queries, keys) if self.dropout_p else 1.0
                     yield _Block(query, key, shown, np.where(shown, scores, -np.inf), slope, written, kept)

@@ -114,7 +114,7 @@ def pick_inputs(layer: Layer, inputs: Mapping[str, Any] | None) -> dict[str, Any
 
 
 def by_lower_case_name(inputs: Mapping[str, Any] | None) -> dict[str, Any]:
-    if inputs is not None and not isinstance(inputs, Mapping):
+    if inputs is not None and not hasattr(inputs, "items"):  # a ParameterDict is no Mapping
         raise TypeError(f"inputs must map names to tensors; got {type(inputs).__name__}")
     given = {str(name).lower(): value for name, value in (inputs or {}).items()}
     if len(given) != len(inputs or {}):

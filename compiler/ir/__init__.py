@@ -241,16 +241,6 @@ def bare_name(index: Expr) -> str:
     return index.axis if isinstance(index, Slot) else "b" if index == ROW else "h" if index == HEAD else ""
 
 
-def with_real_powers(score: Any) -> Any:
-    """`2 ** -h` is a decimal, as in Python. In a test, an index, `//` and `%` a power stays an integer."""
-    match score:
-        case Condition() | Element() | Arith("//" | "%"):
-            return score
-        case Arith("**", base, exponent) if not (isinstance(exponent, Const) and exponent.value >= 0):
-            return Arith("**", Arith("*", Decimal(1.0), with_real_powers(base)), with_real_powers(exponent))
-    return map_children(score, with_real_powers)
-
-
 def negate(term: Condition) -> Condition:
     if isinstance(term, Truth):
         return Truth(not term.value)

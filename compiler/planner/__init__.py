@@ -14,7 +14,8 @@ from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass, Plan
 from attnspec.compiler.planner.atoms import KeyIndex
 from attnspec.compiler.planner.passes import passes_of
-from attnspec.compiler.simplify.faults import Fault
+from attnspec.compiler.simplify.evaluate import Pairs, evaluate
+from attnspec.compiler.simplify.faults import OUT_OF_RANGE, Fault
 from attnspec.compiler.simplify.forms import Form, extents_of, form_of
 from attnspec.compiler.simplify.indices import on_batch, on_head
 
@@ -61,8 +62,14 @@ def rule_out(fault: Fault, layer: Layer, index: KeyIndex, heads: tuple[int, ...]
 def _explain(fault: Fault, failing: Pass, layer: Layer, batch: Batch) -> str:
     query = int(np.argmax(failing.keys_per_query() > 0))
     key = int(np.argmax(failing.visible(query, np.arange(len(failing.keys)))))
-    i, j = batch.queries.position[failing.queries[query]], batch.keys.position[failing.keys[key]]
-    return (
-        f"layer {layer.number}: {fault.cause} in `{expression_text(fault.operation)}` "
-        f"at i={i}, j={j}, h={failing.heads[0]}"
+    pair, head = (
+        Pairs(batch.queries, batch.keys, failing.queries[query], failing.keys[key], batch.tables),
+        failing.heads[0],
     )
+    i, j, row, slot = (evaluate(each, pair) for each in (ir.QUERY, ir.KEY, ir.ROW, ir.Slot("i")))
+    where = (
+        f"at i={i}, j={j}, h={head}" + f", b={row}" * (batch.rows > 1) + f" (slot {slot})" * int(slot != i)
+    )
+    if fault.cause.startswith(OUT_OF_RANGE):
+        where += f", where it is {evaluate(ir.substitute(fault.operation, ir.HEAD, ir.Const(head)), pair)}"
+    return f"layer {layer.number}: {fault.cause} in `{expression_text(fault.operation)}` {where}"

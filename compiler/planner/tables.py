@@ -27,9 +27,13 @@ def gather_tables(
     predicate: ir.Condition, index: KeyIndex, known: Container[ir.Condition]
 ) -> dict[ir.Condition, Intervals]:
     """The intervals of each such atom, unless they would be too many."""
+    if not index.batch.tables:
+        return {}
+    within = index.narrowed(index.whole, predicate)  # a bit mask would test no more pairs than these
+    pairs = int((within.hi - within.lo).sum(dtype=np.int64))
     found = {
-        atom: _intervals(atom, index, _FREE_TESTS + 4 * entries)
-        for atom in dict.fromkeys(atoms_of(predicate, known) if index.batch.tables else ())
+        atom: _intervals(atom, index, _FREE_TESTS + 4 * min(entries, pairs))
+        for atom in dict.fromkeys(atoms_of(predicate, known))
         if atom not in known and is_opaque(atom) and (entries := table_entries(atom, index.batch))
     }
     return {atom: intervals for atom, intervals in found.items() if intervals is not None}

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Ints
+from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.layout import InputAxes, Layer
 from attnspec.compiler.planner import forms_by_heads, rule_out
 from attnspec.compiler.planner.atoms import KeyIndex
@@ -51,6 +51,7 @@ class Compiled:
     program: Program
     faults: tuple[Fault, ...]  # still to be ruled out on the pairs that are seen
     fault_tables: frozenset[str]  # whose values those depend on
+    batch_size: int
 
 
 @lru_cache(maxsize=4096)
@@ -58,6 +59,7 @@ def compile_score(
     score: Score | None,
     softcap: bool,
     alibi: bool,
+    batch_size: int,
     heads: int,
     tables: tuple[Table, ...],
     extents: Extents,
@@ -69,7 +71,7 @@ def compile_score(
     known = ranges_of(extents) | {
         any_element(x.name): widen(*map(float, x.extent)) for x in tables if x.extent
     }
-    known |= {ir.HEAD: (0.0, heads - 1.0), FIRST_QUERY: known[ir.QUERY]}
+    known |= {ir.ROW: (0.0, batch_size - 1.0), ir.HEAD: (0.0, heads - 1.0), FIRST_QUERY: known[ir.QUERY]}
 
     def from_tables(node: Any) -> Any:
         is_table = isinstance(node, ir.Lookup) and node.name in shapes
@@ -97,21 +99,26 @@ def compile_score(
         lowering.wide,
         bool(score),
     )
-    return Compiled(program, faults, frozenset(read))
+    return Compiled(program, faults, frozenset(read), batch_size)
 
 
 def rule_out_faults(
-    faults: tuple[Fault, ...], work: Workload, tables: Mapping[str, Ints], first_query: int, layer_number: int
+    compiled: Compiled, work: Workload, tables: Mapping[str, Ints], first_query: int, layer_number: int
 ) -> None:
-    """Raise PatternError if a pair that is seen meets one of them."""
+    """Raise PatternError if a pair that is seen meets one of its faults."""
     if not (len(work.batch.queries) and len(work.batch.keys)):
         return
-    seen = on_batch(work.layer.predicate, work.batch)
+    layer, seen = replace(work.layer, number=layer_number), on_batch(work.layer.predicate, work.batch)
     batch = replace(work.batch, tables={**work.batch.tables, **tables})
-    index = KeyIndex(batch)
-    for fault in faults:
+    for fault in compiled.faults:
         where = ir.substitute(fault.where, FIRST_QUERY, ir.Const(first_query))
         operation = ir.substitute(fault.operation, FIRST_QUERY, ir.Const(first_query))
-        for form, heads in forms_by_heads(ir.And((seen, where)), batch, range(batch.heads)).items():
-            found = Fault(fault.cause, operation, form.predicate)
-            rule_out(found, replace(work.layer, number=layer_number), index, heads)
+        is_by_row = batch.rows == 1 and ir.ROW in ir.walk(where)  # rows that share a plan differ in `b`
+        for each in (_as_row(batch, row) for row in range(compiled.batch_size)) if is_by_row else (batch,):
+            for form, heads in forms_by_heads(ir.And((seen, where)), each, range(batch.heads)).items():
+                rule_out(Fault(fault.cause, operation, form.predicate), layer, KeyIndex(each), heads)
+
+
+def _as_row(batch: Batch, row: int) -> Batch:
+    queries, keys = (replace(side, row=side.row + row) for side in (batch.queries, batch.keys))
+    return replace(batch, queries=queries, keys=keys, rows=row + 1)

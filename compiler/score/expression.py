@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from attnspec.compiler import ir
+from attnspec.compiler.ir.scores import as_evaluated
 
 SLOPES = "#slopes"  # ALiBi's table, under a name that no input can have
 
@@ -28,8 +29,8 @@ def compose(written: ir.Expr | None, softcap: bool, alibi: bool) -> ir.Expr:
         distance = ir.Abs(ir.Arith("-", ir.QUERY, ir.KEY))
         score = ir.Arith("-", score, ir.Arith("*", ir.Element(SLOPES, (ir.HEAD,)), distance))
     if written is not None:
-        score = ir.substitute(ir.with_real_powers(written), ir.PRODUCT, score)
-    return _biases_first(score)
+        score = ir.substitute(as_evaluated(written), ir.PRODUCT, score)
+    return score
 
 
 def has_reals(node: ir.Node, floating: Container[str]) -> bool:
@@ -44,13 +45,3 @@ def has_reals(node: ir.Node, floating: Container[str]) -> bool:
 
 def _is_division(node: ir.Node) -> bool:
     return isinstance(node, ir.Arith) and node.op == "/"
-
-
-def _biases_first(node: Any) -> Any:
-    """qk + a - b -> qk + (a - b): large biases cancel before they round `qk` away."""
-    match node := ir.map_children(node, _biases_first):
-        case ir.Arith("+" | "-" as second, ir.Arith("+" | "-" as first, score, a), b) if [
-            ir.PRODUCT in ir.walk(each) for each in (score, a, b)
-        ] == [True, False, False]:
-            return ir.Arith(first, score, ir.Arith("+" if first == second else "-", a, b))
-    return node

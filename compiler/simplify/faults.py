@@ -8,6 +8,8 @@ from typing import NamedTuple
 from attnspec.compiler import ir
 from attnspec.compiler.simplify.bounds import Ranges, may_overflow, verdict
 
+OUT_OF_RANGE = "an index out of range"
+
 
 class Fault(NamedTuple):
     cause: str
@@ -45,7 +47,7 @@ def _triggers(node: ir.Node, known: Ranges) -> Iterator[tuple[str, ir.Expr, ir.C
         case ir.Element(name, indices):
             for axis, each in enumerate(indices):
                 if isinstance(each, ir.Checked):
-                    cause = f"an index out of range (axis {axis} of input '{name}' has size {each.size})"
+                    cause = f"{OUT_OF_RANGE} (axis {axis} of input '{name}' has size {each.size})"
                     yield cause, each.index, ir.Compare("<", each.index, zero)
                     yield cause, each.index, ir.Compare(">=", each.index, ir.Const(each.size))
         case ir.Links(_, block, query_block):

@@ -257,6 +257,42 @@ def test_errors_name_the_input_and_the_index(target, score, inputs, message):
         target.attend(f"{INPUTS}local(10) with score = {score}", *target.qkv(1, 2, 20, 8), inputs=inputs)
 
 
+@pytest.mark.parametrize(
+    "score", ["t[x[b]]", "t[i - j + b]", "t[i - j + 1] if b == 1 else 0", "qk + j // (1 - b)"]
+)
+def test_rows_that_share_a_plan_are_each_checked(target, score):
+    text, inputs = f"{INPUTS}global with score = {score}", {"t": target.randn(8), "x": torch.tensor([0, 8])}
+    target.attend(text, *target.qkv(1, 1, 8, 8), inputs=inputs | {"x": inputs["x"][:1]})
+    message = "at i=" if target.backend == "reference" else r"h=0, b=1(, where it is 8)?$"
+    with pytest.raises(attnspec.PatternError, match=message):
+        target.attend(text, *target.qkv(2, 1, 8, 8), inputs=inputs)
+
+
+def test_a_row_past_any_position_is_checked(kernel):
+    with pytest.raises(attnspec.PatternError, match="where it is 1500"):
+        kernel.attend(
+            "input t; global with score = t[b + 0]",
+            *kernel.qkv(1501, 1, 1, 8),
+            inputs={"t": kernel.randn(1500)},
+        )
+
+
+def test_an_empty_table_that_no_pair_needs_has_an_empty_gradient(target):
+    qkv, table = target.qkv(1, 2, 40, 8), target.randn(2, 0, grad=True)
+    out = target.attend(
+        "input t; global with score = qk + (t[h, j - 40] if j >= 40 else 0)", *qkv, inputs={"t": table}
+    )
+    torch.testing.assert_close(out, target.attend("global", *qkv))
+    assert torch.autograd.grad(out.sum(), table)[0].shape == (2, 0)
+
+
+@pytest.mark.parametrize("score", ["qk + x[i] - x[j]", "x[i] + qk - x[j]", "qk - x[j] + x[i]"])
+def test_large_biases_cancel_first(target, score):
+    qkv, times = target.qkv(1, 1, 9, 8), {"x": 10**18 + torch.arange(9)[None]}
+    out = target.attend(f"input x; global with score = {score}", *qkv, inputs=times)
+    torch.testing.assert_close(out, target.attend("global with score = qk + (i - j)", *qkv))
+
+
 def test_an_index_matters_only_where_a_pair_needs_it(target):
     text = f"{INPUTS}local(10) with score = qk + t[x[i, j]] + (g[i - j] if i - j < 4 and qk > -99 else 0)"
     inputs = {"t": target.randn(1), "g": target.randn(4), "x": torch.full((20, 20), 2**40).triu(1)}

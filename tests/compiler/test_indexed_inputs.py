@@ -26,6 +26,7 @@ MEANINGS = [
     ("where(i - j == b)", None, lambda x, b, h, p, r, s, t: p - r == b),
     ("where(x[b, i, j])", flags(ROWS, N, N), lambda x, b, h, p, r, s, t: x[b, s, t]),
     ("~where(x[b, i, j])", flags(1, N, N), lambda x, b, h, p, r, s, t: not x[0, s, t]),
+    ("where(x[i if layer == 0 else 0, j])", flags(N, N), lambda x, b, h, p, r, s, t: x[p, t]),
     ("where(x[i + 0, j])", flags(N, N), lambda x, b, h, p, r, s, t: x[p, t]),
     (
         "where(x[b, h, i // 8, j // 16]) | local(2)",
@@ -123,6 +124,12 @@ def test_a_block_mask_plans_by_its_blocks():
     keep = np.eye(blocks, dtype=bool) | (np.random.default_rng(0).random((blocks, blocks)) < 2 / blocks)
     plan = plan_of("bidirectional; input x; where(x[i // 64, j // 64])", 64 * blocks, inputs={"x": keep})
     assert plan.pairs == keep.sum() * 64**2 and all(each.mask is None for each in plan.passes)
+
+
+def test_a_full_mask_under_a_window_is_read_within_the_window(monkeypatch):
+    monkeypatch.setattr("attnspec.compiler.planner.tables.evaluate", None)
+    plan = plan_of("input x; local(64) & where(x[i, j])", 4096, inputs={"x": np.ones((4096, 4096), bool)})
+    assert plan.pairs == 64 * 4096 - 64 * 63 // 2
 
 
 @pytest.mark.parametrize("n", [1000, 4500])

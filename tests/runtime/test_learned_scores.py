@@ -161,6 +161,17 @@ def test_a_table_that_changes_before_backward_is_an_error():
         out.sum().backward()
 
 
+def test_inputs_as_users_hold_them():
+    q, text = torch.randn(1, 1, 9, 8, dtype=torch.float64), "input t; global with score = qk + t[i - j]"
+    values = torch.randn(9, dtype=torch.float64)
+    given = {"t": values}, {"t": values.tolist()}, nn.ParameterDict({"t": values})
+    first, *others = (attnspec.attention(q, q, q, text, inputs=each) for each in given)
+    assert all(torch.equal(first, other) for other in others)
+    for wrong in None, nn.Embedding(9, 1), [[1.0], [1.0, 2.0]]:
+        with pytest.raises(TypeError, match="input 't' is a"):
+            attnspec.attention(q, q, q, text, inputs={"t": wrong})
+
+
 def test_a_floating_input_is_for_scores_and_for_calls():
     q, gate = torch.randn(1, 1, 9, 8), torch.rand(1, 9)
     with pytest.raises(ValueError, match=r"input 'g' has dtype float32.*`g\[j\]`"):

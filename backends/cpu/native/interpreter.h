@@ -155,7 +155,7 @@ class Interpreter {
                 case Op::kKey: list<Int>(at, block_.keys, entry_of(problem_.key_vectors + instruction.number * problem_.key_tokens)); break;
                 case Op::kDistance: if (!find_diagonals<Int>(at)) map<Word, Word, Word>(at, [=](Word a, Word b) { return a - b; }); break;
                 case Op::kLoad: load_table<Int>(at); break;
-                case Op::kAccumulate: if (accumulates_) accumulate<Int>(at); break;
+                case Op::kAccumulate: if (accumulates_ && sums_[instruction.number]) accumulate<Int>(at); break;
                 case Op::kReal: map<float, Int>(at, [=](Int a) { return a; }); break;
                 case Op::kCopy: unary([=](Floats a) { return a; }); break;
                 case Op::kAdd: ring([=](auto a, auto b) { return a + b; }); break;

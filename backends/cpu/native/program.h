@@ -45,7 +45,7 @@ struct Table {
     const char* data;
     Index dtype, axes, sizes[kMaxAxes], strides[kMaxAxes];
 
-    // Its gradient, which starts at zero: null if that is not wanted.
+    // Its gradient, which starts at zero: null if that is not wanted, or is empty.
     char* sums;
     Index sum_size, sum_strides[kMaxAxes];
     Index by_row, by_head;  // whether no two batch rows, or no two KV heads, read the same entry

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator
 import numpy as np
 
 from attnspec.compiler import ir
+from attnspec.compiler.ir.scores import as_evaluated
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.score.expression import has_reals
 from attnspec.compiler.simplify.bounds import Ranges, bounds, verdict
@@ -37,7 +38,7 @@ def guarded_parts(layer: Layer, floating: Container[str]) -> Iterator[tuple[ir.N
 
     yield from walk(layer.predicate, ())
     if layer.options.score is not None:
-        yield from walk(ir.with_real_powers(layer.options.score), (layer.predicate,))
+        yield from walk(as_evaluated(layer.options.score), (layer.predicate,))
 
 
 def largest_index(index: ir.Expr, guards: Guards, length: int, known: Ranges) -> int:

@@ -44,7 +44,7 @@ def score_work(layer: Layer, inputs: Inputs) -> dict[str, Work]:
     )
     options, extents = layer.options, (("", 0, MAX_TOKENS),)
     program = compile_score(
-        Score(layer), bool(options.softcap), options.alibi, 1, tables, extents, None
+        Score(layer), bool(options.softcap), options.alibi, 1, 1, tables, extents, None
     ).program
     vectors = {"query": program.query_vectors, "key": program.key_vectors}
     found = {}

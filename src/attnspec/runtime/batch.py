@@ -97,7 +97,7 @@ def snapshot(
 ) -> PreparedBatch:
     """As `prepare`, by default for arrays that came as keywords, and may come again in the next call."""
     named = host.by_lower_case_name(inputs)
-    given = {**arrays, **{f"input {name!r}": named[name] for name in sorted(named)}}
+    given = {**arrays, **{f"input {name!r}": as_input(name, named[name]) for name in sorted(named)}}
     if given and not is_transformed():
         copies, handle = _copy(given, shares_plans)
     else:  # torch.func's tensors have no memory to read, so the op takes the snapshot
@@ -129,8 +129,17 @@ def as_tensor(value: Any) -> Any:
     """A tensor or None as it is; anything else on the host, whatever the default device."""
     if value is None or isinstance(value, Tensor):
         return value
-    # Torch refuses to share a reversed array, and warns of a read-only one.
-    return torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value, device="cpu")
+    # A copy, since torch refuses a reversed array and warns of a read-only one; and a list keeps 64 bits.
+    return torch.as_tensor(np.array(value), device="cpu")
+
+
+def as_input(name: str, value: Any) -> Tensor:
+    try:
+        return value if isinstance(value, Tensor) else torch.as_tensor(np.array(value), device="cpu")
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"input '{name}' is a {type(value).__name__}; expected a tensor, or an array of numbers"
+        ) from None
 
 
 def to_numpy(tensor: Tensor | None) -> Any:

@@ -18,6 +18,7 @@ from attnspec.backends.reference.score import ScoreBlock
 from attnspec.backends.scoring import alibi_slopes
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Bools, Tokens
+from attnspec.compiler.ir.scores import as_evaluated
 
 _PAIRS_AT_ONCE = 2**15
 _ULPS = 2  # of one step
@@ -100,7 +101,7 @@ class HeadScore:
         if attention.alibi:
             slope = ir.Decimal(float(alibi_slopes(attention.batch.heads)[self.head]))
             qk = ir.Arith("-", qk, ir.Arith("*", slope, ir.Abs(ir.Arith("-", ir.QUERY, ir.KEY))))
-        return ir.substitute(ir.with_real_powers(attention.score), ir.PRODUCT, qk)
+        return ir.substitute(as_evaluated(attention.score), ir.PRODUCT, qk)
 
     @np.errstate(all="ignore")
     def _evaluate(self, dots: Any, rounding: Rounding, ways: Any = None, error: Any = None) -> Scores:
