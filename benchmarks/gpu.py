@@ -22,6 +22,7 @@ import torch
 
 from benchmarks.cases import CASES
 from benchmarks.gpu_timing import (
+    HEAD_CASES,
     REHEARSAL,
     SCORE_CASES,
     SETTINGS,
@@ -34,11 +35,14 @@ from benchmarks.grids import GRID_CASES
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNEL_TESTS = [
-    *(f"tests/backends/triton/test_{name}.py" for name in ("kernels", "scores", "decoding")),
+    *(
+        f"tests/backends/triton/test_{name}.py"
+        for name in ("kernels", "scores", "decoding", "large_heads", "two_sequences")
+    ),
     *(f"tests/backends/{path.name}" for path in sorted(ROOT.glob("tests/backends/test_*.py"))),
     "tests/runtime/cache",
 ]
-GROUPS = {"scores": [*SCORE_CASES], "grids": [*GRID_CASES]}
+GROUPS = {"scores": [*SCORE_CASES], "grids": [*GRID_CASES], "heads": [*HEAD_CASES]}
 TEST_SHARE = 0.45  # of the time budget
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 
@@ -125,10 +129,12 @@ def run_timings(report: Report, names: list[str], settings: list[Setting], deadl
             for setting in settings:
                 again = setting.length != settings[0].length
                 # A grid has a length of its own, and a longer dense bias would take 17 GB.
-                chosen = (name for name in names if not (again and name in [*GRID_CASES, "dense"]))
+                chosen = [name for name in names if not (again and name in [*GRID_CASES, "dense"])]
+                if setting is not settings[0]:  # they have head sizes of their own
+                    chosen = [name for name in chosen if name not in HEAD_CASES]
                 jobs = {name: (time_training, name, setting) for name in chosen}
                 if setting is settings[0]:
-                    jobs["decoding"] = time_decoding, setting
+                    jobs["decoding"] = time_decoding, setting, *(name for name in names if name in HEAD_CASES)
                 for job in [
                     workers[name].apply_async(alone, job, {"seconds": 0}) for name, job in jobs.items()
                 ]:
@@ -146,7 +152,10 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=450, help="time budget")
     parser.add_argument("--only", choices=["tests", "timing"])
     parser.add_argument(
-        "--cases", nargs="+", choices=[*CASES, *GROUPS, *SCORE_CASES, *GRID_CASES], default=[*CASES, *GROUPS]
+        "--cases",
+        nargs="+",
+        choices=[*CASES, *GROUPS, *SCORE_CASES, *GRID_CASES, *HEAD_CASES],
+        default=[*CASES, *GROUPS],
     )
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, on the CPU; times mean nothing")
     arguments = parser.parse_args()

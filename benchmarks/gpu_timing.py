@@ -41,10 +41,16 @@ class Setting(NamedTuple):
     kv_heads: int = 8
     device: str = "cuda"
     dtype: torch.dtype = torch.bfloat16
+    latent: int | None = None  # V is this many of K's leading columns
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.dim
 
     def tensors(self, length: int | None = None) -> list[Tensor]:
         shapes = [(1, heads, length or self.length, self.dim) for heads in (self.heads, *[self.kv_heads] * 2)]
-        return [torch.randn(shape, device=self.device, dtype=self.dtype) for shape in shapes]
+        q, k, v = (torch.randn(shape, device=self.device, dtype=self.dtype) for shape in shapes)
+        return [q, k, k[..., : self.latent].detach() if self.latent else v]
 
     def finish(self) -> None:
         if self.device == "cuda":
@@ -53,6 +59,12 @@ class Setting(NamedTuple):
 
 SETTINGS = [Setting(2**14, 128), Setting(2**14, 64), Setting(2**16, 128), Setting(2**16, 64)]
 REHEARSAL = Setting(12, 16, 2, 1, "cpu", torch.float16)
+# Causal attention, at a quarter of the length.
+HEAD_CASES: dict[str, dict[str, Any]] = {
+    "latent": {"dim": 576, "latent": 512, "heads": 128, "kv_heads": 1},
+    "head512": {"dim": 512},
+    "head320": {"dim": 320},
+}
 
 
 class ScoreCase(NamedTuple):
@@ -143,6 +155,8 @@ def time_training(name: str, setting: Setting, seconds: float = 0.15) -> list[Ro
     rows: list[Row] = []
     if grid := _grid(name, setting):
         setting = setting._replace(length=grid.length, heads=setting.kv_heads)  # vision models share no heads
+    if name in HEAD_CASES:
+        setting = _with_heads(name, setting)._replace(length=max(setting.length // 4, REHEARSAL.length))
     labels = {"kind": "training", "case": name, "length": setting.length, "dim": setting.dim}
     ours: tuple[Tensor, ...] = ()
     for contender in _contenders(name, grid):
@@ -150,7 +164,7 @@ def time_training(name: str, setting: Setting, seconds: float = 0.15) -> list[Ro
             attend, arrange, restore = _prepare(contender, name, setting)
             torch.manual_seed(0)
             leaves = [arrange(x).requires_grad_() for x in setting.tensors()]
-            grad_out = arrange(setting.tensors()[0])
+            grad_out = arrange(setting.tensors()[0][..., : setting.value_dim].contiguous())
             sample, expected, pairs = _expected(name, setting)
             check(row, "output_error", restore(attend(*leaves))[:, : expected.shape[1], sample], expected)
             learned = [_table(name, setting)] if name in SCORE_CASES and SCORE_CASES[name].learned else []
@@ -162,7 +176,7 @@ def time_training(name: str, setting: Setting, seconds: float = 0.15) -> list[Ro
                     check(row, f"grad_{letter}_gap", restore(theirs), mine)
             row["forward_ms"] = milliseconds(partial(attend, *leaves), setting, seconds)
             row["both_ms"] = milliseconds(step, setting, seconds)
-            row["forward_tflops"] = 4e-9 * setting.dim * pairs / row["forward_ms"]
+            row["forward_tflops"] = 2e-9 * (setting.dim + setting.value_dim) * pairs / row["forward_ms"]
             if contender != "triton" and "both_ms" in rows[0]:
                 row |= {
                     f"{part}_vs_triton": row[f"{part}_ms"] / rows[0][f"{part}_ms"]
@@ -174,14 +188,17 @@ def time_training(name: str, setting: Setting, seconds: float = 0.15) -> list[Ro
     return rows
 
 
-def time_decoding(setting: Setting, seconds: float = 0.15) -> list[Row]:
+def time_decoding(usual: Setting, *head_cases: str, seconds: float = 0.15) -> list[Row]:
     """A step with the cache, planning included, beside SDPA on the live keys and masked SDPA on all."""
     rows: list[Row] = []
-    unit = max(1, setting.length // 16)  # 1K
+    unit = max(1, usual.length // 16)  # 1K
     stream = f"sinks(4) | local({unit})"
     cases = [("global", 1), ("global", 32), (f"local({unit})", 32), (stream, 2), (stream, 200)]
-    for text, length in ((text, units * unit + 1) for text, units in cases):
-        with torch.no_grad(), recorded(rows, True, kind="decoding", pattern=text, length=length) as row:
+    runs = [(usual, *case) for case in cases] + [(_with_heads(x, usual), "global", 8) for x in head_cases]
+    for setting, text, units in runs:
+        length = units * unit + 1
+        labels = {"kind": "decoding", "pattern": text, "length": length, "dim": setting.dim}
+        with torch.no_grad(), recorded(rows, True, **labels) as row:
             stack = attnspec.compile(text, backend="triton")
             cache, (q, k, v) = stack.new_cache(), setting.tensors(length)
             stack[0](q[:, :, :-1], k[:, :, :-1], v[:, :, :-1], cache=cache)
@@ -207,6 +224,11 @@ def alone(function: Callable[..., list[Row]], *arguments: Any, **keywords: Any) 
     return rows
 
 
+def _with_heads(name: str, setting: Setting) -> Setting:
+    large = setting._replace(**HEAD_CASES[name])
+    return large._replace(heads=setting.heads, kv_heads=1) if setting.device == "cpu" else large
+
+
 def _grid(name: str, setting: Setting) -> GridCase | None:
     return REHEARSAL_CASE if name in GRID_CASES and setting.device == "cpu" else GRID_CASES.get(name)
 
@@ -222,13 +244,17 @@ def _pattern(name: str, setting: Setting) -> tuple[str, dict[str, Any] | None]:
     if name in SCORE_CASES:
         return f"input t; global with score = {SCORE_CASES[name].score}", {"t": _table(name, setting)}
     grid = _grid(name, setting)
-    return (grid.text, grid.inputs or None) if grid else (CASES[name], None)
+    return (
+        (grid.text, grid.inputs or None) if grid else (CASES["causal" if name in HEAD_CASES else name], None)
+    )
 
 
 def _contenders(name: str, grid: GridCase | None) -> list[str]:
     if grid:
         natten = ["natten"] * bool(grid.natten and find_spec("natten"))
         return ["triton", *(f"flex, {order}" for order in grid.orders), *natten]
+    if name in HEAD_CASES:
+        return ["triton", "sdpa"]
     peers = ["flex"] * (name in MASK_MODS or name in SCORE_CASES) + ["varlen"] * (name in _WINDOWS)
     return ["triton", *peers, *["auto", "sdpa_flash", "sdpa_cudnn"] * (name == "causal")]
 
@@ -272,6 +298,8 @@ def _peer(contender: str, name: str, setting: Setting) -> Attend:
             return flex(*qkv, score_mod=lambda qk, b, h, i, j: score_mod(table, copy, qk, b, h, i, j))
 
         return scored
+    if contender == "sdpa":  # whichever of its kernels takes the head size
+        return partial(_sdpa, is_causal=True)
     if contender == "flex":
         return _flex(flex_mask_mod(name), setting)
     if contender == "varlen":

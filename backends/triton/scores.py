@@ -57,7 +57,7 @@ def add_weighted(total, weights, streamed, seen, V: tl.constexpr):
     """Add to each held token its pairs' rows of the streamed side, weighted."""
     result = ()
     for piece in tl.static_range(len(total)):
-        result += (_add_piece(total[piece], weights, streamed[piece], seen, V),)
+        result += (_add_piece(total[piece], weights, streamed[piece], seen, V),)  # type: ignore[assignment]
     return result
 
 

@@ -102,14 +102,14 @@ _TABLE_GRADIENTS: dict[int, tuple[Shape, ...]] = {
     64: (Shape(64, 32), Shape(16, 64)),
     128: (Shape(64, 32), Shape(16, 32)),
     256: (Shape(32, 32, 4, 1), Shape(16, 32, 4, 1)),
-    384: (Shape(16, 16, 4, 1),),
-    576: (Shape(16, 16, 4, 1),),
+    384: (Shape(16, 16, 8, 2),),
+    576: (Shape(16, 16, 8, 2),),
 }
 # True float32 has no tensor cores, and larger tiles only spill.
 _FLOAT32 = {64: Shape(32, 32), 128: Shape(32, 16), 256: Shape(16, 16)}
 _FLOAT32 |= dict.fromkeys((384, 576), Shape(16, 16, 8, 1))
 # Backward has two tiles of each side in shared memory, and `tl.dot` sums over no fewer than 16 tokens.
-_FLOAT32_GRADIENTS_IN_99_KB = _FLOAT32 | {384: Shape(8, 16, 4, 1), 576: Shape(4, 16, 4, 1)}
+_FLOAT32_GRADIENTS_IN_99_KB = _FLOAT32 | {384: Shape(8, 16, 8, 1), 576: Shape(4, 16, 8, 1)}
 
 
 @cache

@@ -102,7 +102,7 @@ def load_head(x, batch, head, at, DIM: tl.constexpr, BLOCK: tl.constexpr):
     """The rows as a tuple of pieces, each a power of two wide: BLOCK, or less for the last."""
     pieces = ()
     for start in tl.static_range(0, DIM, BLOCK):
-        pieces += (load_rows(x, batch, head, at, DIM, _width(DIM, BLOCK, start), start),)
+        pieces += (load_rows(x, batch, head, at, DIM, _width(DIM, BLOCK, start), start),)  # type: ignore[assignment]
     return pieces
 
 
@@ -110,7 +110,7 @@ def load_head(x, batch, head, at, DIM: tl.constexpr, BLOCK: tl.constexpr):
 def zero_head(ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr):
     pieces = ()
     for start in tl.static_range(0, DIM, BLOCK):
-        pieces += (tl.full((ROWS, _width(DIM, BLOCK, start)), 0.0, tl.float32),)
+        pieces += (tl.full((ROWS, _width(DIM, BLOCK, start)), 0.0, tl.float32),)  # type: ignore[assignment]
     return pieces
 
 

@@ -65,6 +65,12 @@ def test_a_score_mod_agrees_with_its_score(monkeypatch, name):
     assert ("grad_t_gap" in peer) == gpu_timing.SCORE_CASES[name].learned
 
 
+def test_latent_attention_is_timed_beside_sdpa():
+    setting = gpu_timing.REHEARSAL._replace(device=DEVICE.type)
+    rows = gpu_timing.time_training("latent", setting, seconds=0)
+    assert [(row["by"], row["dim"]) for row in rows if "both_ms" in row] == [("triton", 576), ("sdpa", 576)]
+
+
 def test_the_sweep(tmp_path):
     best = [row for row in rehearse("benchmarks.sweep", tmp_path) if row.get("kind") == "best"]
     assert [row["kernel"] for row in best if "ms" in row] == ["forward", "grad_q", "grad_kv"]

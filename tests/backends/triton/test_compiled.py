@@ -16,8 +16,10 @@ pytest.importorskip("triton")
 from tests.backends.triton import offline
 
 # The most that one program may ask for, in bytes.
-SHARED_MEMORY = {80: 166_912, 86: 101_376, 90: 232_448, 120: 101_376}
+SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
 TILED = "forward_kernel|grad_q_kernel|grad_kv_kernel"
+LATENT = 576, 512
+LARGE_HEADS = (320, 320), (384, 384), (512, 512), LATENT, (576, 576)
 EVERY_OPTION = {"softcap": 2.0, "alibi": True, "sinks": True, "dropout_p": 0.3}
 IMAGE = "bidirectional; where(abs(i // 32 - j // 32) <= 6 and abs(i % 32 - j % 32) <= 6)"
 UNSTRUCTURED = "where((i * j + i) % 1009 % 2 == 0)"
@@ -194,6 +196,53 @@ def test_float32_tiles_fit(run, capability, dim, tf32):
     launches = run(offline.train, capability=capability, compiled=TILED, **call)
     assert_fit(launches, capability)
     assert {bool(each.loops) for each in launches if each.ir} == {tf32}, "tensor cores would round to TF32"
+
+
+@pytest.mark.parametrize(
+    ("capability", "dims", "shape", "kernels"),
+    some([(86, LATENT, 0, "grad_q_kernel")], SHARED_MEMORY, LARGE_HEADS, (0, 1), [TILED]),
+)
+def test_large_heads_fit_and_hardly_spill(run, capability, dims, shape, kernels):
+    launches = run(offline.train, capability=capability, compiled=kernels, dims=dims, shape=shape)
+    assert_fit(launches, capability)
+    for launch in (each for each in launches if each.ir):
+        full = launch.loops[0]
+        assert "LDGSTS" in full and len(re.findall(r"\b(STL|LDL)", full)) <= 8, launch.name
+
+
+@pytest.mark.parametrize(
+    ("capability", "dim", "precision", "kernels"),
+    some(
+        [(86, 576, "float32", "grad_tables_kernel")],
+        *(SHARED_MEMORY, (384, 576), ("bfloat16", "float32", "tf32")),
+        [".*"],
+    ),
+)
+def test_large_heads_fit_with_a_score_and_every_option(run, capability, dim, precision, kernels):
+    call = {"dims": (dim, dim), "shape": 0, "tf32": precision == "tf32", **SCORES["relative"][1]}
+    call |= {"dtype": torch.bfloat16 if precision == "bfloat16" else torch.float32, **EVERY_OPTION}
+    assert_fit(run(offline.train, RELATIVE, capability=capability, compiled=kernels, **call), capability)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dims", "dtype"),
+    some([(86, LATENT, torch.bfloat16)], SHARED_MEMORY, LARGE_HEADS, (torch.bfloat16, torch.float32)),
+)
+def test_decoding_with_large_heads_fits(run, capability, dims, dtype):
+    call = {"capability": capability, "heads": (128, 1), "dims": dims, "dtype": dtype}
+    assert_fit(run(offline.decode, RELATIVE, **call, **SCORES["relative"][1]), capability)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kernels"),
+    some(
+        [("bidirectional; local(256) | global_tokens(4)", "merge_kernel|delta_kernel")],
+        ["bidirectional; local(256) | global_tokens(4)", "where(j == i * 7 % 4096)", IMAGE, UNSTRUCTURED],
+        [".*"],
+    ),
+)
+def test_large_heads_fit_on_other_walks(run, pattern, kernels):
+    assert_fit(run(offline.train, pattern, capability=86, compiled=kernels, dims=(576, 576)), 86)
 
 
 def test_tf32_follows_torch(run):
