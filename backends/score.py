@@ -16,10 +16,12 @@ from attnspec.backends.upload import copy_to_gpu
 from attnspec.compiler.batch import OWN_SLOT, Ints
 from attnspec.compiler.layout import InputAxes
 from attnspec.compiler.planner.workload import Workload
-from attnspec.compiler.score import ALL_TOKENS, QUERIES_ONLY, Compiled, Table, compile_score, rule_out_faults
+from attnspec.compiler.score import ALL_TOKENS, Compiled, Table, compile_score, rule_out_faults
 from attnspec.compiler.score.expression import SLOPES
 from attnspec.compiler.score.program import Program
+from attnspec.compiler.shapes import covers_queries
 from attnspec.compiler.simplify.evaluate import on_tokens
+from attnspec.compiler.simplify.indices import QUERIES_ONLY
 
 _PLAIN = [
     compile_score(None, False, False, 1, 1, (), (("", 0, 1),), learned).program for learned in (None, ())
@@ -59,7 +61,7 @@ def bind(work: Workload, q: Tensor, scoring: Scoring, backward: bool = False) ->
     score, inputs = scoring.score, scoring.inputs
     if not (score or scoring.softcap or scoring.alibi):
         return BoundScore(_PLAIN[backward], (), scoring.scale)
-    queries = q.shape[2] if scoring.first_query or OWN_SLOT in work.batch.queries.values else None
+    queries = q.shape[2] if scoring.first_query or OWN_SLOT in work.batch.queries.values else -1
     described = tuple([_describe(name, x, score.axes[name], queries) for name, x in inputs.items() if score])
     learned = scoring.learned if backward else None
     compiled = compile_score(
@@ -106,10 +108,12 @@ def zero_gradients(scoring: Scoring, q: Tensor) -> dict[str, Tensor]:
     return gradients
 
 
-def _describe(name: str, x: Tensor, axes: InputAxes, queries: int | None) -> Table:
+def _describe(name: str, x: Tensor, axes: InputAxes, queries: int) -> Table:
     """Without the lengths that no program needs, so that a growing input finds the last step's program."""
     shape = [
-        (QUERIES_ONLY if size == queries else ALL_TOKENS) if names <= {"i", "j"} else size
+        (QUERIES_ONLY if covers_queries(names, size, queries) else ALL_TOKENS)
+        if names <= {"i", "j"}
+        else size
         for names, size in zip(axes, x.shape, strict=True)
     ]
     if x.is_floating_point():

@@ -23,6 +23,11 @@ def is_per_token(axes: InputAxes) -> bool:
     return len(axes) == 2 and axes[0] == {"b"} and axes[1] <= {"i", "j"}
 
 
+def covers_queries(names: frozenset[str], size: int, queries: int) -> bool:
+    """Whether an axis that these indices read has entries for the call's queries, and not for its keys."""
+    return names == {"i"} and size == queries
+
+
 def slot_axes(axes: InputAxes) -> list[int]:
     """Those with an entry for each token."""
     return [axis for axis, names in enumerate(axes) if names & {"i", "j"}]

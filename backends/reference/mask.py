@@ -132,10 +132,9 @@ class Block:
         found = []
         for axis, (index, size) in enumerate(zip(node.indices, shape, strict=True)):
             if index == ir.Slot("i"):
-                own, column = self.batch.query_slots, self.queries.column
-                at = (self.queries.values.get(OWN_SLOT, column - own.start) if size == len(own) else column)[
-                    :, None
-                ]
+                own, at = self.batch.query_slots, self.queries.column[:, None]
+                if size == len(own) and self.layer.input_axes[node.name][axis] == {"i"}:
+                    at = self.queries.values.get(OWN_SLOT, self.queries.column - own.start)[:, None]
             elif index == ir.Slot("j"):
                 at = self.keys.column[None, :]
             elif index == ir.HEAD:

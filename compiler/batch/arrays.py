@@ -56,7 +56,11 @@ def read_arrays(
         if is_whole and name not in layer.token_inputs:
             continue
         what, tokens = f"input '{name}'", array[:, start : start + length] if is_whole else array
-        if own is not None and array.shape[1:] == (count,) and "i" in axes[name][1]:
+        if (
+            own is not None
+            and array.shape[1:] == (count,)
+            and (axes[name][1] == {"i"} or (layer.cross and "i" in axes[name][1]))
+        ):
             of_queries[name] = per_token(what, array, (batch_size, count))
             tokens = tokens if count == length else np.zeros((1, length), np.int64)  # no key reads it
         elif is_short:

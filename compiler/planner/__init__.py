@@ -24,7 +24,7 @@ def build_plan(layer: Layer, batch: Batch, heads: Sequence[int] | None = None) -
     """Plan `heads`, by default all. Raises PatternError if the predicate raises on a pair of the batch."""
     if not len(batch.queries) or not len(batch.keys):
         return Plan(batch, ())
-    predicate = on_batch(layer.predicate, batch) if batch.tables else layer.predicate
+    predicate = on_batch(layer.predicate, layer, batch) if batch.tables else layer.predicate
     groups = forms_by_heads(predicate, batch, range(batch.heads) if heads is None else heads)
     index = KeyIndex(batch)
     passes: list[Pass] = []

@@ -23,7 +23,7 @@ from attnspec.compiler.simplify.faults import Fault
 from attnspec.compiler.simplify.forms import Extents, ranges_of
 from attnspec.compiler.simplify.indices import on_batch, slot_in_call, with_shapes
 
-QUERIES_ONLY, ALL_TOKENS = -1, -2  # stand for the size of an axis that only a bare `i` or `j` reads
+ALL_TOKENS = -2  # in a shape, beside QUERIES_ONLY: any other axis that only a bare `i` or `j` reads
 
 _same_program = lru_cache(maxsize=4096)(Program)  # backends keep what they make of a program by its identity
 
@@ -80,7 +80,7 @@ def compile_score(
     expression = compose(score.expression if score else None, softcap, alibi)
     refuse_floating_indices(expression, floating)
     slot = slot_in_call([name for name, *_ in extents], FIRST_QUERY)
-    expression = with_shapes(from_tables(expression), shapes, heads, QUERIES_ONLY, slot)
+    expression = with_shapes(from_tables(expression), shapes, heads, slot)
     faults = tuple(dict.fromkeys(score_faults(expression, floating, known)))
     read = {node.name for fault in faults for node in ir.walk(fault.where) if isinstance(node, ir.Element)}
 
@@ -108,7 +108,10 @@ def rule_out_faults(
     """Raise PatternError if a pair that is seen meets one of its faults."""
     if not (len(work.batch.queries) and len(work.batch.keys)):
         return
-    layer, seen = replace(work.layer, number=layer_number), on_batch(work.layer.predicate, work.batch)
+    layer, seen = (
+        replace(work.layer, number=layer_number),
+        on_batch(work.layer.predicate, work.layer, work.batch),
+    )
     batch = replace(work.batch, tables={**work.batch.tables, **tables})
     for fault in compiled.faults:
         where = ir.substitute(fault.where, FIRST_QUERY, ir.Const(first_query))

@@ -92,8 +92,8 @@ def test_varlen_equals_the_keyword_form(drawn):
     queries, keys = map(np.concatenate, sides)
     packed = call.at(slice(1), keys, queries).only() if len(keys) else None
     assume(packed and can_move(call) and can_move(packed))
-    # With as many queries as keys, an axis under `i` would be taken for the queries' own.
-    assume(layer.cross or not layer.input_axes or len(queries) != len(keys))
+    # With as many queries as keys, an axis under `i` alone is taken for the queries' own.
+    assume(layer.cross or len(queries) != len(keys) or all({"i"} not in x for x in layer.input_axes.values()))
     starts = (np.cumsum([0, *map(len, side)]) for side in sides)
     tensors = (x[0].transpose(0, 1) for x in (packed.q, packed.k, packed.v))
     got = attnspec.varlen(*tensors, layer, *starts, return_lse=True, **packed.keywords(CPU))

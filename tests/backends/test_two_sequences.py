@@ -148,6 +148,22 @@ def test_a_chunk_of_a_prefill_gives_its_rows_of_the_whole(target, packed):
     )
 
 
+@pytest.mark.parametrize(
+    "text", ["same(x)", "where(t[h, i] == t[h, j])", "global with score = qk * g[i] * g[j]"]
+)
+def test_a_padded_key_more_changes_nothing_where_the_lengths_were_equal(target, text):
+    (q, k, v), x = qkv(target, 4, 5, rows=1), torch.tensor([[0, 0, 1, 1, 1]])
+
+    def attend(keys):
+        inputs = {"x": x[:, :keys], "t": x[:, :keys], "g": 1.0 + x[:, :keys].to(target.device)}
+        arrays = {"query_mask": [[1, 1, 0, 0]], "attention_mask": torch.arange(keys)[None] < 4}
+        return target.attend(
+            f"input x, t, g; {text}", q, k[:, :, :keys], v[:, :, :keys], inputs=inputs, **arrays
+        )
+
+    torch.testing.assert_close(attend(4), attend(5))
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(5, 0), (0, 5), (0, 0)])
 def test_a_side_may_be_empty(target, queries, keys):
     (q, k, v), sinks = qkv(target, queries, keys), target.randn(HEADS, grad=True)

@@ -138,7 +138,7 @@ def _differences(a: Layer, b: Layer, batch: Batch) -> Iterator[Plan]:
 def _links_as_tables(layer: Layer, batch: Batch, head: int) -> tuple[ir.Condition, Batch]:
     predicate, tables, length = layer.predicate, dict(batch.tables), int(batch.queries.length[0])
     for node in {node for node in ir.walk(predicate) if isinstance(node, ir.Random)}:
-        arguments = ir.children(on_head(on_batch(node, batch), batch, head))
+        arguments = ir.children(on_head(on_batch(node, layer, batch), batch, head))
         count, block, seed = (int(on_tokens(x, batch.queries[:1], batch.tables)[0]) for x in arguments)
         block = min(max(block, 1), MAX_TOKENS)
         row = np.arange(batch.queries.position.max() // block + 1)

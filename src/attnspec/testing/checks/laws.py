@@ -128,7 +128,7 @@ def can_move(call: CallArguments) -> bool:
     """Whether a document can take its entries of each input along to other slots, in another row."""
     all_axes = call.layer.input_axes.values()
     # Then an entry is one document's by its key and may be another's by its query.
-    is_shared = call.is_apart and call.q.shape[2] == call.k.shape[2]
+    is_shared = call.layer.cross and call.q.shape[2] == call.k.shape[2]
     if is_shared and any(names >= {"i", "j"} for axes in all_axes for names in axes):
         return False
     return _rows_can_move(call.layer) and all(slot_axes(axes) == token_axes(axes) for axes in all_axes)
