@@ -47,3 +47,9 @@ def test_lists_from_many_queries_to_few_keys(monkeypatch):
     tune(monkeypatch)
     launches = check(scored("cross", "where(j == i * 7 % 24 or j == i * 11 % 24)", 30, 20))
     assert Walk.LISTED in {each.walk for each in launches}
+
+
+def test_a_bit_mask_at_negative_positions(monkeypatch):
+    tune(monkeypatch)
+    case = scored("bidirectional", "where((i * j + i) % 1009 % 2 == 0)", 70, 60, query_mask=np.ones((1, 70)))
+    assert any(each.masked for each in check(case))
