@@ -19,8 +19,11 @@ def place_queries(layer: Layer, arrays: Arrays, keys: Tokens) -> tuple[Tokens, T
     those, the first have negative positions, as in FlashAttention.
     """
     assert arrays.queries is not None
-    own = number_tokens(arrays.queries, arrays.rows)
-    start, stop = _keys_of(own, arrays.queries, keys, arrays)
+    if arrays.queries.ids is None and arrays.ids is not None and not layer.cross:
+        own, start, stop = _by_slot(arrays.queries, keys, arrays)
+    else:
+        own = number_tokens(arrays.queries, arrays.rows)
+        start, stop = _keys_of(own, arrays.queries, keys, arrays)
     token = start if layer.cross else stop - own.length + own.position
     kept = np.flatnonzero((start < stop) & ~(layer.causal & (token < start)))
     kept = kept[np.argsort(start[kept], kind="stable")]
@@ -40,6 +43,18 @@ def place_queries(layer: Layer, arrays: Arrays, keys: Tokens) -> tuple[Tokens, T
         position, ordinal = twins.position + early, twins.ordinal + early
         queries = replace(twins, slot=own.slot, position=position, ordinal=ordinal, values=values)
     return queries, replace(keys, values={**keys.values, OWN_SLOT: keys.slot})
+
+
+def _by_slot(of_queries: Arrays, keys: Tokens, of_keys: Arrays) -> tuple[Tokens, Ints, Ints]:
+    """Queries with no ids lie over the last slots, each in the document of the last real key up to there."""
+    row, length = np.arange(of_keys.rows)[:, None], of_keys.length
+    first, end = np.searchsorted(keys.row, row), np.searchsorted(keys.row, row, "right")
+    slots = np.arange(length - of_queries.length, length)
+    last = np.searchsorted(keys.row * length + keys.slot, row * length + slots, "right") - 1
+    documents = np.append(keys.document, -1)[np.where(first < end, np.maximum(last, first), -1)]
+    queries = number_tokens(replace(of_queries, ids=documents), of_keys.rows)
+    own = documents[queries.row, queries.slot]
+    return queries, np.searchsorted(keys.document, own), np.searchsorted(keys.document, own, "right")
 
 
 def _keys_of(queries: Tokens, of_queries: Arrays, keys: Tokens, of_keys: Arrays) -> tuple[Ints, Ints]:
@@ -80,6 +95,6 @@ def _check_negative_positions(layer: Layer) -> None:
     ):
         raise ValueError(
             "a document has more queries than keys, so its first queries have negative positions, which "
-            f"layer {layer.number} cannot read a grid, links or an input at. If queries and keys are two "
-            "sequences, start the file with `cross`"
+            f"layer {layer.number} cannot read a grid, `links`, `random` or an input at. "
+            "If queries and keys are two sequences, start the file with `cross`"
         )

@@ -11,6 +11,14 @@ from attnspec.module import attention
 from attnspec.runtime.batch import as_tensor
 from attnspec.runtime.sequence_ids import sequence_ids
 
+_INSTEAD = {
+    **dict.fromkeys(("document_ids", "query_document_ids", "batch"), "the cu_seqlens give the documents"),
+    **dict.fromkeys(("causal", "window_size", "alibi_slopes"), "the pattern says that"),
+    **dict.fromkeys(("max_seqlen_q", "max_seqlen_k", "deterministic"), "leave it out"),
+    "softmax_scale": "write scale",
+    "return_attn_probs": "return_lse gives the log-sum-exp",
+}
+
 
 def varlen(
     q: Tensor,
@@ -28,8 +36,8 @@ def varlen(
     if not all(isinstance(x, Tensor) and x.ndim == 3 for x in (q, k, v)):
         found = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in (q, k, v)]
         raise ValueError(f"got q, k and v of {found}; expected tensors of (tokens, heads, head_dim)")
-    if given := [name for name in ("document_ids", "query_document_ids", "batch") if name in keywords]:
-        raise TypeError(f"varlen takes no {given[0]}: cu_seqlens_q and cu_seqlens_k give the documents")
+    if name := next((name for name in keywords if name in _INSTEAD), None):
+        raise TypeError(f"varlen takes no {name}: {_INSTEAD[name]}")
     starts = as_tensor(cu_seqlens_q), as_tensor(cu_seqlens_k)
     if starts[0] is None or starts[1] is None:
         raise TypeError("varlen needs cu_seqlens_q and cu_seqlens_k: for self-attention, pass one twice")

@@ -91,6 +91,8 @@ def _map(
     """As one call with more batch rows where that means the same, and else a call for each sample."""
     run = partial(apply, settings)
     if not settings.rows_are_alike or dims[names.index("sink_logits")] is not None:
+        if not count:
+            raise ValueError("vmap got no samples; with this layer, attention needs at least one")
         samples = [
             run(*(x if dim is None else x.select(dim, sample) for x, dim in zip(tensors, dims, strict=True)))
             for sample in range(count)

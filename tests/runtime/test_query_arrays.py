@@ -69,6 +69,19 @@ def test_the_upgrade_step_gives_what_a_bidirectional_call_gave():
     )
 
 
+def test_a_query_mask_alone_leaves_queries_in_their_documents():
+    zeros, values = torch.zeros(1, 1, 4, 4), torch.eye(4)[None, None]
+    out = attnspec.attention(
+        zeros, zeros, values, "global", document_ids=[[0, 0, 1, 1]], query_mask=[[1, 1, 1, 0]]
+    )
+    assert (out[0, 0] > 0).int().tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 1], [0, 0, 0, 0]]
+
+
+def test_varlen_says_what_stands_for_flash_attentions_keywords():
+    with pytest.raises(TypeError, match="takes no causal: the pattern"):
+        attnspec.varlen(Q[0], Q[0], Q[0], "global", [0, 2], [0, 2], causal=True)
+
+
 def test_a_cache_takes_neither():
     with pytest.raises(ValueError, match="needs no cache"):
         attnspec.compile("cross; global").new_cache()

@@ -90,6 +90,16 @@ def test_dropout_follows_vmaps_randomness(randomness, alike):
     assert torch.equal(*outs) == alike
 
 
+def test_a_batch_that_is_prepared_inside_is_a_snapshot():
+    def attend(x):
+        batch = attnspec.prepare(attention_mask=(mask := torch.ones(1, N, dtype=torch.bool)))
+        mask[0, 1] = False
+        return attnspec.attention(x, x, x, "global", batch=batch)
+
+    x = torch.randn(1, 1, N, 4)
+    torch.testing.assert_close(func.vmap(attend)(x[None])[0], attend(x))
+
+
 def test_under_compile():
     def total(x):
         return attnspec.attention(x, x, x, "local(3)").square().sum()

@@ -100,8 +100,8 @@ def snapshot(
     given = {**arrays, **{f"input {name!r}": as_input(name, named[name]) for name in sorted(named)}}
     if given and not is_transformed():
         copies, handle = _copy(given, shares_plans)
-    else:  # torch.func's tensors have no memory to read, so the op takes the snapshot
-        copies, handle = {name: as_tensor(x) for name, x in given.items()}, None
+    else:  # torch.func's tensors have no memory to read, so the op hashes them
+        copies, handle = {name: as_tensor(x).clone() for name, x in given.items()}, None
     inputs = {name: copies[f"input {name!r}"] for name in named}
     return PreparedBatch({name: copies[name] for name in arrays}, inputs, handle)
 

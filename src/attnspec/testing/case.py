@@ -143,11 +143,12 @@ class Case:
                 for each in np.union1d(ids[row], query_ids[row]):
                     yield Pair(row, own[query_ids[row, own] == each], keys[ids[row, keys] == each])
                 continue
-            # From the row's end, each document takes a query for each of its keys, and the first the rest.
+            # Queries lie over the last slots. A document has those from its first key on, the first the rest.
             first, *later = np.split(keys, np.flatnonzero(np.diff(numbers[row, keys]) % _IDS) + 1)
             for document in later[::-1]:
-                yield Pair(row, own[-len(document) :], document)
-                own = own[: -len(document)]
+                is_in = own + self.length - self.query_count >= document[0]
+                yield Pair(row, own[is_in], document)
+                own = own[~is_in]
             yield Pair(row, own, first)
 
     def arrays(self, layer: Layer) -> dict[str, Any]:
