@@ -77,7 +77,18 @@ def ragged_and_large() -> None:
         (queries, keys), heads_first = lengths[-1], partial(torch.transpose, dim0=0, dim1=1)
         last = (heads_first(x)[None] for x in (q[-queries:], k[-keys:], v[-keys:]))
         check(heads_first(run()[-1:])[None], attnspec.reference("global", *last, rows=[queries - 1]))
-        report(name, run, 4 * 64 * 8 * sum(m * n - m * (m - 1) // 2 for m, n in lengths))
+        ids = dict(
+            zip(
+                ("query_document_ids", "document_ids"),
+                (torch.repeat_interleave(x.diff())[None] for x in starts),
+                strict=True,
+            )
+        )
+        by_keywords = partial(plain.module, *(heads_first(x)[None].contiguous() for x in (q, k, v)), **ids)
+        check(heads_first(by_keywords()[0]), run())
+        flops = 4 * 64 * 8 * sum(m * n - m * (m - 1) // 2 for m, n in lengths)
+        report(name, by_keywords, flops)
+        report("the same by `varlen`", run, flops)
     for name, (dim, value_dim, heads, kv_heads) in _HEADS.items():
         qkv = [
             torch.randn(1, *size)
