@@ -58,7 +58,8 @@ def test_bands_cover_each_allowed_pair_exactly_once(seed, listed, monkeypatch):
             "attention_mask": arrays.random((1, n)) < rng.choice([2, 0.8]),
         }
         layer = attnspec.parse(text)[0]
-        plan = build_plan(layer, read_batch(layer, n, queries=queries, heads=2, **given))
+        real = None if layer.causal else given["attention_mask"][:, -queries:]
+        plan = build_plan(layer, read_batch(layer, n, queries=queries, heads=2, query_mask=real, **given))
         masks = [attnspec.mask(layer, n, head, heads=2, **given)[n - queries :] for head in range(2)]
         np.testing.assert_array_equal(times_covered(plan, queries, n)[0], masks, text)
 
@@ -157,7 +158,8 @@ def test_windows_of_any_shape(shape, start, n, queries, keys_per_row, monkeypatc
     monkeypatch.setattr(offsets, "_KEYS_PER_BAND_ROW", keys_per_row)
     layer = attnspec.parse(f"{start} grid t=4, y=5, x=7 from 3; {shape}")[0]
     given = {"document_ids": np.arange(n)[None] // 200, "attention_mask": np.arange(n)[None] % 9 > 0}
-    plan = build_plan(layer, read_batch(layer, n, queries=queries, heads=1, **given))
+    real = None if layer.causal else given["attention_mask"][:, -queries:]
+    plan = build_plan(layer, read_batch(layer, n, queries=queries, heads=1, query_mask=real, **given))
     expected = attnspec.mask(layer, n, **given)[n - queries :]
     np.testing.assert_array_equal(times_covered(plan, queries, n)[0, 0], expected)
 

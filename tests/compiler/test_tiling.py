@@ -31,6 +31,7 @@ def passes(pattern):
     """Of a plain call, and of one with padding, documents and fewer queries."""
     rng = np.random.default_rng(0)
     ragged = {"attention_mask": rng.random((2, 90)) < 0.9, "document_ids": np.arange(90) // [[37], [61]]}
+    ragged["query_mask"] = ragged["attention_mask"][:, -70:]
     for work in workload(pattern, 101), workload(pattern, 90, batch_size=2, queries=70, **ragged):
         yield from ((part, work.batch) for part in work.plan.passes)
 

@@ -107,6 +107,14 @@ def test_under_compile():
     x, per_sample = torch.randn(SAMPLES, 1, 1, N, 4), func.vmap(func.grad(total))
     torch.testing.assert_close(torch.compile(per_sample, backend="aot_eager")(x), per_sample(x))
 
+    # Dynamo has now given up on some of our frames, and must still keep out of a cached call.
+    stack, q = attnspec.compile("local(3)"), x[:2, 0]
+    real = torch.arange(N) >= torch.tensor([[0], [2]])
+    cached = torch.compile(
+        lambda: stack[0](q, q, q, attention_mask=real, cache=stack.new_cache()), backend="eager"
+    )
+    torch.testing.assert_close(cached(), stack[0](q, q, q, attention_mask=real))
+
 
 def test_what_has_no_meaning_raises():
     stack, x = attnspec.compile("local(3)"), torch.randn(1, 1, N, 4)

@@ -1,4 +1,4 @@
-"""What `torch.compile` must not look into. Imported only while it traces, since Dynamo is slow to load."""
+"""What `torch.compile` must not look into. Imported only once Dynamo is, which is slow to load."""
 
 from collections.abc import Callable
 from types import SimpleNamespace

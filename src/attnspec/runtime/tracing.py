@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +43,8 @@ def needs_dispatcher(*tensors: Tensor | None) -> bool:
 
 def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, as a graph break under `torch.compile`."""
-    if torch.compiler.is_compiling():
+    # Dynamo may have given up on this frame, and would still trace the ones that it calls.
+    if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
         from attnspec.runtime.dynamo import untraced
 
         return untraced(function, *arguments)

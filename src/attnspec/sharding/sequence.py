@@ -173,7 +173,15 @@ def describe_share(shape: Sequence[int], axis: int) -> str:
 
 
 def _restore(process_group: Any, text: str, n: int, ranks: int) -> SharedSequence:
-    group, layout = Group(process_group), as_layout(text)
-    if group.size != ranks:
-        raise ValueError(f"this stack was sharded over {ranks} ranks, and the group has {group.size}")
-    return SharedSequence(group, assign(layout, n, ranks), layout)
+    layout = as_layout(text)
+    return restore(process_group, layout, assign(layout, n, ranks))
+
+
+def restore(process_group: Any, layout: Layout, assignment: Assignment) -> SharedSequence:
+    """A sequence that was pickled, on this process's rank."""
+    group = Group(process_group)
+    if group.size != assignment.ranks:
+        raise ValueError(
+            f"this stack was sharded over {assignment.ranks} ranks, and the group has {group.size}"
+        )
+    return SharedSequence(group, assignment, layout)
