@@ -59,6 +59,14 @@ def test_files_that_differ_in_their_first_line_share_no_plan():
         attnspec.attention(K.double(), Q.double(), Q.double(), "bidirectional; global")
 
 
+def test_a_score_is_refused_at_negative_positions_though_its_pattern_was_planned():
+    arrays = {"query_mask": [[1] * 3], "attention_mask": [[1, 1, 0, 0, 0]]}
+    attnspec.attention(Q, K, K, "bidirectional; global", **arrays)
+    with pytest.raises(ValueError, match="more queries than keys"):
+        text = "bidirectional; input g; global with score = qk * g[i]"
+        attnspec.attention(Q, K, K, text, inputs={"g": torch.rand(1, 5)}, **arrays)
+
+
 def test_the_upgrade_step_gives_what_a_bidirectional_call_gave():
     mask = torch.tensor(PADDED)
     out = attnspec.attention(

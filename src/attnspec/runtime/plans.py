@@ -77,15 +77,14 @@ def workload_of(call: Call) -> Workload:
     handle = batch.handle if reads_arrays else None
     if handle is not None:
         shape = shape, batch_size, names, *map(pattern.input_axes.get, names), handle.numpy()[:-1].tobytes()
+    if "query_mask" in batch.arrays or "query_document_ids" in batch.arrays:
+        shape = shape, pattern.text  # the whole layer, its score too, decides where such queries may lie
     # A workload may hold another spelling of the pattern, and the reference must read this one.
     key = pattern if call.backend_name == "reference" else pattern.identity, shape
     if (work := _workloads.get(key)) is None:
-        # The layer itself decides whether `b` tells the rows apart, and where such queries may lie.
+        # The layer itself decides whether `b` tells the rows apart.
         reads = pattern.layer.token_inputs, pattern.layer.indexed_inputs
-        is_particular = (
-            pattern.reads_row or "query_mask" in batch.arrays or "query_document_ids" in batch.arrays
-        )
-        tokens_key = shape, reads, key if is_particular else None
+        tokens_key = shape, reads, key if pattern.reads_row else None
         if (tokens := _batches.get(tokens_key)) is None:
             keywords = batch.keywords(names)
             tokens = _batches[tokens_key] = read_batch(
