@@ -11,6 +11,7 @@ from torch import Tensor
 from attnspec.backends.blocksparse.steps import Step
 from attnspec.backends.interface import Scoring
 from attnspec.backends.score import BoundScore, token_vectors
+from attnspec.compiler.batch import Ints
 from attnspec.compiler.planner.workload import Workload
 from attnspec.compiler.score.program import Instruction
 
@@ -40,16 +41,13 @@ class Scorer:
         self._integers = torch.int64 if score.program.wide else torch.int32
         self._numbers = {"cap": scoring.softcap, "first": scoring.first_query}
         self._values: list[Any] = []
+        vectors = token_vectors(work, score.program)
 
-        def upload() -> Tensor:
-            vectors = token_vectors(work, score.program)
-            both = torch.cat([torch.from_numpy(side).flatten() for side in (vectors.queries, vectors.keys)])
-            return both.to(like.device, self._integers)
+        def on_device(side: str, values: Ints) -> Tensor:
+            key = Scorer, side, score.program, like.device
+            return work.derive(key, lambda: torch.from_numpy(values).to(like.device, self._integers))
 
-        sizes = (len(score.program.query_vectors), len(work.batch.queries))
-        both = work.derive((Scorer, score.program, like.device), upload)
-        self._queries = both[: sizes[0] * sizes[1]].view(sizes)
-        self._keys = both[sizes[0] * sizes[1] :].view(len(score.program.key_vectors), len(work.batch.keys))
+        self._queries, self._keys = on_device("query", vectors.queries), on_device("key", vectors.keys)
 
     def forward(self, step: Step, qk: Tensor) -> Tensor:
         """The scores, shaped as `qk`. The caller may overwrite them."""

@@ -37,6 +37,10 @@ def read_arrays(
     ids of queries that are placed apart from the keys.
     """
     arrays = read_documents(length, batch_size, attention_mask, document_ids)
+    if not inputs and not layer.inputs:  # spares a decoding step several walks of the pattern
+        return replace(
+            arrays, table_rows=batch_size if _tells_rows_apart(layer.pattern, {}) else 1, queries=own
+        )
     given, axes = pick_inputs(layer, inputs), layer.input_axes
     tables = {name: link_table(name, given.pop(name), batch_size, heads) for name in layer.table_inputs}
     # A score's integers for each token come along too, since a cache has to remember them.

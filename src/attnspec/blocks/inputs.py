@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnspec.compiler.batch import by_lower_case_name, check_input_names
 from attnspec.module import Stack
-from attnspec.runtime.batch import as_tensor
+from attnspec.runtime.batch import as_tensor, check_given_once
 from attnspec.runtime.call import for_batch
 from attnspec.runtime.pattern import Pattern
 
@@ -19,8 +19,7 @@ def split_inputs(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Those that join the `prepared` ones in the batch, and the rest, which keep their gradients."""
     named = {name: as_tensor(x) for name, x in by_lower_case_name(inputs).items() if x is not None}
-    if twice := [name for name in named if name in prepared]:
-        raise ValueError(f"got inputs {twice} both in batch= and in inputs=")
+    check_given_once(named, prepared)
     shared: dict[str, Tensor] = {}
     for module in stack:
         check_input_names(module.layer, module.pattern.input_names, [*named, *prepared])

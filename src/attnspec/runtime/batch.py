@@ -6,7 +6,7 @@ A prepared batch is only tensors, so tracers and autograd carry it as they do an
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -123,6 +123,11 @@ def read_keywords(
     if batch.handle is not None and handle is not None:
         handle = _copy({"batch": batch.handle, "inputs": handle}, shares_plans=True)[1]
     return PreparedBatch(batch.arrays, {**batch.inputs, **more.inputs}, handle)
+
+
+def check_given_once(inputs: Iterable[str], prepared: Container[str]) -> None:
+    if twice := [name for name in inputs if name in prepared]:
+        raise ValueError(f"got inputs {twice} both in batch= and in inputs=")
 
 
 def as_tensor(value: Any) -> Any:

@@ -13,7 +13,15 @@ from attnspec.backends.interface import Backend, Scoring, statistics_dtype
 from attnspec.compiler.batch import by_lower_case_name, check_input_names
 from attnspec.compiler.shapes import CallSizes, check_shape
 from attnspec.runtime import dispatch
-from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, as_input, as_tensor, by_name, read_keywords
+from attnspec.runtime.batch import (
+    NO_ARRAYS,
+    PreparedBatch,
+    as_input,
+    as_tensor,
+    by_name,
+    check_given_once,
+    read_keywords,
+)
 from attnspec.runtime.pattern import Pattern
 from attnspec.runtime.tracing import refuse_tangents
 
@@ -99,8 +107,7 @@ def read_call(
         named = by_lower_case_name(inputs)
         read = {name: as_input(name, x) for name, x in named.items() if name in pattern.input_names}
         given, batch = batch, read_keywords(batch, by_name(*arrays), for_batch(pattern, read))
-        if twice := [name for name in read if given is not None and name in given.inputs]:
-            raise ValueError(f"got inputs {twice} both in batch= and in inputs=")
+        check_given_once(read, () if given is None else given.inputs)
         named = {**named, **read, **batch.inputs}
     if named or pattern.input_names:
         check_input_names(layer, pattern.input_names, named)
