@@ -23,7 +23,8 @@ from attnspec.compiler.score import Score
 class Scoring(NamedTuple):
     """How pairs become weights: scale, softcap, ALiBi, `score`, the softmax with its sink, then dropout.
 
-    `backends.score.bind` makes one program of all that comes before the softmax.
+    `backends.score.bind` makes one program of all that comes before the softmax. The tables of links come
+    along, since they too change from call to call; `backends.links.bind_links` reads them.
     """
 
     scale: float  # finite; it may be zero or negative
@@ -38,6 +39,16 @@ class Scoring(NamedTuple):
     inputs: Mapping[str, Tensor] = {}
     first_query: int = 0  # the slot of q's first token in the whole sequence
     learned: tuple[str, ...] = ()  # the inputs whose gradients backward gives
+    links: Mapping[str, Tensor] = {}  # by `ir.Links.table`, unchecked
+    queries: int = 0  # slots of q in the whole call
+
+
+class Candidates(NamedTuple):
+    """For `top`: a query's block `x` is `means[row, kv_head, first + x]`, if `x < available`."""
+
+    means: Tensor  # (batch, kv_heads, blocks, dim), contiguous, of `statistics_dtype`, with no empty axis
+    first: Tensor  # (batch or 1, queries), int32, on q's device, with any strides
+    available: Tensor  # likewise; 0 at padding
 
 
 class Gradients(NamedTuple):
@@ -85,6 +96,12 @@ class Backend(Protocol):
         `grad_dtype` is q's, or `statistics_dtype` for a part that will be summed with others.
         `out` and `lse` may be those of a softmax over more keys than the workload has; the result is
         then this part's share. `lse` and `grad_lse` are contiguous. Padded rows of `grad_out` may hold NaN.
+        """
+
+    def top_blocks(self, q: Tensor, candidates: Candidates, count: int) -> Tensor:
+        """(batch, heads, queries, count) of int32: the blocks with the largest products, then -1.
+
+        Equal means give equal products, a tie goes to the earlier block, and NaN counts as +inf.
         """
 
 

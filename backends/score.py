@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Scoring, statistics_dtype
+from attnspec.backends.links import on_host
 from attnspec.backends.scoring import alibi_slopes
 from attnspec.backends.upload import copy_to_gpu
-from attnspec.compiler.batch import OWN_SLOT, Ints
+from attnspec.compiler.batch import OWN_SLOT, Ints, TableNeeded
 from attnspec.compiler.layout import InputAxes
 from attnspec.compiler.planner.workload import Workload
 from attnspec.compiler.score import ALL_TOKENS, Compiled, Table, compile_score, rule_out_faults
@@ -75,7 +76,7 @@ def bind(work: Workload, q: Tensor, scoring: Scoring, backward: bool = False) ->
         learned,
     )
     if compiled.faults:
-        _check(compiled, work, scoring)
+        _check(compiled, work, q, scoring)
     program = compiled.program
     tables = [
         _slopes(work.batch.heads, q.dtype, q.device) if name == SLOPES else _placed(inputs[name], program, q)
@@ -122,11 +123,15 @@ def _describe(name: str, x: Tensor, axes: InputAxes, queries: int) -> Table:
     return Table(name, tuple(shape), (int(ends[0]), int(ends[1])))
 
 
-def _check(compiled: Compiled, work: Workload, scoring: Scoring) -> None:
+def _check(compiled: Compiled, work: Workload, q: Tensor, scoring: Scoring) -> None:
     assert scoring.score
     if compiled not in work.checked:
         tables = {name: scoring.inputs[name].numpy(force=True) for name in compiled.fault_tables}
-        rule_out_faults(compiled, work, tables, scoring.first_query, scoring.score.layer_number)
+        where = tables, scoring.first_query, scoring.score.layer_number
+        try:
+            rule_out_faults(compiled, work, *where)
+        except TableNeeded:  # some pair would raise, if the call's links lead to it
+            return rule_out_faults(compiled, Workload(work.layer, on_host(work, q, scoring)), *where)
         if not tables:
             work.checked.add(compiled)
 

@@ -9,6 +9,7 @@ from math import prod
 from typing import Self, overload
 
 from attnspec.compiler import ir
+from attnspec.compiler.ir.links import LinkTerm, split_links
 from attnspec.compiler.ir.printer import expression_text, pattern_text
 from attnspec.compiler.ir.repeats import fold_repeats, shortest_period
 
@@ -106,7 +107,25 @@ class Layer:
     @property
     def table_inputs(self) -> frozenset[str]:
         """The tables of links that this layer reads."""
-        return frozenset(node.table for node in self._nodes() if isinstance(node, ir.Links))
+        return frozenset(node.table for node in self._nodes() if type(node) is ir.Links)
+
+    @property
+    def link_terms(self) -> tuple[LinkTerm, ...]:
+        """The links that kernels follow at run time."""
+        has_links = any(isinstance(node, ir.Links | ir.Random) for node in self._nodes())
+        return split_links(self.predicate).terms if has_links else ()
+
+    @property
+    def planned_inputs(self) -> tuple[str, ...]:
+        """`input_names`, less the tables that only `link_terms` read."""
+        if not self.table_inputs:
+            return self.input_names
+        fixed = replace(self, pattern=split_links(self.predicate).fixed)
+        return tuple(sorted(self.token_inputs | fixed.table_inputs | self.indexed_inputs))
+
+    @property
+    def tops(self) -> tuple[ir.Top, ...]:
+        return tuple(dict.fromkeys(node for node in self._nodes() if isinstance(node, ir.Top)))
 
     @property
     def indexed_inputs(self) -> frozenset[str]:
@@ -145,7 +164,7 @@ class Layer:
     @property
     def depends_on_head(self) -> bool:
         """Whether heads may differ, leaving aside a table of links with a head axis."""
-        return self.uses_random or ir.HEAD in self._nodes()
+        return self.uses_random or bool(self.tops) or ir.HEAD in self._nodes()
 
     @property
     def heads_may_differ(self) -> bool:

@@ -35,7 +35,7 @@ def along(name: str, pattern: ir.Condition, grid: Grid | None, span: Span) -> Va
     check_window_is_whole(pattern, span)
     if any(isinstance(node, ir.Links | ir.Random) for node in ir.walk(pattern)):
         fix = "their rows count tokens: give them a block of one frame or one row, outside 'along'"
-        raise span.error("'links' and 'random' cannot stand inside 'along'", fix)
+        raise span.error("'links', 'random' and 'top' cannot stand inside 'along'", fix)
     inside: list[ir.Condition] = []
     replacements: dict[ir.Node, ir.Expr] = {}
     if grid and name in grid.axes:

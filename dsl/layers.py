@@ -9,6 +9,7 @@ from typing import Any
 
 from attnspec.compiler import ir
 from attnspec.compiler.ir import printer
+from attnspec.compiler.ir.links import split_links
 from attnspec.compiler.layout import Layer, Layout, Model, Options
 from attnspec.dsl import grids, inputs, kinds, limits, settings, syntax
 from attnspec.dsl.evaluator import Evaluator
@@ -77,6 +78,14 @@ def _check_kv_owners(layout: Layout, listed: Sequence[_Listed]) -> None:
             layout.kv_owner(layer)
         except ValueError as error:
             raise entry.body.span.error(str(error)) from None
+
+
+def _check_tops(layer: Layer, span: Span) -> None:
+    if misplaced := Layer(0, split_links(layer.predicate).fixed).tops:
+        raise span.error(
+            f"'{misplaced[0].table}' can only be a top-level '|' term, alone or under '&' with ranges",
+            "such as 'local(512) | top(2, block=64) & ~sinks(64)'",
+        )
 
 
 def _is_word(node: Syntax, word: str) -> bool:
@@ -216,6 +225,8 @@ class _LayerReader:
         if text not in self._by_text:
             self._by_text[text] = value.node
             self._check(value, text, body.span)
+            if "top(" in text:
+                _check_tops(Layer(0, value.node, self._names.causal), body.span)
         return self._by_text[text], len(text)
 
     def _check(self, value: Value, text: str, span: Span) -> None:

@@ -8,6 +8,7 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from attnspec.compiler import ir
+from attnspec.compiler.ir.printer import top_text
 from attnspec.dsl import kinds, limits, scores, values
 from attnspec.dsl.source import Span
 from attnspec.dsl.values import INPUT, PATTERN, Value
@@ -36,12 +37,33 @@ def _ahead(span: Span, pattern: Argument) -> Value:
 
 
 def _links(
-    span: Span, table: Argument, block: Argument | None = None, query_block: Argument | None = None
+    span: Span,
+    table: Argument,
+    block: Argument | None = None,
+    query_block: Argument | None = None,
+    by_slot: Argument | None = None,
 ) -> Value:
     name = kinds.exactly(INPUT, *table).node
     columns = _size("block", block, least=1) if block else values.integer(1)
-    rows = _size("query_block", query_block, least=1) if query_block else columns
-    return values.above(PATTERN, ir.Links(name, columns.node, rows.node), columns, rows)
+    has_slots = kinds.condition(*by_slot).constant if by_slot else False
+    if by_slot and has_slots is None:
+        raise by_slot.span.error("'by_slot' must be true or false")
+    rows = values.integer(1) if has_slots else columns
+    rows = _size("query_block", query_block, least=1) if query_block else rows
+    if query_block and has_slots and rows.constant != 1:
+        raise query_block.span.error("with 'by_slot' each query has a row of its own", "remove 'query_block'")
+    return values.above(PATTERN, ir.Links(name, columns.node, rows.node, bool(has_slots)), columns, rows)
+
+
+def _top(span: Span, k: Argument, block: Argument | None = None) -> Value:
+    count, size = _size("k", k, least=0), _size("block", block, least=1) if block else values.integer(1)
+    for node in (*ir.walk(count.node), *ir.walk(size.node)):
+        if node in (ir.LENGTH, ir.ROW) or isinstance(node, ir.Element):
+            raise span.error(
+                "the arguments of 'top' cannot depend on n, b or an input", "they may use h and layer"
+            )
+    node = ir.Top(top_text(count.node, size.node), size.node, ir.Const(1), True, count.node)
+    return values.above(PATTERN, node, count, size, values.integer(1))
 
 
 def _random(span: Span, r: Argument, block: Argument | None = None, seed: Argument | None = None) -> Value:
@@ -54,7 +76,7 @@ def _random(span: Span, r: Argument, block: Argument | None = None, seed: Argume
 
 
 def _size(name: str, argument: Argument, least: int) -> Value:
-    """An argument of `links` or `random`, which is one number for a whole head."""
+    """An argument of `links`, `random` or `top`, which is one number for a whole head."""
     value = kinds.integer(*argument)
     value.require_integers()
     if value.size > limits.PATTERN_SIZE:
@@ -86,7 +108,8 @@ def _is_input(span: Span, value: Argument) -> Value:
 PRIMITIVES = {
     "where": Primitive(_where, ("condition",)),
     "ahead": Primitive(_ahead, ("pattern",)),
-    "links": Primitive(_links, ("table",), ("block", "query_block")),
+    "links": Primitive(_links, ("table",), ("block", "query_block", "by_slot")),
+    "top": Primitive(_top, ("k",), ("block",)),
     "random": Primitive(_random, ("r",), ("block", "seed")),
     "abs": Primitive(_abs, ("value",)),
     "min": Primitive(partial(_extreme, "min"), None),

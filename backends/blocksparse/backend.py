@@ -13,6 +13,7 @@ from torch import Tensor
 from attnspec.backends.blocksparse.score import Scorer
 from attnspec.backends.blocksparse.steps import Step, steps
 from attnspec.backends.interface import Gradients, Scoring, statistics_dtype
+from attnspec.backends.links.top import top_blocks as top_blocks
 from attnspec.backends.score import BoundScore, bind, zero_gradients
 from attnspec.backends.scoring import dropout_gain, dropout_keeps
 from attnspec.compiler.planner.workload import Workload
@@ -80,7 +81,7 @@ def _forward(
     total = torch.zeros_like(top)
     out = q.new_zeros((len(q_rows), v.shape[3]), dtype=wide)
     scorer = Scorer(work, score, scoring, top)
-    for step in steps(work, q, k, v):
+    for step in steps(work, q, k, v, scoring):
         rows = step.query_rows
         queries = _gather(q_rows, rows, step).mul_(score.factor)
         scores = scorer.forward(step, queries @ _gather(k_rows, step.key_rows, step).mT)
@@ -131,7 +132,7 @@ def _backward(
             _add(total.view(-1), places, terms.to(total.dtype))
 
     scorer = Scorer(work, score, scoring, lse)
-    for step in steps(work, q, k, v):
+    for step in steps(work, q, k, v, scoring):
         queries = _gather(q_rows, step.query_rows, step)
         keys, values = (_gather(rows, step.key_rows, step) for rows in (k_rows, v_rows))
         grads = _gather(grad_rows, step.query_rows, step)

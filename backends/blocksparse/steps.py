@@ -16,13 +16,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from attnspec.backends.blocksparse.tiles import tile
+from attnspec.backends.interface import Scoring
+from attnspec.backends.links import bind_links
+from attnspec.backends.links.tensors import DeviceLinks, on_device
+from attnspec.backends.links.tiles import head_groups, link_tiles
 from attnspec.compiler.plan import Bands, BitMask, Pass, Plan
 from attnspec.compiler.planner.workload import Workload
 
 # Elements in a step's scores and gathered rows: about a CPU's cache, and enough to fill a GPU.
 CPU_STEP_SIZE, DEVICE_STEP_SIZE = 2**20, 2**25
-
-_MAX_GROUP = 16  # query heads in a group; bounds a step of one tile on one group
 
 
 class Step(NamedTuple):
@@ -42,9 +44,28 @@ class Step(NamedTuple):
         return tiles, *self.head.shape[1:3], height, self.key_position.shape[-1]
 
 
-def steps(work: Workload, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Step]:
-    (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = q.shape, v.shape
+def steps(work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Iterator[Step]:
     budget = CPU_STEP_SIZE if q.device.type == "cpu" else DEVICE_STEP_SIZE
+    yield from _planned_steps(work, q, k, v, budget)
+    for links in bind_links(work, q, k, scoring):
+        yield from _linked_steps(DeviceLinks(work, links, q.device), q, v, budget)
+
+
+def _linked_steps(links: DeviceLinks, q: Tensor, v: Tensor, budget: int) -> Iterator[Step]:
+    (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = q.shape, v.shape
+    work, asking, asked = links.work, links.work.batch.queries, links.work.batch.keys
+    query_columns = on_device(work, (Step, "queries"), lambda: (asking.slot, asking.ordinal), q.device)
+    key_columns = on_device(work, (Step, "keys"), lambda: (asked.slot, asked.position), q.device)
+    for tiles in link_tiles(links, batch, dim + value_dim, budget):
+        row, head, query, key, seen = (each[:, None] for each in tiles)
+        (query_slot, ordinal), (key_slot, position) = query_columns[:, query], key_columns[:, key]
+        query_rows = (row * heads + head) * queries + query_slot
+        key_rows = (row * kv_heads + head[:, :, :1] // (heads // kv_heads)) * keys + key_slot
+        yield Step(query_rows.flatten(), key_rows.flatten(), ~seen, row, head, ordinal, position, query, key)
+
+
+def _planned_steps(work: Workload, q: Tensor, k: Tensor, v: Tensor, budget: int) -> Iterator[Step]:
+    (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = q.shape, v.shape
     per_kv_head = heads // kv_heads
     tiled = work.derive((__name__, k.device, per_kv_head), lambda: _Tiled(work.plan, per_kv_head, k.device))
     copies = batch if work.batch.rows == 1 else 1  # batch rows that share each tile
@@ -121,7 +142,7 @@ class _Tiled:
             query_columns = queries.row, queries.slot, queries.ordinal, np.arange(len(queries))
             tiling = tile(each, plan.batch)
             return _TiledPass(
-                move(_grouped(each.heads, per_kv_head)),
+                move(head_groups(each.heads, per_kv_head)),
                 move(np.stack([column[each.queries] for column in query_columns])),
                 move(np.stack([keys.slot[each.keys], keys.position[each.keys], each.keys])),
                 move(each.lo),
@@ -133,10 +154,3 @@ class _Tiled:
             )
 
         self.passes = [tiled(each) for each in plan.passes if len(each.queries)]
-
-
-def _grouped(heads: tuple[int, ...], per_kv_head: int) -> NDArray[np.int64]:
-    """The heads in rows of equal length, each row within one KV head."""
-    array = np.array(heads, np.int64)
-    common = int(np.gcd.reduce(np.bincount(array // per_kv_head)))
-    return array.reshape(-1, max(size for size in range(1, _MAX_GROUP + 1) if common % size == 0))

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
 from attnspec.backends.cpu.tables import NativePlan
-from attnspec.backends.interface import Gradients, Pages, Scoring
+from attnspec.backends.interface import Candidates, Gradients, Pages, Scoring
+from attnspec.backends.links import bind_links
 from attnspec.backends.score import bind, token_vectors, zero_gradients
 from attnspec.backends.scoring import dropout_gain, dropout_threshold
 from attnspec.compiler.planner.workload import Workload
@@ -25,7 +26,8 @@ else:
 NOT_BUILT = "the cpu kernel was not built: install a C++ compiler (g++ or clang++) and reinstall attnspec"
 
 _CPU = torch.device("cpu")
-_PROBLEM = struct.Struct("=10q 12q 4d 5q 8q 4q 8q")  # native/problem.h
+_PROBLEM = struct.Struct("=10q 12q 4d 5q 8q 2q 4q 8q")  # native/problem.h
+_CHOICE = struct.Struct("=9q 4q 5q")
 _NO_PAGES, _NO_GRADIENTS = (0,) * 4, (0,) * 8
 
 
@@ -76,6 +78,20 @@ def backward(
     return Gradients(grad_q, grad_k, grad_v, delta, tuple(sums.values()))
 
 
+def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
+    (q, view), (batch, heads, queries, dim) = _view(q), q.shape
+    means, first, available = (x.contiguous() for x in candidates)
+    table = torch.empty(batch, heads, queries, count, dtype=torch.int32, device=_CPU)
+    choice = _CHOICE.pack(
+        *(torch.get_num_threads(), DTYPES[q.dtype], batch, heads, means.shape[1], queries, dim),
+        *(means.shape[2], count, *view, means.data_ptr(), first.data_ptr(), available.data_ptr()),
+        *(queries * (len(first) > 1), table.data_ptr()),
+    )
+    assert instruction_set
+    _kernel.choose(instruction_set, choice)
+    return table
+
+
 def _results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     batch, heads, queries, _ = q.shape
     out = torch.empty(batch, heads, queries, v.shape[3], dtype=torch.float32, device=_CPU)
@@ -118,6 +134,10 @@ def _run(
         vectors = token_vectors(work, score.program)
         reads = tables.address, len(score.tables), scoring.first_query, *vectors.addresses
         reads += len(work.batch.queries), len(work.batch.keys)
+    linking = 0, 0
+    if bound := bind_links(work, q, k, scoring):
+        links = plan.links(bound, heads)
+        linking = links.buffer_info()[0], len(bound)
     problem = _PROBLEM.pack(
         *(plan.address, torch.get_num_threads(), DTYPES[q.dtype]),
         *(batch, heads, k.shape[1], queries, key_slots, dim, v.shape[3]),
@@ -125,7 +145,7 @@ def _run(
         *(scoring.scale, score.factor, scoring.softcap, dropout_gain(scoring.dropout_p)),
         0 if scoring.sink_logits is None else scoring.sink_logits.data_ptr(),
         *(dropout_threshold(scoring.dropout_p), 0 if scoring.seed is None else int(scoring.seed)),
-        *(out.data_ptr(), lse.data_ptr(), program.address, *reads, *paging, *gradients),
+        *(out.data_ptr(), lse.data_ptr(), program.address, *reads, *linking, *paging, *gradients),
     )
     assert instruction_set
     _kernel.run(instruction_set, problem)

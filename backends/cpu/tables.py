@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from attnspec.compiler.plan import BitMask, Indices, Pass, Plan
+from attnspec.backends.links import BoundLinks
+from attnspec.compiler.batch import Batch
+from attnspec.compiler.plan import BitMask, Draws, Indices, LinkedPass, Pass, Plan
 
 _FAN_OUT = 16  # native/schedule.cpp
 
@@ -22,8 +25,40 @@ class NativePlan:
         self.key_slots = int(keys.slot.max(initial=-1)) + 1
         passes = [self._pass(each) for each in plan.passes]
         columns = queries.row, queries.slot, queries.ordinal, queries.document
-        tokens = map(self._hold, (*columns, keys.slot, keys.position))
-        self.address = self._hold([plan.batch.rows == 1, *tokens, len(passes), self._hold(passes)])
+        tokens = map(self._hold, (*columns, keys.slot, keys.position, keys.document))
+        self.address = self._hold([plan.batch.rows == 1, *tokens, len(keys), len(passes), self._hold(passes)])
+        self._linked = {each: self._linked_pass(each, plan.batch) for each in plan.linked}
+
+    def links(self, bound: Sequence[BoundLinks], heads: int) -> array[int]:
+        """A `Links` struct for each."""
+        words, order = array("q"), [links.each for links in bound]
+        for each, table, rows, first_row, sharing, earlier in bound:
+            address, most_drawn = self._linked[each]
+            first_earlier = order.index(earlier[0].each) if earlier else 0
+            words.extend((address, rows.address, first_row, sharing, first_earlier, len(earlier)))
+            if table is None:
+                words.extend((most_drawn, *[0] * 7))
+                continue
+            batch_size, table_heads, _, width = table.shape
+            batch_stride, *strides = table.stride()
+            words.extend((width, table.data_ptr(), table.element_size(), heads // table_heads))
+            words.extend((batch_stride * (batch_size > 1), *strides))
+        return words
+
+    def _linked_pass(self, each: LinkedPass, batch: Batch) -> tuple[int, int]:
+        """Its address, and the most links that a row draws."""
+        order = np.arange(len(batch.queries), dtype=np.int32)
+        allowed = self._pass(Pass(each.heads, order, order[:0], each.lo, each.hi))
+        outside = [
+            [*self._pass(x), *(self._hold(places, np.int32) for places in x.places(batch))]
+            for x in each.outside
+        ]
+        draws, most = [0] * 4, 0
+        if isinstance(each.source, Draws):
+            draws, most = [each.source.layer, *map(self._hold, each.source[1:])], int(each.source.links.max())
+        return self._hold(
+            [*allowed, each.block, each.query_block, len(outside), self._hold(outside), *draws]
+        ), most
 
     def _pass(self, each: Pass) -> list[int]:
         lo, hi, bits, bands = each.lo, each.hi, [0, 0], [0] * 5

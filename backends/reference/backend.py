@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Gradients, Scoring, statistics_dtype
+from attnspec.backends.links import on_host
+from attnspec.backends.links.top import top_blocks as top_blocks
 from attnspec.backends.reference.attention import Attention
 from attnspec.compiler.planner.workload import Workload
 
@@ -51,7 +53,7 @@ def _array(tensor: Tensor | None) -> Any:
 def _attention(work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Attention:
     return Attention(
         work.layer if scoring.score is None else replace(work.layer, number=scoring.score.layer_number),
-        work.batch,
+        on_host(work, q, scoring) if scoring.links else work.batch,
         _array(q),
         _array(k),
         _array(v),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import OWN_SLOT, Batch, Bools, Tokens
+from attnspec.compiler.batch import OWN_SLOT, Batch, Bools, CallQueries, Tokens, head_links, table_rows
 from attnspec.compiler.ir import random_links
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.ir.printer import expression_text
@@ -72,15 +72,14 @@ class Block:
                 return ~reached
             case ir.Compare(op, left, right):
                 return OPERATORS[op](self.value(left, reached), self.value(right, reached))
-            case ir.Links(name, block, query_block):
+            case ir.Links(_, block, query_block):
+                if isinstance(node, ir.Top):
+                    negative = self.value(node.count, reached) < 0
+                    self._refuse(negative, reached, "a negative number of links", node.count)
                 size, rows_of = self._size(block, reached), self._size(query_block, reached)
-                table = self.batch.table(name, self.head)
-                rows = self.queries.position // rows_of
-                if rows[-1] >= table.shape[1]:
-                    raise ValueError(
-                        f"input '{name}' has {table.shape[1]} rows; expected at least {rows[-1] + 1}"
-                    )
-                return self._linked(table[self.queries.row[0] if len(table) > 1 else 0, rows].T, size)
+                table = head_links(node, self.batch, self.head)
+                rows = table_rows(node, rows_of, table.shape[1], self.queries, CallQueries.of(self.batch))
+                return self._linked(table[self.row if len(table) > 1 else 0, rows].T, size)
             case ir.Random(count, block, seed):
                 links, size = self.value(count, reached), self._size(block, reached)
                 self._refuse(links < 0, reached, "a negative number of links", count)

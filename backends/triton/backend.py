@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Gradients, Pages, Scoring
+from attnspec.backends.links.top import top_blocks as top_blocks
 from attnspec.backends.triton.tuning import describe
 from attnspec.compiler.planner.workload import Workload
 

@@ -20,6 +20,16 @@ from attnspec.compiler.batch.arrays import (
     read_documents,
     real_tokens,
 )
+from attnspec.compiler.batch.links import (
+    CallQueries,
+    TableNeeded,
+    check_link_table,
+    check_rows,
+    has_call_rows,
+    head_links,
+    table_rows,
+    with_links,
+)
 from attnspec.compiler.batch.queries import place_queries
 from attnspec.compiler.batch.tokens import (
     MAX_TOKENS,
@@ -40,11 +50,17 @@ __all__ = [
     "Arrays",
     "Batch",
     "Bools",
+    "CallQueries",
     "Ints",
     "LastTokens",
+    "TableNeeded",
     "Tokens",
     "by_lower_case_name",
     "check_input_names",
+    "check_link_table",
+    "check_rows",
+    "has_call_rows",
+    "head_links",
     "integers",
     "link_table",
     "number_tokens",
@@ -55,6 +71,8 @@ __all__ = [
     "read_documents",
     "read_sequence",
     "real_tokens",
+    "table_rows",
+    "with_links",
 ]
 
 _QUERY_NAMES = "query_mask", "query_document_ids"
@@ -90,7 +108,8 @@ def read_batch(
     )
     keys = number_tokens(arrays, arrays.rows)
     if arrays.queries is not None:
-        return Batch(*place_queries(layer, arrays, keys), arrays.tables, arrays.rows, heads, range(count))
+        tokens, extra_keys = place_queries(layer, arrays, keys), 0 if layer.cross else length - count
+        return Batch(*tokens, arrays.tables, arrays.rows, heads, range(count), extra_keys)
     if count == length:
         return Batch(keys, keys, arrays.tables, arrays.rows, heads)
     slots = range(length - count, length)
@@ -101,7 +120,8 @@ def read_batch(
             f"with `cross`; else say which are real, as in query_mask=attention_mask[:, -{count}:]"
         )
     last = keys[keys.slot >= slots.start]
-    return Batch(replace(last, slot=last.slot - slots.start), keys, arrays.tables, arrays.rows, heads, slots)
+    last = replace(last, slot=last.slot - slots.start)
+    return Batch(last, keys, arrays.tables, arrays.rows, heads, slots, slots.start)
 
 
 def read_sequence(

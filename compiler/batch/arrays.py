@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from attnspec.compiler import ir
+from attnspec.compiler.batch.links import check_link_table
 from attnspec.compiler.batch.tokens import Arrays, Bools, Ints
 from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.layout import Layer
@@ -27,6 +28,7 @@ def read_arrays(
     queries: int | None = None,
     cached: int | None = None,
     own: Arrays | None = None,
+    for_kernels: bool = False,
     attention_mask: ArrayLike | None = None,
     document_ids: ArrayLike | None = None,
     inputs: Mapping[str, ArrayLike] | None = None,
@@ -34,15 +36,16 @@ def read_arrays(
     """Copies of a call's arrays. Raises ValueError for one that does not fit.
 
     `cached` is how many tokens a cache has had before these; None without a cache. `own` has the mask and
-    ids of queries that are placed apart from the keys.
+    ids of queries that are placed apart from the keys. `for_kernels` leaves out the tables that they follow.
     """
     arrays = read_documents(length, batch_size, attention_mask, document_ids)
     if not inputs and not layer.inputs:  # spares a decoding step several walks of the pattern
         return replace(
             arrays, table_rows=batch_size if _tells_rows_apart(layer.pattern, {}) else 1, queries=own
         )
-    given, axes = pick_inputs(layer, inputs), layer.input_axes
-    tables = {name: link_table(name, given.pop(name), batch_size, heads) for name in layer.table_inputs}
+    given, axes = pick_inputs(layer, inputs, for_kernels), layer.input_axes
+    of_links = layer.table_inputs.intersection(given)
+    tables = {name: link_table(name, given.pop(name), batch_size, heads) for name in of_links}
     # A score's integers for each token come along too, since a cache has to remember them.
     for name, value in by_lower_case_name(inputs).items():
         if name in axes and is_per_token(axes[name]) and np.asarray(value).dtype.kind in "biu":
@@ -71,7 +74,7 @@ def read_arrays(
             tokens = np.pad(array, ((0, 0), (length - count, 0)), "edge" if count else "constant")
         values[name] = per_token(what, tokens, (batch_size, length))
     # Under a bare `b`, an axis of size 1 is shared.
-    by_row = [tables[name].shape[0] for name in layer.table_inputs]
+    by_row = [tables[name].shape[0] for name in of_links]
     by_row += [batch_size] if _tells_rows_apart(layer.pattern, tables) else []
     rows = next((n for n in by_row if n != 1), 1)
     own = own and replace(own, values=of_queries)
@@ -114,11 +117,11 @@ def read_documents(
     return Arrays(length, None if real is None or real.all() else real, ids)
 
 
-def pick_inputs(layer: Layer, inputs: Mapping[str, Any] | None) -> dict[str, Any]:
+def pick_inputs(layer: Layer, inputs: Mapping[str, Any] | None, for_kernels: bool = False) -> dict[str, Any]:
     """The inputs that the layer's pattern reads, by their names in lower case."""
-    given = by_lower_case_name(inputs)
-    check_input_names(layer, layer.input_names, given)
-    return {name: given[name] for name in layer.input_names}
+    given, needed = by_lower_case_name(inputs), layer.planned_inputs if for_kernels else layer.input_names
+    check_input_names(layer, needed, given)
+    return {name: given[name] for name in needed}
 
 
 def by_lower_case_name(inputs: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -157,19 +160,10 @@ def real_tokens(given: ArrayLike, shape: tuple[int, int], name: str = "attention
 
 
 def link_table(name: str, value: ArrayLike, batch_size: int, heads: int) -> Ints:
-    if np.asarray(value).dtype == bool:
-        raise ValueError(
-            f"input '{name}' has dtype bool; expected the numbers of the linked blocks, not a mask"
-        )
-    table = integers(f"input '{name}'", value)
-    if table.ndim == 2:
-        return table[None, None]
-    if table.ndim != 4 or len(table) not in (1, batch_size) or not table.shape[1] or heads % table.shape[1]:
-        raise ValueError(
-            f"input '{name}' has shape {table.shape}; expected a table of links, (rows, r) or "
-            f"(batch, heads, rows, r) with a batch of 1 or {batch_size} and heads that divide {heads}"
-        )
-    return table
+    array = np.asarray(value)
+    check_link_table(name, array.shape, array.dtype.name, batch_size, heads)
+    table = array.astype(np.int64)  # what wraps is negative, and so stands for nothing, as it did
+    return table[None, None] if table.ndim == 2 else table
 
 
 def integers(what: str, value: ArrayLike, fix: str = "") -> Ints:

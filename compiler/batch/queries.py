@@ -95,6 +95,6 @@ def _check_negative_positions(layer: Layer) -> None:
     ):
         raise ValueError(
             "a document has more queries than keys, so its first queries have negative positions, which "
-            f"layer {layer.number} cannot read a grid, `links`, `random` or an input at. "
+            f"layer {layer.number} cannot read a grid, links or an input at. "
             "If queries and keys are two sequences, start the file with `cross`"
         )

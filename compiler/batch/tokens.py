@@ -64,11 +64,7 @@ class Batch:
     rows: int  # 1: every row of the batch is laid out like this one
     heads: int  # query heads
     query_slots: range = range(0)  # of the call's queries, if they are not just its keys
-
-    def table(self, name: str, head: int) -> Ints:
-        """A query head's links: (rows or 1, table rows, links)."""
-        table = self.tables[name]
-        return table[:, head * table.shape[1] // self.heads]
+    extra_keys: int = 0  # slots of keys so far, less those of the call's queries; 0 in a `cross` file
 
     @property
     def nbytes(self) -> int:

@@ -146,6 +146,14 @@ class Links(Condition):
     table: str
     block: Expr
     query_block: Expr
+    by_slot: bool = False  # the row is the query's slot instead, and `query_block` is 1
+
+
+@dataclass(frozen=True)
+class Top(Links):
+    """Links by slot, whose table the call makes from q and k. It is named by the text of this node."""
+
+    count: Expr = Const(0)  # it and `block` may use `h` only
 
 
 @dataclass(frozen=True)

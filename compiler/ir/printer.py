@@ -118,6 +118,10 @@ def _atom(node: ir.Node) -> str:
             return call
         case ir.Ahead(term):
             return f"ahead({pattern_text(term)})"
+        case ir.Top(table):
+            return table
+        case ir.Links(table, block, _, True):
+            return f"links({table}{_keyword('block', block, ir.Const(1))}, by_slot=true)"
         case ir.Links(table, block, query_block):
             sizes = _keyword("block", block, ir.Const(1)) + _keyword("query_block", query_block, block)
             return f"links({table}{sizes})"
@@ -127,6 +131,10 @@ def _atom(node: ir.Node) -> str:
         case ir.Overflows(operation):
             return f"overflows({expression_text(operation)})"
     raise TypeError(f"cannot print {node!r}")
+
+
+def top_text(count: ir.Expr, block: ir.Expr) -> str:
+    return f"top({expression_text(count)}{_keyword('block', block, ir.Const(1))})"
 
 
 def _keyword(name: str, value: ir.Expr, default: ir.Expr) -> str:

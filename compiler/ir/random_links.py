@@ -23,8 +23,7 @@ def draw(
     """For each row, min(count, blocks) distinct blocks out of `blocks`: (links, rows), padded with -1."""
     count = np.minimum(count, blocks)
     links = int(count.max(initial=0))
-    if links > MAX_LINKS:
-        raise PatternError(f"random would draw {links:,} links a row; the limit is {MAX_LINKS:,}")
+    check_count(links)
     state = np.zeros(1, np.uint64)
     for word in (seed, layer, head, row):
         state = _absorb(state, word)
@@ -35,6 +34,11 @@ def draw(
         taken = (chosen[:step] == pick).any(axis=0)
         chosen[step] = np.where(step < count, np.where(taken, top, pick), -1)
     return chosen
+
+
+def check_count(links: int) -> None:
+    if links > MAX_LINKS:
+        raise PatternError(f"random would draw {links:,} links a row; the limit is {MAX_LINKS:,}")
 
 
 def _absorb(state: NDArray[np.uint64], word: ArrayLike) -> NDArray[np.uint64]:

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.plan.bands import Bands, Piece
 from attnspec.compiler.plan.intervals import Indices, Intervals, index_chunks, spread_ranges
+from attnspec.compiler.plan.links import Draws, LinkedPass
 
-__all__ = ["Bands", "BitMask", "Indices", "Pass", "Plan"]
+__all__ = ["Bands", "BitMask", "Draws", "Indices", "LinkedPass", "Pass", "Plan"]
 
 _BYTES_AT_ONCE = 2**18
 _PAIRS_AT_ONCE = 2**21
@@ -69,6 +70,12 @@ class Pass:
         """Whether each query sees each key. Both are places in this pass's orders, and they broadcast."""
         seen = Intervals(self.lo, self.hi).contains(query, key)
         return seen if self.mask is None else seen & self.mask.test(query, key)
+
+    def places(self, batch: Batch) -> tuple[Indices, Indices]:
+        """For each of the batch's queries, and each of its keys, the place in this pass's order, or -1."""
+        queries, keys = (np.full(len(side), -1, np.int32) for side in (batch.queries, batch.keys))
+        queries[self.queries], keys[self.keys] = np.arange(len(self.queries)), np.arange(len(self.keys))
+        return queries, keys
 
     def exact_intervals(self, queries: Ints) -> Iterator[tuple[Ints, Ints, Ints]]:
         """Just what those queries see, mask or no mask, as chunks of (query, lo, hi). None is empty.
@@ -138,12 +145,15 @@ class Plan:
 
     batch: Batch
     passes: tuple[Pass, ...]
+    linked: tuple[LinkedPass, ...] = ()  # only in a plan for kernels
+    may_raise: bool = False  # whether the predicate does on this batch depends on a call's links
 
     @property
     def pairs(self) -> int:
-        """Pairs over all the heads that were planned."""
+        """Pairs of `passes`, over all the heads that were planned."""
         return sum(each.pairs * len(each.heads) for each in self.passes)
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in self.passes)
+        outside = (each for linked in self.linked for each in linked.outside)
+        return sum(each.nbytes for each in {*self.passes, *outside}) + sum(x.nbytes for x in self.linked)

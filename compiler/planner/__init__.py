@@ -24,7 +24,7 @@ def build_plan(layer: Layer, batch: Batch, heads: Sequence[int] | None = None) -
     """Plan `heads`, by default all. Raises PatternError if the predicate raises on a pair of the batch."""
     if not len(batch.queries) or not len(batch.keys):
         return Plan(batch, ())
-    predicate = on_batch(layer.predicate, layer, batch) if batch.tables else layer.predicate
+    predicate = on_batch(layer.predicate, layer, batch)
     groups = forms_by_heads(predicate, batch, range(batch.heads) if heads is None else heads)
     index = KeyIndex(batch)
     passes: list[Pass] = []
@@ -46,6 +46,16 @@ def forms_by_heads(
         form = form_of(on_head(predicate, batch, head) if batch.tables else predicate, head, extents)
         groups[form] = groups.get(form, ()) + alike
     return groups
+
+
+def rule_out_all(layer: Layer, index: KeyIndex) -> None:
+    """Raise PatternError if the predicate does. Links are read only where they decide that."""
+    batch = index.batch
+    for form, heads in forms_by_heads(
+        on_batch(layer.predicate, layer, batch), batch, range(batch.heads)
+    ).items():
+        for fault in form.faults:
+            rule_out(fault, layer, index, heads)
 
 
 def rule_out(fault: Fault, layer: Layer, index: KeyIndex, heads: tuple[int, ...]) -> None:

@@ -10,7 +10,7 @@ from weakref import WeakSet
 from attnspec.compiler.batch import Batch
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Plan
-from attnspec.compiler.planner import build_plan
+from attnspec.compiler.planner.run_time import run_time_plan
 from attnspec.compiler.simplify.forms import Extents, extents_of
 
 
@@ -37,7 +37,7 @@ class Workload:
     @cached_property
     def plan(self) -> Plan:
         """Made on first use: the reference never asks for it."""
-        return self.derive(Plan, lambda: build_plan(self.layer, self.batch))
+        return self.derive(Plan, lambda: run_time_plan(self.layer, self.batch))
 
     @cached_property
     def extents(self) -> Extents:

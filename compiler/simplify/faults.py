@@ -50,6 +50,9 @@ def _triggers(node: ir.Node, known: Ranges) -> Iterator[tuple[str, ir.Expr, ir.C
                     cause = f"{OUT_OF_RANGE} (axis {axis} of input '{name}' has size {each.size})"
                     yield cause, each.index, ir.Compare("<", each.index, zero)
                     yield cause, each.index, ir.Compare(">=", each.index, ir.Const(each.size))
+        case ir.Top(block=block, count=count):
+            yield "a block size below 1", block, ir.Compare("<=", block, zero)
+            yield "a negative number of links", count, ir.Compare("<", count, zero)
         case ir.Links(_, block, query_block):
             for size in (block, query_block):
                 yield "a block size below 1", size, ir.Compare("<=", size, zero)

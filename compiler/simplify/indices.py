@@ -42,6 +42,8 @@ def with_shapes(node: Any, shapes: Mapping[str, Sequence[int]], heads: int, own_
 
 def on_batch(node: Any, layer: Layer, batch: Batch) -> Any:
     """For a part of the layer's pattern."""
+    if not layer.indexed_inputs:
+        return node
     axes, queries = layer.input_axes, len(batch.query_slots)
     shapes = {
         name: [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -19,7 +20,14 @@ def may_be_seen(layer: Layer, keys: Tokens, first_query: int | Ints, heads: int)
     """Whether a query at `first_query` or anywhere after it may see each key, on any head.
 
     False is a proof, whatever the inputs of those queries turn out to be. True means only that it may.
+    A key also counts as seen until `top` has the mean of its block.
     """
+    if layer.tops:
+        blocks = (
+            ir.Compare("==", *(ir.Arith("//", x, top.block) for x in (ir.KEY, ir.QUERY)))
+            for top in layer.tops
+        )
+        layer = replace(layer, pattern=ir.Or((*layer.terms, *blocks)))
     return _may_hold(layer, heads, keys, "j", first_query)
 
 

@@ -5,7 +5,7 @@ Exported programs store the op's name and schema: both must keep their meaning.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from attnspec.backends.interface import statistics_dtype
-from attnspec.runtime import flops, sequence_ids, tracing  # noqa: F401 (a loaded program may need that op)
+from attnspec.backends.links.top import empty_table
+from attnspec.runtime import choice, flops, sequence_ids, tracing  # noqa: F401 (a loaded program may need that op)
 from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, snapshot
 from attnspec.runtime.call import Call, check_tensors, empty_results, for_batch, read_scoring
 from attnspec.runtime.merge import sink_gradient
@@ -52,6 +53,7 @@ class Arguments(NamedTuple):
     @staticmethod
     def of(call: Call) -> Arguments:
         pattern, batch, scoring = call.pattern, call.batch, call.scoring
+        named = {**scoring.links, **batch.inputs, **scoring.inputs}
         return Arguments(
             q=call.q,
             k=call.k,
@@ -59,9 +61,7 @@ class Arguments(NamedTuple):
             sink_logits=scoring.sink_logits,
             seed=scoring.seed,
             **{name: batch.arrays.get(name) for name in ARRAY_NAMES},
-            inputs=[
-                (scoring.inputs if x in scoring.inputs else batch.inputs)[x] for x in pattern.input_names
-            ],
+            inputs=[named[name] for name in pattern.op_inputs if name in named],
             pattern=pattern.text,
             layer=pattern.traced_number if torch.compiler.is_compiling() else pattern.layer.number,
             backend=call.backend_name,
@@ -72,7 +72,10 @@ class Arguments(NamedTuple):
         )
 
     def named_inputs(self) -> dict[str, Tensor]:
-        return dict(zip(pattern_of(self.pattern, self.layer).input_names, self.inputs, strict=True))
+        """The choices of `top` come last, once they are made."""
+        pattern = pattern_of(self.pattern, self.layer)
+        names = pattern.input_names if len(self.inputs) == len(pattern.input_names) else pattern.op_inputs
+        return dict(zip(names, self.inputs, strict=True))
 
     def batch(self) -> PreparedBatch:
         inputs = for_batch(pattern_of(self.pattern, self.layer), self.named_inputs())
@@ -107,15 +110,21 @@ torch.library.define(
     f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, {_SCHEMA}, *, int[] learned=[])"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor[])",
 )
+# An op of its own, so that backward gets the very choices that forward had.
+torch.library.define("attnspec::choose", f"({_SCHEMA}) -> Tensor[]")
+choose = torch.ops.attnspec.choose.default
 attention = torch.ops.attnspec.attention.default
 attention_backward = torch.ops.attnspec.attention_backward.default
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp."""
-    if tracing.needs_dispatcher(*call.differentiable, call.batch.handle):
-        return attention(*Arguments.of(call))
-    return _run(call)
+    if not tracing.needs_dispatcher(*call.differentiable, call.batch.handle, *call.scoring.links.values()):
+        return _run(call.with_choices(choice.choose(call)) if call.pattern.tops else call)
+    if call.pattern.tops:
+        with torch.no_grad():
+            call = call.with_choices(choose(*Arguments.of(call)))
+    return attention(*Arguments.of(call))
 
 
 def _run(call: Call) -> tuple[Tensor, Tensor]:
@@ -124,6 +133,19 @@ def _run(call: Call) -> tuple[Tensor, Tensor]:
         return backend.forward(work, q, call.k, call.v, call.scoring, q.dtype)
     (out, lse), sinks = call.empty_results(), call.scoring.sink_logits
     return out.zero_(), lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks[:, None])
+
+
+@torch.library.impl("attnspec::choose", "default")
+def _choose(*arguments: Any) -> list[Tensor]:
+    return choice.choose(Arguments(*arguments).call())
+
+
+@torch.library.register_fake("attnspec::choose")
+def _empty_choices(*arguments: Any) -> list[Tensor]:
+    given = Arguments(*arguments)
+    return [
+        empty_table(top, given.q, given.k.shape[2]) for top in pattern_of(given.pattern, given.layer).tops
+    ]
 
 
 @torch.library.impl("attnspec::attention", "default")
@@ -195,13 +217,22 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     given = Arguments(*inputs)
     batch = given.batch()  # without a handle the arrays are the caller's own, and may be filled again
     ctx.learned = [place for place, x in enumerate(given.inputs) if x.requires_grad]
-    named = given.named_inputs() | batch.inputs
+    named = given.named_inputs()
+    tables = {name: named[name] for name in pattern_of(given.pattern, given.layer).link_inputs}
+    named |= {name: table.clone() for name, table in tables.items()} | batch.inputs
     copies: dict[str, Any] = {**batch.arrays, "handle": batch.handle, "inputs": [*named.values()]}
     given = given._replace(**copies)
-    ctx.save_for_backward(*output, *given.tensors())
+    versions = _versions(tables.values())
+    ctx.save_for_backward(*output, versions, *given.tensors())
     ctx.settings = given.without_tensors()
-    ctx.digest = _digest(batch.handle)
+    ctx.digests = _digest(batch.handle), _digest(versions)
     ctx.set_materialize_grads(False)
+
+
+def _versions(tables: Iterable[Tensor]) -> Tensor | None:
+    """How often each has been written to: a table that stays on the device has no hash."""
+    counts = [] if tracing.is_traced() else [x._version for x in tables if not x.is_inference()]
+    return torch.tensor(counts, device="cpu") if counts else None
 
 
 def _digest(handle: Tensor | None) -> bytes | None:
@@ -212,9 +243,10 @@ def _digest(handle: Tensor | None) -> bytes | None:
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
     tracing.refuse_tangents(grad_out, grad_lse)
-    out, lse, *saved = ctx.saved_tensors
+    out, lse, versions, *saved = ctx.saved_tensors
     given = ctx.settings.with_tensors(saved)
-    if ctx.digest and _digest(given.handle) not in (ctx.digest, None):
+    digests = zip(ctx.digests, map(_digest, (given.handle, versions)), strict=True)
+    if any(then and now and then != now for then, now in digests):
         raise RuntimeError(
             "attention_mask, document_ids or inputs changed before activation checkpointing read them "
             "again: call attnspec.prepare outside the checkpoint, and pass batch="
@@ -248,7 +280,10 @@ torch.library.register_autograd("attnspec::attention_backward", refuse_second_de
 
 def _count_flops(given: Arguments, backward: bool) -> int:
     """Fake arrays count as one document with no padding; fake inputs and symbolic sizes, as all pairs."""
-    q, k, inputs = given.q, given.k, for_batch(pattern_of(given.pattern, given.layer), given.named_inputs())
+    q, k, pattern, named = given.q, given.k, pattern_of(given.pattern, given.layer), given.named_inputs()
+    inputs = for_batch(pattern, named) | {
+        name: x for name, x in named.items() if name not in pattern.score_inputs
+    }
     arrays = *(getattr(given, name) for name in ARRAY_NAMES), *inputs.values()
     has_values = all(x is None or tracing.has_memory(x) for x in arrays)
     is_unknown = not has_values and (inputs or q.shape[2] > k.shape[2])
@@ -256,7 +291,8 @@ def _count_flops(given: Arguments, backward: bool) -> int:
         pairs = q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2]
     else:
         unknown: dict[str, Any] = {} if has_values else dict.fromkeys((*ARRAY_NAMES, "handle"))
-        pairs = flops.pairs(workload_of(given._replace(**unknown).call()).plan, len(q))
+        call = given._replace(**unknown).call()
+        pairs = flops.pairs(workload_of(call), q, given.v, call.scoring)
     return pairs * flops.per_pair(q, given.v, backward)
 
 

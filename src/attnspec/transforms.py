@@ -30,7 +30,27 @@ class _Settings:
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     given, pattern = op.Arguments.of(call), call.pattern
     rows_are_alike = not (given.inputs or given.dropout_p or pattern.reads_row or pattern.score_reads_row)
-    return _Attention.apply(_Settings(given.without_tensors(), rows_are_alike), *given.tensors())
+    settings = _Settings(given.without_tensors(), rows_are_alike)
+    choices = _Choose.apply(settings, *given.tensors()) if pattern.tops else ()
+    return _Attention.apply(settings, *given.tensors(), *choices)
+
+
+class _Choose(torch.autograd.Function):
+    @staticmethod
+    def forward(settings: _Settings, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        return tuple(op.choose(*settings.arguments.with_tensors(tensors)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
+        ctx.mark_non_differentiable(*output)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError(NO_FORWARD_MODE)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], settings: _Settings, *tensors: Tensor | None) -> Any:
+        return _map(_Choose.apply, settings, info.batch_size, in_dims[1:], tensors, op.TENSORS), 0
 
 
 class _Attention(torch.autograd.Function):
@@ -108,4 +128,5 @@ def _map(
         x = x[None] if dim is None else x.movedim(dim, 0)
         return x.expand(count, rows if name in ARRAY_NAMES else -1, *x.shape[2:]).flatten(0, 1)
 
+    names = (*names, *["choice"] * (len(tensors) - len(names)))
     return tuple(result.unflatten(0, (count, rows)) for result in run(*map(fold, names, tensors, dims)))

@@ -9,24 +9,17 @@ inline float log_total(float lse) { return lse == -INFINITY ? INFINITY : lse; }
 
 class BackwardTask {
   public:
-    BackwardTask(const Problem& problem, const Stage& stage, Index number, const ThreadGroup& thread_group,
-                 const TableSums& sums)
+    // `sums` has the gradient of each table.
+    BackwardTask(const Problem& problem, const Task& task, Turn turn, char* const* sums)
         : problem_(problem),
-          stage_(stage),
-          task_(stage.tasks[number]),
-          progress_(stage.progress[number]),
-          thread_group_(thread_group),
-          sums_after_(sums.after(number)),
-          interpreter_(problem, scratch_, is_tiled_ ? kQueriesAcross : kKeysAcross, sums.sums(number)) {}
+          task_(task),
+          turn_(turn),
+          interpreter_(problem, scratch_, is_tiled_ ? kQueriesAcross : kKeysAcross, sums) {}
 
     void run() {
-        for (Index table = 0; table < problem_.table_count; ++table) {
-            if (sums_after_[table] >= 0)
-                thread_group_.await(stage_.progress[sums_after_[table]], Stage::kDone);
-        }
         is_tiled_ ? by_tiles() : by_queries();
-        await_turn(Stage::kDone);
-        progress_.store(Stage::kDone, std::memory_order_release);
+        turn_.await();
+        turn_.pass_on();
     }
 
   private:
@@ -50,13 +43,6 @@ class BackwardTask {
 
     Index state_floats() const {
         return (2 + 3 * padded(problem_.dim) + 2 * padded(problem_.value_dim)) * kTile;
-    }
-
-    // Waits until the keys before `key` are this task's to write. Another pass orders its keys differently.
-    void await_turn(Index key) const {
-        if (task_.after < 0) return;
-        thread_group_.await(stage_.progress[task_.after],
-                            stage_.tasks[task_.after].pass == task_.pass ? key : Stage::kDone);
     }
 
     float* grad_k(Index slot) const {
@@ -119,13 +105,13 @@ class BackwardTask {
                 redo_grad_q = true;  // it now has this panel twice
             }
             const Index written = panel.keys[panel.size() - 1] + Index{1};
-            await_turn(written);
+            turn_.await(written);
             for (Index at = 0; at < panel.size(); ++at) {
                 blend_row(grad_k(panel.slots[at]), 1, grad_keys + at * panel.key_stride,
                           float(problem_.scale), dim);
                 blend_row(grad_v(panel.slots[at]), 1, grad_values + at * panel.value_stride, 1, value_dim);
             }
-            progress_.store(written, std::memory_order_release);
+            turn_.pass_on(written);
         }
         const Index count = tiles * task_.head_count;
         for (Index at = 0; at < count; ++at)
@@ -209,7 +195,7 @@ class BackwardTask {
         const Queries queries{problem_, task_};
         const Index width = 3 * padded(dim) + padded(value_dim);
         float* rows = scratch_.state.reserve(heads * width);
-        await_turn(Stage::kDone);
+        turn_.await();
 
         Chunk chunk(problem_, task_, scratch_);
         for (Index query = task_.begin; query < task_.end; ++query) {
@@ -273,13 +259,10 @@ class BackwardTask {
     }
 
     const Problem& problem_;
-    const Stage& stage_;
     const Task& task_;
-    std::atomic<Index>& progress_;
-    const ThreadGroup& thread_group_;
+    const Turn turn_;
     Scratch& scratch_ = Scratch::of_this_thread();
     const bool is_tiled_ = scratch_.tiling.build(task_, kTile);
-    const Index* sums_after_;
     Interpreter interpreter_;
 };
 
@@ -311,8 +294,27 @@ inline void backward(const Problem& problem, ThreadGroup& thread_group) {
     for (const Stage& stage : schedule(problem, Direction::kBackward, kTile, rows)) {
         sums.assign(stage);
         thread_group.for_each(Index(stage.tasks.size()), [&](Index number) {
-            BackwardTask(problem, stage, number, thread_group, sums).run();
+            char* const* own_sums = sums.await(stage, number, thread_group);
+            BackwardTask(problem, stage.tasks[number], stage.turn(number, thread_group), own_sums).run();
         });
+    }
+    for (const Links* links = problem.links; links < problem.links + problem.link_count; ++links) {
+        std::vector<Task> spans = link_spans(problem, *links, kTile, rows);
+        for (const Stage& stage : link_stages(problem, *links, spans)) {
+            sums.assign(stage);
+            thread_group.for_each(Index(stage.tasks.size()), [&](Index number) {
+                const Task& share = stage.tasks[number];
+                char* const* own_sums = sums.await(stage, number, thread_group);
+                for (Index at = share.begin; at < share.end; at += share.parts) {
+                    Task span = spans[at];
+                    span.part = share.part, span.parts = share.parts;
+                    LinkFollower::of_this_thread().follow(
+                        problem, *links, span, kTile, rows,
+                        [&](const Task& task) { BackwardTask(problem, task, {}, own_sums).run(); });
+                }
+                stage.turn(number, thread_group).pass_on();
+            });
+        }
     }
     sums.finish();
 }

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "links.h"
 #include "problem.h"
 #include "schedule.h"
 #include "table_sums.h"

@@ -51,15 +51,13 @@ class Output {
 
 class ForwardTask {
   public:
-    ForwardTask(const Problem& problem, const Stage& stage, Index number, const ThreadGroup& thread_group,
-                Output& output)
-        : problem_(problem),
-          stage_(stage),
-          task_(stage.tasks[number]),
-          thread_group_(thread_group),
-          output_(output) {}
+    ForwardTask(const Problem& problem, const Task& task, Turn turn, Output& output)
+        : problem_(problem), task_(task), turn_(turn), output_(output) {}
 
-    void run() { is_tiled_ ? by_tiles() : by_queries(); }
+    void run() {
+        is_tiled_ ? by_tiles() : by_queries();
+        turn_.pass_on();
+    }
 
   private:
     // One head of one tile. Every array is [rows][kTile].
@@ -74,10 +72,6 @@ class ForwardTask {
     State state(float* all, Index tile, Index head) const {
         float* held = all + (tile * task_.head_count + head) * state_floats();
         return {held, held + kTile, held + 2 * kTile, held + (2 + round_up(problem_.dim, kLanes)) * kTile};
-    }
-
-    void await_turn() const {
-        if (task_.after >= 0) thread_group_.await(stage_.progress[task_.after], Stage::kDone);
     }
 
     void by_tiles() {
@@ -95,7 +89,7 @@ class ForwardTask {
         }
         if (!sweep(states, false)) sweep(states, true);
 
-        await_turn();
+        turn_.await();
         for (Index h = 0; h < task_.head_count; ++h) {
             for (Index t = 0; t < tiling.tiles(); ++t) {
                 const Tile tile(problem_, task_, t);
@@ -216,7 +210,7 @@ class ForwardTask {
             }
         }
 
-        await_turn();
+        turn_.await();
         for (Index query = task_.begin; query < task_.end; ++query) {
             for (Index h = 0; h < heads; ++h, sums += width) {
                 output_.merge(queries.number(query, task_.heads[h]), task_.heads[h], sums, sums[kTop],
@@ -249,9 +243,8 @@ class ForwardTask {
     }
 
     const Problem& problem_;
-    const Stage& stage_;
     const Task& task_;
-    const ThreadGroup& thread_group_;
+    const Turn turn_;
     Output& output_;
     Scratch& scratch_ = Scratch::of_this_thread();
     const bool is_tiled_ = scratch_.tiling.build(task_, kTile);
@@ -263,8 +256,15 @@ inline void forward(const Problem& problem, ThreadGroup& thread_group) {
     const Index rows = kForwardStateFloats / std::max<Index>(problem.dim + problem.value_dim, 64);
     for (const Stage& stage : schedule(problem, Direction::kForward, kTile, rows)) {
         thread_group.for_each(Index(stage.tasks.size()), [&](Index number) {
-            ForwardTask(problem, stage, number, thread_group, output).run();
-            stage.progress[number].store(Stage::kDone, std::memory_order_release);
+            ForwardTask(problem, stage.tasks[number], stage.turn(number, thread_group), output).run();
+        });
+    }
+    for (const Links* links = problem.links; links < problem.links + problem.link_count; ++links) {
+        const std::vector<Task> spans = link_spans(problem, *links, kTile, rows);
+        thread_group.for_each(Index(spans.size()), [&](Index number) {
+            LinkFollower::of_this_thread().follow(
+                problem, *links, spans[number], kTile, rows,
+                [&](const Task& task) { ForwardTask(problem, task, {}, output).run(); });
         });
     }
     output.finish(thread_group);

@@ -15,3 +15,4 @@
 #include "chunk.h"
 #include "forward.h"
 #include "backward.h"
+#include "top.h"

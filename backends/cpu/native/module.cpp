@@ -49,6 +49,18 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
     return names;
 }
 
+bool has_memory(const Problem& problem) { return problem.q.data && problem.k.data && problem.v.data; }
+bool has_memory(const Choice& choice) { return choice.q.data; }
+
+void start(const Kernel& kernel, const Problem& problem, ThreadGroup& thread_group) {
+    if (!problem.grad_q) prefer_huge_pages(problem);
+    (problem.grad_q ? kernel.backward : kernel.forward)(problem, thread_group);
+}
+void start(const Kernel& kernel, const Choice& choice, ThreadGroup& thread_group) {
+    kernel.choose(choice, thread_group);
+}
+
+template <class Packed>
 PyObject* run(PyObject*, PyObject* arguments) {
     const char *name, *packed;
     Py_ssize_t size;
@@ -56,11 +68,11 @@ PyObject* run(PyObject*, PyObject* arguments) {
     const Kernel* kernel = nullptr;
     for (const Kernel* each : kKernels) kernel = std::strcmp(each->name, name) ? kernel : each;
     if (!kernel) return PyErr_Format(PyExc_ValueError, "this processor cannot run the %s kernel", name);
-    if (size != sizeof(Problem))
+    if (size != sizeof(Packed))
         return PyErr_Format(PyExc_RuntimeError, "the cpu kernel is out of date: reinstall attnspec");
-    Problem problem;
+    Packed problem;
     std::memcpy(&problem, packed, sizeof problem);
-    if (!problem.q.data || !problem.k.data || !problem.v.data) {
+    if (!has_memory(problem)) {
         return PyErr_Format(PyExc_ValueError,
                             "got a tensor with no memory behind it; expected real q, k and v");
     }
@@ -74,8 +86,7 @@ PyObject* run(PyObject*, PyObject* arguments) {
             python = PyEval_SaveThread();
             return raised;
         });
-        if (!problem.grad_q) prefer_huge_pages(problem);
-        (problem.grad_q ? kernel->backward : kernel->forward)(problem, thread_group);
+        start(*kernel, problem, thread_group);
         out_of_memory = thread_group.outcome() == ThreadGroup::kOutOfMemory;
     } catch (const std::bad_alloc&) {
         out_of_memory = true;
@@ -89,7 +100,8 @@ PyObject* run(PyObject*, PyObject* arguments) {
 PyMethodDef kMethods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS,
      "The kernels that this processor can run, fastest first."},
-    {"run", run, METH_VARARGS, "Run the named kernel on a packed Problem."},
+    {"run", run<Problem>, METH_VARARGS, "Run the named kernel on a packed Problem."},
+    {"choose", run<Choice>, METH_VARARGS, "Run the named kernel on a packed Choice."},
     {},
 };
 

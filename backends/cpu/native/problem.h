@@ -46,11 +46,35 @@ struct Pass {
     }
 };
 
+// A pass, with each token's place in its orders, or -1.
+struct PassByToken {
+    Pass pass;
+    const std::int32_t *query_place, *key_place;
+};
+
+// compiler/plan's LinkedPass.
+struct LinkedPass {
+    Pass allowed;  // its heads and intervals, on all the batch's tokens in their order
+    Index block, query_block, outside_count;
+    const PassByToken* outside;
+    Index layer;
+    const Index *seed, *blocks, *count;  // for each query, where links are drawn
+};
+
+// backends/links' BoundLinks.
+struct Links {
+    const LinkedPass* pass;
+    const Index* rows;
+    Index first_row, sharing, first_earlier, earlier_count, width;
+    const char* table;  // null where links are drawn
+    Index item_size, heads_a_row, batch_stride, head_stride, row_stride, link_stride;
+};
+
 struct Plan {
     Index shared;  // whether all batch rows use the one row that was planned
     const Index *query_row, *query_slot, *query_ordinal, *query_document;
-    const Index *key_slot, *key_position;
-    Index pass_count;
+    const Index *key_slot, *key_position, *key_document;
+    Index key_count, pass_count;
     const Pass* passes;
 };
 
@@ -68,6 +92,9 @@ struct Problem {
     Index table_count, first_query;
     const Index *query_vectors, *key_vectors;  // the program's: (vectors, tokens)
     Index query_tokens, key_tokens;
+
+    const Links* links;
+    Index link_count;
 
     // Decoding: q starts at this slot of the plan, and k and v lie in pages.
     Index first_slot, page_bits;
@@ -99,6 +126,16 @@ struct Problem {
     }
 };
 
+// The arguments of `top_blocks`.
+struct Choice {
+    Index threads, dtype, batch, heads, kv_heads, queries, dim, blocks, count;
+    View q;
+    const float* means;
+    const std::int32_t *first, *available;  // (batch, queries)
+    Index range_stride;                     // between their rows
+    std::int32_t* table;
+};
+
 class ThreadGroup;
 
 // The kernel, compiled for one instruction set.
@@ -106,6 +143,7 @@ struct Kernel {
     const char* name;
     void (*forward)(const Problem&, ThreadGroup&);
     void (*backward)(const Problem&, ThreadGroup&);
+    void (*choose)(const Choice&, ThreadGroup&);
 };
 
 extern const Kernel kBaseline, kAvx2, kAvx512;

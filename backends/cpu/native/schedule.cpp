@@ -41,8 +41,7 @@ std::vector<Range> documents(const Problem& problem, const Pass& pass) {
     return found;
 }
 
-std::vector<Range> head_groups(const Problem& problem, const Pass& pass) {
-    const Index group = problem.heads / problem.kv_heads;
+std::vector<Range> head_groups(const Pass& pass, Index group) {
     std::vector<Range> found;
     for (Index at = 0; at < pass.head_count; ++at) {
         if (at == 0 || pass.heads[at] / group != pass.heads[at - 1] / group ||
@@ -52,31 +51,6 @@ std::vector<Range> head_groups(const Problem& problem, const Pass& pass) {
         found.back().end = at + 1;
     }
     return found;
-}
-
-void add_tasks(const Problem& problem, const Pass& pass, Index tile, Index rows, std::vector<Task>& tasks) {
-    const Plan& plan = *problem.plan;
-    const std::vector<Range> ranges = documents(problem, pass), groups = head_groups(problem, pass);
-    const Index copies = plan.shared ? problem.batch : 1;
-    Index queries = 0;
-    for (const Range& range : ranges) queries += range.end - range.begin;
-    const Index even_share = queries * copies * Index(groups.size()) / (kTasksPerThread * problem.threads);
-    for (Index copy = 0; copy < copies; ++copy) {
-        for (const Range& group : groups) {
-            const Index heads = group.end - group.begin;
-            const Index kv_head = pass.heads[group.begin] / (problem.heads / problem.kv_heads);
-            const Index size = std::max<Index>(std::min(rows / heads, even_share) / tile, 1) * tile;
-            for (const Range& range : ranges) {
-                const Index row = plan.shared ? copy : plan.query_row[pass.queries[range.begin]];
-                // Late queries first: in a causal pattern they take longest.
-                for (Index step = ceil_div(range.end - range.begin, size); step-- > 0;) {
-                    const Index begin = range.begin + step * size, end = std::min(begin + size, range.end);
-                    tasks.push_back(
-                        {&pass, pass.heads + group.begin, heads, row, kv_head, begin, end, 0, 1, -1});
-                }
-            }
-        }
-    }
 }
 
 // With too few tasks for the threads, long rows are shared out along their keys.
@@ -179,6 +153,32 @@ Index next_leaf_in(const Pass& pass, const Box& box, Index key) {
 
 }  // namespace
 
+void add_tasks(const Problem& problem, const Pass& pass, Index sharing, Index tile,
+               const std::function<Index(Index)>& most_queries, std::vector<Task>& tasks) {
+    const Plan& plan = *problem.plan;
+    const std::vector<Range> ranges = documents(problem, pass), groups = head_groups(pass, sharing);
+    const Index copies = plan.shared ? problem.batch : 1;
+    Index queries = 0;
+    for (const Range& range : ranges) queries += range.end - range.begin;
+    const Index even_share = queries * copies * Index(groups.size()) / (kTasksPerThread * problem.threads);
+    for (Index copy = 0; copy < copies; ++copy) {
+        for (const Range& group : groups) {
+            const Index heads = group.end - group.begin;
+            const Index kv_head = pass.heads[group.begin] / (problem.heads / problem.kv_heads);
+            const Index size = std::max<Index>(std::min(most_queries(heads), even_share) / tile, 1) * tile;
+            for (const Range& range : ranges) {
+                const Index row = plan.shared ? copy : plan.query_row[pass.queries[range.begin]];
+                // Late queries first: in a causal pattern they take longest.
+                for (Index step = ceil_div(range.end - range.begin, size); step-- > 0;) {
+                    const Index begin = range.begin + step * size, end = std::min(begin + size, range.end);
+                    tasks.push_back(
+                        {&pass, pass.heads + group.begin, heads, row, kv_head, begin, end, 0, 1, -1});
+                }
+            }
+        }
+    }
+}
+
 std::vector<Stage> schedule(const Problem& problem, Direction direction, Index tile, Index rows) {
     // Passes on different heads write different rows, so they share a stage.
     std::vector<Stage> stages;
@@ -189,7 +189,9 @@ std::vector<Stage> schedule(const Problem& problem, Direction direction, Index t
         for (Index at = 0; at < pass.head_count; ++at) stage = std::max(stage, next_stage[pass.heads[at]]);
         for (Index at = 0; at < pass.head_count; ++at) next_stage[pass.heads[at]] = stage + 1;
         if (stage == stages.size()) stages.emplace_back();
-        add_tasks(problem, pass, tile, rows, stages[stage].tasks);
+        add_tasks(
+            problem, pass, problem.heads / problem.kv_heads, tile, [&](Index heads) { return rows / heads; },
+            stages[stage].tasks);
     }
     for (Stage& stage : stages) {
         if (stage.tasks.empty()) continue;
@@ -225,7 +227,7 @@ bool Tiling::find_runs_of_intervals(const Task& task, Index tile) {
         first_run_.push_back(Index(runs_.size()));
         for (Index s = 0; s < pass.intervals; ++s) {
             const size_t first = runs_.size();
-            Index full_lo = 0, full_hi = Stage::kDone;
+            Index full_lo = 0, full_hi = kDone;
             for (Index query = begin; query < end; ++query) {
                 const Index lo = pass.start(s, query), hi = pass.end(s, query);
                 full_lo = std::max(full_lo, lo), full_hi = std::min(full_hi, hi);
@@ -285,7 +287,7 @@ void Tiling::list_keys(Index from, Index to, std::int32_t* keys) const {
     }
 }
 
-KeyWalk::KeyWalk(const Task& task, Index query) : pass_(task.pass), query_(query), left_(Stage::kDone) {
+KeyWalk::KeyWalk(const Task& task, Index query) : pass_(task.pass), query_(query), left_(kDone) {
     if (task.parts == 1) return;
     const Index count = candidate_keys(*pass_, query);
     skip_ = count * task.part / task.parts;

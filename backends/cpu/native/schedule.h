@@ -3,11 +3,13 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <vector>
 
 #include "problem.h"
+#include "threads.h"
 
 namespace attnspec {
 
@@ -23,13 +25,35 @@ struct Task {
     Index size() const { return end - begin; }
 };
 
+constexpr Index kDone = std::numeric_limits<Index>::max();
+
+// When a task may write. By default that is at once.
+struct Turn {
+    const ThreadGroup* thread_group = nullptr;
+    const std::atomic<Index>* before = nullptr;  // the progress of the task that writes first
+    bool has_same_keys = false;                  // as that task, in the same order
+    std::atomic<Index>* own = nullptr;
+
+    // Waits until the keys before `key` are this task's to write.
+    void await(Index key = kDone) const {
+        if (before) thread_group->await(*before, has_same_keys ? key : kDone);
+    }
+    void pass_on(Index key = kDone) const {
+        if (own) own->store(key, std::memory_order_release);
+    }
+};
+
 // Tasks that run side by side. Sums are made in a fixed order, so every run gives the same bits.
 struct Stage {
-    static constexpr Index kDone = std::numeric_limits<Index>::max();
-
     std::vector<Task> tasks;
     // For each task, the key before which it has finished writing, and so have all that it comes after.
     std::unique_ptr<std::atomic<Index>[]> progress;
+
+    Turn turn(Index number, const ThreadGroup& thread_group) const {
+        const Index after = tasks[number].after;
+        if (after < 0) return {nullptr, nullptr, false, &progress[number]};
+        return {&thread_group, &progress[after], tasks[after].pass == tasks[number].pass, &progress[number]};
+    }
 };
 
 constexpr Index kMaxHeads = 16;  // in a task
@@ -38,6 +62,10 @@ enum class Direction { kForward, kBackward };
 
 // `tile` queries go across the lanes. A task holds about `rows` (query, head) pairs.
 std::vector<Stage> schedule(const Problem& problem, Direction direction, Index tile, Index rows);
+
+// The tasks of one pass. Their heads have one `head / sharing`, and `most_queries` takes the number of them.
+void add_tasks(const Problem& problem, const Pass& pass, Index sharing, Index tile,
+               const std::function<Index(Index)>& most_queries, std::vector<Task>& tasks);
 
 constexpr Index kMaxDimensions = 8;
 

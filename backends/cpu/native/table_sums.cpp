@@ -44,6 +44,14 @@ void TableSums::assign(const Stage& stage) {
     }
 }
 
+char* const* TableSums::await(const Stage& stage, Index task, const ThreadGroup& thread_group) const {
+    const Index first = task * problem_.table_count;
+    for (Index at = first; at < first + problem_.table_count; ++at) {
+        if (after_[at] >= 0) thread_group.await(stage.progress[after_[at]], kDone);
+    }
+    return sums_.data() + first;
+}
+
 void TableSums::finish() {
     for (Index number = 0; number < problem_.table_count; ++number) {
         const Table& table = problem_.tables[number];

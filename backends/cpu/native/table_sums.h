@@ -16,9 +16,8 @@ class TableSums {
     // Before the stage runs.
     void assign(const Stage& stage);
 
-    // For each table, where a task adds, and the task that must be done before it starts, or -1.
-    char* const* sums(Index task) const { return sums_.data() + task * problem_.table_count; }
-    const Index* after(Index task) const { return after_.data() + task * problem_.table_count; }
+    // Where a task adds for each table, once the tasks that add there before it are done.
+    char* const* await(const Stage& stage, Index task, const ThreadGroup& thread_group) const;
 
     // Adds the copies to the gradients.
     void finish();

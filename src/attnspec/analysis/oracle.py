@@ -14,6 +14,7 @@ from attnspec.analysis.heads import heads_around
 from attnspec.analysis.sequence import query_count
 from attnspec.backends import arguments
 from attnspec.backends.reference.attention import Attention, Floats, mask_blocks
+from attnspec.backends.reference.top import top_table
 from attnspec.compiler.batch import (
     Batch,
     Bools,
@@ -22,6 +23,7 @@ from attnspec.compiler.batch import (
     check_input_names,
     read_batch,
     read_sequence,
+    with_links,
 )
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.shapes import CallSizes, check_shape, is_per_token
@@ -164,7 +166,15 @@ def _attention(
     for name, axes in layer.input_axes.items():
         if not (is_per_token(axes) and name in batch.keys.values):
             check_shape(name, axes, named[name].shape, sizes)
-    batch, order = sample_rows(batch, rows, q.shape[2])
+    whole, (batch, order) = batch, sample_rows(batch, rows, q.shape[2])
+    if layer.tops:
+        asked = (
+            whole
+            if rows is None
+            else replace(whole, queries=whole.queries[np.isin(whole.queries.slot, rows)])
+        )
+        chosen = {top.table: top_table(top, layer, asked, q, k) for top in layer.tops}
+        batch = with_links(batch, chosen, len(q))
     scale = arguments.settle_scale(layer.options, scale)
     attention = Attention(
         layer,

@@ -34,4 +34,4 @@ def split_inputs(
 
 def read_by(pattern: Pattern, inputs: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
     """A layer's `inputs=`, out of those that are not in the batch."""
-    return {name: inputs[name] for name in pattern.score_inputs if name in inputs} or None
+    return {name: inputs[name] for name in pattern.input_names if name in inputs} or None

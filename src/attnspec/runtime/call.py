@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,8 +53,15 @@ class Call(NamedTuple):
         if not pattern.score_inputs:
             return pattern.pattern_inputs
         return tuple(
-            x for x in pattern.input_names if x in pattern.pattern_inputs or x not in self.scoring.inputs
+            x
+            for x in pattern.input_names
+            if x in pattern.pattern_inputs or (x in pattern.score_inputs and x not in self.scoring.inputs)
         )
+
+    def with_choices(self, tables: Sequence[Tensor]) -> Call:
+        """With a table for each of the pattern's `tops`."""
+        chosen = {top.table: table for top, table in zip(self.pattern.tops, tables, strict=True)}
+        return self._replace(scoring=self.scoring._replace(links={**self.scoring.links, **chosen}))
 
     def check_input_shapes(self, queries: int, keys: int, cached: bool = False) -> None:
         """Of all but the batch's arrays for each token, with that many tokens in all."""
@@ -129,7 +136,7 @@ def read_call(
 
 
 def for_batch(pattern: Pattern, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those that belong to a batch, and so to its plans. A score's tables do not: they change freely."""
+    """Those that belong to a batch, and so to its plans. Tables of scores and of run-time links do not."""
     return {
         name: x
         for name, x in inputs.items()
@@ -174,17 +181,17 @@ def read_scoring(
         if seed is None or (seed.numel(), seed.dtype, seed.device) != (1, torch.int64, q.device):
             raise ValueError("dropout needs a seed: one int64 on q's device")
     scale = int(q.shape[3]) ** -0.5 if scale is None else scale
-    if pattern.score is None:
+    if pattern.score is None and not (pattern.link_inputs or pattern.tops):
         return Scoring(scale, softcap, options.alibi, sink_logits, dropout_p, seed)
     tables = {
         name: _score_input(name, inputs[name], q)
         for name in pattern.score_inputs
         if not _is_token_vector(pattern, name, inputs[name])
     }
-    first_query = k.shape[2] - q.shape[2]
-    return Scoring(
-        scale, softcap, options.alibi, sink_logits, dropout_p, seed, pattern.score, tables, first_query
-    )
+    links = {name: inputs[name] for name in pattern.link_inputs}
+    links.update({top.table: inputs[top.table] for top in pattern.tops if top.table in inputs})
+    settings = scale, softcap, options.alibi, sink_logits, dropout_p, seed
+    return Scoring(*settings, pattern.score, tables, k.shape[2] - q.shape[2], (), links, q.shape[2])
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:

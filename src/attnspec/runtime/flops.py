@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,11 +11,15 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.flop_counter import register_flop_formula
 
-from attnspec.compiler.plan import Plan
+from attnspec.backends.interface import Scoring
+from attnspec.backends.links import bind_links
+from attnspec.backends.links.tensors import DeviceLinks
+from attnspec.backends.links.tiles import link_tiles
 from attnspec.compiler.planner.workload import Workload
 from attnspec.runtime.tracing import is_traced
 
 _UNWATCHED = nullcontext()
+_PAIRS_AT_ONCE = 2**20
 
 
 def per_pair(q: Tensor, v: Tensor, backward: bool = False) -> int:
@@ -22,23 +27,31 @@ def per_pair(q: Tensor, v: Tensor, backward: bool = False) -> int:
     return 2 * (3 * q.shape[3] + 2 * v.shape[3] if backward else q.shape[3] + v.shape[3])
 
 
-def pairs(plan: Plan, batch_size: int, slots: range | None = None) -> int:
-    """Over all rows and heads, for the queries in those slots, by default all."""
-    total = 0
-    for each in plan.passes:
-        keys, slot = each.keys_per_query(), plan.batch.queries.slot[each.queries]
-        keys = keys if slots is None else keys[(slots.start <= slot) & (slot < slots.stop)]
-        total += int(keys.sum()) * len(each.heads)
-    return total * (batch_size if plan.batch.rows == 1 else 1)
+def pairs(work: Workload, q: Tensor, v: Tensor, scoring: Scoring, first: int = 0) -> int:
+    """Over all rows and heads, for the queries in q, which starts at slot `first`."""
+    batch, total = work.batch, 0
+    in_call = (first <= batch.queries.slot) & (batch.queries.slot < first + q.shape[2])
+    for each in work.plan.passes:
+        total += int(each.keys_per_query()[in_call[each.queries]].sum()) * len(each.heads)
+    total *= len(q) if batch.rows == 1 else 1
+    if work.plan.linked and not in_call.all():
+        work = Workload(work.layer, replace(batch, queries=batch.queries[in_call]))
+    with _disable_current_modes():
+        device = next((x.device for x in scoring.links.values()), torch.device("cpu"))
+        like = torch.empty(1, device=device).expand(q.shape)  # q itself may be fake
+        for links in bind_links(work, like, v, scoring):
+            for tiles in link_tiles(DeviceLinks(work, links, device), len(q), 0, _PAIRS_AT_ONCE):
+                total += int(tiles.seen.sum()) * tiles.head.shape[1]
+    return total
 
 
 def counted(
-    work: Workload, q: Tensor, v: Tensor, first: int = 0, backward: bool = False
+    work: Workload, q: Tensor, v: Tensor, scoring: Scoring, first: int = 0, backward: bool = False
 ) -> AbstractContextManager[Any]:
     """Around a kernel of a cached or sharded call, which no op stands for. `first` is q's first slot."""
     if not is_traced():
         return _UNWATCHED
-    seen = pairs(work.plan, len(q), range(first, first + q.shape[2]))
+    seen = pairs(work, q, v, scoring, first)
     torch.ops.attnspec.flops(seen * per_pair(q, v, backward))
     return _disable_current_modes()  # or a backend made of torch ops would count twice
 

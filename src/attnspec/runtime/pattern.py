@@ -23,8 +23,12 @@ class Pattern:
         self.text = str(Layout((layer,)))  # what the torch op takes, and what a pickle holds
         self.score = None if layer.options.score is None else Score(layer)
         self.input_axes = layer.input_axes
-        self.pattern_inputs, self.score_inputs = layer.input_names, layer.score_inputs
-        self.input_names = tuple(sorted({*self.pattern_inputs, *self.score_inputs}))
+        self.pattern_inputs, self.score_inputs = layer.planned_inputs, layer.score_inputs
+        self.input_names = tuple(sorted({*layer.input_names, *self.score_inputs}))
+        self.tops = layer.tops
+        followed = {term.links.table for term in layer.link_terms if isinstance(term.links, ir.Links)}
+        self.link_inputs = tuple(name for name in self.input_names if name in followed)
+        self.op_inputs = (*self.input_names, *(top.table for top in self.tops))
         self.token_inputs = tuple(
             name for name, axes in sorted(self.input_axes.items()) if is_per_token(axes)
         )
@@ -36,7 +40,7 @@ class Pattern:
     @cached_property
     def identity(self) -> str:
         """Patterns with the same identity have the same plans. A string hashes once; a tree every time."""
-        return repr((identity(self.layer), self.pattern_inputs))
+        return repr((identity(self.layer), self.pattern_inputs, self.link_inputs, self.tops))
 
     @cached_property
     def dense_length(self) -> int:

@@ -88,7 +88,13 @@ def workload_of(call: Call) -> Workload:
         if (tokens := _batches.get(tokens_key)) is None:
             keywords = batch.keywords(names)
             tokens = _batches[tokens_key] = read_batch(
-                pattern.layer, length, queries=queries, heads=heads, batch_size=batch_size, **keywords
+                pattern.layer,
+                length,
+                queries=queries,
+                heads=heads,
+                batch_size=batch_size,
+                for_kernels=True,
+                **keywords,
             )
         work = _workloads.setdefault(key, Workload(pattern.layer, tokens))
 

@@ -35,6 +35,7 @@ def suits(call: Call) -> bool:
         or scoring.alibi
         or scoring.sink_logits is not None
         or scoring.dropout_p
+        or scoring.links
     ):
         return False
     if call.batch.handle is not None or scoring.scale <= 0 or not k.numel():

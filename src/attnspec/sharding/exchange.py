@@ -36,12 +36,12 @@ class Job:
     checks_backward: bool
 
     def forward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        with flops.counted(work, q, v):
+        with flops.counted(work, q, v, self.scoring):
             return self.backend.forward(work, q, k, v, self._scoring(work), statistics_dtype(q.dtype))
 
     def backward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor, *results: Any) -> Gradients:
         """Not rounded to q's dtype: that is done once, after the parts are summed."""
-        with flops.counted(work, q, v, backward=True):
+        with flops.counted(work, q, v, self.scoring, backward=True):
             arguments: Any = *results, statistics_dtype(q.dtype)
             return self.backend.backward(work, q, k, v, self._scoring(work), *arguments)
 

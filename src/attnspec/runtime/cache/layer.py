@@ -8,7 +8,9 @@ it runs as ordinary attention over a copy of the pages, and only its keys that s
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,14 +18,16 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Backend, Pages
+from attnspec.backends.links import top
 from attnspec.backends.score import bind
-from attnspec.compiler.batch import Arrays, Batch, Ints, Tokens, read_arrays
+from attnspec.compiler.batch import Arrays, Batch, Ints, TableNeeded, Tokens, read_arrays
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.workload import Workload
 from attnspec.compiler.shapes import slot_axes
 from attnspec.runtime import flops
 from attnspec.runtime.batch import snapshot
 from attnspec.runtime.cache import storage
+from attnspec.runtime.cache.means import BlockMeans, KeyReader
 from attnspec.runtime.cache.slots import SlotTable, Writes
 from attnspec.runtime.cache.storage import PAGE_SIZE
 from attnspec.runtime.call import Call
@@ -76,10 +80,15 @@ def _score_fails(work: Workload, call: Call) -> bool:
     """It may do so only for a token that was guessed, with the inputs of this call."""
     try:
         if call.scoring.score:
-            bind(work, call.q, call.scoring)
+            _bind(work, call)
     except ValueError:
         return True
     return False
+
+
+def _bind(work: Workload, call: Call) -> None:
+    with suppress(TableNeeded):  # `top` has yet to choose, and the kernel's own call checks again
+        bind(work, call.q, call.scoring)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +125,8 @@ class LayerCache:
         self.is_writing = False
         self.slots = SlotTable.empty(())  # it may list tokens past `length`
         self.pages = Pages(PAGE_SIZE, (), ())
+        sizes = {each.block for node in self.pattern.tops for each in top.heads_by_sizes(node, self.heads)}
+        self.means = {size: BlockMeans(size, call.k) for size in sizes}
         self._steps: _PlannedSteps | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -123,10 +134,13 @@ class LayerCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(page.nbytes for page in self.pages.keys + self.pages.values)
+        of_means = sum(means.nbytes for means in self.means.values())
+        return sum(page.nbytes for page in self.pages.keys + self.pages.values) + of_means
 
     def reorder(self, indices: Ints) -> None:
         self.pages = storage.reordered(self.pages, indices)
+        for means in self.means.values():
+            means.reorder(indices)
         if self.slots.rows > 1:
             self.slots, self._steps = self.slots.reorder(indices), None
         self.batch_size = len(indices)
@@ -139,12 +153,15 @@ class LayerCache:
         if not call.q.numel():
             return call.empty_results()
         min_length = max(self.min_length, self.length + arrays.length - depth)
-        if call.scoring.score:
+        if call.scoring.queries:
             call = call._replace(scoring=call.scoring._replace(first_query=self.length))
         if self.length == 0:
             results = uncached(_without_later_tokens(call))
             self.slots = SlotTable.empty(arrays.values)
-            self._store(call.k.detach(), call.v.detach(), self._extended(arrays), min_length)
+            slots = self._extended(arrays)
+            for means in self.means.values():
+                means.update(self._workload(slots, arrays), slice(0, arrays.length), lambda at: (call.k, at))
+            self._store(call.k.detach(), call.v.detach(), slots, min_length)
         elif needs_gradient(*call.differentiable):
             results = _Untrainable.apply(
                 lambda: self._continue(call, arrays, min_length), *call.differentiable
@@ -186,7 +203,13 @@ class LayerCache:
             return Arrays(count)
         keywords = call.batch.keywords(self.batch_inputs)
         return read_arrays(
-            self.pattern.layer, count, heads=heads, batch_size=batch_size, cached=self.length, **keywords
+            self.pattern.layer,
+            count,
+            heads=heads,
+            batch_size=batch_size,
+            cached=self.length,
+            for_kernels=True,
+            **keywords,
         )
 
     def _continue(self, call: Call, arrays: Arrays, min_length: int) -> Results:
@@ -207,7 +230,9 @@ class LayerCache:
             now = (first <= source) & (source < first + arrays.length)
             writes = Writes(None if row is None else row[now], source[now] - first, slot[now])
             storage.write(self.pages, writes, call.k, call.v)
-        with flops.counted(steps.work, q, call.v, first):
+        if self.means:
+            call = self._choose(call._replace(q=q), steps.work, first, partial(storage.read_keys, self.pages))
+        with flops.counted(steps.work, q, call.v, call.scoring, first):
             return backend.decode(steps.work, q, self.pages, call.scoring, first)
 
     def _attend_chunk(self, backend: Backend, call: Call, slots: SlotTable, arrays: Arrays) -> Results:
@@ -215,8 +240,17 @@ class LayerCache:
         with torch.autocast(call.q.device.type, enabled=False):
             k, v = torch.cat([*self.pages.keys, call.k], 2), torch.cat([*self.pages.values, call.v], 2)
         work = self._workload(slots, arrays)
-        with flops.counted(work, call.q, v):
+        if self.means:
+            call = self._choose(call, work, 0, lambda slots: (k, slots))
+        with flops.counted(work, call.q, v, call.scoring):
             return backend.forward(work, call.q, k, v, call.scoring, call.q.dtype)
+
+    def _choose(self, call: Call, work: Workload, first: int, read: KeyReader) -> Call:
+        q, slots = call.q.detach(), slice(first, first + call.q.shape[2])
+        with torch.autocast(q.device.type, enabled=False):
+            among = {size: means.update(work, slots, read) for size, means in self.means.items()}
+            arguments = call.backend, q, self.length + q.shape[2], among.__getitem__
+            return call.with_choices([top.choose(node, *arguments) for node in self.pattern.tops])
 
     def _store(self, k: Tensor, v: Tensor, slots: SlotTable, min_length: int) -> None:
         """Keep what stays alive of a table that the call has extended."""
@@ -237,7 +271,7 @@ class LayerCache:
             self._refuse_late_keys(slots, arrays, among_themselves=expected is not arrays)
             work = self._workload(slots, arrays)
             work.plan  # noqa: B018 (it may raise)
-            bind(work, call.q, call.scoring)
+            _bind(work, call)
             return slots, capacity, work
 
         # A table has no entries yet for the slots of tokens that are only guessed.
@@ -266,7 +300,7 @@ class LayerCache:
 
     def _batch(self, queries: Tokens, keys: Tokens, slots: SlotTable, arrays: Arrays) -> Batch:
         query_slots = range(self.length, self.length + arrays.length)
-        return Batch(queries, keys, arrays.tables, slots.rows, self.heads, query_slots)
+        return Batch(queries, keys, arrays.tables, slots.rows, self.heads, query_slots, self.length)
 
     def _refuse_late_keys(self, slots: SlotTable, arrays: Arrays, among_themselves: bool = False) -> None:
         """Raise if a new key is one that `ahead` would have shown to a query of an earlier call."""

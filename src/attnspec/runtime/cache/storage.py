@@ -36,6 +36,12 @@ def reordered(pages: Pages, indices: Ints) -> Pages:
     return Pages(PAGE_SIZE, keys, values)
 
 
+def read_keys(pages: Pages, slots: Ints) -> tuple[Tensor, Ints]:
+    """The pages that hold these slots, end to end, and the slots' places in them."""
+    numbers, place = np.unique(slots // PAGE_SIZE, return_inverse=True)
+    return torch.cat([pages.keys[number] for number in numbers], 2), place * PAGE_SIZE + slots % PAGE_SIZE
+
+
 def write_token(pages: Pages, slot: int, k: Tensor, v: Tensor) -> None:
     """One token, to the same slot in every row."""
     page, offset = divmod(slot, PAGE_SIZE)

@@ -1,0 +1,91 @@
+// The choice of `top`. Queries and their heads lie across the lanes, and each keeps its best blocks in order.
+
+class TopTile {
+  public:
+    // From `first` on, of the (query, head) pairs of one KV head.
+    TopTile(const Choice& choice, Index batch_row, Index kv_head, Index first, Scratch& scratch)
+        : choice_(choice),
+          best_(scratch.registers.reserve(2 * choice.count * kTile)),
+          blocks_(best_ + choice.count * kTile),
+          q_(scratch.state.reserve(padded(choice.dim) * kTile)),
+          means_(choice.means + (batch_row * choice.kv_heads + kv_head) * choice.blocks * choice.dim) {
+        const Index group = choice.heads / choice.kv_heads, width = padded(choice.dim);
+        float* rows = scratch.staging.reserve(kTile * width);
+        std::fill_n(rows, kTile * width, 0.f);
+        lanes_ = std::min(kTile, choice.queries * group - first);
+        for (Index lane = 0; lane < lanes_; ++lane) {
+            const Index query = (first + lane) / group, head = kv_head * group + (first + lane) % group;
+            const Index at = batch_row * choice.range_stride + query;
+            tables_[lane] =
+                choice.table + ((batch_row * choice.heads + head) * choice.queries + query) * choice.count;
+            lo_[lane] = choice.first[at], hi_[lane] = lo_[lane] + choice.available[at];
+            if (lo_[lane] == hi_[lane]) continue;
+            from_ = std::min<Index>(from_, lo_[lane]), to_ = std::max<Index>(to_, hi_[lane]);
+            const View& q = choice.q;
+            const Index offset = batch_row * q.batch_stride + head * q.head_stride + query * q.row_stride;
+            read_row(choice.dtype, q.data + offset * (choice.dtype == kFloat32 ? 4 : 2), choice.dim,
+                     rows + lane * width);
+        }
+        transpose(rows, width, kTile, choice.dim, q_, kTile);
+        for (Index at = 0; at < choice.count * kTile; at += kLanes)
+            store(best_ + at, splat(NAN)), store(blocks_ + at, Floats(Ints{} - 1));
+    }
+
+    void run() {
+        alignas(64) float products[kStep * kTile];
+        for (Index first = from_; first < to_; first += kStep) {
+            const Index count = std::min(kStep, to_ - first);
+            const Rows means{const_cast<float*>(means_) + first * choice_.dim, choice_.dim};
+            multiply<Result::kSet>(means, count, tile_rows(q_), choice_.dim, tile_rows(products));
+            for (Index at = 0; at < count; ++at) {
+                for (Index lane = 0; lane < kTile; lane += kLanes)
+                    insert(load(products + at * kTile + lane), std::int32_t(first + at), lane);
+            }
+        }
+        for (Index lane = 0; lane < lanes_; ++lane) {
+            for (Index rank = 0; rank < choice_.count; ++rank)
+                tables_[lane][rank] = load<std::int32_t>(blocks_ + rank * kTile + lane);
+        }
+    }
+
+  private:
+    // An empty place holds NaN, which any product displaces.
+    ATTNSPEC_INLINE void insert(Floats product, std::int32_t number, Index lane) {
+        const Ints lo = load<Ints>(lo_ + lane),
+                   is_candidate = (lo <= number) & (number < load<Ints>(hi_ + lane));
+        product = product == product ? product : splat(INFINITY);
+        const Ints block = number - lo;
+        // From the last place up, for as long as it beats the holder in some lane.
+        Index at = (choice_.count - 1) * kTile + lane;
+        Ints beats = is_candidate & ~(product <= load(best_ + at));
+        for (; lane_bits(beats); at -= kTile) {
+            const Index above = std::max(at - kTile, lane);
+            const Ints beats_above = at == lane ? Ints{} : beats & ~(product <= load(best_ + above));
+            store(best_ + at, beats_above ? load(best_ + above) : beats ? product : load(best_ + at));
+            store(blocks_ + at, Floats(beats_above ? load<Ints>(blocks_ + above)
+                                       : beats     ? block
+                                                   : load<Ints>(blocks_ + at)));
+            beats = beats_above;
+        }
+    }
+
+    const Choice& choice_;
+    float *best_, *blocks_, *q_;  // each [rows][kTile]; `blocks_` holds integers
+    const float* means_;
+    Index lanes_, from_ = choice_.blocks, to_ = 0;
+    std::int32_t lo_[kTile] = {}, hi_[kTile] = {};
+    std::int32_t* tables_[kTile];
+};
+
+inline void choose(const Choice& choice, ThreadGroup& thread_group) {
+    constexpr Index kRows = 8 * kTile;
+    const Index rows = choice.queries * (choice.heads / choice.kv_heads),
+                tasks = round_up(rows, kRows) / kRows;
+    thread_group.for_each(choice.batch * choice.kv_heads * tasks, [&](Index number) {
+        const Index plane = number / tasks, from = number % tasks * kRows;
+        for (Index first = from; first < std::min(from + kRows, rows); first += kTile)
+            TopTile(choice, plane / choice.kv_heads, plane % choice.kv_heads, first,
+                    Scratch::of_this_thread())
+                .run();
+    });
+}

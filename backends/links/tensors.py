@@ -1,0 +1,139 @@
+"""A linked pass in torch ops, on any device. Nothing here waits for it.
+
+`row`, `head`, `query` and `key` are int64 tensors that broadcast: the batch row, the query head, and tokens
+of the workload's batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnspec.backends.links import BoundLinks
+from attnspec.backends.upload import copy_to_gpu
+from attnspec.compiler.plan import Draws, Pass
+from attnspec.compiler.planner.workload import Workload
+
+_LOW_BITS = 2**32 - 1
+
+
+def on_device(work: Workload, key: Hashable, make: Any, device: torch.device) -> Tensor:
+    """The array that `make()` gives, kept with the workload."""
+
+    def upload() -> Tensor:
+        with torch.inference_mode(False):
+            tensor = torch.from_numpy(np.array(make(), order="C"))
+            return copy_to_gpu(tensor, device) if device.type == "cuda" else tensor.to(device)
+
+    return work.derive((on_device, key, device), upload)
+
+
+class DeviceLinks:
+    def __init__(self, work: Workload, links: BoundLinks, device: torch.device) -> None:
+        self.work, self.links, self.each, self.device = work, links, links.each, device
+        self.earlier = [DeviceLinks(work, each, device) for each in links.earlier]
+        keys = work.batch.keys
+        self.document = self._array("document", lambda: work.batch.queries.document)
+        self.places = self._array("places", lambda: (keys.document << 32) + keys.position)
+        positions, source = int(work.derive("positions", lambda: keys.position.max() + 1)), self.each.source
+        self.block_keys = min(self.each.block, positions)  # the most that a block has
+        self.no_block = -(-positions // self.each.block)  # the first number that no document has
+        if isinstance(source, Draws):
+            self.given = int(work.derive((self.each, "count"), source.links.max))
+        else:
+            assert links.table is not None
+            self.given = links.table.shape[3]
+        self.width = min(self.given, self.no_block)
+
+    def blocks(self, row: Tensor, head: Tensor, query: Tensor) -> Tensor:
+        """A new last axis of `width`: each query's distinct blocks, ascending, then `no_block`."""
+        table, rows = self.links.table, self.links.rows
+        number = self._array(rows, lambda: rows.of_query)[query] - self.links.first_row
+        if table is None:
+            found = self._drawn(head, query, number)
+        else:
+            found = table[
+                row * (len(table) > 1), head * table.shape[1] // self.work.batch.heads, number
+            ].long()
+        found = found.masked_fill((found < 0) | (found > self.no_block), self.no_block).sort().values
+        if table is not None:
+            found[..., 1:].masked_fill_(found[..., 1:] == found[..., :-1], self.no_block)
+            found = found.sort().values[..., : self.width]
+        return found
+
+    def keys_of(self, query: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
+        """Where that block of the query's document starts and ends among the keys."""
+        base = self.document[query] << 32
+        ends = (((block + step) * self.each.block).clamp(max=_LOW_BITS) for step in (0, 1))
+        lo, hi = (torch.searchsorted(self.places, (base + end).contiguous()) for end in ends)
+        return lo, hi
+
+    def allows(self, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """Whether the pass has each pair, given that it is linked. The last axis is that of `key` alone."""
+        allowed = self._is_open(query, key)
+        for earlier in self.earlier:
+            blocks = earlier.blocks(row[..., 0], head[..., 0], query[..., 0]).expand(*allowed.shape[:-1], -1)
+            own = ((self.places[key] & _LOW_BITS) // earlier.each.block).expand(allowed.shape).contiguous()
+            at = torch.searchsorted(blocks.contiguous(), own).clamp_(max=earlier.width - 1)
+            allowed &= ~((blocks.gather(-1, at) == own) & earlier._is_open(query, key))
+        return allowed
+
+    def _is_open(self, query: Tensor, key: Tensor) -> Tensor:
+        is_open = self._in_intervals(self.each, query, key)
+        for each in self.each.outside:
+            is_open &= ~self._holds(each, query, key)
+        return is_open
+
+    def _in_intervals(self, each: Any, query: Tensor, key: Tensor) -> Tensor:
+        lows, highs = self._array((each, "lo"), lambda: each.lo), self._array((each, "hi"), lambda: each.hi)
+        inside = (lows[0, query] <= key) & (key < highs[0, query])
+        for lo, hi in zip(lows[1:], highs[1:], strict=True):
+            inside |= (lo[query] <= key) & (key < hi[query])
+        return inside
+
+    def _holds(self, each: Pass, query: Tensor, key: Tensor) -> Tensor:
+        query = self._array((each, "queries"), lambda: each.places(self.work.batch)[0])[query].long()
+        key = self._array((each, "keys"), lambda: each.places(self.work.batch)[1])[key].long()
+        holds = (query >= 0) & self._in_intervals(each, query, key)
+        if (mask := each.mask) is None:
+            return holds
+        arrays: Any = (
+            self._array((each, "mask", x.name), lambda: getattr(mask, x.name))  # noqa: B023
+            for x in fields(mask)
+        )
+        return holds & torch.as_tensor(type(mask)(*arrays).test(query, key))
+
+    def _drawn(self, head: Tensor, query: Tensor, number: Tensor) -> Tensor:
+        """`random_links.draw`, in signed integers that wrap."""
+        draws = self.each.source
+        assert isinstance(draws, Draws)
+        seed, blocks, count = self._array((self.each, "draws"), lambda: draws[1:])[:, query]
+        state = torch.zeros_like(seed)
+        for word in seed, torch.full_like(seed, draws.layer), head, number:
+            state = _absorb(state, word)
+        chosen = state.new_empty((*state.shape, self.given))
+        for step in range(self.given):
+            top, word = blocks - count + step, _absorb(state, torch.full_like(seed, step))
+            pick = (_shifted(word, 32) % (top + 1) * (2**32 % (top + 1)) + (word & _LOW_BITS)) % (top + 1)
+            is_taken = (chosen[..., :step] == pick[..., None]).any(-1)
+            chosen[..., step] = torch.where(is_taken, top, pick).masked_fill_(step >= count, -1)
+        return chosen
+
+    def _array(self, key: Hashable, make: Any) -> Tensor:
+        return on_device(self.work, key, make, self.device)
+
+
+def _absorb(state: Tensor, word: Tensor) -> Tensor:
+    x = state + (word + 1) * (0x9E3779B97F4A7C15 - 2**64)
+    x = (x ^ _shifted(x, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    x = (x ^ _shifted(x, 27)) * (0x94D049BB133111EB - 2**64)
+    return x ^ _shifted(x, 31)
+
+
+def _shifted(x: Tensor, bits: int) -> Tensor:
+    return (x >> bits) & (2 ** (64 - bits) - 1)

@@ -1,0 +1,151 @@
+"""The table of `top`: the mean key of each block, and each query's best blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnspec.backends.interface import Backend, Candidates, statistics_dtype
+from attnspec.backends.links.tensors import on_device
+from attnspec.compiler import ir
+from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints
+from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.simplify.evaluate import constant
+
+# Numbers at a time: about a CPU's cache, and enough to fill a GPU.
+_CPU_STEP_SIZE, _DEVICE_STEP_SIZE = 2**18, 2**24
+
+
+class Sizes(NamedTuple):
+    links: int
+    block: int
+
+
+@lru_cache(maxsize=1024)
+def heads_by_sizes(node: ir.Top, heads: int) -> dict[Sizes, list[int]]:
+    """A size out of range is a fault, which the plan reports."""
+    found: dict[Sizes, list[int]] = {}
+    for head in range(heads):
+        count, block = (constant(ir.substitute(x, ir.HEAD, ir.Const(head))) for x in (node.count, node.block))
+        found.setdefault(Sizes(max(count, 0), min(max(block, 1), MAX_TOKENS)), []).append(head)
+    return found
+
+
+def empty_table(node: ir.Top, q: Tensor, keys: int) -> Tensor:
+    width = 0
+    for count, block in heads_by_sizes(node, int(q.shape[1])):
+        width = torch.sym_max(width, torch.sym_min(count, keys // block + 1))
+    return q.new_empty((*q.shape[:3], width), dtype=torch.int32)
+
+
+def choose(
+    node: ir.Top, backend: Backend, q: Tensor, keys: int, candidates: Callable[[int], Candidates]
+) -> Tensor:
+    """(batch, heads, queries, links), padded with -1. `candidates` takes a block size."""
+    table = empty_table(node, q, keys).fill_(-1)
+    for (count, block), heads in heads_by_sizes(node, q.shape[1]).items():
+        if not (table.numel() and count and (among := candidates(block)).means.numel()):
+            continue
+        count = min(count, table.shape[3])
+        found = backend.top_blocks(q, among, count)
+        if len(heads) == q.shape[1]:
+            return found
+        for head in heads:
+            table[:, head, :, :count] = found[:, head]
+    return table
+
+
+def all_blocks(work: Workload, k: Tensor, queries: int, size: int) -> Candidates:
+    """For a workload that has all its documents' keys, and that many slots of queries."""
+    batch, causal = work.batch, work.layer.causal
+    blocks = work.derive((_Blocks, size), lambda: _Blocks(batch, size, causal, queries))
+    where, slots, ranges = (
+        on_device(work, (blocks, name), lambda: getattr(blocks, name), k.device)  # noqa: B023
+        for name in ("where", "slots", "ranges")
+    )
+    means = k.new_zeros((*k.shape[:2], blocks.most, k.shape[3]), dtype=statistics_dtype(k.dtype))
+    write_means(means, None if batch.rows == 1 else where[0], where[1], k, slots)
+    return Candidates(means, *ranges)
+
+
+def write_means(means: Tensor, row: Tensor | None, number: Tensor, k: Tensor, slots: Tensor) -> None:
+    """Set `means[row, :, number]` from the keys in `slots`, (blocks, keys) padded with -1. No row: all rows.
+
+    The sums are wider than the means, so that their order is most unlikely to show.
+    """
+    per_block = slots.shape[1] * k.shape[1] * k.shape[3] * (len(k) if row is None else 1)
+    step = max((_CPU_STEP_SIZE if k.is_cpu else _DEVICE_STEP_SIZE) // max(per_block, 1), 1)
+    for start in range(0, len(slots), step):
+        some = slice(start, start + step)
+        is_real = slots[some] >= 0
+        if row is None:
+            keys = k.index_select(2, slots[some].clamp(min=0).flatten()).unflatten(2, is_real.shape)
+        else:
+            keys = k[row[some, None], :, slots[some]].permute(2, 0, 1, 3)
+        sums = keys.masked_fill_(~is_real[..., None], 0).sum(-2, dtype=_wide(k))
+        found = (sums / is_real.sum(1, keepdim=True)).to(means.dtype)
+        if row is None:
+            means[:, :, number[some]] = found
+        else:
+            means[row[some], :, number[some]] = found.transpose(0, 1)
+
+
+def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
+    """`Backend.top_blocks` in torch ops, for a few queries at a time."""
+    means, first, available = candidates
+    table = q.new_full((*q.shape[:3], count), -1, dtype=torch.int32)
+    budget = 4 * _CPU_STEP_SIZE if q.is_cpu else _DEVICE_STEP_SIZE
+    step, wide = max(budget // (len(q) * q.shape[1] * means.shape[2]), 1), means.to(_wide(q)).mT
+    for start in range(0, q.shape[2], step):
+        some = slice(start, start + step)
+        lo, size = first[:, None, some, None].long(), available[:, None, some, None]
+        # Wider products are rounded back, so equal blocks tie in whatever order they are summed.
+        grouped = q[:, :, some].to(wide.dtype).reshape(*means.shape[:2], -1, q.shape[3])
+        products = (grouped @ wide).to(means.dtype).view(*q.shape[:2], -1, means.shape[2])
+        block = torch.arange(int(size.max()) if q.is_cpu else means.shape[2], device=q.device)
+        products = products.gather(
+            3, (lo + block).clamp_(max=means.shape[2] - 1).expand(*products.shape[:3], -1)
+        )
+        products.masked_fill_(products.isnan(), torch.inf).masked_fill_(block >= size, -torch.inf)
+        best = products.sort(descending=True, stable=True).indices[..., :count]
+        table[:, :, some, : best.shape[3]] = best.masked_fill_(best >= size, -1)
+    return table
+
+
+def by_slot(batch: Batch, slots: int, *columns: Ints) -> np.ndarray:
+    """(columns, rows, slots) of int32, from values for each query. Padding has 0."""
+    found = np.zeros((len(columns), batch.rows, slots), np.int32)
+    found[:, batch.queries.row, batch.queries.slot] = columns
+    return found
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.float32 if x.device.type == "mps" else torch.float64
+
+
+class _Blocks:
+    """The blocks that some query may choose, numbered within their batch row."""
+
+    def __init__(self, batch: Batch, size: int, causal: bool, query_slots: int) -> None:
+        queries, keys = batch.queries, batch.keys
+        start = np.flatnonzero(
+            (keys.position % size == 0) & ~(causal & (keys.position + size >= keys.length))
+        )
+        row, document = keys.row[start], keys.document[start]
+        number = np.arange(len(start)) - np.searchsorted(row, row)
+        sizes = np.minimum(keys.length[start] - keys.position[start], size)
+        offset = np.arange(sizes.max(initial=0))
+        self.most = int(number.max(initial=-1)) + 1
+        self.where = np.stack([row, number])
+        self.slots = np.where(
+            offset < sizes[:, None], keys.slot.take(start[:, None] + offset, mode="clip"), -1
+        )
+        first = np.searchsorted(document, queries.document) - np.searchsorted(row, queries.row)
+        count = queries.position // size if causal else (queries.length - 1) // size + 1
+        self.ranges = by_slot(batch, query_slots, first, count)
+        self.nbytes = self.where.nbytes + self.slots.nbytes + self.ranges.nbytes
