@@ -5,13 +5,14 @@ import argparse
 import torch
 
 from attnspec.backends.cpu import backend as cpu
-from benchmarks.cpu import decoding, grids, kernels, planning, scores, sequences
+from benchmarks.cpu import decoding, grids, kernels, links, planning, scores, sequences
 
 SECTIONS = {
     "forward": [kernels.forward],
     "training": [kernels.training],
     "shapes": [kernels.shapes],
     "grids": [grids.grids],
+    "links": [links.links],
     "scores": [scores.scores, scores.masks],
     "sequences": [sequences.cross, sequences.ragged_and_large],
     "short": [kernels.short, planning.overhead],

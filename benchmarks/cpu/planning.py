@@ -16,7 +16,7 @@ from attnspec.backends.cpu import backend as cpu
 from attnspec.backends.cpu.tables import NativePlan
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.planner import build_plan
+from attnspec.compiler.planner.run_time import run_time_plan
 from benchmarks.cases import CASES, MASK_MODS
 from benchmarks.cpu.harness import Problem, ms, packed_documents, race, row, table
 
@@ -31,7 +31,7 @@ print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) *
 
 def _plan(layer: Layer, length: int, document_ids: torch.Tensor | None = None) -> NativePlan:
     """All that a first call does before its kernel."""
-    return NativePlan(build_plan(layer, read_batch(layer, length, heads=8, document_ids=document_ids)))
+    return NativePlan(run_time_plan(layer, read_batch(layer, length, heads=8, document_ids=document_ids)))
 
 
 def planning() -> None:
@@ -56,7 +56,7 @@ def planning() -> None:
             runs["flex"] = partial(
                 torch.compile(create_block_mask), MASK_MODS[name], None, None, 2**17, 2**17, "cpu"
             )
-        times = race(runs, rounds=1 if "flex" in runs or layer.uses_random else 3, turn=0.3)
+        times = race(runs, rounds=1 if "flex" in runs else 3, turn=0.3)
         ratio = f"{times['flex'] / times['long']:.0f}×" if "flex" in times else ""
         row(name, ms(times["packed"]), ms(times["long"]), ms(times["million"]), ratio)
     peak = int(subprocess.run([sys.executable, "-c", _MILLION], capture_output=True, check=True).stdout)

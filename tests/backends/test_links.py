@@ -98,7 +98,8 @@ def test_terms_that_overlap_count_once(target, packed, no_planning):
     q, k, v = qkv(target, length, 4, 2)
     arrays, i, j, alike = tokens(length, packed)
     t, u = wild_table(1, 1, length, 2, blocks=length // 16), wild_table(ROWS, 4, length, 9, blocks=length)
-    text = "links(u, by_slot=true) & local(30) | links(t, block=16, query_block=1) | top(2, block=8) & where(h > 0)"
+    text = "links(u, by_slot=true) & local(30) | links(t, block=16, query_block=1)"
+    text += " | top(2, block=8) & where(h > 0)"
     seen = linked(u, torch.arange(length).expand(ROWS, -1), j, 1, 4) & (i - j < 30)
     seen |= linked(t, i[:, 0, :, 0], j, 16, 4)
     seen |= chosen(q, k, i, j, alike, 2, 8, causal=True) & (torch.arange(4) > 0)[:, None, None]
@@ -211,7 +212,8 @@ def test_scores_and_dropout(kernel, block, heads):
         kernel.randn(heads, 16, grad=True),
         wild_table(ROWS, 1, length, 40 // block, blocks=length // block),
     )
-    text = f"input t, bias; links(t, block={block}, query_block=1) | local(2) with score = qk + bias[h, min(i - j, 15)]"
+    text = f"input t, bias; links(t, block={block}, query_block=1) | local(2)"
+    text += " with score = qk + bias[h, min(i - j, 15)]"
     results = []
     for backend in kernel.backend, "reference":
         torch.manual_seed(0)

@@ -3,6 +3,7 @@ import pytest
 
 from attnspec.compiler.plan import Bands, box_search
 from attnspec.compiler.plan.tiling import list_pairs, scattered, tile_pass, without
+from attnspec.compiler.planner import build_plan
 from tests.backends.triton.calls import workload
 from tests.compiler.test_bands import window
 
@@ -146,7 +147,8 @@ def test_a_causal_tiling_has_two_runs_a_tile(transpose):
     [("local(64) | sinks(4)", False), ("random(3, block=64)", False), ("random(8)", True)],
 )
 def test_only_single_links_count_as_scattered(pattern, wanted):
-    assert any(scattered(part).any() for part in workload(pattern, 2048).plan.passes) == wanted
+    work = workload(pattern, 2048)
+    assert any(scattered(part).any() for part in build_plan(work.layer, work.batch).passes) == wanted
 
 
 @pytest.mark.parametrize("transpose", [False, True])

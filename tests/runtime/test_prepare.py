@@ -25,14 +25,14 @@ TEXT = "input x; input t; local(3) x2; same(x); links(t, block=4) | local(1)"
 @pytest.fixture
 def planned(monkeypatch):
     """A weak reference to each plan that is made."""
-    made, build = [], workload.build_plan
+    made, build = [], workload.run_time_plan
 
     def spy(*arguments):
         made.append(weakref.ref(plan := build(*arguments)))
         return plan
 
     plans.clear()
-    monkeypatch.setattr(workload, "build_plan", spy)
+    monkeypatch.setattr(workload, "run_time_plan", spy)
     return made
 
 

@@ -181,81 +181,80 @@ class BackwardTask {
 
         add_product<Pairs::kInB>(mask, Transposed{k}, dim, tile_rows(grads), count, tile_rows(held.grad_q));
         for (Index d = 0; d < dim; d += kTile) {
-            add_product<Pairs::kInA>(mask, tile_rows(grads), count, {held.q_rows + d, key_stride}, kTile,
+            add_product<Pairs::kInA>(mask, tile_rows(grads), count, Rows{held.q_rows + d, key_stride}, kTile,
                                      PickedRows{grad_keys + d, key_stride, step.rows});
         }
         for (Index d = 0; d < value_dim; d += kTile) {
-            add_product<Pairs::kInA>(mask, tile_rows(weights), count, {held.grad_out_rows + d, value_stride},
-                                     kTile, PickedRows{grad_values + d, value_stride, step.rows});
+            add_product<Pairs::kInA>(mask, tile_rows(weights), count,
+                                     Rows{held.grad_out_rows + d, value_stride}, kTile,
+                                     PickedRows{grad_values + d, value_stride, step.rows});
         }
     }
+
+    // A row for each head of one query.
+    struct QueryState {
+        HeadRows q, scaled_q, grad_q, grad_out;
+    };
 
     void by_queries() {
         const Index dim = problem_.dim, value_dim = problem_.value_dim, heads = task_.head_count;
         const Queries queries{problem_, task_};
-        const Index width = 3 * padded(dim) + padded(value_dim);
-        float* rows = scratch_.state.reserve(heads * width);
+        const Index size = HeadRows::floats(dim);
+        float* all = scratch_.state.reserve(3 * size + HeadRows::floats(value_dim));
+        const QueryState held{{all, heads, dim},
+                              {all + size, heads, dim},
+                              {all + 2 * size, heads, dim},
+                              {all + 3 * size, heads, value_dim}};
         turn_.await();
 
         Chunk chunk(problem_, task_, scratch_);
         for (Index query = task_.begin; query < task_.end; ++query) {
             for (Index h = 0; h < heads; ++h) {
-                float* held = rows + h * width;
                 const Index head = task_.heads[h];
-                read_row(problem_.dtype, queries.row(problem_.q, query, head), dim, held);
-                read_row(kFloat32, held, dim, held + padded(dim), float(problem_.query_factor));
-                std::fill_n(held + 2 * padded(dim), padded(dim), 0.f);
+                read_row(problem_.dtype, queries.row(problem_.q, query, head), dim, held.q.rows[h]);
+                read_row(kFloat32, held.q.rows[h], dim, held.scaled_q.rows[h], float(problem_.query_factor));
+                std::fill_n(held.grad_q.rows[h], padded(dim), 0.f);
                 read_row(problem_.dtype, queries.row(problem_.grad_out, query, head), value_dim,
-                         held + 3 * padded(dim));
+                         held.grad_out.rows[h]);
             }
-            while (chunk.advance(query)) attend(chunk, query, {rows, width});
+            held.scaled_q.transpose_rows(), held.grad_out.transpose_rows();
+            while (chunk.advance(query)) attend(chunk, query, held);
             for (Index h = 0; h < heads; ++h) {
                 float* to = problem_.grad_q + queries.number(query, task_.heads[h]) * dim;
-                blend_row(to, 1, rows + h * width + 2 * padded(dim), 1, dim);
+                blend_row(to, 1, held.grad_q.rows[h], 1, dim);
             }
         }
     }
 
-    // `held` has each head's q, q scaled, dQ and output's gradient.
-    void attend(const Chunk& chunk, Index query, Rows held) {
+    void attend(Chunk& chunk, Index query, const QueryState& held) {
         const Index dim = problem_.dim, value_dim = problem_.value_dim;
         const Queries queries{problem_, task_};
         alignas(64) float scores[kMaxHeads * kChunk], weights[kMaxHeads * kChunk], grads[kMaxHeads * kChunk];
         for (Index first = 0; first < chunk.count; first += kTile) {
-            chunk.collect(chunk.score(interpreter_, {held.data + padded(dim), held.stride}, query, first),
-                          first, scores);
+            chunk.collect(chunk.score(interpreter_, held.scaled_q, query, first), first, scores);
+            chunk.dots(held.grad_out, chunk.v, first, interpreter_.grads());
             for (Index h = 0; h < task_.head_count; ++h) {
                 const Dropout dropout(problem_, task_.batch_row, task_.heads[h]);
                 const Index row = queries.number(query, task_.heads[h]);
                 const Floats lse = splat(log_total(problem_.lse[row])), delta = splat(problem_.delta[row]);
                 const Words stream = dropout.stream(queries.ordinal(query) + Ints{});
-                for (Index at = first; at < first + kTile; at += kLanes) {
-                    Floats weight = load(scores + h * kChunk + at), grad = {};
-                    if (at < chunk.count) {
-                        grad = Chunk::dots(held[h] + 3 * padded(dim), chunk.v + at, value_dim);
-                        differentiate(dropout, weight, grad, lse, delta, stream,
-                                      chunk.positions(at / kLanes));
-                    }
+                for (Index at = first; at < std::min(first + kTile, chunk.count); at += kLanes) {
+                    float* own = interpreter_.grads() + h * kTile + at - first;
+                    Floats weight = load(scores + h * kChunk + at), grad = load(own);
+                    differentiate(dropout, weight, grad, lse, delta, stream, chunk.positions(at / kLanes));
                     store(weights + h * kChunk + at, weight);
-                    store(interpreter_.grads() + h * kTile + at - first, grad);
+                    store(own, grad);
                 }
             }
             chunk.collect(interpreter_.backward(true), first, grads);
         }
-        for (Index h = 0; h < task_.head_count; ++h) {
-            float* own = grads + h * kChunk;
-            const float* shown[kChunk];
-            const float* const* keys =
-                interpreter_.hides() ? chunk.shown(scores + h * kChunk, chunk.k, shown) : chunk.k;
-            blend_row(own, 0, own, float(problem_.scale), chunk.vectors() * kLanes);
-            chunk.accumulate(own, keys, dim, 1, held[h] + 2 * padded(dim));
-            for (Index at = 0; at < chunk.count; ++at) {
-                if (keys[at] != chunk.k[at]) continue;
-                blend_row(grad_k(chunk.slots[at]), 1, held[h], own[at], dim);
-                blend_row(grad_v(chunk.slots[at]), 1, held[h] + 3 * padded(dim), weights[h * kChunk + at],
-                          value_dim);
-            }
-        }
+        for (Index h = 0; h < task_.head_count; ++h)
+            blend_row(grads + h * kChunk, 0, grads + h * kChunk, float(problem_.scale),
+                      chunk.vectors() * kLanes);
+        const float* hiding = interpreter_.hides() ? scores : nullptr;
+        chunk.add_weighted(grads, hiding, chunk.k, dim, held.grad_q.rows);
+        chunk.add_to_keys(grads, hiding, held.q.rows, dim, grad_k(0));
+        chunk.add_to_keys(weights, hiding, held.grad_out.rows, value_dim, grad_v(0));
     }
 
     const Problem& problem_;

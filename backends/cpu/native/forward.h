@@ -177,7 +177,7 @@ class ForwardTask {
             }
         }
 
-        const Transposed values{{panel.v, panel.value_stride, step.rows}};
+        const Transposed values{PickedRows{panel.v, panel.value_stride, step.rows}};
         add_product<Pairs::kInB, Result::kRescaleAndAdd>(mask, values, problem_.value_dim, tile_rows(scores),
                                                          count, tile_rows(held.sum), rescale);
     }
@@ -188,25 +188,29 @@ class ForwardTask {
         // For each query and head: the weighted sum, then its top score and its total.
         const Index width = padded(value_dim), kTop = width - 2, kTotal = width - 1;
         float* sums = scratch_.state.reserve(task_.size() * heads * width);
-        float* q = scratch_.staging.reserve(heads * padded(dim));
+        const HeadRows q(scratch_.staging.reserve(HeadRows::floats(dim)), heads, dim);
         std::fill_n(sums, task_.size() * heads * width, 0.f);
 
         Chunk chunk(problem_, task_, scratch_);
         for (Index query = task_.begin; query < task_.end; ++query) {
             float* held = sums + (query - task_.begin) * heads * width;
             for (Index h = 0; h < heads; ++h) {
-                read_row(problem_.dtype, queries.row(problem_.q, query, task_.heads[h]), dim,
-                         q + h * padded(dim), float(problem_.query_factor));
+                read_row(problem_.dtype, queries.row(problem_.q, query, task_.heads[h]), dim, q.rows[h],
+                         float(problem_.query_factor));
                 held[h * width + kTop] = kLowest;
             }
+            q.transpose_rows();
             while (chunk.advance(query)) {
-                alignas(64) float scores[kMaxHeads * kChunk];
+                alignas(64) float scores[kMaxHeads * kChunk], weights[kMaxHeads * kChunk];
                 for (Index first = 0; first < chunk.count; first += kTile)
-                    chunk.collect(chunk.score(interpreter_, {q, padded(dim)}, query, first), first, scores);
+                    chunk.collect(chunk.score(interpreter_, q, query, first), first, scores);
                 for (Index h = 0; h < heads; ++h) {
                     float* sum = held + h * width;
-                    attend(chunk, task_.heads[h], scores + h * kChunk, query, sum, sum[kTop], sum[kTotal]);
+                    weigh(chunk, task_.heads[h], query, scores + h * kChunk, weights + h * kChunk, sum,
+                          sum[kTop], sum[kTotal]);
                 }
+                chunk.add_weighted(weights, interpreter_.hides() ? scores : nullptr, chunk.v, value_dim,
+                                   {held, width});
             }
         }
 
@@ -219,16 +223,21 @@ class ForwardTask {
         }
     }
 
-    ATTNSPEC_INLINE void attend(const Chunk& chunk, Index head, float* weights, Index query, float* sum,
-                                float& top, float& total) {
+    // One head's step of the softmax. It rescales `sum`, and leaves the weighted values to be added.
+    ATTNSPEC_INLINE void weigh(const Chunk& chunk, Index head, Index query, const float* scores,
+                               float* weights, float* sum, float& top, float& total) {
         const Queries queries{problem_, task_};
-        const float* shown[kChunk];
-        const float* const* values = interpreter_.hides() ? chunk.shown(weights, chunk.v, shown) : chunk.v;
         Floats tops = splat(top), totals = {};
-        for (Index v = 0; v < chunk.vectors(); ++v) tops = larger(tops, load(weights + v * kLanes));
-        const float new_top = largest_lane(tops), keep = exponential(splat(top - new_top))[0];
+        for (Index v = 0; v < chunk.vectors(); ++v) tops = larger(tops, load(scores + v * kLanes));
+        if (lane_bits(tops != top)) {
+            const float new_top = largest_lane(tops);
+            const Floats keep = exponential(splat(top - new_top));
+            for (Index d = 0; d < problem_.value_dim; d += kLanes) store(sum + d, load(sum + d) * keep);
+            top = new_top, total *= keep[0];
+        }
+        const Floats shift = splat(top);
         for (Index v = 0; v < chunk.vectors(); ++v) {
-            Floats weight = exponential(load(weights + v * kLanes) - new_top);
+            Floats weight = exponential(load(scores + v * kLanes) - shift);
             totals += weight;
             if (problem_.dropout_threshold) {
                 const Dropout dropout(problem_, task_.batch_row, head);
@@ -238,8 +247,7 @@ class ForwardTask {
             }
             store(weights + v * kLanes, weight);
         }
-        top = new_top, total = total * keep + sum_lanes(totals);
-        chunk.accumulate(weights, values, problem_.value_dim, keep, sum);
+        total += sum_lanes(totals);
     }
 
     const Problem& problem_;

@@ -8,10 +8,14 @@
 namespace attnspec {
 namespace {
 
-constexpr Index kLeastBlock = 16;           // for queries to be sorted by the blocks that they link to
-constexpr Index kManyHeads = 12;            // so many that share their links fill the lanes by themselves
-constexpr Index kMostSorted = 1 << 18;      // links
-constexpr Index kMostListed = 1 << 15;      // keys in one pass, unless one row has more
+constexpr Index kLeastBlock = 16;         // for queries to be sorted by the blocks that they link to
+constexpr Index kManyHeads = 12;          // so many that share their links fill the lanes by themselves
+constexpr Index kMostSorted = 1 << 18;    // links
+constexpr Index kMostListed = 1 << 15;    // keys in one pass, unless one row has more
+constexpr Index kCachedBytes = 8 << 20;   // of keys and values, for one thread
+constexpr Index kLeastKeysInShare = 256;  // of one query
+constexpr Index kSpanOfLongRows = 512;    // queries
+constexpr int kFewLinks = 16;
 constexpr double kWorkBetweenStages = 4e9;  // multiplications; Ctrl-C is heard only between tasks
 
 Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -22,8 +26,15 @@ bool sorts_by_block(const LinkedPass& pass, Index heads, Index queries, Index ti
     return pass.block >= kLeastBlock && heads < kManyHeads && queries >= tile && !rows_fill_tiles;
 }
 
-// By the golden ratio, which deals out any evenly spaced blocks evenly.
-Index share_of(Index block, Index parts) { return Index(std::uint32_t(block) * 0x9E3779B9u) * parts >> 32; }
+// Small blocks go in runs, which keeps threads off each other's pages. The golden ratio deals out any evenly
+// spaced runs evenly.
+Index share_of(Index block, Index size, Index parts) {
+    return Index(std::uint32_t(size < 32 ? block * size >> 5 : block) * 0x9E3779B9u) * parts >> 32;
+}
+
+double keys_a_row(const Problem& problem, const Links& links) {
+    return std::clamp<double>(double(links.width) * links.pass->block, 1, problem.keys);
+}
 
 // As docs/random.md states it.
 std::uint64_t absorb(std::uint64_t state, std::uint64_t word) {
@@ -44,6 +55,17 @@ void read_table(const Links& links, Index start, Index limit, std::vector<std::i
         count += (block >= 0) & (block < limit);
     }
     blocks.resize(count);
+}
+
+// By counting what comes before each, which has no branch to mispredict.
+void sort_few(std::vector<std::int32_t>& blocks) {
+    const int count = int(blocks.size());
+    std::int32_t given[kFewLinks] = {}, rank[kFewLinks] = {};
+    std::copy(blocks.begin(), blocks.end(), given);
+    for (int other = 0; other < count; ++other) {
+        for (int at = 0; at < kFewLinks; ++at) rank[at] += given[other] < given[at] + (other < at);
+    }
+    for (int at = 0; at < count; ++at) blocks[rank[at]] = given[at];
 }
 
 bool in_intervals(const Pass& pass, Index query, Index key) {
@@ -91,7 +113,8 @@ const std::vector<std::int32_t>& BlockReader::read(const Links& links, Index bat
     if (parts > 1 || !links.table) {
         Index count = 0;
         for (const std::int32_t block : blocks_)
-            blocks_[count] = block, count += (block < limit) & (share_of(block, parts) == part);
+            blocks_[count] = block,
+            count += (block < limit) & (share_of(block, links.pass->block, parts) == part);
         blocks_.resize(count);
     }
     sort_distinct(limit);
@@ -114,7 +137,7 @@ void BlockReader::draw(const LinkedPass& pass, Index head, Index query, Index ro
 void BlockReader::sort_distinct(Index limit) {
     const Index words = ceil_div(limit, 64), count = Index(blocks_.size());
     if (words > count * std::min<Index>(count / 4, 32)) {
-        std::sort(blocks_.begin(), blocks_.end());
+        count <= kFewLinks ? sort_few(blocks_) : std::sort(blocks_.begin(), blocks_.end());
         blocks_.erase(std::unique(blocks_.begin(), blocks_.end()), blocks_.end());
         return;
     }
@@ -147,10 +170,23 @@ void LinkFollower::follow(const Problem& problem, const Links& links, const Task
     capacity_ = std::max<Index>(rows / span.head_count / tile, 1) * tile;
     lo_.resize(links.pass->allowed.intervals * capacity_), hi_.resize(lo_.size());
     queries_.clear(), keys_.clear(), bit_offsets_.clear(), bits_.clear();
-    sorts_by_block(*links.pass, span.head_count, span.size(), tile) ? by_blocks() : by_rows();
+    part_ = span.part, parts_ = span.parts;
+    if (sorts_by_block(*links.pass, span.head_count, span.size(), tile)) return by_blocks();
+
+    // All the span's queries take one share of the keys before the next, so that it stays in the cache.
+    const Pass& allowed = links.pass->allowed;
+    const Index reach = allowed.end(allowed.intervals - 1, span.end - 1) - document_.begin;
+    const Index bytes = reach * (problem.dim + problem.value_dim) * (problem.grad_q ? 8 : 4) / span.parts;
+    const Index most = span.size() < kSpanOfLongRows / 4
+                           ? 1
+                           : Index(keys_a_row(problem, links)) / kLeastKeysInShare / span.parts;
+    const Index shares = std::max<Index>(std::min(ceil_div(bytes, kCachedBytes), most), 1);
+    parts_ *= shares;
+    for (part_ = span.part * shares; part_ < (span.part + 1) * shares; ++part_) by_rows();
 }
 
 void LinkFollower::by_rows() {
+    keys_.clear();
     Index first_key = 0;
     for (Index query = span_->begin; query < span_->end; ++query) {
         if (query == span_->begin || links_->rows[query] != links_->rows[query - 1]) {
@@ -187,7 +223,7 @@ void LinkFollower::by_blocks() {
 
 const std::vector<std::int32_t>& LinkFollower::blocks_of(Index query) {
     return reader_.read(*links_, span_->batch_row, span_->heads[0], query,
-                        last_position_ / links_->pass->block + 1, span_->part, span_->parts);
+                        last_position_ / links_->pass->block + 1, part_, parts_);
 }
 
 LinkFollower::Range LinkFollower::keys_of(Index block) const {
@@ -267,7 +303,8 @@ void LinkFollower::flush() {
 std::vector<Task> link_spans(const Problem& problem, const Links& links, Index tile, Index rows) {
     const auto most_queries = [&](Index heads) {
         const bool sorts = sorts_by_block(*links.pass, heads, tile, tile);
-        return sorts ? kMostSorted / std::max<Index>(links.width, 1) : rows / heads;
+        if (sorts) return kMostSorted / std::max<Index>(links.width, 1);
+        return keys_a_row(problem, links) < 2 * kLeastKeysInShare ? rows / heads : kSpanOfLongRows;
     };
     std::vector<Task> spans;
     add_tasks(problem, links.pass->allowed, links.sharing, tile, most_queries, spans);
@@ -291,8 +328,7 @@ std::vector<Stage> link_stages(const Problem& problem, const Links& links, std::
     starts.push_back(Index(spans.size()));
     const Index parts = std::min(ceil_div(problem.threads * longest_run, std::max<Index>(total, 1)),
                                  ceil_div(longest_run, largest_span));
-    const double keys = std::clamp<double>(double(links.width) * links.pass->block, 1, problem.keys);
-    const double span_work = largest_span * keys * (problem.dim + problem.value_dim);
+    const double span_work = largest_span * keys_a_row(problem, links) * (problem.dim + problem.value_dim);
     const Index wave = parts * (1 + Index(kWorkBetweenStages / span_work));
 
     std::vector<Stage> stages;

@@ -54,7 +54,7 @@ class LinkFollower {
     const Task* span_;
     const Run* run_;
     Range document_;  // its keys
-    Index last_position_, capacity_;
+    Index last_position_, capacity_, part_, parts_;
     bool has_gaps_, has_bits_;
 
     // The pass in the making. `lo_` and `hi_` have rows of `capacity_`.

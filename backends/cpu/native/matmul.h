@@ -21,42 +21,62 @@ struct PickedRows {
     PickedRows from(Index row) const { return {data, stride, picks + row}; }
 };
 
-struct Transposed {
-    PickedRows columns;
+// Rows that lie anywhere, from one column on.
+template <class Float>
+struct ScatteredRows {
+    Float* const* rows;
+    Index column;
 
-    Transposed from(Index row) const { return {{columns.data + row, columns.stride, columns.picks}}; }
+    Float* operator[](Index row) const { return rows[row] + column; }
+    ScatteredRows from(Index row) const { return {rows + row, column}; }
 };
+
+template <class Matrix>
+struct Transposed {
+    Matrix columns;
+
+    Transposed from(Index row) const {
+        Matrix later = columns;
+        later.data += row;
+        return {later};
+    }
+};
+template <class Matrix>
+Transposed(Matrix) -> Transposed<Matrix>;
 
 template <class Matrix>
 ATTNSPEC_INLINE float element(const Matrix& a, Index row, Index column) {
     return a[row][column];
 }
-ATTNSPEC_INLINE float element(const Transposed& a, Index row, Index column) { return a.columns[column][row]; }
+template <class Matrix>
+ATTNSPEC_INLINE float element(const Transposed<Matrix>& a, Index row, Index column) {
+    return a.columns[column][row];
+}
 
 // An array with a value for each pair of a step: [keys][kTile]. Or one of a tile's queries: [dim][kTile].
 ATTNSPEC_INLINE Rows tile_rows(float* data) { return {data, kTile}; }
 
 enum class Result { kSet, kAdd, kRescaleAndAdd };
 
-template <Result kResult, int kRows, class A, class C>
-ATTNSPEC_INLINE void multiply_block(A a, Rows b, Index depth, C c, const Floats* rescale) {
-    Floats sums[kRows][kVectors] = {};
+template <Result kResult, int kRows, int kWidth, class A, class B, class C>
+ATTNSPEC_INLINE void multiply_block(A a, B b, Index depth, C c, const Floats* rescale) {
+    Floats sums[kRows][kWidth] = {};
 #pragma GCC unroll 2
     for (Index d = 0; d < depth; ++d) {
-        Floats row[kVectors];
+        Floats row[kWidth];
         ATTNSPEC_UNROLL
-        for (int v = 0; v < kVectors; ++v) row[v] = load(b[d] + v * kLanes);
+        for (int v = 0; v < kWidth; ++v) row[v] = load(b[d] + v * kLanes);
         ATTNSPEC_UNROLL
         for (int r = 0; r < kRows; ++r) {
             const Floats scalar = splat(element(a, r, d));
             ATTNSPEC_UNROLL
-            for (int v = 0; v < kVectors; ++v) sums[r][v] += scalar * row[v];
+            for (int v = 0; v < kWidth; ++v) sums[r][v] += scalar * row[v];
         }
     }
     ATTNSPEC_UNROLL
     for (int r = 0; r < kRows; ++r) {
         ATTNSPEC_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
+        for (int v = 0; v < kWidth; ++v) {
             float* to = c[r] + v * kLanes;
             if constexpr (kResult == Result::kAdd) sums[r][v] += load(to);
             if constexpr (kResult == Result::kRescaleAndAdd) sums[r][v] += load(to) * rescale[v];
@@ -65,15 +85,15 @@ ATTNSPEC_INLINE void multiply_block(A a, Rows b, Index depth, C c, const Floats*
     }
 }
 
-// C[rows][kTile] from A[rows][depth] and B[depth][kTile].
-template <Result kResult, int kRows = kBlockRows, class A, class C>
-ATTNSPEC_INLINE void multiply(A a, Index rows, Rows b, Index depth, C c, const Floats* rescale = nullptr) {
+// C[rows][kTile] from A[rows][depth] and B[depth][kTile]; or of `kWidth` vectors in the place of kTile.
+template <Result kResult, int kRows = kBlockRows, int kWidth = kVectors, class A, class B, class C>
+ATTNSPEC_INLINE void multiply(A a, Index rows, B b, Index depth, C c, const Floats* rescale = nullptr) {
     // A block of one or two rows cannot hide the latency of its sums, so take smaller ones before that.
     while (rows == kRows || rows >= kRows + (kRows > 4 ? 3 : 0)) {
-        multiply_block<kResult, kRows>(a, b, depth, c, rescale);
+        multiply_block<kResult, kRows, kWidth>(a, b, depth, c, rescale);
         a = a.from(kRows), c = c.from(kRows), rows -= kRows;
     }
-    if constexpr (kRows > 1) multiply<kResult, kRows - 1>(a, rows, b, depth, c, rescale);
+    if constexpr (kRows > 1) multiply<kResult, kRows - 1, kWidth>(a, rows, b, depth, c, rescale);
 }
 
 // Which factor of a product has a value for each pair.

@@ -62,7 +62,7 @@ def test_steps_neither_grow_nor_move_a_window_and_seldom_plan(monkeypatch):
     layer, cache = filled("sinks(4) | local(100)", 3000)
     size, pages, plans = cache.nbytes, cache.states[0].pages, []
     monkeypatch.setattr(
-        workload, "build_plan", lambda *a, plan=workload.build_plan: plans.append(a) or plan(*a)
+        workload, "run_time_plan", lambda *a, plan=workload.run_time_plan: plans.append(a) or plan(*a)
     )
     for _ in range(400):
         layer(*tokens(1), cache=cache)
