@@ -31,7 +31,7 @@ def identity(layer: Layer) -> Hashable:
     # In normal form, a read that can fail may be gone, and an index may look bare.
     if not layer.indexed_inputs and not any(possible_faults(predicate, _ANY_POSITION)):
         predicate = normalize(predicate, _ANY_POSITION)
-    return predicate, (layer.number, layer.causal) if layer.uses_random else None
+    return predicate, (layer.number, layer.causal) if layer.uses_random else layer.tops and (layer.causal,)
 
 
 def head_predicates(layer: Layer, heads: int) -> set[ir.Condition]:

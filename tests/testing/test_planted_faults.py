@@ -54,8 +54,8 @@ FAULTS = [
 
 
 def plant_in_planner(monkeypatch, fault):
-    build_plan = workload.build_plan
-    monkeypatch.setattr(workload, "build_plan", lambda *a: Plan(a[1], tuple(fault(build_plan(*a)))))
+    right = workload.run_time_plan
+    monkeypatch.setattr(workload, "run_time_plan", lambda *a: Plan(a[1], tuple(fault(right(*a)))))
 
 
 def plant(monkeypatch, backend, step, wrapper):

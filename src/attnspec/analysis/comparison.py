@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from attnspec.analysis.sequence import Inputs, TokenSequence, group_indices, plans, raise_faults, seeing
 from attnspec.compiler import ir
-from attnspec.compiler.batch import MAX_TOKENS, Batch
+from attnspec.compiler.batch import MAX_TOKENS, Batch, TableNeeded
 from attnspec.compiler.ir import random_links
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.compiler.plan import Plan
@@ -89,6 +89,8 @@ def compare(
         )
     raise_faults(a, batch)
     raise_faults(b, batch)
+    if a.tops and b.tops and a.causal != b.causal:  # one text, but other blocks to choose among
+        raise TableNeeded(a.tops[0])
     if identity(a) == identity(b):
         return Comparison(None, None)
     return Comparison(_first_only_in(a, b, batch), _first_only_in(b, a, batch))

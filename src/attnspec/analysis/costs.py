@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from fractions import Fraction
@@ -10,13 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from attnspec.analysis.counting import mean_pairs
+from attnspec.analysis.counting import mean_pairs, planned_pairs
 from attnspec.analysis.layer_groups import first_alike, same_pattern
+from attnspec.analysis.link_bounds import choice_products, most_pairs
 from attnspec.analysis.sequence import Inputs, TokenSequence
 from attnspec.analysis.sizes import Sizes
 from attnspec.compiler import ir
+from attnspec.compiler.batch import MAX_TOKENS, TableNeeded, by_lower_case_name
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.planner import build_plan
+from attnspec.compiler.planner.run_time import run_time_plan
 from attnspec.compiler.simplify.forms import identity
 from attnspec.compiler.simplify.liveness import may_be_seen
 from attnspec.dsl import as_layer, as_layout
@@ -28,10 +31,14 @@ class Figures:
 
     pairs: int | float  # the mean over heads
     density: float  # pairs ÷ (queries × n), the mean over layers
-    attention_flops: int | None
+    attention_flops: int | None  # `choice_flops` included
     weight_flops: int | None
     cache_tokens: int  # keys that the last query, or any later one, may see on any head; 0 with `kv_from`
     cache_bytes: int | None  # those keys and their values, and the state of mamba layers
+    choice_flops: (
+        int | None
+    )  # of `top`: each query's product with the mean key of each block that it may take
+    at_most: bool  # pairs, density and attention_flops are upper bounds: a call's links may give fewer
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,8 @@ class Cost(Figures):
 
     n: int
     queries: int
-    exact: bool  # False only with `estimate=True`
+    exact: bool  # neither `at_most` nor `sampled`
+    sampled: bool  # only with `estimate=True`
     assumed_zero: tuple[str, ...]  # inputs that were not given; see `without_optional_inputs`
     sizes: Sizes = field(repr=False)  # of the `model` line
     all_global: Figures = field(repr=False)
@@ -64,7 +72,12 @@ def pairs(
     """Exactly how many (query, key) pairs one head of a layer sees. `queries` defaults to `n`, the keys."""
     layer = as_layer(layer)
     batch = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids).head_batch(layer, head)
-    return build_plan(layer, batch, [head]).pairs
+    if not layer.tops:
+        return planned_pairs(layer, batch, [head])
+    most, is_bound = most_pairs(layer, run_time_plan(layer, batch), {}, range(head, head + 1))
+    if is_bound:
+        raise TableNeeded(layer.tops[0])
+    return int(most)
 
 
 def cost(
@@ -75,6 +88,7 @@ def cost(
     inputs: Inputs | None = None,
     document_ids: ArrayLike | None = None,
     query_document_ids: ArrayLike | None = None,
+    links: Mapping[str, int] | None = None,
     heads: int | None = None,
     kv_heads: int | None = None,
     head_dim: int | None = None,
@@ -88,32 +102,41 @@ def cost(
     `queries` defaults to `n`, the keys. Outside a `cross` file, fewer are the last, and the rest are cached.
     `random` draws anew for each head of each layer, and an exact count repeats every draw. With `estimate`,
     a sample of the heads stands for all where that would be slow, and the result's `exact` is False.
+    `links` gives the links in a row of each table that is not in `inputs`. Those and `top` are counted from
+    their sizes, and `at_most` says if that gave a bound.
     """
     layout, assumed_zero = without_optional_inputs(
-        as_layout(layout), inputs if isinstance(inputs, Mapping) else ()
+        as_layout(layout), [*by_lower_case_name(inputs), *by_lower_case_name(links)]
     )
     given = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model}
     given["layer_params"] = layer_params
     layer_sizes = Sizes.of_layers(layout, dtype, **given)
-    sequence = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids)
+    widths = table_widths(layout, links, by_lower_case_name(inputs))
+    sequence = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids, widths)
     n, asking, firsts = sequence.n, sequence.queries, first_alike(layout)
     planned = {first.number: first for first in firsts if not first.is_mamba}
-    counts, exact = mean_pairs(planned.values(), sequence, estimate)
+    counts, bounded, sampled = mean_pairs(planned.values(), sequence, estimate)
+    products = {number: choice_products(x, sequence.batch(x)) for number, x in planned.items() if x.tops}
 
-    def figures(sizes: Sizes, count: Fraction, tokens: int, mamba: bool = False) -> Figures:
+    def figures(sizes: Sizes, count: Fraction, tokens: int, first: Layer | None = None) -> Figures:
+        mamba, number = (first.is_mamba, first.number) if first else (False, -1)
         tokens = tokens if sizes.kv_from is None else 0
+        attention = 0 if mamba else _times(count, sizes.flops_per_pair)
+        choice = _times(products[number], sizes.flops_per_product) if number in products else 0
         return Figures(
             pairs=_plain(count),
             density=float(count / max(n * asking, 1)),
-            attention_flops=0 if mamba else _times(count, sizes.flops_per_pair),
+            attention_flops=None if attention is None or choice is None else attention + choice,
             weight_flops=sizes.weight_flops(asking, n if layout.cross and not mamba else asking),
             cache_tokens=tokens,
             cache_bytes=sizes.mamba_bytes if mamba else _times(tokens, sizes.cached_bytes),
+            choice_flops=choice,
+            at_most=number in bounded,
         )
 
     layer_pairs = [counts.get(first.number, Fraction()) for first in firsts]
     cached = _cache_tokens(layout, firsts, sequence)
-    layers = tuple(map(figures, layer_sizes, layer_pairs, cached, (layer.is_mamba for layer in layout)))
+    layers = tuple(map(figures, layer_sizes, layer_pairs, cached, firsts))
     batch = sequence.batch(layout[0])
     tokens, kept = batch.queries, n if layout.cross or not n else int(batch.keys.length[-1])
     dense_pairs = Fraction(int((tokens.position + 1 if layout.causal else tokens.length).sum()))
@@ -124,11 +147,41 @@ def cost(
         **totals,
         n=n,
         queries=asking,
-        exact=exact,
+        exact=not (sampled or bounded),
+        sampled=sampled,
         assumed_zero=assumed_zero,
         sizes=Sizes.settle(layout.model, dtype, **given),
         all_global=Figures(**_total(dense)),
         layers=layers,
+    )
+
+
+def table_widths(layout: Layout, links: Mapping[str, int] | None, given: Collection[str]) -> dict[str, int]:
+    """`links`, checked. Raises ValueError if a table that it could stand for is in neither it nor `given`."""
+    widths, sizable = by_lower_case_name(links), run_time_tables(layout)
+    for name, width in widths.items():
+        if name in given:
+            raise ValueError(f"got both the table '{name}' and its number of links; expected one of them")
+        if name not in sizable:
+            raise ValueError(
+                f"got a number of links for '{name}'; expected one of {sorted(sizable)}, the tables that "
+                "only a top-level '|' term reads, alone or under '&' with ranges"
+            )
+        if not 0 <= operator.index(width) <= MAX_TOKENS:
+            raise ValueError(f"got {width:,} links for '{name}'; expected 0 to {MAX_TOKENS:,}")
+    if missing := sorted(sizable - {*widths, *given}):
+        raise ValueError(
+            f"missing inputs: {', '.join(missing)}. Give each table (--inputs FILE), or for an upper bound "
+            f"the links in a row of it, as in links={{'{missing[0]}': 16}} (--links {missing[0]}=16)"
+        )
+    return {name: operator.index(width) for name, width in widths.items()}
+
+
+def run_time_tables(layout: Layout) -> set[str]:
+    """Those that no layer needs in order to be planned."""
+    distinct = [first for first, *_ in same_pattern(layout)]
+    return {x for layer in distinct for x in layer.table_inputs}.difference(
+        *(layer.planned_inputs for layer in distinct)
     )
 
 
@@ -191,7 +244,7 @@ def _total(layers: tuple[Figures, ...]) -> dict[str, Any]:
     totals: dict[str, Any] = {
         name: None if None in column else sum(column) for name, column in columns.items()
     }
-    return totals | {"density": totals["density"] / len(layers)}
+    return totals | {"density": totals["density"] / len(layers), "at_most": bool(totals["at_most"])}
 
 
 def _times(count: Fraction | int, each: int | None) -> int | None:

@@ -7,37 +7,56 @@ once for all the layers that are written alike, so that a head costs only its dr
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
 from attnspec.analysis.layer_groups import same_pattern
-from attnspec.analysis.sequence import TokenSequence, passes, raise_faults, seeing
+from attnspec.analysis.link_bounds import most_pairs, unknown_links
+from attnspec.analysis.sequence import TokenSequence, raise_faults, seeing
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch
 from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir.links import split_links
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.atoms import KeyIndex
-from attnspec.compiler.planner.links import link_intervals
+from attnspec.compiler.planner.links import MAX_TOTAL_LINKS, link_intervals
+from attnspec.compiler.planner.run_time import run_time_plan
 from attnspec.compiler.simplify.evaluate import on_tokens
 
 QUICK_ROWS = 2**22  # of links, over all heads and layers; past this an estimate draws only some
+_LINKS_AT_ONCE = 2**20  # of tables
 
 
-def mean_pairs(
-    layers: Iterable[Layer], sequence: TokenSequence, estimate: bool
-) -> tuple[dict[int, Fraction], bool]:
-    """By layer number, and whether every count is exact."""
+class Counts(NamedTuple):
+    """Of layers, by their numbers."""
+
+    pairs: dict[int, Fraction]
+    bounded: set[int]  # those that may see fewer, by what a call links
+    sampled: bool
+
+
+def mean_pairs(layers: Iterable[Layer], sequence: TokenSequence, estimate: bool) -> Counts:
     means: dict[int, Fraction] = {}
+    bounded: set[int] = set()
     exact = True
     for alike in same_pattern(layers):
         first, batch = alike[0], sequence.batch(alike[0])
+        if unknown_links(first, sequence.widths):
+            differ = Layer(0, split_links(first.predicate).fixed).uses_random
+            for group in [[layer] for layer in alike] if differ else [alike]:
+                plan = run_time_plan(group[0], batch)
+                most, is_bound = most_pairs(first, plan, sequence.widths, range(batch.heads))
+                means |= {layer.number: most for layer in group}
+                bounded |= {layer.number for layer in group if is_bound}
+            continue
         if not first.uses_random or not len(batch.queries):
-            total = sum(each.pairs * len(each.heads) for each in passes(first, batch))
+            total = planned_pairs(first, batch, range(batch.heads))
             means |= {layer.number: Fraction(total, batch.heads) for layer in alike}
             continue
         counter = _ByDraws.of(first, batch) or _ByPlans(batch)
@@ -49,7 +68,21 @@ def mean_pairs(
         for layer in drawn:
             means[layer.number] = Fraction(sum(counter.pairs(layer, head) for head in heads), len(heads))
         means |= {layer.number: means[first.number] for layer in alike[len(drawn) :]}
-    return means, exact
+    return Counts(means, bounded, not exact)
+
+
+def planned_pairs(layer: Layer, batch: Batch, heads: Sequence[int]) -> int:
+    """Over those heads. Wide tables are planned for a few queries at a time."""
+    links = sum(batch.tables[name].shape[1] * batch.tables[name].shape[3] for name in layer.table_inputs)
+    step = max(_LINKS_AT_ONCE // links if links else len(batch.queries), 1)
+    return sum(
+        build_plan(layer, replace(batch, queries=batch.queries[start : start + step]), heads).pairs
+        for start in range(0, len(batch.queries), step)
+    )
+
+
+def _has_wide_tables(layer: Layer, batch: Batch) -> bool:
+    return any(batch.tables[x].shape[3] * len(batch.queries) > MAX_TOTAL_LINKS for x in layer.table_inputs)
 
 
 def _never_varies(layer: Layer) -> bool:
@@ -63,7 +96,7 @@ class _ByPlans:
         self.rows = len(batch.queries)
 
     def pairs(self, layer: Layer, head: int) -> int:
-        return build_plan(layer, self.batch, [head]).pairs
+        return planned_pairs(layer, self.batch, [head])
 
 
 class _ByDraws:
@@ -76,7 +109,7 @@ class _ByDraws:
     def of(layer: Layer, batch: Batch) -> _ByDraws | None:
         """None unless there is one `random`, and each block of keys stays together in the passes it meets."""
         link, *others = {node for node in ir.walk(layer.predicate) if isinstance(node, ir.Random)}
-        if others or ir.HEAD in ir.walk(link):
+        if others or ir.HEAD in ir.walk(link) or _has_wide_tables(layer, batch):
             return None
         raise_faults(layer, batch)
         linked, unlinked = (ir.substitute(layer.predicate, link, truth) for truth in (ir.TRUE, ir.FALSE))

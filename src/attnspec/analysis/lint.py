@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import count, islice
+from itertools import count, islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from attnspec.analysis import thresholds
+from attnspec.analysis.link_bounds import candidates, with_stand_ins
 from attnspec.analysis.sequence import without_score
 from attnspec.analysis.synthetic import MAX_ENTRIES, STYLES, synthetic_inputs
 from attnspec.analysis.wording import counted
@@ -21,6 +22,7 @@ from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import BitMask, Plan
 from attnspec.compiler.planner import build_plan
+from attnspec.compiler.planner.run_time import run_time_plan
 
 MAX_TERMS = 100
 MAX_MASK_STEPS = 2**31  # pairs under a bit mask, times the pattern's size, over all the terms that are tried
@@ -57,6 +59,10 @@ class _Trial:
         self.queries = queries
         self.layer, self.heads, self.is_given = layer, heads, length is not None
         self._counts: dict[tuple[ir.Condition, bool, Batch], int | None] = {}
+        # With no q and k, a term is tried where no `top` takes anything, and where one takes all that it may.
+        self._widest = {node: candidates(node, layer.causal) for node in layer.tops}
+        nothing: dict[ir.Top, ir.Condition] = dict.fromkeys(layer.tops, ir.FALSE)
+        self._choices = [nothing, *(nothing | {node: pairs} for node, pairs in self._widest.items())]
         self._short = length or _SHORT
         self._error: PatternError | None = None  # the first that made-up inputs met
         self.plans = self._plans(self._short)
@@ -78,7 +84,10 @@ class _Trial:
         for inputs in self._made_up(length):
             try:
                 batch = read_batch(layer, length, queries=self.queries, heads=self.heads, inputs=inputs)
-                plans.append(build_plan(layer, batch))
+                if layer.tops:
+                    run_time_plan(layer, batch)  # raises for their arguments
+                widest = replace(layer, pattern=with_stand_ins(layer.pattern, self._widest))
+                plans.append(build_plan(widest, batch))
             except PatternError as error:
                 if length == self._short and not (layer.token_inputs or layer.indexed_inputs):
                     raise
@@ -156,7 +165,7 @@ class _Trial:
             return
         pattern = pattern if isinstance(pattern, ir.Or) else ir.Or((pattern,))
         for plan in (*self.plans, *self.long_plans):
-            self._counts[pattern, self.layer.causal, plan.batch] = plan.pairs
+            self._counts[with_stand_ins(pattern, self._widest), self.layer.causal, plan.batch] = plan.pairs
         most = self._affordable_terms(pattern)
         terms = list(islice(_operands(pattern), most + 1))
         if len(terms) > most:
@@ -210,8 +219,9 @@ class _Trial:
         self, pattern: ir.Condition, other: ir.Condition, causal: bool, plans: list[Plan] | None = None
     ) -> bool:
         """One holds the other, so the counts tell. A term that guards against an error has an effect."""
-        for plan in (*self.plans, *self.long_plans) if plans is None else plans:
-            counts = [self._count(each, causal, plan.batch) for each in (pattern, other)]
+        plans = [*self.plans, *self.long_plans] if plans is None else plans
+        for plan, choice in product(plans, self._choices):
+            counts = [self._count(with_stand_ins(x, choice), causal, plan.batch) for x in (pattern, other)]
             if None in counts or counts[0] != counts[1]:
                 return True
         return False

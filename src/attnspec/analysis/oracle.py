@@ -167,14 +167,7 @@ def _attention(
         if not (is_per_token(axes) and name in batch.keys.values):
             check_shape(name, axes, named[name].shape, sizes)
     whole, (batch, order) = batch, sample_rows(batch, rows, q.shape[2])
-    if layer.tops:
-        asked = (
-            whole
-            if rows is None
-            else replace(whole, queries=whole.queries[np.isin(whole.queries.slot, rows)])
-        )
-        chosen = {top.table: top_table(top, layer, asked, q, k) for top in layer.tops}
-        batch = with_links(batch, chosen, len(q))
+    batch = with_links(batch, choices(layer, with_queries(whole, rows), q, k), len(q))
     scale = arguments.settle_scale(layer.options, scale)
     attention = Attention(
         layer,
@@ -198,6 +191,16 @@ def _attention(
     return attention, order
 
 
+def choices(layer: Layer, batch: Batch, q: Any, k: Any) -> dict[str, Ints]:
+    """The table of each `top`."""
+    return {top.table: top_table(top, layer, batch, _floats(q), _floats(k)) for top in layer.tops}
+
+
+def with_queries(batch: Batch, rows: ArrayLike | None) -> Batch:
+    """With only the queries in those slots."""
+    return batch if rows is None else replace(batch, queries=batch.queries[np.isin(batch.queries.slot, rows)])
+
+
 def sample_rows(batch: Batch, rows: ArrayLike | None, count: int) -> tuple[Batch, Ints]:
     """The batch with only those queries, in consecutive slots, and the slot that each of `rows` went to."""
     if rows is None:
@@ -207,7 +210,7 @@ def sample_rows(batch: Batch, rows: ArrayLike | None, count: int) -> tuple[Batch
     wanted, order = np.unique(np.asarray(rows, np.int64), return_inverse=True)
     if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < count:
         raise ValueError(f"rows run from {wanted[0]} to {wanted[-1]}; expected 0 to {count - 1}")
-    queries = batch.queries[np.isin(batch.queries.slot, wanted)]
+    queries = with_queries(batch, wanted).queries
     return replace(batch, queries=replace(queries, slot=np.searchsorted(wanted, queries.slot))), order
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from attnspec.analysis.heads import Inputs, check_heads, distinct_heads, heads_around
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Batch, Ints, Tokens, read_sequence
+from attnspec.compiler.batch import Batch, Ints, Tokens, by_lower_case_name, read_sequence
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass, Plan
 from attnspec.compiler.planner import build_plan
@@ -21,7 +21,10 @@ _LINKED_QUERIES = 2**18  # over all the heads of one plan
 
 
 class TokenSequence:
-    """`n` keys and their queries, with documents and inputs. No padding, so a key's index is its slot."""
+    """`n` keys and their queries, with documents and inputs. No padding, so a key's index is its slot.
+
+    `widths` has the links in a row of each table that is not given. Batches lack those tables.
+    """
 
     def __init__(
         self,
@@ -31,7 +34,9 @@ class TokenSequence:
         document_ids: ArrayLike | None = None,
         queries: int | None = None,
         query_document_ids: ArrayLike | None = None,
+        widths: Mapping[str, int] | None = None,
     ) -> None:
+        self.widths = widths or {}
         self.n = operator.index(n)
         self.queries = query_count(self.n, queries)
         self.query_document_ids = query_document_ids
@@ -69,17 +74,21 @@ class TokenSequence:
         reads = layer.token_inputs, layer.table_inputs, layer.indexed_inputs
         axes = tuple(map(layer.input_axes.get, layer.input_names))
         key: tuple[Hashable, ...] = layer.inputs, reads, axes, heads
-        key += (layer.causal, layer.cross, layer.uses_random) if layer.cross or self.has_own_queries else ()
+        if layer.cross or self.has_own_queries:
+            key += layer.causal, layer.cross, layer.uses_random or bool(layer.tops)
         if key not in self._batches:
-            self._batches[key] = read_sequence(
+            absent = dict.fromkeys(layer.table_inputs.intersection(self.widths), np.zeros((0, 0), np.int64))
+            batch = read_sequence(
                 layer,
                 self.n,
                 queries=self.queries,
                 heads=heads,
                 document_ids=self.document_ids,
                 query_document_ids=self.query_document_ids,
-                inputs=self.inputs,
+                inputs=by_lower_case_name(self.inputs) | absent,
             )
+            tables = {name: table for name, table in batch.tables.items() if name not in absent}
+            self._batches[key] = replace(batch, tables=tables)
         return self._batches[key]
 
 
@@ -132,6 +141,21 @@ def token_axes(layers: Iterable[Layer], of_keys: bool | None = None) -> dict[str
             if name in layer.input_names and slots:
                 found.setdefault(name, set()).update(axis - len(axes) for axis in slots)
     return found
+
+
+def table_uses(layers: Iterable[Layer]) -> dict[str, list[ir.Links]]:
+    """For each table of links, the nodes that read it."""
+    found: dict[str, list[ir.Links]] = {}
+    for pattern in {id(layer.pattern): layer.pattern for layer in layers}.values():
+        for node in () if pattern is None else ir.walk(pattern):
+            if type(node) is ir.Links:
+                found.setdefault(node.table, []).append(node)
+    return found
+
+
+def has_row_per_query(uses: Iterable[ir.Links]) -> bool:
+    """Whether a table that these read may hold rows for a call's queries only."""
+    return all(use.query_block == ir.Const(1) for use in uses)
 
 
 def raise_faults(layer: Layer, batch: Batch, heads: list[int] | None = None) -> None:

@@ -53,6 +53,13 @@ class Sizes(Model):
         width = self._width(self.heads)
         return width and 2 * width
 
+    @property
+    def flops_per_product(self) -> int | None:
+        """Of a query with a key, on all heads."""
+        if self.heads and self.head_dim:
+            return 2 * self.heads * self.head_dim
+        return self.d_model and 2 * self.d_model
+
     def weight_flops(self, queries: int, keys: int) -> int | None:
         """The projections to keys and values run on `keys` tokens, and all other weights on the queries."""
         if not self.layer_params or queries == keys or self.kv_from is not None:

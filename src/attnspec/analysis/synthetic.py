@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from attnspec.analysis.index_ranges import Guards, guarded_parts, largest_index
+from attnspec.analysis.link_bounds import with_stand_ins
+from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints, read_batch
 from attnspec.compiler.ir.errors import PatternError
@@ -25,6 +27,7 @@ STYLES = 6  # consecutive seeds give inputs of different kinds
 MAX_ENTRIES = 2**28
 
 _POOL = 4096  # of floating-point values
+_WILD = np.array([-2, -(2**31), 2**31 - 1, 2**32, 2**32 + 1, 2**62, -(2**63)])  # the first three fit 32 bits
 _WIDEST = 1024  # of a made-up window or stride
 _SMALL_VALUES = range(8), range(1, 9), range(1, 3), range(2)  # tried in turn where a value may raise
 
@@ -73,7 +76,7 @@ class _Uses:
             for name, axes in layer.input_axes.items():
                 self.axes[name] = tuple(map(frozenset.union, axes, self.axes.get(name, axes)))
         nodes = [node for layer in self.layers for node, _ in guarded_parts(layer, ())]
-        self.links = [node for node in nodes if isinstance(node, ir.Links)]
+        self.links = table_uses(self.layers)
         self.tests = [node for node in nodes if isinstance(node, ir.Compare) and _names(node)]
         in_indices = _names(*(x for node in nodes if isinstance(node, ir.Element) for x in node.indices))
         self.floating = set(self.axes) - in_indices - {x for layer in self.layers for x in layer.input_names}
@@ -163,7 +166,12 @@ class _Maker:
             for layer, guards, name, axis, index in self.uses.limited
         ]
         for layer, where in (*self.uses.faults, *too_large):
-            probe = replace(layer, pattern=ir.And(where), causal=False, options=Options())
+            # `top` may choose any pair or leave it, and stands under no `~` but a guard's own.
+            guards = (
+                with_stand_ins(x, dict.fromkeys(layer.tops, ir.Truth(not isinstance(x, ir.Not))))
+                for x in where
+            )
+            probe = replace(layer, pattern=ir.And(tuple(guards)), causal=False, options=Options())
             inputs = {name: arrays[name] for name in probe.input_names}
             try:
                 batch = read_batch(
@@ -186,10 +194,11 @@ class _Maker:
             extent = (float(source.min()), float(source.max())) if source.size else (0, 0)
             known |= dict.fromkeys((any_element(name), ir.Lookup(name, "i"), ir.Lookup(name, "j")), extent)
         made = {name: self._array(name, sources[name], known) for name in names}
-        for name in sorted({use.table for use in self.uses.links}):
+        for name, uses in sorted(self.uses.links.items()):
             axes = [(), (batch, heads), (1, kv_heads or heads), (batch, 1)][self.seed % 4]
-            uses = [x for x in self.uses.links if x.table == name]
-            made[name] = _links(uses, (*axes, max(queries, length)), length, self._rng(name))
+            only_queries = self.seed % 2 and has_row_per_query(uses)
+            rows = queries if only_queries else max(queries, length)
+            made[name] = _links(uses, (*axes, rows), length, self.seed, self._rng(name))
         return made
 
     def _array(self, name: str, source: Any, known: dict[ir.Expr, Range]) -> Any:
@@ -275,8 +284,16 @@ def _tags(named: Ints, batch: int, length: int, style: int, rng: np.random.Gener
     return named[starts.cumsum(axis=1) % len(named)]
 
 
-def _links(uses: list[ir.Links], axes: tuple[int, ...], length: int, rng: np.random.Generator) -> Ints:
-    """Three links a row, with some that repeat, some -1 and some out of range."""
+def _links(
+    uses: list[ir.Links], axes: tuple[int, ...], length: int, seed: int, rng: np.random.Generator
+) -> Any:
+    """Three links a row, some -1 and some out of range. Most seeds add a repeat, and a wild value."""
     block = min(use.block.value if isinstance(use.block, ir.Const) else 1 for use in uses)
     blocks = -(-length // max(block, 1))
-    return rng.integers(-1, blocks + 1, (*axes, 3))
+    table = rng.integers(-1, blocks + 1, (*axes, 3))
+    if not seed % 3:
+        return table
+    is_narrow = seed % 3 == 1
+    wild = rng.choice(_WILD[:3] if is_narrow else _WILD, (*axes, 1))
+    table = np.concatenate([table[..., :2], wild, table[..., :1], table[..., 2:]], axis=-1)
+    return table.astype(np.int32 if is_narrow else np.int64)

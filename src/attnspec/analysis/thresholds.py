@@ -39,6 +39,8 @@ def constants(layer: Layer) -> tuple[int, ...]:
             on_positions = isinstance(node, ir.Compare) and {ir.QUERY, ir.KEY} & set(ir.walk(node))
             if on_positions or isinstance(node, ir.Links | ir.Random):
                 found.update(_sizes(node))
+            if isinstance(node, ir.Top):  # up to here it takes every block
+                found.add(abs((constant(node.count) + 1) * constant(node.block)))
     return tuple(sorted(found - {0, 1}))
 
 

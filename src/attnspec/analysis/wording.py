@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from attnspec.analysis.costs import Cost, Figures
+from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer, Layout
 
 UNKNOWN = "?"
@@ -76,12 +77,23 @@ def share_text(part: float, whole: float = 1) -> str:
     return ">99.9%" if percent == "100" and part < whole else f"{percent}%"
 
 
+def bounded(figures: Figures, text: str) -> str:
+    """The text of a figure that follows the pairs, marked if they are an upper bound."""
+    if not figures.at_most or text in (UNKNOWN, "-"):
+        return text
+    return "≤" + text.replace(">99.9%", "100%")
+
+
+def unknown_links_text(node: ir.Links) -> str:
+    return f"`{node.table}` " + ("chooses from q and k" if isinstance(node, ir.Top) else "is not given")
+
+
 def figure_texts(figures: Figures, about: str = "") -> list[str]:
-    """In the order of the fields. `about` marks the pairs as an estimate."""
+    """Pairs, density, FLOPs and cache. `about` marks the pairs as an estimate."""
     return [
-        about + count_text(figures.pairs),
-        share_text(figures.density),
-        flops_text(figures.attention_flops),
+        bounded(figures, about * (not figures.at_most) + count_text(figures.pairs)),
+        bounded(figures, share_text(figures.density)),
+        bounded(figures, flops_text(figures.attention_flops)),
         flops_text(figures.weight_flops),
         f"{figures.cache_tokens:,}",
         bytes_text(figures.cache_bytes),
@@ -104,7 +116,15 @@ def cost_notes(layout: Layout, costs: list[Cost]) -> list[str]:
         options = " ".join(f"--{size.replace('_', '-')} N" for size in missing)
         notes.append(f"{UNKNOWN} needs sizes: add `{statement}` to the file's `model`, or pass {options}.")
     notes += assumption_notes(first.assumed_zero)
-    if not all(each.exact for each in costs):
+    if any(each.at_most for each in costs):
+        notes.append(
+            "≤ is an upper bound: the links that a call chooses may repeat or fall on keys seen anyway."
+        )
+    if any(each.choice_flops for each in costs):
+        last = costs[-1]
+        at = lengths_text(last.n, last.queries, layout.cross)
+        notes.append(f"Attention includes the choice of `top`: {flops_text(last.choice_flops)} at {at}.")
+    if any(each.sampled for each in costs):
         notes.append(
             "≈ is counted on a sample of the heads that `random` draws for. --exact counts them all."
         )

@@ -139,12 +139,16 @@ def read_inputs(path: Path | None, layers: Iterable[Layer] = (), scores: bool = 
     document_ids = arrays.pop("document_ids", None)
     query_document_ids = arrays.pop("query_document_ids", None)
     given = Given(arrays, document_ids, query_document_ids)
-    if missing := given.missing(layers, scores):
+    require_inputs(given.missing(layers, scores))
+    return given
+
+
+def require_inputs(missing: list[str]) -> None:
+    if missing:
         raise ValueError(
             f"missing inputs: {', '.join(missing)}. Give them with --inputs FILE, as .npz or as JSON "
             f'such as {{"{missing[0]}": [0, 1, …]}}'
         )
-    return given
 
 
 def required_length(seq: int | None, layout: Layout) -> int:

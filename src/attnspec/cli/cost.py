@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Any
 
 from attnspec.analysis import wording
-from attnspec.analysis.costs import Cost, cost, without_optional_inputs
+from attnspec.analysis.costs import Cost, cost, table_widths, without_optional_inputs
 from attnspec.analysis.layer_groups import distinct_layers
 from attnspec.analysis.wording import layers_name
 from attnspec.cli import common, measures
@@ -30,6 +30,7 @@ def command(
     queries: common.Queries = None,
     settings: common.Settings = None,
     inputs: common.InputsFile = None,
+    links: measures.Links = None,
     heads: common.Heads = None,
     kv_heads: common.KvHeads = None,
     head_dim: common.HeadDim = None,
@@ -47,9 +48,10 @@ def command(
     """
     layout = common.read_layout(file, text, settings)
     given = common.read_inputs(inputs)
-    counted, _ = without_optional_inputs(layout, given.inputs)
-    if given.missing(counted):
-        common.read_inputs(inputs, counted)  # raises, and says how to give them
+    widths = common.read_settings(links, "--links")
+    counted, _ = without_optional_inputs(layout, [*given.inputs, *widths])
+    table_widths(counted, widths, given.inputs)
+    common.require_inputs([name for name in given.missing(counted) if name not in widths])
     own_length = measures.own_length(given, layout)
     lengths = seq or (LENGTHS if own_length is None else [own_length])
     queries = queries or measures.own_queries(given, layout)
@@ -64,7 +66,9 @@ def command(
             update(f"{n:,} tokens", done, len(lengths))
             if ranks:
                 predictions[n] = predict(counted, n, ranks, estimate=not exact, **call)
-            costs.append(cost(layout, n, layer_params=layer_params, estimate=not exact, **own, **call))
+            costs.append(
+                cost(layout, n, links=widths, layer_params=layer_params, estimate=not exact, **own, **call)
+            )
 
     if as_json:
         figures = [
@@ -90,14 +94,14 @@ def command(
 
 def _print_cost(layout: Layout, total: Cost) -> None:
     table = common.table("", ">pairs", ">density", ">attention", ">weights", ">cached", ">cache")
-    about = "" if total.exact else "≈"
+    about = "≈" * total.sampled
     for first, *_ in distinct_layers(layout):
         cells = wording.figure_texts(total.layers[first.number], about if first.uses_random else "")
         table.add_row(f"layer {first.number}", *cells)
     dense = total.all_global
     table.add_row("total", *wording.figure_texts(total, about), style="bold")
     table.add_row("all-global", *wording.figure_texts(dense))
-    pairs = wording.share_text(total.pairs, dense.pairs)
+    pairs = wording.bounded(total, wording.share_text(total.pairs, dense.pairs))
     cached = wording.share_text(total.cache_tokens, dense.cache_tokens)
     cache = "" if total.cache_bytes is None else wording.share_text(total.cache_bytes, dense.cache_bytes or 0)
     table.add_row("of that", pairs, "", "", "", cached, cache)

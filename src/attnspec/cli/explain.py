@@ -6,9 +6,12 @@ from collections import Counter
 from itertools import starmap
 from typing import Annotated, Any
 
+from attnspec.analysis.counting import mean_pairs
 from attnspec.analysis.heads import head_count
 from attnspec.analysis.layer_groups import distinct_attention_layers
+from attnspec.analysis.link_bounds import linked_keys
 from attnspec.analysis.score_work import score_work
+from attnspec.analysis.sequence import TokenSequence
 from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.analysis.thresholds import representative_heads
 from attnspec.analysis.wording import layers_name
@@ -16,8 +19,10 @@ from attnspec.backends.triton import tuning
 from attnspec.backends.triton.covering import cover
 from attnspec.cli import common, measures
 from attnspec.compiler.batch import Batch, read_sequence
-from attnspec.compiler.plan import Bands, BitMask, Pass, Plan, tiling
-from attnspec.compiler.planner import build_plan
+from attnspec.compiler.ir.printer import pattern_text
+from attnspec.compiler.layout import Layer
+from attnspec.compiler.plan import Bands, BitMask, Draws, LinkedPass, Pass, Plan, tiling
+from attnspec.compiler.planner.run_time import run_time_plan
 
 
 def command(
@@ -49,7 +54,13 @@ def command(
             )
             batch = read_sequence(layer, seq, queries=queries, heads=count, inputs=arrays, **given.documents)
             numbers = [each.number for each in (layer, *alike)]
-            plan = _plan_figures(build_plan(layer, batch), tile)
+            planned = run_time_plan(layer, batch)
+            plan = _plan_figures(planned, tile)
+            plan |= {"at_most": False, "linked": [_linked_figures(x, layer, batch) for x in planned.linked]}
+            if planned.linked:
+                sequence = TokenSequence(seq, count, arrays, queries=queries, **given.documents)
+                counts = mean_pairs([layer], sequence, estimate=False)
+                plan |= {"pairs_needed": round(counts.pairs[layer.number]), "at_most": bool(counts.bounded)}
             score = {name: work._asdict() for name, work in score_work(layer, given.inputs).items()}
             figures.append({"layers": numbers, "pattern": str(layer), **plan, "score": score})
 
@@ -84,7 +95,23 @@ def _plan_figures(plan: Plan, tile: int) -> dict[str, Any]:
         name: round(sum(each[name] * len(each["heads"]) for each in passes) / heads)
         for name in ("pairs_needed", "pairs_computed", "pairs_computed_by_triton")
     }
-    return {"heads": heads, **means, "bytes": plan.nbytes, "passes": passes}
+    fixed = {"pairs_in_fixed_passes": means["pairs_needed"]}
+    return {"heads": heads, **means, **fixed, "bytes": plan.nbytes, "passes": passes}
+
+
+def _linked_figures(each: LinkedPass, layer: Layer, batch: Batch) -> dict[str, Any]:
+    fewest, most = linked_keys(each, layer, batch, {})
+    return {
+        "links": "random" if isinstance(each.source, Draws) else pattern_text(each.source),
+        "heads": each.heads,
+        "block": each.block,
+        "query_block": each.query_block,
+        "queries": int((most > 0).sum()),
+        "intervals": len(each.lo),
+        "tested_against": len(each.outside) + len(each.earlier),
+        "pairs_needed": int(most.sum()),
+        "at_most": bool(each.earlier or (fewest < most).any()),
+    }
 
 
 def _computed(each: Pass, batch: Batch, tile: int) -> int:
@@ -104,7 +131,7 @@ def _computed_by_triton(each: Pass, batch: Batch) -> int:
 
 
 def _across_heads(passes: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
-    """Passes that play one part on different heads, as those of `random` do, belong on one line."""
+    """Passes that play one part on different heads belong on one line."""
     lines: dict[tuple[str, bool, int], list[dict[str, Any]]] = {}
     seen: Counter[tuple[str, bool, int]] = Counter()
     for each in passes:
@@ -133,15 +160,24 @@ def _print_plan(plan: dict[str, Any], queries: int, seq: int, tile: int) -> None
             for name in ("queries", "keys", "pairs_needed", "pairs_computed")
         )
         table.add_row(str(number), order, *[str(heads)] * per_head, *means)
-    if passes:
+    linked: dict[tuple[str, ...], int] = Counter()
+    for each in plan["linked"]:
+        order = f"linked by {each['links']}"
+        most = "≤" * each["at_most"] + f"{each['pairs_needed']:,}"
+        linked[order, f"{each['queries']:,}", "-", most, "-"] += len(each["heads"])
+    for (order, *cells), heads in linked.items():
+        table.add_row(str(table.row_count), order, *[str(heads)] * per_head, *cells)
+    if table.row_count:
         common.out.print(table)
-    needed = plan["pairs_needed"]
+    needed, fixed = plan["pairs_needed"], plan["pairs_in_fixed_passes"]
     mean = f" (mean of {plan['heads']} heads)" if per_head else ""
     whole = "n²" if queries == seq else "queries × keys"
-    common.say(f"pairs needed{mean}: {needed:,}, {needed / (queries * seq):.2%} of {whole}")
+    bound = "at most " * plan["at_most"]
+    common.say(f"pairs needed{mean}: {bound}{needed:,}, {needed / (queries * seq):.2%} of {whole}")
     ways = {"pairs_computed": f"on {tile}×{tile} tiles", "pairs_computed_by_triton": "by Triton on an H100"}
-    for name, way in ways.items() if needed else ():
-        common.say(f"pairs computed {way}: {plan[name]:,}, {plan[name] / needed:.2f}× those needed")
+    for name, way in ways.items() if fixed else ():
+        way += ", linked passes aside" * bool(linked)
+        common.say(f"pairs computed {way}: {plan[name]:,}, {plan[name] / fixed:.2f}× those needed")
     if plan["score"]:
         common.say(
             "the score's operations vary with " + "; ".join(starmap(_work_text, plan["score"].items()))

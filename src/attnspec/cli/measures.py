@@ -38,6 +38,12 @@ LayerParams = Annotated[
 Dtype = Annotated[
     str, typer.Option("--dtype", metavar="NAME", help=f"The cache's: {', '.join(DTYPE_BYTES)}.")
 ]
+Links = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--links", metavar="NAME=N", help="In place of a table of links: how many a row has. May be repeated."
+    ),
+]
 Exact = Annotated[
     bool, typer.Option("--exact", help="Count `random` on every head of every layer, however long it takes.")
 ]

@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
-from attnspec.analysis.costs import without_optional_inputs
+from attnspec.analysis.costs import run_time_tables, without_optional_inputs
 from attnspec.analysis.wording import assumption_notes, lengths_text
 from attnspec.cli import common, measures
+from attnspec.compiler.layout import Layout
 from attnspec.drawing.summary import Summary, summarize
 from attnspec.extras import require
 
@@ -26,6 +27,7 @@ def command(
     queries: common.Queries = None,
     settings: common.Settings = None,
     inputs: common.InputsFile = None,
+    links: measures.Links = None,
     heads: common.Heads = None,
     kv_heads: common.KvHeads = None,
     head_dim: common.HeadDim = None,
@@ -49,18 +51,25 @@ def command(
     used = measures.declared_by((layout for _, layout in named), given)
     if unknown := sorted(given.inputs.keys() - used.keys()):
         raise ValueError(f"got inputs {unknown}, which no pattern declares")
+    widths = common.read_settings(links, "--links")
+    if unknown := sorted(widths.keys() - {x for _, layout in named for x in run_time_tables(layout)}):
+        raise ValueError(f"got --links for {unknown}, which no pattern follows at run time")
+
+    def lacking(layout: Layout) -> list[str]:
+        return sorted({*given.missing(layout)} - (run_time_tables(layout) & widths.keys()))
+
     notes: list[str] = []
     for index, (name, layout) in enumerate(named):
-        layout, assumed_zero = without_optional_inputs(layout, given.inputs)
+        layout, assumed_zero = without_optional_inputs(layout, [*given.inputs, *widths])
         named[index] = name, layout
         notes += (f"{name}: {note}" for note in assumption_notes(assumed_zero))
-    ready = [(name, layout) for name, layout in named if not given.missing(layout)]
+    ready = [(name, layout) for name, layout in named if not lacking(layout)]
     if not ready:
-        common.read_inputs(inputs, named[0][1])  # raises, and says how to give them
+        common.require_inputs(lacking(named[0][1]))
     notes += [
         f"{name} is left out for want of its inputs, {', '.join(missing)}: give them with --inputs FILE."
         for name, layout in named
-        if (missing := given.missing(layout))
+        if (missing := lacking(layout))
     ]
     layers = [layer for _, layout in ready for layer in layout]
     n = seq or measures.own_length(given, layers) or LENGTH
@@ -82,6 +91,7 @@ def command(
                         heads,
                         queries,
                         given.query_document_ids,
+                        {x: widths[x] for x in run_time_tables(layout) & widths.keys()},
                         dtype=dtype,
                         estimate=not exact,
                         **sizes,

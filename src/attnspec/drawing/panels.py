@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from attnspec.analysis.density import Raster, raster
 from attnspec.analysis.layer_groups import distinct_layers
+from attnspec.analysis.link_bounds import unknown_links, without_links
 from attnspec.analysis.sequence import TokenSequence
-from attnspec.analysis.wording import layers_name, share_text
+from attnspec.analysis.wording import layers_name, share_text, unknown_links_text
 from attnspec.compiler.layout import Layer, Layout
 
 MAX_PANELS = 12
@@ -96,9 +97,13 @@ def panels(
 ) -> list[Panel]:
     made = []
     for kind in drawn_kinds(layout):
-        found = raster(kind.first, sequence, cells, head, queries, keys)
+        unknown = unknown_links(kind.first, sequence.widths)
+        known = without_links(kind.first, unknown)
+        found = raster(known, sequence, cells, head, queries, keys)
         parts = [f"density {'' if found.exact else 'about '}{share_text(found.share)}"]
-        parts += kind.variant(head)
+        parts += LayerKind([known, *kind.layers[1:]], kind.colour).variant(head)
+        if unknown:
+            parts.append(f"without links: {unknown_links_text(unknown[0])}")
         if not found.exact:
             parts.append("sampled")
         made.append(Panel(kind, found, ", ".join(parts), sequence.aspect))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from attnspec.analysis import wording
 from attnspec.analysis.costs import Figures
-from attnspec.analysis.wording import bytes_text, counted, flops_text, length_text, share_text
+from attnspec.analysis.wording import bounded, bytes_text, counted, flops_text, length_text, share_text
 from attnspec.drawing import markup, pictures
 from attnspec.drawing.panels import GREY, INK, MAX_PANELS, PALETTE, kinds, left_out
 from attnspec.drawing.summary import Summary
@@ -77,8 +77,8 @@ def _overview(summaries: list[Summary]) -> str:
         [
             f'{markup.swatch(colour)}<a href="#file-{at}">{escape(each.name)}</a>',
             markup.strip(each.layout, numbered=False),
-            _meter(each.cost.pairs, each.cost.all_global.pairs),
-            flops_text(each.cost.attention_flops),
+            bounded(each.cost, _meter(each.cost.pairs, each.cost.all_global.pairs)),
+            bounded(each.cost, flops_text(each.cost.attention_flops)),
             _meter(each.cost.cache_tokens, each.cost.all_global.cache_tokens),
             bytes_text(each.cost.cache_bytes),
             *([share_text(each.reached, each.cost.n), str(each.hops.max())] if each.reached else ["-"] * 2),
@@ -133,7 +133,7 @@ def _section(summary: Summary, at: int, titled: bool) -> str:
 <h3>{counted(len(layout), wording.direction(layout) + " layer")}</h3>
 {markup.strip(layout)}
 {_layer_table(summary)}
-{"".join(map(markup.note, wording.cost_notes(layout, summary.costs)))}
+{"".join(map(markup.note, wording.cost_notes(layout, summary.costs) + summary.notes))}
 {masks}
 <h3>{"Cost, cache and reach" if summary.reached else "Cost and cache"}</h3>
 <div class="charts">{"".join(_charts(summary))}</div>
@@ -146,21 +146,25 @@ def _headlines(summary: Summary) -> str:
     cache = _TOKENS if own.cache_bytes is None else _BYTES
     cached, all_cached = getattr(own, cache.field), getattr(dense, cache.field)
     if own.attention_flops is None:
-        work = "Density", share_text(own.density), "of queries × keys, the mean over layers"
+        work = "Density", bounded(own, share_text(own.density)), "of queries × keys, the mean over layers"
     elif own.weight_flops is None:
         work = (
             "Attention",
-            flops_text(own.attention_flops),
+            bounded(own, flops_text(own.attention_flops)),
             f"all-global: {flops_text(dense.attention_flops)}",
         )
     else:
         work = (
             "Attention",
-            flops_text(own.attention_flops),
+            bounded(own, flops_text(own.attention_flops)),
             f"beside {flops_text(own.weight_flops)} of weights",
         )
     tiles = [
-        ("Pairs", wording.rough_text(own.pairs), f"{share_text(own.pairs, dense.pairs)} of all-global"),
+        (
+            "Pairs",
+            bounded(own, wording.rough_text(own.pairs)),
+            f"{bounded(own, share_text(own.pairs, dense.pairs))} of all-global",
+        ),
         work,
         (
             "KV cache",
@@ -179,7 +183,7 @@ def _headlines(summary: Summary) -> str:
 
 def _layer_table(summary: Summary) -> str:
     own, all_kinds, model = summary.cost, kinds(summary.layout), summary.layout.model
-    about = "" if own.exact else "≈"
+    about = "≈" * own.sampled
     rows = [
         [
             markup.swatch(kind.colour) + f"<code>{escape(kind.first.statement(model))}</code>",
@@ -236,6 +240,8 @@ def _measures(summaries: list[Summary]) -> list[_Measure]:
 def _curve(name: str, summary: Summary, field: str, colour: str, dense: bool = False) -> _Curve:
     figures: list[Figures] = [each.all_global if dense else each for each in summary.costs]
     values = [getattr(each, field) for each in figures]
+    if field in (_FLOPS.field, _PAIRS.field) and any(each.at_most for each in figures):
+        name += ", at most"
     return _Curve(name, pictures.Line([each.n for each in summary.costs], values, colour, dashed=dense))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +12,11 @@ from numpy.typing import ArrayLike
 
 from attnspec.analysis.costs import Cost, cost
 from attnspec.analysis.influence import trace
-from attnspec.analysis.sequence import Inputs, TokenSequence, token_axes
+from attnspec.analysis.layer_groups import same_pattern
+from attnspec.analysis.link_bounds import unknown_links
+from attnspec.analysis.sequence import Inputs, TokenSequence, has_row_per_query, table_uses, token_axes
 from attnspec.analysis.thresholds import representative_length
+from attnspec.analysis.wording import unknown_links_text
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layout
@@ -30,8 +33,9 @@ class Summary:
     layout: Layout
     costs: list[Cost]  # by length, ascending
     query: int  # the token that is traced
-    hops: Ints  # empty where queries and keys are not the same tokens
+    hops: Ints  # empty where queries and keys are not the same tokens, or some links are unknown
     panels: list[Panel]
+    notes: list[str]
 
     @property
     def cost(self) -> Cost:
@@ -51,11 +55,18 @@ def summarize(
     heads: int | None = None,
     queries: int | None = None,
     query_document_ids: ArrayLike | None = None,
+    links: Mapping[str, int] | None = None,
     **cost_keywords: Any,
 ) -> Summary:
     """Shorter lengths keep the ratio of queries to keys, and take the first tokens of the arrays."""
     whole = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids)
     per_token = token_axes(layout)
+    cut_axes = per_token | {
+        name: {-2}
+        for name, uses in table_uses(layout).items()
+        if has_row_per_query(uses) and np.shape(inputs.get(name, 0))[-2:-1] == (whole.queries,)
+    }
+    cost_keywords["links"] = links
 
     def first(length: int) -> dict[str, Any]:
         asking = -(-whole.queries * length // n)
@@ -67,7 +78,7 @@ def summarize(
             return array
 
         return {
-            "inputs": {name: cut(x, per_token.get(name, ())) for name, x in inputs.items()},
+            "inputs": {name: cut(x, cut_axes.get(name, ())) for name, x in inputs.items()},
             "document_ids": None if document_ids is None else cut(document_ids, [-1]),
             "query_document_ids": None if query_document_ids is None else cut(query_document_ids, [-1]),
             "queries": asking,
@@ -82,9 +93,11 @@ def summarize(
     query = n - 1 if layout.causal else n // 2
     is_fixed = per_token or document_ids is not None or whole.has_own_queries
     drawn = n if is_fixed else min(representative_length(layout, 32, inputs), n)
-    masks = panels(layout, TokenSequence(drawn, **first(drawn)), _CELLS)
+    masks = panels(layout, TokenSequence(drawn, widths=links, **first(drawn)), _CELLS)
     if drawn < n and len(masks) <= _FEW_PANELS:
-        masks += panels(layout, TokenSequence(n, **first(n)), _CELLS)
+        masks += panels(layout, TokenSequence(n, widths=links, **first(n)), _CELLS)
     is_apart = layout.cross or whole.has_own_queries
-    hops = np.zeros(0, np.int64) if is_apart else trace(layout, whole, query)[0]
-    return Summary(name, layout, costs, query, hops, masks)
+    unknown = [x for first, *_ in same_pattern(layout) for x in unknown_links(first, links or ())]
+    hops = np.zeros(0, np.int64) if is_apart or unknown else trace(layout, whole, query)[0]
+    notes = [f"Reach is unknown: {unknown_links_text(node)}." for node in unknown[:1]]
+    return Summary(name, layout, costs, query, hops, masks, notes)

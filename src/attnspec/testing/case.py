@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.compiler.batch import Bools, Ints
 from attnspec.compiler.layout import InputAxes, Layer
@@ -111,7 +112,7 @@ class Case:
         if case.query_count > case.length and not case.is_apart(layer):
             case = replace(case, query_padding=())
         # These cannot be read at a negative position, so such queries become padding.
-        is_read = layer.input_axes or layer.table_inputs or layer.grid or layer.uses_random
+        is_read = layer.input_axes or layer.table_inputs or layer.grid or layer.uses_random or layer.tops
         for row, slots in case.surplus(layer) if is_read else ():
             span = row, int(slots[0]), int(slots[-1]) + 1
             case = replace(case, query_padding=(*(case.query_padding or ()), span))
@@ -169,7 +170,23 @@ class Case:
         for name, axes in layer.input_axes.items() if anywhere and self.seed % 2 else ():
             for axis in (axis for axis, names in enumerate(axes) if names == {"i"}):
                 inputs[name] = inputs[name].take(range(self.query_count), axis, mode="wrap")
+        for name, uses in table_uses([layer]).items() if anywhere and self.seed % 2 else ():
+            if has_row_per_query(uses):
+                inputs[name] = inputs[name].take(range(self.query_count), -2, mode="wrap")
         return inputs
+
+    def rows_of_queries(self, layer: Layer, table: Any, by_slot: bool) -> Any:
+        """(batch, heads, queries, links): each query's row of a table whose `query_block` is 1."""
+        table = table[None, None] if table.ndim == 2 else table
+        rows = np.tile(np.arange(self.query_count), (self.batch, 1))
+        if table.shape[2] != self.query_count or not (by_slot or (self.first_query and not layer.cross)):
+            rows[:] = 0
+            for row, own, keys in self.pairs(layer):
+                if layer.cross:
+                    rows[row, own] = own if by_slot else np.arange(len(own))
+                elif count := min(len(own), len(keys)):
+                    rows[row, own[-count:]] = (keys if by_slot else np.arange(len(keys)))[-count:]
+        return np.take_along_axis(table, rows[:, None, :, None], 2)
 
     def sequence(self, layer: Layer, row: int = 0) -> dict[str, Any]:
         """One batch row of `arrays`, as keywords for `attnspec.mask`, `block_mask` or `pairs`."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_mask
 
 from attnspec.analysis import oracle
-from attnspec.compiler.batch import by_lower_case_name
+from attnspec.compiler.batch import TableNeeded, by_lower_case_name
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
@@ -134,6 +134,8 @@ def check_mask_mod(
     tensors, give that length, and the same `document_ids` and `inputs` with no batch axis.
     """
     layer = as_layer(pattern)
+    if layer.tops:
+        raise TableNeeded(layer.tops[0])
     if heads is None:
         heads = axis_length(layer, by_lower_case_name(inputs), "h") or max(boundaries.tested_heads(layer), 2)
     if lengths is None and (document_ids is not None or layer.input_names):

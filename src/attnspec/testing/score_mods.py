@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_mask
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import by_lower_case_name, check_input_names
+from attnspec.compiler.batch import TableNeeded, by_lower_case_name, check_input_names
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.shapes import CallSizes, check_shape
 from attnspec.dsl import as_layer
@@ -46,6 +46,8 @@ def check_score_mod(
     a few heads and a length past each of the pattern's constants.
     """
     layer = as_layer(pattern)
+    if layer.tops and mask_mod is not None:
+        raise TableNeeded(layer.tops[0])
     layer = replace(layer, options=replace(layer.options, score=layer.options.score or ir.PRODUCT))
     given, needed = by_lower_case_name(inputs), (*layer.input_names, *layer.score_inputs)
     check_input_names(layer, needed, given)

@@ -115,6 +115,16 @@ _ALONG = ("local({m})", "window({m}, 0)", "chunked({m}, shift=1)", "strided({m})
 _GRIDS = ("grid y={m} + 3, x={m} * 2", "grid t={m}, y={m}, x={m} + 1")
 _AXES = ("same(y)", "same(x)", "where(y[i] < 0 or y[j] < 0)", "where(abs(x[i] - x[j]) {op} y[i] - y[j])")
 _RANDOM = ("random({m})", "random({m}, block={s})", "random(1, block={m}, seed={k})")
+_TOPS = ("top({m}, block={m})", "top(1, block={s})", "top({k})", "top({m}, block={s})")
+_TOPS_PER_HEAD = ("top(h, block={m})", "top(2, block={m} + h % 2)")
+_TABLES = (
+    "links(picks, by_slot=true)",
+    "links(picks, block={s}, by_slot=true)",
+    "links(table, block={s}, query_block=1)",
+    "links(table, block={m}, by_slot=true)",
+    "links(table, block={s})",
+)
+_WITHIN = ("~local({s})", "~sinks({s})", "local({s} + 20)", "where(j {op} {k})", "where(j // {m} % 2 == 0)")
 _OPTIONS = (("softcap=50", "softcap=1.5"), ("scale=0.25", "scale=1"), ("alibi",), ("sink_logits",))
 
 
@@ -133,6 +143,7 @@ def patterns(
     grids: bool = True,
     indexed: bool = False,
     scores: bool = False,
+    run_time: bool = False,
     max_terms: int = 4,
     max_size: int = 20,
 ) -> str:
@@ -145,6 +156,7 @@ def patterns(
 
     `cross` gives a `cross` file. `indexed` adds `b` and inputs with any indices to the conditions, and
     `scores` gives most layers a `with score`. Neither raises on the inputs of `inputs()` or of a `Case`.
+    `run_time` adds one or two terms that kernels follow: `top`, `random` or `links`, also by slot.
     """
     if cross and causal:
         raise ValueError("got cross=True and causal=True; a cross file is not causal")
@@ -205,6 +217,13 @@ def patterns(
         return f"{sign}({pattern(left)} {draw(st.sampled_from('||&'))} {pattern(terms - left)})"
 
     text = pattern(draw(st.integers(1, max_terms)))
+    if run_time:
+        links: list[tuple[str, ...]] = [_TOPS, _TOPS]
+        links += [_TOPS_PER_HEAD] * per_head + [_TABLES] * 2 * inputs + [_RANDOM] * random
+        terms = [text] * (draw(st.integers(0, 4)) < 4)
+        for _ in range(draw(st.integers(1, 2))):
+            terms.append(filled(links) + (f" & {filled([_WITHIN])}" if draw(st.integers(0, 2)) == 2 else ""))
+        text = " | ".join(draw(st.permutations(terms)))
     if not causal and "local" in text:
         text = text.replace("causal", "where(j <= i)")  # the language refuses the two together
     if causal and ahead and draw(st.integers(0, 5)) == 5:
@@ -217,7 +236,7 @@ def patterns(
     text += f" with {', '.join(chosen)}" if chosen else ""
     if cross:  # each side has inputs of its own, but for the tag of `same` and the like
         text = re.sub(r"\b(\w\w+)\[((?:[bh], )*i)\]", r"query_\1[\2]", text)
-    names = [name for name in ("tag", "table") if name in text] + re.findall(r"(\w\w+)\[", text)
+    names = [name for name in ("tag", "table", "picks") if name in text] + re.findall(r"(\w\w+)\[", text)
     header = ["cross" if cross else "bidirectional"] * (not causal) + [grid] * bool(grid)
     return "; ".join([*header, *(f"input {name}" for name in dict.fromkeys(names)), text])
 

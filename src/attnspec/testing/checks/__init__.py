@@ -74,8 +74,9 @@ def check_case(
 
 
 @lru_cache(maxsize=1)  # backends take a case in turn
-def _expected(layer: Layer, case: Case, gradients: bool, lse: bool, dropout_seed: int) -> Expected:
-    return Expected(CallArguments.of(layer, case), gradients=gradients, lse=lse, dropout_seed=dropout_seed)
+def _expected(layer: Layer, case: Case, gradients: bool, is_backend: bool, dropout_seed: int) -> Expected:
+    call = CallArguments.of(layer, case, is_backend=is_backend)
+    return Expected(call, gradients=gradients, lse=is_backend, dropout_seed=dropout_seed)
 
 
 def _check_numbers(subject: Subject, expected: Expected) -> Tensor:

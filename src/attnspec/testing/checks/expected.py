@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.analysis.oracle import sample_rows
+from attnspec.analysis.oracle import choices, sample_rows, with_queries
 from attnspec.backends.interface import statistics_dtype
 from attnspec.backends.reference import attention as reference
 from attnspec.backends.scoring import dropout_gain, dropout_keeps
-from attnspec.compiler.batch import Bools, read_batch
+from attnspec.compiler.batch import Bools, with_links
 from attnspec.testing.boundaries import sampled_rows
 from attnspec.testing.checks import tolerance
 from attnspec.testing.checks.rounded_score import HeadScore
@@ -39,15 +39,9 @@ class Expected:
         case = call.case
         self.rows = sampled_rows(call.layer, case)
         self.queries = self.rows + call.first_query  # as messages name them
-        whole = read_batch(
-            call.layer,
-            case.length,
-            queries=case.query_count,
-            heads=case.heads,
-            batch_size=case.batch,
-            **call.arrays,
-        )
-        self.batch, _ = sample_rows(whole, self.rows, case.query_count)
+        compared = with_queries(call.batch(), self.rows)
+        chosen = choices(call.layer, compared, call.q, call.k)
+        self.batch = with_links(sample_rows(compared, self.rows, case.query_count)[0], chosen, case.batch)
         self.q = call.q[:, :, self.rows]
         rng, shape = np.random.default_rng([case.seed, 1]), tuple(self.q.shape[:3])
         self.grad_out = noise(rng, (*shape, case.value_dim), call.q.dtype)

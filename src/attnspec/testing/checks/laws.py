@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from attnspec import module
+from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.compiler import ir
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
@@ -33,7 +34,7 @@ def alone(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     )
     if not (case.padding or case.documents or case.has_own_queries) or not (moves or takes_masks):
         return None
-    again, pairs = out.clone(), []
+    again, pairs, tables = out.clone(), [], _tables_by_query(call, only_if_needed=True)
     for row, queries, keys in case.pairs(layer):
         surplus = 0 if layer.cross and len(keys) else max(len(queries) - len(keys), 0)
         if layer.causal or not len(keys):
@@ -42,7 +43,9 @@ def alone(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     for at in np.random.default_rng(case.seed).permutation(len(pairs))[:_DOCUMENTS_TRIED]:
         row, queries, keys = pairs[at]
         if moves:
-            again[row][:, queries] = subject.run(call.at(slice(row, row + 1), keys, queries).only())[0]
+            part = call.at(slice(row, row + 1), keys, queries).only()
+            own_rows = {name: table[row, None][:, :, queries] for name, table in tables.items()}
+            again[row][:, queries] = subject.run(part.with_arrays(inputs=part.arrays["inputs"] | own_rows))[0]
         else:
             real, own = (np.zeros((case.batch, size), bool) for size in (case.length, case.query_count))
             real[row, keys] = own[row, queries] = True
@@ -84,6 +87,7 @@ def cached(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     cache = stack.new_cache(rollback=_ROLLBACK)
     rng = np.random.default_rng(case.seed)
     source = np.arange(case.batch)  # the call's row that each row of the cache continues
+    tables = _tables_by_query(call, only_if_needed=False)
 
     def feed(start: int, stop: int, sign: int = 1) -> Tensor:
         part = call.at(source, slice(start, stop), slice(start, stop))
@@ -91,6 +95,8 @@ def cached(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
         so_far = slice(stop if case.seed % 2 else None)
         inputs = inputs_at(layer, call.arrays["inputs"], case.length, source, so_far)
         inputs |= {name: x for name, x in part.arrays["inputs"].items() if call.is_per_token(name)}
+        if start and (start + case.seed) % 3:  # most later calls bring only their own rows of a table
+            inputs |= {name: table[source, :, start:stop] for name, table in tables.items()}
         part = replace(part.with_arrays(inputs=inputs), k=sign * part.k, v=sign * part.v)
         with torch.no_grad():
             return stack[0](*subject.tensors(part), cache=cache, **subject.keywords(part)).cpu()
@@ -113,6 +119,21 @@ def cached(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     return again
 
 
+def _tables_by_query(call: CallArguments, only_if_needed: bool) -> dict[str, Any]:
+    """Those that can be laid out so. One that is read by position need not be, to move with its document."""
+    found, case = {}, call.case
+    for name, uses in table_uses([call.layer]).items():
+        table, by_slot = call.arrays["inputs"][name], uses[0].by_slot
+        is_needed = by_slot or table.shape[-2] == case.query_count != case.length
+        if has_row_per_query(uses) and _read_alike(uses) and (is_needed or not only_if_needed):
+            found[name] = case.rows_of_queries(call.layer, table, by_slot)
+    return found
+
+
+def _read_alike(uses: list[ir.Links]) -> bool:
+    return len({use.by_slot for use in uses}) == 1
+
+
 def _rows_can_move(layer: Layer) -> bool:
     """Whether `b` only picks from axes that nothing else reads, so that a row can take its entries along."""
 
@@ -130,6 +151,8 @@ def can_move(call: CallArguments) -> bool:
     # Then an entry is one document's by its key and may be another's by its query.
     is_shared = call.layer.cross and call.q.shape[2] == call.k.shape[2]
     if is_shared and any(names >= {"i", "j"} for axes in all_axes for names in axes):
+        return False
+    if not all(map(_read_alike, table_uses([call.layer]).values())):
         return False
     return _rows_can_move(call.layer) and all(slot_axes(axes) == token_axes(axes) for axes in all_axes)
 

@@ -3,6 +3,8 @@
 Up to `ONE_HOT` keys V is one-hot, and the output is the mask. Past that, V holds each key's digits, one-hot
 in base 64, and the output counts the keys seen by digit. One or two wrong keys always change a count.
 The keys are numbered in a random order, so more than two have no way to line up and cancel.
+
+With q = 0 all the products of `top` tie. Another probe shrinks q by a power of two, which leaves its choice.
 """
 
 from __future__ import annotations
@@ -20,15 +22,33 @@ from attnspec.testing.checks.subject import CallArguments, Subject
 
 ONE_HOT = 256
 _BASE = 64
+_TINY = 2.0**-40
 _SLACK = 0.1  # of one key; a wrong key moves a count by a half or more
 
 
 def check_mask(subject: Subject, expected: Expected) -> bool:
     """Raise Difference for a key that is wrongly seen or missed. False if the subject cannot be probed."""
-    call, case = subject.without_options(expected.call), expected.call.case
-    if call is None:
+    if (call := subject.without_options(expected.call)) is None:
         return False
-    call = replace(call, q=torch.zeros_like(call.q))
+    even = replace(call, q=torch.zeros_like(call.q))
+    if not call.layer.tops:
+        _probe(subject, even, expected)
+        return True
+    tied = Expected(even, gradients=False)
+    _probe(subject, even, tied)
+    if call.q.dtype == torch.float16:  # it has no such small numbers
+        if not subject.is_backend:
+            return True
+        call = replace(call, q=call.q.float(), k=call.k.float())
+    tiny = replace(call, q=call.q * _TINY)
+    _probe(subject, tiny, expected)
+    if subject.is_backend and call.layer.causal:  # whole blocks of one key have equal means, and must tie
+        _probe(subject, replace(tiny, k=call.k[:, :, :1].expand_as(call.k).contiguous()), tied)
+    return True
+
+
+def _probe(subject: Subject, call: CallArguments, expected: Expected) -> None:
+    case = call.case
     if case.length > ONE_HOT and subject.is_backend:  # counts need more bits than half precision has
         call = replace(call, q=call.q.float(), k=call.k.float())
     code = _code(case.length)
@@ -41,7 +61,6 @@ def check_mask(subject: Subject, expected: Expected) -> bool:
         if wrong.any():
             row, query = wrong.nonzero()[0].tolist()
             raise _locate(subject, call, expected, row, head, query)
-    return True
 
 
 def _code(length: int) -> Tensor:

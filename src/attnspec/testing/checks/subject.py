@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 
 from attnspec import module
+from attnspec.analysis.oracle import with_queries
 from attnspec.backends.interface import statistics_dtype
-from attnspec.compiler.batch import Bools
+from attnspec.compiler.batch import Batch, Bools, read_batch
 from attnspec.compiler.layout import Layer, Options
 from attnspec.compiler.shapes import is_per_token
+from attnspec.testing.boundaries import sampled_rows
 from attnspec.testing.case import Case, inputs_at, token_axes
+from attnspec.testing.checks.ties import clear_near_ties
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "float64")}
 
@@ -37,7 +40,9 @@ class CallArguments:
     input_dtype: torch.dtype  # of the floating inputs, whose arrays hold values that it can
 
     @staticmethod
-    def of(layer: Layer, case: Case, arrays: dict[str, Any] | None = None) -> CallArguments:
+    def of(
+        layer: Layer, case: Case, arrays: dict[str, Any] | None = None, is_backend: bool = True
+    ) -> CallArguments:
         dtype, rng = DTYPES[case.dtype], np.random.default_rng(case.seed)
         # Every other case has sharp rows, with scores that a softcap bends.
         magnitude = 1.0 if case.seed % 2 else min(layer.options.softcap or 3.0, 50.0)
@@ -52,7 +57,20 @@ class CallArguments:
 
         arrays = case.arrays(layer) if arrays is None else arrays
         inputs = {name: rounded(x) if x.dtype.kind == "f" else x for name, x in arrays["inputs"].items()}
-        return CallArguments(layer, case, q, k, v, sinks, {**arrays, "inputs": inputs}, input_dtype)
+        call = CallArguments(layer, case, q, k, v, sinks, {**arrays, "inputs": inputs}, input_dtype)
+
+        def draw(count: int) -> Tensor:
+            return noise(rng, (count, case.head_dim), dtype, magnitude)
+
+        if layer.tops:
+            compared = with_queries(call.batch(), sampled_rows(layer, case))
+            clear_near_ties(layer, compared, q, k, draw, is_backend)
+        return call
+
+    def batch(self) -> Batch:
+        case = self.case
+        sizes = {"queries": case.query_count, "heads": case.heads, "batch_size": case.batch}
+        return read_batch(self.layer, case.length, **sizes, **self.arrays)
 
     @property
     def scale(self) -> float:
