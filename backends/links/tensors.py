@@ -33,6 +33,19 @@ def on_device(work: Workload, key: Hashable, make: Any, device: torch.device) ->
     return work.derive((on_device, key, device), upload)
 
 
+def link_sizes(work: Workload, links: BoundLinks) -> tuple[int, int]:
+    """The most keys that a block has, and the links in a row."""
+    each, block_keys = links.each, min(links.each.block, _positions(work))
+    if isinstance(each.source, Draws):
+        return block_keys, int(work.derive((each, "count"), each.source.links.max))
+    assert links.table is not None
+    return block_keys, links.table.shape[3]
+
+
+def _positions(work: Workload) -> int:
+    return int(work.derive("positions", lambda: work.batch.keys.position.max() + 1))
+
+
 class DeviceLinks:
     def __init__(self, work: Workload, links: BoundLinks, device: torch.device) -> None:
         self.work, self.links, self.each, self.device = work, links, links.each, device
@@ -40,14 +53,8 @@ class DeviceLinks:
         keys = work.batch.keys
         self.document = self._array("document", lambda: work.batch.queries.document)
         self.places = self._array("places", lambda: (keys.document << 32) + keys.position)
-        positions, source = int(work.derive("positions", lambda: keys.position.max() + 1)), self.each.source
-        self.block_keys = min(self.each.block, positions)  # the most that a block has
-        self.no_block = -(-positions // self.each.block)  # the first number that no document has
-        if isinstance(source, Draws):
-            self.given = int(work.derive((self.each, "count"), source.links.max))
-        else:
-            assert links.table is not None
-            self.given = links.table.shape[3]
+        self.block_keys, self.given = link_sizes(work, links)
+        self.no_block = -(-_positions(work) // self.each.block)  # the first number that no document has
         self.width = min(self.given, self.no_block)
 
     def blocks(self, row: Tensor, head: Tensor, query: Tensor) -> Tensor:

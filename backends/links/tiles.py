@@ -31,11 +31,11 @@ class Tiles(NamedTuple):
     seen: Tensor
 
 
-def head_groups(heads: tuple[int, ...], sharing: int) -> Ints:
+def head_groups(heads: tuple[int, ...], sharing: int, most: int = _MAX_GROUP) -> Ints:
     """The heads in rows of equal length, each row with one `head // sharing`."""
     array = np.array(heads, np.int64)
     common = int(np.gcd.reduce(np.bincount(array // sharing)))
-    return array.reshape(-1, max(size for size in range(1, _MAX_GROUP + 1) if common % size == 0))
+    return array.reshape(-1, max(size for size in range(1, min(most, common) + 1) if common % size == 0))
 
 
 def link_tiles(links: DeviceLinks, batch_size: int, dims: int, budget: int) -> Iterator[Tiles]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from attnspec.backends.triton.generate import gradient_function, score_function
 from attnspec.backends.triton.operations import Input, disguised
 from attnspec.backends.triton.scores import LOG2_E, Weighting
 from attnspec.backends.triton.tables import Packer, Table
-from attnspec.backends.triton.tuning import piece_width
+from attnspec.backends.triton.tuning import Shape, piece_width
 from attnspec.backends.triton.walk import Sizes, Strided, Variant
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.planner.workload import Workload
@@ -52,6 +53,20 @@ def variant(q: Tensor, value_dim: int, scoring: Scoring, score: BoundScore) -> V
         score="" if linear else score_function(program),
         gradient="" if linear or program.grad_qk is None else gradient_function(program),
     )
+
+
+def redone(first: Variant, size: int) -> Variant:
+    """For a tile whose result was not finite."""
+    return first._replace(held=min(size, first.held), streamed=size, exact=True, cuts=first.streamed // size)
+
+
+def launch_options(shape: Shape) -> dict[str, Any]:
+    return {
+        "num_warps": shape.warps,
+        "num_stages": shape.stages,
+        "enable_fp_fusion": True,  # off by default from Triton 3.10
+        "sanitize_overflow": False,  # dropout's hash wraps, and so may a score's integers
+    }
 
 
 def _is_linear(score: BoundScore) -> bool:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from attnspec.backends.interface import Gradients, Pages, Scoring
-from attnspec.backends.links.top import top_blocks as top_blocks
+from attnspec.backends.interface import Candidates, Gradients, Pages, Scoring
 from attnspec.backends.triton.tuning import describe
 from attnspec.compiler.planner.workload import Workload
 
@@ -60,6 +59,12 @@ def backward(
     from attnspec.backends.triton import launch
 
     return launch.backward(work, q, k, v, scoring, out, lse, grad_out, grad_lse, grad_dtype)
+
+
+def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
+    from attnspec.backends.triton import top
+
+    return top.top_blocks(q, candidates, count)
 
 
 def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int) -> tuple[Tensor, Tensor]:

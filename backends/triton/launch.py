@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Gradients, Scoring
+from attnspec.backends.links import bind_links
+from attnspec.backends.links.tensors import link_sizes
 from attnspec.backends.score import BoundScore, bind
 from attnspec.backends.triton import kernels, tuning
-from attnspec.backends.triton.arguments import grid, strided, variant, weighting
+from attnspec.backends.triton.arguments import grid, launch_options, redone, strided, variant, weighting
 from attnspec.backends.triton.generate import accumulating_function
+from attnspec.backends.triton.link_kernels import Total
+from attnspec.backends.triton.linked import LinkedLauncher
 from attnspec.backends.triton.results import MERGED_ROWS, Result, merge_kernel
 from attnspec.backends.triton.schedule import Launch, Problem, Schedule, build_schedule
 from attnspec.backends.triton.sums import as_floats, empty_sums, units_for
 from attnspec.backends.triton.tables import on_device
-from attnspec.backends.triton.tuning import Kernel, Shape, padded
+from attnspec.backends.triton.tuning import Kernel, Tuning, padded
 from attnspec.backends.triton.walk import Sizes, Variant
 from attnspec.compiler.planner.workload import Workload
 
@@ -31,11 +35,17 @@ _KERNELS = {
 def forward(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=out_dtype)
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
     with on_device(q.device):
-        _Launcher(work, q, k, v, scoring, bind(work, q, scoring)).run("forward", (), (out,), lse)
-    return out, lse
+        call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring))
+        out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=torch.float32 if call.linked else out_dtype)
+        call.run("forward", (), (out,), lse)
+        for each in call.linked:
+            total = call.total(each, out, out_dtype, lse)
+            for chunk in each.chunks():
+                each.over_rows("forward", chunk, call.variant, total)
+            out = total.final
+    return out.to(out_dtype), lse
 
 
 def backward(
@@ -50,7 +60,6 @@ def backward(
     grad_lse: Tensor | None,
     grad_dtype: torch.dtype,
 ) -> Gradients:
-    grad_q, grad_k, grad_v = (x.new_empty(x.shape, dtype=grad_dtype) for x in (q, k, v))
     delta = lse.new_empty(lse.shape)
     grad_out = grad_out.to(q.dtype)
     if grad_out.stride(3) != 1:  # as after `out.sum()`; loads along it could not be pipelined
@@ -70,14 +79,22 @@ def backward(
             block,
         )
         call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
-        inputs = strided(grad_out), lse, delta
+        inputs, dtype = (strided(grad_out), lse, delta), torch.float32 if call.linked else grad_dtype
+        grad_q, grad_k, grad_v = (x.new_empty(x.shape, dtype=dtype) for x in (q, k, v))
         call.run("grad_q", inputs, (grad_q,))
         call.run("grad_kv", inputs, (grad_k, grad_v))
+        for each in call.linked:
+            total = call.total(each, grad_q, grad_dtype)
+            for chunk in each.chunks():
+                each.over_rows("grad_q", chunk, call.variant, *inputs, total)
+                each.over_keys(chunk, call.variant, inputs, grad_k, grad_v)
+            grad_q = total.final
         of_tables = call.table_gradients(inputs)
     given = ((name, scoring.inputs[name]) for name in scoring.learned)
     learned = (
         of_tables[name] if name in of_tables and x.numel() else lse.new_zeros(x.shape) for name, x in given
     )
+    grad_q, grad_k, grad_v = (x.to(grad_dtype) for x in (grad_q, grad_k, grad_v))
     return Gradients(grad_q, grad_k, grad_v, delta, tuple(learned))
 
 
@@ -96,11 +113,23 @@ class _Launcher:
             *(q.shape[1], self.group, q.shape[2], k.shape[2]),
             *(weighting(work, scoring, score, self.sizes, q.device), strided(q), strided(k), strided(v)),
         )
+        self.linked = [
+            LinkedLauncher(work, links, q, {x: self._tuning(x) for x in get_args(Kernel)}, self.arguments)
+            for links in bind_links(work, q, k, scoring)
+            if link_sizes(work, links)[1]
+        ]
+
+    def total(
+        self, each: LinkedLauncher, carry: Tensor, dtype: torch.dtype, lse: Tensor | None = None
+    ) -> Total:
+        """The last linked pass rounds the result as it stores it, if it stores every row."""
+        rounds = each is self.linked[-1] and each.is_complete and dtype != carry.dtype
+        return Total(carry, torch.empty_like(carry, dtype=dtype) if rounds else carry, lse)
 
     def run(
         self, kernel: Kernel, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...], lse: Tensor | None = None
     ) -> None:
-        """Fill `outputs`, and `lse` in the forward pass."""
+        """Fill `outputs`, and `lse` in the forward pass, from the fixed passes."""
         problem = self._problem(kernel)
         schedule = self._schedule(problem)
         sinks = None if lse is None else self.scoring.sink_logits
@@ -118,13 +147,10 @@ class _Launcher:
         for launch in schedule.launches:
             shape, programs, merges, parts = launch.shape, launch.programs, launch.merges, launch.parts
             compiled_for = _for_launch(self.variant, launch, problem.transpose)
-            size = problem.tuning.redo
-            redo = compiled_for._replace(
-                held=min(size, shape.held), streamed=size, exact=True, cuts=shape.streamed // size
-            )
+            redo = redone(compiled_for, problem.tuning.redo)
             _KERNELS[kernel][grid(programs.number * self.copies)](
                 *(table, *programs, parts, *self.arguments, *inputs, *results, compiled_for, redo),
-                **_options(shape),
+                **launch_options(shape),
             )
             for result in results if parts else ():
                 _, heads, length, dim = result.final.shape
@@ -153,25 +179,31 @@ class _Launcher:
         long_places = any(tables[number].numel() >= 2**31 for number in targets)
         adding = self.variant._replace(accumulate=accumulating_function(program, long_places))
         sums = {number: empty_sums(tables[number]) for number in set(targets)}
-        for units in 0.0, units_for(schedule.pairs * self.copies * max(map(targets.count, sums))):
+        pairs = schedule.pairs * self.copies + sum(each.pairs for each in self.linked)
+        for units in 0.0, units_for(pairs * max(map(targets.count, sums))):
             sums = {number: each._replace(units=units) for number, each in sums.items()}
+            by_table = tuple(map(sums.get, range(len(tables))))
+            for each in self.linked:
+                for chunk in each.chunks():
+                    each.over_rows("grad_tables", chunk, adding, *inputs, by_table)
             for launch in schedule.launches:
                 kernels.grad_tables_kernel[grid(launch.programs.number * self.copies)](
                     *(table, *launch.programs, *self.arguments, *inputs),
-                    tuple(map(sums.get, range(len(tables)))),
+                    by_table,
                     _for_launch(adding, launch, False),
-                    **_options(launch.shape),
+                    **launch_options(launch.shape),
                 )
         return {program.tables[number]: as_floats(each) for number, each in sums.items()}
 
     def _schedule(self, problem: Problem) -> Schedule:
         return self.work.derive(problem, lambda: build_schedule(self.work.plan, problem))
 
+    def _tuning(self, kernel: Kernel) -> Tuning:
+        q, dim = self.q, max(self.q.shape[3], self.v.shape[3])
+        return tuning.choose(kernel, tuning.describe(q.device), dim, q.element_size(), max(self.sizes[1:]))
+
     def _problem(self, kernel: Kernel) -> Problem:
-        q, sizes = self.q, self.sizes
-        dim = max(q.shape[3], self.v.shape[3])
-        length = max(sizes.queries, sizes.keys)
-        choice = tuning.choose(kernel, tuning.describe(q.device), dim, q.element_size(), length)
+        q, sizes, choice = self.q, self.sizes, self._tuning(kernel)
         if kernel == "grad_kv":
             return Problem(choice, True, self.group, sizes.keys, self.copies, q.device)
         return Problem(choice, False, 1, sizes.queries, self.copies, q.device)
@@ -187,15 +219,6 @@ def _for_launch(general: Variant, launch: Launch, transpose: bool) -> Variant:
         overlaps=launch.overlaps,
         transpose=transpose,
     )
-
-
-def _options(shape: Shape) -> dict[str, Any]:
-    return {
-        "num_warps": shape.warps,
-        "num_stages": shape.stages,
-        "enable_fp_fusion": True,  # off by default from Triton 3.10
-        "sanitize_overflow": False,  # dropout's hash wraps, and so may a score's integers
-    }
 
 
 def _result(

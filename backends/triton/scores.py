@@ -64,7 +64,7 @@ def add_weighted(total, weights, streamed, seen, V: tl.constexpr):
 @triton.jit
 def _add_piece(total, weights, streamed, seen, V: tl.constexpr):
     if V.walk == LISTED:
-        terms = weights * streamed.to(tl.float32)
+        terms = tl.where(seen, weights, 0.0) * streamed.to(tl.float32)
         total += tl.where(seen, terms, 0.0) if V.hides else terms
     elif not V.exact:
         total = _dot(weights, streamed, total, V)

@@ -1,0 +1,451 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""The kernels of a linked pass. They add to the float32 results of the launches before them.
+
+A row is a query on a head. A program takes a segment, which is a few items, and works on their rows.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnspec.backends.triton.kernels import (
+    add_grad_kv,
+    add_grad_q,
+    add_grad_tables,
+    attend,
+    empty_softmax,
+    hold_queries,
+    is_final,
+    normalise,
+)
+from attnspec.backends.triton.link_lists import BATCH, FIRST, LAST, MEMBERS, NO_LINK, ROW, WORDS
+from attnspec.backends.triton.operations import revealed
+from attnspec.backends.triton.results import join, load_matrix, store_head, store_matrix
+from attnspec.backends.triton.scores import load_streamed
+from attnspec.backends.triton.walk import (
+    LISTED,
+    Program,
+    Rows,
+    Sizes,
+    Visit,
+    load_head,
+    repeat,
+    scaled,
+    zero_head,
+)
+
+_COUNTS = ["heads", "group", "q_length", "k_length"]
+
+
+class Form(NamedTuple):
+    """What these kernels are compiled for beside a `Variant`."""
+
+    queries: int  # an item has `queries * heads` rows, and some queries may be missing
+    heads: int
+    intervals: int
+    lanes: int  # places for one block in a streamed tile of keys; a power of two
+
+
+class Lists(NamedTuple):
+    """One launch's work. The numbers are `disguised`."""
+
+    layout: Any
+    records: Any
+    links: Any  # (items, width)
+    counts: Any  # of each item's links, up to the last that is used
+    sorted: Any  # None where segments are consecutive items
+    width: Any
+    block: Any  # the most keys that a block has
+    span: Any
+    spans: Any
+    entries: Any  # in a turn; items, if they are not sorted
+    buckets: Any
+    turn: Any
+    cut: Any  # entries in a segment, at most
+    tiles: Any  # programs for a segment
+
+
+class Total(NamedTuple):
+    """Contiguous tensors, of float32 but for `final`, which may be `carry`."""
+
+    carry: Any
+    final: Any
+    lse: Any = None
+    parts: Any = None  # of dK or dV: (cuts, tiles, tile, dim)
+
+
+class _Held(NamedTuple):
+    """What a tile of rows has beside its `Program`."""
+
+    index: Any  # in the log-sum-exp
+    kv_head: Any
+    links: Any  # like `count`, one for the tile, or else for each row
+    count: Any
+
+
+@triton.jit
+def _segment(lists, number):
+    """Its entries and its bucket. Sorted entries are cut at each multiple of `cut` and at each new bucket.
+
+    Segments that start at such a multiple, within a bucket, come first: they are the long ones.
+    """
+    entries, cut = revealed(lists.entries), revealed(lists.cut)
+    cuts = (entries + cut - 1) // cut
+    bucket = number - cuts
+    if lists.sorted is None:
+        start = number * cut
+        stop = tl.minimum(start + cut, entries)
+    else:
+        turn, is_cut = revealed(lists.turn), number < cuts
+        bucket = tl.load(lists.sorted.buckets + turn * entries + number * cut, is_cut, bucket)
+        starts = lists.sorted.starts + turn.to(tl.int64) * (revealed(lists.buckets) + 1) + bucket
+        first, last = tl.load(starts, bucket != NO_LINK, 0), tl.load(starts + 1, bucket != NO_LINK, 0)
+        start = tl.where(is_cut, number * cut, first)
+        stop = tl.where(is_cut & (start == first), start, tl.minimum(last, (start // cut + 1) * cut))
+        start, stop = turn * entries + start, turn * entries + stop
+    return start, stop, bucket
+
+
+@triton.jit
+def _item(lists, entry):
+    return entry if lists.sorted is None else tl.load(lists.sorted.items + entry)
+
+
+@triton.jit
+def _rows(lists, start, stop, rows, F: tl.constexpr):
+    """A segment's rows: entries, queries, heads, and which exist. The others repeat one that does."""
+    size: tl.constexpr = F.queries * F.heads
+    entry = tl.minimum(start + rows // size, stop - 1)
+    record = lists.records + _item(lists, entry) * WORDS
+    query, real = tl.load(record + FIRST) + rows % size // F.heads, rows < (stop - start) * size
+    if F.queries > 1:
+        last = tl.load(record + LAST)
+        query, real = tl.minimum(query, last), real & (query <= last)
+    return entry, query, tl.load(lists.layout.heads + tl.load(record + MEMBERS) + rows % F.heads), real
+
+
+@triton.jit
+def _intervals(lists, query, F: tl.constexpr):
+    count: tl.constexpr = F.intervals
+    found = ()
+    for interval in tl.static_range(count):
+        bounds = lists.layout.bounds + 2 * (count * query + interval)
+        found += ((tl.load(bounds), tl.load(bounds + 1).to(tl.uint32)),)  # type: ignore[assignment]
+    return found
+
+
+@triton.jit
+def _allowed(intervals, key, AXIS: tl.constexpr):
+    """AXIS is the keys' among the pairs."""
+    seen = False
+    for interval in tl.static_range(len(intervals)):
+        lo, length = intervals[interval]
+        seen |= (key - tl.expand_dims(lo, AXIS)).to(tl.uint32) < tl.expand_dims(length, AXIS)
+    return seen
+
+
+@triton.jit
+def _add_to(total, index, real, values, lse, DIM: tl.constexpr):
+    """Join the values, which are in pieces, with the earlier results."""
+    earlier_lse = lse if total.lse is None else tl.load(total.lse + index)
+    for piece in tl.static_range(len(values)):
+        earlier = load_matrix(
+            total.carry, index, real, DIM, values[piece].shape[1], piece * values[0].shape[1]
+        )
+        joined, joined_lse = join(values[piece], lse, earlier, earlier_lse, total.lse is not None)
+        tl.debug_barrier()  # other threads overwrite what this one has read
+        store_matrix(total.final, index, real, joined, DIM, piece * values[0].shape[1])
+    if total.lse is not None:
+        tl.store(total.lse + index, joined_lse, real)
+
+
+@triton.jit
+def _run(body: tl.constexpr, lists, arguments, F: tl.constexpr, V: tl.constexpr, REDO: tl.constexpr):
+    """Run `body` on the program's tile, if it has one, and again with exact sums if that is not finite."""
+    tiles = revealed(lists.tiles)
+    start, stop, bucket = _segment(lists, tl.program_id(0) // tiles)
+    first = tl.program_id(0) % tiles * V.held
+    if V.transpose:
+        key, end = _span_keys(lists, bucket, start < stop)
+        segment, count = (start, stop, key, end), end - key
+    else:
+        segment, count = (start, stop), (stop - start) * (F.queries * F.heads)
+    if first < count:
+        stored = body(lists, segment, first + tl.arange(0, V.held), arguments, F, V)
+        if REDO is not None and not stored:
+            for block in repeat(V.held // REDO.held, disable_licm=True):
+                some = first + block * REDO.held + tl.arange(0, REDO.held)
+                body(lists, segment, some, arguments, F, REDO)
+
+
+@triton.jit
+def _hold_rows(lists, segment, rows, sizes, group, F: tl.constexpr, V: tl.constexpr):
+    start, stop = segment
+    entry, query, head, real = _rows(lists, start, stop, rows, F)
+    item = _item(lists, entry if V.walk == LISTED else start)
+    record, slots = lists.records + item * WORDS, tl.load(lists.layout.query_slots + query)
+    batch, kv_head = tl.load(record + BATCH), tl.load(lists.layout.heads + tl.load(record + MEMBERS)) // group
+    index = (batch.to(tl.int64) * sizes.heads + head) * sizes.queries + slots
+    if V.walk == LISTED:
+        batch, kv_head = batch[:, None], kv_head[:, None]
+    links = lists.links + item * revealed(lists.width) + revealed(lists.turn)
+    count = tl.load(lists.counts + item) if lists.sorted is None else tl.full((), 1, tl.int32)
+    program = Program(0, record, 0, tl.load(record + ROW), batch, head[:, None], query, slots, real)
+    return program, _Held(index, kv_head, links, count)
+
+
+@triton.jit
+def _walk_links(
+    accumulate: tl.constexpr, state, context, program, held, lists, F: tl.constexpr, V: tl.constexpr
+):
+    """As `walk`. A tile has several small blocks, or a part of a large one."""
+    lanes: tl.constexpr = min(F.lanes, V.streamed)
+    steps = (revealed(lists.block) + lanes - 1) // lanes
+    count = tl.max(held.count, 0) if V.walk == LISTED else held.count
+    intervals = _intervals(lists, program.places, F)
+    key, slots = _find_keys(lists, held, 0, 0, lanes, V)
+    link, step = 0, 0
+    visits = (count + V.streamed // lanes - 1) // (V.streamed // lanes) * steps
+    for _ in repeat(visits, num_stages=1 if V.exact else None, disable_licm=V.exact):
+        if V.walk == LISTED:  # a key that is not seen is not loaded
+            seen = _allowed(intervals, key[:, None], 1)
+            valid = tl.reshape(seen, key.shape)
+        else:
+            seen, valid = _allowed(intervals, key[None, :], 1), key >= 0
+        state = accumulate(state, context, program, Visit(program.head, Rows(0, slots, valid), seen), V)
+        link += tl.where(step + 1 == steps, V.streamed // lanes, 0)
+        step = tl.where(step + 1 == steps, 0, step + 1)
+        key, slots = _find_keys(lists, held, link, step, lanes, V)
+    return state
+
+
+@triton.jit
+def _find_keys(lists, held, link, step, LANES: tl.constexpr, V: tl.constexpr):
+    """Their numbers, with -1 for none, and their slots."""
+    place = tl.arange(0, V.streamed)
+    if V.streamed > LANES:
+        link += place // LANES
+    block = tl.load(held.links + link, link < held.count, NO_LINK)
+    ends = lists.layout.blocks + 2 * tl.where(block == NO_LINK, 0, block)
+    key = tl.load(ends) + step * LANES + place % LANES
+    key = tl.where((block != NO_LINK) & (key < tl.load(ends + 1)), key, -1)
+    return key, tl.load(lists.layout.key_slots + key, key >= 0, 0)
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def linked_forward_kernel(
+    lists,
+    heads,
+    group,
+    q_length,
+    k_length,
+    weighting,
+    q,
+    k,
+    v,
+    rest,
+    F: tl.constexpr,
+    V: tl.constexpr,
+    REDO: tl.constexpr,
+):
+    _run(_forward, lists, (Sizes(heads, q_length, k_length), group, weighting, q, k, v, rest), F, V, REDO)
+
+
+@triton.jit
+def _forward(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
+    sizes, group, weighting, q, k, v, rest = arguments
+    program, held = _hold_rows(lists, segment, rows, sizes, group, F, V)
+    queries = load_head(q, program.batch, program.head, Rows(0, program.slots, None), V.dim, V.dim_block)
+    context = (sizes, weighting, queries, k, v, held.kv_head)
+    state = _walk_links(attend, empty_softmax(V), context, program, held, lists, F, V)
+    output, lse = normalise(state, weighting.gain, V)
+    final = is_final(output, V)
+    if final:
+        _add_to(rest[0], held.index, program.real, output, lse, V.value_dim)
+    return final
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def linked_grad_q_kernel(
+    lists,
+    heads,
+    group,
+    q_length,
+    k_length,
+    weighting,
+    q,
+    k,
+    v,
+    rest,
+    F: tl.constexpr,
+    V: tl.constexpr,
+    REDO: tl.constexpr,
+):
+    _run(_grad_q, lists, (Sizes(heads, q_length, k_length), group, weighting, q, k, v, rest), F, V, REDO)
+
+
+@triton.jit
+def _grad_q(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
+    sizes, group, weighting, q, k, v, rest = arguments
+    grad_out, lse, delta, grad_q = rest
+    program, held = _hold_rows(lists, segment, rows, sizes, group, F, V)
+    queries = hold_queries(program, held.index, q, grad_out, lse, delta, V)
+    context = (sizes, weighting, queries, k, v, held.kv_head)
+    total = _walk_links(
+        add_grad_q, zero_head(V.held, V.dim, V.dim_block), context, program, held, lists, F, V
+    )
+    final = is_final(total, V)
+    if final:
+        _add_to(grad_q, held.index, program.real, scaled(total, weighting.scale), 0.0, V.dim)
+    return final
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def linked_grad_tables_kernel(
+    lists,
+    heads,
+    group,
+    q_length,
+    k_length,
+    weighting,
+    q,
+    k,
+    v,
+    rest,
+    F: tl.constexpr,
+    V: tl.constexpr,
+    REDO: tl.constexpr,
+):
+    _run(_grad_tables, lists, (Sizes(heads, q_length, k_length), group, weighting, q, k, v, rest), F, V, REDO)
+
+
+@triton.jit
+def _grad_tables(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
+    sizes, group, weighting, q, k, v, rest = arguments
+    grad_out, lse, delta, sums = rest
+    program, held = _hold_rows(lists, segment, rows, sizes, group, F, V)
+    queries = hold_queries(program, held.index, q, grad_out, lse, delta, V)
+    context = (sizes, weighting, queries, k, v, held.kv_head, sums)
+    return _walk_links(add_grad_tables, tl.full((), 0, tl.int32), context, program, held, lists, F, V)
+
+
+@triton.jit
+def _span_keys(lists, bucket, wanted):
+    span = revealed(lists.span)
+    ends = lists.layout.blocks + 2 * span * (bucket % revealed(lists.spans))
+    return tl.load(ends, wanted, 0), tl.load(ends + 2 * span - 1, wanted, 0)
+
+
+@triton.jit
+def _hold_keys(lists, segment, rows, sizes, group):
+    """Also each key's row in dK and dV."""
+    start, _, first, end = segment
+    record, key = lists.records + _item(lists, start) * WORDS, tl.minimum(first + rows, end - 1)
+    batch, head = tl.load(record + BATCH), tl.load(lists.layout.heads + tl.load(record + MEMBERS)) // group
+    slots = tl.load(lists.layout.key_slots + key)
+    program = Program(0, record, 0, tl.load(record + ROW), batch, head, key, slots, first + rows < end)
+    return program, (batch.to(tl.int64) * (sizes.heads // group) + head) * sizes.keys + slots
+
+
+@triton.jit(do_not_specialize=_COUNTS)
+def linked_grad_kv_kernel(
+    lists,
+    heads,
+    group,
+    q_length,
+    k_length,
+    weighting,
+    q,
+    k,
+    v,
+    rest,
+    F: tl.constexpr,
+    V: tl.constexpr,
+    REDO: tl.constexpr,
+):
+    """A program holds keys of a span. A bucket's first segment adds to the result; the others leave parts."""
+    sizes = Sizes(heads, q_length, k_length)
+    _run(_grad_kv, lists, (sizes, group, weighting, q, k, v, rest, V.held), F, V, REDO)
+
+
+@triton.jit
+def _grad_kv(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
+    sizes, group, weighting, q, k, v, rest, tile = arguments
+    grad_out, lse, delta, grad_k, grad_v = rest
+    start, stop = segment[0], segment[1]
+    program, index = _hold_keys(lists, segment, rows, sizes, group)
+    keys = load_head(k, program.batch, program.head, Rows(0, program.slots, None), V.dim, V.dim_block)
+    values = load_head(
+        v, program.batch, program.head, Rows(0, program.slots, None), V.value_dim, V.value_block
+    )
+    if lists.sorted.bits is not None:
+        bit = tl.load(lists.layout.key_blocks + program.places) % revealed(lists.span)
+        bit = (tl.full((V.held,), 1, tl.int64) << bit.to(tl.int64))[:, None]
+    state = (zero_head(V.held, V.dim, V.dim_block), zero_head(V.held, V.value_dim, V.value_block))
+    some = tl.arange(0, V.streamed)
+    entry, query, head, real = _rows(lists, start, stop, some, F)
+    slots = tl.load(lists.layout.query_slots + query)
+    visits = ((stop - start) * (F.queries * F.heads) + V.streamed - 1) // V.streamed
+    for _ in repeat(visits, num_stages=1 if V.exact else None, disable_licm=V.exact):
+        seen = _allowed(_intervals(lists, query, F), program.places[:, None], 0) & real[None, :]
+        if lists.sorted.bits is not None:
+            seen &= (tl.load(lists.sorted.bits + entry)[None, :] & bit) != 0
+        visit = Visit(head[None, :], Rows(0, slots, None), seen)
+        queries = load_head(q, program.batch, head[:, None], visit.rows, V.dim, V.dim_block)
+        gradients = load_head(grad_out, program.batch, head[:, None], visit.rows, V.value_dim, V.value_block)
+        first = (program.batch.to(tl.int64) * sizes.heads + head) * sizes.queries
+        streamed = (
+            queries,
+            gradients,
+            (load_streamed(lse + first, visit, V), load_streamed(delta + first, visit, V)),
+        )
+        state = add_grad_kv(state, keys, values, streamed, weighting, sizes, program, visit, V)
+        some += V.streamed
+        entry, query, head, real = _rows(lists, start, stop, some, F)
+        slots = tl.load(lists.layout.query_slots + query)
+
+    final = is_final(state[0], V) & is_final(state[1], V)
+    if final:
+        key_total, value_total = scaled(state[0], weighting.scale), scaled(state[1], weighting.gain)
+        number, tiles = tl.program_id(0) // revealed(lists.tiles), revealed(lists.tiles)
+        if number.to(tl.int64) * revealed(lists.cut) < revealed(lists.entries):
+            part = number.to(tl.int64) * tiles * tile + rows
+            store_head(grad_k.parts, part, program.real, key_total, V.dim)
+            store_head(grad_v.parts, part, program.real, value_total, V.value_dim)
+        else:
+            _add_to(grad_k, index, program.real, key_total, 0.0, V.dim)
+            _add_to(grad_v, index, program.real, value_total, 0.0, V.value_dim)
+    return final
+
+
+@triton.jit(do_not_specialize=[*_COUNTS, "tile"])
+def linked_merge_kernel(
+    lists,
+    heads,
+    group,
+    q_length,
+    k_length,
+    tile,
+    total,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Add a bucket's parts to dK or dV, in order. A program has a few keys of its span."""
+    cut, size = revealed(lists.cut), revealed(lists.tiles) * tile
+    bucket, rows = (
+        tl.program_id(0) // (size // ROWS),
+        tl.program_id(0) % (size // ROWS) * ROWS + tl.arange(0, ROWS),
+    )
+    start, stop = tl.load(lists.sorted.starts + bucket), tl.load(lists.sorted.starts + bucket + 1)
+    parts = (stop - 1) // cut - start // cut
+    first, end = _span_keys(lists, bucket, parts > 0)
+    if first < end:
+        sizes = Sizes(heads, q_length, k_length)
+        program, index = _hold_keys(lists, (start, stop, first, end), rows, sizes, group)
+        values = tl.full((ROWS, BLOCK), 0.0, tl.float32)
+        for part in repeat(parts):
+            at = (start // cut + 1 + part).to(tl.int64) * size + rows
+            values += load_matrix(total.parts, at, program.real, DIM, BLOCK)
+        _add_to(total, index, program.real, (values,), 0.0, DIM)
