@@ -97,7 +97,7 @@ def test_a_wrong_choice_fails(monkeypatch, fault):
 
 def test_verify_goes_far_enough_for_a_choice_to_matter(monkeypatch):
     plant(monkeypatch, FAULTS["the worst block"])
-    (failure,) = attnspec.verify("top(5, block=200)", ["cpu"], examples=1, seed=0).failures
+    (failure,) = attnspec.verify("grid y=3, x=4; top(5, block=200)", ["cpu"], examples=1, seed=0).failures
     assert failure.case.length == 1201
 
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from attnspec.analysis import oracle, thresholds
 from attnspec.analysis.synthetic import UNSORTED_STYLES, TooManyEntries
 from attnspec.backends.arguments import MAX_HEAD_DIM
+from attnspec.compiler.batch import TableNeeded
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer
 from attnspec.testing import boundaries, strategies
@@ -177,7 +178,7 @@ def _grid_cases(layer: Layer, plain: Case, pairs: int) -> Iterator[Case]:
     if layer.grid is None or (end := layer.grid.end) > boundaries.MAX_CONSTANT:
         return
     whole, keys = replace(plain, length=end), float(end)
-    with suppress(PatternError):  # the cases will report it
+    with suppress(PatternError, TableNeeded):  # the cases will report a fault, and `top` may see any key
         rows = np.linspace(layer.grid.start, end - 1, 16).astype(np.int64)
         keys = oracle.mask(layer, end, heads=plain.heads, rows=rows, **whole.sequence(layer)).sum() / len(
             rows
