@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from attnspec.backends.interface import statistics_dtype
-from attnspec.backends.links.top import empty_table
 from attnspec.runtime import choice, flops, sequence_ids, tracing  # noqa: F401 (a loaded program may need that op)
 from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, snapshot
 from attnspec.runtime.call import Call, check_tensors, empty_results, for_batch, read_scoring
@@ -143,9 +142,7 @@ def _choose(*arguments: Any) -> list[Tensor]:
 @torch.library.register_fake("attnspec::choose")
 def _empty_choices(*arguments: Any) -> list[Tensor]:
     given = Arguments(*arguments)
-    return [
-        empty_table(top, given.q, given.k.shape[2]) for top in pattern_of(given.pattern, given.layer).tops
-    ]
+    return [choice.empty_table(top, given.q, given.k) for top in pattern_of(given.pattern, given.layer).tops]
 
 
 @torch.library.impl("attnspec::attention", "default")
@@ -222,14 +219,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     named |= {name: table.clone() for name, table in tables.items()} | batch.inputs
     copies: dict[str, Any] = {**batch.arrays, "handle": batch.handle, "inputs": [*named.values()]}
     given = given._replace(**copies)
-    versions = _versions(tables.values())
+    versions = table_versions(tables.values())
     ctx.save_for_backward(*output, versions, *given.tensors())
     ctx.settings = given.without_tensors()
     ctx.digests = _digest(batch.handle), _digest(versions)
     ctx.set_materialize_grads(False)
 
 
-def _versions(tables: Iterable[Tensor]) -> Tensor | None:
+def table_versions(tables: Iterable[Tensor]) -> Tensor | None:
     """How often each has been written to: a table that stays on the device has no hash."""
     counts = [] if tracing.is_traced() else [x._version for x in tables if not x.is_inference()]
     return torch.tensor(counts, device="cpu") if counts else None
@@ -279,11 +276,12 @@ torch.library.register_autograd("attnspec::attention_backward", refuse_second_de
 
 
 def _count_flops(given: Arguments, backward: bool) -> int:
-    """Fake arrays count as one document with no padding; fake inputs and symbolic sizes, as all pairs."""
+    """Fake arrays count as one document with no padding; fake inputs and symbolic sizes, as all pairs.
+
+    A fake table of links counts as the most that one of its size could.
+    """
     q, k, pattern, named = given.q, given.k, pattern_of(given.pattern, given.layer), given.named_inputs()
-    inputs = for_batch(pattern, named) | {
-        name: x for name, x in named.items() if name not in pattern.score_inputs
-    }
+    inputs = for_batch(pattern, named)
     arrays = *(getattr(given, name) for name in ARRAY_NAMES), *inputs.values()
     has_values = all(x is None or tracing.has_memory(x) for x in arrays)
     is_unknown = not has_values and (inputs or q.shape[2] > k.shape[2])

@@ -28,6 +28,9 @@ class _Settings:
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
+    if torch.is_grad_enabled():  # torch.func would miss that a table was filled again before backward
+        links = {name: table.clone() for name, table in call.scoring.links.items()}
+        call = call._replace(scoring=call.scoring._replace(links=links))
     given, pattern = op.Arguments.of(call), call.pattern
     rows_are_alike = not (given.inputs or given.dropout_p or pattern.reads_row or pattern.score_reads_row)
     settings = _Settings(given.without_tensors(), rows_are_alike)

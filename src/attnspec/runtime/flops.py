@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
@@ -15,8 +16,9 @@ from attnspec.backends.interface import Scoring
 from attnspec.backends.links import bind_links
 from attnspec.backends.links.tensors import DeviceLinks
 from attnspec.backends.links.tiles import link_tiles
+from attnspec.compiler.plan import Draws, LinkedPass
 from attnspec.compiler.planner.workload import Workload
-from attnspec.runtime.tracing import is_traced
+from attnspec.runtime.tracing import has_memory, is_traced
 
 _UNWATCHED = nullcontext()
 _PAIRS_AT_ONCE = 2**20
@@ -34,6 +36,9 @@ def pairs(work: Workload, q: Tensor, v: Tensor, scoring: Scoring, first: int = 0
     for each in work.plan.passes:
         total += int(each.keys_per_query()[in_call[each.queries]].sum()) * len(each.heads)
     total *= len(q) if batch.rows == 1 else 1
+    if not all(map(has_memory, scoring.links.values())):
+        most = sum(_most_pairs(each, scoring) for each in work.plan.linked)
+        return total + most * (len(q) if batch.rows == 1 else 1)
     if work.plan.linked and not in_call.all():
         work = Workload(work.layer, replace(batch, queries=batch.queries[in_call]))
     with _disable_current_modes():
@@ -45,6 +50,13 @@ def pairs(work: Workload, q: Tensor, v: Tensor, scoring: Scoring, first: int = 0
     return total
 
 
+def _most_pairs(each: LinkedPass, scoring: Scoring) -> int:
+    source = each.source
+    links = source.links if isinstance(source, Draws) else int(scoring.links[source.table].shape[-1])
+    allowed = (each.hi - each.lo).sum(axis=0, dtype=np.int64)
+    return int(np.minimum(allowed, links * each.block).sum()) * len(each.heads)
+
+
 def counted(
     work: Workload, q: Tensor, v: Tensor, scoring: Scoring, first: int = 0, backward: bool = False
 ) -> AbstractContextManager[Any]:
@@ -53,7 +65,12 @@ def counted(
         return _UNWATCHED
     seen = pairs(work, q, v, scoring, first)
     torch.ops.attnspec.flops(seen * per_pair(q, v, backward))
-    return _disable_current_modes()  # or a backend made of torch ops would count twice
+    return uncounted()
+
+
+def uncounted() -> AbstractContextManager[Any]:
+    """Or a backend that is made of torch ops would count more than the others."""
+    return _disable_current_modes() if is_traced() else _UNWATCHED
 
 
 torch.library.define("attnspec::flops", "(int count) -> ()")
