@@ -62,7 +62,7 @@ def bind_links(work: Workload, q: Tensor, k: Tensor, scoring: Scoring) -> list[B
     plan = work.plan
     if not (plan.linked or scoring.links):
         return []
-    tables = {name: _placed(name, table, q) for name, table in scoring.links.items()}
+    tables = {name: placed(name, table, q) for name, table in scoring.links.items()}
     if plan.may_raise:
         rule_out_all(work.layer, KeyIndex(on_host(work, q, scoring)))
     call, first_slot = _call_queries(work, scoring)
@@ -95,7 +95,7 @@ def on_host(work: Workload, q: Tensor, scoring: Scoring) -> Batch:
     slot = batch.queries.slot - first_slot
     batch = replace(batch, queries=batch.queries[(slot >= 0) & (slot < q.shape[2])])
     tables = {
-        name: link_table(name, _placed(name, x, q).numpy(force=True), len(q), batch.heads)
+        name: link_table(name, placed(name, x, q).numpy(force=True), len(q), batch.heads)
         for name, x in scoring.links.items()
     }
     return with_links(batch, tables, len(q))
@@ -107,7 +107,8 @@ def check_table(name: str, table: Tensor, q: Tensor) -> None:
     check_link_table(name, table.shape, str(table.dtype).removeprefix("torch."), *q.shape[:2])
 
 
-def _placed(name: str, table: Tensor, q: Tensor) -> Tensor:
+def placed(name: str, table: Tensor, q: Tensor) -> Tensor:
+    """The table as kernels read it. One that is so already is not copied."""
     check_table(name, table, q)
     if table.dtype not in (torch.int32, torch.int64) or table.device != q.device or table.is_neg():
         table = table.resolve_neg().to(q.device, torch.int32 if table.element_size() < 4 else torch.int64)

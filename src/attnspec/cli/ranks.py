@@ -37,6 +37,10 @@ def print_prediction(layout: Layout, total: Prediction) -> None:
     if total.all_gather_keys:
         share = wording.share_text(total.sent_keys.sum(), total.all_gather_keys)
         common.say(f"The ranks send {share} of what an all-gather in every layer would.")
+    if total.at_most:
+        common.say(
+            "≤ marks a bound. For links that come with a call, every key that they could reach is sent."
+        )
     if not total.exact:
         common.say("These figures are from a sample of what `random` draws. --exact counts it all.")
 
@@ -54,7 +58,7 @@ def _cells(figures: RankFigures, ranks: Any) -> list[str]:
     pairs, mean = np.max(figures.pairs[ranks]), figures.pairs.mean()
     sizes = figures.sent_bytes, figures.received_bytes, figures.memory_bytes
     return [
-        f"{pairs:,.0f}",
+        "≤" * figures.at_most + f"{pairs:,.0f}",
         f"{pairs / mean:.2f}" if mean else "-",
         *(f"{np.max(keys[ranks]):,.0f}" for keys in (figures.held_keys, figures.sent_keys)),
         *(wording.bytes_text(None if size is None else int(np.max(size[ranks]))) for size in sizes),

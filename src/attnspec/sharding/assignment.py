@@ -16,6 +16,7 @@ from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.planner import build_plan
+from attnspec.sharding.unknown import assuming, most_linked_keys
 
 BALANCED = 1.1  # the slowest rank's work over the mean
 
@@ -124,11 +125,18 @@ def _work_before(layer: Layer, bins: Ints) -> NDArray[np.float64]:
     tables = dict.fromkeys(layer.table_inputs, zero[None, None, :, None])
     tables |= {name: np.ones([1] * len(layer.input_axes[name]), np.int64) for name in layer.indexed_inputs}
     heads = (layer.model.heads or _ASSUMED_HEADS) if ir.HEAD in ir.walk(layer.predicate) else 1
-    work = np.zeros(len(sample))
+    batch = Batch(keys[sample], keys, tables, 1, heads)
+
+    def pairs(linked: ir.Condition) -> NDArray[np.float64]:
+        work = np.zeros(len(sample))
+        for each in build_plan(assuming(layer, layer.tops, linked), batch).passes:
+            work[each.queries] += each.keys_per_query() * len(each.heads) / heads
+        return work
+
     try:
-        passes = build_plan(layer, Batch(keys[sample], keys, tables, 1, heads)).passes
+        work = pairs(ir.TRUE)
+        if layer.tops:
+            work = np.minimum(work, pairs(ir.FALSE) + most_linked_keys(layer.tops, batch.queries, heads, {}))
     except PatternError:  # perhaps only on what was assumed; if not, the call will say so
-        passes = ()
-    for each in passes:
-        work[each.queries] += each.keys_per_query() * len(each.heads) / heads
+        work = np.zeros(len(sample))
     return np.append(0, np.cumsum(work * sizes))

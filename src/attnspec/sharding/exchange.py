@@ -207,36 +207,52 @@ class Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, job: Job, q: Tensor, k: Tensor, v: Tensor, sink_logits: Tensor | None, *inputs: Tensor
+        ctx: Any,
+        job: Job,
+        versions: Tensor | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sink_logits: Tensor | None,
+        *inputs: Tensor,
     ) -> tuple[Tensor, Tensor]:
+        """`versions` are those of the caller's tables of links."""
         with torch.autocast(q.device.type, enabled=False):
             out, lse = _forward(job, q, k, v)
-        ctx.job = job
-        ctx.save_for_backward(q, k, v, sink_logits, out, lse, *inputs)
+        links = job.scoring.links if any(ctx.needs_input_grad) else {}
+        ctx.job, ctx.links = replace(job, scoring=job.scoring._replace(links={})), tuple(links)
+        ctx.versions = None if versions is None else versions.tolist()
+        tables = (table.clone() for table in links.values())  # the caller may fill its own again
+        ctx.save_for_backward(q, k, v, sink_logits, out, lse, versions, *tables, *inputs)
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        q, k, v, sink_logits, out, lse, *_ = ctx.saved_tensors  # under checkpointing this runs forward again
+        # Under checkpointing this runs forward again.
+        q, k, v, sink_logits, out, lse, versions, *tables = ctx.saved_tensors
         job, step = ctx.job, f"the backward pass of {ctx.job.name}"
         with job.sequence.agreement(step) if job.checks_backward else nullcontext():
             if torch.is_grad_enabled():
                 raise NotImplementedError("attnspec attention has no second derivative")
+            if versions is not None and versions.tolist() != ctx.versions:
+                raise RuntimeError("a table of links changed before activation checkpointing read it again")
         job.sequence.record(step)
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
-        learned = tuple(compress(job.scoring.inputs, ctx.needs_input_grad[5:]))
-        job = replace(job, scoring=job.scoring._replace(learned=learned))
+        learned = tuple(compress(job.scoring.inputs, ctx.needs_input_grad[6:]))
+        links = dict(zip(ctx.links, tables, strict=False))
+        job = replace(job, scoring=job.scoring._replace(learned=learned, links=links))
         with torch.autocast(q.device.type, enabled=False):
             grads, parts = _backward(job, q, k, v, out, lse, grad_out, grad_lse)
         by_name = {name: _as_given(job, name, part) for name, part in zip(learned, parts, strict=True)}
         of_inputs = map(by_name.get, job.scoring.inputs)
-        if not ctx.needs_input_grad[4]:
-            return None, *grads, None, *of_inputs
+        if not ctx.needs_input_grad[5]:
+            return None, None, *grads, None, *of_inputs
         # A part's own delta need not cover the rows that see none of its keys. Padding may bring NaN.
         delta = (out.to(lse.dtype) * grad_out).masked_fill(out == 0, 0).sum(3)
         return (
+            None,
             None,
             *grads,
             sink_gradient(sink_logits, lse, delta if grad_lse is None else delta - grad_lse),

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from attnspec.backends.interface import Scoring
+from attnspec.backends.links import bind_links, check_table, placed
 from attnspec.backends.score import bind
-from attnspec.compiler.batch import read_batch
+from attnspec.compiler.batch import TableNeeded, link_table, read_batch, with_links
 from attnspec.compiler.layout import Layer
 from attnspec.module import Attention
+from attnspec.op import table_versions
 from attnspec.runtime.batch import to_numpy
-from attnspec.runtime.call import Call, read_call
+from attnspec.runtime.call import Call, for_batch, read_call
 from attnspec.runtime.tracing import needs_gradient, outside_graph, refuse_transforms
+from attnspec.sharding.choice import choose
 from attnspec.sharding.exchange import Exchange, Job
 from attnspec.sharding.group import digest
 from attnspec.sharding.schedule import Schedule, make_schedule
@@ -42,11 +46,14 @@ class ShardedAttention(nn.Module):
         sequence, pattern, step = self.sequence, self.attention.pattern, f"layer {self.layer.number}"
         has_batch = keywords.get("batch") is not None
         # Ranks agree once on a prepared batch, and once on each kind of call that is made with it.
-        shared = sequence.known(keywords.get("batch")) if _are_floating(keywords.get("inputs")) else None
+        shared = sequence.known(keywords.get("batch")) if self._leave_batch(keywords.get("inputs")) else None
         call = None if shared is None else self._read(q, k, v, **keywords)
         if call is None or shared is None or not self._was_checked(call):
             with sequence.agreement(step) as check:
                 call = call or self._read(q, k, v, **keywords)
+                for name, table in call.scoring.links.items():
+                    check_table(name, table, call.q)
+                    sequence.share_axis(f"input '{name}'", table.shape)
                 check.facts |= {
                     "the pattern": pattern.text,
                     "whether batch= is given": has_batch,
@@ -56,12 +63,15 @@ class ShardedAttention(nn.Module):
             shared = sequence.accept(check, call.batch, summary)
             shared.checked.add(repr(self._facts(call)))
 
-        sizes = *call.q.shape[:2], call.k.shape[1], call.q.device.type, call.batch_inputs
-        make = partial(self._make_schedule, call, shared)
+        prepared = tuple(x for x in pattern.link_inputs if x in call.batch.inputs)
+        sizes = *call.q.shape[:2], call.k.shape[1], call.q.device.type, call.batch_inputs, prepared
+        make = partial(self._make_schedule, call, shared, prepared)
         schedule = sequence.schedule(call.batch, shared, (pattern.text, pattern.traced_number), sizes, make)
         if call.scoring.seed is not None:
             sequence.group.broadcast(call.scoring.seed)
         name = f"{step}, call {sequence.record(step)}"
+        if pattern.tops:
+            call = call.with_choices(choose(sequence, schedule.whole, call))
         sinks, shares = call.scoring.sink_logits, self._shares(call)
         inputs = {name: x.detach() for name, x in call.scoring.inputs.items()}
         inputs |= {name: sequence.gather(inputs[name].to(q.device), axis) for name, axis in shares.items()}
@@ -69,10 +79,40 @@ class ShardedAttention(nn.Module):
         if pattern.input_axes or pattern.score:  # every rank raises, or none
             whole = call._replace(batch=sequence.whole(call.batch, shared), scoring=scoring)
             whole.check_input_shapes(sequence.assignment.n, sequence.assignment.n)
-            bind(schedule.whole, call.q, scoring)
+            self._check_score(schedule, call.q, scoring)
+        if scoring.links:
+            self._check_links(schedule, call)
+        links = {name: placed(name, table, call.q) for name, table in scoring.links.items()}
+        scoring, given = scoring._replace(links=links), [call.scoring.links[x] for x in pattern.link_inputs]
         job = Job(sequence, schedule, call.backend, scoring, shares, name, checks_backward=not has_batch)
-        out, lse = Exchange.apply(job, *call.differentiable)
+        out, lse = Exchange.apply(job, table_versions(given), *call.differentiable)
         return (out, lse) if return_lse else out
+
+    def _check_score(self, schedule: Schedule, q: Tensor, scoring: Scoring) -> None:
+        all_queries = q.new_empty(1).expand(*q.shape[:2], self.sequence.assignment.n, q.shape[3])
+        with suppress(TableNeeded):
+            bind(schedule.whole, all_queries if scoring.links else q, scoring._replace(links={}))
+            return
+        with self.sequence.agreement(f"checking the score of layer {self.layer.number} on its links"):
+            bind(schedule.own, q, scoring)
+
+    def _check_links(self, schedule: Schedule, call: Call) -> None:
+        """A table may have too few rows for some ranks only, or lead only some to a fault."""
+        shapes = repr(self._table_facts(call))
+        if schedule.may_raise or shapes not in schedule.checked:
+            with self.sequence.agreement(f"checking the links of layer {self.layer.number}"):
+                for work in [schedule.own] * schedule.may_raise + schedule.workloads:
+                    bind_links(work, call.q, call.k, call.scoring)
+            schedule.checked.add(shapes)
+
+    def _leave_batch(self, inputs: Any) -> bool:
+        """Whether such inputs leave a prepared batch as it is."""
+        if not hasattr(inputs, "items"):
+            return inputs is None
+        pattern = self.attention.pattern
+        kept = {*pattern.pattern_inputs, *pattern.token_inputs}
+        read = {str(name).lower(): x for name, x in inputs.items() if str(name).lower() in kept}
+        return all(isinstance(x, Tensor) for x in read.values()) and not for_batch(pattern, read)
 
     def _was_checked(self, call: Call) -> bool:
         shared = self.sequence.known(call.batch)
@@ -95,12 +135,17 @@ class ShardedAttention(nn.Module):
         call.backend  # noqa: B018 (it may raise)
         return call
 
-    def _make_schedule(self, call: Call, shared: SharedBatch) -> Schedule:
-        sequence = self.sequence
-        keywords = sequence.whole(call.batch, shared).keywords(call.batch_inputs)
+    def _make_schedule(self, call: Call, shared: SharedBatch, prepared: tuple[str, ...]) -> Schedule:
+        """`prepared` are the tables of links that are in the batch, and so on the host."""
+        sequence, whole = self.sequence, self.sequence.whole(call.batch, shared)
         # Every rank has the same arguments by now, so all raise or none does.
         batch_size, heads = call.q.shape[:2]
-        batch = read_batch(self.layer, sequence.assignment.n, heads=heads, batch_size=batch_size, **keywords)
+        keywords = whole.keywords(call.batch_inputs) | {"heads": heads, "batch_size": batch_size}
+        batch = read_batch(self.layer, sequence.assignment.n, for_kernels=True, **keywords)
+        tables = {
+            name: link_table(name, to_numpy(whole.inputs[name]), batch_size, heads) for name in prepared
+        }
+        batch = with_links(batch, tables, batch_size)
         return make_schedule(sequence.group, sequence.assignment, self.layer, batch, call.k)
 
     def _shares(self, call: Call) -> dict[str, int]:
@@ -127,10 +172,17 @@ class ShardedAttention(nn.Module):
             is_hashed = not (x.is_floating_point() or name in shares or name in call.batch.inputs)
             values = f" with hash {digest(to_numpy(x).tobytes()):016x}" if is_hashed else ""
             facts[f"the score's input '{name}'"] = f"{x.dtype} of {shape}{values}", needs_gradient(x)
+        return facts | self._table_facts(call)
+
+    def _table_facts(self, call: Call) -> dict[str, str]:
+        """Not values or width, as a rank reads only its own rows. A bad table must not raise here."""
+        facts = {}
+        for name in call.pattern.link_inputs:
+            what, table = f"input '{name}'", call.scoring.links[name]
+            facts[what + " of links"] = "a bad table"
+            with suppress(ValueError):
+                check_table(name, table, call.q)
+                axis, shape = self.sequence.share_axis(what, table.shape), table.shape[:-1]
+                rows = f"shape {tuple(shape)}" if axis is None else describe_share(shape, axis)
+                facts[what + " of links"] = f"rows of {rows}"
         return facts
-
-
-def _are_floating(inputs: Any) -> bool:
-    """Such inputs leave a prepared batch as it is."""
-    values = inputs.values() if isinstance(inputs, Mapping) else () if inputs is None else (inputs,)
-    return all(isinstance(x, Tensor) and x.is_floating_point() for x in values)

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from attnspec.analysis.costs import run_time_tables, table_widths
+from attnspec.analysis.heads import distinct_heads
 from attnspec.analysis.layer_groups import first_alike
+from attnspec.analysis.link_bounds import unknown_links
 from attnspec.analysis.sequence import Inputs, TokenSequence, plans
 from attnspec.analysis.sizes import Sizes
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Batch, Ints
+from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, by_lower_case_name
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.plan import Pass
 from attnspec.dsl import as_layout
 from attnspec.sharding.assignment import Assignment, assign
 from attnspec.sharding.demand import Seen, demand, kv_heads_of, seen_in
 from attnspec.sharding.rounds import in_flight
+from attnspec.sharding.unknown import assuming, most_linked_keys
 
 MAX_RANKS = 4096  # the counts take ranks² memory
 QUICK_DRAWS = 2**22  # queries, over all the heads and layers that use `random`
@@ -42,6 +46,7 @@ class RankFigures:
     sent_bytes: Ints | None
     received_bytes: Ints | None
     memory_bytes: Ints | None  # q, k, v, output and log-sum-exp, and keys and values in flight
+    at_most: bool  # `pairs` is the most that links which come with a call could lead to
 
     @property
     def imbalance(self) -> float:
@@ -50,7 +55,7 @@ class RankFigures:
 
     def as_dict(self) -> dict[str, Any]:
         columns = {each.name: getattr(self, each.name) for each in fields(RankFigures)}
-        return {name: None if column is None else column.tolist() for name, column in columns.items()}
+        return {name: np.asarray(column).tolist() for name, column in columns.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +89,7 @@ class _Counts(NamedTuple):
     received: Floats
     arriving: Ints  # at one time
     leaving: Ints
+    is_bound: bool
 
 
 def predict(
@@ -92,6 +98,7 @@ def predict(
     ranks: int,
     *,
     inputs: Inputs | None = None,
+    links: Mapping[str, int] | None = None,
     document_ids: ArrayLike | None = None,
     heads: int | None = None,
     kv_heads: int | None = None,
@@ -103,6 +110,8 @@ def predict(
     """What `attnspec.context_parallel` would do with `n` tokens. A size replaces the file's in all layers.
 
     With `estimate`, one KV head of one layer stands for all that `random` draws for, where all would be slow.
+    A table of links in `inputs` counts as given to `prepare`. One that is left out comes with each call, and
+    `links` may give the links in a row of it.
     """
     layout = as_layout(layout)
     if layout.cross:
@@ -111,6 +120,10 @@ def predict(
         )
     if ranks > MAX_RANKS:
         raise ValueError(f"got {ranks:,} ranks; the limit of a prediction is {MAX_RANKS:,}")
+    named, widths = by_lower_case_name(inputs), by_lower_case_name(links)
+    widths = table_widths(
+        layout, dict.fromkeys(run_time_tables(layout) - {*named}, MAX_TOKENS) | widths, named
+    )
     given = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model}
     layer_sizes = Sizes.of_layers(layout, dtype, **given)
     assignment = assign(layout, n, ranks)
@@ -122,7 +135,7 @@ def predict(
         raise ValueError("the model is too large for a prediction, which counts bytes in 64 bits")
     sequence, firsts = TokenSequence(n, heads, inputs, document_ids), first_alike(layout)
     drawn = {first.number: first for first in firsts if first.uses_random}
-    draws = sum(n * sequence.batch(layer).heads for layer in drawn.values())
+    draws = sum(n * distinct_heads(layer, heads, inputs) for layer in drawn.values())
     sampled = estimate and draws > QUICK_DRAWS
     if sampled:
         by_pattern: dict[object, Layer] = {}
@@ -130,10 +143,16 @@ def predict(
     counted: dict[tuple[int, int], _Counts] = {}
     layers = []
     for first, sizes in zip(firsts, layer_sizes, strict=True):
-        batch = sequence.batch(first)
+        unknown = unknown_links(first, widths)
+        widest = assuming(first, unknown, ir.TRUE)
+        batch = sequence.batch(widest)
         key = first.number, min(sizes.kv_heads or batch.heads, batch.heads)
         if key not in counted:
-            counted[key] = _count(first, batch, key[1], assignment, sampled and first.uses_random)
+            most = None
+            if unknown:
+                linked = most_linked_keys(unknown, batch.keys, distinct_heads(first, heads, inputs), widths)
+                most = _most_pairs(assuming(first, unknown, ir.FALSE), batch, linked)
+            counted[key] = _count(widest, batch, key[1], assignment, sampled and first.uses_random, most)
         layers.append((counted[key], sizes))
     return Prediction(
         **vars(_figures(layers, assignment)),
@@ -143,16 +162,32 @@ def predict(
     )
 
 
-def _count(layer: Layer, batch: Batch, kv_heads: int, assignment: Assignment, sampled: bool) -> _Counts:
+def _most_pairs(fixed: Layer, batch: Batch, linked: Floats) -> Floats:
+    """For each query: its pairs in the `fixed` layer, and that many more."""
+    most = linked.copy()
+    for each in _passes(fixed, batch):
+        most[each.queries] += each.keys_per_query() * len(each.heads) / batch.heads
+    return most
+
+
+def _count(
+    layer: Layer, batch: Batch, kv_heads: int, assignment: Assignment, sampled: bool, most: Floats | None
+) -> _Counts:
+    """Keys travel as for `layer`, and a query has at most `most` pairs."""
     all_kv_heads = kv_heads
     if sampled and not layer.table_inputs and ir.HEAD not in ir.walk(layer.predicate):
         batch, kv_heads = replace(batch, heads=batch.heads // kv_heads), 1
     owners, pairs = assignment.owners(), np.zeros(assignment.ranks)
+    left = None if most is None else most * batch.heads
     seen: list[Seen] = []
     readers: list[list[int]] = [[] for _ in range(kv_heads)]  # the passes that read each KV head
     for each in _passes(layer, batch):
         rank = owners[each.queries]
-        pairs += np.bincount(rank, each.keys_per_query(), assignment.ranks) * len(each.heads)
+        found: Any = each.keys_per_query() * len(each.heads)
+        if left is not None:
+            found = np.minimum(found, left[each.queries])
+            left[each.queries] -= found
+        pairs += np.bincount(rank, found, assignment.ranks)
         for kv_head in kv_heads_of(each, batch.heads, kv_heads):
             readers[kv_head].append(len(seen))
         seen.append(seen_in(each, rank, assignment.n))
@@ -164,7 +199,7 @@ def _count(layer: Layer, batch: Batch, kv_heads: int, assignment: Assignment, sa
     sent, received = moved.sum(axis=0) / kv_heads, moved.sum(axis=1) / kv_heads
     # At worst, heads that were left out need other keys altogether.
     on_any_head = np.minimum(on_any_head * (all_kv_heads // kv_heads), assignment.shares)
-    return _Counts(pairs / batch.heads, sent, received, *in_flight(on_any_head, assignment))
+    return _Counts(pairs / batch.heads, sent, received, *in_flight(on_any_head, assignment), most is not None)
 
 
 def _passes(layer: Layer, batch: Batch) -> Iterator[Pass]:
@@ -183,11 +218,11 @@ def _passes(layer: Layer, batch: Batch) -> Iterator[Pass]:
 def _figures(layers: list[tuple[_Counts, Sizes]], assignment: Assignment) -> RankFigures:
     """Training keeps every layer's tensors, and only one layer has keys in flight."""
     counts, sizes = zip(*layers, strict=True)
-    pairs, sent, received, arriving, leaving = map(np.array, zip(*counts, strict=True))
+    pairs, sent, received, arriving, leaving, is_bound = map(np.array, zip(*counts, strict=True))
     held = assignment.shares + arriving.max(axis=0)
     keys = pairs.sum(axis=0), sent.sum(axis=0), received.sum(axis=0), held
     if not all(each.kv_bytes for each in sizes):
-        return RankFigures(*keys, None, None, None)
+        return RankFigures(*keys, None, None, None, bool(is_bound.any()))
     kv_bytes = np.array([[each.kv_bytes] for each in sizes])
     memory = None
     if all(each.query_bytes for each in sizes):
@@ -196,4 +231,4 @@ def _figures(layers: list[tuple[_Counts, Sizes]], assignment: Assignment) -> Ran
     sent_bytes, received_bytes = (
         np.rint(x * kv_bytes).astype(np.int64).sum(axis=0) for x in (sent, received)
     )
-    return RankFigures(*keys, sent_bytes, received_bytes, memory)
+    return RankFigures(*keys, sent_bytes, received_bytes, memory, bool(is_bound.any()))

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
+from attnspec.analysis.link_bounds import unknown_links
+from attnspec.compiler import ir
+from attnspec.compiler.batch import OWN_SLOT, Batch, Bools, Ints, Tokens
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.planner import build_plan
+from attnspec.compiler.plan import Pass
+from attnspec.compiler.planner import build_plan, forms_by_heads
+from attnspec.compiler.planner.atoms import KeyIndex
+from attnspec.compiler.planner.passes import passes_of
 from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.simplify.indices import on_batch
 from attnspec.runtime.batch import to_numpy
 from attnspec.sharding.assignment import Assignment
 from attnspec.sharding.demand import filled, kv_heads_of, run_edges, seen_keys
 from attnspec.sharding.group import Group
 from attnspec.sharding.rounds import Shift, plan_rounds
+from attnspec.sharding.unknown import assuming
 
 
 class Message(NamedTuple):
@@ -40,10 +48,20 @@ class Schedule:
     whole: Workload  # of all ranks, for checks that all must fail alike. It is never planned
     local: Workload  # this rank's queries on its own keys
     rounds: list[Round]
+    own: Workload  # this rank's queries on all keys, for checks that depend on a call's links
+    may_raise: bool  # whether the pattern does, on any rank, depends on those links
+    checked: set[str] = field(default_factory=set)  # the shapes of the tables that fit on all ranks
+
+    @property
+    def workloads(self) -> list[Workload]:
+        return [self.local, *(step.work for step in self.rounds if step.work is not None)]
 
 
 def make_schedule(group: Group, assignment: Assignment, layer: Layer, batch: Batch, k: Tensor) -> Schedule:
-    """`batch` is the whole sequence. Each rank plans its own queries, and asks the others for their keys."""
+    """Each rank plans its own queries, and asks the others for their keys.
+
+    `batch` is the whole sequence. For links that it has no table of, a rank asks for all they could reach.
+    """
     with group.agreement(f"planning layer {layer.number}"):
         planner = _RankPlanner(layer, batch, assignment.positions(group.rank), assignment.n, k)
         seen = planner.seen()
@@ -65,9 +83,11 @@ def make_schedule(group: Group, assignment: Assignment, layer: Layer, batch: Bat
             return Round(sends, [], None, None)
         return Round(sends, receives, *planner.part(np.concatenate(columns)))
 
-    with group.agreement(f"planning the rounds of layer {layer.number}"):
+    with group.agreement(f"planning the rounds of layer {layer.number}") as check:
         rounds = [one_round(shifts) for shifts in plan_rounds(demand, assignment)]
-        return Schedule(Workload(layer, batch), planner.local(), rounds)
+        local, own = planner.local(), Workload(layer, replace(planner.batch, queries=planner.own))
+        check.own = int(bool(planner.unknown) and own.plan.may_raise)
+    return Schedule(Workload(layer, batch), local, rounds, own, any(check.everyones))
 
 
 def _piece(request: Bools, shift: Shift) -> Ints:
@@ -105,25 +125,38 @@ class _RankPlanner:
     """Workloads of this rank's queries. A column is a slot of the whole sequence."""
 
     def __init__(self, layer: Layer, batch: Batch, own_columns: Ints, n: int, k: Tensor) -> None:
+        if any(isinstance(node, ir.Links) and node.by_slot for node in ir.walk(layer.predicate)):
+            # Such a table may have rows for this rank's tokens only, as for queries that are placed apart.
+            slots = {OWN_SLOT: np.searchsorted(own_columns, batch.keys.column)}
+            keys = replace(batch.keys, values={**batch.keys.values, **slots})
+            batch = replace(batch, keys=keys, query_slots=range(len(own_columns)))
         self.layer, self.batch, self.own_columns = layer, batch, own_columns
+        self.unknown = unknown_links(layer, layer.table_inputs.difference(batch.tables))
         self.batch_size, self.kv_heads, self.device = len(k), k.shape[1], k.device
         self.token_at = np.full((batch.rows, n), -1, np.int32)
         self.token_at[batch.keys.row, batch.keys.slot] = np.arange(len(batch.keys))
         self.own = self._tokens(own_columns)
 
     def seen(self) -> Bools:
-        """(rows or 1, KV heads or 1, columns): the keys that this rank's queries see."""
-        batch = replace(self.batch, queries=self.own)
-        heads_differ = self.layer.depends_on_head or any(
-            batch.tables[name].shape[1] > 1 for name in self.layer.table_inputs
-        )
+        """(rows or 1, KV heads or 1, columns): the keys that this rank's queries see, or may."""
+        batch, layer = replace(self.batch, queries=self.own), assuming(self.layer, self.unknown, ir.TRUE)
+        heads_differ = layer.depends_on_head or any(batch.tables[x].shape[1] > 1 for x in layer.table_inputs)
         groups = self.kv_heads if heads_differ else 1
         seen = np.zeros((batch.rows, groups, self.token_at.shape[1]), bool)
-        for each in build_plan(self.layer, batch).passes if self.batch_size else ():
+        for each in self._passes(layer, batch) if self.batch_size and len(self.own) else ():
             keys = seen_keys(each, len(batch.keys))
             for group in kv_heads_of(each, batch.heads, groups):
                 seen[batch.keys.row[keys], group, batch.keys.slot[keys]] = True
         return seen
+
+    def _passes(self, layer: Layer, batch: Batch) -> Iterator[Pass]:
+        if not self.unknown:
+            yield from build_plan(layer, batch).passes
+            return
+        # A fault counts only on the pairs that a call's links lead to, so none is looked for here.
+        predicate, index = on_batch(layer.predicate, layer, batch), KeyIndex(batch)
+        for form, heads in forms_by_heads(predicate, batch, range(batch.heads)).items():
+            yield from passes_of(form.predicate, layer, index, heads)
 
     def message(self, peer: int, slots: Ints, request: Bools) -> Message:
         wanted = request[:, :, slots].transpose(2, 0, 1)
@@ -142,6 +175,8 @@ class _RankPlanner:
         active = np.zeros(len(self.own_columns), bool)
         for each in work.plan.passes:
             active[self.own.slot[each.queries]] = True
+        for linked in work.plan.linked:
+            active[self.own.slot[(linked.lo < linked.hi).any(axis=0)]] = True
         if active.mean() > 0.75:
             return work, None
         slots = np.flatnonzero(active)

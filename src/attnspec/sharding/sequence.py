@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints, integers, real_tokens
 from attnspec.compiler.layout import Layout
 from attnspec.compiler.shapes import slot_axes
@@ -43,9 +44,14 @@ class SharedSequence:
         self.positions = assignment.positions(group.rank)
         self._layout = layout
         self._token_axes: dict[str, set[int]] = {"attention_mask": {1}, "document_ids": {1}}
+        by_slot: dict[str, bool] = {}
         for layer in {(id(layer.pattern), id(layer.options.score)): layer for layer in layout}.values():
             for name, axes in layer.input_axes.items():
                 self._token_axes.setdefault(f"input '{name}'", set()).update(slot_axes(axes))
+            for node in ir.walk(layer.predicate):
+                if type(node) is ir.Links:
+                    by_slot[node.table] = node.by_slot and by_slot.get(node.table, True)
+        self._by_slot = {f"input '{name}'" for name, always in by_slot.items() if always}
         self._batches: WeakKeyDictionary[PreparedBatch, SharedBatch] = WeakKeyDictionary()
         self._recent: dict[Hashable, OrderedDict[Hashable, Schedule]] = defaultdict(OrderedDict)
         self._calls = 0
@@ -77,14 +83,13 @@ class SharedSequence:
     def share_axis(self, what: str, shape: Sequence[int]) -> int | None:
         """The axis on which an array has entries for this rank's tokens only; None if it is whole."""
         n, share = self.assignment.n, len(self.positions)
+        token_axes = {max(len(shape) - 2, 0)} if what in self._by_slot else self._token_axes.get(what, set())
         # With one token, the rank that holds it cannot tell its share from the whole.
-        axes = [
-            axis for axis in self._token_axes.get(what, ()) if axis >= len(shape) or not shape[axis] == n != 1
-        ]
+        axes = [axis for axis in token_axes if axis >= len(shape) or not shape[axis] == n != 1]
         if any(axis >= len(shape) or shape[axis] not in (n, share) for axis in axes) or len(axes) > 1 < n:
             raise ValueError(
                 f"{what} has shape {tuple(shape)}; expected {n} entries on "
-                f"axis {' and '.join(map(str, sorted(self._token_axes[what])))} for all tokens, "
+                f"axis {' and '.join(map(str, sorted(token_axes)))} for all tokens, "
                 f"or on one such axis {share} for this rank's"
             )
         return min(axes, default=None)
