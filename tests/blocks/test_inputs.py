@@ -65,3 +65,21 @@ def test_an_input_comes_once():
     model, hidden, integers, floats = case()
     with pytest.raises(ValueError, match="both in batch= and in inputs="):
         model(hidden, batch=attnspec.prepare(inputs=integers), inputs=integers | floats)
+
+
+@pytest.mark.parametrize("first", ["chunked(3) | top(1, block=3)", "mamba"])
+def test_a_table_of_links_is_not_copied_or_hashed(first, monkeypatch):
+    model = attnspec.build(f"input t; {first}; links(t, by_slot=true) | local(1)", 8, 2)
+    hidden, table = torch.randn(2, 12, 8), torch.randint(12, (2, 1, 12, 3))
+    expected = model(hidden, batch=attnspec.prepare(inputs={"t": table}))
+    monkeypatch.delattr("attnspec.runtime.batch._copy")
+    torch.testing.assert_close(model(hidden, inputs={"t": table}), expected)
+    assert not torch.allclose(model(hidden, inputs={"t": table // 2}), expected)
+
+
+def test_a_bad_table_of_links_leaves_the_cache_usable():
+    model = attnspec.build("input t; local(2); links(t, by_slot=true)", 8, 2).requires_grad_(False)
+    hidden, table, cache = torch.randn(2, 12, 8), torch.randint(12, (12, 3)), model.new_cache()
+    with pytest.raises(ValueError, match="expected integers"):
+        model(hidden, inputs={"t": table.float()}, cache=cache)
+    torch.testing.assert_close(*(model(hidden, inputs={"t": table}, cache=x) for x in (cache, None)))

@@ -1,4 +1,4 @@
-"""A model's inputs, divided between the batch that its layers share and their scores."""
+"""A model's inputs, divided between the batch that its layers share and each layer's own call."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from attnspec.runtime.pattern import Pattern
 def split_inputs(
     stack: Stack, inputs: Mapping[str, Any] | None, prepared: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Those that join the `prepared` ones in the batch, and the rest, which keep their gradients."""
+    """Those that join the `prepared` ones in the batch, and the rest: tables of scores and of links."""
     named = {name: as_tensor(x) for name, x in by_lower_case_name(inputs).items() if x is not None}
     check_given_once(named, prepared)
     shared: dict[str, Tensor] = {}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.backends import arguments
+from attnspec.backends.links import check_table
 from attnspec.blocks.block import AttentionBlock, MambaBlock, new_norm
 from attnspec.blocks.cache import BlocksCache
 from attnspec.blocks.inputs import read_by, split_inputs
@@ -24,7 +25,7 @@ from attnspec.runtime.cache import Cache
 from attnspec.runtime.tracing import outside_graph
 from attnspec.sharding.stack import ShardedStack
 
-Tables = Mapping[str, Tensor]  # the scores' inputs that are not in the batch
+Tables = Mapping[str, Tensor]  # the inputs that are not in the batch: of scores, and of links
 
 
 class Blocks(nn.Module):
@@ -165,8 +166,13 @@ class Blocks(nn.Module):
         sizes = CallSizes(rows, heads, count, (cached or 0) + count, self.sizes.kv_heads, cached is not None)
         keywords, given = batch.keywords(list(batch.inputs)), {**batch.inputs, **tables}
         patterns = (module.pattern for module in self.stack if module.pattern.input_names)
-        for pattern in {(x.pattern_inputs, *x.input_axes.items()): x for x in patterns}.values():
-            read_arrays(pattern.layer, count, heads=heads, batch_size=rows, cached=cached, **keywords)
+        keywords |= {"heads": heads, "batch_size": rows, "cached": cached, "for_kernels": True}
+        for pattern in {
+            (x.pattern_inputs, x.link_inputs, *x.input_axes.items()): x for x in patterns
+        }.values():
+            read_arrays(pattern.layer, count, **keywords)
+            for name in pattern.link_inputs:
+                check_table(name, given[name], hidden.new_empty(rows, heads, 0))
             for name, axes in pattern.input_axes.items():
                 if name in tables or name not in pattern.token_inputs:
                     check_shape(name, axes, given[name].shape, sizes)

@@ -25,7 +25,7 @@ class Step:
     start: int  # cached tokens
     positions: Tensor  # of the new tokens in their documents, -1 for padding: (batch or 1, new tokens)
     batch: PreparedBatch  # the new tokens' padding, documents and inputs
-    tables: Mapping[str, Tensor]  # the scores' other inputs
+    tables: Mapping[str, Tensor]  # the other inputs: of scores, and of links
     streaming: StreamingStep | None
     arguments: frozenset[str]  # the model hands the caller's keywords down to each layer
 
