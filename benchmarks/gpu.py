@@ -29,20 +29,22 @@ from benchmarks.gpu_timing import (
     Setting,
     alone,
     time_decoding,
+    time_links,
     time_training,
 )
 from benchmarks.grids import GRID_CASES
+from benchmarks.links import LINK_CASES
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNEL_TESTS = [
     *(
         f"tests/backends/triton/test_{name}.py"
-        for name in ("kernels", "scores", "decoding", "large_heads", "two_sequences")
+        for name in ("kernels", "scores", "decoding", "large_heads", "two_sequences", "links")
     ),
     *(f"tests/backends/{path.name}" for path in sorted(ROOT.glob("tests/backends/test_*.py"))),
     "tests/runtime/cache",
 ]
-GROUPS = {"scores": [*SCORE_CASES], "grids": [*GRID_CASES], "heads": [*HEAD_CASES]}
+GROUPS = {"scores": [*SCORE_CASES], "grids": [*GRID_CASES], "heads": [*HEAD_CASES], "links": [*LINK_CASES]}
 TEST_SHARE = 0.45  # of the time budget
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 
@@ -131,8 +133,11 @@ def run_timings(report: Report, names: list[str], settings: list[Setting], deadl
                 # A grid has a length of its own, and a longer dense bias would take 17 GB.
                 chosen = [name for name in names if not (again and name in [*GRID_CASES, "dense"])]
                 if setting is not settings[0]:  # they have head sizes of their own
-                    chosen = [name for name in chosen if name not in HEAD_CASES]
-                jobs = {name: (time_training, name, setting) for name in chosen}
+                    chosen = [name for name in chosen if name not in [*HEAD_CASES, *LINK_CASES]]
+                jobs = {
+                    name: (time_links if name in LINK_CASES else time_training, name, setting)
+                    for name in chosen
+                }
                 if setting is settings[0]:
                     jobs["decoding"] = time_decoding, setting, *(name for name in names if name in HEAD_CASES)
                 for job in [
@@ -154,7 +159,7 @@ def main() -> int:
     parser.add_argument(
         "--cases",
         nargs="+",
-        choices=[*CASES, *GROUPS, *SCORE_CASES, *GRID_CASES, *HEAD_CASES],
+        choices=[*CASES, *GROUPS, *SCORE_CASES, *GRID_CASES, *HEAD_CASES, *LINK_CASES],
         default=[*CASES, *GROUPS],
     )
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, on the CPU; times mean nothing")

@@ -6,9 +6,11 @@ import inspect
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ from attnspec.compiler.planner import build_plan
 from benchmarks.cases import CASES, MASK_MODS, MaskMod, flex_mask_mod
 from benchmarks.cpu.harness import race
 from benchmarks.grids import GRID_CASES, REHEARSAL_CASE, GridCase
+from benchmarks.links import LINK_CASES
 
 Row = dict[str, Any]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -185,6 +188,34 @@ def time_training(name: str, setting: Setting, seconds: float = 0.15) -> list[Ro
     orders = [row for row in rows if row["by"].startswith("flex, ") and "both_ms" in row]
     for row in orders:
         row["best_order"] = row is min(orders, key=lambda other: other["both_ms"])
+    return rows
+
+
+def time_links(name: str, setting: Setting, seconds: float = 0.15) -> list[Row]:
+    """At the case's own sizes, with another table in each call and the choice included, beside dense SDPA."""
+    rows: list[Row] = []
+    case = LINK_CASES[name]
+    if setting.device == "cpu":
+        case = replace(case, length=setting.length, heads=setting.heads, kv_heads=1, links=min(case.links, 4))
+    labels = {"kind": "links", "case": name, "length": case.length, "dim": case.dim}
+    with recorded(rows, True, **labels, by="triton") as row:
+        torch.manual_seed(0)
+        leaves = [x.requires_grad_() for x in case.tensors(setting.device, setting.dtype)]
+        grad_out, tables = torch.randn_like(leaves[0]), [case.inputs(setting.device) for _ in range(2)]
+        layer, in_turn = attnspec.compile(case.text, backend="triton")[0], cycle(tables)
+
+        def attend(*qkv: Tensor) -> Tensor:
+            return layer(*qkv, inputs=next(in_turn))
+
+        sample = [3, case.length - 1, *np.random.default_rng(0).integers(case.length, size=14).tolist()]
+        expected = attnspec.reference(case.text, *(x[:, :1] for x in leaves), rows=sample, inputs=tables[0])
+        check(row, "output_error", attend(*leaves)[:, :1, sample], expected)
+        for prefix, run in ("", attend), ("dense_", partial(_sdpa, is_causal=True)):
+            row[f"{prefix}forward_ms"] = milliseconds(partial(run, *leaves), setting, seconds)
+            row[f"{prefix}both_ms"] = milliseconds(
+                partial(_gradients, run, leaves, grad_out, []), setting, seconds
+            )
+        row["forward_tflops"] = 4e-9 * case.dim * case.pairs(tables[0]) / row["forward_ms"]
     return rows
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.links import BoundLinks
-from attnspec.backends.upload import copy_to_gpu
+from attnspec.backends.triton.tables import Table
 from attnspec.compiler.plan import Draws, Pass
 from attnspec.compiler.planner.workload import Workload
 
@@ -23,14 +23,14 @@ _LOW_BITS = 2**32 - 1
 
 
 def on_device(work: Workload, key: Hashable, make: Any, device: torch.device) -> Tensor:
-    """The array that `make()` gives, kept with the workload."""
+    """The array that `make()` gives, kept with the workload and while a stream or graph reads it."""
 
-    def upload() -> Tensor:
+    def upload() -> Table:
         with torch.inference_mode(False):
             tensor = torch.from_numpy(np.array(make(), order="C"))
-            return copy_to_gpu(tensor, device) if device.type == "cuda" else tensor.to(device)
+            return Table(tensor if device.type == "cuda" else tensor.to(device), device)
 
-    return work.derive((on_device, key, device), upload)
+    return work.derive((on_device, key, device), upload).use()
 
 
 def link_sizes(work: Workload, links: BoundLinks) -> tuple[int, int]:

@@ -19,10 +19,19 @@ from attnspec.backends.triton.kernels import (
     is_final,
     normalise,
 )
-from attnspec.backends.triton.link_lists import BATCH, FIRST, LAST, MEMBERS, NO_LINK, ROW, WORDS
+from attnspec.backends.triton.link_lists import (
+    BATCH,
+    FIRST,
+    LAST,
+    MEMBERS,
+    NO_LINK,
+    ROW,
+    WORDS,
+    in_intervals,
+    intervals_at,
+)
 from attnspec.backends.triton.operations import revealed
 from attnspec.backends.triton.results import join, load_matrix, store_head, store_matrix
-from attnspec.backends.triton.scores import load_streamed
 from attnspec.backends.triton.walk import (
     LISTED,
     Program,
@@ -36,6 +45,8 @@ from attnspec.backends.triton.walk import (
 )
 
 _COUNTS = ["heads", "group", "q_length", "k_length"]
+# How `linked_rows_kernel` describes a row. Its intervals follow.
+_SLOT, _HEAD, _LSE, _DELTA, ROW_WORDS = map(tl.constexpr, range(5))
 
 
 class Form(NamedTuple):
@@ -43,7 +54,7 @@ class Form(NamedTuple):
 
     queries: int  # an item has `queries * heads` rows, and some queries may be missing
     heads: int
-    intervals: int
+    intervals: int  # 0 where a link is one key, which all the item's rows see
     lanes: int  # places for one block in a streamed tile of keys; a power of two
 
 
@@ -126,26 +137,6 @@ def _rows(lists, start, stop, rows, F: tl.constexpr):
 
 
 @triton.jit
-def _intervals(lists, query, F: tl.constexpr):
-    count: tl.constexpr = F.intervals
-    found = ()
-    for interval in tl.static_range(count):
-        bounds = lists.layout.bounds + 2 * (count * query + interval)
-        found += ((tl.load(bounds), tl.load(bounds + 1).to(tl.uint32)),)  # type: ignore[assignment]
-    return found
-
-
-@triton.jit
-def _allowed(intervals, key, AXIS: tl.constexpr):
-    """AXIS is the keys' among the pairs."""
-    seen = False
-    for interval in tl.static_range(len(intervals)):
-        lo, length = intervals[interval]
-        seen |= (key - tl.expand_dims(lo, AXIS)).to(tl.uint32) < tl.expand_dims(length, AXIS)
-    return seen
-
-
-@triton.jit
 def _add_to(total, index, real, values, lse, DIM: tl.constexpr):
     """Join the values, which are in pieces, with the earlier results."""
     earlier_lse = lse if total.lse is None else tl.load(total.lse + index)
@@ -166,12 +157,11 @@ def _run(body: tl.constexpr, lists, arguments, F: tl.constexpr, V: tl.constexpr,
     tiles = revealed(lists.tiles)
     start, stop, bucket = _segment(lists, tl.program_id(0) // tiles)
     first = tl.program_id(0) % tiles * V.held
+    key, end = 0, 0
     if V.transpose:
         key, end = _span_keys(lists, bucket, start < stop)
-        segment, count = (start, stop, key, end), end - key
-    else:
-        segment, count = (start, stop), (stop - start) * (F.queries * F.heads)
-    if first < count:
+    segment = (start, stop, key, end)
+    if first < (end - key if V.transpose else (stop - start) * (F.queries * F.heads)):
         stored = body(lists, segment, first + tl.arange(0, V.held), arguments, F, V)
         if REDO is not None and not stored:
             for block in repeat(V.held // REDO.held, disable_licm=True):
@@ -181,7 +171,7 @@ def _run(body: tl.constexpr, lists, arguments, F: tl.constexpr, V: tl.constexpr,
 
 @triton.jit
 def _hold_rows(lists, segment, rows, sizes, group, F: tl.constexpr, V: tl.constexpr):
-    start, stop = segment
+    start, stop = segment[0], segment[1]
     entry, query, head, real = _rows(lists, start, stop, rows, F)
     item = _item(lists, entry if V.walk == LISTED else start)
     record, slots = lists.records + item * WORDS, tl.load(lists.layout.query_slots + query)
@@ -203,34 +193,43 @@ def _walk_links(
     lanes: tl.constexpr = min(F.lanes, V.streamed)
     steps = (revealed(lists.block) + lanes - 1) // lanes
     count = tl.max(held.count, 0) if V.walk == LISTED else held.count
-    intervals = _intervals(lists, program.places, F)
-    key, slots = _find_keys(lists, held, 0, 0, lanes, V)
+    intervals = intervals_at(
+        lists.layout.bounds + 2 * F.intervals * program.places, program.real, F.intervals
+    )
+    key, slots = _find_keys(lists, held, 0, 0, lanes, F, V)
     link, step = 0, 0
     visits = (count + V.streamed // lanes - 1) // (V.streamed // lanes) * steps
     for _ in repeat(visits, num_stages=1 if V.exact else None, disable_licm=V.exact):
-        if V.walk == LISTED:  # a key that is not seen is not loaded
-            seen = _allowed(intervals, key[:, None], 1)
-            valid = tl.reshape(seen, key.shape)
+        keys, valid = key[:, None] if V.walk == LISTED else key[None, :], key >= 0
+        if F.intervals == 0:
+            seen = tl.broadcast_to(keys >= 0, (V.held, V.streamed))
         else:
-            seen, valid = _allowed(intervals, key[None, :], 1), key >= 0
+            seen = in_intervals(intervals, keys, 1)
+        if V.walk == LISTED:  # a key that is not seen is not loaded
+            valid = tl.reshape(seen, key.shape)
         state = accumulate(state, context, program, Visit(program.head, Rows(0, slots, valid), seen), V)
         link += tl.where(step + 1 == steps, V.streamed // lanes, 0)
         step = tl.where(step + 1 == steps, 0, step + 1)
-        key, slots = _find_keys(lists, held, link, step, lanes, V)
+        key, slots = _find_keys(lists, held, link, step, lanes, F, V)
     return state
 
 
 @triton.jit
-def _find_keys(lists, held, link, step, LANES: tl.constexpr, V: tl.constexpr):
+def _find_keys(lists, held, link, step, LANES: tl.constexpr, F: tl.constexpr, V: tl.constexpr):
     """Their numbers, with -1 for none, and their slots."""
     place = tl.arange(0, V.streamed)
     if V.streamed > LANES:
         link += place // LANES
     block = tl.load(held.links + link, link < held.count, NO_LINK)
-    ends = lists.layout.blocks + 2 * tl.where(block == NO_LINK, 0, block)
-    key = tl.load(ends) + step * LANES + place % LANES
-    key = tl.where((block != NO_LINK) & (key < tl.load(ends + 1)), key, -1)
-    return key, tl.load(lists.layout.key_slots + key, key >= 0, 0)
+    if F.intervals == 0:  # the number does not matter, which spares a load that another would wait for
+        key = tl.where(block == NO_LINK, -1, 0)
+        slots = tl.load(lists.layout.block_slots + block, key >= 0, 0)
+    else:
+        ends = lists.layout.blocks + 2 * tl.where(block == NO_LINK, 0, block)
+        key = tl.load(ends) + step * LANES + place % LANES
+        key = tl.where((block != NO_LINK) & (key < tl.load(ends + 1)), key, -1)
+        slots = tl.load(lists.layout.key_slots + key, key >= 0, 0)
+    return key, slots
 
 
 @triton.jit(do_not_specialize=_COUNTS)
@@ -330,6 +329,36 @@ def _grad_tables(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constex
     return _walk_links(add_grad_tables, tl.full((), 0, tl.int32), context, program, held, lists, F, V)
 
 
+@triton.jit(do_not_specialize=["heads", "q_length", "items"])
+def linked_rows_kernel(
+    lists, heads, q_length, items, lse, delta, described, F: tl.constexpr, ROWS: tl.constexpr
+):
+    """Put all that dK and dV need of a row side by side. In their loop, a chain of loads would spill."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    item, query, head, real = _rows(lists, 0, items, rows, F)
+    slots, wanted = tl.load(lists.layout.query_slots + query), rows < items * (F.queries * F.heads)
+    index = (tl.load(lists.records + item * WORDS + BATCH).to(tl.int64) * heads + head) * q_length + slots
+    words = described + rows * (ROW_WORDS + 2 * F.intervals)
+    tl.store(words + _SLOT, slots, wanted)
+    tl.store(words + _HEAD, head, wanted)
+    tl.store(words + _LSE, tl.load(lse + index).to(tl.int32, bitcast=True), wanted)
+    tl.store(words + _DELTA, tl.load(delta + index).to(tl.int32, bitcast=True), wanted)
+    intervals = intervals_at(lists.layout.bounds + 2 * F.intervals * query, real, F.intervals)
+    for interval in tl.static_range(len(intervals)):
+        tl.store(words + ROW_WORDS + 2 * interval, intervals[interval][0], wanted)
+        tl.store(words + ROW_WORDS + 2 * interval + 1, intervals[interval][1], wanted)
+
+
+@triton.jit
+def _find_rows(lists, described, start, count, visit, F: tl.constexpr, V: tl.constexpr):
+    """A tile of a segment's rows: entries, where they are described, slots and heads."""
+    size: tl.constexpr = F.queries * F.heads
+    rows = (visit * V.streamed + tl.arange(0, V.streamed)).to(tl.uint32)
+    entry = start + tl.minimum((rows // size).to(tl.int32), count // size - 1)
+    found = (_item(lists, entry) * size + (rows % size).to(tl.int32)) * (ROW_WORDS + 2 * F.intervals)
+    return entry, found, tl.load(described + found + _SLOT), tl.load(described + found + _HEAD)
+
+
 @triton.jit
 def _span_keys(lists, bucket, wanted):
     span = revealed(lists.span)
@@ -372,7 +401,7 @@ def linked_grad_kv_kernel(
 @triton.jit
 def _grad_kv(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
     sizes, group, weighting, q, k, v, rest, tile = arguments
-    grad_out, lse, delta, grad_k, grad_v = rest
+    grad_out, described, grad_k, grad_v = rest
     start, stop = segment[0], segment[1]
     program, index = _hold_keys(lists, segment, rows, sizes, group)
     keys = load_head(k, program.batch, program.head, Rows(0, program.slots, None), V.dim, V.dim_block)
@@ -383,27 +412,27 @@ def _grad_kv(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
         bit = tl.load(lists.layout.key_blocks + program.places) % revealed(lists.span)
         bit = (tl.full((V.held,), 1, tl.int64) << bit.to(tl.int64))[:, None]
     state = (zero_head(V.held, V.dim, V.dim_block), zero_head(V.held, V.value_dim, V.value_block))
-    some = tl.arange(0, V.streamed)
-    entry, query, head, real = _rows(lists, start, stop, some, F)
-    slots = tl.load(lists.layout.query_slots + query)
-    visits = ((stop - start) * (F.queries * F.heads) + V.streamed - 1) // V.streamed
-    for _ in repeat(visits, num_stages=1 if V.exact else None, disable_licm=V.exact):
-        seen = _allowed(_intervals(lists, query, F), program.places[:, None], 0) & real[None, :]
+    count = (stop - start) * (F.queries * F.heads)
+    entry, found, slots, head = _find_rows(lists, described, start, count, 0, F, V)
+    # It is never 0. Unless ptxas knows that, it may serialise the loop's wgmma.
+    visits = tl.maximum((count + V.streamed - 1) // V.streamed, 1)
+    for number in repeat(visits, num_stages=1 if V.exact else None, disable_licm=V.exact):
+        real = number * V.streamed + tl.arange(0, V.streamed) < count
+        seen = True
+        if F.intervals > 0:
+            seen = in_intervals(
+                intervals_at(described + found + ROW_WORDS, real, F.intervals), program.places[:, None], 0
+            )
         if lists.sorted.bits is not None:
-            seen &= (tl.load(lists.sorted.bits + entry)[None, :] & bit) != 0
+            seen &= (tl.load(lists.sorted.bits + entry, real, 0)[None, :] & bit) != 0
         visit = Visit(head[None, :], Rows(0, slots, None), seen)
         queries = load_head(q, program.batch, head[:, None], visit.rows, V.dim, V.dim_block)
         gradients = load_head(grad_out, program.batch, head[:, None], visit.rows, V.value_dim, V.value_block)
-        first = (program.batch.to(tl.int64) * sizes.heads + head) * sizes.queries
-        streamed = (
-            queries,
-            gradients,
-            (load_streamed(lse + first, visit, V), load_streamed(delta + first, visit, V)),
-        )
+        lse = tl.load(described + found + _LSE).to(tl.float32, bitcast=True)
+        delta = tl.load(described + found + _DELTA).to(tl.float32, bitcast=True)
+        streamed = (queries, gradients, (lse[None, :], delta[None, :]))
         state = add_grad_kv(state, keys, values, streamed, weighting, sizes, program, visit, V)
-        some += V.streamed
-        entry, query, head, real = _rows(lists, start, stop, some, F)
-        slots = tl.load(lists.layout.query_slots + query)
+        entry, found, slots, head = _find_rows(lists, described, start, count, number + 1, F, V)
 
     final = is_final(state[0], V) & is_final(state[1], V)
     if final:

@@ -70,8 +70,12 @@ def links_kernel(
     links,
     ITEMS: tl.constexpr,
     LINKS: tl.constexpr,
+    INTERVALS: tl.constexpr,
 ):
-    """The records and blocks of the items from `start`. Without a table they are drawn, all at once."""
+    """The records and blocks of the items from `start`. Without a table they are drawn, all at once.
+
+    With INTERVALS, an item is one query and a block is one key, which is kept only if the query may see it.
+    """
     item = tl.program_id(0) * ITEMS + tl.arange(0, ITEMS)
     real = item < items
     number = tl.cast(start, tl.int64) + tl.minimum(item, items - 1)
@@ -97,7 +101,31 @@ def links_kernel(
             at += table_row.to(tl.int64) * row_stride
             found = tl.load(table + at[:, None] + link.to(tl.int64) * link_stride, wanted, -1)
         block = tl.where((lo <= found) & (found < hi), found.to(tl.int32) + base, NO_LINK)
+        if INTERVALS > 0:
+            ends = layout.blocks + 2 * tl.where(block == NO_LINK, 0, block)
+            key = tl.load(ends)
+            bounds = intervals_at(layout.bounds + 2 * INTERVALS * tl.load(words), real, INTERVALS)
+            block = tl.where((key < tl.load(ends + 1)) & in_intervals(bounds, key, 1), block, NO_LINK)
         tl.store(links + item[:, None] * width + link, block, wanted)
+
+
+@triton.jit
+def intervals_at(bounds, real, COUNT: tl.constexpr):
+    """Each start and length. They are empty where `real` is false."""
+    found = ()
+    for interval in tl.static_range(COUNT):
+        found += ((tl.load(bounds + 2 * interval), tl.load(bounds + 2 * interval + 1, real, 0)),)  # type: ignore[assignment]
+    return found
+
+
+@triton.jit
+def in_intervals(intervals, key, AXIS: tl.constexpr):
+    """AXIS is the keys' among the pairs."""
+    seen = False
+    for interval in tl.static_range(len(intervals)):
+        lo, length = intervals[interval]
+        seen |= (key - tl.expand_dims(lo, AXIS)).to(tl.uint32) < tl.expand_dims(length, AXIS).to(tl.uint32)
+    return seen
 
 
 @triton.jit

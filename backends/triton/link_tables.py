@@ -27,6 +27,7 @@ class Layout(NamedTuple):
     query_slots: Any
     bounds: Any  # (queries, intervals, 2): where an interval of keys starts, and its length
     blocks: Any  # (blocks, 2): where each starts and stops among the keys
+    block_slots: Any  # of each block's first key
     key_slots: Any
     key_blocks: Any
 
@@ -40,6 +41,7 @@ class LinkTables:
     units: int
     spans: int
     intervals: int
+    used_blocks: int  # that have keys
 
     @property
     def nbytes(self) -> int:
@@ -88,6 +90,7 @@ def link_tables(
         queries.slot,
         bounds,
         blocks.T,
+        keys.slot.take(blocks[0], mode="clip"),
         keys.slot,
         keys.position // block + base[keys.document],
     )
@@ -95,7 +98,8 @@ def link_tables(
     for name, array in arrays._asdict().items():
         start = packer.add(array, np.int64 if name == "draws" else np.int32)
         places.append(slice(start, start + array.size * (1 + (name == "draws"))))
-    return LinkTables(packer.upload(device), tuple(places), len(first), len(owner) // span, bounds.shape[1])
+    sizes = len(first), len(owner) // span, bounds.shape[1], int((blocks[0] < blocks[1]).sum())
+    return LinkTables(packer.upload(device), tuple(places), *sizes)
 
 
 def _bounds(each: LinkedPass) -> Ints:

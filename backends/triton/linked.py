@@ -31,6 +31,7 @@ _KERNELS = {
     "grad_tables": link_kernels.linked_grad_tables_kernel,
 }
 _LINKS_AT_ONCE, _TESTS_AT_ONCE = 2**24, 2**22
+_DESCRIBED_ROWS = 256  # by one program
 _MOST_ROWS = 128  # of an item
 _MOST_SPAN = 64  # blocks, each with a bit of an int64
 
@@ -80,12 +81,17 @@ class LinkedLauncher:
         self.span = max(min(self.key_shape.held, _MOST_SPAN) // self.block, 1)
         self.own = self._tables(queries, each.block)
         self.tables = self._tables(queries, 1) if self.tests else self.own
-        self.form = Form(queries, heads, self.tables.intervals, _power_of_two(self.block))
+        self.own_layout, self.layout = self.own.use(), self.tables.use()
+        self.is_tested = queries == 1 and (each.block == 1 or self.tests is not None)  # as the lists are made
+        self.form = Form(
+            queries, heads, 0 if self.is_tested else self.tables.intervals, _power_of_two(self.block)
+        )
+        self.words = link_kernels.ROW_WORDS.value + 2 * self.form.intervals  # that describe a row
         self.items = len(q) // batch.rows * len(self.groups) * self.tables.units
 
         # The rows that a block of one KV head gets in a turn, if links fall evenly.
         kv_heads = len({head // arguments[1] for head in each.heads})
-        self.per_block = len(batch.queries) * len(each.heads) // (kv_heads * self.tables.spans * self.span)
+        self.per_block = len(batch.queries) * len(each.heads) // (kv_heads * self.tables.used_blocks)
         self.by_blocks = self.rows <= 16 and self.block >= 8 * self.rows and self.per_block >= 16
         self.listed = self.rows < 4 and not self.by_blocks
         # Whether one launch writes every row of the output and of dQ.
@@ -100,13 +106,15 @@ class LinkedLauncher:
         return self.items * self.rows * self.width * self.block
 
     def chunks(self) -> Iterator[Chunk]:
-        step = max((_TESTS_AT_ONCE if self.tests else _LINKS_AT_ONCE) // max(self.width, WORDS.value), 1)
+        step = max(
+            (_TESTS_AT_ONCE if self.tests else _LINKS_AT_ONCE) // max(self.width, self.rows * self.words), 1
+        )
         for start in range(0, self.items, step):
             stop = min(start + step, self.items)
             records, ascending = self._read(start, stop - start)
             links = link_lists.without_repeats(ascending)
             if self.tests:
-                keys = link_lists.allowed_keys(self.tests, records, links, self.own.use(), self.tables.use())
+                keys = link_lists.allowed_keys(self.tests, records, links, self.own_layout, self.layout)
                 links = ascending = keys.sort().values
             yield Chunk(records, ascending, links, self._plane(stop - 1) - self._plane(start) + 1)
 
@@ -130,6 +138,7 @@ class LinkedLauncher:
 
     def over_keys(self, chunk: Chunk, general: Variant, inputs: tuple[Any, ...], *outputs: Tensor) -> None:
         choice, shape, spans = self.tunings["grad_kv"], self.key_shape, self.tables.spans
+        grad_out, lse, delta = inputs
         order = link_lists.by_spans(*chunk[:3], self.span, spans, chunk.planes)
         entries, buckets = order.items.numel(), spans * chunk.planes
         tiles = -(-self.span * self.block // shape.held)
@@ -140,7 +149,14 @@ class LinkedLauncher:
         totals = [Total(x, x, None, x.new_empty((cuts * tiles * shape.held, x.shape[3]))) for x in outputs]
         lists = self._lists(chunk, None, order, entries, buckets, 0, cut, tiles)
         variant = general._replace(transpose=True)
-        self._launch("grad_kv", (cuts + buckets) * tiles, lists, shape, variant, (*inputs, *totals))
+        self._launch(
+            "grad_kv",
+            (cuts + buckets) * tiles,
+            lists,
+            shape,
+            variant,
+            (grad_out, self._describe(chunk, lse, delta), *totals),
+        )
         rows = min(MERGED_ROWS.value, shape.held)
         for total in totals if cuts > 1 else ():
             dim = total.carry.shape[3]
@@ -148,6 +164,15 @@ class LinkedLauncher:
                 *(lists, *self.arguments[:4], shape.held, total, rows, dim, padded(dim)),
                 num_warps=tuning.joining_warps(dim),
             )
+
+    def _describe(self, chunk: Chunk, lse: Tensor, delta: Tensor) -> Tensor:
+        items = len(chunk.records)
+        described = chunk.records.new_empty((items * self.rows, self.words))
+        link_kernels.linked_rows_kernel[grid(-(-len(described) // _DESCRIBED_ROWS))](
+            self._lists(chunk, None, None, items, 0, 0, 1, 1),
+            *(*lse.shape[1:], items, lse, delta, described, self.form._replace(lanes=1), _DESCRIBED_ROWS),
+        )
+        return described
 
     def _launch(
         self,
@@ -168,7 +193,7 @@ class LinkedLauncher:
 
     def _lists(self, chunk: Chunk, counts: Tensor | None, order: Sorted | None, *launch: int) -> Lists:
         numbers = self.width, self.block, self.span, self.tables.spans, *launch
-        return Lists(self.tables.use(), chunk.records, chunk.links, counts, order, *map(disguised, numbers))
+        return Lists(self.layout, chunk.records, chunk.links, counts, order, *map(disguised, numbers))
 
     def _read(self, start: int, items: int) -> tuple[Tensor, Tensor]:
         """The items' records, and their blocks in order."""
@@ -178,7 +203,7 @@ class LinkedLauncher:
             for size in (WORDS.value, self.given)
         )
         width = padded(self.given if table is None else min(self.given, 256))
-        rows = max(2048 // width, 1)
+        rows = max(512 // width, 1)
         link_lists.links_kernel[grid(-(-items // rows))](
             *((None, 0, 0, 0, 0, 1) if table is None else (*strided(table), heads // table.shape[1])),
             *(
@@ -189,7 +214,14 @@ class LinkedLauncher:
                 self.given,
             ),
             *(self.own.units, *self.groups.shape, group, heads // group, self._plane(start)),
-            *(self.own.use(), records, links, rows, width),
+            *(
+                self.own_layout,
+                records,
+                links,
+                rows,
+                width,
+                self.own.intervals if self.is_tested and not self.tests else 0,
+            ),
             sanitize_overflow=False,
         )
         return records, links.sort().values

@@ -1,6 +1,7 @@
 """Links that come with the call or are chosen in it, against dense masks made in torch."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -11,6 +12,11 @@ from attnspec.runtime import plans
 from tests.backends.test_two_sequences import assert_same, dense, places
 
 ROWS = 2
+
+
+def slow(target, unless=False):
+    if target.is_interpreted and not unless and os.environ.get("ATTNSPEC_INTERPRET_ALL") != "1":
+        pytest.skip("slow in Triton's interpreter; ATTNSPEC_INTERPRET_ALL=1 runs it")
 
 
 def linked(table, row, j, block, heads):
@@ -76,8 +82,9 @@ def no_planning(monkeypatch):
 
 @pytest.mark.parametrize("case", range(12))
 def test_tables(target, case, no_planning):
+    slow(target, unless=case in (1, 3, 5))
     text, (block, query_block, heads, kv_heads, table_heads) = [*BESIDE][case % 7], SIZES[case % 5]
-    length = 40 if target.is_interpreted else 150
+    length = 36 if target.is_interpreted else 150
     q, k, v = qkv(target, length, heads, kv_heads)
     arrays, i, j, alike = tokens(length, packed=case % 2)
     table = wild_table(1 + case % 3 % 2, table_heads, -(-length // query_block), 5, blocks=length // block)
@@ -94,7 +101,8 @@ def attend(target, text, q, k, v, **keywords):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_terms_that_overlap_count_once(target, packed, no_planning):
-    length = 40 if target.is_interpreted else 100
+    slow(target, unless=packed)
+    length = 18 if target.is_interpreted else 100
     q, k, v = qkv(target, length, 4, 2)
     arrays, i, j, alike = tokens(length, packed)
     t, u = wild_table(1, 1, length, 2, blocks=length // 16), wild_table(ROWS, 4, length, 9, blocks=length)
@@ -110,6 +118,7 @@ def test_terms_that_overlap_count_once(target, packed, no_planning):
 @pytest.mark.parametrize(("block", "queries"), [(1, 40), (16, 40), (7, 11)])
 @pytest.mark.parametrize("causal", [True, False])
 def test_top(target, causal, block, queries):
+    slow(target, unless=(causal, block) == (False, 7))
     length = 40 if target.is_interpreted or block == 1 else 130
     queries = length if queries == 40 else queries
     q, k, v = qkv(target, length, 4, 2)
@@ -133,6 +142,7 @@ def test_top_ties_go_to_the_earlier_block(target):
 
 
 def test_top_sizes_may_differ_by_head(target):
+    slow(target)
     q, k, v = qkv(target, 40, 4, 2)
     arrays, i, j, alike = tokens(40, packed=True)
     each = [chosen(q, k, i, j, alike, head, 4 + 4 * (head // 2), causal=True)[:, head] for head in range(4)]
@@ -149,6 +159,7 @@ def test_top_sizes_may_differ_by_head(target):
     ],
 )
 def test_random_is_drawn_by_the_kernel(kernel, text, no_planning):
+    slow(kernel, unless="seed" in text)
     kernel.check(
         text, length=40 if kernel.is_interpreted else 140, batch=2, heads=2, kv_heads=1, documents=((0, 13),)
     )
@@ -206,6 +217,7 @@ def test_a_fault_counts_only_on_linked_pairs(target, text):
 
 @pytest.mark.parametrize(("block", "heads"), [(1, 16), (16, 2), (1, 1)])
 def test_scores_and_dropout(kernel, block, heads):
+    slow(kernel)
     length = 30 if kernel.is_interpreted else 100
     q, k, v = qkv(kernel, length, heads, 1, dim=32)
     bias, t = (
@@ -226,6 +238,7 @@ def test_scores_and_dropout(kernel, block, heads):
 
 @pytest.mark.parametrize(("block", "heads"), [(1, 16), (16, 1)])
 def test_unseen_keys_may_hold_nan(kernel, block, heads):
+    slow(kernel)
     q, k, v = qkv(kernel, 48, heads, 1)
     t = torch.randint(48 // block, (48, 4))
     text = f"links(t, block={block}, query_block=1) & where(j != 3)"
@@ -236,6 +249,7 @@ def test_unseen_keys_may_hold_nan(kernel, block, heads):
 
 @pytest.mark.parametrize("text", ["top(3, block=16) | chunked(16)", "links(t, block=2, query_block=1)"])
 def test_the_same_bits_on_every_run(kernel, text):
+    slow(kernel)
     length = 48 if kernel.is_interpreted else 700
     q, k, v = (x[:1].detach().requires_grad_() for x in qkv(kernel, length, 16 if "links" in text else 2, 1))
     t, threads = torch.randint(length // 2, (length, 20)), torch.get_num_threads()

@@ -15,8 +15,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attnspec.backends.interface import Pages
+from attnspec.backends.interface import Candidates, Pages
 from attnspec.backends.triton import backend, tuning
+from attnspec.compiler import ir
 from tests.backends.triton.calls import score_options, scoring, workload
 
 META = torch.device("meta")
@@ -111,17 +112,35 @@ def train(
     out_dtype=None,
     tf32=False,
     tables=None,
+    links=None,
     **options,
 ):
-    """The launches of a forward and a backward pass. `shape` picks one of the tuned shapes."""
+    """The launches of a forward and a backward pass. `shape` picks one of the tuned shapes.
+
+    `links` is the shape of every table of links.
+    """
     sizes = (heads[0], dims[0]), (heads[1], dims[0]), (heads[1], dims[1])
     q, k, v = (torch.empty(batch_size, count, length, dim, dtype=dtype, device=META) for count, dim in sizes)
-    work = workload(pattern, length, heads[0])
-    arguments = work, q, k, v, _scoring(work, tables, 0, options)
+    work = workload(pattern, length, heads[0], for_kernels=True)
+    names = [term.links.table for term in work.layer.link_terms if isinstance(term.links, ir.Links)]
+    given = {name: torch.empty(links, dtype=torch.int32, device=META) for name in names}
+    arguments = work, q, k, v, _scoring(work, tables, 0, options)._replace(links=given, queries=length)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     with pretend(capability, compiled, shape) as launches:
         out, lse = backend.forward(*arguments, out_dtype or dtype)
         backend.backward(*arguments, out, lse, out, lse if options else None, out_dtype or dtype)
+    return launches
+
+
+def choose(count, length=4096, *, capability=90, compiled=".*", dim=128, dtype=torch.bfloat16):
+    """The launches of `top`'s choice."""
+    q, means = (
+        torch.empty(1, 8, length, dim, dtype=dtype, device=META),
+        torch.empty(1, 2, 64, dim, device=META),
+    )
+    ranges = torch.empty(2, 1, length, dtype=torch.int32, device=META)
+    with pretend(capability, compiled, None) as launches:
+        backend.top_blocks(q, Candidates(means, *ranges), count)
     return launches
 
 

@@ -71,6 +71,12 @@ def test_latent_attention_is_timed_beside_sdpa():
     assert [(row["by"], row["dim"]) for row in rows if "both_ms" in row] == [("triton", 576), ("sdpa", 576)]
 
 
+@pytest.mark.parametrize("name", gpu.GROUPS["links"])
+def test_links_are_timed_beside_dense_attention(name):
+    (row,) = gpu_timing.time_links(name, gpu_timing.REHEARSAL._replace(device=DEVICE.type), seconds=0)
+    assert {"both_ms", "dense_both_ms", "forward_tflops"} <= row.keys(), row
+
+
 def test_the_sweep(tmp_path):
     best = [row for row in rehearse("benchmarks.sweep", tmp_path) if row.get("kind") == "best"]
     assert [row["kernel"] for row in best if "ms" in row] == ["forward", "grad_q", "grad_kv"]

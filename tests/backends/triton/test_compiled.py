@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from attnspec.backends.triton.covering import Walk
+from benchmarks.cases import CASES
+from benchmarks.links import LINK_CASES
 
 pytest.importorskip("triton")
 
@@ -48,6 +50,19 @@ LONG_SCORE = (
     " + t[h, clamp(i - j, 0, 127)] * log(i + 2) + exp(t[h, i % 5]) // (j % 5 + 1) + min(i % 11, j % 13)"
     " + tanh(qk * t[h, j % 7]) if i % 2 == 0 and j > 3 or qk > 0 else -inf)"
 )
+# Each is a pattern, and the rest of the call. They take every way of running a linked pass.
+LINKED = {
+    name: (
+        case.text,
+        {
+            "length": case.length // 8,
+            "heads": (case.heads, case.kv_heads),
+            "dims": (case.dim, case.dim),
+            "links": (1, 1 if case.has_table else case.heads, case.length // 8, case.links),
+        },
+    )
+    for name, case in LINK_CASES.items()
+} | {name: (CASES[name], {}) for name in ("bigbird_blocks", "bigbird_tokens")}
 LONG_TABLES = {
     "t": ((32, 128), torch.float32),
     "u": ((7,), torch.float64),
@@ -245,6 +260,53 @@ def test_large_heads_fit_on_other_walks(run, pattern, kernels):
     assert_fit(run(offline.train, pattern, capability=86, compiled=kernels, dims=(576, 576)), 86)
 
 
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    some([("moba", "linked_forward_kernel"), ("deepseek", "linked_grad_kv_kernel")], LINKED, ["link.*"]),
+)
+def test_linked_loops_on_hopper(run, name, kernels):
+    pattern, call = LINKED[name]
+    launches = run(offline.train, pattern, compiled=kernels, **call)
+    assert_fit(launches, 90)
+    assert not any("atomic" in each.ir for each in launches)
+    for launch in (each for each in launches if each.ir and each.variant):
+        if launch.variant["walk"] != Walk.LISTED:
+            loop = launch.loops[0]
+            assert "LDGSTS" in loop and not re.search(r"\b(STL|LDL)", loop), launch.name
+            if launch.variant["held"] >= 64:
+                assert loop.count("HGMMA") > 2 * loop.count("WARPGROUP.DEPBAR") > 0, "wgmma is not serialised"
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "dim", "dtype", "kernels"),
+    some(
+        [("bigbird_tokens", 86, 16, torch.bfloat16, "links_kernel|linked_(rows|merge|grad_q)_kernel")],
+        *(LINKED, (86, 90), (64, 128, 256, 576), (torch.bfloat16, torch.float32), ["link.*"]),
+    ),
+)
+def test_linked_kernels_fit_with_a_score_and_every_option(run, name, capability, dim, dtype, kernels):
+    pattern, call = LINKED[name]
+    pattern = f"input t; {pattern} with score = qk + t[h, clamp(i - j, 0, 127)]"
+    call = call | {"dims": (dim, dim), "dtype": dtype, **SCORES["relative"][1], **EVERY_OPTION}
+    assert_fit(run(offline.train, pattern, capability=capability, compiled=kernels, **call), capability)
+
+
+@pytest.mark.parametrize(("capability", "count", "dim"), some([(86, 3, 64)], (86, 90), (3, 64), (24, 576)))
+def test_the_choice_of_top_is_in_true_float32(run, capability, count, dim):
+    (launch,) = run(offline.choose, count, capability=capability, dim=dim)
+    assert_fit([launch], capability)
+    assert "tt.dot" in launch.ir and not launch.loops, "tensor cores would round to TF32"
+
+
+def test_tables_of_links_of_any_size_share_compilations(run):
+    keys = {}
+    for length, width in (1025, 17), (2048, 32), (3001, 21):
+        call = {"heads": (16, 1), "links": (1, 1, length, width), "compiled": ""}
+        for launch in run(offline.train, LINKED["nsa"][0], length, **call):
+            keys.setdefault(launch.name, set()).add(launch.key)
+    assert "linked_merge_kernel" in keys and max(map(len, keys.values())) == 1, keys
+
+
 def test_tf32_follows_torch(run):
     launches = run(offline.train, compiled="forward_kernel", dims=(16, 16), dtype=torch.float32, tf32=True)
     assert "TF32" in launches[0].loops[0]
@@ -322,7 +384,8 @@ def test_lengths_and_steps_share_compilations(run):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["local(1024) | sinks(4)", "local(256, dilation=8)", "local(64 * (h + 1))", "random(8)"]
+    "pattern",
+    ["local(1024) | sinks(4)", "local(256, dilation=8)", "local(64 * (h + 1))", "where(j == i * 7 % 4096)"],
 )
 def test_one_launch_makes_the_output(run, pattern):
     launches = run(offline.train, pattern, 4096, compiled="", heads=(8, 8), shape=0)

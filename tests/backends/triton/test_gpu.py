@@ -1,6 +1,8 @@
 """What only a real GPU can show."""
 
 import gc
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from attnspec.backends.triton import backend as triton_backend
 from attnspec.runtime import plans
 from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
+from benchmarks.links import LINK_CASES
 from tests.backends.triton.calls import call
 from tests.backends.triton.test_decoding import check as check_steps
 
@@ -109,6 +112,32 @@ def test_a_new_value_of_a_table_neither_compiles_nor_waits(monkeypatch):
     assert kernels == []
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        *LINK_CASES.values(),
+        replace(LINK_CASES["nsa"], text=f"{LINK_CASES['nsa'].text} | strided(7) | random(2)"),
+    ],
+)
+def test_new_links_neither_compile_nor_wait(monkeypatch, case):
+    import triton
+
+    case, kernels = replace(case, length=4096), []
+    layer, tensors = compiled(case.text), [x.requires_grad_() for x in case.tensors("cuda", torch.bfloat16)]
+    train(partial(layer, inputs=case.inputs("cuda")), *tensors)
+    layer = partial(layer, inputs=case.inputs("cuda"))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda fn, **_: kernels.append(fn.name)
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        first, again = train(layer, *tensors), train(layer, *tensors)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert kernels == []
+    assert_same(again, first)
+
+
 def test_another_device():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -141,9 +170,10 @@ def test_a_repeated_call_never_waits_for_the_gpu(text):
     assert_same(again, first)
 
 
-def test_a_cuda_graph_outlives_the_cache_of_plans():
+@pytest.mark.parametrize("text", [LONGFORMER, "chunked(128) | top(2, block=128)"])
+def test_a_cuda_graph_outlives_the_cache_of_plans(text):
     layer, tensors, graph, stream = (
-        compiled(LONGFORMER),
+        compiled(text),
         inputs(),
         torch.cuda.CUDAGraph(),
         torch.cuda.Stream(),

@@ -21,6 +21,7 @@ EVERY_OPTION = {"softcap": 2.0, "alibi": True, "sinks": True, "dropout_p": 0.3}
 PADDING = np.array([[0] * 5 + [1] * 21, [1] * 9 + [0] * 2 + [1] * 12 + [0] * 3])
 DOCUMENTS = np.array([[0] * 8 + [1] * 18, [0] * 26])
 IMAGE = "bidirectional; where(abs(i // 8 - j // 8) <= 5 and abs(i % 8 - j % 8) <= 4)"  # some tiles are full
+PLANNED_LINKS = "bidirectional; input t; links(t) & links(t, by_slot=true)"  # under `&`, the host plans them
 STRIPES = "local(40) | where(44 <= i - j < 50 or 53 <= i - j < 60)"
 
 
@@ -60,15 +61,14 @@ def test_gathered_keys_and_passes_that_join(monkeypatch, options):
 def test_scattered_links_go_by_lists(monkeypatch, options):
     tune(monkeypatch)
     table = np.arange(24)[:, None] * [7, 11] % 24
-    pattern = "bidirectional; input t; links(t)"
-    launches = check(call(pattern, 24, heads=(2, 1), options=options, inputs={"t": table}))
+    launches = check(call(PLANNED_LINKS, 24, heads=(2, 1), options=options, inputs={"t": table}))
     assert {each.walk for each in launches} == {Walk.LISTED}
 
 
 def test_a_long_list_is_split(monkeypatch):
     tune(monkeypatch, workers=8, shortest_split=3)
     table = np.stack([np.arange(12), 4 * (np.arange(12) % 2)], axis=1)
-    launches = check(call("bidirectional; input t; links(t)", 12, inputs={"t": table}))
+    launches = check(call(PLANNED_LINKS, 12, inputs={"t": table}))
     assert any(each.walk == Walk.LISTED and each.parts for each in launches)
 
 

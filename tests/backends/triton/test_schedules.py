@@ -14,6 +14,7 @@ from attnspec.backends.triton.covering import Walk, cover
 from attnspec.backends.triton.schedule import Problem, build_schedule
 from attnspec.backends.triton.tables import Packer
 from attnspec.compiler.plan import Bands, box_search
+from attnspec.compiler.planner import build_plan
 from tests.backends.triton.calls import workload
 from tests.compiler.test_bands import random_pattern
 
@@ -104,7 +105,8 @@ def tiled_pairs(words, record, places, launch, transpose):
 def check(work, length, group, choice, transpose, wanted):
     batch = work.batch
     problem = Problem(choice, transpose, group if transpose else 1, length, 1, torch.device("cpu"))
-    words = Words(work.plan, problem)
+    plan = work.derive(build_plan, lambda: build_plan(work.layer, work.batch))  # with `random` planned too
+    words = Words(plan, problem)
     counts = np.zeros(wanted.shape, np.int8)
     # For each result: how many launches have a share of it, and how many of those are in the carry.
     shares, carried = np.zeros((2, batch.rows, batch.heads // problem.group, length), int)
