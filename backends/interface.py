@@ -9,9 +9,7 @@ Slots that the workload does not list may hold NaN. Results are contiguous.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -102,36 +100,4 @@ class Backend(Protocol):
         """(batch, heads, queries, count) of int32: the blocks with the largest products, then -1.
 
         Equal means give equal products, a tie goes to the earlier block, and NaN counts as +inf.
-        """
-
-
-@dataclass(frozen=True, eq=False)
-class Pages:
-    """Cached keys and values. Slot `s` is row `s % size` of page `s // size`."""
-
-    size: int  # a power of two
-    keys: tuple[Tensor, ...]  # each (batch, kv_heads, size, dim), contiguous
-    values: tuple[Tensor, ...]  # each (batch, kv_heads, size, value_dim), contiguous
-
-    @cached_property
-    def addresses(self) -> Tensor:
-        """(2, pages) int64 on the pages' device: where each page of keys, and of values, starts."""
-        starts = [[page.data_ptr() for page in pages] for pages in (self.keys, self.values)]
-        return torch.tensor(starts, dtype=torch.int64, device=self.keys[0].device)
-
-    def __reduce__(self) -> tuple[type[Pages], tuple[object, ...]]:
-        """Without the addresses, and as clones: sending a tensor to another process moves its memory."""
-        return Pages, (self.size, *(tuple(map(torch.clone, side)) for side in (self.keys, self.values)))
-
-
-@runtime_checkable
-class Decoder(Protocol):
-    """A backend that reads a cache where it lies."""
-
-    def decode(
-        self, work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int
-    ) -> tuple[Tensor, Tensor]:
-        """As `forward` with no dropout, for the few queries in slots `first` to `first + q.shape[2]`.
-
-        One workload covers many steps, so what is derived from it is made once for them all.
         """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -77,9 +78,12 @@ def bind(work: Workload, q: Tensor, scoring: Scoring, backward: bool = False) ->
     )
     if compiled.faults:
         _check(compiled, work, q, scoring)
-    program = compiled.program
+    return with_tables(compiled.program, inputs, q, scoring)
+
+
+def with_tables(program: Program, inputs: Mapping[str, Tensor], q: Tensor, scoring: Scoring) -> BoundScore:
     tables = [
-        _slopes(work.batch.heads, q.dtype, q.device) if name == SLOPES else _placed(inputs[name], program, q)
+        _slopes(q.shape[1], q.dtype, q.device) if name == SLOPES else _placed(inputs[name], program, q)
         for name in program.tables
     ]
     return BoundScore(program, tuple(tables), scoring.scale / (scoring.softcap or 1))
@@ -109,18 +113,23 @@ def zero_gradients(scoring: Scoring, q: Tensor) -> dict[str, Tensor]:
     return gradients
 
 
-def _describe(name: str, x: Tensor, axes: InputAxes, queries: int) -> Table:
+def table_shape(x: Tensor, axes: InputAxes, queries: int) -> tuple[int, ...]:
     """Without the lengths that no program needs, so that a growing input finds the last step's program."""
-    shape = [
-        (QUERIES_ONLY if covers_queries(names, size, queries) else ALL_TOKENS)
-        if names <= {"i", "j"}
-        else size
-        for names, size in zip(axes, x.shape, strict=True)
-    ]
+    return tuple(
+        [
+            (QUERIES_ONLY if covers_queries(names, size, queries) else ALL_TOKENS)
+            if names <= {"i", "j"}
+            else size
+            for names, size in zip(axes, x.shape, strict=True)
+        ]
+    )
+
+
+def _describe(name: str, x: Tensor, axes: InputAxes, queries: int) -> Table:
     if x.is_floating_point():
-        return Table(name, tuple(shape), None)
+        return Table(name, table_shape(x, axes, queries), None)
     ends = torch.stack(x.aminmax()).tolist() if x.numel() else (0, 0)
-    return Table(name, tuple(shape), (int(ends[0]), int(ends[1])))
+    return Table(name, table_shape(x, axes, queries), (int(ends[0]), int(ends[1])))
 
 
 def _check(compiled: Compiled, work: Workload, q: Tensor, scoring: Scoring) -> None:

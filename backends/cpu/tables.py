@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from attnspec.backends.cpu.problem import link_table
 from attnspec.backends.links import BoundLinks
 from attnspec.compiler.batch import Batch
 from attnspec.compiler.plan import BitMask, Draws, Indices, LinkedPass, Pass, Plan
@@ -36,13 +37,8 @@ class NativePlan:
             address, most_drawn = self._linked[each]
             first_earlier = order.index(earlier[0].each) if earlier else 0
             words.extend((address, rows.address, first_row, sharing, first_earlier, len(earlier)))
-            if table is None:
-                words.extend((most_drawn, *[0] * 7))
-                continue
-            batch_size, table_heads, _, width = table.shape
-            batch_stride, *strides = table.stride()
-            words.extend((width, table.data_ptr(), table.element_size(), heads // table_heads))
-            words.extend((batch_stride * (batch_size > 1), *strides))
+            width, *others = link_table(table, heads)
+            words.extend((width or most_drawn, *others))
         return words
 
     def _linked_pass(self, each: LinkedPass, batch: Batch) -> tuple[int, int]:

@@ -35,11 +35,11 @@ class Rows:
     """One object for each workload and way of numbering, so what is derived from it can be kept."""
 
     of_query: Ints
-    needed: Ints  # for each slot of the queries: the rows that a table must have
+    needed: int  # the rows that a table must have
 
     @property
     def nbytes(self) -> int:
-        return self.of_query.nbytes + self.needed.nbytes
+        return self.of_query.nbytes
 
     @cached_property
     def address(self) -> int:
@@ -65,7 +65,7 @@ def bind_links(work: Workload, q: Tensor, k: Tensor, scoring: Scoring) -> list[B
     tables = {name: placed(name, table, q) for name, table in scoring.links.items()}
     if plan.may_raise:
         rule_out_all(work.layer, KeyIndex(on_host(work, q, scoring)))
-    call, first_slot = _call_queries(work, scoring)
+    call = _call_queries(work, scoring)
     bound: dict[LinkedPass, BoundLinks] = {}
     for each in plan.linked:
         source, table, numbering = each.source, None, str(each.query_block)
@@ -77,8 +77,7 @@ def bind_links(work: Workload, q: Tensor, k: Tensor, scoring: Scoring) -> list[B
         first_row = call.first if numbering == "call" and OWN_SLOT not in work.batch.queries.values else 0
         if table is not None and numbering != "call":
             assert isinstance(source, ir.Links)
-            needed = int(rows.needed[first_slot : first_slot + q.shape[2]].max(initial=0))
-            check_rows(source, each.query_block, table.shape[2], needed, call)
+            check_rows(source, each.query_block, table.shape[2], rows.needed, call)
         if table is None or table.numel():
             earlier = tuple(bound[x] for x in each.earlier if x in bound)
             own = 1 if table is None else q.shape[1] // table.shape[1]
@@ -88,12 +87,10 @@ def bind_links(work: Workload, q: Tensor, k: Tensor, scoring: Scoring) -> list[B
 
 
 def on_host(work: Workload, q: Tensor, scoring: Scoring) -> Batch:
-    """The call's own queries, with copies of its tables. It is for the reference, and to explain a fault."""
-    batch, (call, first_slot) = work.batch, _call_queries(work, scoring)
+    """The batch with copies of the call's tables. It is for the reference, and to explain a fault."""
+    batch, call = work.batch, _call_queries(work, scoring)
     if call.first != batch.extra_keys or len(batch.query_slots) not in (0, call.slots):
         batch = replace(batch, query_slots=range(call.first, call.first + call.slots), extra_keys=call.first)
-    slot = batch.queries.slot - first_slot
-    batch = replace(batch, queries=batch.queries[(slot >= 0) & (slot < q.shape[2])])
     tables = {
         name: link_table(name, placed(name, x, q).numpy(force=True), len(q), batch.heads)
         for name, x in scoring.links.items()
@@ -115,10 +112,8 @@ def placed(name: str, table: Tensor, q: Tensor) -> Tensor:
     return table[None, None] if table.ndim == 2 else table
 
 
-def _call_queries(work: Workload, scoring: Scoring) -> tuple[CallQueries, int]:
-    """Also q's first slot in the workload, which may be of many decoding steps."""
-    first = 0 if work.layer.cross else scoring.first_query
-    return CallQueries(scoring.queries, first), first - work.batch.extra_keys
+def _call_queries(work: Workload, scoring: Scoring) -> CallQueries:
+    return CallQueries(scoring.queries, 0 if work.layer.cross else scoring.first_query)
 
 
 def _rows(batch: Batch, numbering: str) -> Rows:
@@ -127,6 +122,4 @@ def _rows(batch: Batch, numbering: str) -> Rows:
         of_query = queries.values.get(OWN_SLOT, queries.column)
     else:
         of_query = queries.column if numbering == "column" else queries.position // int(numbering)
-    needed = np.zeros(queries.slot.max(initial=-1) + 1, np.int64)
-    np.maximum.at(needed, queries.slot, of_query + 1)
-    return Rows(np.ascontiguousarray(of_query), needed)
+    return Rows(np.ascontiguousarray(of_query), int(of_query.max(initial=-1)) + 1)

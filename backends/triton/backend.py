@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from attnspec.backends.interface import Candidates, Gradients, Pages, Scoring
+from attnspec.backends.interface import Candidates, Gradients, Scoring
 from attnspec.backends.triton.tuning import describe
 from attnspec.compiler.planner.workload import Workload
 
@@ -65,9 +65,3 @@ def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
     from attnspec.backends.triton import top
 
     return top.top_blocks(q, candidates, count)
-
-
-def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int) -> tuple[Tensor, Tensor]:
-    from attnspec.backends.triton import decoding
-
-    return decoding.decode(work, q, pages, scoring, first)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,15 +17,13 @@ from attnspec.compiler.score.derivative import differentiate
 from attnspec.compiler.score.expression import FIRST_QUERY, SLOPES, compose
 from attnspec.compiler.score.faults import refuse_floating_indices, score_faults
 from attnspec.compiler.score.lowering import Lowering
-from attnspec.compiler.score.program import Program, Varies
-from attnspec.compiler.simplify.bounds import any_element, widen
+from attnspec.compiler.score.program import Program
+from attnspec.compiler.simplify.bounds import Ranges, any_element, widen
 from attnspec.compiler.simplify.faults import Fault
 from attnspec.compiler.simplify.forms import Extents, ranges_of
 from attnspec.compiler.simplify.indices import on_batch, slot_in_call, with_shapes
 
 ALL_TOKENS = -2  # in a shape, beside QUERIES_ONLY: any other axis that only a bare `i` or `j` reads
-
-_same_program = lru_cache(maxsize=4096)(Program)  # backends keep what they make of a program by its identity
 
 
 class Score:
@@ -64,14 +62,15 @@ def compile_score(
     tables: tuple[Table, ...],
     extents: Extents,
     learned: tuple[str, ...] | None,
+    cached: tuple[str, ...] | None = None,
 ) -> Compiled:
-    """`learned` is None for the forward pass, and else names the tables whose gradients are wanted."""
+    """`learned` is None for the forward pass, and else names the tables whose gradients are wanted.
+
+    `cached` is as in `Lowering`.
+    """
     tables += (Table(SLOPES, (heads,), None),) if alibi else ()
     shapes, floating = {x.name: x.shape for x in tables}, {x.name for x in tables if x.extent is None}
-    known = ranges_of(extents) | {
-        any_element(x.name): widen(*map(float, x.extent)) for x in tables if x.extent
-    }
-    known |= {ir.ROW: (0.0, batch_size - 1.0), ir.HEAD: (0.0, heads - 1.0), FIRST_QUERY: known[ir.QUERY]}
+    known = ranges_with_tables(extents, tables, batch_size, heads)
 
     def from_tables(node: Any) -> Any:
         is_table = isinstance(node, ir.Lookup) and node.name in shapes
@@ -84,22 +83,23 @@ def compile_score(
     faults = tuple(dict.fromkeys(score_faults(expression, floating, known)))
     read = {node.name for fault in faults for node in ir.walk(fault.where) if isinstance(node, ir.Element)}
 
-    lowering = Lowering(floating, known)
+    lowering = Lowering(floating, known, cached)
     value, grad_qk = lowering.real(expression), None
     if learned is not None:
         numbers = {number for number, name in enumerate(lowering.tables) if name in learned}
         grad_qk = differentiate(lowering.code, value, numbers)
-    vectors = (tuple(lowering.vectors[side]) for side in (Varies.QUERY, Varies.KEY))
-    program = _same_program(
-        tuple(lowering.code.instructions),
-        value,
-        grad_qk,
-        tuple(lowering.tables),
-        *vectors,
-        lowering.wide,
-        bool(score),
-    )
-    return Compiled(program, faults, frozenset(read), batch_size)
+    return Compiled(lowering.program(value, grad_qk, bool(score)), faults, frozenset(read), batch_size)
+
+
+def ranges_with_tables(extents: Extents, tables: Iterable[Table], batch_size: int, heads: int) -> Ranges:
+    known = ranges_of(extents) | {
+        any_element(x.name): widen(*map(float, x.extent)) for x in tables if x.extent
+    }
+    return known | {
+        ir.ROW: (0.0, batch_size - 1.0),
+        ir.HEAD: (0.0, heads - 1.0),
+        FIRST_QUERY: known[ir.QUERY],
+    }
 
 
 def rule_out_faults(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
-from functools import partial, reduce
+from collections.abc import Container, Mapping, Sequence
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 from attnspec.compiler import ir
+from attnspec.compiler.batch import OWN_SLOT
 from attnspec.compiler.score.expression import CAP, FIRST_QUERY, has_reals
-from attnspec.compiler.score.program import Builder, Varies
+from attnspec.compiler.score.program import Builder, Program, Varies
 from attnspec.compiler.simplify.bounds import Ranges, bounds
 from attnspec.compiler.simplify.linear import Sum
 
@@ -17,16 +18,27 @@ _OF_THE_CALL: Mapping[ir.Node, str] = {ir.ROW: "row", ir.HEAD: "head", FIRST_QUE
 _DISTANCE = Sum({ir.QUERY: 1, ir.KEY: -1})
 _LONGEST_PRODUCT = 64  # a power up to this is multiplied out
 
+_same_program = lru_cache(maxsize=4096)(Program)  # backends keep what they make of a program by its identity
+
 
 class Lowering:
     """For an expression in which each table is read at plain integers, and a `Lookup` reads the batch."""
 
-    def __init__(self, floating: Container[str], known: Ranges) -> None:
+    def __init__(self, floating: Container[str], known: Ranges, cached: Sequence[str] | None = None) -> None:
+        """With `cached`, the inputs that a cache has for each token, the vectors are just its fields."""
         self.code = Builder()
         self.tables: list[str] = []
         self.vectors: dict[Varies, list[ir.Expr]] = {Varies.QUERY: [], Varies.KEY: []}
         self.wide = False
-        self._floating, self._known = floating, known
+        self._floating, self._known, self._has_host = floating, known, cached is None
+        if cached is not None:
+            self.vectors[Varies.QUERY] = [*_fields("i", cached), ir.Lookup(OWN_SLOT, "i")]
+            self.vectors[Varies.KEY] = _fields("j", cached)
+
+    def program(self, score: int, grad_qk: int | None = None, hides: bool = False) -> Program:
+        vectors = (tuple(self.vectors[side]) for side in (Varies.QUERY, Varies.KEY))
+        code = tuple(self.code.instructions)
+        return _same_program(code, score, grad_qk, tuple(self.tables), *vectors, self.wide, hides)
 
     def real(self, node: ir.Expr) -> int:
         emit = self.code.emit
@@ -73,7 +85,7 @@ class Lowering:
             return self._integer(node.index)
         if node in _OF_THE_CALL:
             return self.code.emit(_OF_THE_CALL[node], kind="int")
-        if isinstance(node, ir.Const) or _side(node):
+        if isinstance(node, ir.Const) or (_side(node) and (self._has_host or not [*ir.children(node)])):
             return self._known_to_host(node)
         total = Sum.of(node)
         if node in total.terms or any(abs(each) >= 2**31 for each in (total.constant, *total.terms.values())):
@@ -94,7 +106,7 @@ class Lowering:
             positions = map(self._known_to_host, (ir.QUERY, ir.KEY))
             scaled.append((emit("distance", *positions, varies=Varies.DISTANCE), steps))
             total -= _DISTANCE * steps
-        for side in self.vectors:
+        for side in self.vectors if self._has_host else ():
             if (own := total.pick(partial(_is_of, side)) + total.constant).terms:
                 scaled.append((self._known_to_host(own.expression()), 1))
                 total -= own
@@ -147,6 +159,10 @@ class Lowering:
                     left, right = gap, ir.Const(0)
                 return emit({"<": "lt", "<=": "le", "==": "eq"}[op], lower(left), lower(right), kind="bool")
         raise TypeError(f"cannot lower {node!r}")
+
+
+def _fields(axis: ir.Axis, inputs: Sequence[str]) -> list[ir.Expr]:
+    return [ir.Var(axis), ir.Slot(axis), *(ir.Lookup(name, axis) for name in ("#ordinal", *inputs))]
 
 
 def _side(node: ir.Expr) -> Varies | None:

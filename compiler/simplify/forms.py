@@ -34,10 +34,12 @@ def identity(layer: Layer) -> Hashable:
     return predicate, (layer.number, layer.causal) if layer.uses_random else layer.tops and (layer.causal,)
 
 
-def head_predicates(layer: Layer, heads: int) -> set[ir.Condition]:
-    """The distinct normal forms of the layer's predicate over its heads."""
-    each_head = range(heads if layer.depends_on_head else 1)
-    return {form_of(layer.predicate, head, _ANY_EXTENT).predicate for head in each_head}
+def head_forms(layer: Layer, heads: int) -> list[ir.Condition]:
+    """The normal form of the layer's predicate on each head."""
+    predicate = layer.predicate
+    if ir.HEAD not in ir.walk(predicate):
+        return [form_of(predicate, 0, _ANY_EXTENT).predicate] * heads
+    return [form_of(predicate, head, _ANY_EXTENT).predicate for head in range(heads)]
 
 
 Extents = tuple[tuple[str, int, int], ...]  # "" stands for positions

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 
@@ -11,42 +12,65 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import Bools, Ints, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.simplify.bounds import ANY_INTEGER, Range, verdict, widen
-from attnspec.compiler.simplify.forms import head_predicates
+from attnspec.compiler.simplify.forms import head_forms
 
 _MAX_CHOICES = 2  # each doubles the work
 
 
-def may_be_seen(layer: Layer, keys: Tokens, first_query: int | Ints, heads: int) -> Bools:
-    """Whether a query at `first_query` or anywhere after it may see each key, on any head.
+Forms = frozenset[ir.Condition]  # of predicates, each on one head
+
+
+def head_classes(readers: Iterable[tuple[Layer, int]], kv_heads: int) -> dict[Forms, list[int]]:
+    """The KV heads, by what decides which keys they keep. Each layer that reads them comes with its heads.
+
+    A key is also kept until `top` has the mean of its block.
+    """
+    forms: list[set[ir.Condition]] = [set() for _ in range(kv_heads)]
+    for layer, heads in readers:
+        sizes = {
+            ir.substitute(top.block, ir.HEAD, ir.Const(head)) for top in layer.tops for head in range(heads)
+        }
+        blocks = (ir.Compare("==", *(ir.Arith("//", x, size) for x in (ir.KEY, ir.QUERY))) for size in sizes)
+        for head, form in enumerate(
+            head_forms(replace(layer, pattern=ir.Or((*layer.terms, *blocks))), heads)
+        ):
+            forms[head * kv_heads // heads].add(form)
+    classes: dict[Forms, list[int]] = {}
+    for kv_head, own in enumerate(forms):
+        classes.setdefault(frozenset(own), []).append(kv_head)
+    return classes
+
+
+def ahead_forms(readers: Iterable[tuple[Layer, int]]) -> Forms:
+    return frozenset(
+        x for layer, heads in readers if layer.looks_ahead for x in head_forms(layer.ahead_only, heads)
+    )
+
+
+def may_be_seen(forms: Forms, keys: Tokens, first_query: int | Ints) -> Bools:
+    """Whether a query at `first_query` or anywhere after it may see each key.
 
     False is a proof, whatever the inputs of those queries turn out to be. True means only that it may.
-    A key also counts as seen until `top` has the mean of its block.
     """
-    if layer.tops:
-        blocks = (
-            ir.Compare("==", *(ir.Arith("//", x, top.block) for x in (ir.KEY, ir.QUERY)))
-            for top in layer.tops
-        )
-        layer = replace(layer, pattern=ir.Or((*layer.terms, *blocks)))
-    return _may_hold(layer, heads, keys, "j", first_query)
+    return _may_hold(forms, keys, "j", first_query)
 
 
-def may_look_ahead(layer: Layer, queries: Tokens, first_key: int | Ints, heads: int) -> Bools:
-    """Whether each query may see, through `ahead`, a key at `first_key` or anywhere after it."""
-    return _may_hold(layer.ahead_only, heads, queries, "i", first_key)
+def may_look_ahead(forms: Forms, queries: Tokens, first_key: int | Ints) -> Bools:
+    """Whether each query may see a key at `first_key` or anywhere after it."""
+    return _may_hold(forms, queries, "i", first_key)
 
 
-def _may_hold(layer: Layer, heads: int, tokens: Tokens, axis: ir.Axis, other_from: int | Ints) -> Bools:
+def _may_hold(forms: Forms, tokens: Tokens, axis: ir.Axis, other_from: int | Ints) -> Bools:
     other: ir.Axis = "i" if axis == "j" else "j"
     known: dict[ir.Expr, Range] = {
         ir.Var(axis): (tokens.position.astype(float),) * 2,
         ir.Var(other): (np.asarray(other_from, float), ANY_INTEGER[1]),
         ir.LENGTH: (tokens.length.astype(float),) * 2,
     }
-    for name in layer.token_inputs:
+    for name in tokens.values:
         known[ir.Lookup(name, axis)] = widen(tokens.values[name], tokens.values[name])
     holds = np.zeros(len(tokens), bool)
-    for predicate in head_predicates(layer, heads):
+    for predicate in forms:
         holds |= verdict(_by_cases(predicate, other), known)[1]
     return holds
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from attnspec import op, transforms
+from attnspec import cached, op, transforms
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
 from attnspec.runtime import dispatch, plans, sdpa, tracing
@@ -90,10 +90,11 @@ class Attention(nn.Module):
                 sink_logits=sink_logits,
                 dropout_p=dropout_p,
                 training=self.training,
+                cached=cache is not None,
             )
 
         if cache is not None:
-            return tracing.outside_graph(self._attend_cached, read, cache, return_lse)
+            return cached.attend(cache, self.pattern, read, return_lse)
         call = read()
         if tracing.is_transformed():
             out, lse = tracing.outside_graph(transforms.attend, call)
@@ -102,12 +103,6 @@ class Attention(nn.Module):
         else:
             out, lse = op.attend(call)
         return (out, lse) if return_lse else out
-
-    def _attend_cached(self, read: Callable[[], Call], cache: Cache, return_lse: bool) -> Any:
-        if not isinstance(cache, Cache):
-            raise TypeError(f"cache is a {type(cache).__name__}; expected one from stack.new_cache()")
-        cache.admit(self.pattern)
-        return cache.attend(read(), op.attend, return_lse)
 
 
 class Stack(nn.ModuleList):

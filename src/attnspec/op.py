@@ -20,7 +20,7 @@ from attnspec.runtime.merge import sink_gradient
 from attnspec.runtime.pattern import pattern_of
 from attnspec.runtime.plans import workload_of
 
-_SCHEMA = (
+SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? seed, Tensor? attention_mask, "
     "Tensor? document_ids, Tensor[] inputs, str pattern, int layer, str backend, float? scale, "
     "float softcap, float dropout_p, Tensor? handle=None, Tensor? query_mask=None, "
@@ -76,10 +76,12 @@ class Arguments(NamedTuple):
         names = pattern.input_names if len(self.inputs) == len(pattern.input_names) else pattern.op_inputs
         return dict(zip(names, self.inputs, strict=True))
 
-    def batch(self) -> PreparedBatch:
+    def batch(self, cached: bool = False) -> PreparedBatch:
         inputs = for_batch(pattern_of(self.pattern, self.layer), self.named_inputs())
         arrays = by_name(self.attention_mask, self.document_ids, self.query_mask, self.query_document_ids)
-        return snapshot(arrays, inputs) if self.handle is None else PreparedBatch(arrays, inputs, self.handle)
+        if self.handle is None and not cached:
+            return snapshot(arrays, inputs)
+        return PreparedBatch(arrays, inputs, self.handle)
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return *(getattr(self, name) for name in TENSORS), *self.inputs
@@ -92,25 +94,25 @@ class Arguments(NamedTuple):
     def without_tensors(self) -> Arguments:
         return self.with_tensors([None] * len(TENSORS))
 
-    def call(self) -> Call:
+    def call(self, cached: bool = False) -> Call:
         """An exported program calls the op with no module before it, and the kernels trust what they get."""
         check_tensors(self.q, self.k, self.v)
         pattern = pattern_of(self.pattern, self.layer)
         settings = self.scale, self.softcap, self.sink_logits, self.dropout_p, self.seed
         scoring = read_scoring(pattern, self.q, self.k, self.named_inputs(), *settings)
-        return Call(pattern, self.q, self.k, self.v, self.batch(), scoring, self.backend)
+        return Call(pattern, self.q, self.k, self.v, self.batch(cached), scoring, self.backend)
 
 
 TENSORS = ("q", "k", "v", "sink_logits", "seed", *ARRAY_NAMES, "handle")
 
-torch.library.define("attnspec::attention", f"({_SCHEMA}) -> (Tensor, Tensor)")
+torch.library.define("attnspec::attention", f"({SCHEMA}) -> (Tensor, Tensor)")
 torch.library.define(
     "attnspec::attention_backward",
-    f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, {_SCHEMA}, *, int[] learned=[])"
+    f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, {SCHEMA}, *, int[] learned=[])"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor[])",
 )
 # An op of its own, so that backward gets the very choices that forward had.
-torch.library.define("attnspec::choose", f"({_SCHEMA}) -> Tensor[]")
+torch.library.define("attnspec::choose", f"({SCHEMA}) -> Tensor[]")
 choose = torch.ops.attnspec.choose.default
 attention = torch.ops.attnspec.attention.default
 attention_backward = torch.ops.attnspec.attention_backward.default

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import attnspec
 from attnspec.compiler.batch import read_sequence
-from attnspec.compiler.simplify.liveness import may_be_seen
+from attnspec.compiler.simplify.liveness import head_classes, may_be_seen
 from tests.compiler.coverage import plan_of, times_covered
 
 SMALL = st.integers(-3, 9).map("({})".format)
@@ -91,7 +91,7 @@ def test_conditions_evaluate_as_in_python(data, causal, huge):
     np.testing.assert_array_equal(times_covered(plan_of(text, n, heads=2, **arrays), n, n)[0], expected)
     if causal:
         layer = attnspec.parse(text)[0]
-        alive = may_be_seen(layer, read_sequence(layer, n, **arrays).keys, n // 2, heads=2)
+        alive = may_be_seen(*head_classes([(layer, 2)], 1), read_sequence(layer, n, **arrays).keys, n // 2)
         assert alive[np.any(expected, axis=0)[n // 2 :].any(axis=0)].all()
 
 

@@ -203,7 +203,7 @@ class Chunk {
         while (!(next_count_ = walk_.next(keys, kChunk)) && query_ + 1 < task_.end)
             walk_ = KeyWalk(task_, ++query_);
         for (Index at = 0; at < next_count_; ++at) {
-            const Index token = task_.pass->keys[keys[at]], slot = problem_.plan->key_slot[token];
+            const Index token = task_.pass->keys[keys[at]], slot = problem_.plan->slot_of_key(token);
             next_[at] = {problem_.key_row(task_.batch_row, task_.kv_head, slot),
                          problem_.value_row(task_.batch_row, task_.kv_head, slot), slot, std::int32_t(token),
                          std::int32_t(problem_.plan->key_position[token])};

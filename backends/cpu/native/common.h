@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "cache.h"
 #include "links.h"
 #include "problem.h"
 #include "schedule.h"
@@ -60,6 +61,7 @@ class Buffer {
 // A thread's working memory, kept from call to call: under 2 MB, unless a score is long.
 struct Scratch {
     Tiling tiling;
+    BlockReader blocks;
     Buffer<float> state, staging, keys, values, grad_keys, grad_values, registers;
 
     static Scratch& of_this_thread() {

@@ -28,5 +28,5 @@ constexpr int kLanes = 8, kVectors = 2, kBlockRows = 6;
 #pragma GCC pop_options
 #endif
 
-const attnspec::Kernel attnspec::kAvx2{"avx2", forward, backward, choose};
+const attnspec::Kernel attnspec::kAvx2{"avx2", forward, backward, choose, append, decode};
 #endif

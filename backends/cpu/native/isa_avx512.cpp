@@ -29,5 +29,5 @@ constexpr int kLanes = 16, kVectors = 2, kBlockRows = 8;
 #pragma GCC pop_options
 #endif
 
-const attnspec::Kernel attnspec::kAvx512{"avx512", forward, backward, choose};
+const attnspec::Kernel attnspec::kAvx512{"avx512", forward, backward, choose, append, decode};
 #endif

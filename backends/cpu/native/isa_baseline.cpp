@@ -16,6 +16,6 @@ constexpr int kLanes = 4, kVectors = 2, kBlockRows = 6;
 
 }  // namespace
 
-const Kernel kBaseline{kName, forward, backward, choose};
+const Kernel kBaseline{kName, forward, backward, choose, append, decode};
 
 }  // namespace attnspec

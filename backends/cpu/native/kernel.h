@@ -16,3 +16,5 @@
 #include "forward.h"
 #include "backward.h"
 #include "top.h"
+#include "append.h"
+#include "decoding.h"

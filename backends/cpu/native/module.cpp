@@ -8,6 +8,7 @@
 #include <new>
 #include <vector>
 
+#include "cache.h"
 #include "problem.h"
 #include "threads.h"
 
@@ -51,6 +52,8 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 
 bool has_memory(const Problem& problem) { return problem.q.data && problem.k.data && problem.v.data; }
 bool has_memory(const Choice& choice) { return choice.q.data; }
+bool has_memory(const NewTokens& tokens) { return tokens.k.data && tokens.v.data; }
+bool has_memory(const DecodingStep& step) { return step.q.data; }
 
 void start(const Kernel& kernel, const Problem& problem, ThreadGroup& thread_group) {
     if (!problem.grad_q) prefer_huge_pages(problem);
@@ -58,6 +61,12 @@ void start(const Kernel& kernel, const Problem& problem, ThreadGroup& thread_gro
 }
 void start(const Kernel& kernel, const Choice& choice, ThreadGroup& thread_group) {
     kernel.choose(choice, thread_group);
+}
+void start(const Kernel& kernel, const NewTokens& tokens, ThreadGroup& thread_group) {
+    kernel.append(tokens, thread_group);
+}
+void start(const Kernel& kernel, const DecodingStep& step, ThreadGroup& thread_group) {
+    kernel.decode(step, thread_group);
 }
 
 template <class Packed>
@@ -102,6 +111,8 @@ PyMethodDef kMethods[] = {
      "The kernels that this processor can run, fastest first."},
     {"run", run<Problem>, METH_VARARGS, "Run the named kernel on a packed Problem."},
     {"choose", run<Choice>, METH_VARARGS, "Run the named kernel on a packed Choice."},
+    {"append", run<NewTokens>, METH_VARARGS, "Run the named kernel on packed NewTokens."},
+    {"decode", run<DecodingStep>, METH_VARARGS, "Run the named kernel on a packed DecodingStep."},
     {},
 };
 

@@ -32,7 +32,7 @@ struct Panel {
         tiling.list_keys(from, to, keys);
         for (Index at = 0; at < size(); ++at) {
             const Index token = tokens[at] = task.pass->keys[keys[at]];
-            slots[at] = problem.plan->key_slot[token];
+            slots[at] = problem.plan->slot_of_key(token);
             positions[at] = std::int32_t(problem.plan->key_position[token]);
         }
         for (Index d = 0; d < task.pass->dimensions; ++d) {

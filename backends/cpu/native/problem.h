@@ -10,10 +10,34 @@ namespace attnspec {
 
 enum Dtype : Index { kFloat32, kFloat16, kBFloat16 };
 
+constexpr Index item_size(Index dtype) { return dtype == kFloat32 ? 4 : 2; }
+
 // A (batch, heads, length, dim) tensor whose rows are contiguous. Strides are in elements.
 struct View {
     const char* data;
     Index batch_stride, head_stride, row_stride;
+
+    const char* row(Index b, Index head, Index slot, Index item_size) const {
+        return data + (b * batch_stride + head * head_stride + slot * row_stride) * item_size;
+    }
+};
+
+// Where a cache has each slot's key and value.
+struct Pages {
+    static constexpr Index kBits = 4;
+
+    char *const *keys, *const *values;
+    const Index *head_strides, *head_places;
+
+    char* key(Index head, Index slot, Index row_bytes) const {
+        return keys[slot >> kBits] + row(head, slot) * row_bytes;
+    }
+    char* value(Index head, Index slot, Index row_bytes) const {
+        return values[slot >> kBits] + row(head, slot) * row_bytes;
+    }
+    Index row(Index head, Index slot) const {
+        return head_places[head] * head_strides[slot >> kBits] + (slot & ((1 << kBits) - 1));
+    }
 };
 
 // compiler/plan's Pass.
@@ -76,6 +100,8 @@ struct Plan {
     const Index *key_slot, *key_position, *key_document;
     Index key_count, pass_count;
     const Pass* passes;
+
+    Index slot_of_key(Index token) const { return key_slot ? key_slot[token] : token; }  // as in a cache
 };
 
 struct Problem {
@@ -96,34 +122,24 @@ struct Problem {
     const Links* links;
     Index link_count;
 
-    // Decoding: q starts at this slot of the plan, and k and v lie in pages.
-    Index first_slot, page_bits;
-    const char* const* key_pages;
-    const char* const* value_pages;
+    const Pages* pages;  // null unless k and v lie in a cache
 
     // Backward. The gradients of q, k and v start at zero, and delta at -grad_lse.
     View grad_out;
     float *grad_q, *grad_k, *grad_v, *delta;
 
     const char* row(const View& view, Index b, Index head, Index slot) const {
-        return view.data + offset(view, b, head, slot);
+        return view.row(b, head, slot, item_size());
     }
-    const char* key_row(Index b, Index head, Index slot) const { return paged(k, key_pages, b, head, slot); }
+    const char* key_row(Index b, Index head, Index slot) const {
+        return pages ? pages->key(head, slot, k.row_stride * item_size()) : row(k, b, head, slot);
+    }
     const char* value_row(Index b, Index head, Index slot) const {
-        return paged(v, value_pages, b, head, slot);
+        return pages ? pages->value(head, slot, v.row_stride * item_size()) : row(v, b, head, slot);
     }
     Index row_number(Index b, Index head, Index slot) const { return (b * heads + head) * queries + slot; }
     Index key_number(Index b, Index head, Index slot) const { return (b * kv_heads + head) * keys + slot; }
-    Index item_size() const { return dtype == kFloat32 ? 4 : 2; }
-
-  private:
-    Index offset(const View& view, Index b, Index head, Index slot) const {
-        return (b * view.batch_stride + head * view.head_stride + slot * view.row_stride) * item_size();
-    }
-    const char* paged(const View& view, const char* const* pages, Index b, Index head, Index slot) const {
-        if (!pages) return row(view, b, head, slot);
-        return pages[slot >> page_bits] + offset(view, b, head, slot & ((Index{1} << page_bits) - 1));
-    }
+    Index item_size() const { return attnspec::item_size(dtype); }
 };
 
 // The arguments of `top_blocks`.
@@ -137,6 +153,8 @@ struct Choice {
 };
 
 class ThreadGroup;
+struct NewTokens;
+struct DecodingStep;
 
 // The kernel, compiled for one instruction set.
 struct Kernel {
@@ -144,6 +162,8 @@ struct Kernel {
     void (*forward)(const Problem&, ThreadGroup&);
     void (*backward)(const Problem&, ThreadGroup&);
     void (*choose)(const Choice&, ThreadGroup&);
+    void (*append)(const NewTokens&, ThreadGroup&);
+    void (*decode)(const DecodingStep&, ThreadGroup&);
 };
 
 extern const Kernel kBaseline, kAvx2, kAvx512;

@@ -25,16 +25,14 @@ struct Range {
     Index begin, end;
 };
 
-// The pass's queries that this call holds, by document.
+// The pass's queries, by document.
 std::vector<Range> documents(const Problem& problem, const Pass& pass) {
     const Plan& plan = *problem.plan;
     std::vector<Range> found;
     Index last_document = -1;
     for (Index query = 0; query < pass.query_count; ++query) {
-        const Index token = pass.queries[query], slot = plan.query_slot[token] - problem.first_slot;
-        if (slot < 0 || slot >= problem.queries) continue;
-        if (plan.query_document[token] != last_document || found.back().end != query)
-            found.push_back({query, query});
+        const Index token = pass.queries[query];
+        if (plan.query_document[token] != last_document) found.push_back({query, query});
         found.back().end = query + 1;
         last_document = plan.query_document[token];
     }
@@ -53,13 +51,16 @@ std::vector<Range> head_groups(const Pass& pass, Index group) {
     return found;
 }
 
-// With too few tasks for the threads, long rows are shared out along their keys.
+// A task with more than its share of the work is shared out along its keys.
 std::vector<Task> split_long_rows(const std::vector<Task>& tasks, Index threads) {
-    const Index wanted = threads > 1 ? ceil_div(kTasksPerThread * threads, Index(tasks.size())) : 1;
+    const auto keys = [](const Task& task) { return candidate_keys(*task.pass, task.end - 1); };
+    const auto work = [&](const Task& task) { return double(keys(task)) * task.size() * task.head_count; };
+    double total = 1;
+    for (const Task& task : tasks) total += work(task);
     std::vector<Task> split;
     for (Task task : tasks) {
-        const Index most = wanted > 1 ? candidate_keys(*task.pass, task.end - 1) / kMinKeysPerPart : 1;
-        task.parts = std::clamp<Index>(most, 1, wanted);
+        const Index wanted = threads > 1 ? Index(work(task) * kTasksPerThread * threads / total + 0.75) : 1;
+        task.parts = std::max<Index>(std::min(keys(task) / kMinKeysPerPart, wanted), 1);
         for (; task.part < task.parts; ++task.part) {
             task.after = task.part ? Index(split.size()) - 1 : -1;
             split.push_back(task);

@@ -6,7 +6,7 @@ struct Queries {
     const Task& task;
 
     Index token(Index query) const { return task.pass->queries[query]; }
-    Index slot(Index query) const { return problem.plan->query_slot[token(query)] - problem.first_slot; }
+    Index slot(Index query) const { return problem.plan->query_slot[token(query)]; }
     std::int32_t ordinal(Index query) const {
         return std::int32_t(problem.plan->query_ordinal[token(query)]);
     }

@@ -21,9 +21,7 @@ class TopTile {
             lo_[lane] = choice.first[at], hi_[lane] = lo_[lane] + choice.available[at];
             if (lo_[lane] == hi_[lane]) continue;
             from_ = std::min<Index>(from_, lo_[lane]), to_ = std::max<Index>(to_, hi_[lane]);
-            const View& q = choice.q;
-            const Index offset = batch_row * q.batch_stride + head * q.head_stride + query * q.row_stride;
-            read_row(choice.dtype, q.data + offset * (choice.dtype == kFloat32 ? 4 : 2), choice.dim,
+            read_row(choice.dtype, choice.q.row(batch_row, head, query, item_size(choice.dtype)), choice.dim,
                      rows + lane * width);
         }
         transpose(rows, width, kTile, choice.dim, q_, kTile);

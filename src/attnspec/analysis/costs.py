@@ -21,7 +21,7 @@ from attnspec.compiler.batch import MAX_TOKENS, TableNeeded, by_lower_case_name
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.planner.run_time import run_time_plan
 from attnspec.compiler.simplify.forms import identity
-from attnspec.compiler.simplify.liveness import may_be_seen
+from attnspec.compiler.simplify.liveness import head_classes, may_be_seen
 from attnspec.dsl import as_layer, as_layout
 
 
@@ -236,7 +236,7 @@ def _live_keys(layer: Layer, sequence: TokenSequence) -> NDArray[np.bool_]:
         return np.ones(sequence.n, bool)
     batch = sequence.batch(layer)
     last = batch.keys[-batch.keys.length[-1] :]
-    return may_be_seen(layer, last, len(last) - 1, batch.heads)
+    return may_be_seen(*head_classes([(layer, batch.heads)], 1), last, len(last) - 1)
 
 
 def _total(layers: tuple[Figures, ...]) -> dict[str, Any]:

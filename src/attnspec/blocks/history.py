@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -41,9 +41,10 @@ class History:
         self.length += tokens
         self._states = [*self._states, *states][-self.depth - 1 :]
 
-    def reorder(self, indices: Ints) -> None:
+    def reordered(self, indices: Ints) -> Callable[[], None]:
         rows = torch.from_numpy(indices)
-        self._states = [tuple(part[rows] for part in state) for state in self._states]
+        states = [tuple(part[rows] for part in state) for state in self._states]
+        return lambda: setattr(self, "_states", states)
 
     def rollback(self, tokens: int) -> None:
         self.length -= tokens

@@ -24,7 +24,7 @@ class PreparedBatch:
 
     `handle` is a hash of the arrays, then one byte: whether plans may outlive the batch. `plans` finds them
     by that hash, and keeps them for as long as the handle's memory lives. It is None if there is no array,
-    and under a transform of `torch.func`.
+    under a transform of `torch.func`, and in a cached call that has the caller's own arrays.
     """
 
     def __init__(self, arrays: dict[str, Tensor], inputs: dict[str, Tensor], handle: Tensor | None) -> None:
@@ -107,9 +107,17 @@ def snapshot(
 
 
 def read_keywords(
-    batch: PreparedBatch | None, arrays: Mapping[str, Any], inputs: Mapping[str, Any] | None
+    batch: PreparedBatch | None,
+    arrays: Mapping[str, Any],
+    inputs: Mapping[str, Any] | None,
+    cached: bool = False,
 ) -> PreparedBatch:
-    """The batch of a call, which has `batch=` and perhaps more inputs, or else the plain keywords."""
+    """The batch of a call, which has `batch=` and perhaps more inputs, or else the plain keywords.
+
+    A `cached` call leaves the arrays where they are.
+    """
+    if batch is None and cached:
+        return PreparedBatch({name: as_tensor(x) for name, x in arrays.items()}, dict(inputs or {}), None)
     if batch is None:
         return snapshot(arrays, inputs)
     if not isinstance(batch, PreparedBatch):
@@ -118,6 +126,8 @@ def read_keywords(
         raise ValueError(f"got {' and '.join(arrays)} beside batch=: give them to attnspec.prepare")
     if not inputs:
         return batch
+    if cached:
+        return PreparedBatch(batch.arrays, {**batch.inputs, **inputs}, None)
     more = snapshot({}, inputs)
     handle = more.handle
     if batch.handle is not None and handle is not None:

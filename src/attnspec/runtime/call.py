@@ -85,6 +85,7 @@ def read_call(
     v: Tensor,
     *,
     training: bool,
+    cached: bool = False,
     attention_mask: Any = None,
     document_ids: Any = None,
     query_mask: Any = None,
@@ -113,7 +114,7 @@ def read_call(
     else:
         named = by_lower_case_name(inputs)
         read = {name: as_input(name, x) for name, x in named.items() if name in pattern.input_names}
-        given, batch = batch, read_keywords(batch, by_name(*arrays), for_batch(pattern, read))
+        given, batch = batch, read_keywords(batch, by_name(*arrays), for_batch(pattern, read), cached)
         check_given_once(read, () if given is None else given.inputs)
         named = {**named, **read, **batch.inputs}
     if named or pattern.input_names:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 from attnspec.backends.interface import Scoring
 from attnspec.backends.links import bind_links
@@ -29,18 +28,12 @@ def per_pair(q: Tensor, v: Tensor, backward: bool = False) -> int:
     return 2 * (3 * q.shape[3] + 2 * v.shape[3] if backward else q.shape[3] + v.shape[3])
 
 
-def pairs(work: Workload, q: Tensor, v: Tensor, scoring: Scoring, first: int = 0) -> int:
-    """Over all rows and heads, for the queries in q, which starts at slot `first`."""
-    batch, total = work.batch, 0
-    in_call = (first <= batch.queries.slot) & (batch.queries.slot < first + q.shape[2])
-    for each in work.plan.passes:
-        total += int(each.keys_per_query()[in_call[each.queries]].sum()) * len(each.heads)
-    total *= len(q) if batch.rows == 1 else 1
+def pairs(work: Workload, q: Tensor, v: Tensor, scoring: Scoring) -> int:
+    """Over all rows and heads, with the call's links."""
+    total = work.plan.pairs * (len(q) if work.batch.rows == 1 else 1)
     if not all(map(has_memory, scoring.links.values())):
         most = sum(_most_pairs(each, scoring) for each in work.plan.linked)
-        return total + most * (len(q) if batch.rows == 1 else 1)
-    if work.plan.linked and not in_call.all():
-        work = Workload(work.layer, replace(batch, queries=batch.queries[in_call]))
+        return total + most * (len(q) if work.batch.rows == 1 else 1)
     with _disable_current_modes():
         device = next((x.device for x in scoring.links.values()), torch.device("cpu"))
         like = torch.empty(1, device=device).expand(q.shape)  # q itself may be fake
@@ -57,13 +50,19 @@ def _most_pairs(each: LinkedPass, scoring: Scoring) -> int:
     return int(np.minimum(allowed, links * each.block).sum()) * len(each.heads)
 
 
+def is_counting() -> bool:
+    return is_traced() and any(
+        type(x).__module__ == FlopCounterMode.__module__ for x in _get_current_dispatch_mode_stack()
+    )
+
+
 def counted(
-    work: Workload, q: Tensor, v: Tensor, scoring: Scoring, first: int = 0, backward: bool = False
+    work: Workload, q: Tensor, v: Tensor, scoring: Scoring, backward: bool = False
 ) -> AbstractContextManager[Any]:
-    """Around a kernel of a cached or sharded call, which no op stands for. `first` is q's first slot."""
+    """Around a kernel of a cached or sharded call, which no op stands for."""
     if not is_traced():
         return _UNWATCHED
-    seen = pairs(work, q, v, scoring, first)
+    seen = pairs(work, q, v, scoring)
     torch.ops.attnspec.flops(seen * per_pair(q, v, backward))
     return uncounted()
 

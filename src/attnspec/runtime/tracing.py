@@ -26,6 +26,11 @@ def has_memory(x: Tensor) -> bool:
     return type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
 
 
+def is_capturing(x: Tensor) -> bool:
+    """Whether ops on it go into a CUDA graph, and do not run."""
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 

@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, Protocol, Self, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from attnspec.compiler.batch import Ints
-from attnspec.compiler.layout import Layout
+from attnspec.compiler.batch import MAX_TOKENS, Ints
+from attnspec.compiler.layout import Layer, Layout
 from attnspec.runtime.batch import as_tensor, to_numpy
-from attnspec.runtime.cache.layer import LayerCache
+from attnspec.runtime.cache.layer import LayerCache, check_call
+from attnspec.runtime.cache.store import Store
 from attnspec.runtime.call import Call
 from attnspec.runtime.pattern import Pattern
 
-__all__ = ["Cache", "LayerState"]
+__all__ = ["Cache", "LayerState", "cache_of"]
+
+_caches: WeakValueDictionary[int, Cache] = WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def cache_of(handle: Tensor) -> Cache:
+    return _caches[int(handle)]
 
 
 class LayerState(Protocol):
@@ -37,7 +48,8 @@ class LayerState(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def reorder(self, indices: Ints) -> None: ...
+    def reordered(self, indices: Ints) -> Callable[[], None]:
+        """A function that reorders its rows. Until that is called, nothing has changed."""
 
     def rollback(self, tokens: int) -> None: ...
 
@@ -56,8 +68,18 @@ class Cache:
         self.states: dict[int, LayerState] = {}  # by layer number, once the layer has been called
         self.failure: str | None = None  # what left it half changed
         self._layers = {layer.number: layer for layer in layout}
-        self._in_use: dict[int, Pattern] = {}  # the layers that have been called, if only to fail
+        # The layers that have been called, if only to fail, and those that share their keys.
+        self._in_use: dict[int, Pattern | None] = {}
         self._step_start = 0  # the length before the newest step
+        self._register()
+
+    def _register(self) -> None:
+        _caches[number := next(_numbers)] = self
+        self.handle = torch.tensor([number], device="cpu")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._register()
 
     def __copy__(self) -> Self:
         """Two caches cannot share pages: each writes over what it no longer needs."""
@@ -84,10 +106,26 @@ class Cache:
         for state in self.states.values():
             if rows.min() < 0 or rows.max() >= state.batch_size:
                 raise ValueError(f"got indices {rows.tolist()}; expected rows 0 to {state.batch_size - 1}")
+        self._check_shared_steps_are_over("cannot reorder")
+        changes = [state.reordered(rows.astype(np.int64)) for state in self.states.values()]
         self.failure = "reorder"
-        for state in self.states.values():
-            state.reorder(rows.astype(np.int64))
+        for change in changes:
+            change()
         self.failure = None
+
+    def reserve(self, tokens: int) -> None:
+        """Make room for that many more tokens in each row, so that their steps need nothing of the host."""
+        self.check_usable()
+        self._check_step_is_over("cannot reserve room")
+        if not 0 <= operator.index(tokens) <= MAX_TOKENS - self.length:
+            raise ValueError(f"cannot reserve {tokens} tokens, only 0 to {MAX_TOKENS - self.length:,}")
+        if not self.length:
+            raise ValueError(
+                "cannot reserve room in an empty cache, which has no sizes: run the prompt first"
+            )
+        for store in self._stores():
+            if not store.has_room(tokens):
+                store.make_room(operator.index(tokens))
 
     def rollback(self, tokens: int) -> None:
         """Forget the last `tokens` of every row."""
@@ -119,24 +157,50 @@ class Cache:
                 raise ValueError(
                     f"this cache is from another stack: it has no layer {layer.number} `{layer}`"
                 )
+            self._in_use = dict.fromkeys(x.number for x in self._sharers(layer)) | self._in_use
             self._in_use[layer.number] = pattern
 
     def attend(self, call: Call, uncached: Callable[[Call], tuple[Tensor, Tensor]], return_lse: bool) -> Any:
         """The call of a layer that has been admitted. `uncached` gives its result if no token came before."""
         number = call.pattern.layer.number
-        state = cast(LayerCache, self.states.get(number) or LayerCache(call))
+        check_call(call)
+        state = cast(LayerCache, self.states.get(number) or LayerCache(call, self._store_for(call)))
         start = state.length
         self._check_in_step(number, start, call.q.shape[2])
         try:
             out, lse = state.attend(call, uncached, self.depth)
             if state.length:
                 self.states[number] = state
-            state.is_writing = False
+            state.store.is_writing = False
             return (out, lse) if return_lse else out
         except BaseException:
-            if number in self.states and (state.is_writing or state.length != start):
+            if state.store in self._stores() and (state.store.is_writing or state.length != start):
                 self.failure = f"a call of layer {number}"
             raise
+
+    def _sharers(self, layer: Layer) -> list[Layer]:
+        """The layers with the same keys, itself included."""
+
+        def owner(each: Layer) -> int | None:
+            return each.model.kv_from if each.model.kv_from in self._layers else each.number
+
+        return [each for each in self._layers.values() if owner(each) == owner(layer)]
+
+    def _stores(self) -> set[Store]:
+        return {state.store for state in self.states.values() if isinstance(state, LayerCache)}
+
+    def _store_for(self, call: Call) -> Store:
+        layer, heads = call.pattern.layer, call.q.shape[1]
+        for store in self._stores():
+            if layer.number in store.heads:
+                return store
+        sharers = self._sharers(layer)
+        counts = [heads if x.model.heads == layer.model.heads else x.model.heads or heads for x in sharers]
+        return Store([*zip(sharers, counts, strict=True)], call.k, call.v)
+
+    def _check_shared_steps_are_over(self, refusal: str) -> None:
+        if any(store.taken for store in self._stores()):
+            self._check_step_is_over(refusal)
 
     def _lengths(self) -> dict[int, int]:
         return {number: self.states[number].length if number in self.states else 0 for number in self._in_use}

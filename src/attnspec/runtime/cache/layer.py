@@ -1,68 +1,50 @@
-"""One attention layer's cache.
-
-A short call is a step: its keys go to free slots, and the kernel reads the pages where they lie. Steps are
-planned many at a time, on the guess that the next tokens will be like the last. A longer call is a chunk:
-it runs as ordinary attention over a copy of the pages, and only its keys that stay alive are stored.
-"""
+"""One attention layer's calls with a cache. A short one is a step, and any other a chunk."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.interface import Backend, Pages
+from attnspec.backends import links
+from attnspec.backends.cache import Decoder
+from attnspec.backends.interface import Candidates
 from attnspec.backends.links import top
-from attnspec.backends.score import bind
-from attnspec.compiler.batch import Arrays, Batch, Ints, TableNeeded, Tokens, read_arrays
-from attnspec.compiler.planner import build_plan
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.batch import MAX_TOKENS, Arrays, Ints, per_token, read_arrays, real_tokens
 from attnspec.compiler.shapes import slot_axes
 from attnspec.runtime import flops
-from attnspec.runtime.batch import snapshot
-from attnspec.runtime.cache import storage
-from attnspec.runtime.cache.means import BlockMeans, KeyReader
-from attnspec.runtime.cache.slots import SlotTable, Writes
-from attnspec.runtime.cache.storage import PAGE_SIZE
+from attnspec.runtime.batch import snapshot, to_numpy
+from attnspec.runtime.cache.chunks import Chunk, Results
+from attnspec.runtime.cache.contents import lie_in_keys
+from attnspec.runtime.cache.steps import MAX_STEP, StepBinder, bits_of
+from attnspec.runtime.cache.store import Store
 from attnspec.runtime.call import Call
-from attnspec.runtime.tracing import has_memory, needs_gradient, refuse_transforms
+from attnspec.runtime.tracing import has_memory, is_capturing, needs_gradient, refuse_transforms
 
-MAX_STEP = 16  # tokens
-
-Results = tuple[Tensor, Tensor]
+_INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool
 
 
-def _slots_for(keys: int) -> int:
-    """Slots to hold, in whole pages. As many steps are planned at a time as there are spare slots.
-
-    Planning takes time in the number of keys, so a share of them to spare keeps its cost a step constant.
-    """
-    return -(-(keys + max(2 * MAX_STEP, keys // 128)) // PAGE_SIZE) * PAGE_SIZE
-
-
-def _signature(call: Call) -> tuple[Any, ...]:
-    """What may not change from call to call."""
-    (_, heads, _, dim), (_, kv_heads, _, value_dim) = call.q.shape, call.v.shape
-    return heads, kv_heads, dim, value_dim, call.v.dtype, call.v.device
-
-
-def _repeat_last(arrays: Arrays, length: int) -> Arrays:
-    """The arrays, then their last column over and over until there are `length`."""
-    pick = np.minimum(np.arange(length), arrays.length - 1)
-    real = None if arrays.real is None else arrays.real[:, pick]
-    ids = None if arrays.ids is None else arrays.ids[:, pick]
-    values = {name: array[:, pick] for name, array in arrays.values.items()}
-    return replace(arrays, length=length, real=real, ids=ids, values=values)
+def check_call(call: Call) -> None:
+    """What any cached call must be."""
+    q, k = call.q, call.k
+    call.batch.refuse_query_arrays("a cached call")
+    refuse_transforms("a cached call")
+    if q.shape[2] != k.shape[2]:
+        raise ValueError(
+            f"got {q.shape[2]} queries and {k.shape[2]} keys; with a cache, pass the new tokens only"
+        )
+    # Steps go to the kernels by address, past torch's dispatcher, and change state on the host.
+    if torch.jit.is_tracing() or not (has_memory(q) and has_memory(k) and has_memory(call.v)):
+        raise ValueError(
+            "a cache needs real tensors: its calls cannot be exported, or traced but by torch.compile"
+        )
 
 
-def _without_later_tokens(call: Call) -> Call:
-    """A first call as a plain one, whose inputs end where its keys do."""
+def _as_first_call(call: Call) -> Call:
+    """As a plain one, whose inputs end where its keys do."""
 
     def cut(name: str, x: Tensor) -> Tensor:
         for axis in slot_axes(call.pattern.input_axes.get(name, ())):
@@ -70,251 +52,210 @@ def _without_later_tokens(call: Call) -> Call:
         return x
 
     batch = call.batch
-    if any(cut(name, x).shape != x.shape for name, x in batch.inputs.items()):
-        batch = snapshot(batch.arrays, {n: cut(n, x) for n, x in batch.inputs.items()})
+    if batch.handle is None or any(cut(name, x).shape != x.shape for name, x in batch.inputs.items()):
+        batch = snapshot(batch.arrays, {name: cut(name, x) for name, x in batch.inputs.items()})
     inputs = {name: cut(name, x) for name, x in call.scoring.inputs.items()}
     return call._replace(batch=batch, scoring=call.scoring._replace(inputs=inputs))
 
 
-def _score_fails(work: Workload, call: Call) -> bool:
-    """It may do so only for a token that was guessed, with the inputs of this call."""
-    try:
-        if call.scoring.score:
-            _bind(work, call)
-    except ValueError:
-        return True
-    return False
-
-
-def _bind(work: Workload, call: Call) -> None:
-    with suppress(TableNeeded):  # `top` has yet to choose, and the kernel's own call checks again
-        bind(work, call.q, call.scoring)
-
-
-@dataclass(frozen=True, eq=False)
-class _PlannedSteps:
-    """From column `start` on. They hold as long as the tokens come as `expected`."""
-
-    start: int
-    expected: Arrays
-    writes: Writes
-    work: Workload
-
-    def cover(self, column: int, arrays: Arrays) -> bool:
-        first, expected = column - self.start, self.expected
-        if not 0 <= first <= expected.length - arrays.length:
-            return False
-        for guess, given in zip(expected.per_token, arrays.per_token, strict=True):
-            if guess is None or given is None:
-                if guess is not given:
-                    return False
-            elif not (guess[:, first : first + arrays.length] == given).all():
-                return False
-        return all(np.array_equal(table, expected.tables[name]) for name, table in arrays.tables.items())
-
-
 class LayerCache:
-    """A `LayerState`. A call changes nothing that is in use until it sets `is_writing`."""
+    """A `LayerState`. Layers that share a store each attend by themselves, and the last one moves it on."""
 
-    def __init__(self, call: Call) -> None:
-        self.pattern = call.pattern
-        self.signature = _signature(call)
+    def __init__(self, call: Call, store: Store) -> None:
+        self.pattern, self.store, self.number = call.pattern, store, call.pattern.layer.number
         self.batch_inputs = call.batch_inputs
-        self.batch_size, self.heads = call.q.shape[:2]
-        self.length = self.min_length = 0
-        self.is_writing = False
-        self.slots = SlotTable.empty(())  # it may list tokens past `length`
-        self.pages = Pages(PAGE_SIZE, (), ())
-        sizes = {each.block for node in self.pattern.tops for each in top.heads_by_sizes(node, self.heads)}
-        self.means = {size: BlockMeans(size, call.k) for size in sizes}
-        self._steps: _PlannedSteps | None = None
+        self._acts_for_all = self.number == min(store.heads)
+        self._binder = StepBinder(call.pattern, store)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_steps": None}  # they hold addresses
+    @property
+    def length(self) -> int:
+        return self.store.length + self.store.taken.get(self.number, 0)
+
+    @property
+    def min_length(self) -> int:
+        return self.store.min_length
+
+    @property
+    def batch_size(self) -> int:
+        return self.store.batch_size
 
     @property
     def nbytes(self) -> int:
-        of_means = sum(means.nbytes for means in self.means.values())
-        return sum(page.nbytes for page in self.pages.keys + self.pages.values) + of_means
+        return self.store.nbytes if self._acts_for_all else 0
 
-    def reorder(self, indices: Ints) -> None:
-        self.pages = storage.reordered(self.pages, indices)
-        for means in self.means.values():
-            means.reorder(indices)
-        if self.slots.rows > 1:
-            self.slots, self._steps = self.slots.reorder(indices), None
-        self.batch_size = len(indices)
+    def reordered(self, indices: Ints) -> Callable[[], None]:
+        return self.store.reordered(indices) if self._acts_for_all else lambda: None
 
     def rollback(self, tokens: int) -> None:
-        self.length -= tokens
+        if self._acts_for_all:
+            self.store.rollback(tokens)
 
     def attend(self, call: Call, uncached: Callable[[Call], Results], depth: int) -> Results:
-        arrays = self._read(call)
+        store, count = self.store, call.q.shape[2]
+        self._check(call)
         if not call.q.numel():
+            self._read(call, {})
             return call.empty_results()
-        min_length = max(self.min_length, self.length + arrays.length - depth)
+        inputs = {name: call.batch.inputs[name] for name in self.batch_inputs if name in store.inputs}
+        if len(store.heads) > 1:
+            inputs = store.join_step(self.number, call.k, inputs)
         if call.scoring.queries:
-            call = call._replace(scoring=call.scoring._replace(first_query=self.length))
-        if self.length == 0:
-            results = uncached(_without_later_tokens(call))
-            self.slots = SlotTable.empty(arrays.values)
-            slots = self._extended(arrays)
-            for means in self.means.values():
-                means.update(self._workload(slots, arrays), slice(0, arrays.length), lambda at: (call.k, at))
-            self._store(call.k.detach(), call.v.detach(), slots, min_length)
+            call = call._replace(scoring=call.scoring._replace(first_query=store.length))
+        is_last = len(store.taken) + 1 == len(store.heads)
+        if store.length == 0:
+            results = self._first(call, inputs, uncached, depth if is_last else None)
         elif needs_gradient(*call.differentiable):
             results = _Untrainable.apply(
-                lambda: self._continue(call, arrays, min_length), *call.differentiable
+                lambda: self._continue(call, inputs, depth if is_last else None), *call.differentiable
             )
         else:
-            results = self._continue(call, arrays, min_length)
-        self.is_writing = True
-        self.length, self.min_length = self.length + arrays.length, min_length
+            results = self._continue(call, inputs, depth if is_last else None)
+        store.is_writing = True
+        if is_last:
+            store.advance(count, depth)
+        store.taken = {} if is_last else store.taken | {self.number: count}
         return results
 
-    def _read(self, call: Call) -> Arrays:
-        q, (batch_size, heads, count, _) = call.q, call.q.shape
-        call.batch.refuse_query_arrays("a cached call")
-        refuse_transforms("a cached call")
-        if count != call.k.shape[2]:
+    def _check(self, call: Call) -> None:
+        store, tables, (batch_size, heads, count, dim) = self.store, self.store.contents.tables, call.q.shape
+        given = batch_size, heads, call.k.shape[1], dim, call.v.shape[3], call.v.dtype, call.v.device
+        sizes = store.heads[self.number], tables.heads.shape[1], tables.dim, tables.value_dim
+        if given != (held := (store.batch_size, *sizes, tables.dtype, store.device)):
             raise ValueError(
-                f"got {count} queries and {call.k.shape[2]} keys; with a cache, pass the new tokens only"
+                f"(batch, heads, KV heads, head size, value size, dtype, device) is {given}; "
+                f"the cache holds {held}"
             )
-        if _signature(call) != self.signature or batch_size != self.batch_size:
-            raise ValueError(
-                "(batch, heads, KV heads, head size, value size, dtype, device) is "
-                f"{(batch_size, *_signature(call))}; the cache holds {(self.batch_size, *self.signature)}"
-            )
-        # Steps go to the kernels by address, past torch's dispatcher, and change state on the host.
-        is_recorded = torch.jit.is_tracing() or (q.is_cuda and torch.cuda.is_current_stream_capturing())
-        if is_recorded or not (has_memory(q) and has_memory(call.k) and has_memory(call.v)):
-            raise ValueError(
-                "a cache needs real tensors: its calls cannot be traced, or captured in a CUDA graph"
-            )
-        if call.scoring.dropout_p and self.length:
+        if call.scoring.dropout_p and store.length:
             raise ValueError("dropout does not apply to cached tokens: call .eval(), or leave out dropout_p")
+        if store.length + count > MAX_TOKENS:
+            raise ValueError(f"a cache counts at most {MAX_TOKENS:,} tokens")
+        for name, table in call.scoring.links.items():
+            links.check_table(name, table, call.q)
         if self.pattern.input_axes:
             if changed := sorted({*call.batch_inputs} ^ {*self.batch_inputs}):
                 raise ValueError(
                     f"inputs {changed} are integers in one cached call and floating point in another"
                 )
-            call.check_input_shapes(count, self.length + count, cached=True)
-        if call.batch.handle is None and not self.pattern.reads_row:
-            return Arrays(count)
+            end = store.end_of_room if is_capturing(call.q) else store.length + count
+            call.check_input_shapes(count, end, cached=True)
+
+    def _read(self, call: Call, inputs: Mapping[str, Tensor]) -> Arrays:
+        """`inputs` may have those of other layers with the same store."""
+        store, (batch_size, heads, count, _) = self.store, call.q.shape
         keywords = call.batch.keywords(self.batch_inputs)
-        return read_arrays(
+        arrays = read_arrays(
             self.pattern.layer,
             count,
             heads=heads,
             batch_size=batch_size,
-            cached=self.length,
+            cached=store.length,
             for_kernels=True,
             **keywords,
         )
+        values = {
+            name: per_token(name, to_numpy(x), (batch_size, count))
+            for name, x in inputs.items()
+            if name not in arrays.values
+        }
+        values.update(arrays.values)
+        for name, x in values.items():
+            store.input_bits[name] = max(store.input_bits[name], bits_of(x.min(initial=0), x.max(initial=0)))
+        return replace(arrays, values=values)
 
-    def _continue(self, call: Call, arrays: Arrays, min_length: int) -> Results:
-        q, backend = call.q.resolve_neg() if call.q.is_neg() else call.q, call.backend
-        if arrays.length > MAX_STEP or not hasattr(backend, "decode"):
-            slots = self._extended(arrays)
-            results = self._attend_chunk(backend, call._replace(q=q), slots, arrays)
-            self._store(call.k, call.v, slots, min_length)
+    def _first(
+        self, call: Call, inputs: Mapping[str, Tensor], uncached: Callable[[Call], Results], depth: int | None
+    ) -> Results:
+        _refuse_capture(call, "it is the first")
+        arrays = self._read(call, inputs)
+        results = uncached(_as_first_call(call))
+        if depth is not None:
+            self._match_values(call)
+            with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
+                Chunk(self.store, arrays, call).keep(call.k, call.v, depth)
+        return results
+
+    def _continue(self, call: Call, inputs: Mapping[str, Tensor], depth: int | None) -> Results:
+        """`depth` is None unless the keys are to be stored."""
+        if call.q.is_neg() or call.k.is_neg() or call.v.is_neg():
+            call = call._replace(q=call.q.resolve_neg(), k=call.k.resolve_neg(), v=call.v.resolve_neg())
+        self._match_values(call)
+        count, backend = call.q.shape[2], call.backend
+        takes_steps = hasattr(backend, "decode") and not flops.is_counting()
+        if (
+            takes_steps
+            and count <= MAX_STEP
+            and (results := self._step(cast(Decoder, backend), call, inputs))
+        ):
             return results
-        steps = self._steps
-        if steps is None or not steps.cover(self.length, arrays) or _score_fails(steps.work, call):
-            steps = self._plan_steps(call, arrays)
-        first, (row, source, slot) = self.length - steps.start, steps.writes
-        # A step writes to free slots only, so it can be done again if it fails.
-        if arrays.length == 1 and row is None and steps.expected.real is None:
-            storage.write_token(self.pages, int(slot[first]), call.k, call.v)
-        else:
-            now = (first <= source) & (source < first + arrays.length)
-            writes = Writes(None if row is None else row[now], source[now] - first, slot[now])
-            storage.write(self.pages, writes, call.k, call.v)
-        if self.means:
-            call = self._choose(call._replace(q=q), steps.work, first, partial(storage.read_keys, self.pages))
-        with flops.counted(steps.work, q, call.v, call.scoring, first):
-            return backend.decode(steps.work, q, self.pages, call.scoring, first)
-
-    def _attend_chunk(self, backend: Backend, call: Call, slots: SlotTable, arrays: Arrays) -> Results:
-        self._refuse_late_keys(slots, arrays)
+        _refuse_capture(call, f"only the triton backend's steps of up to {MAX_STEP} tokens need no planner")
         with torch.autocast(call.q.device.type, enabled=False):
-            k, v = torch.cat([*self.pages.keys, call.k], 2), torch.cat([*self.pages.values, call.v], 2)
-        work = self._workload(slots, arrays)
-        if self.means:
-            call = self._choose(call, work, 0, lambda slots: (k, slots))
-        with flops.counted(work, call.q, v, call.scoring):
-            return backend.forward(work, call.q, k, v, call.scoring, call.q.dtype)
+            chunk = Chunk(self.store, self._read(call, inputs), call)
+            call, step = self._with_choices(call, chunk.candidates), None
+            if takes_steps and count > MAX_STEP and len(call.q) > 1:
+                compiled = self._binder.compile(call, {}, self.store.length + count, may_wait=True)
+                step = compiled and self._binder.bind(compiled, call)
+            results = chunk.attend(call, step)
+            if depth is not None:
+                chunk.keep(call.k, call.v, depth)
+        return results
 
-    def _choose(self, call: Call, work: Workload, first: int, read: KeyReader) -> Call:
-        q, slots = call.q.detach(), slice(first, first + call.q.shape[2])
-        with torch.autocast(q.device.type, enabled=False):
-            among = {size: means.update(work, slots, read) for size, means in self.means.items()}
-            arguments = call.backend, q, self.length + q.shape[2], among.__getitem__
-            return call.with_choices([top.choose(node, *arguments) for node in self.pattern.tops])
-
-    def _store(self, k: Tensor, v: Tensor, slots: SlotTable, min_length: int) -> None:
-        """Keep what stays alive of a table that the call has extended."""
-        slots = slots.evict(self.pattern.layer, self.heads, min_length)
-        slots, capacity = slots.allocate(self.length, _slots_for(slots.most_stored()), PAGE_SIZE)
-        pages = storage.resized(self.pages, capacity, k, v)
-        self.is_writing = True
-        storage.write(pages, slots.writes(self.length), k, v)
-        self.slots, self.pages, self._steps = slots, pages, None
-
-    def _plan_steps(self, call: Call, arrays: Arrays) -> _PlannedSteps:
-        alive = self.slots.before(self.length).evict(self.pattern.layer, self.heads, self.min_length)
-        used = alive.most_stored()
-        wanted = _slots_for(used)
-
-        def plan(expected: Arrays) -> tuple[SlotTable, int, Workload]:
-            slots, capacity = self._extended(expected, alive).allocate(self.length, wanted, PAGE_SIZE)
-            self._refuse_late_keys(slots, arrays, among_themselves=expected is not arrays)
-            work = self._workload(slots, arrays)
-            work.plan  # noqa: B018 (it may raise)
-            _bind(work, call)
-            return slots, capacity, work
-
-        # A table has no entries yet for the slots of tokens that are only guessed.
-        reads_slots = any(slot_axes(self.pattern.input_axes.get(name, ())) for name in arrays.tables)
-        expected = arrays if reads_slots else _repeat_last(arrays, wanted - used)
-        try:
-            slots, capacity, work = plan(expected)
-        except ValueError:  # perhaps only for a token that was guessed, and may never come
-            slots, capacity, work = plan(expected := arrays)
-        steps = _PlannedSteps(self.length, expected, slots.writes(self.length), work)
-        pages = storage.resized(self.pages, capacity, call.k, call.v)
-        self.is_writing = True
-        self.slots, self.pages, self._steps = slots, pages, steps
-        self.is_writing = False
-        return steps
-
-    def _extended(self, arrays: Arrays, slots: SlotTable | None = None) -> SlotTable:
-        """The table with new tokens, as if they were stored right after the pages."""
-        slots = slots or self.slots.before(self.length)
-        return slots.extend(arrays, self.length, first_slot=len(self.pages.keys) * PAGE_SIZE)
-
-    def _workload(self, slots: SlotTable, arrays: Arrays) -> Workload:
-        return Workload(
-            self.pattern.layer, self._batch(slots.since(self.length), slots.stored, slots, arrays)
-        )
-
-    def _batch(self, queries: Tokens, keys: Tokens, slots: SlotTable, arrays: Arrays) -> Batch:
-        query_slots = range(self.length, self.length + arrays.length)
-        return Batch(queries, keys, arrays.tables, slots.rows, self.heads, query_slots, self.length)
-
-    def _refuse_late_keys(self, slots: SlotTable, arrays: Arrays, among_themselves: bool = False) -> None:
-        """Raise if a new key is one that `ahead` would have shown to a query of an earlier call."""
-        layer = self.pattern.layer
-        if not layer.looks_ahead:
-            return
-        queries = slots.tokens if among_themselves else slots.before(self.length).tokens
-        batch = self._batch(queries, slots.since(self.length), slots, arrays)
-        if passes := build_plan(layer.ahead_only, batch).passes:
-            query = passes[0].queries[np.argmax(passes[0].keys_per_query())]
-            raise ValueError(
-                f"layer {layer.number}: this call brings a key that the query at position "
-                f"{queries.position[query]} should have seen. `ahead` works within one call only"
+    def _step(self, backend: Decoder, call: Call, inputs: Mapping[str, Tensor]) -> Results | None:
+        """None if the host must look."""
+        store, q, count, is_captured = self.store, call.q, call.q.shape[2], is_capturing(call.q)
+        real, ids = call.batch.attention_mask, call.batch.document_ids
+        if real is not None and (real.dtype != torch.bool or real.device != q.device):
+            _refuse_capture(
+                call, "attention_mask is checked on the host unless it is boolean and on q's device"
             )
+            mask = real_tokens(to_numpy(real), (len(q), count))
+            real = None if mask.all() else torch.from_numpy(mask)
+        arrays = [real, ids, *map(inputs.get, store.inputs)]
+        whole = [call.batch.inputs[name] for name in self.batch_inputs if name not in inputs]
+        for x in arrays:
+            if x is not None and (
+                x.dtype not in _INTEGERS or x.shape not in ((len(q), count), (1, count)) or not has_memory(x)
+            ):
+                return None
+        end = store.end_of_room if is_captured else store.length + count
+        if any(x.dtype not in _INTEGERS for x in whole):
+            return None
+        if (compiled := self._binder.compile(call, inputs, end, not is_captured)) is None:
+            return None
+        needs_check = self._binder.needs_check(compiled, call, end)
+        if is_captured:
+            given = *arrays, *whole, *call.scoring.inputs.values(), *call.scoring.links.values()
+            if any(x is not None and x.device != q.device for x in given):
+                _refuse_capture(call, "an array is not on q's device")
+            if needs_check:
+                _refuse_capture(call, "the host must check that no index is out of range, or the like")
+        if not store.has_room(count):
+            _refuse_capture(call, "the cache has no room: call cache.reserve first")
+            store.make_room(count)
+        tables = store.contents.tables
+        real, ids, *values = (x if x is None else x.resolve_neg().to(q.device) for x in arrays)
+        new = backend.append(tables, call.k, call.v, real, ids, values)
+        if tables.means:
+            among = zip(tables.means, new.candidates, strict=True)
+            call = self._with_choices(call, {x.size: Candidates(x.values, *ranges) for x, ranges in among})
+        out, lse, found = backend.decode(
+            tables, self._binder.bind(compiled, call), q, new, call.scoring, q.dtype
+        )
+        return None if needs_check and found else (out, lse)
+
+    def _match_values(self, call: Call) -> None:
+        if self.store.contents.tables.values_in_keys and not lie_in_keys(call.v, call.k):
+            _refuse_capture(call, "v is no longer a view of k")
+            self.store.take_values_apart()
+
+    def _with_choices(self, call: Call, candidates: Mapping[int, Candidates]) -> Call:
+        keys = max(self.store.end_of_room, self.store.length + call.q.shape[2])
+        arguments = call.backend, call.q.detach(), keys, candidates.__getitem__
+        return call.with_choices([top.choose(node, *arguments) for node in self.pattern.tops])
+
+
+def _refuse_capture(call: Call, reason: str) -> None:
+    if is_capturing(call.q):
+        raise ValueError(f"this cached call cannot be captured in a CUDA graph: {reason}")
 
 
 class _Untrainable(torch.autograd.Function):

@@ -1,0 +1,53 @@
+"""A call with a cache. Under `torch.compile` it is one op, which finds the cache by a number."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnspec import op
+from attnspec.runtime import tracing
+from attnspec.runtime.cache import Cache, cache_of
+from attnspec.runtime.call import Call, empty_results
+from attnspec.runtime.pattern import Pattern
+
+# It counts as writing to the handle, so a compiler neither drops nor reorders it. A graph that inductor
+# captured would not know when the cache has no more room.
+torch.library.define(
+    "attnspec::cached",
+    f"(Tensor(a!) cache, {op.SCHEMA}) -> (Tensor, Tensor)",
+    tags=torch.Tag.cudagraph_unsafe,
+)
+
+
+def attend(cache: Cache, pattern: Pattern, read: Callable[[], Call], return_lse: bool) -> Any:
+    if not isinstance(cache, Cache):
+        raise TypeError(f"cache is a {type(cache).__name__}; expected one from stack.new_cache()")
+    if torch.compiler.is_compiling() and not (torch.compiler.is_exporting() or tracing.is_transformed()):
+        call = read()
+        if not tracing.needs_gradient(*call.differentiable):  # an op that writes can have none
+            arguments = op.Arguments.of(call)._replace(layer=pattern.layer.number)
+            out, lse = torch.ops.attnspec.cached(cache.handle, *arguments)
+            return (out, lse) if return_lse else out
+        return tracing.outside_graph(_attend, cache, pattern, lambda: call, return_lse)
+    return tracing.outside_graph(_attend, cache, pattern, read, return_lse)
+
+
+def _attend(cache: Cache, pattern: Pattern, read: Callable[[], Call], return_lse: bool) -> Any:
+    cache.admit(pattern)
+    return cache.attend(read(), op.attend, return_lse)
+
+
+@torch.library.impl("attnspec::cached", "default")
+def _cached(handle: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    call = op.Arguments(*arguments).call(cached=True)
+    return _attend(cache_of(handle), call.pattern, lambda: call, True)
+
+
+@torch.library.register_fake("attnspec::cached")
+def _empty_results(handle: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    given = op.Arguments(*arguments)
+    return empty_results(given.q, given.v)

@@ -1,0 +1,98 @@
+"""The memory of one layer's keys and values. It grows by slabs of pages, so nothing in it ever moves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnspec.backends.cache import PAGE_SIZE
+from attnspec.compiler.batch import Bools, Ints
+
+_OWN_SLAB = 128  # slots; a row that needs so many gets a slab that can be freed when the row ends
+
+
+class Slab(NamedTuple):
+    """Pages for the KV heads of one table."""
+
+    table: int
+    keys: Tensor  # (heads, slots, dim)
+    values: Tensor | None  # None: they are the keys' leading columns
+
+
+class Pool:
+    """Slots are numbered through the slabs. Adding or freeing one makes another pool."""
+
+    def __init__(self, slabs: Sequence[Slab]) -> None:
+        self.slabs = tuple(slabs)
+        self.sizes = np.array([slab.keys.shape[1] for slab in slabs], np.int64)
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.size = int(self.sizes.sum())
+
+    def __reduce__(self) -> tuple[type[Pool], tuple[list[Slab]]]:
+        """As clones: sending a tensor to another process moves its memory."""
+        clones = [Slab(table, k.clone(), None if v is None else v.clone()) for table, k, v in self.slabs]
+        return Pool, (clones,)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(k.nbytes + (0 if v is None else v.nbytes) for _, k, v in self.slabs)
+
+    def tables(self) -> Ints:
+        """Each slot's."""
+        return np.repeat(np.array([slab.table for slab in self.slabs], np.int64), self.sizes)
+
+    def pages(self) -> Ints:
+        """As in `CacheTables`."""
+        columns = [
+            (k.data_ptr(), v.data_ptr(), k.shape[2] * k.element_size(), v.shape[2] * v.element_size())
+            for k, v in ((x.keys, x.keys if x.values is None else x.values) for x in self.slabs)
+        ]
+        slab = np.repeat(np.arange(len(self.slabs)), self.sizes // PAGE_SIZE)
+        own, slot = np.array(columns, np.int64).reshape(-1, 4)[slab].T, np.arange(0, self.size, PAGE_SIZE)
+        return np.vstack([own[:2] + own[2:] * (slot - self.starts[slab]), self.sizes[slab]])
+
+    def without_unused(self, is_used: Bools) -> tuple[Pool, Bools]:
+        """Less the slabs with no slot in use, and which slots remain."""
+        stays = np.logical_or.reduceat(is_used, self.starts) if self.slabs else is_used
+        return Pool([x for x, kept in zip(self.slabs, stays, strict=True) if kept]), np.repeat(
+            stays, self.sizes
+        )
+
+    def with_own_values(self, value_dim: int) -> Pool:
+        return Pool([slab._replace(values=slab.keys[..., :value_dim].contiguous()) for slab in self.slabs])
+
+    def by_slab(self, slots: Ints, at_once: int) -> Iterator[tuple[Slab, Ints, Ints]]:
+        """Up to that many of the slots that lie in one slab: their places in `slots`, and in the slab."""
+        number = np.searchsorted(self.starts, slots, "right") - 1
+        order = np.argsort(number, kind="stable")
+        for run in np.split(order, np.flatnonzero(np.diff(number[order])) + 1):
+            for start in range(0, len(run), at_once):
+                some = run[start : start + at_once]
+                yield self.slabs[number[some[0]]], some, slots[some] - self.starts[number[some[0]]]
+
+
+def slab_sizes(rows: Ints, more: int) -> tuple[list[int], Ints]:
+    """New slabs for a token in each of these rows, which ascend, and for `more` spare slots.
+
+    Also gives each token's slot among them.
+    """
+    counts = np.bincount(rows)
+    has_own = counts >= _OWN_SLAB
+    own_sizes = _whole_pages(counts) * has_own
+    shared = counts * ~has_own
+    first = np.where(has_own, np.cumsum(own_sizes) - own_sizes, own_sizes.sum() + np.cumsum(shared) - shared)
+    rest = shared.sum() + max(more - (own_sizes - counts)[has_own].sum(), 0)
+    sizes = [*own_sizes[has_own].tolist(), int(_whole_pages(rest))]
+    return [size for size in sizes if size], (first - np.cumsum(counts) + counts)[rows] + np.arange(len(rows))
+
+
+def _whole_pages(slots: Ints) -> Ints:
+    return -(-slots // PAGE_SIZE) * PAGE_SIZE
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device)
