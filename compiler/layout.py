@@ -42,6 +42,23 @@ class Options:
 
 
 @dataclass(frozen=True)
+class Mixer:
+    """What mixes tokens without attention: a recurrence, a convolution, or with a span of 1 an MLP."""
+
+    span: int | None = None  # it reads the tokens of `local(span)`; None stands for all
+    state: int | None = None  # the numbers that it caches for a sequence, in the cache's type
+    float32_state: int | None = None  # those that it caches in float32, whatever that type
+
+    @property
+    def has_known_state(self) -> bool:
+        return self.span == 1 or (self.state, self.float32_state) != (None, None)
+
+    def __str__(self) -> str:
+        sizes = ", ".join(f"{key}={size}" for key, size in asdict(self).items() if size is not None)
+        return f"mixer({sizes})" if sizes else "mixer"
+
+
+@dataclass(frozen=True)
 class Grid:
     """The `grid` statement. Patterns hold its arithmetic already: this is for printing and drawing."""
 
@@ -60,7 +77,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Layer:
-    """One layer. `pattern` is None for `mamba`; `inputs` are all the names that its file declares."""
+    """One layer. `pattern` is None without attention; `inputs` are all the names that its file declares."""
 
     number: int
     pattern: ir.Condition | None
@@ -70,16 +87,27 @@ class Layer:
     model: Model = field(default_factory=Model)
     grid: Grid | None = None
     cross: bool = False  # queries and keys are two sequences; it is then not causal
+    mixer: Mixer | None = None  # in the place of attention, or beside it
+
+    @property
+    def attends(self) -> bool:
+        return self.pattern is not None
 
     @property
     def is_mamba(self) -> bool:
-        return self.pattern is None
+        """Whether it is `mamba`, the one mixer that `build` can make."""
+        return self.pattern is None and self.mixer is None
+
+    @property
+    def kind(self) -> str:
+        """For messages: "an attention layer", "a mamba layer" or "a mixer layer"."""
+        return "an attention layer" if self.attends else "a mixer layer" if self.mixer else "a mamba layer"
 
     @property
     def predicate(self) -> ir.Condition:
         """The pairs that the layer sees: its pattern with causality applied, and so with no `Ahead`."""
         if self.pattern is None:
-            raise ValueError(f"layer {self.number} is a mamba layer: it has no attention pattern")
+            raise ValueError(f"layer {self.number} is {self.kind}: it has no attention pattern")
         if not self.causal:
             return self.pattern
         terms = self.terms
@@ -186,7 +214,8 @@ class Layer:
             if value is not None and value is not False
         ]
         settings += _size_texts(self.model, unless=model)
-        body = "mamba" if self.pattern is None else pattern_text(self.pattern)
+        parts = [] if self.pattern is None else [pattern_text(self.pattern)]
+        body = " | ".join([*parts, str(self.mixer)] if self.mixer else parts) or "mamba"
         return body + (" with " + ", ".join(settings) if settings else "")
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -230,10 +259,10 @@ class Layout:
         """The layer that caches the keys which `layer` reads. Raises ValueError if `kv_from` names none."""
         if (number := layer.model.kv_from) is None:
             return layer
-        if layer.is_mamba:
-            raise ValueError(f"layer {layer.number} is a mamba layer, so it takes no kv_from")
+        if not layer.attends:
+            raise ValueError(f"layer {layer.number} is {layer.kind}, so it takes no kv_from")
         owner = self[number] if number < min(layer.number, len(self)) else None
-        if owner is None or owner.is_mamba or owner.model.kv_from is not None:
+        if owner is None or not owner.attends or owner.model.kv_from is not None:
             raise ValueError(
                 f"layer {layer.number} has kv_from={number}; "
                 "expected an earlier attention layer with keys of its own"
@@ -264,8 +293,8 @@ class Layout:
 
         # Repeated layers share their pattern and their score, which may be large.
         keys = [
-            (id(layer.pattern), id(layer.options.score), replace(layer.options, score=None), layer.model)
-            for layer in self
+            (id(x.pattern), id(x.options.score), replace(x.options, score=None), x.model, x.mixer)
+            for x in self
         ]
         texts = {key: layer.statement(model) for key, layer in dict(zip(keys, self, strict=True)).items()}
         statements = [texts[key] for key in keys]

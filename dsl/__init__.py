@@ -83,8 +83,8 @@ def as_layer(pattern: Layout | Layer | str) -> Layer:
         raise PatternError(
             f"expected one layer, but got {len(layout)}: pick one, as in attnspec.parse(text)[0]"
         )
-    if layout[0].is_mamba:
-        raise PatternError(f"layer {layout[0].number} is a mamba layer: it has no attention pattern")
+    if not layout[0].attends:
+        raise PatternError(f"layer {layout[0].number} is {layout[0].kind}: it has no attention pattern")
     return layout[0]
 
 

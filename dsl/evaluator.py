@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from attnspec.compiler import ir
 from attnspec.compiler.ir import printer
 from attnspec.compiler.layout import Grid
-from attnspec.dsl import grids, inputs, kinds, limits, scores, syntax, values
+from attnspec.dsl import grids, inputs, kinds, limits, mixers, scores, syntax, values
 from attnspec.dsl.calls import match_arguments, not_callable
 from attnspec.dsl.names import Names, builtins
 from attnspec.dsl.primitives import PRIMITIVES, Argument
 from attnspec.dsl.source import Span
 from attnspec.dsl.syntax import Definition, Syntax
-from attnspec.dsl.values import CONDITION, INPUT, INTEGER, LIST, MAMBA, PATTERN, Value
+from attnspec.dsl.values import CONDITION, INPUT, INTEGER, LIST, MAMBA, MIXER, PATTERN, Value
 
 _NODES_PER_STEP = 4  # using a named value again is cheaper than making it, but not free
 
@@ -69,6 +69,9 @@ class Evaluator:
         self._start(node.span, layer)
         value = self._value(node, Scope(counted=layer is not None))
         value.raise_fault()
+        if self.grid and value.kind is MIXER:
+            parts = (_within_limits(grids.expand_axes(part, self.grid), node.span) for part in value.parts)
+            return replace(value, parts=tuple(parts))
         if self.grid and value.kind is PATTERN:
             return _within_limits(grids.expand_axes(value, self.grid), node.span)
         return value
@@ -143,6 +146,8 @@ class Evaluator:
             return Value(INPUT, name)
         if not is_own and (word := scores.word(name, node.span)):
             return word
+        if not is_own and name == "mixer":
+            return mixers.mixer()
         if definition is None or definition.parameters is not None:
             signature = ", ".join(definition.required if definition else _primitive_parameters(name))
             raise node.span.error(f"'{name}' has to be called", f"write '{name}({signature})'")
@@ -175,6 +180,9 @@ class Evaluator:
                 return self._primitive(node, scope)
             if name == "along":
                 return self._along(node, scope)
+            if name == "mixer":
+                given = match_arguments(node, (), mixers.PARAMETERS).items()
+                return mixers.mixer(**{key: (self._value(each, scope), each.span) for key, each in given})
         if definition is None or definition.parameters is None or name in scope.parameters:
             raise not_callable(node, hides=is_own or name in scope.parameters)
         bound, arguments = {}, {}
@@ -328,10 +336,16 @@ class Evaluator:
 
     def _connective(self, node: syntax.Connective, scope: Scope) -> Value:
         connective: Any = ir.And if node.operator in ("&", "and") else ir.Or
-        operands = []
+        operands, beside = [], []
         size = 0
         for operand in node.operands:
-            value = kinds.operand(node.operator, self._value(operand, scope), scope.error_span(operand))
+            value = self._value(operand, scope)
+            if value.kind is MIXER and node.operator == "|":
+                beside.append(value)
+                if not value.parts:
+                    continue
+                value = value.parts[0]
+            value = kinds.operand(node.operator, value, scope.error_span(operand))
             operands.append(value)
             if (size := size + value.size - 1) > limits.PATTERN_SIZE:
                 raise scope.error_span(node).error(limits.TOO_LARGE)
@@ -339,6 +353,8 @@ class Evaluator:
             settles = value.constant is not None and bool(value.constant) == (connective is ir.Or)
             if settles and node.operator != "|":
                 break
+        if beside:
+            return mixers.beside(operands, beside, scope.error_span(node))
         if node.operator in ("&", "|"):
             return values.as_pattern(values.connect(connective, operands))
         return values.short_circuit(connective, operands)
@@ -360,7 +376,7 @@ class Evaluator:
         elements = []
         for element in node.elements:
             value = self._value(element, scope)
-            if value.kind in (PATTERN, MAMBA):
+            if value.kind in (PATTERN, MAMBA, MIXER):
                 fix = "separate them with ';' or a line end, inside parentheses"
                 raise node.span.error("commas and square brackets do not make a list of layers", fix)
             elements.append(kinds.integer(value, scope.error_span(element)))
@@ -404,4 +420,4 @@ def _text(argument: Value) -> str:
         return printer.pattern_text(argument.node)
     if argument.kind in (INTEGER, CONDITION):
         return printer.expression_text(argument.node)
-    return argument.node or argument.kind.description
+    return str(argument.node or argument.kind.description)

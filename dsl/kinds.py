@@ -5,7 +5,7 @@ from __future__ import annotations
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.dsl import syntax_hints, values
 from attnspec.dsl.source import Span
-from attnspec.dsl.values import CONDITION, INPUT, INTEGER, LIST, MAMBA, PATTERN, Kind, Value
+from attnspec.dsl.values import CONDITION, INPUT, INTEGER, LIST, MAMBA, MIXER, PATTERN, Kind, Value
 
 _FIXES = {
     (PATTERN, CONDITION): "write 'where({})'",
@@ -13,6 +13,7 @@ _FIXES = {
     (PATTERN, INPUT): "write 'same({0})', 'global_tokens({0})' or 'links({0})'",
     (PATTERN, LIST): syntax_hints.SEPARATE_LAYERS + ", inside parentheses",
     (PATTERN, MAMBA): "it is a whole layer: " + syntax_hints.SEPARATE_LAYERS,
+    (PATTERN, MIXER): "it is a whole layer, or a top-level '|' term of one",
     (CONDITION, PATTERN): "patterns combine with '&', '|' and '~', outside 'where'",
     (CONDITION, INPUT): "write '{0}[i]' or '{0}[j]'",
     (INTEGER, INPUT): "write '{0}[i]' or '{0}[j]'; for a single number, '{0}[0]'",
@@ -75,7 +76,7 @@ def operand(operator: str, value: Value, span: Span) -> Value:
 
 def check_arithmetic(operator: str, left: Value, right: Value, span: Span) -> None:
     """Refuse the arithmetic that people try on patterns: `a + b`, `5 * a`."""
-    if {left.kind, right.kind} & {PATTERN, MAMBA}:
+    if {left.kind, right.kind} & {PATTERN, MAMBA, MIXER}:
         count = left.constant if left.kind is INTEGER else right.constant
         fixes = {
             "+": "write '|' for the pairs of either, or ';' for two layers",

@@ -10,19 +10,19 @@ from typing import Any
 from attnspec.compiler import ir
 from attnspec.compiler.ir import printer
 from attnspec.compiler.ir.links import split_links
-from attnspec.compiler.layout import Layer, Layout, Model, Options
+from attnspec.compiler.layout import Layer, Layout, Mixer, Model, Options
 from attnspec.dsl import grids, inputs, kinds, limits, settings, syntax
 from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.names import Names, length_in_causal_file, own_names
 from attnspec.dsl.source import Span
 from attnspec.dsl.syntax import Item, Setting, Syntax
-from attnspec.dsl.values import MAMBA, PATTERN, Value
+from attnspec.dsl.values import MAMBA, MIXER, PATTERN, Value
 
 _DEEPEST_PRINTED_LIST = limits.LAYERS.bit_length()  # each level at least doubles the layers
-_LONGEST_PRINTED_SETTINGS = 400
+_LONGEST_PRINTED_SETTINGS = 480
 
-# A pattern (None for mamba), shared with every equal one, and the length of its text.
-_Pattern = tuple[ir.Condition | None, int]
+# A pattern (None without attention), shared with every equal one; a mixer; and the length of their text.
+_Pattern = tuple[ir.Condition | None, Mixer | None, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ def build_layout(
     settings.check_keys(sizes, Model)
     reader = _LayerReader(names, evaluator, sizes)
 
-    listed = _unroll(items, (), evaluator)
+    listed = _unroll(items, (), evaluator, names)
     if not listed:
         raise start.error("the file has no layers", "add one, such as 'local(1024)'")
     count = count or _stated_count(statements, evaluator) or len(listed)
@@ -63,8 +63,8 @@ def build_layout(
     declared = tuple(names.inputs)
     layers = []
     for number, entry in enumerate(islice(cycle(listed), count)):
-        pattern, options, model = reader.read(entry, number)
-        layers.append(Layer(number, pattern, causal, options, declared, model, evaluator.grid, cross))
+        pattern, mixer, options, model = reader.read(entry, number)
+        layers.append(Layer(number, pattern, causal, options, declared, model, evaluator.grid, cross, mixer))
     layout = Layout(tuple(layers))
     if count > 1:  # a single layer may be the text of one from a longer file
         _check_kv_owners(layout, listed)
@@ -92,7 +92,14 @@ def _is_word(node: Syntax, word: str) -> bool:
     return isinstance(node, syntax.Name) and node.text == word
 
 
-def _unroll(items: Sequence[Item], outer: tuple[Setting, ...], evaluator: Evaluator) -> list[_Listed]:
+def _has_no_attention(body: Syntax, names: Names) -> bool:
+    word = body.function if isinstance(body, syntax.FunctionCall) else body
+    return _is_word(body, "mamba") or (_is_word(word, "mixer") and "mixer" not in names.own)
+
+
+def _unroll(
+    items: Sequence[Item], outer: tuple[Setting, ...], evaluator: Evaluator, names: Names
+) -> list[_Listed]:
     listed: list[_Listed] = []
     for item in items:
         if _is_word(item.body, "bidirectional"):
@@ -102,12 +109,13 @@ def _unroll(items: Sequence[Item], outer: tuple[Setting, ...], evaluator: Evalua
         options = item.options + outer
         settings.check_keys(options, Options, Model)
         if isinstance(item.body, syntax.Group):
-            unit = _unroll(item.body.items, options, evaluator)
+            unit = _unroll(item.body.items, options, evaluator, names)
         else:
             unit = [_Listed(item.body, options)]
         scoring = [each for each in item.options if each.key not in settings.SIZES]
-        if scoring and all(_is_word(entry.body, "mamba") for entry in unit):
-            raise scoring[0].span.error("a mamba layer has no attention, so it takes no options")
+        if scoring and all(_has_no_attention(entry.body, names) for entry in unit):
+            kind = "mamba" if _is_word(unit[0].body, "mamba") else "mixer"
+            raise scoring[0].span.error(f"a {kind} layer has no attention, so it takes no options")
         repeats = 1
         for count in item.counts:
             if isinstance(item.body, syntax.Number):
@@ -154,8 +162,8 @@ class _LayerReader:
         self._uses = inputs.Uses()
         self._distinct_length = self._total_length = self._deepest = 0
 
-    def read(self, entry: _Listed, number: int) -> tuple[ir.Condition | None, Options, Model]:
-        pattern, length = self._once(entry.body, number, self._pattern)
+    def read(self, entry: _Listed, number: int) -> tuple[ir.Condition | None, Mixer | None, Options, Model]:
+        pattern, mixer, length = self._once(entry.body, number, self._pattern)
         self._total_length += length + _LONGEST_PRINTED_SETTINGS
         sizes = dict(self._model_sizes)
         options: dict[str, Any] = {}
@@ -168,7 +176,7 @@ class _LayerReader:
             elif pattern is not None:
                 options[each.key] = self._once(each, number, self._option)
         model = settings.checked_model(sizes, (*self._model_settings, *entry.options))
-        return pattern, Options(**options), model
+        return pattern, mixer, Options(**options), model
 
     def check_printable(self, layout: Layout, start: Span) -> None:
         """A layout travels as its text, so that text has to be within the limits too."""
@@ -217,7 +225,11 @@ class _LayerReader:
     def _evaluate(self, body: Syntax, number: int | None) -> _Pattern:
         value = self._evaluator.evaluate(body, number)
         if value.kind is MAMBA:
-            return None, len("mamba")
+            return None, None, len("mamba")
+        mixer = value.node if value.kind is MIXER else None
+        if mixer and not value.parts:
+            return None, mixer, len(str(mixer))
+        value = value.parts[0] if mixer else value
         kinds.exactly(PATTERN, value, body.span)
         if number is not None or not self._names.definitions.keys().isdisjoint(self._names.used_by(body)):
             self._evaluator.charge(value.size)
@@ -227,7 +239,7 @@ class _LayerReader:
             self._check(value, text, body.span)
             if "top(" in text:
                 _check_tops(Layer(0, value.node, self._names.causal), body.span)
-        return self._by_text[text], len(text)
+        return self._by_text[text], mixer, len(text) + len(f" | {mixer}" if mixer else "")
 
     def _check(self, value: Value, text: str, span: Span) -> None:
         """A pattern or a score that the file has not had before."""

@@ -20,7 +20,7 @@ from attnspec.dsl.source import Span, did_you_mean, one_of
 from attnspec.dsl.syntax import Definition, Name, Setting, Syntax
 
 _WORDS = frozenset({"i", "j", "h", "n", "layer", "true", "false", "bidirectional", "mamba"})
-_HIDEABLE_WORDS = frozenset({"b", "qk", "inf"})
+_HIDEABLE_WORDS = frozenset({"b", "qk", "inf", "mixer"})
 _PRINTED = ("where", "min", "max")  # a layout's text has its inputs, and may need these beside them
 _TAKE_PATTERNS = ("ahead", "along")
 _FUNCTIONS = ("abs", "min", "max", "clamp", *FUNCTIONS)

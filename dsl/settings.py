@@ -26,7 +26,7 @@ def check_keys(settings: Sequence[Setting], *records: type[Model] | type[Options
     for setting in settings:
         key = setting.key
         if key not in is_flag:
-            is_layer = key in builtins() or key == "mamba"
+            is_layer = key in builtins() or key in ("mamba", "mixer")
             fix = syntax_hints.SEPARATE_LAYERS if is_layer and key != "sinks" else one_of(key, is_flag)
             raise setting.span.error(f"unknown {what} '{key}'", fix)
         if key in seen:

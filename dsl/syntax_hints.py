@@ -52,7 +52,7 @@ _STATEMENT_FIXES = [
         r" x (?:» |\S+ » (?:[-+*/%]|\*\*|//) )",
         "a count is a number, a name or in parentheses: 'x(2 * depth)'",
     ),
-    (rf"(?:\)|global|full|mamba) » ({_NUMBER}) $", "write 'x{0}' to repeat a layer"),
+    (rf"(?:\)|global|full|mamba|mixer) » ({_NUMBER}) $", "write 'x{0}' to repeat a layer"),
     (rf"\b({_NAME}) » ({_NUMBER}(?: , {_NUMBER})*) ", "write '{0}({1})'"),
     (r"^where » ", "write 'where(condition)'"),
     (r"\d » [km] |\d[km] » i?b ", "a number's suffix is 'k' or 'M', with no space, on a whole number"),

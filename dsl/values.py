@@ -22,6 +22,7 @@ class Kind(NamedTuple):
 
 INTEGER, CONDITION, PATTERN = Kind("an integer"), Kind("a condition"), Kind("a pattern")
 INPUT, LIST, MAMBA = Kind("an input"), Kind("a list of integers"), Kind("a mamba layer")
+MIXER = Kind("a mixer")
 
 
 class PendingError(NamedTuple):
@@ -35,12 +36,12 @@ class Value:
     """What an expression stands for. Values are shared, so none changes once it is returned."""
 
     kind: Kind
-    node: Any  # the IR, or an input's name
+    node: Any  # the IR, an input's name or a `Mixer`
     size: int = 1
     depth: int = 1
     # An error that evaluating the node is certain to meet. A short circuit above may yet avoid it.
     fault: PendingError | None = None
-    # The terms of an `And` or an `Or`, or the elements of a sequence.
+    # The terms of an `And` or an `Or`, the elements of a sequence, or the pattern beside a mixer.
     parts: tuple[Value, ...] = ()
     # A condition's value as an integer, where that is not just 0 or 1: `i or 5`.
     number: Value | None = None

@@ -20,7 +20,7 @@ from attnspec.runtime.pattern import Pattern, pattern_of
 
 
 class Attention(nn.Module):
-    """One layer. It has no parameters; a `mamba` layer only keeps its place."""
+    """One layer. It has no parameters; one without attention only keeps its place."""
 
     def __init__(self, layer: Layer, backend: str = "auto") -> None:
         super().__init__()

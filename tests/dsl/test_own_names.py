@@ -6,7 +6,9 @@ from attnspec import parse
 from attnspec.dsl.names import builtins
 from attnspec.dsl.primitives import PRIMITIVES
 
-NAMES = sorted({*builtins(), *PRIMITIVES, "along", "grid", "from", "b", "qk", "top", "cross"} - {"window"})
+NAMES = sorted(
+    {*builtins(), *PRIMITIVES, "along", "grid", "from", "b", "qk", "top", "cross", "mixer"} - {"window"}
+)
 
 
 @pytest.mark.parametrize("name", NAMES)

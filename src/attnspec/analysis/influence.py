@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from attnspec.analysis.layer_groups import first_alike
+from attnspec.analysis.layer_groups import first_alike, same_pattern
 from attnspec.analysis.sequence import Inputs, TokenSequence, group_indices, passes, raise_faults
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Bools, Ints
@@ -93,9 +93,10 @@ def trace(
 
 def _search(layout: Layout, sequence: TokenSequence, hops: _Hops) -> Iterator[tuple[int, Ints, Ints]]:
     """Lower `hops` in place. Yields a layer's number, keys that came nearer, and the query that saw each."""
+    layout = _as_attention(layout)
     firsts = first_alike(layout)
     uses = Counter(first.number for first in firsts)
-    attending = {first.number: _as_attention(first) for first in firsts}
+    attending = {first.number: first for first in firsts}
     for layer in {layer.pattern: layer for layer in reversed(attending.values())}.values():
         raise_faults(layer, sequence.batch(layer))
     kept: dict[int, list[Pass]] = {}
@@ -122,9 +123,25 @@ def _search(layout: Layout, sequence: TokenSequence, hops: _Hops) -> Iterator[tu
             yield own.number, keys, seen_by
 
 
-def _as_attention(layer: Layer) -> Layer:
-    """A mamba layer carries everything earlier."""
-    return replace(layer, pattern=ir.TRUE, causal=True) if layer.is_mamba else layer
+def mixed_pairs(layer: Layer) -> ir.Condition | None:
+    """The pairs that a layer joins without attention, if it has a mixer. `mamba` only looks back."""
+    if not (layer.mixer or layer.is_mamba):
+        return None
+    span = layer.mixer.span if layer.mixer else None
+    header = "" if layer.causal or layer.is_mamba else "bidirectional; "
+    return as_layout(header + (f"local({span})" if span else "global"))[0].predicate
+
+
+def _as_attention(layout: Layout) -> Layout:
+    """With each mixer's pairs among those of its layer's pattern."""
+    changed: dict[int, Layer] = {}
+    for group in same_pattern(layout, lambda layer: layer.mixer):
+        first = group[0]
+        if (mixed := mixed_pairs(first)) is not None:
+            pattern = ir.Or((*first.terms, mixed)) if first.attends else mixed
+            causal = first.causal or first.is_mamba
+            changed |= {id(x): replace(x, pattern=pattern, causal=causal) for x in group}
+    return Layout(tuple(changed.get(id(layer), layer) for layer in layout))
 
 
 def _one_hop(plan: Iterable[Pass], active: Bools, hops: _Hops) -> Iterator[tuple[Ints, Ints]]:

@@ -16,7 +16,8 @@ def same_pattern(
     groups: dict[Hashable, list[Layer]] = {}
     repeats: dict[Hashable, list[Layer]] = {}  # repeated layers share their trees, which are slow to hash
     for layer in layers:
-        shared = id(layer.pattern), id(layer.options.score), replace(layer.options, score=None), layer.model
+        options = id(layer.options.score), replace(layer.options, score=None)
+        shared = id(layer.pattern), options, layer.model, layer.mixer
         if shared not in repeats:
             repeats[shared] = groups.setdefault((layer.pattern, also(layer)), [])
         repeats[shared].append(layer)
@@ -24,12 +25,12 @@ def same_pattern(
 
 
 def distinct_layers(layout: Layout) -> list[list[Layer]]:
-    return same_pattern(layout, lambda layer: (layer.options, layer.model))
+    return same_pattern(layout, lambda layer: (layer.options, layer.model, layer.mixer))
 
 
 def distinct_attention_layers(layout: Layout) -> list[list[Layer]]:
     """Of the sizes, only those of a call set layers apart."""
-    layers = (layer for layer in layout if not layer.is_mamba)
+    layers = (layer for layer in layout if layer.attends)
     return same_pattern(layers, lambda x: (x.options, x.model.heads, x.model.kv_heads, x.model.head_dim))
 
 
@@ -40,7 +41,7 @@ def first_alike(layout: Layout) -> list[Layer]:
     for group in same_pattern(layout):
         for alike in [[layer] for layer in group] if group[0].uses_random else [group]:
             first = alike[0]
-            plan = None if first.is_mamba else (identity(first), first.heads_may_differ and first.model.heads)
+            plan = first.attends and (identity(first), first.heads_may_differ and first.model.heads)
             first = by_plan.setdefault(plan, first)
             firsts |= dict.fromkeys(map(id, alike), first)
     return [firsts[id(layer)] for layer in layout]

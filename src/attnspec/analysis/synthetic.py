@@ -54,7 +54,7 @@ def synthetic_inputs(
     float32 unless a pattern or an index reads it. One of more than `max_entries` raises PatternError.
     """
     given = [layers] if isinstance(layers, Layer) else layers
-    readers = (x if scores else replace(x, options=Options()) for x in given if not x.is_mamba)
+    readers = (x if scores else replace(x, options=Options()) for x in given if x.attends)
     uses, count = _uses(tuple(readers)), length if queries is None else queries
     sizes = CallSizes(batch, heads, count, length, kv_heads, cross=any(x.cross for x in uses.layers))
     return _Maker(uses, sizes, seed, max_entries).inputs()

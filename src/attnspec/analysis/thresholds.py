@@ -67,7 +67,7 @@ def representative_length(layers: Layout | list[Layer], shortest: int, inputs: I
     """The grid's, or a power of two that holds each window, chunk and stride about four times."""
     if length := grid_length(layers):
         return length
-    distinct = [first for first, *_ in same_pattern(layers) if not first.is_mamba]
+    distinct = [first for first, *_ in same_pattern(layers) if first.attends]
     if inputs:
         distinct = [replace(layer, pattern=_at_largest(layer.pattern, inputs)) for layer in distinct]
     sizes = [size for layer in distinct for size in constants(layer)]

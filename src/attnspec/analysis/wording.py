@@ -133,6 +133,10 @@ def cost_notes(layout: Layout, costs: list[Cost]) -> list[str]:
             "Cache bytes include each mamba layer's state, which does not grow with the length. "
             "It is taken to have expansion 2, state 16 and convolution 4."
         )
+    if any(layer.mixer and not layer.mixer.has_known_state for layer in layout):
+        notes.append("Cache bytes need each mixer's state, as in `mixer(state=512k)`.")
+    elif any(layer.mixer for layer in layout):
+        notes.append("Cache bytes include each mixer's state, which does not grow with the length.")
     if any(layer.model.latent_dim for layer in layout):
         notes.append("A layer with latent_dim caches that many values a token, whatever its heads' sizes.")
     if any(layer.model.kv_from is not None for layer in layout):

@@ -19,6 +19,12 @@ class Sizes(NamedTuple):
 
 def settle_sizes(layout: Layout, *arguments: int | None) -> Sizes:
     """The sizes of every block. `arguments` are in the order of `Sizes`."""
+    for layer in layout:
+        if layer.mixer:
+            raise ValueError(
+                f"build cannot make layer {layer.number}: `mixer` only describes another model's part. "
+                "Write `mamba` for a state-space layer"
+            )
     settled = set()
     for model in dict.fromkeys(layer.model for layer in layout):
         settled.add(sizes := _settle(model, *arguments))

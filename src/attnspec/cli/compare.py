@@ -8,11 +8,13 @@ from itertools import zip_longest
 import typer
 
 from attnspec.analysis.comparison import Comparison, check_kinds, compare
+from attnspec.analysis.influence import mixed_pairs
 from attnspec.analysis.layer_groups import first_alike
 from attnspec.analysis.sequence import without_score
 from attnspec.analysis.thresholds import representative_length
 from attnspec.analysis.wording import counted, layers_name, lengths_text
 from attnspec.cli import common, measures
+from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer
 
 _SHORTEST = 4096
@@ -30,9 +32,13 @@ class _Outcome:
 
     @property
     def relation(self) -> str:
-        if self.found:
-            return self.found.relation
-        return "equal" if self.a and self.b and self.a.is_mamba and self.b.is_mamba else "different"
+        if not (self.a and self.b) or _mixing(self.a) != _mixing(self.b):
+            return "different"
+        return self.found.relation if self.found else "equal"
+
+
+def _mixing(layer: Layer) -> tuple[bool, ir.Condition | None]:
+    return layer.attends, mixed_pairs(layer)
 
 
 def command(
@@ -70,7 +76,7 @@ def command(
         for x, y, *firsts in zip_longest(a, b, first_alike(a), first_alike(b)):
             update(f"layer {(x or y).number}", len(each_layer), max(len(a), len(b)))
             plans = tuple(first and first.number for first in firsts)
-            if x and y and not (x.is_mamba or y.is_mamba) and plans not in comparisons:
+            if x and y and x.attends and y.attends and plans not in comparisons:
                 comparisons[plans] = compare(
                     x, y, n, queries=queries, inputs=given.inputs, heads=heads, **given.documents
                 )

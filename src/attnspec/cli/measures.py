@@ -97,7 +97,7 @@ def _size(array: NDArray[Any] | None, axis: int) -> int:
 
 def _block_axes(layers: Iterable[Layer], of_keys: bool) -> Iterator[tuple[str, int, int]]:
     """Each input's axis, counted from the last, under an index such as `i // 64`, and that 64."""
-    distinct = (first for first, *_ in same_pattern(layers, lambda x: x.cross) if not first.is_mamba)
+    distinct = (first for first, *_ in same_pattern(layers, lambda x: x.cross) if first.attends)
     reads = ((x, node) for x in distinct for node in ir.walk(x.predicate) if isinstance(node, ir.Element))
     for layer, read in reads:
         for axis, index in enumerate(read.indices, -len(read.indices)):

@@ -100,8 +100,8 @@ def command(
         return
     common.say(f"{lengths_text(n, count, layout.cross)}; queries run down, and keys across\n")
     for each in kinds(layout):
-        if each.first.is_mamba:
-            common.say(f"{each.name}: mamba\n", style="bold")
+        if not each.first.attends:
+            common.say(f"{each.name}: {each.first}\n", style="bold")
     for panel in drawn:
         colour = common.out.color_system is not None and not common.out.no_color
         common.out.print(characters.draw(panel, passes, colour), end="\n\n", soft_wrap=True)

@@ -31,7 +31,7 @@ PALETTE = (
     "#33506b",
 )
 INK = "#1c2430"
-GREY = "#8b939e"  # for mamba layers, and for all-global
+GREY = "#8b939e"  # for layers without attention, and for all-global
 
 
 @dataclass(frozen=True)
@@ -77,14 +77,14 @@ def _ink(density: NDArray[np.float64]) -> NDArray[np.float64]:
 def kinds(layout: Layout) -> list[LayerKind]:
     found, attending = [], 0
     for group in distinct_layers(layout):
-        found.append(LayerKind(group, GREY if group[0].is_mamba else PALETTE[attending % len(PALETTE)]))
-        attending += not group[0].is_mamba
+        found.append(LayerKind(group, PALETTE[attending % len(PALETTE)] if group[0].attends else GREY))
+        attending += group[0].attends
     return found
 
 
 def drawn_kinds(layout: Layout) -> list[LayerKind]:
     """The first MAX_PANELS kinds that have attention."""
-    return [kind for kind in kinds(layout) if not kind.first.is_mamba][:MAX_PANELS]
+    return [kind for kind in kinds(layout) if kind.first.attends][:MAX_PANELS]
 
 
 def panels(
@@ -112,7 +112,7 @@ def panels(
 
 def left_out(layout: Layout) -> str:
     """A sentence about the kinds that `panels` does not draw, or nothing."""
-    count = sum(not kind.first.is_mamba for kind in kinds(layout))
+    count = sum(kind.first.attends for kind in kinds(layout))
     if count <= MAX_PANELS:
         return ""
     return f"These are the first {MAX_PANELS} of {count:,} distinct layers: `show --layer N` draws any other."

@@ -63,8 +63,8 @@ def masks(layout: Layout, panels: list[Panel], kind: str, by_pass: bool) -> byte
     # Colours stand for passes or for kinds of layer, never both.
     striped = not panels or (len(layout) > 1 and not by_pass)
     notes = textwrap.wrap(left_out(layout), 110)
-    if striped and any(layer.is_mamba for layer in layout):
-        notes.append("Grey layers are mamba.")
+    if striped and not all(layer.attends for layer in layout):
+        notes.append("Grey layers have no attention.")
     top = 0.55 * striped
     aspect = panels[0].aspect if panels else 1
     wide, high = _SIDE / max(aspect, 1), _SIDE * min(aspect, 1)

@@ -99,7 +99,7 @@ def split(layout: Layout) -> tuple[list[Layout], Sequence[int | None]]:
 
 
 def _split_layer(layer: Layer) -> tuple[Layer, Layer, int | None]:
-    is_plain = not (layer.is_mamba or layer.options.alibi or layer.looks_ahead or layer.input_names)
+    is_plain = layer.attends and not (layer.options.alibi or layer.looks_ahead or layer.input_names)
     if not is_plain or (sizes := _sinks_and_window(layer.pattern)) is None:
         raise ValueError(
             "streaming=True takes layers with the pairs of `sinks(k) | local(w)`, `local(w)` or `global`, "

@@ -99,7 +99,7 @@ def read_call(
 ) -> Call:
     layer = pattern.layer
     if layer.pattern is None:
-        raise ValueError(f"layer {layer.number} is a mamba layer: it takes no q, k, v. See attnspec.build")
+        raise ValueError(f"layer {layer.number} is {layer.kind}: it takes no q, k, v. See attnspec.build")
     device = "cpu" if not isinstance(q, Tensor) or q.is_cpu or q.is_meta else q.device.type
     if torch.is_autocast_enabled(device):
         q, k, v = (_autocast(x, torch.get_autocast_dtype(device)) for x in (q, k, v))

@@ -78,6 +78,8 @@ def assign(layout: Layout, n: int, ranks: int) -> Assignment:
             f"layer {mamba[0]} is a mamba layer, whose scan takes all tokens in order: "
             "context parallelism is for attention layers only"
         )
+    if mixers := [layer.number for layer in layout if layer.mixer]:
+        raise ValueError(f"layer {mixers[0]} has a mixer: context parallelism is for attention layers only")
     return _choose(layout, n, ranks) if n > ranks > 1 else Assignment(n, ranks)
 
 

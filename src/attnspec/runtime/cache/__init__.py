@@ -152,7 +152,7 @@ class Cache:
         """Before anything in a layer's call can fail: from now on, no step is over without that layer."""
         self.check_usable()
         layer = pattern.layer
-        if self._in_use.get(layer.number) is not pattern and not layer.is_mamba:
+        if self._in_use.get(layer.number) is not pattern and layer.attends:
             if self._layers.get(layer.number) != layer:
                 raise ValueError(
                     f"this cache is from another stack: it has no layer {layer.number} `{layer}`"

@@ -71,6 +71,8 @@ def verify(
 
     if any(layer.is_mamba for layer in layout):
         gaps.append("mamba layers, which have no attention")
+    if any(layer.mixer for layer in layout):
+        gaps.append("mixers, which are the model's own code")
     for group in groups:
         gaps += _layer_gaps(group, [outcome for outcome in outcomes if outcome.layer == group[0].number])
     if sampled := [x.case.longest for x in outcomes if boundaries.is_sampled(x.case)]:
