@@ -28,6 +28,9 @@ class Model:
     value_dim: int | None = None
     latent_dim: int | None = None  # the values cached for a token, in place of its keys and values
     kv_from: int | None = None  # the earlier layer whose keys and values this one reads, caching none
+    index_topk: int | None = None  # the links that an indexer picks for a query: the width of its table
+    index_dim: int | None = None  # the values cached for a token by the layer's own indexer
+    index_heads: int | None = None  # that indexer's heads, which each score all earlier tokens
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,18 @@ from __future__ import annotations
 import gc
 import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import lru_cache
+from itertools import cycle
 from typing import SupportsIndex
 
 from attnspec.compiler.ir.errors import PatternError
-from attnspec.compiler.layout import Layer, Layout
+from attnspec.compiler.layout import Layer, Layout, Mixer, Options
 from attnspec.dsl import limits, parser, syntax_hints, values
 from attnspec.dsl.evaluator import Evaluator
-from attnspec.dsl.layers import build_layout
+from attnspec.dsl.layers import build_layout, check_room
 from attnspec.dsl.names import Names
 
 __all__ = ["as_layer", "as_layout", "cycled", "load", "parse", "parse_number"]
@@ -88,27 +89,43 @@ def as_layer(pattern: Layout | Layer | str) -> Layer:
     return layout[0]
 
 
-def cycled(pattern: Layout | Layer | str, layers: SupportsIndex) -> Layout:
-    """The file as if it said `layers N`, in place of any such statement of its own."""
+def cycled(
+    pattern: Layout | Layer | str, layers: SupportsIndex, *, without_attention: Collection[int] = ()
+) -> Layout:
+    """The file as if it said `layers N`, in place of any such statement of its own.
+
+    The layers numbered in `without_attention` become `mixer`, and the file is cycled over the rest.
+    """
     count = operator.index(layers)
     if not 1 <= count <= limits.LAYERS:
         raise PatternError(f"layers must be from 1 to the limit of {limits.LAYERS:,}, but is {count}")
     layout = as_layout(pattern)
     if layout.source:
-        return _read(*layout.source, count)
+        return _read(*layout.source, count, without_attention)
     if count < len(layout):
         raise PatternError(f"the layout has {len(layout)} layers, which is more than layers={count}")
-    return Layout(tuple(replace(layout[k % len(layout)], number=k) for k in range(count)))
+    check_room(len(layout), count, without_attention)
+    listed, blank = cycle(layout), replace(layout[0], pattern=None, options=Options(), mixer=Mixer())
+    return Layout(
+        tuple(replace(blank if k in without_attention else next(listed), number=k) for k in range(count))
+    )
 
 
 _parse_cached = lru_cache(maxsize=256)(parse)
 
 
-def _read(name: str, text: str, lets: tuple[tuple[str, str], ...], count: int | None = None) -> Layout:
+def _read(
+    name: str,
+    text: str,
+    lets: tuple[tuple[str, str], ...],
+    count: int | None = None,
+    without_attention: Collection[int] = (),
+) -> Layout:
     with _collector_paused() if len(text) > _LONG_TEXT else nullcontext():
         start, statements = parser.parse_file(name, text)
         overrides = {key: parser.parse_expression(f"<value of {key}>", value) for key, value in lets}
-        return replace(build_layout(start, statements, overrides, count), source=(name, text, lets))
+        layout = build_layout(start, statements, overrides, count, without_attention)
+    return layout if without_attention else replace(layout, source=(name, text, lets))
 
 
 @contextmanager

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, cycle, islice
+from itertools import accumulate, cycle
 from typing import Any
 
 from attnspec.compiler import ir
 from attnspec.compiler.ir import printer
+from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.ir.links import split_links
 from attnspec.compiler.layout import Layer, Layout, Mixer, Model, Options
 from attnspec.dsl import grids, inputs, kinds, limits, settings, syntax
@@ -19,7 +20,7 @@ from attnspec.dsl.syntax import Item, Setting, Syntax
 from attnspec.dsl.values import MAMBA, MIXER, PATTERN, Value
 
 _DEEPEST_PRINTED_LIST = limits.LAYERS.bit_length()  # each level at least doubles the layers
-_LONGEST_PRINTED_SETTINGS = 480
+_LONGEST_PRINTED_SETTINGS = 580
 
 # A pattern (None without attention), shared with every equal one; a mixer; and the length of their text.
 _Pattern = tuple[ir.Condition | None, Mixer | None, int]
@@ -34,9 +35,13 @@ class _Listed:
 
 
 def build_layout(
-    start: Span, statements: Sequence[Syntax], overrides: Mapping[str, Syntax], count: int | None
+    start: Span,
+    statements: Sequence[Syntax],
+    overrides: Mapping[str, Syntax],
+    count: int | None,
+    without_attention: Collection[int] = (),
 ) -> Layout:
-    """`overrides` replace the bodies of lets, and `count` the `layers` statement."""
+    """`overrides` replace the bodies of lets, and `count` the `layers` statement. See also `cycled`."""
     items = [statement for statement in statements if isinstance(statement, Item)]
     first = items[0] if items and items[0].span == items[0].body.span else None
     cross = first is not None and _is_word(first.body, "cross") and "cross" not in own_names(statements)
@@ -60,20 +65,33 @@ def build_layout(
         message = f"the file lists {len(listed)} layers, which is more than 'layers {count}'"
         raise items[0].span.to(items[-1].span).error(message, "list one period: 'layers' cycles it")
 
-    declared = tuple(names.inputs)
+    check_room(len(listed), count, without_attention)
+
+    declared, period = tuple(names.inputs), cycle(listed)
+    entries = [None if number in without_attention else next(period) for number in range(count)]
     layers = []
-    for number, entry in enumerate(islice(cycle(listed), count)):
-        pattern, mixer, options, model = reader.read(entry, number)
+    for number, entry in enumerate(entries):
+        pattern, mixer, options, model = reader.read(entry, number) if entry else reader.blank()
         layers.append(Layer(number, pattern, causal, options, declared, model, evaluator.grid, cross, mixer))
     layout = Layout(tuple(layers))
     if count > 1:  # a single layer may be the text of one from a longer file
-        _check_kv_owners(layout, listed)
+        _check_kv_owners(layout, entries)
     reader.check_printable(layout, start)
     return layout
 
 
-def _check_kv_owners(layout: Layout, listed: Sequence[_Listed]) -> None:
-    for layer, entry in zip(layout, cycle(listed)):
+def check_room(listed: int, count: int, without_attention: Collection[int]) -> None:
+    if listed > (room := count - len(without_attention)):
+        raise PatternError(
+            f"the pattern lists {listed} attention layers, but only {room} of the model's {count} layers "
+            "have attention: list one period of those"
+        )
+
+
+def _check_kv_owners(layout: Layout, entries: Sequence[_Listed | None]) -> None:
+    for layer, entry in zip(layout, entries, strict=True):
+        if entry is None:
+            continue
         try:
             layout.kv_owner(layer)
         except ValueError as error:
@@ -178,9 +196,13 @@ class _LayerReader:
         model = settings.checked_model(sizes, (*self._model_settings, *entry.options))
         return pattern, mixer, Options(**options), model
 
+    def blank(self) -> tuple[None, Mixer, Options, Model]:
+        """A layer that the file does not list."""
+        return None, Mixer(), Options(), Model(**self._model_sizes)
+
     def check_printable(self, layout: Layout, start: Span) -> None:
         """A layout travels as its text, so that text has to be within the limits too."""
-        header = sum(len(f"input {name}\n") for name in layout.inputs) + len(str(layout.grid)) + 300
+        header = sum(len(f"input {name}\n") for name in layout.inputs) + len(str(layout.grid)) + 400
         may_be_long = header + self._total_length > limits.TEXT_BYTES
         if may_be_long or self._deepest + _DEEPEST_PRINTED_LIST >= limits.NESTING:
             text = str(layout)

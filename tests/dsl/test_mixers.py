@@ -6,6 +6,7 @@ import torch
 import attnspec
 from attnspec import PatternError, parse
 from attnspec.compiler.layout import Mixer
+from attnspec.dsl import fitting
 
 
 @pytest.mark.parametrize(
@@ -98,3 +99,36 @@ def test_a_stack_runs_the_attention_and_leaves_the_mixers():
         stack[0](q, q, q)
     with pytest.raises(ValueError, match="build cannot make layer 1"):
         attnspec.build("global; global | mixer", d_model=8, heads=2)
+
+
+HYBRID = [False, True, False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("local(4); global", "mixer; local(4); mixer x2; global; local(4)"),
+        ("layers 40; local(layer + 1)", "mixer; local(2); mixer x2; local(5); local(6)"),
+        (parse("local(4) with softcap=2")[0], "(mixer; local(4); mixer x2; local(4) x2) with softcap=2"),
+        ("mamba; local(3); mixer x2; global x2", "mamba; local(3); mixer x2; global x2"),
+    ],
+)
+def test_a_file_is_cycled_over_a_hybrid_s_attention_layers(pattern, expected):
+    fitted = fitting.to_model(pattern, HYBRID, True, "M")
+    assert fitted == parse(expected)
+    assert fitting.to_model(fitted, HYBRID, True, "M") == fitted
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("global x4", "only 3 of the model's 6"),
+        ("mixer; global", "layer 3 is `global` in the pattern, but has no attention in M"),
+        ("mixer", "layer 1 is `mixer` in the pattern, but an attention layer in M"),
+        ("bidirectional; global", "M is a causal decoder"),
+        ("cross; global", "within one sequence"),
+    ],
+)
+def test_a_file_that_does_not_fit_is_refused(pattern, message):
+    with pytest.raises(ValueError, match=message):
+        fitting.to_model(pattern, HYBRID, True, "M")
