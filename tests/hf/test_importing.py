@@ -202,9 +202,8 @@ def test_big_bird_is_the_example():
     ("config", "cause"),
     [
         (tf.T5Config, "cross-attention"),
-        (tf.ViTConfig, "not one of transformers' language models"),
-        (lambda: tf.MambaConfig(num_hidden_layers=1), "linear_attention"),
-        (lambda: tf.Qwen3NextConfig(num_hidden_layers=4, num_experts=2), "linear_attention"),
+        (lambda: tf.MptConfig(n_layers=1), "does not use transformers' attention interface"),
+        (lambda: tf.SwinConfig(depths=[1], num_heads=[3]), "cut the sequence into windows"),
     ],
 )
 def test_an_unknown_family_is_not_guessed(config, cause):

@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-import copy
-import inspect
 import math
-import re
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers import AutoModel, AutoModelForImageTextToText, DynamicCache, PreTrainedConfig
-from transformers.models.auto import modeling_auto
+from transformers import PreTrainedConfig
 
 from attnspec import dsl
-from attnspec.compiler.layout import Layout, Model
-from attnspec.dsl import limits
-from attnspec.hf import checkpoint, own_masks, own_sizes, recording, structure
+from attnspec.compiler.layout import Grid, Layout, Model
+from attnspec.dsl import fitting, limits
+from attnspec.hf import checkpoint, own_masks, own_mixers, own_parts, own_sizes, recording
 from attnspec.hf.inputs import HUB
 from attnspec.hf.loading import one_line
+from attnspec.hf.own_parts import Part
 from attnspec.hf.recording import AttentionCall
 
-_AUTO_CLASSES = (
-    (AutoModel, modeling_auto.MODEL_MAPPING),
-    (AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
-)
-_MAKES_MASK = re.compile(r"(create|update|prepare|build|make)_\w*mask")
-_TOKENS = 8  # enough to see every shape; the masks are functions, which reach any length
+INDICES = "indices"  # an indexer's table of links, named as transformers' attention takes it
+_MODELS_OWN = {"position_ids", "position_bias"}  # as rotary positions, they stay whatever the pattern
 
 # Families that compute attention themselves, so that there are no calls to record: (causal, layer).
 _UNMASKED = {
@@ -41,37 +33,60 @@ _UNMASKED = {
 }
 
 
-def from_config(config: PreTrainedConfig) -> Layout:
+def from_config(config: PreTrainedConfig, part: str | None = None) -> Layout:
     """The pattern that models with this config run, their own or an applied one, and their sizes.
 
-    `str` of it is a pattern file.
+    `str` of it is a pattern file. An encoder-decoder needs `part`: "encoder", "decoder" or "cross".
+    A vision-language model gives its text layers, or with "vision" its vision tower.
     """
     if not isinstance(config, PreTrainedConfig):
         raise TypeError(
             f"expected a transformers config, such as model.config or AutoConfig.from_pretrained(name), "
             f"but got {type(config).__name__}"
         )
-    text = structure.text_config(config)
-    language_models = (
-        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    _check_part(config, part)
+    if part == "vision":
+        config, part = config.vision_config, None
+    applied = checkpoint.read(config) if part is None else None
+    own = own_layout(config, part)
+    return (
+        own
+        if applied is None
+        else dsl.parse(str(fitting.with_sizes_of(own, applied.layout, config.model_type)))
     )
-    if text.model_type not in language_models:
-        raise ValueError(f"{text.model_type!r} is not one of transformers' language models")
-    applied = checkpoint.read(config)
+
+
+def own_layout(config: Any, part: str | None = None) -> Layout:
+    """As `from_config`, whatever has been applied."""
     try:
-        if text.num_hidden_layers > limits.LAYERS:
+        depths = (getattr(each, "num_hidden_layers", None) for each in (config, config.get_text_config()))
+        if any(isinstance(depth, int) and depth > limits.LAYERS for depth in depths):
             raise ValueError(limits.TOO_MANY_LAYERS)
-        layout, sizes = _known(text) or _recorded(config)
+        return (part is None and _known(config.get_text_config())) or _recorded(config, part)
     except Exception as error:  # the model's own code may raise anything
         raise ValueError(f"cannot import this {config.model_type} model: {one_line(error)}") from error
-    layout = layout if applied is None else dsl.cycled(applied.layout, len(sizes))
-    layers = (replace(layer, model=own) for layer, own in zip(layout, sizes, strict=True))
-    return dsl.parse(str(Layout(tuple(layers))))
 
 
-def _known(config: Any) -> tuple[Layout, list[Model]] | None:
-    family, count = config.model_type, config.num_hidden_layers
+def _check_part(config: Any, part: str | None) -> None:
+    parts: tuple[str | None, ...] = (None, "vision") if getattr(config, "vision_config", None) else (None,)
+    if config.is_encoder_decoder:
+        parts = ("encoder", "decoder", "cross", *parts[1:])
+    elif getattr(config, "add_cross_attention", False):
+        parts = ("decoder", "cross")
+    if part in parts:
+        return
+    names = " or ".join(repr(each) for each in parts if each)
+    if part is None:
+        raise ValueError(
+            f"this {config.model_type} model has cross-attention, and a pattern for each of its parts: "
+            f"give part (--part) as {names}"
+        )
+    expected = ", or ".join(filter(None, (names, "none" * (None in parts))))
+    raise ValueError(f"this {config.model_type} model has no part {part!r}; expected {expected}")
+
+
+def _known(config: Any) -> Layout | None:
+    family, count = config.model_type, getattr(config, "num_hidden_layers", 0)
     inputs = []
     if family == "gpt_neo":
         patterns = {"global": "global", "local": f"local({config.window_size})"}
@@ -88,8 +103,11 @@ def _known(config: Any) -> tuple[Layout, list[Model]] | None:
         return None
     heads, width = config.num_attention_heads, config.hidden_size
     sizes = Model(heads=heads, head_dim=width // heads, d_model=width)
-    weights = own_sizes.layer_params(_build(AutoModel, config, "eager"), config)
-    return _parse(causal, inputs, layers), [replace(sizes, layer_params=each) for each in weights]
+    modules = own_parts.build(config, "eager").modules()
+    stacks = [each for each in modules if isinstance(each, nn.ModuleList) and len(each) == count]
+    weights = own_sizes.layer_params(list(max(stacks, key=own_sizes.params)))
+    header = [*([] if causal else ["bidirectional"]), *(f"input {name}" for name in inputs)]
+    return _layout(header, layers, [replace(sizes, layer_params=each) for each in weights])
 
 
 def _big_bird(config: Any) -> str:
@@ -103,67 +121,94 @@ def _big_bird(config: Any) -> str:
     return f"global_tokens({b}) | where({near_or_last}) | random({config.num_random_blocks}, block={b})"
 
 
-def _recorded(config: Any) -> tuple[Layout, list[Model]]:
+def _recorded(config: Any, name: str | None) -> Layout:
     """Keys of a config may go unread, so run the model's own code and see what it does."""
-    text = structure.text_config(config)
-    numbers = range(len(structure.layer_types(text)))
-    model = _build(*_mask_maker(config), recording.IMPLEMENTATION)
-    found = structure.find_attention(model)
-    own_sizes.skip_experts(model)
+    part = own_parts.run_part(config, name)
+    text = _config_of(part, config)
+    statements, inputs, causal = _attention_statements(part, name == "cross")
+    layers = []
+    for number, module in enumerate(part.layers):
+        cached = part.cache_layers[number] if number < len(part.cache_layers) else None
+        if number not in statements:
+            layers.append(str(own_mixers.in_place_of_attention(number, cached, text) or "mamba"))
+            continue
+        mixer = own_mixers.beside_attention(module, cached)
+        layers.append(statements[number] + (f" | {mixer}" if mixer else "") + _options(part.calls[number]))
 
-    # Without a config, the cache has one kind of layer, whatever `layer_types` says.
-    stored = DynamicCache(config=text if len(found.attention) < len(numbers) else None)
-    cache_name = recording.argument_named(model, "cache", "past_key_values")
-    arguments = {cache_name: stored, "use_cache": True} if cache_name else {}
-    calls = recording.record(model, found.attention.values(), _TOKENS, **arguments)
-    patterns = list(map(cache(own_masks.text_pattern), (call.mask_function for call in calls)))
-    causal = patterns[0].causal
-    if any(pattern.causal != causal for pattern in patterns):
+    found = own_sizes.layer_sizes(part.calls, part.cache_layers, text)
+    # Other layers take the first's heads, so that a file's `model` line can give them.
+    other = (
+        replace(found[min(found)], index_topk=None, index_dim=None, index_heads=None)
+        if found
+        else Model(d_model=text.hidden_size)
+    )
+    weights = own_sizes.layer_params(part.layers, part.left_out)
+    sizes = [replace(found.get(k, other), layer_params=count) for k, count in enumerate(weights)]
+    header = [] if causal else ["cross" if name == "cross" else "bidirectional"]
+    header += [str(grid)] if name in (None, "encoder") and (grid := _grid(part)) else []
+    return _layout([*header, *(f"input {each}" for each in sorted(inputs))], layers, sizes)
+
+
+def _config_of(part: Part, whole: Any) -> Any:
+    """Each half of an encoder-decoder may have its own."""
+    configs = (getattr(call.module, "config", None) for call in part.calls.values())
+    return next((each for each in configs if hasattr(each, "hidden_size")), whole.get_text_config())
+
+
+def _attention_statements(part: Part, cross: bool) -> tuple[dict[int, str], set[str], bool]:
+    """Each attention layer's pattern, the inputs that the layers read, and whether they are causal."""
+    calls = part.calls
+    _check_shapes(list(calls.values()), cross)
+    indexed = {number for number, call in calls.items() if call.keywords.get(INDICES) is not None}
+    read = cache(own_masks.text_pattern)
+    plain = {number: read(call.mask_function) for number, call in calls.items() if number not in indexed}
+    directions = {each.causal for each in plain.values()}
+    directions |= {own_masks.indices_are_causal(calls[number]) for number in indexed}
+    if len(directions) > 1:
         raise ValueError("some of its layers are causal and others are not")
+    causal = directions != {False}
+    if cross and causal:
+        raise ValueError("its cross-attention has a causal mask")
 
-    spans: list[tuple[str | None, str]] = [(None, "")] * len(calls)
-    if causal and (types_name := recording.argument_named(model, "mm_token_type_ids", "token_type_ids")):
-        types = own_masks.token_types(max(pattern.width for pattern in patterns))
-        typed = recording.record(model, found.attention.values(), len(types), **{types_name: types[None]})
-        spans = [
-            own_masks.span_terms(a, b.mask_function, types) for a, b in zip(patterns, typed, strict=True)
-        ]
-
-    layers = ["mamba"] * len(numbers)
-    for number, call, pattern, (_, terms) in zip(found.attention, calls, patterns, spans, strict=True):
-        layers[number] = pattern.text + terms + _options(call)
-    sizes = own_sizes.layer_sizes(found.body, text, dict(zip(found.attention, calls, strict=True)), stored)
-    return _parse(causal, sorted({name for name, _ in spans if name}), layers), sizes
-
-
-def _mask_maker(config: Any) -> tuple[Any, Any]:
-    """The auto class and config of the outermost model that makes masks. Other towers need not be built."""
-    text = config.get_text_config()
-    parts = [getattr(config, name, None) for name in config.sub_configs]
-    for part in (config, *(part for part in parts if part is not None and part.get_text_config() is text)):
-        for auto, mapping in _AUTO_CLASSES:
-            model: Any = mapping.get(type(part), None)
-            if hasattr(model, "forward"):
-                names = (*inspect.unwrap(model.forward).__code__.co_names, *vars(model))
-                if any(map(_MAKES_MASK.search, names)):
-                    return auto, part
-                break
-    return AutoModel, text
+    statements = {number: each.text for number, each in plain.items()}
+    statements |= dict.fromkeys(indexed, f"links({INDICES}, by_slot=true)")
+    inputs = {INDICES} if indexed else set()
+    types_name = recording.argument_named(part.model, "mm_token_type_ids", "token_type_ids")
+    if causal and plain and types_name and len(calls) == len(part.run.calls):
+        types = own_masks.token_types(max(each.width for each in plain.values()))
+        ids = own_parts.tokens(len(types))
+        typed = recording.record(part.model, input_ids=ids, **{types_name: types[None]}).calls
+        for number, call in zip(calls, typed, strict=True):
+            if number in plain:
+                name, terms = own_masks.span_terms(plain[number], call.mask_function, types)
+                statements[number] += terms
+                inputs |= {name} if name else set()
+    return statements, inputs, causal
 
 
-def _build(auto: Any, config: Any, implementation: str) -> nn.Module:
-    config = copy.deepcopy(config)
-    checkpoint.erase(config)
-    with torch.device("meta"):
-        model = auto.from_config(
-            config, attn_implementation=implementation, experts_implementation="eager", dtype="float32"
-        )
-    return model.eval()
+def _check_shapes(calls: list[AttentionCall], cross: bool) -> None:
+    if any(call.q.ndim != 4 or len(call.q) != 1 for call in calls):
+        raise ValueError("its layers cut the sequence into windows themselves")
+    if not cross and any(call.k.shape[2] != call.q.shape[2] for call in calls):
+        raise ValueError("its layers have other keys than one for each token")
+    if len({(call.q.shape[2], call.k.shape[2]) for call in calls}) > 1:
+        raise ValueError("its layers work on sequences of different lengths")
+
+
+def _grid(part: Part) -> Grid | None:
+    """That of an image's patches, if they stand together among the tokens."""
+    if part.model.main_input_name != "pixel_values" or not (part.run.convolved and part.calls):
+        return None
+    shape, n = tuple(part.run.convolved[-1][2:]), part.calls[min(part.calls)].q.shape[2]
+    patches = math.prod(shape)
+    joins = [each for each in part.run.joined if sum(each) == n and each.count(patches) == 1]
+    starts = {0} if patches == n else {sum(each[: each.index(patches)]) for each in joins}
+    return Grid(("t", "y", "x")[-len(shape) :], shape, starts.pop()) if len(starts) == 1 else None
 
 
 def _options(call: AttentionCall) -> str:
     tensors = {key for key, value in call.keywords.items() if isinstance(value, Tensor) and value.is_meta}
-    if unknown := sorted(tensors - {"s_aux", "position_ids"}):
+    if unknown := sorted(tensors - {"s_aux", INDICES, *_MODELS_OWN}):
         raise ValueError(f"its attention takes {', '.join(unknown)}, which no pattern describes")
     options = []
     if softcap := call.keywords.get("softcap"):
@@ -178,6 +223,7 @@ def _options(call: AttentionCall) -> str:
     return " with " + ", ".join(options) if options else ""
 
 
-def _parse(causal: bool, inputs: list[str], layers: list[str]) -> Layout:
-    lines = [] if causal else ["bidirectional"]
-    return dsl.parse("\n".join([*lines, *(f"input {name}" for name in inputs), *layers]))
+def _layout(header: list[str], layers: list[str], sizes: list[Model]) -> Layout:
+    layout = dsl.parse("\n".join([*header, *layers]))
+    sized = (replace(layer, model=own) for layer, own in zip(layout, sizes, strict=True))
+    return dsl.parse(str(Layout(tuple(sized))))

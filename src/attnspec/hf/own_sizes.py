@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,22 +13,17 @@ from attnspec.compiler.layout import Model
 from attnspec.hf.recording import AttentionCall
 
 
-def layer_sizes(body: nn.Module, config: Any, calls: Mapping[int, AttentionCall], cache: Any) -> list[Model]:
-    """`calls` are by layer number, and `cache` is what they filled. Other layers take the first's heads."""
+def layer_sizes(calls: Mapping[int, AttentionCall], cached: Sequence[Any], config: Any) -> dict[int, Model]:
+    """`calls` are by layer number, and `cached` are the layers of the cache that they filled."""
     stored = {
         number: (layer.keys.shape, layer.values.shape)
-        for number, layer in enumerate(cache.layers)
+        for number, layer in enumerate(cached)
         if getattr(layer, "keys", None) is not None
     }
     sizes = {}
     for number, call in calls.items():
-        heads, kv_heads, head_dim, value_dim = (
-            call.q.shape[1],
-            call.k.shape[1],
-            call.q.shape[3],
-            call.v.shape[3],
-        )
-        own = Model(heads, kv_heads, head_dim, config.hidden_size)
+        (_, heads, _, head_dim), kv_heads, value_dim = call.q.shape, call.k.shape[1], call.v.shape[3]
+        own = Model(heads, kv_heads, head_dim, getattr(config, "hidden_size", None))
         if number in stored:
             keys, values = stored[number]
             if (keys[3], values[3]) == (head_dim, value_dim) and keys[1] == values[1]:
@@ -40,20 +35,37 @@ def layer_sizes(body: nn.Module, config: Any, calls: Mapping[int, AttentionCall]
             if not owners:
                 raise ValueError(f"its layer {number} neither caches keys nor reads another layer's")
             own = replace(own, kv_from=owners[0])
+        if (indices := call.keywords.get("indices")) is not None:
+            own = replace(own, index_topk=indices.shape[-1])
+        if streams := number < len(cached) and getattr(cached[number], "compressed_states", None):
+            own = replace(own, index_dim=_index_dim(streams.values(), call), index_heads=_index_heads(config))
         sizes[number] = own if value_dim == head_dim else replace(own, value_dim=value_dim)
     if all(own.kv_heads == own.heads for own in sizes.values()):
         sizes = {number: replace(own, kv_heads=None) for number, own in sizes.items()}
-    weights = layer_params(body, config)
-    return [replace(sizes.get(k, sizes[min(sizes)]), layer_params=count) for k, count in enumerate(weights)]
+    return sizes
 
 
-def layer_params(body: nn.Module, config: Any) -> list[int | None]:
+def _index_dim(streams: Iterable[Tensor], call: AttentionCall) -> int:
+    values, tokens = sum(stream.numel() for stream in streams), call.k.shape[2]
+    if values % tokens or not values:
+        raise ValueError("its indexer caches no fixed number of values for a token")
+    return values // tokens
+
+
+def _index_heads(config: Any) -> int | None:
+    return getattr(config, "index_n_heads", None)
+
+
+def layer_params(
+    layers: Sequence[nn.Module | None], left_out: Collection[nn.Module] = ()
+) -> list[int | None]:
     """The weights that a token meets in each layer: of the experts, only those that it is routed to."""
-    count = config.num_hidden_layers
-    stacks = [each for each in body.modules() if isinstance(each, nn.ModuleList) and len(each) == count]
-    if not stacks:
-        return [None] * count
-    return [_active_params(layer) for layer in max(stacks, key=_params)]
+
+    def count(layer: nn.Module) -> int | None:
+        active = _active_params(layer)
+        return active and active - sum(params(module) for module in layer.modules() if module in left_out)
+
+    return [None if layer is None else count(layer) or None for layer in layers]
 
 
 def skip_experts(model: nn.Module) -> None:
@@ -80,15 +92,15 @@ def _active_params(layer: nn.Module) -> int | None:
         or (name.endswith("experts") and isinstance(module, Sized))
     ]
     if not experts:
-        return None if picks else _params(layer)
-    total = _params(layer)
+        return None if picks else params(layer)
+    total = params(layer)
     for module in experts:
         count = len(module) if isinstance(module, Sized) else getattr(module, "num_experts", None)
         if not count or len(picks) != 1:
             return None
-        total -= _params(module) * (count - min(picks)) // count
+        total -= params(module) * (count - min(picks)) // count
     return total
 
 
-def _params(module: nn.Module) -> int:
+def params(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
