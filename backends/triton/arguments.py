@@ -24,9 +24,13 @@ from attnspec.compiler.planner.workload import Workload
 MAX_PROGRAMS = 2**31 - 1
 
 
-def strided(x: Tensor) -> Strided:
+def strides(x: Tensor) -> list[int]:
     # An axis of one may have any stride, and Triton would compile for each kind.
-    return Strided(x, *[stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)])
+    return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+
+
+def strided(x: Tensor) -> Strided:
+    return Strided(x, *strides(x))
 
 
 def grid(programs: int, *more: int) -> tuple[int, ...]:
@@ -85,28 +89,31 @@ def weighting(
         vectors = token_vectors(work, program)
         return _by_slot(batch, vectors.queries, vectors.keys, program.wide, sizes, device)
 
-    factor = score.factor * LOG2_E.value if _is_linear(score) else score.factor
-    given = Weighting(
-        float(scoring.scale), float(factor), float(dropout_threshold(p)), float(dropout_gain(p))
-    )
+    given = score_weighting(scoring, score)
     if p:
         ordinals, positions = work.derive((_Vectors, device, sizes), for_dropout).use()
         given = given._replace(seed=scoring.seed, query_ordinals=ordinals, key_positions=positions)
-    if not score.is_plain:
-        tables = tuple(map(_input, score.tables)) or None
-        given = given._replace(
-            cap=float(scoring.softcap), first=disguised(scoring.first_query), tables=tables
-        )
     if program.query_vectors or program.key_vectors:
         of_queries, of_keys = work.derive((_Vectors, program, device, sizes), for_score).use()
         given = given._replace(query_vectors=of_queries, key_vectors=of_keys)
     return given
 
 
+def score_weighting(scoring: Scoring, score: BoundScore) -> Weighting:
+    """The fields that do not depend on the tokens."""
+    factor, p = score.factor * LOG2_E.value if _is_linear(score) else score.factor, scoring.dropout_p
+    given = Weighting(
+        float(scoring.scale), float(factor), float(dropout_threshold(p)), float(dropout_gain(p))
+    )
+    if score.is_plain:
+        return given
+    tables = tuple(map(_input, score.tables)) or None
+    return given._replace(cap=float(scoring.softcap), first=disguised(scoring.first_query), tables=tables)
+
+
 def _input(x: Tensor) -> Input:
-    # The stride of an axis of one is never used, and might need a kernel that takes 64 bits.
-    strides = [stride * x.itemsize * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)]
-    return Input(x, tuple([disguised(size - 1) for size in x.shape]), tuple(map(disguised, strides)))
+    in_bytes = [disguised(stride * x.itemsize) for stride in strides(x)]
+    return Input(x, tuple([disguised(size - 1) for size in x.shape]), tuple(in_bytes))
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from attnspec.backends.cache import BoundStep, CacheTables, NewTokens
 from attnspec.backends.interface import Candidates, Gradients, Scoring
 from attnspec.backends.triton.tuning import describe
 from attnspec.compiler.planner.workload import Workload
@@ -59,6 +62,27 @@ def backward(
     from attnspec.backends.triton import launch
 
     return launch.backward(work, q, k, v, scoring, out, lse, grad_out, grad_lse, grad_dtype)
+
+
+def append(
+    cache: CacheTables,
+    k: Tensor,
+    v: Tensor,
+    real: Tensor | None,
+    ids: Tensor | None,
+    inputs: Sequence[Tensor | None],
+) -> NewTokens:
+    from attnspec.backends.triton import decoding
+
+    return decoding.append(cache, k, v, real, ids, inputs)
+
+
+def decode(
+    cache: CacheTables, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor | bool]:
+    from attnspec.backends.triton import decoding
+
+    return decoding.decode(cache, step, q, new, scoring, out_dtype)
 
 
 def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:

@@ -1,184 +1,181 @@
-"""Decoding from a paged cache: the tables for all of a workload's steps, and one step's launches."""
+"""A decoding step's launches. Shapes alone decide them, so a CUDA graph can replay them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.interface import Pages, Scoring
-from attnspec.backends.score import bind
-from attnspec.backends.triton import fields, tuning
-from attnspec.backends.triton.arguments import grid, strided, variant, weighting
-from attnspec.backends.triton.decoding_kernels import decode_kernel, join_kernel
-from attnspec.backends.triton.tables import Packer, Table, on_device
-from attnspec.backends.triton.walk import Sizes
-from attnspec.compiler.batch import Batch
-from attnspec.compiler.plan import Bands, BitMask, Indices, Pass, Plan
-from attnspec.compiler.plan.intervals import Intervals
-from attnspec.compiler.plan.tiling import cut
-from attnspec.compiler.planner.workload import Workload
+from attnspec.backends.cache import BoundStep, CacheTables, NewTokens
+from attnspec.backends.interface import Scoring
+from attnspec.backends.score import BoundScore
+from attnspec.backends.triton import tuning
+from attnspec.backends.triton.arguments import (
+    grid,
+    launch_options,
+    score_weighting,
+    strided,
+    strides,
+    variant,
+)
+from attnspec.backends.triton.cache_kernels import Cache, New, append_kernel, means_kernel
+from attnspec.backends.triton.cached_keys import Links, Search, cached_links_kernel, check_kernel
+from attnspec.backends.triton.decoding_kernels import Parts, Tiles, decode_kernel, join_kernel
+from attnspec.backends.triton.generate import score_function
+from attnspec.backends.triton.operations import disguised
+from attnspec.backends.triton.scores import Weighting
+from attnspec.backends.triton.step_tables import splits_for, step_tables
+from attnspec.backends.triton.tables import on_device
+from attnspec.backends.triton.tuning import padded
 
-_PROGRAMS_PER_PROCESSOR = 4  # enough loads in flight to use all of the memory's bandwidth
+_TOKENS = 64  # of a row; steps of up to so many share their kernels
+_MEAN_KEYS, _MEAN_COLUMNS = 32, 64
+_LINKS_AT_ONCE = 512
 
 
-def decode(work: Workload, q: Tensor, pages: Pages, scoring: Scoring, first: int) -> tuple[Tensor, Tensor]:
-    batch_size, heads, steps, dim = q.shape
-    _, kv_heads, _, value_dim = pages.values[0].shape
-    group = heads // kv_heads
-    score = bind(work, q, scoring)
-    machine = tuning.describe(q.device)
-    shape = tuning.for_decoding(
-        machine, max(dim, value_dim), q.element_size(), group, pages.size * len(pages.keys)
+def append(
+    cache: CacheTables,
+    k: Tensor,
+    v: Tensor,
+    real: Tensor | None,
+    ids: Tensor | None,
+    inputs: Sequence[Tensor | None],
+) -> NewTokens:
+    batch, kv_heads, count, dim = k.shape
+    new = NewTokens(
+        k.new_empty((len(cache.tokens) + 1, batch, count), dtype=torch.int64),
+        k.new_empty((len(cache.slots), batch), dtype=torch.int64),
+        k.new_empty((len(cache.means), 2, batch, count), dtype=torch.int32),
     )
-    out = q.new_empty((batch_size, heads, steps, value_dim))
-    lse = q.new_empty((batch_size, heads, steps), dtype=torch.float32)
-    with on_device(q.device):
-        key = group, shape.held, q.device
-        schedule = work.derive((_Schedule, *key), lambda: _build_schedule(work.plan, *key))
-        table = schedule.table.use()
-        wanted = _PROGRAMS_PER_PROCESSOR * machine.processors // (schedule.busy * batch_size * steps)
-        splits = max(1, min(wanted, -(-schedule.longest // shape.streamed)))
-        depth = schedule.passes * splits
-        parts, part_lse = lse.new_empty((lse.numel() * depth, value_dim)), lse.new_empty(lse.numel() * depth)
-        compiled_for = variant(q, value_dim, scoring, score)._replace(
-            held=shape.held, streamed=shape.streamed, masked=schedule.masked
+    given, programs = _arguments(cache, new), batch * count * kv_heads
+    with on_device(k.device):
+        append_kernel[grid(programs)](
+            *(*given, strided(k), None if cache.values_in_keys else strided(v)),
+            *(_integers(real), _integers(ids), tuple(map(_integers, inputs)) or None),
+            *(max(padded(count), _TOKENS), dim, cache.value_dim, padded(max(dim, cache.value_dim))),
         )
-        if schedule.number:
-            decode_kernel[grid(steps * schedule.number * splits * batch_size)](
-                *(
-                    table,
-                    schedule.at,
-                    schedule.number,
-                    splits,
-                    depth,
-                    first,
-                    steps,
-                    work.batch.rows,
-                    heads,
-                    group,
-                ),
-                *(schedule.sizes.queries, schedule.sizes.keys, len(pages.keys), pages.size.bit_length() - 1),
-                *(
-                    weighting(work, scoring, score, schedule.sizes, q.device),
-                    strided(q),
-                    pages.addresses,
-                    parts,
-                    part_lse,
-                ),
-                schedule.search,
-                compiled_for,
-                compiled_for._replace(streamed=16, exact=True),
-                num_warps=shape.warps,
-                num_stages=shape.stages,
-                enable_fp_fusion=True,
+        for number, (size, means, first) in enumerate(cache.means):
+            means_kernel[grid(programs, -(-dim // _MEAN_COLUMNS))](
+                *(*given, size, means.shape[2], means, first, new.candidates[number], k),
+                *(dim, _MEAN_KEYS, _MEAN_COLUMNS),
+            )
+    return new
+
+
+def decode(
+    cache: CacheTables, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor | bool]:
+    (batch, heads, count, dim), value_dim, plan = q.shape, cache.value_dim, step.plan
+    sharing, capacity, queries = heads // cache.heads.shape[1], cache.slots.shape[2], batch * count
+    machine = tuning.describe(q.device)
+    shape = tuning.for_decoding(machine, max(dim, value_dim), q.element_size(), sharing, capacity)
+    compiled_for = variant(q, value_dim, scoring, step.score)._replace(
+        held=shape.held, streamed=shape.streamed
+    )
+    scanned, out = (
+        tuning.scanned_keys(machine, shape),
+        q.new_empty((*q.shape[:3], value_dim), dtype=out_dtype),
+    )
+    lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+    may_find = plan.checks or any(table is not None for table in step.links)
+    found = q.new_zeros(1, dtype=torch.int32) if may_find else None
+
+    def weighting(score: BoundScore) -> Weighting:
+        given = score_weighting(scoring._replace(first_query=0), score)
+        return (
+            given if score.is_plain else given._replace(query_vectors=new.queries, key_vectors=cache.tokens)
+        )
+
+    names = {None: "", **{number: score_function(x.program) for number, x in enumerate(step.conditions)}}
+    conditions = {None: None, **{number: weighting(x) for number, x in enumerate(step.conditions)}}
+    with on_device(q.device):
+        tables = step_tables(plan, sharing, shape.held, q.device)
+        groups, *of_tiles = tables.use()
+        given = *_arguments(cache, new), groups
+        search = Search(tables.ranges, len(plan.terms), max(padded(count), _TOKENS) * plan.looks_ahead)
+        for condition, first, number in tables.checks:
+            parts = max(min(capacity // scanned, machine.processors // queries), 1)
+            check_kernel[grid(number * queries * parts)](
+                *(*given, first, parts, conditions[condition], found, (names[condition],)),
+                *(search._replace(scanned=scanned), compiled_for),
                 sanitize_overflow=False,
             )
+        links = tuple(
+            _list_links(given, step, term, drawn, q, scoring, found, search)
+            for term, drawn in enumerate(tables.drawn)
+        )
+
+        widths = tuple(each.lists.shape[1] for each in links)
+        splits = splits_for(tables, capacity, widths, queries, shape.streamed, machine.processors)
+        tiles = Tiles(*of_tiles, *map(disguised, (heads, *splits)))
+        short_tiles, depth = len(tables.tiles) - splits.long_tiles, lse.numel() * splits.long
+        (programs,) = grid(queries * (splits.long_tiles * splits.long + short_tiles * splits.short))
+        results, buffers = Parts(lse.new_empty((depth, value_dim)), lse.new_empty(depth)), None
+        if tables.conditions != (None,):
+            search = search._replace(scanned=scanned)
+            buffers = q.new_empty((programs, min(2 * scanned, capacity)), dtype=torch.int32)
+        decode_kernel[(programs,)](
+            *(*given, tiles, links or None, tuple(conditions[x] for x in tables.conditions), buffers),
+            *(weighting(step.score), strided(q), results, dim if cache.values_in_keys else value_dim),
+            *(tuple(names[x] for x in tables.conditions), search),
+            *(compiled_for, compiled_for._replace(streamed=16, exact=True)),
+            **launch_options(shape),
+        )
         join_kernel[grid(lse.numel())](
-            *(
-                table,
-                schedule.passes_at,
-                splits,
-                depth,
-                steps,
-                heads,
-                parts,
-                part_lse,
-                scoring.sink_logits,
-                out,
-                lse,
-            ),
-            *(value_dim, tuning.padded(value_dim)),
+            *(*given[:2], tiles, results, scoring.sink_logits, out, lse, value_dim, padded(value_dim)),
             num_warps=tuning.joining_warps(value_dim),
         )
-    return out, lse
+    return out, lse, False if found is None else found
 
 
-@dataclass(frozen=True, eq=False)
-class _Schedule:
-    """A record for each pass on a tile of query heads that share a KV head."""
-
-    table: Table
-    at: int
-    number: int
-    busy: int  # how many of the longest records would do the work of them all
-    longest: int  # the most keys that a query has in a pass
-    passes: int  # the most that a head has
-    passes_at: int  # and each head's
-    search: int  # steps of a binary search through a query's intervals
-    masked: bool
-    sizes: Sizes
-
-    @property
-    def nbytes(self) -> int:
-        return self.table.nbytes
-
-
-def _build_schedule(plan: Plan, group: int, tile: int, device: torch.device) -> _Schedule:
-    batch = plan.batch
-    sizes = Sizes(batch.heads, *(int(side.slot.max(initial=0)) + 1 for side in (batch.queries, batch.keys)))
-    packer = Packer()
-    passes = np.zeros(batch.heads, np.int64)
-    records = [np.zeros((0, fields.DECODE_WORDS), np.int32)]
-    longest = total = 0
-    parts = [_as_intervals(part) if isinstance(part.mask, Bands) else part for part in plan.passes]
-    for part in parts:
-        heads = np.array(part.heads)
-        bounds = cut(tile, heads // group).bounds
-        of_pass = np.tile(_pack_pass(part, batch, sizes.queries, packer), (len(bounds) - 1, 1))
-        of_pass[:, fields.DECODE_KV_HEAD] = heads[bounds[:-1]] // group
-        of_pass[:, fields.DECODE_MEMBERS] = (
-            packer.add(np.stack([heads, passes[heads]], axis=1)) + 2 * bounds[:-1]
-        )
-        of_pass[:, fields.DECODE_MEMBER_COUNT] = np.diff(bounds)
-        records.append(of_pass)
-        passes[heads] += 1
-        keys = int((part.hi - part.lo).sum(axis=0).max())
-        longest, total = max(longest, keys), total + keys * len(of_pass)
-    all_records = np.concatenate(records)
-    at, passes_at = packer.add(all_records), packer.add(passes)
-    bits = (max((len(part.lo) for part in parts), default=1) - 1).bit_length()
-    return _Schedule(
-        table=packer.upload(device),
-        at=at,
-        number=len(all_records),
-        busy=total // longest if longest else 1,
-        longest=longest,
-        passes=int(passes.max()),
-        passes_at=passes_at,
-        search=2 if bits <= 2 else -(-bits // 8) * 8,  # each depth is a kernel of its own
-        masked=any(part.mask is not None for part in parts),
-        sizes=sizes,
+def _list_links(
+    given: tuple[Any, ...],
+    step: BoundStep,
+    term: int,
+    drawn: int,
+    q: Tensor,
+    scoring: Scoring,
+    found: Tensor | None,
+    search: Search,
+) -> Links:
+    table, (batch, heads, count, _) = step.links[term], q.shape
+    (programs,) = grid(len(step.plan.groups) * batch * count)
+    width = max(drawn if table is None else table.shape[3], 1)
+    links = Links(
+        q.new_empty((programs, width), dtype=torch.int64),
+        q.new_empty(programs, dtype=torch.int32),
+        disguised(width),
     )
+    source: tuple[Any, ...] = None, 0, 0, 0, 1
+    if table is not None:
+        by_slot, rows = getattr(step.plan.terms[term], "by_slot", False), table.shape[2]
+        table = table if table.numel() else table.new_full((1, 1, 1, 1), -1)
+        source = _integers(table), rows, scoring.queries, int(by_slot), heads // table.shape[1]
+    cached_links_kernel[(programs,)](
+        *(*given, term, step.layer, *source, links, found),
+        *(padded(width) if table is None else _LINKS_AT_ONCE, search),
+        sanitize_overflow=False,
+    )
+    return links._replace(lists=links.lists.sort().values)
 
 
-def _as_intervals(part: Pass) -> Pass:
-    """Just the keys in each query's box, as intervals of an order that lists a key more than once."""
-    assert isinstance(part.mask, Bands)
-    pieces = list(part.mask.pieces(np.arange(len(part.queries)), part.lo[0], part.hi[0]))
-    keys, query, lo, hi = map(np.concatenate, zip(*pieces, strict=True))
-    starts = np.cumsum([0, *(len(piece.keys) for piece in pieces[:-1])])
-    shift = np.repeat(starts, [len(piece.query) for piece in pieces])
-    order = np.argsort(query, kind="stable")
-    seen = Intervals.collect(len(part.queries), query[order], (lo + shift)[order], (hi + shift)[order])
-    return replace(part, keys=part.keys[keys], lo=seen.lo, hi=seen.hi, mask=None)
+def _arguments(cache: CacheTables, new: NewTokens) -> tuple[Cache, New]:
+    if Cache not in cache.derived:
+        tensors = (
+            cache.pages,
+            cache.heads,
+            cache.tokens,
+            cache.slots,
+            cache.spare,
+            cache.progress,
+            cache.length,
+        )
+        sizes = cache.pages.shape[1], cache.heads.shape[1], len(cache.tokens), *cache.slots.shape
+        cache.derived[Cache] = Cache(*tensors, *map(disguised, (*sizes, cache.spare.shape[2], cache.start)))
+    return cache.derived[Cache], New(new.queries, new.entries, disguised(new.queries.shape[2]))
 
 
-def _pack_pass(part: Pass, batch: Batch, length: int, packer: Packer) -> Indices:
-    """The words that all of a pass's records share."""
-    places = np.full((batch.rows, length), -1, np.int32)
-    places[batch.queries.row[part.queries], batch.queries.slot[part.queries]] = np.arange(len(part.queries))
-    bounds = np.zeros((len(part.queries), len(part.lo) + 1, 2), np.int32)
-    bounds[:, 1:, 0] = (part.hi - part.lo).cumsum(axis=0).T
-    bounds[:, :-1, 1] = part.lo.T - bounds[:, :-1, 0]
-    record = np.zeros(fields.DECODE_WORDS, np.int32)
-    record[fields.DECODE_PLACES] = packer.add(places)
-    record[fields.DECODE_INTERVALS] = len(part.lo)
-    record[fields.DECODE_BOUNDS] = packer.add(bounds)
-    record[fields.DECODE_SLOTS] = packer.add(batch.keys.slot[part.keys])
-    if isinstance(part.mask, BitMask):
-        record[fields.DECODE_MASK_OFFSETS] = packer.add(part.mask.offset, np.int64)
-        record[fields.DECODE_MASK_BITS] = packer.add(part.mask.bits, np.uint8)
-    return record
+def _integers(x: Tensor | None) -> tuple[Any, ...] | None:
+    return x if x is None else (x, *map(disguised, strides(x)))

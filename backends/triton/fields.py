@@ -36,15 +36,3 @@ SEQUENCES = FULL_RUN, EDGE_RUN, OVERLAP_RUN
 # A run: its start, its stop, its first slot, at its queries' first (lo, hi), and how many intervals to test.
 # An edge run of bands is a list: it starts at 0, and its fourth word is at the first place of each chunk.
 RUN_WORDS = 5
-
-# Decoding: one pass on a tile of query heads that share a KV head.
-DECODE_KV_HEAD = 0
-DECODE_MEMBERS = 1  # at each query head, and how many passes of that head come before this one
-DECODE_MEMBER_COUNT = 2
-DECODE_PLACES = 3  # at (plan rows, query slots): each query's place in the pass, or -1
-DECODE_INTERVALS = 4
-DECODE_BOUNDS = 5  # at (queries, intervals + 1, 2): the keys before an interval, and its `lo` less that
-DECODE_SLOTS = 6  # at the slots of the pass's keys
-DECODE_MASK_OFFSETS = 7
-DECODE_MASK_BITS = 8  # 0 without a mask
-DECODE_WORDS = 9

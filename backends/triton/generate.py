@@ -126,7 +126,8 @@ def _expression(program: Program, instruction: Instruction, names: dict[int, str
                 "key": (program.key_vectors, "sizes.keys", "V.transpose"),
             }[op]
             start = f"(program.row.to(tl.int64) * {len(vectors)} + {int(number)}) * {length}"
-            return f"vector(weighting.{op}_vectors + {start}, program, visit, {int(number)}, {held}, V)"
+            vector = f"vector(weighting.{op}_vectors + {start}, program, visit, {int(number)}, {held}, V)"
+            return f"{vector}.to({dtype})"  # a cache's have 64 bits
         case "load":
             table = f"weighting.tables[{int(number)}]"
             # What varies least comes first, so that a pair has one addition.

@@ -95,7 +95,9 @@ def links_kernel(
         link = part * LINKS + tl.arange(0, LINKS)[None, :]
         wanted = real[:, None] & (link < width)
         if table is None:
-            found = _draw(layout.draws + 3 * unit, layer, head, table_row, width, LINKS)
+            draws = layout.draws + 3 * unit
+            seed, blocks, count = tl.load(draws), tl.load(draws + 1), tl.load(draws + 2)
+            found = draw(seed, layer, head, table_row, blocks, count, width, LINKS)
         else:
             at = (row + copy) * batch_stride + (head // table_group).to(tl.int64) * head_stride
             at += table_row.to(tl.int64) * row_stride
@@ -129,9 +131,8 @@ def in_intervals(intervals, key, AXIS: tl.constexpr):
 
 
 @triton.jit
-def _draw(draws, layer, head, row, width, LINKS: tl.constexpr):
-    """`random_links.draw`."""
-    seed, blocks, count = tl.load(draws), tl.load(draws + 1), tl.load(draws + 2)
+def draw(seed, layer, head, row, blocks, count, width, LINKS: tl.constexpr):
+    """`random_links.draw`, with a row of links for each seed."""
     state = _absorb(_absorb(_absorb(_absorb(tl.full(seed.shape, 0, tl.uint64), seed), layer), head), row)
     chosen = tl.full((seed.shape[0], LINKS), -1, tl.int32)
     for step in repeat(width):

@@ -156,6 +156,11 @@ def for_decoding(machine: Machine, dim: int, itemsize: int, group: int, length: 
     return Shape(min(padded(group), keys), keys, 4, 3)
 
 
+def scanned_keys(machine: Machine, shape: Shape) -> int:
+    """How many keys a decoding program tests at a time, where a query does not see all in its ranges."""
+    return 2 * shape.streamed if machine == INTERPRETER else 512
+
+
 def piece_width(dim: int) -> int:
     """Tensors in a kernel are a power of two wide, so a large head is held in pieces: 576 as 4 * 128 + 64."""
     return padded(dim) if dim <= 256 else 128

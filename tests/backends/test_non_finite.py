@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+import attnspec
 from attnspec.backends import registry
-from attnspec.backends.interface import Decoder, Pages
 from attnspec.backends.reference.attention import mask_blocks
 from tests.backends.triton.calls import scoring, workload
 
@@ -97,19 +97,20 @@ def test_a_weight_that_underflows_does_not_hide_it(target, loud):
     assert not target.attend("local(3) | strided(4)", q, k, v)[0, 0, 8].isfinite()
 
 
-@pytest.mark.parametrize("steps", [1, 24])
-def test_in_decoding(kernel, steps):
-    backend, length = registry.load(kernel.backend), 40
-    if not isinstance(backend, Decoder):
-        pytest.skip("it decodes through `forward`")
-    steps = min(steps, 3) if kernel.is_interpreted else steps
-    work, options = workload("local(4) | sinks(2)", length, queries=steps), scoring(1, device=kernel.device)
-    q, k, v = kernel.qkv(1, 1, length, 8)
+@pytest.mark.parametrize("text", ["local(4) | sinks(2)", "local(4) | where(j * j % 7 == 0)"])
+@pytest.mark.parametrize("steps", [2, 24])
+def test_in_decoding(kernel, text, steps):
+    """Keys 5 and 6 are out of sight, though a rollback could need them. The last is seen only by itself."""
+    if kernel.is_interpreted and steps > 2:
+        pytest.skip("it takes each query by itself")
+    stack, tensors = attnspec.compile(text, backend=kernel.backend), kernel.qkv(1, 1, 40, 8)
 
     def decode():
-        return backend.decode(work, q[:, :, -steps:], Pages(8, k.split(8, 2), v.split(8, 2)), options, 0)[0]
+        cache = stack.new_cache(rollback=40)
+        attnspec.compile(text, backend="blocksparse")[0](*(x[:, :, :-steps] for x in tensors), cache=cache)
+        return stack[0](*(x[:, :, -steps:] for x in tensors), cache=cache)
 
-    before = decode()
+    before, (_, k, v) = decode(), tensors
     k[0, 0, 5], v[0, 0, 6], v[0, 0, -1] = torch.nan, torch.inf, torch.inf
     after = decode()
     assert torch.equal(after[:, :, :-1], before[:, :, :-1]) and after[:, :, -1].isposinf().all()

@@ -1,6 +1,6 @@
 """Compile what a call would launch on a GPU that is not there, and read the machine code.
 
-These functions need a process without TRITON_INTERPRET. Their tensors have a shape and no memory.
+These functions need a process without TRITON_INTERPRET. No kernel runs, so tensors need only their shapes.
 """
 
 import re
@@ -15,10 +15,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attnspec.backends.interface import Candidates, Pages
+from attnspec.backends.interface import Candidates
 from attnspec.backends.triton import backend, tuning
 from attnspec.compiler import ir
 from tests.backends.triton.calls import score_options, scoring, workload
+from tests.backends.triton.steps import Steps
 
 META = torch.device("meta")
 
@@ -146,25 +147,28 @@ def choose(count, length=4096, *, capability=90, compiled=".*", dim=128, dtype=t
 
 def decode(
     pattern="global",
-    lengths=(4096,),
+    room=(4096,),
     *,
     capability=90,
     compiled=".*",
     heads=(32, 8),
     dims=(128, 128),
     dtype=torch.bfloat16,
-    steps=1,
+    latent=False,
+    counts=(1,),
     tables=None,
-    **options,
+    sinks=False,
+    **keywords,
 ):
-    """The launches of `steps` decoding steps that end at each length."""
-    q = torch.empty(1, heads[0], 1, dims[0], dtype=dtype, device=META)
-    k, v = (torch.empty(1, heads[1], 64, dim, dtype=dtype, device=META) for dim in dims)
-    with pretend(capability, compiled, None) as launches:
-        for length in lengths:
-            work = workload(pattern, length, heads[0], queries=steps)
-            for first in range(steps):
-                count = (length - steps + first) // 64 + 1
-                pages = Pages(64, (k,) * count, (v,) * count)
-                backend.decode(work, q, pages, _scoring(work, tables, length - steps + first, options), first)
+    """The launches of steps of `counts` tokens, in a cache with each room. `tables` has every input."""
+    inputs = {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in (tables or {}).items()}
+    keywords |= {"sink_logits": torch.zeros(heads[0])} if sinks else {}
+    with pretend(capability, compiled, None) as launches, patch.object(backend, "refusal", lambda *_: None):
+        for tokens in room:
+            steps = Steps(pattern, 1, heads, dims, dtype, latent, device="cpu", **inputs, **keywords).prompt(
+                1
+            )
+            steps.cache.reserve(tokens)
+            for count in counts:
+                steps.call(steps.layer, steps.tokens(count), cache=steps.cache)
     return launches

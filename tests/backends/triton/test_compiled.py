@@ -68,6 +68,30 @@ LONG_TABLES = {
     "u": ((7,), torch.float64),
     "p": ((1, 32, 4096, 4096), torch.bfloat16),
 }
+MOBA = LINK_CASES["moba"].text
+# Each is a pattern, and the rest of a decoding step.
+STEPS = {
+    "large group": ("global", {"heads": (64, 1), "dims": (256, 256)}),
+    "large group, tested keys": (UNSTRUCTURED, {"heads": (64, 1), "dims": (256, 256)}),
+    "picked latent keys": (
+        "input a; links(a)",
+        {"heads": (128, 1), "dims": LATENT, "latent": True, "tables": {"a": ((1, 2048), torch.int32)}},
+    ),
+    "everything": (
+        "input a, x; (links(a, block=64, query_block=1) & where(j > 5)) | random(8) | top(2, block=16)"
+        " | same(x) | ahead(same(x)) with alibi",
+        {
+            "heads": (2, 1),
+            "dims": (31, 8),
+            "dtype": torch.float32,
+            "tables": {"a": ((1, 16), torch.int64), "x": ((1, 1), torch.int16)},
+            "attention_mask": torch.ones(1, 1, dtype=torch.bool),
+            "document_ids": torch.ones(1, 1, dtype=torch.int64),
+            "softcap": 2.0,
+            "sinks": True,
+        },
+    ),
+}
 
 
 @pytest.fixture(scope="module")
@@ -177,9 +201,9 @@ def test_a_tables_sizes_and_strides_share_compilations(run):
         for launch in run(offline.train, DENSE, length, compiled="", shape=0, tables=tables, softcap=length):
             keys.setdefault(launch.name, set()).add(launch.key)
     assert "grad_tables_kernel" in keys and max(map(len, keys.values())) == 1, keys
-    tables = {"t": ((1, 32, 1, 300), torch.float32)}  # read at `i - first`
-    launches = run(offline.decode, DENSE, (300,), compiled="", steps=40, tables=tables)
-    assert len({each.key for each in launches}) == 2
+    tables = {"t": ((1, 32, 1, 300), torch.float32)}  # a row for the new query only
+    launches = run(offline.decode, DENSE, (300,), compiled="", counts=[1] * 40, tables=tables)
+    assert len({each.key for each in launches}) == 3
 
 
 def test_tiles_that_several_intervals_reach_have_a_pipelined_loop_of_their_own(run):
@@ -244,7 +268,7 @@ def test_large_heads_fit_with_a_score_and_every_option(run, capability, dim, pre
     some([(86, LATENT, torch.bfloat16)], SHARED_MEMORY, LARGE_HEADS, (torch.bfloat16, torch.float32)),
 )
 def test_decoding_with_large_heads_fits(run, capability, dims, dtype):
-    call = {"capability": capability, "heads": (128, 1), "dims": dims, "dtype": dtype}
+    call = {"capability": capability, "heads": (32, 1), "dims": dims, "dtype": dtype}
     assert_fit(run(offline.decode, RELATIVE, **call, **SCORES["relative"][1]), capability)
 
 
@@ -338,26 +362,31 @@ def test_long_rows_and_columns_are_split_and_merged(run):
     assert_fit(launches, 90)
 
 
-@pytest.mark.parametrize("capability", some([86], (86, 90)))
 @pytest.mark.parametrize(
-    ("pattern", "call"),
-    [
-        ("global", {"heads": (64, 1), "dims": (256, 256)}),
-        (
-            "local(4) | random(8)",
-            {"dims": (31, 8), "dtype": torch.float32, "softcap": 2.0, "alibi": True, "sinks": True},
-        ),
-        (UNSTRUCTURED, {"dims": (16, 16)}),
-    ],
+    ("capability", "name"), some([(86, "large group"), (86, "everything")], (80, 86, 90), STEPS)
 )
-def test_decoding_fits(run, capability, pattern, call):
-    assert_fit(run(offline.decode, pattern, capability=capability, **call), capability)
+def test_decoding_fits(run, capability, name):
+    pattern, call = STEPS[name]
+    launches = run(offline.decode, pattern, capability=capability, **call)
+    assert_fit(launches, capability)
+    assert not any("atomic" in each.ir for each in launches)
 
 
-def test_decoding_has_pipelined_wide_loads(run):
-    launch = run(offline.decode, compiled="decode_kernel")[0]
+@pytest.mark.parametrize(
+    ("capability", "pattern"),
+    some([(90, "global"), (90, CASES["strided"])], (80, 86, 90), ("global", CASES["strided"], MOBA)),
+)
+def test_decoding_has_pipelined_wide_loads_and_no_spills(run, capability, pattern):
+    launches = run(offline.decode, pattern, capability=capability, compiled="decode_kernel")
+    (launch,) = (each for each in launches if each.ir)
     assert launch.buffers == [2, 2] and re.search(r"LDGSTS\S*\.128", launch.loops[0])
+    assert not re.search(r"\b(STL|LDL)", launch.loops[0])
     assert launch.grid[0] >= 2 * 132, "a long row is split over the machine"
+
+
+def test_the_few_global_heads_get_the_machine(run):
+    launches = run(offline.decode, "local(128) | where(h < 4)", (2**15,), compiled="")
+    assert 2 * 132 <= launches[1].grid[0] <= 4 * 132, "and the others no more programs than they need"
 
 
 @pytest.mark.parametrize(("batch_size", "heads"), [(2**16, 1), (1, 2**16)])
@@ -379,8 +408,8 @@ def test_lengths_and_steps_share_compilations(run):
         for launch in run(offline.train, "local(300) | sinks(4)", length, compiled=""):
             keys.setdefault(launch.name, set()).add(launch.key)
     assert max(map(len, keys.values())) <= 4, keys  # each tile shape, and lengths within the window
-    launches = run(offline.decode, "local(300) | sinks(4)", (100, 200, 4096), compiled="", steps=100)
-    assert len({each.key for each in launches}) == 2
+    launches = run(offline.decode, "local(300) | sinks(4)", (200, 4096), compiled="", counts=[*range(1, 18)])
+    assert len({each.key for each in launches}) == 3
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
 from benchmarks.links import LINK_CASES
 from tests.backends.triton.calls import call
-from tests.backends.triton.test_decoding import check as check_steps
 
 pytestmark = pytest.mark.gpu
 
@@ -62,11 +61,6 @@ def test_the_tuned_tiles_in_bfloat16(text, dim):
 def test_the_tiles_of_large_heads(text, dims, dtype):
     case = Case(length=700, heads=8, kv_heads=1, head_dim=dims[0], value_dim=dims[1], dtype=dtype)
     check_case("triton", text, case, checks=("values", "gradients"), device="cuda")
-
-
-def test_decoding_latent_attention():
-    sizes = {"heads": (128, 1), "dims": (576, 512), "queries": 2, "dtype": torch.bfloat16}
-    check_steps(call("global", 700, options={"scale": 576**-0.5}, **sizes), [(0, 1), (1, 2)], 0.02)
 
 
 @pytest.mark.parametrize("dim", [64, 128])

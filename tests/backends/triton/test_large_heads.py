@@ -7,7 +7,7 @@ from attnspec.backends.reference import backend as reference_tensors
 from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton.covering import Walk
 from tests.backends.triton.calls import call, fenced_table
-from tests.backends.triton.test_decoding import check as check_steps
+from tests.backends.triton.steps import Steps
 from tests.backends.triton.test_kernels import EVERY_OPTION, check, tune
 
 pytest.importorskip("triton")
@@ -61,5 +61,6 @@ def test_nan_in_a_later_piece_reaches_only_those_who_see_it(monkeypatch, held, l
 
 @pytest.mark.parametrize("dims", [LATENT, (257, 321)])
 def test_decoding(dims):
-    case = large("local(20) | sinks(2)", 40, dims, {"sinks": True}, heads=(3, 1), queries=2)
-    check_steps(case, [(1, 2)])
+    steps = Steps("local(20) | sinks(2)", 1, (3, 1), dims, latent=dims == LATENT, sink_logits=torch.randn(3))
+    steps.prompt(39).step()
+    assert steps.store.contents.tables.values_in_keys == (dims == LATENT)

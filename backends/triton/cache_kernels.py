@@ -1,0 +1,234 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""Device code that addresses a KV cache, and the kernels that write a step's tokens to it."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnspec.backends import cache as layout
+from attnspec.backends.triton.operations import revealed
+from attnspec.backends.triton.walk import Rows, Strided, load_rows, repeat
+
+# Device code reads only those globals that are `constexpr`.
+PAGE_SIZE, PADDING, NO_ROOM = map(tl.constexpr, (layout.PAGE_SIZE, layout.PADDING, layout.NO_ROOM))
+POSITION, COLUMN, ORDINAL = map(tl.constexpr, (layout.POSITION, layout.COLUMN, layout.ORDINAL))
+_LAST_ORDINAL, _LAST_POSITION = map(tl.constexpr, (layout.LAST_ORDINAL, layout.LAST_POSITION))
+_LAST_ID, _FIRST_ENTRIES = map(tl.constexpr, (layout.LAST_ID, layout.FIRST_ENTRIES))
+_FIRST_INPUT = tl.constexpr(layout.FIRST_INPUT)
+
+
+class Cache(NamedTuple):
+    """`CacheTables` as kernels take it. The numbers are `disguised`."""
+
+    pages: Any
+    heads: Any
+    tokens: Any
+    slots: Any
+    spare: Any
+    progress: Any
+    length: Any
+    page_count: Any
+    kv_heads: Any
+    fields: Any
+    tables: Any
+    batch: Any
+    capacity: Any
+    room: Any
+    start: Any
+
+
+class New(NamedTuple):
+    """`NewTokens`, with the tokens of a row, `disguised`. A token's number is `row * tokens + token`."""
+
+    queries: Any
+    entries: Any
+    tokens: Any
+
+
+@triton.jit
+def query_field(cache, new, field, number):
+    return new.queries + (revealed(cache.batch) * revealed(new.tokens)).to(tl.int64) * field + number
+
+
+@triton.jit
+def key_field(cache, field):
+    return cache.tokens + revealed(cache.page_count).to(tl.int64) * PAGE_SIZE * field
+
+
+@triton.jit
+def listed_slots(cache, table, row):
+    return cache.slots + (table * revealed(cache.batch) + row) * revealed(cache.capacity)
+
+
+@triton.jit
+def place_of_head(cache, kv_head):
+    return tl.load(cache.heads + revealed(cache.kv_heads) + kv_head)
+
+
+@triton.jit
+def find_pages(cache, slots, valid):
+    """The column of `CacheTables.pages` for each slot."""
+    page, count = cache.pages + slots // PAGE_SIZE, revealed(cache.page_count)
+    return tl.load(page, valid, 0), tl.load(page + count, valid, 0), tl.load(page + 2 * count, valid, 0)
+
+
+@triton.jit
+def paged(address, head_slots, place, slots, POINTER: tl.constexpr, STRIDE: tl.constexpr):
+    """Each slot's page, on the head at that place, as if it were a whole tensor that started at slot 0."""
+    pages = place * (head_slots // PAGE_SIZE) - slots // PAGE_SIZE
+    start = tl.multiple_of(address.to(POINTER), 16) + pages * (PAGE_SIZE * STRIDE)
+    return Strided(start[:, None], 0, 0, STRIDE, 1)
+
+
+@triton.jit
+def _progress(cache, column, row):
+    fields = _FIRST_ENTRIES + revealed(cache.tables)
+    return cache.progress + ((column - revealed(cache.start)) * revealed(cache.batch) + row) * fields
+
+
+@triton.jit
+def _read(array, row, token, wanted, otherwise):
+    """An array is None, or a tensor with its two strides, `disguised`."""
+    values = tl.full(token.shape, 0, tl.int64) + otherwise
+    if array is not None:
+        at = row.to(tl.int64) * revealed(array[1]) + token.to(tl.int64) * revealed(array[2])
+        values = tl.where(wanted, tl.load(array[0] + at, wanted, 0).to(tl.int64), values)
+    return values
+
+
+@triton.jit
+def append_kernel(
+    cache,
+    new,
+    k,
+    v,
+    real,
+    ids,
+    inputs,
+    TOKENS: tl.constexpr,
+    DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One token on one KV head; the first head's program also lists it. `v` is None if it lies in `k`."""
+    tokens, kv_heads = revealed(new.tokens), revealed(cache.kv_heads)
+    number, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
+    row, token = number // tokens, number % tokens
+    length = tl.load(cache.length)
+    used = length - revealed(cache.start)
+    if (used >= 0) & (used + tokens <= revealed(cache.room)):
+        is_real = _read(real, row, token, token >= 0, 1) != 0
+        spare = cache.spare + row.to(tl.int64) * revealed(cache.room) + used + token
+        if kv_head == 0:
+            _list_token(cache, new, number, length, spare, is_real, real, ids, inputs, TOKENS)
+        if is_real:
+            slots = tl.load(_in_table(cache, spare, tl.load(cache.heads + kv_head)) + tl.arange(0, 1))
+            keys, values, head_slots = find_pages(cache, slots, slots >= 0)
+            source = (row, kv_head, Rows(token, tl.arange(0, 1), None))
+            target = (head_slots, place_of_head(cache, kv_head), slots)
+            _copy(k, source, keys, target, DIM, BLOCK)
+            if v is not None:
+                _copy(v, source, values, target, VALUE_DIM, BLOCK)
+    elif kv_head == 0:
+        for field in repeat(revealed(cache.fields) + 1):
+            tl.store(query_field(cache, new, field, number), tl.where(field == ORDINAL, NO_ROOM, 0))
+
+
+@triton.jit
+def _in_table(cache, spare, table):
+    return spare + tl.cast(table, tl.int64) * revealed(cache.batch) * revealed(cache.room)
+
+
+@triton.jit
+def _copy(x, source, address, target, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    head_slots, place, slots = target
+    columns = tl.arange(0, BLOCK)[None, :]
+    start = (
+        paged(address, head_slots, place, slots, x.data.dtype, DIM).data + slots.to(tl.int64)[:, None] * DIM
+    )
+    tl.store(start + columns, load_rows(x, source[0], source[1], source[2], DIM, BLOCK), columns < DIM)
+
+
+@triton.jit
+def _list_token(cache, new, number, length, spare, is_real, real, ids, inputs, TOKENS: tl.constexpr):
+    """Its numbers follow from the row's progress before the step and the call's tokens up to itself."""
+    row, token = number // revealed(new.tokens), number % revealed(new.tokens)
+    before, after = _progress(cache, length, row), _progress(cache, length + token + 1, row)
+    earlier = tl.arange(0, TOKENS)
+    counts = (earlier <= token) & (_read(real, row, earlier, earlier <= token, 1) != 0)
+    added, latest = tl.sum(counts.to(tl.int32), 0), tl.max(tl.where(counts, earlier, -1), 0)
+    old_id = tl.load(before + _LAST_ID)
+    own_id = _read(ids, row, latest, latest >= 0, old_id)
+    other = tl.max(tl.where(counts & (_read(ids, row, earlier, counts, old_id) != own_id), earlier, -1), 0)
+    position = tl.where((other < 0) & (own_id == old_id), tl.load(before + _LAST_POSITION), -1)
+    position += tl.sum((counts & (earlier > other)).to(tl.int32), 0)
+    ordinal = tl.load(before + _LAST_ORDINAL) + added
+    tl.store(after + _LAST_ORDINAL, ordinal)
+    tl.store(after + _LAST_POSITION, position)
+    tl.store(after + _LAST_ID, own_id)
+
+    fields = (position, length + token, ordinal)
+    tl.static_assert((POSITION == 0) & (COLUMN == 1) & (ORDINAL == 2) & (_FIRST_INPUT == 3))
+    if inputs is not None:
+        for each in tl.static_range(len(inputs)):
+            fields += (_read(inputs[each], row, token, is_real, 0),)  # type: ignore[assignment]
+    for field in tl.static_range(len(fields)):
+        value = tl.where(is_real, fields[field], PADDING if field == ORDINAL else 0)
+        tl.store(query_field(cache, new, field, number), value)
+    tl.store(query_field(cache, new, len(fields), number), token)
+
+    for table in repeat(revealed(cache.tables)):
+        entries, slot = (
+            tl.load(before + _FIRST_ENTRIES + table) + added,
+            tl.load(_in_table(cache, spare, table)),
+        )
+        tl.store(after + _FIRST_ENTRIES + table, entries)
+        tl.store(
+            new.entries + table * revealed(cache.batch) + row, entries, token + 1 == revealed(new.tokens)
+        )
+        tl.store(listed_slots(cache, table, row) + entries - 1, slot, is_real)
+        for field in tl.static_range(len(fields)):
+            tl.store(key_field(cache, field) + slot, fields[field], is_real)
+
+
+@triton.jit(do_not_specialize=["size", "blocks", "candidates"])
+def means_kernel(
+    cache,
+    new,
+    size,
+    blocks,
+    means,
+    firsts,
+    candidates,
+    k,
+    DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """What a token chooses from, and some columns of the mean of the block that it ends, on one KV head."""
+    kv_heads = revealed(cache.kv_heads)
+    number, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
+    row = number // revealed(new.tokens)
+    ordinal = tl.load(query_field(cache, new, ORDINAL, number))
+    position, is_real = tl.load(query_field(cache, new, POSITION, number)), ordinal >= 0
+    first = tl.load(firsts + row, is_real, 0)
+    if (kv_head == 0) & (tl.program_id(1) == 0):
+        tl.store(candidates + number, tl.where(is_real, (ordinal - position + size - 1) // size - first, 0))
+        tl.store(candidates + revealed(cache.batch) * revealed(new.tokens) + number, position // size)
+    if is_real & ((position + 1) % size == 0):  # every table lists all of that block
+        table, place = tl.load(cache.heads + kv_head), place_of_head(cache, kv_head)
+        progress = _progress(cache, tl.load(query_field(cache, new, COLUMN, number)) + 1, row)
+        listed = listed_slots(cache, table, row) + tl.load(progress + _FIRST_ENTRIES + table) - size
+        columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        sums = tl.full((KEYS, COLUMNS), 0.0, tl.float64)  # wide, so that their order is most unlikely to show
+        for tile in repeat((size - 1) // KEYS + 1):
+            key = tile * KEYS + tl.arange(0, KEYS)
+            slots = tl.load(listed + key, key < size, 0)
+            addresses, _, head_slots = find_pages(cache, slots, key < size)
+            rows = paged(addresses, head_slots, place, slots, k.dtype, DIM).data
+            rows += slots.to(tl.int64)[:, None] * DIM
+            keys = tl.load(rows + columns[None, :], (key < size)[:, None] & (columns < DIM)[None, :], 0.0)
+            sums += keys.to(tl.float32).to(tl.float64)
+        block = (row.to(tl.int64) * kv_heads + kv_head) * blocks + ordinal // size - first
+        tl.store(means + block * DIM + columns, (tl.sum(sums, 0) / size).to(tl.float32), columns < DIM)

@@ -1,0 +1,310 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""Device code that finds a new query's keys in a cache, as places in its row of a table.
+
+Its candidates are numbered from 0: those in its ranges, then a whole block for each link of each term.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from attnspec.backends.triton.cache_kernels import (
+    COLUMN,
+    ORDINAL,
+    PAGE_SIZE,
+    POSITION,
+    key_field,
+    listed_slots,
+    query_field,
+)
+from attnspec.backends.triton.link_lists import draw
+from attnspec.backends.triton.operations import floor_divide, revealed
+from attnspec.backends.triton.scores import generated
+from attnspec.backends.triton.walk import Program, Rows, Sizes, Visit, repeat
+from attnspec.compiler.steps.ranges import MAX_RANGES
+
+# A group's record, of int64: its table, its first head, the two `Bound`s of each range, then its terms.
+_BOUNDS = tl.constexpr(2 * MAX_RANGES)
+TABLE, HEAD, FIRST_BOUND, FIRST_TERM = map(tl.constexpr, (0, 1, 2, 2 + 8 * MAX_RANGES))
+# A term has no block on a group that does not follow it.
+BLOCK, QUERY_BLOCK, LINKS, SEED, TERM_WORDS = map(tl.constexpr, range(5))
+_NO_LINK = tl.constexpr(2**63 - 1)
+
+
+class Search(NamedTuple):
+    """What finding keys is compiled for."""
+
+    ranges: int  # the most that a group has
+    terms: int
+    ahead: int  # the tokens of a row, padded, if a query may see later ones; else 0
+    scanned: int = 0  # candidates that are tested at a time; 0 if all of them are seen
+
+
+class Links(NamedTuple):
+    """A term's lists, one for each group and query. A link is a range of places, as `lo << 32 | hi`."""
+
+    lists: Any  # ascending, with repeats
+    counts: Any
+    width: Any  # `disguised`
+
+
+class Query(NamedTuple):
+    number: Any
+    row: Any
+    head: Any  # any of its group's
+    position: Any
+    document: Any  # the ordinal of that one's first token
+    end: Any  # of the positions that it may see
+    listed: Any
+    entries: Any
+
+
+@triton.jit
+def group_record(groups, group, S: tl.constexpr):
+    return groups + group * (FIRST_TERM + S.terms * TERM_WORDS)
+
+
+@triton.jit
+def is_real(cache, new, number):
+    return tl.load(query_field(cache, new, ORDINAL, number)) >= 0
+
+
+@triton.jit
+def vector_sizes(cache, new):
+    """For a program whose vectors are the fields of the new tokens and of the cache."""
+    return Sizes(0, revealed(cache.batch) * revealed(new.tokens), revealed(cache.page_count) * PAGE_SIZE)
+
+
+@triton.jit
+def real_query(cache, new, record, number, S: tl.constexpr):
+    tokens, table = revealed(new.tokens), tl.load(record + TABLE)
+    row, position = number // tokens, tl.load(query_field(cache, new, POSITION, number))
+    document, end = tl.load(query_field(cache, new, ORDINAL, number)) - position, position + 1
+    if S.ahead > 0:
+        token = tl.arange(0, S.ahead)
+        positions = tl.load(query_field(cache, new, POSITION, row * tokens + token), token < tokens, 0)
+        ordinals = tl.load(query_field(cache, new, ORDINAL, row * tokens + token), token < tokens, -1)
+        end = tl.max(tl.where(ordinals - positions == document, positions, 0), 0) + 1
+    entries = tl.load(new.entries + table * revealed(cache.batch) + row).to(tl.int32)
+    head = tl.load(record + HEAD).to(tl.int32)
+    return Query(number, row, head, position, document, end, listed_slots(cache, table, row), entries)
+
+
+@triton.jit
+def _ordinals(cache, query, places, wanted):
+    return tl.load(key_field(cache, ORDINAL) + tl.load(query.listed + places, wanted, 0), wanted, 0)
+
+
+@triton.jit
+def _clamp(x, most):
+    return tl.minimum(tl.maximum(x, 0), most)
+
+
+@triton.jit
+def _places(cache, query, positions):
+    """Of the first key from each position on.
+
+    Ordinals ascend, which bounds a place from either end of the row. A bound is exact if no key is missing on
+    its side, so the search tries those two first, and has nothing to do in a row without gaps.
+    """
+    ordinals, count = query.document + _clamp(positions, query.end), query.entries
+    lo = _clamp(count - 1 - (_ordinals(cache, query, count - 1, count > 0) - ordinals), count).to(tl.int32)
+    hi = _clamp(ordinals - _ordinals(cache, query, 0, count > 0), count).to(tl.int32)
+    tries = tl.full((), 0, tl.int32)
+    while tl.max(hi - lo, 0) > 0:
+        probe = tl.where(tries == 0, lo, tl.where(tries == 1, hi - 1, lo + (hi - lo) // 2))
+        is_open = lo < hi
+        is_before = _ordinals(cache, query, probe, is_open) < ordinals
+        lo, hi = tl.where(is_open & is_before, probe + 1, lo), tl.where(is_open & ~is_before, probe, hi)
+        tries += 1
+    return lo
+
+
+@triton.jit
+def find_ranges(cache, query, record, S: tl.constexpr):
+    """The first place and the size of each, so that none overlap, and their total."""
+    lane = tl.arange(0, _BOUNDS)
+    bound = record + FIRST_BOUND + 4 * lane
+    quotient = floor_divide(query.position + tl.load(bound), tl.load(bound + 1))
+    places = _places(cache, query, quotient * tl.load(bound + 2) + tl.load(bound + 3))
+    count: tl.constexpr = S.ranges  # Triton 3.6 takes no field as the bound
+    ends = ()
+    for each in tl.static_range(2 * count):
+        ends += (tl.sum(tl.where(lane == each, places, 0), 0),)  # type: ignore[assignment]
+    ranges, total = (), tl.full((), 0, tl.int32)
+    for own in tl.static_range(count):
+        first = ends[2 * own]
+        for other in tl.static_range(count):
+            if other != own:  # of two that overlap, the one that starts later gives way
+                is_earlier = ends[2 * other] < ends[2 * own] + (other < own)
+                first = tl.where(is_earlier, tl.maximum(first, ends[2 * other + 1]), first)
+        size = tl.maximum(ends[2 * own + 1] - first, 0)
+        ranges += ((first, size),)  # type: ignore[assignment]
+        total += size
+    return ranges, total
+
+
+@triton.jit
+def place_in_ranges(ranges, candidates):
+    places = ranges[0][0] + candidates
+    for each in tl.static_range(1, len(ranges)):
+        candidates -= ranges[each - 1][1]
+        places = tl.where(candidates >= 0, ranges[each][0] + candidates, places)
+    return places
+
+
+@triton.jit
+def own_links(cache, new, links, record, group, query, S: tl.constexpr):
+    """For each term: the query's list, its length, and the candidates of a link."""
+    found = ()
+    at = group.to(tl.int64) * revealed(cache.batch) * revealed(new.tokens) + query.number
+    terms: tl.constexpr = S.terms
+    for term in tl.static_range(terms):
+        block = tl.minimum(tl.load(record + FIRST_TERM + term * TERM_WORDS + BLOCK), query.entries).to(
+            tl.int32
+        )
+        own = links[term].lists + at * revealed(links[term].width)
+        found += ((own, tl.load(links[term].counts + at), block),)  # type: ignore[assignment]
+    return found
+
+
+@triton.jit
+def _is_linked(own, places):
+    links, count = own[0], own[1]
+    last = tl.full(places.shape, 0, tl.int32)  # the last link that starts at or before each place
+    left = count
+    while left > 1:
+        last = tl.where(tl.load(links + last + left // 2) >> 32 <= places, last + left // 2, last)
+        left -= left // 2
+    link = tl.load(links + last, last < count, 0)
+    return (link >> 32 <= places) & (places < link.to(tl.int32))
+
+
+@triton.jit
+def _meets(NAME: tl.constexpr, weighting, sizes, query, slots, wanted, V: tl.constexpr):
+    """Those of the wanted keys that meet a condition. One without a name always holds."""
+    if NAME != "":
+        own = tl.full((1,), 0, tl.int32) + query.number
+        program = Program(0, 0, 0, tl.full((), 0, tl.int32), query.row, query.head, 0, own, 0)
+        visit, dots = (
+            Visit(query.head, Rows(0, slots, wanted), None),
+            tl.full((1, slots.shape[0]), 0, tl.float32),
+        )
+        wanted &= (
+            tl.reshape(getattr(generated, NAME)(dots, weighting, sizes, program, visit, V), slots.shape) != 0
+        )
+    return wanted
+
+
+@triton.jit
+def scan(keys, start, stop, PART: tl.constexpr, NAMES: tl.constexpr, S: tl.constexpr, V: tl.constexpr):
+    """The slots of some candidates, numbered within their part, and which of them count there.
+
+    Part 0 is the ranges, and the terms follow, each with a condition. A key counts in the first that has it.
+    """
+    query, ranges, links, conditions, sizes = keys
+    lane = tl.arange(0, S.scanned)
+    valid = lane < tl.minimum(stop - start, S.scanned).to(tl.int32)
+    if PART == 0:
+        places = place_in_ranges(ranges, start.to(tl.int32) + lane)
+    else:
+        own, _, block = links[PART - 1]
+        offset = (start % block).to(tl.int32) + lane
+        number = (start // block).to(tl.int32) + offset // block
+        link = tl.load(own + number, valid, 0)
+        places = (link >> 32).to(tl.int32) + offset % block
+        valid &= (places < link.to(tl.int32)) & (link != tl.load(own + number - 1, valid & (number > 0), 0))
+    slots = tl.load(query.listed + places, valid, 0)
+    seen = _meets(NAMES[PART], conditions[PART], sizes, query, slots, valid, V)
+    for part in tl.static_range(PART):
+        if part == 0:
+            has = places < 0
+            for each in tl.static_range(len(ranges)):
+                has |= (ranges[each][0] <= places) & (places - ranges[each][0] < ranges[each][1])
+        else:
+            has = _is_linked(links[part - 1], places)
+        seen &= ~_meets(NAMES[part], conditions[part], sizes, query, slots, seen & has, V)
+    return slots, seen
+
+
+@triton.jit(do_not_specialize=["first_check", "splits"])
+def check_kernel(
+    cache,
+    new,
+    groups,
+    first_check,
+    splits,
+    condition,
+    found,
+    NAMES: tl.constexpr,
+    S: tl.constexpr,
+    V: tl.constexpr,
+):
+    """Sets `found` if a query has a pair in one of some consecutive checks."""
+    sizes, index = vector_sizes(cache, new), tl.program_id(0)
+    split, number = index % splits, index // splits % sizes.queries
+    record = group_record(groups, first_check + index // splits // sizes.queries, S)
+    if is_real(cache, new, number):
+        query = real_query(cache, new, record, number, S)
+        ranges, total = find_ranges(cache, query, record, S)
+        start = split.to(tl.int64) * S.scanned
+        while start < total:
+            _, seen = scan((query, ranges, 0, (condition,), sizes), start, total, 0, NAMES, S, V)
+            tl.store(found, 1, tl.max(seen.to(tl.int32), 0) != 0)
+            start += splits * S.scanned
+
+
+@triton.jit(do_not_specialize=["term", "layer", "rows", "call_rows", "by_slot", "sharing"])
+def cached_links_kernel(
+    cache,
+    new,
+    groups,
+    term,
+    layer,
+    table,
+    rows,
+    call_rows,
+    by_slot,
+    sharing,
+    links,
+    found,
+    WIDTH: tl.constexpr,
+    S: tl.constexpr,
+):
+    """One query's list on one group, not yet sorted. Without a table the links are drawn, all at once."""
+    queries, width = revealed(cache.batch) * revealed(new.tokens), revealed(links.width)
+    number, record = tl.program_id(0) % queries, group_record(groups, tl.program_id(0) // queries, S)
+    words = record + FIRST_TERM + term * TERM_WORDS
+    block, query_block = tl.load(words + BLOCK), tl.load(words + QUERY_BLOCK)
+    count = tl.full((), 0, tl.int32)
+    if is_real(cache, new, number) & (block > 0):
+        query = real_query(cache, new, record, number, S)
+        row = query.position // query_block
+        if table is not None:
+            row = tl.where(by_slot != 0, tl.load(query_field(cache, new, COLUMN, number)), row)
+            in_call = tl.load(query_field(cache, new, revealed(cache.fields), number))
+            row = tl.where((rows == call_rows) & ((by_slot != 0) | (query_block == 1)), in_call, row)
+            tl.store(found, 1, row >= rows)
+        for part in repeat((width + WIDTH - 1) // WIDTH):
+            link = part * WIDTH + tl.arange(0, WIDTH)
+            if table is None:
+                seed, drawn = (
+                    tl.load(words + SEED + tl.arange(0, 1)),
+                    tl.minimum(tl.load(words + LINKS), row + 1),
+                )
+                blocks = tl.reshape(
+                    draw(seed, layer, query.head, row, row + 1, drawn, width, WIDTH), (WIDTH,)
+                )
+            else:
+                at = query.row.to(tl.int64) * revealed(table[1]) + row * revealed(table[3])
+                at += (query.head // sharing).to(tl.int64) * revealed(table[2])
+                at += link.to(tl.int64) * revealed(table[4])
+                blocks = tl.load(table[0] + at, link < tl.where(row < rows, width, 0), -1)
+            exists = (blocks >= 0) & (blocks <= (query.end - 1) // block)
+            positions = tl.where(exists, blocks, -1).to(tl.int64) * block
+            lo, hi = _places(cache, query, positions), _places(cache, query, positions + block)
+            own = links.lists + tl.program_id(0).to(tl.int64) * width
+            tl.store(own + link, tl.where(lo < hi, lo.to(tl.int64) << 32 | hi, _NO_LINK), link < width)
+            count += tl.sum((lo < hi).to(tl.int32), 0)
+    tl.store(links.counts + tl.program_id(0), count)
