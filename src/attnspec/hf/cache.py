@@ -8,34 +8,49 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import CacheLayerMixin
 
 from attnspec.compiler.batch import Bools
 from attnspec.hf import documents
-from attnspec.hf.step import cached_tokens, running
+from attnspec.hf.own_states import OwnStates
+from attnspec.hf.step import Step, cached_tokens, running
 from attnspec.module import Stack
 
 CACHE_NAMES = ("cache", "past_key_values")  # models take one or both, by transformers' version
 DRAFT_TOKENS = 256  # what assisted generation may take back at once
 
 
-class PatternCache(Cache):
+def self_attention_cache(cache: Any) -> Any:
+    return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+
+
+class PatternCache(DynamicCache):
     """Keeps the keys that the pattern may still need. A model makes one itself; so does `new_cache`."""
 
-    def __init__(self, stacks: Sequence[Stack], signature: str, rollback: int = 0) -> None:
-        self.stacks, self.signature = stacks, signature
-        # One token is reserved for `generate`, but not through Mamba, which could not be trained on it.
-        if rollback == 0 and not any(module.layer.is_mamba for module in stacks[0]):
-            rollback = 1
-        self._start(rollback)
-        super().__init__(layers=self.layers)
+    def __init__(
+        self,
+        stacks: Sequence[Stack],
+        signature: str,
+        rollback: int = 0,
+        own_layers: dict[int, Any] | None = None,
+    ) -> None:
+        self.stacks, self.signature, self.own_layers = stacks, signature, own_layers or {}
+        # One token is reserved for `generate`, but not in the model's own states, whose past is large.
+        self._start(1 if rollback == 0 and not own_layers else rollback)
+        Cache.__init__(self, layers=self.layers)
 
     def _start(self, rollback: int) -> None:
         self.unfinished: str | None = "reset()"  # what has begun to change it, and has not ended
         self.caller: int | None = None  # the id of the outermost module whose call is using it
         self.stores = tuple(stack.new_cache(rollback) for stack in self.stacks)
-        self.layers = [_Layer(self.stores[0], number) for number in range(len(self.stacks[0]))]
+        self.own = OwnStates(self.own_layers, rollback)
+        attending = [module.layer.number for module in self.stacks[0] if module.layer.attends]
+        self.layers = [
+            self.own.layers.get(number)
+            or _Layer(self.stores[0], number if number in attending else attending[0])
+            for number in range(len(self.stacks[0]))
+        ]
         self.real: Bools | None = None  # the padding mask so far; None without padding
         self.progress = documents.START
         self.unfinished = None
@@ -50,16 +65,22 @@ class PatternCache(Cache):
 
     @property
     def nbytes(self) -> int:
-        """Bytes of keys, values and Mamba states, spare room included."""
-        return sum(store.nbytes for store in self.stores)
+        """Bytes of keys, values and the model's own states, spare room included."""
+        return sum(store.nbytes for store in self.stores) + self.own.nbytes
 
-    def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
+    @property
+    def is_initialized(self) -> bool:
         return self.length > 0
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
         """Returns the new keys and values: the attention call stores them."""
-        if running.step is None or running.step.caches is not self.stores:
+        step = running.step
+        if not isinstance(step, Step) or step.caches is not self.stores:
             raise ValueError("a PatternCache works only in a model that attnspec.hf.apply has been called on")
+        self.own.count(layer_idx, keys)
+        step.to_cache = keys, values
         return keys, values
 
     def check_usable(self) -> None:
@@ -82,6 +103,7 @@ class PatternCache(Cache):
     def begin_call(self, real: Bools | None, progress: documents.Progress) -> None:
         """It refuses any other use from now until `end_call`."""
         self.unfinished = "an earlier call of the model"
+        self.own.advance(progress.position.shape[1])
         self.real, self.progress = real, self.progress.then(progress, keep=self.stores[0].depth + 1)
 
     def end_call(self, caller: int, succeeded: bool) -> None:
@@ -105,6 +127,7 @@ class PatternCache(Cache):
     def reorder_cache(self, beam_idx: Tensor) -> None:
         rows = beam_idx.cpu().numpy()
         self._change_stores("reorder_cache()", lambda store: store.reorder(rows))
+        self.own.reorder(beam_idx)
         self.real = None if self.real is None else self.real[rows]
         self.progress = documents.Progress(*(x if len(x) == 1 else x[rows] for x in self.progress))
         self.unfinished = None
@@ -120,16 +143,20 @@ class PatternCache(Cache):
     def _rows(self) -> Tensor:
         return torch.arange(next(iter(self.stores[0].states.values())).batch_size, device="cpu")
 
-    def activate_past_recording(self, **kwargs: Any) -> None:
+    def activate_past_recording(self, recurrent_states_to_keep: int | None = None, **kwargs: Any) -> None:
         for store in self.stores:
             store.depth = max(store.depth, DRAFT_TOKENS)
+        self.own.record(self.stores[0].depth, recurrent_states_to_keep or 0)
 
     def crop(self, tokens_to_remove: int) -> None:
         """`crop(-k)` forgets the last k tokens, as far as `new_cache(model, rollback=…)` has reserved."""
         if tokens_to_remove > 0:
             raise ValueError(f"got crop({tokens_to_remove}); expected crop(-k), to forget the last k tokens")
         count = -int(tokens_to_remove)
+        self.check_usable()
+        self.own.check_crop(count)
         self._change_stores("crop()", lambda store: store.rollback(count))
+        self.own.crop(count)
         self.progress = documents.Progress(*(x[:, : x.shape[1] - count] for x in self.progress))
         if not self.length:
             self.reset()
@@ -137,6 +164,20 @@ class PatternCache(Cache):
 
     def reset(self) -> None:
         self._start(self.stores[0].depth)
+
+
+class DeferredCache(PatternCache):
+    """What a compiled call returns. A graph cannot make a cache, so this one is filled when first used."""
+
+    def __init__(self, fill: Callable[[], PatternCache]) -> None:
+        self._fill = fill
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "_fill" not in vars(self) or torch.compiler.is_compiling():
+            raise AttributeError(name)
+        vars(self).update(vars(self._fill()) | vars(self))
+        del self._fill
+        return getattr(self, name)
 
 
 class _Layer(CacheLayerMixin):

@@ -2,6 +2,7 @@
 
     "attnspec": {"pattern": "local(8) x2", "streaming": false}
 
+A model with cross-attention has "encoder", "decoder" and "cross", as far as it has them, in place of "pattern".
 The entry is in the config of the text layers. transformers keeps a key that it does not know and runs the
 model as if it were absent, so the config also names implementations that only `attnspec.hf` accepts.
 """
@@ -20,25 +21,40 @@ NAME = "attnspec"
 GUARDS = ("attn_implementation", "experts_implementation")
 
 
+_PARTS = frozenset({"encoder", "decoder", "cross"})
+
+
 class Stored(NamedTuple):
-    layout: Layout
+    layout: Any  # a Layout, or a dict with one for each part
     streaming: bool
 
+    @property
+    def has_parts(self) -> bool:
+        return isinstance(self.layout, dict)
+
     def to_json(self) -> dict[str, Any]:
-        return {"pattern": str(self.layout), "streaming": self.streaming}
+        layouts: dict[str, Layout] = self.layout if self.has_parts else {"pattern": self.layout}
+        return {name: str(layout) for name, layout in layouts.items()} | {"streaming": self.streaming}
 
     @staticmethod
     def from_json(entry: object) -> Stored:
-        types = {key: type(value) for key, value in entry.items()} if isinstance(entry, dict) else None
-        if not isinstance(entry, dict) or types != {"pattern": str, "streaming": bool}:
+        texts = dict(entry) if isinstance(entry, dict) else {}
+        streaming = texts.pop("streaming", None)
+        has_names = texts.keys() == {"pattern"} or (texts and texts.keys() <= _PARTS)
+        if (
+            not has_names
+            or type(streaming) is not bool
+            or any(type(text) is not str for text in texts.values())
+        ):
             raise ValueError(
                 f'the stored "{NAME}" entry is damaged, or from a later release: got {entry!r:.200}; '
                 'expected {"pattern": TEXT, "streaming": true or false}'
             )
         try:
-            return Stored(dsl.parse(entry["pattern"]), entry["streaming"])
+            layouts = {name: dsl.parse(text) for name, text in texts.items()}
         except ValueError as error:
             raise ValueError(f'the stored "{NAME}" pattern is damaged: {error}') from None
+        return Stored(layouts.get("pattern", layouts), streaming)
 
 
 def text_config_with_pattern(config: Any) -> Any:
@@ -49,9 +65,18 @@ def text_config_with_pattern(config: Any) -> Any:
     return None
 
 
-def read(config: Any) -> Stored | None:
+def read(config: Any, part: str | None = None) -> Stored | None:
+    """With `part`, only that one's layout."""
     text = text_config_with_pattern(config)
-    return None if text is None else Stored.from_json(vars(text)[NAME])
+    stored = None if text is None else Stored.from_json(vars(text)[NAME])
+    if stored is None or part is None:
+        return stored
+    layouts = (
+        stored.layout
+        if stored.has_parts
+        else {"decoder" if stored.layout.causal else "encoder": stored.layout}
+    )
+    return Stored(layouts[part], stored.streaming) if part in layouts else None
 
 
 def write(config: Any, stored: Stored) -> None:

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from attnspec.compiler.batch import Arrays, Bools, Ints, LastTokens, number_tokens, per_token
+from attnspec.hf import inputs
 
+_MARKERS = "position_ids", "seq_idx", "cu_seq_lens_q"
 _UNKNOWN = np.iinfo(np.int64).max
 _UNIT = 2**16  # position ids are kept in fixed point, as interpolated ones have fractions
 
@@ -34,6 +37,89 @@ class Progress(NamedTuple):
 
 
 START = Progress(*np.array([-_UNIT, _UNKNOWN, _UNKNOWN, 0, -1])[:, None, None])
+
+
+class Text(NamedTuple):
+    """What a call's arguments say of its tokens. A mask is None if there is no padding."""
+
+    mask: Any  # of the new tokens
+    document_ids: Any  # None if no document starts among them
+    positions: Tensor  # in their documents, and -1 for padding: (batch or 1, new tokens)
+    real: Bools | None = None  # the mask with the cached tokens
+    progress: Progress = START
+
+
+def read(
+    arguments: Mapping[str, Any], shape: tuple[int, int], cache: Any, no_packing: str | None, no_gaps: bool
+) -> Text:
+    """`no_packing` is the error for several documents. With `no_gaps`, padding may not lie within one."""
+    start, so_far = (0, START) if cache is None else (cache.length, cache.progress)
+    real = inputs.real_tokens(arguments.get("attention_mask"), shape[0], start + shape[1])
+    if start:
+        cache.check_call(shape[0], real)
+    if no_gaps and real is not None and (np.diff(real.view(np.int8), prepend=0) > 0).sum(1).max() > 1:
+        raise ValueError(
+            "attention_mask has padding between tokens. This model's bias counts columns, and a pattern "
+            "counts real tokens: pad at the ends only"
+        )
+    new = None if real is None or real[:, start:].all() else real[:, start:]
+    progress, ids = advance(so_far, _with_text_positions(arguments), new, shape)
+    if ids is not None and no_packing:
+        raise ValueError(no_packing)
+    return Text(
+        new,
+        ids,
+        torch.from_numpy(np.where(True if new is None else new, progress.position, -1)),
+        real,
+        progress,
+    )
+
+
+def traced(
+    arguments: Mapping[str, Any], shape: tuple[int, int], cache: None, no_packing: str | None, no_gaps: bool
+) -> Text:
+    """As `read`, for a tracer: values are looked at in an op."""
+    mask, markers = arguments.get("attention_mask"), [arguments.get(name) for name in _MARKERS]
+    if mask is None and all(x is None for x in markers):
+        return Text(None, None, torch.arange(shape[1], device="cpu")[None])
+    if mask is not None:
+        inputs.check_mask(mask, *shape)
+    real, ids, positions = torch.ops.attnspec.documents(mask, *markers, *shape, no_packing, no_gaps)
+    return Text(None if mask is None else real, None if all(x is None for x in markers) else ids, positions)
+
+
+torch.library.define(
+    "attnspec::documents",
+    "(Tensor? attention_mask, Tensor? position_ids, Tensor? seq_idx, Tensor? cu_seq_lens_q, SymInt batch_size, "
+    "SymInt length, str? no_packing, bool no_gaps) -> (Tensor, Tensor, Tensor)",
+)
+
+
+@torch.library.impl("attnspec::documents", "default")
+def _documents(*arguments: Any) -> tuple[Tensor, ...]:
+    *arrays, rows, length, no_packing, no_gaps = arguments
+    given = dict(zip(("attention_mask", *_MARKERS), arrays, strict=True))
+    text = read(given, (rows, length), None, no_packing, no_gaps)
+    results = True if text.mask is None else text.mask, text.progress.document_id, text.positions.numpy()
+    return tuple(torch.from_numpy(np.broadcast_to(x, (rows, length)).copy()) for x in results)
+
+
+@torch.library.register_fake("attnspec::documents")
+def _empty_documents(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(
+        torch.empty(arguments[4:6], dtype=x, device="cpu") for x in (torch.bool, torch.int64, torch.int64)
+    )
+
+
+def _with_text_positions(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An image's axes fall and rise within a document. Qwen-VL puts the text's before its three."""
+    positions = arguments.get("position_ids")
+    if getattr(positions, "ndim", 0) != 3:
+        return arguments
+    return {
+        **arguments,
+        "position_ids": arguments["position_ids"][0] if len(arguments["position_ids"]) == 4 else None,
+    }
 
 
 def advance(

@@ -28,7 +28,6 @@ FAMILIES = {
     "gpt_neo": Family(
         {"GPTNeoSelfAttention": _GPT_NEO, "GPTNeoFlashAttention2": _GPT_NEO}, own_attention=True
     ),
-    "jamba": Family({"JambaMambaMixer": "attnspec.hf.jamba:ContinuingJambaMixer"}, packs=False),
     "longformer": Family(
         {"LongformerSelfAttention": "attnspec.hf.longformer:PatternedLongformerAttention"},
         own_attention=True,

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnspec import dsl
-from attnspec.compiler import batch, ir
+from attnspec.blocks.inputs import split_inputs
+from attnspec.compiler import batch
 from attnspec.compiler.batch import Bools
-from attnspec.compiler.layout import Layout
 from attnspec.hf.families import family_of
+from attnspec.module import Stack
 from attnspec.runtime.batch import to_numpy
 
 HUB = "hub"  # Longformer's global_attention_mask
 IMAGE = "image"  # Gemma 3's images, numbered from 1; 0 for text
-IMAGE_SPANS = f"ahead(same({IMAGE}) & where({IMAGE}[i] > 0))"
 
 
-def real_tokens(mask: object, batch_size: int, length: int) -> Bools | None:
+def real_tokens(mask: Any, batch_size: int, length: int) -> Bools | None:
     """Which of `length` columns, the cached ones included, are real, or None for all."""
     if mask is None:
         return None
+    check_mask(mask, batch_size, length)
+    real = batch.real_tokens(to_numpy(mask), (batch_size, length))
+    return None if real.all() else real
+
+
+def check_mask(mask: object, batch_size: int, length: int) -> None:
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         got = f"a {mask.ndim}-D tensor" if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
         raise ValueError(
@@ -34,8 +39,6 @@ def real_tokens(mask: object, batch_size: int, length: int) -> Bools | None:
             f"attention_mask has shape {tuple(mask.shape)}; expected (batch, cached + new tokens) = "
             f"{(batch_size, length)}"
         )
-    real = batch.real_tokens(to_numpy(mask), (batch_size, length))
-    return None if real.all() else real
 
 
 def named_inputs(arguments: dict[str, Any], model_type: str) -> dict[str, Any]:
@@ -58,30 +61,11 @@ def named_inputs(arguments: dict[str, Any], model_type: str) -> dict[str, Any]:
     return {}
 
 
-def image_numbers(token_type_ids: Tensor | None, start: int, count: int) -> Tensor:
-    """Each run of image tokens is numbered by its first column, so no two calls share a number."""
-    if token_type_ids is None:
-        return torch.zeros(1, count, dtype=torch.int64, device="cpu")
-    is_image = token_type_ids[:, -count:].cpu() == 1
-    if start and is_image[:, 0].any():
-        raise ValueError(
-            "this call starts inside an image, whose tokens all see each other: pass an image in one call "
-            "with the token before it, and leave out prefill_chunk_size"
-        )
-    last_text = (torch.arange(1, count + 1, device="cpu") * ~is_image).cummax(1).values
-    return (start + last_text + 1) * is_image
-
-
-def with_image_spans(layout: Layout) -> Layout:
-    """The layout, with each image's tokens seeing each other, unless it has its own say on images."""
-    if IMAGE in layout.inputs or not layout.causal:
-        return layout
-    spans = dsl.as_layer(f"input {IMAGE}; {IMAGE_SPANS}").pattern
-    assert spans is not None
-    layers = [
-        replace(
-            layer, pattern=layer.pattern and ir.any_of(layer.pattern, spans), inputs=(*layer.inputs, IMAGE)
-        )
-        for layer in layout
-    ]
-    return dsl.parse(str(Layout(tuple(layers))))
+def split(
+    stack: Stack, named: Mapping[str, Any], brought: Iterable[str]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """As `split_inputs`. The layers will get the `brought` ones from the model, if they declare them."""
+    declared: dict[str, Any] = {name: None for name in brought if name in stack[0].layer.inputs}
+    if twice := [name for name in declared if name in named]:
+        raise ValueError(f"got attnspec_inputs {twice}, which the model's layers bring themselves")
+    return split_inputs(stack, named, declared)

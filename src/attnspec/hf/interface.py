@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from attnspec.hf import latent, relative_bias, spans
 from attnspec.hf.checkpoint import NAME
-from attnspec.hf.step import expect_step, running
+from attnspec.hf.step import KEYWORD, NO_STEP, Mask, PlainStep, Step, running
+from attnspec.runtime.batch import prepare
+from attnspec.runtime.tracing import outside_graph
+
+INDICES = "indices"  # an indexer's picks, as a keyword of the model's and as a pattern's input
 
 # Tensors that a model may hand its attention function, and that change nothing there.
 _UNUSED_TENSORS = frozenset({"position_ids", "cache_position"})
@@ -20,7 +26,7 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: object,
+    attention_mask: object = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -28,46 +34,113 @@ def attention(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    step = expect_step(attention_mask)
-    if is_causal is not None and is_causal != step.causal:
-        direction = "causal" if step.causal else "bidirectional"
+    step = _step_of(module, attention_mask, others)
+    scoring = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux, "dropout_p": dropout}
+    if running.observer is not None:
+        running.observer(module, query, key, value, attention_mask, scoring, others)
+    causal = isinstance(step, Step) and step.causal
+    if is_causal is not None and is_causal != causal and not hasattr(module, "attnspec_cross"):
+        direction = "causal" if causal else "bidirectional"
         raise ValueError(f"the model asks for is_causal={is_causal}, but its pattern is {direction}")
+    own = _take_own_inputs(module, step, others)
     for name, given in others.items():
         if isinstance(given, Tensor) and name not in _UNUSED_TENSORS and name not in step.arguments:
             raise ValueError(f"{type(module).__name__} attends with `{name}`, which attnspec cannot apply")
-    out = step.attend(
-        module.attnspec_layer,
-        query,
-        key,
-        value,
-        scale=scaling,
-        softcap=softcap,
-        sink_logits=s_aux,
-        dropout_p=dropout,
-    )
+    number = module.attnspec_layer
+    if isinstance(step, PlainStep):
+        padding = attention_mask.padding if isinstance(attention_mask, Mask) else None
+        out = step.attend(number, query, key, value, padding, **scoring)
+    elif step.caches is not None and latent.is_latent(module):
+        owner = step.stacks[0][number].layer.model.kv_from
+        assert step.to_cache is not None
+        step.latents[number] = step.to_cache if owner is None else step.latents[owner]
+        scoring["scale"] = query.shape[3] ** -0.5 if scaling is None else scaling
+        attend = partial(step.attend, number, own=own, **scoring)
+        out = latent.attend(attend, module, query, *step.latents[number])
+    else:
+        out = step.attend(number, query, key, value, own, **scoring)
     return out.transpose(1, 2).contiguous(), None
 
 
-def mask(*, config: Any, attention_mask: Any = None, use_vmap: bool = False, **others: Any) -> Any:
-    step = expect_step(running.step)
-    if config.model_type == "longformer":  # it reads one row of a mask, where padding is negative
-        return attention_mask[:, None, None].to(others["dtype"]) - 1
-    causal = step.causal and getattr(config, "is_causal", True)  # `attention` refuses a mismatch by name
-    # `use_vmap` is set where a model adds a mask function, but not for spans. Gemma 3's are in its pattern.
-    if config.model_type != "gemma3_text" and (use_vmap or (causal and _looks_ahead(**others))):
-        raise ValueError(f"{config.model_type} adds a mask function of its own, which attnspec cannot read")
+def _step_of(module: Any, mask: object, keywords: dict[str, Any]) -> Step | PlainStep:
+    step = keywords.pop(KEYWORD, None) or running.step
+    if isinstance(mask, Step | Mask):
+        step = mask if isinstance(mask, Step) else mask.step
+    elif mask is not None and keywords.get(INDICES) is None:  # an indexer makes its picks a mask as well
+        step = None
+    if isinstance(step, Step) and hasattr(module, "attnspec_cross"):
+        step = None if mask is step else step.cross
+    elif isinstance(step, Step) and isinstance(mask, Mask):
+        step = None
+    if step is None or not hasattr(module, "attnspec_layer"):
+        raise ValueError(NO_STEP)
     return step
 
 
-def _looks_ahead(
-    mask_function: Any, batch_size: int, q_length: int, q_offset: int, device: Any, **_: Any
-) -> bool:
+def _take_own_inputs(module: Any, step: Step | PlainStep, keywords: dict[str, Any]) -> dict[str, Tensor]:
+    """Takes what the model's layers bring out of their keywords, and gives it as the pattern reads it."""
+    own = {}
+    if isinstance(step, PlainStep):
+        if hasattr(module, "attnspec_cross") and not getattr(module, "has_relative_attention_bias", True):
+            keywords.pop("position_bias", None)  # zeros
+        return own
+    names = step.stacks[0][module.attnspec_layer].pattern.input_names
+    if (picks := keywords.pop(INDICES, None)) is not None and INDICES in names:
+        own[INDICES] = step.links(picks)
+    if relative_bias.TABLE in names:
+        own[relative_bias.TABLE] = relative_bias.table(keywords.pop("position_bias", None))
+    return own
+
+
+def mask(*, attention_mask: Any = None, **request: Any) -> Any:
+    step = running.step
+    if request["config"].model_type == "longformer" and step is not None:
+        # It reads one row of a mask, where padding is negative.
+        return attention_mask[:, None, None].to(request["dtype"]) - 1
+    is_cross = isinstance(step, Step) and step.cross is not None and "allow_is_bidirectional_skip" in request
+    if isinstance(step, Step) and not is_cross:
+        return read_mask(step, request)
+    if step is not None and request.get("use_vmap"):
+        raise ValueError(_own_function(request))
+    return Mask(step, attention_mask, request)
+
+
+def read_mask(step: Step, request: dict[str, Any]) -> Step:
+    """Give the step the spans of a mask that the model has asked for. Raises if that has any other part."""
+    if step.span_input is not None and outside_graph(_take_spans, step, request):
+        return step
+    if request.get("use_vmap"):  # set where a model adds a mask function, but not for spans
+        raise ValueError(_own_function(request))
+    # `attention` refuses `is_causal=False` by its name.
+    if step.causal and getattr(request["config"], "is_causal", True) and step.count > 1:
+        if torch.compiler.is_compiling():
+            torch._assert_async(
+                ~looks_ahead(request), "the model's mask looks ahead, and its pattern does not"
+            )
+        elif looks_ahead(request):
+            raise ValueError(_own_function(request))
+    return step
+
+
+def looks_ahead(request: dict[str, Any]) -> Tensor:
     """Whether the model's own mask lets a new token see the next, as in a prefix or an image."""
-    if q_length == 1:
+    first, device = request["q_offset"], request["device"]
+    rows = torch.arange(request["batch_size"], device=device)[:, None]
+    i = torch.arange(first, first + request["q_length"] - 1, device=device)
+    return request["mask_function"](rows, rows * 0, i, i + 1).any()
+
+
+def _take_spans(step: Step, request: dict[str, Any]) -> bool:
+    if (ids := spans.ids_in(request["mask_function"])) is None:
         return False
-    rows = torch.arange(batch_size, device=device)[:, None]
-    i = torch.arange(q_offset, q_offset + q_length - 1, device=device)
-    return bool(mask_function(rows, rows * 0, i, i + 1).any())
+    if step.span_input:  # it is empty if the caller gives that input
+        numbers = spans.numbers(ids, step.start, step.count, step.typed)
+        step.batch = prepare(**step.batch.arrays, inputs=step.batch.inputs | {step.span_input: numbers})
+    return True
+
+
+def _own_function(request: dict[str, Any]) -> str:
+    return f"{request['config'].model_type} adds a mask function of its own, which attnspec cannot read"
 
 
 AttentionInterface.register(NAME, attention)

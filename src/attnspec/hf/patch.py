@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import copy
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedConfig
 
-from attnspec import dsl
-from attnspec.compiler.layout import Layer, Layout
-from attnspec.hf import checkpoint, inputs, interface, structure
-from attnspec.hf.cache import PatternCache
-from attnspec.hf.calls import Hooks, after_head, before_head
+from attnspec.compiler.layout import Layout
+from attnspec.hf import checkpoint, heads, interface, layouts, relative_bias, spans, structure, trial
+from attnspec.hf.calls import Hooks
 from attnspec.hf.families import family_of
+from attnspec.hf.layouts import Source
+from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part, outermost
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,67 +35,107 @@ class _Patch:
 
 def apply(
     model: Model,
-    layout: Layout | Layer | str,
+    layout: Source | None = None,
     *,
+    encoder: Source | None = None,
+    decoder: Source | None = None,
+    cross: Source | None = None,
     streaming: bool = False,
     backend: str | Sequence[str] = "auto",
 ) -> Model:
     """Make the model attend by the layout, cycled to its depth, in place. Returns the model.
 
-    With `streaming`, rotary positions count cache slots, as in StreamingLLM. A pattern that the model
-    has already is replaced. If this raises, the model is as it was.
+    An encoder-decoder takes one for each part. What is left out gets the model's own pattern. With
+    `streaming`, rotary positions count cache slots, as in StreamingLLM. A pattern that the model has
+    already is replaced. If this raises, the model is as it was.
     """
-    _apply(model, layout, bool(streaming), backend, copy_configs=True)
+    parts = structure.find_parts(model)
+    top, named = outermost(model), {ENCODER: encoder, DECODER: decoder, CROSS: cross}
+    files = layouts.name_files(parts, layout, named, type(top).__name__)
+    fitted = layouts.fit(parts, files, top.config, _has_spans(model, parts))
+    hooks = _new_hooks(model, parts, fitted, bool(streaming), backend)
+
+    def patch_for_trial() -> None:
+        dense = {name: layouts.dense(layout) for name, layout in fitted.items()}
+        _copy_configs(model)
+        _patch(model, parts, _new_hooks(model, parts, dense, False, backend))
+
+    trial.try_model(model, parts, patch_for_trial)
+    _copy_configs(model)
+    _patch(model, parts, hooks)
+    checkpoint.write(top.config, _stored(hooks.values()))
     return model
 
 
 def apply_stored(model: nn.Module, stored: checkpoint.Stored) -> None:
     """For a model that is being built. It keeps its config, which the model around it shares."""
-    _apply(model, stored.layout, stored.streaming, "auto", copy_configs=False)
+    parts = structure.find_parts(model)
+    if stored.has_parts:  # it may be the encoder alone, or the decoder
+        files = {name: layout for name, layout in stored.layout.items() if name in parts}
+    else:
+        files = {DECODER if stored.layout.causal else ENCODER: stored.layout}
+        files = files if files.keys() <= parts.keys() else {next(iter(parts)): stored.layout}
+    config = outermost(model).config
+    fitted = layouts.fit(parts, files, config, has_spans=False)
+    _patch(model, parts, _new_hooks(model, parts, fitted, stored.streaming, "auto"))
+    checkpoint.write(config, stored)
 
 
-def _apply(
+def _has_spans(model: nn.Module, parts: Mapping[str, Part]) -> bool:
+    bodies = [parts[DECODER].body] if DECODER in parts else []
+    return any(structure.mentions(x, spans.IDS) for x in (*structure.models_around(model, *bodies), *bodies))
+
+
+def _new_hooks(
     model: nn.Module,
-    layout: Layout | Layer | str,
+    parts: Mapping[str, Part],
+    fitted: Mapping[str, Layout],
     streaming: bool,
     backend: str | Sequence[str],
-    copy_configs: bool,
-) -> None:
-    found = structure.find_attention(model)
-    body = found.body
-    layout = _fit_to_model(layout, found)
-    # Gemma 3 learns where its images are one level above its text layers.
-    outer = [module for module in model.modules() if type(module).__name__ == "Gemma3Model"]
-    if outer:
-        layout = inputs.with_image_spans(layout)
-    has_images = body.config.model_type == "gemma3_text" and inputs.IMAGE in layout.inputs
-    calls = Hooks(body, layout, backend, streaming, has_images)
-    attributes = _new_attributes(found, calls)
+) -> dict[str, Hooks]:
+    """For the encoder and the decoder, whose hooks serve cross-attention too."""
+    hooks = {}
+    for name in (name for name in parts if name != CROSS):
+        cross = (parts[CROSS], fitted[CROSS]) if name == DECODER and CROSS in parts else None
+        hooks[name] = Hooks(parts[name], fitted[name], backend, streaming, _has_spans(model, parts), cross)
+        if ENCODER in parts and DECODER in parts:
+            hooks[name].other_inputs = frozenset(x for layout in fitted.values() for x in layout.inputs)
+        _new_attributes(parts[name], hooks[name])  # it may refuse the pattern
+    return hooks
 
-    if copy_configs:
-        _copy_configs(model)
+
+def _patch(model: nn.Module, parts: Mapping[str, Part], hooks: Mapping[str, Hooks]) -> None:
     _unpatch(model)
-    calls.config = body.config
-    patch = _Patch(calls, [], body.config._attn_implementation, [], attributes)
-    _set_implementation(body, interface.NAME)
-    for module, name, value in attributes:
-        vars(module)[name] = value
-    subclasses = family_of(body.config.model_type).subclasses
-    for module in body.modules():
-        if (path := subclasses.get(type(module).__name__)) is not None:
-            patch.classes.append((module, type(module)))
-            _set_class(module, pkgutil.resolve_name(path))
-    for module in dict.fromkeys([model, _outermost(model)]):
-        if module is not body:
-            hook_head(module)
-    for module in (*outer, body):
-        patch.hooks.append(module.register_forward_pre_hook(calls.before, with_kwargs=True))
-        patch.hooks.append(module.register_forward_hook(calls.after, always_call=True))
+    bodies = {name: parts[name].body for name in hooks}
+    # Bodies may share a config, so each notes its implementation before any is changed.
+    implementations = {name: body.config._attn_implementation for name, body in bodies.items()}
+    for name, body in bodies.items():
+        calls = hooks[name]
+        calls.config = body.config
+        patch = _Patch(calls, [], implementations[name], [], _new_attributes(parts[name], calls))
+        _set_implementation(body, interface.NAME)
+        for number, module in parts[CROSS].attention.items() if calls.cross is not None else ():
+            patch.attributes.extend([(module, "attnspec_layer", number), (module, "attnspec_cross", True)])
+            if hasattr(module, "has_relative_attention_bias"):
+                patch.hooks.append(
+                    module.register_forward_pre_hook(relative_bias.skip_zeros, with_kwargs=True)
+                )
+        for module, attribute, value in patch.attributes:
+            vars(module)[attribute] = value
+        subclasses = family_of(body.config.model_type).subclasses
+        for module in body.modules():
+            if (path := subclasses.get(type(module).__name__)) is not None:
+                patch.classes.append((module, type(module)))
+                _set_class(module, pkgutil.resolve_name(path))
+        patch.hooks.append(body.register_forward_pre_hook(calls.before, with_kwargs=True))
+        patch.hooks.append(body.register_forward_hook(calls.after, always_call=True))
+        body.attnspec_patch = patch
+    for module in dict.fromkeys([model, *structure.models_around(model, *bodies.values())]):
+        if module not in bodies.values():
+            hook_head(module, is_outermost=module in (model, outermost(model)))
     for module in model.modules():
-        if isinstance(module, GenerationMixin) and layout.causal:
-            vars(module)["_prepare_cache_for_generation"] = calls.prepare_generation
-    body.attnspec_patch = patch
-    checkpoint.write(_outermost(model).config, calls.stored)
+        if isinstance(module, GenerationMixin) and DECODER in hooks:
+            vars(module)["_prepare_cache_for_generation"] = hooks[DECODER].prepare_generation
 
 
 def remove(model: Model) -> Model:
@@ -103,37 +143,54 @@ def remove(model: Model) -> Model:
     if find(model) is not None:
         _copy_configs(model)
         _unpatch(model)
-        checkpoint.erase(_outermost(model).config)
+        for module in model.modules():
+            if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+                checkpoint.erase(config)
     return model
 
 
-def hook_head(module: nn.Module) -> None:
+def hook_head(module: nn.Module, is_outermost: bool = True) -> None:
     """For a module around the body. It holds its own handles, as a wrapper may die before the body."""
+    before = heads.before_head if is_outermost else heads.before_inner
     vars(module)["attnspec_hooks"] = [
-        module.register_forward_pre_hook(before_head, with_kwargs=True, prepend=True),
-        module.register_forward_hook(after_head, with_kwargs=True, always_call=True),
+        module.register_forward_pre_hook(before, with_kwargs=True, prepend=True),
+        module.register_forward_hook(heads.after_head, with_kwargs=True, always_call=True),
     ]
 
 
-def find(model: nn.Module) -> _Patch | None:
-    return next((patch for module in model.modules() if (patch := vars(module).get("attnspec_patch"))), None)
+def find(model: nn.Module) -> checkpoint.Stored | None:
+    """What the model runs, if it has a pattern."""
+    return _stored(hooks) if (hooks := _hooks_in(model).values()) else None
+
+
+def _hooks_in(model: nn.Module) -> dict[nn.Module, Hooks]:
+    return {
+        module: patch.calls for module in model.modules() if (patch := vars(module).get("attnspec_patch"))
+    }
+
+
+def _stored(hooks: Collection[Hooks]) -> checkpoint.Stored:
+    named = {name: layout for calls in hooks for name, layout in calls.layouts.items()}
+    streaming = any(calls.streaming is not None for calls in hooks)
+    return checkpoint.Stored(named if len(named) > 1 else next(iter(named.values())), streaming)
 
 
 def record_in_config(model: nn.Module) -> checkpoint.Stored | None:
     """Make the config say what the model runs. It may not, if `apply` or `remove` was given an inner part."""
-    top, patch = _outermost(model), find(model)
-    stored = None if patch is None else patch.calls.stored
+    top, stored = outermost(model), find(model)
+    if stored is not None and _hooks_in(model).keys() - {
+        x.body for x in structure.find_parts(model).values()
+    }:
+        raise ValueError(
+            f"{type(top).__name__} cannot store the pattern of a tower: call attnspec.hf.remove on that "
+            "tower, or save it by itself"
+        )
     if top is not None and checkpoint.read(top.config) != stored:
         top.config = copy.deepcopy(top.config)  # other models may share it
         checkpoint.erase(top.config)
     if stored is not None:
         checkpoint.write(top.config, stored)
     return stored
-
-
-def _outermost(model: nn.Module) -> Any:
-    """The transformers model, which a wrapper may hold."""
-    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
 def _unpatch(model: nn.Module) -> None:
@@ -153,33 +210,14 @@ def _unpatch(model: nn.Module) -> None:
         _set_implementation(module, patch.implementation)
 
 
-def new_cache(model: nn.Module, rollback: int = 0) -> PatternCache:
-    """An empty cache for a patterned model, which `crop` can take up to `rollback` tokens back from."""
-    if (patch := find(model)) is None:
+def new_cache(model: nn.Module, rollback: int = 0) -> Any:
+    """An empty cache for a patterned model, which `crop` can take up to `rollback` tokens back from.
+
+    It is a `PatternCache`; for an encoder-decoder, an `EncoderDecoderCache` around one.
+    """
+    if not (hooks := _hooks_in(model).values()):
         raise ValueError("this model has no pattern: call attnspec.hf.apply first")
-    return patch.calls.new_cache(rollback)
-
-
-def _fit_to_model(layout: Layout | Layer | str, found: structure.Structure) -> Layout:
-    name, depth = type(found.body).__name__, found.body.config.num_hidden_layers
-    layout = dsl.cycled(layout, depth)
-    if layout.cross:
-        raise ValueError(f"the pattern is `cross`, but {name}'s layers attend within one sequence")
-    if found.causal and not layout.causal:
-        raise ValueError(f"the pattern is bidirectional, but {name} is a causal decoder")
-    if layout.causal and not found.causal:
-        raise ValueError(f"the pattern is causal, but {name} is an encoder: start it with `bidirectional`")
-    for layer in layout:
-        module = found.attention.get(layer.number)
-        if layer.is_mamba != (module is None):
-            kind = "a mamba" if module is None else "an attention"
-            raise ValueError(
-                f"layer {layer.number} is `{layer}` in the pattern, but {kind} layer in {name}. "
-                "Start from the model's own pattern, attnspec.hf.from_config(model.config)"
-            )
-        if layer.options.sink_logits and getattr(module, "sinks", None) is None:
-            raise ValueError(f"layer {layer.number} is declared `with sink_logits`, but {name} has none")
-    return layout
+    return max(hooks, key=lambda calls: calls.layout.causal).new_cache(rollback)
 
 
 def _set_class(module: Any, kind: type[nn.Module]) -> None:
@@ -188,9 +226,13 @@ def _set_class(module: Any, kind: type[nn.Module]) -> None:
         module._old_forward = kind.forward.__get__(module)
 
 
-def _new_attributes(found: structure.Structure, calls: Hooks) -> list[tuple[nn.Module, str, Any]]:
+def _new_attributes(found: Part, calls: Hooks) -> list[tuple[nn.Module, str, Any]]:
     if found.body.config.model_type != "longformer":
-        return [(module, "attnspec_layer", number) for number, module in found.attention.items()]
+        return [
+            (module, name, value)
+            for number, module in found.attention.items()
+            for name, value in ({"attnspec_layer": number} | relative_bias.attributes(module)).items()
+        ]
     from attnspec.hf.longformer import split_rows
 
     pairs = zip(found.attention.values(), calls.stacks[0], strict=True)
@@ -206,7 +248,8 @@ def _copy_configs(model: nn.Module) -> None:
                 vars(module)[name] = copy.deepcopy(value, copies)
 
 
-def _set_implementation(body: nn.Module, name: str | None) -> None:
+def _set_implementation(body: Any, name: str | None) -> None:
+    """A tower inside the body keeps its own."""
     for module in body.modules():
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
-            config._attn_implementation = name
+        if type(config := vars(module).get("config")) is type(body.config):
+            config._attn_implementation = {"": name}

@@ -14,9 +14,9 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-from attnspec.hf import checkpoint, patch
+from attnspec.hf import checkpoint, patch, structure
 from attnspec.hf.checkpoint import NAME, Stored
 
 # PEFT drops a key that it does not know, but fails on a type that it does not know.
@@ -29,6 +29,7 @@ def install() -> None:
     _wrap(PreTrainedModel, "post_init", _finish_model)
     _wrap(PreTrainedModel, "save_pretrained", _save_model)
     _wrap(PreTrainedModel, "load_adapter", _load_adapter)
+    _wrap(GenerationMixin, "_validate_model_kwargs", _take_inputs)
     _wrap(PreTrainedConfig, "to_json_file", _save_config)
     # Each takes seconds to import, and many programs use neither.
     later = {
@@ -62,8 +63,15 @@ def _finish_model(original: Any, model: Any) -> None:
     """This runs for the body, and then again for each model around it."""
     original(model)
     stored = checkpoint.read(model.config)
-    if stored is not None and "input_ids" in inspect.signature(model.forward).parameters:
+    if stored is not None and (structure.main_input(model) or patch.find(model)):
         patch.apply_stored(model, stored)
+
+
+def _take_inputs(original: Any, model: Any, model_kwargs: dict[str, Any]) -> None:
+    """`generate` refuses a keyword that `forward` does not name."""
+    if "attnspec_inputs" in model_kwargs and patch.find(model) is not None:
+        model_kwargs = {name: x for name, x in model_kwargs.items() if name != "attnspec_inputs"}
+    original(model, model_kwargs)
 
 
 def _save_model(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -148,8 +156,9 @@ def _adopt(model: Any, entry: object, source: object) -> None:
         return
     stored, found = Stored.from_json(entry), patch.find(model)
     if found is None:
-        patch.apply(model, stored.layout, streaming=stored.streaming)
-    elif (own := found.calls.stored.to_json()) != stored.to_json():
+        files = stored.layout if stored.has_parts else {"layout": stored.layout}
+        patch.apply(model, **files, streaming=stored.streaming)
+    elif (own := found.to_json()) != stored.to_json():
         raise ValueError(
             f"{source} was saved under the attnspec pattern {entry}, but the model has {own}: "
             "call attnspec.hf.remove(model) first, and apply any other pattern after loading"

@@ -1,49 +1,69 @@
-"""One call of a model. It travels to the layers in the mask's place, so a checkpointed layer keeps it."""
+"""One call of a model's layers. It travels to them in the mask's place, so a checkpointed layer keeps it."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnspec.blocks.inputs import read_by
+from attnspec.compiler.batch import Bools
 from attnspec.hf.streaming import StreamingStep
 from attnspec.module import Stack
 from attnspec.runtime.batch import PreparedBatch
 from attnspec.runtime.cache import Cache
 
+KEYWORD = "attnspec_step"  # it goes down as a keyword too, for layers that get no mask, or one of their own
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class Step:
+    """For self-attention over text."""
+
     stacks: Sequence[Stack]  # the layout; for StreamingLLM, its windows and then its sinks
     causal: bool
     caches: Sequence[Cache] | None  # one for each stack
     start: int  # cached tokens
-    positions: Tensor  # of the new tokens in their documents, -1 for padding: (batch or 1, new tokens)
+    count: int  # new ones
+    real: Bools | None  # which of both are no padding; None for all, and under a tracer
     batch: PreparedBatch  # the new tokens' padding, documents and inputs
     tables: Mapping[str, Tensor]  # the other inputs: of scores, and of links
     streaming: StreamingStep | None
     arguments: frozenset[str]  # the model hands the caller's keywords down to each layer
+    cross: PlainStep | None = None
+    span_input: str | None = None  # the input that the model's masks fill in
+    typed: int | None = None  # how many token types the caller gave
+    to_cache: tuple[Tensor, Tensor] | None = None  # what the running layer gave the cache
+    latents: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    recorded: list[tuple[Any, ...]] | None = None  # the layers' calls, for a cache that is filled later
 
-    def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, **scoring: Any) -> Tensor:
-        """Layer `number`'s output, (batch, heads, new tokens, value size)."""
-        count = self.positions.shape[1]
-        if q.shape[2] != count or k.shape[2] != count:
+    def attend(
+        self,
+        number: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        own: Mapping[str, Tensor] | None = None,
+        **scoring: Any,
+    ) -> Tensor:
+        """Layer `number`'s output, (batch, heads, new tokens, value size). `own` are the model's inputs."""
+        if q.shape[2] != self.count or k.shape[2] != self.count:
             raise ValueError(
-                f"layer {number} has {q.shape[2]} queries and {k.shape[2]} keys for {count} new tokens: "
+                f"layer {number} has {q.shape[2]} queries and {k.shape[2]} keys for {self.count} new tokens: "
                 "a model that adds keys of its own is not supported"
             )
         if self.caches is not None and cached_tokens(self.caches[0], number) != self.start:
             raise ValueError(
                 f"layer {number} runs twice in a call, or not in every call: pass use_cache=False"
             )
-        inputs = read_by(self.stacks[0][number].pattern, self.tables)
-        if inputs:  # a model may span devices
-            inputs = {name: x.to(q.device) if x.is_floating_point() else x for name, x in inputs.items()}
+        if self.recorded is not None:
+            self.recorded.append((number, q.shape[1], k.detach(), v.detach(), own, scoring))
+        inputs = _inputs(self.stacks[0], number, {**self.tables, **(own or {})}, q)
         layers = [
             partial(stack[number].forward, cache=cache, batch=self.batch, inputs=inputs)
             for stack, cache in zip(self.stacks, self.caches or (None, None), strict=False)
@@ -52,24 +72,73 @@ class Step:
             return self.streaming.attend(layers, number, q, k, v, **scoring)
         return layers[0](q, k, v, **scoring)
 
+    def links(self, columns: Tensor) -> Tensor:
+        """An indexer's picks as a table of links. It counts columns, and a pattern counts real tokens."""
+        is_valid = (columns >= 0) & (columns < self.start + self.count)
+        real = self.batch.attention_mask if self.real is None else torch.from_numpy(self.real)
+        if real is not None:
+            real = real.to(columns.device, torch.bool).expand(len(columns), -1)
+            positions = torch.where(real, real.cumsum(1) - 1, -1).to(columns.dtype)
+            columns = positions.gather(1, (columns * is_valid).flatten(1).long()).view(columns.shape)
+        table = torch.where(is_valid, columns, -1)
+        return table[:, None] if table.ndim == 3 else table
+
+
+@dataclass(eq=False)
+class PlainStep:
+    """For cross-attention, and for images and sound. It has no cache, and the layer's mask has the padding."""
+
+    stack: Stack
+    inputs: Mapping[str, Tensor]
+    arguments: frozenset[str]
+    query_mask: Tensor | None = None
+
+    def attend(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, **scoring: Any
+    ) -> Tensor:
+        inputs = _inputs(self.stack, number, self.inputs, q)
+        return self.stack[number].forward(
+            q, k, v, attention_mask=padding, query_mask=self.query_mask, inputs=inputs, **scoring
+        )
+
+
+@dataclass(eq=False)
+class Mask:
+    """What a model gets in place of any other mask than its text layers' own.
+
+    If a model around those layers makes their masks, it gets this too: their call has not begun.
+    """
+
+    step: Step | PlainStep | None
+    padding: Tensor | None
+    request: dict[str, Any]  # the other arguments of transformers' mask interface
+    ndim = 4  # as a finished mask's
+
 
 def cached_tokens(cache: Cache, number: int) -> int:
     """What layer `number` has taken so far. Within a call, layers differ."""
     return cache.states[number].length if number in cache.states else 0
 
 
+def _inputs(stack: Stack, number: int, given: Mapping[str, Tensor], q: Tensor) -> dict[str, Tensor] | None:
+    inputs = read_by(stack[number].pattern, given)  # a model may span devices
+    return inputs and {name: x.to(q.device) if x.is_floating_point() else x for name, x in inputs.items()}
+
+
 class _Running(threading.local):
-    step: Step | None = None
+    step: Step | PlainStep | None = None
+    observer: Callable[..., None] | None = None  # hears of each attention call, while `apply` tries a model
 
 
 running = _Running()
 
+NO_STEP = (
+    "attnspec's attention was reached without the call's padding and cache. Call the model that "
+    "attnspec.hf.apply was given as model(...); one that makes attention masks of its own is not supported"
+)
+
 
 def expect_step(mask: object) -> Step:
     if not isinstance(mask, Step):
-        raise ValueError(
-            "attnspec's attention was reached without the call's padding and cache. Call the model that "
-            "attnspec.hf.apply was given as model(...); one that makes attention masks of its own is not "
-            "supported"
-        )
+        raise ValueError(NO_STEP)
     return mask

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,86 +12,139 @@ from transformers import PreTrainedModel
 
 from attnspec.hf.families import family_of
 
-_MAMBA_TYPES = ("linear_attention", "mamba")
-_ATTENTION_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+ENCODER, DECODER, CROSS = PARTS = "encoder", "decoder", "cross"
+TEXT = "input_ids"
+MAIN_INPUTS = (TEXT, "pixel_values", "pixel_values_videos", "input_features", "input_values")
+
+_CROSS_NAME = re.compile(r"cross|encoder_attn|encoder_decoder|EncDec")
 
 
 @dataclass(frozen=True)
-class Structure:
-    body: Any  # the stack of text layers, without a head or a vision tower
+class Part:
+    """The self-attention or the cross-attention of one stack of layers."""
+
+    body: Any  # that stack, without a head or a vision tower
     attention: dict[int, nn.Module]  # by layer number
-    causal: bool
+    depth: int  # layers without attention included
+
+    @property
+    def attends(self) -> list[bool]:
+        return [number in self.attention for number in range(self.depth)]
 
 
-def text_config(config: Any) -> Any:
-    """The config of the text layers. Raises ValueError if they attend to another sequence."""
-    text = config.get_text_config()
-    if config.is_encoder_decoder or getattr(text, "add_cross_attention", False):
-        raise ValueError(
-            f"this {config.model_type} model has cross-attention "
-            "(is_encoder_decoder or add_cross_attention); a pattern describes self-attention only"
-        )
-    return text
-
-
-def layer_types(config: Any) -> list[str]:
-    """For each layer, "mamba" or one of `_ATTENTION_TYPES`."""
-    types = getattr(config, "layer_types", None)
-    if types is None:
-        # A config keeps any key of its file, also those that its family never reads.
-        sliding = hasattr(type(config), "sliding_window") and config.sliding_window
-        return ["sliding_attention" if sliding else "full_attention"] * config.num_hidden_layers
-    known = _ATTENTION_TYPES + (_MAMBA_TYPES if config.model_type == "jamba" else ())
-    if unknown := sorted(set(types) - set(known)):
-        raise ValueError(f"{config.model_type} has layers of type {unknown}, which no pattern describes")
-    return ["mamba" if kind in _MAMBA_TYPES else kind for kind in types[: config.num_hidden_layers]]
-
-
-def find_attention(model: nn.Module) -> Structure:
-    """`model` may also be a wrapper that holds a transformers model, as PEFT's do."""
-    everything = model.modules() if isinstance(model, nn.Module) else ()
-    parts: list[Any] = [module for module in everything if isinstance(module, PreTrainedModel)]
-    if not parts:
+def find_parts(model: nn.Module) -> dict[str, Part]:
+    """By their names in `PARTS`. `model` may also be a wrapper around a transformers model, as PEFT's are."""
+    top = outermost(model) if isinstance(model, nn.Module) else None
+    if top is None:
         raise TypeError(f"expected a transformers model, but got {type(model).__name__}")
-    config = text_config(parts[0].config)
-    name, family = type(parts[0]).__name__, config.model_type
+    encoder, decoder = top.get_encoder(), top.get_decoder()
+    if not top.config.is_encoder_decoder or top in (encoder, decoder) or encoder is decoder:
+        return _parts_of(top, type(top).__name__)
+    first, second = (_parts_of(each, type(top).__name__) for each in (encoder, decoder))
+    if list(first) != [ENCODER] or list(second) != [DECODER, CROSS]:
+        raise ValueError(
+            f"{type(top).__name__} is not supported: expected an encoder, and a causal decoder with a "
+            "module for self-attention and one for cross-attention in each layer"
+        )
+    return first | second
+
+
+def outermost(model: nn.Module) -> Any:
+    """The transformers model, which a wrapper may hold."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def models_around(model: nn.Module, *bodies: nn.Module) -> list[Any]:
+    """The transformers models that hold one of the bodies, the outermost first."""
+    models = [each for each in model.modules() if isinstance(each, PreTrainedModel) and each not in bodies]
+    return [each for each in models if any(module in bodies for module in each.modules())]
+
+
+def main_input(model: nn.Module) -> str | None:
+    """The first of `MAIN_INPUTS` that it takes."""
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in MAIN_INPUTS if name in parameters), None)
+
+
+def mentions(module: nn.Module, name: str) -> bool:
+    """Whether its `forward` has that name for a global, a variable or a keyword."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if code is None:
+        return False
+    keywords = [word for each in code.co_consts for word in (each if isinstance(each, tuple) else [each])]
+    return name in (*code.co_names, *code.co_varnames, *keywords)
+
+
+def _parts_of(root: Any, name: str) -> dict[str, Part]:
+    config = root.config.get_text_config() if isinstance(root, PreTrainedModel) else None
     if getattr(config, "alibi", False):
         raise ValueError(f"{name} is not supported with alibi=True: it adds its slopes to the mask")
-    bodies = [part for part in parts if part.config is config and _attention_modules(part, family)]
-    if not bodies:
+    models: list[Any] = [each for each in root.modules() if isinstance(each, PreTrainedModel)]
+    models = [each for each in models if type(each.config) is type(config) and _attention_modules(each)]
+    if not models:
         raise ValueError(f"{name} is not supported: it does not use transformers' attention interface")
+    if not (bodies := [each for each in models if main_input(each)]):
+        raise ValueError(f"{name} is not supported: its layers take neither text, nor images, nor sound")
     body = bodies[-1]  # the innermost
-    if "input_ids" not in inspect.signature(body.forward).parameters:
-        raise ValueError(f"{type(body).__name__} is not supported: it is not a model of text")
-    modules = _attention_modules(body, family)
-    numbers = [number for number, kind in enumerate(layer_types(config)) if kind != "mamba"]
-    everywhere = {id(module) for part in bodies for module in _attention_modules(part, family)}
-    if len(modules) != len(numbers) or (config is parts[0].config and len(everywhere) != len(modules)):
+    modules = _attention_modules(body)
+    if outside := len(_attention_modules(models[0])) - len(modules):
         raise ValueError(
-            f"{name} is not supported: it has {len(everywhere)} attention modules for "
-            f"{len(numbers)} attention layers; expected one in each"
+            f"{name} is not supported: {outside} of its attention modules lie outside its layers"
         )
-    return Structure(body, dict(zip(numbers, modules, strict=True)), _is_causal(config, modules))
+    cross = {path: module for path, module in modules.items() if _CROSS_NAME.search(path)}
+    own = {path: module for path, module in modules.items() if path not in cross}
+    if not own:
+        raise ValueError(f"{name} is not supported: it has no self-attention")
+    causal = _is_causal(body, list(own.values()))
+    parts = {DECODER if causal else ENCODER: _numbered(body, own, name)}
+    if cross and not (causal and len(cross) == len(own)):
+        raise ValueError(f"{name} is not supported: only a decoder may have cross-attention, in every layer")
+    return parts | ({CROSS: _numbered(body, cross, name)} if cross else {})
 
 
-def _attention_modules(model: nn.Module, family: str) -> list[nn.Module]:
-    if (known := family_of(family)).own_attention:
+def _numbered(body: Any, modules: dict[str, nn.Module], name: str) -> Part:
+    """A module's number is its place in the list of layers, unless every layer has attention."""
+    depth = getattr(body.config, "num_hidden_layers", None)
+    if depth == len(modules):
+        return Part(body, dict(enumerate(modules.values())), depth)
+    places = [re.fullmatch(r"(\D+)\.(\d+)(\..*)?", path) for path in modules]
+    if all(places) and len(lists := {place[1] for place in places if place}) == 1:
+        layers = body.get_submodule(lists.pop())
+        numbers = [int(place[2]) for place in places if place]
+        if len(set(numbers)) == len(modules) and (len(layers) == depth or _has_two_depths(body.config)):
+            return Part(body, dict(zip(numbers, modules.values(), strict=True)), len(layers))
+    raise ValueError(
+        f"{name} is not supported: it has {len(modules)} attention modules for {depth} layers; "
+        "expected at most one in each, and none that layers share"
+    )
+
+
+def _has_two_depths(config: Any) -> bool:
+    """Then `num_hidden_layers` may be the other stack's."""
+    return any("decoder" in key and "layers" in key for key in vars(config))
+
+
+def _attention_modules(body: Any) -> dict[str, nn.Module]:
+    """By their paths. A tower inside the body has a config of another class."""
+    if (known := family_of(body.config.model_type)).own_attention:
         names = {*known.subclasses, *(path.split(":")[1] for path in known.subclasses.values())}
-        return [module for module in model.modules() if type(module).__name__ in names]
-    return [module for module in model.modules() if _calls_interface(type(module))]
+        return {path: module for path, module in body.named_modules() if type(module).__name__ in names}
+    return {
+        path: module
+        for path, module in body.named_modules()
+        if type(getattr(module, "config", None)) is type(body.config)
+        and mentions(module, "ALL_ATTENTION_FUNCTIONS")
+    }
 
 
-def _calls_interface(kind: type[nn.Module]) -> bool:
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
-
-
-def _is_causal(config: Any, modules: list[nn.Module]) -> bool:
-    if config.model_type == "longformer":
-        return False
-    if getattr(config, "is_causal", None) is not None:
-        return bool(config.is_causal)
-    directions = {getattr(module, "is_causal", None) for module in modules}
-    if directions not in ({True}, {False}):
-        raise ValueError(f"{config.model_type} is not supported: its layers do not agree on `is_causal`")
-    return bool(directions.pop())
+def _is_causal(body: Any, modules: list[nn.Module]) -> bool:
+    if getattr(body.config, "is_causal", None) is not None:
+        return bool(body.config.is_causal)
+    if mentions(body, "create_causal_mask") and not any(
+        mentions(body, name) for name in ("create_bidirectional_mask", "use_bidirectional_attention")
+    ):
+        return True  # CLIP's modules say that they are not, and are told otherwise in each call
+    directions = {bool(getattr(module, "is_causal", False)) for module in modules}
+    if len(directions) != 1:
+        raise ValueError(f"{body.config.model_type} is not supported: its layers do not agree on `is_causal`")
+    return directions.pop()

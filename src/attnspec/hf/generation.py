@@ -1,0 +1,68 @@
+"""What `generate` needs of a patterned model: its cache, and its inputs for each step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnspec.compiler.batch import by_lower_case_name
+from attnspec.compiler.shapes import is_per_token, slot_axes
+from attnspec.hf.cache import PatternCache
+from attnspec.module import Stack
+from attnspec.runtime.batch import as_tensor
+
+
+class WholeInputs(dict[str, Any]):
+    """`attnspec_inputs` as `generate` got them: a row for each prompt, and tokens from the first on."""
+
+
+def inputs_of_step(
+    inputs: Mapping[str, Any], stack: Stack, rows: int, start: int, count: int, are_keys: bool = True
+) -> dict[str, Any]:
+    """For tokens `start` to `start + count`. Unless those `are_keys`, only rows are repeated for beams."""
+    reads = {name: axes for module in stack for name, axes in module.pattern.input_axes.items()}
+    tables = {name for module in stack for name in module.layer.table_inputs}
+    named = {name: as_tensor(x) for name, x in by_lower_case_name(inputs).items() if x is not None}
+    for name, x in named.items():
+        axes = reads.get(name, (frozenset("b"),) if name in tables and x.ndim == 4 else ())
+        for axis, names in enumerate(axes[: x.ndim]):
+            if names == {"b"} and 1 < x.shape[axis] < rows and rows % x.shape[axis] == 0:
+                x = x.repeat_interleave(rows // x.shape[axis], axis)
+        if are_keys and x.ndim == len(axes):
+            if is_per_token(axes) and not x.is_floating_point() and x.shape[1]:
+                # Tokens past its end take its last value.
+                x = x[:, torch.arange(start, start + count, device=x.device).clamp(max=x.shape[1] - 1)]
+            else:
+                for axis in slot_axes(axes):
+                    x = x.narrow(axis, 0, min(x.shape[axis], start + count))
+        named[name] = x
+    return named
+
+
+def check_settings(generation_config: Any, mask: Any) -> None:
+    if generation_config.cache_implementation not in (None, "dynamic"):
+        raise ValueError(
+            f"got cache_implementation={generation_config.cache_implementation!r}, but the pattern needs "
+            "its own cache: pass cache_implementation=None"
+        )
+    # It would number the new tokens on from the padding's position, and that fall starts a document.
+    if isinstance(mask, Tensor) and not generation_config.is_assistant and not mask[:, -1].all():
+        raise ValueError("a prompt ends in padding: for `generate`, pad on the left (padding_side='left')")
+
+
+def leave_a_token_to_run(cache: PatternCache, prompt_length: int | None) -> None:
+    """The first new token needs the logits of the prompt's last, which no cache holds."""
+    if prompt_length is None or prompt_length > cache.length:
+        return
+    try:
+        if prompt_length == cache.length:
+            return cache.crop(-1)
+    except ValueError:
+        pass
+    raise ValueError(
+        f"the cache already holds {cache.length} tokens, and the whole prompt has {prompt_length}: "
+        "give `generate` the cached tokens and at least one more"
+    )

@@ -1,0 +1,106 @@
+"""From the caller's files to what each part of a model runs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from attnspec import dsl
+from attnspec.compiler import ir
+from attnspec.compiler.layout import Layer, Layout, Model
+from attnspec.dsl import fitting
+from attnspec.hf import checkpoint, relative_bias, spans
+from attnspec.hf.importing import from_config
+from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part
+
+Source = Layout | Layer | str
+
+QUERY_POSITION = "attnspec_query_position"
+_DIRECTIONS = {ENCODER: "bidirectional", DECODER: "", CROSS: "cross"}
+
+
+def name_files(
+    parts: Mapping[str, Part], layout: Source | None, named: Mapping[str, Source | None], model: str
+) -> dict[str, Source]:
+    """The files of a call of `apply`, by the parts that they are for."""
+    files = {name: file for name, file in named.items() if file is not None}
+    if missing := [name for name in files if name not in parts]:
+        raise ValueError(f"got {missing[0]}=, but the parts of {model} are {list(parts)}")
+    if layout is None:
+        return files
+    if ENCODER in parts and DECODER in parts:
+        raise ValueError(f"{model} is an encoder-decoder: give its patterns as encoder=, decoder= and cross=")
+    if (first := next(iter(parts))) in files:
+        raise ValueError(f"got a pattern twice: as the second argument, and as {first}=")
+    return {first: layout} | files
+
+
+def fit(
+    parts: Mapping[str, Part], files: Mapping[str, Source], config: Any, has_spans: bool
+) -> dict[str, Layout]:
+    """Each part's file, or else its own pattern, cycled to its layers."""
+
+    def own(name: str) -> Layout:
+        plain = copy.deepcopy(config)
+        checkpoint.erase(plain)
+        return from_config(plain, name) if plain.is_encoder_decoder else from_config(plain)
+
+    layouts = {}
+    for name, part in parts.items():
+        file = files[name] if name in files else "cross; global" if name == CROSS else own(name)
+        model = type(part.body).__name__
+        layout = fitting.to_model(file, part.attends, name == DECODER, model, cross=name == CROSS)
+        for layer in layout:
+            if layer.options.sink_logits and getattr(part.attention[layer.number], "sinks", None) is None:
+                raise ValueError(f"layer {layer.number} is declared `with sink_logits`, but {model} has none")
+        if has_spans and name == DECODER and name in files and spans.input_of(layout) is None:
+            layout = spans.with_spans_of(own(name), layout)
+        layouts[name] = layout
+    return layouts
+
+
+def dense(layout: Layout) -> Layout:
+    """With `global` for each pattern, and no score: it runs on any tokens, and needs no input."""
+    direction = _DIRECTIONS[CROSS if layout.cross else DECODER if layout.causal else ENCODER]
+    everything = dsl.as_layer(f"{direction}\nglobal").pattern
+    layers = (
+        replace(x, pattern=x.pattern and everything, options=replace(x.options, score=None), grid=None)
+        for x in layout
+    )
+    return Layout(tuple(layers))
+
+
+def to_run(layout: Layout, part: Part) -> Layout:
+    """With what the model brings whatever the file says: its bias, and which layers share their keys."""
+    owners = _key_owners(part)
+    layers = [replace(layer, model=Model(kv_from=owners.get(layer.number))) for layer in layout]
+    if layout.cross:
+        layers = [_with_query_positions(layer) for layer in layers]
+    elif (reach := relative_bias.reach_of(part.attention.values())) is not None:
+        layers = [relative_bias.with_bias(layer, reach) for layer in layers]
+    return Layout(tuple(layers))
+
+
+def _key_owners(part: Part) -> dict[int, int]:
+    """For each layer that projects no keys, the last one of its type that does."""
+    types = getattr(part.body.config, "layer_types", None) or [None] * part.depth
+    modes = getattr(part.body.config, "kv_sharing_modes", None) or [None] * part.depth
+    owners, last = {}, {}
+    for number, module in part.attention.items():
+        if modes[number] != "reuse" and not getattr(module, "is_kv_shared_layer", False):
+            last[types[number]] = number
+        elif types[number] in last:
+            owners[number] = last[types[number]]
+    return owners
+
+
+def _with_query_positions(layer: Layer) -> Layer:
+    """A cross call counts its queries from 0, but a decoder's go on from its cached tokens."""
+    position = ir.Lookup(QUERY_POSITION, "i")
+    pattern, score = (
+        x and ir.substitute(x, ir.QUERY, position) for x in (layer.pattern, layer.options.score)
+    )
+    options = replace(layer.options, score=score)
+    return replace(layer, pattern=pattern, options=options, inputs=(*layer.inputs, QUERY_POSITION))
