@@ -97,7 +97,7 @@ class Backend(Protocol):
         """
 
     def top_blocks(self, q: Tensor, candidates: Candidates, count: int) -> Tensor:
-        """(batch, heads, queries, count) of int32: the blocks with the largest products, then -1.
+        """(batch, heads, queries, count) of int32: the best blocks by product, in any order, then -1.
 
         Equal means give equal products, a tie goes to the earlier block, and NaN counts as +inf.
         """

@@ -45,7 +45,7 @@ def pack_problem(
     links: tuple[int, ...] = NO_LINKS,
     gradients: tuple[int, ...] = NO_GRADIENTS,
 ) -> bytes:
-    """The tuples are runs of the struct's fields: `views` those of q, k and v, and `score` from `programs` on."""
+    """The tuples are runs of the struct's fields: `views` of q, k and v, and `score` from `programs` on."""
     batch, heads, queries, dim = q.shape
     return _PROBLEM.pack(
         *(plan, torch.get_num_threads(), DTYPES[q.dtype], batch, heads, kv_heads, queries, key_slots),

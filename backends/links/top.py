@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,33 +11,19 @@ from torch import Tensor
 from attnspec.backends.interface import Backend, Candidates, statistics_dtype
 from attnspec.backends.links.tensors import on_device
 from attnspec.compiler import ir
-from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints
+from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.planner.workload import Workload
-from attnspec.compiler.simplify.evaluate import constant
+from attnspec.compiler.simplify.top_sizes import heads_by_sizes
 
 # Numbers at a time: about a CPU's cache, and enough to fill a GPU.
 _CPU_STEP_SIZE, _DEVICE_STEP_SIZE = 2**18, 2**24
 
 
-class Sizes(NamedTuple):
-    links: int
-    block: int
-
-
-@lru_cache(maxsize=1024)
-def heads_by_sizes(node: ir.Top, heads: int) -> dict[Sizes, list[int]]:
-    """A size out of range is a fault, which the plan reports."""
-    found: dict[Sizes, list[int]] = {}
-    for head in range(heads):
-        count, block = (constant(ir.substitute(x, ir.HEAD, ir.Const(head))) for x in (node.count, node.block))
-        found.setdefault(Sizes(max(count, 0), min(max(block, 1), MAX_TOKENS)), []).append(head)
-    return found
-
-
 def empty_table(node: ir.Top, q: Tensor, keys: int) -> Tensor:
+    """With a block to spare, or a tracer would guard on whether the table is one link wide."""
     width = 0
     for count, block in heads_by_sizes(node, int(q.shape[1])):
-        width = torch.sym_max(width, torch.sym_min(count, keys // block + 1))
+        width = torch.sym_max(width, torch.sym_min(count, keys // block + 2))
     return q.new_empty((*q.shape[:3], width), dtype=torch.int32)
 
 
@@ -63,7 +47,7 @@ def choose(
 def all_blocks(work: Workload, k: Tensor, queries: int, size: int) -> Candidates:
     """For a workload that has all its documents' keys, and that many slots of queries."""
     batch, causal = work.batch, work.layer.causal
-    blocks = work.derive((_Blocks, size), lambda: _Blocks(batch, size, causal, queries))
+    blocks = work.derive((Blocks, size), lambda: Blocks(batch, size, causal, queries))
     where, slots, ranges = (
         on_device(work, (blocks, name), lambda: getattr(blocks, name), k.device)  # noqa: B023
         for name in ("where", "slots", "ranges")
@@ -100,13 +84,19 @@ def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
     means, first, available = candidates
     table = q.new_full((*q.shape[:3], count), -1, dtype=torch.int32)
     budget = 4 * _CPU_STEP_SIZE if q.is_cpu else _DEVICE_STEP_SIZE
-    step, wide = max(budget // (len(q) * q.shape[1] * means.shape[2]), 1), means.to(_wide(q)).mT
+    wide = means.to(_wide(q))
+    per_query = len(q) * q.shape[1] * means.shape[2] * (q.shape[3] if wide.dtype == means.dtype else 1)
+    step = max(budget // per_query, 1)
     for start in range(0, q.shape[2], step):
         some = slice(start, start + step)
         lo, size = first[:, None, some, None].long(), available[:, None, some, None]
-        # Wider products are rounded back, so equal blocks tie in whatever order they are summed.
         grouped = q[:, :, some].to(wide.dtype).reshape(*means.shape[:2], -1, q.shape[3])
-        products = (grouped @ wide).to(means.dtype).view(*q.shape[:2], -1, means.shape[2])
+        # Equal blocks must tie, and a matmul may sum each in another order. Rounding back hides that.
+        if wide.dtype == means.dtype:
+            products = (grouped[:, :, :, None] * wide[:, :, None]).sum(-1)
+        else:
+            products = (grouped @ wide.mT).to(means.dtype)
+        products = products.view(*q.shape[:2], -1, means.shape[2])
         block = torch.arange(int(size.max()) if q.is_cpu else means.shape[2], device=q.device)
         products = products.gather(
             3, (lo + block).clamp_(max=means.shape[2] - 1).expand(*products.shape[:3], -1)
@@ -128,7 +118,7 @@ def _wide(x: Tensor) -> torch.dtype:
     return torch.float32 if x.device.type == "mps" else torch.float64
 
 
-class _Blocks:
+class Blocks:
     """The blocks that some query may choose, numbered within their batch row."""
 
     def __init__(self, batch: Batch, size: int, causal: bool, query_slots: int) -> None:

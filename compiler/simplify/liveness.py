@@ -13,6 +13,7 @@ from attnspec.compiler.batch import Bools, Ints, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.simplify.bounds import ANY_INTEGER, Range, verdict, widen
 from attnspec.compiler.simplify.forms import head_forms
+from attnspec.compiler.simplify.top_sizes import block_sizes
 
 _MAX_CHOICES = 2  # each doubles the work
 
@@ -27,13 +28,10 @@ def head_classes(readers: Iterable[tuple[Layer, int]], kv_heads: int) -> dict[Fo
     """
     forms: list[set[ir.Condition]] = [set() for _ in range(kv_heads)]
     for layer, heads in readers:
-        sizes = {
-            ir.substitute(top.block, ir.HEAD, ir.Const(head)) for top in layer.tops for head in range(heads)
-        }
+        sizes = map(ir.Const, block_sizes([(layer, heads)]))
         blocks = (ir.Compare("==", *(ir.Arith("//", x, size) for x in (ir.KEY, ir.QUERY))) for size in sizes)
-        for head, form in enumerate(
-            head_forms(replace(layer, pattern=ir.Or((*layer.terms, *blocks))), heads)
-        ):
+        needed = replace(layer, pattern=ir.Or((*layer.terms, *blocks)))
+        for head, form in enumerate(head_forms(needed, heads)):
             forms[head * kv_heads // heads].add(form)
     classes: dict[Forms, list[int]] = {}
     for kv_head, own in enumerate(forms):

@@ -118,9 +118,9 @@ def plan_step(
         group = group_of(fixed, head, table)._replace(linked=tuple(linked))
         group = groups.get(key := (group, *alike), group)
         groups[key] = group._replace(heads=(*group.heads, head))
-        for condition, among in (faulty, table), (late, heads.ahead_table):
-            if (check := group_of(condition, head, among)).ranges:
-                checks.setdefault((among, on_head(condition, head)), check._replace(heads=(head,)))
+        for unwanted, among in (faulty, table), (late, heads.ahead_table):
+            if (check := group_of(unwanted, head, among)).ranges:
+                checks.setdefault((among, on_head(unwanted, head)), check._replace(heads=(head,)))
     programs = tuple(_program(normalize(condition, known), known, inputs) for condition in used)
     return StepPlan(
         (*groups.values(),), (*checks.values(),), programs, (*(x.links for x in terms),), not is_cut

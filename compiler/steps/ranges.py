@@ -38,7 +38,7 @@ EVERYTHING, UNKNOWN = (Cover(((FIRST, BEYOND),), is_exact) for is_exact in (True
 
 
 def cover(node: ir.Condition, is_cut: bool, holds: bool = True) -> Cover:
-    """Of the pairs on which a normal form `holds`. With `is_cut`, only those with `j <= i` are asked about."""
+    """Of the pairs on which a normal form `holds`. With `is_cut`, only those with `j <= i` count."""
     match node:
         case ir.Truth(value):
             return EVERYTHING if value == holds else Cover((), True)

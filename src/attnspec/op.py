@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from attnspec.backends.interface import statistics_dtype
+from attnspec.backends.links.top import empty_table
 from attnspec.runtime import choice, flops, sequence_ids, tracing  # noqa: F401 (a loaded program may need that op)
 from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, snapshot
 from attnspec.runtime.call import Call, check_tensors, empty_results, for_batch, read_scoring
@@ -144,7 +145,7 @@ def _choose(*arguments: Any) -> list[Tensor]:
 @torch.library.register_fake("attnspec::choose")
 def _empty_choices(*arguments: Any) -> list[Tensor]:
     given = Arguments(*arguments)
-    return [choice.empty_table(top, given.q, given.k) for top in pattern_of(given.pattern, given.layer).tops]
+    return [empty_table(x, given.q, given.k.shape[2]) for x in pattern_of(given.pattern, given.layer).tops]
 
 
 @torch.library.impl("attnspec::attention", "default")

@@ -12,6 +12,7 @@ from attnspec.analysis.lint import lint
 from attnspec.analysis.sequence import TokenSequence
 from attnspec.drawing.summary import summarize
 from attnspec.sharding import predict
+from tests.runtime.cache import decoder
 
 N, HEADS = 40, 4
 rng = np.random.default_rng(0)
@@ -140,7 +141,7 @@ def test_the_cache_figure_is_what_the_cache_keeps(text, kept):
     stack, q = attnspec.compile(text), torch.zeros(1, 2, 900, 4)
     stack[0](q, q, q, inputs=inputs, cache=(cache := stack.new_cache()))
     # Between two steps it needs one key less than the last query did.
-    assert kept - 1 <= cache.states[0].slots.most_stored() <= kept
+    assert kept - 1 <= max(map(len, decoder.kept(cache))) <= kept
 
 
 def test_a_report_cuts_every_token_axis_for_its_curves():

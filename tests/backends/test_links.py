@@ -141,6 +141,21 @@ def test_top_ties_go_to_the_earlier_block(target):
     torch.testing.assert_close(target.attend("top(2, block=3)", q, k, v), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [2, 32, 33, 50])
+def test_top_takes_the_first_of_many_equal_keys(target, count, dtype):
+    slow(target)
+    if not target.takes(dtype):
+        pytest.skip(f"no {dtype} here")
+    q, v = target.randn(1, 2, 431, 24, dtype=dtype), target.randn(1, 1, 431, 8, dtype=dtype)
+    kinds, kind = target.randn(1, 1, 9, 24, dtype=dtype), torch.randint(9, (431,))
+    earlier = torch.arange(431) < torch.arange(431)[:, None]
+    products = (q @ kinds.mT).cpu()[..., kind].where(earlier, -math.inf)
+    seen = earlier & (products.argsort(descending=True, stable=True).argsort() < count)
+    k = kinds[:, :, kind]
+    torch.testing.assert_close(target.attend(f"top({count})", q, k, v), dense(q, k, v, seen)[0].to(q))
+
+
 def test_top_sizes_may_differ_by_head(target):
     slow(target)
     q, k, v = qkv(target, 40, 4, 2)

@@ -1,12 +1,14 @@
-// The choice of `top`. Queries and their heads lie across the lanes, and each keeps its best blocks in order.
+// The choice of `top`. Queries and their heads lie across the lanes. Each keeps a few best blocks in order,
+// or gathers many and selects among them now and then.
 
 class TopTile {
   public:
     // From `first` on, of the (query, head) pairs of one KV head.
     TopTile(const Choice& choice, Index batch_row, Index kv_head, Index first, Scratch& scratch)
         : choice_(choice),
-          best_(scratch.registers.reserve(2 * choice.count * kTile)),
-          blocks_(best_ + choice.count * kTile),
+          places_(choice.count > kMostInOrder ? 1 : choice.count),
+          best_(scratch.registers.reserve(2 * places_ * kTile)),
+          blocks_(best_ + places_ * kTile),
           q_(scratch.state.reserve(padded(choice.dim) * kTile)),
           means_(choice.means + (batch_row * choice.kv_heads + kv_head) * choice.blocks * choice.dim) {
         const Index group = choice.heads / choice.kv_heads, width = padded(choice.dim);
@@ -25,21 +27,14 @@ class TopTile {
                      rows + lane * width);
         }
         transpose(rows, width, kTile, choice.dim, q_, kTile);
-        for (Index at = 0; at < choice.count * kTile; at += kLanes)
+        for (Index at = 0; at < places_ * kTile; at += kLanes)
             store(best_ + at, splat(NAN)), store(blocks_ + at, Floats(Ints{} - 1));
     }
 
     void run() {
-        alignas(64) float products[kStep * kTile];
-        for (Index first = from_; first < to_; first += kStep) {
-            const Index count = std::min(kStep, to_ - first);
-            const Rows means{const_cast<float*>(means_) + first * choice_.dim, choice_.dim};
-            multiply<Result::kSet>(means, count, tile_rows(q_), choice_.dim, tile_rows(products));
-            for (Index at = 0; at < count; ++at) {
-                for (Index lane = 0; lane < kTile; lane += kLanes)
-                    insert(load(products + at * kTile + lane), std::int32_t(first + at), lane);
-            }
-        }
+        if (choice_.count > kMostInOrder) return select();
+        for_each_product(
+            [&](Floats product, Ints block, Ints beats, Index lane) { insert(product, block, beats, lane); });
         for (Index lane = 0; lane < lanes_; ++lane) {
             for (Index rank = 0; rank < choice_.count; ++rank)
                 tables_[lane][rank] = load<std::int32_t>(blocks_ + rank * kTile + lane);
@@ -47,15 +42,66 @@ class TopTile {
     }
 
   private:
-    // An empty place holds NaN, which any product displaces.
-    ATTNSPEC_INLINE void insert(Floats product, std::int32_t number, Index lane) {
-        const Ints lo = load<Ints>(lo_ + lane),
-                   is_candidate = (lo <= number) & (number < load<Ints>(hi_ + lane));
-        product = product == product ? product : splat(INFINITY);
-        const Ints block = number - lo;
-        // From the last place up, for as long as it beats the holder in some lane.
-        Index at = (choice_.count - 1) * kTile + lane;
-        Ints beats = is_candidate & ~(product <= load(best_ + at));
+    static constexpr Index kMostInOrder = 32;
+
+    struct Entry {
+        float product;
+        std::int32_t block;
+        bool operator<(const Entry& other) const {  // better first
+            return product > other.product || (product == other.product && block < other.block);
+        }
+    };
+
+    // Those that beat the last place in some lane. An empty place holds NaN, which any product beats.
+    template <class Take>
+    ATTNSPEC_INLINE void for_each_product(Take take) {
+        alignas(64) float products[kStep * kTile];
+        for (Index first = from_; first < to_; first += kStep) {
+            const Index count = std::min(kStep, to_ - first);
+            const Rows means{const_cast<float*>(means_) + first * choice_.dim, choice_.dim};
+            multiply<Result::kSet>(means, count, tile_rows(q_), choice_.dim, tile_rows(products));
+            for (Index at = 0; at < count; ++at) {
+                const auto number = std::int32_t(first + at);
+                for (Index lane = 0; lane < kTile; lane += kLanes) {
+                    Floats product = load(products + at * kTile + lane);
+                    product = product == product ? product : splat(INFINITY);
+                    const Ints lo = load<Ints>(lo_ + lane), hi = load<Ints>(hi_ + lane);
+                    const Floats last = load(best_ + (places_ - 1) * kTile + lane);
+                    const Ints beats = (lo <= number) & (number < hi) & ~(product <= last);
+                    if (lane_bits(beats)) take(product, number - lo, beats, lane);
+                }
+            }
+        }
+    }
+
+    // `best_` holds the product in the last place at each lane's latest selection.
+    void select() {
+        const Index count = choice_.count;
+        std::vector<Entry> gathered[kTile];
+        const auto keep_best = [&](Index lane) {
+            auto& own = gathered[lane];
+            if (Index(own.size()) <= count) return;
+            std::nth_element(own.begin(), own.begin() + count - 1, own.end());
+            own.resize(count), best_[lane] = own.back().product;
+        };
+        for_each_product([&](Floats product, Ints block, Ints beats, Index first_lane) {
+            for (unsigned bits = lane_bits(beats); bits; bits &= bits - 1) {
+                const Index at = __builtin_ctz(bits), lane = first_lane + at;
+                gathered[lane].push_back({product[at], block[at]});
+                if (Index(gathered[lane].size()) == 4 * count) keep_best(lane);
+            }
+        });
+        for (Index lane = 0; lane < lanes_; ++lane) {
+            keep_best(lane);
+            std::fill_n(tables_[lane], count, -1);
+            std::int32_t* link = tables_[lane];
+            for (const Entry& entry : gathered[lane]) *link++ = entry.block;
+        }
+    }
+
+    // From the last place up, for as long as it beats the holder in some lane.
+    ATTNSPEC_INLINE void insert(Floats product, Ints block, Ints beats, Index lane) {
+        Index at = (places_ - 1) * kTile + lane;
         for (; lane_bits(beats); at -= kTile) {
             const Index above = std::max(at - kTile, lane);
             const Ints beats_above = at == lane ? Ints{} : beats & ~(product <= load(best_ + above));
@@ -68,6 +114,7 @@ class TopTile {
     }
 
     const Choice& choice_;
+    const Index places_;
     float *best_, *blocks_, *q_;  // each [rows][kTile]; `blocks_` holds integers
     const float* means_;
     Index lanes_, from_ = choice_.blocks, to_ = 0;

@@ -8,20 +8,19 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from fractions import Fraction
 from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from attnspec.analysis.cached_keys import CachedKeys, cached_keys
 from attnspec.analysis.counting import mean_pairs, planned_pairs
 from attnspec.analysis.layer_groups import first_alike, same_pattern
 from attnspec.analysis.link_bounds import choice_products, most_pairs
 from attnspec.analysis.sequence import Inputs, TokenSequence
-from attnspec.analysis.sizes import Sizes
+from attnspec.analysis.sizes import DTYPE_BYTES, Sizes
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, TableNeeded, by_lower_case_name
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.planner.run_time import run_time_plan
 from attnspec.compiler.simplify.forms import identity
-from attnspec.compiler.simplify.liveness import head_classes, may_be_seen
 from attnspec.dsl import as_layer, as_layout
 
 
@@ -34,10 +33,8 @@ class Figures:
     attention_flops: int | None  # `choice_flops` included
     weight_flops: int | None
     cache_tokens: int  # keys that the last query, or any later one, may see on any head; 0 with `kv_from`
-    cache_bytes: int | None  # those keys and their values, and the state of mamba layers
-    choice_flops: (
-        int | None
-    )  # of `top`: each query's product with the mean key of each block that it may take
+    cache_bytes: int | None  # the keys and values that each KV head keeps, and mixers' states
+    choice_flops: int | None  # the products of `top` with the mean keys of blocks, and those of an indexer
     at_most: bool  # pairs, density and attention_flops are upper bounds: a call's links may give fewer
 
 
@@ -114,33 +111,40 @@ def cost(
     widths = table_widths(layout, links, by_lower_case_name(inputs))
     sequence = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids, widths)
     n, asking, firsts = sequence.n, sequence.queries, first_alike(layout)
-    planned = {first.number: first for first in firsts if not first.is_mamba}
+    planned = {first.number: first for first in firsts if first.attends}
     counts, bounded, sampled = mean_pairs(planned.values(), sequence, estimate)
     products = {number: choice_products(x, sequence.batch(x)) for number, x in planned.items() if x.tops}
 
-    def figures(sizes: Sizes, count: Fraction, tokens: int, first: Layer | None = None) -> Figures:
-        mamba, number = (first.is_mamba, first.number) if first else (False, -1)
-        tokens = tokens if sizes.kv_from is None else 0
-        attention = 0 if mamba else _times(count, sizes.flops_per_pair)
+    def figures(
+        sizes: Sizes, count: Fraction, keys: CachedKeys, state: int | None = 0, first: Layer | None = None
+    ) -> Figures:
+        attends, number = (first.attends, first.number) if first else (True, -1)
+        keys = keys if sizes.kv_from is None else CachedKeys()
+        attention = _times(count, sizes.flops_per_pair) if attends else 0
+        kept = keys.nbytes(sizes) if attends else 0
         choice = _times(products[number], sizes.flops_per_product) if number in products else 0
         return Figures(
             pairs=_plain(count),
             density=float(count / max(n * asking, 1)),
-            attention_flops=None if attention is None or choice is None else attention + choice,
-            weight_flops=sizes.weight_flops(asking, n if layout.cross and not mamba else asking),
-            cache_tokens=tokens,
-            cache_bytes=sizes.mamba_bytes if mamba else _times(tokens, sizes.cached_bytes),
+            attention_flops=_sum(attention, choice),
+            weight_flops=sizes.weight_flops(asking, n if layout.cross and attends else asking),
+            cache_tokens=keys.tokens,
+            cache_bytes=_sum(kept, state),
             choice_flops=choice,
             at_most=number in bounded,
         )
 
     layer_pairs = [counts.get(first.number, Fraction()) for first in firsts]
-    cached = _cache_tokens(layout, firsts, sequence)
-    layers = tuple(map(figures, layer_sizes, layer_pairs, cached, firsts))
+    cached = cached_keys(layout, firsts, layer_sizes, sequence)
+    states = map(Sizes.state_bytes, layer_sizes, layout)
     batch = sequence.batch(layout[0])
     tokens, kept = batch.queries, n if layout.cross or not n else int(batch.keys.length[-1])
     dense_pairs = Fraction(int((tokens.position + 1 if layout.causal else tokens.length).sum()))
-    dense = tuple(figures(sizes, dense_pairs, kept) for sizes in layer_sizes)
+    plain = map(figures, layer_sizes, layer_pairs, cached, states, firsts)
+    layers = tuple(
+        _with_indexer(*each, dense_pairs, kept) for each in zip(plain, layer_sizes, layout, strict=True)
+    )
+    dense = tuple(figures(sizes, dense_pairs, CachedKeys(kept, kept)) for sizes in layer_sizes)
     totals = _total(layers)
     totals["pairs"] = _plain(sum(layer_pairs, Fraction()))
     return Cost(
@@ -158,7 +162,7 @@ def cost(
 
 def table_widths(layout: Layout, links: Mapping[str, int] | None, given: Collection[str]) -> dict[str, int]:
     """`links`, checked. Raises ValueError if a table that it could stand for is in neither it nor `given`."""
-    widths, sizable = by_lower_case_name(links), run_time_tables(layout)
+    widths, sizable = indexer_widths(layout, given) | by_lower_case_name(links), run_time_tables(layout)
     for name, width in widths.items():
         if name in given:
             raise ValueError(f"got both the table '{name}' and its number of links; expected one of them")
@@ -177,6 +181,14 @@ def table_widths(layout: Layout, links: Mapping[str, int] | None, given: Collect
     return {name: operator.index(width) for name, width in widths.items()}
 
 
+def indexer_widths(layout: Layout, given: Collection[str]) -> dict[str, int]:
+    """The links in a row of each table that is not given, where all layers that read it have `index_topk`."""
+    tables = run_time_tables(layout).difference(given)
+    distinct = [first for first, *_ in same_pattern(layout, lambda layer: layer.model.index_topk)]
+    widths = {name: [x.model.index_topk or 0 for x in distinct if name in x.table_inputs] for name in tables}
+    return {name: max(each) for name, each in widths.items() if all(each)}
+
+
 def run_time_tables(layout: Layout) -> set[str]:
     """Those that no layer needs in order to be planned."""
     distinct = [first for first, *_ in same_pattern(layout)]
@@ -188,13 +200,13 @@ def run_time_tables(layout: Layout) -> set[str]:
 def without_optional_inputs(layout: Layout, given: Collection[str]) -> tuple[Layout, tuple[str, ...]]:
     """The layout when its missing optional inputs are 0 at every token, and their names.
 
-    An input is optional if only `ahead` reads it and nothing looks ahead where it is 0, as with `image`.
+    An input is optional if `ahead` reads it, and each term that reads it is empty where it is 0: `image`.
     """
     given = {str(name).lower() for name in given}
     if set(layout.inputs) <= given:
         return layout, ()
-    distinct = {id(layer.pattern): layer for layer in layout if not layer.is_mamba}
-    missing = {name for layer in distinct.values() for name in layer.token_inputs} - given
+    distinct = {id(layer.pattern): layer for layer in layout if layer.attends}
+    missing = {name for layer in distinct.values() for name in layer.ahead_only.token_inputs} - given
     never = identity(Layer(0, ir.FALSE, False))
 
     def at_zero(node: Any) -> Any:
@@ -202,7 +214,11 @@ def without_optional_inputs(layout: Layout, given: Collection[str]) -> tuple[Lay
         return ir.Const(0) if is_missing else ir.map_children(node, at_zero)
 
     def vanishes(term: ir.Condition) -> bool:
-        return isinstance(term, ir.Ahead) and identity(Layer(0, at_zero(term.term), False)) == never
+        inner = term.term if isinstance(term, ir.Ahead) else term
+        return (
+            bool(missing & Layer(0, inner).token_inputs)
+            and identity(Layer(0, at_zero(inner), False)) == never
+        )
 
     patterns = {
         key: ir.any_of(*(t for t in layer.terms if not vanishes(t))) for key, layer in distinct.items()
@@ -213,30 +229,21 @@ def without_optional_inputs(layout: Layout, given: Collection[str]) -> tuple[Lay
     return Layout(tuple(layers)), tuple(sorted(missing))
 
 
-def _cache_tokens(layout: Layout, firsts: list[Layer], sequence: TokenSequence) -> list[int]:
-    """For each layer, the keys that it, or a layer that reads its keys, may still see."""
-    # What `random` may draw is the same in every layer, so one layer stands for all with its pattern.
-    distinct = {first.number: first for first in firsts if sequence.n and not first.is_mamba}
-    alike = {layer.number: group[0] for group in same_pattern(distinct.values()) for layer in group}
-    readers: dict[int, frozenset[int]] = dict.fromkeys((layer.number for layer in layout), frozenset())
-    for layer, first in zip(layout, firsts, strict=True):
-        owner = layout.kv_owner(layer).number
-        if first.number in alike:
-            readers[owner] |= {alike[first.number].number}
-    counts = {
-        numbers: int(np.any([_live_keys(distinct[number], sequence) for number in numbers], axis=0).sum())
-        for numbers in set(readers.values())
-    }
-    return [counts[readers[layer.number]] for layer in layout]
+def _with_indexer(figures: Figures, sizes: Sizes, layer: Layer, pairs: Fraction, tokens: int) -> Figures:
+    """An indexer keeps a key for each token and scores all `pairs`, whatever the pattern."""
+    if not (layer.attends and sizes.index_dim):
+        return figures
+    flops = _times(pairs, sizes.index_heads and 2 * sizes.index_heads * sizes.index_dim)
+    return replace(
+        figures,
+        attention_flops=_sum(figures.attention_flops, flops),
+        choice_flops=_sum(figures.choice_flops, flops),
+        cache_bytes=_sum(figures.cache_bytes, tokens * sizes.index_dim * DTYPE_BYTES[sizes.dtype]),
+    )
 
 
-def _live_keys(layer: Layer, sequence: TokenSequence) -> NDArray[np.bool_]:
-    """As in the cache itself, only the last document's keys can be alive. `cross` keeps them all."""
-    if layer.cross:
-        return np.ones(sequence.n, bool)
-    batch = sequence.batch(layer)
-    last = batch.keys[-batch.keys.length[-1] :]
-    return may_be_seen(*head_classes([(layer, batch.heads)], 1), last, len(last) - 1)
+def _sum(a: int | None, b: int | None) -> int | None:
+    return None if a is None or b is None else a + b
 
 
 def _total(layers: tuple[Figures, ...]) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens
+from attnspec.compiler.batch import Batch, Ints, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Draws, LinkedPass, Plan
-from attnspec.compiler.simplify.evaluate import constant, on_tokens
+from attnspec.compiler.simplify.evaluate import on_tokens
+from attnspec.compiler.simplify.top_sizes import heads_by_sizes
 
 
 def unknown_links(layer: Layer, absent: Collection[str]) -> list[ir.Links]:
@@ -86,15 +87,11 @@ def linked_keys(each: LinkedPass, layer: Layer, batch: Batch, widths: Mapping[st
 
 def choice_products(layer: Layer, batch: Batch) -> Fraction:
     """Of a query with a block's mean key, for all the layer's `top`s: the mean over heads."""
-    sizes = Counter(
-        tuple(constant(ir.substitute(x, ir.HEAD, ir.Const(head))) for x in (node.count, node.block))
-        for node in layer.tops
-        for head in range(batch.heads)
-    )
     total = sum(
-        heads * int(_blocks(batch.queries, min(max(block, 1), MAX_TOKENS), layer.causal).sum())
-        for (count, block), heads in sizes.items()
-        if count > 0
+        len(heads) * int(_blocks(batch.queries, sizes.block, layer.causal).sum())
+        for node in layer.tops
+        for sizes, heads in heads_by_sizes(node, batch.heads).items()
+        if sizes.links
     )
     return Fraction(total, batch.heads)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 
 from attnspec.analysis.sequence import positive
-from attnspec.compiler.layout import Layout, Model
+from attnspec.compiler.layout import Layer, Layout, Model
 
 DTYPE_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8": 1, "int8": 1}
 
@@ -88,6 +88,15 @@ class Sizes(Model):
         return self.latent_dim * DTYPE_BYTES[self.dtype] if self.latent_dim else self.kv_bytes
 
     @property
+    def block_mean_bytes(self) -> int | None:
+        """A block's mean key on all KV heads, in float32 at least."""
+        return (
+            self.kv_heads
+            and self.head_dim
+            and self.kv_heads * self.head_dim * max(DTYPE_BYTES[self.dtype], 4)
+        )
+
+    @property
     def query_bytes(self) -> int | None:
         """A token's queries, outputs and log-sum-exps."""
         if not (self.heads and self.head_dim):
@@ -95,6 +104,11 @@ class Sizes(Model):
         element = DTYPE_BYTES[self.dtype]
         return self.heads * ((self.head_dim + (self.value_dim or self.head_dim)) * element + max(element, 4))
 
-    @property
-    def mamba_bytes(self) -> int | None:
-        return self.d_model and _MAMBA_VALUES_PER_CHANNEL * self.d_model * DTYPE_BYTES[self.dtype]
+    def state_bytes(self, layer: Layer) -> int | None:
+        """What the layer's mixer caches for a sequence of any length."""
+        if layer.is_mamba:
+            return self.d_model and _MAMBA_VALUES_PER_CHANNEL * self.d_model * DTYPE_BYTES[self.dtype]
+        if (mixer := layer.mixer) is None:
+            return 0
+        known = (mixer.state or 0) * DTYPE_BYTES[self.dtype] + (mixer.float32_state or 0) * 4
+        return known if mixer.has_known_state else None

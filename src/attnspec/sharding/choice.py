@@ -12,6 +12,7 @@ from attnspec.backends.interface import Candidates, statistics_dtype
 from attnspec.backends.links import top
 from attnspec.backends.links.tensors import on_device
 from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.simplify.top_sizes import heads_by_sizes
 from attnspec.runtime.call import Call
 from attnspec.runtime.flops import uncounted
 from attnspec.sharding.sequence import SharedSequence
@@ -22,7 +23,7 @@ _STEP_SIZE = 2**22  # numbers of k at a time
 def choose(sequence: SharedSequence, whole: Workload, call: Call) -> list[Tensor]:
     """A table for each of the pattern's `tops`. All ranks call it, even one with no tokens."""
     q, k, tops = call.q.detach().resolve_neg(), call.k.detach().resolve_neg(), call.pattern.tops
-    sizes = {x.block for node in tops for x in top.heads_by_sizes(node, q.shape[1]) if x.links}
+    sizes = {x.block for node in tops for x in heads_by_sizes(node, q.shape[1]) if x.links}
     with torch.autocast(q.device.type, enabled=False), uncounted():
         among = {size: _candidates(sequence, whole, k, size) for size in sorted(sizes)}
         return [top.choose(node, call.backend, q, sequence.assignment.n, among.__getitem__) for node in tops]
@@ -57,7 +58,7 @@ class _Parts:
 
     def __init__(self, sequence: SharedSequence, whole: Workload, size: int) -> None:
         assignment, rank = sequence.assignment, sequence.group.rank
-        blocks = top._Blocks(whole.batch, size, whole.layer.causal, assignment.n)
+        blocks = top.Blocks(whole.batch, size, whole.layer.causal, assignment.n)
         (row, number), is_real = blocks.where, blocks.slots >= 0
         self.most, place = blocks.most, row * blocks.most + number
         self.counts = np.ones(whole.batch.rows * blocks.most, np.int64)

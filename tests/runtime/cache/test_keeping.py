@@ -6,11 +6,14 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import attnspec
 from attnspec.compiler.planner import workload
+from attnspec.runtime.cache import store
+from tests.runtime.cache.decoder import kept, slabs
 
 
 def tokens(count, batch=1):
@@ -25,7 +28,7 @@ def filled(text, count, **options):
 
 
 @pytest.mark.parametrize(
-    "text, kept",
+    "text, positions",
     [
         ("local(10)", range(190, 200)),
         ("local(10) | sinks(3)", [0, 1, 2, *range(190, 200)]),
@@ -45,38 +48,68 @@ def filled(text, count, **options):
         ("local(4) | where(i == 10 ** 12 and j == 5)", [5, *range(196, 200)]),
     ],
 )
-def test_it_keeps_what_can_still_be_seen(text, kept):
+def test_it_keeps_what_can_still_be_seen(text, positions):
     _, cache = filled(text, 200)
-    assert cache.states[0].slots.stored.position.tolist() == list(kept)
-    assert attnspec.cost(text, 200, heads=2).cache_tokens == len(kept)
+    assert kept(cache)[1] == list(positions)
+    assert attnspec.cost(text, 200, heads=2).cache_tokens == len(positions)
 
 
 def test_an_earlier_document_is_dropped():
     stack = attnspec.compile("global")
     cache = stack.new_cache()
     stack[0](*tokens(50), document_ids=torch.arange(50)[None] // 45, cache=cache)
-    assert len(cache.states[0].slots.stored) == 5
+    assert kept(cache) == [[0, 1, 2, 3, 4]] * 2
 
 
-def test_steps_neither_grow_nor_move_a_window_and_seldom_plan(monkeypatch):
+def test_steps_do_not_grow_a_window():
     layer, cache = filled("sinks(4) | local(100)", 3000)
-    size, pages, plans = cache.nbytes, cache.states[0].pages, []
-    monkeypatch.setattr(
-        workload, "run_time_plan", lambda *a, plan=workload.run_time_plan: plans.append(a) or plan(*a)
-    )
     for _ in range(400):
         layer(*tokens(1), cache=cache)
-    assert cache.nbytes == size <= 200 * 2 * 2 * 4 * 4 and cache.states[0].pages is pages
-    assert len(plans) <= 400 // 32 + 1 and max(len(batch.keys) for _, batch in plans) <= 200
+    assert cache.nbytes <= 144 * 2 * 2 * 4 * 4
 
 
-def test_a_global_cache_grows_by_pages():
+@pytest.mark.parametrize("count", [1, 17, 64])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "global if h < 1 else sinks(4) | local(100)",
+        "input x; local(40) | same(x)",
+        "input x; where((i * j + x[j]) % 7 == 0)",
+        "chunked(16) | top(2, block=16) | random(2)",
+    ],
+)
+def test_a_step_has_no_plan_whatever_its_inputs(text, count, monkeypatch):
+    def step(count):
+        inputs = {name: torch.randint(9, (1, count)) for name in layer.layer.token_inputs}
+        layer(*tokens(count), attention_mask=torch.rand(1, count) < 0.9, inputs=inputs, cache=cache)
+
+    stack = attnspec.compile(text, backend="cpu")
+    layer, cache = stack[0], stack.new_cache()
+    step(300)
+    monkeypatch.setattr(workload, "run_time_plan", None)
+    for _ in range(20):
+        step(count)
+    with pytest.raises(TypeError):
+        step(65)
+
+
+def test_reserved_room_needs_no_more_layout(monkeypatch):
+    layer, cache = filled("local(4)", 20)
+    cache.reserve(100)
+    monkeypatch.setattr(store, "laid_out", None)
+    for _ in range(100):
+        layer(*tokens(1), cache=cache)
+    with pytest.raises(ValueError, match="run the prompt first"):
+        attnspec.compile("local(4)").new_cache().reserve(4)
+
+
+def test_a_global_cache_grows_and_no_key_moves():
     layer, cache = filled("global", 100)
-    first = cache.states[0].pages.keys[0].data_ptr()
+    first = slabs(cache)[0].keys
     for _ in range(300):
         layer(*tokens(1), cache=cache)
-    assert cache.states[0].pages.keys[0].data_ptr() == first
-    assert 400 <= cache.nbytes / (2 * 2 * 4 * 4) <= 400 + 96
+    assert slabs(cache)[0].keys is first
+    assert 400 <= cache.nbytes / (2 * 2 * 4 * 4) <= 400 + 64
 
 
 def test_five_local_layers_to_one_global_hold_a_fifth():
@@ -109,9 +142,9 @@ def test_a_copy_is_independent(clone):
 def test_sending_it_to_another_process_does_not_move_its_pages():
     layer, cache = filled("local(4)", 20)
     layer(*tokens(1), cache=cache)
-    pages = cache.states[0].pages
+    before = [slab.keys.data_ptr() for slab in slabs(cache)]
     pickle.loads(ForkingPickler.dumps(cache))
-    assert pages.addresses.tolist() == [[pages.keys[0].data_ptr()], [pages.values[0].data_ptr()]]
+    assert [slab.keys.data_ptr() for slab in slabs(cache)] == before
 
 
 def test_tensors_that_are_not_what_their_memory_holds():
@@ -120,12 +153,6 @@ def test_tensors_that_are_not_what_their_memory_holds():
     assert_close(layer(torch._neg_view(-q), k, v, cache=copy.copy(cache)), layer(q, k, v, cache=cache))
     with FakeTensorMode(), pytest.raises(ValueError, match="real tensors"):
         layer(*tokens(1), cache=cache)
-
-
-def test_a_long_history_is_planned_for_many_steps_at_once():
-    layer, cache = filled("strided(1000)", 2**16)
-    layer(*tokens(1), cache=cache)
-    assert cache.states[0]._steps.expected.length >= 2**16 // 128
 
 
 def test_it_outlives_inference_mode():
@@ -144,11 +171,19 @@ def test_gradients_reach_the_first_call_only():
         stack[0](*second, cache=cache).sum().backward()
 
 
-def test_under_torch_compile():
-    layer, cache = filled("local(4)", 20)
-    other, step = copy.deepcopy(cache), torch.compile(lambda x: layer(*(x * 2), cache=cache), backend="eager")
-    for x in (tokens(1) for _ in range(3)):
-        assert_close(step(x), layer(*(x * 2), cache=other))
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_step_is_no_graph_break(backend):
+    stack = attnspec.compile("local(4); global")
+    cache, other, graphs = stack.new_cache(), stack.new_cache(), CompileCounterWithBackend(backend)
+
+    def step(x, mask, cache):
+        return [layer(*(x * 2), attention_mask=mask, cache=cache) + 1 for layer in stack]
+
+    compiled = torch.compile(step, backend=graphs, fullgraph=True, dynamic=False)
+    for count in [9] + [1] * 40:
+        x, mask = tokens(count, batch=2), torch.rand(2, count) < 0.8
+        assert_close(compiled(x, mask, cache), step(x, mask, other))
+    assert graphs.frame_count == 2 and cache.length == 49
 
 
 @pytest.mark.parametrize(

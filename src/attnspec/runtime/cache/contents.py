@@ -12,11 +12,11 @@ from torch import Tensor
 
 from attnspec.backends import cache as layout
 from attnspec.backends.cache import CacheTables, Means
-from attnspec.backends.links.top import heads_by_sizes
 from attnspec.compiler.batch import Ints, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.shapes import is_per_token
 from attnspec.compiler.simplify import liveness
+from attnspec.compiler.simplify.top_sizes import block_sizes
 from attnspec.runtime.cache import means as block_means
 from attnspec.runtime.cache.pool import Pool, Slab, slab_sizes, to_device
 
@@ -33,8 +33,7 @@ class Needs:
         self.table_heads = [*classes.values(), *([[]] if self._ahead else [])]
         names = {x for layer, _ in readers for x, axes in layer.input_axes.items() if is_per_token(axes)}
         self.inputs = tuple(sorted(names.union(*(layer.token_inputs for layer, _ in readers))))
-        tops = [(top, heads) for layer, heads in readers for top in layer.tops]
-        self.block_sizes = sorted({sizes.block for each in tops for sizes in heads_by_sizes(*each)})
+        self.block_sizes = block_sizes(readers)
 
     def alive(self, table: int, tokens: Tokens, last: Ints, min_length: int) -> Tokens:
         """Less what is of no use to each row's `last` token before column `min_length`, or to later ones."""
@@ -64,8 +63,8 @@ class Contents:
 
 
 def _restored(pool: Pool, given: dict[str, Any], history: Ints) -> Contents:
-    pages = to_device(pool.pages(), given["pages"].device)
-    return Contents(pool, CacheTables(**given | {"pages": pages}), history)
+    given["pages"] = to_device(pool.pages(), given["pages"].device)
+    return Contents(pool, CacheTables(**given), history)
 
 
 class Writes(NamedTuple):

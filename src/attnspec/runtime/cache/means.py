@@ -29,7 +29,7 @@ def resized(means: Means, start: Ints | None, end: Ints) -> Means:
     """A copy for each row's blocks between those ordinals. With no `start`, it begins where it did."""
     size, old, device = means.size, to_numpy(means.first), means.values.device
     first = old if start is None else -(-start // size)
-    width = max(int((end // size - first).max()), 1)
+    width = max(int(((end - 1) // size + 1 - first).max()), 1)
     at = to_device(np.minimum((first - old)[:, None] + np.arange(width), means.values.shape[2] - 1), device)
     values = means.values.gather(
         2, at[:, None, :, None].expand(-1, means.values.shape[1], -1, means.values.shape[3])

@@ -119,7 +119,7 @@ class StepBinder:
             blocks = (
                 (x.term, x.query_block) for group in (plan.groups if plan else ()) for x in group.linked
             )
-            self._compiled[key] = plan and _Compiled(plan, score.program, frozenset(blocks))
+            self._compiled[key] = _Compiled(plan, score.program, frozenset(blocks)) if plan else None
         if (found := self._compiled[key]) is not None:
             store.input_bits = bits
         return found

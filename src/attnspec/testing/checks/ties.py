@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import statistics_dtype
-from attnspec.backends.links.top import heads_by_sizes
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.layout import Layer
+from attnspec.compiler.simplify.top_sizes import heads_by_sizes
 
 _DRAWS = 12
 _SUMMED_ULPS = 8  # of the terms of a mean and of a product, in any order

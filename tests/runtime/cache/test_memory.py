@@ -1,0 +1,192 @@
+"""A cache holds little more than its live keys."""
+
+import copy
+import itertools
+import runpy
+import weakref
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import attnspec
+from tests.backends.targets import TARGETS
+from tests.runtime.cache.decoder import kept, poison, slabs
+
+DIM = 8
+KEY_BYTES = 2 * DIM * 4  # with its value, on one head
+
+
+def tokens(count, batch=1, heads=2):
+    return torch.randn(3, batch, heads, count, DIM)
+
+
+def started(text, **options):
+    stack = attnspec.compile(text, **options)
+    return stack[0], stack.new_cache()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "global if h < 2 else sinks(4) | local(256)",
+        "local(128 * (h // 2 + 1))",
+        "local(512) if h % 4 == 0 else chunked(1000)",
+        "chunked(64) | top(1, block=64) & local(1024)",
+    ],
+)
+def test_each_kv_head_keeps_its_own_keys_and_cost_agrees(text):
+    layer, cache = started(text)
+    for count in [2500] + [1] * 150 + [70, 16]:
+        q, k, v = tokens(count, heads=12)
+        layer(q, k[:, :6], v[:, :6], cache=cache)
+        if count > 1 or cache.length % 50 == 0:
+            cost = attnspec.cost(text, cache.length, heads=12, kv_heads=6, head_dim=DIM, dtype="float32")
+            assert 1 <= cache.nbytes / cost.cache_bytes <= 1.25
+        if count > 64 and "top" not in text:
+            assert sum(map(len, kept(cache))) * KEY_BYTES == cost.cache_bytes
+
+
+def test_cost_counts_bytes_by_head_but_a_latent_whole():
+    text, sizes = "global if h == 0 else local(10)", "model heads=4, kv_heads=2, head_dim=8"
+    cost = attnspec.cost(f"{sizes}; {text}", 100)
+    assert (cost.cache_tokens, cost.cache_bytes) == (100, (100 + 10) * 16 * 2)
+    assert attnspec.cost(f"{sizes}, latent_dim=12; {text}", 100).cache_bytes == 100 * 12 * 2
+    assert attnspec.cost(f"{sizes}; top(1, block=30)", 100).cache_bytes == 100 * 32 * 2 + 3 * 16 * 4
+
+
+def test_rows_of_very_different_lengths():
+    (layer, cache), lengths = started("global"), torch.tensor([2000, 90, 7, 300])
+    layer(*tokens(2000, 4), attention_mask=torch.arange(2000) < lengths[:, None], cache=cache)
+    for steps in range(100):
+        assert cache.nbytes <= 1.25 * (lengths + steps).sum() * 2 * KEY_BYTES
+        layer(*tokens(1, 4), cache=cache)
+
+
+def test_beams_share_their_prompt_and_reorder_copies_no_keys():
+    layer, cache = started("global")
+    layer(*tokens(2000), cache=cache)
+    prompt = slabs(cache)[0].keys
+    cache.reorder([0] * 5)
+    for _ in range(100):
+        layer(*tokens(1, 5), cache=cache)
+        before = slabs(cache)
+        cache.reorder(torch.randint(5, (5,)))
+        assert slabs(cache) is before and before[0].keys is prompt
+        assert cache.nbytes <= 1.25 * cache.length * 2 * KEY_BYTES
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_values_that_are_a_view_of_the_keys_are_held_once(target):
+    layer, cache = started("local(500)", backend=target.backend)
+    q, k = target.randn(1, 4, 575, 24), target.randn(1, 1, 575, 24)
+    v = torch.cat([k[:, :, :573, :16], target.randn(1, 1, 2, 16)], 2)
+    expected = torch.from_numpy(attnspec.reference("local(500)", q, k, v)).to(q)
+    for start, end in itertools.pairwise([0, 500, 501, 571, 573, 574, 575]):
+        new = k[:, :, start:end]
+        out = layer(q[:, :, start:end], new, new[..., :16] if end < 574 else v[:, :, start:end], cache=cache)
+        assert_close(out, expected[:, :, start:end])
+        assert (cache.nbytes <= 1.25 * 500 * 24 * 4) == (end < 574)
+        poison(cache)
+
+
+def test_layers_that_reuse_keys_store_nothing():
+    text = "model heads=2, head_dim=8; local(50); local(400) with kv_from=0; local(9) with kv_from=0"
+    stack, (q, k, v) = attnspec.compile(text), tokens(700)
+    cache = stack.new_cache(rollback=1)
+    for start, end in itertools.pairwise([0, 600, 601, 603, 699, 700]):
+        for layer in stack:
+            out = layer(*(x[:, :, start:end] for x in (q, k, v)), cache=cache)
+            assert_close(out, layer(q[:, :, start:end], k[:, :, :end], v[:, :, :end]))
+        poison(cache)
+    assert 1 <= cache.nbytes / attnspec.cost(text, 700, dtype="float32").cache_bytes <= 1.25
+    stack[0](*tokens(1), cache=cache)
+    with pytest.raises(ValueError, match="pass both the same k and v"):
+        stack[1](*tokens(1), cache=cache)
+
+
+def test_a_row_takes_a_new_request_and_the_others_stay_in_place():
+    layer, cache = started("global")
+    layer(*tokens(1000, 2), cache=cache)
+    staying = slabs(cache)[1].keys
+    real = torch.arange(200) >= torch.tensor([[0], [199]])
+    layer(
+        *tokens(200, 2),
+        attention_mask=real,
+        document_ids=torch.tensor([[1], [0]]).expand(2, 200),
+        cache=cache,
+    )
+    assert any(slab.keys is staying for slab in slabs(cache))
+    assert cache.nbytes <= 1.25 * (200 + 1001) * 2 * KEY_BYTES
+
+
+@torch.no_grad()
+def test_the_serving_example_answers_each_request_as_if_it_were_alone():
+    example = runpy.run_path("examples/serve.py")
+    model = example["LanguageModel"]("local(8); global if h == 0 else sinks(2) | local(8)", width=16)
+    sizes = [(90, 3), (5, 9), (1, 1), (70, 4), (130, 2), (3, 6)]
+    requests = [example["Request"](x, torch.randint(256, (n,)).tolist(), m) for x, (n, m) in enumerate(sizes)]
+    done = list(example["serve"](model, model.blocks.new_cache(), requests, rows=3))
+    assert sorted(request.number for request in done) == list(range(6))
+    for request in done:
+        so_far = (torch.tensor([request.prompt + request.answer[:x]]) for x in range(request.wanted))
+        assert request.answer == [int(model(x)) for x in so_far]
+
+
+class Allocations(TorchDispatchMode):
+    """The peak bytes of new tensors. It can refuse one of them, as a full device does."""
+
+    def __init__(self, refused=None):
+        super().__init__()
+        self.live, self.peak, self.count, self.refused = weakref.WeakSet(), 0, 0, refused
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if not any(x.alias_info for x in function._schema.returns):
+            self.count += 1
+            if self.count - 1 == self.refused:
+                raise torch.OutOfMemoryError
+        given = [x.untyped_storage() for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
+        result = function(*args, **kwargs or {})
+        made = (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x))
+        self.live.update(x for x in made if not any(x is old for old in given))
+        self.peak = max(self.peak, sum(x.nbytes() for x in self.live))
+        return result
+
+
+@pytest.mark.parametrize("text", ["local(64)", "global"])
+def test_a_prefill_holds_what_is_kept_and_the_call_s_own_tensors(text):
+    layer, cache = started(text, backend="cpu")
+    for count in (4096, 512):
+        q, k, v = torch.randn(3, 1, 4, count, 64)
+        before = cache.nbytes
+        with Allocations() as allocations:
+            layer(q, k, v, cache=cache)
+        assert 0 < allocations.peak - (cache.nbytes - before) <= q.nbytes * (4.5 if before else 1.5)
+
+
+@pytest.mark.parametrize("action", [1, 40, 100, "reorder", "reserve"])
+@pytest.mark.parametrize("text", ["global if h == 0 else local(20)", "chunked(8) | top(1, block=8)"])
+def test_running_out_of_memory_leaves_it_usable(text, action):
+    def act(cache):
+        if action == "reorder":
+            return cache.reorder([1, 0, 0])
+        return cache.reserve(99) if action == "reserve" else layer(*new, cache=cache)
+
+    layer, cache = started(text)
+    layer(*tokens(70, 2), cache=cache)
+    new, last = (
+        tokens(action if isinstance(action, int) else 0, 2),
+        tokens(1, 3 if action == "reorder" else 2),
+    )
+    once = copy.deepcopy(cache)
+    with Allocations() as allocations:
+        result = act(once)
+    expected = result, layer(*last, cache=once)
+    assert allocations.count
+    for refused in range(allocations.count):
+        mine = copy.deepcopy(cache)
+        with pytest.raises(torch.OutOfMemoryError), Allocations(refused):
+            act(mine)
+        assert_close((act(mine), layer(*last, cache=mine)), expected)
