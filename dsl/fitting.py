@@ -36,11 +36,19 @@ def to_model(
                 f"{'an attention layer' if has_attention else 'has no attention'} in {name}. "
                 "List only attention layers, or start from the model's own pattern"
             )
-    return layout
+    return _printable(layout)
 
 
 def with_sizes_of(own: Layout, pattern: Layout | Layer | str, name: str) -> Layout:
     """`to_model` for the model whose own layout is `own`, with that model's sizes and mixers."""
     layout = to_model(pattern, [layer.attends for layer in own], own.causal, name, own.cross)
     pairs = zip(layout, own, strict=True)
-    return Layout(tuple(replace(layer, model=theirs.model, mixer=theirs.mixer) for layer, theirs in pairs))
+    layers = (replace(layer, model=theirs.model, mixer=theirs.mixer) for layer, theirs in pairs)
+    return _printable(Layout(tuple(layers)))
+
+
+def _printable(layout: Layout) -> Layout:
+    names = (*layout.inputs, *(layout.grid.axes if layout.grid else ()))
+    if "mixer" in names and any(layer.mixer for layer in layout):
+        raise ValueError("the pattern's own name 'mixer' hides the word for this model's mixers: rename it")
+    return layout

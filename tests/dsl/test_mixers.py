@@ -127,6 +127,7 @@ def test_a_file_is_cycled_over_a_hybrid_s_attention_layers(pattern, expected):
         ("mixer", "layer 1 is `mixer` in the pattern, but an attention layer in M"),
         ("bidirectional; global", "M is a causal decoder"),
         ("cross; global", "within one sequence"),
+        ("input mixer; same(mixer)", "rename it"),
     ],
 )
 def test_a_file_that_does_not_fit_is_refused(pattern, message):

@@ -120,10 +120,15 @@ def cost_notes(layout: Layout, costs: list[Cost]) -> list[str]:
         notes.append(
             "≤ is an upper bound: the links that a call chooses may repeat or fall on keys seen anyway."
         )
+    if has_indexer := any(layer.model.index_dim for layer in layout):
+        notes.append("Cache bytes include the indexer's keys: index_dim values for every token.")
+    if any(layer.model.index_dim and not layer.model.index_heads for layer in layout):
+        notes.append("Attention FLOPs need the indexer's heads: add `index_heads=N`.")
     if any(each.choice_flops for each in costs):
         last = costs[-1]
         at = lengths_text(last.n, last.queries, layout.cross)
-        notes.append(f"Attention includes the choice of `top`: {flops_text(last.choice_flops)} at {at}.")
+        chooser = "the indexer's scores" if has_indexer else "the choice of `top`"
+        notes.append(f"Attention includes {chooser}: {flops_text(last.choice_flops)} at {at}.")
     if any(each.sampled for each in costs):
         notes.append(
             "≈ is counted on a sample of the heads that `random` draws for. --exact counts them all."

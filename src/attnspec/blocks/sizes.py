@@ -28,6 +28,8 @@ def settle_sizes(layout: Layout, *arguments: int | None) -> Sizes:
     settled = set()
     for model in dict.fromkeys(layer.model for layer in layout):
         settled.add(sizes := _settle(model, *arguments))
+        if model.index_dim:
+            raise ValueError(f"build cannot make a layer with index_dim={model.index_dim}: it has no indexer")
         for key in ("latent_dim", "kv_from", "value_dim"):
             size = getattr(model, key)
             if size is not None and (key != "value_dim" or size != sizes.head_dim):

@@ -7,12 +7,14 @@ from typing import Annotated
 from attnspec.analysis.layer_groups import distinct_layers
 from attnspec.analysis.lint import lint
 from attnspec.analysis.wording import counted, direction, layers_name, numbers_text
-from attnspec.cli import common
+from attnspec.cli import common, models
 
 
 def command(
     file: common.File = None,
     text: common.Text = None,
+    model: models.Model = None,
+    part: models.Part = None,
     settings: common.Settings = None,
     seq: Annotated[
         int | None,
@@ -27,7 +29,7 @@ def command(
     It warns of queries that see nothing, of terms that have no effect or that causality cuts, and of
     conditions that need a bit mask. Warnings leave the exit status at 0.
     """
-    layout = common.read_layout(file, text, settings)
+    layout, _ = models.read_layout(file, text, settings, model, part)
     groups = distinct_layers(layout)
     warnings = []
     with common.progress() as update:

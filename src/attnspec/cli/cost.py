@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Annotated, Any
 
 from attnspec.analysis import wording
-from attnspec.analysis.costs import Cost, cost, table_widths, without_optional_inputs
+from attnspec.analysis.costs import Cost, cost, indexer_widths, table_widths, without_optional_inputs
 from attnspec.analysis.layer_groups import distinct_layers
 from attnspec.analysis.wording import layers_name
-from attnspec.cli import common, measures
+from attnspec.cli import common, measures, models
 from attnspec.cli.ranks import NOTES, print_prediction
 from attnspec.compiler.layout import Layout
 from attnspec.sharding import predict
@@ -26,6 +26,8 @@ Ranks = Annotated[
 def command(
     file: common.File = None,
     text: common.Text = None,
+    model: models.Model = None,
+    part: models.Part = None,
     seq: measures.Lengths = None,
     queries: common.Queries = None,
     settings: common.Settings = None,
@@ -44,13 +46,13 @@ def command(
     """Count pairs, FLOPs and the KV cache, per layer and in total, against all-global.
 
     Lengths default to that of --inputs or the grid, or else to 4k, 32k and 128k. A size given replaces
-    the file's.
+    the file's. A pattern for a --model is also set against that model's own.
     """
-    layout = common.read_layout(file, text, settings)
+    layout, theirs = models.read_layout(file, text, settings, model, part)
     given = common.read_inputs(inputs)
     widths = common.read_settings(links, "--links")
     counted, _ = without_optional_inputs(layout, [*given.inputs, *widths])
-    table_widths(counted, widths, given.inputs)
+    widths = table_widths(counted, widths, given.inputs)
     common.require_inputs([name for name in given.missing(counted) if name not in widths])
     own_length = measures.own_length(given, layout)
     lengths = seq or (LENGTHS if own_length is None else [own_length])
@@ -65,24 +67,33 @@ def command(
         for done, n in enumerate(lengths):
             update(f"{n:,} tokens", done, len(lengths))
             if ranks:
-                predictions[n] = predict(counted, n, ranks, estimate=not exact, **call)
+                predictions[n] = predict(counted, n, ranks, links=widths, estimate=not exact, **call)
             costs.append(
                 cost(layout, n, links=widths, layer_params=layer_params, estimate=not exact, **own, **call)
             )
 
+    plain = {key: value for key, value in (own | call).items() if key != "inputs"}
+    before = (
+        {n: cost(theirs, n, layer_params=layer_params, estimate=not exact, **plain) for n in lengths}
+        if theirs and _needs_no_inputs(theirs)
+        else {}
+    )
+
     if as_json:
         figures = [
-            each.as_dict() | ({"context_parallel": predictions[each.n].as_dict()} if ranks else {})
+            each.as_dict()
+            | ({"context_parallel": predictions[each.n].as_dict()} if ranks else {})
+            | ({"model": before[each.n].as_dict()} if before else {})
             for each in costs
         ]
         common.print_json({"layers": [str(layer) for layer in layout], "costs": figures})
         return
-    model = layout.model
+    sizes = layout.model
     for group in distinct_layers(layout):
-        common.say(f"{layers_name(group)}: {group[0].statement(model)}")
+        common.say(f"{layers_name(group)}: {group[0].statement(sizes)}")
     for each in costs:
         common.say(f"\n{wording.lengths_text(each.n, each.queries, layout.cross)}", style="bold")
-        _print_cost(layout, each)
+        _print_cost(layout, each, before.get(each.n))
         if ranks:
             print_prediction(layout, predictions[each.n])
     common.say(
@@ -92,17 +103,25 @@ def command(
         common.say(note)
 
 
-def _print_cost(layout: Layout, total: Cost) -> None:
+def _needs_no_inputs(layout: Layout) -> bool:
+    counted, _ = without_optional_inputs(layout, ())
+    return set(common.Given().missing(counted)) <= indexer_widths(counted, ()).keys()
+
+
+def _print_cost(layout: Layout, total: Cost, model: Cost | None) -> None:
     table = common.table("", ">pairs", ">density", ">attention", ">weights", ">cached", ">cache")
     about = "≈" * total.sampled
     for first, *_ in distinct_layers(layout):
         cells = wording.figure_texts(total.layers[first.number], about if first.uses_random else "")
         table.add_row(f"layer {first.number}", *cells)
-    dense = total.all_global
     table.add_row("total", *wording.figure_texts(total, about), style="bold")
-    table.add_row("all-global", *wording.figure_texts(dense))
-    pairs = wording.bounded(total, wording.share_text(total.pairs, dense.pairs))
-    cached = wording.share_text(total.cache_tokens, dense.cache_tokens)
-    cache = "" if total.cache_bytes is None else wording.share_text(total.cache_bytes, dense.cache_bytes or 0)
-    table.add_row("of that", pairs, "", "", "", cached, cache)
+    for name, base in [("all-global", total.all_global), *([("the model", model)] if model else [])]:
+        table.add_row(name, *wording.figure_texts(base))
+        pairs = wording.share_text(total.pairs, base.pairs)
+        pairs = "" if base.at_most else wording.bounded(total, pairs)
+        cached = wording.share_text(total.cache_tokens, base.cache_tokens)
+        cache = (
+            "" if total.cache_bytes is None else wording.share_text(total.cache_bytes, base.cache_bytes or 0)
+        )
+        table.add_row("of that", pairs, "", "", "", cached, cache)
     measures.print_unbroken(table)

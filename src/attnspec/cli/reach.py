@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Annotated, Any
 
 import numpy as np
+import typer
 
+from attnspec.analysis.costs import without_optional_inputs
 from attnspec.analysis.influence import NEVER, Hop, check_traceable, trace
 from attnspec.analysis.sequence import TokenSequence, group_indices
-from attnspec.analysis.wording import counted, runs_text, share_text
-from attnspec.cli import common, measures
+from attnspec.analysis.wording import assumption_notes, counted, runs_text, share_text
+from attnspec.cli import common, measures, models
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Layout
 
@@ -20,6 +22,8 @@ _ROWS_SHOWN = 12
 def command(
     file: common.File = None,
     text: common.Text = None,
+    model: models.Model = None,
+    part: models.Part = None,
     seq: measures.Length = None,
     query: Annotated[
         int | None,
@@ -41,9 +45,13 @@ def command(
     At each layer information stays, or takes one hop on any head. The length defaults to that of --inputs
     or the grid, or else to 32k, or to as much more as the positions need.
     """
-    layout = common.read_layout(file, text, settings)
+    layout, _ = models.read_layout(file, text, settings, model, part)
     check_traceable(layout)
-    given = common.read_inputs(inputs, layout)
+    given = common.read_inputs(inputs)
+    layout, assumed_zero = without_optional_inputs(layout, given.inputs)
+    common.require_inputs(given.missing(layout))
+    for note in assumption_notes(assumed_zero):
+        typer.echo(f"note: {note}", err=True)
     if given.query_document_ids is not None:
         raise ValueError("reach takes every token for a query, so it takes no query_document_ids")
     n = seq or measures.own_length(given, layout) or max(LENGTH, (query or 0) + 1, (source or 0) + 1)

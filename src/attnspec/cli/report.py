@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from attnspec.analysis.costs import run_time_tables, without_optional_inputs
+from attnspec.analysis.costs import indexer_widths, run_time_tables, without_optional_inputs
 from attnspec.analysis.wording import assumption_notes, lengths_text
-from attnspec.cli import common, measures
+from attnspec.cli import common, measures, models
 from attnspec.compiler.layout import Layout
 from attnspec.drawing.summary import Summary, summarize
 from attnspec.extras import require
@@ -20,6 +20,8 @@ LENGTH = 131072
 def command(
     files: measures.Files = None,
     texts: measures.Texts = None,
+    model: models.Model = None,
+    part: models.Part = None,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The page to write.")] = Path(
         "report.html"
     ),
@@ -39,14 +41,19 @@ def command(
     """Write one self-contained HTML page: layers, masks, cost against length, cache and reach.
 
     Figures are for --seq, and curves run up to it. It defaults to the length of --inputs or the grid, or else
-    to 128k.
+    to 128k. With --model, its own pattern comes first.
     """
     named = measures.read_layouts(files, texts, settings)
-    if not named:
-        raise ValueError("expected one or more pattern files, or -e 'TEXT'")
+    if not named and model is None:
+        raise ValueError("expected one or more pattern files, or -e 'TEXT', or --model")
+    if settings and not named:
+        raise ValueError(models.NO_LETS)
     if output.suffix.lower() not in (".html", ".htm"):  # as `-o *.attn` would write over a pattern
         raise ValueError(f"got -o {output}; expected a name that ends in .html")
     require("matplotlib")
+    if theirs := models.imported(model, part):
+        fitted = [(name, models.fitted(layout, theirs, str(model))) for name, layout in named]
+        named = [(str(model), theirs), *fitted]
     given = common.read_inputs(inputs)
     used = measures.declared_by((layout for _, layout in named), given)
     if unknown := sorted(given.inputs.keys() - used.keys()):
@@ -55,8 +62,12 @@ def command(
     if unknown := sorted(widths.keys() - {x for _, layout in named for x in run_time_tables(layout)}):
         raise ValueError(f"got --links for {unknown}, which no pattern follows at run time")
 
+    def widths_for(layout: Layout) -> dict[str, int]:
+        named_here = {name: widths[name] for name in run_time_tables(layout) & widths.keys()}
+        return indexer_widths(layout, given.inputs) | named_here
+
     def lacking(layout: Layout) -> list[str]:
-        return sorted({*given.missing(layout)} - (run_time_tables(layout) & widths.keys()))
+        return sorted({*given.missing(layout)} - widths_for(layout).keys())
 
     notes: list[str] = []
     for index, (name, layout) in enumerate(named):
@@ -91,7 +102,7 @@ def command(
                         heads,
                         queries,
                         given.query_document_ids,
-                        {x: widths[x] for x in run_time_tables(layout) & widths.keys()},
+                        widths_for(layout),
                         dtype=dtype,
                         estimate=not exact,
                         **sizes,

@@ -17,9 +17,8 @@ from attnspec.hf import checkpoint, own_masks, own_mixers, own_parts, own_sizes,
 from attnspec.hf.inputs import HUB
 from attnspec.hf.loading import one_line
 from attnspec.hf.own_parts import Part
-from attnspec.hf.recording import AttentionCall
+from attnspec.hf.recording import INDICES, AttentionCall
 
-INDICES = "indices"  # an indexer's table of links, named as transformers' attention takes it
 _MODELS_OWN = {"position_ids", "position_bias"}  # as rotary positions, they stay whatever the pattern
 
 # Families that compute attention themselves, so that there are no calls to record: (causal, layer).
@@ -47,13 +46,12 @@ def from_config(config: PreTrainedConfig, part: str | None = None) -> Layout:
     _check_part(config, part)
     if part == "vision":
         config, part = config.vision_config, None
-    applied = checkpoint.read(config) if part is None else None
-    own = own_layout(config, part)
-    return (
-        own
-        if applied is None
-        else dsl.parse(str(fitting.with_sizes_of(own, applied.layout, config.model_type)))
-    )
+    applied, own = checkpoint.read(config, part), own_layout(config, part)
+    if applied is not None and applied.has_parts:  # a model of one half may have cross-attention too
+        applied = checkpoint.read(config, "decoder" if own.causal else "encoder")
+    if applied is None:
+        return own
+    return dsl.parse(str(fitting.with_sizes_of(own, applied.layout, config.model_type)))
 
 
 def own_layout(config: Any, part: str | None = None) -> Layout:
@@ -104,7 +102,7 @@ def _known(config: Any) -> Layout | None:
     heads, width = config.num_attention_heads, config.hidden_size
     sizes = Model(heads=heads, head_dim=width // heads, d_model=width)
     modules = own_parts.build(config, "eager").modules()
-    stacks = [each for each in modules if isinstance(each, nn.ModuleList) and len(each) == count]
+    stacks: list[Any] = [each for each in modules if isinstance(each, nn.ModuleList) and len(each) == count]
     weights = own_sizes.layer_params(list(max(stacks, key=own_sizes.params)))
     header = [*([] if causal else ["bidirectional"]), *(f"input {name}" for name in inputs)]
     return _layout(header, layers, [replace(sizes, layer_params=each) for each in weights])
@@ -130,7 +128,8 @@ def _recorded(config: Any, name: str | None) -> Layout:
     for number, module in enumerate(part.layers):
         cached = part.cache_layers[number] if number < len(part.cache_layers) else None
         if number not in statements:
-            layers.append(str(own_mixers.in_place_of_attention(number, cached, text) or "mamba"))
+            mixer = own_mixers.in_place_of_attention(number, module, cached, part.run.cache, text)
+            layers.append(str(mixer or "mamba"))
             continue
         mixer = own_mixers.beside_attention(module, cached)
         layers.append(statements[number] + (f" | {mixer}" if mixer else "") + _options(part.calls[number]))
@@ -158,7 +157,6 @@ def _config_of(part: Part, whole: Any) -> Any:
 def _attention_statements(part: Part, cross: bool) -> tuple[dict[int, str], set[str], bool]:
     """Each attention layer's pattern, the inputs that the layers read, and whether they are causal."""
     calls = part.calls
-    _check_shapes(list(calls.values()), cross)
     indexed = {number for number, call in calls.items() if call.keywords.get(INDICES) is not None}
     read = cache(own_masks.text_pattern)
     plain = {number: read(call.mask_function) for number, call in calls.items() if number not in indexed}
@@ -186,15 +184,6 @@ def _attention_statements(part: Part, cross: bool) -> tuple[dict[int, str], set[
     return statements, inputs, causal
 
 
-def _check_shapes(calls: list[AttentionCall], cross: bool) -> None:
-    if any(call.q.ndim != 4 or len(call.q) != 1 for call in calls):
-        raise ValueError("its layers cut the sequence into windows themselves")
-    if not cross and any(call.k.shape[2] != call.q.shape[2] for call in calls):
-        raise ValueError("its layers have other keys than one for each token")
-    if len({(call.q.shape[2], call.k.shape[2]) for call in calls}) > 1:
-        raise ValueError("its layers work on sequences of different lengths")
-
-
 def _grid(part: Part) -> Grid | None:
     """That of an image's patches, if they stand together among the tokens."""
     if part.model.main_input_name != "pixel_values" or not (part.run.convolved and part.calls):
@@ -207,9 +196,13 @@ def _grid(part: Part) -> Grid | None:
 
 
 def _options(call: AttentionCall) -> str:
-    tensors = {key for key, value in call.keywords.items() if isinstance(value, Tensor) and value.is_meta}
+    tensors = {
+        key
+        for key, value in call.keywords.items()
+        if isinstance(value, Tensor) and (value.is_meta or value.ndim > 2)
+    }
     if unknown := sorted(tensors - {"s_aux", INDICES, *_MODELS_OWN}):
-        raise ValueError(f"its attention takes {', '.join(unknown)}, which no pattern describes")
+        raise ValueError(f"its attention takes {', '.join(unknown)}, which cannot be imported")
     options = []
     if softcap := call.keywords.get("softcap"):
         options.append(f"softcap={softcap}")

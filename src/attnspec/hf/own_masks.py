@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.hf.inputs import IMAGE
-from attnspec.hf.recording import AttentionCall, MaskFunction
+from attnspec.hf.recording import INDICES, AttentionCall, MaskFunction
 
 PREFIX = "prefix"  # 1 for the tokens of a prefix language model's prompt, and 0 for the rest
 _WIDEST_WITH_TYPES = 2**22  # that run has an array of twice as many tokens
@@ -52,10 +52,11 @@ def text_pattern(function: MaskFunction) -> TextPattern:
 
 def indices_are_causal(call: AttentionCall) -> bool:
     """For a layer with an indexer. Raises unless its `indices` name the very keys that its mask shows."""
-    indices, keys = call.keywords["indices"], torch.arange(call.k.shape[2])
+    indices, n = call.keywords[INDICES], call.k.shape[2]
     if indices.ndim != 3 or indices.is_meta:
         raise ValueError("its indexer does not give one list of keys for each query")
-    picked = (indices[..., None] == keys).any(-2)[0]
+    slots = torch.where((indices[0] >= 0) & (indices[0] < n), indices[0], n).long()
+    picked = torch.zeros(len(slots), n + 1, dtype=torch.bool).scatter_(1, slots, True)[:, :n]
     if (mask := call.mask) is not None:
         seen = mask if mask.dtype == torch.bool else mask == 0
         if mask.is_meta or not bool((seen == picked).all()):

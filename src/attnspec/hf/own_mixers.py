@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.compiler.layout import Mixer
+from attnspec.hf.recording import NO_INTERFACE
 
 _WITHOUT_MIXER = ("mlp", "moe")  # transformers' `layer_types`
 
@@ -21,8 +22,10 @@ def beside_attention(layer: nn.Module | None, cached: Any) -> Mixer | None:
     return Mixer(span) if (span := _span(widths)) > 1 else None
 
 
-def in_place_of_attention(number: int, cached: Any, config: Any) -> Mixer | None:
-    """None stands for `mamba`."""
+def in_place_of_attention(
+    number: int, layer: nn.Module | None, cached: Any, cache: Any, config: Any
+) -> Mixer | None:
+    """None stands for `mamba`. `cached` is the layer's part of `cache`."""
     convolutions, recurrent = _states(cached)
     channels = 2 * config.hidden_size
     if [tuple(x.shape) for x in (*convolutions, *recurrent)] == [(1, channels, 4), (1, channels, 16)]:
@@ -30,11 +33,21 @@ def in_place_of_attention(number: int, cached: Any, config: Any) -> Mixer | None
     if convolutions or recurrent:
         return _mixer(convolutions, recurrent)
     if getattr(cached, "keys", None) is not None:
-        raise ValueError(f"its layer {number} does not use transformers' attention interface")
+        raise ValueError(f"its layer {number} {NO_INTERFACE}")
     types = getattr(config, "layer_types", None)
     if types and types[number] in _WITHOUT_MIXER:
         return Mixer(span=1)
-    raise ValueError(f"its layer {number} calls no attention of transformers', and caches no state there")
+    if kept := _kept_elsewhere(number, layer, cache):
+        return _mixer([], kept)
+    raise ValueError(f"its layer {number} neither calls transformers' attention on text nor keeps a state")
+
+
+def _kept_elsewhere(number: int, layer: nn.Module | None, cache: Any) -> list[Tensor]:
+    """Older models keep a state on a module, or in a list of their own cache class."""
+    held = [value for module in (() if layer is None else layer.modules()) for value in vars(module).values()]
+    lists = [each for each in getattr(cache, "__dict__", {}).values() if isinstance(each, list)]
+    held += [each[number] for each in lists if number < len(each)]
+    return [x for x in held if isinstance(x, Tensor) and x.ndim > 1 and len(x) == 1]
 
 
 def has_state(cached: Any) -> bool:

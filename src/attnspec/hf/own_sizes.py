@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from attnspec.compiler.layout import Model
-from attnspec.hf.recording import AttentionCall
+from attnspec.hf.recording import INDICES, AttentionCall
 
 
 def layer_sizes(calls: Mapping[int, AttentionCall], cached: Sequence[Any], config: Any) -> dict[int, Model]:
@@ -26,6 +26,8 @@ def layer_sizes(calls: Mapping[int, AttentionCall], cached: Sequence[Any], confi
         own = Model(heads, kv_heads, head_dim, getattr(config, "hidden_size", None))
         if number in stored:
             keys, values = stored[number]
+            if len(keys) != 4:
+                raise ValueError(f"its layer {number} caches keys in a form of its own")
             if (keys[3], values[3]) == (head_dim, value_dim) and keys[1] == values[1]:
                 own = replace(own, kv_heads=keys[1])  # a model may repeat its KV heads after the cache
             else:
@@ -35,9 +37,11 @@ def layer_sizes(calls: Mapping[int, AttentionCall], cached: Sequence[Any], confi
             if not owners:
                 raise ValueError(f"its layer {number} neither caches keys nor reads another layer's")
             own = replace(own, kv_from=owners[0])
-        if (indices := call.keywords.get("indices")) is not None:
+        if (indices := call.keywords.get(INDICES)) is not None:
             own = replace(own, index_topk=indices.shape[-1])
         if streams := number < len(cached) and getattr(cached[number], "compressed_states", None):
+            if indices is None:
+                raise ValueError(f"its layer {number} has an indexer, but passes attention no `{INDICES}`")
             own = replace(own, index_dim=_index_dim(streams.values(), call), index_heads=_index_heads(config))
         sizes[number] = own if value_dim == head_dim else replace(own, value_dim=value_dim)
     if all(own.kv_heads == own.heads for own in sizes.values()):
@@ -53,7 +57,7 @@ def _index_dim(streams: Iterable[Tensor], call: AttentionCall) -> int:
 
 
 def _index_heads(config: Any) -> int | None:
-    return getattr(config, "index_n_heads", None)
+    return getattr(config, "index_n_heads", None) or getattr(config, "indexer_n_heads", None)
 
 
 def layer_params(

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 
 IMPLEMENTATION = "attnspec_recording"
+INDICES = "indices"  # an indexer's table of links, named as transformers' attention takes it
+NO_INTERFACE = "does not use transformers' attention interface"
 DTYPE = torch.bfloat16  # so that a state in float32 shows itself
 
 MaskFunction = Callable[..., Tensor]  # transformers' own: (row, head, query, key) to whether it is seen
@@ -36,6 +38,13 @@ class AttentionCall:
         if self.mask is None:
             causal = self.keywords.get("is_causal", getattr(self.module, "is_causal", False))
             return _causal if causal else _unmasked
+        if (
+            not self.mask.is_meta
+            and self.mask.shape[-2] == 1
+            and self.mask.is_floating_point()
+            and not self.mask.any()
+        ):
+            return _unmasked  # it is for padding only: one row for all queries
         if (function := getattr(self.mask, "mask_function", None)) is None:
             raise ValueError("its layers compute masks of their own")
         return function
@@ -152,6 +161,9 @@ def _attend(
 ) -> tuple[Tensor, None]:
     recording = _current.get()
     call = AttentionCall(query, key, value, attention_mask, keywords, module, tuple(recording.running))
+    if recording.calls and (last := recording.calls[-1]).q is query and last.k is key:
+        # The same scores on more values, as in differential attention.
+        call = replace(recording.calls.pop(), v=torch.cat([last.v, value], dim=3))
     recording.calls.append(call)
     return value.new_empty(len(query), query.shape[2], query.shape[1], value.shape[3]), None
 

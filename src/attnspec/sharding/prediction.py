@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from attnspec.analysis.costs import run_time_tables, table_widths
+from attnspec.analysis.costs import indexer_widths, run_time_tables, table_widths
 from attnspec.analysis.heads import distinct_heads
 from attnspec.analysis.layer_groups import first_alike
 from attnspec.analysis.link_bounds import unknown_links
@@ -122,7 +122,11 @@ def predict(
         raise ValueError(f"got {ranks:,} ranks; the limit of a prediction is {MAX_RANKS:,}")
     named, widths = by_lower_case_name(inputs), by_lower_case_name(links)
     widths = table_widths(
-        layout, dict.fromkeys(run_time_tables(layout) - {*named}, MAX_TOKENS) | widths, named
+        layout,
+        dict.fromkeys(run_time_tables(layout) - {*named}, MAX_TOKENS)
+        | indexer_widths(layout, named)
+        | widths,
+        named,
     )
     given = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model}
     layer_sizes = Sizes.of_layers(layout, dtype, **given)
