@@ -35,6 +35,7 @@ class Cache(NamedTuple):
     batch: Any
     capacity: Any
     room: Any
+    spare_slots: Any  # of a row, in a table
     start: Any
 
 
@@ -119,7 +120,7 @@ def append_kernel(
     used = length - revealed(cache.start)
     if (used >= 0) & (used + tokens <= revealed(cache.room)):
         is_real = _read(real, row, token, token >= 0, 1) != 0
-        spare = cache.spare + row.to(tl.int64) * revealed(cache.room) + used + token
+        spare = cache.spare + row.to(tl.int64) * revealed(cache.spare_slots) + used + token
         if kv_head == 0:
             _list_token(cache, new, number, length, spare, is_real, real, ids, inputs, TOKENS)
         if is_real:
@@ -137,7 +138,7 @@ def append_kernel(
 
 @triton.jit
 def _in_table(cache, spare, table):
-    return spare + tl.cast(table, tl.int64) * revealed(cache.batch) * revealed(cache.room)
+    return spare + tl.cast(table, tl.int64) * revealed(cache.batch) * revealed(cache.spare_slots)
 
 
 @triton.jit

@@ -173,7 +173,9 @@ def _arguments(cache: CacheTables, new: NewTokens) -> tuple[Cache, New]:
             cache.length,
         )
         sizes = cache.pages.shape[1], cache.heads.shape[1], len(cache.tokens), *cache.slots.shape
-        cache.derived[Cache] = Cache(*tensors, *map(disguised, (*sizes, cache.spare.shape[2], cache.start)))
+        cache.derived[Cache] = Cache(
+            *tensors, *map(disguised, (*sizes, len(cache.progress) - 1, cache.spare.shape[2], cache.start))
+        )
     return cache.derived[Cache], New(new.queries, new.entries, disguised(new.queries.shape[2]))
 
 

@@ -92,6 +92,8 @@ class LayerCache:
 
     def attend(self, call: Call, uncached: Callable[[Call], Results], depth: int) -> Results:
         store, count = self.store, call.q.shape[2]
+        if is_capturing(call.q):
+            store.keep_to_reserved()
         self._check(call)
         if not call.q.numel():
             self._read(call, {})
@@ -187,7 +189,11 @@ class LayerCache:
             and (results := self._step(cast(Decoder, backend), call, inputs))
         ):
             return results
-        _refuse_capture(call, f"only the triton backend's steps of up to {MAX_STEP} tokens need no planner")
+        _refuse_capture(
+            call,
+            f"it needs the planner. A step does not if it has up to {MAX_STEP} tokens on the triton backend, "
+            "and its arrays have integers too narrow to overflow, such as int32",
+        )
         with torch.autocast(call.q.device.type, enabled=False):
             chunk = Chunk(self.store, self._read(call, inputs), call)
             call, step = self._with_choices(call, chunk.candidates), None
@@ -219,7 +225,10 @@ class LayerCache:
         end = store.end_of_room if is_captured else store.length + count
         if any(x.dtype not in _INTEGERS for x in whole):
             return None
-        if (compiled := self._binder.compile(call, inputs, end, not is_captured)) is None:
+        # One plan for all the room, so that a capture finds the kernels and tables of the step before it.
+        if (
+            compiled := self._binder.compile(call, inputs, max(end, store.end_of_slots), not is_captured)
+        ) is None:
             return None
         needs_check = self._binder.needs_check(compiled, call, end)
         if is_captured:
@@ -248,7 +257,7 @@ class LayerCache:
             self.store.take_values_apart()
 
     def _with_choices(self, call: Call, candidates: Mapping[int, Candidates]) -> Call:
-        keys = max(self.store.end_of_room, self.store.length + call.q.shape[2])
+        keys = max(self.store.end_of_slots, self.store.length + call.q.shape[2])
         arguments = call.backend, call.q.detach(), keys, candidates.__getitem__
         return call.with_choices([top.choose(node, *arguments) for node in self.pattern.tops])
 

@@ -41,6 +41,7 @@ class Store:
         self._step: tuple[Tensor, dict[str, Tensor]]  # its last key, and its inputs
         self.is_writing = False
         self._length = self._min_length = self._depth = 0
+        self._reserved = 0  # the column up to which steps were promised room
         self._is_captured = False
         self._retired: list[Tensor] = []
 
@@ -84,7 +85,24 @@ class Store:
 
     @property
     def end_of_room(self) -> int:
+        return self.contents.tables.start + len(self.contents.tables.progress) - 1
+
+    @property
+    def end_of_slots(self) -> int:
+        """The end of the room, but that a capture does not change it."""
         return self.contents.tables.start + self.contents.tables.spare.shape[2]
+
+    def reserve(self, tokens: int) -> None:
+        if not self.has_room(tokens):
+            self.make_room(tokens)
+        self._reserved = max(self._reserved, self.length + tokens)
+
+    def keep_to_reserved(self) -> None:
+        """Before a capture. Inputs are checked only then, and need cover no more than was reserved."""
+        tables = self.contents.tables
+        if not self._is_captured and tables.start <= self._length < self._reserved < self.end_of_room:
+            progress = tables.progress[: self._reserved - tables.start + 1]
+            self.contents = replace(self.contents, tables=replace(tables, progress=progress))
 
     def has_room(self, tokens: int) -> bool:
         return self.contents.tables.start <= self.length <= self.end_of_room - tokens
@@ -118,7 +136,9 @@ class Store:
         self._length = self.length - tokens
         counter = self.contents.tables.length
         if self._is_captured and self._length < self.contents.tables.start:
-            self._commit(replace(self.contents, tables=replace(self.contents.tables, length=counter.clone())))
+            with torch.inference_mode(False):
+                tables = replace(self.contents.tables, length=counter.clone())
+            self._commit(replace(self.contents, tables=tables))
         self.contents.tables.length.fill_(self._length)
 
     def history(self) -> Ints:
@@ -161,7 +181,8 @@ class Store:
 
     def make_room(self, tokens: int) -> None:
         old, listed, history = self.contents, self.listed(), self.history()
-        self._commit(laid_out(old, self._needs, listed, history, old.tables.means, self.length, tokens)[0])
+        room = max(tokens, self._reserved - self.length)
+        self._commit(laid_out(old, self._needs, listed, history, old.tables.means, self.length, room)[0])
 
     def take_values_apart(self) -> None:
         """For values that are no longer a view of their keys."""
@@ -186,7 +207,8 @@ class Store:
                 )
                 return lambda: self._move_rows(Contents(old.pool, moved, old.history[:, indices]))
         listed = [_take_rows(tokens, indices, self.batch_size) for tokens in self.listed()]
-        contents = laid_out(old, self._needs, listed, self.history()[:, indices], means, self.length)[0]
+        history, room = self.history()[:, indices], self._reserved - self.length
+        contents = laid_out(old, self._needs, listed, history, means, self.length, room)[0]
         return lambda: self._commit(contents)
 
     def add(
@@ -204,8 +226,9 @@ class Store:
         new = replace(new, slot=-1 - new.slot)
         listed = [Tokens.concatenate(tokens, new) for tokens in listed]
         listed = [x[np.argsort(x.row, kind="stable")] if self.batch_size > 1 else x for x in listed]
+        end = self.length + arrays.length
         contents, writes = laid_out(
-            self.contents, self._needs, listed, history, means, self.length + arrays.length
+            self.contents, self._needs, listed, history, means, end, self._reserved - end
         )
         in_use = {id(slab.keys) for slab in self.contents.pool.slabs}
         waiting: list[tuple[Tensor, Tensor, Tensor]] = []  # to go over keys that have only now died
