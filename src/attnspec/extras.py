@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-_EXTRAS = {"matplotlib": "plot", "scipy": "scipy", "transformers": "hf"}
+_EXTRAS = {"diffusers": "diffusers", "matplotlib": "plot", "scipy": "scipy", "transformers": "hf"}
 
 
 def require(package: str) -> None:

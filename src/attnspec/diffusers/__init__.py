@@ -1,0 +1,9 @@
+"""Patterns in diffusers' image and video transformers: `apply` puts one in, and `remove` takes it out."""
+
+from attnspec.extras import require
+
+require("diffusers")
+
+from attnspec.diffusers.patch import apply, remove  # noqa: E402
+
+__all__ = ["apply", "remove"]
