@@ -17,7 +17,7 @@ SECTIONS = {
     "sequences": [sequences.cross, sequences.ragged_and_large],
     "short": [kernels.short, planning.overhead],
     "planning": [planning.planning],
-    "decoding": [decoding.steps, decoding.flat, decoding.held],
+    "decoding": [decoding.steps, decoding.step_kinds, decoding.flat, decoding.sizes, decoding.held],
     "lengths": [kernels.lengths],
 }
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -14,6 +16,9 @@ import attnspec
 from benchmarks.cpu.harness import check, ms, race, row, table
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
+QUARTER = "global if h < 8 else sinks(4) | local(1024)"
+ONE_OF_SIX = "global if h == 0 else sinks(64) | local(256)"
+MOBA = "chunked(512) | top(3, block=512)"
 _sdpa = partial(scaled_dot_product_attention, enable_gqa=True)
 
 
@@ -50,6 +55,70 @@ def steps() -> None:
             f"{times[peer] / times['ours']:.1f}×" if peer in times else "" for peer in ("live", "masked")
         )
         row(f"`{text}`", f"{length // 1024}K", ms(times["ours"]), *ratios)
+
+
+def _stepper(text: str, length: int, count: int = 1, tags: Tensor | None = None) -> Callable[[], None]:
+    """Each call takes a step after a prompt of that length. `tags` are the values of `x`, in turn."""
+    stack, depth = attnspec.compile(text, backend="cpu"), 256
+    layer, cache, step = stack[0], stack.new_cache(rollback=depth), _tokens(count)
+    inputs = cycle([{}] if tags is None else [{"x": x} for x in tags.view(-1, 1, 1)])
+    first = {} if tags is None else {"x": torch.zeros(1, length, dtype=torch.long)}
+    layer(*_tokens(length), inputs=first, cache=cache)
+
+    def run() -> None:
+        if cache.length + count > length + depth:
+            cache.rollback(cache.length - length)
+        layer(*step, inputs=next(inputs), cache=cache)
+
+    return run
+
+
+def step_kinds() -> None:
+    table("One step against another", "Step", "ms", "Against", "ms", "Ratio")
+
+    def compare(name: str, run: Callable[[], None], other: str, other_run: Callable[[], None]) -> None:
+        times = race({name: run, other: other_run}, turn=0.3)
+        row(name, ms(times[name]), other, ms(times[other]), f"{times[name] / times[other]:.2f}")
+
+    dense = _stepper("global", 2**15)
+    compare("a quarter of the heads global, at 32K", _stepper(QUARTER, 2**15), "all global", dense)
+    compare("`top(3, block=512)` and its own block, at 32K", _stepper(MOBA, 2**15), "all global", dense)
+    text = "input x; local(1024) & where(x[j] <= x[i])"  # the prompt has 0, so both see about all the window
+    changing, constant = (_stepper(text, 4096, tags=x) for x in (torch.arange(1000), torch.zeros(1).long()))
+    compare("an input that changes at every token", changing, "a constant one", constant)
+    for count in (16, 64):
+        more, fewer = (_stepper("local(1024)", 4096, each) for each in (count + 1, count))
+        compare(f"{count + 1} tokens", more, f"{count} tokens", fewer)
+
+
+def sizes() -> None:
+    """The heads are small, since the ratio does not depend on their size."""
+    table("The cache's bytes ÷ those of the live keys", "Case", "After the prompt", "The most in 512 steps")
+
+    def measure(name: str, text: str, lengths: list[int], beams: int = 1, is_latent: bool = False) -> None:
+        stack, heads, longest = attnspec.compile(text, backend="cpu"), 1 if is_latent else 6, max(lengths)
+        cache, ratios = stack.new_cache(), []
+
+        def call(rows: int, count: int, mask: Tensor | None = None) -> None:
+            q, k, v = torch.randn(3, rows, heads, count, 18)
+            stack[0](q, k, k[..., :16] if is_latent else v, attention_mask=mask, cache=cache)
+
+        call(len(lengths), longest, torch.arange(longest) < torch.tensor(lengths)[:, None])
+        if beams > 1:
+            cache.reorder([0] * beams)
+        model = f"model heads={heads}, head_dim=18" + ", latent_dim=18" * is_latent
+        for steps in range(513):
+            # Beams go their own ways from the prompt on, so each has its own new keys.
+            costs = (attnspec.cost(f"{model}; {text}", n + steps * beams, dtype="float32") for n in lengths)
+            ratios.append(cache.nbytes / sum(each.cache_bytes or 0 for each in costs))
+            call(len(lengths) * beams, 1)
+        row(name, f"{ratios[0]:.2f}", f"{max(ratios):.2f}")
+
+    measure("one KV head of six global, the rest `sinks(64) \\| local(256)`, at 8K", ONE_OF_SIX, [8192])
+    measure("rows of 8K, 1K, 128 and 16 tokens", "global", [8192, 1024, 128, 16])
+    measure("five beams on a prompt of 2K", "global", [2048], beams=5)
+    measure("V is a view of K's leading columns, at 2K", "global", [2048], is_latent=True)
+    measure("`local(256)`", "local(256)", [2048])
 
 
 def flat() -> None:
