@@ -25,9 +25,13 @@ _GPT_NEO = "attnspec.hf.gpt_neo:PatternedGPTNeoAttention"
 FAMILIES = {
     **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "gpt_neox", "gpt_oss", "llama"), Family(streams=True)),
     **dict.fromkeys(("mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3"), Family(streams=True)),
+    "big_bird": Family(
+        {"BigBirdAttention": "attnspec.hf.big_bird:PatternedBigBirdAttention"}, own_attention=True
+    ),
     "gpt_neo": Family(
         {"GPTNeoSelfAttention": _GPT_NEO, "GPTNeoFlashAttention2": _GPT_NEO}, own_attention=True
     ),
+    "jamba": Family({"JambaMambaMixer": "attnspec.hf.jamba:ContinuingJambaMixer"}),
     "longformer": Family(
         {"LongformerSelfAttention": "attnspec.hf.longformer:PatternedLongformerAttention"},
         own_attention=True,

@@ -60,7 +60,7 @@ def apply(
         _copy_configs(model)
         _patch(model, parts, _new_hooks(model, parts, dense, False, backend))
 
-    trial.try_model(model, parts, patch_for_trial)
+    trial.try_model(model, parts, patch_for_trial, lambda: remove(model))
     _copy_configs(model)
     _patch(model, parts, hooks)
     checkpoint.write(top.config, _stored(hooks.values()))
@@ -227,6 +227,15 @@ def _set_class(module: Any, kind: type[nn.Module]) -> None:
 
 
 def _new_attributes(found: Part, calls: Hooks) -> list[tuple[nn.Module, str, Any]]:
+    if found.body.config.model_type == "big_bird":
+        from attnspec.hf.big_bird import own_attention
+
+        own = own_attention(found.body.config, calls.stacks[0])
+        return [
+            (module, name, value)
+            for number, module in found.attention.items()
+            for name, value in {"attnspec_layer": number, **own[number]}.items()
+        ]
     if found.body.config.model_type != "longformer":
         return [
             (module, name, value)

@@ -144,7 +144,8 @@ def _is_causal(body: Any, modules: list[nn.Module]) -> bool:
         mentions(body, name) for name in ("create_bidirectional_mask", "use_bidirectional_attention")
     ):
         return True  # CLIP's modules say that they are not, and are told otherwise in each call
-    directions = {bool(getattr(module, "is_causal", False)) for module in modules}
+    is_decoder = getattr(body.config, "is_decoder", False)
+    directions = {bool(getattr(module, "is_causal", is_decoder)) for module in modules}
     if len(directions) != 1:
         raise ValueError(f"{body.config.model_type} is not supported: its layers do not agree on `is_causal`")
     return directions.pop()

@@ -26,7 +26,7 @@ from attnspec.module import attention
 _TOLERANCE = 1e-2  # of the largest value; a term that is left out gives far more, and rounding far less
 
 
-def try_model(model: nn.Module, parts: Mapping[str, Part], patch: Callable[[], None]) -> None:
+def try_model(model: nn.Module, parts: Mapping[str, Part], patch: Callable[[], None], unpatch: Callable[[], Any]) -> None:
     """Raises ValueError unless the model runs after `patch()`. Either way, it is left as it was."""
     if any(weight.is_meta or hasattr(weight, "device_mesh") for weight in model.parameters()):
         return  # its weights are elsewhere
@@ -42,18 +42,18 @@ def try_model(model: nn.Module, parts: Mapping[str, Part], patch: Callable[[], N
                     _check_layers(caller, arguments, parts)
                     agrees = through_cache()
             except Exception as error:  # the model's own code may raise anything
-                if _on_stock(model, partial(caller, **arguments), through_cache) is None:
+                if _last_result(model, unpatch, partial(caller, **arguments), through_cache) is None:
                     continue  # the guess was at fault
                 raise ValueError(f"{name} is not supported: {one_line(error)}") from error
-            if not agrees and _on_stock(model, through_cache):
+            if not agrees and _last_result(model, unpatch, through_cache):
                 raise ValueError(f"{name} is not supported: it reads its cached keys outside attention")
             return
     if structure.main_input(bodies[0]) != structure.TEXT:
         raise ValueError(f"{name} is not supported: its config does not say what input it takes")
 
 
-def _on_stock(model: nn.Module, *runs: Callable[[], Any]) -> Any:
-    """The last one's result on the model as it is, or None if any raises."""
+def _last_result(model: nn.Module, *runs: Callable[[], Any]) -> Any:
+    """The last one's result, or None if any raises. The model is left as it was."""
     try:
         with _undone(model):
             return [run() for run in runs][-1]
@@ -69,7 +69,7 @@ def _undone(model: nn.Module) -> Iterator[None]:
         (value, copy.copy(value))
         for _, _, attributes in saved
         for name, value in attributes.items()
-        if isinstance(value, dict) and ("hooks" in name or name == "_buffers")
+        if isinstance(value, dict) and ("hooks" in name or name in ("_buffers", "_modules"))
     ]
     devices = {weight.device for weight in model.parameters() if weight.device.type != "cpu"}
     seeds = torch.random.fork_rng(list(devices), device_type=next((x.type for x in devices), "cuda"))
