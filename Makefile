@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
 NATIVE := setup.py $(wildcard backends/cpu/native/*)
 
-.PHONY: demo test lint asan bench gpu
+.PHONY: demo test lint asan families bench gpu
 
 .venv/installed: pyproject.toml $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -34,6 +34,10 @@ asan: .venv/installed
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --quiet --capture=sys tests/backends tests/runtime/cache tests/runtime/test_calls.py \
 		-k "not (triton or blocksparse or reference)"
+
+# Every family of transformers against its own attention, as a tiny random model.
+families: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.hf.sweep --page docs/families.md
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.cpu
