@@ -4,9 +4,10 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 import attnspec.hf
-from tests.hf.models import assert_close, patterned, tokens
+from tests.hf.models import assert_close, generated, patterned, tokens
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 ERRORS = [KeyboardInterrupt, MemoryError]
@@ -69,3 +70,13 @@ def test_refused_arguments_leave_it_as_it_was():
     with pytest.raises(ValueError, match="expected rows"):
         cache.reorder_cache(torch.tensor([4]))
     assert_close(model(ids[:, 8:], past_key_values=cache).logits, model(ids).logits[:, 8:])
+
+
+def test_an_empty_dynamic_cache_is_filled_in_place():
+    model, ids, cache = patterned("mistral", "sinks(1) | local(3)"), tokens(1, 12), DynamicCache()
+    parts = [model(part, past_key_values=cache).logits for part in ids.split(5, 1)]
+    assert_close(torch.cat(parts, 1), model(ids).logits)
+    assert cache.get_seq_length() == 12
+    assert_close(
+        generated(model, ids, past_key_values=DynamicCache(config=model.config)), generated(model, ids)
+    )

@@ -98,6 +98,21 @@ def test_torch_compile():
         assert_close(compiled(**batch, use_cache=use_cache).logits, model(**batch).logits)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2", "bert"])
+def test_a_whole_graph_with_padding_and_packing(family):
+    torch.compiler.reset()
+    model = patterned(family, "bidirectional; local(4)" if family == "bert" else "sinks(1) | local(4)")
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for lengths in (12, 7), (3, 12):
+        batch = padded(*map(tokens, lengths)) | {"position_ids": torch.arange(12)[None] % 10}
+        got, expected = compiled(**batch), model(**batch)
+        assert_close(got[0], expected[0])
+    if family != "bert":
+        mask = torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1)
+        step = tokens(2, 1), mask, torch.tensor([[2]])
+        assert_close(*(model(*step, past_key_values=out.past_key_values).logits for out in (got, expected)))
+
+
 def test_the_text_layers_of_a_model_with_a_vision_tower():
     text = tf.LlamaConfig(**models.GROUPED)
     config = tf.LlavaConfig(text_config=text, vision_config=tf.CLIPVisionConfig(**models.VISION))

@@ -1,8 +1,11 @@
 """What cannot be honoured raises, and names the cause."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers as tf
+from transformers.models.llama import modeling_llama
 
 import attnspec.hf
 from tests.hf import models
@@ -17,7 +20,7 @@ from tests.hf.models import eager, padded, patterned, tokens
         ("bert", "cross; global", "is `cross`"),
         ("bert", "local(4)", "start it with `bidirectional`"),
         ("llama", "mamba; global", "layer 0 is `mamba` in the pattern, but an attention layer"),
-        ("jamba", "local(4)", "but a mamba layer"),
+        ("jamba", "local(4); mamba", "has no attention"),
         ("llama", "global x3", "3 layers"),
         ("llama", "global with sink_logits", "has none"),
         ("longformer", "bidirectional; input part; same(part)", "takes one input"),
@@ -31,14 +34,12 @@ def test_patterns_that_do_not_fit(family, pattern, cause):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (lambda: tf.T5Config(num_layers=1), "cross-attention"),
-        (lambda: tf.GPT2Config(n_layer=1, add_cross_attention=True), "cross-attention"),
+        (lambda: tf.T5Config(num_layers=1), "is an encoder-decoder"),
         (lambda: tf.BigBirdConfig(**models.SIZES), "attention interface"),
         (lambda: tf.BloomConfig(n_layer=1), "attention interface"),
         (lambda: tf.MambaConfig(num_hidden_layers=1), "attention interface"),
         (lambda: tf.FalconConfig(num_hidden_layers=1, alibi=True), "alibi=True"),
         (lambda: tf.AlbertConfig(**models.SIZES), "1 attention modules for 2"),
-        (lambda: tf.ViTConfig(**models.VISION), "not a model of text"),
     ],
 )
 def test_models_that_are_not_supported(config, cause):
@@ -48,14 +49,15 @@ def test_models_that_are_not_supported(config, cause):
         attnspec.hf.apply(model, "global")
 
 
-def test_a_prefix_that_the_model_adds_to_its_mask():
-    config = tf.HrmTextConfig(**models.SIZES, head_dim=8, H_cycles=1, L_cycles=1)
-    model, ids = attnspec.hf.apply(tf.AutoModel.from_config(config), "global"), tokens(2, 8)
-    types = torch.zeros_like(ids)
-    model(ids, token_type_ids=types)
-    types[1, :2] = 1
-    with pytest.raises(ValueError, match="adds a mask function of its own"):
-        model(ids, token_type_ids=types)
+def test_a_mask_function_of_the_models_own():
+    def with_a_prefix(**arguments):
+        return tf.masking_utils.create_causal_mask(**arguments, or_mask_function=lambda b, h, i, j: j < 2)
+
+    model = patterned("llama")
+    with mock.patch.object(modeling_llama, "create_causal_mask", with_a_prefix):
+        for attempt in (lambda: model(tokens(1, 8)), lambda: attnspec.hf.apply(eager("llama"), "global")):
+            with pytest.raises(ValueError, match="adds a mask function of its own"):
+                attempt()
 
 
 def test_generate_after_padding():
@@ -71,6 +73,7 @@ def test_what_is_no_model():
         attnspec.hf.new_cache(eager("llama"))
 
 
+FILLED = tf.DynamicCache([(torch.zeros(1, 2, 3, 8),) * 2])
 PACKED = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
 
 
@@ -87,8 +90,8 @@ PACKED = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
             r"expected \(batch, cached \+ new tokens\) = \(1, 8\)",
         ),
         ("llama", {"attention_mask": torch.full((1, 8), 2)}, "holds 2"),
-        ("llama", {"past_key_values": tf.DynamicCache()}, "got a DynamicCache"),
-        ("llama", {"cache": tf.DynamicCache()}, "got a DynamicCache"),
+        ("llama", {"past_key_values": FILLED}, "got a DynamicCache"),
+        ("llama", {"cache": FILLED}, "got a DynamicCache"),
         ("llama", {"is_causal": False}, "is_causal=False"),
         ("llama", {"attention_mask": torch.zeros(1, 8)}, "additive mask"),
         ("bert", {"attention_mask": torch.tensor([[0.0] * 7 + [-torch.inf]])}, "additive mask"),
@@ -116,7 +119,7 @@ def test_arguments_of_forward(family, arguments, cause):
     [
         ({"cache_implementation": "static"}, "cache_implementation='static'"),
         ({"cache_implementation": "offloaded"}, "cache_implementation='offloaded'"),
-        ({"past_key_values": tf.DynamicCache()}, "got a DynamicCache"),
+        ({"past_key_values": FILLED}, "got a DynamicCache"),
         ({"output_attentions": True, "return_dict_in_generate": True}, "attention weights"),
     ],
 )
@@ -127,7 +130,7 @@ def test_arguments_of_generate(arguments, cause):
 
 def test_a_scale_that_is_not_the_models():
     with pytest.raises(ValueError, match=r"the pattern says scale=0\.5"):
-        patterned("gpt_neo", "global with scale=0.5")(tokens(1, 8))
+        patterned("gpt_neo", "global with scale=0.5")
 
 
 def test_a_score_term_of_the_models_own():

@@ -64,14 +64,28 @@ def test_a_loaded_model_decodes_through_its_cache(inputs, tmp_path, no_grad):
     assert_close(torch.cat(logits, 1), biased_logits("llama", ids, torch.arange(N).expand(2, N), **inputs))
 
 
-def test_generate_takes_a_score_but_no_inputs(inputs, no_grad):
-    model, batch = (
-        patterned("llama", "local(4 + b) with score = qk / 2 * log(i + 2)"),
-        padded(tokens(7), tokens(4)),
-    )
+def test_generate_takes_a_score(no_grad):
+    model = patterned("llama", "local(4 + b) with score = qk / 2 * log(i + 2)")
+    batch = padded(tokens(7), tokens(4))
     assert_close(generated(model, **batch), generated(model, **batch, use_cache=False))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_cache": False}, {"prefill_chunk_size": 3}, {"num_return_sequences": 2}]
+)
+def test_generate_takes_inputs(options, inputs, no_grad):
+    """`part` covers the prompt and two more tokens, and the rest take its last value."""
+    inputs["part"][:, 9:] = inputs["part"][:, 8:9]
+    given = inputs | {"part": inputs["part"][:, :9]}
+    model, sampled = patterned("llama", TEXT), {"do_sample": True, "max_new_tokens": N - 7}
+    ids, logits = generated(model, tokens(2, 7), attnspec_inputs=given, **sampled, **options)
+    for name in ("part", "gate"):
+        inputs[name] = inputs[name].repeat_interleave(len(ids) // 2, 0)
+    assert_close(
+        logits.transpose(0, 1), model(ids, torch.ones_like(ids), attnspec_inputs=inputs).logits[:, 6:-1]
+    )
     with pytest.raises(ValueError, match="attnspec_inputs"):
-        patterned("llama", TEXT).generate(**batch, attnspec_inputs=inputs, max_new_tokens=2)
+        eager("llama").generate(ids, attnspec_inputs=given, max_new_tokens=1)
 
 
 def test_streaming_scores_the_sinks_and_the_window(inputs, no_grad):

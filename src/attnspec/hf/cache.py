@@ -76,7 +76,7 @@ class PatternCache(DynamicCache):
         self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
         """Returns the new keys and values: the attention call stores them."""
-        step = running.step
+        step = running().step
         if not isinstance(step, Step) or step.caches is not self.stores:
             raise ValueError("a PatternCache works only in a model that attnspec.hf.apply has been called on")
         self.own.count(layer_idx, keys)

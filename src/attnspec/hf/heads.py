@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import inspect
-import threading
-from collections.abc import Mapping
 from typing import Any
 
 from attnspec.hf import inputs
 from attnspec.hf.cache import PatternCache, self_attention_cache
 from attnspec.hf.families import family_of
+from attnspec.hf.step import running
 
 # Some heads accept any keyword and pass none on.
 _EASILY_DROPPED = ("attnspec_inputs", "cu_seq_lens_q", "seq_idx")
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
-class _Seen(threading.local):
-    arguments: Mapping[str, Any] = {}
-
-
-seen = _Seen()
-
-
 def before_head(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    seen.arguments = {}  # Ctrl-C skips `after_head`
+    running().head_arguments = {}  # Ctrl-C skips `after_head`
     return before_inner(module, args, kwargs)
 
 
@@ -35,14 +27,14 @@ def before_inner(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         args, kwargs = (), by_name(module, args, kwargs)
         inputs.named_inputs(kwargs, model_type)  # before the head fills in a default of its own
     kept = {name: kwargs[name] for name in (*_EASILY_DROPPED, *TOKEN_TYPES) if name in kwargs}
-    seen.arguments = {**seen.arguments, **kept}
+    running().head_arguments = {**running().head_arguments, **kept}
     for cache in _caches_among(*args, *kwargs.values()):
         cache.caller = cache.caller or id(module)
     return args, kwargs
 
 
 def after_head(module: Any, args: tuple[Any, ...], *kwargs_and_output: Any) -> None:
-    seen.arguments = {}
+    running().head_arguments = {}
     *kwargs, output = kwargs_and_output  # torch may leave out the keywords when the call has raised
     for cache in _caches_among(*args, *dict(*kwargs).values()):
         cache.end_call(id(module), succeeded=output is not None)
@@ -50,7 +42,7 @@ def after_head(module: Any, args: tuple[Any, ...], *kwargs_and_output: Any) -> N
 
 def with_dropped(given: dict[str, Any]) -> dict[str, Any]:
     """The arguments of the layers, and those that a model around them did not pass on."""
-    return {name: x for name, x in seen.arguments.items() if name in _EASILY_DROPPED} | given
+    return {name: x for name, x in running().head_arguments.items() if name in _EASILY_DROPPED} | given
 
 
 def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -36,8 +36,8 @@ def attention(
 ) -> tuple[Tensor, None]:
     step = _step_of(module, attention_mask, others)
     scoring = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux, "dropout_p": dropout}
-    if running.observer is not None:
-        running.observer(module, query, key, value, attention_mask, scoring, others)
+    if (observer := running().observer) is not None:
+        observer(module, query, key, value, attention_mask, scoring, others)
     causal = isinstance(step, Step) and step.causal
     if is_causal is not None and is_causal != causal and not hasattr(module, "attnspec_cross"):
         direction = "causal" if causal else "bidirectional"
@@ -63,7 +63,7 @@ def attention(
 
 
 def _step_of(module: Any, mask: object, keywords: dict[str, Any]) -> Step | PlainStep:
-    step = keywords.pop(KEYWORD, None) or running.step
+    step = keywords.pop(KEYWORD, None) or running().step
     if isinstance(mask, Step | Mask):
         step = mask if isinstance(mask, Step) else mask.step
     elif mask is not None and keywords.get(INDICES) is None:  # an indexer makes its picks a mask as well
@@ -93,7 +93,7 @@ def _take_own_inputs(module: Any, step: Step | PlainStep, keywords: dict[str, An
 
 
 def mask(*, attention_mask: Any = None, **request: Any) -> Any:
-    step = running.step
+    step = running().step
     if request["config"].model_type == "longformer" and step is not None:
         # It reads one row of a mask, where padding is negative.
         return attention_mask[:, None, None].to(request["dtype"]) - 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,8 +10,8 @@ from attnspec import dsl
 from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.dsl import fitting
-from attnspec.hf import checkpoint, relative_bias, spans
-from attnspec.hf.importing import from_config
+from attnspec.hf import relative_bias, spans
+from attnspec.hf.importing import own_layout
 from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part
 
 Source = Layout | Layer | str
@@ -43,9 +42,7 @@ def fit(
     """Each part's file, or else its own pattern, cycled to its layers."""
 
     def own(name: str) -> Layout:
-        plain = copy.deepcopy(config)
-        checkpoint.erase(plain)
-        return from_config(plain, name) if plain.is_encoder_decoder else from_config(plain)
+        return own_layout(config, name if config.is_encoder_decoder else None)
 
     layouts = {}
     for name, part in parts.items():

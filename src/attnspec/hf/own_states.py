@@ -15,9 +15,11 @@ def empty_layers(config: Any) -> dict[int, Any]:
     """The layers of the model's own cache that hold more than keys and values, by their numbers."""
     if getattr(config, "layer_types", None) is None:
         return {}
+    with torch.device("cpu"):  # a model that is being loaded is built on the meta device
+        layers = DynamicCache(config=config).layers
     return {
         number: layer
-        for number, layer in enumerate(DynamicCache(config=config).layers)
+        for number, layer in enumerate(layers)
         if isinstance(layer, DynamicLayer | LinearAttentionCacheLayerMixin)
         and type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer)
     }

@@ -125,12 +125,29 @@ def _inputs(stack: Stack, number: int, given: Mapping[str, Tensor], q: Tensor) -
     return inputs and {name: x.to(q.device) if x.is_floating_point() else x for name, x in inputs.items()}
 
 
-class _Running(threading.local):
+@dataclass
+class Running:
+    """What one thread's call of a model has under way."""
+
     step: Step | PlainStep | None = None
-    observer: Callable[..., None] | None = None  # hears of each attention call, while `apply` tries a model
+    head_arguments: Mapping[str, Any] = field(default_factory=dict)  # those that the layers may not be passed
+    cache: Any = None
+    checkpointing_paused: Sequence[Any] = ()
+    deferred: Any = None  # under torch.compile: the call whose cache is filled later
+    observer: Callable[..., None] | None = None  # hears of each attention call in `apply`'s trial
 
 
-running = _Running()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.running = Running()  # an object of its own, as Dynamo loses writes to a thread-local
+
+
+_thread = _Thread()
+
+
+def running() -> Running:
+    return _thread.running
+
 
 NO_STEP = (
     "attnspec's attention was reached without the call's padding and cache. Call the model that "

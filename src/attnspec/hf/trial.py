@@ -26,7 +26,9 @@ from attnspec.module import attention
 _TOLERANCE = 1e-2  # of the largest value; a term that is left out gives far more, and rounding far less
 
 
-def try_model(model: nn.Module, parts: Mapping[str, Part], patch: Callable[[], None], unpatch: Callable[[], Any]) -> None:
+def try_model(
+    model: nn.Module, parts: Mapping[str, Part], patch: Callable[[], None], unpatch: Callable[[], Any]
+) -> None:
     """Raises ValueError unless the model runs after `patch()`. Either way, it is left as it was."""
     if any(weight.is_meta or hasattr(weight, "device_mesh") for weight in model.parameters()):
         return  # its weights are elsewhere
@@ -79,7 +81,7 @@ def _undone(model: nn.Module) -> Iterator[None]:
                 module.training = False
             yield
     finally:
-        running.observer = None
+        running().observer = None
         for module, kind, attributes in saved:
             if type(module) is not kind:
                 module.__class__ = kind
@@ -103,9 +105,9 @@ def _check_layers(caller: nn.Module, arguments: dict[str, Any], parts: Mapping[s
             raise ValueError("its mask is causal, and its layers say that they are not")
         _compare_with_eager(module, q, k, v, *keywords)
 
-    running.observer = observe
+    running().observer = observe
     caller(**arguments)
-    running.observer = None
+    running().observer = None
     for name, part in parts.items():
         may_rest = family_of(part.body.config.model_type).own_attention or (
             name == CROSS and ENCODER not in parts

@@ -1,0 +1,76 @@
+"""Models that cache more than keys and values, or less: hybrids, indexers, latents and shared keys."""
+
+import copy
+
+import peft
+import pytest
+import torch
+
+import attnspec.hf
+from tests.hf.dense import ids, seeing, stock, window
+from tests.hf.models import assert_close, generated, padded
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "lfm2", "falcon_h1", "deepseek_v3"])
+def test_a_window_in_one_pass_in_chunks_and_after_a_crop(family):
+    own, text = stock(family), ids(2, 24)
+    ours = attnspec.hf.apply(copy.deepcopy(own), "local(4)")
+    with seeing(own, window(4)):
+        expected = own(text).logits
+    assert_close(ours(text, use_cache=False).logits, expected)
+    cache = attnspec.hf.new_cache(ours, rollback=3)
+    logits = [ours(part, past_key_values=cache).logits for part in text[:, :15].split([9, 1, 5], 1)]
+    for count in (2, 1):
+        ours(ids(2, count), past_key_values=cache)
+    with pytest.raises(ValueError, match="cannot roll back 4"):
+        cache.crop(-4)
+    cache.crop(-3)
+    assert_close(torch.cat([*logits, ours(text[:, 15:], past_key_values=cache).logits], 1), expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "falcon_h1", "deepseek_v32"])
+def test_beams_and_drafts(family):
+    own = stock(family)
+    ours, batch = attnspec.hf.apply(copy.deepcopy(own)), padded(ids(13), ids(7))
+    assert_close(*(generated(model, **batch, num_beams=2, max_new_tokens=5) for model in (ours, own)))
+    text = ids(1, 4).repeat(1, 4)
+    assert_close(generated(ours, text, prompt_lookup_num_tokens=3), generated(own, text))
+
+
+def test_a_hybrids_cache_stops_growing_under_a_window():
+    model = attnspec.hf.apply(stock("lfm2"), "local(4)")
+    short, long = (model(ids(1, length)).past_key_values for length in (100, 400))
+    assert short.own.nbytes > 0
+    assert short.nbytes == long.nbytes
+
+
+def test_an_indexers_picks_under_a_condition():
+    own, batch = stock("deepseek_v32"), padded(ids(30), ids(25))
+    pattern = "input indices; links(indices, by_slot=true) & where(i - j != 1)"
+    ours, real = attnspec.hf.apply(copy.deepcopy(own), pattern), batch["attention_mask"] == 1
+    with seeing(own, lambda path, i, j: i - j != 1):
+        expected = own(**batch).logits[real]
+    assert_close(ours(**batch).logits[real], expected)
+    assert (attnspec.hf.apply(own, "where(i - j != 1)")(**batch).logits[real] - expected).abs().max() > 0.01
+    with pytest.raises(ValueError, match="bring themselves"):
+        ours(**batch, attnspec_inputs={"indices": real})
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32", "gemma4_text"])
+def test_the_cache_is_no_larger_than_the_models_own_but_for_spare_slots(family):
+    def held(cache):
+        parts = [x for layer in cache.layers for x in (layer.keys, layer.values) if x is not None]
+        parts += [x for layer in cache.layers for x in getattr(layer, "compressed_states", {}).values()]
+        return sum(x.nbytes for x in parts)
+
+    own = stock(family)
+    ours, text = attnspec.hf.apply(copy.deepcopy(own)), ids(1, 512)
+    assert ours(text).past_key_values.nbytes <= held(own(text).past_key_values) * (512 + 128) / 512
+
+
+def test_a_latent_through_an_adapter():
+    config = peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    own, text = peft.get_peft_model(stock("deepseek_v3"), config).eval(), ids(1, 9)
+    assert_close(generated(attnspec.hf.apply(copy.deepcopy(own)), text), generated(own, text))
