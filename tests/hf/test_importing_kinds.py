@@ -124,6 +124,11 @@ def test_an_applied_part_is_imported():
     assert texts == ["global", "local(3)", "global"]
 
 
+def test_a_scale_is_the_one_that_attention_is_called_with():
+    config = tf.AutoConfig.for_model("openai_privacy_filter", **models.GROUPED, num_local_experts=4)
+    assert attnspec.hf.from_config(config)[0].options.scale == 1  # it scales q and k beforehand
+
+
 def test_a_decoder_with_cross_attention_has_two_parts():
     config = tf.BertConfig(**models.SIZES, is_decoder=True, add_cross_attention=True)
     assert attnspec.hf.from_config(config, "decoder").causal

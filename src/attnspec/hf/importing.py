@@ -207,9 +207,9 @@ def _options(call: AttentionCall) -> str:
     if softcap := call.keywords.get("softcap"):
         options.append(f"softcap={softcap}")
     scale = call.keywords.get("scaling")
-    if scale == 1:  # the layer may have scaled its queries beforehand
-        scale = getattr(call.module, "scaling", scale)
-    if scale is not None and not math.isclose(scale, call.q.shape[3] ** -0.5, rel_tol=1e-12):
+    # A layer that passes 1 may have scaled its queries beforehand, by the usual amount.
+    whole: Any = getattr(call.module, "scaling", scale) if scale == 1 else scale
+    if scale is not None and not math.isclose(whole, call.q.shape[3] ** -0.5, rel_tol=1e-12):
         options.append(f"scale={scale}")
     if "s_aux" in tensors:
         options.append("sink_logits")

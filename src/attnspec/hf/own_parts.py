@@ -181,7 +181,8 @@ def _main_input(model: Any, config: Any, count: int) -> dict[str, Any]:
     elif name == "input_features" and hasattr(config, "input_feat_per_channel"):
         shape = (1, _FRAMES, config.input_feat_per_channel * config.input_channels)
     elif name == "input_values":
-        shape = (1, _SAMPLES)
+        is_spectrogram = hasattr(config, "num_mel_bins") and hasattr(config, "max_length")
+        shape = (1, config.max_length, config.num_mel_bins) if is_spectrogram else (1, _SAMPLES)
     elif recording.argument_named(model, "input_ids"):
         return {"input_ids": tokens(count)}
     else:
