@@ -21,6 +21,7 @@ from xml.etree import ElementTree
 import torch
 
 from benchmarks.cases import CASES
+from benchmarks.gpu_decoding import STEP_CASES, time_steps
 from benchmarks.gpu_timing import (
     HEAD_CASES,
     REHEARSAL,
@@ -28,8 +29,8 @@ from benchmarks.gpu_timing import (
     SETTINGS,
     Setting,
     alone,
-    time_decoding,
     time_links,
+    time_new_batches,
     time_training,
 )
 from benchmarks.grids import GRID_CASES
@@ -39,12 +40,20 @@ ROOT = Path(__file__).resolve().parent.parent
 KERNEL_TESTS = [
     *(
         f"tests/backends/triton/test_{name}.py"
-        for name in ("kernels", "scores", "decoding", "large_heads", "two_sequences", "links")
+        for name in ("kernels", "scores", "decoding", "graphs", "large_heads", "two_sequences", "links")
     ),
     *(f"tests/backends/{path.name}" for path in sorted(ROOT.glob("tests/backends/test_*.py"))),
     "tests/runtime/cache",
 ]
-GROUPS = {"scores": [*SCORE_CASES], "grids": [*GRID_CASES], "heads": [*HEAD_CASES], "links": [*LINK_CASES]}
+LINK_TIMERS = dict.fromkeys(LINK_CASES, time_links) | {"random_packed": time_new_batches}
+GROUPS = {
+    "scores": [*SCORE_CASES],
+    "grids": [*GRID_CASES],
+    "heads": [*HEAD_CASES],
+    "links": [*LINK_TIMERS],
+    "cache": [*STEP_CASES],
+}
+STEP_WORKERS = 4
 TEST_SHARE = 0.45  # of the time budget
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 
@@ -120,26 +129,27 @@ def run_tests(report: Report, selections: list[list[str]], deadline: float) -> N
 
 
 def run_timings(report: Report, names: list[str], settings: list[Setting], deadline: float) -> None:
-    """Each case has a process. All compile at once, and then each has the GPU to itself."""
+    """Each case has a process, but steps share a few. All compile at once, and then take turns on the GPU."""
+    steps, names = ([name for name in names if (name in STEP_CASES) == kind] for kind in (True, False))
+    shares = {f"steps {first}": steps[first::STEP_WORKERS] for first in range(min(STEP_WORKERS, len(steps)))}
 
     def wait(job: Any) -> Any:
         return job.get(max(0, deadline - time.monotonic()))
 
     with ExitStack() as stack:
-        workers = {name: stack.enter_context(get_context("spawn").Pool(1)) for name in [*names, "decoding"]}
+        workers = {name: stack.enter_context(get_context("spawn").Pool(1)) for name in [*names, *shares]}
         try:
             for setting in settings:
                 again = setting.length != settings[0].length
                 # A grid has a length of its own, and a longer dense bias would take 17 GB.
                 chosen = [name for name in names if not (again and name in [*GRID_CASES, "dense"])]
                 if setting is not settings[0]:  # they have head sizes of their own
-                    chosen = [name for name in chosen if name not in [*HEAD_CASES, *LINK_CASES]]
-                jobs = {
-                    name: (time_links if name in LINK_CASES else time_training, name, setting)
-                    for name in chosen
+                    chosen = [name for name in chosen if name not in [*HEAD_CASES, *LINK_TIMERS]]
+                jobs: dict[str, tuple[Any, ...]] = {
+                    name: (LINK_TIMERS.get(name, time_training), name, setting) for name in chosen
                 }
                 if setting is settings[0]:
-                    jobs["decoding"] = time_decoding, setting, *(name for name in names if name in HEAD_CASES)
+                    jobs |= {name: (time_steps, setting, *share) for name, share in shares.items()}
                 for job in [
                     workers[name].apply_async(alone, job, {"seconds": 0}) for name, job in jobs.items()
                 ]:
@@ -159,7 +169,7 @@ def main() -> int:
     parser.add_argument(
         "--cases",
         nargs="+",
-        choices=[*CASES, *GROUPS, *SCORE_CASES, *GRID_CASES, *HEAD_CASES, *LINK_CASES],
+        choices=[*CASES, *GROUPS, *(name for group in GROUPS.values() for name in group)],
         default=[*CASES, *GROUPS],
     )
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, on the CPU; times mean nothing")

@@ -119,7 +119,7 @@ class Contender(NamedTuple):
     restore: Callable[[Tensor], Tensor] = lambda x: x
 
 
-def milliseconds(run: Callable[[], Any], setting: Setting, seconds: float, burst: int = 0) -> float:
+def milliseconds(run: Callable[[], Any], setting: Setting, seconds: float) -> float:
     """A call's wall time, Python included, in bursts that keep the GPU's queue full."""
 
     def calls(count: int) -> float:
@@ -132,7 +132,7 @@ def milliseconds(run: Callable[[], Any], setting: Setting, seconds: float, burst
     once = calls(1)
     if not seconds or setting.device != "cuda":
         return 1e3 * once
-    burst = burst or max(1, min(int(0.02 / calls(1)), 100))
+    burst = max(1, min(int(0.02 / calls(1)), 100))
     return 1e3 * race({"run": partial(calls, burst)}, rounds=3, turn=seconds / 3)["run"] / burst
 
 
@@ -159,7 +159,7 @@ def time_training(name: str, setting: Setting, seconds: float = 0.15) -> list[Ro
     if grid := _grid(name, setting):
         setting = setting._replace(length=grid.length, heads=setting.kv_heads)  # vision models share no heads
     if name in HEAD_CASES:
-        setting = _with_heads(name, setting)._replace(length=max(setting.length // 4, REHEARSAL.length))
+        setting = with_heads(name, setting)._replace(length=max(setting.length // 4, REHEARSAL.length))
     labels = {"kind": "training", "case": name, "length": setting.length, "dim": setting.dim}
     ours: tuple[Tensor, ...] = ()
     for contender in _contenders(name, grid):
@@ -219,32 +219,21 @@ def time_links(name: str, setting: Setting, seconds: float = 0.15) -> list[Row]:
     return rows
 
 
-def time_decoding(usual: Setting, *head_cases: str, seconds: float = 0.15) -> list[Row]:
-    """A step with the cache, planning included, beside SDPA on the live keys and masked SDPA on all."""
+def time_new_batches(name: str, setting: Setting, seconds: float = 0.15) -> list[Row]:
+    """`random(8)` on packed documents that are new in each call, beside a call that has its plan."""
     rows: list[Row] = []
-    unit = max(1, usual.length // 16)  # 1K
-    stream = f"sinks(4) | local({unit})"
-    cases = [("global", 1), ("global", 32), (f"local({unit})", 32), (stream, 2), (stream, 200)]
-    runs = [(usual, *case) for case in cases] + [(_with_heads(x, usual), "global", 8) for x in head_cases]
-    for setting, text, units in runs:
-        length = units * unit + 1
-        labels = {"kind": "decoding", "pattern": text, "length": length, "dim": setting.dim}
-        with torch.no_grad(), recorded(rows, True, **labels) as row:
-            stack = attnspec.compile(text, backend="triton")
-            cache, (q, k, v) = stack.new_cache(), setting.tensors(length)
-            stack[0](q[:, :, :-1], k[:, :, :-1], v[:, :, :-1], cache=cache)
-            last = [x[:, :, -1:].contiguous() for x in (q, k, v)]
-            j = torch.arange(length, device=setting.device)
-            live = (j >= length - unit) | (text == "global") | ((j < 4) & (text == stream))
-            peers = {
-                "sdpa_live_ms": partial(_sdpa, last[0], k[:, :, live], v[:, :, live]),
-                "sdpa_masked_ms": partial(_sdpa, last[0], k, v, live[None]),
-            }
-            check(row, "output_error", stack[0](*last, cache=cache), peers["sdpa_live_ms"]())
-            row["cache_mb"] = cache.nbytes / 1e6
-            # The shortest run of four bursts, so that a cache which grows stays near its stated length.
-            row["step_ms"] = milliseconds(partial(stack[0], *last, cache=cache), setting, seconds / 1e3, 64)
-            row |= {peer: milliseconds(run, setting, seconds) for peer, run in peers.items()}
+    length, text = 2 * setting.length, "random(8)"
+    with recorded(rows, True, kind="links", case=name, length=length, dim=setting.dim, by="triton") as row:
+        attend = partial(attnspec.compile(text, backend="triton")[0], *(qkv := setting.tensors(length)))
+
+        def documents() -> Tensor:
+            return (torch.rand(1, length) < 8 / length).cumsum(1)
+
+        ids, sample = documents(), [3, length // 2, length - 1]
+        expected = attnspec.reference(text, *(x[:, :1] for x in qkv), rows=sample, document_ids=ids)
+        check(row, "output_error", attend(document_ids=ids)[:, :1, sample], expected)
+        row["forward_ms"] = milliseconds(partial(attend, document_ids=ids), setting, seconds)
+        row["new_batch_ms"] = milliseconds(lambda: attend(document_ids=documents()), setting, seconds)
     return rows
 
 
@@ -255,7 +244,7 @@ def alone(function: Callable[..., list[Row]], *arguments: Any, **keywords: Any) 
     return rows
 
 
-def _with_heads(name: str, setting: Setting) -> Setting:
+def with_heads(name: str, setting: Setting) -> Setting:
     large = setting._replace(**HEAD_CASES[name])
     return large._replace(heads=setting.heads, kv_heads=1) if setting.device == "cpu" else large
 

@@ -28,7 +28,8 @@ from attnspec.backends.triton.operations import disguised
 from attnspec.backends.triton.scores import Weighting
 from attnspec.backends.triton.step_tables import splits_for, step_tables
 from attnspec.backends.triton.tables import on_device
-from attnspec.backends.triton.tuning import padded
+from attnspec.backends.triton.tuning import Shape, padded
+from attnspec.backends.triton.walk import Variant
 
 _TOKENS = 64  # of a row; steps of up to so many share their kernels
 _MEAN_KEYS, _MEAN_COLUMNS = 32, 64
@@ -71,9 +72,7 @@ def decode(
     sharing, capacity, queries = heads // cache.heads.shape[1], cache.slots.shape[2], batch * count
     machine = tuning.describe(q.device)
     shape = tuning.for_decoding(machine, max(dim, value_dim), q.element_size(), sharing, capacity)
-    compiled_for = variant(q, value_dim, scoring, step.score)._replace(
-        held=shape.held, streamed=shape.streamed
-    )
+    compiled_for = _variant(cache, variant(q, value_dim, scoring, step.score), shape)
     scanned, out = (
         tuning.scanned_keys(machine, shape),
         q.new_empty((*q.shape[:3], value_dim), dtype=out_dtype),
@@ -128,6 +127,12 @@ def decode(
             num_warps=tuning.joining_warps(value_dim),
         )
     return out, lse, False if found is None else found
+
+
+def _variant(cache: CacheTables, general: Variant, shape: Shape) -> Variant:
+    are_pieces = general.value_block == general.dim_block and cache.value_dim % general.dim_block == 0
+    loads_values = not (cache.values_in_keys and are_pieces)
+    return general._replace(held=shape.held, streamed=shape.streamed, loads_values=loads_values)
 
 
 def _list_links(

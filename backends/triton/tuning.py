@@ -153,7 +153,7 @@ def for_decoding(machine: Machine, dim: int, itemsize: int, group: int, length: 
     keys = max(16, 16384 // (max(128, padded(dim)) * itemsize))
     if itemsize == 4:
         return Shape(16, keys)
-    return Shape(min(padded(group), keys), keys, 4, 3)
+    return Shape(min(padded(group), keys, 64 if machine.capability == 90 else 32), keys, 4, 3)
 
 
 def scanned_keys(machine: Machine, shape: Shape) -> int:

@@ -32,6 +32,7 @@ class Variant(NamedTuple):
     band_words: int = 0
     overlaps: bool = False  # several intervals may reach a tile
     transpose: bool = False
+    loads_values: bool = True  # else they are the first pieces of the keys
     exact: bool = False  # unseen pairs are left out of sums: a weight of 0 would let in their inf and NaN
     cuts: int = 1  # a tile of the schedule is this many times `streamed`; more than 1 only with `exact`
 

@@ -12,25 +12,25 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks import gpu, gpu_timing
+from benchmarks import gpu, gpu_decoding, gpu_timing
 from benchmarks.grids import REHEARSAL_CASE
 from tests.backends.triton.calls import DEVICE
 
 pytest.importorskip("triton")
 
 
-def rehearse(command, folder):
-    arguments = "-m", command, "--rehearse", "--cases", "causal", "--out", folder
+def rehearse(command, folder, *cases):
+    arguments = "-m", command, "--rehearse", "--cases", "causal", *cases, "--out", folder
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     subprocess.run([sys.executable, *arguments], cwd=gpu.ROOT, env=environment, check=True)
     return json.loads((folder / "results.json").read_text())
 
 
 def test_the_gpu_command(tmp_path):
-    rows = rehearse("benchmarks.gpu", tmp_path)
+    rows = rehearse("benchmarks.gpu", tmp_path, "step_window")
     assert [row["passed"] for row in rows if row["kind"] == "tests"] == [1]
     assert {"triton", "auto", "sdpa_flash"} <= {row["by"] for row in rows if "both_ms" in row}
-    assert sum("step_ms" in row for row in rows) == 5
+    assert [row["case"] for row in rows if {"step_ms", "sdpa_live_ms"} <= row.keys()] == ["step_window"]
 
 
 def test_a_peer_on_a_grid_is_checked_in_its_own_token_order(monkeypatch):
@@ -71,10 +71,22 @@ def test_latent_attention_is_timed_beside_sdpa():
     assert [(row["by"], row["dim"]) for row in rows if "both_ms" in row] == [("triton", 576), ("sdpa", 576)]
 
 
-@pytest.mark.parametrize("name", gpu.GROUPS["links"])
+@pytest.mark.parametrize("name", gpu.LINK_CASES)
 def test_links_are_timed_beside_dense_attention(name):
     (row,) = gpu_timing.time_links(name, gpu_timing.REHEARSAL._replace(device=DEVICE.type), seconds=0)
     assert {"both_ms", "dense_both_ms", "forward_tflops"} <= row.keys(), row
+
+
+def test_random_links_are_timed_on_new_batches():
+    setting = gpu_timing.REHEARSAL._replace(device=DEVICE.type, length=4, heads=1)
+    (row,) = gpu_timing.time_new_batches("random_packed", setting, seconds=0)
+    assert "new_batch_ms" in row, row
+
+
+@pytest.mark.parametrize("name", ["step_beams", "step_ragged", "step_nsa"])
+def test_steps_are_checked_and_timed(name):
+    (row,) = gpu_decoding.time_steps(gpu_timing.REHEARSAL._replace(device=DEVICE.type), name, seconds=0)
+    assert "step_ms" in row and "error" not in row, row
 
 
 def test_the_sweep(tmp_path):
@@ -92,5 +104,5 @@ def test_a_wrong_output_is_an_error(wrong):
 
 def test_timing_stops_at_the_deadline(tmp_path):
     report = gpu.Report(tmp_path)
-    gpu.run_timings(report, [], [gpu_timing.REHEARSAL], deadline=time.monotonic())
+    gpu.run_timings(report, ["step_1k"], [gpu_timing.REHEARSAL], deadline=time.monotonic())
     assert "out of time" in report.rows[0]["unfinished"]
