@@ -110,7 +110,7 @@ def test_each_part_takes_its_inputs(no_grad):
         )
     got = ours(text, decoder_input_ids=target, attnspec_inputs=inputs).logits
     assert_close((got, generated(ours, text, num_beams=2, attnspec_inputs=inputs)), expected)
-    with pytest.raises(ValueError, match="got inputs .'typo'."):
+    with pytest.raises(ValueError, match=r"got inputs \['typo'\]"):
         ours(text, decoder_input_ids=target, attnspec_inputs=inputs | {"typo": text})
 
 

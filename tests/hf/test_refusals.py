@@ -35,11 +35,10 @@ def test_patterns_that_do_not_fit(family, pattern, cause):
     ("config", "cause"),
     [
         (lambda: tf.T5Config(num_layers=1), "is an encoder-decoder"),
-        (lambda: tf.BigBirdConfig(**models.SIZES), "attention interface"),
         (lambda: tf.BloomConfig(n_layer=1), "attention interface"),
         (lambda: tf.MambaConfig(num_hidden_layers=1), "attention interface"),
         (lambda: tf.FalconConfig(num_hidden_layers=1, alibi=True), "alibi=True"),
-        (lambda: tf.AlbertConfig(**models.SIZES), "1 attention modules for 2"),
+        (lambda: tf.HrmTextConfig(**models.SIZES, head_dim=8), "attention modules for"),
     ],
 )
 def test_models_that_are_not_supported(config, cause):

@@ -59,6 +59,37 @@ def test_a_model_that_is_taken_keeps_its_mode_and_the_seed():
     assert torch.equal(torch.get_rng_state(), seed)
 
 
+def test_siglip_pools_its_last_token_even_if_that_is_padding(no_grad):
+    own, text, mask = (
+        stock("siglip").text_model,
+        ids(2, 9),
+        (torch.arange(9) < torch.tensor([[9], [7]])).long(),
+    )
+    with seeing(own, lambda path, i, j: (i - j).abs() <= 2):
+        expected = own(text, mask).pooler_output
+    assert_close(attnspec.hf.apply(own, "bidirectional; local(4)")(text, mask).pooler_output, expected)
+
+
+def test_layers_that_share_their_module_have_their_own_patterns(no_grad):
+    own, text, widths = stock("albert"), ids(2, 9), iter([1, 3] * 2)
+    with seeing(own, lambda path, i, j: (i - j).abs() <= next(widths)):
+        expected = own(text)[0]
+    assert_close(attnspec.hf.apply(own, "bidirectional; local(2); local(6)")(text)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [
+        ("recurrent_gemma", "states outside the cache"),
+        ("layoutlm", "masks of its own"),
+        ("minimax", "cache of its own"),
+    ],
+)
+def test_models_that_would_fail_or_differ_later(family, cause):
+    with pytest.raises(ValueError, match=cause):
+        attnspec.hf.apply(stock(family), "bidirectional; global" if family == "layoutlm" else "global")
+
+
 def test_clips_text_layers_are_causal(no_grad):
     own, text = stock("clip").text_model, ids(2, 9)
     with seeing(own, window(3)):

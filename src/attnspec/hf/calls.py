@@ -14,7 +14,7 @@ from attnspec.hf import (
     heads,
     inputs,
 )
-from attnspec.hf.cache import CACHE_NAMES, DeferredCache, PatternCache, self_attention_cache
+from attnspec.hf.cache import CACHE_NAMES, DeferredCache, PatternCache
 from attnspec.hf.heads import after_head, before_head  # noqa: F401 (release 0.1's pickles look for them here)
 from attnspec.hf.step import KEYWORD, Mask, PlainStep, Step, running
 from attnspec.hf.step_maker import StepMaker
@@ -30,13 +30,15 @@ class Hooks(StepMaker):
             return self._begin(module, given)
         return outside_graph(self._begin, module, given)  # it reads values on the host
 
-    def after(self, module: Any, args: Any, output: Any) -> None:
+    def after(self, module: Any, args: Any, output: Any) -> Any:
         """`output` is None if the call raised."""
         if running().cache is not None:
             running().cache.end_call(id(self), succeeded=output is not None)
         if running().deferred is not None and output is not None and self.cache_name is not None:
-            output[self.cache_name] = DeferredCache(partial(self._replay, *running().deferred))
+            cache = DeferredCache(partial(self._replay, *running().deferred))
+            output = type(output)(**{**output, self.cache_name: cache})
         _end_step()
+        return output
 
     def prepare_generation(
         self, generation_config: Any, model_kwargs: dict[str, Any], *_: Any, **__: Any
@@ -64,6 +66,7 @@ class Hooks(StepMaker):
         if self.streaming is not None or any(given.get(name) is not None for name in CACHE_NAMES):
             return False
         can_defer = not (self.own_layers or self.is_latent or self.cross is not None)
+        can_defer = can_defer and _setting(given, self.config, "return_dict") is not False
         return can_defer or not self._makes_cache(module, given)
 
     def _begin(self, module: Any, given: dict[str, Any]) -> Any:
@@ -118,6 +121,11 @@ class Hooks(StepMaker):
             )
         if _setting(given, self.config, "output_attentions"):
             raise ValueError("output_attentions is not supported: attnspec never forms the attention weights")
+        if _setting(given, self.config, "is_causal") not in (None, self.layout.causal):
+            direction = "causal" if self.layout.causal else "bidirectional"
+            raise ValueError(
+                f"the model asks for is_causal={not self.layout.causal}, but its pattern is {direction}"
+            )
         if given.get("return_shared_kv_states"):
             raise ValueError("return_shared_kv_states is not supported: the keys stay in the pattern's cache")
         if given.get("encoder_hidden_states") is not None and self.cross is None:
@@ -133,8 +141,10 @@ class Hooks(StepMaker):
     def _choose_cache(self, module: Any, given: dict[str, Any]) -> PatternCache | None:
         passed = [cache for name in CACHE_NAMES if (cache := given.pop(name, None)) is not None]
         if self.cache_name is None or not self.layout.causal:
-            if any(self_attention_cache(cache).get_seq_length() for cache in passed):
-                raise ValueError(f"got a cache with tokens in it, but {type(module).__name__} takes none")
+            if passed and self.other_inputs is None:  # `generate` gives an encoder the decoder's too
+                raise ValueError(
+                    f"got a cache, but {type(module).__name__} can use none: pass use_cache=False"
+                )
             given |= {"use_cache": False} if self.cache_name else {}
             return None
         cache = passed[0] if passed else None

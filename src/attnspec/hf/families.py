@@ -14,6 +14,8 @@ class Family:
     own_attention: bool = False
     # Whether nothing but attention mixes tokens, and attention is told of packed documents.
     packs: bool = True
+    # Whether it pools a token that may be padding. Padding then counts in `i` and `j`, and has outputs.
+    reads_padding: bool = False
     # Whether it rotates channel c with c + half of those that rotate, as the last thing before attention.
     streams: bool = False
     # If its layers can be given no inputs but these: the argument of `forward` that carries each.
@@ -25,6 +27,7 @@ _GPT_NEO = "attnspec.hf.gpt_neo:PatternedGPTNeoAttention"
 FAMILIES = {
     **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "gpt_neox", "gpt_oss", "llama"), Family(streams=True)),
     **dict.fromkeys(("mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3"), Family(streams=True)),
+    **dict.fromkeys(("siglip_text_model", "siglip2_text_model"), Family(packs=False, reads_padding=True)),
     "big_bird": Family(
         {"BigBirdAttention": "attnspec.hf.big_bird:PatternedBigBirdAttention"}, own_attention=True
     ),

@@ -38,15 +38,18 @@ def attention(
     scoring = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux, "dropout_p": dropout}
     if (observer := running().observer) is not None:
         observer(module, query, key, value, attention_mask, scoring, others)
-    causal = isinstance(step, Step) and step.causal
-    if is_causal is not None and is_causal != causal and not hasattr(module, "attnspec_cross"):
-        direction = "causal" if causal else "bidirectional"
-        raise ValueError(f"the model asks for is_causal={is_causal}, but its pattern is {direction}")
-    own = _take_own_inputs(module, step, others)
+    # Without a mask, transformers goes by this flag.
+    if attention_mask is None and query.shape[2] > 1 and not hasattr(module, "attnspec_cross"):
+        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        if bool(is_causal) != (isinstance(step, Step) and step.causal):
+            raise ValueError("whether its layers are causal depends on whether they are given a mask")
+    number = module.attnspec_layer
+    if number is None:  # layers share the module, as in ALBERT
+        number, step.calls = step.calls, step.calls + 1
+    own = _take_own_inputs(module, number, step, others)
     for name, given in others.items():
         if isinstance(given, Tensor) and name not in _UNUSED_TENSORS and name not in step.arguments:
             raise ValueError(f"{type(module).__name__} attends with `{name}`, which attnspec cannot apply")
-    number = module.attnspec_layer
     if isinstance(step, PlainStep):
         padding = attention_mask.padding if isinstance(attention_mask, Mask) else None
         out = step.attend(number, query, key, value, padding, **scoring)
@@ -67,7 +70,7 @@ def _step_of(module: Any, mask: object, keywords: dict[str, Any]) -> Step | Plai
     if isinstance(mask, Step | Mask):
         step = mask if isinstance(mask, Step) else mask.step
     elif mask is not None and keywords.get(INDICES) is None:  # an indexer makes its picks a mask as well
-        step = None
+        raise ValueError("the model makes attention masks of its own, which attnspec cannot read")
     if isinstance(step, Step) and hasattr(module, "attnspec_cross"):
         step = None if mask is step else step.cross
     elif isinstance(step, Step) and isinstance(mask, Mask):
@@ -77,14 +80,16 @@ def _step_of(module: Any, mask: object, keywords: dict[str, Any]) -> Step | Plai
     return step
 
 
-def _take_own_inputs(module: Any, step: Step | PlainStep, keywords: dict[str, Any]) -> dict[str, Tensor]:
+def _take_own_inputs(
+    module: Any, number: int, step: Step | PlainStep, keywords: dict[str, Any]
+) -> dict[str, Tensor]:
     """Takes what the model's layers bring out of their keywords, and gives it as the pattern reads it."""
     own = {}
     if isinstance(step, PlainStep):
         if hasattr(module, "attnspec_cross") and not getattr(module, "has_relative_attention_bias", True):
             keywords.pop("position_bias", None)  # zeros
         return own
-    names = step.stacks[0][module.attnspec_layer].pattern.input_names
+    names = step.stacks[0][number].pattern.input_names
     if (picks := keywords.pop(INDICES, None)) is not None and INDICES in names:
         own[INDICES] = step.links(picks)
     if relative_bias.TABLE in names:
@@ -107,12 +112,14 @@ def mask(*, attention_mask: Any = None, **request: Any) -> Any:
 
 def read_mask(step: Step, request: dict[str, Any]) -> Step:
     """Give the step the spans of a mask that the model has asked for. Raises if that has any other part."""
-    if step.span_input is not None and outside_graph(_take_spans, step, request):
+    may_have_spans = step.span_input is not None and (
+        step.typed is not None or not torch.compiler.is_compiling()
+    )
+    if may_have_spans and outside_graph(_take_spans, step, request):
         return step
     if request.get("use_vmap"):  # set where a model adds a mask function, but not for spans
         raise ValueError(_own_function(request))
-    # `attention` refuses `is_causal=False` by its name.
-    if step.causal and getattr(request["config"], "is_causal", True) and step.count > 1:
+    if step.causal and step.count > 1:
         if torch.compiler.is_compiling():
             torch._assert_async(
                 ~looks_ahead(request), "the model's mask looks ahead, and its pattern does not"

@@ -11,12 +11,14 @@ from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.dsl import fitting
 from attnspec.hf import relative_bias, spans
+from attnspec.hf.families import family_of
 from attnspec.hf.importing import own_layout
 from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part
 
 Source = Layout | Layer | str
 
 QUERY_POSITION = "attnspec_query_position"
+IS_REAL = "attnspec_is_real"
 _DIRECTIONS = {ENCODER: "bidirectional", DECODER: "", CROSS: "cross"}
 
 
@@ -48,6 +50,8 @@ def fit(
     for name, part in parts.items():
         file = files[name] if name in files else "cross; global" if name == CROSS else own(name)
         model = type(part.body).__name__
+        if isinstance(file, Layout) and name not in files and file.causal != (name == DECODER):
+            raise ValueError(f"{model} is not supported: whether it is causal depends on its arguments")
         layout = fitting.to_model(file, part.attends, name == DECODER, model, cross=name == CROSS)
         for layer in layout:
             if layer.options.sink_logits and getattr(part.attention[layer.number], "sinks", None) is None:
@@ -77,6 +81,12 @@ def to_run(layout: Layout, part: Part) -> Layout:
         layers = [_with_query_positions(layer) for layer in layers]
     elif (reach := relative_bias.reach_of(part.attention.values())) is not None:
         layers = [relative_bias.with_bias(layer, reach) for layer in layers]
+    if family_of(part.body.config.model_type).reads_padding:
+        real = ir.Compare("!=", ir.Lookup(IS_REAL, "j"), ir.Const(0))
+        layers = [
+            replace(x, pattern=x.pattern and ir.all_of(x.pattern, real), inputs=(*x.inputs, IS_REAL))
+            for x in layers
+        ]
     return Layout(tuple(layers))
 
 

@@ -237,9 +237,12 @@ def _new_attributes(found: Part, calls: Hooks) -> list[tuple[nn.Module, str, Any
             for name, value in {"attnspec_layer": number, **own[number]}.items()
         ]
     if found.body.config.model_type != "longformer":
+        numbers: dict[nn.Module, int | None] = {}
+        for place, module in found.attention.items():
+            numbers[module] = None if module in numbers else place  # a step counts a shared one's calls
         return [
             (module, name, value)
-            for number, module in found.attention.items()
+            for module, number in numbers.items()
             for name, value in ({"attnspec_layer": number} | relative_bias.attributes(module)).items()
         ]
     from attnspec.hf.longformer import split_rows

@@ -28,6 +28,18 @@ def samples(caller: Any, parts: Mapping[str, Part]) -> Iterator[dict[str, Any]]:
         yield {name: torch.zeros(1, *shape, dtype=body.dtype, device=body.device)} | more
 
 
+def with_padding(caller: Any, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+    """A text's arguments again with a mask, as some models make theirs only if they get one."""
+    if (
+        structure.TEXT not in arguments
+        or "attention_mask" not in inspect.signature(caller.forward).parameters
+    ):
+        return []
+    mask = torch.ones_like(arguments[structure.TEXT])
+    mask[:, -1] = 0
+    return [arguments | {"attention_mask": mask}]
+
+
 def _shapes(name: str, config: Any) -> list[tuple[int, ...]]:
     def setting(*names: str, default: Any) -> Any:
         return next((value for name in names if (value := getattr(config, name, None))), default)

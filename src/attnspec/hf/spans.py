@@ -47,7 +47,9 @@ def ids_in(mask_function: Callable[..., Any]) -> Tensor | None:
     held = inspect.getclosurevars(mask_function).nonlocals
     if IDS in held:
         return held[IDS]
-    found = (ids_in(each) for each in held.get("mask_functions", [held.get("mask_function")]) if each)
+    found = (
+        ids_in(each) for each in held.get("mask_functions", [held.get("mask_function")]) if each is not None
+    )
     return next((ids for ids in found if ids is not None), None)
 
 

@@ -36,6 +36,7 @@ class Step:
     streaming: StreamingStep | None
     arguments: frozenset[str]  # the model hands the caller's keywords down to each layer
     cross: PlainStep | None = None
+    calls: int = 0  # so far, of modules that layers share
     span_input: str | None = None  # the input that the model's masks fill in
     typed: int | None = None  # how many token types the caller gave
     to_cache: tuple[Tensor, Tensor] | None = None  # what the running layer gave the cache
@@ -92,6 +93,7 @@ class PlainStep:
     inputs: Mapping[str, Tensor]
     arguments: frozenset[str]
     query_mask: Tensor | None = None
+    calls: int = 0
 
     def attend(
         self, number: int, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, **scoring: Any
@@ -151,7 +153,7 @@ def running() -> Running:
 
 NO_STEP = (
     "attnspec's attention was reached without the call's padding and cache. Call the model that "
-    "attnspec.hf.apply was given as model(...); one that makes attention masks of its own is not supported"
+    "attnspec.hf.apply was given as model(...)"
 )
 
 

@@ -160,6 +160,8 @@ class StepMaker:
                 named[span_input] = spans.numbers(
                     spans.from_token_types(types[:, -count:]), start, count, count
                 )
+        if layouts.IS_REAL in stack[0].layer.inputs:
+            named[layouts.IS_REAL], text = text.positions >= 0, text._replace(mask=None)
         # Such a family's layers are given their inputs by the model.
         is_carried = family_of(self.config.model_type).inputs is not None
         brought = (relative_bias.TABLE, *([interface.INDICES] if self.own_layers else ()))

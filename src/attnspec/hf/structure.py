@@ -38,6 +38,8 @@ def find_parts(model: nn.Module) -> dict[str, Part]:
     if top is None:
         raise TypeError(f"expected a transformers model, but got {type(model).__name__}")
     encoder, decoder = top.get_encoder(), top.get_decoder()
+    if encoder in decoder.modules() and isinstance(decoder, PreTrainedModel):  # it is a whole text model
+        decoder = decoder.get_decoder()
     if not top.config.is_encoder_decoder or top in (encoder, decoder) or encoder is decoder:
         return _parts_of(top, type(top).__name__)
     first, second = (_parts_of(each, type(top).__name__) for each in (encoder, decoder))
@@ -95,11 +97,15 @@ def _parts_of(root: Any, name: str) -> dict[str, Part]:
     own = {path: module for path, module in modules.items() if path not in cross}
     if not own:
         raise ValueError(f"{name} is not supported: it has no self-attention")
-    causal = _is_causal(body, list(own.values()))
+    causal = _is_causal(body, list(own.values())) or bool(cross and _decodes_only(body))
     parts = {DECODER if causal else ENCODER: _numbered(body, own, name)}
     if cross and not (causal and len(cross) == len(own)):
         raise ValueError(f"{name} is not supported: only a decoder may have cross-attention, in every layer")
     return parts | ({CROSS: _numbered(body, cross, name)} if cross else {})
+
+
+def _decodes_only(body: Any) -> bool:
+    return mentions(body, "create_causal_mask") and not hasattr(body.config, "is_decoder")
 
 
 def _numbered(body: Any, modules: dict[str, nn.Module], name: str) -> Part:
@@ -107,6 +113,9 @@ def _numbered(body: Any, modules: dict[str, nn.Module], name: str) -> Part:
     depth = getattr(body.config, "num_hidden_layers", None)
     if depth == len(modules):
         return Part(body, dict(enumerate(modules.values())), depth)
+    if depth and getattr(body.config, "num_hidden_groups", None) == len(modules):  # layers share them in turn
+        shared = list(modules.values())
+        return Part(body, {number: shared[number * len(shared) // depth] for number in range(depth)}, depth)
     places = [re.fullmatch(r"(\D+)\.(\d+)(\..*)?", path) for path in modules]
     if all(places) and len(lists := {place[1] for place in places if place}) == 1:
         layers = body.get_submodule(lists.pop())
@@ -115,7 +124,7 @@ def _numbered(body: Any, modules: dict[str, nn.Module], name: str) -> Part:
             return Part(body, dict(zip(numbers, modules.values(), strict=True)), len(layers))
     raise ValueError(
         f"{name} is not supported: it has {len(modules)} attention modules for {depth} layers; "
-        "expected at most one in each, and none that layers share"
+        "expected at most one in each"
     )
 
 

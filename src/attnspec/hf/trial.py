@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import inspect
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from attnspec.hf import interface, structure
 from attnspec.hf.cache import CACHE_NAMES
 from attnspec.hf.families import family_of
 from attnspec.hf.loading import one_line, quietly
-from attnspec.hf.samples import samples
+from attnspec.hf.samples import samples, with_padding
 from attnspec.hf.step import Mask, running
 from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part
 from attnspec.module import attention
@@ -35,32 +36,51 @@ def try_model(
     bodies = list(dict.fromkeys(part.body for part in parts.values()))
     callers = [*structure.models_around(model, *bodies), *(bodies if len(bodies) == 1 else ())]
     name = type(callers[0]).__name__
+
+    def passes(check: Callable[[], bool], on_its_own: Callable[[], bool]) -> bool:
+        """False if the model fails without a pattern too: then the arguments are at fault."""
+        try:
+            with _undone(model):
+                patch()
+                if not check():
+                    raise ValueError("it reads its cached keys outside attention")
+                return True
+        except Exception as error:  # the model's own code may raise anything
+            failure = error
+        with suppress(Exception), _undone(model):
+            unpatch()
+            if on_its_own():
+                refusals.append(failure)
+        return False
+
+    refusals: list[Exception] = []
+    has_run = False
     for caller in callers:  # a head may need more than we can guess
         for arguments in samples(caller, parts):
+            results = [
+                passes(partial(_check_layers, caller, each, parts), partial(_runs, caller, each))
+                for each in (arguments, *with_padding(caller, arguments))
+            ]
             through_cache = partial(_cache_agrees, caller, arguments, parts)
-            try:
-                with _undone(model):
-                    patch()
-                    _check_layers(caller, arguments, parts)
-                    agrees = through_cache()
-            except Exception as error:  # the model's own code may raise anything
-                if _last_result(model, unpatch, partial(caller, **arguments), through_cache) is None:
-                    continue  # the guess was at fault
-                raise ValueError(f"{name} is not supported: {one_line(error)}") from error
-            if not agrees and _last_result(model, unpatch, through_cache):
-                raise ValueError(f"{name} is not supported: it reads its cached keys outside attention")
-            return
-    if structure.main_input(bodies[0]) != structure.TEXT:
+            is_done = any(results) and not refusals and passes(through_cache, through_cache)
+            if refusals:
+                raise ValueError(f"{name} is not supported: {_cause(refusals[0])}") from refusals[0]
+            if is_done:
+                return
+            has_run = has_run or any(results)
+    if not has_run and structure.main_input(bodies[0]) != structure.TEXT:
         raise ValueError(f"{name} is not supported: its config does not say what input it takes")
 
 
-def _last_result(model: nn.Module, *runs: Callable[[], Any]) -> Any:
-    """The last one's result, or None if any raises. The model is left as it was."""
-    try:
-        with _undone(model):
-            return [run() for run in runs][-1]
-    except Exception:
-        return None
+def _cause(error: Exception) -> str:
+    is_about_mask = isinstance(error, AttributeError | TypeError) and re.search(
+        r"\b(Mask|Step)\b", str(error)
+    )
+    return "it computes with its masks outside attention" if is_about_mask else one_line(error)
+
+
+def _runs(caller: nn.Module, arguments: dict[str, Any]) -> bool:
+    return caller(**arguments) is not None
 
 
 @contextmanager
@@ -92,7 +112,7 @@ def _undone(model: nn.Module) -> Iterator[None]:
             container.update(contents)
 
 
-def _check_layers(caller: nn.Module, arguments: dict[str, Any], parts: Mapping[str, Part]) -> None:
+def _check_layers(caller: nn.Module, arguments: dict[str, Any], parts: Mapping[str, Part]) -> bool:
     rows = len(next(iter(arguments.values())))
     roles = {module: name for name, part in parts.items() for module in part.attention.values()}
     calls: Counter[nn.Module] = Counter()
@@ -112,8 +132,11 @@ def _check_layers(caller: nn.Module, arguments: dict[str, Any], parts: Mapping[s
         may_rest = family_of(part.body.config.model_type).own_attention or (
             name == CROSS and ENCODER not in parts
         )
-        if not may_rest and any(calls[module] != 1 for module in part.attention.values()):
+        if not may_rest and Counter(part.attention.values()) != Counter(
+            {x: calls[x] for x in part.attention.values()}
+        ):
             raise ValueError("its layers do not call attention once each")
+    return True
 
 
 def _compare_with_eager(
@@ -146,9 +169,11 @@ def _cache_agrees(caller: Any, arguments: dict[str, Any], parts: Mapping[str, Pa
     arguments = arguments | {"return_dict": True}
     ids = arguments[text]
     whole = caller(**arguments, use_cache=False)
-    first = caller(**arguments | {text: ids[:, :-1]}, use_cache=True)
-    if (cache := first.get(name)) is None:
-        return True
+    cache = caller(**arguments | {text: ids[:, :-1]}, use_cache=True).get(name)
+    if cache is None:
+        if all(parts[DECODER].attends) or "attnspec_patch" not in vars(parts[DECODER].body):
+            return True
+        raise ValueError("its mixers keep their states outside the cache")
     last = caller(**arguments | {text: ids[:, -1:], name: cache}, use_cache=True)
     key = "logits" if "logits" in whole else "last_hidden_state"
     if key not in whole or whole[key].shape[:2] != ids.shape or parts[DECODER].body.dtype.itemsize < 4:
