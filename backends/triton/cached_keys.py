@@ -182,18 +182,15 @@ def _is_linked(own, places):
 
 
 @triton.jit
-def _meets(NAME: tl.constexpr, weighting, sizes, query, slots, wanted, V: tl.constexpr):
-    """Those of the wanted keys that meet a condition. One without a name always holds."""
-    if NAME != "":
-        own = tl.full((1,), 0, tl.int32) + query.number
+def _meets(keys, slots, wanted, PART: tl.constexpr, NAMES: tl.constexpr, V: tl.constexpr):
+    """Those of the wanted keys that meet a part's condition. One without a name always holds."""
+    query, conditions, sizes = keys[0], keys[3], keys[4]
+    if NAMES[PART] != "":
+        own, dots = tl.full((1,), 0, tl.int32) + query.number, tl.full((1, slots.shape[0]), 0, tl.float32)
         program = Program(0, 0, 0, tl.full((), 0, tl.int32), query.row, query.head, 0, own, 0)
-        visit, dots = (
-            Visit(query.head, Rows(0, slots, wanted), None),
-            tl.full((1, slots.shape[0]), 0, tl.float32),
-        )
-        wanted &= (
-            tl.reshape(getattr(generated, NAME)(dots, weighting, sizes, program, visit, V), slots.shape) != 0
-        )
+        visit = Visit(query.head, Rows(0, slots, wanted), None)
+        holds = getattr(generated, NAMES[PART])(dots, conditions[PART], sizes, program, visit, V)
+        wanted &= tl.reshape(holds, slots.shape) != 0
     return wanted
 
 
@@ -203,7 +200,7 @@ def scan(keys, start, stop, PART: tl.constexpr, NAMES: tl.constexpr, S: tl.const
 
     Part 0 is the ranges, and the terms follow, each with a condition. A key counts in the first that has it.
     """
-    query, ranges, links, conditions, sizes = keys
+    query, ranges, links = keys[0], keys[1], keys[2]
     lane = tl.arange(0, S.scanned)
     valid = lane < tl.minimum(stop - start, S.scanned).to(tl.int32)
     if PART == 0:
@@ -216,7 +213,7 @@ def scan(keys, start, stop, PART: tl.constexpr, NAMES: tl.constexpr, S: tl.const
         places = (link >> 32).to(tl.int32) + offset % block
         valid &= (places < link.to(tl.int32)) & (link != tl.load(own + number - 1, valid & (number > 0), 0))
     slots = tl.load(query.listed + places, valid, 0)
-    seen = _meets(NAMES[PART], conditions[PART], sizes, query, slots, valid, V)
+    seen = _meets(keys, slots, valid, PART, NAMES, V)
     for part in tl.static_range(PART):
         if part == 0:
             has = places < 0
@@ -224,7 +221,7 @@ def scan(keys, start, stop, PART: tl.constexpr, NAMES: tl.constexpr, S: tl.const
                 has |= (ranges[each][0] <= places) & (places - ranges[each][0] < ranges[each][1])
         else:
             has = _is_linked(links[part - 1], places)
-        seen &= ~_meets(NAMES[part], conditions[part], sizes, query, slots, seen & has, V)
+        seen &= ~_meets(keys, slots, seen & has, part, NAMES, V)
     return slots, seen
 
 
