@@ -167,6 +167,32 @@ def test_a_grid_over_patches(family, tmp_path, no_grad):
     assert_close([own(**given)[0], type(own).from_pretrained(tmp_path)(**given)[0]], [expected] * 2)
 
 
+def test_a_grid_must_fit_the_image(no_grad):
+    own = stock("dinov2")
+    side = own.config.image_size // own.config.patch_size
+    ours = attnspec.hf.apply(copy.deepcopy(own), f"bidirectional; grid y={side}, x={side} from 1; same(x)")
+    for patches in (side - 1, side + 1):
+        image = torch.randn(1, 3, *[patches * own.config.patch_size] * 2)
+        with pytest.raises(ValueError, match="the grid must be that of this image"):
+            ours(image)
+    assert_close(attnspec.hf.apply(ours)(image)[0], own(image)[0])
+
+
+def test_whispers_own_generate(no_grad):
+    own = stock("whisper")
+    given = source_for(own)[1] | {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    assert_close(attnspec.hf.apply(copy.deepcopy(own)).generate(**given).logits, own.generate(**given).logits)
+
+
+def test_a_decoder_whose_cross_attention_may_rest(no_grad):
+    own, text = tf.BartForCausalLM(stock("bart").config).eval(), ids(2, 6)
+    ours = attnspec.hf.apply(copy.deepcopy(own), FILES["decoder"], cross=FILES["cross"])
+    for given in ({}, {"encoder_hidden_states": torch.randn(2, 9, own.config.d_model)}):
+        with seeing(own, pairs):
+            expected = own(text, **given).logits
+        assert_close(ours(text, **given).logits, expected)
+
+
 def test_a_tower_takes_a_pattern_that_its_model_cannot_store(tmp_path, no_grad):
     model = attnspec.hf.apply(stock("gemma3"))
     given = source_for(model)[0]

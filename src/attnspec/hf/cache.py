@@ -175,7 +175,7 @@ class DeferredCache(PatternCache):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "_fill" not in vars(self) or torch.compiler.is_compiling():
             raise AttributeError(name)
-        vars(self).update(vars(self._fill()) | vars(self))
+        self.__dict__ = vars(self._fill()) | vars(self)
         del self._fill
         return getattr(self, name)
 

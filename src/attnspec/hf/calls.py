@@ -84,7 +84,7 @@ class Hooks(StepMaker):
             inputs.split(self.stacks[0], named, ())
             running().step = PlainStep(self.stacks[0], named, frozenset(given))
             return (), given | ({KEYWORD: running().step} if self.takes_keywords else {})
-        tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+        tokens: Any = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         if tokens is None:
             return None  # the model says what is missing
         if tokens is given.get("input_ids") and tokens.ndim != 2:
@@ -132,7 +132,7 @@ class Hooks(StepMaker):
             raise ValueError("got encoder_hidden_states, but the model has no cross-attention")
 
     def _makes_cache(self, module: Any, given: dict[str, Any]) -> bool:
-        """If it is given none. With a cache, latent attention takes more products, which training is spared."""
+        """If it is given none. Training is spared the products that a cached latent takes."""
         if self.cache_name is None or not self.layout.causal:
             return False
         is_spared = module.training and (self.is_latent or bool(_checkpointed(module)))

@@ -2,7 +2,7 @@
 
     "attnspec": {"pattern": "local(8) x2", "streaming": false}
 
-A model with cross-attention has "encoder", "decoder" and "cross", as far as it has them, in place of "pattern".
+With cross-attention, the model's parts ("encoder", "decoder", "cross") take the place of "pattern".
 The entry is in the config of the text layers. transformers keeps a key that it does not know and runs the
 model as if it were absent, so the config also names implementations that only `attnspec.hf` accepts.
 """

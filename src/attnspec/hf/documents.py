@@ -76,7 +76,7 @@ def read(
 
 
 def traced(
-    arguments: Mapping[str, Any], shape: tuple[int, int], cache: None, no_packing: str | None, no_gaps: bool
+    arguments: Mapping[str, Any], shape: tuple[int, int], cache: object, no_packing: str | None, no_gaps: bool
 ) -> Text:
     """As `read`, for a tracer: values are looked at in an op."""
     mask, markers = arguments.get("attention_mask"), [arguments.get(name) for name in _MARKERS]
@@ -90,8 +90,8 @@ def traced(
 
 torch.library.define(
     "attnspec::documents",
-    "(Tensor? attention_mask, Tensor? position_ids, Tensor? seq_idx, Tensor? cu_seq_lens_q, SymInt batch_size, "
-    "SymInt length, str? no_packing, bool no_gaps) -> (Tensor, Tensor, Tensor)",
+    "(Tensor? attention_mask, Tensor? position_ids, Tensor? seq_idx, Tensor? cu_seq_lens_q, "
+    "SymInt batch_size, SymInt length, str? no_packing, bool no_gaps) -> (Tensor, Tensor, Tensor)",
 )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attnspec.compiler.batch import by_lower_case_name
 from attnspec.compiler.shapes import is_per_token, slot_axes
-from attnspec.hf.cache import PatternCache
+from attnspec.hf.cache import PatternCache, self_attention_cache
 from attnspec.module import Stack
 from attnspec.runtime.batch import as_tensor
 
@@ -40,6 +40,27 @@ def inputs_of_step(
                     x = x.narrow(axis, 0, min(x.shape[axis], start + count))
         named[name] = x
     return named
+
+
+def take_inputs(validate: Any, model: Any, model_kwargs: dict[str, Any]) -> None:
+    """Around the step of `generate` that refuses a keyword which `forward` does not name."""
+    if any(
+        "attnspec_patch" in vars(module) for module in model.modules() if "attnspec_inputs" in model_kwargs
+    ):
+        model_kwargs = {name: x for name, x in model_kwargs.items() if name != "attnspec_inputs"}
+    validate(model, model_kwargs)
+
+
+def without_cache(split_by_row: Any, model: Any, seek_outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around the step of Whisper's `generate` that would cut the cache's keys into rows."""
+    if isinstance(seek_outputs, dict):
+        kept = {
+            name: x
+            for name, x in seek_outputs.items()
+            if not isinstance(self_attention_cache(x), PatternCache)
+        }
+        seek_outputs = type(seek_outputs)(**kept)
+    return split_by_row(model, seek_outputs, *args, **kwargs)
 
 
 def check_settings(generation_config: Any, mask: Any) -> None:

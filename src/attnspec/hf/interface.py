@@ -35,7 +35,12 @@ def attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     step = _step_of(module, attention_mask, others)
-    scoring = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux, "dropout_p": dropout}
+    scoring: dict[str, Any] = {
+        "scale": scaling,
+        "softcap": softcap,
+        "sink_logits": s_aux,
+        "dropout_p": dropout,
+    }
     if (observer := running().observer) is not None:
         observer(module, query, key, value, attention_mask, scoring, others)
     # Without a mask, transformers goes by this flag.
@@ -84,7 +89,7 @@ def _take_own_inputs(
     module: Any, number: int, step: Step | PlainStep, keywords: dict[str, Any]
 ) -> dict[str, Tensor]:
     """Takes what the model's layers bring out of their keywords, and gives it as the pattern reads it."""
-    own = {}
+    own: dict[str, Tensor] = {}
     if isinstance(step, PlainStep):
         if hasattr(module, "attnspec_cross") and not getattr(module, "has_relative_attention_bias", True):
             keywords.pop("position_bias", None)  # zeros
@@ -102,8 +107,8 @@ def mask(*, attention_mask: Any = None, **request: Any) -> Any:
     if request["config"].model_type == "longformer" and step is not None:
         # It reads one row of a mask, where padding is negative.
         return attention_mask[:, None, None].to(request["dtype"]) - 1
-    is_cross = isinstance(step, Step) and step.cross is not None and "allow_is_bidirectional_skip" in request
-    if isinstance(step, Step) and not is_cross:
+    # A decoder's bidirectional mask is for its cross-attention.
+    if isinstance(step, Step) and not (step.causal and "allow_is_bidirectional_skip" in request):
         return read_mask(step, request)
     if step is not None and request.get("use_vmap"):
         raise ValueError(_own_function(request))

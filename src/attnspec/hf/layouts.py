@@ -77,6 +77,11 @@ def to_run(layout: Layout, part: Part) -> Layout:
     """With what the model brings whatever the file says: its bias, and which layers share their keys."""
     owners = _key_owners(part)
     layers = [replace(layer, model=Model(kv_from=owners.get(layer.number))) for layer in layout]
+    # A grid that is left is checked against each image, and `global` fits them all.
+    pairs = zip(layers, dense(layout), strict=True)
+    layers = [
+        replace(x, grid=None) if (x.pattern, x.options) == (y.pattern, y.options) else x for x, y in pairs
+    ]
     if layout.cross:
         layers = [_with_query_positions(layer) for layer in layers]
     elif (reach := relative_bias.reach_of(part.attention.values())) is not None:
@@ -106,8 +111,7 @@ def _key_owners(part: Part) -> dict[int, int]:
 def _with_query_positions(layer: Layer) -> Layer:
     """A cross call counts its queries from 0, but a decoder's go on from its cached tokens."""
     position = ir.Lookup(QUERY_POSITION, "i")
-    pattern, score = (
-        x and ir.substitute(x, ir.QUERY, position) for x in (layer.pattern, layer.options.score)
-    )
+    pattern = layer.pattern and ir.substitute(layer.pattern, ir.QUERY, position)
+    score = layer.options.score and ir.substitute(layer.options.score, ir.QUERY, position)
     options = replace(layer.options, score=score)
     return replace(layer, pattern=pattern, options=options, inputs=(*layer.inputs, QUERY_POSITION))

@@ -63,8 +63,8 @@ class OwnStates:
     def check_crop(self, tokens: int) -> None:
         if self.layers and tokens > self.reach:
             raise ValueError(
-                f"cannot roll back {tokens} tokens, only 0 to {self.reach}: this model's own states reach back "
-                "as far as new_cache(model, rollback=…) says, and not past the last crop or reordering"
+                f"cannot roll back {tokens} tokens, only 0 to {self.reach}: this model's own states go "
+                "back as far as new_cache(model, rollback=…) says, and not past a crop or reordering"
             )
 
     def crop(self, tokens: int) -> None:

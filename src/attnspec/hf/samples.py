@@ -50,5 +50,5 @@ def _shapes(name: str, config: Any) -> list[tuple[int, ...]]:
         return [image, (setting("num_frames", "frames_per_clip", default=2), *image)]
     bins = setting("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", default=80)
     frames = 2 * setting("max_source_positions", default=64)
-    features = [(setting("max_length", default=128), bins), (bins, frames)]
+    features: list[tuple[int, ...]] = [(setting("max_length", default=128), bins), (bins, frames)]
     return [(4000,), *features] if name == "input_values" else features

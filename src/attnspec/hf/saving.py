@@ -1,4 +1,4 @@
-"""Makes transformers and PEFT save and load a model's pattern.
+"""Makes transformers and PEFT save and load a model's pattern, and `generate` take its inputs.
 
 They have no hooks for it, so their methods are wrapped. Without a pattern, each does what it did.
 """
@@ -16,7 +16,7 @@ from typing import Any
 
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-from attnspec.hf import checkpoint, patch, structure
+from attnspec.hf import checkpoint, generation, patch, structure
 from attnspec.hf.checkpoint import NAME, Stored
 
 # PEFT drops a key that it does not know, but fails on a type that it does not know.
@@ -29,12 +29,15 @@ def install() -> None:
     _wrap(PreTrainedModel, "post_init", _finish_model)
     _wrap(PreTrainedModel, "save_pretrained", _save_model)
     _wrap(PreTrainedModel, "load_adapter", _load_adapter)
-    _wrap(GenerationMixin, "_validate_model_kwargs", _take_inputs)
+    _wrap(GenerationMixin, "_validate_model_kwargs", generation.take_inputs)
     _wrap(PreTrainedConfig, "to_json_file", _save_config)
-    # Each takes seconds to import, and many programs use neither.
+    # Each takes seconds to import, and many programs use none.
     later = {
         "peft.peft_model": _wrap_peft,
         "peft.utils.hotswap": lambda module: _wrap(module, "hotswap_adapter_from_state_dict", _swap_adapter),
+        "transformers.models.whisper.generation_whisper": lambda module: _wrap(
+            module.WhisperGenerationMixin, "_postprocess_outputs", generation.without_cache
+        ),
         "transformers.trainer": lambda module: _wrap(module.Trainer, "_load_from_checkpoint", _resume),
     }
     sys.meta_path.insert(0, _AfterImport(later))
@@ -65,13 +68,6 @@ def _finish_model(original: Any, model: Any) -> None:
     stored = checkpoint.read(model.config)
     if stored is not None and (structure.main_input(model) or patch.find(model)):
         patch.apply_stored(model, stored)
-
-
-def _take_inputs(original: Any, model: Any, model_kwargs: dict[str, Any]) -> None:
-    """`generate` refuses a keyword that `forward` does not name."""
-    if "attnspec_inputs" in model_kwargs and patch.find(model) is not None:
-        model_kwargs = {name: x for name, x in model_kwargs.items() if name != "attnspec_inputs"}
-    original(model, model_kwargs)
 
 
 def _save_model(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -87,7 +87,7 @@ class Step:
 
 @dataclass(eq=False)
 class PlainStep:
-    """For cross-attention, and for images and sound. It has no cache, and the layer's mask has the padding."""
+    """For cross-attention, and for images and sound. It has no cache, and the mask has the padding."""
 
     stack: Stack
     inputs: Mapping[str, Tensor]
@@ -98,6 +98,12 @@ class PlainStep:
     def attend(
         self, number: int, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None, **scoring: Any
     ) -> Tensor:
+        layer, count = self.stack[number].layer, k.shape[2]
+        if layer.grid and not layer.cross and not 0 <= count - layer.grid.end < layer.grid.shape[-1]:
+            raise ValueError(
+                f"layer {number} has {count} keys, but `{layer.grid}` ends at {layer.grid.end}: "
+                "the grid must be that of this image's patches"
+            )
         inputs = _inputs(self.stack, number, self.inputs, q)
         return self.stack[number].forward(
             q, k, v, attention_mask=padding, query_mask=self.query_mask, inputs=inputs, **scoring

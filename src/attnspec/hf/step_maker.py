@@ -106,8 +106,8 @@ class StepMaker:
             PatternCache.__init__(cache, self.stacks, self.signature, 0, self.own_layers)
         if not isinstance(cache, PatternCache):
             raise ValueError(
-                f"got a {type(cache).__name__}, which would keep the wrong keys for the pattern: pass no cache, "
-                "an empty DynamicCache, the one that the model returned, or attnspec.hf.new_cache(model)"
+                f"got a {type(cache).__name__}, which would keep the wrong keys for the pattern: pass no "
+                "cache, an empty DynamicCache, one that the model returned, or attnspec.hf.new_cache(model)"
             )
         if cache.signature != self.signature:
             raise ValueError("this cache was made for another pattern: start a new one")
@@ -206,8 +206,8 @@ class StepMaker:
         assert self.cross is not None and self.cross_layout is not None
         if start and any(_counts_queries(module.layer.pattern) for module in self.cross):
             raise ValueError(
-                "a cross pattern whose `links` or `random` count the queries cannot go on from cached tokens: "
-                "pass use_cache=False, or use links(table, by_slot=true)"
+                "a cross pattern whose `links` or `random` count the queries cannot go on from cached "
+                "tokens: pass use_cache=False, or use links(table, by_slot=true)"
             )
         named = {name: x for name, x in by_lower_case_name(named).items() if name in self.cross_layout.inputs}
         named = (

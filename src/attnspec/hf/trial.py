@@ -85,7 +85,7 @@ def _runs(caller: nn.Module, arguments: dict[str, Any]) -> bool:
 
 @contextmanager
 def _undone(model: nn.Module) -> Iterator[None]:
-    """In eval mode. Afterwards, modules have their classes, attributes and hooks back, and torch its seeds."""
+    """In eval mode. Modules get their classes, attributes and hooks back, and torch its seeds."""
     saved = [(module, type(module), vars(module).copy()) for module in model.modules()]
     containers = [
         (value, copy.copy(value))

@@ -103,5 +103,9 @@ def _read(model: Any, tokens: list[int], steps: int, advance: Callable[[int], No
 def _layer_bytes(layer: Any) -> int:
     """The size of one layer of transformers' own caches."""
     states = [getattr(layer, name, None) for name in ("keys", "values")]
-    states += [x for name in ("conv_states", "recurrent_states") for x in getattr(layer, name, {}).values()]
+    states += [
+        x
+        for name in ("conv_states", "recurrent_states", "compressed_states")
+        for x in getattr(layer, name, {}).values()
+    ]
     return sum(x.nbytes for x in states if x is not None)
