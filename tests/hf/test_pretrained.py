@@ -65,3 +65,49 @@ def test_streaming_keeps_perplexity_level_in_constant_memory():
     assert len(set(sizes)) == 1
     without_sinks, _ = read("local(64)", 2)
     assert without_sinks[1] > 3 * perplexities[1]
+
+
+def assert_same_generation(model, **given):
+    """Under the model's own patterns, and not with a narrow window in its encoder."""
+
+    def run(count=8):
+        out = tf.GenerationMixin.generate(
+            model, **given, max_new_tokens=count, return_dict_in_generate=True, output_logits=True
+        )
+        return torch.stack(out.logits)
+
+    expected = run()
+    attnspec.hf.apply(model)
+    assert_same_logits(run(), expected)
+    attnspec.hf.apply(model, encoder="bidirectional; local(3)")
+    assert (run(1)[0] - expected[0]).abs().max() > 0.1
+
+
+def test_t5_matches_eager():
+    """The first text is longer than the 128 distances that its bias tells apart."""
+    name = "google-t5/t5-small"
+    model, _ = load(name, 1, tf.AutoModelForSeq2SeqLM)
+    texts = [f"summarize: {argparse.__doc__}", "translate English to German: The house is small and old."]
+    given = tf.AutoTokenizer.from_pretrained(name)(
+        texts, padding=True, truncation=True, max_length=160, return_tensors="pt"
+    )
+    assert_same_generation(model, **given)
+
+
+def test_whisper_matches_eager():
+    name = "openai/whisper-tiny"
+    model = tf.AutoModelForSpeechSeq2Seq.from_pretrained(name, attn_implementation="eager")
+    seconds = torch.arange(32000) / 16000
+    sweep = torch.sin(2 * torch.pi * 200 * seconds * (1 + seconds))
+    given = tf.AutoFeatureExtractor.from_pretrained(name)(sweep, sampling_rate=16000, return_tensors="pt")
+    assert_same_generation(model, **given)
+
+
+def test_vit_matches_eager():
+    name = "google/vit-base-patch16-224"
+    model = tf.AutoModelForImageClassification.from_pretrained(name, attn_implementation="eager")
+    image = torch.nn.functional.interpolate(torch.randn(1, 3, 9, 9), 224, mode="bicubic").clamp(-1, 1)
+    expected = model(image).logits
+    assert_same_logits(attnspec.hf.apply(model)(image).logits, expected)
+    attnspec.hf.apply(model, "bidirectional; grid y=14, x=14 from 1; same(y) | global_tokens(1)")
+    assert (model(image).logits - expected).abs().max() > 0.1

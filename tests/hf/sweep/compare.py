@@ -53,11 +53,14 @@ def _compare(family):
         return REFUSED, _line(error).removeprefix("ValueError: "), error
     except Exception as error:
         return FAILING, f"apply: {_line(error)}", error
+    note = ""
     for name, (run, expected) in runs.items():
         try:
-            distance = _distance(run(model, given), expected)
-            if not distance <= TOLERANCE:
-                return DIFFERENT, f"{name} on {what}: off by {distance:.1e}"
+            got = run(model, given)
+            if not (distance := _distance(got, expected)) <= TOLERANCE:
+                if (other := _other_stock_run(family, run, given, got)) is None:
+                    return DIFFERENT, f"{name} on {what}: off by {distance:.1e}"
+                note, expected = other
             with _attention_gone_wrong() as calls:
                 distance = _distance(run(model, given), expected)
         except Exception as error:
@@ -66,7 +69,23 @@ def _compare(family):
             return FAILING, f"{name} on {what}: attnspec's attention never ran"
         if distance <= TOLERANCE:
             return NOT_RUN, f"{name} on {what} does not notice wrong scores"
-    return EQUAL, what
+    return EQUAL, what + note
+
+
+def _other_stock_run(family, run, given, got):
+    """Where the stock model disagrees with itself, we may equal its other result: a note, and that result.
+
+    A stock cache may slide where the mask does not. Eager attention lets padding see every token, and a
+    recurrent layer may carry that into the text; `sdpa` gives padding zeros, as attnspec does.
+    """
+    model = tiny.build(family)
+    if run is _generate and _distance(got, uncached := run(model, given, use_cache=False)) <= TOLERANCE:
+        return "; against no cache, as the stock cache differs from that", uncached
+    if model._supports_sdpa:
+        model.set_attn_implementation("sdpa")
+        if _distance(got, fused := run(model, given)) <= TOLERANCE:
+            return "; against `sdpa`, as eager attention differs from that", fused
+    return None
 
 
 def _attention_gone_wrong():
@@ -95,13 +114,17 @@ def _first_that_runs(model):
 def _forward(model, given):
     """The floating outputs, without the rows of padding, which mean nothing."""
     torch.manual_seed(0)  # some models draw numbers even in eval mode
-    output = model(**given)
+    output = model(**_copies(given))
     if isinstance(output, tf.utils.ModelOutput) and "logits" in output:
         output = [output.logits]
     found = [_real_rows(each, model, given) for each in _tensors(output) if each.is_floating_point()]
     if not found:
         raise ValueError("the model returns no floating tensor")
     return found
+
+
+def _copies(given):
+    return {name: value.clone() for name, value in given.items()}  # some models write into their inputs
 
 
 def _tensors(output):
@@ -127,19 +150,19 @@ def _real_rows(output, model, given):
     return torch.cat([output[0], output[1, :frames]])
 
 
-def _generate(model, given):
+def _generate(model, given, use_cache=True):
     torch.manual_seed(0)
     # Whisper's own `generate` cuts audio into segments, and returns no logits.
     generate = tf.GenerationMixin.generate if model.config.is_encoder_decoder else type(model).generate
     output = generate(
         model,
-        **{name: value for name, value in given.items() if name != "decoder_input_ids"},
+        **{name: value for name, value in _copies(given).items() if name != "decoder_input_ids"},
         min_new_tokens=NEW_TOKENS,
         max_new_tokens=NEW_TOKENS,
         do_sample=False,
         num_beams=1,
         decoder_start_token_id=1,
-        use_cache=True,
+        use_cache=use_cache,
         return_dict_in_generate=True,
         output_logits=True,
     )

@@ -131,6 +131,8 @@ SETTINGS = {
     "reformer": {"axial_pos_embds_dim": [WIDTH // 2] * 2},
     "step3p5": {"sliding_window": WINDOW, "layer_types": _ALTERNATING, "rope_parameters": None},
     "vipllava": {"vision_feature_layers": [-2, -1]},
+    "vivit": {"num_frames": 4, "image_size": 64},
+    "yolos": {"image_size": [64, 64], "num_detection_tokens": 4},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": 2 * HEAD_DIM},
 }

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -40,19 +41,32 @@ LAYER_NUMBERS = r".*(_layers?|_layer_ids|_idxs|_indexes|_indices)"
 TOKEN_IDS = r".*_(id|ids|token_index)"
 
 
+@cache
 def families():
-    """For each family, what kind of model it is and the name of its class."""
+    """By model type: its kind of model and its class. A second class for causal text goes by its own name."""
     found = {}
     for head, kind in HEADS.items():
         for family, names in getattr(modeling_auto, f"{head}_MAPPING_NAMES").items():
-            found.setdefault(family, (kind, names if isinstance(names, str) else names[0]))
-    return found
+            name = names if isinstance(names, str) else names[0]
+            found.setdefault(family, (kind, name))
+            if head == "MODEL_FOR_CAUSAL_LM" and found[family][1] != name:
+                found[name] = kind, name
+    return {name: entry for name, entry in found.items() if name != entry[1] or _is_alone(name, found)}
+
+
+def _is_alone(name, found):
+    return sum(entry[1] == name for entry in found.values()) == 1
 
 
 @mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # a few default configs name a checkpoint
 def build(family):
     kind = getattr(tf, families()[family][1])
-    config = _shrunk(tf.AutoConfig.for_model(family), {}, DEPTH)
+    default = kind.config_class() if family == kind.__name__ else tf.AutoConfig.for_model(family)
+    config = _shrunk(default, {}, DEPTH)
+    if families()[family][0] == HEADS["MODEL_FOR_CAUSAL_LM"] and hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    if config.model_type == "big_bird" and config.is_decoder:
+        config.attention_type = "original_full"
     with torch.device("meta"):
         count = sum(weight.numel() for weight in kind._from_config(config).parameters())
     if count > MOST_PARAMETERS:
