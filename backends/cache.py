@@ -53,7 +53,8 @@ class CacheTables:
     tokens: Tensor
     slots: Tensor  # (tables, batch, capacity), int32. Ordinals ascend. A table may have no head
     spare: Tensor  # (tables, batch, room), int32: the slot for a token in column `start + x`
-    progress: Tensor  # (room + 1, batch, fields): after `start + x` columns, for those that have come
+    # (room + 1, batch, fields): after `start + x` columns. It sets the room: `spare` may have more.
+    progress: Tensor
     start: int
     length: Tensor  # (1,): columns so far. The caller advances it
     means: tuple[Means, ...]

@@ -94,7 +94,7 @@ def read_settings(settings: list[str] | None, option: str = "--set") -> dict[str
     for setting in settings or ():
         name, equals, value = (part.strip() for part in setting.lower().partition("="))
         if not (name and equals):
-            raise ValueError(f"got {option} {setting!r}; expected NAME=N, such as w=512")
+            raise ValueError(f"got {option} {setting!r}; expected NAME=N, a name in the file and a number")
         if name in lets:
             raise ValueError(f"{option} gives {name!r} twice")
         lets[name] = read_number(value)

@@ -159,7 +159,11 @@ def test_it_outlives_inference_mode():
     with torch.inference_mode():
         layer, cache = filled("local(4)", 20)
         cache.reorder([0, 0])
-    assert layer(*tokens(1, batch=2), cache=cache).shape == (2, 2, 1, 4)
+        clones = copy.deepcopy(cache), pickle.loads(pickle.dumps(cache))
+    for step in tokens(1, batch=2), tokens(70, batch=2):
+        expected = layer(*step, cache=cache)
+        for clone in clones:
+            assert_close(layer(*step, cache=clone), expected)
 
 
 def test_gradients_reach_the_first_call_only():

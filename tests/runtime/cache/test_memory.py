@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import attnspec
 from tests.backends.targets import TARGETS
-from tests.runtime.cache.decoder import kept, poison, slabs
+from tests.runtime.cache.decoder import Decoder, kept, poison, slabs
 
 DIM = 8
 KEY_BYTES = 2 * DIM * 4  # with its value, on one head
@@ -102,9 +102,34 @@ def test_layers_that_reuse_keys_store_nothing():
             assert_close(out, layer(q[:, :, start:end], k[:, :, :end], v[:, :, :end]))
         poison(cache)
     assert 1 <= cache.nbytes / attnspec.cost(text, 700, dtype="float32").cache_bytes <= 1.25
-    stack[0](*tokens(1), cache=cache)
-    with pytest.raises(ValueError, match="pass both the same k and v"):
-        stack[1](*tokens(1), cache=cache)
+
+
+@pytest.mark.parametrize("name", ["k", "v", "attention_mask", "document_ids"])
+def test_layers_that_share_keys_must_bring_the_same_tokens(name):
+    stack, (q, k, v), flags = (
+        attnspec.compile("local(8); global with kv_from=0"),
+        tokens(9),
+        torch.arange(9)[None] // 5,
+    )
+    given, cache = {"k": k, "v": v, "attention_mask": flags, "document_ids": flags}, stack.new_cache()
+    stack[0](q, **given, cache=cache)
+    for other in [1 - given[name]] + [None] * (name not in "kv"):
+        with pytest.raises(ValueError, match=f"got another {name}"):
+            stack[1](q, **given | {name: other}, cache=cache)
+    assert_close(stack[1](q, **given, cache=cache), stack[1](q, **given))
+
+
+@pytest.mark.parametrize("target", TARGETS[:1], ids=str)
+def test_memory_comes_back_when_few_keys_are_left_in_an_allocation(target):
+    decoder = Decoder(target, "global", batch=8)
+    for _ in range(5):
+        decoder.feed(100, document_ids=torch.zeros(8, 100, dtype=torch.long))
+    decoder.reorder([3])
+    decoder.feed(65, document_ids=torch.zeros(1, 65, dtype=torch.long))
+    assert decoder.cache.nbytes <= 1.25 * 565 * 2 * KEY_BYTES
+    for _ in range(1 if target.device == "cpu" else 130):
+        decoder.feed(1, document_ids=torch.ones(1, 1, dtype=torch.long))
+    assert decoder.cache.nbytes <= 200 * 2 * KEY_BYTES
 
 
 def test_a_row_takes_a_new_request_and_the_others_stay_in_place():

@@ -124,8 +124,7 @@ class Cache:
                 "cannot reserve room in an empty cache, which has no sizes: run the prompt first"
             )
         for store in self._stores():
-            if not store.has_room(tokens):
-                store.make_room(operator.index(tokens))
+            store.reserve(operator.index(tokens))
 
     def rollback(self, tokens: int) -> None:
         """Forget the last `tokens` of every row."""

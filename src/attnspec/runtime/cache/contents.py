@@ -55,16 +55,22 @@ class Contents:
     history: Ints
 
     def __reduce__(self) -> tuple[Callable[..., Contents], tuple[Any, ...]]:
-        """As clones, and without the addresses: sending a tensor to another process moves its memory."""
-        given = {each.name: getattr(self.tables, each.name) for each in fields(self.tables) if each.init}
-        given["means"] = tuple(Means(size, x.clone(), first.clone()) for size, x, first in self.tables.means)
-        clones = {name: x.clone() if isinstance(x, Tensor) else x for name, x in given.items()}
-        return _restored, (self.pool, clones, self.history)
+        """As clones: sending a tensor to another process moves its memory."""
+        clone = self._map(Tensor.clone)
+        return _restored, (clone.pool, clone.tables, clone.history)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Contents:
+        given = {each.name: getattr(self.tables, each.name) for each in fields(self.tables)}
+        changed: dict[str, Any] = {name: change(x) for name, x in given.items() if isinstance(x, Tensor)}
+        means = tuple(Means(size, change(x), change(first)) for size, x, first in self.tables.means)
+        return Contents(self.pool.map(change), replace(self.tables, means=means, **changed), self.history)
 
 
-def _restored(pool: Pool, given: dict[str, Any], history: Ints) -> Contents:
-    given["pages"] = to_device(pool.pages(), given["pages"].device)
-    return Contents(pool, CacheTables(**given), history)
+@torch.inference_mode(False)
+def _restored(pool: Pool, tables: CacheTables, history: Ints) -> Contents:
+    own = Contents(pool, tables, history)._map(lambda x: x.clone() if x.is_inference() else x)
+    pages = to_device(own.pool.pages(), tables.pages.device)
+    return replace(own, tables=replace(own.tables, pages=pages))
 
 
 class Writes(NamedTuple):
@@ -119,7 +125,8 @@ def laid_out(
     history: Ints,
     means: Sequence[Means],
     length: int,
-    room: int = 0,
+    room: int,
+    may_move: bool = True,
 ) -> tuple[Contents, list[Writes]]:
     """New contents with at least that room. `old` does not change, and shares its slabs with them.
 
@@ -127,7 +134,7 @@ def laid_out(
     """
     rows, device = history.shape[1], old.tables.length.device
     listed = [needs.alive(table, x, history[0], length + 1 - len(history)) for table, x in enumerate(listed)]
-    pool, slots, spare = _allocated(old, needs, listed, rows, room)
+    pool, slots, spare = _allocated(old, needs, listed, rows, room, may_move)
     room = spare.shape[2]
     entries = np.stack([np.bincount(tokens.row, minlength=rows) for tokens in listed])
     lists = np.zeros((len(listed), rows, int(entries.max()) + room), np.int32)
@@ -159,19 +166,22 @@ def laid_out(
 
 
 def _allocated(
-    old: Contents, needs: Needs, listed: Sequence[Tokens], rows: int, room: int
+    old: Contents, needs: Needs, listed: Sequence[Tokens], rows: int, room: int, may_move: bool
 ) -> tuple[Pool, list[Ints], Ints]:
     """A pool for these tokens, each table's slots in it, and the spare ones: (tables, rows, room or more)."""
     is_used = np.zeros(old.pool.size, bool)
     for tokens in listed:
         is_used[tokens.slot[tokens.slot >= 0]] = True
-    pool, stays = old.pool.without_unused(is_used)
-    renumbered, is_used, table_of = np.append(np.cumsum(stays) - 1, -1), is_used[stays], pool.tables()
+    table_of = old.pool.tables()
+    new_counts = [int((tokens.slot < 0).sum()) for tokens in listed]
     keys = sum(
-        len(heads) * int((is_used & (table_of == table)).sum() + (tokens.slot < 0).sum())
-        for table, (heads, tokens) in enumerate(zip(needs.table_heads, listed, strict=True))
+        len(heads) * (int((is_used & (table_of == table)).sum()) + new_counts[table])
+        for table, heads in enumerate(needs.table_heads)
     )
     room = max(room, _room_for(keys // (rows * old.tables.heads.shape[1])))
+    pool, renumbered = old.pool.trimmed(is_used, [x + rows * room for x in new_counts] if may_move else None)
+    used, table_of, is_used = renumbered[is_used], pool.tables(), np.zeros(pool.size, bool)
+    is_used[used], renumbered = True, np.append(renumbered, -1)
 
     slabs, size, slots, spare = [*pool.slabs], pool.size, [], []
     for table, tokens in enumerate(listed):

@@ -100,7 +100,7 @@ class LayerCache:
             return call.empty_results()
         inputs = {name: call.batch.inputs[name] for name in self.batch_inputs if name in store.inputs}
         if len(store.heads) > 1:
-            inputs = store.join_step(self.number, call.k, inputs)
+            inputs = store.join_step(call, inputs)
         if call.scoring.queries:
             call = call._replace(scoring=call.scoring._replace(first_query=store.length))
         is_last = len(store.taken) + 1 == len(store.heads)
@@ -126,6 +126,8 @@ class LayerCache:
             raise ValueError(
                 f"(batch, heads, KV heads, head size, value size, dtype, device) is {given}; "
                 f"the cache holds {held}"
+                + ". Layers that share keys and differ in heads need `with heads=N`"
+                * (len(store.heads) > 1)
             )
         if call.scoring.dropout_p and store.length:
             raise ValueError("dropout does not apply to cached tokens: call .eval(), or leave out dropout_p")
@@ -172,9 +174,12 @@ class LayerCache:
         results = uncached(_as_first_call(call))
         if depth is not None:
             self._match_values(call)
-            with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
-                Chunk(self.store, arrays, call).keep(call.k, call.v, depth)
+            self._keep(call, arrays, depth)
         return results
+
+    def _keep(self, call: Call, arrays: Arrays, depth: int) -> None:
+        with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
+            Chunk(self.store, arrays, call).keep(call.k, call.v, depth)
 
     def _continue(self, call: Call, inputs: Mapping[str, Tensor], depth: int | None) -> Results:
         """`depth` is None unless the keys are to be stored."""
@@ -188,6 +193,9 @@ class LayerCache:
             and count <= MAX_STEP
             and (results := self._step(cast(Decoder, backend), call, inputs))
         ):
+            may_end = call.q.is_cpu and call.batch.document_ids is not None
+            if may_end and depth is not None and self.store.has_ended_much(count):
+                self._keep(call, self._read(call, inputs), depth)
             return results
         _refuse_capture(
             call,

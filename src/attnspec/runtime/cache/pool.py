@@ -1,8 +1,8 @@
-"""The memory of one layer's keys and values. It grows by slabs of pages, so nothing in it ever moves."""
+"""The memory of one layer's keys and values. It grows by slabs of pages, so growing moves nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,10 +32,8 @@ class Pool:
         self.starts = np.cumsum(self.sizes) - self.sizes
         self.size = int(self.sizes.sum())
 
-    def __reduce__(self) -> tuple[type[Pool], tuple[list[Slab]]]:
-        """As clones: sending a tensor to another process moves its memory."""
-        clones = [Slab(table, k.clone(), None if v is None else v.clone()) for table, k, v in self.slabs]
-        return Pool, (clones,)
+    def map(self, change: Callable[[Tensor], Tensor]) -> Pool:
+        return Pool([Slab(table, change(k), None if v is None else change(v)) for table, k, v in self.slabs])
 
     @property
     def nbytes(self) -> int:
@@ -55,18 +53,60 @@ class Pool:
         own, slot = np.array(columns, np.int64).reshape(-1, 4)[slab].T, np.arange(0, self.size, PAGE_SIZE)
         return np.vstack([own[:2] + own[2:] * (slot - self.starts[slab]), self.sizes[slab]])
 
-    def without_unused(self, is_used: Bools) -> tuple[Pool, Bools]:
-        """Less the slabs with no slot in use, and which slots remain."""
-        stays = np.logical_or.reduceat(is_used, self.starts) if self.slabs else is_used
-        return Pool([x for x, kept in zip(self.slabs, stays, strict=True) if kept]), np.repeat(
-            stays, self.sizes
+    def trimmed(self, is_used: Bools, wanted: Sequence[int] | None) -> tuple[Pool, Ints]:
+        """Less the slabs with no slot in use, and each slot's new number, or -1.
+
+        If a table has far more free slots than are `wanted`, the keys of its emptiest slabs move to one.
+        """
+        if not self.slabs:
+            return self, np.zeros(0, np.int64)
+        used, tables = np.add.reduceat(is_used, self.starts, dtype=np.int64), self.tables()[self.starts]
+        groups = [
+            self._emptiest(np.flatnonzero((tables == x) & (used > 0)), used, n)
+            for x, n in enumerate(wanted or ())
+        ]
+        stays = used > 0
+        for group in groups:
+            stays[group] = False
+        slabs, is_kept = (
+            [x for x, kept in zip(self.slabs, stays, strict=True) if kept],
+            np.repeat(stays, self.sizes),
         )
+        renumbered, size = np.where(is_kept, np.cumsum(is_kept) - 1, -1), int(is_kept.sum())
+        for group in filter(len, groups):
+            slots = np.flatnonzero(is_used & np.repeat(np.isin(np.arange(len(used)), group), self.sizes))
+            renumbered[slots] = size + np.arange(len(slots))
+            slabs.append(self._gathered(slots))
+            size += slabs[-1].keys.shape[1]
+        return Pool(slabs), renumbered
+
+    def _emptiest(self, slabs: Ints, used: Ints, wanted: int) -> Ints:
+        """Those that hold the free slots which are not wanted, if these are worth moving keys for."""
+        free = self.sizes[slabs] - used[slabs]
+        excess = free.sum() - wanted
+        if excess < max(used[slabs].sum() // 8, PAGE_SIZE):
+            return slabs[:0]
+        order = np.argsort(-free / self.sizes[slabs], kind="stable")
+        return slabs[order[: np.searchsorted(np.cumsum(free[order]), excess) + 1]]
+
+    def _gathered(self, slots: Ints) -> Slab:
+        table, keys, values = self.slabs[np.searchsorted(self.starts, slots[0], "right") - 1]
+        size = int(_whole_pages(np.array(len(slots))))
+        keys = keys.new_empty(len(keys), size, keys.shape[2])
+        values = None if values is None else values.new_empty(len(keys), size, values.shape[2])
+        for slab, some, at in self.by_slab(slots):
+            places = to_device(at, keys.device)
+            for target, source in (keys, slab.keys), (values, slab.values):
+                if target is not None and source is not None:
+                    target[:, some[0] : some[-1] + 1] = source.index_select(1, places)
+        return Slab(table, keys, values)
 
     def with_own_values(self, value_dim: int) -> Pool:
         return Pool([slab._replace(values=slab.keys[..., :value_dim].contiguous()) for slab in self.slabs])
 
-    def by_slab(self, slots: Ints, at_once: int) -> Iterator[tuple[Slab, Ints, Ints]]:
-        """Up to that many of the slots that lie in one slab: their places in `slots`, and in the slab."""
+    def by_slab(self, slots: Ints) -> Iterator[tuple[Slab, Ints, Ints]]:
+        """Some of the slots that lie in one slab: their places in `slots`, and in the slab."""
+        at_once = max(-(-len(slots) // 8), 512)  # copies go through a temporary, which is to be small
         number = np.searchsorted(self.starts, slots, "right") - 1
         order = np.argsort(number, kind="stable")
         for run in np.split(order, np.flatnonzero(np.diff(number[order])) + 1):

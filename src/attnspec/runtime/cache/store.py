@@ -22,6 +22,8 @@ from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.runtime.batch import to_numpy
 from attnspec.runtime.cache.contents import Contents, Needs, laid_out, no_contents
 from attnspec.runtime.cache.pool import to_device
+from attnspec.runtime.cache.sharing import SharedStep
+from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import is_capturing
 
 _RETIRED = 2**62  # the length in tables that a CUDA graph may still point to: no step has room there
@@ -38,7 +40,7 @@ class Store:
         self.contents = no_contents(self._needs, k, v)
         self.input_bits = dict.fromkeys(self.inputs, 0)  # enough for each input's values
         self.taken: dict[int, int] = {}  # the tokens of this step, for each layer that has had them
-        self._step: tuple[Tensor, dict[str, Tensor]]  # its last key, and its inputs
+        self._step: SharedStep
         self.is_writing = False
         self._length = self._min_length = self._depth = 0
         self._reserved = 0  # the column up to which steps were promised room
@@ -107,19 +109,11 @@ class Store:
     def has_room(self, tokens: int) -> bool:
         return self.contents.tables.start <= self.length <= self.end_of_room - tokens
 
-    def join_step(self, number: int, k: Tensor, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """For a store that layers share: check one's keys, and give all their inputs so far in this step."""
+    def join_step(self, call: Call, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """For a store that layers share: all their inputs so far in this step."""
         if not self.taken:
-            self._step = k.detach()[:, :, -1].clone(), {}
-        elif k.shape[2] not in self.taken.values() or (
-            k.is_cpu and not _are_same(k[:, :, -1], self._step[0])
-        ):
-            raise ValueError(
-                f"layer {number} shares its keys with layer {min(self.taken)}, by kv_from, and got others "
-                "than that one did: pass both the same k and v"
-            )
-        self._step[1].update({name: x.clone() for name, x in inputs.items()})
-        return self._step[1]
+            self._step = SharedStep(call)
+        return self._step.join(call, inputs)
 
     def advance(self, tokens: int, depth: int) -> None:
         """After a step, or a chunk that `add` has stored."""
@@ -140,6 +134,13 @@ class Store:
                 tables = replace(self.contents.tables, length=counter.clone())
             self._commit(replace(self.contents, tables=tables))
         self.contents.tables.length.fill_(self._length)
+
+    def has_ended_much(self, tokens: int) -> bool:
+        """Whether a step of that many has ended documents that fill much of the pool. It reads the device."""
+        tables = self.contents.tables
+        ends = to_numpy(tables.progress)[self._length - tables.start :: tokens][:2]
+        before, after = (ends[..., layout.LAST_ORDINAL] - ends[..., layout.LAST_POSITION]).sum(1)
+        return after - before > max(self.contents.pool.size // 8, 64)
 
     def history(self) -> Ints:
         """That of `Contents`, for the columns from `min_length` to `length`."""
@@ -171,7 +172,7 @@ class Store:
     def read(self, table: int, tokens: Tokens, places: Ints, k: Tensor, v: Tensor | None) -> None:
         """Copy that table's heads of those tokens to their rows of k and v, at those places."""
         heads = to_device(np.array(self.table_heads[table], np.int64), k.device)[:, None]
-        for slab, some, at in self.contents.pool.by_slab(tokens.slot, _at_once(len(tokens))):
+        for slab, some, at in self.contents.pool.by_slab(tokens.slot):
             row, place, slot = to_device(np.stack([tokens.row[some], places[some], at]), k.device)
             k[row, heads, place] = keys = slab.keys.index_select(1, slot)
             if v is not None:
@@ -208,7 +209,7 @@ class Store:
                 return lambda: self._move_rows(Contents(old.pool, moved, old.history[:, indices]))
         listed = [_take_rows(tokens, indices, self.batch_size) for tokens in self.listed()]
         history, room = self.history()[:, indices], self._reserved - self.length
-        contents = laid_out(old, self._needs, listed, history, means, self.length, room)[0]
+        contents = laid_out(old, self._needs, listed, history, means, self.length, room, may_move=False)[0]
         return lambda: self._commit(contents)
 
     def add(
@@ -234,7 +235,7 @@ class Store:
         waiting: list[tuple[Tensor, Tensor, Tensor]] = []  # to go over keys that have only now died
         for heads, (row, source, slots) in zip(self.table_heads, writes, strict=True):
             head = to_device(np.array(heads, np.int64), k.device)[:, None]
-            for slab, some, at in contents.pool.by_slab(slots, _at_once(len(slots))) if heads else ():
+            for slab, some, at in contents.pool.by_slab(slots) if heads else ():
                 rows, sources, places = to_device(np.stack([row[some], source[some], at]), k.device)
                 for target, x in (slab.keys, k), (slab.values, v):
                     if target is not None and id(slab.keys) in in_use:
@@ -264,15 +265,6 @@ class Store:
 
 def document_labels(row: Ints, ordinal: Ints, position: Ints) -> Ints:
     return (row << 32) + ordinal - position
-
-
-def _at_once(tokens: int) -> int:
-    """Copies go through a temporary, which is to be small beside them."""
-    return max(-(-tokens // 8), 512)
-
-
-def _are_same(a: Tensor, b: Tensor) -> bool:
-    return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
 
 
 def _by_row(tables: CacheTables) -> list[Tensor]:
