@@ -30,7 +30,8 @@ class Steps:
         self.layer, self.prefill = (attnspec.compile(text, backend=x)[0] for x in (backend, "blocksparse"))
         self.cache = attnspec.compile(text).new_cache(rollback=rollback)
         self.batch, self.heads, self.dims, self.dtype, self.device = batch, heads, dims, dtype, device
-        self.latent, self.fixed, self.history = latent, fixed, {}
+        self.fixed = {name: x.to(device) if torch.is_tensor(x) else x for name, x in fixed.items()}
+        self.latent, self.history = latent, {}
 
     @property
     def store(self):
@@ -47,9 +48,7 @@ class Steps:
         return {name: x.to(self.device) for name, x in new.items()}
 
     def call(self, attend, arrays, **more):
-        given = arrays | {
-            name: x.to(self.device) if torch.is_tensor(x) else x for name, x in self.fixed.items()
-        }
+        given = arrays | self.fixed
         q, k, v = (given.pop(name).transpose(1, 2) for name in "qkv")
         inputs = {name: given.pop(name) for name in self.layer.pattern.input_names}
         v = k[..., : self.dims[1]] if self.latent else v

@@ -15,6 +15,8 @@ from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
 from benchmarks.links import LINK_CASES
 from tests.backends.triton.calls import call
+from tests.backends.triton.graphs import Graph
+from tests.backends.triton.steps import Steps
 
 pytestmark = pytest.mark.gpu
 
@@ -61,6 +63,38 @@ def test_the_tuned_tiles_in_bfloat16(text, dim):
 def test_the_tiles_of_large_heads(text, dims, dtype):
     case = Case(length=700, heads=8, kv_heads=1, head_dim=dims[0], value_dim=dims[1], dtype=dtype)
     check_case("triton", text, case, checks=("values", "gradients"), device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("global", {"heads": (128, 1), "dims": (576, 512), "latent": True}),
+        ("input a; links(a)", {"heads": (128, 1), "dims": (576, 512), "latent": True}),
+        (f"global if h < 8 else {STREAMING}", {}),
+        ("local(128) | strided(3) with score = qk + (i % 5) * (j % 3) / 8", {}),
+        ("chunked(128) | top(3, block=128)", {}),
+        ("input a; links(a, block=2, query_block=1) | random(8) | local(64)", {"heads": (64, 1)}),
+    ],
+)
+def test_the_tuned_steps_in_bfloat16_and_their_replays(text, sizes):
+    sizes = {"heads": (32, 8), "dims": (128, 128), **sizes}
+    table = {"a": torch.randint(-1, 1500, (3100, 700), device="cuda")} if "input a" in text else {}
+    steps = Steps(text, 2, dtype=torch.bfloat16, **sizes, **table).prompt(3000)
+    for count in 1, 64, 5:
+        steps.step(count)
+    graph = Graph(steps, 8, count=2)
+    for _ in range(4):
+        graph.replay()
+    assert graph.gives_nan()
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_compiled_steps_go_on_past_the_spare_room(mode):
+    steps = Steps(STREAMING, 2, (8, 2), (64, 64), torch.bfloat16).prompt(400)
+    layer = torch.compile(steps.layer, mode=mode, fullgraph=True)
+    for _ in range(150):
+        new = steps.tokens(1)
+        steps.check(new, steps.call(layer, new, cache=steps.cache))
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -224,4 +258,4 @@ def test_lengths_and_steps_take_few_compilations(monkeypatch):
     cache = stack.new_cache()
     for length in [100] + [1] * 300:
         stack[0](*token(length), cache=cache)
-    assert 3 <= len(kernels) <= 6, kernels
+    assert 4 <= len(kernels) <= 8, kernels
