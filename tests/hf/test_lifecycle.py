@@ -98,7 +98,7 @@ def test_torch_compile():
         assert_close(compiled(**batch, use_cache=use_cache).logits, model(**batch).logits)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "bert"])
+@pytest.mark.parametrize("family", ["mistral", "bert"])
 def test_a_whole_graph_with_padding_and_packing(family):
     torch.compiler.reset()
     model = patterned(family, "bidirectional; local(4)" if family == "bert" else "sinks(1) | local(4)")

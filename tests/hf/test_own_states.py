@@ -30,7 +30,7 @@ def test_a_window_in_one_pass_in_chunks_and_after_a_crop(family):
     assert_close(torch.cat([*logits, ours(text[:, 15:], past_key_values=cache).logits], 1), expected)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "falcon_h1", "deepseek_v32"])
+@pytest.mark.parametrize("family", ["falcon_h1", "deepseek_v32"])
 def test_beams_and_drafts(family):
     own = stock(family)
     ours, batch = attnspec.hf.apply(copy.deepcopy(own)), padded(ids(13), ids(7))

@@ -85,9 +85,9 @@ class Hooks(StepMaker):
             running().step = PlainStep(self.stacks[0], named, frozenset(given))
             return (), given | ({KEYWORD: running().step} if self.takes_keywords else {})
         tokens: Any = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-        if tokens is None:
+        if not isinstance(tokens, torch.Tensor):
             return None  # the model says what is missing
-        if tokens is given.get("input_ids") and tokens.ndim != 2:
+        if given.get("input_ids") is not None and tokens.ndim != 2:
             raise ValueError(f"input_ids has shape {tuple(tokens.shape)}; expected (batch, length)")
         made_outside = [x for x in masks if isinstance(x, Mask)]
         if isinstance(mask, dict) and (dense := [x for x in masks if getattr(x, "ndim", 0) == 4]):

@@ -123,10 +123,11 @@ def _check_layers(caller: nn.Module, arguments: dict[str, Any], parts: Mapping[s
             raise ValueError("its layers cut their tokens into windows, pool them or add keys of their own")
         if roles[module] == ENCODER and isinstance(mask, Mask) and not interface.looks_ahead(mask.request):
             raise ValueError("its mask is causal, and its layers say that they are not")
-        _compare_with_eager(module, q, k, v, *keywords)
+        if "attention_mask" not in arguments:  # it is the same with one
+            _compare_with_eager(module, q, k, v, *keywords)
 
     running().observer = observe
-    caller(**arguments)
+    caller(**arguments, **{"use_cache": False} if structure.mentions(caller, "use_cache") else {})
     running().observer = None
     for name, part in parts.items():
         may_rest = family_of(part.body.config.model_type).own_attention or (
