@@ -44,7 +44,7 @@ def fit(
     """Each part's file, or else its own pattern, cycled to its layers."""
 
     def own(name: str) -> Layout:
-        return own_layout(config, name if config.is_encoder_decoder else None)
+        return own_layout(config, name if config.is_encoder_decoder or CROSS in parts else None)
 
     layouts = {}
     for name, part in parts.items():
