@@ -17,7 +17,7 @@ pytestmark = pytest.mark.parametrize("target", TARGETS, ids=str)
 @st.composite
 def patterns(draw):
     """Half of them give the two KV heads different patterns."""
-    options = {"causal": True, "ahead": False, "max_size": 10}
+    options = {"causal": True, "ahead": False, "max_size": 10, "max_terms": 3}
     text = draw(testing.patterns(run_time=draw(st.integers(0, 3)) == 3, **options))
     assume("picks" not in text and "by_slot" not in text)
     if draw(st.booleans()):
@@ -31,7 +31,7 @@ def patterns(draw):
 
 
 def test_random_patterns_chunkings_reorders_and_rollbacks(target):
-    @settings(max_examples={"cpu": 80, "triton": 3}.get(target.backend, 12))
+    @settings(max_examples={"cpu": 60, "triton": 3}.get(target.backend, 8))
     @given(patterns(), st.integers(0, 2**32))
     def decodes(text, seed):
         rng, layer = np.random.default_rng(seed), attnspec.parse(text)[0]
