@@ -149,6 +149,11 @@ def test_ahead_within_a_step_and_not_across_two():
     [
         ("local(4) | where(j == 100 // (10 - i))", {}, "division by zero"),
         ("input a; links(a)", {"a": torch.zeros(10, 1, dtype=torch.int32)}, "rows"),
+        (
+            "input t, bucket; global with score = qk + t[h, bucket[min(i - j, 10)]]",
+            {"t": torch.ones(1, 2), "bucket": torch.tensor([0, 1] * 5 + [2])},
+            "range",
+        ),
     ],
 )
 def test_a_check_finds_the_step_that_must_raise(pattern, fixed, message):

@@ -61,7 +61,8 @@ class StepBinder:
             links.placed(x.table, scoring.links[x.table], q) if isinstance(x, ir.Links) else None
             for x in plan.terms
         )
-        conditions = tuple([with_tables(each, call.batch.inputs, q, scoring) for each in plan.conditions])
+        inputs = {**scoring.inputs, **call.batch.inputs}  # a check of the score reads its tables
+        conditions = tuple([with_tables(each, inputs, q, scoring) for each in plan.conditions])
         score = with_tables(compiled.score, scoring.inputs, q, scoring)
         return BoundStep(plan, score, conditions, tuple(tables), self._pattern.layer.number)
 
