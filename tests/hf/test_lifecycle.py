@@ -96,6 +96,9 @@ def test_torch_compile():
     compiled = torch.compile(model, backend="eager")
     for use_cache in (False, True):
         assert_close(compiled(**batch, use_cache=use_cache).logits, model(**batch).logits)
+    ids = batch["input_ids"][:1]
+    rest = compiled(ids[:, 9:], past_key_values=compiled(ids[:, :9]).past_key_values)
+    assert_close(rest.logits, model(ids).logits[:, 9:])
 
 
 @pytest.mark.parametrize("family", ["mistral", "bert"])

@@ -167,6 +167,23 @@ def test_a_grid_over_patches(family, tmp_path, no_grad):
     assert_close([own(**given)[0], type(own).from_pretrained(tmp_path)(**given)[0]], [expected] * 2)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_layers_that_get_no_mask_keep_their_inputs(reentrant):
+    model = attnspec.hf.apply(
+        stock("siglip_vision_model"), "bidirectional; input t; global with score = qk * t[h]"
+    )
+    image, tables = source_for(stock("siglip_vision_model"))[0], torch.rand(2, 4).unbind()
+
+    def gradients():
+        leaves = [table.clone().requires_grad_() for table in tables]
+        sum(model(**image, attnspec_inputs={"t": t})[0].sin().mean() for t in leaves).backward()
+        return [t.grad for t in leaves]
+
+    expected = gradients()
+    model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_close(gradients(), expected)
+
+
 def test_a_grid_must_fit_the_image(no_grad):
     own = stock("dinov2")
     side = own.config.image_size // own.config.patch_size

@@ -16,6 +16,7 @@ from attnspec.hf import documents
 from attnspec.hf.own_states import OwnStates
 from attnspec.hf.step import Step, cached_tokens, running
 from attnspec.module import Stack
+from attnspec.runtime.tracing import outside_graph
 
 CACHE_NAMES = ("cache", "past_key_values")  # models take one or both, by transformers' version
 DRAFT_TOKENS = 256  # what assisted generation may take back at once
@@ -175,7 +176,7 @@ class DeferredCache(PatternCache):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "_fill" not in vars(self) or torch.compiler.is_compiling():
             raise AttributeError(name)
-        self.__dict__ = vars(self._fill()) | vars(self)
+        self.__dict__ = vars(outside_graph(self._fill)) | vars(self)
         del self._fill
         return getattr(self, name)
 

@@ -13,6 +13,7 @@ from attnspec.hf import (
     generation,
     heads,
     inputs,
+    recomputing,
 )
 from attnspec.hf.cache import CACHE_NAMES, DeferredCache, PatternCache
 from attnspec.hf.heads import after_head, before_head  # noqa: F401 (release 0.1's pickles look for them here)
@@ -82,6 +83,8 @@ class Hooks(StepMaker):
         if not self.is_text:
             named = self._own_inputs(given.pop("attnspec_inputs", None) or {}, self.cross_layout)
             inputs.split(self.stacks[0], named, ())
+            for part in _checkpointed(module):
+                recomputing.keep_step(part)
             running().step = PlainStep(self.stacks[0], named, frozenset(given))
             return (), given | ({KEYWORD: running().step} if self.takes_keywords else {})
         tokens: Any = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]

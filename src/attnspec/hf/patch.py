@@ -13,7 +13,17 @@ from torch.utils.hooks import RemovableHandle
 from transformers import GenerationMixin, PreTrainedConfig
 
 from attnspec.compiler.layout import Layout
-from attnspec.hf import checkpoint, heads, interface, layouts, relative_bias, spans, structure, trial
+from attnspec.hf import (
+    checkpoint,
+    heads,
+    interface,
+    layouts,
+    recomputing,
+    relative_bias,
+    spans,
+    structure,
+    trial,
+)
 from attnspec.hf.calls import Hooks
 from attnspec.hf.families import family_of
 from attnspec.hf.layouts import Source
@@ -195,6 +205,7 @@ def record_in_config(model: nn.Module) -> checkpoint.Stored | None:
 
 def _unpatch(model: nn.Module) -> None:
     for module in model.modules():
+        recomputing.undo(module)
         for hook in vars(module).pop("attnspec_hooks", ()):
             hook.remove()
         if isinstance(getattr(vars(module).get("_prepare_cache_for_generation"), "__self__", None), Hooks):
