@@ -30,6 +30,8 @@ def attend(
     absorbed = torch.einsum("bhnd,hdr->bhnr", q[..., :plain], matrices[:, :plain])
     q = torch.cat([absorbed, q[..., plain:].to(absorbed.dtype)], 3)
     k = torch.cat([latent, rotary], 3).to(q.dtype)
+    if k.shape[3] == rank:  # the cache shares only values that are narrower than their keys
+        q, k = (nn.functional.pad(x, (0, 8)) for x in (q, k))
     return torch.einsum("bhnr,hdr->bhnd", attend_to(q, k, k[..., :rank]), matrices[:, plain:])
 
 
