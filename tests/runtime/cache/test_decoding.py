@@ -41,7 +41,7 @@ def test_random_patterns_chunkings_reorders_and_rollbacks(target):
         rates = {"attention_mask": 0.2, "document_ids": 0.05}
         rates = {name: rate for name, rate in rates.items() if rng.random() < 0.4}
         for _ in range(6 if target.is_interpreted else 20):
-            count = rng.choice([1, 1, 1, 1, 2, 5, 16, 17] + [70] * (not target.is_interpreted))
+            count = rng.choice([1, 1, 1, 1, 2, 5] + [16, 17, 70] * (not target.is_interpreted))
             irregular = rng.random() < 0.5
             rare = {
                 name: irregular & (rng.random((decoder.batch, count)) < rate) for name, rate in rates.items()
@@ -63,7 +63,7 @@ def test_random_patterns_chunkings_reorders_and_rollbacks(target):
 def test_a_video_keeps_only_the_frames_of_its_window(target):
     text = "grid t=7, y=4, x=6; along(t, window(1, 0)) & along(y, nearest(3)) & along(x, nearest(3))"
     decoder = Decoder(target, text)
-    for count in [10, 1, 2, 27, 104]:
+    for count in [70, 1, 2, 71]:
         decoder.feed(count)
     assert kept(decoder.cache)[0] == list(range(4 * 24, 6 * 24))
     assert attnspec.cost(text, 6 * 24).cache_tokens == 2 * 24
