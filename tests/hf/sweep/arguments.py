@@ -4,7 +4,7 @@ import inspect
 
 import torch
 
-from tests.hf.sweep.sizes import AUDIO_FRAMES, PATCHES, PLAIN_TOKENS, VOCAB
+from tests.hf.sweep.sizes import AUDIO_FRAMES, FRAMES_PER_MASK_ENTRY, PATCHES, PLAIN_TOKENS, VOCAB
 
 ROWS, LENGTH, PADDING, DECODER_LENGTH = 2, 32, 5, 13
 
@@ -21,7 +21,11 @@ def guesses(model):
         for image in _images(model, takes) if "pixel_values" in takes else ():
             for text in _texts_around(image, model, takes):
                 yield "text and images", text | image | extra
-        yield "text", _padded(_tokens(LENGTH), model) | extra
+        text = _padded(_tokens(LENGTH), model) | extra
+        if "mm_token_type_ids" in takes:  # with no image, they still shape the mask
+            span = torch.arange(LENGTH).expand(ROWS, -1) // 8 == 1
+            yield "text", text | {"mm_token_type_ids": span.long()}
+        yield "text", text
     if model.main_input_name in ("input_values", "input_features"):
         for audio in _sounds(model, takes):
             yield "audio", audio | extra
@@ -119,7 +123,8 @@ def _sounds(model, takes):
     for *shape, time in (*waves, *spectra) if model.main_input_name == "input_values" else spectra:
         sound = {model.main_input_name: torch.randn(ROWS, *shape)}
         if "attention_mask" in takes:
-            mask = torch.ones(ROWS, shape[time], dtype=torch.int64)
-            mask[1, shape[time] * 3 // 4 :] = 0
+            length = shape[time] // FRAMES_PER_MASK_ENTRY.get(model.config.model_type, 1)
+            mask = torch.ones(ROWS, length, dtype=torch.int64)
+            mask[1, length * 3 // 4 :] = 0
             yield sound | {"attention_mask": mask}
         yield sound

@@ -11,15 +11,16 @@ from tests.hf.sweep import arguments, compare, sizes, tiny
 INTRODUCTION = """\
 # Model families
 
-Which families of transformers {version} take a pattern with [`attnspec.hf.apply`](models.md). `make
-families` writes this page, and `python -m tests.hf.sweep llama t5 --traceback` tries the families that it
-names.
+Which families of transformers {version} take a pattern with [`attnspec.hf.apply`](models.md).
+`make families` writes this page, in about five minutes on one core.
+`python -m tests.hf.sweep llama t5 --traceback` tries the families that it names.
 
-Each family is its default config cut down to a few layers, with random weights and with windows, chunks and
-top-k of about {window} tokens. It runs a padded batch of {length} tokens or more, and where it can,
-generates {new} more through its cache: once with its eager attention, and once after `apply(model)`. It is
-**equal** if the outputs agree to {tolerance} of their largest value, and stop agreeing when attnspec's
+Each family is its default config, cut down to a few layers with random weights. Windows, chunks and top-k
+are about {window} tokens. It runs a padded batch (of {length} tokens or more, if it takes text) and, where it
+can, generates {new} tokens through its cache: once with its eager attention, and once after `apply(model)`.
+It is **equal** if the outputs agree to {tolerance} of their largest value, and stop agreeing when attnspec's
 scores are made a tenth too large. A checkpoint may switch on something that the default config does not.
+A family's second class, for causal text, is listed by its own name.
 
 | Equal | Refused by `apply` | Different | Failing after `apply` | Not run |
 | --- | --- | --- | --- | --- |

@@ -4,6 +4,8 @@ VOCAB, PLAIN_TOKENS = 256, range(8, 30)  # the smallest vocabularies are of lett
 WIDTH, HEAD_COUNT, HEAD_DIM, DEPTH, WINDOW = 128, 4, 32, 4, 6
 PATCHES = 4  # along each side of an image
 AUDIO_FRAMES = 48
+# Where a mask counts the frames after the convolutions. transformers would cut a longer one without a word.
+FRAMES_PER_MASK_ENTRY = {"voxtral_realtime_encoder": 2}
 
 # The first match gives an integer's upper limit.
 LIMITS = {

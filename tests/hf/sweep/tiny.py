@@ -27,7 +27,7 @@ from tests.hf.sweep.sizes import (
 HEADS = {
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT": "Vision-language models",
     "MODEL_FOR_SPEECH_SEQ_2_SEQ": "Speech",
-    "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM": "Encoder-decoders",
+    "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM": "Sequence to sequence",
     "MODEL_FOR_MASKED_LM": "Text encoders",
     "MODEL_FOR_CAUSAL_LM": "Causal language models",
     "MODEL_FOR_CTC": "Speech",
