@@ -134,7 +134,7 @@ def find_ranges(cache, query, record, S: tl.constexpr):
         ends += (tl.sum(tl.where(lane == each, places, 0), 0),)  # type: ignore[assignment]
     ranges, total = (), tl.full((), 0, tl.int32)
     for own in tl.static_range(count):
-        first = ends[2 * own]
+        first = ends[2 * own]  # type: ignore[var-annotated]
         for other in tl.static_range(count):
             if other != own:  # of two that overlap, the one that starts later gives way
                 is_earlier = ends[2 * other] < ends[2 * own] + (other < own)

@@ -73,22 +73,22 @@ def decode(
     machine = tuning.describe(q.device)
     shape = tuning.for_decoding(machine, max(dim, value_dim), q.element_size(), sharing, capacity)
     compiled_for = _variant(cache, variant(q, value_dim, scoring, step.score), shape)
-    scanned, out = (
-        tuning.scanned_keys(machine, shape),
-        q.new_empty((*q.shape[:3], value_dim), dtype=out_dtype),
-    )
+    scanned = tuning.scanned_keys(machine, shape)
+    out = q.new_empty((*q.shape[:3], value_dim), dtype=out_dtype)
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
     may_find = plan.checks or any(table is not None for table in step.links)
     found = q.new_zeros(1, dtype=torch.int32) if may_find else None
 
     def weighting(score: BoundScore) -> Weighting:
         given = score_weighting(scoring._replace(first_query=0), score)
-        return (
-            given if score.is_plain else given._replace(query_vectors=new.queries, key_vectors=cache.tokens)
-        )
+        if score.is_plain:
+            return given
+        return given._replace(query_vectors=new.queries, key_vectors=cache.tokens)
 
-    names = {None: "", **{number: score_function(x.program) for number, x in enumerate(step.conditions)}}
-    conditions = {None: None, **{number: weighting(x) for number, x in enumerate(step.conditions)}}
+    names: dict[int | None, str] = {None: ""}
+    conditions: dict[int | None, Weighting | None] = {None: None}
+    for number, each in enumerate(step.conditions):
+        names[number], conditions[number] = score_function(each.program), weighting(each)
     with on_device(q.device):
         tables = step_tables(plan, sharing, shape.held, q.device)
         groups, *of_tiles = tables.use()

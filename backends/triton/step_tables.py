@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -14,7 +15,7 @@ from torch import Tensor
 from attnspec.backends.triton import cached_keys
 from attnspec.backends.triton.tables import Packer, Table
 from attnspec.compiler.batch import MAX_TOKENS
-from attnspec.compiler.steps import Group, StepPlan
+from attnspec.compiler.steps import Group, Linked, StepPlan
 from attnspec.compiler.steps.ranges import FIRST, MAX_RANGES
 
 _PROGRAMS_PER_PROCESSOR = 4  # enough loads in flight to use all of the memory's bandwidth
@@ -94,7 +95,8 @@ def _build(
 
     linked = [[x for group in groups for x in group.linked if x.term == term] for term in range(terms)]
     # A part has one condition. Where a group needs none, that one holds on all its candidates.
-    conditions = [{x.condition for x in part} - {None} for part in (groups, *linked)]
+    parts: list[Sequence[Group | Linked]] = [groups, *linked]
+    conditions = [{x.condition for x in part} - {None} for part in parts]
     assert all(len(each) < 2 for each in conditions)
     return StepTables(
         table=table,

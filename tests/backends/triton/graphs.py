@@ -34,8 +34,10 @@ class _Recorder(TorchDispatchMode):
             "it waits for the device"
         )
         run = partial(op, *args, **kwargs or {})
-        if op.is_view or "empty" in op.__name__ or op.overloadpacket in (aten._unsafe_view, aten.sym_size):
+        if op.is_view or op is aten._unsafe_view.default:
             return run()
+        if "empty" in op.__name__:  # later ops may index by it, to find the shapes of their results
+            return run() if self.runs else run().zero_()
         self.names.append(op.overloadpacket.__name__)
         if op._schema.is_mutable:
             self.work.append(run)
