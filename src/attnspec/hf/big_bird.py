@@ -51,7 +51,7 @@ class PatternedBigBirdAttention(BigBirdAttention):
         return self.output(out, hidden_states), None
 
 
-def own_attention(config: Any, layers: Stack) -> list[dict[str, Attention]]:
+def layer_attributes(config: Any, layers: Stack) -> list[dict[str, Attention]]:
     """For each layer that has the model's own pattern, the attributes that run transformers' very pairs."""
     if config.add_cross_attention:
         raise ValueError("BigBird is not supported with add_cross_attention")

@@ -12,6 +12,8 @@ class Family:
     subclasses: Mapping[str, str] = field(default_factory=dict)
     # Whether those are its attention classes, as it does not call the interface.
     own_attention: bool = False
+    # A function of the config and the stack that gives each layer's attributes for those: "module:name".
+    attributes: str | None = None
     # Whether nothing but attention mixes tokens, and attention is told of packed documents.
     packs: bool = True
     # Whether it pools a token that may be padding. Padding then counts in `i` and `j`, and has outputs.
@@ -29,7 +31,9 @@ FAMILIES = {
     **dict.fromkeys(("mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3"), Family(streams=True)),
     **dict.fromkeys(("siglip_text_model", "siglip2_text_model"), Family(packs=False, reads_padding=True)),
     "big_bird": Family(
-        {"BigBirdAttention": "attnspec.hf.big_bird:PatternedBigBirdAttention"}, own_attention=True
+        {"BigBirdAttention": "attnspec.hf.big_bird:PatternedBigBirdAttention"},
+        own_attention=True,
+        attributes="attnspec.hf.big_bird:layer_attributes",
     ),
     "gpt_neo": Family(
         {"GPTNeoSelfAttention": _GPT_NEO, "GPTNeoFlashAttention2": _GPT_NEO}, own_attention=True
@@ -38,6 +42,7 @@ FAMILIES = {
     "longformer": Family(
         {"LongformerSelfAttention": "attnspec.hf.longformer:PatternedLongformerAttention"},
         own_attention=True,
+        attributes="attnspec.hf.longformer:layer_attributes",
         packs=False,
         inputs={"hub": "global_attention_mask"},
     ),

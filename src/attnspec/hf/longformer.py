@@ -14,7 +14,7 @@ from attnspec import dsl
 from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.hf.inputs import HUB
-from attnspec.module import Attention
+from attnspec.module import Attention, Stack
 
 
 class PatternedLongformerAttention(LongformerSelfAttention):
@@ -52,7 +52,11 @@ class PatternedLongformerAttention(LongformerSelfAttention):
         return (out,)
 
 
-def split_rows(layer: Layer, backend: str) -> tuple[Attention, Attention]:
+def layer_attributes(config: Any, layers: Stack) -> list[dict[str, Any]]:
+    return [{"attnspec_rows": _split_rows(each.layer, each.backend)} for each in layers]
+
+
+def _split_rows(layer: Layer, backend: str) -> tuple[Attention, Attention]:
     """The layer's pairs whose query is an ordinary token, and those whose query is a global one."""
     if others := sorted({*layer.input_names, *layer.score_inputs} - {HUB}):
         raise ValueError(f"Longformer takes one input, `{HUB}`, its global_attention_mask; got {others}")

@@ -238,28 +238,15 @@ def _set_class(module: Any, kind: type[nn.Module]) -> None:
 
 
 def _new_attributes(found: Part, calls: Hooks) -> list[tuple[nn.Module, str, Any]]:
-    if found.body.config.model_type == "big_bird":
-        from attnspec.hf.big_bird import own_attention
-
-        own = own_attention(found.body.config, calls.stacks[0])
-        return [
-            (module, name, value)
-            for number, module in found.attention.items()
-            for name, value in {"attnspec_layer": number, **own[number]}.items()
-        ]
-    if found.body.config.model_type != "longformer":
-        numbers: dict[nn.Module, int | None] = {}
-        for place, module in found.attention.items():
-            numbers[module] = None if module in numbers else place  # a step counts a shared one's calls
-        return [
-            (module, name, value)
-            for module, number in numbers.items()
-            for name, value in ({"attnspec_layer": number} | relative_bias.attributes(module)).items()
-        ]
-    from attnspec.hf.longformer import split_rows
-
-    pairs = zip(found.attention.values(), calls.stacks[0], strict=True)
-    return [(module, "attnspec_rows", split_rows(ours.layer, ours.backend)) for module, ours in pairs]
+    path = family_of(found.body.config.model_type).attributes
+    own = path and pkgutil.resolve_name(path)(found.body.config, calls.stacks[0])
+    attributes: dict[nn.Module, dict[str, Any]] = {}
+    for place, module in found.attention.items():
+        number = None if module in attributes else place  # a step counts a shared one's calls
+        attributes[module] = {"attnspec_layer": number} | (
+            own[place] if own else relative_bias.attributes(module)
+        )
+    return [(module, name, value) for module, each in attributes.items() for name, value in each.items()]
 
 
 def _copy_configs(model: nn.Module) -> None:
