@@ -24,6 +24,16 @@ def test_positions_that_jump_or_pause_start_no_document(positions):
     assert_close(got, expected)
 
 
+@pytest.mark.parametrize(("first", "real"), [(0, 9), (1, 9), (0, 1)])
+def test_going_over_from_columns_to_real_tokens_starts_no_document(first, real):
+    def last_logits(model):
+        cache = model(ids[:, :12], mask[:, :12], torch.arange(12)[None] + first).past_key_values
+        return model(ids[:, 12:], mask, (mask.cumsum(1) - 1 + first)[:, 12:], past_key_values=cache).logits
+
+    ids, mask = tokens(2, 15), (torch.arange(15) >= torch.tensor([[0], [12 - real]])).long()
+    assert_close(last_logits(patterned("llama")), last_logits(eager("llama")))
+
+
 @pytest.mark.parametrize("ends", [[0, 4, 9, 14, 18], [0, 4, 4, 7, 12, 16]], ids=["columns", "real tokens"])
 def test_cu_seq_lens_run_through_the_rows(ends):
     model, ids, mask = (

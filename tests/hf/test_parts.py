@@ -192,7 +192,16 @@ def test_a_grid_must_fit_the_image(no_grad):
         image = torch.randn(1, 3, *[patches * own.config.patch_size] * 2)
         with pytest.raises(ValueError, match="the grid must be that of this image"):
             ours(image)
+    with pytest.raises(ValueError, match=f"got 1 rows of {side * side} patches"):
+        ours(torch.randn(1, 3, own.config.patch_size, side * side * own.config.patch_size))
+    with pytest.raises(ValueError, match="write `from 1`"):
+        attnspec.hf.apply(ours, f"bidirectional; grid y={side}, x={side}; same(x)")
     assert_close(attnspec.hf.apply(ours)(image)[0], own(image)[0])
+
+
+def test_a_mixer_beside_attention_must_be_the_model_s():
+    with pytest.raises(ValueError, match="has no mixer there"):
+        attnspec.hf.apply(stock("t5"), decoder="global | mixer")
 
 
 def test_whispers_own_generate(no_grad):

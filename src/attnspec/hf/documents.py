@@ -63,7 +63,7 @@ def read(
             "counts real tokens: pad at the ends only"
         )
     new = None if real is None or real[:, start:].all() else real[:, start:]
-    progress, ids = advance(so_far, _with_text_positions(arguments), new, shape)
+    progress, ids = advance(so_far, start, _with_text_positions(arguments), new, shape)
     if ids is not None and no_packing:
         raise ValueError(no_packing)
     return Text(
@@ -123,9 +123,9 @@ def _with_text_positions(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def advance(
-    so_far: Progress, arguments: Mapping[str, Any], real: Bools | None, shape: tuple[int, int]
+    so_far: Progress, start: int, arguments: Mapping[str, Any], real: Bools | None, shape: tuple[int, int]
 ) -> tuple[Progress, Ints | None]:
-    """The progress over a call's columns, and their document ids if a document starts among them."""
+    """The progress over the columns from `start`, and their document ids if a document starts among them."""
     before = Progress(*(x[:, -1:] for x in so_far))
     is_real = np.ones((1, shape[1]), bool) if real is None else real
     count = is_real.cumsum(1)
@@ -147,6 +147,10 @@ def advance(
     position_id = carried(given, before.position_id)
     least = np.minimum.accumulate(carried(given, before.least_position_id), 1)
     starts = (given < position_id[:, :-1]) | (given <= least[:, :-1])
+    # A model's own ids count columns, and those of `generate` real tokens. Both begin at 0, or both at 1.
+    first_id = before.position_id - (start - 1) * _UNIT
+    counts_anew = np.isin(first_id, (0, _UNIT)) & (given == first_id + (before.position + 1) * _UNIT)
+    starts = starts & ~(counts_anew & (count == 1) & (before.document_id == 0))
     seq_idx = np.full_like(count, _UNKNOWN)
     if arguments.get("seq_idx") is not None:
         given = per_token("seq_idx", _array(arguments["seq_idx"]), shape)

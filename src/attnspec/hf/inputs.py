@@ -32,7 +32,8 @@ def check_mask(mask: object, batch_size: int, length: int) -> None:
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         got = f"a {mask.ndim}-D tensor" if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
         raise ValueError(
-            f"attention_mask is {got}; expected a 2-D padding mask. The pattern says which pairs are seen"
+            f"attention_mask is {got}; expected a 2-D padding mask. The pattern says which pairs are seen. "
+            "If a model around these layers made that mask, call attnspec.hf.apply on that model instead"
         )
     if mask.shape != (batch_size, length):
         raise ValueError(

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from attnspec import dsl
 from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.dsl import fitting
-from attnspec.hf import relative_bias, spans
+from attnspec.hf import patches, relative_bias, spans
 from attnspec.hf.families import family_of
 from attnspec.hf.importing import own_layout
-from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part
+from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part, main_input
 
 Source = Layout | Layer | str
 
@@ -43,10 +44,7 @@ def fit(
 ) -> dict[str, Layout]:
     """Each part's file, or else its own pattern, cycled to its layers."""
 
-    def own(name: str) -> Layout:
-        return own_layout(config, name if config.is_encoder_decoder or CROSS in parts else None)
-
-    layouts = {}
+    own, layouts = partial(_own, parts, config), {}
     for name, part in parts.items():
         file = files[name] if name in files else "cross; global" if name == CROSS else own(name)
         model = type(part.body).__name__
@@ -60,6 +58,25 @@ def fit(
             layout = spans.with_spans_of(own(name), layout)
         layouts[name] = layout
     return layouts
+
+
+def check_against_own(parts: Mapping[str, Part], fitted: Mapping[str, Layout], config: Any) -> None:
+    """What a file says of the model must be so: where its patches start, and which layers have mixers."""
+    for name, layout in fitted.items():
+        body, mixing = parts[name].body, [layer for layer in layout if layer.mixer and layer.attends]
+        model, grid = type(body).__name__, layout.grid if main_input(body) == "pixel_values" else None
+        if not (mixing or grid):
+            continue
+        own = _own(parts, config, name)
+        if grid:
+            patches.check_start(grid, own.grid, model)
+        for layer in mixing:
+            if own[layer.number].mixer is None:
+                raise ValueError(f"layer {layer.number} is `{layer}`, but {model} has no mixer there")
+
+
+def _own(parts: Mapping[str, Part], config: Any, name: str) -> Layout:
+    return own_layout(config, name if config.is_encoder_decoder or CROSS in parts else None)
 
 
 def dense(layout: Layout) -> Layout:

@@ -63,6 +63,7 @@ def apply(
     top, named = outermost(model), {ENCODER: encoder, DECODER: decoder, CROSS: cross}
     files = layouts.name_files(parts, layout, named, type(top).__name__)
     fitted = layouts.fit(parts, files, top.config, _has_spans(model, parts))
+    layouts.check_against_own(parts, {name: fitted[name] for name in files}, top.config)
     hooks = _new_hooks(model, parts, fitted, bool(streaming), backend)
 
     def patch_for_trial() -> None:
