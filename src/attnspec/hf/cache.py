@@ -16,7 +16,6 @@ from attnspec.hf import documents
 from attnspec.hf.own_states import OwnStates
 from attnspec.hf.step import Step, cached_tokens, running
 from attnspec.module import Stack
-from attnspec.runtime.tracing import outside_graph
 
 CACHE_NAMES = ("cache", "past_key_values")  # models take one or both, by transformers' version
 DRAFT_TOKENS = 256  # what assisted generation may take back at once
@@ -24,6 +23,10 @@ DRAFT_TOKENS = 256  # what assisted generation may take back at once
 
 def self_attention_cache(cache: Any) -> Any:
     return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+
+
+def is_empty_dynamic(cache: Any) -> bool:
+    return type(cache) is DynamicCache and not cache.offloading and not cache.get_seq_length()
 
 
 class PatternCache(DynamicCache):
@@ -83,6 +86,12 @@ class PatternCache(DynamicCache):
         self.own.count(layer_idx, keys)
         step.to_cache = keys, values
         return keys, values
+
+    def take_own_states(self, layers: dict[int, Any]) -> None:
+        """Those that a compiled call has filled."""
+        self.own.layers = layers
+        for number, layer in layers.items():
+            self.layers[number] = layer
 
     def check_usable(self) -> None:
         if self.unfinished is not None:
@@ -165,20 +174,6 @@ class PatternCache(DynamicCache):
 
     def reset(self) -> None:
         self._start(self.stores[0].depth)
-
-
-class DeferredCache(PatternCache):
-    """What a compiled call returns. A graph cannot make a cache, so this one is filled when first used."""
-
-    def __init__(self, fill: Callable[[], PatternCache]) -> None:
-        self._fill = fill
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "_fill" not in vars(self) or torch.compiler.is_compiling():
-            raise AttributeError(name)
-        self.__dict__ = vars(outside_graph(self._fill)) | vars(self)
-        del self._fill
-        return getattr(self, name)
 
 
 class _Layer(CacheLayerMixin):

@@ -7,15 +7,18 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from attnspec.hf import (
     checkpoint,
+    deferred,
     generation,
     heads,
     inputs,
+    patches,
     recomputing,
 )
-from attnspec.hf.cache import CACHE_NAMES, DeferredCache, PatternCache
+from attnspec.hf.cache import CACHE_NAMES, PatternCache, is_empty_dynamic, self_attention_cache
 from attnspec.hf.heads import after_head, before_head  # noqa: F401 (release 0.1's pickles look for them here)
 from attnspec.hf.step import KEYWORD, Mask, PlainStep, Step, running
 from attnspec.hf.step_maker import StepMaker
@@ -27,17 +30,21 @@ class Hooks(StepMaker):
 
     def before(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = heads.by_name(module, args, kwargs)
-        if torch.compiler.is_compiling() and self._is_traceable(module, given):
+        if not torch.compiler.is_compiling():
+            return outside_graph(self._begin, module, given)  # it reads values on the host
+        if not self.is_text or (self.streaming is None and not _has_callers_cache(given)):
             return self._begin(module, given)
-        return outside_graph(self._begin, module, given)  # it reads values on the host
+        from attnspec.runtime.dynamo import untraced_model_call
+
+        return untraced_model_call(self._begin, module, given)
 
     def after(self, module: Any, args: Any, output: Any) -> Any:
         """`output` is None if the call raised."""
         if running().cache is not None:
             running().cache.end_call(id(self), succeeded=output is not None)
-        if running().deferred is not None and output is not None and self.cache_name is not None:
-            cache = DeferredCache(partial(self._replay, *running().deferred))
-            output = type(output)(**{**output, self.cache_name: cache})
+        if running().deferred is not None and output is not None:
+            traced, fill = running().deferred
+            output = deferred.with_cache(output, traced, deferred.DeferredCache(fill))
         _end_step()
         return output
 
@@ -52,6 +59,9 @@ class Hooks(StepMaker):
             model_kwargs["attnspec_inputs"] = generation.WholeInputs(named)
         if self.cache_name is None:
             return
+        if has_encoder and is_empty_dynamic(model_kwargs.get(self.cache_name)):
+            # It has no place for the encoder's keys, and Whisper passes it again for each segment.
+            del model_kwargs[self.cache_name]
         if (cache := model_kwargs.get(self.cache_name)) is not None:
             # `generate` drops a mask without padding, and notes its length.
             length = getattr(generation_config, "_mask_length", None) if mask is None else mask.shape[1]
@@ -61,21 +71,13 @@ class Hooks(StepMaker):
             if generation_config.is_assistant:
                 cache.activate_past_recording(recurrent_states_to_keep=generation_config.num_assistant_tokens)
 
-    def _is_traceable(self, module: Any, given: dict[str, Any]) -> bool:
-        if not self.is_text:
-            return True
-        if self.streaming is not None or any(given.get(name) is not None for name in CACHE_NAMES):
-            return False
-        can_defer = not (self.own_layers or self.is_latent or self.cross is not None)
-        can_defer = can_defer and _setting(given, self.config, "return_dict") is not False
-        return can_defer or not self._makes_cache(module, given)
-
     def _begin(self, module: Any, given: dict[str, Any]) -> Any:
         mask = given.get("attention_mask")
         masks = list(mask.values()) if isinstance(mask, dict) else [mask]
         if masks and all(isinstance(x, Step) for x in masks):
             return None  # in release 0.1's pickles of Gemma 3, the model around this one has made the step
         _end_step()  # Ctrl-C skips `after`
+        has_callers_cache = _has_callers_cache(given)
         given, types = heads.with_dropped(given), {**running().head_arguments, **given}
         if self.is_text and self.other_inputs is None:
             running().head_arguments = {}
@@ -83,6 +85,7 @@ class Hooks(StepMaker):
         if not self.is_text:
             named = self._own_inputs(given.pop("attnspec_inputs", None) or {}, self.cross_layout)
             inputs.split(self.stacks[0], named, ())
+            patches.check_shape(self.stacks[0].layout.grid, given.get("pixel_values"), self.config)
             for part in _checkpointed(module):
                 recomputing.keep_step(part)
             running().step = PlainStep(self.stacks[0], named, frozenset(given))
@@ -97,17 +100,17 @@ class Hooks(StepMaker):
             given["attention_mask"] = dense[0]  # the caller's own, to be refused by its shape
         if made_outside:
             given["attention_mask"] = made_outside[0].padding
-        if torch.compiler.is_compiling():
-            if self._makes_cache(module, given):
-                running().deferred = dict(given), tokens.detach()
-            given |= {"use_cache": False} if self.cache_name else {}
-        else:
+        needs_cache = has_callers_cache or self._makes_cache(module, given)
+        defers = needs_cache and torch.compiler.is_compiling()
+        if needs_cache and not defers:
             running().cache = self._choose_cache(module, given)
+        else:
+            self._drop_cache(given)
+        arguments = dict(given)
         typed = next((types[x].shape[-1] for x in heads.TOKEN_TYPES if types.get(x) is not None), None)
         running().step = step = self._make_step(given, running().cache, tokens, made_outside, typed)
-        if running().deferred is not None:
-            step.recorded = []
-            running().deferred = (*running().deferred, step)
+        if defers:
+            given |= self._defer_cache(arguments, tokens, step)
         if made_outside and isinstance(mask, dict):
             given["attention_mask"] = {name: step if isinstance(x, Mask) else x for name, x in mask.items()}
         shares_keys = getattr(self.config, "num_kv_shared_layers", 0)
@@ -115,6 +118,22 @@ class Hooks(StepMaker):
             # Given a count, such layers cut their queries out of the mask. The head picks the logits anyway.
             given["logits_to_keep"] = torch.arange(tokens.shape[1], device=tokens.device)
         return (), given | ({KEYWORD: step} if self.takes_keywords else {})
+
+    def _drop_cache(self, given: dict[str, Any]) -> None:
+        for name in CACHE_NAMES:
+            if (unused := given.pop(name, None)) is not None and self.layout.causal:
+                self_attention_cache(unused).attnspec_left_empty = True  # the model around may return it
+        given |= {"use_cache": False} if self.cache_name else {}
+
+    def _defer_cache(self, given: dict[str, Any], tokens: Tensor, step: Step) -> dict[Any, Any]:
+        """The arguments under which a compiled call records what its cache will need."""
+        step.recorded = []
+        traced = deferred.TracedCache(self.config, len(self.stacks[0]), list(self.own_layers))
+        device = tokens.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        cache = self._with_cross_cache(traced, given)
+        running().deferred = cache, partial(self._replay, given, tokens.detach(), step, traced.own, autocast)
+        return {self.cache_name: cache, "use_cache": True}
 
     def _refuse_what_is_unsupported(self, given: dict[str, Any]) -> None:
         if self.config._attn_implementation != checkpoint.NAME:
@@ -135,11 +154,11 @@ class Hooks(StepMaker):
             raise ValueError("got encoder_hidden_states, but the model has no cross-attention")
 
     def _makes_cache(self, module: Any, given: dict[str, Any]) -> bool:
-        """If it is given none. Training is spared the products that a cached latent takes."""
+        """If the caller gives none. Training is spared the products that a cached latent takes."""
         if self.cache_name is None or not self.layout.causal:
             return False
         is_spared = module.training and (self.is_latent or bool(_checkpointed(module)))
-        return bool(_setting(given, self.config, "use_cache")) and not is_spared
+        return bool(_passed_caches(given) or _setting(given, self.config, "use_cache")) and not is_spared
 
     def _choose_cache(self, module: Any, given: dict[str, Any]) -> PatternCache | None:
         passed = [cache for name in CACHE_NAMES if (cache := given.pop(name, None)) is not None]
@@ -150,13 +169,9 @@ class Hooks(StepMaker):
                 )
             given |= {"use_cache": False} if self.cache_name else {}
             return None
-        cache = passed[0] if passed else None
-        if cache is None and self._makes_cache(module, given):
-            cache = self.new_cache(given=given)
-        given[self.cache_name], given["use_cache"] = cache, cache is not None
-        if cache is None:
-            return None
+        cache = passed[0] if passed else self.new_cache()
         ours = self._adopt(cache)
+        given[self.cache_name], given["use_cache"] = self._with_cross_cache(cache, given), True
         if checkpointed := _checkpointed(module):
             if torch.is_grad_enabled():
                 raise ValueError("gradient checkpointing cannot use a cache: call .eval(), or pass no cache")
@@ -168,6 +183,18 @@ class Hooks(StepMaker):
 
 
 Calls = Hooks  # its name in release 0.1's pickles
+
+
+def _passed_caches(given: dict[str, Any]) -> list[Any]:
+    return [given[name] for name in CACHE_NAMES if given.get(name) is not None]
+
+
+def _has_callers_cache(given: dict[str, Any]) -> bool:
+    """Some models make an empty one before they call their layers, which counts as none."""
+    passed = _passed_caches(given)
+    if running().head_arguments.get(heads.GOT_NO_CACHE):
+        return not all(is_empty_dynamic(self_attention_cache(cache)) for cache in passed)
+    return bool(passed)
 
 
 def _checkpointed(module: Any) -> list[Any]:

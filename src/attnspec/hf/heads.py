@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from transformers import Cache
+
 from attnspec.hf import inputs
 from attnspec.hf.cache import PatternCache, self_attention_cache
 from attnspec.hf.families import family_of
@@ -13,10 +15,14 @@ from attnspec.hf.step import running
 # Some heads accept any keyword and pass none on.
 _EASILY_DROPPED = ("attnspec_inputs", "cu_seq_lens_q", "seq_idx")
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+GOT_NO_CACHE = "attnspec_got_no_cache"  # then a cache that reaches the layers is of the model's own making
 
 
 def before_head(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    running().head_arguments = {}  # Ctrl-C skips `after_head`
+    # This also clears what Ctrl-C has left, which skips `after_head`.
+    running().head_arguments = {
+        GOT_NO_CACHE: not any(isinstance(x, Cache) for x in (*args, *kwargs.values()))
+    }
     return before_inner(module, args, kwargs)
 
 

@@ -58,7 +58,7 @@ def attention(
     if isinstance(step, PlainStep):
         padding = attention_mask.padding if isinstance(attention_mask, Mask) else None
         out = step.attend(number, query, key, value, padding, **scoring)
-    elif step.caches is not None and latent.is_latent(module):
+    elif (step.caches is not None or step.recorded is not None) and latent.is_latent(module):
         owner = step.stacks[0][number].layer.model.kv_from
         assert step.to_cache is not None
         step.latents[number] = step.to_cache if owner is None else step.latents[owner]

@@ -25,6 +25,11 @@ def empty_layers(config: Any) -> dict[int, Any]:
     }
 
 
+def count_tokens(layer: Any, keys: Tensor) -> None:
+    marks = keys.new_empty((keys.shape[0], 1, keys.shape[2], 1), dtype=torch.uint8)
+    layer.update(marks, marks)
+
+
 class OwnStates:
     """transformers' own layers. Those that would hold keys get a byte for each token, to count by."""
 
@@ -42,8 +47,7 @@ class OwnStates:
 
     def count(self, number: int, keys: Tensor) -> None:
         if (layer := self.layers.get(number)) is not None:
-            marks = keys.new_empty((len(keys), 1, keys.shape[2], 1), dtype=torch.uint8)
-            layer.update(marks, marks)
+            count_tokens(layer, keys)
 
     def record(self, depth: int, kept: int) -> None:
         for layer in self.layers.values():

@@ -28,7 +28,7 @@ from attnspec.hf import (
     spans,
     structure,
 )
-from attnspec.hf.cache import CACHE_NAMES, PatternCache, self_attention_cache
+from attnspec.hf.cache import CACHE_NAMES, PatternCache, is_empty_dynamic, self_attention_cache
 from attnspec.hf.families import family_of
 from attnspec.hf.step import Mask, PlainStep, Step
 from attnspec.hf.streaming import Streaming, StreamingStep, split
@@ -96,12 +96,22 @@ class StepMaker:
     def new_cache(self, rollback: int = 0, given: Mapping[str, Any] | None = None) -> Any:
         """`given` are the arguments of the call that it is for."""
         cache = PatternCache(self.stacks, self.signature, rollback, self.own_layers)
-        return EncoderDecoderCache(cache, DynamicCache()) if self._has_encoder(given or {}) else cache
+        return self._with_cross_cache(cache, given or {})
+
+    def _with_cross_cache(self, cache: Any, given: Mapping[str, Any]) -> Any:
+        if isinstance(cache, EncoderDecoderCache) or not self._has_encoder(given):
+            return cache
+        return EncoderDecoderCache(cache, DynamicCache())
 
     def _adopt(self, given: Any) -> PatternCache:
         """An empty DynamicCache becomes ours in place, as the caller may go on with that object."""
         cache = self_attention_cache(given)
-        if type(cache) is DynamicCache and not cache.offloading and not cache.get_seq_length():
+        if hasattr(cache, "attnspec_left_empty"):
+            raise ValueError(
+                "the call that made this cache left it empty, as it was compiled or in training: pass that "
+                "call attnspec.hf.new_cache(model), or go on with use_cache=False"
+            )
+        if is_empty_dynamic(cache):
             cache.__class__ = PatternCache
             PatternCache.__init__(cache, self.stacks, self.signature, 0, self.own_layers)
         if not isinstance(cache, PatternCache):
@@ -217,13 +227,22 @@ class StepMaker:
         named[layouts.QUERY_POSITION] = text.positions.clamp(min=0)
         return PlainStep(self.cross, named, frozenset(given), text.mask)
 
-    def _replay(self, given: dict[str, Any], tokens: Tensor, traced: Step) -> PatternCache:
+    def _replay(
+        self,
+        given: dict[str, Any],
+        tokens: Tensor,
+        traced: Step,
+        own_layers: dict[int, Any],
+        autocast: torch.dtype | None,
+    ) -> PatternCache:
         """The cache that a compiled call would have filled."""
-        cache = self.new_cache()
+        cache = PatternCache(self.stacks, self.signature, 0, self.own_layers)
+        cache.take_own_states(own_layers)
         step = replace(self._make_step(given, cache, tokens), batch=traced.batch)
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast(tokens.device.type, autocast, enabled=autocast is not None):
             for number, query_heads, k, v, own, scoring in traced.recorded or ():
                 q = k[:, :1].expand(-1, query_heads, -1, -1)  # the outputs are not wanted
+                v = k[..., : v.shape[3]] if number in traced.latents else v  # a graph may have copied it
                 step.attend(number, q, k, v, own, **scoring | {"dropout_p": 0.0})
         cache.end_call(id(self), succeeded=True)
         return cache

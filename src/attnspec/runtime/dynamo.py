@@ -21,6 +21,14 @@ def _make(make: Callable[..., Any], *arguments: Any) -> str:
     return name
 
 
+@torch.compiler.disable(
+    reason="attnspec cannot trace a call that is passed a cache, nor streaming=True. For one graph, pass no "
+    "cache (the call still returns one, unless use_cache=False); otherwise leave out fullgraph=True"
+)
+def untraced_model_call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
 @torch.compiler.disable
 def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
