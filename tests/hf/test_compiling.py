@@ -17,17 +17,29 @@ def whole_graph(model):
     return torch.compile(model, backend="eager", fullgraph=True)
 
 
-def smolvlm():
-    config = tf.SmolVLMConfig(
-        text_config=models.GROUPED | {"model_type": "llama"}, vision_config=models.VISION, pad_token_id=0
-    )
+def smolvlm(**text):
+    """It makes an empty cache before it calls its text layers."""
+    config = tf.SmolVLMConfig(text_config=models.GROUPED | text, vision_config=models.VISION, pad_token_id=0)
     return tf.SmolVLMForConditionalGeneration(config).eval()
 
 
-@pytest.mark.parametrize("family", ["lfm2", "deepseek_v32", "smolvlm"])
-def test_a_whole_graphs_cache_goes_on_as_one_pass_does(family, no_grad):
-    picks = "input indices; links(indices, by_slot=true) | " * (family == "deepseek_v32")
-    model = attnspec.hf.apply(smolvlm() if family == "smolvlm" else stock(family), picks + "local(4)")
+def hybrid():
+    model = smolvlm(model_type="lfm2", layer_types=["conv", "full_attention"], initializer_range=0.2)
+    return attnspec.hf.apply(model, "local(4)")
+
+
+def latent_with_indexer():
+    model = stock("deepseek_v32")
+    del model.model.layers[1:]
+    config = model.config
+    config.num_hidden_layers, config.layer_types = 1, config.layer_types[:1]
+    config.mlp_layer_types = config.mlp_layer_types[:1]
+    return attnspec.hf.apply(model, "input indices; links(indices, by_slot=true) | local(2)")
+
+
+@pytest.mark.parametrize("build", [hybrid, latent_with_indexer])
+def test_a_whole_graphs_cache_goes_on_as_one_pass_does(build, no_grad):
+    model = build()
     batch = padded(ids(14), ids(9))
     text, mask = batch.values()
     cache = whole_graph(model)(text[:, :11], attention_mask=mask[:, :11]).cache
@@ -36,7 +48,8 @@ def test_a_whole_graphs_cache_goes_on_as_one_pass_does(family, no_grad):
 
 
 def test_a_whole_graphs_cache_has_the_encoders_keys(no_grad):
-    model = attnspec.hf.apply(stock("t5"), decoder="local(3)", cross="cross; where(abs(j - i) < 4)")
+    model = tf.T5Model(tf.T5Config(vocab_size=40, d_model=16, d_kv=8, d_ff=8, num_layers=1, num_heads=2))
+    attnspec.hf.apply(model.eval(), decoder="local(3)", cross="cross; where(abs(j - i) < 4)")
     source, text = padded(ids(9), ids(6)), ids(2, 7)
     states = model.encoder(**source)[0]
     given = {"encoder_hidden_states": states, "encoder_attention_mask": source["attention_mask"]}
@@ -45,14 +58,16 @@ def test_a_whole_graphs_cache_has_the_encoders_keys(no_grad):
     assert_close(got, model.decoder(text, **given, use_cache=False)[0][:, 5:])
 
 
-def test_a_passed_cache_breaks_the_graph_and_says_so():
-    model = models.patterned("llama", "local(4)")
-    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"passed a cache.*use_cache=False"):
-        whole_graph(model.model)(ids(1, 5), cache=tf.DynamicCache())
+@pytest.mark.parametrize("name", ["cache", "token_type_ids"])
+def test_what_breaks_the_graph_says_so(name):
+    model = models.patterned("gemma3_text", "input image; local(4) | ahead(same(image))")
+    value = tf.DynamicCache() if name == "cache" else torch.zeros(1, 5, dtype=torch.int64)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"a cache or token types.*use_cache=False"):
+        whole_graph(model.model)(ids(1, 5), **{name: value})
 
 
 def test_checkpointing_where_the_model_makes_a_cache_itself():
-    own, text = smolvlm().train(), ids(2, 9)
+    own, text = smolvlm(model_type="llama").train(), ids(2, 9)
     ours = attnspec.hf.apply(copy.deepcopy(own))
     ours.gradient_checkpointing_enable()
     for model in own, ours:

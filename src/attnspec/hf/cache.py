@@ -26,7 +26,14 @@ def self_attention_cache(cache: Any) -> Any:
 
 
 def is_empty_dynamic(cache: Any) -> bool:
-    return type(cache) is DynamicCache and not cache.offloading and not cache.get_seq_length()
+    return type(cache) is DynamicCache and not cache.offloading and all(map(_is_empty, cache.layers))
+
+
+def _is_empty(layer: Any) -> bool:
+    if isinstance(layer, CacheLayerMixin):
+        return not layer.is_initialized or not layer.get_seq_length()
+    # A mixer's length is a tensor, which a tracer cannot read.
+    return not any(getattr(layer, "has_previous_state", {}).values())
 
 
 class PatternCache(DynamicCache):

@@ -17,6 +17,7 @@ from attnspec.hf import (
     inputs,
     patches,
     recomputing,
+    spans,
 )
 from attnspec.hf.cache import CACHE_NAMES, PatternCache, is_empty_dynamic, self_attention_cache
 from attnspec.hf.heads import after_head, before_head  # noqa: F401 (release 0.1's pickles look for them here)
@@ -32,7 +33,7 @@ class Hooks(StepMaker):
         given = heads.by_name(module, args, kwargs)
         if not torch.compiler.is_compiling():
             return outside_graph(self._begin, module, given)  # it reads values on the host
-        if not self.is_text or (self.streaming is None and not _has_callers_cache(given)):
+        if self._is_traceable(given):
             return self._begin(module, given)
         from attnspec.runtime.dynamo import untraced_model_call
 
@@ -71,6 +72,14 @@ class Hooks(StepMaker):
             if generation_config.is_assistant:
                 cache.activate_past_recording(recurrent_states_to_keep=generation_config.num_assistant_tokens)
 
+    def _is_traceable(self, given: dict[str, Any]) -> bool:
+        if not self.is_text:
+            return True
+        reads_types = (self.has_spans or self.has_images) and spans.input_of(self.layout) is not None
+        if reads_types and heads.count_token_types(given) is not None:
+            return False
+        return self.streaming is None and not _has_callers_cache(given)
+
     def _begin(self, module: Any, given: dict[str, Any]) -> Any:
         mask = given.get("attention_mask")
         masks = list(mask.values()) if isinstance(mask, dict) else [mask]
@@ -78,7 +87,7 @@ class Hooks(StepMaker):
             return None  # in release 0.1's pickles of Gemma 3, the model around this one has made the step
         _end_step()  # Ctrl-C skips `after`
         has_callers_cache = _has_callers_cache(given)
-        given, types = heads.with_dropped(given), {**running().head_arguments, **given}
+        given, typed = heads.with_dropped(given), heads.count_token_types(given)
         if self.is_text and self.other_inputs is None:
             running().head_arguments = {}
         self._refuse_what_is_unsupported(given)
@@ -107,7 +116,6 @@ class Hooks(StepMaker):
         else:
             self._drop_cache(given)
         arguments = dict(given)
-        typed = next((types[x].shape[-1] for x in heads.TOKEN_TYPES if types.get(x) is not None), None)
         running().step = step = self._make_step(given, running().cache, tokens, made_outside, typed)
         if defers:
             given |= self._defer_cache(arguments, tokens, step)

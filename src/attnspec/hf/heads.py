@@ -51,6 +51,12 @@ def with_dropped(given: dict[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in running().head_arguments.items() if name in _EASILY_DROPPED} | given
 
 
+def count_token_types(given: dict[str, Any]) -> int | None:
+    """In each row, if the layers or a model around them got any."""
+    both = {**running().head_arguments, **given}
+    return next((both[name].shape[-1] for name in TOKEN_TYPES if both.get(name) is not None), None)
+
+
 def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     names = list(inspect.signature(module.forward).parameters) if args else ()
     return dict(zip(names, args, strict=False)) | kwargs

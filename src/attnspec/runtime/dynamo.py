@@ -22,8 +22,8 @@ def _make(make: Callable[..., Any], *arguments: Any) -> str:
 
 
 @torch.compiler.disable(
-    reason="attnspec cannot trace a call that is passed a cache, nor streaming=True. For one graph, pass no "
-    "cache (the call still returns one, unless use_cache=False); otherwise leave out fullgraph=True"
+    reason="attnspec cannot trace a call with a cache or token types for spans, nor streaming=True. "
+    "Leave out fullgraph=True, or pass no cache: the call still returns one, unless use_cache=False"
 )
 def untraced_model_call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
