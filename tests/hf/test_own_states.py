@@ -36,7 +36,8 @@ def test_beams_and_drafts(family):
     ours, batch = attnspec.hf.apply(copy.deepcopy(own)), padded(ids(13), ids(7))
     assert_close(*(generated(model, **batch, num_beams=2, max_new_tokens=5) for model in (ours, own)))
     text = ids(1, 4).repeat(1, 4)
-    assert_close(generated(ours, text, prompt_lookup_num_tokens=3), generated(own, text))
+    # Both draft: drafts change the results of transformers' own DeepSeek-V3.2 for some texts.
+    assert_close(*(generated(model, text, prompt_lookup_num_tokens=3) for model in (ours, own)))
 
 
 def test_a_hybrids_cache_stops_growing_under_a_window():
