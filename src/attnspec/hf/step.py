@@ -13,6 +13,7 @@ from torch import Tensor
 
 from attnspec.blocks.inputs import read_by
 from attnspec.compiler.batch import Bools
+from attnspec.hf.patches import ADVICE
 from attnspec.hf.streaming import StreamingStep
 from attnspec.module import Stack
 from attnspec.runtime.batch import PreparedBatch
@@ -101,8 +102,7 @@ class PlainStep:
         layer, count = self.stack[number].layer, k.shape[2]
         if layer.grid and not layer.cross and not 0 <= count - layer.grid.end < layer.grid.shape[-1]:
             raise ValueError(
-                f"layer {number} has {count} keys, but `{layer.grid}` ends at {layer.grid.end}: "
-                "the grid must be that of this image's patches"
+                f"layer {number} has {count} keys, but `{layer.grid}` ends at {layer.grid.end}: {ADVICE}"
             )
         inputs = _inputs(self.stack, number, self.inputs, q)
         return self.stack[number].forward(
