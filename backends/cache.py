@@ -82,6 +82,8 @@ class BoundStep(NamedTuple):
 class Decoder(Protocol):
     """Neither function waits for the device, or copies to it what is not kept for the next step."""
 
+    MOST_DECODED: int  # queries a row; past that, planning and copying their keys is quicker than `decode`
+
     def append(
         self,
         cache: CacheTables,

@@ -47,6 +47,9 @@ def forward(
     return out if out_dtype is torch.float32 else out.to(out_dtype), lse
 
 
+MOST_DECODED = 192
+
+
 def append(
     cache: CacheTables,
     k: Tensor,

@@ -64,6 +64,9 @@ def backward(
     return launch.backward(work, q, k, v, scoring, out, lse, grad_out, grad_lse, grad_dtype)
 
 
+MOST_DECODED = 64
+
+
 def append(
     cache: CacheTables,
     k: Tensor,

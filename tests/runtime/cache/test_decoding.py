@@ -77,7 +77,7 @@ def test_the_cache_wraps(target):
 
 def test_a_chunk_longer_than_the_window(target):
     decoder = Decoder(target, "local(4)")
-    for count in (3, 9, 1, 8, 70, 1):
+    for count in (3, 9, 1, 8, 70, 200, 1):
         decoder.feed(count)
 
 

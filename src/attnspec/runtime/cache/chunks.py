@@ -20,7 +20,6 @@ from attnspec.runtime import flops
 from attnspec.runtime.cache import means as block_means
 from attnspec.runtime.cache.contents import token_fields
 from attnspec.runtime.cache.pool import to_device
-from attnspec.runtime.cache.steps import MAX_STEP
 from attnspec.runtime.cache.store import Store, document_labels
 from attnspec.runtime.call import Call
 
@@ -55,10 +54,11 @@ class Chunk:
         self._refuse_late_keys()
         out, lse = self._forward(call, self.new, self.new, call.k, call.v)
         call = call._replace(scoring=call.scoring._replace(sink_logits=None))
-        is_short = np.bincount(self.new.row)[self.new.row] <= MAX_STEP
         queries = self.new
-        if step is not None and is_short.any() and self._decode(call, step, self.new[is_short], out, lse):
-            queries = self.new[~is_short]
+        if step is not None:
+            is_short = np.bincount(queries.row)[queries.row] <= cast(Decoder, call.backend).MOST_DECODED
+            if is_short.any() and self._decode(call, step, queries[is_short], out, lse):
+                queries = queries[~is_short]
         for keys, k, v in self._pieces(queries, call):
             _merge_into(out, lse, *self._forward(call, queries, keys, k, v))
         return out.to(call.q.dtype), lse

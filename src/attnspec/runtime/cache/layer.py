@@ -186,13 +186,9 @@ class LayerCache:
         if call.q.is_neg() or call.k.is_neg() or call.v.is_neg():
             call = call._replace(q=call.q.resolve_neg(), k=call.k.resolve_neg(), v=call.v.resolve_neg())
         self._match_values(call)
-        count, backend = call.q.shape[2], call.backend
+        count, backend = call.q.shape[2], cast(Decoder, call.backend)
         takes_steps = hasattr(backend, "decode") and not flops.is_counting()
-        if (
-            takes_steps
-            and count <= MAX_STEP
-            and (results := self._step(cast(Decoder, backend), call, inputs))
-        ):
+        if takes_steps and count <= MAX_STEP and (results := self._step(backend, call, inputs)):
             may_end = call.q.is_cpu and call.batch.document_ids is not None
             if may_end and depth is not None and self.store.has_ended_much(count):
                 self._keep(call, self._read(call, inputs), depth)
@@ -205,7 +201,7 @@ class LayerCache:
         with torch.autocast(call.q.device.type, enabled=False):
             chunk = Chunk(self.store, self._read(call, inputs), call)
             call, step = self._with_choices(call, chunk.candidates), None
-            if takes_steps and count > MAX_STEP and len(call.q) > 1:
+            if takes_steps and count > MAX_STEP and (len(call.q) > 1 or count <= backend.MOST_DECODED):
                 compiled = self._binder.compile(call, {}, self.store.length + count, may_wait=True)
                 step = compiled and self._binder.bind(compiled, call)
             results = chunk.attend(call, step)
