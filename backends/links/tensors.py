@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.links import BoundLinks
-from attnspec.backends.triton.tables import Table
+from attnspec.backends.upload import Table
 from attnspec.compiler.plan import Draws, Pass
 from attnspec.compiler.planner.workload import Workload
 

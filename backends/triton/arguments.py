@@ -15,9 +15,10 @@ from attnspec.backends.scoring import dropout_gain, dropout_threshold
 from attnspec.backends.triton.generate import gradient_function, score_function
 from attnspec.backends.triton.operations import Input, disguised
 from attnspec.backends.triton.scores import LOG2_E, Weighting
-from attnspec.backends.triton.tables import Packer, Table
+from attnspec.backends.triton.tables import Packer
 from attnspec.backends.triton.tuning import Shape, piece_width
 from attnspec.backends.triton.walk import Sizes, Strided, Variant
+from attnspec.backends.upload import Table
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.planner.workload import Workload
 

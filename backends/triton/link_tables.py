@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.links import BoundLinks
-from attnspec.backends.triton.tables import Packer, Table
+from attnspec.backends.triton.tables import Packer
+from attnspec.backends.upload import Table
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.plan import Draws, LinkedPass
 from attnspec.compiler.plan.tiling import spread

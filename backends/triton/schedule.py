@@ -11,8 +11,9 @@ import torch
 
 from attnspec.backends.triton import bands, fields
 from attnspec.backends.triton.covering import Cover, Walk, cover
-from attnspec.backends.triton.tables import Packer, Table
+from attnspec.backends.triton.tables import Packer
 from attnspec.backends.triton.tuning import Shape, Tuning
+from attnspec.backends.upload import Table
 from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
 from attnspec.compiler.plan import Bands, BitMask, Indices, Plan
 from attnspec.compiler.plan.tiling import Runs, spread

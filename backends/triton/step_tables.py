@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.triton import cached_keys
-from attnspec.backends.triton.tables import Packer, Table
+from attnspec.backends.triton.tables import Packer
+from attnspec.backends.upload import Table
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.steps import Group, Linked, StepPlan
 from attnspec.compiler.steps.ranges import FIRST, MAX_RANGES

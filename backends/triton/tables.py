@@ -1,4 +1,4 @@
-"""Host arrays packed into one block of 32-bit words, and that block's life on a device."""
+"""Host arrays packed into one block of 32-bit words, and the device that kernels launch on."""
 
 from __future__ import annotations
 
@@ -10,14 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, DTypeLike
-from torch import Tensor
 
-from attnspec.backends.upload import copy_to_gpu
+from attnspec.backends.upload import Table
 
 MAX_WORDS = 2**31 - 1
 _ALIGNMENT = 4  # words
 
-_captured: set[Table] = set()  # a CUDA graph may be replayed at any time, and holds only addresses
 _interpreter = threading.Lock()
 
 
@@ -43,26 +41,6 @@ class Packer:
         for start, data in self._arrays:
             words[start:].view(np.uint8)[: len(data)] = data
         return Table(torch.from_numpy(words), device)
-
-
-class Table:
-    """Words on a device, safe to read on any stream and from a CUDA graph."""
-
-    def __init__(self, words: Tensor, device: torch.device) -> None:
-        self.nbytes = words.nbytes
-        self._on_gpu = device.type == "cuda"
-        self._streams: set[torch.cuda.Stream] = set()
-        self._words = copy_to_gpu(words, device) if self._on_gpu else words
-
-    def use(self) -> Tensor:
-        """The words, for a launch on the current stream."""
-        if self._on_gpu:
-            if torch.cuda.is_current_stream_capturing():
-                _captured.add(self)
-            elif (stream := torch.cuda.current_stream()) not in self._streams:
-                self._words.record_stream(stream)  # once freed, the memory waits for this stream's work
-                self._streams.add(stream)
-        return self._words
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:

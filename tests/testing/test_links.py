@@ -126,7 +126,7 @@ def test_the_cache_law_brings_only_new_rows(monkeypatch):
     case = Case(40, batch=2, padding=((1, 0, 5),))
     assert "alone" in check_case("cpu", "input t; links(t)", case, checks=["values", "alone", "future"])
     with pytest.raises(ValueError, match="rows; expected at least"):
-        check_case("cpu", "input t; links(t)", case, checks=["cache"])
+        check_case("blocksparse", "input t; links(t)", case, checks=["cache"])  # it plans every step
 
 
 def test_made_up_tables():

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from attnspec.backends import upload
 from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton import tables
 
@@ -22,12 +23,12 @@ def cuda(monkeypatch):
     state = Mock(**{"is_current_stream_capturing.return_value": False})
     for name in "is_current_stream_capturing", "current_stream":
         monkeypatch.setattr(torch.cuda, name, getattr(state, name))
-    monkeypatch.setattr(tables, "_captured", set())
+    monkeypatch.setattr(upload, "_captured", set())
     return state
 
 
 def test_each_stream_that_reads_a_table_is_recorded_once(cuda):
-    table = tables.Table(Mock(), CUDA)
+    table = upload.Table(Mock(), CUDA)
     cuda.current_stream.side_effect = ["first", "second", "first"]
     words = [table.use() for _ in range(3)][-1]
     assert words.record_stream.call_args_list == [call("first"), call("second")]
@@ -35,7 +36,7 @@ def test_each_stream_that_reads_a_table_is_recorded_once(cuda):
 
 @pytest.mark.parametrize("capturing", [False, True])
 def test_a_captured_table_lives_on(cuda, capturing):
-    table = tables.Table(Mock(), CUDA)
+    table = upload.Table(Mock(), CUDA)
     cuda.is_current_stream_capturing.return_value = capturing
     table.use()
     table = weakref.ref(table)
@@ -46,19 +47,19 @@ def test_a_captured_table_lives_on(cuda, capturing):
 def test_no_table_is_made_during_capture(cuda):
     cuda.is_current_stream_capturing.return_value = True
     with pytest.raises(RuntimeError, match="once before capturing"):
-        tables.Table(Mock(), CUDA)
+        upload.Table(Mock(), CUDA)
 
 
 def test_a_table_is_not_allocated_by_the_calling_thread(cuda):
     words = Mock(to=lambda device: Mock(device=device, thread=threading.get_ident()))
-    copied = tables.Table(words, CUDA).use()
+    copied = upload.Table(words, CUDA).use()
     assert copied.device == CUDA and copied.thread != threading.get_ident()
 
 
 def test_a_thread_that_outlives_the_main_one_can_make_a_table():
     script = """
 import threading, torch, unittest.mock
-from attnspec.backends.triton.tables import Table
+from attnspec.backends.upload import Table
 torch.cuda.is_current_stream_capturing = lambda: False
 def late():
     threading.main_thread().join()
@@ -70,7 +71,7 @@ threading.Thread(target=late).start()
 
 def test_a_failed_copy_raises_in_the_caller(cuda):
     with pytest.raises(torch.OutOfMemoryError):
-        tables.Table(Mock(**{"to.side_effect": torch.OutOfMemoryError}), CUDA)
+        upload.Table(Mock(**{"to.side_effect": torch.OutOfMemoryError}), CUDA)
 
 
 def test_packed_arrays_are_aligned_and_intact():
