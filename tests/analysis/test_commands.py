@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -13,7 +14,7 @@ import attnspec
 from attnspec import extras
 from attnspec.cli import build_app
 from attnspec.drawing import notebook
-from attnspec.drawing.panels import PALETTE
+from attnspec.drawing.colours import PALETTE
 
 APP = build_app()
 
@@ -240,3 +241,51 @@ assert "matplotlib" in sys.modules and "torch" not in sys.modules
 """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
+
+
+def test_files_and_kinds_of_layer_have_colours_of_their_own(tmp_path):
+    many = "; ".join(f"local({size})" for size in range(2, 22))
+    run("report", "-e", "local(4); global", "-e", "global; local(8)", "-e", many, "--seq", 32)
+    overview = (tmp_path / "report.html").read_text("utf-8").partition("</table>")[0]
+    strips = [re.findall("background:(#.{6})", x) for x in re.findall('class="strip">.*?</div>', overview)]
+    files = re.findall('dot" style="color:(#.{6})', overview)
+    assert strips[0][1] == strips[1][0] and strips[0][0] == strips[2][2] != strips[1][1]
+    assert len({*files, *(colour for strip in strips for colour in strip)}) == 3 + 21
+
+
+def test_the_map_of_heads_counts_the_keys_of_the_last_query(tmp_path):
+    text = "model heads=4; global if h < 2 else local(5); mamba; strided(h // 3 + 1) | sinks(1); local(3)"
+    run("report", "-e", text, "--seq", 40)
+    cells = re.findall(
+        r'title="layer (.), heads? (.).*?: (\d+) keys"', (tmp_path / "report.html").read_text("utf-8")
+    )
+    assert {(layer, head) for layer, head, _ in cells} == {(layer, head) for layer in "023" for head in "023"}
+    for layer, head, keys in cells:
+        assert attnspec.mask(attnspec.parse(text)[int(layer)], 40, head=int(head))[-1].sum() == int(keys)
+    run("report", "-e", "model heads=4; local(3) | random(2)", "--seq", 40)
+    assert "by layer and head" not in (tmp_path / "report.html").read_text("utf-8")
+
+
+def results(name, kl=0.5):
+    intervals = {"total_recall": [0.1, 0.9], "perplexity_change": [0, 0.2], "kl": [0.4, 0.6]}
+    figures = {"recalled": 3, "facts": 4, "perplexity_change": 0.1, "kl": kl, "intervals": intervals}
+    sizes = {"own": 400, name: 100}
+    each = [figures | {"name": name, "cache_bytes": size} for name, size in sizes.items()]
+    return json.dumps({"model": name, "seq": 16, "samples": 1, "results": each})
+
+
+def test_results_are_drawn_against_cache_and_their_names_stay_text(tmp_path):
+    name = "<script>$a^$"
+    (tmp_path / "results.json").write_text(results(name), "utf-16")  # as PowerShell saves it
+    run("report", "-e", "mamba", "--results", "results.json")
+    page = Page((tmp_path / "report.html").read_text("utf-8"))
+    assert "script" not in page.tags and page.text.count(name) == 2
+    assert "25%" in page.text and "75% (10% to 90%)" in page.text and "16 tokens" in page.text
+
+
+@pytest.mark.parametrize(
+    "content", ["", "[]", "{}", "[" * 10**5, " " * 2**21, results("a", float("nan"))], ids=range(6)
+)
+def test_bad_results(tmp_path, content):
+    (tmp_path / "results.json").write_text(content)
+    assert "error: results.json" in run("report", "-e", "global", "--results", "results.json", status=2)

@@ -9,6 +9,7 @@ import transformers as tf
 import attnspec
 import attnspec.hf
 
+SOURCE = "".join(f"def f{n}(x):\n    return x + {n * n}\n" for n in range(100))
 VOCAB = 96
 COMMON = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
 SIZES = COMMON | {

@@ -2,44 +2,21 @@
 
 import json
 import math
+import re
+from itertools import groupby
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 import transformers as tf
-from tokenizers import Tokenizer, pre_tokenizers
-from tokenizers.models import BPE
 from typer.testing import CliRunner
 
 import attnspec.hf
 from attnspec.cli import build_app
-from attnspec.hf.evaluation import corpus, measuring, recall
+from attnspec.hf.evaluation import corpus, figures, measuring, reading, recall, setup
 from tests.hf import models
-
-SOURCE = "".join(f"def f{n}(x):\n    return x + {n * n}\n" for n in range(100))
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    bytes_ = Tokenizer(BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    bytes_.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    return tf.PreTrainedTokenizerFast(tokenizer_object=bytes_)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory, tokenizer):
-    folder = tmp_path_factory.mktemp("evaluation")
-    torch.manual_seed(0)
-    config = tf.LlamaConfig(**models.GROUPED | {"vocab_size": 256}, initializer_range=0.2)
-    tf.LlamaForCausalLM(config).save_pretrained(folder / "model")
-    tokenizer.save_pretrained(folder / "model")
-    tf.GPT2Config().save_pretrained(folder / "gpt2")
-    tokenizer.save_pretrained(folder / "gpt2")
-    tf.BertConfig().save_pretrained(folder / "bert")
-    (folder / "text.py").write_text(SOURCE)
-    (folder / "$_narrow[i]$.attn").write_text("let w = 64; local(w)")
-    (folder / "empty").mkdir()
-    return folder
+from tests.hf.models import SOURCE
 
 
 @pytest.fixture
@@ -52,15 +29,25 @@ def run(folder, monkeypatch):
 
 def test_figures_equal_one_pass_over_each_sample(run, tokenizer, no_grad):
     result = run("-e", "global", "-e", "local(8)", "--seq", "700", "--samples", "2", "--json")
-    figures = json.loads(result.stdout)
-    own, dense, narrow = figures["results"]
-    assert (figures["seq"], figures["samples"], figures["facts_per_distance"]) == (700, 2, 8)
+    printed = json.loads(result.stdout)
+    own, dense, narrow = printed["results"]
+    assert (printed["seq"], printed["samples"], printed["facts_per_distance"]) == (700, 2, 8)
 
     model = tf.AutoModelForCausalLM.from_pretrained("model")
     ids = torch.tensor(corpus.encode(tokenizer, SOURCE)[:1400]).view(2, 700)
     assert own["perplexity"] == pytest.approx(math.exp(model(ids, labels=ids).loss), rel=1e-4)
     assert dense["perplexity_by_position"] == pytest.approx(own["perplexity_by_position"], rel=1e-4)
+    before = model(ids).logits[:, :-1].log_softmax(2)
     attnspec.hf.apply(model, "local(8)")
+    after = model(ids).logits[:, :-1].log_softmax(2)
+    assert narrow["kl"] == pytest.approx((before.exp() * (before - after)).sum(2).mean().item(), rel=1e-4)
+    agreement = (before.argmax(2) == after.argmax(2)).float().mean().item()
+    assert narrow["top1_agreement"] == pytest.approx(agreement, abs=2e-3)
+    assert narrow["perplexity_change"] == pytest.approx(narrow["perplexity"] / own["perplexity"] - 1)
+    assert (own["kl"], own["top1_agreement"]) == (0, 1) and dense["kl"] < 1e-6
+    for name in "perplexity", "perplexity_change", "kl", "top1_agreement", "decoding_tokens_per_second":
+        low, high = narrow["intervals"][name]
+        assert low < narrow[name] < high
     assert narrow["perplexity"] == pytest.approx(math.exp(model(ids, labels=ids).loss), rel=1e-4)
     assert own["cache_bytes"] == 700 * 2 * 2 * 2 * 8 * 4  # layers, K and V, KV heads, head size, float32
     assert narrow["cache_bytes"] < own["cache_bytes"] / 5
@@ -84,7 +71,7 @@ def test_a_stored_pattern_is_the_models_own(run, tokenizer):
 def test_tables_and_plot_keep_a_name_as_it_is(run, folder):
     result = run("$_narrow[i]$.attn", "--set", "w=16", "--seq", "600", "--streaming", "--plot", "out.svg")
     assert result.exit_code == 0
-    assert result.stdout.count("$_narrow[i]$.attn") == 3
+    assert result.stdout.count("$_narrow[i]$.attn") == 4
     assert "$_narrow[i]$.attn" in (folder / "out.svg").read_text()
 
 
@@ -122,10 +109,10 @@ def test_bad_input(run, arguments, cause):
 
 
 def test_a_model_with_mamba_layers_keeps_its_state(monkeypatch, no_grad):
-    monkeypatch.setattr(measuring, "CHUNK", 4)
+    monkeypatch.setattr(reading, "CHUNK", 4)
     model, ids = models.eager("jamba"), models.tokens(1, 24)
-    figures = measuring.measure(model, ids.tolist(), [], lambda _: None)
-    assert figures.perplexity == pytest.approx(math.exp(model(ids, labels=ids).loss), rel=1e-4)
+    (found,) = measuring.measure(model, [], ids.tolist(), [], lambda *_: None, rounds=1)
+    assert found.perplexity == pytest.approx(math.exp(model(ids, labels=ids).loss), rel=1e-4)
 
 
 def test_a_folder_gives_its_visible_text_files_in_order(tmp_path, tokenizer):
@@ -142,8 +129,55 @@ def test_a_folder_gives_its_visible_text_files_in_order(tmp_path, tokenizer):
     assert corpus.read_samples(tmp_path, "*.py", tokenizer, 100, 3) == [corpus.encode(tokenizer, "a\nc\n")]
 
 
+def test_large_predictions_are_compared_at_even_steps(monkeypatch, no_grad):
+    monkeypatch.setattr(measuring, "_KEPT_NUMBERS", 20 * models.VOCAB)
+    monkeypatch.setattr(reading, "CHUNK", 7)
+    model, ids, narrow = models.eager("llama"), models.tokens(1, 100), attnspec.parse("local(3)")
+    found = measuring.measure(model, [("", narrow)], ids.tolist(), [], lambda *_: None, rounds=1)[1]
+    before, after = (
+        x[0, ::5].log_softmax(1) for x in (model(ids).logits, models.masked_logits("llama", "local(3)", ids))
+    )
+    assert found.kl == pytest.approx((before.exp() * (before - after)).sum(1).mean().item(), rel=1e-4)
+
+
+def test_contenders_take_turns():
+    heard, ids = [], models.tokens(1, 8).tolist()
+    patterns = [("narrow", attnspec.parse("local(3)"))]
+    measuring.measure(models.eager("llama"), patterns, ids, [], lambda name, _: heard.append(name), rounds=3)
+    assert [name for name, _ in groupby(heard)] == [measuring.OWN, "narrow"] * 3
+
+
+def test_intervals_hold_the_truth_about_95_times_in_100():
+    """Also where neighbouring tokens are alike."""
+    means = [figures._mean(torch.randn(2, 64).double().repeat_interleave(8, 1)) for _ in range(400)]
+    assert 360 < sum(low < 0 < high for _, low, high in means) < 396
+    shares = [figures.wilson((torch.rand(24) < 0.8).tolist()) for _ in range(400)]
+    assert 360 < sum(low < 0.8 < high for low, high in shares) < 398
+    assert figures.wilson([False] * 12) == pytest.approx((0, 0.25))
+
+
+@pytest.mark.parametrize("pattern", [None, "local(4)"])
+def test_a_lora_folder_is_its_base_with_the_adapter(run, folder, tokenizer, pattern, no_grad):
+    model = tf.AutoModelForCausalLM.from_pretrained(folder / "model")
+    if pattern:
+        attnspec.hf.apply(model, pattern)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    model.save_pretrained("lora")
+    result = run(
+        "--model", "lora", *["-e", "global"] * (not pattern), "--seq", "40", "--facts", "0", "--json"
+    )
+    ids = torch.tensor([corpus.encode(tokenizer, SOURCE)[:40]])
+    expected = math.exp(model(input_ids=ids, labels=ids).loss)
+    for each in json.loads(result.stdout)["results"]:
+        assert each["perplexity"] == pytest.approx(expected, rel=1e-4)
+
+
+def encode(text):
+    return list(text.encode())
+
+
 class Copier(torch.nn.Module):
-    """A model that knows the next token exactly if it stands `reach` tokens back or nearer, after a name."""
+    """A model that knows each byte of an answer exactly if it stands `reach` tokens back, or nearer."""
 
     device, dtype = "cpu", torch.float32
 
@@ -152,31 +186,40 @@ class Copier(torch.nn.Module):
         self.reach = reach
 
     def forward(self, ids, cache, **_):
-        seen, guesses = b"" if cache is None else cache.seen, []
+        seen, guesses = "" if cache is None else cache.seen, []
         for token in ids[0].tolist():
-            seen += bytes([token])
-            fact = seen.rpartition(b"\nassert ")[2].replace(b"==", b"=")
-            at = seen.find(b"\n" + fact) + 1 + len(fact)
-            guesses.append(seen[at] if len(fact) < at < len(seen) and len(seen) - 1 - at <= self.reach else 0)
+            seen += chr(token)
+            guesses.append(self.guess(seen))
         logits = torch.nn.functional.one_hot(torch.tensor([guesses]), 256).float()
         return tf.utils.ModelOutput(logits=logits, cache=SimpleNamespace(seen=seen, layers=[]))
+
+    def guess(self, seen):
+        for wording in recall.MEASURING:
+            question = re.escape(wording.question).replace(r"\{\}", "([a-z]+)")
+            if asked := re.fullmatch(question + "(.*)", seen.rpartition("\n")[2]):
+                fact = wording.fact.format(asked[1], asked[2]) + asked[3]
+                at = seen.find("\n" + fact) + 1 + len(fact)
+                return ord(seen[at]) if at > len(fact) and len(seen) - 1 - at <= self.reach else 0
+        return 0
 
 
 @pytest.mark.parametrize(("reach", "expected"), [(511, [1, 0, 0]), (512, [1, 1, 0]), (1024, [1, 1, 1])])
 def test_recall_ends_exactly_where_a_model_stops_seeing(reach, expected):
-    def encode(text):
-        return list(text.encode())
-
     sample = encode(SOURCE)[:1500]
-    distances = recall.default_distances([sample], 3, encode)
-    quiz = recall.plant(sample, distances, 3, encode, seed=0)
-    assert len(quiz.tokens) == len(sample)
-    figures = measuring.measure(Copier(reach), [sample[:8]], [quiz], lambda _: None)
-    assert figures.recall == dict(zip([256, 512, 1024], expected, strict=True))
+    (quiz,) = setup.quizzes([sample], None, recall.powers_of_two(1500), 4, encode)
+    (found,) = measuring.measure(Copier(reach), [], [sample[:8]], [quiz], lambda *_: None, rounds=1)
+    assert found.recall == dict(zip([256, 512, 1024], expected, strict=True))
+    assert (found.recalled, found.facts) == (4 * sum(expected), 12)
 
 
-def test_facts_fit_where_they_take_more_tokens_than_their_questions():
-    def encode(text):
-        return list(text.replace("assert ", "").replace("==", "=").encode())
-
-    assert recall.default_distances([[0] * 1500], 4, encode) == [256, 512, 1024]
+@pytest.mark.parametrize("wordings", [recall.MEASURING, recall.FITTING])
+@pytest.mark.parametrize("seed", range(5))
+def test_each_fact_stands_whole_at_its_distance(wordings, seed):
+    quiz = recall.plant([0] * 2000, [60, 256, 300, 1024], 4, encode, seed, wordings)
+    assert len(quiz.tokens) == 2000 and len(quiz.questions) == 16
+    assert quiz.planted == {at for at, token in enumerate(quiz.tokens) if token}
+    for question in quiz.questions:
+        answer = [quiz.tokens[t] for t in question.answer]
+        assert [quiz.tokens[t - 1 - question.distance] for t in question.answer] == answer
+    text = bytes(quiz.tokens).decode()
+    assert all(re.search(re.escape(x.question).replace(r"\{\}", "[a-z]+"), text) for x in wordings)

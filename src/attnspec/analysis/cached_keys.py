@@ -18,15 +18,15 @@ from attnspec.compiler.simplify.top_sizes import block_sizes
 
 class CachedKeys(NamedTuple):
     tokens: int = 0  # alive on any head
-    per_head: Fraction | int = 0  # the mean over KV heads
     block_means: int = 0  # for `top`
+    by_head: tuple[int, ...] = (0,)  # for each KV head, or one for all if they are alike
 
     def nbytes(self, sizes: Sizes) -> int | None:
         """A latent stands for all heads, so it lives while any of them needs it."""
         key_bytes, mean_bytes = sizes.cached_bytes, sizes.block_mean_bytes if self.block_means else 0
         if key_bytes is None or mean_bytes is None:
             return None
-        keys = self.tokens if sizes.latent_dim else self.per_head
+        keys = self.tokens if sizes.latent_dim else Fraction(sum(self.by_head), len(self.by_head))
         return round(keys * key_bytes) + self.block_means * mean_bytes
 
 
@@ -54,16 +54,17 @@ def _live_keys(layers: list[Layer], kv_heads: int | None, sequence: TokenSequenc
     if not layers:
         return CachedKeys()
     if layers[0].cross:
-        return CachedKeys(sequence.n, sequence.n)
+        return CachedKeys(sequence.n, 0, (sequence.n,))
     batches = [sequence.batch(layer) for layer in layers]
     readers = [(layer, batch.heads) for layer, batch in zip(layers, batches, strict=True)]
     length, most_heads = int(batches[0].keys.length[-1]), max(batch.heads for batch in batches)
     kv_heads = min(kv_heads or most_heads, most_heads)  # one stands for all if the heads are alike
     values = {name: x[-length:] for batch in batches for name, x in batch.keys.values.items()}
-    keys, on_any_head, total = replace(batches[0].keys[-length:], values=values), np.zeros(length, bool), 0
+    keys, on_any_head = replace(batches[0].keys[-length:], values=values), np.zeros(length, bool)
+    by_head = np.zeros(kv_heads, np.int64)
     for forms, heads in head_classes([(layer, max(n, kv_heads)) for layer, n in readers], kv_heads).items():
         is_alive = may_be_seen(forms, keys, length - 1)
         on_any_head |= is_alive
-        total += len(heads) * int(is_alive.sum())
+        by_head[heads] = is_alive.sum()
     means = sum(length // size for size in block_sizes(readers))
-    return CachedKeys(int(on_any_head.sum()), Fraction(total, kv_heads), means)
+    return CachedKeys(int(on_any_head.sum()), means, tuple(by_head.tolist()))

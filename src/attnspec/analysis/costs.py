@@ -144,7 +144,7 @@ def cost(
     layers = tuple(
         _with_indexer(*each, dense_pairs, kept) for each in zip(plain, layer_sizes, layout, strict=True)
     )
-    dense = tuple(figures(sizes, dense_pairs, CachedKeys(kept, kept)) for sizes in layer_sizes)
+    dense = tuple(figures(sizes, dense_pairs, CachedKeys(kept, 0, (kept,))) for sizes in layer_sizes)
     totals = _total(layers)
     totals["pairs"] = _plain(sum(layer_pairs, Fraction()))
     return Cost(
@@ -158,6 +158,13 @@ def cost(
         all_global=Figures(**_total(dense)),
         layers=layers,
     )
+
+
+def kept_keys(layout: Layout, n: int) -> list[CachedKeys]:
+    """What each layer's cache holds of `n` tokens of plain text."""
+    layout = without_optional_inputs(layout, ())[0]
+    sequence = TokenSequence(n, widths=table_widths(layout, None, ()))
+    return cached_keys(layout, first_alike(layout), Sizes.of_layers(layout, "float32"), sequence)
 
 
 def table_widths(layout: Layout, links: Mapping[str, int] | None, given: Collection[str]) -> dict[str, int]:

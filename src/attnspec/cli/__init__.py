@@ -25,6 +25,7 @@ COMMANDS: list[tuple[str, str]] = [
     ("report", "report"),
     ("import", "importing"),
     ("eval", "evaluating"),
+    ("fit", "fitting"),
 ]
 
 

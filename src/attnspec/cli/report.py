@@ -11,6 +11,7 @@ from attnspec.analysis.costs import indexer_widths, run_time_tables, without_opt
 from attnspec.analysis.wording import assumption_notes, lengths_text
 from attnspec.cli import common, measures, models
 from attnspec.compiler.layout import Layout
+from attnspec.drawing.measured import read_measured
 from attnspec.drawing.summary import Summary, summarize
 from attnspec.extras import require
 
@@ -25,6 +26,12 @@ def command(
     output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The page to write.")] = Path(
         "report.html"
     ),
+    results: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="What `eval` or `fit` printed with --json: adds quality against cache."
+        ),
+    ] = None,
     seq: measures.Length = None,
     queries: common.Queries = None,
     settings: common.Settings = None,
@@ -40,8 +47,8 @@ def command(
 ) -> None:
     """Write one self-contained HTML page: layers, masks, cost against length, cache and reach.
 
-    Figures are for --seq, and curves run up to it. It defaults to the length of --inputs or the grid, or else
-    to 128k. With --model, its own pattern comes first.
+    Figures are for --seq, and curves run up to it. It defaults to the length of --inputs, the grid or
+    --results, or else to 128k. With --model, its own pattern comes first.
     """
     named = measures.read_layouts(files, texts, settings)
     if not named and model is None:
@@ -50,6 +57,7 @@ def command(
         raise ValueError(models.NO_LETS)
     if output.suffix.lower() not in (".html", ".htm"):  # as `-o *.attn` would write over a pattern
         raise ValueError(f"got -o {output}; expected a name that ends in .html")
+    measured = None if results is None else read_measured(results)
     require("matplotlib")
     if theirs := models.imported(model, part):
         fitted = [(name, models.fitted(layout, theirs, str(model))) for name, layout in named]
@@ -83,7 +91,7 @@ def command(
         if (missing := lacking(layout))
     ]
     layers = [layer for _, layout in ready for layer in layout]
-    n = seq or measures.own_length(given, layers) or LENGTH
+    n = seq or measures.own_length(given, layers) or (measured.seq if measured else LENGTH)
     queries = queries or measures.own_queries(given, layers) or n
     sizes = {"kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model, "layer_params": layer_params}
     summaries: list[Summary] = []
@@ -113,7 +121,7 @@ def command(
 
     from attnspec.drawing.report import page
 
-    output.write_bytes(page(summaries, notes).encode(errors="replace"))
+    output.write_bytes(page(summaries, notes, measured).encode(errors="replace"))
     for note in notes:
         typer.echo(f"note: {note}", err=True)
     common.say(f"wrote {output}")

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
+from attnspec.drawing.colours import PALETTE
 from attnspec.drawing.frames import Frame, View
-from attnspec.drawing.panels import PALETTE, Panel
+from attnspec.drawing.panels import Panel
 
 LEGEND = "█ every pair of the cell   ▓ over half   ▒ over 1 in 16   ░ some   · none"
 GRID_LEGEND = "[] the query   " + LEGEND.replace("pair", "key")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Iterable
 from html import escape
 from importlib.resources import files
 
 from attnspec.analysis.wording import length_text
-from attnspec.compiler.layout import Layout
-from attnspec.drawing.panels import Panel, kinds
+from attnspec.drawing.panels import LayerKind, Panel
 
 _NUMBERED_LAYERS = 48  # past this the numbers do not fit
 
@@ -27,6 +27,11 @@ def swatch(colour: str, dashed: bool = False) -> str:
     return f'<i class="swatch{" dashed" * dashed}" style="color:{colour}"></i>'
 
 
+def dot(colour: str) -> str:
+    """A file's mark; a kind of layer has a square."""
+    return f'<i class="swatch dot" style="color:{colour}"></i>'
+
+
 def note(text: str) -> str:
     """A small paragraph, in which `this` is code."""
     parts = escape(text).split("`")
@@ -34,16 +39,15 @@ def note(text: str) -> str:
     return f'<p class="note">{marked}</p>' if text else ""
 
 
-def strip(layout: Layout, numbered: bool = True) -> str:
+def strip(kinds: list[LayerKind], numbered: bool = True) -> str:
     """A box for each layer, in the colour of its kind."""
-    colours = {layer.number: kind.colour for kind in kinds(layout) for layer in kind.layers}
-    numbered &= len(layout) <= _NUMBERED_LAYERS
+    colours = sorted((layer.number, kind.colour) for kind in kinds for layer in kind.layers)
+    numbered &= len(colours) <= _NUMBERED_LAYERS
     boxes = "".join(
-        f'<span style="background:{colours[layer.number]}" title="layer {layer.number}">'
-        f"{layer.number if numbered else ''}</span>"
-        for layer in layout
+        f'<span style="background:{colour}" title="layer {number}">{number if numbered else ""}</span>'
+        for number, colour in colours
     )
-    return f'<div class="strip{" packed" * (len(layout) > 128)}">{boxes}</div>'
+    return f'<div class="strip{" packed" * (len(colours) > 128)}">{boxes}</div>'
 
 
 def masks(panels: list[Panel]) -> str:
@@ -59,3 +63,18 @@ def masks(panels: list[Panel]) -> str:
         for panel in panels
     )
     return f'<div class="masks">{figures}</div>'
+
+
+def figure(title: str, svg: bytes | None, caption: str) -> str:
+    chart = image(svg, "svg+xml", title) if svg else ""
+    return f"<figure><h4>{title}</h4>{chart}<figcaption>{caption}</figcaption></figure>"
+
+
+def table(headings: list[str], rows: list[list[str]], totals: Iterable[list[str]] = ()) -> str:
+    def lines(tag: str, rows: Iterable[list[str]]) -> str:
+        return "".join(f"<tr>{''.join(f'<{tag}>{cell}</{tag}>' for cell in row)}</tr>\n" for row in rows)
+
+    return (
+        f'<div class="table"><table><thead>{lines("th", [headings])}</thead>'
+        f"<tbody>{lines('td', rows)}</tbody><tfoot>{lines('td', totals)}</tfoot></table></div>"
+    )

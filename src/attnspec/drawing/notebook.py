@@ -11,14 +11,17 @@ from attnspec.analysis.thresholds import representative_length
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layout
 from attnspec.drawing import characters, markup
-from attnspec.drawing.panels import drawn_kinds, left_out, panels
+from attnspec.drawing.panels import drawn_kinds, kinds, left_out, panels
 
 _LONGEST = 2**16  # a cell's output should not keep its reader waiting
 _MAX_ENTRIES = 2**24  # of a made-up input
 
 
 def layout_html(layout: Layout) -> str:
-    parts = [f'<pre class="source">{escape(str(layout))}</pre>', markup.strip(layout) * (len(layout) > 1)]
+    parts = [
+        f'<pre class="source">{escape(str(layout))}</pre>',
+        markup.strip(kinds(layout)) * (len(layout) > 1),
+    ]
     try:
         parts.append(_masks(layout))
     except PatternError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,25 +14,9 @@ from attnspec.analysis.link_bounds import unknown_links, without_links
 from attnspec.analysis.sequence import TokenSequence
 from attnspec.analysis.wording import layers_name, share_text, unknown_links_text
 from attnspec.compiler.layout import Layer, Layout
+from attnspec.drawing.colours import GREY, PALETTE, kind_colour
 
 MAX_PANELS = 12
-# Dark enough to carry white text.
-PALETTE = (
-    "#2563b8",
-    "#c8590b",
-    "#0f8068",
-    "#9846b0",
-    "#8a7100",
-    "#c2335c",
-    "#1d7f9e",
-    "#5c7a1e",
-    "#5b55c9",
-    "#8c5a3c",
-    "#b0338f",
-    "#33506b",
-)
-INK = "#1c2430"
-GREY = "#8b939e"  # for layers without attention, and for all-global
 
 
 @dataclass(frozen=True)
@@ -74,11 +59,15 @@ def _ink(density: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.where(density > 0, 0.16 + 0.84 * np.sqrt(density), 0)
 
 
-def kinds(layout: Layout) -> list[LayerKind]:
-    found, attending = [], 0
+def kinds(layout: Layout, known: dict[Hashable, str] | None = None) -> list[LayerKind]:
+    """`known` has the colours of other layouts' kinds, and takes those of this one's."""
+    found, known, model = [], {} if known is None else known, layout.model
     for group in distinct_layers(layout):
-        found.append(LayerKind(group, PALETTE[attending % len(PALETTE)] if group[0].attends else GREY))
-        attending += group[0].attends
+        first = group[0]
+        key = first.statement(model), first.causal, first.cross, first.grid
+        found.append(
+            LayerKind(group, known.setdefault(key, kind_colour(len(known))) if first.attends else GREY)
+        )
     return found
 
 

@@ -20,8 +20,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from attnspec.analysis.wording import length_text
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Grid, Layout
+from attnspec.drawing.colours import INK, PALETTE
 from attnspec.drawing.frames import Frame, View
-from attnspec.drawing.panels import INK, PALETTE, Panel, kinds, left_out
+from attnspec.drawing.measured import Estimate
+from attnspec.drawing.panels import Panel, kinds, left_out
 
 _FAINT, _RULE = "#5b6573", "#d5dae1"
 _STYLE = {
@@ -151,6 +153,21 @@ def within_hops(hops: Ints, colour: str) -> bytes:
             axes.bar(steps[reached], within[reached], width=0.7, color=colour)
         axes.set(xlim=(0.4, len(steps) + 0.6), ylim=(0, 1.03))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        return _file(figure, "svg")
+
+
+def against_cache(
+    points: list[tuple[float, Estimate, str]], label: Callable[[float], str], top: float = 0
+) -> bytes:
+    """An SVG of points with error bars, each a share of the model's own cache, a figure and a colour."""
+    with _chart("cache, of the model's own", label) as (figure, axes):
+        for share, (value, low, high), colour in points:
+            axes.vlines(share, low, high, color=colour, linewidth=1.5)
+            axes.plot(share, value, "o", color=colour, markersize=6, clip_on=False, zorder=3)
+        axes.update_datalim([(0, 0), (1, top)])
+        axes.autoscale_view()
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:.0%}"))
         return _file(figure, "svg")
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
 from html import escape
 from typing import NamedTuple
 
 from attnspec.analysis import wording
 from attnspec.analysis.costs import Figures
 from attnspec.analysis.wording import bounded, bytes_text, counted, flops_text, length_text, share_text
-from attnspec.drawing import markup, pictures
-from attnspec.drawing.panels import GREY, INK, MAX_PANELS, PALETTE, kinds, left_out
+from attnspec.drawing import head_map, markup, pictures, quality
+from attnspec.drawing.colours import GREY, INK, file_colour
+from attnspec.drawing.measured import Measured
+from attnspec.drawing.panels import MAX_PANELS, LayerKind, kinds, left_out
 from attnspec.drawing.summary import Summary
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -38,7 +41,7 @@ class _Curve(NamedTuple):
     line: pictures.Line
 
 
-def page(summaries: list[Summary], notes: Iterable[str] = ()) -> str:
+def page(summaries: list[Summary], notes: Iterable[str] = (), measured: Measured | None = None) -> str:
     """All summaries must be of one length."""
     several = len(summaries) > 1
     title = escape(f"{len(summaries)} attention patterns" if several else summaries[0].name)
@@ -48,8 +51,11 @@ def page(summaries: list[Summary], notes: Iterable[str] = ()) -> str:
         f"Pairs are the mean over heads, FLOPs one forward pass, and the cache {first.sizes.dtype}. "
         "“All-global” is the same model with <code>global</code> in every layer."
     )
-    sections = [_overview(summaries)] if several else []
-    sections += [_section(each, at, several) for at, each in enumerate(summaries)]
+    known: dict[Hashable, str] = {}
+    all_kinds = [kinds(each.layout, known) for each in summaries]
+    sections = [quality.section(measured, [each.name for each in summaries])] if measured else []
+    sections += [_overview(summaries, all_kinds)] if several else []
+    sections += [_section(each, all_kinds[at], at, bool(sections)) for at, each in enumerate(summaries)]
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -71,12 +77,12 @@ def _lengths(summary: Summary, queries: int, n: int) -> str:
     return wording.lengths_text(n, queries, summary.layout.cross)
 
 
-def _overview(summaries: list[Summary]) -> str:
-    colours = [PALETTE[at % len(PALETTE)] for at in range(len(summaries))]
+def _overview(summaries: list[Summary], all_kinds: list[list[LayerKind]]) -> str:
+    colours = [file_colour(at) for at in range(len(summaries))]
     rows = [
         [
-            f'{markup.swatch(colour)}<a href="#file-{at}">{escape(each.name)}</a>',
-            markup.strip(each.layout, numbered=False),
+            f'{markup.dot(colour)}<a href="#file-{at}">{escape(each.name)}</a>',
+            markup.strip(all_kinds[at], numbered=False),
             bounded(each.cost, _meter(each.cost.pairs, each.cost.all_global.pairs)),
             bounded(each.cost, flops_text(each.cost.attention_flops)),
             _meter(each.cost.cache_tokens, each.cost.all_global.cache_tokens),
@@ -107,14 +113,14 @@ def _overview(summaries: list[Summary]) -> str:
         charts.append(_chart(measure, curves, summaries[0], wide=True))
     return f"""<section>
 <h2>Side by side</h2>
-{_table(headings, rows)}
+{markup.table(headings, rows)}
 {markup.note(_OVERVIEW_NOTE * is_traced)}
 <div class="charts">{"".join(charts)}</div>
 </section>
 """
 
 
-def _section(summary: Summary, at: int, titled: bool) -> str:
+def _section(summary: Summary, own_kinds: list[LayerKind], at: int, titled: bool) -> str:
     layout = summary.layout
     _, text, lets = layout.source or ("", str(layout), ())
     settings = markup.note(f"With {', '.join(f'`{name}={value}`' for name, value in lets)}." if lets else "")
@@ -125,20 +131,30 @@ def _section(summary: Summary, at: int, titled: bool) -> str:
             _lengths(summary, int(x.query_edges[-1]), int(x.key_edges[-1])) for x in rasters
         )
         shading = markup.note(f"A darker cell holds more pairs, and a white one none. {left_out(layout)}")
-        masks = f"<h3>Masks at {' and '.join(drawn)}</h3>{markup.masks(summary.panels)}{shading}"
+        by_first = {kind.first.number: kind for kind in own_kinds}
+        panels = [replace(x, kind=by_first[x.kind.first.number]) for x in summary.panels]
+        masks = f"<h3>Masks at {' and '.join(drawn)}</h3>{markup.masks(panels)}{shading}"
     return f"""<section id="file-{at}">
-{f"<h2>{escape(summary.name)}</h2>" * titled}
+{f"<h2>{markup.dot(file_colour(at))}{escape(summary.name)}</h2>" * titled}
 {_headlines(summary)}
 <pre class="source">{escape(text.strip())}</pre>{settings}
 <h3>{counted(len(layout), wording.direction(layout) + " layer")}</h3>
-{markup.strip(layout)}
-{_layer_table(summary)}
+{markup.strip(own_kinds)}
+{_heads(summary)}
+{_layer_table(summary, own_kinds)}
 {"".join(map(markup.note, wording.cost_notes(layout, summary.costs) + summary.notes))}
 {masks}
 <h3>{"Cost, cache and reach" if summary.reached else "Cost and cache"}</h3>
-<div class="charts">{"".join(_charts(summary))}</div>
+<div class="charts">{"".join(_charts(summary, file_colour(at)))}</div>
 </section>
 """
+
+
+def _heads(summary: Summary) -> str:
+    if not summary.keys_by_head:
+        return ""
+    title = f"Keys that the {'last' if summary.layout.causal else 'middle'} query sees, by layer and head"
+    return f"<h4>{title}</h4>{head_map.table(summary.keys_by_head, summary.cost.n)}"
 
 
 def _headlines(summary: Summary) -> str:
@@ -181,8 +197,8 @@ def _headlines(summary: Summary) -> str:
     return f'<div class="headlines">{cells}</div>'
 
 
-def _layer_table(summary: Summary) -> str:
-    own, all_kinds, model = summary.cost, kinds(summary.layout), summary.layout.model
+def _layer_table(summary: Summary, all_kinds: list[LayerKind]) -> str:
+    own, model = summary.cost, summary.layout.model
     about = "≈" * own.sampled
     rows = [
         [
@@ -209,13 +225,13 @@ def _layer_table(summary: Summary) -> str:
         "Cached tokens",
         "Cache",
     ]
-    return _table(headings, rows, totals)
+    return markup.table(headings, rows, totals)
 
 
-def _charts(summary: Summary) -> Iterable[str]:
+def _charts(summary: Summary, colour: str) -> Iterable[str]:
     for measure in _measures([summary]):
         curves = [
-            _curve("attention" if measure is _FLOPS else "this pattern", summary, measure.field, PALETTE[0]),
+            _curve("attention" if measure is _FLOPS else "this pattern", summary, measure.field, colour),
             _curve("all-global", summary, measure.field, GREY, dense=True),
         ]
         if measure is _FLOPS and summary.cost.weight_flops is not None:
@@ -226,7 +242,7 @@ def _charts(summary: Summary) -> Iterable[str]:
     title = f"Tokens that can influence token {summary.query:,}"
     never = summary.cost.n - summary.reached
     caption = f"{never:,} cannot, in any number of hops." if never else "Every token can."
-    yield _figure(title, pictures.within_hops(summary.hops, PALETTE[0]), caption)
+    yield markup.figure(title, pictures.within_hops(summary.hops, colour), caption)
 
 
 def _measures(summaries: list[Summary]) -> list[_Measure]:
@@ -250,29 +266,15 @@ def _chart(measure: _Measure, curves: list[_Curve], summary: Summary, wide: bool
     if summary.cost.queries != summary.cost.n:
         title = f"{measure.title}, by keys, with queries in proportion"
     if not any(any(curve.line.y) for curve in curves):
-        return _figure(title, None, "None at any length.")
+        return markup.figure(title, None, "None at any length.")
     chart = pictures.against_length([curve.line for curve in curves], measure.text, measure.base, wide)
     legend = " ".join(
-        f"<span>{markup.swatch(line.colour, line.dashed)}{escape(name)}</span>" for name, line in curves
+        f"<span>{markup.swatch(x.colour, True) if x.dashed else markup.dot(x.colour)}{escape(name)}</span>"
+        for name, x in curves
     )
-    return _figure(title, chart, legend)
-
-
-def _figure(title: str, svg: bytes | None, caption: str) -> str:
-    chart = markup.image(svg, "svg+xml", title) if svg else ""
-    return f"<figure><h4>{title}</h4>{chart}<figcaption>{caption}</figcaption></figure>"
+    return markup.figure(title, chart, legend)
 
 
 def _meter(part: float, whole: float) -> str:
     bar = f'<i style="width:{min(part / (whole or 1), 1):.1%}"></i>'
     return f'{share_text(part, whole)}<span class="meter">{bar}</span>'
-
-
-def _table(headings: list[str], rows: list[list[str]], totals: Iterable[list[str]] = ()) -> str:
-    def lines(tag: str, rows: Iterable[list[str]]) -> str:
-        return "".join(f"<tr>{''.join(f'<{tag}>{cell}</{tag}>' for cell in row)}</tr>\n" for row in rows)
-
-    return (
-        f'<div class="table"><table><thead>{lines("th", [headings])}</thead>'
-        f"<tbody>{lines('td', rows)}</tbody><tfoot>{lines('td', totals)}</tfoot></table></div>"
-    )

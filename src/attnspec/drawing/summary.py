@@ -20,6 +20,7 @@ from attnspec.analysis.wording import unknown_links_text
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layout
+from attnspec.drawing.head_map import KeysByHead, keys_by_head
 from attnspec.drawing.panels import Panel, panels
 
 _HALVINGS = 9  # of the length, for the curves
@@ -36,6 +37,7 @@ class Summary:
     hops: Ints  # empty where queries and keys are not the same tokens, or some links are unknown
     panels: list[Panel]
     notes: list[str]
+    keys_by_head: KeysByHead  # of the last query, or outside a causal file the middle one
 
     @property
     def cost(self) -> Cost:
@@ -100,4 +102,6 @@ def summarize(
     unknown = [x for first, *_ in same_pattern(layout) for x in unknown_links(first, links or ())]
     hops = np.zeros(0, np.int64) if is_apart or unknown else trace(layout, whole, query)[0]
     notes = [f"Reach is unknown: {unknown_links_text(node)}." for node in unknown[:1]]
-    return Summary(name, layout, costs, query, hops, masks, notes)
+    asking = whole.queries - 1 if layout.causal else whole.queries // 2
+    by_head = keys_by_head(layout, TokenSequence(n, widths=links, **first(n)), asking)
+    return Summary(name, layout, costs, query, hops, masks, notes, by_head)

@@ -1,4 +1,4 @@
-"""Patterns in transformers models: `from_config` reads a model's own, and `apply` gives it another."""
+"""Patterns in transformers models: `from_config` reads a model's own, `fit` finds one, `apply` runs it."""
 
 from attnspec.extras import require
 
@@ -6,9 +6,11 @@ require("transformers")
 
 from attnspec.hf import saving  # noqa: E402
 from attnspec.hf.cache import PatternCache  # noqa: E402
+from attnspec.hf.fitter import fit  # noqa: E402
+from attnspec.hf.fitter.job import Fitted  # noqa: E402
 from attnspec.hf.importing import from_config  # noqa: E402
 from attnspec.hf.patch import apply, new_cache, remove  # noqa: E402
 
 saving.install()
 
-__all__ = ["PatternCache", "apply", "from_config", "new_cache", "remove"]
+__all__ = ["Fitted", "PatternCache", "apply", "fit", "from_config", "new_cache", "remove"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,10 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
+from transformers.utils import find_adapter_config_file, has_file
+
+from attnspec.extras import require
+from attnspec.hf import checkpoint
 
 
 def load_config(name: str) -> Any:
@@ -16,12 +21,32 @@ def load_config(name: str) -> Any:
     if name.startswith((".", "/")) and not Path(name).exists():
         raise ValueError(f"{name}: no such folder; expected a model's folder, or its name on the Hub")
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        adapter = _adapter(name)
+        config = AutoConfig.from_pretrained(_base(name, adapter), trust_remote_code=False)
+        if adapter and adapter.get(checkpoint.NAME):
+            checkpoint.write(config, checkpoint.Stored.from_json(adapter[checkpoint.NAME]))
+        config.name_or_path = name
+        return config
     except Exception as error:  # a family's config class may raise anything
         cause = one_line(error)
         if "trust_remote_code" in cause:
             cause = "it needs code of its own, which transformers lacks and attnspec never runs"
         raise ValueError(f"cannot load the config of {name}: {cause}") from error
+
+
+def _adapter(name: str) -> dict[str, Any] | None:
+    """The config of a PEFT adapter, if that is what the name stands for."""
+    file = None if Path(name).is_file() else find_adapter_config_file(name)
+    return json.loads(Path(file).read_bytes()) if file else None
+
+
+def _base(name: str, adapter: dict[str, Any] | None, own_file: str = "config.json") -> str:
+    """Where that file is: an adapter may leave it to the model that it was trained on."""
+    if adapter is None or has_file(name, own_file):
+        return name
+    if not (base := adapter.get("base_model_name_or_path")):
+        raise ValueError("it is an adapter, and its base_model_name_or_path names no model")
+    return base
 
 
 @contextmanager
@@ -41,7 +66,8 @@ def one_line(error: Exception) -> str:
 
 
 def load_tokenizer(name: str) -> Any:
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    source = _base(name, _adapter(name), "tokenizer_config.json")
+    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
 def load_language_model(name: str, config: Any, device: str, dtype: str) -> Any:
@@ -49,6 +75,8 @@ def load_language_model(name: str, config: Any, device: str, dtype: str) -> Any:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use device {device!r}: {error}") from None
+    if _adapter(name) is not None:
+        require("peft")
     # SDPA has no softcap, and some versions of transformers drop it there without a word.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     model = AutoModelForCausalLM.from_pretrained(

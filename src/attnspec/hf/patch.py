@@ -28,6 +28,7 @@ from attnspec.hf.calls import Hooks
 from attnspec.hf.families import family_of
 from attnspec.hf.layouts import Source
 from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part, outermost
+from attnspec.module import Stack
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -172,6 +173,11 @@ def hook_head(module: nn.Module, is_outermost: bool = True) -> None:
 def find(model: nn.Module) -> checkpoint.Stored | None:
     """What the model runs, if it has a pattern."""
     return _stored(hooks) if (hooks := _hooks_in(model).values()) else None
+
+
+def decoder_stack(model: nn.Module) -> Stack:
+    """The modules that a patterned model's causal layers attend by."""
+    return next(calls.stacks[0] for calls in _hooks_in(model).values() if calls.layout.causal)
 
 
 def _hooks_in(model: nn.Module) -> dict[nn.Module, Hooks]:

@@ -16,16 +16,18 @@ _FUNCTION = "_gradient_checkpointing_func"
 def keep_step(module: nn.Module) -> None:
     """From now on, the module runs again under the step that it first ran under."""
     function = module.__dict__.get(_FUNCTION)
-    if function is not None and getattr(function, "func", None) is not _checkpoint:
-        setattr(module, _FUNCTION, partial(_checkpoint, function))
+    if function is not None and getattr(function, "func", None) is not under_one_step:
+        setattr(module, _FUNCTION, partial(under_one_step, function))
 
 
 def undo(module: nn.Module) -> None:
-    if getattr(function := vars(module).get(_FUNCTION), "func", None) is _checkpoint:
+    if getattr(function := vars(module).get(_FUNCTION), "func", None) is under_one_step:
         setattr(module, _FUNCTION, function.args[0])  # type: ignore[union-attr]
 
 
-def _checkpoint(checkpoint: Callable[..., Any], layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def under_one_step(
+    checkpoint: Callable[..., Any], layer: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     return checkpoint(partial(_under, running().step, layer), *args, **kwargs)
 
 

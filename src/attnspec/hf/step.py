@@ -67,7 +67,7 @@ class Step:
             self.recorded.append((number, q.shape[1], k.detach(), v.detach(), own, scoring))
         inputs = _inputs(self.stacks[0], number, {**self.tables, **(own or {})}, q)
         layers = [
-            partial(stack[number].forward, cache=cache, batch=self.batch, inputs=inputs)
+            partial(stack[number], cache=cache, batch=self.batch, inputs=inputs)
             for stack, cache in zip(self.stacks, self.caches or (None, None), strict=False)
         ]
         if self.streaming is not None:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 import runpy
 import weakref
 
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attnspec
+from attnspec.runtime.cache.contents import most_slots
 from tests.backends.targets import TARGETS
 from tests.runtime.cache.decoder import Decoder, kept, poison, slabs
 
@@ -215,3 +217,18 @@ def test_running_out_of_memory_leaves_it_usable(text, action):
         with pytest.raises(torch.OutOfMemoryError), Allocations(refused):
             act(mine)
         assert_close((act(mine), layer(*last, cache=mine)), expected)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_bound_on_slots_holds_however_a_prompt_is_cut(seed):
+    rng = random.Random(seed)
+    windows = [rng.choice([8, 32, 128, 256, 512, 10**6]) for _ in range(3)]
+    stack = attnspec.compile(
+        f"sinks(4) | local({windows[0]} if h == 0 else {windows[1]} if h == 1 else {windows[2]})"
+    )
+    cache, prompt = stack.new_cache(rollback=1), [rng.randrange(65, 700) for _ in range(rng.randrange(1, 5))]
+    with torch.no_grad():
+        for count in [600, *prompt] + [1] * 150:
+            stack[0](*tokens(count, heads=3), cache=cache)
+            keys = [min(window + 4, cache.length) for window in windows]
+            assert cache.nbytes <= most_slots(keys, cache.length) * KEY_BYTES

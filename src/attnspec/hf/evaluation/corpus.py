@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 _MAX_TOKEN_CHARACTERS = 32  # on average; a larger file is not read to its end
 
+Source = Path | str | Iterable[str]  # a file or a folder, the text itself, or several texts
 
-def read_samples(path: Path, glob: str, tokenizer: Any, length: int, count: int) -> list[list[int]]:
+
+def read_samples(source: Source, glob: str, tokenizer: Any, length: int, count: int) -> list[list[int]]:
     """Up to `count` consecutive runs of `length` tokens. A text too short for one gives a shorter one."""
     first = _leading_tokens(tokenizer)
     size = length - len(first)
     if size < 1:
         raise ValueError(f"a sample of {length} tokens has no room for text")
     tokens: list[int] = []
-    for text in _texts(path, glob, size * count * _MAX_TOKEN_CHARACTERS):
+    for text in _texts(source, glob, size * count * _MAX_TOKEN_CHARACTERS):
         tokens += encode(tokenizer, text)
         if len(tokens) >= size * count:
             break
     if len(tokens) < 2:
-        among = f" in UTF-8 files that match {glob!r}" if path.is_dir() else ""
-        raise ValueError(f"{path}: found no text{among}")
+        among = " in UTF-8 files" * (isinstance(source, Path) and source.is_dir())
+        raise ValueError(f"{name_of(source, glob)}: found no text{among}")
     whole = min(count, max(len(tokens) // size, 1))
     return [first + tokens[k * size : (k + 1) * size] for k in range(whole)]
+
+
+def name_of(source: Source, glob: str) -> str:
+    if not isinstance(source, Path):
+        return "the given text"
+    return f"{source} ({glob})" if source.is_dir() and glob != "*" else str(source)
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
@@ -38,7 +46,14 @@ def _leading_tokens(tokenizer: Any) -> list[int]:
     return first if first == [tokenizer.bos_token_id] else []
 
 
-def _texts(path: Path, glob: str, limit: int) -> Iterator[str]:
+def _texts(path: Source, glob: str, limit: int) -> Iterator[str]:
+    if not isinstance(path, Path):
+        if glob != "*":
+            raise ValueError(
+                "got a glob and a str, which is the text itself: pass a folder as a pathlib.Path"
+            )
+        yield from (text[:limit] for text in ([path] if isinstance(path, str) else path))
+        return
     if not path.is_dir():
         try:
             yield _read(path, limit)

@@ -10,7 +10,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, PercentFormatter
 
-from attnspec.hf.evaluation.measuring import Figures
+from attnspec.hf.evaluation.figures import Figures
 
 _MARKERS = "os^Dv<>p"  # lines often coincide
 
@@ -24,15 +24,18 @@ def check_destination(path: Path) -> None:
         raise ValueError(f"{path}: there is no folder {path.parent}")
 
 
-def save(path: Path, results: Sequence[tuple[str, Figures]]) -> None:
-    distances = list(results[0][1].recall)
+def save(path: Path, results: Sequence[Figures]) -> None:
+    distances = list(results[0].recall)
     figure = Figure(figsize=(10 if distances else 6, 4.5), layout="constrained")
     panels = figure.subplots(1, 2 if distances else 1, squeeze=False)[0]
-    for index, (_, figures) in enumerate(results):
+    for index, figures in enumerate(results):
         for panel, points in zip(panels, (figures.perplexity_by_position, figures.recall), strict=False):
             panel.plot(
                 list(points), list(points.values()), marker=_MARKERS[index % len(_MARKERS)], fillstyle="none"
             )
+        if distances:
+            ends = zip(*figures.intervals.recall.values(), strict=True)
+            panels[1].fill_between(distances, *ends, color=panels[1].lines[-1].get_color(), alpha=0.1, lw=0)
     panels[0].set(xlabel="position in the text (tokens)", ylabel="perplexity", yscale="log")
     panels[0].yaxis.set_major_formatter("{x:g}")
     panels[0].yaxis.set_minor_formatter(LogFormatter())
@@ -41,7 +44,7 @@ def save(path: Path, results: Sequence[tuple[str, Figures]]) -> None:
         panels[1].set_xticks(distances, [f"{distance:,}" for distance in distances])
         panels[1].set(xlabel="distance to the fact (tokens)", ylabel="facts recalled", ylim=(-0.05, 1.05))
         panels[1].yaxis.set_major_formatter(PercentFormatter(1))
-    names = [textwrap.fill(name, 40) for name, _ in results]
+    names = [textwrap.fill(each.name, 40) for each in results]
     legend = figure.legend(panels[0].lines, names, loc="outside lower center", ncols=2, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)

@@ -2,17 +2,43 @@
 
 from __future__ import annotations
 
-import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 _COLOURS = "amber black blue brown coral golden green grey ivory olive orange pink purple red silver white"
 _ANIMALS = "badger crane eagle falcon fox goat heron lion lynx moose otter raven seal tiger whale wolf"
-_NAMES = [f"{colour}_{animal}" for colour in _COLOURS.split() for animal in _ANIMALS.split()]
+_NAMES = [(colour, animal) for colour in _COLOURS.split() for animal in _ANIMALS.split()]
+_CHARACTERS = {"9": "123456789", "0": "0123456789", "A": "BCDFGHJKLMNPQRSTVWXZ", "a": "bcdfghjklmnpqrstvwxz"}
 _NEAREST = 256  # of the default distances
 
 Encode = Callable[[str], list[int]]
+
+
+class Wording(NamedTuple):
+    fact: str
+    question: str
+    value: str  # each of `_CHARACTERS` in it is drawn anew
+
+
+# `fit` chooses by one set and is measured by the other.
+MEASURING = (
+    Wording("{}_{} =", "assert {}_{} ==", "90000"),
+    Wording("The {} {} has code", "So the {} {} has code", "9000"),
+    Wording("{} {} key:", "Repeat {} {} key:", "A00A0"),
+    Wording("The {} {} is no.", "The {} {}? It is no.", "90000"),
+)
+FITTING = (
+    Wording("set {}.{} to", "{}.{} was set to", "900000"),
+    Wording("My {} {} weighs", "As I said, my {} {} weighs", "9000"),
+    Wording("{}-{} password:", "The password for {}-{} is", "aa0aa0"),
+    Wording('ids["{}_{}"]:', 'print(ids["{}_{}"])  #', "90000"),
+    Wording("Call the {} {} on", "The {} {}'s phone number is", "900-0000"),
+    Wording("user={}/{} token", "login user={}/{} token", "AAAA"),
+)
 
 
 @dataclass(frozen=True)
@@ -25,55 +51,74 @@ class Question:
 class Quiz:
     tokens: list[int]
     questions: list[Question]
+    planted: frozenset[int] = frozenset()  # the places that are no longer the sample's
 
 
-def plant(sample: list[int], distances: Sequence[int], facts: int, encode: Encode, seed: int) -> Quiz:
+class NoRoom(ValueError):
+    pass
+
+
+def plant(
+    sample: list[int],
+    distances: Sequence[int],
+    facts: int,
+    encode: Encode,
+    seed: int,
+    wordings: Sequence[Wording] = MEASURING,
+) -> Quiz:
     """The sample at the same length, with `facts` facts at each distance written over its text."""
     if (count := facts * len(distances)) > len(_NAMES):
-        raise ValueError(f"got {count} facts for one sample; the limit is {len(_NAMES)}")
-    drawn = list(itertools.islice(_draw(encode, seed), count))
-    tokens, questions = list(sample), []
-    at = first_question = len(sample) - sum(len(question) + len(value) for _, question, value in drawn)
-    taken: set[int] = set()
-    # The nearest are asked first, so that their facts lie before all the questions.
-    for distance, (fact, question, value) in zip(sorted([*distances] * facts), drawn, strict=True):
-        answer = range(at + len(question), at + len(question) + len(value))
-        planted = fact + value + encode("\n")
-        start = answer.start - 1 - distance - len(fact)
-        places = range(start, start + len(planted))
-        if start < 1 or places.stop > first_question or taken.intersection(places):
-            problem = "too far" if start < 1 else "too near the questions, or the distance before it"
-            raise ValueError(
+        raise NoRoom(f"got {count} facts for one sample; the limit is {len(_NAMES)}")
+    generator, line_end = random.Random(seed), encode("\n")
+    tokens, questions, is_taken = list(sample), [], np.zeros(len(sample), bool)
+    is_taken[0] = True
+    farthest_first = sorted([*distances] * facts, reverse=True)
+    for number, name in enumerate(generator.sample(_NAMES, count)):
+        distance, wording = farthest_first[number], wordings[(seed + number) % len(wordings)]
+        value = encode(" " + "".join(generator.choice(_CHARACTERS.get(x, x)) for x in wording.value))
+        fact = encode("\n" + wording.fact.format(*name)) + value + line_end
+        question = encode("\n" + wording.question.format(*name)) + value
+        gap = 1 + distance - len(line_end)  # between their ends
+        is_free = _free_before(is_taken, len(question))
+        ends = gap + np.flatnonzero(is_free[gap:] & _free_before(is_taken, len(fact))[: len(is_free[gap:])])
+        if gap < len(question) or not len(ends):
+            problem = "too near its question" if gap < len(question) else "too far, or too many"
+            raise NoRoom(
                 f"cannot plant {facts} facts at distance {distance} in {len(sample):,} tokens: {problem}"
             )
-        taken.update(places)
-        tokens[places.start : places.stop] = planted
-        tokens[at : answer.stop] = question + value
-        questions.append(Question(distance, answer))
-        at = answer.stop
-    return Quiz(tokens, questions)
+        end = int(ends[-1])
+        for line, stop in (question, end), (fact, end - gap):
+            tokens[stop - len(line) : stop] = line
+            is_taken[stop - len(line) : stop] = True
+        questions.append(Question(distance, range(end - len(value), end)))
+    return Quiz(tokens, questions[::-1], frozenset(np.flatnonzero(is_taken)[1:].tolist()))
 
 
-def default_distances(samples: Sequence[list[int]], facts: int, encode: Encode) -> list[int]:
-    """The powers of two that fit, when each sample's seed is its index."""
+def _free_before(is_taken: np.ndarray, count: int) -> np.ndarray:
+    """For each place up to the length, whether the `count` places before it are free."""
+    taken = np.concatenate([np.arange(-count, 0), [0], np.cumsum(is_taken)])
+    return taken[count:] == taken[:-count]
+
+
+def powers_of_two(length: int) -> list[int]:
+    return [2**power for power in range(_NEAREST.bit_length() - 1, length.bit_length())]
+
+
+def distances_with_room(
+    samples: Sequence[list[int]],
+    wanted: Sequence[int],
+    facts: int,
+    encode: Encode,
+    seed: int = 0,
+    wordings: Sequence[Wording] = MEASURING,
+) -> list[int]:
+    """Those of `wanted` that can be planted together, taken in order. Seeds count up from `seed`."""
     distances: list[int] = []
-    for power in range(_NEAREST.bit_length() - 1, len(samples[0]).bit_length()):
+    for distance in wanted:
         try:
-            for seed, sample in enumerate(samples):
-                plant(sample, [*distances, 2**power], facts, encode, seed)
-        except ValueError:
+            for own_seed, sample in enumerate(samples, seed):
+                plant(sample, [*distances, distance], facts, encode, own_seed, wordings)
+        except NoRoom:
             continue
-        distances.append(2**power)
-    return distances
-
-
-def _draw(encode: Encode, seed: int) -> Iterator[tuple[list[int], list[int], list[int]]]:
-    """A fact and its question, both without the value, and the value."""
-    generator = random.Random(seed)
-    line_end = encode("\n")
-    for name in generator.sample(_NAMES, len(_NAMES)):
-        value = generator.randrange(10_000, 100_000)
-        fact, question = encode(f"\n{name} ="), encode(f"\nassert {name} ==")
-        # Facts lie as far apart as their questions do, so a question must be no shorter.
-        blank_lines = line_end * (len(fact) + len(line_end) - len(question))
-        yield fact, blank_lines + question, encode(f" {value}")
+        distances.append(distance)
+    return sorted(distances)

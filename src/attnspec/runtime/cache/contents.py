@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from attnspec.backends import cache as layout
-from attnspec.backends.cache import CacheTables, Means
+from attnspec.backends.cache import PAGE_SIZE, CacheTables, Means
 from attnspec.compiler.batch import Ints, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.shapes import is_per_token
 from attnspec.compiler.simplify import liveness
 from attnspec.compiler.simplify.top_sizes import block_sizes
 from attnspec.runtime.cache import means as block_means
-from attnspec.runtime.cache.pool import Pool, Slab, slab_sizes, to_device
+from attnspec.runtime.cache.pool import Pool, Slab, idle_slots, slab_sizes, to_device
 
 _LEAST_ROOM = 16  # tokens
 
@@ -195,6 +195,12 @@ def _allocated(
         size += sum(sizes)
     room = min(min(map(len, spare)) // rows, 2 * room)
     return Pool(slabs), slots, np.stack([each[: rows * room].reshape(rows, room) for each in spare])
+
+
+def most_slots(keys: Sequence[int], length: int) -> int:
+    """At most, for one row of that length whose KV heads keep so many keys each: with the spare room."""
+    room = _room_for(sum(keys) // len(keys))
+    return sum(count + room + (idle_slots(count) if count < length else PAGE_SIZE) for count in keys)
 
 
 def _room_for(keys: int) -> int:

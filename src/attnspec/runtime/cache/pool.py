@@ -84,7 +84,7 @@ class Pool:
         """Those that hold the free slots which are not wanted, if these are worth moving keys for."""
         free = self.sizes[slabs] - used[slabs]
         excess = free.sum() - wanted
-        if excess < max(used[slabs].sum() // 8, PAGE_SIZE):
+        if excess < idle_slots(int(used[slabs].sum())):
             return slabs[:0]
         order = np.argsort(-free / self.sizes[slabs], kind="stable")
         return slabs[order[: np.searchsorted(np.cumsum(free[order]), excess) + 1]]
@@ -113,6 +113,11 @@ class Pool:
             for start in range(0, len(run), at_once):
                 some = run[start : start + at_once]
                 yield self.slabs[number[some[0]]], some, slots[some] - self.starts[number[some[0]]]
+
+
+def idle_slots(keys: int) -> int:
+    """Fewer free slots than this are not worth moving keys for."""
+    return max(keys // 8, PAGE_SIZE)
 
 
 def slab_sizes(rows: Ints, more: int) -> tuple[list[int], Ints]:

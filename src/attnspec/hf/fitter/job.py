@@ -1,0 +1,242 @@
+"""One run of `fit`. All that can be refused is refused before the model's weights are needed."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from attnspec import dsl
+from attnspec.analysis.wording import bytes_text, counted
+from attnspec.compiler.layout import Layout
+from attnspec.hf import checkpoint, patch
+from attnspec.hf.evaluation import corpus, measuring, recall, setup
+from attnspec.hf.evaluation.figures import Figures
+from attnspec.hf.fitter.allocation import allocate
+from attnspec.hf.fitter.choices import SINKS, Choice, Choices
+from attnspec.hf.fitter.profile import Profiler
+
+PASSES, SAMPLES = 6, 2
+MAX_BUDGETS = 16
+SHORTEST = 64  # tokens
+_SPREAD = 4  # the samples are drawn from so many times as much text
+_PLANTED_SHARE, _MOST_FACTS = 0.35, 48  # of a sample that is fitted on
+_HELD = 0.9  # of the model's own recall
+_FEW_FACTS = 5
+# The first passes move all heads part of the way to the narrowest window, to find those that matter at all.
+# Later ones run near a sparse pattern, where a head matters more if others that did its work are gone.
+_FIRST_PASSES, _FIRST_SHARE = 2, 0.4
+_LATER_BUDGET, _LATER_SHARE = 0.22, 0.85
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A pattern file, and how it did on samples that it was not fitted on."""
+
+    text: str
+    cache: float  # the budget, as a share of the model's own cache
+    figures: Figures
+    original: Figures  # of the model as it is
+    uniform: Figures  # of one window on every head, with no more cache
+
+    @property
+    def layout(self) -> Layout:
+        return dsl.parse(self.text)
+
+    @property
+    def recall_lost(self) -> bool | None:
+        """Whether it recalls under 90% of what the model does. None if that is too little to tell."""
+        if self.original.recalled < _FEW_FACTS:
+            return None
+        return self.figures.recalled < _HELD * self.original.recalled
+
+    @property
+    def verdict(self) -> str:
+        own, original = self.figures, self.original
+        counts = f"{own.recalled} of {own.facts} facts, where the model as it is recalls {original.recalled}"
+        if not own.facts:
+            recalled = "Recall was not measured."
+        elif self.recall_lost is None:
+            recalled = f"Recall cannot be judged: {counts}."
+        elif self.recall_lost:
+            recalled = f"Recall was lost: {counts}. Try a larger budget."
+        else:
+            recalled = f"Recall held: {counts}."
+        share = own.cache_bytes / original.cache_bytes
+        return f"{recalled} Perplexity is {own.perplexity_change:+.1%}, in {share:.1%} of the cache."
+
+    def save(self, path: str | Path) -> None:
+        Path(path).write_text(self.text, encoding="utf-8")
+
+
+class Job:
+    def __init__(
+        self,
+        config: Any,
+        tokenizer: Any,
+        dtype: object,
+        text: corpus.Source,
+        budgets: Sequence[float | str],
+        *,
+        glob: str = "*",
+        seq: int | None = None,
+        passes: int = PASSES,
+        samples: int = SAMPLES,
+        facts: int | None = None,
+        distances: Sequence[int] | None = None,
+        rounds: int = measuring.ROUNDS,
+        seed: int = 0,
+        others: Sequence[tuple[str, Layout]] = (),
+        progress: bool = True,
+    ) -> None:
+        """`others` are measured too."""
+        self.shares = read_budgets(budgets)
+        for name, value, least in (
+            ("seq", SHORTEST if seq is None else seq, SHORTEST),
+            ("passes", passes, 1),
+            ("samples", samples, 1),
+            ("facts", facts or 0, 0),
+            ("rounds", rounds, 1),
+            ("seed", seed, 0),
+        ):
+            if type(value) is not int or value < least:
+                raise ValueError(f"got {name}={value!r}; expected a whole number, {least} or more")
+        self.others, self.rounds, self.shows_progress = others, rounds, progress
+        own = setup.own_pattern(config, others)
+        if (stored := checkpoint.read(config)) is not None and stored.streaming:
+            raise ValueError(NO_STREAMING)
+        self.length = length = setup.settle_length(config, seq)
+
+        found = corpus.read_samples(text, glob, tokenizer, length, _SPREAD * (passes + samples))
+        if len(found) < 2:
+            raise ValueError(
+                f"too little text: fit needs two samples of {length:,} tokens, one to fit on and one to "
+                f"measure, and does best with {passes + samples}; {corpus.name_of(text, glob)} is shorter"
+            )
+        self.choices = Choices(own, length, dtype)
+        self._check_budgets()
+
+        # The measured samples come from the end, so that few of them share a file with the others.
+        cut = len(found) - max(len(found) * samples // (passes + samples), 1)
+        generator, encode = random.Random(seed), partial(corpus.encode, tokenizer)
+        fitted_on = generator.sample(found[:cut], min(passes, cut))
+        self.samples = generator.sample(found[cut:], min(samples, len(found) - cut))
+        eighths = [length * count // 8 for count in (6, 4, 2, 1)]
+        each = max(min(6, length // 256), 1) if facts is None else facts
+        self.quizzes = setup.quizzes(self.samples, distances, eighths, each, encode, seed)
+        self.fitting_quizzes = [
+            _with_facts(fitted_on[at % len(fitted_on)], encode, generator, facts != 0) for at in range(passes)
+        ]
+        self._origin = (
+            f"Fitted by `attnspec fit` to {config.name_or_path or f'a {config.model_type} model'}",
+            f"on {corpus.name_of(text, glob)}",
+            f"with {counted(len(fitted_on), 'sample')} of {length:,} tokens and seed {seed}.",
+        )
+
+    def _check_budgets(self) -> None:
+        least, own = self.choices.most_bytes(self.choices.all_at(0)), self.choices.own_bytes
+        if least > min(self.shares) * own:
+            needed = f"{math.ceil(1000 * least / own) / 10:g}%" if least <= own else "more than all of it"
+            raise ValueError(
+                f"a cache of {percent(min(self.shares))} cannot be met at {self.length:,} tokens: the "
+                f"model's own is {bytes_text(own)}, and with a window of {self.choices.windows[0]} on every "
+                f"head it takes {needed}, spare room included"
+            )
+
+    def fit(self, model: Any) -> list[str]:
+        """A file's text for each budget, from one profile. The model ends as it was."""
+        choices = self.choices
+        least = choices.most_bytes(choices.all_at(0))
+        with measuring.restoring(model):
+            for _, layout in self.others:
+                patch.apply(model, layout)
+            profiler = Profiler(patch.apply(model, choices.own), choices)
+            passes = tqdm(self.fitting_quizzes, "fitting", unit="pass", disable=not self.shows_progress)
+            for number, quiz in enumerate(passes):
+                if number < _FIRST_PASSES:
+                    profiler.add(quiz, choices.all_at(0), _FIRST_SHARE)
+                else:
+                    budget = least + _LATER_BUDGET * (choices.own_bytes - least)
+                    profiler.add(quiz, allocate(choices, profiler.losses, budget), _LATER_SHARE)
+        return [self._file(x, allocate(choices, profiler.losses, x * choices.own_bytes)) for x in self.shares]
+
+    def _file(self, share: float, choice: Choice) -> str:
+        budget = (
+            f"At that length its cache is within {percent(share)} of the model's own, spare room included."
+        )
+        comments = (
+            f"# {''.join(x if x.isprintable() else '?' for x in line)}\n" for line in (*self._origin, budget)
+        )
+        return "".join(comments) + self.choices.text(choice)
+
+    def measure(
+        self, model: Any, texts: Sequence[str], names: Sequence[str]
+    ) -> tuple[list[Fitted], list[Figures]]:
+        """Each file with its figures, and all the figures: the model's own first, and `others` last."""
+        patterns = []
+        for name, text, share in zip(names, texts, self.shares, strict=True):
+            window, uniform = self.choices.uniform_window(share * self.choices.own_bytes)
+            patterns += [(name, dsl.parse(text)), (f"sinks({SINKS}) | local({window})", uniform)]
+        patterns += self.others
+        total = measuring.tokens_to_read(len(patterns), self.samples, self.quizzes, self.rounds)
+        with tqdm(
+            None, "measuring", total, unit="token", mininterval=2, disable=not self.shows_progress
+        ) as bar:
+            figures = measuring.measure(
+                model, patterns, self.samples, self.quizzes, lambda _, count: bar.update(count), self.rounds
+            )
+        fitted = [
+            Fitted(text, share, figures[1 + 2 * at], figures[0], figures[2 + 2 * at])
+            for at, (text, share) in enumerate(zip(texts, self.shares, strict=True))
+        ]
+        return fitted, figures
+
+
+NO_STREAMING = (
+    "fit cannot count positions as StreamingLLM does, which needs one window for all heads of a layer"
+)
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def read_budgets(budgets: Iterable[float | str]) -> list[float]:
+    shares = []
+    for budget in budgets:
+        try:
+            number, sign, rest = str(budget).partition("%")
+            share = float(number + rest) / (100 if sign else 1)
+        except ValueError:
+            share = math.nan
+        if not 0 < share <= 1 or rest.strip():
+            raise ValueError(
+                f"got a cache of {budget!r}; expected a share of the model's own, such as 35% or 0.35"
+            )
+        shares.append(share)
+    if not 1 <= len(shares) == len({*map(percent, shares)}) <= MAX_BUDGETS:
+        raise ValueError(
+            f"got the budgets {[*map(percent, shares)]}; expected 1 to {MAX_BUDGETS} that differ"
+        )
+    return shares
+
+
+def _with_facts(
+    sample: list[int], encode: recall.Encode, generator: random.Random, plants: bool
+) -> recall.Quiz:
+    """They lie far from their questions, so that a head that fetches them needs all its keys."""
+    length, seed, wordings = len(sample), generator.getrandbits(32), recall.FITTING
+    size = sum(
+        len(encode(f"{x.fact} {x.value}\n{x.question} {x.value}\n".format(*["amber", "otter"] * 2)))
+        for x in wordings
+    )
+    count = min(math.ceil(_PLANTED_SHARE * length * len(wordings) / size), _MOST_FACTS) * plants
+    wanted = [generator.randrange(length // 4, length * 7 // 8) for _ in range(count)]
+    distances = recall.distances_with_room([sample], wanted, 1, encode, seed, wordings)
+    return recall.plant(sample, distances, 1, encode, seed, wordings)

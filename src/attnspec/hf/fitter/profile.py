@@ -1,0 +1,135 @@
+"""What each head would lose by each window, from one forward and one backward pass over a quiz.
+
+A window changes a head's output by some `d`, and the loss by about `g·d + (g·d)² / 2` at each token, where
+`g` is the loss's gradient there. The square stands for the curvature, as in the Fisher information. So one
+backward pass prices every window on every head, and nothing larger than a layer's output is formed.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from attnspec.hf import patch, recomputing
+from attnspec.hf.evaluation.recall import Quiz
+from attnspec.hf.fitter.allocation import Losses
+from attnspec.hf.fitter.choices import Choice, Choices
+from attnspec.module import Attention, compile
+
+_FACT_WEIGHT = 0.03  # a nat on each fact counts as this many on each token of text
+_MOST_LOGITS = 2**27
+
+
+class Profiler:
+    """For a model that has been given its own pattern."""
+
+    def __init__(self, model: Any, choices: Choices) -> None:
+        self.model, self.choices = model, choices
+        self.windows = [compile(layout) for layout in choices.uniform[:-1]]
+        self.losses: Losses = {owner: np.zeros(keys.shape) for owner, keys in choices.keys.items()}
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def add(self, quiz: Quiz, choice: Choice, share: float) -> None:
+        """Heads' outputs are moved by that share towards those under `choice`.
+
+        Under its own pattern a model is sure of what it copies, and so has almost no gradient there.
+        """
+        chosen, anchor = compile(self.choices.layout(choice)), torch.zeros((), requires_grad=True)
+        ids = torch.tensor(quiz.tokens, device=self.model.device)
+        is_planted = torch.zeros(len(ids), dtype=torch.bool)
+        is_planted[sorted(quiz.planted)] = True
+        is_planted |= is_planted.roll(-1)
+        text = (~is_planted[:-1]).nonzero()[:, 0]
+        text = text[:: max(-(-len(text) * self.model.config.get_text_config().vocab_size // _MOST_LOGITS), 1)]
+        answers = torch.tensor(
+            [t - 1 for question in quiz.questions for t in question.answer], dtype=torch.int64
+        )
+        # For text, the first term averages to 0 and is mostly noise.
+        linear = is_planted * _FACT_WEIGHT / max(len(quiz.questions), 1)
+        square = torch.where(is_planted, linear, 1 / max(len(text), 1)) / 2
+
+        def mix(layer: Attention, tensors: Any, keywords: dict[str, Any], own: Tensor) -> Tensor:
+            number = layer.layer.number
+            mixed = own.lerp(chosen[number](*tensors, **keywords), share)
+            price = partial(self._price, number, keywords, linear, square)
+            return _OnGradient.apply(price, anchor, mixed, own, *tensors)
+
+        with ExitStack() as undo:
+            undo.enter_context(_checkpointed(self.model))
+            for layer in patch.decoder_stack(self.model):
+                undo.enter_context(layer.register_forward_hook(mix, with_kwargs=True))
+            loss = self._loss(ids, torch.cat([text, answers]).to(ids.device))
+            torch.autograd.grad(loss, anchor, allow_unused=True)
+        if not all(np.isfinite(each).all() for each in self.losses.values()):
+            raise ValueError(f"the model's gradients are not finite in {self.model.dtype}: try a wider dtype")
+
+    def _loss(self, ids: Tensor, places: Tensor) -> Tensor:
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            logits = self.model(ids[None], use_cache=False, return_dict=True, logits_to_keep=places).logits[0]
+        else:
+            logits = self.model(ids[None], use_cache=False, return_dict=True).logits[0, places]
+        return torch.nn.functional.cross_entropy(
+            logits.float(), ids[places + 1].to(logits.device), reduction="sum"
+        )
+
+    def _price(
+        self,
+        number: int,
+        keywords: dict[str, Any],
+        linear: Tensor,
+        square: Tensor,
+        gradient: Tensor,
+        own: Tensor,
+        *tensors: Tensor,
+    ) -> None:
+        losses = self.losses[self.choices.owners[number]]
+        for index, stack in enumerate(self.windows):
+            change = stack[number](*tensors, **keywords).float() - own
+            effect = (gradient * change).sum(3).view(len(losses), -1, len(linear)).sum(1).cpu()
+            losses[:, index] += (effect @ linear + effect.square() @ square).numpy()
+
+
+class _OnGradient(torch.autograd.Function):
+    """Gives `out`, and in backward calls a function with its gradient and the other tensors.
+
+    A tensor's hook would hold those itself, and so keep what checkpointing is to drop.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hear: Callable[..., None], anchor: Tensor, out: Tensor, *others: Tensor) -> Tensor:
+        ctx.hear = hear
+        ctx.save_for_backward(*others)
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        others = ctx.saved_tensors
+        ctx.hear(gradient, *others)
+        return None, None, gradient, *(None for _ in others)
+
+
+@contextmanager
+def _checkpointed(model: Any) -> Iterator[None]:
+    """transformers checkpoints a layer only in training mode, which would turn dropout on."""
+    layers = {x: vars(x).get("forward") for x in model.modules() if isinstance(x, GradientCheckpointingLayer)}
+    try:
+        for layer in layers:
+            layer.forward = partial(
+                recomputing.under_one_step, partial(checkpoint, use_reentrant=False), layer.forward
+            )
+        yield
+    finally:
+        for layer, forward in layers.items():
+            vars(layer).pop("forward", None)
+            if forward is not None:
+                layer.forward = forward

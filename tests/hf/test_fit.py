@@ -1,0 +1,254 @@
+"""`attnspec fit`, and the same in Python."""
+
+import argparse
+import inspect
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+from typer.testing import CliRunner
+
+import attnspec.hf
+from attnspec.cli import build_app
+from attnspec.hf import loading
+from attnspec.hf.evaluation import recall
+from attnspec.hf.fitter import job, profile
+from attnspec.hf.fitter.allocation import allocate
+from attnspec.hf.fitter.choices import Choices
+from tests.hf import models
+from tests.hf.dense import stock
+from tests.hf.models import SOURCE
+
+QUICK = {"passes": 3, "samples": 1, "rounds": 1, "progress": False}
+
+
+@pytest.fixture
+def run(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    given = ["fit", "--model", "model", "--text", "text.py", "--seq", "400", "--passes", "3", "--rounds", "1"]
+    return lambda *args: CliRunner().invoke(build_app(), [*given, *args])
+
+
+class Letters:
+    """A tokenizer for the smallest vocabularies."""
+
+    bos_token_id = None
+
+    def __call__(self, text, **_):
+        return {"input_ids": [3 + byte % 61 for byte in text.encode()]}
+
+
+def test_the_command_writes_a_file_and_measures_it_beside_a_uniform_window(run, folder):
+    result = run("--cache", "50%", "-o", "half.attn", "-e", "local(8)", "--json", "--plot", "fit.svg")
+    printed = json.loads(result.stdout)
+    own, fitted, uniform, other = printed["results"]
+    assert (fitted["name"], other["name"]) == ("half.attn", "local(8)") and "sinks(4)" in uniform["name"]
+    assert all(0.4 < x["cache_bytes"] / own["cache_bytes"] <= 0.5 for x in (fitted, uniform))
+    assert printed["fitted"][0]["verdict"].startswith("Recall cannot be judged")
+    assert "fitting" in result.stderr and "measuring" in result.stderr
+    comment = "".join(line for line in (folder / "half.attn").open() if line.startswith("#"))
+    assert all(word in comment for word in ("model", "text.py", "400 tokens", "seed 0", "50%"))
+    assert attnspec.cost(attnspec.load("half.attn"), 400, dtype="float32").cache_bytes < fitted["cache_bytes"]
+
+    (folder / "fit.json").write_text(result.stdout)
+    assert not CliRunner().invoke(build_app(), ["report", "half.attn", "--results", "fit.json"]).exit_code
+    page = (folder / "report.html").read_text()
+    assert "Quality against cache" in page and f"{fitted['kl']:.3f}" in page and "400 tokens</b>" in page
+
+
+def test_a_seed_gives_one_file_whatever_other_budgets_come_with_it(run, folder):
+    assert "Recall cannot be judged" in run("--cache", "0.6", "-o", "alone.attn", "--seed", "3").stdout
+    torch.manual_seed(99)
+    run("--cache", "37.5%", "--cache", " 60 % ", "-o", "two.attn", "--seed", "3")
+    assert (folder / "two-60.attn").read_bytes() == (folder / "alone.attn").read_bytes()
+    assert attnspec.load("two-37.5.attn") != attnspec.load("alone.attn")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--cache", "5%"], "cannot be met at 400 tokens"),
+        *((["--cache", x], "such as 35% or 0.35") for x in ("35", "0%", "nan", "150%", "3%5", "")),
+        (["--cache", "50%", "--cache", "0.5"], "that differ"),
+        (["--cache", "50%", "--seq", "2k"], "too little text"),
+        (["--cache", "50%", "--seq", "8"], "64 or more"),
+        (["--cache", "50%", "--distance", "900"], "too far"),
+        (["--cache", "50%", "-o", "missing/x.attn"], "there is no folder"),
+        (["--cache", "50%", "-o", "empty"], "a folder"),
+        (["--cache", "50%", "-o", "text.py"], "is an input"),
+        (["--cache", "50%", "--streaming"], "StreamingLLM"),
+        (["--cache", "50%", "--set", "w=1"], "no file was given"),
+        (["--cache", "50%", "-e", "global x3"], "3 layers"),
+        (["--cache", "50%", "--model", "bert"], "is an encoder"),
+    ],
+)
+def test_bad_input_is_refused_before_the_weights_load(run, monkeypatch, arguments, cause):
+    monkeypatch.delattr(loading, "load_language_model")
+    result = run(*arguments)
+    assert result.exit_code == 2
+    assert cause in result.stderr
+
+
+def test_the_least_budget_that_an_error_names_is_met(run):
+    least = run("--cache", "5%").stderr.partition("it takes ")[2].partition(",")[0]
+    own, fitted, _ = json.loads(run("--cache", least, "--json").stdout)["results"]
+    assert fitted["cache_bytes"] <= float(least[:-1]) / 100 * own["cache_bytes"]
+
+
+def test_a_name_stays_in_the_comment(tmp_path):
+    path = tmp_path / "a\nmamba\r\u2028.txt"
+    path.write_text(SOURCE)
+    model = models.eager("llama")
+    assert len(attnspec.hf.fit(model, Letters(), path, 0.6, seq=200, **QUICK).layout) == 2
+
+
+@pytest.mark.parametrize(("layer", "kv_head"), [(0, 1), (1, 0)])
+def test_the_one_head_that_matters_keeps_its_keys(layer, kv_head):
+    model = models.eager("llama")
+    with torch.no_grad():
+        for number, head in set(itertools.product(range(2), range(2))) - {(layer, kv_head)}:
+            model.model.layers[number].self_attn.o_proj.weight[:, 24 * head : 24 * head + 24] *= 1e-3
+    fitted = attnspec.hf.fit(model, Letters(), SOURCE, "42%", seq=512, facts=0, **QUICK)
+    assert attnspec.pairs(fitted.layout[layer], 512, 3 * kv_head) == 512 * 513 // 2
+    assert fitted.figures.kl < fitted.uniform.kl / 100
+
+
+def test_prices_equal_those_from_dense_attention():
+    model, length, share = models.eager("llama"), 64, 0.5
+    choices = Choices(attnspec.hf.from_config(model.config), length, "float32")
+    quiz = recall.Quiz(
+        models.tokens(length).tolist(), [recall.Question(30, range(60, 63))], frozenset({61, 62})
+    )
+    profiler = profile.Profiler(models.patterned("llama"), choices)
+    profiler.add(quiz, choices.all_at(1), share)
+
+    i, j, seen = torch.arange(length)[:, None], torch.arange(length), []
+
+    def attend(module, q, k, v, *_, **__):
+        masks = [(j <= i) & ((j < 4) | (i - j < w)) for w in (*choices.windows, length)]
+        outs = [torch.nn.functional.scaled_dot_product_attention(q, k, v, x, enable_gqa=True) for x in masks]
+        seen.append((outs[-1].lerp(outs[1], share), torch.stack(outs) - outs[-1]))
+        return seen[-1][0].transpose(1, 2), None
+
+    tf.AttentionInterface.register("mixed", attend)
+    model.config._attn_implementation = "mixed"
+    ids, places = torch.tensor(quiz.tokens), torch.tensor([*range(60), 59, 60, 61])
+    loss = torch.nn.functional.cross_entropy(
+        model(ids[None]).logits[0, places], ids[places + 1], reduction="sum"
+    )
+    for number, (out, changes) in enumerate(seen):
+        (gradient,) = torch.autograd.grad(loss, out, retain_graph=True)
+        effect = (gradient * changes).sum(-1).view(-1, 2, 3, length).sum(2).detach()
+        text, facts = effect[..., :60], effect[..., 60:63]
+        expected = text.square().mean(2) / 2 + profile._FACT_WEIGHT * (facts + facts.square() / 2).sum(2)
+        np.testing.assert_allclose(profiler.losses[number], expected.T, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_allocation_is_near_the_best_there_is(seed):
+    choices = Choices(attnspec.parse("model heads=2, head_dim=8; global x20"), 512, "float32")
+    rng, count = np.random.default_rng(seed), len(choices.windows) + 1
+    losses = {x: rng.exponential(size=(2, 1)) * np.log(512 / keys) for x, keys in choices.keys.items()}
+    least = np.zeros(20 * 2 * 512)  # by slots, the least loss of the layers so far
+    for layer, own in losses.items():
+        before, least = least, np.full_like(least, np.inf)
+        for pair in itertools.product(range(count), repeat=2):
+            slots = choices.layer_bytes(layer, np.array(pair)) // choices.key_bytes(layer)
+            least[slots:] = np.minimum(least[slots:], before[:-slots] + own[[0, 1], pair].sum())
+    for share in 0.3, 0.5, 0.7:
+        chosen = allocate(choices, losses, share * choices.own_bytes)
+        assert choices.most_bytes(chosen) <= share * choices.own_bytes
+        assert (
+            sum(losses[x][[0, 1], chosen[x]].sum() for x in chosen) <= 1.05 * least[int(share * len(least))]
+        )
+
+
+WITH_WINDOWS = {"sliding_window": 200, "attention_chunk_size": 160, "window_size": 200}
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "mistral",
+        "gemma2",
+        "gemma4_text",
+        "gpt_oss",
+        "llama4",
+        "gpt_neo",
+        "gemma3",
+        "lfm2",
+        "deepseek_v3",
+        "deepseek_v32",
+    ],
+)
+def test_any_kind_of_model_stays_within_its_own_pattern_and_the_budget(family):
+    if family in models.CONFIGS:
+        config = models.CONFIGS[family]()
+        text = config.get_text_config()
+        vars(text).update(
+            {k: v for k, v in WITH_WINDOWS.items() if getattr(text, k, None)}, max_position_embeddings=512
+        )
+        model = tf.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    else:
+        model = stock(family)
+    own, ids = attnspec.hf.from_config(model.config), torch.randint(3, 60, (1, 20))
+    before = model.eval()(ids).logits
+    fitted = attnspec.hf.fit(model.train(), Letters(), SOURCE, 0.8, seq=320, **QUICK)
+    assert 0.5 < fitted.figures.cache_bytes / fitted.original.cache_bytes <= 0.8
+    assert model.training and all(x.grad is None for x in model.parameters())
+    assert torch.equal(model.eval()(ids).logits, before) and model.config._attn_implementation == "eager"
+    inputs = {"image": np.arange(320) // 50 % 2, "indices": np.arange(0, 320, 7)[None].repeat(320, 0)}
+    for ours, theirs in zip(fitted.layout, own, strict=True):
+        assert (ours.options, ours.model, ours.mixer) == (theirs.options, theirs.model, theirs.mixer)
+        for head in range(ours.model.heads) if ours.attends else ():
+            given = {name: inputs[name] for name in theirs.input_names}
+            a, b = (attnspec.mask(x, 320, head=head, inputs=given) for x in (ours, theirs))
+            assert not (a & ~b).any() and (np.triu(a) == np.triu(b)).all()
+
+
+def test_a_model_with_a_pattern_is_narrowed_from_that_and_keeps_it(no_grad):
+    model = models.patterned("llama", "global if h < 3 else local(100)", backend="blocksparse")
+    before = attnspec.hf.from_config(model.config)
+    small, large = attnspec.hf.fit(model, Letters(), [SOURCE[:999], SOURCE], ["60%", 0.9], seq=256, **QUICK)
+    assert attnspec.hf.from_config(model.config) == before
+    assert {x.backend for x in attnspec.hf.patch.decoder_stack(model)} == {"blocksparse"}
+    assert small.figures.cache_bytes < large.figures.cache_bytes < large.original.cache_bytes
+    assert all(attnspec.mask(x, 256, head=5)[-1].sum() <= 100 for x in large.layout)
+
+
+def test_measured_samples_are_not_fitted_on():
+    config = models.CONFIGS["llama"]()
+    text = "".join(map(chr, np.random.default_rng(0).integers(32, 127, 3 * 200)))
+    made = job.Job(config, Letters(), "float32", text, [0.6], seq=200, facts=0)
+    assert len(made.samples) == 1 and len({tuple(x.tokens) for x in made.fitting_quizzes}) == 2
+    assert all(x.tokens not in made.samples for x in made.fitting_quizzes)
+    with pytest.raises(ValueError, match="pass a folder as"):
+        job.Job(config, Letters(), "float32", "src/", [0.6], glob="*.py")
+    with pytest.raises(ValueError, match="too little text"):
+        job.Job(config, Letters(), "float32", str(Path(__file__)), [0.6], seq=200)
+
+
+@pytest.mark.parametrize(
+    ("recalled", "own", "words"),
+    [(36, 40, "Recall held"), (35, 40, "Recall was lost"), (0, 4, "cannot be judged")],
+)
+def test_the_verdict(recalled, own, words):
+    ours, theirs = (
+        argparse.Namespace(recalled=x, facts=48, cache_bytes=size, perplexity_change=0.03)
+        for x, size in ((recalled, 30), (own, 100))
+    )
+    verdict = job.Fitted("global", 0.35, ours, theirs, ours).verdict
+    assert words in verdict and f"{recalled} of 48" in verdict and "+3.0%, in 30.0%" in verdict
+
+
+@pytest.mark.download
+def test_a_trained_model_keeps_most_of_the_recall_that_a_uniform_window_loses():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = tf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer, text = tf.AutoTokenizer.from_pretrained(name), inspect.getsource(argparse)
+    fitted = attnspec.hf.fit(model, tokenizer, text, 0.45, seq=512, distances=[320], facts=8, **QUICK)
+    assert fitted.uniform.recalled == 0 and fitted.figures.recalled > fitted.original.recalled / 2 > 2
