@@ -4,6 +4,7 @@ import argparse
 import inspect
 import itertools
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -181,6 +182,8 @@ WITH_WINDOWS = {"sliding_window": 200, "attention_chunk_size": 160, "window_size
         "gpt_neo",
         "gemma3",
         "lfm2",
+        "jetmoe",
+        "gemma4_unified",
         "deepseek_v3",
         "deepseek_v32",
     ],
@@ -203,7 +206,8 @@ def test_any_kind_of_model_stays_within_its_own_pattern_and_the_budget(family):
     assert torch.equal(model.eval()(ids).logits, before) and model.config._attn_implementation == "eager"
     inputs = {"image": np.arange(320) // 50 % 2, "indices": np.arange(0, 320, 7)[None].repeat(320, 0)}
     for ours, theirs in zip(fitted.layout, own, strict=True):
-        assert (ours.options, ours.model, ours.mixer) == (theirs.options, theirs.model, theirs.mixer)
+        assert (ours.options, ours.mixer) == (theirs.options, theirs.mixer)
+        assert replace(ours.model, kv_heads=None) == replace(theirs.model, kv_heads=None)
         for head in range(ours.model.heads) if ours.attends else ():
             given = {name: inputs[name] for name in theirs.input_names}
             a, b = (attnspec.mask(x, 320, head=head, inputs=given) for x in (ours, theirs))
@@ -252,3 +256,14 @@ def test_a_trained_model_keeps_most_of_the_recall_that_a_uniform_window_loses():
     tokenizer, text = tf.AutoTokenizer.from_pretrained(name), inspect.getsource(argparse)
     fitted = attnspec.hf.fit(model, tokenizer, text, 0.45, seq=512, distances=[320], facts=8, **QUICK)
     assert fitted.uniform.recalled == 0 and fitted.figures.recalled > fitted.original.recalled / 2 > 2
+
+
+@pytest.mark.gpu
+def test_a_gpu_measures_what_a_cpu_does():
+    ours, theirs = (
+        attnspec.hf.fit(models.eager("llama").to(device), Letters(), SOURCE, 0.6, seq=256, **QUICK)
+        for device in ("cuda", "cpu")
+    )
+    assert ours.figures.cache_bytes <= 0.6 * ours.original.cache_bytes
+    assert ours.uniform.kl == pytest.approx(theirs.uniform.kl, rel=1e-2)
+    assert ours.figures.kl == pytest.approx(theirs.figures.kl, rel=0.2)  # a near tie may fall the other way

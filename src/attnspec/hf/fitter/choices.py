@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,8 +30,9 @@ class Choices:
     Layers that read another's keys make its choice.
     """
 
-    def __init__(self, own: Layout, length: int, dtype: object) -> None:
-        self.own, self.length = own, length
+    def __init__(self, own: Layout, length: int, dtype: object, own_bytes: int | None = None) -> None:
+        """`own_bytes` are those of the model's own cache, if its sizes do not give them."""
+        self.own, self.length, self.dtype = own, length, dtype
         first = max(min(_NARROWEST, length // 16), 2).bit_length() - 1
         self.windows = [2**power for power in range(first, (2 * length // 3).bit_length())]
         self._sizes = Sizes.of_layers(own, dtype)
@@ -46,13 +47,25 @@ class Choices:
             owner: np.stack([np.broadcast_to(each[owner].by_head, heads) for each in kept], 1)
             for owner, heads in self.heads.items()
         }
-        if (own_bytes := cost(own, length, dtype=dtype).cache_bytes) is None or not self.heads:
+        if (counted := cost(own, length, dtype=dtype).cache_bytes) is None or not self.heads:
             raise ValueError("this model has no attention layers, or a cache of unknown size")
-        self.own_bytes: int = own_bytes
+        self.own_bytes = own_bytes or counted
         # Such as mixers' states.
-        self._other_bytes = own_bytes - sum(
+        self._other_bytes = counted - sum(
             int(x[:, -1].sum()) * self.key_bytes(at) for at, x in self.keys.items()
         )
+
+    def with_kv_heads(self, given: Mapping[int, int]) -> Choices:
+        """For layers whose attention gets that many. Some repeat the heads that their own cache holds."""
+        layers = tuple(
+            replace(x, model=replace(x.model, kv_heads=given[x.number]))
+            if x.attends and not sizes.latent_dim and given[x.number] != sizes.kv_heads
+            else x
+            for x, sizes in zip(self.own, self._sizes, strict=True)
+        )
+        if layers == self.own.layers:
+            return self
+        return Choices(Layout(layers), self.length, self.dtype, self.own_bytes)
 
     def all_at(self, index: int) -> Choice:
         return {owner: np.full(heads, index) for owner, heads in self.heads.items()}
@@ -129,14 +142,14 @@ def _by_head(chosen: Ints, windows: Sequence[int], head: str) -> str:
 
 
 def _narrowed(layer: Layer, limit: str) -> str:
-    """The layer's own pattern, with what it sees of earlier keys cut to `limit`."""
-    behind = ir.any_of(*(term for term in layer.terms if not isinstance(term, ir.Ahead)))
-    ahead = [pattern_text(term) for term in layer.terms if isinstance(term, ir.Ahead)]
-    own = pattern_text(behind)
-    if limit == "global":
-        return " | ".join([own, *ahead])
-    if " if " in limit and (own != "global" or ahead or layer.mixer):
+    """The layer's own pattern cut to `limit`. Its terms for images and prefixes stay whole."""
+    whole = [x for x in layer.terms if isinstance(x, ir.Ahead) or Layer(0, x).token_inputs]
+    plain = ir.any_of(*(term for term in layer.terms if term not in whole))
+    own = pattern_text(plain)
+    if " if " in limit and (own != "global" or whole or layer.mixer):
         limit = f"({limit})"
-    if own != "global":
-        limit = f"({own}) & {limit}" if isinstance(behind, ir.Or) else f"{own} & {limit}"
-    return " | ".join([limit, *ahead])
+    if limit == "global":
+        limit = own
+    elif own != "global":
+        limit = f"({own}) & {limit}" if isinstance(plain, ir.Or) else f"{own} & {limit}"
+    return " | ".join([limit, *map(pattern_text, whole)])

@@ -20,7 +20,7 @@ from attnspec.hf.evaluation import corpus, measuring, recall, setup
 from attnspec.hf.evaluation.figures import Figures
 from attnspec.hf.fitter.allocation import allocate
 from attnspec.hf.fitter.choices import SINKS, Choice, Choices
-from attnspec.hf.fitter.profile import Profiler
+from attnspec.hf.fitter.profile import Profiler, kv_heads
 
 PASSES, SAMPLES = 6, 2
 MAX_BUDGETS = 16
@@ -69,7 +69,8 @@ class Fitted:
         else:
             recalled = f"Recall held: {counts}."
         share = own.cache_bytes / original.cache_bytes
-        return f"{recalled} Perplexity is {own.perplexity_change:+.1%}, in {share:.1%} of the cache."
+        over = ", which is over the budget" * (share > self.cache)
+        return f"{recalled} Perplexity is {own.perplexity_change:+.1%}, in {share:.1%} of the cache{over}."
 
     def save(self, path: str | Path) -> None:
         Path(path).write_text(self.text, encoding="utf-8")
@@ -151,12 +152,13 @@ class Job:
 
     def fit(self, model: Any) -> list[str]:
         """A file's text for each budget, from one profile. The model ends as it was."""
-        choices = self.choices
-        least = choices.most_bytes(choices.all_at(0))
         with measuring.restoring(model):
             for _, layout in self.others:
                 patch.apply(model, layout)
-            profiler = Profiler(patch.apply(model, choices.own), choices)
+            patch.apply(model, self.choices.own)
+            self.choices = choices = self.choices.with_kv_heads(kv_heads(model, self.samples[0][:8]))
+            self._check_budgets()
+            profiler, least = Profiler(model, choices), choices.most_bytes(choices.all_at(0))
             passes = tqdm(self.fitting_quizzes, "fitting", unit="pass", disable=not self.shows_progress)
             for number, quiz in enumerate(passes):
                 if number < _FIRST_PASSES:

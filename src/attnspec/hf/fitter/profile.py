@@ -29,6 +29,20 @@ _FACT_WEIGHT = 0.03  # a nat on each fact counts as this many on each token of t
 _MOST_LOGITS = 2**27
 
 
+@torch.no_grad()
+def kv_heads(model: Any, tokens: list[int]) -> dict[int, int]:
+    """Those that each layer of a patterned model attends with."""
+    found = {}
+    with ExitStack() as undo:
+        for each in patch.decoder_stack(model):
+            hook = each.register_forward_pre_hook(
+                lambda x, qkv: found.update({x.layer.number: qkv[1].shape[1]})
+            )
+            undo.enter_context(hook)
+        model(torch.tensor([tokens], device=model.device), use_cache=False)
+    return found
+
+
 class Profiler:
     """For a model that has been given its own pattern."""
 
