@@ -10,7 +10,7 @@ from typing import Self, overload
 
 from attnspec.compiler import ir
 from attnspec.compiler.ir.links import LinkTerm, split_links
-from attnspec.compiler.ir.printer import expression_text, pattern_text
+from attnspec.compiler.ir.printer import expression_text, layer_text, pattern_text
 from attnspec.compiler.ir.repeats import fold_repeats, shortest_period
 
 InputAxes = tuple[frozenset[str], ...]  # for each axis, the `ir.bare_name` of every index that reads it
@@ -217,7 +217,7 @@ class Layer:
             if value is not None and value is not False
         ]
         settings += _size_texts(self.model, unless=model)
-        parts = [] if self.pattern is None else [pattern_text(self.pattern)]
+        parts = [] if self.pattern is None else [(pattern_text if self.mixer else layer_text)(self.pattern)]
         body = " | ".join([*parts, str(self.mixer)] if self.mixer else parts) or "mamba"
         return body + (" with " + ", ".join(settings) if settings else "")
 

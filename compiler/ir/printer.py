@@ -28,6 +28,17 @@ def pattern_text(pattern: ir.Condition) -> str:
     return _pattern(pattern, _Binding.OR)
 
 
+def layer_text(pattern: ir.Condition) -> str:
+    """As `pattern_text`, where no operator follows. A choice by head is written `a if h < 2 else b`."""
+    match pattern:
+        case ir.Or([ir.And([test, _, *_] as then), ir.And([ir.Not(other), _, *_] as otherwise)]) if (
+            test == other and _fits_in_where(test) and not ir.axes(test) and not _fits_in_where(pattern)
+        ):
+            chosen, rest = (ir.And(x[1:]) if len(x) > 2 else x[1] for x in (tuple(then), tuple(otherwise)))
+            return f"{pattern_text(chosen)} if {_expression(test, _Binding.OR)} else {layer_text(rest)}"
+    return pattern_text(pattern)
+
+
 def expression_text(node: ir.Node) -> str:
     """A number or a condition as it would stand inside `where`: `h < 4 and (i - j) % 64 == 0`."""
     return _expression(node, _Binding.CONDITIONAL)

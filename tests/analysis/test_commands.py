@@ -266,6 +266,14 @@ def test_the_map_of_heads_counts_the_keys_of_the_last_query(tmp_path):
     assert "by layer and head" not in (tmp_path / "report.html").read_text("utf-8")
 
 
+@pytest.mark.parametrize("links", ["top(2, block=4)", "random(3)", "links(t)"])
+def test_the_map_of_heads_marks_links(tmp_path, links):
+    text = f"model heads=2; input t; local(3) | {links} if h == 0 else local(3)"
+    run("report", "-e", text, "--seq", 40, *["--links", "t=2"] * ("(t)" in links))
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert 'head 0: 3 keys and its links">3+<' in page and 'head 1: 3 keys">3<' in page
+
+
 def results(name, kl=0.5):
     intervals = {"total_recall": [0.1, 0.9], "perplexity_change": [0, 0.2], "kl": [0.4, 0.6]}
     figures = {"recalled": 3, "facts": 4, "perplexity_change": 0.1, "kl": kl, "intervals": intervals}

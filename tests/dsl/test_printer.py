@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -62,3 +63,23 @@ def test_random_files_round_trip():
 def test_any_order_of_layers_round_trips(period, extra):
     layout = parse(f"layers {len(period) + extra};" + ";".join(period))
     assert parse(str(layout)) == layout
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "global if h == 0 else sinks(4) | local(8) if h < 4 and b == 0 or h == 7 else local(2) x3",
+        "local(2) & strided(2) if not h == 1 else where(j < 3) with softcap=5",
+        "input w\n~local(2) if w[h] != 0 else local(3) & sinks(2)",
+    ],
+)
+def test_a_choice_by_head_prints_as_one(text):
+    assert str(parse(text)) == text
+
+
+def test_choices_round_trip_wherever_they_stand():
+    tests = "h == 0", "not h < 2", "h > 0 and b == 0", "h in (1, 3)", "i < 4"
+    parts = "global", "where(j < 2)", "where(h == 0) & local(3)", "(local(2) if h == 0 else sinks(1))"
+    for test, a, b, rest in itertools.product(tests, parts, parts, ("", " | mixer", " & local(9)")):
+        layout = parse(f"({a} if {test} else {b}){rest}")
+        assert parse(str(layout)) == layout

@@ -81,6 +81,8 @@ def test_a_seed_gives_one_file_whatever_other_budgets_come_with_it(run, folder):
         (["--cache", "50%", "-o", "missing/x.attn"], "there is no folder"),
         (["--cache", "50%", "-o", "empty"], "a folder"),
         (["--cache", "50%", "-o", "text.py"], "is an input"),
+        (["--cache", "50%", "--facts", "20"], "too many for one sample"),
+        (["--cache", "50%", "-o", "x.svg", "--plot", "./x.svg"], "both name"),
         (["--cache", "50%", "--streaming"], "StreamingLLM"),
         (["--cache", "50%", "--set", "w=1"], "no file was given"),
         (["--cache", "50%", "-e", "global x3"], "3 layers"),
@@ -222,6 +224,22 @@ def test_a_model_with_a_pattern_is_narrowed_from_that_and_keeps_it(no_grad):
     assert {x.backend for x in attnspec.hf.patch.decoder_stack(model)} == {"blocksparse"}
     assert small.figures.cache_bytes < large.figures.cache_bytes < large.original.cache_bytes
     assert all(attnspec.mask(x, 256, head=5)[-1].sum() <= 100 for x in large.layout)
+
+
+def test_all_of_the_cache_is_the_models_own_pattern_even_under_autocast():
+    model = models.eager("mistral")
+    with torch.autocast("cpu"):
+        fitted = attnspec.hf.fit(model, Letters(), SOURCE, "100%", seq=128, **QUICK)
+    assert fitted.layout == attnspec.hf.from_config(model.config) and "over the budget" not in fitted.verdict
+
+
+def test_a_model_without_logits_or_with_too_few_tokens_is_refused(tokenizer):
+    model = models.eager("llama")
+    with pytest.raises(ValueError, match="needs logits"):
+        attnspec.hf.fit(model.model, Letters(), SOURCE, 0.6, seq=200, **QUICK)
+    with pytest.raises(ValueError, match="the model has only 96"):
+        attnspec.hf.fit(model, tokenizer, SOURCE, 0.6, seq=200, **QUICK)
+    assert attnspec.hf.patch.find(model) is None
 
 
 def test_measured_samples_are_not_fitted_on():

@@ -99,6 +99,7 @@ def command(
         raise ValueError(f"{source} has {seq:,} tokens; --seq asks for {length:,}")
     encode = partial(corpus.encode, tokenizer)
     quizzes = setup.quizzes(samples, distances, recall.powers_of_two(seq), facts or 0, encode)
+    setup.check_tokens(config, [*samples, *(quiz.tokens for quiz in quizzes)])
     if facts and not quizzes:
         typer.echo(f"note: no recall is measured: {seq:,} tokens have no room for the facts", err=True)
 

@@ -64,6 +64,8 @@ def command(
     if streaming:
         raise ValueError(fitter.NO_STREAMING)
     paths = _destinations(output, fitter.read_budgets(budgets), [source, *(files or ())])
+    if picture is not None and picture.resolve() in map(Path.resolve, paths):
+        raise ValueError(f"-o and --plot both name {picture}")
     config = loading.load_config(name)
     job = fitter.Job(
         config,

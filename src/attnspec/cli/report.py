@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -60,7 +61,8 @@ def command(
     measured = None if results is None else read_measured(results)
     require("matplotlib")
     if theirs := models.imported(model, part):
-        fitted = [(name, models.fitted(layout, theirs, str(model))) for name, layout in named]
+        # The page shows each file as it was written.
+        fitted = [(name, replace(models.fitted(x, theirs, str(model)), source=x.source)) for name, x in named]
         named = [(str(model), theirs), *fitted]
     given = common.read_inputs(inputs)
     used = measures.declared_by((layout for _, layout in named), given)

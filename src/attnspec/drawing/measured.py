@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
 MAX_BYTES = 2**20
 MAX_RESULTS = 64
+_LARGEST = 1e100  # an axis cannot reach float's limit
 
 
 class Estimate(NamedTuple):
@@ -66,6 +66,6 @@ def _result(data: Any) -> Result:
 
 
 def _finite(value: Any) -> float:
-    if not math.isfinite(value):
+    if not abs(value) < _LARGEST:
         raise ValueError(f"a figure is {value}")
     return float(value)

@@ -78,14 +78,14 @@ def _lengths(summary: Summary, queries: int, n: int) -> str:
 
 
 def _overview(summaries: list[Summary], all_kinds: list[list[LayerKind]]) -> str:
-    colours = [file_colour(at) for at in range(len(summaries))]
+    colours, cached = [file_colour(at) for at in range(len(summaries))], _measures(summaries)[1].field
     rows = [
         [
             f'{markup.dot(colour)}<a href="#file-{at}">{escape(each.name)}</a>',
             markup.strip(all_kinds[at], numbered=False),
             bounded(each.cost, _meter(each.cost.pairs, each.cost.all_global.pairs)),
             bounded(each.cost, flops_text(each.cost.attention_flops)),
-            _meter(each.cost.cache_tokens, each.cost.all_global.cache_tokens),
+            _meter(getattr(each.cost, cached), getattr(each.cost.all_global, cached)),
             bytes_text(each.cost.cache_bytes),
             *([share_text(each.reached, each.cost.n), str(each.hops.max())] if each.reached else ["-"] * 2),
         ]
@@ -154,6 +154,8 @@ def _heads(summary: Summary) -> str:
     if not summary.keys_by_head:
         return ""
     title = f"Keys that the {'last' if summary.layout.causal else 'middle'} query sees, by layer and head"
+    if any(seen.has_links for own in summary.keys_by_head for seen in own):
+        title += "; + marks links, which are not counted"
     return f"<h4>{title}</h4>{head_map.table(summary.keys_by_head, summary.cost.n)}"
 
 

@@ -20,18 +20,26 @@ def load_config(name: str) -> Any:
     # transformers would look such a path up on the Hub, and complain of its form as a name.
     if name.startswith((".", "/")) and not Path(name).exists():
         raise ValueError(f"{name}: no such folder; expected a model's folder, or its name on the Hub")
-    try:
+    with _loading(f"the config of {name}"):
         adapter = _adapter(name)
-        config = AutoConfig.from_pretrained(_base(name, adapter), trust_remote_code=False)
-        if adapter and adapter.get(checkpoint.NAME):
-            checkpoint.write(config, checkpoint.Stored.from_json(adapter[checkpoint.NAME]))
-        config.name_or_path = name
-        return config
-    except Exception as error:  # a family's config class may raise anything
+        base = _base(name, adapter)
+    with _loading(f"the config of {name}" if base == name else f"{base}, the base model of {name}"):
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+    if adapter and adapter.get(checkpoint.NAME):
+        checkpoint.write(config, checkpoint.Stored.from_json(adapter[checkpoint.NAME]))
+    config.name_or_path = name
+    return config
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a family's classes, and each file format, may raise anything
         cause = one_line(error)
         if "trust_remote_code" in cause:
             cause = "it needs code of its own, which transformers lacks and attnspec never runs"
-        raise ValueError(f"cannot load the config of {name}: {cause}") from error
+        raise ValueError(f"cannot load {what}: {cause}") from error
 
 
 def _adapter(name: str) -> dict[str, Any] | None:
@@ -66,20 +74,22 @@ def one_line(error: Exception) -> str:
 
 
 def load_tokenizer(name: str) -> Any:
-    source = _base(name, _adapter(name), "tokenizer_config.json")
-    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    with _loading(f"the tokenizer of {name}"):
+        source = _base(name, _adapter(name), "tokenizer_config.json")
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
 def load_language_model(name: str, config: Any, device: str, dtype: str) -> Any:
     try:
-        torch.empty(0, device=device)
+        torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use device {device!r}: {error}") from None
     if _adapter(name) is not None:
         require("peft")
     # SDPA has no softcap, and some versions of transformers drop it there without a word.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, attn_implementation="eager" if capped else None, trust_remote_code=False
-    )
-    return model.to(device).eval()
+    with _loading(f"the weights of {name}"):
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, attn_implementation="eager" if capped else None, trust_remote_code=False
+        )
+        return model.to(device).eval()

@@ -8,7 +8,7 @@ from typing import Any
 
 _MAX_TOKEN_CHARACTERS = 32  # on average; a larger file is not read to its end
 
-Source = Path | str | Iterable[str]  # a file or a folder, the text itself, or several texts
+Source = Path | str | Iterable[Path | str]  # a file or a folder, the text itself, or several
 
 
 def read_samples(source: Source, glob: str, tokenizer: Any, length: int, count: int) -> list[list[int]]:
@@ -47,14 +47,19 @@ def _leading_tokens(tokenizer: Any) -> list[int]:
 
 
 def _texts(path: Source, glob: str, limit: int) -> Iterator[str]:
-    if not isinstance(path, Path):
+    if isinstance(path, str):
         if glob != "*":
             raise ValueError(
                 "got a glob and a str, which is the text itself: pass a folder as a pathlib.Path"
             )
-        yield from (text[:limit] for text in ([path] if isinstance(path, str) else path))
+        yield path[:limit]
+        return
+    if not isinstance(path, Path):
+        yield from (text for each in path for text in _texts(each, glob, limit))
         return
     if not path.is_dir():
+        if not path.match(glob or "*"):
+            raise ValueError(f"{path} is a file, and does not match the glob {glob!r}")
         try:
             yield _read(path, limit)
         except UnicodeDecodeError as error:

@@ -82,7 +82,9 @@ def plant(
         is_free = _free_before(is_taken, len(question))
         ends = gap + np.flatnonzero(is_free[gap:] & _free_before(is_taken, len(fact))[: len(is_free[gap:])])
         if gap < len(question) or not len(ends):
-            problem = "too near its question" if gap < len(question) else "too far, or too many"
+            problem = (
+                "too near its question" if gap < len(question) else "too far, or too many for one sample"
+            )
             raise NoRoom(
                 f"cannot plant {facts} facts at distance {distance} in {len(sample):,} tokens: {problem}"
             )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from attnspec import dsl
@@ -37,6 +37,11 @@ def settle_length(config: Any, length: int | None) -> int:
     if trained and length > trained and not getattr(text, "rope_parameters", None):
         raise ValueError(f"--seq is {length:,}, but this model has positions for {trained:,} tokens only")
     return length
+
+
+def check_tokens(config: Any, texts: Iterable[list[int]]) -> None:
+    if (largest := max(map(max, texts))) >= (size := config.get_text_config().vocab_size):
+        raise ValueError(f"the tokenizer gives the token {largest:,}, but the model has only {size:,}")
 
 
 def quizzes(

@@ -49,7 +49,9 @@ class Choices:
         }
         if (counted := cost(own, length, dtype=dtype).cache_bytes) is None or not self.heads:
             raise ValueError("this model has no attention layers, or a cache of unknown size")
-        self.own_bytes = own_bytes or counted
+        # transformers keeps one key fewer than a window has.
+        windowed = sum(int((x[:, -1] < length).sum()) * self.key_bytes(at) for at, x in self.keys.items())
+        self.own_bytes: int = own_bytes or counted - windowed
         # Such as mixers' states.
         self._other_bytes = counted - sum(
             int(x[:, -1].sum()) * self.key_bytes(at) for at, x in self.keys.items()

@@ -69,7 +69,7 @@ class Fitted:
         else:
             recalled = f"Recall held: {counts}."
         share = own.cache_bytes / original.cache_bytes
-        over = ", which is over the budget" * (share > self.cache)
+        over = ", which is over the budget" * (self.cache < min(share, 1))
         return f"{recalled} Perplexity is {own.perplexity_change:+.1%}, in {share:.1%} of the cache{over}."
 
     def save(self, path: str | Path) -> None:
@@ -116,9 +116,10 @@ class Job:
 
         found = corpus.read_samples(text, glob, tokenizer, length, _SPREAD * (passes + samples))
         if len(found) < 2:
+            hint = ". A str is the text itself: pass a file as a pathlib.Path" * isinstance(text, str)
             raise ValueError(
                 f"too little text: fit needs two samples of {length:,} tokens, one to fit on and one to "
-                f"measure, and does best with {passes + samples}; {corpus.name_of(text, glob)} is shorter"
+                f"measure, and does best with {passes + samples}; {corpus.name_of(text, glob)} has less{hint}"
             )
         self.choices = Choices(own, length, dtype)
         self._check_budgets()
@@ -130,19 +131,25 @@ class Job:
         self.samples = generator.sample(found[cut:], min(samples, len(found) - cut))
         eighths = [length * count // 8 for count in (6, 4, 2, 1)]
         each = max(min(6, length // 256), 1) if facts is None else facts
+        distances = distances or (eighths if facts else None)  # a count that is asked for drops none
         self.quizzes = setup.quizzes(self.samples, distances, eighths, each, encode, seed)
         self.fitting_quizzes = [
             _with_facts(fitted_on[at % len(fitted_on)], encode, generator, facts != 0) for at in range(passes)
         ]
+        setup.check_tokens(config, [*self.samples, *(x.tokens for x in self.quizzes + self.fitting_quizzes)])
         self._origin = (
             f"Fitted by `attnspec fit` to {config.name_or_path or f'a {config.model_type} model'}",
             f"on {corpus.name_of(text, glob)}",
             f"with {counted(len(fitted_on), 'sample')} of {length:,} tokens and seed {seed}.",
         )
 
+    def _bytes(self, share: float) -> float:
+        """All of the cache is the model's own pattern, whatever room ours has to spare."""
+        return math.inf if share == 1 else share * self.choices.own_bytes
+
     def _check_budgets(self) -> None:
         least, own = self.choices.most_bytes(self.choices.all_at(0)), self.choices.own_bytes
-        if least > min(self.shares) * own:
+        if least > self._bytes(min(self.shares)):
             needed = f"{math.ceil(1000 * least / own) / 10:g}%" if least <= own else "more than all of it"
             raise ValueError(
                 f"a cache of {percent(min(self.shares))} cannot be met at {self.length:,} tokens: the "
@@ -166,11 +173,13 @@ class Job:
                 else:
                     budget = least + _LATER_BUDGET * (choices.own_bytes - least)
                     profiler.add(quiz, allocate(choices, profiler.losses, budget), _LATER_SHARE)
-        return [self._file(x, allocate(choices, profiler.losses, x * choices.own_bytes)) for x in self.shares]
+        return [self._file(x, allocate(choices, profiler.losses, self._bytes(x))) for x in self.shares]
 
     def _file(self, share: float, choice: Choice) -> str:
         budget = (
             f"At that length its cache is within {percent(share)} of the model's own, spare room included."
+            if share < 1
+            else "With all of the cache, this is the model's own pattern."
         )
         comments = (
             f"# {''.join(x if x.isprintable() else '?' for x in line)}\n" for line in (*self._origin, budget)
@@ -183,7 +192,7 @@ class Job:
         """Each file with its figures, and all the figures: the model's own first, and `others` last."""
         patterns = []
         for name, text, share in zip(names, texts, self.shares, strict=True):
-            window, uniform = self.choices.uniform_window(share * self.choices.own_bytes)
+            window, uniform = self.choices.uniform_window(self._bytes(share))
             patterns += [(name, dsl.parse(text)), (f"sinks({SINKS}) | local({window})", uniform)]
         patterns += self.others
         total = measuring.tokens_to_read(len(patterns), self.samples, self.quizzes, self.rounds)

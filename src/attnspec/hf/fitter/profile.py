@@ -39,7 +39,11 @@ def kv_heads(model: Any, tokens: list[int]) -> dict[int, int]:
                 lambda x, qkv: found.update({x.layer.number: qkv[1].shape[1]})
             )
             undo.enter_context(hook)
-        model(torch.tensor([tokens], device=model.device), use_cache=False)
+        out = model(torch.tensor([tokens], device=model.device), use_cache=False, return_dict=True)
+    if "logits" not in out or out.logits.shape[:-1] != (1, len(tokens)):
+        raise ValueError(
+            f"fit needs logits for each token and no others, which {type(model).__name__} does not give"
+        )
     return found
 
 
@@ -110,7 +114,7 @@ class Profiler:
         for index, stack in enumerate(self.windows):
             change = stack[number](*tensors, **keywords).float() - own
             effect = (gradient * change).sum(3).view(len(losses), -1, len(linear)).sum(1).cpu()
-            losses[:, index] += (effect @ linear + effect.square() @ square).numpy()
+            losses[:, index] += (effect * linear + effect.square() * square).sum(1).numpy()
 
 
 class _OnGradient(torch.autograd.Function):
