@@ -218,7 +218,7 @@ def test_recall_ends_exactly_where_a_model_stops_seeing(reach, expected):
 @pytest.mark.parametrize("wordings", [recall.MEASURING, recall.FITTING])
 @pytest.mark.parametrize("seed", range(5))
 def test_each_fact_stands_whole_at_its_distance(wordings, seed):
-    quiz = recall.plant([0] * 2000, [60, 256, 300, 1024], 4, encode, seed, wordings)
+    quiz = recall.plant([0] * 2000, [70, 256, 300, 1024], 4, encode, seed, wordings)
     assert len(quiz.tokens) == 2000 and len(quiz.questions) == 16
     assert quiz.planted == {at for at, token in enumerate(quiz.tokens) if token}
     for question in quiz.questions:

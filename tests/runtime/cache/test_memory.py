@@ -228,7 +228,7 @@ def test_the_bound_on_slots_holds_however_a_prompt_is_cut(seed):
     )
     cache, prompt = stack.new_cache(rollback=1), [rng.randrange(65, 700) for _ in range(rng.randrange(1, 5))]
     with torch.no_grad():
-        for count in [600, *prompt] + [1] * 150:
+        for count in [600, *prompt] + [1] * 150 + [200]:
             stack[0](*tokens(count, heads=3), cache=cache)
             keys = [min(window + 4, cache.length) for window in windows]
             assert cache.nbytes <= most_slots(keys, cache.length) * KEY_BYTES

@@ -58,7 +58,7 @@ def _texts(path: Source, glob: str, limit: int) -> Iterator[str]:
         yield from (text for each in path for text in _texts(each, glob, limit))
         return
     if not path.is_dir():
-        if not path.match(glob or "*"):
+        if path.exists() and not path.match(glob or "*"):
             raise ValueError(f"{path} is a file, and does not match the glob {glob!r}")
         try:
             yield _read(path, limit)

@@ -12,7 +12,17 @@ import numpy as np
 _COLOURS = "amber black blue brown coral golden green grey ivory olive orange pink purple red silver white"
 _ANIMALS = "badger crane eagle falcon fox goat heron lion lynx moose otter raven seal tiger whale wolf"
 _NAMES = [(colour, animal) for colour in _COLOURS.split() for animal in _ANIMALS.split()]
-_CHARACTERS = {"9": "123456789", "0": "0123456789", "A": "BCDFGHJKLMNPQRSTVWXZ", "a": "bcdfghjklmnpqrstvwxz"}
+_THINGS = (
+    "apple basket bridge candle copper desert dragon engine feather forest garden ginger hammer helmet "
+    "island jacket kettle lemon mirror needle orchid pillow quartz river saddle temple umbrella valley yacht"
+)
+_DRAWS: dict[str, Sequence[str]] = {
+    "9": "123456789",
+    "0": "0123456789",
+    "A": "BCDFGHJKLMNPQRSTVWXZ",
+    "a": "bcdfghjklmnpqrstvwxz",
+    "W": _THINGS.split(),
+}
 _NEAREST = 256  # of the default distances
 
 Encode = Callable[[str], list[int]]
@@ -21,7 +31,7 @@ Encode = Callable[[str], list[int]]
 class Wording(NamedTuple):
     fact: str
     question: str
-    value: str  # each of `_CHARACTERS` in it is drawn anew
+    value: str  # each of `_DRAWS` in it is drawn anew
 
 
 # `fit` chooses by one set and is measured by the other.
@@ -33,11 +43,17 @@ MEASURING = (
 )
 FITTING = (
     Wording("set {}.{} to", "{}.{} was set to", "900000"),
+    Wording("The {} {} hid under the", "Where did the {} {} hide? Under the", "W"),
     Wording("My {} {} weighs", "As I said, my {} {} weighs", "9000"),
     Wording("{}-{} password:", "The password for {}-{} is", "aa0aa0"),
     Wording('ids["{}_{}"]:', 'print(ids["{}_{}"])  #', "90000"),
+    Wording("The word that the {} {} chose is", "The word that the {} {} chose is", "W"),
     Wording("Call the {} {} on", "The {} {}'s phone number is", "900-0000"),
     Wording("user={}/{} token", "login user={}/{} token", "AAAA"),
+    Wording("The {} {} was born in", "Question: When was the {} {} born? Answer: In", "1000"),
+    Wording("{}_{}.label ->", "the label of {}_{} is", "W W"),
+    Wording("A {} {} costs", "For a {} {} you pay", "900"),
+    Wording("Our {} {} likes the", "Our {} {} is fond of the", "W"),
 )
 
 
@@ -75,7 +91,7 @@ def plant(
     farthest_first = sorted([*distances] * facts, reverse=True)
     for number, name in enumerate(generator.sample(_NAMES, count)):
         distance, wording = farthest_first[number], wordings[(seed + number) % len(wordings)]
-        value = encode(" " + "".join(generator.choice(_CHARACTERS.get(x, x)) for x in wording.value))
+        value = encode(" " + "".join(generator.choice(_DRAWS.get(x, x)) for x in wording.value))
         fact = encode("\n" + wording.fact.format(*name)) + value + line_end
         question = encode("\n" + wording.question.format(*name)) + value
         gap = 1 + distance - len(line_end)  # between their ends

@@ -134,7 +134,8 @@ class Job:
         distances = distances or (eighths if facts else None)  # a count that is asked for drops none
         self.quizzes = setup.quizzes(self.samples, distances, eighths, each, encode, seed)
         self.fitting_quizzes = [
-            _with_facts(fitted_on[at % len(fitted_on)], encode, generator, facts != 0) for at in range(passes)
+            _with_facts(fitted_on[at % len(fitted_on)], at, encode, generator, facts != 0)
+            for at in range(passes)
         ]
         setup.check_tokens(config, [*self.samples, *(x.tokens for x in self.quizzes + self.fitting_quizzes)])
         self._origin = (
@@ -239,10 +240,12 @@ def read_budgets(budgets: Iterable[float | str]) -> list[float]:
 
 
 def _with_facts(
-    sample: list[int], encode: recall.Encode, generator: random.Random, plants: bool
+    sample: list[int], number: int, encode: recall.Encode, generator: random.Random, plants: bool
 ) -> recall.Quiz:
     """They lie far from their questions, so that a head that fetches them needs all its keys."""
-    length, seed, wordings = len(sample), generator.getrandbits(32), recall.FITTING
+    length, seed = len(sample), generator.getrandbits(32)
+    # With few wordings in a sample, only its name tells a fact from the others.
+    wordings = [recall.FITTING[(2 * number + at) % len(recall.FITTING)] for at in range(2)]
     size = sum(
         len(encode(f"{x.fact} {x.value}\n{x.question} {x.value}\n".format(*["amber", "otter"] * 2)))
         for x in wordings

@@ -25,7 +25,7 @@ from attnspec.hf.fitter.allocation import Losses
 from attnspec.hf.fitter.choices import Choice, Choices
 from attnspec.module import Attention, compile
 
-_FACT_WEIGHT = 0.03  # a nat on each fact counts as this many on each token of text
+_FACT_WEIGHT = 0.05  # a nat on each fact counts as this many on each token of text
 _MOST_LOGITS = 2**27
 
 

@@ -20,7 +20,8 @@ from attnspec.compiler.simplify.top_sizes import block_sizes
 from attnspec.runtime.cache import means as block_means
 from attnspec.runtime.cache.pool import Pool, Slab, idle_slots, slab_sizes, to_device
 
-_LEAST_ROOM = 16  # tokens
+MAX_STEP = 64  # tokens
+_LEAST_ROOM = 16
 
 
 class Needs:
@@ -198,9 +199,13 @@ def _allocated(
 
 
 def most_slots(keys: Sequence[int], length: int) -> int:
-    """At most, for one row of that length whose KV heads keep so many keys each: with the spare room."""
+    """At most, for one row of that length whose KV heads keep so many keys each: with the spare room.
+
+    It holds after a prompt and the single tokens that follow, if no head ever kept more keys than now.
+    """
     room = _room_for(sum(keys) // len(keys))
-    return sum(count + room + (idle_slots(count) if count < length else PAGE_SIZE) for count in keys)
+    left_over = max(MAX_STEP - room, 0) + PAGE_SIZE  # of the room that a long step has asked for
+    return sum(x + room + (min(idle_slots(x), left_over) if x < length else PAGE_SIZE) for x in keys)
 
 
 def _room_for(keys: int) -> int:

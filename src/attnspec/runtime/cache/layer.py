@@ -18,8 +18,8 @@ from attnspec.compiler.shapes import slot_axes
 from attnspec.runtime import flops
 from attnspec.runtime.batch import snapshot, to_numpy
 from attnspec.runtime.cache.chunks import Chunk, Results
-from attnspec.runtime.cache.contents import lie_in_keys
-from attnspec.runtime.cache.steps import MAX_STEP, StepBinder, bits_of
+from attnspec.runtime.cache.contents import MAX_STEP, lie_in_keys
+from attnspec.runtime.cache.steps import StepBinder, bits_of
 from attnspec.runtime.cache.store import Store
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import has_memory, is_capturing, needs_gradient, refuse_transforms

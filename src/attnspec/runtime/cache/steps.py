@@ -20,7 +20,6 @@ from attnspec.runtime.cache.store import Store
 from attnspec.runtime.call import Call
 from attnspec.runtime.pattern import Pattern
 
-MAX_STEP = 64  # tokens
 _LEAST_BITS = 12  # so that small values share their programs
 
 
