@@ -311,7 +311,8 @@ def test_linked_loops_on_hopper(run, name, kernels):
 def test_linked_kernels_fit_with_a_score_and_every_option(run, name, capability, dim, dtype, kernels):
     pattern, call = LINKED[name]
     pattern = f"input t; {pattern} with score = qk + t[h, clamp(i - j, 0, 127)]"
-    call = call | {"dims": (dim, dim), "dtype": dtype, **SCORES["relative"][1], **EVERY_OPTION}
+    tables = {"t": ((1, 128), torch.float32)}  # one row serves any number of heads
+    call = call | {"dims": (dim, dim), "dtype": dtype, "tables": tables, **EVERY_OPTION}
     assert_fit(run(offline.train, pattern, capability=capability, compiled=kernels, **call), capability)
 
 
