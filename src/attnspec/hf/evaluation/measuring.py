@@ -93,7 +93,9 @@ class _Predictions:
     def divergences(self, start: int, predicted: Tensor) -> Tensor:
         stride = -(-self.length * predicted.shape[1] // _KEPT_NUMBERS)
         predicted = predicted[-start % stride : self.length - 1 - start : stride]
-        original = self.by_start.setdefault(start, predicted.to("cpu", copy=True)).to(predicted.device)
+        if start not in self.by_start:
+            self.by_start[start] = predicted.to("cpu", copy=True)
+        original = self.by_start[start].to(predicted.device)
         weights = original.exp()
         return torch.where(weights > 0, weights * (original - predicted), 0).sum(1).cpu()
 

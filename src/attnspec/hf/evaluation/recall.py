@@ -67,7 +67,7 @@ class Question:
 class Quiz:
     tokens: list[int]
     questions: list[Question]
-    planted: frozenset[int] = frozenset()  # the places that are no longer the sample's
+    planted: frozenset[int]  # the places that are no longer the sample's
 
 
 class NoRoom(ValueError):

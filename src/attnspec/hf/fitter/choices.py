@@ -41,12 +41,9 @@ class Choices:
             x: 1 if self._sizes[x].latent_dim else self._sizes[x].kv_heads or 1 for x in self.owners.values()
         }
         self.uniform = [self.layout(self.all_at(index)) for index in range(len(self.windows) + 1)]
-        kept = [kept_keys(layout, length) for layout in self.uniform]
+        kept = [self._kept(layout) for layout in self.uniform]
         # (heads, windows + 1)
-        self.keys = {
-            owner: np.stack([np.broadcast_to(each[owner].by_head, heads) for each in kept], 1)
-            for owner, heads in self.heads.items()
-        }
+        self.keys = {owner: np.stack([each[owner] for each in kept], 1) for owner in self.heads}
         if (counted := cost(own, length, dtype=dtype).cache_bytes) is None or not self.heads:
             raise ValueError("this model has no attention layers, or a cache of unknown size")
         # transformers keeps one key fewer than a window has.
@@ -75,9 +72,16 @@ class Choices:
     def key_bytes(self, owner: int) -> int:
         return (self._sizes[owner].cached_bytes or 0) // self.heads[owner]
 
-    def layer_bytes(self, owner: int, chosen: Ints) -> int:
-        keys = self.keys[owner][np.arange(len(chosen)), chosen]
+    def _kept(self, layout: Layout) -> dict[int, Ints]:
+        """The keys on each head."""
+        kept = kept_keys(layout, self.length)
+        return {owner: np.broadcast_to(kept[owner].by_head, heads) for owner, heads in self.heads.items()}
+
+    def _bytes_for(self, owner: int, keys: Ints) -> int:
         return most_slots(keys.tolist(), self.length) * self.key_bytes(owner)
+
+    def layer_bytes(self, owner: int, chosen: Ints) -> int:
+        return self._bytes_for(owner, self.keys[owner][np.arange(len(chosen)), chosen])
 
     def most_bytes(self, choice: Choice) -> int:
         """Of the real cache, with its spare room."""
@@ -88,12 +92,8 @@ class Choices:
         low, high = self.windows[0], self.length - SINKS
         while low < high:
             middle = (low + high + 1) // 2
-            kept = kept_keys(self._with_window(middle), self.length)
-            size = self._other_bytes + sum(
-                most_slots(np.broadcast_to(kept[owner].by_head, heads).tolist(), self.length)
-                * self.key_bytes(owner)
-                for owner, heads in self.heads.items()
-            )
+            kept = self._kept(self._with_window(middle))
+            size = self._other_bytes + sum(self._bytes_for(*each) for each in kept.items())
             low, high = (middle, high) if size <= budget else (low, middle - 1)
         return low, self._with_window(low)
 
