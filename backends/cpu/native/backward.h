@@ -139,8 +139,11 @@ class BackwardTask {
     void prepare(const Tile& tile, Index head, const State& held) const {
         const Index dim = problem_.dim, value_dim = problem_.value_dim;
         std::fill(held.lse, held.lse + state_floats(), 0.f);
-        tile.read_rows(problem_.q, head, dim, 1, held.q_rows);
-        tile.read_rows(problem_.grad_out, head, value_dim, 1, held.grad_out_rows);
+        const char* rows[kTile];
+        tile.read_rows(problem_.q, head, dim, 1, held.q_rows,
+                       tile.next().to_fetch(problem_.q, head, dim, rows));
+        tile.read_rows(problem_.grad_out, head, value_dim, 1, held.grad_out_rows,
+                       tile.next().to_fetch(problem_.grad_out, head, value_dim, rows));
         transpose(held.q_rows, padded(dim), kTile, dim, held.q, kTile);
         transpose(held.grad_out_rows, padded(value_dim), kTile, value_dim, held.grad_out, kTile);
         blend_row(held.q, 0, held.q, float(problem_.query_factor), dim * kTile);
@@ -159,7 +162,8 @@ class BackwardTask {
         const Index dim = problem_.dim, value_dim = problem_.value_dim, count = step.count;
         const Index key_stride = panel.key_stride, value_stride = panel.value_stride;
         const PickedRows k{panel.k, key_stride, step.rows}, v{panel.v, value_stride, step.rows};
-        multiply<Result::kSet>(k, count, tile_rows(held.q), dim, tile_rows(interpreter_.dots()));
+        multiply<Result::kSet>(k, count, tile_rows(held.q), dim, tile_rows(interpreter_.dots()), nullptr,
+                               &panel.upcoming);
         float *weights = tile.score(interpreter_, head, panel, step), *grads = interpreter_.grads();
         const float* mask =
             exact ? tile.fill_mask(panel, step, interpreter_.hides() ? weights : nullptr, pairs) : nullptr;
@@ -232,7 +236,7 @@ class BackwardTask {
         alignas(64) float scores[kMaxHeads * kChunk], weights[kMaxHeads * kChunk], grads[kMaxHeads * kChunk];
         for (Index first = 0; first < chunk.count; first += kTile) {
             chunk.collect(chunk.score(interpreter_, held.scaled_q, query, first), first, scores);
-            chunk.dots(held.grad_out, chunk.v, first, interpreter_.grads());
+            chunk.dots(held.grad_out, chunk.v(), first, interpreter_.grads());
             for (Index h = 0; h < task_.head_count; ++h) {
                 const Dropout dropout(problem_, task_.batch_row, task_.heads[h]);
                 const Index row = queries.number(query, task_.heads[h]);
@@ -241,7 +245,8 @@ class BackwardTask {
                 for (Index at = first; at < std::min(first + kTile, chunk.count); at += kLanes) {
                     float* own = interpreter_.grads() + h * kTile + at - first;
                     Floats weight = load(scores + h * kChunk + at), grad = load(own);
-                    differentiate(dropout, weight, grad, lse, delta, stream, chunk.positions(at / kLanes));
+                    differentiate(dropout, weight, grad, lse, delta, stream,
+                                  dropout.drops ? chunk.positions(at / kLanes) : Ints{});
                     store(weights + h * kChunk + at, weight);
                     store(own, grad);
                 }
@@ -252,7 +257,7 @@ class BackwardTask {
             blend_row(grads + h * kChunk, 0, grads + h * kChunk, float(problem_.scale),
                       chunk.vectors() * kLanes);
         const float* hiding = interpreter_.hides() ? scores : nullptr;
-        chunk.add_weighted(grads, hiding, chunk.k, dim, held.grad_q.rows);
+        chunk.add_weighted(grads, hiding, chunk.k(), held.grad_q.rows);
         chunk.add_to_keys(grads, hiding, held.q.rows, dim, grad_k(0));
         chunk.add_to_keys(weights, hiding, held.grad_out.rows, value_dim, grad_v(0));
     }

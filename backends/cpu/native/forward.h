@@ -1,53 +1,8 @@
 // Forward: an online softmax within each task, merged into the output as tasks finish.
 
-// A task's queries and outputs, and its panel, fit L2 together.
-constexpr Index kForwardStateFloats = 48 << 10;
+// A task's queries and outputs, and its panel, about fit L2 together.
+constexpr Index kForwardStateFloats = 96 << 10;
 constexpr Index kForwardPanelFloats = 24 << 10;
-
-// The output so far. Each row is kept normalised; `lse` holds its largest score until the end.
-class Output {
-  public:
-    explicit Output(const Problem& problem)
-        : problem_(problem), totals_(problem.batch * problem.heads * problem.queries) {}
-
-    // Adds a row's share: `sum` is weighted relative to the score `top`, and its weights come to `total`.
-    ATTNSPEC_INLINE void merge(Index row, Index head, const float* sum, float top, float total) {
-        if (total == 0) return;
-        float keep = 0, factor = 1;
-        const bool is_first = totals_[row] == 0;
-        if (!is_first || problem_.sinks) {
-            const float old_top = is_first ? problem_.sinks[head] : problem_.lse[row];
-            const float new_top = std::max(top, old_top);
-            const Floats shifts = exponential(Floats{old_top, top} - new_top);
-            const float old_total = (is_first ? 1 : totals_[row]) * shifts[0];
-            factor = shifts[1], top = new_top, total = total * factor + old_total;
-            keep = is_first ? 0 : std::max(old_total / total, FLT_MIN);  // 0 would drop an inf or NaN
-        }
-        problem_.lse[row] = top, totals_[row] = total;
-        factor *= float(problem_.dropout_gain) / total;
-        blend_row(problem_.out + row * problem_.value_dim, keep, sum, factor, problem_.value_dim);
-    }
-
-    void finish(ThreadGroup& thread_group) {
-        constexpr Index kRows = 4096;
-        const Index rows = Index(totals_.size());
-        thread_group.for_each(round_up(rows, kRows) / kRows, [&](Index block) {
-            for (Index row = block * kRows; row < std::min(rows, (block + 1) * kRows); ++row) {
-                if (totals_[row] != 0) {
-                    problem_.lse[row] += std::log(totals_[row]);
-                    continue;
-                }
-                std::fill_n(problem_.out + row * problem_.value_dim, problem_.value_dim, 0.f);
-                problem_.lse[row] =
-                    problem_.sinks ? problem_.sinks[row / problem_.queries % problem_.heads] : -INFINITY;
-            }
-        });
-    }
-
-  private:
-    const Problem& problem_;
-    std::vector<float> totals_;
-};
 
 class ForwardTask {
   public:
@@ -74,65 +29,78 @@ class ForwardTask {
         return {held, held + kTile, held + 2 * kTile, held + (2 + round_up(problem_.dim, kLanes)) * kTile};
     }
 
-    void by_tiles() {
-        const Tiling& tiling = scratch_.tiling;
-        const Index dim = problem_.dim, value_dim = problem_.value_dim;
-        float* states = scratch_.state.reserve(tiling.tiles() * task_.head_count * state_floats());
-        float* staging = scratch_.staging.reserve(kTile * padded(std::max(dim, value_dim)));
-        for (Index h = 0; h < task_.head_count; ++h) {
-            for (Index t = 0; t < tiling.tiles(); ++t) {
-                const State held = state(states, t, h);
-                Tile(problem_, task_, t)
-                    .read_rows(problem_.q, task_.heads[h], dim, float(problem_.query_factor), staging);
-                transpose(staging, padded(dim), kTile, dim, held.q, kTile);
-            }
-        }
-        if (!sweep(states, false)) sweep(states, true);
+    // A tile's queries are read just before its first keys, and its result is merged right after its last.
+    // So both can be fetched meanwhile. These two stand in a state's `total` before and after.
+    static constexpr float kNotStarted = -1, kMerged = -2;
 
+    void by_tiles() {
+        const Index count = scratch_.tiling.tiles() * task_.head_count;
+        float* states = scratch_.state.reserve(count * state_floats());
+        for (Index at = 0; at < count; ++at) *state(states, 0, at).total = kNotStarted;
+        if (!sweep(states, false)) sweep(states, true);
         turn_.await();
-        for (Index h = 0; h < task_.head_count; ++h) {
-            for (Index t = 0; t < tiling.tiles(); ++t) {
-                const Tile tile(problem_, task_, t);
-                const State held = state(states, t, h);
-                transpose(held.sum, kTile, value_dim, kTile, staging, padded(value_dim));
-                for (Index lane = 0; lane < tile.count; ++lane) {
-                    output_.merge(tile.queries.number(tile.begin + lane, task_.heads[h]), task_.heads[h],
-                                  staging + lane * padded(value_dim), held.top[lane], held.total[lane]);
-                }
-            }
-        }
     }
 
-    // Takes the tiles over all their keys; true if the sums are finite, so that no unseen pair has reached
-    // them.
+    // Takes the tiles over all their keys. False if one was left out because its sums are not finite, so that
+    // a pair that is not seen may have reached them.
     bool sweep(float* states, bool exact) {
         const Tiling& tiling = scratch_.tiling;
-        const Index count = tiling.tiles() * task_.head_count;
-        const Index sum_floats = round_up(problem_.value_dim, kLanes) * kTile;
-        for (Index at = 0; at < count; ++at) {
-            const State held = state(states, 0, at);
-            std::fill_n(held.top, kTile, kLowest);
-            std::fill_n(held.total, kTile, 0.f);
-            std::fill_n(held.sum, sum_floats, 0.f);
-        }
-
+        const Index end = tiling.key_count() * (task_.part + 1) / task_.parts;
+        const char *q_rows[kTile], *out_rows[kTile];
+        bool is_complete = true;
         Panel panel(problem_, scratch_, kForwardPanelFloats);
         panel.to = tiling.key_count() * task_.part / task_.parts;
-        while (panel.advance(problem_, task_, tiling, tiling.key_count() * (task_.part + 1) / task_.parts)) {
+        while (panel.advance(problem_, task_, tiling, end)) {
             for (Index h = 0; h < task_.head_count; ++h) {
                 for (Index t = 0; t < tiling.tiles(); ++t) {
+                    const State held = state(states, t, h);
+                    if (*held.total == kMerged || tiling.end_place(t) <= panel.from) continue;
                     const Tile tile(problem_, task_, t);
+                    const Index head = task_.heads[h];
+                    const bool is_last = std::min(tiling.end_place(t), end) <= panel.to;
+                    if (is_last) panel.upcoming.out = output_.to_fetch(tile, head, out_rows);
                     Step step;
                     for (Steps steps(*task_.pass, tiling, t, panel, kStep); steps.next(step);) {
-                        attend(tile, task_.heads[h], panel, step, state(states, t, h), exact);
+                        if (*held.total == kNotStarted) {
+                            start(tile, head, held);
+                            panel.upcoming.q = tile.next().to_fetch(problem_.q, head, problem_.dim, q_rows);
+                        }
+                        attend(tile, head, panel, step, held, exact);
                     }
+                    if (is_last && *held.total != kNotStarted) is_complete &= finish(tile, head, held, exact);
                 }
             }
         }
+        return is_complete;
+    }
 
-        for (Index at = 0; at < count; ++at) {
-            if (!all_finite(state(states, 0, at).sum, sum_floats)) return false;
+    Index sum_floats() const { return round_up(problem_.value_dim, kLanes) * kTile; }
+
+    void start(const Tile& tile, Index head, const State& held) {
+        const Index dim = problem_.dim;
+        float* staging = scratch_.staging.reserve(kTile * padded(dim));
+        tile.read_rows(problem_.q, head, dim, float(problem_.query_factor), staging);
+        transpose(staging, padded(dim), kTile, dim, held.q, kTile);
+        std::fill_n(held.top, kTile, kLowest);
+        std::fill_n(held.total, kTile, 0.f);
+        std::fill_n(held.sum, sum_floats(), 0.f);
+    }
+
+    // False if the tile must start again.
+    bool finish(const Tile& tile, Index head, const State& held, bool exact) {
+        if (!exact && !all_finite(held.sum, sum_floats())) return *held.total = kNotStarted, false;
+        const Index width = padded(problem_.value_dim);
+        const Rows sums{scratch_.staging.reserve(kTile * width), width};
+        transpose(held.sum, kTile, problem_.value_dim, kTile, sums.data, width);
+        Index rows[kTile];
+        for (Index lane = 0; lane < tile.count; ++lane)
+            rows[lane] = tile.queries.number(tile.begin + lane, head);
+        turn_.await();
+        for (Index first = 0; first < tile.count; first += kLanes) {
+            output_.merge(rows + first, std::min<Index>(tile.count - first, kLanes), sums.from(first),
+                          load(held.top + first), load(held.total + first));
         }
+        *held.total = kMerged;
         return true;
     }
 
@@ -142,7 +110,8 @@ class ForwardTask {
         const Dropout dropout(problem_, task_.batch_row, head);
         const Index count = step.count;
         const PickedRows k{panel.k, panel.key_stride, step.rows};
-        multiply<Result::kSet>(k, count, tile_rows(held.q), problem_.dim, tile_rows(interpreter_.dots()));
+        multiply<Result::kSet>(k, count, tile_rows(held.q), problem_.dim, tile_rows(interpreter_.dots()),
+                               nullptr, &panel.upcoming);
         float* scores = tile.score(interpreter_, head, panel, step);
         const float* mask =
             exact ? tile.fill_mask(panel, step, interpreter_.hides() ? scores : nullptr, pairs) : nullptr;
@@ -179,7 +148,8 @@ class ForwardTask {
 
         const Transposed values{PickedRows{panel.v, panel.value_stride, step.rows}};
         add_product<Pairs::kInB, Result::kRescaleAndAdd>(mask, values, problem_.value_dim, tile_rows(scores),
-                                                         count, tile_rows(held.sum), rescale);
+                                                         count, tile_rows(held.sum), rescale,
+                                                         &panel.upcoming);
     }
 
     void by_queries() {
@@ -209,16 +179,21 @@ class ForwardTask {
                     weigh(chunk, task_.heads[h], query, scores + h * kChunk, weights + h * kChunk, sum,
                           sum[kTop], sum[kTotal]);
                 }
-                chunk.add_weighted(weights, interpreter_.hides() ? scores : nullptr, chunk.v, value_dim,
+                chunk.add_weighted(weights, interpreter_.hides() ? scores : nullptr, chunk.v(),
                                    {held, width});
             }
         }
 
         turn_.await();
+        Index rows[kLanes], count = 0;
+        Floats top = {}, total = {};
         for (Index query = task_.begin; query < task_.end; ++query) {
-            for (Index h = 0; h < heads; ++h, sums += width) {
-                output_.merge(queries.number(query, task_.heads[h]), task_.heads[h], sums, sums[kTop],
-                              sums[kTotal]);
+            for (Index h = 0; h < heads; ++h) {
+                rows[count] = queries.number(query, task_.heads[h]);
+                top[count] = sums[count * width + kTop], total[count] = sums[count * width + kTotal];
+                if (++count < kLanes && (query + 1 < task_.end || h + 1 < heads)) continue;
+                output_.merge(rows, count, {sums, width}, top, total);
+                sums += count * width, count = 0;
             }
         }
     }

@@ -5,6 +5,7 @@
 
 // clang-format off
 #include "simd.h"
+#include "prefetch.h"
 #include "matmul.h"
 #include "elementary.h"
 #include "dropout.h"
@@ -12,7 +13,10 @@
 #include "places.h"
 #include "interpreter.h"
 #include "tile.h"
+#include "keys.h"
+#include "few_heads.h"
 #include "chunk.h"
+#include "output.h"
 #include "forward.h"
 #include "backward.h"
 #include "top.h"

@@ -85,15 +85,17 @@ ATTNSPEC_INLINE void multiply_block(A a, B b, Index depth, C c, const Floats* re
     }
 }
 
-// C[rows][kTile] from A[rows][depth] and B[depth][kTile]; or of `kWidth` vectors in the place of kTile.
-template <Result kResult, int kRows = kBlockRows, int kWidth = kVectors, class A, class B, class C>
-ATTNSPEC_INLINE void multiply(A a, Index rows, B b, Index depth, C c, const Floats* rescale = nullptr) {
+// C[rows][kTile] from A[rows][depth] and B[depth][kTile]. It fetches a little of `upcoming` with each block.
+template <Result kResult, int kRows = kBlockRows, class A, class B, class C>
+ATTNSPEC_INLINE void multiply(A a, Index rows, B b, Index depth, C c, const Floats* rescale = nullptr,
+                              Upcoming* upcoming = nullptr) {
     // A block of one or two rows cannot hide the latency of its sums, so take smaller ones before that.
     while (rows == kRows || rows >= kRows + (kRows > 4 ? 3 : 0)) {
-        multiply_block<kResult, kRows, kWidth>(a, b, depth, c, rescale);
+        if (upcoming) upcoming->fetch();
+        multiply_block<kResult, kRows, kVectors>(a, b, depth, c, rescale);
         a = a.from(kRows), c = c.from(kRows), rows -= kRows;
     }
-    if constexpr (kRows > 1) multiply<kResult, kRows - 1, kWidth>(a, rows, b, depth, c, rescale);
+    if constexpr (kRows > 1) multiply<kResult, kRows - 1>(a, rows, b, depth, c, rescale, upcoming);
 }
 
 // Which factor of a product has a value for each pair.
@@ -122,7 +124,7 @@ __attribute__((noinline)) void multiply_seen(const float* mask, A a, Index rows,
 // `multiply`, or with a mask `multiply_seen`.
 template <Pairs kPairs, Result kResult = Result::kAdd, class A, class C>
 ATTNSPEC_INLINE void add_product(const float* mask, A a, Index rows, Rows b, Index depth, C c,
-                                 const Floats* rescale = nullptr) {
+                                 const Floats* rescale = nullptr, Upcoming* upcoming = nullptr) {
     if (mask) return multiply_seen<kPairs>(mask, a, rows, b, depth, c, rescale);
-    multiply<kResult>(a, rows, b, depth, c, rescale);
+    multiply<kResult>(a, rows, b, depth, c, rescale, upcoming);
 }

@@ -15,6 +15,7 @@ struct Panel {
     std::int32_t keys[kMaxPanel], tokens[kMaxPanel], positions[kMaxPanel];
     Index slots[kMaxPanel];
     std::int32_t values[kMaxDimensions][kMaxPanel + kLanes];  // in the pass's bands
+    mutable Upcoming upcoming;
 
     Panel(const Problem& problem, Scratch& scratch, Index floats)
         : capacity(std::clamp(floats / (problem.dim + problem.value_dim) / kStep * kStep, kStep, kMaxPanel)),
@@ -28,33 +29,47 @@ struct Panel {
     // Moves on to the next keys before `end`; false if there are none.
     bool advance(const Problem& problem, const Task& task, const Tiling& tiling, Index end) {
         if (to == end) return false;
-        from = to, to = std::min(from + capacity, end);
-        tiling.list_keys(from, to, keys);
+        if (next_.from != to) find(problem, task, tiling, end);
+        from = to, to += next_.count;
         for (Index at = 0; at < size(); ++at) {
-            const Index token = tokens[at] = task.pass->keys[keys[at]];
-            slots[at] = problem.plan->slot_of_key(token);
-            positions[at] = std::int32_t(problem.plan->key_position[token]);
+            keys[at] = next_.keys[at], slots[at] = next_.slots[at], tokens[at] = task.pass->keys[keys[at]];
+            positions[at] = std::int32_t(problem.plan->key_position[tokens[at]]);
         }
         for (Index d = 0; d < task.pass->dimensions; ++d) {
             const std::int32_t* all = task.pass->values + d * task.pass->key_count;
             for (Index at = 0; at < size(); ++at) values[d][at] = all[keys[at]];
             std::fill_n(values[d] + size(), kLanes, 0);
         }
-        constexpr Index kAhead = 8;
+        constexpr Index kLead = 8;
+        upcoming.k.fetch_rows(kLead), upcoming.v.fetch_rows(kLead);
         for (Index at = 0; at < size(); ++at) {
-            if (at + kAhead < size()) {
-                prefetch(problem.key_row(task.batch_row, task.kv_head, slots[at + kAhead]),
-                         problem.dim * problem.item_size());
-                prefetch(problem.value_row(task.batch_row, task.kv_head, slots[at + kAhead]),
-                         problem.value_dim * problem.item_size());
-            }
-            read_row(problem.dtype, problem.key_row(task.batch_row, task.kv_head, slots[at]), problem.dim,
-                     k + at * key_stride);
-            read_row(problem.dtype, problem.value_row(task.batch_row, task.kv_head, slots[at]),
-                     problem.value_dim, v + at * value_stride);
+            upcoming.k.fetch_rows(1), upcoming.v.fetch_rows(1);
+            read_row(problem.dtype, next_.k[at], problem.dim, k + at * key_stride);
+            read_row(problem.dtype, next_.v[at], problem.value_dim, v + at * value_stride);
         }
+        find(problem, task, tiling, end);
         return true;
     }
+
+  private:
+    // Finds the keys that come next, so that they can be on their way.
+    void find(const Problem& problem, const Task& task, const Tiling& tiling, Index end) {
+        const Index count = std::min(capacity, end - to);
+        next_.from = to, next_.count = count;
+        tiling.list_keys(to, to + count, next_.keys);
+        for (Index at = 0; at < count; ++at)
+            next_.slots[at] = problem.plan->slot_of_key(task.pass->keys[next_.keys[at]]);
+        problem.find_rows(task.batch_row, task.kv_head, next_.slots, count, next_.k, next_.v);
+        upcoming.k = {next_.k, count, problem.dim * problem.item_size()};
+        upcoming.v = {next_.v, count, problem.value_dim * problem.item_size()};
+    }
+
+    struct {
+        Index from = -1, count;
+        std::int32_t keys[kMaxPanel];
+        Index slots[kMaxPanel];
+        const char *k[kMaxPanel], *v[kMaxPanel];
+    } next_;
 };
 
 // Keys of the panel that a tile takes together.

@@ -131,11 +131,18 @@ struct Problem {
     const char* row(const View& view, Index b, Index head, Index slot) const {
         return view.row(b, head, slot, item_size());
     }
-    const char* key_row(Index b, Index head, Index slot) const {
-        return pages ? pages->key(head, slot, k.row_stride * item_size()) : row(k, b, head, slot);
-    }
-    const char* value_row(Index b, Index head, Index slot) const {
-        return pages ? pages->value(head, slot, v.row_stride * item_size()) : row(v, b, head, slot);
+    // Where those slots have their K and V.
+    void find_rows(Index b, Index head, const Index* slots, Index count, const char** __restrict keys,
+                   const char** __restrict values) const {
+        const Index key_step = k.row_stride * item_size(), value_step = v.row_stride * item_size();
+        for (Index at = 0; pages && at < count; ++at) {
+            keys[at] = pages->key(head, slots[at], key_step);
+            values[at] = pages->value(head, slots[at], value_step);
+        }
+        for (Index at = 0; !pages && at < count; ++at) {
+            keys[at] = row(k, b, head, 0) + slots[at] * key_step;
+            values[at] = row(v, b, head, 0) + slots[at] * value_step;
+        }
     }
     Index row_number(Index b, Index head, Index slot) const { return (b * heads + head) * queries + slot; }
     Index key_number(Index b, Index head, Index slot) const { return (b * kv_heads + head) * keys + slot; }

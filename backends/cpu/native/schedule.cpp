@@ -59,8 +59,13 @@ std::vector<Task> split_long_rows(const std::vector<Task>& tasks, Index threads)
     for (const Task& task : tasks) total += work(task);
     std::vector<Task> split;
     for (Task task : tasks) {
-        const Index wanted = threads > 1 ? Index(work(task) * kTasksPerThread * threads / total + 0.75) : 1;
-        task.parts = std::max<Index>(std::min(keys(task) / kMinKeysPerPart, wanted), 1);
+        const auto parts = [&](Index tasks_per_thread, Index least_keys) {
+            return std::min(keys(task) / least_keys,
+                            Index(work(task) * tasks_per_thread * threads / total + 0.75));
+        };
+        // Rows that are long enough are cut finer, so that the threads end together.
+        const Index finer = task.size() == 1 ? parts(8 * kTasksPerThread, 4 * kMinKeysPerPart) : 1;
+        task.parts = threads > 1 ? std::max({parts(kTasksPerThread, kMinKeysPerPart), finer, Index{1}}) : 1;
         for (; task.part < task.parts; ++task.part) {
             task.after = task.part ? Index(split.size()) - 1 : -1;
             split.push_back(task);
@@ -309,9 +314,14 @@ Index KeyWalk::next(std::int32_t* keys, Index most) {
     }
     for (; interval_ < pass_->intervals; ++interval_) {
         const Index lo = pass_->start(interval_, query_), hi = pass_->end(interval_, query_);
+        if (!pass_->bits) {
+            const Index taken = std::max<Index>(std::min({hi - lo - skip_, most - count, left_}), 0);
+            std::iota(keys + count, keys + count + taken, std::int32_t(lo + skip_));
+            count += taken, skip_ += taken, left_ -= taken;
+        }
         for (; lo + skip_ < hi; ++skip_, --left_) {
             if (count == most || left_ == 0) return count;
-            if (!pass_->bits || pass_->bit(query_, lo + skip_)) keys[count++] = std::int32_t(lo + skip_);
+            if (pass_->bit(query_, lo + skip_)) keys[count++] = std::int32_t(lo + skip_);
         }
         skip_ -= hi - lo;
     }

@@ -96,6 +96,10 @@ class Tiling {
     Index key_count() const { return key_count_; }
     const Run* begin(Index tile) const { return runs_.data() + first_run_[tile]; }
     const Run* end(Index tile) const { return runs_.data() + first_run_[tile + 1]; }
+    // Past the tile's last key, among all that the task sees.
+    Index end_place(Index tile) const {
+        return begin(tile) == end(tile) ? 0 : end(tile)[-1].place + end(tile)[-1].hi - end(tile)[-1].lo;
+    }
     const TileBoxes& boxes(Index tile) const { return boxes_[tile]; }
 
     // The keys at places [from, to).

@@ -194,7 +194,3 @@ inline bool all_finite(const float* values, Index count) {
     for (Index at = 0; at < count; at += kLanes) any |= Words(load(values + at) - load(values + at));
     return sum_lanes(Floats(any)) == 0;
 }
-
-ATTNSPEC_INLINE void prefetch(const void* row, Index bytes) {
-    for (Index at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(row) + at, 0, 2);
-}

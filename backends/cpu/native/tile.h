@@ -25,7 +25,10 @@ struct Tile {
     Tile(const Problem& problem, const Task& task, Index number)
         : queries{problem, task},
           begin(task.begin + number * kTile),
-          count(std::min(kTile, task.end - begin)) {}
+          count(std::clamp<Index>(task.end - begin, 0, kTile)) {}
+
+    // After the last one it is empty.
+    Tile next() const { return {queries.problem, queries.task, (begin - queries.task.begin) / kTile + 1}; }
 
     // Spare lanes repeat the last query.
     Index query(Index lane) const { return begin + std::min(lane, count - 1); }
@@ -38,15 +41,20 @@ struct Tile {
     }
 
     // Fills [kTile][padded(dim)], with zeros in the spare rows.
-    void read_rows(const View& view, Index head, Index dim, float factor, float* rows) const {
+    void read_rows(const View& view, Index head, Index dim, float factor, float* rows,
+                   Prefetcher following = {}) const {
         for (Index lane = 0; lane < count; ++lane) {
-            if (begin + lane + kTile < queries.task.end) {
-                prefetch(queries.row(view, begin + lane + kTile, head), dim * queries.problem.item_size());
-            }
+            following.fetch_rows(1);
             read_row(queries.problem.dtype, queries.row(view, begin + lane, head), dim,
                      rows + lane * padded(dim), factor);
         }
         std::fill(rows + count * padded(dim), rows + kTile * padded(dim), 0.f);
+    }
+
+    // It lists the tile's rows in `rows`, which must outlast the result.
+    Prefetcher to_fetch(const View& view, Index head, Index dim, const char** rows) const {
+        for (Index lane = 0; lane < count; ++lane) rows[lane] = queries.row(view, begin + lane, head);
+        return {rows, count, dim * queries.problem.item_size()};
     }
 
     // The scores [keys][kTile] of the step's dot products, -inf where unseen.
