@@ -6,6 +6,7 @@
 
 #include <cstring>
 #include <new>
+#include <type_traits>
 #include <vector>
 
 #include "cache.h"
@@ -55,6 +56,12 @@ bool has_memory(const Choice& choice) { return choice.q.data; }
 bool has_memory(const NewTokens& tokens) { return tokens.k.data && tokens.v.data; }
 bool has_memory(const DecodingStep& step) { return step.q.data; }
 
+// Waking another thread takes longer than a call of a few tokens does.
+Index useful_threads(const Problem& problem) {
+    const double pairs = double(problem.batch * problem.heads) * problem.queries * problem.keys;
+    return pairs * (problem.dim + problem.value_dim) <= 1 << 16 ? 1 : problem.threads;
+}
+
 void start(const Kernel& kernel, const Problem& problem, ThreadGroup& thread_group) {
     if (!problem.grad_q) prefer_huge_pages(problem);
     (problem.grad_q ? kernel.backward : kernel.forward)(problem, thread_group);
@@ -85,6 +92,7 @@ PyObject* run(PyObject*, PyObject* arguments) {
         return PyErr_Format(PyExc_ValueError,
                             "got a tensor with no memory behind it; expected real q, k and v");
     }
+    if constexpr (std::is_base_of_v<Problem, Packed>) problem.threads = useful_threads(problem);
 
     PyThreadState* python = PyEval_SaveThread();
     bool out_of_memory = false;

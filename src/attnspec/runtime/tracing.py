@@ -12,18 +12,17 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 NO_FORWARD_MODE = "attnspec attention has no forward-mode derivative"
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 def is_traced() -> bool:
     """Whether a tracer or a dispatch mode sees each op."""
-    return (
-        torch.compiler.is_compiling() or torch.jit.is_tracing() or bool(torch._C._len_torch_dispatch_stack())
-    )
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def has_memory(x: Tensor) -> bool:
     """Whether a kernel can read the tensor by its address."""
-    return type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
+    return type(x) in _PLAIN and not x.is_meta
 
 
 def is_capturing(x: Tensor) -> bool:
@@ -41,7 +40,9 @@ def needs_dispatcher(*tensors: Tensor | None) -> bool:
         return True
     tracks = torch.is_grad_enabled()
     for x in tensors:
-        if x is not None and (not has_memory(x) or x.is_neg() or (tracks and x.requires_grad)):
+        if x is not None and (
+            type(x) not in _PLAIN or x.is_meta or x.is_neg() or (tracks and x.requires_grad)
+        ):
             return True
     return False
 
@@ -68,7 +69,7 @@ def refuse_transforms(taker: str) -> None:
 
 def refuse_tangents(*tensors: Tensor | None) -> None:
     """A registered op would drop one in silence. Under a transform, `transforms.py` refuses it."""
-    for x in () if is_transformed() else tensors:
+    for x in () if forward_ad._current_level < 0 or is_transformed() else tensors:
         if x is not None and forward_ad.unpack_dual(x).tangent is not None:
             raise NotImplementedError(NO_FORWARD_MODE)
 
