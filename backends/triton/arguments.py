@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,10 @@ from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.planner.workload import Workload
 
 MAX_PROGRAMS = 2**31 - 1
+OPTIONS: dict[str, Any] = {  # of every launch
+    "enable_fp_fusion": True,  # off by default from Triton 3.10
+    "sanitize_overflow": False,  # dropout's hash wraps, and so may a score's integers
+}
 
 
 def strides(x: Tensor) -> list[int]:
@@ -31,7 +36,8 @@ def strides(x: Tensor) -> list[int]:
 
 
 def strided(x: Tensor) -> Strided:
-    return Strided(x, *strides(x))
+    (batch, head, slot, column), size = strides(x), x.itemsize
+    return Strided(x, batch * size, head * size, slot * size, column)
 
 
 def grid(programs: int, *more: int) -> tuple[int, ...]:
@@ -55,6 +61,9 @@ def variant(q: Tensor, value_dim: int, scoring: Scoring, score: BoundScore) -> V
         dropout=scoring.dropout_p > 0,
         linear=linear,
         hides=program.hides,
+        half=q.itemsize == 2,
+        fast_tanh=q.itemsize == 2 and bool(scoring.softcap) and not program.hides,
+        exact_scale=linear and math.frexp(score.factor)[0] == 0.5,
         score="" if linear else score_function(program),
         gradient="" if linear or program.grad_qk is None else gradient_function(program),
     )
@@ -62,16 +71,13 @@ def variant(q: Tensor, value_dim: int, scoring: Scoring, score: BoundScore) -> V
 
 def redone(first: Variant, size: int) -> Variant:
     """For a tile whose result was not finite."""
-    return first._replace(held=min(size, first.held), streamed=size, exact=True, cuts=first.streamed // size)
+    return first._replace(
+        held=min(size, first.held), streamed=size, exact=True, copies=1, cuts=first.streamed // size
+    )
 
 
 def launch_options(shape: Shape) -> dict[str, Any]:
-    return {
-        "num_warps": shape.warps,
-        "num_stages": shape.stages,
-        "enable_fp_fusion": True,  # off by default from Triton 3.10
-        "sanitize_overflow": False,  # dropout's hash wraps, and so may a score's integers
-    }
+    return {"num_warps": shape.warps, "num_stages": shape.stages, **OPTIONS}
 
 
 def _is_linear(score: BoundScore) -> bool:

@@ -64,6 +64,35 @@ def backward(
     return launch.backward(work, q, k, v, scoring, out, lse, grad_out, grad_lse, grad_dtype)
 
 
+def mend_forward(
+    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor
+) -> None:
+    """Overwrite another kernel's results if they are not all finite. The GPU decides, so nothing waits.
+
+    It is for a workload in which every query sees a key, every key is seen, and there are no links.
+    """
+    from attnspec.backends.triton import launch
+
+    launch.mend_forward(work, q, k, v, scoring, out, lse)
+
+
+def mend_backward(
+    work: Workload,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grads: Sequence[Tensor],
+) -> None:
+    """Likewise the gradients of q, k and v."""
+    from attnspec.backends.triton import launch
+
+    launch.mend_backward(work, q, k, v, scoring, out, lse, grad_out, grads)
+
+
 MOST_DECODED = 64
 
 

@@ -79,7 +79,7 @@ def paged(address, head_slots, place, slots, POINTER: tl.constexpr, STRIDE: tl.c
     """Each slot's page, on the head at that place, as if it were a whole tensor that started at slot 0."""
     pages = place * (head_slots // PAGE_SIZE) - slots // PAGE_SIZE
     start = tl.multiple_of(address.to(POINTER), 16) + pages * (PAGE_SIZE * STRIDE)
-    return Strided(start[:, None], 0, 0, STRIDE, 1)
+    return Strided(start[:, None], 0, 0, STRIDE * (POINTER.element_ty.primitive_bitwidth // 8), 1)
 
 
 @triton.jit

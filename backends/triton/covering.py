@@ -75,7 +75,8 @@ def _tiled(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: boo
     """The best tiles, and whether they beat lists."""
     pairs = part.masked_pairs or part.pairs
     tried: list[tuple[int, Shape, Tiling]] = []
-    for shape in tuning.shapes:
+    is_simple = len(part.lo) == 1 and not isinstance(part.mask, BitMask)
+    for shape in (tuning.widest, *tuning.shapes[1:]) if tuning.widest and is_simple else tuning.shapes:
         if any(cost * shape.held * shape.streamed <= pairs * shape.cost for cost, _, _ in tried):
             break  # it would lose even if it wasted nothing
         tiling = tile_pass(part, batch, shape.held, shape.streamed, transpose)

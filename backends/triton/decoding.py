@@ -13,6 +13,7 @@ from attnspec.backends.interface import Scoring
 from attnspec.backends.score import BoundScore
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.arguments import (
+    OPTIONS,
     grid,
     launch_options,
     score_weighting,
@@ -56,11 +57,13 @@ def append(
             *(*given, strided(k), None if cache.values_in_keys else strided(v)),
             *(_integers(real), _integers(ids), tuple(map(_integers, inputs)) or None),
             *(max(padded(count), _TOKENS), dim, cache.value_dim, padded(max(dim, cache.value_dim))),
+            **OPTIONS,
         )
         for number, (size, means, first) in enumerate(cache.means):
             means_kernel[grid(programs, -(-dim // _MEAN_COLUMNS))](
                 *(*given, size, means.shape[2], means, first, new.candidates[number], k),
                 *(dim, _MEAN_KEYS, _MEAN_COLUMNS),
+                **OPTIONS,
             )
     return new
 
@@ -99,7 +102,7 @@ def decode(
             check_kernel[grid(number * queries * parts)](
                 *(*given, first, parts, conditions[condition], found, (names[condition],)),
                 *(search._replace(scanned=scanned), compiled_for),
-                sanitize_overflow=False,
+                **OPTIONS,
             )
         links = tuple(
             _list_links(given, step, term, drawn, q, scoring, found, search)
@@ -125,6 +128,7 @@ def decode(
         join_kernel[grid(lse.numel())](
             *(*given[:2], tiles, results, scoring.sink_logits, out, lse, value_dim, padded(value_dim)),
             num_warps=tuning.joining_warps(value_dim),
+            **OPTIONS,
         )
     return out, lse, False if found is None else found
 
@@ -132,7 +136,7 @@ def decode(
 def _variant(cache: CacheTables, general: Variant, shape: Shape) -> Variant:
     are_pieces = general.value_block == general.dim_block and cache.value_dim % general.dim_block == 0
     loads_values = not (cache.values_in_keys and are_pieces)
-    return general._replace(held=shape.held, streamed=shape.streamed, loads_values=loads_values)
+    return general._replace(held=shape.held, streamed=shape.streamed, loads_values=loads_values, redoes=False)
 
 
 def _list_links(
@@ -161,7 +165,7 @@ def _list_links(
     cached_links_kernel[(programs,)](
         *(*given, term, step.layer, *source, links, found),
         *(padded(width) if table is None else _LINKS_AT_ONCE, search),
-        sanitize_overflow=False,
+        **OPTIONS,
     )
     return links._replace(lists=links.lists.sort().values)
 

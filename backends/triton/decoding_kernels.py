@@ -24,9 +24,10 @@ from attnspec.backends.triton.cached_keys import (
     scan,
     vector_sizes,
 )
+from attnspec.backends.triton.edges import NEG_INF
 from attnspec.backends.triton.kernels import attend, empty_softmax, is_final, normalise
 from attnspec.backends.triton.operations import revealed
-from attnspec.backends.triton.results import NEG_INF, join, load_matrix, store_head
+from attnspec.backends.triton.results import join, load_matrix, store_head
 from attnspec.backends.triton.walk import Program, Rows, Visit, load_head, repeat
 
 JOINED_PARTS = tl.constexpr(16)
@@ -144,7 +145,7 @@ def _attend_split(
             source = (buffer, ((0, filled),), filled)
             state = _attend_keys(state, context, source, tl.full((), 0, tl.int32), VALUE_STRIDE, V)
             tl.debug_barrier()
-    return normalise(state, 1.0, V)
+    return normalise(state, context[3], V)
 
 
 @triton.jit

@@ -40,7 +40,7 @@ _FORMS = {
     "pow": "real_power({0}, {1})",
     "floordiv": "floor_divide({0}, {1})",
     "mod": "{0} - floor_divide({0}, {1}) * {1}",
-    "tanh": "tanh({0})",
+    "tanh": "fast_tanh({0}) if V.fast_tanh else tanh({0})",
     "tanh_slope": "1.0 - {0} * {0}",
     "chain": "tl.where({0} == 0, 0.0, {0} * {1})",
     "not": "~{0}",
@@ -56,7 +56,10 @@ _CONTEXT = "weighting, sizes, program, visit, V: tl.constexpr"
 @lru_cache(maxsize=4096)
 def score_function(program: Program) -> str:
     """The name in `generated` of a function that gives each pair's score."""
-    return _define("dots", _returning(program, program.score))
+    *lines, result = _returning(program, program.score)
+    # Every kernel must round a score alike, so a last product may not be fused with what follows.
+    is_product = program.instructions[program.score].op in ("qk", "mul")
+    return _define("dots", (*lines, result + " + 0.0" * is_product))
 
 
 @lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import torch
@@ -13,7 +14,15 @@ from attnspec.backends.links import bind_links
 from attnspec.backends.links.tensors import link_sizes
 from attnspec.backends.score import BoundScore, bind
 from attnspec.backends.triton import kernels, tuning
-from attnspec.backends.triton.arguments import grid, launch_options, redone, strided, variant, weighting
+from attnspec.backends.triton.arguments import (
+    OPTIONS,
+    grid,
+    launch_options,
+    redone,
+    strided,
+    variant,
+    weighting,
+)
 from attnspec.backends.triton.generate import accumulating_function
 from attnspec.backends.triton.link_kernels import Total
 from attnspec.backends.triton.linked import LinkedLauncher
@@ -21,8 +30,8 @@ from attnspec.backends.triton.results import MERGED_ROWS, Result, merge_kernel
 from attnspec.backends.triton.schedule import Launch, Problem, Schedule, build_schedule
 from attnspec.backends.triton.sums import as_floats, empty_sums, units_for
 from attnspec.backends.triton.tables import on_device
-from attnspec.backends.triton.tuning import Kernel, Tuning, padded
-from attnspec.backends.triton.walk import Sizes, Variant
+from attnspec.backends.triton.tuning import Kernel, Machine, Tuning, padded
+from attnspec.backends.triton.walk import Sizes, Strided, Variant
 from attnspec.compiler.planner.workload import Workload
 
 _KERNELS = {
@@ -60,26 +69,10 @@ def backward(
     grad_lse: Tensor | None,
     grad_dtype: torch.dtype,
 ) -> Gradients:
-    delta = lse.new_empty(lse.shape)
-    grad_out = grad_out.to(q.dtype)
-    if grad_out.stride(3) != 1:  # as after `out.sum()`; loads along it could not be pipelined
-        grad_out = grad_out.contiguous()
-    block = padded(v.shape[3])
-    rows = 4096 // block
     with on_device(q.device):
-        kernels.delta_kernel[grid(-(-delta.numel() // rows))](
-            strided(out),
-            strided(grad_out),
-            grad_lse,
-            delta,
-            delta.numel(),
-            *q.shape[1:3],
-            rows,
-            v.shape[3],
-            block,
-        )
+        inputs = _row_inputs(out, lse, grad_out.to(q.dtype), grad_lse)
         call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
-        inputs, dtype = (strided(grad_out), lse, delta), torch.float32 if call.linked else grad_dtype
+        dtype = torch.float32 if call.linked else grad_dtype
         grad_q, grad_k, grad_v = (x.new_empty(x.shape, dtype=dtype) for x in (q, k, v))
         call.run("grad_q", inputs, (grad_q,))
         call.run("grad_kv", inputs, (grad_k, grad_v))
@@ -95,7 +88,52 @@ def backward(
         of_tables[name] if name in of_tables and x.numel() else lse.new_zeros(x.shape) for name, x in given
     )
     grad_q, grad_k, grad_v = (x.to(grad_dtype) for x in (grad_q, grad_k, grad_v))
-    return Gradients(grad_q, grad_k, grad_v, delta, tuple(learned))
+    return Gradients(grad_q, grad_k, grad_v, inputs[2], tuple(learned))
+
+
+def mend_forward(
+    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor
+) -> None:
+    with on_device(q.device):
+        _Launcher(work, q, k, v, scoring, bind(work, q, scoring)).run("forward", (), (out,), lse, _sum(out))
+
+
+def mend_backward(
+    work: Workload,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grads: Sequence[Tensor],
+) -> None:
+    with on_device(q.device):
+        inputs = _row_inputs(out, lse, grad_out, None)
+        call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
+        call.run("grad_q", inputs, (grads[0],), trial=_sum(grads[0]))
+        call.run("grad_kv", inputs, (grads[1], grads[2]), trial=_sum(grads[1]) + _sum(grads[2]))
+
+
+def _sum(x: Tensor) -> Tensor:
+    return x.sum(dtype=torch.float32)
+
+
+def _row_inputs(
+    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None
+) -> tuple[Strided, Tensor, Tensor]:
+    """What backward reads for each query: its output's gradient, its log-sum-exp and its delta."""
+    if grad_out.stride(3) != 1:  # as after `out.sum()`; loads along it could not be pipelined
+        grad_out = grad_out.contiguous()
+    delta, (_, heads, length, dim) = lse.new_empty(lse.shape), out.shape
+    rows = 4096 // padded(dim)
+    kernels.delta_kernel[grid(-(-delta.numel() // rows))](
+        *(strided(out), strided(grad_out), grad_lse, delta, delta.numel(), heads, length),
+        *(rows, dim, padded(dim)),
+        **OPTIONS,
+    )
+    return strided(grad_out), lse, delta
 
 
 class _Launcher:
@@ -106,6 +144,7 @@ class _Launcher:
     ) -> None:
         self.work, self.q, self.v, self.scoring, self.score = work, q, v, scoring, score
         self.sizes = Sizes(q.shape[1], q.shape[2], k.shape[2])
+        self.machine = tuning.describe(q.device)
         self.group = q.shape[1] // k.shape[1]
         self.copies = len(q) // work.batch.rows
         self.variant = variant(q, v.shape[3], scoring, score)
@@ -127,13 +166,19 @@ class _Launcher:
         return Total(carry, torch.empty_like(carry, dtype=dtype) if rounds else carry, lse)
 
     def run(
-        self, kernel: Kernel, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...], lse: Tensor | None = None
+        self,
+        kernel: Kernel,
+        inputs: tuple[Any, ...],
+        outputs: tuple[Tensor, ...],
+        lse: Tensor | None = None,
+        trial: Tensor | None = None,
     ) -> None:
-        """Fill `outputs`, and `lse` in the forward pass, from the fixed passes."""
+        """Fill `outputs`, and `lse` in the forward pass, from the fixed passes. `trial` is `Result`'s."""
         problem = self._problem(kernel)
         schedule = self._schedule(problem)
         sinks = None if lse is None else self.scoring.sink_logits
         if not schedule.complete:
+            assert trial is None
             for output in outputs:
                 output.zero_()
             if lse is not None and sinks is not None:
@@ -143,10 +188,13 @@ class _Launcher:
         table = schedule.table.use()
         part_rows = self.copies * max((each.parts * each.shape.held for each in schedule.launches), default=0)
         unused = table.view(torch.float32)  # None in its place would be one more kernel to compile
-        results = [_result(output, lse, sinks, schedule.carries, part_rows, unused) for output in outputs]
+        results = [
+            _result(output, lse, sinks, schedule.carries, part_rows, unused)._replace(trial=trial)
+            for output in outputs
+        ]
         for launch in schedule.launches:
             shape, programs, merges, parts = launch.shape, launch.programs, launch.merges, launch.parts
-            compiled_for = _for_launch(self.variant, launch, problem.transpose)
+            compiled_for = _for_launch(self.variant, launch, problem.transpose, self.machine)
             redo = redone(compiled_for, problem.tuning.redo)
             _KERNELS[kernel][grid(programs.number * self.copies)](
                 *(table, *programs, parts, *self.arguments, *inputs, *results, compiled_for, redo),
@@ -166,6 +214,7 @@ class _Launcher:
                     dim,
                     padded(dim),
                     num_warps=tuning.joining_warps(dim),
+                    **OPTIONS,
                 )
 
     def table_gradients(self, inputs: tuple[Any, ...]) -> dict[str, Tensor]:
@@ -190,7 +239,7 @@ class _Launcher:
                 kernels.grad_tables_kernel[grid(launch.programs.number * self.copies)](
                     *(table, *launch.programs, *self.arguments, *inputs),
                     by_table,
-                    _for_launch(adding, launch, False),
+                    _for_launch(adding, launch, False, self.machine),
                     **launch_options(launch.shape),
                 )
         return {program.tables[number]: as_floats(each) for number, each in sums.items()}
@@ -200,7 +249,9 @@ class _Launcher:
 
     def _tuning(self, kernel: Kernel) -> Tuning:
         q, dim = self.q, max(self.q.shape[3], self.v.shape[3])
-        return tuning.choose(kernel, tuning.describe(q.device), dim, q.element_size(), max(self.sizes[1:]))
+        program = self.score.program
+        reads = bool(program.tables or program.query_vectors or program.key_vectors)
+        return tuning.choose(kernel, self.machine, dim, q.element_size(), max(self.sizes[1:]), reads)
 
     def _problem(self, kernel: Kernel) -> Problem:
         q, sizes, choice = self.q, self.sizes, self._tuning(kernel)
@@ -209,7 +260,7 @@ class _Launcher:
         return Problem(choice, False, 1, sizes.queries, self.copies, q.device)
 
 
-def _for_launch(general: Variant, launch: Launch, transpose: bool) -> Variant:
+def _for_launch(general: Variant, launch: Launch, transpose: bool, machine: Machine) -> Variant:
     return general._replace(
         held=launch.shape.held,
         streamed=launch.shape.streamed,
@@ -218,6 +269,7 @@ def _for_launch(general: Variant, launch: Launch, transpose: bool) -> Variant:
         band_words=launch.band_words,
         overlaps=launch.overlaps,
         transpose=transpose,
+        copies=tuning.vector_copies(machine, launch.shape),
     )
 
 

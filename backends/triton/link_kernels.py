@@ -32,6 +32,7 @@ from attnspec.backends.triton.link_lists import (
 )
 from attnspec.backends.triton.operations import revealed
 from attnspec.backends.triton.results import join, load_matrix, store_head, store_matrix
+from attnspec.backends.triton.scores import products
 from attnspec.backends.triton.walk import (
     LISTED,
     Program,
@@ -65,7 +66,7 @@ class Lists(NamedTuple):
     records: Any
     links: Any  # (items, width)
     counts: Any  # of each item's links, up to the last that is used
-    sorted: Any  # None where segments are consecutive items
+    sorted: Any  # its fields are None where segments are consecutive items
     width: Any
     block: Any  # the most keys that a block has
     span: Any
@@ -104,7 +105,7 @@ def _segment(lists, number):
     entries, cut = revealed(lists.entries), revealed(lists.cut)
     cuts = (entries + cut - 1) // cut
     bucket = number - cuts
-    if lists.sorted is None:
+    if lists.sorted.items is None:
         start = number * cut
         stop = tl.minimum(start + cut, entries)
     else:
@@ -120,7 +121,7 @@ def _segment(lists, number):
 
 @triton.jit
 def _item(lists, entry):
-    return entry if lists.sorted is None else tl.load(lists.sorted.items + entry)
+    return entry if lists.sorted.items is None else tl.load(lists.sorted.items + entry)
 
 
 @triton.jit
@@ -180,7 +181,7 @@ def _hold_rows(lists, segment, rows, sizes, group, F: tl.constexpr, V: tl.conste
     if V.walk == LISTED:
         batch, kv_head = batch[:, None], kv_head[:, None]
     links = lists.links + item * revealed(lists.width) + revealed(lists.turn)
-    count = tl.load(lists.counts + item) if lists.sorted is None else tl.full((), 1, tl.int32)
+    count = tl.load(lists.counts + item) if lists.sorted.items is None else tl.full((), 1, tl.int32)
     program = Program(0, record, 0, tl.load(record + ROW), batch, head[:, None], query, slots, real)
     return program, _Held(index, kv_head, links, count)
 
@@ -243,25 +244,25 @@ def linked_forward_kernel(
     q,
     k,
     v,
-    rest,
+    total,
     F: tl.constexpr,
     V: tl.constexpr,
     REDO: tl.constexpr,
 ):
-    _run(_forward, lists, (Sizes(heads, q_length, k_length), group, weighting, q, k, v, rest), F, V, REDO)
+    _run(_forward, lists, (Sizes(heads, q_length, k_length), group, weighting, q, k, v, total), F, V, REDO)
 
 
 @triton.jit
 def _forward(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
-    sizes, group, weighting, q, k, v, rest = arguments
+    sizes, group, weighting, q, k, v, total = arguments
     program, held = _hold_rows(lists, segment, rows, sizes, group, F, V)
     queries = load_head(q, program.batch, program.head, Rows(0, program.slots, None), V.dim, V.dim_block)
     context = (sizes, weighting, queries, k, v, held.kv_head)
     state = _walk_links(attend, empty_softmax(V), context, program, held, lists, F, V)
-    output, lse = normalise(state, weighting.gain, V)
+    output, lse = normalise(state, weighting, V)
     final = is_final(output, V)
     if final:
-        _add_to(rest[0], held.index, program.real, output, lse, V.value_dim)
+        _add_to(total, held.index, program.real, output, lse, V.value_dim)
     return final
 
 
@@ -276,18 +277,26 @@ def linked_grad_q_kernel(
     q,
     k,
     v,
+    grad_out,
     rest,
     F: tl.constexpr,
     V: tl.constexpr,
     REDO: tl.constexpr,
 ):
-    _run(_grad_q, lists, (Sizes(heads, q_length, k_length), group, weighting, q, k, v, rest), F, V, REDO)
+    _run(
+        _grad_q,
+        lists,
+        (Sizes(heads, q_length, k_length), group, weighting, q, k, v, grad_out, rest),
+        F,
+        V,
+        REDO,
+    )
 
 
 @triton.jit
 def _grad_q(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
-    sizes, group, weighting, q, k, v, rest = arguments
-    grad_out, lse, delta, grad_q = rest
+    sizes, group, weighting, q, k, v, grad_out, rest = arguments
+    lse, delta, grad_q = rest
     program, held = _hold_rows(lists, segment, rows, sizes, group, F, V)
     queries = hold_queries(program, held.index, q, grad_out, lse, delta, V)
     context = (sizes, weighting, queries, k, v, held.kv_head)
@@ -311,18 +320,26 @@ def linked_grad_tables_kernel(
     q,
     k,
     v,
+    grad_out,
     rest,
     F: tl.constexpr,
     V: tl.constexpr,
     REDO: tl.constexpr,
 ):
-    _run(_grad_tables, lists, (Sizes(heads, q_length, k_length), group, weighting, q, k, v, rest), F, V, REDO)
+    _run(
+        _grad_tables,
+        lists,
+        (Sizes(heads, q_length, k_length), group, weighting, q, k, v, grad_out, rest),
+        F,
+        V,
+        REDO,
+    )
 
 
 @triton.jit
 def _grad_tables(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
-    sizes, group, weighting, q, k, v, rest = arguments
-    grad_out, lse, delta, sums = rest
+    sizes, group, weighting, q, k, v, grad_out, rest = arguments
+    lse, delta, sums = rest
     program, held = _hold_rows(lists, segment, rows, sizes, group, F, V)
     queries = hold_queries(program, held.index, q, grad_out, lse, delta, V)
     context = (sizes, weighting, queries, k, v, held.kv_head, sums)
@@ -388,20 +405,22 @@ def linked_grad_kv_kernel(
     q,
     k,
     v,
+    grad_out,
     rest,
     F: tl.constexpr,
     V: tl.constexpr,
     REDO: tl.constexpr,
 ):
     """A program holds keys of a span. A bucket's first segment adds to the result; the others leave parts."""
-    sizes = Sizes(heads, q_length, k_length)
-    _run(_grad_kv, lists, (sizes, group, weighting, q, k, v, rest, V.held), F, V, REDO)
+    sizes, tile = Sizes(heads, q_length, k_length), tl.full((), V.held, tl.int32)
+    # Triton 3.6 forgets the strides of 1 that come before a tuple's last plain tensor.
+    _run(_grad_kv, lists, (tile, sizes, group, weighting, q, k, v, grad_out, rest), F, V, REDO)
 
 
 @triton.jit
 def _grad_kv(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
-    sizes, group, weighting, q, k, v, rest, tile = arguments
-    grad_out, described, grad_k, grad_v = rest
+    tile, sizes, group, weighting, q, k, v, grad_out, rest = arguments
+    described, grad_k, grad_v = rest
     start, stop = segment[0], segment[1]
     program, index = _hold_keys(lists, segment, rows, sizes, group)
     keys = load_head(k, program.batch, program.head, Rows(0, program.slots, None), V.dim, V.dim_block)
@@ -431,7 +450,8 @@ def _grad_kv(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
         lse = tl.load(described + found + _LSE).to(tl.float32, bitcast=True)
         delta = tl.load(described + found + _DELTA).to(tl.float32, bitcast=True)
         streamed = (queries, gradients, (lse[None, :], delta[None, :]))
-        state = add_grad_kv(state, keys, values, streamed, weighting, sizes, program, visit, V)
+        dots = products(keys, queries, V), products(values, gradients, V)
+        state = add_grad_kv(state, dots, streamed, weighting, sizes, program, visit, V)
         entry, found, slots, head = _find_rows(lists, described, start, count, number + 1, F, V)
 
     final = is_final(state[0], V) & is_final(state[1], V)

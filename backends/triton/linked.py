@@ -12,7 +12,7 @@ from attnspec.backends.links import BoundLinks
 from attnspec.backends.links.tensors import DeviceLinks, link_sizes
 from attnspec.backends.links.tiles import head_groups
 from attnspec.backends.triton import link_kernels, link_lists, tuning
-from attnspec.backends.triton.arguments import grid, launch_options, redone, strided
+from attnspec.backends.triton.arguments import OPTIONS, grid, launch_options, redone, strides
 from attnspec.backends.triton.covering import Walk
 from attnspec.backends.triton.link_kernels import Form, Lists, Total
 from attnspec.backends.triton.link_lists import NO_LINK, WORDS, Sorted
@@ -163,6 +163,7 @@ class LinkedLauncher:
             link_kernels.linked_merge_kernel[grid(buckets * tiles * shape.held // rows)](
                 *(lists, *self.arguments[:4], shape.held, total, rows, dim, padded(dim)),
                 num_warps=tuning.joining_warps(dim),
+                **OPTIONS,
             )
 
     def _describe(self, chunk: Chunk, lse: Tensor, delta: Tensor) -> Tensor:
@@ -171,6 +172,7 @@ class LinkedLauncher:
         link_kernels.linked_rows_kernel[grid(-(-len(described) // _DESCRIBED_ROWS))](
             self._lists(chunk, None, None, items, 0, 0, 1, 1),
             *(*lse.shape[1:], items, lse, delta, described, self.form._replace(lanes=1), _DESCRIBED_ROWS),
+            **OPTIONS,
         )
         return described
 
@@ -187,12 +189,15 @@ class LinkedLauncher:
         form = self.form._replace(lanes=1 if variant.transpose else min(self.form.lanes, shape.streamed))
         is_exact = variant.walk == Walk.LISTED or kernel == "grad_tables"
         redo = None if is_exact else redone(variant, self.tunings[kernel].redo)
+        # Triton 3.6 loses a stride of 1 in a tuple within a tuple, so the output's gradient goes by itself.
+        tensors = rest if kernel == "forward" else (rest[0], rest[1:])
         _KERNELS[kernel][grid(programs)](
-            lists, *self.arguments, rest, form, variant, redo, **launch_options(shape)
+            lists, *self.arguments, *tensors, form, variant, redo, **launch_options(shape)
         )
 
     def _lists(self, chunk: Chunk, counts: Tensor | None, order: Sorted | None, *launch: int) -> Lists:
         numbers = self.width, self.block, self.span, self.tables.spans, *launch
+        order = order or Sorted(None, None, None)  # Triton 3.6 cannot compare a tuple that holds None
         return Lists(self.layout, chunk.records, chunk.links, counts, order, *map(disguised, numbers))
 
     def _read(self, start: int, items: int) -> tuple[Tensor, Tensor]:
@@ -205,7 +210,7 @@ class LinkedLauncher:
         width = padded(self.given if table is None else min(self.given, 256))
         rows = max(512 // width, 1)
         link_lists.links_kernel[grid(-(-items // rows))](
-            *((None, 0, 0, 0, 0, 1) if table is None else (*strided(table), heads // table.shape[1])),
+            *((None, 0, 0, 0, 0, 1) if table is None else (table, *strides(table), heads // table.shape[1])),
             *(
                 self.links.first_row,
                 source.layer if isinstance(source, Draws) else 0,
@@ -222,7 +227,7 @@ class LinkedLauncher:
                 width,
                 self.own.intervals if self.is_tested and not self.tests else 0,
             ),
-            sanitize_overflow=False,
+            **OPTIONS,
         )
         return records, links.sort().values
 

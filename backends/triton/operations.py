@@ -10,9 +10,8 @@ import triton
 import triton.language as tl
 
 from attnspec.backends.triton.scores import INFINITY, LOG2_E, of_tokens
-from attnspec.backends.triton.walk import INTERPRETED, LISTED
+from attnspec.backends.triton.walk import COMPILED, LISTED
 
-_INTERPRETED = tl.constexpr(INTERPRETED)
 _PIPELINED_VECTORS = tl.constexpr(2)  # each takes a little shared memory
 
 
@@ -80,7 +79,7 @@ def read(addresses, DTYPE: tl.constexpr):
 
     With `tl.load`, a tile of entries would pass through shared memory, in as many buffers as K has.
     """
-    if _INTERPRETED:
+    if not COMPILED:
         bits = tl.load(addresses.to(tl.pointer_type(DTYPE)))
     elif DTYPE.primitive_bitwidth == 16:
         bits = tl.inline_asm_elementwise("ld.global.nc.b16 $0, [$1];", "=h,l", [addresses], tl.int16, True, 1)
@@ -125,3 +124,13 @@ def tanh(x):
     square = x * x
     near = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     return tl.where(square < 0.09, near, tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def fast_tanh(x):
+    """One instruction, within 2**-11 of the result. Plain PyTorch rounds a score in 16 bits by as much."""
+    if not COMPILED:
+        result = tanh(x)
+    else:
+        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    return result

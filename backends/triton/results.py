@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 
 from attnspec.backends.triton import fields
+from attnspec.backends.triton.edges import NEG_INF
 from attnspec.backends.triton.walk import repeat, start_program
 
 MERGED_ROWS = tl.constexpr(16)
-NEG_INF = tl.constexpr(float("-inf"))
 
 
 class Result(NamedTuple):
@@ -26,6 +26,7 @@ class Result(NamedTuple):
     carry_lse: Any  # -inf where `carry` holds nothing
     parts: Any  # (copies, parts, tile, dim): the shares of a tile that was split
     part_lse: Any
+    trial: Any = None  # the sum of what another kernel left in `final`; if it is finite, that stands
 
 
 class Extent(NamedTuple):
@@ -33,6 +34,14 @@ class Extent(NamedTuple):
     length: Any
     parts: Any
     tile: Any
+
+
+@triton.jit
+def is_wanted(result):
+    wanted = True
+    if result.trial is not None:
+        wanted = not tl.abs(tl.load(result.trial)) < float("inf")
+    return wanted
 
 
 @triton.jit
@@ -53,7 +62,12 @@ def merge_kernel(
     table, at, programs, parts, heads, length, tile, result, DIM: tl.constexpr, BLOCK: tl.constexpr
 ):
     """Join the shares of each split tile. The grid's second axis goes over the tile's rows."""
-    extent = Extent(heads, length, parts, tile)
+    if is_wanted(result):
+        _merge(table, at, programs, Extent(heads, length, parts, tile), result, DIM, BLOCK)
+
+
+@triton.jit
+def _merge(table, at, programs, extent, result, DIM: tl.constexpr, BLOCK: tl.constexpr):
     rows = tl.program_id(1) * MERGED_ROWS + tl.arange(0, MERGED_ROWS)
     program = start_program(table, at, programs, rows)
     first = tl.load(program.record + fields.PART)

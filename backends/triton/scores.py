@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from attnspec.backends import scoring
-from attnspec.backends.triton.walk import LISTED
+from attnspec.backends.triton.walk import COMPILED, LISTED, load_vector
 
 LOG2_E, LN_2 = tl.constexpr(math.log2(math.e)), tl.constexpr(math.log(2))
 INFINITY = tl.constexpr(float("inf"))
@@ -47,8 +47,13 @@ def products(held, streamed, V: tl.constexpr):
         if V.walk == LISTED:
             more = tl.sum(held[piece].to(tl.float32) * streamed[piece].to(tl.float32), 1, keep_dims=True)
             result = more if piece == 0 else result + more
-        else:
+        elif COMPILED:
             result = tl.dot(held[piece], tl.trans(streamed[piece]), result, input_precision=V.precision)
+        else:  # BLAS would sum a pair in another order for each place in a tile, as no GPU does
+            more = tl.dot(
+                held[piece].to(tl.float64), tl.trans(streamed[piece]).to(tl.float64), out_dtype=tl.float64
+            ).to(tl.float32)
+            result = more if piece == 0 else result + more
     return result
 
 
@@ -90,8 +95,14 @@ def _dot(weights, rows, total, V: tl.constexpr):
 def load_streamed(start, visit, V: tl.constexpr):
     """A value for each token of the streamed side, shaped to broadcast over pairs."""
     pointers = start + visit.rows.first + visit.rows.slots
-    values = tl.load(pointers) if visit.rows.valid is None else tl.load(pointers, visit.rows.valid, 0)
+    values = load_vector(pointers, visit.rows.valid, V)
     return values[:, None] if V.walk == LISTED else values[None, :]
+
+
+@triton.jit
+def rounded_product(a, b):
+    """A plain product could be fused with a later sum, and so not be rounded."""
+    return tl.fma(a, b, 0.0)
 
 
 @triton.jit
@@ -102,15 +113,6 @@ def score(dots, weighting, sizes, program, visit, V: tl.constexpr):
     else:
         scores, to_base_2 = getattr(generated, V.score)(dots, weighting, sizes, program, visit, V), LOG2_E
     return scores, to_base_2
-
-
-@triton.jit
-def shown(scores, seen):
-    """The pairs that neither the pattern nor their score hides."""
-    result = scores != -INFINITY
-    if seen is not None:
-        result &= seen
-    return result
 
 
 @triton.jit

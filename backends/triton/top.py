@@ -8,15 +8,15 @@ from torch import Tensor
 
 from attnspec.backends.interface import Candidates
 from attnspec.backends.links import top
-from attnspec.backends.triton.arguments import grid, strided
+from attnspec.backends.triton.arguments import OPTIONS, grid, strided
 from attnspec.backends.triton.scores import INFINITY
 from attnspec.backends.triton.tables import on_device
 from attnspec.backends.triton.tuning import padded
-from attnspec.backends.triton.walk import INTERPRETED, repeat
+from attnspec.backends.triton.walk import BYTES, COMPILED, repeat
 
 _MOST_LINKS = 64  # a tile of blocks takes a round for each; sorting is faster for more
 _QUERIES, _BLOCKS, _COLUMNS = 32, 64, 16
-_NOTHING, _INTERPRETED = tl.constexpr(-(2**63)), tl.constexpr(INTERPRETED)
+_NOTHING = tl.constexpr(-(2**63))
 
 
 def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
@@ -30,6 +30,7 @@ def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
             *(strided(q), means, table, *(each for x in ranges for each in (x, *x.stride()))),
             *(heads, heads // means.shape[1], queries, means.shape[2], count),
             *(dim, _QUERIES, _BLOCKS, _COLUMNS, padded(count)),
+            **OPTIONS,
         )
     return table
 
@@ -68,7 +69,8 @@ def top_kernel(
     first = tl.load(firsts + batch * first_row + slot * first_slot, real, 0)
     size = tl.load(sizes + batch * size_row + slot * size_slot, real, 0)
     start, stop = tl.min(tl.where(size > 0, first, blocks), 0), tl.max(tl.where(size > 0, first + size, 0), 0)
-    rows = q.data + batch * q.batch + plane % heads * q.head + slot[:, None] * q.slot
+    rows = q.data.to(BYTES) + batch * q.batch + plane % heads * q.head + slot[:, None] * q.slot
+    rows = rows.to(q.data.dtype)
     link = tl.arange(0, LINKS)[None, :]
 
     best = tl.full((QUERIES, LINKS), _NOTHING, tl.int64)
@@ -82,7 +84,7 @@ def top_kernel(
             )
             at = (plane // group * blocks + block) * DIM + column[:, None]
             right = tl.load(means + at, (block < stop) & (column < DIM)[:, None], 0.0)
-            if _INTERPRETED:  # there `dot` is BLAS, which sums some columns in another order and breaks ties
+            if not COMPILED:  # there `dot` is BLAS, which sums some columns in another order and breaks ties
                 products += tl.sum(left.to(tl.float32)[:, :, None] * right[None, :, :], 1)
             else:
                 products = tl.dot(left.to(tl.float32), right, products, input_precision="ieee")

@@ -37,6 +37,7 @@ class Tuning(NamedTuple):
     workers: int  # programs that keep the machine busy
     shortest_split: int  # in visits
     redo: int = 16  # tokens a side, where a tile's result was not finite: few, to spare registers
+    widest: Shape | None = None  # in the place of the first, for a pass of one interval and no bit mask
 
 
 INTERPRETER, H100 = Machine(0, 4), Machine(90, 132)
@@ -68,6 +69,8 @@ _HOPPER: _Shapes = {
         **_LARGE_GRADIENTS,
     },
 }
+# It fills the registers, so it is only for a score that reads nothing but the product.
+_WIDEST_GRAD_KV = Shape(128, 64, 8, 3)
 # These fit 99 KB of shared memory, the least of any GPU from sm_80 on.
 _ANY_GPU: _Shapes = {
     "forward": {
@@ -122,12 +125,15 @@ def describe(device: torch.device) -> Machine:
     return Machine(10 * found.major + found.minor, found.multi_processor_count)
 
 
-def choose(kernel: Kernel, machine: Machine, dim: int, itemsize: int, length: int) -> Tuning:
+def choose(
+    kernel: Kernel, machine: Machine, dim: int, itemsize: int, length: int, score_reads: bool = False
+) -> Tuning:
     """`dim` is the larger head size. Only the interpreter's choice depends on the length."""
     if machine == INTERPRETER:
         # Its time goes by the visit, whatever the size. About four tiles a side reach every kind of edge.
         size = min(max(16, padded(length) // 4), 256)
         return Tuning((Shape(size, size),), Shape(4 * size, 1), 16, machine.processors, 2, size)
+    has_widest = (kernel, machine.capability) == ("grad_kv", 90) and 80 < dim <= 128 and not score_reads
     dim = next(size for size in _HEAD_SIZES if size >= dim)
     lists = Shape(2048 // min(padded(dim), 512), 1, 4, 1)
     if itemsize == 4:
@@ -138,7 +144,9 @@ def choose(kernel: Kernel, machine: Machine, dim: int, itemsize: int, length: in
         shapes = _TABLE_GRADIENTS[dim]
     else:
         shapes = _HALF_PRECISION.get(machine.capability, _ANY_GPU)[kernel][dim]
-    return Tuning(shapes, lists, 128, 2 * machine.processors, 32)
+    return Tuning(
+        shapes, lists, 128, 2 * machine.processors, 32, widest=_WIDEST_GRAD_KV if has_widest else None
+    )
 
 
 def for_decoding(machine: Machine, dim: int, itemsize: int, group: int, length: int) -> Shape:
@@ -161,9 +169,19 @@ def scanned_keys(machine: Machine, shape: Shape) -> int:
     return 2 * shape.streamed if machine == INTERPRETER else 512
 
 
+def vector_copies(machine: Machine, shape: Shape) -> int:
+    """For `walk.load_vector`. Only Hopper's large tiles gain enough to pay for the shared memory."""
+    if shape.streamed == 1:
+        return 1
+    if machine == INTERPRETER:
+        return 2
+    return 32 * shape.warps // shape.streamed if machine.capability == 90 and shape.held >= 64 else 1
+
+
 def piece_width(dim: int) -> int:
-    """Tensors in a kernel are a power of two wide, so a large head is held in pieces: 576 as 4 * 128 + 64."""
-    return padded(dim) if dim <= 256 else 128
+    """Tensors in a kernel are a power of two wide, so a head is held in pieces: 576 as 4 * 128 + 64."""
+    half = padded(dim) // 2
+    return 128 if dim > 256 else half if half >= 64 and 2 * dim <= 3 * half else padded(dim)
 
 
 def joining_warps(dim: int) -> int:

@@ -21,6 +21,9 @@ class Variant(NamedTuple):
     dropout: bool
     linear: bool  # scores are a positive multiple of the products
     hides: bool  # a score may be any number, and -inf hides its pair
+    half: bool  # q, k and v have 16 bits
+    fast_tanh: bool  # the softcap's is the hardware's
+    exact_scale: bool  # it is a power of two, so a product with it needs no rounding
     # Where they are not linear, the names of their functions in `scores.generated`.
     score: str = ""
     gradient: str = ""
@@ -33,11 +36,15 @@ class Variant(NamedTuple):
     overlaps: bool = False  # several intervals may reach a tile
     transpose: bool = False
     loads_values: bool = True  # else they are the first pieces of the keys
+    copies: int = 1  # see `load_vector`
+    redoes: bool = True  # a tile whose result is not finite, with `exact`
     exact: bool = False  # unseen pairs are left out of sums: a weight of 0 would let in their inf and NaN
     cuts: int = 1  # a tile of the schedule is this many times `streamed`; more than 1 only with `exact`
 
 
 class Strided(NamedTuple):
+    """All strides but the last are in bytes: Triton then knows just when rows are aligned for wide loads."""
+
     data: Any
     batch: Any
     head: Any
@@ -67,6 +74,15 @@ class Rows(NamedTuple):
     first: Any  # they are at `first + slots`; where `slots` stays the same, so do most terms of an address
     slots: Any
     valid: Any  # which of them exist; None if all do
+    step: Any = None  # if `slots` are its multiples
+
+
+class Edge(NamedTuple):
+    """Where to find which pairs of an edge tile count."""
+
+    bounds: Any
+    start: Any
+    stop: Any
 
 
 class Visit(NamedTuple):
@@ -74,23 +90,53 @@ class Visit(NamedTuple):
 
     head: Any  # a query head
     rows: Any
-    seen: Any  # which pairs count; None on a full tile
+    seen: Any  # which pairs count; None on a full tile, and with an `edge`
+    edge: Any = None
+    intervals: Any = None  # that reach the edge; None for one
+
+
+BYTES = tl.constexpr(tl.pointer_type(tl.int8))
 
 
 @triton.jit
 def load_rows(x, batch, head, at, DIM: tl.constexpr, BLOCK: tl.constexpr, START: tl.constexpr = 0):
     """Some `Rows` of a (batch, heads, length, DIM) tensor. Those that do not exist are zeros, unread."""
     columns = tl.arange(START, START + BLOCK)[None, :]
-    start = x.data + batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head
-    offsets = at.slots.to(tl.int64)[:, None] * x.slot + columns.to(tl.int64) * x.column
-    pointers = start + tl.cast(at.first, tl.int64) * x.slot + offsets
+    start = x.data.to(BYTES) + batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head
+    start += tl.cast(at.first, tl.int64) * x.slot
+    if at.step is None:
+        rows = start + at.slots.to(tl.int64)[:, None] * x.slot
+    else:  # a thread's rows are multiples of 16 apart, so it needs registers for one offset only
+        row, stride = tl.arange(0, at.slots.shape[0])[:, None], at.step.to(tl.int64) * x.slot
+        rows = start + (row & ~15) * stride + (row & 15) * stride
+    pointers = rows.to(x.data.dtype) + columns.to(tl.int64) * x.column
     if at.valid is not None:
-        rows = tl.load(pointers, at.valid[:, None] & (columns < DIM), 0.0)
+        values = tl.load(pointers, at.valid[:, None] & (columns < DIM), 0.0)
     elif DIM < START + BLOCK:
-        rows = tl.load(pointers, columns < DIM, 0.0)
+        values = tl.load(pointers, columns < DIM, 0.0)
     else:
-        rows = tl.load(pointers)
-    return rows
+        values = tl.load(pointers)
+    return values
+
+
+@triton.jit
+def load_vector(pointers, valid, V: tl.constexpr, other=0):
+    """A value for each token of a streamed tile, and `other` for those that do not exist.
+
+    Of a vector with fewer entries than there are threads, Triton 3.6 has each thread fetch all that it will
+    use. With as many copies as make an entry a thread, each fetches one.
+    """
+    if V.copies == 1:
+        values = tl.load(pointers) if valid is None else tl.load(pointers, valid, other)
+    else:
+        pointers = tl.broadcast_to(pointers[None, :], (V.copies, V.streamed))
+        values = tl.load(pointers) if valid is None else tl.load(pointers, valid[None, :], other)
+        values = tl.trans(values)
+        for halving in tl.static_range(4):
+            if V.copies >> halving > 1:
+                values, _ = tl.split(tl.reshape(values, (V.streamed, V.copies >> (halving + 1), 2)))
+        values = tl.reshape(values, (V.streamed,))
+    return values
 
 
 @triton.constexpr_function
@@ -135,6 +181,7 @@ repeat = (
 
 # Device code reads only those globals that are `constexpr`.
 STRIDED, LISTED = tl.constexpr(int(Walk.STRIDED)), tl.constexpr(int(Walk.LISTED))
+COMPILED = tl.constexpr(not INTERPRETED)
 # Triton's cache on disk follows such globals, and not a module's attributes.
 _LAYOUT = tl.constexpr(str([(name, word) for name, word in vars(fields).items() if name.isupper()]))
 
@@ -212,21 +259,14 @@ def _walk_tiles(
 
     visits = tl.load(cursor + 2) * per_tile
     for visit in repeat(visits, num_stages=1 if V.exact else None, disable_licm=V.exact):
-        if V.transpose:  # it has no registers to spare for the terms that stay the same
-            first, offsets = 0, slot + slots
-        else:
-            first, offsets = slot, slots
+        rows = Rows(
+            slot, slots, in_tile < stop - start if EDGE else None, step if V.walk == STRIDED else None
+        )
         if EDGE:
-            rows = Rows(first, offsets, in_tile < stop - start)
-            if V.band_words:
-                seen = _in_bands(program, rows, V)
-            elif OVERLAPS:
-                seen = _in_intervals(program, table + bounds, intervals, start, stop, V)
-            else:
-                seen = _in_interval(program, table + bounds, start, stop, V)
-            state = accumulate(state, context, program, Visit(head, rows, seen), V)
+            tile = Visit(head, rows, None, Edge(table + bounds, start, stop), intervals if OVERLAPS else None)
         else:
-            state = accumulate(state, context, program, Visit(head, Rows(first, offsets, None), None), V)
+            tile = Visit(head, rows, None)
+        state = accumulate(state, context, program, tile, V)
 
         advance = V.streamed
         if V.transpose:
@@ -260,85 +300,6 @@ def _gather_slots(slot_table, start, stop, table, chunks, chunk_bits, V: tl.cons
         listed = tl.where(valid, chunks, 0) != 0 if V.exact else valid  # that loop takes the full runs too
         places += tl.load(table + chunks + chunk, listed, first) - first
     return tl.load(slot_table + places, valid, 0)
-
-
-@triton.jit
-def _in_bands(program, rows, V: tl.constexpr):
-    """Which pairs of an edge tile count, as (held, streamed). `bands.py` says how the words are packed."""
-    table, record = program.table, program.record
-    held = table + tl.load(record + fields.HELD_BANDS)
-    streamed = table + tl.load(record + fields.STREAMED_BANDS)
-    outside = tl.full((V.held, V.streamed), 0, tl.int32)
-    words: tl.constexpr = V.band_words  # Triton 3.6 takes no field as the bound
-    for word in tl.static_range(words):
-        guards = tl.load(table + tl.load(record + fields.GUARDS) + word)
-        if V.transpose:
-            point = tl.load(held + words * program.places + word)[:, None]
-            box = streamed + 2 * (words * rows.slots + word)
-            lo, hi = tl.load(box, rows.valid, 0)[None, :], tl.load(box + 1, rows.valid, 0)[None, :]
-        else:
-            point = tl.load(streamed + words * rows.slots + word, rows.valid, ~guards)[None, :]
-            box = held + 2 * (words * program.places + word)
-            lo, hi = tl.load(box)[:, None], tl.load(box + 1)[:, None]
-        outside |= (~(point + lo) | (point + hi)) & guards
-    return outside == 0
-
-
-@triton.jit
-def _in_intervals(program, bounds, intervals, start, stop, V: tl.constexpr):
-    """Each query's intervals become a bit for each key, so a pair has one test however many they are."""
-    places = start + tl.arange(0, V.streamed)
-    if V.transpose:
-        first, last = tl.min(program.places, 0), tl.max(program.places, 0) + 1
-        query, real, key = places, places < stop, (program.places - first)[:, None]
-    else:
-        first, last = start, stop
-        query, real, key = program.places, program.real, tl.arange(0, V.streamed)[None, :]
-    stride = tl.load(program.record + fields.INTERVAL_WORDS)
-    picked = None
-    for word in tl.static_range(((V.held if V.transpose else V.streamed) + 63) // 64):
-        bits = _as_bits(bounds + 2 * query, real, first + 64 * word, last)
-        if intervals > 1:  # a loop right inside the loop over tiles would stop its pipeline
-            for more in repeat(intervals - 1, num_stages=1, disable_licm=True):
-                bits |= _as_bits(bounds + (more + 1) * stride + 2 * query, real, first + 64 * word, last)
-        spread = bits[None, :] if V.transpose else bits[:, None]
-        picked = spread if word == 0 else tl.where(key >= 64 * word, spread, picked)
-    return (picked >> (key & 63).to(tl.int64)).to(tl.int32) & 1 != 0
-
-
-@triton.jit
-def _as_bits(bounds, real, first, last):
-    """An interval's keys among the 64 from `first`, short of `last`."""
-    lo = tl.maximum(tl.load(bounds, real, 0) - first, 0)
-    count = tl.minimum(tl.minimum(tl.load(bounds + 1, real, 0), last) - first, 64) - lo
-    ones = tl.full(lo.shape, -1, tl.int64).to(tl.uint64) >> ((64 - count) & 63).to(tl.uint64)
-    return tl.where(count > 0, ones << (lo & 63).to(tl.uint64), 0).to(tl.int64)
-
-
-@triton.jit
-def _in_interval(program, bounds, start, stop, V: tl.constexpr):
-    """Which pairs of an edge tile count, as (held, streamed)."""
-    places = start + tl.arange(0, V.streamed)
-    if V.transpose:
-        query, key = places[None, :], program.places[:, None]
-        lo = tl.load(bounds + 2 * places, places < stop, 0)[None, :]
-        hi = tl.load(bounds + 2 * places + 1, places < stop, 0)[None, :]
-    else:
-        query, key = program.places[:, None], places[None, :]
-        lo = tl.minimum(tl.load(bounds + 2 * program.places), stop)[:, None]
-        hi = tl.minimum(tl.load(bounds + 2 * program.places + 1), stop)[:, None]
-    seen = (key - lo).to(tl.uint32) < (hi - lo).to(tl.uint32)  # lo <= key < hi
-    if V.masked:
-        offsets = program.table + tl.load(program.record + fields.MASK_OFFSETS)
-        offsets = offsets.to(tl.pointer_type(tl.int64))
-        bits = program.table + tl.load(program.record + fields.MASK_BITS)
-        seen = bit_is_set(bits, tl.load(offsets + query, lo < hi, 0) + key, seen)
-    return seen
-
-
-@triton.jit
-def bit_is_set(words, index, wanted):
-    return (tl.load(words + (index >> 5), wanted, 0) >> (index & 31).to(tl.int32)) & 1 != 0
 
 
 @triton.jit

@@ -122,11 +122,10 @@ def test_softcap_sink_and_log_sum_exp_have_gradients(target):
     target.check("global with softcap=50, sink_logits", length=20, heads=2, seed=2)  # q is scaled by 50
 
 
-@pytest.mark.parametrize("loudness", [1e4, 1e9])
-def test_weights_sum_to_one_in_backward_however_large_the_scores(target, loudness):
-    if target.backend == "triton" and loudness > 1e4:
-        pytest.skip("past the limit on scores in docs/gpu.md")
-    q, k, v = target.qkv(1, 2, 32, 16)
+@pytest.mark.parametrize("dim", [16, 24])  # only one has a scale that is a power of two
+@pytest.mark.parametrize("loudness", [1e4, 1e6, 1e9, 1e20])
+def test_weights_sum_to_one_in_backward_however_large_the_scores(target, loudness, dim):
+    q, k, v = target.qkv(1, 2, 32, dim)
     grad_v = with_gradients(target, "global", (q * loudness, k, v), torch.ones_like(v))[3]
     assert grad_v.mean().item() == pytest.approx(1, abs=1e-3)
 
