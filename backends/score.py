@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec.backends import upload
 from attnspec.backends.interface import Scoring, statistics_dtype
 from attnspec.backends.links import on_host
 from attnspec.backends.scoring import alibi_slopes
-from attnspec.backends.upload import copy_to_gpu
 from attnspec.compiler.batch import OWN_SLOT, Ints, TableNeeded
 from attnspec.compiler.layout import InputAxes
 from attnspec.compiler.planner.workload import Workload
@@ -83,7 +83,7 @@ def bind(work: Workload, q: Tensor, scoring: Scoring, backward: bool = False) ->
 
 def with_tables(program: Program, inputs: Mapping[str, Tensor], q: Tensor, scoring: Scoring) -> BoundScore:
     tables = [
-        _slopes(q.shape[1], q.dtype, q.device) if name == SLOPES else _placed(inputs[name], program, q)
+        _slopes(q.shape[1], q.dtype, q.device).use() if name == SLOPES else _placed(inputs[name], program, q)
         for name in program.tables
     ]
     return BoundScore(program, tuple(tables), scoring.scale / (scoring.softcap or 1))
@@ -147,10 +147,10 @@ def _check(compiled: Compiled, work: Workload, q: Tensor, scoring: Scoring) -> N
 
 def _placed(x: Tensor, program: Program, q: Tensor) -> Tensor:
     x = x.detach() if x.numel() else x.new_zeros([max(size, 1) for size in x.shape])
-    return x if x.is_floating_point() else x.to(q.device, torch.int64 if program.wide else torch.int32)
+    integers = torch.int64 if program.wide else torch.int32
+    return x if x.is_floating_point() else upload.to_device(x, q.device, integers)
 
 
 @cache
-def _slopes(heads: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    slopes = torch.from_numpy(alibi_slopes(heads)).to(statistics_dtype(dtype))
-    return copy_to_gpu(slopes, device) if device.type == "cuda" else slopes.to(device)
+def _slopes(heads: int, dtype: torch.dtype, device: torch.device) -> upload.Table:
+    return upload.Table(torch.from_numpy(alibi_slopes(heads)).to(statistics_dtype(dtype)), device)

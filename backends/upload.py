@@ -1,8 +1,9 @@
-"""Copying a tensor to a GPU to stay there, safely beside CUDA graphs."""
+"""Copying tensors to a GPU without waiting for it, and keeping them there safely beside CUDA graphs."""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 
 import torch
@@ -11,45 +12,75 @@ from torch import Tensor
 _captured: set[Table] = set()  # a CUDA graph may be replayed at any time, and holds only addresses
 
 
+def to_device(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """As `x.to`, for one use on the current stream. From the host, a plain copy would wait for the GPU."""
+    if not (x.is_cpu and _is_gpu(device)) or torch.compiler.is_compiling():
+        return x.to(device, dtype)
+    _refuse_capture("an input cannot be copied from the host", "pass it on the GPU")
+    return _send(x, device, dtype)
+
+
 class Table:
-    """Words on a device, safe to read on any stream and from a CUDA graph."""
+    """A host tensor on a device to stay, safe to read on any stream and from a CUDA graph."""
 
     def __init__(self, words: Tensor, device: torch.device) -> None:
         self.nbytes = words.nbytes
-        self._on_gpu = device.type == "cuda"
-        self._streams: set[torch.cuda.Stream] = set()
-        self._words = copy_to_gpu(words, device) if self._on_gpu else words
+        self._on_gpu = _is_gpu(device)
+        if not self._on_gpu:
+            self._words = words.to(device)
+            return
+        _refuse_capture(
+            "a plan cannot be copied to the GPU", "run the same call, and its backward, once before capturing"
+        )
+        stream = torch.cuda.current_stream(device)
+
+        def send() -> Tensor:
+            with torch.cuda.stream(stream):
+                return _send(words, device)
+
+        self._words = _on_another_thread(send)
+        self._arrived, self._streams = stream.record_event(), {stream}
 
     def use(self) -> Tensor:
-        """The words, for a launch on the current stream."""
+        """The tensor, for a launch on the current stream."""
         if self._on_gpu:
             if torch.cuda.is_current_stream_capturing():
                 _captured.add(self)
-            elif (stream := torch.cuda.current_stream()) not in self._streams:
+            elif (stream := torch.cuda.current_stream(self._words.device)) not in self._streams:
+                stream.wait_event(self._arrived)
                 self._words.record_stream(stream)  # once freed, the memory waits for this stream's work
                 self._streams.add(stream)
         return self._words
 
 
-def copy_to_gpu(tensor: Tensor, device: torch.device) -> Tensor:
-    """The copy is complete on return, so no stream has to wait for it."""
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "a plan cannot be copied to the GPU while a CUDA graph is being captured: "
-            "run the same call, and its backward, once before capturing"
-        )
-    # torch.compile's CUDA graphs warm up with this thread's allocations sent to a pool of their own,
-    # where nothing but the graph's outputs may stay alive.
-    copied: Future[Tensor] = Future()
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
-    def copy() -> None:
+
+def _send(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Through pinned memory of its own, which torch keeps until the copy is done."""
+    pinned = torch.empty(x.shape, dtype=dtype or x.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(x).to(device, non_blocking=True)
+
+
+def _refuse_capture(problem: str, remedy: str) -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(f"{problem} while a CUDA graph is being captured: {remedy}")
+
+
+def _on_another_thread(make: Callable[[], Tensor]) -> Tensor:
+    """torch.compile's CUDA graphs warm up with this thread's allocations sent to a pool of their own, where
+    nothing but the graph's outputs may stay alive."""
+    made: Future[Tensor] = Future()
+
+    def run() -> None:
         try:
-            copied.set_result(tensor.to(device))
+            made.set_result(make())
         except BaseException as error:
-            copied.set_exception(error)
+            made.set_exception(error)
 
     try:
-        threading.Thread(target=copy).start()  # an executor takes no work once the main thread has ended
+        threading.Thread(target=run).start()  # an executor takes no work once the main thread has ended
     except RuntimeError:  # and some versions of Python then start no thread
-        copy()
-    return copied.result()
+        run()
+    return made.result()

@@ -36,7 +36,7 @@ def time_shape(
 
     def chosen(name: tuning.Kernel, *arguments: Any) -> tuning.Tuning:
         usual = choose(name, *arguments)
-        return usual._replace(shapes=(shape,)) if shape and name == kernel else usual
+        return usual._replace(shapes=(shape,), widest=None) if shape and name == kernel else usual
 
     layer = attnspec.compile(CASES[case], backend="triton")[0]
     leaves, grad_out = [x.requires_grad_() for x in setting.tensors()], setting.tensors()[0]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Scoring
+from attnspec.backends.upload import to_device
 from attnspec.compiler import ir
 from attnspec.compiler.batch import (
     OWN_SLOT,
@@ -108,7 +109,9 @@ def placed(name: str, table: Tensor, q: Tensor) -> Tensor:
     """The table as kernels read it. One that is so already is not copied."""
     check_table(name, table, q)
     if table.dtype not in (torch.int32, torch.int64) or table.device != q.device or table.is_neg():
-        table = table.resolve_neg().to(q.device, torch.int32 if table.element_size() < 4 else torch.int64)
+        table = to_device(
+            table.resolve_neg(), q.device, torch.int32 if table.element_size() < 4 else torch.int64
+        )
     return table[None, None] if table.ndim == 2 else table
 
 

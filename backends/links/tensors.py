@@ -27,8 +27,7 @@ def on_device(work: Workload, key: Hashable, make: Any, device: torch.device) ->
 
     def upload() -> Table:
         with torch.inference_mode(False):
-            tensor = torch.from_numpy(np.array(make(), order="C"))
-            return Table(tensor if device.type == "cuda" else tensor.to(device), device)
+            return Table(torch.from_numpy(np.array(make(), order="C")), device)
 
     return work.derive((on_device, key, device), upload).use()
 

@@ -98,8 +98,8 @@ class Attention(nn.Module):
         call = read()
         if tracing.is_transformed():
             out, lse = tracing.outside_graph(transforms.attend, call)
-        elif self.backend == "auto" and not return_lse and sdpa.suits(call):
-            return sdpa.attend(call, op.attend)
+        elif not return_lse and (fused := sdpa.attend(call)) is not None:
+            return fused
         else:
             out, lse = op.attend(call)
         return (out, lse) if return_lse else out

@@ -6,6 +6,7 @@ Exported programs store the op's name and schema: both must keep their meaning.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from attnspec.backends.interface import statistics_dtype
 from attnspec.backends.links.top import empty_table
-from attnspec.runtime import choice, flops, sequence_ids, tracing  # noqa: F401 (a loaded program may need that op)
+from attnspec.runtime import capturing, choice, flops, sdpa, sequence_ids, tracing  # noqa: F401 (programs need it)
 from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, snapshot
 from attnspec.runtime.call import Call, check_tensors, empty_results, for_batch, read_scoring
 from attnspec.runtime.merge import sink_gradient
@@ -106,14 +107,18 @@ class Arguments(NamedTuple):
 
 TENSORS = ("q", "k", "v", "sink_logits", "seed", *ARRAY_NAMES, "handle")
 
-torch.library.define("attnspec::attention", f"({SCHEMA}) -> (Tensor, Tensor)")
-torch.library.define(
-    "attnspec::attention_backward",
-    f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, {SCHEMA}, *, int[] learned=[])"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor[])",
-)
-# An op of its own, so that backward gets the very choices that forward had.
-torch.library.define("attnspec::choose", f"({SCHEMA}) -> Tensor[]")
+_SCHEMAS = {
+    # An op of its own, so that backward gets the very choices that forward had.
+    "choose": f"({SCHEMA}) -> Tensor[]",
+    "attention": f"({SCHEMA}) -> (Tensor, Tensor)",
+    "attention_backward": f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, {SCHEMA}, *, "
+    "int[] learned=[]) -> (Tensor, Tensor, Tensor, Tensor, Tensor[])",
+}
+# A CUDA graph would replay what an op once read on the host, so `torch.compile` keeps these out of its
+# graphs. Each has an overload for the calls that read nothing there.
+for _name, _schema in _SCHEMAS.items():
+    torch.library.define(f"attnspec::{_name}", _schema, tags=torch.Tag.cudagraph_unsafe)
+    torch.library.define(f"attnspec::{_name}.capturable", _schema)
 choose = torch.ops.attnspec.choose.default
 attention = torch.ops.attnspec.attention.default
 attention_backward = torch.ops.attnspec.attention_backward.default
@@ -123,38 +128,37 @@ def attend(call: Call) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp."""
     if not tracing.needs_dispatcher(*call.differentiable, call.batch.handle, *call.scoring.links.values()):
         return _run(call.with_choices(choice.choose(call)) if call.pattern.tops else call)
+    ops, is_capturable = torch.ops.attnspec, capturing.can_be_captured(call)
     if call.pattern.tops:
         with torch.no_grad():
-            call = call.with_choices(choose(*Arguments.of(call)))
-    return attention(*Arguments.of(call))
+            call = call.with_choices(
+                (ops.choose.capturable if is_capturable else choose)(*Arguments.of(call))
+            )
+    return (ops.attention.capturable if is_capturable else attention)(*Arguments.of(call))
 
 
 def _run(call: Call) -> tuple[Tensor, Tensor]:
     work, backend, q = workload_of(call), call.backend, call.q
     if q.numel() and call.k.numel():
-        return backend.forward(work, q, call.k, call.v, call.scoring, q.dtype)
+        return sdpa.forward(call, work) or backend.forward(work, q, call.k, call.v, call.scoring, q.dtype)
     (out, lse), sinks = call.empty_results(), call.scoring.sink_logits
     return out.zero_(), lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks[:, None])
 
 
-@torch.library.impl("attnspec::choose", "default")
 def _choose(*arguments: Any) -> list[Tensor]:
     return choice.choose(Arguments(*arguments).call())
 
 
-@torch.library.register_fake("attnspec::choose")
 def _empty_choices(*arguments: Any) -> list[Tensor]:
     given = Arguments(*arguments)
     return [empty_table(x, given.q, given.k.shape[2]) for x in pattern_of(given.pattern, given.layer).tops]
 
 
-@torch.library.impl("attnspec::attention", "default")
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     tracing.refuse_onnx()
     return _run(Arguments(*arguments).call())
 
 
-@torch.library.register_fake("attnspec::attention")
 def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:
     tracing.refuse_onnx()
     given = Arguments(*arguments)
@@ -166,7 +170,6 @@ def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:
     return empty_results(given.q, given.v)
 
 
-@torch.library.impl("attnspec::attention_backward", "default")
 def _backward(
     out: Tensor,
     lse: Tensor,
@@ -175,7 +178,7 @@ def _backward(
     *arguments: Any,
     learned: Sequence[int] = (),
 ) -> tuple[Any, ...]:
-    """The gradients of q, k and v, each row's delta, and the gradients of the inputs at those places."""
+    """The gradients of q, k and v, each row's delta if sink logits need it, and those of the inputs there."""
     call = Arguments(*arguments).call()
     scoring = call.scoring._replace(learned=tuple(call.pattern.input_names[place] for place in learned))
     inputs = [scoring.inputs[name] for name in scoring.learned]
@@ -196,11 +199,13 @@ def _backward(
         delta = lse.new_zeros(rows) if grad_lse is None else -grad_lse.contiguous()
         return *(x.new_zeros(x.shape) for x in (q, k, v)), delta, [x.new_zeros(x.shape) for x in inputs]
     results = out, lse.contiguous(), grad_out, None if grad_lse is None else grad_lse.contiguous()
-    grads = call.backend.backward(workload_of(call), q, k, v, scoring, *results, q.dtype)
+    work = workload_of(call)
+    if grad_lse is None and (of_qkv := sdpa.backward(call, work, *results[:3])):
+        return *of_qkv, torch.zeros_like(results[1]), []
+    grads = call.backend.backward(work, q, k, v, scoring, *results, q.dtype)
     return *grads[:4], [grad.to(x.dtype) for grad, x in zip(grads.inputs, inputs, strict=True)]
 
 
-@torch.library.register_fake("attnspec::attention_backward")
 def _empty_gradients(
     out: Tensor,
     lse: Tensor,
@@ -241,7 +246,9 @@ def _digest(handle: Tensor | None) -> bytes | None:
     return handle.numpy().tobytes()
 
 
-def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+def _differentiate(
+    backward: Any, ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None
+) -> tuple[Any, ...]:
     tracing.refuse_tangents(grad_out, grad_lse)
     out, lse, versions, *saved = ctx.saved_tensors
     given = ctx.settings.with_tensors(saved)
@@ -252,7 +259,7 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
             "again: call attnspec.prepare outside the checkpoint, and pass batch="
         )
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    *of_qkv, delta, of_learned = attention_backward(out, lse, grad_out, grad_lse, *given, learned=ctx.learned)
+    *of_qkv, delta, of_learned = backward(out, lse, grad_out, grad_lse, *given, learned=ctx.learned)
     return tuple(as_gradients(given, lse, [*of_qkv, delta, *of_learned], ctx.learned))[
         : len(ctx.needs_input_grad)
     ]
@@ -274,8 +281,17 @@ def refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise NotImplementedError("attnspec attention has no second derivative")
 
 
-torch.library.register_autograd("attnspec::attention", _differentiate, setup_context=_save)
-torch.library.register_autograd("attnspec::attention_backward", refuse_second_derivative)
+for _suffix, _overload in ("", "default"), (".capturable", "capturable"):
+    for _name, _real, _fake in (
+        ("choose", _choose, _empty_choices),
+        ("attention", _forward, _empty_results),
+        ("attention_backward", _backward, _empty_gradients),
+    ):
+        torch.library.impl(f"attnspec::{_name}{_suffix}", "default", _real)
+        torch.library.register_fake(f"attnspec::{_name}{_suffix}", _fake)
+    _gradients = partial(_differentiate, getattr(torch.ops.attnspec.attention_backward, _overload))
+    torch.library.register_autograd(f"attnspec::attention{_suffix}", _gradients, setup_context=_save)
+    torch.library.register_autograd(f"attnspec::attention_backward{_suffix}", refuse_second_derivative)
 
 
 def _count_flops(given: Arguments, backward: bool) -> int:

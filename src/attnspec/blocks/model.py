@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from attnspec.backends import arguments
 from attnspec.backends.links import check_table
+from attnspec.backends.upload import to_device
 from attnspec.blocks.block import AttentionBlock, MambaBlock, new_norm
 from attnspec.blocks.cache import BlocksCache
 from attnspec.blocks.inputs import read_by, split_inputs
@@ -114,7 +115,7 @@ class Blocks(nn.Module):
         """`positions` is (batch or 1, length), with -1 at padding; None if each row is one whole document."""
         rotation = None
         if positions is not None:
-            positions = positions.to(hidden.device).expand(len(hidden), -1)
+            positions = to_device(positions, hidden.device).expand(len(hidden), -1)
         if positions is not None and batch.attention_mask is not None:
             hidden = hidden.masked_fill(positions[..., None] < 0, 0)  # NaN there would reach the weights
         if any(self.rotary):

@@ -92,6 +92,7 @@ torch.library.define(
     "attnspec::documents",
     "(Tensor? attention_mask, Tensor? position_ids, Tensor? seq_idx, Tensor? cu_seq_lens_q, "
     "SymInt batch_size, SymInt length, str? no_packing, bool no_gaps) -> (Tensor, Tensor, Tensor)",
+    tags=torch.Tag.cudagraph_unsafe,
 )
 
 

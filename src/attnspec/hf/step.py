@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnspec.backends.upload import to_device
 from attnspec.blocks.inputs import read_by
 from attnspec.compiler.batch import Bools
 from attnspec.hf.patches import ADVICE
@@ -79,7 +80,7 @@ class Step:
         is_valid = (columns >= 0) & (columns < self.start + self.count)
         real = self.batch.attention_mask if self.real is None else torch.from_numpy(self.real)
         if real is not None:
-            real = real.to(columns.device, torch.bool).expand(len(columns), -1)
+            real = to_device(real, columns.device, torch.bool).expand(len(columns), -1)
             positions = torch.where(real, real.cumsum(1) - 1, -1).to(columns.dtype)
             columns = positions.gather(1, (columns * is_valid).flatten(1).long()).view(columns.shape)
         table = torch.where(is_valid, columns, -1)

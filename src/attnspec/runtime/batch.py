@@ -171,10 +171,15 @@ def _copy(arrays: Mapping[str, Any], shares_plans: bool) -> tuple[dict[str, Tens
 
 
 # Exported programs store these names and schemas. `names` has a line for each array.
-torch.library.define("attnspec::snapshot", "(Tensor[] arrays, str names, bool shares_plans) -> Tensor[]")
+torch.library.define(
+    "attnspec::snapshot",
+    "(Tensor[] arrays, str names, bool shares_plans) -> Tensor[]",
+    tags=torch.Tag.cudagraph_unsafe,
+)
 torch.library.define(
     "attnspec::positions",
     "(Tensor? attention_mask, Tensor? document_ids, SymInt batch_size, SymInt length) -> Tensor",
+    tags=torch.Tag.cudagraph_unsafe,
 )
 
 

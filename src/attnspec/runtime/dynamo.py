@@ -15,6 +15,12 @@ def made_once(make: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @torch.compiler.assume_constant_result
+def constant(function: Callable[..., bool], *arguments: Any) -> bool:
+    """`function(*arguments)`, run while tracing."""
+    return function(*arguments)
+
+
+@torch.compiler.assume_constant_result
 def _make(make: Callable[..., Any], *arguments: Any) -> str:
     name = f"object_{len(vars(_made))}"
     setattr(_made, name, make(*arguments))

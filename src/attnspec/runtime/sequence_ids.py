@@ -22,6 +22,7 @@ def sequence_ids(
 torch.library.define(
     "attnspec::sequence_ids",
     "(Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt queries, SymInt keys) -> (Tensor, Tensor)",
+    tags=torch.Tag.cudagraph_unsafe,
 )
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from attnspec.backends.interface import Backend, Gradients, Scoring, statistics_dtype
 from attnspec.backends.score import zero_gradients
+from attnspec.backends.upload import to_device
 from attnspec.compiler.planner.workload import Workload
 from attnspec.runtime import flops
 from attnspec.runtime.call import empty_results
@@ -197,7 +198,7 @@ def _as_given(job: Job, name: str, gradient: Tensor) -> Tensor:
             statistics_dtype(job.scoring.inputs[name].dtype)
         )  # ranks may sum in other dtypes
         job.sequence.group.add_up(gradient)
-        own = torch.as_tensor(job.sequence.positions, device=gradient.device)
+        own = to_device(torch.as_tensor(job.sequence.positions, device="cpu"), gradient.device)
         gradient = gradient.index_select(job.shares[name], own)
     return gradient.to(job.scoring.inputs[name].dtype)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from attnspec.backends.interface import Scoring
 from attnspec.backends.links import bind_links, check_table, placed
 from attnspec.backends.score import bind
+from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import TableNeeded, link_table, read_batch, with_links
 from attnspec.compiler.layout import Layer
 from attnspec.module import Attention
@@ -74,7 +75,9 @@ class ShardedAttention(nn.Module):
             call = call.with_choices(choose(sequence, schedule.whole, call))
         sinks, shares = call.scoring.sink_logits, self._shares(call)
         inputs = {name: x.detach() for name, x in call.scoring.inputs.items()}
-        inputs |= {name: sequence.gather(inputs[name].to(q.device), axis) for name, axis in shares.items()}
+        inputs |= {
+            name: sequence.gather(to_device(inputs[name], q.device), axis) for name, axis in shares.items()
+        }
         scoring = call.scoring._replace(sink_logits=None if sinks is None else sinks.detach(), inputs=inputs)
         if pattern.input_axes or pattern.score:  # every rank raises, or none
             whole = call._replace(batch=sequence.whole(call.batch, shared), scoring=scoring)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attnspec.analysis.link_bounds import unknown_links
+from attnspec.backends.upload import to_device
 from attnspec.compiler import ir
 from attnspec.compiler.batch import OWN_SLOT, Batch, Bools, Ints, Tokens
 from attnspec.compiler.layout import Layer
@@ -194,4 +195,4 @@ class _RankPlanner:
         return work
 
     def _on_device(self, indices: Ints) -> Tensor:
-        return torch.from_numpy(indices).to(self.device)
+        return to_device(torch.from_numpy(indices), self.device)

@@ -35,6 +35,7 @@ class Launch:
     loops: list = field(default_factory=list)  # the machine code of each loop that uses tensor cores
     buffers: list = field(default_factory=list)  # how many tiles each pipelined load keeps
     ir: str = ""
+    fuses: bool | None = None  # multiplications and additions; None leaves it to Triton's version
 
     def inspect(self, kernel):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -49,7 +50,9 @@ class Launch:
         self.loops = [body for body in bodies if re.search(r"\bH\w*MMA", body)]
         self.registers = int(re.search(r"REG:(\d+)", listing)[1])
         self.shared_memory = kernel.metadata.shared
-        allocations = re.findall(r"local_alloc\s*: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", kernel.asm["ttgir"])
+        allocations = re.findall(
+            r"local_alloc\s*: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xb?f16", kernel.asm["ttgir"]
+        )
         self.buffers = [int(count) for count in allocations]
         self.ir = kernel.asm["ttir"]
 
@@ -69,6 +72,7 @@ def pretend(capability, compiled, shape):
     def record(self, *args, grid, warmup, **kwargs):
         variant = dict(zip(self.arg_names, args, strict=False)).get("V")
         launches.append(Launch(self.__name__, grid, "", variant._asdict() if variant else {}))
+        launches[-1].fuses = kwargs.get("enable_fp_fusion")
         self.device_caches[capability][0].clear()  # so that every launch reaches the hook
         if kernel := run(self, *args, grid=grid, warmup=True, **kwargs):
             launches[-1].inspect(kernel)
@@ -79,7 +83,8 @@ def pretend(capability, compiled, shape):
 
     def one_shape(*arguments):
         choice = choose(*arguments)
-        return choice._replace(shapes=(choice.shapes[min(shape, len(choice.shapes) - 1)],))
+        shapes = (choice.shapes[min(shape, len(choice.shapes) - 1)],)
+        return choice._replace(shapes=shapes, widest=None if shape else choice.widest)
 
     with (
         patch.object(triton.JITFunction, "run", record),
@@ -114,11 +119,12 @@ def train(
     tf32=False,
     tables=None,
     links=None,
+    mends=False,
     **options,
 ):
     """The launches of a forward and a backward pass. `shape` picks one of the tuned shapes.
 
-    `links` is the shape of every table of links.
+    `links` is the shape of every table of links. `mends` gives those that follow another kernel's.
     """
     sizes = (heads[0], dims[0]), (heads[1], dims[0]), (heads[1], dims[1])
     q, k, v = (torch.empty(batch_size, count, length, dim, dtype=dtype, device=META) for count, dim in sizes)
@@ -129,7 +135,11 @@ def train(
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     with pretend(capability, compiled, shape) as launches:
         out, lse = backend.forward(*arguments, out_dtype or dtype)
-        backend.backward(*arguments, out, lse, out, lse if options else None, out_dtype or dtype)
+        grads = backend.backward(*arguments, out, lse, out, lse if options else None, out_dtype or dtype)
+        if mends:
+            launches.clear()
+            backend.mend_forward(*arguments, out, lse)
+            backend.mend_backward(*arguments, out, lse, out, grads[:3])
     return launches
 
 

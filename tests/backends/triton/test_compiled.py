@@ -2,9 +2,7 @@
 
 import os
 import re
-from concurrent.futures import ProcessPoolExecutor
 from itertools import product
-from multiprocessing import get_context
 
 import pytest
 import torch
@@ -94,16 +92,6 @@ STEPS = {
 }
 
 
-@pytest.fixture(scope="module")
-def run():
-    """Calls a function of `offline` in a process where Triton compiles."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("TRITON_INTERPRET", raising=False)
-            process.submit(int).result()  # the process starts here
-        yield lambda function, *args, **keywords: process.submit(function, *args, **keywords).result()
-
-
 def some(chosen, *axes):
     """The chosen cases, or on request every combination of the axes."""
     if os.environ.get("ATTNSPEC_COMPILE_ALL") != "1":
@@ -124,7 +112,9 @@ def assert_fast_on_hopper(launch):
         assert "LDGSTS" in loop and not re.search(r"\b(STL|LDL)", loop), launch.name
         assert loop.count("HGMMA") > 2 * loop.count("WARPGROUP.DEPBAR") > 0, "wgmma is not serialised"
     assert "atomic" not in launch.ir
-    offsets = re.findall(r"tt\.addptr .* : (?:tensor<\w+)?!tt.ptr<bf16>>?, (?:tensor<\w+)?(i\d+)", launch.ir)
+    offsets = re.findall(
+        r"tt\.addptr .* : (?:tensor<\w+)?!tt.ptr<(?:bf16|i8)>>?, (?:tensor<\w+)?(i\d+)", launch.ir
+    )
     assert set(offsets) == {"i64"}, launch.name
     return full, edge
 
@@ -134,12 +124,47 @@ def assert_fast_on_hopper(launch):
     some([*product(["global"], (64, 128), (0, 1)), (IMAGE, 128, 0)], ("global", IMAGE), (64, 128), (0, 1)),
 )
 def test_hopper_loops_have_wgmma_pipelined_loads_and_no_spills(run, pattern, dim, shape):
-    launches = run(offline.train, pattern, compiled=TILED, dims=(dim, dim), shape=shape)
+    launches = run(offline.train, pattern, compiled=TILED, dims=(dim, dim), shape=shape, scale=dim**-0.5)
     launches = [each for each in launches if each.ir]
     assert len(launches) == 3
     assert_fit(launches, 90)
     for full, edge in map(assert_fast_on_hopper, launches):
         assert full.count("FSEL") < 8 <= edge.count("FSEL"), "only edge tiles are masked"
+        if (pattern, shape) == ("global", 0):
+            assert len(edge.splitlines()) <= 1.4 * len(full.splitlines())
+    if (pattern, shape) == ("global", 0):
+        assert {(each.variant["held"], each.variant["streamed"]) for each in launches} == {(128, 64)}
+
+
+@pytest.mark.parametrize("dim", some([40, 72, 88], (8, 40, 72, 80, 88, 96, 104)))
+def test_head_sizes_that_are_multiples_of_8_have_wide_pipelined_loads(run, dim):
+    for launch in (each for each in run(offline.train, compiled=TILED, dims=(dim, dim), shape=0) if each.ir):
+        assert len(launch.buffers) >= 4 and min(launch.buffers) == 3, launch.name
+        for loop in (loop for loop in launch.loops if "HGMMA" in loop):
+            assert re.search(r"LDGSTS\S*\.(128|64)", loop), launch.name
+            assert not re.search(r"\b(STL|LDL|LDG\S*\.U16)", loop), launch.name
+
+
+@pytest.mark.parametrize(
+    ("pattern", "dtype", "is_fast"),
+    [
+        ("global", torch.bfloat16, True),
+        ("global", torch.float32, False),
+        ("global with score = qk * 1000", torch.bfloat16, False),
+    ],
+)
+def test_only_a_softcap_in_16_bits_takes_the_hardwares_tanh(run, pattern, dtype, is_fast):
+    call = {"dims": (16, 16), "dtype": dtype, "softcap": 30.0, "shape": 2}
+    launch = run(offline.train, pattern, compiled="forward_kernel", **call)[0]
+    assert ("tanh.approx" in launch.ir) == is_fast
+
+
+def test_every_launch_asks_for_fused_multiply_adds(run):
+    launches = run(offline.train, CASES["bigbird_blocks"], 2**14, compiled="")
+    launches += run(offline.choose, 3, compiled="")
+    launches += run(offline.decode, STEPS["everything"][0], compiled="", **STEPS["everything"][1])
+    assert len({each.name for each in launches}) > 15
+    assert {each.name for each in launches if not each.fuses} == set()
 
 
 @pytest.mark.parametrize(
@@ -330,6 +355,13 @@ def test_tables_of_links_of_any_size_share_compilations(run):
         for launch in run(offline.train, LINKED["nsa"][0], length, **call):
             keys.setdefault(launch.name, set()).add(launch.key)
     assert "linked_merge_kernel" in keys and max(map(len, keys.values())) == 1, keys
+
+
+def test_the_kernels_that_mend_anothers_results_compile(run):
+    launches = run(offline.train, length=2**14, heads=(1, 1), dims=(16, 16), shape=2, mends=True)
+    assert {"forward_kernel", "grad_q_kernel", "grad_kv_kernel", "merge_kernel"} < {
+        x.name for x in launches if x.ir
+    }
 
 
 def test_tf32_follows_torch(run):

@@ -186,3 +186,45 @@ def test_calls_from_several_threads():
     cases = [call("local(5)", length) for length in (9, 17)]
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(check, cases))
+
+
+@pytest.mark.parametrize("workers", [1, 64])  # with many, tiles are split and merged
+@pytest.mark.parametrize("spoilt", [None, 0, 2, 3, 4])
+def test_another_kernels_results_stand_unless_one_is_not_finite(monkeypatch, workers, spoilt):
+    tune(monkeypatch, workers=workers, shortest_split=1)
+    case = call("global", 40, heads=(2, 1))
+    arguments, right = (
+        (case.work, case.q, case.k, case.v, case.scoring),
+        [*triton.forward(case.work, case.q, case.k, case.v, case.scoring, torch.float32)],
+    )
+    right += triton.backward(*arguments, *right, case.grad_out, None, torch.float32)[:3]
+    given = [x + 1 for x in right]
+    if spoilt is not None:
+        given[spoilt][0, 0, 7, 3] = torch.nan
+    triton.mend_forward(*arguments, *given[:2])
+    triton.mend_backward(*arguments, *right[:2], case.grad_out, given[2:])
+    mended = {None: (), 0: (0, 1), 2: (2,), 3: (3, 4), 4: (3, 4)}[spoilt]
+    torch.testing.assert_close(given, [x + (place not in mended) for place, x in enumerate(right)])
+
+
+@pytest.mark.parametrize("scale", [0.25, 3.3, 1.1e4, 1.3e6, 2.0**30, 1.7e12])
+@pytest.mark.parametrize("options", [{}, {"alibi": True}, {"softcap": 1e7}])
+def test_huge_scores_in_16_bits(monkeypatch, scale, options):
+    """There the forward pass fuses a weight's exponent, and past some size must not."""
+    tune(monkeypatch)
+    case = call("global", 24, dtype=torch.float16, options={"scale": scale, **options})
+    case.grad_out.fill_(1)
+    (out, _, _, _, grad_v, _), wanted = case.on(triton), case.on(reference_tensors)
+    assert out.isfinite().all()
+    if "softcap" not in options or scale < 1e5:  # else the cap makes ties
+        torch.testing.assert_close([out, grad_v], [wanted[0], wanted[4]], atol=5e-3, rtol=5e-3)
+
+
+@pytest.mark.parametrize("dims", [(72, 88), (136, 80)])
+def test_a_head_in_two_pieces(dims):
+    check(call("local(9)", 20, dims=dims))
+
+
+def test_tiles_wider_than_a_word_of_bits(monkeypatch):
+    tune(monkeypatch, 128, 128)
+    check(call("bidirectional; local(150)", 200))

@@ -8,6 +8,8 @@ from attnspec.backends.reference import backend as reference_tensors
 from attnspec.backends.score import bind
 from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton.covering import Walk
+from attnspec.testing.case import Case
+from attnspec.testing.checks import check_case
 from tests.backends.triton.calls import DEVICE, call, fenced_table
 from tests.backends.triton.test_kernels import DOCUMENTS, EVERY_OPTION, PADDING, check, tune
 
@@ -167,3 +169,28 @@ def test_values_lengths_and_names_share_generated_functions():
     first = functions("t", 3, 9)
     assert first == functions("t", 3, 9) == functions("__import__", 16, 30)
     assert first[0].__name__ != first[1].__name__
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="there the real instruction runs")
+@pytest.mark.parametrize("error", [2**-11, -(2**-11)])
+@pytest.mark.parametrize("cap", [0.5, 5, 50])
+def test_the_tolerance_holds_at_the_worst_that_the_hardwares_tanh_may_give(monkeypatch, cap, error):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    from attnspec.backends.triton import operations
+
+    run, calls = InterpretedFunction.__call__, []
+
+    def off_by_the_most(self, *arguments, **keywords):
+        result = run(self, *arguments, **keywords)
+        if self is operations.fast_tanh:
+            values = result.handle.data
+            signs = np.where(np.abs(values) * 2**8 % 1 < 0.5, 1, -1)  # a function of its argument
+            calls.append(np.clip(values * (1 + error * signs), -1, 1, out=values))
+        return result
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", off_by_the_most)
+    for seed in range(3):
+        case = Case(length=40, head_dim=32, dtype="float16", seed=seed)
+        check_case("triton", f"global with softcap={cap}", case, checks=("values", "gradients"))
+    assert calls

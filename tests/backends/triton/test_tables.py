@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from unittest.mock import Mock, call
+from unittest.mock import MagicMock, Mock, call
 
 import numpy as np
 import pytest
@@ -20,18 +20,30 @@ CUDA = torch.device("cuda", 1)
 
 @pytest.fixture
 def cuda(monkeypatch):
-    state = Mock(**{"is_current_stream_capturing.return_value": False})
-    for name in "is_current_stream_capturing", "current_stream":
+    state = MagicMock(**{"is_current_stream_capturing.return_value": False})
+    for name in "is_current_stream_capturing", "current_stream", "stream":
         monkeypatch.setattr(torch.cuda, name, getattr(state, name))
+    monkeypatch.setattr(torch, "empty", state.empty)
     monkeypatch.setattr(upload, "_captured", set())
+    state.sent = state.empty.return_value.copy_.return_value.to
     return state
 
 
-def test_each_stream_that_reads_a_table_is_recorded_once(cuda):
+def test_a_copy_goes_through_pinned_memory_and_does_not_block(cuda):
+    x = torch.ones(3, dtype=torch.int8)
+    assert upload.to_device(x, CUDA, torch.int32) is cuda.sent.return_value
+    assert cuda.empty.call_args == call(x.shape, dtype=torch.int32, device="cpu", pin_memory=True)
+    assert cuda.sent.call_args == call(CUDA, non_blocking=True)
+
+
+def test_another_stream_waits_for_a_table_once(cuda):
+    first, second = Mock(), Mock()
+    cuda.current_stream.side_effect = [first, first, second, second]
     table = upload.Table(Mock(), CUDA)
-    cuda.current_stream.side_effect = ["first", "second", "first"]
     words = [table.use() for _ in range(3)][-1]
-    assert words.record_stream.call_args_list == [call("first"), call("second")]
+    assert cuda.stream.call_args == call(first) and not first.wait_event.called
+    assert second.wait_event.call_args_list == [call(first.record_event.return_value)]
+    assert words.record_stream.call_args_list == [call(second)]
 
 
 @pytest.mark.parametrize("capturing", [False, True])
@@ -48,11 +60,13 @@ def test_no_table_is_made_during_capture(cuda):
     cuda.is_current_stream_capturing.return_value = True
     with pytest.raises(RuntimeError, match="once before capturing"):
         upload.Table(Mock(), CUDA)
+    with pytest.raises(RuntimeError, match="pass it on the GPU"):
+        upload.to_device(torch.ones(1), CUDA)
 
 
 def test_a_table_is_not_allocated_by_the_calling_thread(cuda):
-    words = Mock(to=lambda device: Mock(device=device, thread=threading.get_ident()))
-    copied = upload.Table(words, CUDA).use()
+    cuda.sent.side_effect = lambda device, **_: Mock(device=device, thread=threading.get_ident())
+    copied = upload.Table(Mock(), CUDA).use()
     assert copied.device == CUDA and copied.thread != threading.get_ident()
 
 
@@ -61,6 +75,7 @@ def test_a_thread_that_outlives_the_main_one_can_make_a_table():
 import threading, torch, unittest.mock
 from attnspec.backends.upload import Table
 torch.cuda.is_current_stream_capturing = lambda: False
+torch.cuda.current_stream = torch.cuda.stream = torch.empty = unittest.mock.MagicMock()
 def late():
     threading.main_thread().join()
     print(Table(unittest.mock.Mock(nbytes=7), torch.device("cuda")).nbytes)
@@ -70,8 +85,9 @@ threading.Thread(target=late).start()
 
 
 def test_a_failed_copy_raises_in_the_caller(cuda):
+    cuda.sent.side_effect = torch.OutOfMemoryError
     with pytest.raises(torch.OutOfMemoryError):
-        upload.Table(Mock(**{"to.side_effect": torch.OutOfMemoryError}), CUDA)
+        upload.Table(Mock(), CUDA)
 
 
 def test_packed_arrays_are_aligned_and_intact():

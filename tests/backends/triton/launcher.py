@@ -1,0 +1,92 @@
+"""Triton's own JIT and C launcher, on the stand-in driver in libcuda.c. It needs a process of its own."""
+
+import ctypes
+import re
+import struct
+import subprocess
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.nvidia import driver as nvidia
+
+import attnspec
+from attnspec.backends.triton import backend, tuning
+
+_OnLaunch = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint), ctypes.POINTER(ctypes.c_void_p))
+
+
+@cache
+def _install(folder):
+    library, source = folder / "libcuda.so.1", Path(__file__).with_name("libcuda.c")
+    options = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *(f"-I{each}" for each in nvidia.include_dirs)
+    subprocess.run(["cc", *options, source, "-o", library], check=True)
+    triton.knobs.nvidia.libcuda_path = str(folder)
+    libcuda = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+    driver = nvidia.CudaDriver()
+    driver.get_current_device, driver.get_current_stream = lambda: 0, lambda device: 0
+    driver.get_device_capability = lambda device: (9, 0)
+    triton.runtime.driver.set_active(driver)
+    return libcuda
+
+
+def _as_bytes(arguments, signature):
+    """What the kernel must receive: each argument that it was not compiled for, in order."""
+    for value, kind in zip(arguments, signature, strict=True):
+        if isinstance(kind, tuple):
+            yield from _as_bytes(value, kind)
+        elif isinstance(value, torch.Tensor):
+            yield struct.pack("Q", value.data_ptr())
+        elif kind != "constexpr":
+            yield struct.pack({"i32": "i", "i64": "q", "fp32": "f"}[kind], value)
+
+
+@contextmanager
+def _checking(folder):
+    """Gives the names of the kernels whose launches reached the driver as their machine code expects."""
+    libcuda, run, names = _install(folder), triton.JITFunction.run, []
+
+    def launch(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        entry = re.search(r"\.entry \w+\((.*?)\)", kernel.asm["ptx"], re.DOTALL)[1]
+        sizes, received = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry)], []
+
+        @_OnLaunch
+        def receive(shape, parameters):
+            received.append((shape[:6], [*map(ctypes.string_at, parameters[: len(sizes)], sizes)]))
+
+        ctypes.c_void_p.in_dll(libcuda, "on_launch").value = ctypes.cast(receive, ctypes.c_void_p).value
+        run(self, *args, grid=grid, warmup=False, **kwargs)
+        shape = [*(*grid, 1, 1)[:3], 32 * kwargs.get("num_warps", 4), 1, 1]
+        no_scratch = [bytes(8)] * 2  # Triton's own two pointers
+        assert received == [(shape, [*_as_bytes(args, kernel.src.signature.values()), *no_scratch])]
+        names.append(self.__name__)
+
+    with (
+        patch.object(triton.JITFunction, "run", launch),
+        patch.object(tuning, "describe", lambda device: tuning.H100),
+        patch.object(backend, "refusal", lambda *_: None),
+    ):
+        yield names
+
+
+def train(folder, text, length, dim, tables=None, **keywords):
+    """Forward and backward through the module, on views of one projection."""
+    q, k, v = torch.zeros(2, length, 6, dim, dtype=torch.bfloat16).transpose(1, 2).split([4, 1, 1], 1)
+    inputs = {name: torch.zeros(shape, requires_grad=True) for name, shape in (tables or {}).items()}
+    with _checking(folder) as names:
+        q = q.detach().requires_grad_()
+        attnspec.attention(q, k, v, text, backend="triton", inputs=inputs, **keywords).sum().backward()
+    return names
+
+
+def decode(folder, text, dim):
+    stack = attnspec.compile(text, backend="triton")
+    cache = stack.new_cache()
+    with _checking(folder) as names:
+        for count in 1, 2:
+            stack[0](*torch.zeros(3, 1, 2, count, dim, dtype=torch.bfloat16), cache=cache)
+    return names

@@ -1,0 +1,41 @@
+"""Each launch through Triton's real launcher, as far as the driver."""
+
+import shutil
+from functools import partial
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from tests.backends.triton import launcher
+
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is at hand"),
+    pytest.mark.skipif(not shutil.which("cc"), reason="Triton builds its launcher with a C compiler"),
+]
+
+
+@pytest.fixture(scope="module")
+def train(run, tmp_path_factory):
+    return partial(run, launcher.train, tmp_path_factory.getbasetemp())
+
+
+def test_tiles_that_need_more_shared_memory_than_the_default(train):
+    names = train("global", 300, 128)
+    assert names == ["forward_kernel", "delta_kernel", "grad_q_kernel", "grad_kv_kernel"]
+
+
+def test_a_learned_table_dropout_sinks_and_split_rows(train):
+    text = "input t; sinks(1) with score = qk + t[h, j % 5], softcap=9"
+    names = train(text, 9000, 16, {"t": (4, 5)}, dropout_p=0.1, sink_logits=torch.zeros(4))
+    assert {"merge_kernel", "grad_tables_kernel"} < {*names}
+
+
+def test_links(train):
+    assert {"links_kernel", "linked_forward_kernel", "linked_grad_kv_kernel"} < {*train("random(2)", 64, 16)}
+
+
+def test_a_decoding_step(run, tmp_path_factory):
+    names = run(launcher.decode, tmp_path_factory.getbasetemp(), "sinks(2) | local(8)", 16)
+    assert names[-3:] == ["append_kernel", "decode_kernel", "join_kernel"]
