@@ -6,16 +6,19 @@ It needs no install. In a bare checkout, set PYTHONPATH=src; wheels in wheels/ s
 import argparse
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from importlib.metadata import version
 from multiprocessing import TimeoutError as WorkerTimeout
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import torch
@@ -40,11 +43,21 @@ ROOT = Path(__file__).resolve().parent.parent
 KERNEL_TESTS = [
     *(
         f"tests/backends/triton/test_{name}.py"
-        for name in ("kernels", "scores", "decoding", "graphs", "large_heads", "two_sequences", "links")
+        for name in (
+            "kernels",
+            "scores",
+            "decoding",
+            "graphs",
+            "large_heads",
+            "two_sequences",
+            "links",
+            "waiting",
+        )
     ),
     *(f"tests/backends/{path.name}" for path in sorted(ROOT.glob("tests/backends/test_*.py"))),
     "tests/runtime/cache",
 ]
+MODEL_TESTS = ["tests/product/test_device.py"]
 LINK_TIMERS = dict.fromkeys(LINK_CASES, time_links) | {"random_packed": time_new_batches}
 GROUPS = {
     "scores": [*SCORE_CASES],
@@ -54,8 +67,14 @@ GROUPS = {
     "cache": [*STEP_CASES],
 }
 STEP_WORKERS = 4
-TEST_SHARE = 0.45  # of the time budget
+PROCESSES = 14  # that compile at once
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+
+
+class Stage(NamedTuple):
+    kind: str
+    end: float  # as a share of the time budget; a stage that ends early leaves its time to the next
+    run: Callable[[float], None]  # it takes its deadline
 
 
 class Report:
@@ -77,14 +96,17 @@ class Report:
 
 
 def use_wheels() -> None:
-    """Pure Python wheels import as they are, here and in every process that starts from here."""
-    wheels = [str(wheel) for wheel in sorted(ROOT.glob("wheels/*-none-any.whl"))]
-    sys.path += wheels
+    """They take the place of what is installed, here and in every process that starts from here."""
+    wheels = []
+    for wheel in sorted(ROOT.glob("wheels/*.whl")):
+        wheels.append(str(ROOT / "build/wheels" / wheel.stem))
+        shutil.unpack_archive(wheel, wheels[-1], "zip")
+    sys.path[:0] = wheels
     inherited = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    os.environ["PYTHONPATH"] = os.pathsep.join(inherited + wheels)
+    os.environ["PYTHONPATH"] = os.pathsep.join(wheels + inherited)
 
 
-def run_tests(report: Report, selections: list[list[str]], deadline: float) -> None:
+def run_tests(report: Report, name: str, selections: list[list[str]], deadline: float) -> None:
     """Compiling takes most of the time, so the tests are dealt out to many processes."""
     listings = [
         subprocess.Popen([*PYTEST, "--collect-only", *selection], cwd=ROOT, stdout=subprocess.PIPE, text=True)
@@ -96,10 +118,10 @@ def run_tests(report: Report, selections: list[list[str]], deadline: float) -> N
         if line.startswith("ERROR "):
             report.add(kind="collection", error=line)
 
-    shards = min(len(tests), max(1, len(os.sched_getaffinity(0)) - 2), 14)
+    shards = min(len(tests), max(1, len(os.sched_getaffinity(0)) - 2), PROCESSES)
     running = []
     for shard in range(shards):
-        log, xml = (report.folder.resolve() / f"tests-{shard}.{kind}" for kind in ("log", "xml"))
+        log, xml = (report.folder.resolve() / f"{name}-{shard}.{kind}" for kind in ("log", "xml"))
         xml.unlink(missing_ok=True)
         with log.open("w") as output:
             command = [*PYTEST, "-v", "--tb=short", f"--junitxml={xml}", *tests[shard::shards]]
@@ -125,7 +147,7 @@ def run_tests(report: Report, selections: list[list[str]], deadline: float) -> N
                 counts["passed" if case.find("skipped") is None else "skipped"] += 1
     unfinished = len(tests) - sum(counts.values())
     problem = {"error": "not every test ran"} if unfinished > 0 or not tests else {}
-    report.add(kind="tests", **counts, unfinished=max(0, unfinished), **problem)
+    report.add(kind="tests", of=name, **counts, unfinished=max(0, unfinished), **problem)
 
 
 def run_timings(report: Report, names: list[str], settings: list[Setting], deadline: float) -> None:
@@ -136,29 +158,59 @@ def run_timings(report: Report, names: list[str], settings: list[Setting], deadl
     def wait(job: Any) -> Any:
         return job.get(max(0, deadline - time.monotonic()))
 
+    if time.monotonic() >= deadline:
+        return report.add(kind="timing", unfinished="out of time", cases=[*names, *steps])
     with ExitStack() as stack:
         workers = {name: stack.enter_context(get_context("spawn").Pool(1)) for name in [*names, *shares]}
-        try:
-            for setting in settings:
-                again = setting.length != settings[0].length
-                # A grid has a length of its own, and a longer dense bias would take 17 GB.
-                chosen = [name for name in names if not (again and name in [*GRID_CASES, "dense"])]
-                if setting is not settings[0]:  # they have head sizes of their own
-                    chosen = [name for name in chosen if name not in [*HEAD_CASES, *LINK_TIMERS]]
-                jobs: dict[str, tuple[Any, ...]] = {
-                    name: (LINK_TIMERS.get(name, time_training), name, setting) for name in chosen
-                }
-                if setting is settings[0]:
-                    jobs |= {name: (time_steps, setting, *share) for name, share in shares.items()}
+        for setting in settings:
+            jobs: dict[str, tuple[Any, ...]] = {
+                name: (LINK_TIMERS.get(name, time_training), name, setting) for name in names
+            }
+            jobs |= {name: (time_steps, setting, *share) for name, share in shares.items()}
+            try:
                 for job in [
                     workers[name].apply_async(alone, job, {"seconds": 0}) for name, job in jobs.items()
                 ]:
                     wait(job)
-                for name, job in jobs.items():
+                for name, job in [*jobs.items()]:
                     for row in wait(workers[name].apply_async(alone, job)):
                         report.add(**row)
-        except WorkerTimeout:
-            report.add(kind="timing", unfinished=f"out of time at {setting}")
+                    del jobs[name]
+            except WorkerTimeout:
+                return report.add(kind="timing", unfinished=f"out of time at {setting}", cases=[*jobs])
+
+
+def stages(report: Report, names: list[str], rehearse: bool) -> list[Stage]:
+    """The most telling work comes first."""
+    first, *others = [REHEARSAL] if rehearse else SETTINGS
+
+    def tests(name: str, end: float, *selections: list[str]) -> list[Stage]:
+        return [Stage("tests", end, partial(run_tests, report, name, [*selections]))]
+
+    def timings(end: float, settings: list[Setting], *cases: str) -> list[Stage]:
+        chosen = [name for name in names if name in cases]
+        return [Stage("timing", end, partial(run_timings, report, chosen, settings))] * bool(
+            chosen and settings
+        )
+
+    return [
+        *(
+            tests("rehearsal", 0.25, [KERNEL_TESTS[0], "-k", "nothing_is_seen"])
+            if rehearse
+            else tests(
+                "gpu",
+                0.25,
+                ["tests/backends/triton/test_gpu.py"],
+                MODEL_TESTS,
+                ["tests/hf/test_fit.py", "-m", "gpu"],
+            )
+        ),
+        *timings(0.45, [first], *CASES, *STEP_CASES),
+        *([] if rehearse else tests("kernels", 0.75, KERNEL_TESTS)),
+        *timings(0.9, [first], *GRID_CASES, *SCORE_CASES),
+        *timings(1, [first], *HEAD_CASES, *LINK_TIMERS),
+        *timings(1, others, *CASES),
+    ]
 
 
 def main() -> int:
@@ -181,16 +233,12 @@ def main() -> int:
     report = Report(arguments.out)
     if arguments.rehearse:
         os.environ["TRITON_INTERPRET"] = "1"
-        settings, selections = [REHEARSAL], [[KERNEL_TESTS[0], "-k", "nothing_is_seen"]]
-    else:
-        settings, selections = SETTINGS, [["tests", "-m", "gpu"], KERNEL_TESTS]
     device = "cpu" if arguments.rehearse else torch.cuda.get_device_name()
     report.add(kind="machine", device=device, torch=str(torch.__version__), triton=version("triton"))
-    if arguments.only != "timing":
-        run_tests(report, selections, start + arguments.seconds * (1 if arguments.only else TEST_SHARE))
-    if arguments.only != "tests":
-        names = [name for case in arguments.cases for name in GROUPS.get(case, [case])]
-        run_timings(report, names, settings, start + arguments.seconds)
+    names = [name for case in arguments.cases for name in GROUPS.get(case, [case])]
+    for kind, end, run in stages(report, names, arguments.rehearse):
+        if arguments.only in (None, kind):
+            run(start + arguments.seconds * (1 if arguments.only else end))
     return int(any("error" in row for row in report.rows))
 
 

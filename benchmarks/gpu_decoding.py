@@ -108,10 +108,13 @@ def _measure(row: Row, case: StepCase, setting: Setting, seconds: float) -> None
         row["replay_ms"] = time(graph.replay)
     if case.live:
         sdpa = partial(scaled_dot_product_attention, tensors[0], enable_gqa=True)
+        folded = partial(
+            scaled_dot_product_attention, tensors[0].reshape(1, setting.kv_heads, -1, setting.dim)
+        )
         is_live = torch.arange(start + 1, device=setting.device) > start - case.live * unit
         live = [x[:, :, is_live] for x in whole[1:]]
-        row["sdpa_live_ms"] = milliseconds(partial(sdpa, *live), setting, seconds)
-        row["sdpa_masked_ms"] = milliseconds(partial(sdpa, *whole[1:], is_live[None]), setting, seconds)
+        row["sdpa_live_ms"] = min(milliseconds(partial(x, *live), setting, seconds) for x in (sdpa, folded))
+        row["sdpa_masked_ms"] = milliseconds(partial(folded, *whole[1:], is_live[None]), setting, seconds)
 
 
 def _sized(case: StepCase, setting: Setting) -> Setting:

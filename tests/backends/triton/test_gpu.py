@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnspec
 from attnspec.backends.reference import backend as reference_backend
@@ -15,12 +16,13 @@ from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
 from benchmarks.links import LINK_CASES
 from tests.backends.triton.calls import call
-from tests.backends.triton.graphs import Graph
+from tests.backends.triton.graphs import Graph, never_waiting
 from tests.backends.triton.steps import Steps
 
 pytestmark = pytest.mark.gpu
 
 STREAMING = "local(300) | sinks(4)"
+IMAGE = "bidirectional; where(abs(i // 32 - j // 32) <= 6 and abs(i % 32 - j % 32) <= 6)"
 LONGFORMER = "bidirectional; local(256) | global_tokens(4)"
 
 
@@ -44,11 +46,67 @@ def assert_same(got, wanted):
 
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(
-    "text", ["global", "local(128)", LONGFORMER, "fixed(128, 8)", "local(64) | strided(32) | random(4)"]
+    "text",
+    [
+        "global",
+        "local(128)",
+        STREAMING,
+        IMAGE,
+        LONGFORMER,
+        "fixed(128, 8)",
+        "local(64) | strided(32) | random(4)",
+    ],
 )
 def test_the_tuned_tiles_in_bfloat16(text, dim):
     case = Case(length=1500, heads=8, kv_heads=2, head_dim=dim, value_dim=dim, dtype="bfloat16")
     check_case("triton", text, case, checks=("values", "gradients"), device="cuda")
+
+
+@pytest.mark.parametrize("dim", [40, 72, 88, 192])
+def test_head_sizes_that_are_no_power_of_two(dim):
+    case = Case(length=700, heads=4, kv_heads=2, head_dim=dim, value_dim=dim, dtype="bfloat16")
+    check_case("triton", "local(300)", case, checks=("values", "gradients"), device="cuda")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("cap", [0.5, 50])
+def test_the_hardwares_tanh(cap, dtype):
+    case = Case(length=700, heads=2, head_dim=128, value_dim=128, dtype=dtype)
+    check_case("triton", f"global with softcap={cap}", case, checks=("values", "gradients"), device="cuda")
+
+
+@pytest.mark.parametrize("scale", [1.1e3, 1.3e5, 1.7e9])
+def test_weights_sum_to_one_on_tensor_cores_however_large_the_scores(scale):
+    q, k, v = inputs(512)
+    compiled("global")(q, k, v, scale=scale).sum().backward()
+    assert v.grad.float().mean().item() == pytest.approx(4, rel=0.01)  # four query heads for each
+
+
+@pytest.mark.parametrize("kernel", [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION])
+@pytest.mark.parametrize("text", ["global", "bidirectional; global"])
+def test_compiled_calls_reach_sdpas_kernels(text, kernel):
+    qkv = [x.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for x in inputs(1000)]
+    torch.compiler.reset()
+    fast = torch.compile(attnspec.compile(text)[0], fullgraph=True)
+    with sdpa_kernel(kernel), torch.profiler.profile() as profile:
+        got = train(fast, *qkv)
+    name = f"aten::_scaled_dot_product_{kernel.name.lower()}"
+    assert {name, f"{name}_backward"} <= {event.name for event in profile.events()}
+    for ours, wanted in zip(got, train(compiled(text), *qkv), strict=True):
+        assert (ours.float() - wanted.float()).norm() < 0.02 * wanted.float().norm()  # bfloat16 keeps 8 bits
+
+
+@pytest.mark.parametrize("kernel", [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION])
+@pytest.mark.parametrize("poisoned", [1, 2])
+def test_sdpas_kernels_spread_no_infinity_and_nothing_waits(poisoned, kernel):
+    layer, qkv = attnspec.compile("global")[0], inputs(1000)
+    qkv[poisoned].data[0, 0, 700] = torch.inf
+    with sdpa_kernel(kernel):
+        train(layer, *qkv)
+        with never_waiting():
+            out, grad_q, *_ = train(layer, *qkv)
+    assert out[:, :, :700].isfinite().all() and grad_q[:, :, :700].isfinite().all()
+    assert not out[:, 0, 700:].isfinite().all()
 
 
 @pytest.mark.parametrize(
