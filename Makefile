@@ -40,6 +40,7 @@ families: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.hf.sweep --page docs/families.md
 
 bench: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python -m benchmarks.cpu
 
 gpu: .venv/installed

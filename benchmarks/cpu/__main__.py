@@ -1,6 +1,7 @@
 """python -m benchmarks.cpu [SECTION ...]"""
 
 import argparse
+from importlib.metadata import version
 
 import torch
 
@@ -28,7 +29,8 @@ arguments = parser.parse_args()
 chosen, cpu.instruction_set = arguments.sections or list(SECTIONS), arguments.instruction_set
 if unknown := set(chosen) - set(SECTIONS):
     parser.error(f"unknown sections {sorted(unknown)}")
-print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {cpu.instruction_set}")
+versions = f"torch {torch.__version__}, ONNX Runtime {version('onnxruntime')}"
+print(f"{versions}, {torch.get_num_threads()} threads, {cpu.instruction_set}")
 torch.manual_seed(0)
 for name in chosen:
     for section in SECTIONS[name]:

@@ -13,48 +13,60 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnspec
-from benchmarks.cpu.harness import check, ms, race, row, table
+from benchmarks.cpu.harness import TOLERANCE, both_kernels, check, ms, race, row, shares, table
+from benchmarks.cpu.onnx_peer import group_query_attention
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 QUARTER = "global if h < 8 else sinks(4) | local(1024)"
 ONE_OF_SIX = "global if h == 0 else sinks(64) | local(256)"
 MOBA = "chunked(512) | top(3, block=512)"
-_sdpa = partial(scaled_dot_product_attention, enable_gqa=True)
 
 
 def _tokens(count: int, heads: int = HEADS) -> list[Tensor]:
     return [torch.randn(1, each, count, DIM) for each in (heads, KV_HEADS, KV_HEADS)]
 
 
+def _folded_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """With a group's heads on the query axis, so that SDPA reads their keys once."""
+    return scaled_dot_product_attention(q.view(1, KV_HEADS, -1, DIM), k, v, mask).view(q.shape)
+
+
 def steps() -> None:
-    columns = "ms a step", "SDPA on the live keys ÷ ours", "Masked SDPA on all keys ÷ ours"
-    table("Decoding", "Pattern", "Tokens so far", *columns)
-    for text, length, live in (
-        ("local(1024)", 2**15, 1024),
-        ("global", 1024, 1024),
-        ("global", 2**15, 2**15),
+    peers = "SDPA on the live keys", "Masked SDPA on all keys", "ONNX Runtime on the live keys"
+    columns = "Pattern", "Tokens so far", "Dtype", "ms a step", "Share of `sum`'s rate"
+    table("Decoding", *columns, *(f"{peer} ÷ ours" for peer in peers))
+    for text, length, live, dtype in (
+        ("local(1024)", 2**15, 1024, torch.float32),
+        ("global", 1024, 1024, torch.float32),
+        ("global", 2**15, 2**15, torch.float32),
+        ("global", 2**15, 2**15, torch.bfloat16),
     ):
         stack = attnspec.compile(text, backend="cpu")
         layer, cache = stack[0], stack.new_cache(rollback=64)
-        q, k, v = _tokens(length)
+        q, k, v = (x.to(dtype) for x in _tokens(length))
         layer(q[:, :, :-1], k[:, :, :-1], v[:, :, :-1], cache=cache)
         last = [x[:, :, -1:].contiguous() for x in (q, k, v)]
         live_keys = [x[:, :, -live:].contiguous() for x in (k, v)]
-        check(layer(*last, cache=cache), _sdpa(last[0], *live_keys))
+        out, tolerance = layer(*last, cache=cache).float(), max(TOLERANCE, torch.finfo(dtype).eps / 16)
 
         def ours(layer=layer, cache=cache, last=last, grows=text == "global", length=length) -> None:  # type: ignore[no-untyped-def]
             layer(*last, cache=cache)
             if grows and cache.length == length + 64:  # so that the live keys stay as many as SDPA's
                 cache.rollback(64)
 
-        runs = {"ours": ours, "live": partial(_sdpa, last[0], *live_keys)}
+        runs = {peers[0]: partial(_folded_sdpa, last[0], *live_keys)}
         if live < length:
-            runs["masked"] = partial(_sdpa, last[0], k, v, torch.arange(length)[None] >= length - live)
-        times = race(runs, turn=0.3)
-        ratios = (
-            f"{times[peer] / times['ours']:.1f}×" if peer in times else "" for peer in ("live", "masked")
-        )
-        row(f"`{text}`", f"{length // 1024}K", ms(times["ours"]), *ratios)
+            runs[peers[1]] = partial(_folded_sdpa, last[0], k, v, torch.arange(length)[None] >= length - live)
+        if dtype == torch.float32:
+            runs[peers[2]] = group_query_attention(last[0], *live_keys)
+        for run in runs.values():
+            check(out, run(), tolerance)
+        # As float32, since a sum of 16-bit numbers is slower than memory.
+        read = {"sum": lambda live_keys=live_keys: [x.view(torch.float32).sum() for x in live_keys]}
+        times = race(both_kernels(ours) | read | runs, rounds=9, turn=0.2)
+        ratios = (f"{times[peer] / times['ours']:.1f}×" if peer in times else "" for peer in peers)
+        labels = f"`{text}`", f"{length // 1024}K", str(dtype).removeprefix("torch.")
+        row(*labels, ms(times["ours"]), shares(times["sum"], times), *ratios)
 
 
 def _stepper(text: str, length: int, count: int = 1, tags: Tensor | None = None) -> Callable[[], None]:

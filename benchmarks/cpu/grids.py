@@ -12,7 +12,17 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import attnspec
 from attnspec.compiler.batch import read_sequence
 from attnspec.compiler.planner import build_plan
-from benchmarks.cpu.harness import MATMUL_FLOPS, Problem, check, matmul, ms, race, row, table
+from benchmarks.cpu.harness import (
+    MATMUL_FLOPS,
+    both_kernels,
+    check,
+    matmul,
+    ms,
+    race,
+    row,
+    shares,
+    table,
+)
 from benchmarks.grids import GRID_CASES, GridCase
 
 _DIM = 64
@@ -30,10 +40,6 @@ def grids() -> None:
     table("Images, video and bands", "Case", *columns)
     for name, case in GRID_CASES.items():
         row(name, *_measure(case))
-    causal = Problem("global")
-    times = race({"matmul": matmul, "ours": causal.run})
-    share, rate = causal.limit(times["matmul"]) / times["ours"], MATMUL_FLOPS / times["matmul"] / 1e9
-    print(f"\nThe limit was {rate:.0f} GFLOP/s, and `global` ran at {share:.0%} of it.")
 
 
 def _measure(case: GridCase) -> list[str]:
@@ -51,14 +57,14 @@ def _measure(case: GridCase) -> list[str]:
     runs = {
         "matmul": matmul,
         "plan": plan,
-        "forward": partial(module, *tensors, inputs=case.inputs),
+        **both_kernels(partial(module, *tensors, inputs=case.inputs), "forward"),
         "backward": partial(torch.autograd.grad, out, leaves, torch.randn_like(out), retain_graph=True),
         "flex": flex,
     }
     times = race(runs, rounds=3)
     limit = 4 * _DIM * plan().pairs / MATMUL_FLOPS * times["matmul"]
     ratios = (f"{times[other] / times['forward']:.1f}×" for other in ("backward", "flex"))
-    return [ms(times["plan"]), ms(times["forward"]), f"{limit / times['forward']:.0%}", *ratios, order]
+    return [ms(times["plan"]), ms(times["forward"]), shares(limit, times, "forward"), *ratios, order]
 
 
 def _fastest_flex(case: GridCase, tensors: list[Tensor]) -> tuple[str, Callable[[], Tensor]]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 import attnspec
+from attnspec.backends.cpu import backend as cpu
 from attnspec.compiler.batch import read_sequence
 from attnspec.compiler.planner import build_plan
 
@@ -40,6 +41,26 @@ def race(runs: Mapping[str, Callable[[], Any]], rounds: int = 5, turn: float = 0
                 calls += 1
             times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def both_kernels(run: Callable[[], Any], name: str = "ours") -> dict[str, Callable[[], Any]]:
+    """As it is, and held to AVX2: on AMD's processors `torch.matmul` uses no more than that."""
+    usual = cpu.instruction_set
+
+    def with_avx2() -> Any:
+        cpu.instruction_set = "avx2"
+        try:
+            return run()
+        finally:
+            cpu.instruction_set = usual
+
+    return {name: run} | ({f"{name}, avx2": with_avx2} if usual == "avx512" else {})
+
+
+def shares(limit: float, times: Mapping[str, float], name: str = "ours") -> str:
+    """Of a limit in seconds, for the runs of `both_kernels`."""
+    with_avx2 = times.get(f"{name}, avx2")
+    return f"{limit / times[name]:.0%}" + (f" ({limit / with_avx2:.0%})" if with_avx2 else "")
 
 
 def check(got: Tensor, expected: Any, tolerance: float = TOLERANCE) -> None:

@@ -13,7 +13,21 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.cases import CASES, MASK_MODS
-from benchmarks.cpu.harness import MATMUL_FLOPS, Problem, check, matmul, ms, race, row, table
+from benchmarks.cpu.harness import (
+    MATMUL_FLOPS,
+    Problem,
+    both_kernels,
+    check,
+    matmul,
+    ms,
+    race,
+    row,
+    shares,
+    table,
+)
+from benchmarks.cpu.onnx_peer import group_query_attention
+
+_WINDOWS = {"causal": -1, "local": 1024, "narrow": 128}
 
 
 def compiled_flex(name: str, problem: Problem) -> Callable[[], Any]:
@@ -31,20 +45,24 @@ def sdpa(problem: Problem) -> Callable[..., Tensor]:
 
 
 def forward() -> None:
-    table("Forward", "Case", "Pattern", "ms", "Share of the limit", "FlexAttention ÷ ours", "SDPA ÷ ours")
+    peers = "FlexAttention", "SDPA", "ONNX Runtime"
+    table("Forward", "Case", "Pattern", "ms", "Share of the limit", *(f"{peer} ÷ ours" for peer in peers))
     rates = []
     for name, text in CASES.items():
         problem = Problem(text)
-        runs: dict[str, Callable[[], Any]] = {"matmul": matmul, "ours": problem.run}
+        runs: dict[str, Callable[[], Any]] = {"matmul": matmul, **both_kernels(problem.run)}
         if name in MASK_MODS:
-            runs |= {"flex": compiled_flex(name, problem), "sdpa": partial(sdpa(problem), *problem.tensors)}
+            runs["FlexAttention"] = compiled_flex(name, problem)
+            runs["SDPA"] = partial(sdpa(problem), *problem.tensors)
+        if name in _WINDOWS:
+            runs["ONNX Runtime"] = group_query_attention(*problem.tensors, window=_WINDOWS[name])
         times = race(runs)
         problem.check(out := problem.run())
-        for peer in runs.keys() & {"flex", "sdpa"}:
+        for peer in runs.keys() & {*peers}:
             check(runs[peer](), out)
-        share = problem.limit(times["matmul"]) / times["ours"]
-        peers = (f"{times[peer] / times['ours']:.1f}×" if peer in times else "" for peer in ("flex", "sdpa"))
-        row(name, f"`{text}`".replace("|", "\\|"), ms(times["ours"]), f"{share:.0%}", *peers)
+        share = shares(problem.limit(times["matmul"]), times)
+        ratios = (f"{times[peer] / times['ours']:.1f}×" if peer in times else "" for peer in peers)
+        row(name, f"`{text}`".replace("|", "\\|"), ms(times["ours"]), share, *ratios)
         rates.append(MATMUL_FLOPS / times["matmul"] / 1e9)
     print(f"\nThe limit was {min(rates):.0f} to {max(rates):.0f} GFLOP/s.")
 
@@ -78,7 +96,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 def shapes() -> None:
     table("Share of the limit at other shapes", "Case", *SHAPES)
     for name, text in CASES.items():
-        shares = []
+        cells = []
         for change in SHAPES.values():
             problem, outs = replace(Problem(text), **change), [None]
             rounds = 1 if name == "causal" and problem.length > 2**16 else 3
@@ -87,15 +105,15 @@ def shapes() -> None:
                 outs[0] = None  # freed first, as a layer's last output would be
                 outs[0] = problem.run()
 
-            times = race({"matmul": matmul, "ours": ours}, rounds)
+            times = race({"matmul": matmul, **both_kernels(ours)}, rounds)
             problem.check(outs[0])  # type: ignore[arg-type]
-            shares.append(f"{problem.limit(times['matmul']) / times['ours']:.0%}")
-        row(name, *shares)
+            cells.append(shares(problem.limit(times["matmul"]), times))
+        row(name, *cells)
 
 
 def short() -> None:
-    lengths = (16, 64, 128, 256, 512)
-    table("Short inputs: SDPA ÷ ours", "Case", *(f"{length} tokens" for length in lengths))
+    lengths = (1, 16, 64, 128, 256, 512)
+    table("Short inputs: SDPA ÷ ours", "Case", *(f"{length} token{'s' * (length > 1)}" for length in lengths))
     for name in MASK_MODS:
         ratios = []
         for length in lengths:

@@ -7,7 +7,7 @@ from itertools import cycle
 import torch
 
 import attnspec
-from benchmarks.cpu.harness import MATMUL_FLOPS, check, matmul, ms, race, row, table
+from benchmarks.cpu.harness import MATMUL_FLOPS, both_kernels, check, matmul, ms, race, row, shares, table
 from benchmarks.links import LINK_CASES, LinkCase
 
 
@@ -27,13 +27,13 @@ def _measure(case: LinkCase) -> tuple[str, ...]:
     grad_out = torch.randn_like(out)
     runs = {
         "matmul": matmul,
-        "forward": lambda: layer(*tensors, inputs=next(inputs)),
+        **both_kernels(lambda: layer(*tensors, inputs=next(inputs)), "forward"),
         "backward": lambda: torch.autograd.grad(out, leaves, grad_out, retain_graph=True),
     }
     times = race(runs, rounds=3)
     limit = 4 * case.dim * case.pairs(first) / MATMUL_FLOPS * times["matmul"]
     return (
         ms(times["forward"]),
-        f"{limit / times['forward']:.0%}",
+        shares(limit, times, "forward"),
         f"{times['backward'] / times['forward']:.1f}×",
     )

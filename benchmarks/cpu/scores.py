@@ -13,7 +13,18 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import attnspec
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner import build_plan
-from benchmarks.cpu.harness import MATMUL_FLOPS, Problem, check, matmul, ms, race, row, table
+from benchmarks.cpu.harness import (
+    MATMUL_FLOPS,
+    Problem,
+    both_kernels,
+    check,
+    matmul,
+    ms,
+    race,
+    row,
+    shares,
+    table,
+)
 
 _WINDOW = Problem("local(1024)")
 _HEADS, _LENGTH = _WINDOW.heads, _WINDOW.length
@@ -59,7 +70,7 @@ def scores() -> None:
         flex = torch.compile(flex_attention, dynamic=False)
         runs = {
             "matmul": matmul,
-            "forward": forward,
+            **both_kernels(forward, "forward"),
             "plain": _WINDOW.run,
             "training": _training(module, inputs),
             "plain training": _training(_WINDOW.module, {}),
@@ -71,17 +82,13 @@ def scores() -> None:
         )
         check(runs["flex"](), forward(), 1e-4)
         times = race(runs)
-        share = _WINDOW.limit(times["matmul"]) / times["forward"]
         pairs = ("forward", "plain"), ("training", "plain training"), ("flex", "forward")
         row(
             f"`{options}`",
             ms(times["forward"]),
-            f"{share:.0%}",
+            shares(_WINDOW.limit(times["matmul"]), times, "forward"),
             *(f"{times[a] / times[b]:.2f}×" for a, b in pairs),
         )
-    share = _WINDOW.limit(times["matmul"]) / times["plain"]
-    rate = MATMUL_FLOPS / times["matmul"] / 1e9
-    print(f"\nThe limit was {rate:.0f} GFLOP/s, and the plain window ran at {share:.0%} of it.")
 
 
 def masks() -> None:
@@ -110,9 +117,9 @@ def masks() -> None:
         plan = partial(
             build_plan, module.layer, read_batch(module.layer, _LENGTH, heads=_HEADS, inputs=inputs)
         )
-        times = race({"matmul": matmul, "plan": plan, "forward": forward}, rounds=3)
+        times = race({"matmul": matmul, "plan": plan, **both_kernels(forward, "forward")}, rounds=3)
         limit = 4 * _WINDOW.dim * plan().pairs / MATMUL_FLOPS * times["matmul"]
-        row(name, ms(times["plan"]), ms(times["forward"]), f"{limit / times['forward']:.0%}")
+        row(name, ms(times["plan"]), ms(times["forward"]), shares(limit, times, "forward"))
 
 
 def _as_score_mod(function: Callable[..., Tensor], t: Tensor | None) -> Callable[..., Tensor]:

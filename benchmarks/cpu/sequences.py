@@ -11,7 +11,18 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnspec
-from benchmarks.cpu.harness import MATMUL_FLOPS, Problem, check, matmul, ms, race, row, table
+from benchmarks.cpu.harness import (
+    MATMUL_FLOPS,
+    Problem,
+    both_kernels,
+    check,
+    matmul,
+    ms,
+    race,
+    row,
+    shares,
+    table,
+)
 
 _CROSS = {
     "4,096 on 77": (4096, 77),
@@ -61,12 +72,12 @@ def ragged_and_large() -> None:
     plain = Problem("global")
 
     def report(name: str, run: Callable[[], Any], flops: int) -> None:
-        times = race({"matmul": matmul, "plain": plain.run, "ours": run})
+        times = race({"matmul": matmul, "plain": plain.run, **both_kernels(run)})
         share = flops / MATMUL_FLOPS * times["matmul"] / times["ours"]
         row(
             name,
             ms(times["ours"]),
-            f"{share:.0%}",
+            shares(share * times["ours"], times),
             f"{share / plain.limit(times['matmul']) * times['plain']:.2f}",
         )
 

@@ -138,8 +138,8 @@ class Chunk {
         return problem_.dtype == kFloat32 && task_.head_count <= kHeadBlock && is_read_in_place(dim);
     }
 
-    // Streams keep about as many bytes on their way as a core can.
-    Index lead(Index dim) const { return streams(dim) ? std::clamp<Index>(2048 / dim, 8, kChunk) : kChunk; }
+    // In rows. A stream asks for 16 KB ahead: more would leave the L1 cache before it is used.
+    Index lead(Index dim) const { return streams(dim) ? std::clamp<Index>(4096 / dim, 8, kChunk) : kChunk; }
 
     ReadAhead& ahead_of(const KeyRows& keys) { return &keys == &keys_->k ? stream_.of_k : stream_.of_v; }
 

@@ -1,6 +1,6 @@
 // One query's keys, a chunk at a time, with the next chunk on its way from memory.
 
-constexpr Index kChunk = 64;
+constexpr Index kChunk = 128;
 
 // The rows of K or of V. Spare ones, up to a whole vector, repeat the first.
 struct KeyRows {

@@ -64,7 +64,7 @@ std::vector<Task> split_long_rows(const std::vector<Task>& tasks, Index threads)
                             Index(work(task) * tasks_per_thread * threads / total + 0.75));
         };
         // Rows that are long enough are cut finer, so that the threads end together.
-        const Index finer = task.size() == 1 ? parts(8 * kTasksPerThread, 4 * kMinKeysPerPart) : 1;
+        const Index finer = task.size() == 1 ? parts(3 * kTasksPerThread, 4 * kMinKeysPerPart) : 1;
         task.parts = threads > 1 ? std::max({parts(kTasksPerThread, kMinKeysPerPart), finer, Index{1}}) : 1;
         for (; task.part < task.parts; ++task.part) {
             task.after = task.part ? Index(split.size()) - 1 : -1;
