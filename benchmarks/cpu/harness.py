@@ -124,6 +124,11 @@ class Problem:
         return 4 * self.dim * build_plan(self.module.layer, batch).pairs / MATMUL_FLOPS * matmul_seconds
 
     def check(self, out: Tensor) -> None:
-        rows = [0, 3, self.length - 1, *np.random.default_rng(0).integers(self.length, size=13)]
+        rows = [
+            0,
+            min(3, self.length - 1),
+            self.length - 1,
+            *np.random.default_rng(0).integers(self.length, size=13),
+        ]
         expected = attnspec.reference(self.text, *self.tensors, document_ids=self.document_ids, rows=rows)
         check(out[:, :, rows], expected)

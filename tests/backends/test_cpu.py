@@ -116,3 +116,12 @@ def test_a_signal_stops_a_long_call():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert done.stderr.strip().endswith("KeyboardInterrupt")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("group", [1, 2, 3, 4, 5, 7, 9, 16])
+def test_one_query_at_a_time_with_any_number_of_heads(instruction_set, group, dtype):
+    """Keys are read where they lie and values from copies, then the other way round."""
+    for dims in (48, 21), (9, 176):
+        sizes = {"heads": group, "head_dim": dims[0], "value_dim": dims[1]}
+        CPU.check("sinks(3) | local(290)", length=333, queries=2, dtype=dtype, dropout_p=0.1, **sizes)

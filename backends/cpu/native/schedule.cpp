@@ -9,11 +9,13 @@ namespace {
 
 constexpr Index kTasksPerThread = 4;    // below this, tasks are made smaller
 constexpr Index kMinKeysPerPart = 512;  // when a long row is split
-constexpr Index kMaxLanesPerPair = 3;   // past this much waste, a query at a time is faster than tiles
 constexpr Index kFanOutBits = 4;        // of the tree of bounding boxes
 constexpr Index kLeaf = 1 << kFanOutBits;
 
 Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// Past this much waste, a query at a time is faster than tiles: sooner if several heads share its loads.
+Index most_lanes_per_pair(const Task& task) { return task.head_count > 2 ? 3 : 5; }
 
 Index candidate_keys(const Pass& pass, Index query) {
     Index count = 0;
@@ -210,7 +212,7 @@ std::vector<Stage> schedule(const Problem& problem, Direction direction, Index t
 
 bool Tiling::find_runs_of_bands(const Task& task, Index tile) {
     const Pass& pass = *task.pass;
-    if (task.size() * kMaxLanesPerPair < tile) return false;
+    if (task.size() * most_lanes_per_pair(task) < tile) return false;
     boxes_.clear();
     for (Index begin = task.begin; begin < task.end; begin += tile) {
         const Box& box = boxes_.emplace_back(boxes_of(pass, begin, std::min(begin + tile, task.end))).outer;
@@ -252,7 +254,7 @@ bool Tiling::find_runs_of_intervals(const Task& task, Index tile) {
         }
     }
     first_run_.push_back(Index(runs_.size()));
-    if (keys * tile > kMaxLanesPerPair * pairs) return false;
+    if (keys * tile > most_lanes_per_pair(task) * pairs) return false;
 
     all_.swap(runs_);
     runs_.clear();
