@@ -35,8 +35,9 @@ class Table:
         stream = torch.cuda.current_stream(device)
 
         def send() -> Tensor:
-            with torch.cuda.stream(stream):
-                return _send(words, device)
+            # Not `torch.cuda.stream`: on leaving it would go back to GPU 0, and make a context there.
+            torch.cuda.set_stream(stream)
+            return _send(words, device)
 
         self._words = _on_another_thread(send)
         self._arrived, self._streams = stream.record_event(), {stream}

@@ -95,7 +95,9 @@ def mend_forward(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor
 ) -> None:
     with on_device(q.device):
-        _Launcher(work, q, k, v, scoring, bind(work, q, scoring)).run("forward", (), (out,), lse, _sum(out))
+        _Launcher(work, q, k, v, scoring, bind(work, q, scoring)).run(
+            "forward", (), (out,), lse, _sum(out) + _sum(lse)
+        )
 
 
 def mend_backward(

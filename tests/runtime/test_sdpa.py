@@ -77,6 +77,34 @@ def test_sdpa_is_not_let_spread_an_infinity(poisoned):
     assert all(x.isfinite().all() for x in untouched)
 
 
+@pytest.mark.parametrize("text", ["global", "bidirectional; global"])
+@pytest.mark.parametrize(("poisoned", "value"), [(0, torch.nan), (1, -torch.inf)])
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_a_row_with_no_finite_score_is_as_on_our_kernels(text, poisoned, value, return_lse):
+    qkv = torch.ones(3, 1, 1, 3, 8, dtype=torch.float64)
+    qkv[poisoned, 0, 0, :, 0] = value
+    results = (
+        attnspec.attention(*qkv, text, backend=x, return_lse=return_lse) for x in ("auto", "blocksparse")
+    )
+    assert_close(*results, equal_nan=True)
+
+
+@pytest.mark.parametrize("text", ["global", "cross; global"])
+@pytest.mark.parametrize("overlapping", range(3))
+def test_rows_that_overlap(text, overlapping):
+    qkv = [*torch.randn(3, 1, 1, 4, 8, dtype=torch.float64)]
+    qkv[overlapping] = torch.randn(1, 1, 11, dtype=torch.float64).unfold(2, 8, 1)
+    assert_close(attnspec.attention(*qkv, text), torch.from_numpy(attnspec.reference(text, *qkv)))
+
+
+def test_a_gpus_kernels_get_only_aligned_rows():
+    x = torch.empty(2, 3, 5, 72, dtype=torch.bfloat16, device="meta")
+    assert sdpa._has_plain_rows(x[..., :64]) and sdpa._has_plain_rows(x.transpose(1, 2))
+    assert not sdpa._has_plain_rows(x[..., 4:68]) and not sdpa._has_plain_rows(
+        x[..., :68].contiguous()[..., :64]
+    )
+
+
 def test_gradients_through_sdpa():
     qkv = [x.requires_grad_() for x in torch.randn(3, 1, 2, 5, 4, dtype=torch.float64)]
     assert torch.autograd.gradcheck(lambda *qkv: attnspec.attention(*qkv, "global"), qkv)
@@ -150,4 +178,4 @@ def test_the_calls_to_cudas_kernels_fit_their_schemas(kernel, text):
         results = out, lse, *sdpa.backward(call, work, out, lse, out)
     assert [x.shape for x in results] == [q.shape, q.shape[:3], q.shape, k.shape, v.shape]
     assert lse.dtype == torch.float32 and all(x.is_contiguous() for x in results)
-    assert [each[0] for each in mend.mock_calls] == (["forward", "backward"] if text == "global" else [])
+    assert [each[0] for each in mend.mock_calls] == ["forward", "backward"]

@@ -4,7 +4,7 @@ A call that needs only its output goes to SDPA itself. Inside our op it goes to 
 pick, since only that gives the log-sum-exp. So compiled, exported and cached calls decide as they run.
 
 Those kernels multiply a hidden value by a weight of 0, so an infinity there would reach queries that do not
-see it. A causal result that is not finite is therefore made again by ours.
+see it. They also have their own answers for a row with no finite score. Such results are made again by ours.
 """
 
 from __future__ import annotations
@@ -38,16 +38,13 @@ def attend(call: Call) -> Tensor | None:
     if not _is_faster(call) or is_traced() or not has_memory(q) or call.batch.handle is not None:
         return None
     causal = _is_causal(call)
-    if (
-        not _is_plain(call)
-        or (causal and (q.is_cuda or needs_gradient(q, k, v)))
-        or _kernel(call, q, k, v) is None
-    ):
+    if not _is_plain(call) or (causal and (q.is_cuda or needs_gradient(q, k, v))):
         return None
-    out = torch.nn.functional.scaled_dot_product_attention(
+    if _kernel(call, q, k, v) is None or (q.is_cpu and not _are_finite([q, k, v])):
+        return None
+    return torch.nn.functional.scaled_dot_product_attention(
         q, k, v, is_causal=causal, scale=call.scoring.scale, enable_gqa=q.shape[1] != k.shape[1]
     )
-    return out if not causal or _are_finite([out]) else None
 
 
 def forward(call: Call, work: Workload) -> tuple[Tensor, Tensor] | None:
@@ -57,21 +54,22 @@ def forward(call: Call, work: Workload) -> tuple[Tensor, Tensor] | None:
     q, k, v, causal, scale = call.q.contiguous(), call.k, call.v, _is_causal(call), call.scoring.scale
     if (kernel := _kernel(call, q, k, v)) is None:
         return None
-    if q.is_cpu:
-        results = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
-    elif kernel == SDPBackend.CUDNN_ATTENTION:
-        results = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)
-    else:
-        results = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)
+    with torch.autocast("cpu" if q.is_cpu else "cuda", enabled=False):
+        if q.is_cpu:
+            results = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
+        elif kernel == SDPBackend.CUDNN_ATTENTION:
+            results = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)
+        else:
+            results = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)
     out, lse = results[0].contiguous(), results[1].reshape(q.shape[:3]).contiguous()
-    if causal and not q.is_cpu:
+    if not q.is_cpu:
         triton.mend_forward(work, q, k, v, call.scoring, out, lse)
-    return None if causal and q.is_cpu and not _are_finite([out]) else (out, lse)
+    return out, lse
 
 
 def backward(call: Call, work: Workload, out: Tensor, lse: Tensor, grad_out: Tensor) -> list[Tensor] | None:
     """The gradients of q, k and v; None if our kernels must give them."""
-    if not _suits(call, work):
+    if not _suits(call, work) or (grad_out.is_cpu and not _are_finite([grad_out])):
         return None
     # cuDNN takes the output to lie as q does.
     q, out, grad_out = (x.contiguous() for x in (call.q, out, grad_out))
@@ -96,9 +94,9 @@ def backward(call: Call, work: Workload, out: Tensor, lse: Tensor, grad_out: Ten
             *given, lse, *sizes, seed, seed[0], scale=scale
         )
     grads = [grad.contiguous() for grad in grads]
-    if causal and not q.is_cpu:
+    if not q.is_cpu:
         triton.mend_backward(work, q, k, v, call.scoring, out, lse, grad_out, grads)
-    return None if causal and q.is_cpu and not _are_finite(grads) else grads
+    return grads
 
 
 def _suits(call: Call, work: Workload) -> bool:
@@ -106,6 +104,8 @@ def _suits(call: Call, work: Workload) -> bool:
     if not (_is_faster(call) and _is_plain(call)) or q.shape[3] != call.v.shape[3]:
         return False
     if not q.is_cpu and (q.shape[3] % 8 or call.backend is not triton):  # SDPA would pad such heads
+        return False
+    if q.is_cpu and not _are_finite([q, call.k, call.v]):  # on a GPU, looking would make the host wait
         return False
     # Arrays that say nothing, such as a mask of ones, are as good as none.
     return not call.batch.arrays or (
@@ -146,9 +146,10 @@ def _is_causal(call: Call) -> bool:
 def _kernel(call: Call, q: Tensor, k: Tensor, v: Tensor) -> SDPBackend | None:
     """The one that SDPA would pick, if it is flash or cuDNN and keeps the determinism that was asked for."""
     cuda = torch.backends.cuda
+    if not all(map(_has_plain_rows, (q, k, v))):
+        return None
     if q.is_cpu:  # `flash_sdp_enabled` governs the CPU's fused kernel too
-        dense_rows = q.stride(3) == 1 and k.stride(3) == 1 and v.stride(3) == 1
-        is_fused = dense_rows and q.shape[3] == v.shape[3] and cuda.flash_sdp_enabled()
+        is_fused = q.shape[3] == v.shape[3] and cuda.flash_sdp_enabled()
         return SDPBackend.FLASH_ATTENTION if is_fused else None
     if torch.are_deterministic_algorithms_enabled() or max(q.shape[0], q.shape[1]) > _MAX_GRID:
         return None
@@ -158,6 +159,17 @@ def _kernel(call: Call, q: Tensor, k: Tensor, v: Tensor) -> SDPBackend | None:
         return None
     chosen = SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=grouped))
     return chosen if chosen in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION) else None
+
+
+def _has_plain_rows(x: Tensor) -> bool:
+    """SDPA goes wrong on rows that overlap, and on a GPU on those that are not aligned. It checks neither."""
+    *strides, step = x.stride()
+    strides = [stride for stride, size in zip(strides, x.shape, strict=False) if size > 1]
+    if step != 1 or any(0 < stride < x.shape[3] for stride in strides):
+        return False
+    return x.is_cpu or not any(
+        offset % 16 for offset in (x.data_ptr(), *(stride * x.itemsize for stride in strides))
+    )
 
 
 def _are_finite(tensors: Sequence[Tensor]) -> bool:

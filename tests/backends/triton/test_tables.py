@@ -21,7 +21,7 @@ CUDA = torch.device("cuda", 1)
 @pytest.fixture
 def cuda(monkeypatch):
     state = MagicMock(**{"is_current_stream_capturing.return_value": False})
-    for name in "is_current_stream_capturing", "current_stream", "stream":
+    for name in "is_current_stream_capturing", "current_stream", "set_stream":
         monkeypatch.setattr(torch.cuda, name, getattr(state, name))
     monkeypatch.setattr(torch, "empty", state.empty)
     monkeypatch.setattr(upload, "_captured", set())
@@ -41,7 +41,7 @@ def test_another_stream_waits_for_a_table_once(cuda):
     cuda.current_stream.side_effect = [first, first, second, second]
     table = upload.Table(Mock(), CUDA)
     words = [table.use() for _ in range(3)][-1]
-    assert cuda.stream.call_args == call(first) and not first.wait_event.called
+    assert cuda.set_stream.call_args == call(first) and not first.wait_event.called
     assert second.wait_event.call_args_list == [call(first.record_event.return_value)]
     assert words.record_stream.call_args_list == [call(second)]
 
@@ -75,7 +75,7 @@ def test_a_thread_that_outlives_the_main_one_can_make_a_table():
 import threading, torch, unittest.mock
 from attnspec.backends.upload import Table
 torch.cuda.is_current_stream_capturing = lambda: False
-torch.cuda.current_stream = torch.cuda.stream = torch.empty = unittest.mock.MagicMock()
+torch.cuda.current_stream = torch.cuda.set_stream = torch.empty = unittest.mock.MagicMock()
 def late():
     threading.main_thread().join()
     print(Table(unittest.mock.Mock(nbytes=7), torch.device("cuda")).nbytes)

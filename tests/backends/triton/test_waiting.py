@@ -77,7 +77,7 @@ def counting():
                 patch.multiple(
                     torch.cuda,
                     current_stream=_STREAM,
-                    stream=MagicMock(),
+                    set_stream=MagicMock(),
                     is_current_stream_capturing=lambda: False,
                 ),
                 patch.object(torch, "autocast", MagicMock()),  # it knows no meta device
