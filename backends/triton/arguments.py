@@ -61,7 +61,7 @@ def variant(q: Tensor, value_dim: int, scoring: Scoring, score: BoundScore) -> V
         dropout=scoring.dropout_p > 0,
         linear=linear,
         hides=program.hides,
-        half=q.itemsize == 2,
+        fuses=q.itemsize == 2 and not program.hides,
         fast_tanh=q.itemsize == 2 and bool(scoring.softcap) and not program.hides,
         exact_scale=linear and math.frexp(score.factor)[0] == 0.5,
         score="" if linear else score_function(program),
@@ -72,7 +72,12 @@ def variant(q: Tensor, value_dim: int, scoring: Scoring, score: BoundScore) -> V
 def redone(first: Variant, size: int) -> Variant:
     """For a tile whose result was not finite."""
     return first._replace(
-        held=min(size, first.held), streamed=size, exact=True, copies=1, cuts=first.streamed // size
+        held=min(size, first.held),
+        streamed=size,
+        exact=True,
+        fuses=False,
+        copies=1,
+        cuts=first.streamed // size,
     )
 
 

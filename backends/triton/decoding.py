@@ -136,7 +136,7 @@ def decode(
 def _variant(cache: CacheTables, general: Variant, shape: Shape) -> Variant:
     are_pieces = general.value_block == general.dim_block and cache.value_dim % general.dim_block == 0
     loads_values = not (cache.values_in_keys and are_pieces)
-    return general._replace(held=shape.held, streamed=shape.streamed, loads_values=loads_values, redoes=False)
+    return general._replace(held=shape.held, streamed=shape.streamed, loads_values=loads_values, fuses=False)
 
 
 def _list_links(

@@ -24,12 +24,10 @@ def hide_unseen(values, program, visit, V: tl.constexpr):
         values = _keep_if(values, _outside_bands(program, visit.rows, V), True)
     elif V.masked:
         values = tl.where(_in_bit_mask(program, visit.edge, V), values, NEG_INF)
+    elif V.transpose:
+        values = _keep_for_keys(values, program, visit, V)
     elif visit.intervals is not None:
         values = _keep_if(values, _in_intervals(program, visit, V), False)
-    elif V.transpose:
-        places = visit.edge.start + tl.arange(0, V.streamed)
-        lo, hi = _ends(load_vector(_pairs(visit.edge.bounds) + places, places < visit.edge.stop, V))
-        values = _keep_between(values, lo[None, :], program.places[:, None], hi[None, :])
     else:
         values = _keep_if(values, _in_interval(values, program, visit.edge, V), False)
     return values
@@ -57,13 +55,17 @@ def _keep_if(values, word, ZERO: tl.constexpr):
 
 
 @triton.jit
-def _keep_between(values, lo, key, hi):
+def _keep_between(values, lo, key, hi, others):
     if not COMPILED:
-        kept = tl.where((lo <= key) & (key < hi), values, NEG_INF)
+        kept = tl.where((lo <= key) & (key < hi), values, others)
     else:
-        test: tl.constexpr = "setp.le.s32 p, $2, $3; setp.lt.and.s32 p, $3, $4, p;"
         kept = tl.inline_asm_elementwise(
-            _selecting(test), "=f,f,r,r,r", [values, lo, key, hi], tl.float32, True, 1
+            "{ .reg .pred p; setp.le.s32 p, $3, $4; setp.lt.and.s32 p, $4, $5, p; selp.f32 $0, $1, $2, p; }",
+            "=f,f,f,r,r,r",
+            [values, others, lo, key, hi],
+            tl.float32,
+            True,
+            1,
         )
     return kept
 
@@ -71,6 +73,22 @@ def _keep_between(values, lo, key, hi):
 @triton.constexpr_function
 def _selecting(test):
     return "{ .reg .pred p; " + test + " selp.f32 $0, $1, 0fFF800000, p; }"  # that number is -inf
+
+
+@triton.jit
+def _keep_for_keys(values, program, visit, V: tl.constexpr):
+    """Where a program holds keys, a thread has few of them and many queries, so bits would not pay."""
+    places, keys = visit.edge.start + tl.arange(0, V.streamed), program.places[:, None]
+    bounds, real = _pairs(visit.edge.bounds) + places, places < visit.edge.stop
+    lo, hi = _ends(load_vector(bounds, real, V)[None, :])
+    kept = _keep_between(values, lo, keys, hi, tl.full(values.shape, NEG_INF, tl.float32))
+    if visit.intervals is not None:
+        stride = tl.load(program.record + fields.INTERVAL_WORDS) // 2
+        if visit.intervals > 1:  # a loop right inside the loop over tiles would stop its pipeline
+            for more in repeat(visit.intervals - 1, num_stages=1, disable_licm=True):
+                lo, hi = _ends(load_vector(bounds + (more + 1) * stride, real, V)[None, :])
+                kept = _keep_between(values, lo, keys, hi, kept)
+    return kept
 
 
 @triton.jit
@@ -118,7 +136,13 @@ def _in_interval(values, program, edge, V: tl.constexpr):
     bit, first = key & 0b111001, edge.start + (key & ~0b111001)
     count = tl.maximum(tl.minimum(edge.stop - first, 63), 0)
     bits = _bits_from(lo - first, count) & ~_bits_from(hi - first, count)
-    return tl.where(bit < 32, bits.to(tl.int32), (bits >> 32).to(tl.int32)) & (1 << (bit & 31))
+    return _bit(bits, bit)
+
+
+@triton.jit
+def _bit(bits, number):
+    """Not zero if that one of the 64 is set. Only the number's last six bits count."""
+    return tl.where(number & 32 == 0, bits.to(tl.int32), (bits >> 32).to(tl.int32)) & (1 << (number & 31))
 
 
 @triton.jit
@@ -129,30 +153,25 @@ def _bits_from(first, most):
 @triton.jit
 def _in_intervals(program, visit, V: tl.constexpr):
     """Each query's intervals become a bit for each key, so a pair has one test however many they are."""
-    edge = visit.edge
-    places = edge.start + tl.arange(0, V.streamed)
-    if V.transpose:
-        first, last = tl.min(program.places, 0), tl.max(program.places, 0) + 1
-        query, real, key = places, places < edge.stop, (program.places - first)[:, None]
-    else:
-        first, last = edge.start, edge.stop
-        query, real, key = program.places, program.real, tl.arange(0, V.streamed)[None, :]
-    stride = tl.load(program.record + fields.INTERVAL_WORDS)
+    edge, key = visit.edge, tl.arange(0, V.streamed)[None, :]
+    bounds, stride = (
+        _pairs(edge.bounds) + program.places,
+        tl.load(program.record + fields.INTERVAL_WORDS) // 2,
+    )
     picked = None
-    for word in tl.static_range(((V.held if V.transpose else V.streamed) + 63) // 64):
-        bits = _as_bits(edge.bounds + 2 * query, real, first + 64 * word, last)
-        if visit.intervals > 1:  # a loop right inside the loop over tiles would stop its pipeline
+    for word in tl.static_range((V.streamed + 63) // 64):
+        bits = _as_bits(bounds, edge.start + 64 * word, edge.stop)
+        if visit.intervals > 1:  # as in `_keep_for_keys`
             for more in repeat(visit.intervals - 1, num_stages=1, disable_licm=True):
-                bits |= _as_bits(edge.bounds + (more + 1) * stride + 2 * query, real, first + 64 * word, last)
-        spread = bits[None, :] if V.transpose else bits[:, None]
-        picked = spread if word == 0 else tl.where(key >= 64 * word, spread, picked)
-    return (picked >> (key & 63).to(tl.int64)).to(tl.int32) & 1
+                bits |= _as_bits(bounds + (more + 1) * stride, edge.start + 64 * word, edge.stop)
+        picked = bits[:, None] if word == 0 else tl.where(key >= 64 * word, bits[:, None], picked)
+    return _bit(picked, key)
 
 
 @triton.jit
-def _as_bits(bounds, real, first, last):
+def _as_bits(bounds, first, last):
     """An interval's keys among the 64 from `first`, short of `last`."""
-    lo, hi = _ends(tl.load(_pairs(bounds), real, 0))
+    lo, hi = _ends(tl.load(bounds))
     lo = tl.maximum(lo - first, 0)
     count = tl.minimum(tl.minimum(hi, last) - first, 64) - lo
     ones = tl.full(lo.shape, -1, tl.int64).to(tl.uint64) >> ((64 - count) & 63).to(tl.uint64)

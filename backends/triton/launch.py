@@ -23,6 +23,7 @@ from attnspec.backends.triton.arguments import (
     variant,
     weighting,
 )
+from attnspec.backends.triton.covering import Walk
 from attnspec.backends.triton.generate import accumulating_function
 from attnspec.backends.triton.link_kernels import Total
 from attnspec.backends.triton.linked import LinkedLauncher
@@ -267,6 +268,7 @@ def _for_launch(general: Variant, launch: Launch, transpose: bool, machine: Mach
         held=launch.shape.held,
         streamed=launch.shape.streamed,
         walk=int(launch.walk),
+        fuses=general.fuses and launch.walk != Walk.LISTED,
         masked=launch.masked,
         band_words=launch.band_words,
         overlaps=launch.overlaps,

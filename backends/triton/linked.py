@@ -131,7 +131,9 @@ class LinkedLauncher:
             counts = (chunk.ascending != NO_LINK.value).sum(1, dtype=torch.int32)
         cut = max(shape.held // self.rows, 1) if self.listed or self.by_blocks else 1
         tiles = -(-cut * self.rows // shape.held)
-        variant = general._replace(walk=int(Walk.LISTED if self.listed else Walk.GATHERED))
+        variant = general._replace(
+            walk=int(Walk.LISTED if self.listed else Walk.GATHERED), fuses=general.fuses and not self.listed
+        )
         for turn in range(self.width if self.by_blocks else 1):
             lists = self._lists(chunk, counts, order, items, buckets, turn, cut, tiles)
             self._launch(kernel, (-(-items // cut) + buckets) * tiles, lists, shape, variant, rest)

@@ -69,8 +69,6 @@ _HOPPER: _Shapes = {
         **_LARGE_GRADIENTS,
     },
 }
-# It fills the registers, so it is only for a score that reads nothing but the product.
-_WIDEST_GRAD_KV = Shape(128, 64, 8, 3)
 # These fit 99 KB of shared memory, the least of any GPU from sm_80 on.
 _ANY_GPU: _Shapes = {
     "forward": {
@@ -133,7 +131,9 @@ def choose(
         # Its time goes by the visit, whatever the size. About four tiles a side reach every kind of edge.
         size = min(max(16, padded(length) // 4), 256)
         return Tuning((Shape(size, size),), Shape(4 * size, 1), 16, machine.processors, 2, size)
-    has_widest = (kernel, machine.capability) == ("grad_kv", 90) and 80 < dim <= 128 and not score_reads
+    widest = None
+    if (kernel, machine.capability) == ("grad_kv", 90) and 64 < dim <= 128 and not score_reads:
+        widest = Shape(128, 64, 8, 3 if dim > 80 else 2)  # it fills the registers; 64 + 16 spills in 3 stages
     dim = next(size for size in _HEAD_SIZES if size >= dim)
     lists = Shape(2048 // min(padded(dim), 512), 1, 4, 1)
     if itemsize == 4:
@@ -144,9 +144,7 @@ def choose(
         shapes = _TABLE_GRADIENTS[dim]
     else:
         shapes = _HALF_PRECISION.get(machine.capability, _ANY_GPU)[kernel][dim]
-    return Tuning(
-        shapes, lists, 128, 2 * machine.processors, 32, widest=_WIDEST_GRAD_KV if has_widest else None
-    )
+    return Tuning(shapes, lists, 128, 2 * machine.processors, 32, widest=widest)
 
 
 def for_decoding(machine: Machine, dim: int, itemsize: int, group: int, length: int) -> Shape:

@@ -21,7 +21,8 @@ class Variant(NamedTuple):
     dropout: bool
     linear: bool  # scores are a positive multiple of the products
     hides: bool  # a score may be any number, and -inf hides its pair
-    half: bool  # q, k and v have 16 bits
+    # A weight's exponent is one multiply-add. It is for tiles in 16 bits that can be done again with `exact`.
+    fuses: bool
     fast_tanh: bool  # the softcap's is the hardware's
     exact_scale: bool  # it is a power of two, so a product with it needs no rounding
     # Where they are not linear, the names of their functions in `scores.generated`.
@@ -37,7 +38,6 @@ class Variant(NamedTuple):
     transpose: bool = False
     loads_values: bool = True  # else they are the first pieces of the keys
     copies: int = 1  # see `load_vector`
-    redoes: bool = True  # a tile whose result is not finite, with `exact`
     exact: bool = False  # unseen pairs are left out of sums: a weight of 0 would let in their inf and NaN
     cuts: int = 1  # a tile of the schedule is this many times `streamed`; more than 1 only with `exact`
 

@@ -10,14 +10,15 @@ see it. They also have their own answers for a row with no finite score. Such re
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from attnspec.backends import registry
 from attnspec.backends.cpu import backend as cpu
-from attnspec.backends.triton import backend as triton
 from attnspec.compiler.planner.workload import Workload
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import has_memory, is_traced, needs_gradient
@@ -63,7 +64,7 @@ def forward(call: Call, work: Workload) -> tuple[Tensor, Tensor] | None:
             results = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)
     out, lse = results[0].contiguous(), results[1].reshape(q.shape[:3]).contiguous()
     if not q.is_cpu:
-        triton.mend_forward(work, q, k, v, call.scoring, out, lse)
+        _triton().mend_forward(work, q, k, v, call.scoring, out, lse)
     return out, lse
 
 
@@ -95,7 +96,7 @@ def backward(call: Call, work: Workload, out: Tensor, lse: Tensor, grad_out: Ten
         )
     grads = [grad.contiguous() for grad in grads]
     if not q.is_cpu:
-        triton.mend_backward(work, q, k, v, call.scoring, out, lse, grad_out, grads)
+        _triton().mend_backward(work, q, k, v, call.scoring, out, lse, grad_out, grads)
     return grads
 
 
@@ -103,7 +104,7 @@ def _suits(call: Call, work: Workload) -> bool:
     q, batch = call.q, work.batch
     if not (_is_faster(call) and _is_plain(call)) or q.shape[3] != call.v.shape[3]:
         return False
-    if not q.is_cpu and (q.shape[3] % 8 or call.backend is not triton):  # SDPA would pad such heads
+    if not q.is_cpu and (q.shape[3] % 8 or call.backend is not _triton()):  # SDPA would pad such heads
         return False
     if q.is_cpu and not _are_finite([q, call.k, call.v]):  # on a GPU, looking would make the host wait
         return False
@@ -117,6 +118,10 @@ def _suits(call: Call, work: Workload) -> bool:
 def _has_one_document_a_row(work: Workload) -> np.bool_:
     queries, keys = work.batch.queries, work.batch.keys
     return (queries.document == queries.row).all() & (keys.document == keys.row).all()
+
+
+def _triton() -> Any:
+    return registry.load("triton")
 
 
 def _is_faster(call: Call) -> bool:

@@ -139,7 +139,7 @@ def test_hopper_loops_have_wgmma_pipelined_loads_and_no_spills(run, pattern, dim
 @pytest.mark.parametrize("dim", some([40, 72, 88], (8, 40, 72, 80, 88, 96, 104)))
 def test_head_sizes_that_are_multiples_of_8_have_wide_pipelined_loads(run, dim):
     for launch in (each for each in run(offline.train, compiled=TILED, dims=(dim, dim), shape=0) if each.ir):
-        assert len(launch.buffers) >= 4 and min(launch.buffers) == 3, launch.name
+        assert len(launch.buffers) >= 4 and min(launch.buffers) >= 2, launch.name
         for loop in (loop for loop in launch.loops if "HGMMA" in loop):
             assert re.search(r"LDGSTS\S*\.(128|64)", loop), launch.name
             assert not re.search(r"\b(STL|LDL|LDG\S*\.U16)", loop), launch.name
@@ -358,7 +358,7 @@ def test_tables_of_links_of_any_size_share_compilations(run):
 
 
 def test_the_kernels_that_mend_anothers_results_compile(run):
-    launches = run(offline.train, length=2**14, heads=(1, 1), dims=(16, 16), shape=2, mends=True)
+    launches = run(offline.train, length=2**14, heads=(1, 1), dims=(16, 16), shape=0, mends=True)
     assert {"forward_kernel", "grad_q_kernel", "grad_kv_kernel", "merge_kernel"} < {
         x.name for x in launches if x.ir
     }
