@@ -6,14 +6,17 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _captured: set[Table] = set()  # a CUDA graph may be replayed at any time, and holds only addresses
 
 
-def to_device(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+def to_device(x: Tensor | np.ndarray, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """As `x.to`, for one use on the current stream. From the host, a plain copy would wait for the GPU."""
+    if isinstance(x, np.ndarray):
+        x = torch.from_numpy(np.ascontiguousarray(x))
     if not (x.is_cpu and _is_gpu(device)) or torch.compiler.is_compiling():
         return x.to(device, dtype)
     _refuse_capture("an input cannot be copied from the host", "pass it on the GPU")

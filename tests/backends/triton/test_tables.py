@@ -29,8 +29,8 @@ def cuda(monkeypatch):
     return state
 
 
-def test_a_copy_goes_through_pinned_memory_and_does_not_block(cuda):
-    x = torch.ones(3, dtype=torch.int8)
+@pytest.mark.parametrize("x", [torch.ones(3, dtype=torch.int8), np.arange(3)[::-1]], ids=["torch", "numpy"])
+def test_a_copy_goes_through_pinned_memory_and_does_not_block(cuda, x):
     assert upload.to_device(x, CUDA, torch.int32) is cuda.sent.return_value
     assert cuda.empty.call_args == call(x.shape, dtype=torch.int32, device="cpu", pin_memory=True)
     assert cuda.sent.call_args == call(CUDA, non_blocking=True)

@@ -13,13 +13,13 @@ from torch import Tensor
 from attnspec.backends import cache as layout
 from attnspec.backends.cache import BoundStep, Decoder, Means, NewTokens
 from attnspec.backends.interface import Candidates, statistics_dtype
+from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Arrays, Batch, Ints, Tokens, number_tokens
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.workload import Workload
 from attnspec.runtime import flops
 from attnspec.runtime.cache import means as block_means
 from attnspec.runtime.cache.contents import token_fields
-from attnspec.runtime.cache.pool import to_device
 from attnspec.runtime.cache.store import Store, document_labels
 from attnspec.runtime.call import Call
 

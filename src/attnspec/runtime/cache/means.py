@@ -15,9 +15,9 @@ from torch import Tensor
 from attnspec.backends.cache import Means
 from attnspec.backends.interface import Candidates, statistics_dtype
 from attnspec.backends.links.top import write_means
+from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Ints, Tokens
 from attnspec.runtime.batch import to_numpy
-from attnspec.runtime.cache.pool import to_device
 
 
 def no_means(size: int, k: Tensor) -> Means:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from attnspec.backends.cache import PAGE_SIZE
+from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Bools, Ints
 
 _OWN_SLAB = 128  # slots; a row that needs so many gets a slab that can be freed when the row ends
@@ -137,7 +137,3 @@ def slab_sizes(rows: Ints, more: int) -> tuple[list[int], Ints]:
 
 def _whole_pages(slots: Ints) -> Ints:
     return -(-slots // PAGE_SIZE) * PAGE_SIZE
-
-
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device)

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from attnspec.backends import cache as layout
 from attnspec.backends.cache import CacheTables, Means
+from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Arrays, Ints, LastTokens, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.runtime.batch import to_numpy
 from attnspec.runtime.cache.contents import Contents, Needs, laid_out, no_contents
-from attnspec.runtime.cache.pool import to_device
 from attnspec.runtime.cache.sharing import SharedStep
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import is_capturing
