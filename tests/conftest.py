@@ -1,14 +1,14 @@
 import os
-from contextlib import nullcontext
-from importlib.util import find_spec
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.backends.triton.interpreter import patching_once_a_launch
+from tests.modes import INTERPRETS, SIMULATED
 
-if not torch.cuda.is_available():
+if INTERPRETS:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 settings.register_profile(
@@ -27,15 +27,26 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _quicker_interpreter():
-    with (
-        patching_once_a_launch()
-        if "TRITON_INTERPRET" in os.environ and find_spec("triton")
-        else nullcontext()
-    ):
+def _simulator():
+    if not SIMULATED:
+        yield
+        return
+    from tests.backends.triton.simulated import simulating
+
+    with simulating(SIMULATED):
         yield
 
 
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def run():
+    """Calls a function in a process of its own, where Triton compiles and does not interpret."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            process.submit(int).result()  # the process starts here
+        yield lambda function, *args, **keywords: process.submit(function, *args, **keywords).result()

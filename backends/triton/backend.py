@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnspec.backends.cache import BoundStep, CacheTables, NewTokens
 from attnspec.backends.interface import Candidates, Gradients, Scoring
-from attnspec.backends.triton.tuning import describe
+from attnspec.backends.triton.tuning import INTERPRETER, describe
 from attnspec.compiler.planner.workload import Workload
 
 
@@ -22,6 +22,8 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
         if (error.name or "").partition(".")[0] != "triton":
             raise
         return "Triton is not installed: run `pip install triton` (Linux only)"
+    if device.type != "cuda" and describe(device) != INTERPRETER:  # see `tuning.stand_in`
+        return None
     if device.type == "cpu":
         if not (walk.INTERPRETED and walk.LIBRARY_INTERPRETED):
             return "on CPU tensors it needs Triton's interpreter: set TRITON_INTERPRET=1 before Python starts"

@@ -113,12 +113,18 @@ _FLOAT32 |= dict.fromkeys((384, 576), Shape(16, 16, 8, 1))
 _FLOAT32_GRADIENTS_IN_99_KB = _FLOAT32 | {384: Shape(8, 16, 8, 1), 576: Shape(4, 16, 8, 1)}
 
 
-@cache
+# What runs the kernels on tensors that are not on a GPU. A simulator of compiled code puts its GPU here.
+stand_in = INTERPRETER
+
+
 def describe(device: torch.device) -> Machine:
+    return _describe_gpu(device) if device.type == "cuda" else stand_in
+
+
+@cache
+def _describe_gpu(device: torch.device) -> Machine:
     import torch  # `attnspec explain` reads the tables without it
 
-    if device.type != "cuda":
-        return INTERPRETER
     found = torch.cuda.get_device_properties(device)
     return Machine(10 * found.major + found.minor, found.multi_processor_count)
 

@@ -9,6 +9,7 @@ import attnspec
 from attnspec.backends import registry
 from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
+from tests.modes import INTERPRETS
 
 
 class Target(NamedTuple):
@@ -20,7 +21,7 @@ class Target(NamedTuple):
 
     @property
     def is_interpreted(self):
-        return (self.backend, self.device) == ("triton", "cpu")
+        return self.backend == "triton" and INTERPRETS
 
     def takes(self, dtype):
         return registry.load(self.backend).refusal(torch.device(self.device), dtype) is None

@@ -14,6 +14,13 @@ from attnspec.dsl import as_layer
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def kernel_class():
+    """Returns the class whose `run` launches a kernel: the interpreter has its own."""
+    from attnspec.backends.triton import kernels
+
+    return type(kernels.forward_kernel)
+
+
 def workload(pattern, length, heads=1, batch_size=1, **arguments):
     layer = as_layer(pattern)
     return Workload(layer, read_batch(layer, length, heads=heads, batch_size=batch_size, **arguments))

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.backends.triton.calls import DEVICE
+from tests.backends.triton.calls import DEVICE, kernel_class
 
 aten = torch.ops.aten
 
@@ -56,16 +56,13 @@ class _Recorder(TorchDispatchMode):
 
 @contextmanager
 def _recording(captures):
-    from triton.runtime.interpreter import InterpretedFunction
-
-    recorder, run = _Recorder(runs=not captures), InterpretedFunction.run
+    kernels = kernel_class()
+    recorder, run = _Recorder(runs=not captures), kernels.run
     with (
         patch.object(torch.Tensor, "is_cpu", False, create=True),
         patch.object(torch.Tensor, "is_cuda", True, create=True),
         patch.object(torch.cuda, "is_current_stream_capturing", lambda: captures),
-        patch.object(
-            InterpretedFunction, "run", lambda *args, **kwargs: recorder.launch(run, *args, **kwargs)
-        ),
+        patch.object(kernels, "run", lambda *args, **kwargs: recorder.launch(run, *args, **kwargs)),
         _NoReading(),
         recorder,
     ):

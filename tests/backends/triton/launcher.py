@@ -2,7 +2,6 @@
 
 import ctypes
 import re
-import struct
 import subprocess
 from contextlib import contextmanager
 from functools import cache
@@ -14,7 +13,9 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 
 import attnspec
-from attnspec.backends.triton import backend, tuning
+from attnspec.backends.triton import tuning
+from tests.simulator.device import without_ptxas
+from tests.simulator.launch import run_time_arguments
 
 _OnLaunch = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint), ctypes.POINTER(ctypes.c_void_p))
 
@@ -31,17 +32,6 @@ def _install(folder):
     driver.get_device_capability = lambda device: (9, 0)
     triton.runtime.driver.set_active(driver)
     return libcuda
-
-
-def _as_bytes(arguments, signature):
-    """What the kernel must receive: each argument that it was not compiled for, in order."""
-    for value, kind in zip(arguments, signature, strict=True):
-        if isinstance(kind, tuple):
-            yield from _as_bytes(value, kind)
-        elif isinstance(value, torch.Tensor):
-            yield struct.pack("Q", value.data_ptr())
-        elif kind != "constexpr":
-            yield struct.pack({"i32": "i", "i64": "q", "fp32": "f"}[kind], value)
 
 
 @contextmanager
@@ -62,13 +52,14 @@ def _checking(folder):
         run(self, *args, grid=grid, warmup=False, **kwargs)
         shape = [*(*grid, 1, 1)[:3], 32 * kwargs.get("num_warps", 4), 1, 1]
         no_scratch = [bytes(8)] * 2  # Triton's own two pointers
-        assert received == [(shape, [*_as_bytes(args, kernel.src.signature.values()), *no_scratch])]
+        arguments = run_time_arguments(args, kernel.src.signature.values())
+        assert received == [(shape, [*map(bytes, arguments), *no_scratch])]
         names.append(self.__name__)
 
     with (
         patch.object(triton.JITFunction, "run", launch),
-        patch.object(tuning, "describe", lambda device: tuning.H100),
-        patch.object(backend, "refusal", lambda *_: None),
+        patch.object(tuning, "stand_in", tuning.H100),
+        without_ptxas(),
     ):
         yield names
 

@@ -88,7 +88,7 @@ def pretend(capability, compiled, shape):
 
     with (
         patch.object(triton.JITFunction, "run", record),
-        patch.object(tuning, "describe", lambda device: tuning.Machine(capability, 132)),
+        patch.object(tuning, "stand_in", tuning.Machine(capability, 132)),
         patch.object(tuning, "choose", choose if shape is None else one_shape),
         triton.knobs.runtime.scope(),
     ):
@@ -173,7 +173,7 @@ def decode(
     """The launches of steps of `counts` tokens, in a cache with each room. `tables` has every input."""
     inputs = {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in (tables or {}).items()}
     keywords |= {"sink_logits": torch.zeros(heads[0])} if sinks else {}
-    with pretend(capability, compiled, None) as launches, patch.object(backend, "refusal", lambda *_: None):
+    with pretend(capability, compiled, None) as launches:
         for tokens in room:
             steps = Steps(pattern, 1, heads, dims, dtype, latent, device="cpu", **inputs, **keywords).prompt(
                 1

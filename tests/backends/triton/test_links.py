@@ -17,6 +17,7 @@ from attnspec.compiler.planner.workload import Workload
 from tests.backends.test_links import BESIDE, wild_table
 from tests.backends.triton.calls import DEVICE, call, fenced, fenced_table
 from tests.backends.triton.test_kernels import DOCUMENTS, EVERY_OPTION, PADDING, check
+from tests.modes import INTERPRETS
 
 pytest.importorskip("triton")
 
@@ -157,7 +158,7 @@ def test_the_choice_over_several_tiles_with_ties_and_values_that_are_not_finite(
     assert torch.equal(triton.top_blocks(q, candidates, count), top.top_blocks(q, candidates, count))
 
 
-@pytest.mark.skipif(DEVICE.type == "cpu" and os.environ.get("ATTNSPEC_INTERPRET_ALL") != "1", reason="slow")
+@pytest.mark.skipif(INTERPRETS and os.environ.get("ATTNSPEC_INTERPRET_ALL") != "1", reason="slow")
 @pytest.mark.parametrize("seed", range(40))
 def test_drawn_cases_with_a_gpus_tiles(monkeypatch, seed):
     rng = np.random.default_rng(seed)
@@ -165,9 +166,8 @@ def test_drawn_cases_with_a_gpus_tiles(monkeypatch, seed):
     def pick(*options):
         return options[rng.integers(len(options))]
 
-    if DEVICE.type == "cpu":
-        machine = tuning.Machine(pick(86, 90), 2)
-        monkeypatch.setattr(tuning, "describe", lambda _: machine)
+    if INTERPRETS:
+        monkeypatch.setattr(tuning, "stand_in", tuning.Machine(pick(86, 90), 2))
     monkeypatch.setattr(linked, "_LINKS_AT_ONCE", pick(2**24, 2000))
     monkeypatch.setattr(linked, "_TESTS_AT_ONCE", pick(2**22, 2000))
     length, block, query_block = pick(33, 70, 140), pick(1, 1, 3, 16, 40, 100), pick(1, 1, 1, 3, 64)

@@ -12,6 +12,7 @@ from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
 from tests.backends.triton.calls import DEVICE, call, fenced_table
 from tests.backends.triton.test_kernels import DOCUMENTS, EVERY_OPTION, PADDING, check, tune
+from tests.modes import INTERPRETS
 
 pytest.importorskip("triton")
 
@@ -171,7 +172,7 @@ def test_values_lengths_and_names_share_generated_functions():
     assert first[0].__name__ != first[1].__name__
 
 
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="there the real instruction runs")
+@pytest.mark.skipif(not INTERPRETS, reason="compiled code has the instruction itself")
 @pytest.mark.parametrize("error", [2**-11, -(2**-11)])
 @pytest.mark.parametrize("cap", [0.5, 5, 50])
 def test_the_tolerance_holds_at_the_worst_that_the_hardwares_tanh_may_give(monkeypatch, cap, error):

@@ -13,7 +13,7 @@ import torch
 
 from attnspec.backends import upload
 from attnspec.backends.triton import backend as triton
-from attnspec.backends.triton import tables
+from attnspec.backends.triton import tables, tuning
 
 CUDA = torch.device("cuda", 1)
 
@@ -108,6 +108,7 @@ def test_a_table_past_32_bit_offsets_is_refused(monkeypatch):
 def test_refusals_name_the_cause(monkeypatch):
     walk = pytest.importorskip("attnspec.backends.triton.walk", exc_type=ImportError)
     cpu = torch.device("cpu")
+    monkeypatch.setattr(tuning, "stand_in", tuning.INTERPRETER)
     monkeypatch.setattr(walk, "INTERPRETED", True)
     monkeypatch.setattr(walk, "LIBRARY_INTERPRETED", True)
     assert triton.refusal(cpu, torch.float16) is None

@@ -14,8 +14,9 @@ from attnspec import op
 from attnspec.backends import upload
 from attnspec.backends.triton import backend
 from attnspec.runtime import plans
+from tests.backends.triton.calls import kernel_class
 
-interpreter = pytest.importorskip("triton.runtime.interpreter")
+pytest.importorskip("triton")
 
 GPU = "cuda" if torch.cuda.is_available() else "meta"
 LENGTH = 40
@@ -82,7 +83,7 @@ def counting():
                 ),
                 patch.object(torch, "autocast", MagicMock()),  # it knows no meta device
                 patch.object(backend, "refusal", lambda *_: None),
-                patch.object(interpreter.InterpretedFunction, "run", lambda *_, **__: None),
+                patch.object(kernel_class(), "run", lambda *_, **__: None),
                 _Counting(counts),
             ):
                 stack.enter_context(patching)
