@@ -229,6 +229,10 @@ def test_a_wrong_gradient_of_an_input(monkeypatch, text, change):
         ("1 / qk", "1.0002 / qk", None),  # a pole,
         ("qk - 1e9 * ((i - j) % 2)", "1.0002 * qk - 1e9 * ((i - j) % 2)", None),  # or a large score
         ("qk if j != 1 else -inf", "qk if j != 1 else -9", None),
+        # A test that rounding decides excuses only its own pairs, and only its own two outcomes.
+        ("qk + (1 if (i - j) / 4 == 0.5 else 0)", "qk", 3),
+        ("qk + (0.1 if (i - j) * 0.1 == 0.3 else 0)", "1.0002 * qk", None),
+        ("qk + (0.1 if (i - j) * 0.1 == 0.3 else 0)", "qk + (0.2 if i - j == 3 else 0)", 4),
     ],
 )
 def test_a_wrong_score(monkeypatch, right, wrong, length):

@@ -177,6 +177,36 @@ def test_an_equality_that_rounding_decides_is_no_failure(test):
     assert "gradients" in check_case("cpu", text, Case(20))
 
 
+@pytest.mark.parametrize(
+    ("score", "case"),
+    [
+        # The test goes the other way, and the product rounds as well.
+        ("qk + 2 if qk + 1e8 == 1e8 else qk", Case(58, batch=3, heads=2, head_dim=576, seed=1553)),
+        # Two tests go the other way, each by itself.
+        (
+            "qk + (1 if (i - j) * 0.1 == 0.3 else 0) - (1 if qk * 1e-9 + 1 == 1 else 0)",
+            Case(40, batch=2, heads=2, head_dim=576, seed=216),
+        ),
+        (
+            "qk * (2 if i % 4 == 3 and qk + 1 - 1 == qk and not exp(log(i + 1)) == i + 1 else 1)",
+            Case(40, batch=2, heads=2, head_dim=576, seed=270),
+        ),
+        # The reference hides a pair that float32 sees, and that pair's terms round.
+        (
+            "qk if (i - j) * 0.1 == 0.3 else -inf",
+            Case(40, batch=2, heads=2, head_dim=576, dtype="bfloat16", seed=121),
+        ),
+        # The reference's own rounding decides the test.
+        (
+            "qk + (2 if i % 4 == 3 and qk * 3 / 3 == qk else 0)",
+            Case(40, batch=2, heads=2, head_dim=8, dtype="bfloat16", seed=978),
+        ),
+    ],
+)
+def test_doubtful_tests_are_no_failure_whichever_way_each_goes(score, case):
+    check_case("cpu", f"local(8) with score = {score}", case, checks=["values", "gradients"])
+
+
 def test_a_pole_that_rounding_may_hit_is_no_failure():
     text = "global with score = qk + (1 / (qk * 1e-9 + 1 - 1) if i == 9 and j == 2 else 0)"
     assert "gradients" in check_case("cpu", text, Case(20))

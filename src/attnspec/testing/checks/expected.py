@@ -89,7 +89,7 @@ class Expected:
     def tolerances(self) -> dict[str, Tensor]:
         """The largest absolute error allowed in each result. Where it is infinite, any value will do."""
         grads, results = (self.grad_out, self.grad_lse) if self.gradients else None, self.results
-        allowed = tolerance.allowed_errors(replace(self.call, q=self.q), self._pairs, grads)
+        allowed = tolerance.allowed_errors(replace(self.call, q=self.q), self._pairs, grads, results)
         if self.call.layer.options.score is None:
             return allowed
         for name, error in allowed.items():

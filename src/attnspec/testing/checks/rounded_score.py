@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.reference.attention import Attention
+from attnspec.backends.reference.mask import OPERATORS
 from attnspec.backends.reference.score import ScoreBlock
 from attnspec.backends.scoring import alibi_slopes
 from attnspec.compiler import ir
@@ -22,6 +23,7 @@ from attnspec.compiler.ir.scores import as_evaluated
 
 _PAIRS_AT_ONCE = 2**15
 _ULPS = 2  # of one step
+_MOST_DOUBTS = 6  # this many doubtful tests on one pair are tried in every combination
 
 Rounding = Callable[[ir.Expr, Any], Any]  # from a step and its exact result to what it gives
 
@@ -66,6 +68,9 @@ class HeadScore:
         Each step is pushed up or down in each of a few trials. Any two steps go the same way in one trial
         and opposite ways in another, so their errors cannot hide each other. The first trial is exact, and
         so is the last, but for a value that the others push across zero: there it is zero.
+
+        A test on real numbers is *doubtful* on a pair if rounding may decide it. The trials are repeated for
+        each combination of outcomes of a pair's doubtful tests.
         """
         steps = {node: at for at, node in enumerate(dict.fromkeys(ir.walk(self._expression)))}
         bits = np.arange(len(steps).bit_length() + 1)
@@ -111,27 +116,26 @@ class HeadScore:
         for row, queries, keys, seen in self._blocks():
             at = row, queries.slot[:, None], keys.slot
             qk = dots[at][None] if ways is None else dots[at] + ways * error[at]
-            block = _Block(
-                attention.layer,
-                attention.batch,
-                queries,
-                keys,
-                self.head,
-                row,
-                attention.inputs,
-                qk,
-                rounding,
-            )
-            paths = [*block.paths(expression, np.ones((1, 1)))] if self.slopes else []
-            for name, _, _ in paths[len(entries) :]:
-                entries.append((name, np.zeros(dots.shape, np.int64)))
-                spreads.append(np.zeros((3, *dots.shape)))
-            for (_, whole), (_, entry, _) in zip(entries, paths, strict=True):
-                whole[at] = entry
-            found = block.real(expression, np.True_), *(slope for _, _, slope in paths)
-            for whole, x in zip(spreads, found, strict=True):
-                trials = x if x.ndim == 3 else x[None]
-                whole[:, *at] = [np.where(seen, y, 0) for y in (trials[0], trials.min(0), trials.max(0))]
+            tokens = attention.layer, attention.batch, queries, keys, self.head, row
+            outcomes, combinations = 0, 1
+            while outcomes < combinations:
+                block = _Block(*tokens, attention.inputs, qk, rounding, outcomes)
+                paths = [*block.paths(expression, np.ones((1, 1)))] if self.slopes else []
+                for name, _, _ in paths[len(entries) :]:
+                    entries.append((name, np.zeros(dots.shape, np.int64)))
+                    spreads.append(np.zeros((3, *dots.shape)))
+                for (_, whole), (_, entry, _) in zip(entries, paths, strict=True):
+                    whole[at] = entry
+                found = block.real(expression, np.True_), *(slope for _, _, slope in paths)
+                for whole, x in zip(spreads, found, strict=True):
+                    trials = x if x.ndim == 3 else x[None]
+                    low, high = trials.min(0), trials.max(0)
+                    if outcomes:
+                        low, high = np.minimum(low, whole[1][at]), np.maximum(high, whole[2][at])
+                    whole[:, *at] = [np.where(seen, y, 0) for y in (trials[0], low, high)]
+                doubts = int(np.max(sum(block.doubtful) * seen))
+                combinations = max(combinations, 2 ** min(doubts, _MOST_DOUBTS))
+                outcomes += 1
         score, *slopes = (Spread(*torch.from_numpy(each)) for each in spreads)
         named = zip(entries, slopes, strict=True)
         return Scores(score, [Path(name, torch.from_numpy(entry), slope) for (name, entry), slope in named])
@@ -153,7 +157,9 @@ class _Block(ScoreBlock):
     """Real values have a leading axis of trials."""
 
     rounding: Rounding
-    known: dict[ir.Expr, Any] = field(default_factory=dict)
+    outcomes: int  # bit n is the outcome of a pair's nth doubtful test
+    known: dict[ir.Node, Any] = field(default_factory=dict)
+    doubtful: list[Bools] = field(default_factory=list)  # for each test so far, the pairs where it is so
 
     def real(self, node: ir.Expr, reached: Any) -> Any:
         if node not in self.known:
@@ -161,11 +167,25 @@ class _Block(ScoreBlock):
         return self.known[node]
 
     def holds(self, node: ir.Condition, reached: Any) -> Any:
-        if isinstance(node, ir.Compare) and node.op in ("==", "!=") and self._is_real(node):
-            left, right = self.real(node.left, reached), self.real(node.right, reached)
-            equal = (left == right) | _may_be_zero(left - right)
-            return equal if node.op == "==" else ~equal
-        return super().holds(node, reached)
+        if not (isinstance(node, ir.Compare) and self._is_real(node)):
+            return super().holds(node, reached)
+        if node not in self.known:
+            self.known[node] = self._test(node)
+        return self.known[node]
+
+    def _test(self, node: ir.Compare) -> Any:
+        """Returns the test's outcome in each trial. Where it is doubtful, `outcomes` decides it."""
+        left, right = self.real(node.left, np.True_), self.real(node.right, np.True_)
+        holds = OPERATORS[node.op](left, right)
+        if holds.ndim < 3:
+            return holds
+        # Two sides that pass each other between the trials may also be equal.
+        is_doubtful = (holds != holds[0]).any(0) | _lies_around_zero(left - right)
+        earlier_doubts = sum(self.doubtful) % _MOST_DOUBTS
+        self.doubtful.append(is_doubtful)
+        outcome = (self.outcomes >> earlier_doubts) % 2 == 1
+        is_exact = np.arange(len(holds))[:, None, None] == 0
+        return np.where(is_doubtful & ~is_exact, outcome, holds)
 
     def _step(self, node: ir.Expr) -> Any:
         exact = super().real(node, np.True_)
@@ -205,4 +225,8 @@ def _may_be_zero(trials: Any) -> Any:
     if trials.ndim < 3:
         return np.False_
     is_last = np.arange(len(trials))[:, None, None] == len(trials) - 1
-    return is_last & (trials[-1] == trials[0]) & (trials.min(0) < 0) & (trials.max(0) > 0)
+    return is_last & (trials[-1] == trials[0]) & _lies_around_zero(trials)
+
+
+def _lies_around_zero(trials: Any) -> Any:
+    return (trials.min(0) < 0) & (trials.max(0) > 0)

@@ -28,9 +28,13 @@ class Head(NamedTuple):
 
 
 def margins(
-    head: Head, scores: Scores, sizes: dict[str, int], eps: float, largest: float
+    head: Head, scores: Scores, sizes: dict[str, int], eps: float, precision: float, largest: float
 ) -> dict[str, Tensor]:
-    """`sizes` counts each floating input's entries. `largest` is the largest number that can be stored."""
+    """Returns the margin of each result. `sizes` counts each floating input's entries.
+
+    `eps` is that of the scores, `precision` the relative error of a sum of products, and `largest` the
+    largest number that can be stored.
+    """
 
     def with_sink(x: Tensor) -> Tensor:
         x = x.masked_fill(~head.seen, -math.inf)
@@ -47,6 +51,8 @@ def margins(
     drift = torch.maximum(top - weights, weights - _weights(low, most))
     unsure = ~(most < math.inf)  # such a row may be NaN
     drift = drift.masked_fill(unsure, math.inf).masked_fill(high.isneginf(), 0)
+    # A pair that the exact score hides may get any weight, and the terms that it then adds round too.
+    drift = drift * (1 + precision)
     kept = drift[..., :-1] * head.gain
     lse_margin = torch.maximum(most - lse, lse - least).masked_fill(most.isneginf(), 0)
     found = {"out": kept @ head.v.abs(), "lse": lse_margin[..., 0]}
@@ -54,7 +60,8 @@ def margins(
         grad_out, grad_lse = head.grads
         grad_weights = torch.nn.functional.pad(grad_out @ head.v.mT * head.gain, (0, 1))
         excess = grad_weights - (weights * grad_weights).sum(-1, keepdim=True) + grad_lse[..., None]
-        delta_drift = (drift * grad_weights.abs()).sum(-1, keepdim=True)
+        terms = torch.nn.functional.pad(grad_out.abs() @ head.v.abs().mT * head.gain, (0, 1))
+        delta_drift = (drift * (grad_weights.abs() + precision * terms)).sum(-1, keepdim=True)
         grad_drift = (drift * excess.abs() + top * delta_drift).masked_fill(high.isneginf(), 0)
         grad = (weights * excess).abs().masked_fill(high.isneginf(), 0)
         shares = {name: grad.new_zeros(size) for name, size in sizes.items()}

@@ -43,9 +43,12 @@ class _Plain(NamedTuple):
 
 
 def allowed_errors(
-    call: CallArguments, pairs_of: Callable[[int], HeadMask], grads: tuple[Tensor, Tensor] | None
+    call: CallArguments,
+    pairs_of: Callable[[int], HeadMask],
+    grads: tuple[Tensor, Tensor] | None,
+    reference: dict[str, Tensor],
 ) -> dict[str, Tensor]:
-    """The largest absolute error for each result, in a shape that broadcasts to it.
+    """The largest absolute error for each of the `reference` results, in a shape that broadcasts to it.
 
     `grads` are those of the output and the log-sum-exp.
     """
@@ -54,11 +57,13 @@ def allowed_errors(
     plain_error: dict[str, float] = defaultdict(float)
     size: dict[str, float] = defaultdict(float)
     margins: dict[str, list[Tensor]] = defaultdict(list)
+    centers: dict[str, list[Tensor]] = defaultdict(list)  # the results that the margins lie around
     # All heads may add to one entry of an input's gradient: its squared plain errors, and its squared terms.
     errors: dict[str, Any] = defaultdict(float)
     squares: dict[str, Any] = defaultdict(float)
     score_size = call.layer.options.softcap or 0.0  # tanh is good to an absolute error, which the cap scales
     largest = 0.0
+    of_sums = _STORED_ULPS * stored.eps + summed.eps
     for head in range(call.q.shape[1]):
         pairs = pairs_of(head)
         exact = _plain(call, head, pairs, grads, None)
@@ -69,9 +74,11 @@ def allowed_errors(
         own: dict[str, Tensor] = {}
         if exact.scores is not None:
             tensors = _head(call, head, pairs, grads)
-            own = score_margins.margins(tensors, exact.scores, _sizes(call), summed.eps, stored.max)
+            own = score_margins.margins(tensors, exact.scores, _sizes(call), summed.eps, of_sums, stored.max)
         for name, value in exact.results.items():
-            margins[name] += [own[name]] if own else []
+            if own:
+                margins[name].append(own[name])
+                centers[name].append(value)
             # What a score's margin covers at one entry must not loosen the others.
             error = ((rounded.results[name] - value).abs() - own.get(name, 0)).clamp(min=0)
             if name.startswith("d:"):
@@ -84,17 +91,21 @@ def allowed_errors(
     plain_error |= {name: math.sqrt(_largest(square)) for name, square in errors.items()}
     size |= {name: math.sqrt(_largest(square)) for name, square in squares.items()}
     # A score's absolute error becomes the relative error of its weight.
-    precision = _STORED_ULPS * stored.eps + summed.eps * (1 if own else 1 + score_size + largest)
-    return {
-        name: _over_heads(call, name, margins[name])
-        + (3 if name.startswith("d") else 2) * error
-        + precision * (size[name] + stored.tiny)
-        for name, error in plain_error.items()
-    }
+    precision = of_sums if own else of_sums + summed.eps * (score_size + largest)
+    allowed = {}
+    for name, plain in plain_error.items():
+        rounding = (3 if name.startswith("d") else 2) * plain + precision * (size[name] + stored.tiny)
+        margin = _over_heads(call, name, margins[name])
+        if margins[name]:
+            # The reference rounds too, so it may take a doubtful test the other way, within the margin.
+            gap = (reference[name] - _over_heads(call, name, centers[name])).abs().nan_to_num(0, math.inf)
+            margin = margin + (gap - rounding).clamp(min=0).minimum(margin)
+        allowed[name] = margin + rounding
+    return allowed
 
 
 def _over_heads(call: CallArguments, name: str, margins: list[Tensor]) -> Tensor:
-    """Each head's margins, in the result's shape."""
+    """Each head's margins or results, in the result's shape."""
     if not margins:
         return torch.zeros((), dtype=torch.float64, device="cpu")
     if name.startswith("d:"):
