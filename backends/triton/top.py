@@ -16,12 +16,13 @@ from attnspec.backends.triton.walk import BYTES, COMPILED, repeat
 
 _MOST_LINKS = 64  # a tile of blocks takes a round for each; sorting is faster for more
 _QUERIES, _BLOCKS, _COLUMNS = 32, 64, 16
+_COPIED = 1024  # numbers for each program
 _NOTHING = tl.constexpr(-(2**63))
 
 
 def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
     if count > _MOST_LINKS:
-        return top.top_blocks(q, candidates, count)
+        return top.top_blocks(q, candidates._replace(means=_copy_of_means(q, candidates)), count)
     means, (batch, heads, queries, dim) = candidates.means, q.shape
     table = q.new_empty((batch, heads, queries, count), dtype=torch.int32)
     ranges = [x.expand(batch, queries) for x in candidates[1:]]
@@ -33,6 +34,28 @@ def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
             **OPTIONS,
         )
     return table
+
+
+def _copy_of_means(q: Tensor, candidates: Candidates) -> Tensor:
+    """Returns the means for torch's ops to read, or zeros if no query has a block to choose from.
+
+    A CUDA graph may be replayed after its cache has freed the means. No query has a block then, so our
+    kernels leave that memory alone. Torch's ops would read all of it.
+    """
+    means = candidates.means
+    copy = q.new_empty(means.shape, dtype=means.dtype)
+    with on_device(q.device):
+        copy_kernel[grid(-(-means.numel() // _COPIED))](
+            means, copy, candidates.available.amax(), means.numel(), _COPIED, **OPTIONS
+        )
+    return copy
+
+
+@triton.jit(do_not_specialize=["count"])
+def copy_kernel(source, target, most_available, count, COPIED: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * COPIED + tl.arange(0, COPIED)
+    needed = tl.where(tl.load(most_available) > 0, count, 0)
+    tl.store(target + at, tl.load(source + at, at < needed, 0.0), at < count)
 
 
 @triton.jit(

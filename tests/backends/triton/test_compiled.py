@@ -348,6 +348,11 @@ def test_the_choice_of_top_is_in_true_float32(run, capability, count, dim):
     assert "tt.dot" in launch.ir and not launch.loops, "tensor cores would round to TF32"
 
 
+def test_the_copy_of_the_means_compiles(run):
+    (launch,) = run(offline.choose, 65, capability=90)
+    assert_fit([launch], 90)
+
+
 def test_tables_of_links_of_any_size_share_compilations(run):
     keys = {}
     for length, width in (1025, 17), (2048, 32), (3001, 21):

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import attnspec
 from tests.backends.triton.calls import DEVICE
@@ -106,6 +109,43 @@ def test_a_graph_of_tables_that_were_laid_out_anew_gives_nan_and_changes_nothing
         }[change]()
     assert graph.gives_nan()
     steps.step()
+
+
+@pytest.mark.parametrize("links", [64, 65])
+def test_a_graph_that_has_ended_reads_nothing_that_was_freed(links):
+    """A kernel sees that the graph has ended, and stops. One of torch's own ops would read on."""
+    steps = small(f"local(2) | top({links})").prompt(80)
+    steps.cache.reserve(2)
+    new = steps.tokens(1)
+    warm_up(steps, new)
+    contents = steps.store.contents
+    held = tree_leaves([vars(contents.tables), contents.pool.slabs])
+    of_cache = {StorageWeakRef(x.untyped_storage()) for x in held if torch.is_tensor(x)}
+    lasting = StorageWeakRef(contents.tables.length.untyped_storage())
+    readers, made = [], []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            read = {StorageWeakRef(x.untyped_storage()) for x in tree_leaves(args) if torch.is_tensor(x)}
+            if read & (of_cache - {lasting}) and not op.is_view and not op.__name__.startswith("new_"):
+                readers.append(op)
+            result = op(*args, **kwargs or {})
+            made.extend(tree_leaves(result))
+            return result
+
+    def step():
+        with Watch():
+            return steps.call(steps.layer, new, cache=steps.cache)
+
+    results, replay = capture(step)
+    assert not readers
+    replay()
+    steps.check(new, results)
+    steps.cache.reserve(400)
+    contents.tables.means[0].values.fill_(7)  # as whoever gets that memory next might
+    replay()
+    assert all(x.isnan().all() for x in results)
+    assert not any((x == 7).all() for x in made if x.is_floating_point())
 
 
 def test_reserved_room_outlasts_a_reorder_and_a_long_call():
