@@ -142,11 +142,16 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, pattern: Layout | Layer | str, *, backend: str = "auto", **keywords: Any
 ) -> Any:
     """One layer, one call. It takes the keywords of `Attention.forward`, and always applies `dropout_p`."""
+    return module_of(pattern, backend).forward(q, k, v, **keywords)
+
+
+def module_of(pattern: Layout | Layer | str, backend: str) -> Attention:
+    """Returns the module that serves single calls of that layer, under `torch.compile` too."""
     if torch.compiler.is_compiling():
         from attnspec.runtime.dynamo import made_once
 
-        return made_once(_module, pattern, backend).forward(q, k, v, **keywords)
-    return _cached_module(pattern, backend).forward(q, k, v, **keywords)
+        return made_once(_module, pattern, backend)
+    return _cached_module(pattern, backend)
 
 
 def _module(pattern: Layout | Layer | str, backend: str) -> Attention:
