@@ -136,9 +136,14 @@ class Layer:
         return frozenset(node.name for node in self._nodes() if isinstance(node, ir.Lookup))
 
     @property
+    def table_readers(self) -> tuple[ir.Links, ...]:
+        """Each use of `links` in this layer."""
+        return tuple(node for node in self._nodes() if type(node) is ir.Links)
+
+    @property
     def table_inputs(self) -> frozenset[str]:
         """The tables of links that this layer reads."""
-        return frozenset(node.table for node in self._nodes() if type(node) is ir.Links)
+        return frozenset(node.table for node in self.table_readers)
 
     @property
     def link_terms(self) -> tuple[LinkTerm, ...]:

@@ -24,6 +24,7 @@ from attnspec.compiler.batch.links import (
     CallQueries,
     TableNeeded,
     check_link_table,
+    check_one_reading,
     check_rows,
     has_call_rows,
     head_links,
@@ -58,6 +59,7 @@ __all__ = [
     "by_lower_case_name",
     "check_input_names",
     "check_link_table",
+    "check_one_reading",
     "check_rows",
     "has_call_rows",
     "head_links",
@@ -106,6 +108,16 @@ def read_batch(
     arrays = read_arrays(
         layer, length, heads=heads, batch_size=batch_size, queries=count, own=own, **keywords
     )
+    batch = _place_tokens(layer, arrays, count, heads)
+    row_counts = {name: batch.tables[name].shape[2] for name in layer.table_inputs if name in batch.tables}
+    all_queries = CallQueries(count, batch.extra_keys)
+    check_one_reading(layer.table_readers, row_counts, all_queries, lambda: batch.queries)
+    return batch
+
+
+def _place_tokens(layer: Layer, arrays: Arrays, count: int, heads: int) -> Batch:
+    """Numbers the keys, and places that many queries among them."""
+    length = arrays.length
     keys = number_tokens(arrays, arrays.rows)
     if arrays.queries is not None:
         tokens, extra_keys = place_queries(layer, arrays, keys), 0 if layer.cross else length - count

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -69,6 +69,44 @@ def table_rows(
 def has_call_rows(node: ir.Links, query_block: int | Ints, rows: int, call: CallQueries) -> bool:
     """Whether a table of that many rows has one for each slot of the call's queries."""
     return rows == call.slots and (node.by_slot or bool(call.first and np.equal(query_block, 1).all()))
+
+
+def check_one_reading(
+    readers: Sequence[ir.Links],
+    row_counts: Mapping[str, int],
+    call: CallQueries,
+    queries: Callable[[], Tokens],
+) -> None:
+    """Raises ValueError if the rows of a table could count from the text's start or from the call's.
+
+    A table with a row for each of the call's queries stands for the last rows of a whole one. Were that
+    unclear, the result would depend on how a text is cut into calls. `queries` gives all of the call's.
+    """
+    for node in readers:
+        rows = row_counts.get(node.table)
+        if not rows:  # as where an analysis has no table; a query that reads an empty one raises
+            continue
+        if node.by_slot and rows != call.slots:
+            # A whole table covers the padding too, and so is longer than any later call.
+            check_rows(node, 1, rows, call.first + call.slots, call)
+        may_be_by_query = not isinstance(node.query_block, ir.Const) or node.query_block.value == 1
+        if not node.by_slot and may_be_by_query and call.first and rows == call.slots:
+            _check_own_rows(node.table, queries(), call)
+
+
+def _check_own_rows(name: str, queries: Tokens, call: CallQueries) -> None:
+    """Checks a table that is read by position, and has as many rows as a later call has queries."""
+    slot = queries.values.get(OWN_SLOT, queries.column - call.first)
+    if (queries.position == slot).all():
+        return  # each query reads the same row either way
+    could_be_whole = queries.position.max() < call.slots
+    if could_be_whole or (queries.position != call.first + slot).any():
+        raise ValueError(
+            f"input '{name}' has as many rows as the call has queries, {call.slots}, and with padding or "
+            f"documents it is unclear which row is whose. For a row for each token, write `links({name}, "
+            "by_slot=true)`. For a row for each position, pass the whole table, with a spare row if it has "
+            f"just {call.slots}"
+        )
 
 
 def check_rows(node: ir.Links, query_block: int | Ints, rows: int, needed: int, call: CallQueries) -> None:

@@ -123,8 +123,8 @@ def test_a_wild_value_that_links_fails(monkeypatch, fault):
 def test_the_cache_law_brings_only_new_rows(monkeypatch):
     bind = links.has_call_rows
     monkeypatch.setattr(links, "has_call_rows", lambda node, *rest: node.by_slot and bind(node, *rest))
-    case = Case(40, batch=2, padding=((1, 0, 5),))
-    assert "alone" in check_case("cpu", "input t; links(t)", case, checks=["values", "alone", "future"])
+    case = Case(40, batch=2)
+    assert "future" in check_case("cpu", "input t; links(t)", case, checks=["values", "future"])
     with pytest.raises(ValueError, match="rows; expected at least"):
         check_case("blocksparse", "input t; links(t)", case, checks=["cache"])  # it plans every step
 

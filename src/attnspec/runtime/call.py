@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnspec.backends import arguments
+from attnspec.backends import arguments, links
 from attnspec.backends.interface import Backend, Scoring, statistics_dtype
 from attnspec.compiler.batch import by_lower_case_name, check_input_names
 from attnspec.compiler.shapes import CallSizes, check_shape
@@ -62,6 +62,14 @@ class Call(NamedTuple):
         """With a table for each of the pattern's `tops`."""
         chosen = {top.table: table for top, table in zip(self.pattern.tops, tables, strict=True)}
         return self._replace(scoring=self.scoring._replace(links={**self.scoring.links, **chosen}))
+
+    def table_rows(self) -> dict[str, int]:
+        """Checks the caller's tables of links, and returns the number of rows in each."""
+        given = {**self.batch.inputs, **self.scoring.links}
+        tables = {node.table: given[node.table] for node in self.pattern.table_readers}
+        for name, table in tables.items():
+            links.check_table(name, table, self.q)
+        return {name: table.shape[-2] for name, table in tables.items()}
 
     def check_input_shapes(self, queries: int, keys: int, cached: bool = False) -> None:
         """Of all but the batch's arrays for each token, with that many tokens in all."""

@@ -26,6 +26,7 @@ class Pattern:
         self.pattern_inputs, self.score_inputs = layer.planned_inputs, layer.score_inputs
         self.input_names = tuple(sorted({*layer.input_names, *self.score_inputs}))
         self.tops = layer.tops
+        self.table_readers = layer.table_readers
         followed = {term.links.table for term in layer.link_terms if isinstance(term.links, ir.Links)}
         self.link_inputs = tuple(name for name in self.input_names if name in followed)
         self.op_inputs = (*self.input_names, *(top.table for top in self.tops))

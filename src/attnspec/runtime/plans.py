@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
-from attnspec.compiler.batch import Batch, read_batch
+from attnspec.compiler.batch import Batch, CallQueries, check_one_reading, read_batch
 from attnspec.compiler.planner.workload import Workload
 from attnspec.runtime.call import Call
 
@@ -98,6 +98,9 @@ def workload_of(call: Call) -> Workload:
             )
         work = _workloads.setdefault(key, Workload(pattern.layer, tokens))
 
+    if pattern.table_readers:
+        all_queries = CallQueries(queries, work.batch.extra_keys)
+        check_one_reading(pattern.table_readers, call.table_rows(), all_queries, lambda: work.batch.queries)
     if handle is not None:
         _of_handles.setdefault(handle.untyped_storage(), set()).add(work)
     if handle is None or batch.shares_plans:

@@ -173,6 +173,12 @@ class Case:
         for name, uses in table_uses([layer]).items() if anywhere and self.seed % 2 else ():
             if has_row_per_query(uses):
                 inputs[name] = inputs[name].take(range(self.query_count), -2, mode="wrap")
+        # Beside padding or documents, only a table that is read by slot may have a row for each query.
+        is_plain = not (self.padding or self.documents or self.has_own_queries)
+        for name, uses in table_uses([layer]).items():
+            is_by_query = inputs[name].shape[-2] == self.query_count != self.length
+            if is_by_query and not (is_plain or layer.cross or all(use.by_slot for use in uses)):
+                inputs[name] = inputs[name].take(range(self.longest + 1), -2, mode="wrap")
         return inputs
 
     def rows_of_queries(self, layer: Layer, table: Any, by_slot: bool) -> Any:

@@ -87,6 +87,20 @@ def test_replays_among_reorders_rollbacks_and_plain_steps():
         steps.rollback(3)
 
 
+@pytest.mark.parametrize(
+    ("term", "mask"), [("links(t)", None), ("links(t, by_slot=true)", [False, True, True])]
+)
+def test_a_table_with_only_the_steps_row(term, mask):
+    stack, tokens = attnspec.compile(f"input t; {term}", "triton"), torch.randn(3, 1, 1, 5, 8, device=DEVICE)
+    table, cache = torch.tensor([[0], [0], [1], [1], [2]], device=DEVICE), stack.new_cache()
+    stack[0](*tokens[..., :3, :], inputs={"t": table[:3]}, attention_mask=mask and [mask], cache=cache)
+    cache.reserve(2)
+    stack[0](*tokens[..., 3:4, :], inputs={"t": table[3:4]}, cache=cache)
+    result, replay = capture(lambda: stack[0](*tokens[..., 4:, :], inputs={"t": table[4:]}, cache=cache))
+    replay()
+    torch.testing.assert_close(result, tokens[2, :, :, 3 if mask else 2, None])
+
+
 def test_inputs_need_cover_only_what_was_reserved_and_a_replay_past_that_is_loud():
     tables = {"g": torch.randn(1, 6), "a": torch.tensor([[0]] * 6)}
     steps = small("input g, a; local(2) | links(a) with score = qk + g[j]", **tables).prompt(4)

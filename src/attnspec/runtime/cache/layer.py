@@ -6,14 +6,26 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends import links
 from attnspec.backends.cache import Decoder
 from attnspec.backends.interface import Candidates
 from attnspec.backends.links import top
-from attnspec.compiler.batch import MAX_TOKENS, Arrays, Ints, per_token, read_arrays, real_tokens
+from attnspec.compiler.batch import (
+    MAX_TOKENS,
+    Arrays,
+    CallQueries,
+    Ints,
+    LastTokens,
+    Tokens,
+    check_one_reading,
+    number_tokens,
+    per_token,
+    read_arrays,
+    real_tokens,
+)
 from attnspec.compiler.shapes import slot_axes
 from attnspec.runtime import flops
 from attnspec.runtime.batch import snapshot, to_numpy
@@ -103,6 +115,8 @@ class LayerCache:
             inputs = store.join_step(call, inputs)
         if call.scoring.queries:
             call = call._replace(scoring=call.scoring._replace(first_query=store.length))
+        if call.batch.arrays:
+            store.has_had_arrays = True
         is_last = len(store.taken) + 1 == len(store.heads)
         if store.length == 0:
             results = self._first(call, inputs, uncached, depth if is_last else None)
@@ -133,8 +147,9 @@ class LayerCache:
             raise ValueError("dropout does not apply to cached tokens: call .eval(), or leave out dropout_p")
         if store.length + count > MAX_TOKENS:
             raise ValueError(f"a cache counts at most {MAX_TOKENS:,} tokens")
-        for name, table in call.scoring.links.items():
-            links.check_table(name, table, call.q)
+        if readers := self.pattern.table_readers:
+            all_queries = CallQueries(count, store.length)
+            check_one_reading(readers, call.table_rows(), all_queries, lambda: self._queries(call))
         if self.pattern.input_axes:
             if changed := sorted({*call.batch_inputs} ^ {*self.batch_inputs}):
                 raise ValueError(
@@ -142,6 +157,18 @@ class LayerCache:
                 )
             end = store.end_of_room if is_capturing(call.q) else store.length + count
             call.check_input_shapes(count, end, cached=True)
+
+    def _queries(self, call: Call) -> Tokens:
+        """Numbers the call's tokens. That waits for the device only if a mask or ids have ever been given."""
+        store, count = self.store, call.q.shape[2]
+        if store.has_had_arrays or call.batch.arrays:
+            _refuse_capture(call, "beside a mask or ids, a table with only its own rows needs by_slot=true")
+            rows, last = store.batch_size, store.last_tokens()
+        else:
+            newest = np.array([store.length - 1])
+            rows, last = 1, LastTokens(ordinal=newest, position=newest, id=np.zeros(1, np.int64))
+        tokens = number_tokens(call.batch.documents(store.batch_size, count), rows, last)
+        return replace(tokens, column=store.length + tokens.slot)
 
     def _read(self, call: Call, inputs: Mapping[str, Tensor]) -> Arrays:
         """`inputs` may have those of other layers with the same store."""

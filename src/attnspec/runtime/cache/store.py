@@ -32,6 +32,8 @@ _RETIRED = 2**62  # the length in tables that a CUDA graph may still point to: n
 class Store:
     """Nothing that is in use changes until `is_writing` is set."""
 
+    has_had_arrays = True  # a mask or ids, in any call; the pickles of earlier releases do not say
+
     def __init__(self, readers: Sequence[tuple[Layer, int]], k: Tensor, v: Tensor) -> None:
         """`readers` are the layers, each with its query heads."""
         self.heads = {layer.number: heads for layer, heads in readers}
@@ -42,6 +44,7 @@ class Store:
         self.taken: dict[int, int] = {}  # the tokens of this step, for each layer that has had them
         self._step: SharedStep
         self.is_writing = False
+        self.has_had_arrays = False
         self._length = self._min_length = self._depth = 0
         self._reserved = 0  # the column up to which steps were promised room
         self._is_captured = False

@@ -87,7 +87,8 @@ def cached(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
     cache = stack.new_cache(rollback=_ROLLBACK)
     rng = np.random.default_rng(case.seed)
     source = np.arange(case.batch)  # the call's row that each row of the cache continues
-    tables = _tables_by_query(call, only_if_needed=False)
+    # Beside padding, only a table that is read by slot may come in parts.
+    tables = _tables_by_query(call, only_if_needed=bool(case.padding))
 
     def feed(start: int, stop: int, sign: int = 1) -> Tensor:
         part = call.at(source, slice(start, stop), slice(start, stop))
