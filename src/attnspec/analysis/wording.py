@@ -11,6 +11,8 @@ from attnspec.compiler.layout import Layer, Layout
 
 UNKNOWN = "?"
 
+_SHORTEST_SERIES = 5  # fewer runs are as short when written out
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
@@ -27,23 +29,47 @@ def lengths_text(n: int, queries: int, cross: bool) -> str:
     return f"{queries:,} {'query' if queries == 1 else 'queries'} on {counted(n, 'key')}"
 
 
-def runs_text(ascending: ArrayLike) -> str:
-    """Such as `0-4, 6-10, …, 33`."""
+def runs_text(ascending: ArrayLike, width: int | None = None) -> str:
+    """Returns a text that reads back as just these numbers, such as `0-4, 6-10, …, 24-28, 33`.
+
+    `…` stands only in a series of equally long runs at equal steps: the two runs before it give the step,
+    and the one after it is the last. Past about `width` characters, the rest are counted: `3, 9 and 7 more`.
+    """
     numbers = np.asarray(ascending)
-    ends = np.flatnonzero(np.diff(numbers) > 1)
-    runs = np.stack([numbers[np.append(0, ends + 1)], numbers[np.append(ends, -1)]], axis=1)
-    shown = runs if len(runs) <= 4 else runs[[0, 1, -1]]
-    texts = [str(first) if first == last else f"{first}-{last}" for first, last in shown]
-    return ", ".join(texts if len(runs) <= 4 else [*texts[:2], "…", texts[2]])
+    gaps = np.flatnonzero(np.diff(numbers) > 1)
+    firsts = numbers[np.append(0, gaps + 1)]
+    lasts = numbers[np.append(gaps, -1)]
+    # A series can go on from runs n and n + 1 to run n + 2, unless n is listed here.
+    steps = np.diff(firsts)
+    is_regular = (steps[:-1] == steps[1:]) & (np.diff(lasts)[:-1] == steps[1:])
+    is_regular &= np.diff(lasts)[1:] == steps[1:]
+    breaks = np.append(np.flatnonzero(~is_regular), len(firsts) - 2)
+
+    def run_text(run: int) -> str:
+        return str(firsts[run]) if firsts[run] == lasts[run] else f"{firsts[run]}-{lasts[run]}"
+
+    parts: list[str] = []
+    run = 0
+    while run < len(firsts):
+        if width is not None and len(", ".join(parts)) > width:
+            return f"{', '.join(parts)} and {np.count_nonzero(numbers >= firsts[run]):,} more"
+        last = breaks[np.searchsorted(breaks[:-1], run)] + 1
+        if last - run + 1 >= _SHORTEST_SERIES:
+            parts += [run_text(run), run_text(run + 1), "…", run_text(last)]
+            run = last + 1
+        else:
+            parts.append(run_text(run))
+            run += 1
+    return ", ".join(parts)
 
 
-def numbers_text(layers: list[Layer]) -> str:
-    return runs_text([layer.number for layer in layers])
+def numbers_text(layers: list[Layer], width: int | None = None) -> str:
+    return runs_text([layer.number for layer in layers], width)
 
 
-def layers_name(layers: list[Layer]) -> str:
+def layers_name(layers: list[Layer], width: int | None = None) -> str:
     """Such as `layer 5` or `layers 0-4, 6`."""
-    return f"layer{'s' * (len(layers) > 1)} {numbers_text(layers)}"
+    return f"layer{'s' * (len(layers) > 1)} {numbers_text(layers, width)}"
 
 
 def length_text(n: int) -> str:

@@ -17,13 +17,13 @@ from matplotlib.image import imsave
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from attnspec.analysis.wording import length_text
+from attnspec.analysis.wording import layers_name, length_text
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Grid, Layout
 from attnspec.drawing.colours import INK, PALETTE
 from attnspec.drawing.frames import Frame, View
 from attnspec.drawing.measured import Estimate
-from attnspec.drawing.panels import Panel, kinds, left_out
+from attnspec.drawing.panels import LayerKind, Panel, kinds, left_out
 
 _FAINT, _RULE = "#5b6573", "#d5dae1"
 _STYLE = {
@@ -60,7 +60,10 @@ def masks(layout: Layout, panels: list[Panel], kind: str, by_pass: bool) -> byte
     rows = -(-len(panels) // columns)
     titles = [textwrap.wrap(str(panel.kind.first), 38, max_lines=4, placeholder=" …") for panel in panels]
     legends = [_pass_labels(panel) * by_pass for panel in panels]
-    above = 0.55 + _LINE * max(map(len, titles), default=0)
+    headings = (
+        len(title) + len(_name_lines(panel.kind)) - 1 for title, panel in zip(titles, panels, strict=True)
+    )
+    above = 0.55 + _LINE * max(headings, default=0)
     below = 0.55 + _LINE * max((len("\n".join(labels).splitlines()) for labels in legends), default=0)
     # Colours stand for passes or for kinds of layer, never both.
     striped = not panels or (len(layout) > 1 and not by_pass)
@@ -95,7 +98,8 @@ def on_grid(layout: Layout, grid: Grid, views: list[View], kind: str) -> bytes:
     side = _SIDE if across < 3 else _SIDE / 2
     width = across * side + 0.6
     titles = [
-        textwrap.wrap(f"{view.kind.name}: {view.kind.first}", int(12 * width), max_lines=4, placeholder=" …")
+        _name_lines(view.kind, int(12 * width))
+        + textwrap.wrap(str(view.kind.first), int(12 * width), max_lines=4, placeholder=" …")
         + textwrap.wrap(view.caption, int(12 * width))
         for view in views
     ]
@@ -219,11 +223,14 @@ def _mask(axes: Axes, panel: Panel, title: list[str], labels: list[str], by_pass
         step = 1 << max(int(edges[-1] - edges[0] - 1).bit_length() - 2 + is_short, 0)
         ticks = range(-(-edges[0] // step) * step, edges[-1] + 1, step)
         axis.set_ticks(ticks, [length_text(tick) for tick in ticks])
-    axes.set_title("\n".join(title), loc="left", pad=31, family="monospace", size=9, weight="bold")
+    lines = [*_name_lines(panel.kind), panel.caption]
+    axes.set_title(
+        "\n".join(title), loc="left", pad=11 + 10 * len(lines), family="monospace", size=9, weight="bold"
+    )
     axes.text(
         0,
         1.02,
-        f"{panel.kind.name}\n{panel.caption}",
+        "\n".join(lines),
         transform=axes.transAxes,
         size=8,
         color=_FAINT,
@@ -234,6 +241,11 @@ def _mask(axes: Axes, panel: Panel, title: list[str], labels: list[str], by_pass
         patches = [Patch(color=colour, label=label) for colour, label in zip(colours, labels, strict=False)]
         corner = -0.03, -0.13 / min(panel.aspect, 1)
         axes.legend(handles=patches, loc="upper left", bbox_to_anchor=corner, frameon=False, fontsize=8)
+
+
+def _name_lines(kind: LayerKind, width: int = 50) -> list[str]:
+    """Returns the layers' numbers in lines of that width. Any past twenty lines are only counted."""
+    return textwrap.wrap(layers_name(kind.layers, 20 * width), width, break_on_hyphens=False)
 
 
 def _frame(axes: Axes, frame: Frame, colour: str) -> None:
