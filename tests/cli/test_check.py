@@ -32,6 +32,13 @@ def test_the_examples_are_clean(cli, path):
         "local(4) | where(i // 64 // 64 // 8 > 2)",
         "local(4) | strided(31) & strided(37) & strided(41)",
         "local(4) | where(i % 61 == 60 and i % 59 == 58 and i % 53 == 52)",
+        # Made-up inputs leave these queries empty or these terms idle, but real ones need not.
+        "input picks; links(picks, by_slot=true)",
+        "input picks; links(picks, block=64) & local(4k)",
+        "input picks, dropped; links(picks) & ~links(dropped)",
+        "input picks; local(4) | links(picks) & where(i == 9 and j == 0)",
+        "input x, y; where(x[j] == 5 and y[i] == 7)",
+        "input time; where(time[j] + 1000 < time[i] * 2)",
     ],
 )
 def test_no_false_alarm(cli, text):
@@ -44,6 +51,10 @@ def test_no_false_alarm(cli, text):
         ("where(j < i - 3)", "empty", "i = 0, 1, 2, 3"),
         ("where(i < 5000)", "empty", "i = 5000, 5001"),
         ("where(h < 2) & local(4)", "empty", "some heads, such as 2"),
+        ("input picks; links(picks) & where(j < i - 1)", "empty", "2 of"),
+        ("input time; where(time[j] < time[i])", "empty", "1 of"),
+        ("input x; ~same(x)", "empty", "1 of"),
+        ("input picks; global | links(picks)", "no effect", "`links(picks)`"),
         ("global | local(4)", "no effect", "`local(4)`"),
         ("local(4) | where(i - j < 4)", "no effect", "`where(i - j < 4)`"),
         ("strided(8) | strided(16)", "no effect", "`strided(16)`"),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnspec.analysis import thresholds
-from attnspec.analysis.link_bounds import candidates, with_stand_ins
+from attnspec.analysis.link_bounds import candidates, unknown_links, with_stand_ins
 from attnspec.analysis.sequence import without_score
 from attnspec.analysis.synthetic import MAX_ENTRIES, STYLES, synthetic_inputs
 from attnspec.analysis.wording import counted
@@ -62,7 +62,10 @@ class _Trial:
         # With no q and k, a term is tried where no `top` takes anything, and where one takes all that it may.
         self._widest = {node: candidates(node, layer.causal) for node in layer.tops}
         nothing: dict[ir.Top, ir.Condition] = dict.fromkeys(layer.tops, ir.FALSE)
-        self._choices = [nothing, *(nothing | {node: pairs} for node, pairs in self._widest.items())]
+        # A made-up table of links names only a few keys, so each is also tried as naming them all.
+        tables = dict.fromkeys(unknown_links(layer, layer.table_inputs), ir.TRUE)
+        fullest = tables | self._widest
+        self._choices = [nothing, *(nothing | {node: pairs} for node, pairs in fullest.items())]
         self._short = length or _SHORT
         self._error: PatternError | None = None  # the first that made-up inputs met
         self.plans = self._plans(self._short)
@@ -129,13 +132,21 @@ class _Trial:
         return self._plans(self.longest) if self.longest > self.length else []
 
     def empty_rows(self) -> Iterator[Finding]:
+        """Finds the queries that see nothing, whatever the inputs hold and whatever `top` chooses."""
         if not (plans := self.long_plans or self.plans):
             return
-        length = len(plans[0].batch.queries)
+        plan = plans[0]
+        if self.layer.input_names:
+            pattern = _without_inputs(with_stand_ins(self.layer.pattern, self._widest))
+            try:
+                plan = build_plan(replace(self.layer, pattern=pattern), plan.batch)
+            except PatternError:  # an input guarded a division, or kept a bit mask small
+                return
+        length = len(plan.batch.queries)
         empty = np.ones((self.heads, length), bool)
-        for each in (each for plan in plans for each in plan.passes):
+        for each in plan.passes:
             empty[np.ix_(np.array(each.heads), each.queries[each.keys_per_query() > 0])] = False
-        if len(queries := plans[0].batch.queries.position[empty.any(axis=0)]):
+        if len(queries := plan.batch.queries.position[empty.any(axis=0)]):
             listed = ", ".join(map(str, queries[:4])) + ", …" * (len(queries) > 4)
             where = (
                 "" if (empty == empty[0]).all() else f" on some heads, such as {empty.any(axis=1).argmax()}"
@@ -234,6 +245,29 @@ class _Trial:
             except PatternError:
                 self._counts[key] = None
         return self._counts[key]
+
+
+def _without_inputs(node: ir.Condition, outcome: bool = True) -> ir.Condition:
+    """Returns a pattern that sees all that any inputs could show: each test on them gets `outcome`."""
+    if isinstance(node, ir.Not):
+        return ir.Not(_without_inputs(node.term, not outcome))
+    if isinstance(node, ir.And | ir.Or | ir.Named | ir.Ahead):
+        return ir.map_children(node, lambda term: _without_inputs(term, outcome))
+    if not any(isinstance(part, ir.Lookup | ir.Element | ir.Links) for part in ir.walk(node)):
+        return node
+    if isinstance(node, ir.Compare) and _on_diagonal(node.left) == _on_diagonal(node.right):
+        # No input changes how a token compares with itself: `time[j] < time[i]` never holds at i == j.
+        on_diagonal = node.op in ("<=", "==", ">=")
+        if on_diagonal != outcome:
+            return ir.Compare("==" if on_diagonal else "!=", ir.QUERY, ir.KEY)
+    return ir.Truth(outcome)
+
+
+def _on_diagonal(node: ir.Node) -> ir.Node:
+    """Returns the node with the query in the key's place."""
+    if isinstance(node, ir.Lookup | ir.Slot):
+        return replace(node, axis="i")
+    return ir.QUERY if node == ir.KEY else ir.map_children(node, _on_diagonal)
 
 
 def _operands(node: ir.Node, path: Path = ()) -> Iterator[tuple[Path, ir.Condition, ir.Truth]]:
