@@ -23,7 +23,7 @@ from rich.table import Table
 from attnspec import dsl
 from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.analysis.thresholds import grid_length
-from attnspec.cli.array_files import read_arrays
+from attnspec.cli.array_files import read_arrays, require_whole_numbers
 from attnspec.compiler.batch import MAX_TOKENS, check_input_names
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
@@ -133,14 +133,17 @@ class Given:
         return sorted(needed - self.inputs.keys())
 
 
-def read_inputs(path: Path | None, layers: Iterable[Layer] = (), scores: bool = False) -> Given:
-    """The file's arrays. Raises ValueError if it lacks one that any of `layers` reads."""
-    arrays = {} if path is None else read_arrays(path)
+def read_inputs(path: Path | None, layers: Iterable[Layer]) -> Given:
+    """Returns the file's arrays for these layers. The caller checks that those it needs are there."""
+    if path is None:
+        return Given()
+    arrays = read_arrays(path)
+    whole = {"document_ids", "query_document_ids", *(name for layer in layers for name in layer.input_names)}
+    for name in sorted(whole & arrays.keys()):
+        require_whole_numbers(path, name, arrays[name])
     document_ids = arrays.pop("document_ids", None)
     query_document_ids = arrays.pop("query_document_ids", None)
-    given = Given(arrays, document_ids, query_document_ids)
-    require_inputs(given.missing(layers, scores))
-    return given
+    return Given(arrays, document_ids, query_document_ids)
 
 
 def require_inputs(missing: list[str]) -> None:
@@ -170,7 +173,9 @@ def given_or_synthetic(
     path: Path | None, layout: Layout, length: int, queries: int | None = None
 ) -> Callable[..., dict[str, Any]]:
     """A call's `inputs` and documents, as a batch of one. With no file, inputs are made up."""
-    given = read_inputs(path, layout if path else (), scores=True)
+    given = read_inputs(path, layout)
+    if path:
+        require_inputs(given.missing(layout, scores=True))
     note_made_up(given.missing(layout, scores=True))
 
     def batched(array: Any, rank: int | None) -> Any:

@@ -62,6 +62,7 @@ def command(
     (name_a, a), (name_b, b) = named
     check_kinds(a, b)
     given = common.read_inputs(inputs, [*a, *b])
+    common.require_inputs(given.missing([*a, *b]))
     n = (
         seq
         or measures.own_length(given, [*a, *b])

@@ -49,7 +49,7 @@ def command(
     the file's. A pattern for a --model is also set against that model's own.
     """
     layout, theirs = models.read_layout(file, text, settings, model, part)
-    given = common.read_inputs(inputs)
+    given = common.read_inputs(inputs, layout)
     widths = common.read_settings(links, "--links")
     counted, _ = without_optional_inputs(layout, [*given.inputs, *widths])
     widths = table_widths(counted, widths, given.inputs)

@@ -39,7 +39,9 @@ def command(
     """Print each distinct layer's plan: its passes, the pairs computed and needed, and its score."""
     layout = common.read_layout(file, text, settings)
     groups = distinct_attention_layers(layout)
-    given = common.read_inputs(inputs, layout if inputs else ())
+    given = common.read_inputs(inputs, layout)
+    if inputs:
+        common.require_inputs(given.missing(layout))
     seq = common.required_length(seq or measures.own_length(given, layout), layout)
     common.note_made_up(given.missing(layout))
     queries = queries or measures.own_queries(given, layout) or seq

@@ -16,6 +16,7 @@ from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Layout
 
 LENGTH = 32768
+_POSITIONS_WIDTH = 40
 _ROWS_SHOWN = 12
 
 
@@ -47,7 +48,7 @@ def command(
     """
     layout, _ = models.read_layout(file, text, settings, model, part)
     check_traceable(layout)
-    given = common.read_inputs(inputs)
+    given = common.read_inputs(inputs, layout)
     layout, assumed_zero = without_optional_inputs(layout, given.inputs)
     common.require_inputs(given.missing(layout))
     for note in assumption_notes(assumed_zero):
@@ -82,7 +83,9 @@ def command(
 
 
 def _print_hops(hops: Ints) -> None:
-    rows = [[f"{count:,}", f"{len(at):,}", runs_text(at)] for count, at in group_indices(hops)]
+    rows = [
+        [f"{count:,}", f"{len(at):,}", runs_text(at, _POSITIONS_WIDTH)] for count, at in group_indices(hops)
+    ]
     never = [["never", *rows.pop(0)[1:]]] if hops.min() == NEVER else []
     if len(rows) > _ROWS_SHOWN:
         rows[_ROWS_SHOWN - 3 : -2] = [["…", "", ""]]

@@ -64,7 +64,7 @@ def command(
         # The page shows each file as it was written.
         fitted = [(name, replace(models.fitted(x, theirs, str(model)), source=x.source)) for name, x in named]
         named = [(str(model), theirs), *fitted]
-    given = common.read_inputs(inputs)
+    given = common.read_inputs(inputs, (layer for _, layout in named for layer in layout))
     used = measures.declared_by((layout for _, layout in named), given)
     if unknown := sorted(given.inputs.keys() - used.keys()):
         raise ValueError(f"got inputs {unknown}, which no pattern declares")

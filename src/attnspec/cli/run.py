@@ -48,7 +48,7 @@ def command(
     layout = common.read_layout(file, text, settings)
     seq = common.required_length(seq, layout)
     groups = distinct_attention_layers(layout)
-    in_file = common.read_inputs(inputs)
+    in_file = common.read_inputs(inputs, layout)
     queries, given = queries or measures.own_queries(in_file, layout) or seq, in_file.inputs
     arrays_for = common.given_or_synthetic(inputs, layout, seq, queries)
 

@@ -74,6 +74,7 @@ def command(
     if kind:
         require("matplotlib")
     given = common.read_inputs(inputs, layout)
+    common.require_inputs(given.missing(layout))
     n = (
         seq
         or measures.own_length(given, layout)
