@@ -19,6 +19,7 @@ from attnspec.compiler.batch.arrays import (
     read_arrays,
     read_documents,
     real_tokens,
+    tells_rows_apart,
 )
 from attnspec.compiler.batch.links import (
     CallQueries,
@@ -74,6 +75,7 @@ __all__ = [
     "read_sequence",
     "real_tokens",
     "table_rows",
+    "tells_rows_apart",
     "with_links",
 ]
 

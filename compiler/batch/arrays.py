@@ -41,7 +41,7 @@ def read_arrays(
     arrays = read_documents(length, batch_size, attention_mask, document_ids)
     if not inputs and not layer.inputs:  # spares a decoding step several walks of the pattern
         return replace(
-            arrays, table_rows=batch_size if _tells_rows_apart(layer.pattern, {}) else 1, queries=own
+            arrays, table_rows=batch_size if tells_rows_apart(layer.pattern, {}) else 1, queries=own
         )
     given, axes = pick_inputs(layer, inputs, for_kernels), layer.input_axes
     of_links = layer.table_inputs.intersection(given)
@@ -75,7 +75,7 @@ def read_arrays(
         values[name] = per_token(what, tokens, (batch_size, length))
     # Under a bare `b`, an axis of size 1 is shared.
     by_row = [tables[name].shape[0] for name in of_links]
-    by_row += [batch_size] if _tells_rows_apart(layer.pattern, tables) else []
+    by_row += [batch_size] if tells_rows_apart(layer.pattern, tables) else []
     rows = next((n for n in by_row if n != 1), 1)
     own = own and replace(own, values=of_queries)
     return replace(arrays, values=values, tables=tables, table_rows=rows, queries=own)
@@ -93,14 +93,15 @@ def _condition_input(layer: Layer, name: str, value: ArrayLike) -> Any:
     return integers(f"input '{name}'", array) if array.dtype == np.uint64 or not array.size else array
 
 
-def _tells_rows_apart(node: ir.Node | None, tables: Mapping[str, Ints]) -> bool:
+def tells_rows_apart(node: ir.Node | None, tables: Mapping[str, Ints]) -> bool:
+    """Whether `b` may change the node's value. It does not as the bare index of an axis of size 1."""
     if isinstance(node, ir.Element):
         indices = zip(node.indices, tables[node.name].shape, strict=True)
         return any(
-            size != 1 if index == ir.ROW else _tells_rows_apart(index, tables) for index, size in indices
+            size != 1 if index == ir.ROW else tells_rows_apart(index, tables) for index, size in indices
         )
     return node is not None and (
-        node == ir.ROW or any(_tells_rows_apart(x, tables) for x in ir.children(node))
+        node == ir.ROW or any(tells_rows_apart(x, tables) for x in ir.children(node))
     )
 
 

@@ -41,7 +41,7 @@ def check_exports(layer, case, block):
     assert (bsr.blocksize, len(bsr.indices)) == ((block, block), np.count_nonzero(pairs[-1]))
     np.testing.assert_array_equal(bsr.toarray(), np.pad(expected[last], (0, -n % block)))
     np.testing.assert_array_equal(
-        create_mask(made.to_flex().mask_mod, 1, case.heads, n, n, "cpu")[0], expected
+        create_mask(made.to_flex(batch_size=1).mask_mod, 1, case.heads, n, n, "cpu")[0], expected
     )
     one = attnspec.block_mask(layer, n, block, head=last, heads=case.heads, **arrays)
     np.testing.assert_array_equal(one.to_dense(), expected[last])
@@ -121,3 +121,39 @@ def test_bad_arguments(text, keywords, cause):
 def test_bsr_needs_a_head_where_they_differ():
     with pytest.raises(ValueError, match="BSR holds one"):
         attnspec.block_mask("where(h < 1)", 8, heads=2).to_bsr()
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "local(2 + 6 * b)",
+        "local(w[b % 3]) & where(x[i] != x[j] or i == j)",
+        "local(1 + h) | strided(2 + b) | where(m[b, 0, i, j])",
+        "local(1) | random(1, seed=b) | links(t) & where(b != 1)",
+        "local(1) | where((i * j + b) % 7 == 0)",
+    ],
+)
+def test_flex_gives_each_batch_row_its_own_mask(term):
+    text, (q, k, v) = f"input w, x, m, t; {term}", torch.randn(3, 3, 2, 20, 8)
+    inputs = {"w": [1, 9, 4], "x": torch.randint(3, (1, 20)), "t": torch.randint(9, (20, 1))}
+    inputs["m"] = torch.rand(1, 1, 20, 20) < 0.1
+    arrays = {"inputs": inputs, "document_ids": torch.arange(20)[None] // 13}
+    made = attnspec.block_mask(text, 20, 4, heads=2, **arrays)
+    with pytest.raises(ValueError, match=r"reads `b`.*batch_size"):
+        made.to_flex()
+    flex = made.to_flex(batch_size=3)
+    torch.testing.assert_close(
+        flex_attention(q, k, v, block_mask=flex), attnspec.attention(q, k, v, text, **arrays)
+    )
+    # Eager FlexAttention reads only the `mask_mod`, so the tiles are checked apart.
+    theirs = create_block_mask(flex.mask_mod, 3, made.heads, 20, 20, "cpu", BLOCK_SIZE=4)
+    assert torch.equal(flex.to_dense(), theirs.to_dense())
+    assert torch.equal(flex.full_kv_num_blocks, theirs.full_kv_num_blocks)
+
+
+def test_flex_needs_no_batch_size_where_b_only_picks_a_shared_entry():
+    inputs = {"m": np.eye(8, dtype=bool)[None]}
+    made = attnspec.block_mask("input m; where(m[b, i, j])", 8, 4, inputs=inputs)
+    assert made.to_flex().shape == made.to_flex(batch_size=5).shape == (1, 1, 8, 8)
+    with pytest.raises(ValueError, match="batch_size=0"):
+        made.to_flex(batch_size=0)

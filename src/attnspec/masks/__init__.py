@@ -11,7 +11,6 @@ from attnspec.analysis.heads import distinct_heads, heads_around
 from attnspec.analysis.sequence import query_count
 from attnspec.compiler.batch import read_sequence
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.planner import build_plan
 from attnspec.dsl import as_layer
 from attnspec.masks.export import BlockMask
 
@@ -56,4 +55,4 @@ def block_mask(
         query_document_ids=query_document_ids,
         inputs=inputs,
     )
-    return BlockMask(build_plan(layer, batch, chosen), queries, n, block, chosen)
+    return BlockMask(layer, batch, queries, n, block, chosen)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import zip_longest
 from types import NoneType
@@ -10,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from attnspec.compiler.batch import Bools, Ints
-from attnspec.compiler.plan import Bands, BitMask, Plan
+from attnspec.compiler.batch import Batch, Bools, Ints, tells_rows_apart
+from attnspec.compiler.layout import Layer
+from attnspec.compiler.plan import Bands, BitMask
+from attnspec.compiler.planner import build_plan
 from attnspec.extras import require
 from attnspec.masks.counting import count_pairs, total
 from attnspec.masks.lookup import Lookup, build_lookup, sees
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
     from torch.nn.attention import flex_attention
 
 _CHUNK = 2**22  # pairs looked up at once
+_MOST_ROWS = 2**16  # of a batch; each may take a plan
 
 
 class BlockMask:
@@ -31,13 +36,28 @@ class BlockMask:
     `heads` is 1 where one mask serves every head. A tile that hangs over the end is never full.
     """
 
-    def __init__(self, plan: Plan, queries: int, n: int, block: int, heads: Sequence[int]) -> None:
-        """`heads` are the plan's heads to export. They are numbered from 0 here."""
-        self.queries, self.n, self.block, self.heads = queries, n, block, len(heads)
+    def __init__(
+        self,
+        layer: Layer,
+        batch: Batch,
+        queries: int,
+        n: int,
+        block: int,
+        heads: Sequence[int],
+        rows: int = 1,
+    ) -> None:
+        """`batch` is one sequence, and `heads` are those to export. They are numbered from 0 here.
+
+        With more `rows`, each later value of `b` has its heads after those of the one before.
+        """
+        self.queries, self.n, self.block, self.heads = queries, n, block, rows * len(heads)
         self.height, self.side = -(-queries // block), -(-n // block)  # in tiles
-        self._batch = plan.batch
-        self._passes = [tuple(each for each in plan.passes if head in each.heads) for head in heads]
-        counts = {each: count_pairs(each, plan.batch, block, self.side) for each in plan.passes}
+        self._layer, self._batch, self._chosen_heads = layer, batch, heads
+        plans = [build_plan(layer, _in_row(batch, row), heads) for row in range(rows)]
+        self._passes = [
+            tuple(each for each in plan.passes if head in each.heads) for plan in plans for head in heads
+        ]
+        counts = {each: count_pairs(each, batch, block, self.side) for plan in plans for each in plan.passes}
         sums = {passes: total(counts[each] for each in passes) for passes in set(self._passes)}
         full, partial = [], []
         for head, passes in enumerate(self._passes):
@@ -84,13 +104,30 @@ class BlockMask:
         row_starts = np.searchsorted(row, np.arange(self.height + 1))
         return bsr_array((data, column, row_starts), shape=(self.height * self.block, self.side * self.block))
 
-    def to_flex(self, device: torch.device | str | None = None) -> flex_attention.BlockMask:
-        """For FlexAttention, with a `mask_mod`, for any batch size. `device` defaults to torch's."""
-        import torch
-        from torch.nn.attention import flex_attention
+    def to_flex(
+        self, device: torch.device | str | None = None, *, batch_size: int | None = None
+    ) -> flex_attention.BlockMask:
+        """Returns FlexAttention's block mask, with a `mask_mod`. `device` defaults to torch's.
 
+        A pattern that `b` changes needs `batch_size`, and gets a mask for each row. Others serve any size.
+        """
         if not (self.n and self.queries):
             raise ValueError(f"got {'queries' if self.n else 'n'}=0; FlexAttention needs at least one token")
+        if batch_size is not None and not 1 <= operator.index(batch_size) <= _MOST_ROWS:
+            raise ValueError(f"got batch_size={batch_size}; expected 1 to {_MOST_ROWS:,}")
+        if not tells_rows_apart(self._layer.pattern, self._batch.tables):
+            return self._for_flex(device, rows=1)
+        if batch_size is None:
+            raise ValueError(
+                "the pattern reads `b`, so each batch row has a mask of its own: pass batch_size to to_flex"
+            )
+        sizes = self.queries, self.n, self.block
+        every_row = BlockMask(self._layer, self._batch, *sizes, self._chosen_heads, rows=batch_size)
+        return every_row._for_flex(device, rows=batch_size)
+
+    def _for_flex(self, device: torch.device | str | None, rows: int) -> flex_attention.BlockMask:
+        import torch
+        from torch.nn.attention import flex_attention
 
         def table(array: Any) -> Any:
             if array is None:
@@ -103,15 +140,18 @@ class BlockMask:
             return tensor
 
         lookups = [Lookup(*table(lookup)) for lookup in self._lookups]
-        per_head = self.heads > 1
+        heads = self.heads // rows
 
         def mask_mod(batch: Any, head: Any, query: Any, key: Any) -> Any:
-            return sees(lookups, head if per_head else torch.zeros_like(head), query, key)
+            plane = head if heads > 1 else torch.zeros_like(head)
+            if rows > 1:
+                plane = plane + batch * heads
+            return sees(lookups, plane, query, key)
 
         partial_counts, partial_columns, full_counts, full_columns = (
             torch.as_tensor(array, device=device)
             for tiles in (self.partial, self.full)
-            for array in self._columns_by_row(tiles)
+            for array in self._columns_by_row(tiles, rows)
         )
         return flex_attention.BlockMask.from_kv_blocks(
             partial_counts,
@@ -123,12 +163,13 @@ class BlockMask:
             seq_lengths=(self.queries, self.n),
         )
 
-    def _columns_by_row(self, tiles: Ints) -> tuple[Any, Any]:
+    def _columns_by_row(self, tiles: Ints, batch_rows: int) -> tuple[Any, Any]:
         row = tiles[:, 0] * self.height + tiles[:, 1]
         counts = np.bincount(row, minlength=self.heads * self.height).astype(np.int32)
         columns = np.zeros((len(counts), self.side), np.int32)
         columns[row, np.arange(len(row)) - np.searchsorted(row, row)] = tiles[:, 2]
-        return counts.reshape(1, self.heads, -1), columns.reshape(1, self.heads, self.height, self.side)
+        shape = batch_rows, self.heads // batch_rows, self.height
+        return counts.reshape(shape), columns.reshape(*shape, self.side)
 
     @cached_property
     def _lookups(self) -> list[Lookup]:
@@ -141,3 +182,11 @@ class BlockMask:
             for passes in zip_longest(*by_head):
                 lookups.append(build_lookup(passes, self._batch, slots))
         return lookups
+
+
+def _in_row(batch: Batch, row: int) -> Batch:
+    """Returns the one sequence of `batch` as that row of a larger batch, where `b` is `row`."""
+    if row == 0:
+        return batch
+    queries, keys = (replace(x, row=np.full(len(x), row)) for x in (batch.queries, batch.keys))
+    return replace(batch, queries=queries, keys=keys, rows=row + 1)
