@@ -1,4 +1,4 @@
-"""With `batch=`, ranks agree once for a batch, and not in every layer."""
+"""With `batch=`, ranks compare their arrays once for a batch, and only a hash in each later call."""
 
 from unittest import mock
 
@@ -63,23 +63,54 @@ def gathers(group, layers, built, packed):
 
 @pytest.mark.parametrize("built", [False, True])
 @pytest.mark.parametrize("packed", [False, True])
-def test_more_layers_take_no_more_collectives(on_ranks, built, packed):
+def test_more_layers_take_no_more_full_checks(on_ranks, built, packed):
     (few, _), (many, _) = (on_ranks(2, gathers, layers, built, packed) for layers in (2, 8))
     assert few == many and many[1] == 0
     assert packed or many[0] == (3 if built else 1)
 
 
-def out_of_order(group):
-    sharded = attnspec.context_parallel("global x3", 8, group)
+def out_of_order(group, what):
+    stack, rank = attnspec.compile("local(5) x2; global"), dist.get_rank(group)
+    sharded, x = attnspec.context_parallel(stack, 8, group), torch.randn(1, 1, 8, 8)
+    own = x[:, :, sharded.positions].requires_grad_()
+    batches = [attnspec.prepare(document_ids=torch.arange(8)[None] // size) for size in (8, 5)]
+    outs = [sharded[0](own, own, own, batch=batch) for batch in batches]
+    other_call, message = {
+        "layer": (lambda: sharded[rank](own, own, own, batch=batches[0]), "rank 1 has 'layer 1'"),
+        "pattern": (lambda: sharded[2 * rank](own, own, own, batch=batches[0]), "rank 1 has 'layer 2'"),
+        "batch": (lambda: sharded[0](own, own, own, batch=batches[rank]), "which earlier batch"),
+        "scale": (lambda: sharded[0](own, own, own, batch=batches[0], scale=[None, 2][rank]), "scale"),
+        "shape": (lambda: sharded[0](*[own[:, :, rank:]] * 3, batch=batches[0]), "got 3 queries"),
+        "backward": (lambda: outs[rank].sum().backward(), "the backward pass of layer 0, call 2"),
+    }[what]
+    with pytest.raises(ValueError, match=message):
+        other_call()
+    expected = stack[1](x, x, x, batch=batches[1])[:, :, sharded.positions]
+    torch.testing.assert_close(sharded[1](own, own, own, batch=batches[1]), expected)
+
+
+@pytest.mark.parametrize("what", ["layer", "pattern", "batch", "scale", "shape", "backward"])
+def test_every_rank_raises_at_a_later_call_that_differs(on_ranks, what):
+    on_ranks(2, out_of_order, what)
+
+
+def without_a_cpu_backend(group):
+    """Tensors that deny being on the CPU stand for those of NCCL."""
+    sharded, rank = attnspec.context_parallel("local(3) x2", 8, group), dist.get_rank(group)
     x, batch = torch.randn(1, 1, 4, 8), attnspec.prepare()
-    for number in (0, 1 + dist.get_rank(group)):
-        sharded[number](x, x, x, batch=batch)
-    with pytest.raises(ValueError, match="disagree about the order of their calls"):
-        sharded[0](x, x, x, batch=attnspec.prepare())
+    sharded[0](x, x, x, batch=batch)
+    with (
+        mock.patch.object(torch.Tensor, "is_cpu", False, create=True),
+        mock.patch.object(torch.Tensor, "__bool__", side_effect=AssertionError("the host waits")),
+        mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError("the host waits")),
+    ):
+        sharded[1](x, x, x, batch=batch)
+        with pytest.raises(RuntimeError, match="make different calls"):
+            sharded[rank](x, x, x, batch=batch)
 
 
-def test_the_next_batch_finds_calls_that_were_out_of_order(on_ranks):
-    on_ranks(2, out_of_order)
+def test_the_device_itself_finds_a_later_call_that_differs(on_ranks):
+    on_ranks(2, without_a_cpu_backend)
 
 
 def compiled_model(group):

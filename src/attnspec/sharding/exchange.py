@@ -6,7 +6,6 @@ Backward fetches the keys again, since keeping them would mean holding all that 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
@@ -34,7 +33,7 @@ class Job:
     scoring: Scoring  # its inputs are whole
     shares: Mapping[str, int]  # those that came as this rank's share, each with that axis
     name: str  # tells this call from the others that await a backward pass
-    checks_backward: bool
+    has_batch: bool  # a prepared one, with which the host must not wait for the device
 
     def forward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         with flops.counted(work, q, v, self.scoring):
@@ -233,12 +232,11 @@ class Exchange(torch.autograd.Function):
         # Under checkpointing this runs forward again.
         q, k, v, sink_logits, out, lse, versions, *tables = ctx.saved_tensors
         job, step = ctx.job, f"the backward pass of {ctx.job.name}"
-        with job.sequence.agreement(step) if job.checks_backward else nullcontext():
+        with job.sequence.agreement(step, is_repeat=job.has_batch):
             if torch.is_grad_enabled():
                 raise NotImplementedError("attnspec attention has no second derivative")
             if versions is not None and versions.tolist() != ctx.versions:
                 raise RuntimeError("a table of links changed before activation checkpointing read it again")
-        job.sequence.record(step)
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
         learned = tuple(compress(job.scoring.inputs, ctx.needs_input_grad[6:]))

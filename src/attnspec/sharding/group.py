@@ -13,7 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from attnspec.backends.upload import to_device
+
 _FAILED = -1  # no digest is negative
+_OUT_OF_STEP = (
+    "attnspec: the ranks of a context-parallel group make different calls, or one has failed. "
+    "A group with a CPU backend, as in 'cpu:gloo,cuda:nccl', says how they differ"
+)
 
 PeerTensor = tuple[int, Tensor]  # the other rank, and a contiguous tensor
 
@@ -31,6 +37,8 @@ class ConsistencyCheck:
     facts: dict[str, Any]  # must be the same on all ranks
     own: int = 0  # a number of this rank's own, which the others get too
     everyones: tuple[int, ...] = ()  # those numbers, once the check has passed
+    # If the ranks have agreed on such a step before, `own` is not sent, and the host waits for no device.
+    is_repeat: bool = False
 
 
 class Transfer:
@@ -74,28 +82,34 @@ class Group:
             )
 
     @contextmanager
-    def agreement(self, step: str) -> Iterator[ConsistencyCheck]:
+    def agreement(self, step: str, is_repeat: bool = False) -> Iterator[ConsistencyCheck]:
         """If the body raises on any rank, or the ranks' facts differ, every rank raises.
 
         Whatever the step, the collective is the same, so ranks that are at different steps find that out.
         The body must not communicate.
         """
-        check = ConsistencyCheck({"what they are doing": step})
+        check = ConsistencyCheck({"what they are doing": step}, is_repeat=is_repeat)
         try:
             yield check
         except Exception as error:
-            self._gather_numbers(_FAILED, 0)
+            self._all_have(_FAILED)
             self._gather_reports(f"{type(error).__name__}: {error}")
             raise
-        digests, check.everyones = self._gather_numbers(digest(repr(check.facts).encode()), check.own)
-        if len(set(digests)) > 1:
-            raise ValueError(_explain(self._gather_reports(check.facts)))
+        do_agree = self._all_have(digest(repr((check.facts, check.is_repeat)).encode()))
+        if check.is_repeat and not do_agree.is_cpu:
+            torch._assert_async(do_agree, _OUT_OF_STEP)
+        elif not do_agree:
+            report = check.facts | {"whether they have made such a call before": check.is_repeat}
+            raise ValueError(_explain(self._gather_reports(report)))
+        if not check.is_repeat:
+            check.everyones = tuple(torch.stack(self.gather(self._on_control_device(check.own))).tolist())
 
     def gather(self, own: Tensor) -> list[Tensor]:
         """Every rank's tensor. All have one shape."""
-        everyone = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(everyone, own, self.process_group)
-        return everyone
+        as_bytes = own.contiguous().view(-1).view(torch.uint8)  # neither gloo nor NCCL takes every dtype
+        everyone = [torch.empty_like(as_bytes) for _ in range(self.size)]
+        dist.all_gather(everyone, as_bytes, self.process_group)
+        return [part.view(own.dtype).view(own.shape) for part in everyone]
 
     def add_up(self, tensor: Tensor) -> None:
         """Overwrite it with the sum of every rank's."""
@@ -121,9 +135,15 @@ class Group:
         """The host if the group can send from there, and else this rank's current device."""
         return torch.device("cpu" if "cpu" in self.backends else next(iter(self.backends)))
 
-    def _gather_numbers(self, *numbers: int) -> list[tuple[int, ...]]:
-        table = torch.stack(self.gather(torch.tensor(numbers, device=self.control_device)), 1)
-        return [tuple(column) for column in table.tolist()]
+    def _all_have(self, number: int) -> Tensor:
+        """Returns whether every rank gave the same number, as a boolean on the control device."""
+        ends = self._on_control_device([number, -number])
+        dist.all_reduce(ends, dist.ReduceOp.MAX, self.process_group)
+        greatest, minus_least = ends
+        return greatest == -minus_least
+
+    def _on_control_device(self, numbers: int | list[int]) -> Tensor:
+        return to_device(torch.tensor(numbers, device="cpu"), self.control_device)
 
     def _gather_reports(self, own: str | dict[str, Any]) -> list[Any]:
         reports: list[Any] = [None] * self.size

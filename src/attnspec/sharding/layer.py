@@ -17,7 +17,7 @@ from attnspec.compiler.layout import Layer
 from attnspec.module import Attention
 from attnspec.op import table_versions
 from attnspec.runtime.batch import to_numpy
-from attnspec.runtime.call import Call, for_batch, read_call
+from attnspec.runtime.call import Call, read_call
 from attnspec.runtime.tracing import needs_gradient, outside_graph, refuse_transforms
 from attnspec.sharding.choice import choose
 from attnspec.sharding.exchange import Exchange, Job
@@ -46,23 +46,7 @@ class ShardedAttention(nn.Module):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, return_lse: bool = False, **keywords: Any) -> Any:
         sequence, pattern, step = self.sequence, self.attention.pattern, f"layer {self.layer.number}"
         has_batch = keywords.get("batch") is not None
-        # Ranks agree once on a prepared batch, and once on each kind of call that is made with it.
-        shared = sequence.known(keywords.get("batch")) if self._leave_batch(keywords.get("inputs")) else None
-        call = None if shared is None else self._read(q, k, v, **keywords)
-        if call is None or shared is None or not self._was_checked(call):
-            with sequence.agreement(step) as check:
-                call = call or self._read(q, k, v, **keywords)
-                for name, table in call.scoring.links.items():
-                    check_table(name, table, call.q)
-                    sequence.share_axis(f"input '{name}'", table.shape)
-                check.facts |= {
-                    "the pattern": pattern.text,
-                    "whether batch= is given": has_batch,
-                    **self._facts(call),
-                }
-                summary = sequence.describe(check, call.batch)
-            shared = sequence.accept(check, call.batch, summary)
-            shared.checked.add(repr(self._facts(call)))
+        call, shared = self._agree(step, q, k, v, keywords)
 
         prepared = tuple(x for x in pattern.link_inputs if x in call.batch.inputs)
         sizes = *call.q.shape[:2], call.k.shape[1], call.q.device.type, call.batch_inputs, prepared
@@ -70,7 +54,7 @@ class ShardedAttention(nn.Module):
         schedule = sequence.schedule(call.batch, shared, (pattern.text, pattern.traced_number), sizes, make)
         if call.scoring.seed is not None:
             sequence.group.broadcast(call.scoring.seed)
-        name = f"{step}, call {sequence.record(step)}"
+        name = f"{step}, call {sequence.count_call()}"
         if pattern.tops:
             call = call.with_choices(choose(sequence, schedule.whole, call))
         sinks, shares = call.scoring.sink_logits, self._shares(call)
@@ -87,9 +71,36 @@ class ShardedAttention(nn.Module):
             self._check_links(schedule, call)
         links = {name: placed(name, table, call.q) for name, table in scoring.links.items()}
         scoring, given = scoring._replace(links=links), [call.scoring.links[x] for x in pattern.link_inputs]
-        job = Job(sequence, schedule, call.backend, scoring, shares, name, checks_backward=not has_batch)
+        job = Job(sequence, schedule, call.backend, scoring, shares, name, has_batch)
         out, lse = Exchange.apply(job, table_versions(given), *call.differentiable)
         return (out, lse) if return_lse else out
+
+    def _agree(
+        self, step: str, q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]
+    ) -> tuple[Call, SharedBatch]:
+        """Reads a call, and makes sure that every rank is making the same one.
+
+        A prepared batch's arrays are compared once for each kind of call that is made with it.
+        """
+        sequence = self.sequence
+        with sequence.agreement(step) as check:
+            call = self._read(q, k, v, **keywords)
+            for name, table in call.scoring.links.items():
+                check_table(name, table, call.q)
+                sequence.share_axis(f"input '{name}'", table.shape)
+            facts, shared = self._facts(call), sequence.known(call.batch)
+            check.facts |= {
+                "the pattern": call.pattern.text,
+                "whether batch= is given": keywords.get("batch") is not None,
+                "which earlier batch this is": None if shared is None else shared.number,
+                **facts,
+            }
+            check.is_repeat = shared is not None and repr(facts) in shared.checked
+            summary = "" if check.is_repeat else sequence.describe(check, call.batch)
+        if shared is None:
+            shared = sequence.accept(check, call.batch, summary)
+        shared.checked.add(repr(facts))
+        return call, shared
 
     def _check_score(self, schedule: Schedule, q: Tensor, scoring: Scoring) -> None:
         all_queries = q.new_empty(1).expand(*q.shape[:2], self.sequence.assignment.n, q.shape[3])
@@ -107,19 +118,6 @@ class ShardedAttention(nn.Module):
                 for work in [schedule.own] * schedule.may_raise + schedule.workloads:
                     bind_links(work, call.q, call.k, call.scoring)
             schedule.checked.add(shapes)
-
-    def _leave_batch(self, inputs: Any) -> bool:
-        """Whether such inputs leave a prepared batch as it is."""
-        if not hasattr(inputs, "items"):
-            return inputs is None
-        pattern = self.attention.pattern
-        kept = {*pattern.pattern_inputs, *pattern.token_inputs}
-        read = {str(name).lower(): x for name, x in inputs.items() if str(name).lower() in kept}
-        return all(isinstance(x, Tensor) for x in read.values()) and not for_batch(pattern, read)
-
-    def _was_checked(self, call: Call) -> bool:
-        shared = self.sequence.known(call.batch)
-        return shared is not None and repr(self._facts(call)) in shared.checked
 
     def _read(self, q: Tensor, k: Tensor, v: Tensor, cache: None = None, **keywords: Any) -> Call:
         if cache is not None:
@@ -178,14 +176,11 @@ class ShardedAttention(nn.Module):
         return facts | self._table_facts(call)
 
     def _table_facts(self, call: Call) -> dict[str, str]:
-        """Not values or width, as a rank reads only its own rows. A bad table must not raise here."""
+        """Not values or width, as a rank reads only its own rows."""
         facts = {}
         for name in call.pattern.link_inputs:
             what, table = f"input '{name}'", call.scoring.links[name]
-            facts[what + " of links"] = "a bad table"
-            with suppress(ValueError):
-                check_table(name, table, call.q)
-                axis, shape = self.sequence.share_axis(what, table.shape), table.shape[:-1]
-                rows = f"shape {tuple(shape)}" if axis is None else describe_share(shape, axis)
-                facts[what + " of links"] = f"rows of {rows}"
+            axis, shape = self.sequence.share_axis(what, table.shape), table.shape[:-1]
+            rows = f"shape {tuple(shape)}" if axis is None else describe_share(shape, axis)
+            facts[what + " of links"] = f"rows of {rows}"
         return facts

@@ -7,6 +7,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -31,6 +32,7 @@ _SCHEDULES_PER_LAYER = 2
 class SharedBatch:
     """A batch that all ranks have agreed on."""
 
+    number: int  # how many batches the ranks had agreed on before
     identity: Hashable  # of the arrays on all ranks
     whole: PreparedBatch | None = None  # with arrays for all tokens, once they have been gathered
     checked: set[str] = field(default_factory=set)  # the facts of the calls that were agreed on
@@ -55,7 +57,7 @@ class SharedSequence:
         self._batches: WeakKeyDictionary[PreparedBatch, SharedBatch] = WeakKeyDictionary()
         self._recent: dict[Hashable, OrderedDict[Hashable, Schedule]] = defaultdict(OrderedDict)
         self._calls = 0
-        self._history = 0  # a hash of the order of all calls so far
+        self._batch_numbers = count()
 
     def __deepcopy__(self, memo: object) -> Self:
         """Copies of a model talk over one process group, so they count their calls together."""
@@ -65,16 +67,15 @@ class SharedSequence:
         return _restore, (self.group.process_group, str(self._layout), self.assignment.n, self.group.size)
 
     @contextmanager
-    def agreement(self, step: str) -> Iterator[ConsistencyCheck]:
-        with self.group.agreement(step) as check:
+    def agreement(self, step: str, is_repeat: bool = False) -> Iterator[ConsistencyCheck]:
+        with self.group.agreement(step, is_repeat) as check:
             yield check
             check.facts |= {"n": self.assignment.n, "the assignment": self.assignment.name}
-            check.facts |= {"calls so far": self._calls, "the order of their calls so far": self._history}
+            check.facts |= {"calls so far": self._calls}
 
-    def record(self, step: str) -> int:
-        """Count a call that may have had no check of its own, so that the next check covers it."""
+    def count_call(self) -> int:
+        """Returns the number of a new call, which tells its backward pass from those of the others."""
         self._calls += 1
-        self._history = digest(f"{self._history} {step}".encode())
         return self._calls
 
     def known(self, batch: object) -> SharedBatch | None:
@@ -121,7 +122,7 @@ class SharedSequence:
 
     def accept(self, check: ConsistencyCheck, batch: PreparedBatch, summary: str) -> SharedBatch:
         """Once the check that described the batch has passed."""
-        shared = SharedBatch((summary, check.everyones))
+        shared = SharedBatch(next(self._batch_numbers), (summary, check.everyones))
         return shared if batch is NO_ARRAYS else self._batches.setdefault(batch, shared)
 
     def whole(self, batch: PreparedBatch, shared: SharedBatch) -> PreparedBatch:
