@@ -1,11 +1,14 @@
 """Calls at the backend's own interface, with NaN wherever a kernel may not read."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from attnspec.backends.interface import Scoring
+from attnspec.backends.triton import tuning
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner.workload import Workload
 from attnspec.compiler.score import Score
@@ -19,6 +22,12 @@ def kernel_class():
     from attnspec.backends.triton import kernels
 
     return type(kernels.forward_kernel)
+
+
+def kernel_names():
+    """Returns the name of every kernel in the backend's source."""
+    sources = Path(tuning.__file__).parent.glob("*.py")
+    return {name for path in sources for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.M)}
 
 
 def workload(pattern, length, heads=1, batch_size=1, **arguments):

@@ -1,5 +1,6 @@
 """The `triton` backend on the simulator: compiled and tuned as for a GPU, and run on CPU tensors."""
 
+import re
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -25,6 +26,6 @@ def _is_meant(hazard):
     accesses = hazard.statement, hazard.earlier
     if not all(access.place.startswith("sums.py:") for access in accesses):
         return False
-    reads = any("ld.global.cg" in access.text for access in accesses)
+    reads = any(re.search(r"ld\.global|cp\.async", access.text) for access in accesses)
     raises = any(".max." in access.text for access in accesses)
     return reads and raises

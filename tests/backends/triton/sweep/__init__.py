@@ -1,0 +1,1 @@
+"""Calls of the public API on the simulator, with a real GPU's tiles, beside dense attention in float64."""
