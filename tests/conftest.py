@@ -42,11 +42,14 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="module")
-def run():
+def _compiling_process():
     """Calls a function in a process of its own, where Triton compiles and does not interpret."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("TRITON_INTERPRET", raising=False)
             process.submit(int).result()  # the process starts here
         yield lambda function, *args, **keywords: process.submit(function, *args, **keywords).result()
+
+
+run = pytest.fixture(_compiling_process, scope="module", name="run")
+run_once = pytest.fixture(_compiling_process, name="run_once")  # a new process for each test

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from subprocess import CalledProcessError
 
 import torch
 from torch import Tensor
@@ -21,7 +22,10 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "triton":
             raise
-        return "Triton is not installed: run `pip install triton` (Linux only)"
+        return (
+            "Triton is not installed. It comes with torch's CUDA builds for Linux; "
+            "beside another build, run `pip install triton`"
+        )
     if device.type != "cuda" and describe(device) != INTERPRETER:  # see `tuning.stand_in`
         return None
     if device.type == "cpu":
@@ -37,6 +41,20 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     if (capability := describe(device).capability) < 80:
         return (
             f"it needs compute capability 8.0, and {device} has {capability / 10}: use backend='blocksparse'"
+        )
+    return _failure_to_start()
+
+
+def _failure_to_start() -> str | None:
+    """Has Triton build its link to the driver now, since the first launch would crash where it cannot."""
+    import triton
+
+    try:
+        triton.runtime.driver.active  # noqa: B018
+    except (RuntimeError, OSError, CalledProcessError) as error:
+        return (
+            "Triton needs a C compiler (gcc or clang on PATH, or the one that CC names) and Python's headers "
+            f"at run time, and it could not start: {error}"
         )
     return None
 

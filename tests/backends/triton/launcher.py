@@ -1,12 +1,14 @@
 """Triton's own JIT and C launcher, on the stand-in driver in libcuda.c. It needs a process of its own."""
 
 import ctypes
+import os
 import re
 import subprocess
+import warnings
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import torch
 import triton
@@ -14,6 +16,7 @@ from triton.backends.nvidia import driver as nvidia
 
 import attnspec
 from attnspec.backends.triton import tuning
+from attnspec.runtime import dispatch
 from tests.simulator.device import without_ptxas
 from tests.simulator.launch import run_time_arguments
 
@@ -21,12 +24,17 @@ _OnLaunch = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint), ctypes.POINTER
 
 
 @cache
-def _install(folder):
+def _load_libcuda(folder):
     library, source = folder / "libcuda.so.1", Path(__file__).with_name("libcuda.c")
     options = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *(f"-I{each}" for each in nvidia.include_dirs)
     subprocess.run(["cc", *options, source, "-o", library], check=True)
     triton.knobs.nvidia.libcuda_path = str(folder)
-    libcuda = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+
+
+@cache
+def _install(folder):
+    libcuda = _load_libcuda(folder)
     driver = nvidia.CudaDriver()
     driver.get_current_device, driver.get_current_stream = lambda: 0, lambda device: 0
     driver.get_device_capability = lambda device: (9, 0)
@@ -81,3 +89,19 @@ def decode(folder, text, dim):
         for count in 1, 2:
             stack[0](*torch.zeros(3, 1, 2, count, dim, dtype=torch.bfloat16), cache=cache)
     return names
+
+
+def choose_backend(folder, variables):
+    """Returns the backend that "auto" takes for a GPU in such an environment, and the warnings.
+
+    Triton keeps what it has built, so each call needs a new process.
+    """
+    _load_libcuda(folder)
+    os.environ.pop("CC", None)
+    os.environ.update(variables, TRITON_CACHE_DIR=str(folder))
+    with (
+        patch.object(nvidia.CudaDriver, "is_active", lambda: True),
+        patch.object(torch.cuda, "get_device_properties", lambda device: MagicMock(major=9, minor=0)),
+        warnings.catch_warnings(record=True) as said,
+    ):
+        return dispatch.fastest(torch.device("cuda"), torch.bfloat16), [str(each.message) for each in said]

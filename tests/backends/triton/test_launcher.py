@@ -39,3 +39,21 @@ def test_links(train):
 def test_a_decoding_step(run, tmp_path_factory):
     names = run(launcher.decode, tmp_path_factory.getbasetemp(), "sinks(2) | local(8)", 16)
     assert names[-3:] == ["append_kernel", "decode_kernel", "join_kernel"]
+
+
+def test_with_a_c_compiler_auto_takes_the_kernels(run_once, tmp_path):
+    assert run_once(launcher.choose_backend, tmp_path, {}) == ("triton", [])
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"PATH": "/nowhere"}, "Failed to find C compiler"),
+        ({"CC": "/nowhere/cc"}, "/nowhere/cc"),
+        ({"CC": "false"}, "non-zero exit status"),  # as without Python's headers
+    ],
+)
+def test_without_a_c_compiler_auto_says_why_it_is_slower(run_once, tmp_path, variables, cause):
+    backend, (warning,) = run_once(launcher.choose_backend, tmp_path, variables)
+    assert backend == "blocksparse"
+    assert "Triton needs a C compiler" in warning and cause in warning

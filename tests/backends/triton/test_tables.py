@@ -123,6 +123,7 @@ def test_refusals_name_the_cause(monkeypatch):
     capabilities = {1: Mock(major=7, minor=5), 2: Mock(major=8, minor=6)}
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: capabilities[device.index - 90])
     assert "has 7.5" in triton.refusal(torch.device("cuda", 91), torch.float16)
+    monkeypatch.setattr("triton.runtime.driver", Mock())
     assert triton.refusal(torch.device("cuda", 92), torch.bfloat16) is None
 
 
