@@ -1,15 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Without an NVIDIA GPU, the torch that development uses. With one, whatever fits pyproject.toml.
-TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
+# Without an NVIDIA GPU, the torch that development uses and its Triton, which a CPU build leaves out.
+# With one, whatever fits pyproject.toml.
+TORCH ?= $(if $(shell command -v nvidia-smi),,torch==2.13.0 "triton==3.7.1; sys_platform == 'linux'")
 NATIVE := setup.py $(wildcard backends/cpu/native/*)
+PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile --quiet
 
-.PHONY: demo test lint asan families bench gpu
+.PHONY: demo test lint sweep versions asan families bench gpu
 
 .venv/installed: pyproject.toml $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
 	touch $@
 
 demo: .venv/installed
@@ -23,7 +24,31 @@ lint: .venv/installed
 	PYTHONPATH=src $(BIN)/lint-imports
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --durations 10 --quiet
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --durations 10
+
+# The compiled kernels on the simulator: every case on sm_80, sm_86 and sm_90, in every dtype.
+# A round, such as `make sweep-0`, runs each case once. `make -j sweep` runs rounds side by side.
+sweep: $(addprefix sweep-,0 1 2 3 4 5 6 7 8 9 10 11)
+
+sweep-%: .venv/installed
+	OMP_NUM_THREADS=1 ATTNSPEC_SWEEP=$* $(BIN)/pytest --quiet tests/backends/triton/sweep
+
+# The kernels' tests on the Triton of torch 2.11, 2.13 and 2.14, and the runtime's on the oldest and newest torch.
+versions: triton-3.6.0 triton-3.7.1 triton-3.8.0 torch-2.11.0 torch-2.14.1
+
+# Each takes another round of the sweep, so that together they run every case on every GPU.
+triton-3.6.0: ROUND := 0
+triton-3.7.1: ROUND := 1
+triton-3.8.0: ROUND := 2
+triton-%: .venv/installed
+	test -d build/$@ || $(BIN)/pip install --quiet --no-deps --target build/$@ triton==$*
+	OMP_NUM_THREADS=1 PYTHONPATH=build/$@ ATTNSPEC_SWEEP=$(ROUND) \
+		$(BIN)/python $(PYTEST) tests/simulator tests/backends tests/runtime/cache -k "triton or simulator"
+
+torch-%:
+	test -d build/$@ || $(PYTHON) -m venv build/$@
+	build/$@/bin/pip install --quiet torch==$* pytest pytest-xdist --editable ".[scipy]"
+	OMP_NUM_THREADS=1 build/$@/bin/python $(PYTEST) tests/runtime
 
 # The cpu kernel's tests under AddressSanitizer and UBSan, on a build of their own. Needs g++.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
