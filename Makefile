@@ -13,8 +13,9 @@ PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile --quiet
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
 	touch $@
 
+# The backend is named, so that the demo fails where the C++ kernel was not built.
 demo: .venv/installed
-	$(BIN)/attnspec run examples/gemma3.attn --seq 8k --heads 4 --kv-heads 2 --head-dim 64
+	$(BIN)/attnspec run examples/gemma3.attn --seq 8k --heads 4 --kv-heads 2 --head-dim 64 --backend cpu
 	$(BIN)/attnspec verify examples/gemma3.attn
 
 lint: .venv/installed
