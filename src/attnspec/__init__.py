@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from attnspec.sharding.parallel import context_parallel
     from attnspec.testing.runner import verify
 
+    __version__: str
+
 _HOMES = {
     "attention": "module",
     "block_mask": "masks",
@@ -69,6 +71,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return _installed_version()
     if name not in _HOMES:
         raise AttributeError(f"module 'attnspec' has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"attnspec.{_HOMES[name]}"), name)
@@ -76,7 +80,16 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, "__version__"})
+
+
+def _installed_version() -> str:
+    from importlib import metadata  # it is slow to import
+
+    try:
+        return metadata.version("attnspec")
+    except metadata.PackageNotFoundError:  # a checkout that runs through PYTHONPATH
+        return "0+not.installed"
 
 
 def _draw_in_notebook(pattern: Layout | Layer) -> str:

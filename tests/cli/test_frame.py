@@ -1,14 +1,34 @@
 import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
+import attnspec
+from attnspec.backends.cpu import backend as cpu
 from attnspec.cli import COMMANDS, check
 
 
 @pytest.mark.parametrize("name", [name for name, _ in COMMANDS])
 def test_help(cli, name):
     assert f"{name} [OPTIONS]" in cli(name, "--help").stdout
+
+
+def test_the_version_is_the_packages(cli, monkeypatch):
+    assert attnspec.__version__ == metadata.version("attnspec")
+    monkeypatch.setattr(metadata, "version", {"attnspec": "7.8.9"}.get)
+    assert cli("--version").stdout == "attnspec 7.8.9\n"
+
+
+def test_the_demo_runs_on_the_cpu_kernel_or_fails(cli, monkeypatch):
+    root = Path(__file__).parents[2]
+    monkeypatch.chdir(root)
+    first_line = (root / "Makefile").read_text().partition("\ndemo:")[2].splitlines()[1]
+    arguments = [*first_line.split()[1:], "--seq", 64]
+    assert "on the cpu backend" in cli(*arguments).stdout
+    monkeypatch.setattr(cpu, "instruction_set", None)
+    assert "the cpu kernel was not built" in cli(*arguments, status=2).stderr
 
 
 def test_set_overrides_a_let(cli):

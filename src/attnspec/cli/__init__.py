@@ -7,9 +7,11 @@ hypothesis and matplotlib inside that function, so that the commands that need n
 from __future__ import annotations
 
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
+import attnspec
 from attnspec.cli.common import reporting_bad_input
 
 # Each command's name and its module in this package, in the order of `--help`.
@@ -39,7 +41,11 @@ def build_app() -> typer.Typer:
     )
 
     @app.callback()
-    def _attnspec() -> None:
+    def _attnspec(
+        version: Annotated[
+            bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+        ] = False,
+    ) -> None:
         """A compiler for attention patterns. Give a command a pattern file, or -e 'TEXT'.
 
         Exit status: 0 fine, 1 a check found a difference, 2 bad input.
@@ -48,6 +54,12 @@ def build_app() -> typer.Typer:
     for name, module in COMMANDS:
         app.command(name)(reporting_bad_input(import_module(f"attnspec.cli.{module}").command))
     return app
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"attnspec {attnspec.__version__}")
+        raise typer.Exit
 
 
 def main() -> None:
