@@ -66,13 +66,23 @@ def _top(span: Span, k: Argument, block: Argument | None = None) -> Value:
     return values.above(PATTERN, node, count, size, values.integer(1))
 
 
-def _random(span: Span, r: Argument, block: Argument | None = None, seed: Argument | None = None) -> Value:
+def _random(
+    span: Span,
+    r: Argument,
+    block: Argument | None = None,
+    seed: Argument | None = None,
+    first_head: Argument | None = None,
+) -> Value:
+    first = _size("first_head", first_head, least=0).node if first_head else ir.Const(0)
+    if not isinstance(first, ir.Const):
+        raise span.error("the argument 'first_head' of 'random' must be a constant")
     sizes = (
         _size("r", r, least=0),
         _size("block", block, least=1) if block else values.integer(1),
         _size("seed", seed, least=ir.INT64_MIN) if seed else values.integer(0),
     )
-    return values.above(PATTERN, ir.Random(*(size.node for size in sizes)), *sizes)
+    count, size, seed_value = (each.node for each in sizes)
+    return values.above(PATTERN, ir.Random(count, size, seed_value, first.value), *sizes)
 
 
 def _size(name: str, argument: Argument, least: int) -> Value:
@@ -110,7 +120,7 @@ PRIMITIVES = {
     "ahead": Primitive(_ahead, ("pattern",)),
     "links": Primitive(_links, ("table",), ("block", "query_block", "by_slot")),
     "top": Primitive(_top, ("k",), ("block",)),
-    "random": Primitive(_random, ("r",), ("block", "seed")),
+    "random": Primitive(_random, ("r",), ("block", "seed", "first_head")),
     "abs": Primitive(_abs, ("value",)),
     "min": Primitive(partial(_extreme, "min"), None),
     "max": Primitive(partial(_extreme, "max"), None),

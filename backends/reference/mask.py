@@ -80,14 +80,14 @@ class Block:
                 table = head_links(node, self.batch, self.head)
                 rows = table_rows(node, rows_of, table.shape[1], self.queries, CallQueries.of(self.batch))
                 return self._linked(table[self.row if len(table) > 1 else 0, rows].T, size)
-            case ir.Random(count, block, seed):
+            case ir.Random(count, block, seed, first_head):
                 links, size = self.value(count, reached), self._size(block, reached)
                 self._refuse(links < 0, reached, "a negative number of links", count)
                 rows = self.queries.position // size
                 blocks = rows + 1 if self.layer.causal else (self.queries.length - 1) // size + 1
                 seed_value = self.value(seed, reached).item()
                 drawn = random_links.draw(
-                    seed_value, self.layer.number, self.head, rows, blocks, links.item()
+                    seed_value, self.layer.number, first_head + self.head, rows, blocks, links.item()
                 )
                 return self._linked(drawn, size)
         raise TypeError(f"cannot evaluate {node!r}")

@@ -163,6 +163,7 @@ class Random(Condition):
     count: Expr
     block: Expr
     seed: Expr
+    first_head: int = 0  # head `h` draws the links of head `first_head + h`
 
 
 @dataclass(frozen=True)

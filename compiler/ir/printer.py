@@ -136,8 +136,9 @@ def _atom(node: ir.Node) -> str:
         case ir.Links(table, block, query_block):
             sizes = _keyword("block", block, ir.Const(1)) + _keyword("query_block", query_block, block)
             return f"links({table}{sizes})"
-        case ir.Random(count, block, seed):
+        case ir.Random(count, block, seed, first_head):
             keywords = _keyword("block", block, ir.Const(1)) + _keyword("seed", seed, ir.Const(0))
+            keywords += _keyword("first_head", ir.Const(first_head), ir.Const(0))
             return f"random({expression_text(count)}{keywords})"
         case ir.Overflows(operation):
             return f"overflows({expression_text(operation)})"

@@ -68,6 +68,7 @@ def draw_arguments(
     """For each query: the seed, the blocks that it draws from, and how many of them it takes."""
     seed, count, size = (on_tokens(x, queries, tables) for x in (node.seed, node.count, node.block))
     available = (queries.position if layer.causal else queries.length - 1) // block_size(size) + 1
+    seed = random_links.seed_from_head(seed, layer.number, node.first_head)
     return seed, available, np.clip(count, 0, available)
 
 

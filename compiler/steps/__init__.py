@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, OWN_SLOT
 from attnspec.compiler.ir.links import split_links
-from attnspec.compiler.ir.random_links import MAX_LINKS
+from attnspec.compiler.ir.random_links import MAX_LINKS, seed_from_head
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.score import Table, ranges_with_tables
 from attnspec.compiler.score.lowering import Lowering
@@ -109,7 +111,7 @@ def plan_step(
         linked, alike = [], [on_head(fixed, head)]
         for number, (links, within) in enumerate(terms):
             if (around := cover(on_head(within, head), is_cut)).ranges:
-                sizes = _sizes(links, head)
+                sizes = _sizes(links, layer.number, head)
                 if sizes[2] > MAX_LINKS:
                     return None
                 condition = None if around == EVERYTHING else used.setdefault(within, len(used))
@@ -137,7 +139,7 @@ def _is_fixed(links: ir.Links | ir.Random) -> bool:
     return not any(x == ir.ROW or isinstance(x, ir.Element) for x in ir.walk(links))
 
 
-def _sizes(links: ir.Links | ir.Random, head: int) -> tuple[int, int, int, int]:
+def _sizes(links: ir.Links | ir.Random, layer: int, head: int) -> tuple[int, int, int, int]:
     """Those of `Linked`. One out of range is a fault, which a check finds."""
 
     def value(node: ir.Expr) -> int:
@@ -147,7 +149,8 @@ def _sizes(links: ir.Links | ir.Random, head: int) -> tuple[int, int, int, int]:
     block, query_block = (min(max(value(x), 1), MAX_TOKENS) for x in (links.block, rows_of))
     if isinstance(links, ir.Links):
         return block, query_block, 0, 0
-    return block, query_block, max(value(links.count), 0), value(links.seed)
+    seed = seed_from_head(np.array([value(links.seed)]), layer, links.first_head)
+    return block, query_block, max(value(links.count), 0), int(seed[0])
 
 
 def _with_any_links(node: ir.Condition, value: bool) -> ir.Condition:

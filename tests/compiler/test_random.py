@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import attnspec
 from attnspec.compiler.ir.random_links import draw
@@ -39,6 +40,24 @@ def test_masks_follow_the_documented_algorithm(causal, r, block, seed):
     for i in range(n):
         links = documented_links(seed, 2, 5, i // block, i // block + 1 if causal else -(-n // block), r)
         assert list(mask[i]) == [j // block in links and (j <= i or not causal) for j in range(n)]
+
+
+@pytest.mark.parametrize("backend", ["reference", "blocksparse", "cpu"])
+@pytest.mark.parametrize("seed", ["0", "-7", "2 ** 62", "s[0]"])
+@pytest.mark.parametrize("form", ["local(1) | random(3, seed={})", "local(9) & ~random(3, seed={})"])
+def test_a_first_head_gives_the_later_heads_links(form, seed, backend):
+    q, k, v = torch.randn(3, 1, 5, 30, 8)
+    inputs = {"s": torch.tensor([11])}
+    whole = attnspec.compile(f"input s; {form.format(seed)} x2", "reference")[1](q, k, v, inputs=inputs)
+    stack = attnspec.compile(f"input s; {form.format(seed + ', first_head=3')} x2", backend)
+    assert attnspec.parse(str(stack.layout)) == stack.layout
+    torch.testing.assert_close(stack[1](q[:, 3:], k[:, 3:], v[:, 3:], inputs=inputs), whole[:, 3:])
+    cache = stack.new_cache()
+    parts = [
+        stack[1](*(x[:, 3:, cut] for x in (q, k, v)), inputs=inputs, cache=cache)
+        for cut in (slice(0, 27), slice(27, 30))
+    ]
+    torch.testing.assert_close(torch.cat(parts, 2), whole[:, 3:])
 
 
 def test_links_are_pinned():

@@ -146,7 +146,8 @@ def _links_as_tables(layer: Layer, batch: Batch, head: int) -> tuple[ir.Conditio
         row = np.arange(batch.queries.position.max() // block + 1)
         blocks = row + 1 if layer.causal else np.full(len(row), -(-length // block))
         name = f"#{len(tables)}"  # no input can have such a name
-        tables[name] = random_links.draw(seed, layer.number, head, row, blocks, max(count, 0)).T[None, None]
+        drawn = random_links.draw(seed, layer.number, node.first_head + head, row, blocks, max(count, 0))
+        tables[name] = drawn.T[None, None]
         predicate = ir.substitute(predicate, node, ir.Links(name, ir.Const(block), ir.Const(block)))
     return predicate, replace(batch, tables=tables)
 
