@@ -24,7 +24,6 @@ PALIGEMMA = {"vision_config": models.VISION | {"model_type": "siglip_vision_mode
 # Small configs whose keys mislead, or whose layers cache something other than their keys and values.
 SMALL = {
     "stray layer_types": lambda: tf.LlamaConfig(**FOUR, **ALTERNATING),
-    "moshi": lambda: tf.MoshiConfig(**models.GROUPED, sliding_window=5, ffn_dim=32),
     "paligemma": lambda: tf.PaliGemmaConfig(text_config=FOUR | {"model_type": "gemma"}, **PALIGEMMA),
     "paligemma2": lambda: tf.PaliGemmaConfig(
         text_config=FOUR | ALTERNATING | {"model_type": "gemma2"}, **PALIGEMMA

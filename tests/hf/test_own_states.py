@@ -71,7 +71,54 @@ def test_the_cache_is_no_larger_than_the_models_own_but_for_spare_slots(family):
     assert ours(text).past_key_values.nbytes <= held(own(text).past_key_values) * (512 + 128) / 512
 
 
-def test_a_latent_through_an_adapter():
-    config = peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
-    own, text = peft.get_peft_model(stock("deepseek_v3"), config).eval(), ids(1, 9)
-    assert_close(generated(attnspec.hf.apply(copy.deepcopy(own)), text), generated(own, text))
+def adapted(**options):
+    """A latent model with a LoRA on the projection that expands its latent, and a patterned copy."""
+    config = peft.LoraConfig(
+        target_modules=["kv_b_proj"], init_lora_weights=False, task_type="CAUSAL_LM", **options
+    )
+    own = peft.get_peft_model(stock("deepseek_v3"), config).eval()
+    return own, attnspec.hf.apply(copy.deepcopy(own))
+
+
+@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
+@pytest.mark.parametrize(
+    ("options", "call", "keeps_latent"),
+    [
+        ({}, {}, True),
+        ({"use_dora": True}, {}, True),
+        ({"lora_bias": True}, {}, False),
+        ({}, {"adapter_names": ["default", "__base__"]}, False),
+    ],
+)
+def test_a_latent_through_an_adapter(options, call, keeps_latent):
+    (own, ours), text = adapted(**options), ids(2, 9)
+    assert_close(generated(ours, text, **call), generated(own, text, **call))
+    latent_bytes = attnspec.hf.apply(stock("deepseek_v3"))(text).past_key_values.nbytes
+    assert (ours(text, **call).past_key_values.nbytes == latent_bytes) == keeps_latent
+
+
+def with_hook(projection):
+    return projection.register_forward_hook(lambda module, args, out: out.tanh() + 1)
+
+
+def with_forward(projection):
+    projection.forward = lambda x: torch.nn.functional.linear(x, projection.weight).relu()
+
+
+def with_bias(projection):
+    projection.bias = torch.nn.Parameter(torch.linspace(-1, 1, projection.out_features))
+
+
+@pytest.mark.parametrize("change", [with_hook, with_forward, with_bias])
+def test_a_latent_whose_projection_is_no_matrix(change):
+    own, text = stock("deepseek_v3"), ids(2, 9)
+    ours = attnspec.hf.apply(copy.deepcopy(own))
+    cache = ours(text).past_key_values
+    for model in own, ours:
+        change(model.model.layers[1].self_attn.kv_b_proj)
+    assert_close(generated(ours, text, num_beams=2), generated(own, text, num_beams=2))
+    torch.compiler.reset()
+    filled = torch.compile(ours, backend="eager", fullgraph=True)(text[:, :8]).past_key_values
+    assert_close(ours(text[:, 8:], cache=filled).logits, own(text).logits[:, 8:])
+    with pytest.raises(ValueError, match="kv_b_proj is not one matrix"):
+        ours(text[:, :1], cache=cache)

@@ -114,6 +114,20 @@ def test_each_part_takes_its_inputs(no_grad):
         ours(text, decoder_input_ids=target, attnspec_inputs=inputs | {"typo": text})
 
 
+@pytest.mark.parametrize("cross", ["local(4)", "global with alibi", "top(2) | chunked(3)"])
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_cross_attention_counts_on_from_cached_tokens(cross, has_gradients):
+    """With gradients a layer runs from its text, where a built-in's name would hide the query's position."""
+    model = attnspec.hf.apply(stock("bart"), cross=f"cross; {cross}")
+    source, target = ids(1, 12), ids(1, 9)
+    with torch.no_grad():
+        expected = model(source, decoder_input_ids=target).logits
+        cache = model(source, decoder_input_ids=target[:, :6]).past_key_values
+    with torch.set_grad_enabled(has_gradients):
+        got = model(source, decoder_input_ids=target[:, 6:], cache=cache).logits
+    assert_close(got, expected[:, 6:])
+
+
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_saved_copied_and_removed(family, tmp_path, no_grad):
     model = attnspec.hf.apply(stock(family), encoder=FILES["encoder"], cross=FILES["cross"])
@@ -122,7 +136,7 @@ def test_saved_copied_and_removed(family, tmp_path, no_grad):
     model.save_pretrained(tmp_path)
     stored = json.loads((tmp_path / "config.json").read_text())
     assert list(stored["attnspec"]) == ["cross", "decoder", "encoder", "streaming"]
-    assert stored["attn_implementation"] == "attnspec"
+    assert "`import attnspec.hf`" in stored["attn_implementation"]
     loaded = type(model).from_pretrained(tmp_path)
     assert str(attnspec.hf.from_config(loaded.config, "encoder")[0]) == "local(4)"
     for other in (loaded, pickle.loads(pickle.dumps(model))):

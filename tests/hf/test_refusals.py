@@ -2,12 +2,14 @@
 
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers as tf
 from transformers.models.llama import modeling_llama
 
 import attnspec.hf
+from attnspec.cli.models import read_layout
 from tests.hf import models
 from tests.hf.models import eager, padded, patterned, tokens
 
@@ -166,7 +168,67 @@ def test_a_cache_in_the_wrong_place():
 def test_going_round_apply():
     model, ids = patterned("llama", "local(3)"), tokens(1, 8)
     with pytest.raises(ValueError, match="without the call's padding and cache"):
-        model.model.forward(ids)
+        hidden = model.model.embed_tokens(ids)
+        model.model.layers[0](hidden, position_embeddings=model.model.rotary_emb(hidden, ids))
     model.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="changed to 'sdpa'"):
         model(ids)
+
+
+def test_whisper_still_works_after_it_is_refused_word_timestamps():
+    sizes = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+    tokens_ = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 3}
+    config = tf.WhisperConfig(
+        vocab_size=100, num_mel_bins=8, d_model=32, max_source_positions=30, **sizes, **tokens_
+    )
+    model, sound = attnspec.hf.apply(tf.WhisperForConditionalGeneration(config).eval()), torch.randn(1, 8, 60)
+    model.generation_config.update(alignment_heads=[[0, 0]], begin_suppress_tokens=None)
+    before = model.generate(sound, max_new_tokens=4)
+    with pytest.raises(ValueError, match="word timestamps"):
+        model.generate(sound, max_new_tokens=4, return_token_timestamps=True)
+    assert torch.equal(model.generate(sound, max_new_tokens=4), before)
+
+
+def test_generate_batch_is_refused_and_changes_nothing():
+    model = patterned("llama", "local(3)")
+    before = model.generation_config.to_dict()
+    with pytest.raises(ValueError, match="generate_batch and continuous batching are not supported"):
+        model.generate_batch([[3, 4, 5]])
+    assert model.generation_config.to_dict() == before
+
+
+def test_prefix_tuning_is_refused_by_name():
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, ids = peft.get_peft_model(patterned("llama", "local(3)"), config), tokens(1, 8)
+    for run in model, model.generate:
+        with pytest.raises(ValueError, match="prefix tuning is not supported"):
+            run(input_ids=ids)
+    assert attnspec.hf.remove(model)(input_ids=ids).logits.shape[1] == 8
+
+
+def test_a_cache_does_not_pass_for_empty():
+    model = patterned("llama", "local(3)")
+    assert attnspec.hf.new_cache(model).layers[0].keys is None
+    cache = model(tokens(1, 8)).past_key_values
+    for read in (lambda: cache.layers[0].keys, lambda: cache.layers[1].values, lambda: list(cache)):
+        with pytest.raises(ValueError, match="no `keys` or `values`"):
+            read()
+    with pytest.raises(AttributeError):
+        cache.layers[0].keys = torch.zeros(1, 2, 4, 8)
+
+
+def test_a_model_whose_cache_and_mask_disagree_needs_a_file(tmp_path, capsys):
+    model = tf.MoshiForCausalLM(tf.MoshiConfig(**models.GROUPED, sliding_window=5, ffn_dim=32)).eval()
+    for read in attnspec.hf.apply, lambda model: attnspec.hf.from_config(model.config):
+        with pytest.raises(ValueError, match=r"two readings.*`local\(5\)`. Give a file"):
+            read(model)
+    model.config.save_pretrained(tmp_path)
+    assert read_layout(None, "local(5)", None, str(tmp_path), None)[0].model.heads == 6
+    attnspec.hf.apply(model, "local(5)")
+    assert str(attnspec.hf.from_config(model.config)[0]) == "local(5)"
+
+
+def test_a_config_whose_text_sizes_transformers_would_not_read():
+    config = tf.LlavaConfig(num_hidden_layers=2, num_attention_heads=4)
+    with pytest.raises(ValueError, match=r"num_hidden_layers, num_attention_heads at the top.*text_config"):
+        attnspec.hf.from_config(config)

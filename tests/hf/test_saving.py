@@ -52,7 +52,7 @@ def test_the_stored_form_and_other_ways_to_load_it(tmp_path, no_grad):
     tf.AutoConfig.from_pretrained(folder).save_pretrained(folder)
     stored = json.loads((folder / "config.json").read_text())
     assert stored["attnspec"] == {"pattern": "sinks(1) | local(2) x2", "streaming": True}
-    assert stored["attn_implementation"] == "attnspec"
+    assert "`import attnspec.hf`" in stored["attn_implementation"]
     tf.AutoConfig.from_pretrained(folder).to_json_file(tmp_path / "copy.json")
     assert json.loads((tmp_path / "copy.json").read_text()) == stored
     config = tf.AutoConfig.from_pretrained(folder)
@@ -74,6 +74,24 @@ def test_the_stored_form_and_other_ways_to_load_it(tmp_path, no_grad):
     ):
         assert_close(body(IDS)[0], model.model(IDS)[0])
     assert b"attnspec.compiler" not in pickle.dumps(model)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_a_plain_config_keeps_the_stored_pattern(family, tmp_path, no_grad):
+    model, load = patterned(family, "local(2)"), tf.AutoModelForCausalLM.from_pretrained
+    model.save_pretrained(tmp_path / "patterned")
+    eager(family).save_pretrained(tmp_path / "plain")
+    plain = tf.AutoConfig.from_pretrained(tmp_path / "plain")
+    for loaded in (
+        load(tmp_path / "patterned", config=plain),
+        load(tmp_path, subfolder="patterned", config=plain, output_loading_info=True)[0],
+        type(model).from_pretrained(tmp_path / "patterned", config=str(tmp_path / "plain")),
+    ):
+        assert_close(loaded(IDS).logits, model(IDS).logits)
+    # The caller's config is as it was, and one that names a pattern decides.
+    assert_close(load(tmp_path / "plain", config=plain)(IDS).logits, eager(family)(IDS).logits)
+    other = patterned(family, "local(3)")
+    assert_close(load(tmp_path / "patterned", config=other.config)(IDS).logits, other(IDS).logits)
 
 
 def test_the_pattern_of_an_inner_part(tmp_path, no_grad):
@@ -169,7 +187,7 @@ for attempt in (
     lambda: peft.PeftModel.from_pretrained(load("base"), "adapter"),
     lambda: load("base").load_adapter("adapter"),
 ):
-    with pytest.raises((ValueError, KeyError), match="attnspec"):
+    with pytest.raises(ValueError, match="`import attnspec.hf` before you load them"):
         attempt()
 assert "attnspec" not in sys.modules
 import attnspec.hf

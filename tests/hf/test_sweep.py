@@ -36,6 +36,20 @@ def test_it_tells_a_wrong_apply(apply, outcome, monkeypatch):
     assert compare.compare("mistral")[0].outcome == outcome
 
 
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [
+        ("glm_image_vision", "it takes grid_thw, whose shape its config does not give"),
+        ("mimi_encoder", "it does not run on the input_values that its config suggests |"),
+        ("minimax", "it takes only a cache of its own class"),
+        ("moshi", "two readings"),
+    ],
+)
+def test_a_refusal_gives_its_cause_and_no_raw_exception(family, cause, tmp_path):
+    page.write(tmp_path / "page.md", [compare.compare(family)[0]])
+    assert cause in (tmp_path / "page.md").read_text()
+
+
 def test_the_page(tmp_path):
     page.write(tmp_path / "page.md", [compare.compare(family)[0] for family in ("llama", "mamba", "rwkv")])
     text = (tmp_path / "page.md").read_text()

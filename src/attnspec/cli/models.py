@@ -27,16 +27,17 @@ Part = Annotated[
 ]
 
 
-def imported(model: str | None, part: str | None) -> Layout | None:
+def imported(model: str | None, part: str | None, has_pattern: bool = False) -> Layout | None:
+    """Returns the model's own layout. If the command `has_pattern` to run, any reading of that will do."""
     if model is None:
         if part is not None:
             raise ValueError("--part names a part of a model, so it needs --model")
         return None
-    from attnspec import hf
+    from attnspec.hf.importing import read_layout
     from attnspec.hf.loading import load_config, quietly
 
     with quietly():
-        return hf.from_config(load_config(model), part)
+        return read_layout(load_config(model), part, is_to_run=not has_pattern)
 
 
 def fitted(layout: Layout, own: Layout, model: str) -> Layout:
@@ -55,7 +56,7 @@ def read_layout(
     layout = common.read_layout(file, text, settings) if is_given else None  # before any download
     if settings and layout is None:
         raise ValueError(NO_LETS)
-    own = imported(model, part)
+    own = imported(model, part, has_pattern=layout is not None)
     if layout is not None and own is not None:
         return fitted(layout, own, str(model)), own
     found = layout or own

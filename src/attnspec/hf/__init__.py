@@ -4,7 +4,7 @@ from attnspec.extras import require
 
 require("transformers")
 
-from attnspec.hf import saving  # noqa: E402
+from attnspec.hf import generation, refusals, saving  # noqa: E402
 from attnspec.hf.cache import PatternCache  # noqa: E402
 from attnspec.hf.fitter import fit  # noqa: E402
 from attnspec.hf.fitter.job import Fitted  # noqa: E402
@@ -12,5 +12,7 @@ from attnspec.hf.importing import from_config  # noqa: E402
 from attnspec.hf.patch import apply, new_cache, remove  # noqa: E402
 
 saving.install()
+generation.install()
+refusals.install()
 
 __all__ = ["Fitted", "PatternCache", "apply", "fit", "from_config", "new_cache", "remove"]

@@ -64,7 +64,13 @@ class PatternCache(DynamicCache):
         ]
         self.real: Bools | None = None  # the padding mask so far; None without padding
         self.progress = documents.START
+        self.expanded: set[int] = set()  # latent layers that hold keys and values, and not their latent
         self.unfinished = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "stores" in state and "expanded" not in state:  # release 0.2 kept every latent as one
+            self.expanded = set()
 
     def __repr__(self) -> str:
         return f"PatternCache(length={self.length}, nbytes={self.nbytes})"
@@ -191,8 +197,22 @@ class _Layer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, store: Any, number: int) -> None:
-        super().__init__()
-        self.store, self.number = store, number
+        self.store, self.number = store, number  # the base's `__init__` would only set the properties below
+
+    @property
+    def keys(self) -> None:
+        """None while the layer is empty, as in transformers. After that it raises, and so does `values`."""
+        if self.get_seq_length():
+            raise ValueError(
+                "a PatternCache has no `keys` or `values` to read or change: each head keeps only the keys "
+                "that its pattern still needs, in pages. `nbytes` and `length` give its size"
+            )
+
+    values = keys
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.get_seq_length() > 0
 
     def get_seq_length(self) -> int:
         return cached_tokens(self.store, self.number)

@@ -39,8 +39,9 @@ class Hooks(StepMaker):
 
         return untraced_model_call(self._begin, module, given)
 
-    def after(self, module: Any, args: Any, output: Any) -> Any:
-        """`output` is None if the call raised."""
+    def after(self, module: Any, args: Any, *kwargs_and_output: Any) -> Any:
+        """The output is None if the call raised. torch may then leave out the keywords."""
+        output = kwargs_and_output[-1]
         if running().cache is not None:
             running().cache.end_call(id(self), succeeded=output is not None)
         if running().deferred is not None and output is not None:
@@ -58,6 +59,8 @@ class Hooks(StepMaker):
         generation.check_settings(generation_config, mask)
         if (named := model_kwargs.get("attnspec_inputs")) is not None:
             model_kwargs["attnspec_inputs"] = generation.WholeInputs(named)
+        if (ids := model_kwargs.get("document_ids")) is not None:
+            model_kwargs["document_ids"] = generation.WholeDocuments(ids)
         if self.cache_name is None:
             return
         if has_encoder and is_empty_dynamic(model_kwargs.get(self.cache_name)):
@@ -88,10 +91,13 @@ class Hooks(StepMaker):
         _end_step()  # Ctrl-C skips `after`
         has_callers_cache = _has_callers_cache(given)
         given, typed = heads.with_dropped(given), heads.count_token_types(given)
+        is_for_text = running().head_arguments.get(heads.TAKES_TEXT)
         if self.is_text and self.other_inputs is None:
             running().head_arguments = {}
         self._refuse_what_is_unsupported(given)
         if not self.is_text:
+            if given.pop("document_ids", None) is not None and not is_for_text:
+                raise ValueError(f"got document_ids, but {type(module).__name__} takes no text to pack")
             named = self._own_inputs(given.pop("attnspec_inputs", None) or {}, self.cross_layout)
             inputs.split(self.stacks[0], named, ())
             patches.check_shape(self.stacks[0].layout.grid, given.get("pixel_values"), self.config)
@@ -155,6 +161,11 @@ class Hooks(StepMaker):
             direction = "causal" if self.layout.causal else "bidirectional"
             raise ValueError(
                 f"the model asks for is_causal={not self.layout.causal}, but its pattern is {direction}"
+            )
+        if given.get("parents") is not None:
+            raise ValueError(
+                "parents= is not supported: give a tree's pairs in the pattern, and pass document_ids= of "
+                "zeros, so that its falling position_ids start no documents"
             )
         if given.get("return_shared_kv_states"):
             raise ValueError("return_shared_kv_states is not supported: the keys stay in the pattern's cache")

@@ -19,6 +19,8 @@ NAME = "attnspec"
 
 # Loading with `attn_implementation=…` overrides the first, and then fails on the second.
 GUARDS = ("attn_implementation", "experts_implementation")
+# Their value, which transformers prints in its error. Release 0.2 wrote `NAME`.
+ADVICE = f"{NAME}: these weights need their attention pattern, so `import attnspec.hf` before you load them"
 
 
 _PARTS = frozenset({"encoder", "decoder", "cross"})
@@ -96,7 +98,7 @@ def erase(config: Any) -> None:
 def _guard(config: Any, text: Any) -> Any:
     """A composite config sets its parts' implementations by their names: the vision tower keeps its own."""
     if config is text:
-        return NAME
+        return ADVICE
     return {name: guard for name, part in _parts(config).items() if (guard := _guard(part, text))}
 
 

@@ -1,4 +1,9 @@
-"""A document starts where `position_ids` fall or start again, or where `cu_seq_lens_q` or `seq_idx` say."""
+"""Where the documents of a packed row start, from the arguments of a model's call.
+
+If `document_ids` or `seq_idx` is given, a document starts at each change of it, and nowhere else. Otherwise
+one starts where `position_ids` go back to 0 or to where the row began, and at each inner bound of
+`cu_seq_lens_q`. Any other fall of the positions could as well be a branch of a tree, so it raises.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ from torch import Tensor
 from attnspec.compiler.batch import Arrays, Bools, Ints, LastTokens, number_tokens, per_token
 from attnspec.hf import inputs
 
-_MARKERS = "position_ids", "seq_idx", "cu_seq_lens_q"
+_MARKERS = "position_ids", "seq_idx", "cu_seq_lens_q", "document_ids"
 _UNKNOWN = np.iinfo(np.int64).max
 _UNIT = 2**16  # position ids are kept in fixed point, as interpolated ones have fractions
 
@@ -24,8 +29,8 @@ class Progress(NamedTuple):
     """
 
     position_id: Ints  # of the last real token
-    least_position_id: Ints
-    seq_idx: Ints
+    first_position_id: Ints  # of the row's first real token
+    label: Ints  # the last real token's `document_ids` or `seq_idx`
     document_id: Ints  # 0 for a row's first document
     position: Ints  # a pattern's `i` for the last real token; -1 before the first
 
@@ -84,22 +89,25 @@ def traced(
         return Text(None, None, torch.arange(shape[1], device="cpu")[None])
     if mask is not None:
         inputs.check_mask(mask, *shape)
-    real, ids, positions = torch.ops.attnspec.documents(mask, *markers, *shape, no_packing, no_gaps)
+    *others, labels = markers
+    real, ids, positions = torch.ops.attnspec.documents(mask, *others, *shape, no_packing, no_gaps, labels)
     return Text(None if mask is None else real, None if all(x is None for x in markers) else ids, positions)
 
 
 torch.library.define(
     "attnspec::documents",
     "(Tensor? attention_mask, Tensor? position_ids, Tensor? seq_idx, Tensor? cu_seq_lens_q, "
-    "SymInt batch_size, SymInt length, str? no_packing, bool no_gaps) -> (Tensor, Tensor, Tensor)",
+    "SymInt batch_size, SymInt length, str? no_packing, bool no_gaps, Tensor? document_ids=None) "
+    "-> (Tensor, Tensor, Tensor)",
     tags=torch.Tag.cudagraph_unsafe,
 )
 
 
 @torch.library.impl("attnspec::documents", "default")
 def _documents(*arguments: Any) -> tuple[Tensor, ...]:
-    *arrays, rows, length, no_packing, no_gaps = arguments
-    given = dict(zip(("attention_mask", *_MARKERS), arrays, strict=True))
+    rows, length, no_packing, no_gaps = arguments[4:8]
+    # The dispatcher leaves out a last argument that has its default.
+    given = dict(zip(("attention_mask", *_MARKERS), (*arguments[:4], *arguments[8:]), strict=False))
     text = read(given, (rows, length), None, no_packing, no_gaps)
     results = True if text.mask is None else text.mask, text.progress.document_id, text.positions.numpy()
     return tuple(torch.from_numpy(np.broadcast_to(x, (rows, length)).copy()) for x in results)
@@ -130,39 +138,25 @@ def advance(
     before = Progress(*(x[:, -1:] for x in so_far))
     is_real = np.ones((1, shape[1]), bool) if real is None else real
     count = is_real.cumsum(1)
-
-    def carried(values: Ints, first: Any) -> Ints:
-        """`first`, and then for each column the value of the last real token up to it."""
-        values, columns, first = np.broadcast_arrays(values, is_real * np.arange(1, shape[1] + 1), first)
-        values = np.concatenate([first[:, :1], values], 1)
-        return np.concatenate(
-            [first[:, :1], np.take_along_axis(values, np.maximum.accumulate(columns, 1), 1)], 1
-        )
+    may_start = is_real & (before.position + count > 0)  # a row's first token opens no second document
 
     if arguments.get("position_ids") is None:
         given = before.position_id + count * _UNIT
     else:
-        given = per_token(
-            "position_ids", (_array(arguments["position_ids"], torch.float64) * _UNIT).astype(np.int64), shape
-        )
-    position_id = carried(given, before.position_id)
-    least = np.minimum.accumulate(carried(given, before.least_position_id), 1)
-    starts = (given < position_id[:, :-1]) | (given <= least[:, :-1])
-    # A model's own ids count columns, and those of `generate` real tokens. Both begin at 0, or both at 1.
-    first_id = before.position_id - (start - 1) * _UNIT
-    counts_anew = np.isin(first_id, (0, _UNIT)) & (given == first_id + (before.position + 1) * _UNIT)
-    starts = starts & ~(counts_anew & (count == 1) & (before.document_id == 0))
-    seq_idx = np.full_like(count, _UNKNOWN)
-    if arguments.get("seq_idx") is not None:
-        given = per_token("seq_idx", _array(arguments["seq_idx"]), shape)
-        seq_idx = carried(given, before.seq_idx)
-        starts = starts | ((given != seq_idx[:, :-1]) & (seq_idx[:, :-1] != _UNKNOWN))
-        seq_idx = seq_idx[:, 1:]
-    if arguments.get("cu_seq_lens_q") is not None:
-        given = _sequence_numbers(_array(arguments["cu_seq_lens_q"]), np.broadcast_to(is_real, shape))
-        previous = carried(given, -1)[:, :-1]
-        starts = starts | ((given != previous) & (previous >= 0))
-    starts = starts & is_real & (before.position + count > 0)  # a row's first token opens no second one
+        scaled = _array(arguments["position_ids"], torch.float64) * _UNIT
+        given = per_token("position_ids", scaled.astype(np.int64), shape)
+    position_id = _carried(given, is_real, before.position_id)
+    first_id = _carried(given, is_real & ~may_start, before.first_position_id)[:, 1:]
+
+    label, starts = _labelled_starts(arguments, before.label, is_real, may_start, shape)
+    if starts is None:
+        starts = _inner_bounds(arguments.get("cu_seq_lens_q"), is_real, shape)
+        previous = position_id[:, :-1]
+        is_origin = (given == 0) | (given == first_id)
+        goes_back = (given < previous) | ((given == previous) & is_origin)
+        goes_back = goes_back & may_start & ~((count == 1) & _counts_anew(before, start, given))
+        _refuse_other_falls(goes_back & ~is_origin & ~starts, previous, given, start)
+        starts = starts | goes_back
 
     ids = before.document_id + starts.cumsum(1)
     last = (
@@ -171,9 +165,71 @@ def advance(
     tokens = number_tokens(Arrays(shape[1], real, ids), len(ids), LastTokens(*last))
     positions = np.zeros_like(ids)
     positions[tokens.row, tokens.slot] = tokens.position
-    positions = carried(positions, before.position)[:, 1:]
-    progress = Progress(*np.broadcast_arrays(position_id[:, 1:], least[:, 1:], seq_idx, ids, positions))
+    positions = _carried(positions, is_real, before.position)[:, 1:]
+    progress = Progress(*np.broadcast_arrays(position_id[:, 1:], first_id, label, ids, positions))
     return progress, ids if starts.any() else None
+
+
+def _carried(values: Ints, counts: Bools, first: Any) -> Ints:
+    """Returns `first`, and then for each column the last value up to it that counts.
+
+    [7, 8, 9] where [1, 0, 1] count, after 5, gives [5, 7, 7, 9].
+    """
+    values, columns, first = np.broadcast_arrays(values, counts * np.arange(1, counts.shape[1] + 1), first)
+    values = np.concatenate([first[:, :1], values], 1)
+    latest = np.take_along_axis(values, np.maximum.accumulate(columns, 1), 1)
+    return np.concatenate([first[:, :1], latest], 1)
+
+
+def _labelled_starts(
+    arguments: Mapping[str, Any], before: Ints, is_real: Bools, may_start: Bools, shape: tuple[int, int]
+) -> tuple[Ints, Bools | None]:
+    """Returns each column's label, and where `document_ids` or `seq_idx` change: None if neither is given."""
+
+    def changes(name: str, first: Any) -> tuple[Ints, Bools]:
+        labels = _carried(per_token(name, _array(arguments[name]), shape), is_real, first)
+        return labels[:, 1:], (labels[:, 1:] != labels[:, :-1]) & (labels[:, :-1] != _UNKNOWN) & may_start
+
+    if arguments.get("document_ids") is None:
+        return (before, None) if arguments.get("seq_idx") is None else changes("seq_idx", before)
+    if arguments.get("seq_idx") is not None:
+        by_ids, by_seq_idx = (changes(name, _UNKNOWN)[1] for name in ("document_ids", "seq_idx"))
+        if (by_ids != by_seq_idx).any():
+            raise ValueError("document_ids and seq_idx start documents in different places: pass one of them")
+    # As in a layer's cache, tokens that came without an id have 0.
+    return changes("document_ids", np.where(before == _UNKNOWN, 0, before))
+
+
+def _inner_bounds(ends: Tensor | None, is_real: Bools, shape: tuple[int, int]) -> Bools:
+    """Returns the tokens at which `cu_seq_lens_q` starts a sequence within a row."""
+    if ends is None:
+        return np.zeros_like(is_real)
+    numbers = _sequence_numbers(_array(ends), np.broadcast_to(is_real, shape))
+    previous = _carried(numbers, is_real, -1)[:, :-1]
+    return (numbers != previous) & (previous >= 0) & is_real
+
+
+def _counts_anew(before: Progress, start: int, given: Ints) -> Bools:
+    """Returns where a position only counts the same row in another way than the cached tokens' did.
+
+    A model's own ids count columns, and those of `generate` real tokens. So after two columns of padding and
+    three tokens, 4 is followed by 3. Both kinds begin at 0, or both at 1.
+    """
+    origin = before.position_id - (start - 1) * _UNIT
+    follows = given == origin + (before.position + 1) * _UNIT
+    return np.isin(origin, (0, _UNIT)) & follows & (before.document_id == 0)
+
+
+def _refuse_other_falls(falls: Bools, previous: Ints, given: Ints, start: int) -> None:
+    if falls.any():
+        row, column = np.argwhere(falls)[0]
+        old, new = (np.broadcast_to(x, falls.shape)[row, column] / _UNIT for x in (previous, given))
+        raise ValueError(
+            f"position_ids fall from {old:.10g} to {new:.10g} in row {row}, column {start + column}, which "
+            "is neither 0 nor where the row began. That may start a document or a branch of a tree. Pass "
+            "document_ids= to say where documents start: all zeros for none, with a tree's pairs in the "
+            "pattern, as parents= is not supported"
+        )
 
 
 def _sequence_numbers(ends: Ints, real: Bools) -> Ints:

@@ -2,21 +2,50 @@
 
 from __future__ import annotations
 
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import GenerationMixin
 
 from attnspec.compiler.batch import by_lower_case_name
 from attnspec.compiler.shapes import is_per_token, slot_axes
 from attnspec.hf.cache import PatternCache, self_attention_cache
+from attnspec.hf.wrapping import after_import, wrap
 from attnspec.module import Stack
 from attnspec.runtime.batch import as_tensor
 
+_OUR_KEYWORDS = "attnspec_inputs", "document_ids"
 
-class WholeInputs(dict[str, Any]):
+
+class WholeInputs(UserDict[str, Any]):
     """`attnspec_inputs` as `generate` got them: a row for each prompt, and tokens from the first on."""
+
+
+class WholeDocuments:
+    """`document_ids` as `generate` got them. The tokens that it adds belong to each row's last document."""
+
+    def __init__(self, ids: Any) -> None:
+        self.ids = as_tensor(ids)
+        if self.ids.ndim != 2 or not self.ids.numel():
+            raise ValueError(f"document_ids has shape {tuple(self.ids.shape)}; expected (batch, length)")
+
+    def of_step(self, rows: int, start: int, count: int) -> Tensor:
+        return _tokens_of_step(_rows_for_beams(self.ids, 0, rows), start, count)
+
+
+def _rows_for_beams(x: Tensor, axis: int, rows: int) -> Tensor:
+    """Repeats each prompt's row for its beams or samples."""
+    if 1 < x.shape[axis] < rows and rows % x.shape[axis] == 0:
+        return x.repeat_interleave(rows // x.shape[axis], axis)
+    return x
+
+
+def _tokens_of_step(x: Tensor, start: int, count: int) -> Tensor:
+    """Returns `count` columns from `start` on. Those past the end repeat the last one."""
+    return x[:, torch.arange(start, start + count, device=x.device).clamp(max=x.shape[1] - 1)]
 
 
 def inputs_of_step(
@@ -29,12 +58,11 @@ def inputs_of_step(
     for name, x in named.items():
         axes = reads.get(name, (frozenset("b"),) if name in tables and x.ndim == 4 else ())
         for axis, names in enumerate(axes[: x.ndim]):
-            if names == {"b"} and 1 < x.shape[axis] < rows and rows % x.shape[axis] == 0:
-                x = x.repeat_interleave(rows // x.shape[axis], axis)
+            if names == {"b"}:
+                x = _rows_for_beams(x, axis, rows)
         if are_keys and x.ndim == len(axes):
             if is_per_token(axes) and not x.is_floating_point() and x.shape[1]:
-                # Tokens past its end take its last value.
-                x = x[:, torch.arange(start, start + count, device=x.device).clamp(max=x.shape[1] - 1)]
+                x = _tokens_of_step(x, start, count)
             else:
                 for axis in slot_axes(axes):
                     x = x.narrow(axis, 0, min(x.shape[axis], start + count))
@@ -42,16 +70,27 @@ def inputs_of_step(
     return named
 
 
-def take_inputs(validate: Any, model: Any, model_kwargs: dict[str, Any]) -> None:
+def install() -> None:
+    """Makes `generate` take a patterned model's keywords and leave its cache alone."""
+    wrap(GenerationMixin, "_validate_model_kwargs", _take_inputs)
+    after_import(
+        "transformers.models.whisper.generation_whisper",
+        lambda module: wrap(module.WhisperGenerationMixin, "_postprocess_outputs", _without_cache),
+    )
+
+
+def _take_inputs(validate: Any, model: Any, model_kwargs: dict[str, Any]) -> None:
     """Around the step of `generate` that refuses a keyword which `forward` does not name."""
-    if any(
-        "attnspec_patch" in vars(module) for module in model.modules() if "attnspec_inputs" in model_kwargs
-    ):
-        model_kwargs = {name: x for name, x in model_kwargs.items() if name != "attnspec_inputs"}
+    if model_kwargs.keys() & _OUR_KEYWORDS and is_patterned(model):
+        model_kwargs = {name: x for name, x in model_kwargs.items() if name not in _OUR_KEYWORDS}
     validate(model, model_kwargs)
 
 
-def without_cache(split_by_row: Any, model: Any, seek_outputs: Any, *args: Any, **kwargs: Any) -> Any:
+def is_patterned(model: nn.Module) -> bool:
+    return any("attnspec_patch" in vars(module) for module in model.modules())
+
+
+def _without_cache(split_by_row: Any, model: Any, seek_outputs: Any, *args: Any, **kwargs: Any) -> Any:
     """Around the step of Whisper's `generate` that would cut the cache's keys into rows."""
     if isinstance(seek_outputs, dict):
         kept = {
@@ -69,7 +108,7 @@ def check_settings(generation_config: Any, mask: Any) -> None:
             f"got cache_implementation={generation_config.cache_implementation!r}, but the pattern needs "
             "its own cache: pass cache_implementation=None"
         )
-    # It would number the new tokens on from the padding's position, and that fall starts a document.
+    # It would number the new tokens on from the padding's position, so that positions would fall.
     if isinstance(mask, Tensor) and not generation_config.is_assistant and not mask[:, -1].all():
         raise ValueError("a prompt ends in padding: for `generate`, pad on the left (padding_side='left')")
 

@@ -6,10 +6,13 @@ from torch import Tensor
 from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoSelfAttention
 
 from attnspec.hf.step import expect_step
+from attnspec.hf.tensor_parallel import find_heads
 
 
 class PatternedGPTNeoAttention(GPTNeoSelfAttention):
     def _attn(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: object) -> tuple[Tensor, None]:
         dropout = self.attn_dropout.p if self.training else 0.0
         step = expect_step(attention_mask)
-        return step.attend(self.attnspec_layer, query, key, value, scale=1.0, dropout_p=dropout), None
+        heads = find_heads(self, query.shape[1])
+        out = step.attend(self.attnspec_layer, query, key, value, heads=heads, scale=1.0, dropout_p=dropout)
+        return out, None

@@ -7,15 +7,16 @@ from typing import Any
 
 from transformers import Cache
 
-from attnspec.hf import inputs
+from attnspec.hf import inputs, structure
 from attnspec.hf.cache import PatternCache, self_attention_cache
 from attnspec.hf.families import family_of
 from attnspec.hf.step import running
 
 # Some heads accept any keyword and pass none on.
-_EASILY_DROPPED = ("attnspec_inputs", "cu_seq_lens_q", "seq_idx")
+_EASILY_DROPPED = ("attnspec_inputs", "cu_seq_lens_q", "seq_idx", "document_ids", "parents")
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 GOT_NO_CACHE = "attnspec_got_no_cache"  # then a cache that reaches the layers is of the model's own making
+TAKES_TEXT = "attnspec_takes_text"  # then `document_ids` is not meant for a tower
 
 
 def before_head(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -33,6 +34,8 @@ def before_inner(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         args, kwargs = (), by_name(module, args, kwargs)
         inputs.named_inputs(kwargs, model_type)  # before the head fills in a default of its own
     kept = {name: kwargs[name] for name in (*_EASILY_DROPPED, *TOKEN_TYPES) if name in kwargs}
+    if "document_ids" in kept and structure.main_input(module) == structure.TEXT:
+        kept[TAKES_TEXT] = True
     running().head_arguments = {**running().head_arguments, **kept}
     for cache in _caches_among(*args, *kwargs.values()):
         cache.caller = cache.caller or id(module)

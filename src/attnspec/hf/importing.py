@@ -20,6 +20,10 @@ from attnspec.hf.own_parts import Part
 from attnspec.hf.recording import INDICES, AttentionCall
 
 _MODELS_OWN = {"position_ids", "position_bias"}  # as rotary positions, they stay whatever the pattern
+_TEXT_SIZES = (
+    *("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
+    *("sliding_window", "layer_types"),
+)
 
 # Families that compute attention themselves, so that there are no calls to record: (causal, layer).
 _UNMASKED = {
@@ -38,6 +42,14 @@ def from_config(config: PreTrainedConfig, part: str | None = None) -> Layout:
     `str` of it is a pattern file. An encoder-decoder needs `part`: "encoder", "decoder" or "cross".
     A vision-language model gives its text layers, or with "vision" its vision tower.
     """
+    return read_layout(config, part, is_to_run=True)
+
+
+def read_layout(config: Any, part: str | None, is_to_run: bool) -> Layout:
+    """As `from_config`. With `is_to_run` it raises if the model's own pattern has two readings.
+
+    A caller that brings another pattern wants only the sizes, and need not care.
+    """
     if not isinstance(config, PreTrainedConfig):
         raise TypeError(
             f"expected a transformers config, such as model.config or AutoConfig.from_pretrained(name), "
@@ -46,7 +58,8 @@ def from_config(config: PreTrainedConfig, part: str | None = None) -> Layout:
     _check_part(config, part)
     if part == "vision":
         config, part = config.vision_config, None
-    applied, own = checkpoint.read(config, part), own_layout(config, part)
+    applied = checkpoint.read(config, part)
+    own = own_layout(config, part, is_to_run and applied is None)
     if applied is not None and applied.has_parts:  # a model of one half may have cross-attention too
         applied = checkpoint.read(config, "decoder" if own.causal else "encoder")
     if applied is None:
@@ -54,15 +67,32 @@ def from_config(config: PreTrainedConfig, part: str | None = None) -> Layout:
     return dsl.parse(str(fitting.with_sizes_of(own, applied.layout, config.model_type)))
 
 
-def own_layout(config: Any, part: str | None = None) -> Layout:
-    """As `from_config`, whatever has been applied."""
+def own_layout(config: Any, part: str | None = None, is_to_run: bool = False) -> Layout:
+    """As `read_layout`, whatever has been applied."""
     try:
+        _check_text_sizes_are_read(config)
         depths = (getattr(each, "num_hidden_layers", None) for each in (config, config.get_text_config()))
         if any(isinstance(depth, int) and depth > limits.LAYERS for depth in depths):
             raise ValueError(limits.TOO_MANY_LAYERS)
-        return (part is None and _known(config.get_text_config())) or _recorded(config, part)
+        return (part is None and _known(config.get_text_config())) or _recorded(config, part, is_to_run)
     except Exception as error:  # the model's own code may raise anything
         raise ValueError(f"cannot import this {config.model_type} model: {one_line(error)}") from error
+
+
+def _check_text_sizes_are_read(config: Any) -> None:
+    """Raises if the text model's sizes stand beside its config, which then has its class's defaults."""
+    text, stated = config.get_text_config(), vars(config)
+    if text is config or not {"num_hidden_layers", "num_attention_heads"} <= stated.keys():
+        return
+    sizes = {name: getattr(text, name, None) for name in _TEXT_SIZES if name in stated}
+    if lost := [name for name, size in sizes.items() if size != stated[name]]:
+        defaults = type(text)()
+        if all(size == getattr(defaults, name, None) for name, size in sizes.items()):
+            raise ValueError(
+                f"its config has {', '.join(lost)} at the top, but transformers reads the text model's "
+                "sizes from a nested config such as `text_config`, and would run its defaults: "
+                "move them there"
+            )
 
 
 def _check_part(config: Any, part: str | None) -> None:
@@ -119,7 +149,7 @@ def _big_bird(config: Any) -> str:
     return f"global_tokens({b}) | where({near_or_last}) | random({config.num_random_blocks}, block={b})"
 
 
-def _recorded(config: Any, name: str | None) -> Layout:
+def _recorded(config: Any, name: str | None, is_to_run: bool) -> Layout:
     """Keys of a config may go unread, so run the model's own code and see what it does."""
     part = own_parts.run_part(config, name)
     text = _config_of(part, config)
@@ -131,6 +161,13 @@ def _recorded(config: Any, name: str | None) -> Layout:
             mixer = own_mixers.in_place_of_attention(number, module, cached, part.run.cache, text)
             layers.append(str(mixer or "mamba"))
             continue
+        # The cache also follows a stray key of the config, which says nothing of how the model was trained.
+        window = hasattr(type(text), "sliding_window") and getattr(cached, "sliding_window", None)
+        if is_to_run and causal and statements[number] == "global" and window:
+            raise ValueError(
+                f"layer {number}'s own pattern has two readings: its mask is `global`, and its cache keeps "
+                f"only `local({window})`. Give a file that says which you mean"
+            )
         mixer = own_mixers.beside_attention(module, cached)
         layers.append(statements[number] + (f" | {mixer}" if mixer else "") + _options(part.calls[number]))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attnspec.hf import latent, relative_bias, spans
+from attnspec.hf import latent, relative_bias, spans, tensor_parallel
 from attnspec.hf.checkpoint import NAME
 from attnspec.hf.step import KEYWORD, NO_STEP, Mask, PlainStep, Step, running
 from attnspec.runtime.batch import prepare
@@ -50,24 +50,63 @@ def attention(
             raise ValueError("whether its layers are causal depends on whether they are given a mask")
     number = module.attnspec_layer
     if number is None:  # layers share the module, as in ALBERT
-        number, step.calls = step.calls, step.calls + 1
+        number = _count_call(step)
     own = _take_own_inputs(module, number, step, others)
     for name, given in others.items():
         if isinstance(given, Tensor) and name not in _UNUSED_TENSORS and name not in step.arguments:
             raise ValueError(f"{type(module).__name__} attends with `{name}`, which attnspec cannot apply")
+    heads = tensor_parallel.find_heads(module, query.shape[1])
     if isinstance(step, PlainStep):
         padding = attention_mask.padding if isinstance(attention_mask, Mask) else None
-        out = step.attend(number, query, key, value, padding, **scoring)
-    elif (step.caches is not None or step.recorded is not None) and latent.is_latent(module):
-        owner = step.stacks[0][number].layer.model.kv_from
+        out = step.attend(number, query, key, value, padding, heads, **scoring)
+    elif (matrix := _latent_matrix(module, number, step, key, value)) is not None:
+        scoring["scale"] = query.shape[3] ** -0.5 if scaling is None else scaling
+        attend = partial(step.attend, number, own=own, heads=heads, **scoring)
+        out = latent.attend(attend, matrix, query, *step.latents[number])
+    else:
+        out = step.attend(number, query, key, value, own, heads, **scoring)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _count_call(step: Step | PlainStep) -> int:
+    """Returns the number of the layer that is running, in a model whose layers share their module."""
+    number = step.calls
+    if number == len(step.stacks[0] if isinstance(step, Step) else step.stack):
+        raise ValueError(
+            "a layer ran again after its call, as under activation checkpointing. This model's layers share "
+            "one module, so nothing tells which of them that is: checkpoint the model as a whole"
+        )
+    step.calls += 1
+    return number
+
+
+def _latent_matrix(module: Any, number: int, step: Step, key: Tensor, value: Tensor) -> Tensor | None:
+    """Returns the matrix that expands the layer's latent, if the latent is what this call caches.
+
+    The first call of a cache decides that for each layer.
+    """
+    if (step.caches is None and step.recorded is None) or not latent.is_latent(module):
+        return None
+    owners = [attention.layer.model.kv_from for attention in step.stacks[0]]
+    owner = owners[number]
+    is_bound = step.start > 0 or owner is not None or number in owners
+    if number in step.expanded or (latent.has_hooks(module.kv_b_proj) and not is_bound):
+        matrix = None
+    else:
         assert step.to_cache is not None
         step.latents[number] = step.to_cache if owner is None else step.latents[owner]
-        scoring["scale"] = query.shape[3] ** -0.5 if scaling is None else scaling
-        attend = partial(step.attend, number, own=own, **scoring)
-        out = latent.attend(attend, module, query, *step.latents[number])
-    else:
-        out = step.attend(number, query, key, value, own, **scoring)
-    return out.transpose(1, 2).contiguous(), None
+        # Values decide whether a projection that is not plain will do, which a graph cannot wait for.
+        find = partial(latent.find_matrix, module.kv_b_proj, *step.latents[number], key, value)
+        matrix = outside_graph(find) if is_bound and not latent.is_plain(module.kv_b_proj) else find()
+    if matrix is None and is_bound and number not in step.expanded:
+        raise ValueError(
+            f"the cache holds layer {number}'s latent, but its kv_b_proj is not one matrix for all tokens, "
+            "as with a hook, a bias or an adapter for each row: "
+            + ("start a new cache" if owner is None and number not in owners else "pass use_cache=False")
+        )
+    if matrix is None:
+        step.expanded.add(number)
+    return matrix
 
 
 def _step_of(module: Any, mask: object, keywords: dict[str, Any]) -> Step | PlainStep:

@@ -9,9 +9,10 @@ from typing import Any
 
 from attnspec import dsl
 from attnspec.compiler import ir
+from attnspec.compiler.ir.rewriting import rewrite
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.dsl import fitting
-from attnspec.hf import patches, relative_bias, spans
+from attnspec.hf import alibi, patches, relative_bias, spans
 from attnspec.hf.families import family_of
 from attnspec.hf.importing import own_layout
 from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part, main_input
@@ -46,7 +47,7 @@ def fit(
 
     own, layouts = partial(_own, parts, config), {}
     for name, part in parts.items():
-        file = files[name] if name in files else "cross; global" if name == CROSS else own(name)
+        file = files[name] if name in files else "cross; global" if name == CROSS else own(name, True)
         model = type(part.body).__name__
         if isinstance(file, Layout) and name not in files and file.causal != (name == DECODER):
             raise ValueError(f"{model} is not supported: whether it is causal depends on its arguments")
@@ -75,8 +76,8 @@ def check_against_own(parts: Mapping[str, Part], fitted: Mapping[str, Layout], c
                 raise ValueError(f"layer {layer.number} is `{layer}`, but {model} has no mixer there")
 
 
-def _own(parts: Mapping[str, Part], config: Any, name: str) -> Layout:
-    return own_layout(config, name if config.is_encoder_decoder or CROSS in parts else None)
+def _own(parts: Mapping[str, Part], config: Any, name: str, is_to_run: bool = False) -> Layout:
+    return own_layout(config, name if config.is_encoder_decoder or CROSS in parts else None, is_to_run)
 
 
 def dense(layout: Layout) -> Layout:
@@ -127,8 +128,12 @@ def _key_owners(part: Part) -> dict[int, int]:
 
 def _with_query_positions(layer: Layer) -> Layer:
     """A cross call counts its queries from 0, but a decoder's go on from its cached tokens."""
-    position = ir.Lookup(QUERY_POSITION, "i")
-    pattern = layer.pattern and ir.substitute(layer.pattern, ir.QUERY, position)
-    score = layer.options.score and ir.substitute(layer.options.score, ir.QUERY, position)
+
+    def position(node: ir.Node) -> ir.Node | None:
+        return ir.Lookup(QUERY_POSITION, "i") if node == ir.QUERY else None
+
+    layer = alibi.as_score(layer)
+    pattern = layer.pattern and rewrite(layer.pattern, position)
+    score = layer.options.score and rewrite(layer.options.score, position)
     options = replace(layer.options, score=score)
     return replace(layer, pattern=pattern, options=options, inputs=(*layer.inputs, QUERY_POSITION))

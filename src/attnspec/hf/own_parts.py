@@ -16,6 +16,7 @@ import transformers
 from torch import nn
 
 from attnspec.hf import checkpoint, own_mixers, own_sizes, recording
+from attnspec.hf.loading import one_line
 from attnspec.hf.recording import INDICES, NO_INTERFACE, AttentionCall, Recording
 
 _AUTO_CLASSES = (
@@ -72,8 +73,8 @@ def run_part(config: Any, name: str | None) -> Part:
         # A model of one half keeps the config of the whole.
         name = name or ("decoder" if getattr(config, "is_decoder", False) else "encoder")
     try:
-        run = recording.record(model, **_arguments(model, config, _TOKENS))
-    except Exception as error:
+        run = _run(model, _arguments(model, config, _TOKENS))
+    except ValueError as error:
         if not any(map(_knows_interface, model.modules())):
             raise ValueError(f"it {NO_INTERFACE}") from error
         raise
@@ -82,7 +83,7 @@ def run_part(config: Any, name: str | None) -> Part:
     if any(stream.shape[1] != _TOKENS for stream in streams) and any(
         INDICES in x.keywords for x in run.calls
     ):
-        run = recording.record(model, **_arguments(model, config, _WHOLE_BLOCKS))
+        run = _run(model, _arguments(model, config, _WHOLE_BLOCKS))
         cache_layers = _cache_layers(run, name)
 
     calls = [call for call in run.calls if name in (None, _part_of(call))]
@@ -97,6 +98,22 @@ def run_part(config: Any, name: str | None) -> Part:
     layers = _stack(model, calls, depth)
     others = [call.module for call in run.calls if call not in calls]
     return Part(model, run, _numbered(calls, layers), layers, cache_layers, others)
+
+
+def _run(model: nn.Module, arguments: dict[str, Any]) -> Recording:
+    for name, parameter in inspect.signature(model.forward).parameters.items():
+        is_required = (
+            parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        )
+        if is_required and name not in arguments:
+            raise ValueError(f"it takes {name}, whose shape its config does not give")
+    try:
+        return recording.record(model, **arguments)
+    except Exception as error:  # the model's own code may raise anything
+        name = next(iter(arguments))
+        raise ValueError(
+            f"it does not run on the {name} that its config suggests ({one_line(error)})"
+        ) from error
 
 
 def _arguments(model: nn.Module, config: Any, count: int) -> dict[str, Any]:

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
-from transformers import GenerationMixin, PreTrainedConfig
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from attnspec.compiler.layout import Layout
 from attnspec.hf import (
     checkpoint,
+    entry,
     heads,
     interface,
     layouts,
@@ -139,11 +140,11 @@ def _patch(model: nn.Module, parts: Mapping[str, Part], hooks: Mapping[str, Hook
             if (path := subclasses.get(type(module).__name__)) is not None:
                 patch.classes.append((module, type(module)))
                 _set_class(module, pkgutil.resolve_name(path))
-        patch.hooks.append(body.register_forward_pre_hook(calls.before, with_kwargs=True))
-        patch.hooks.append(body.register_forward_hook(calls.after, always_call=True))
+        patch.hooks.extend(entry.install(body, calls.before, calls.after, is_first=False))
         body.attnspec_patch = patch
     for module in dict.fromkeys([model, *structure.models_around(model, *bodies.values())]):
-        if module not in bodies.values():
+        # Any other wrapper may be of one of torch's own classes, which are not ours to change.
+        if module not in bodies.values() and (isinstance(module, PreTrainedModel) or _is_peft(module)):
             hook_head(module, is_outermost=module in (model, outermost(model)))
     for module in model.modules():
         if isinstance(module, GenerationMixin) and DECODER in hooks:
@@ -164,10 +165,11 @@ def remove(model: Model) -> Model:
 def hook_head(module: nn.Module, is_outermost: bool = True) -> None:
     """For a module around the body. It holds its own handles, as a wrapper may die before the body."""
     before = heads.before_head if is_outermost else heads.before_inner
-    vars(module)["attnspec_hooks"] = [
-        module.register_forward_pre_hook(before, with_kwargs=True, prepend=True),
-        module.register_forward_hook(heads.after_head, with_kwargs=True, always_call=True),
-    ]
+    vars(module)["attnspec_hooks"] = entry.install(module, before, heads.after_head, is_first=True)
+
+
+def _is_peft(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
 
 
 def find(model: nn.Module) -> checkpoint.Stored | None:
@@ -213,6 +215,7 @@ def record_in_config(model: nn.Module) -> checkpoint.Stored | None:
 def _unpatch(model: nn.Module) -> None:
     for module in model.modules():
         recomputing.undo(module)
+        entry.uninstall(module)
         for hook in vars(module).pop("attnspec_hooks", ()):
             hook.remove()
         if isinstance(getattr(vars(module).get("_prepare_cache_for_generation"), "__self__", None), Hooks):

@@ -1,63 +1,58 @@
-"""Makes transformers and PEFT save and load a model's pattern, and `generate` take its inputs.
+"""Makes transformers and PEFT save and load a model's pattern.
 
-They have no hooks for it, so their methods are wrapped. Without a pattern, each does what it did.
+Each function here wraps one of their methods. Without a pattern, that method does what it did.
 """
 
 from __future__ import annotations
 
-import functools
 import inspect
 import json
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 
-from attnspec.hf import checkpoint, generation, patch, structure
-from attnspec.hf.checkpoint import NAME, Stored
+from attnspec.hf import checkpoint, patch, structure
+from attnspec.hf.checkpoint import ADVICE, NAME, Stored
+from attnspec.hf.wrapping import after_import, wrap
 
-# PEFT drops a key that it does not know, but fails on a type that it does not know.
-_ADAPTER_PREFIX = f"{NAME}:"
 _ADAPTER_CONFIG = "adapter_config.json"
+# PEFT drops a key that it does not know, but fails on a task that it does not know, and prints it. So the
+# advice takes the task's place, and the task moves to this key.
+_TASK = f"{NAME}_task_type"
+_TYPE_PREFIX = f"{NAME}:"  # release 0.2 marked an adapter's `peft_type` instead
+_HUB_OPTIONS = "cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token"
 
 
 def install() -> None:
-    _wrap(PreTrainedModel, "__init__", _begin_model)
-    _wrap(PreTrainedModel, "post_init", _finish_model)
-    _wrap(PreTrainedModel, "save_pretrained", _save_model)
-    _wrap(PreTrainedModel, "load_adapter", _load_adapter)
-    _wrap(GenerationMixin, "_validate_model_kwargs", generation.take_inputs)
-    _wrap(PreTrainedConfig, "to_json_file", _save_config)
-    # Each takes seconds to import, and many programs use none.
-    later = {
-        "peft.peft_model": _wrap_peft,
-        "peft.utils.hotswap": lambda module: _wrap(module, "hotswap_adapter_from_state_dict", _swap_adapter),
-        "transformers.models.whisper.generation_whisper": lambda module: _wrap(
-            module.WhisperGenerationMixin, "_postprocess_outputs", generation.without_cache
-        ),
-        "transformers.trainer": lambda module: _wrap(module.Trainer, "_load_from_checkpoint", _resume),
-    }
-    sys.meta_path.insert(0, _AfterImport(later))
+    wrap(PreTrainedModel, "__init__", _begin_model)
+    wrap(PreTrainedModel, "post_init", _finish_model)
+    wrap(PreTrainedModel, "save_pretrained", _save_model)
+    wrap(PreTrainedModel, "load_adapter", _load_adapter)
+    wrap(PreTrainedModel, "from_pretrained", _load_model)
+    wrap(PreTrainedConfig, "to_json_file", _save_config)
+    after_import("peft.peft_model", _wrap_peft)
+    after_import("peft.utils.hotswap", lambda x: wrap(x, "hotswap_adapter_from_state_dict", _swap_adapter))
+    after_import("transformers.trainer", lambda x: wrap(x.Trainer, "_load_from_checkpoint", _resume))
 
 
 def _wrap_peft(module: Any) -> None:
-    _wrap(module.PeftModel, "__init__", _wrap_model)
-    _wrap(module.PeftModel, "save_pretrained", _save_model)
-    _wrap(module.PeftModel, "load_adapter", _load_adapter)
+    wrap(module.PeftModel, "__init__", _wrap_model)
+    wrap(module.PeftModel, "save_pretrained", _save_model)
+    wrap(module.PeftModel, "load_adapter", _load_adapter)
     config = sys.modules["peft.config"].PeftConfigMixin
-    _wrap(config, "save_pretrained", _save_adapter_config)
-    _wrap(config, "from_json_file", _read_adapter_config)
-    _wrap(config, "from_peft_type", _make_adapter_config)
+    wrap(config, "save_pretrained", _save_adapter_config)
+    wrap(config, "from_json_file", _read_adapter_config)
+    wrap(config, "from_peft_type", _make_adapter_config)
 
 
 def _begin_model(original: Any, model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
     """The model is built with an implementation of its own, which `remove` goes back to."""
     if hasattr(config, "sub_configs") and (text := checkpoint.text_config_with_pattern(config)) is not None:
         for guard in checkpoint.GUARDS:
-            if getattr(text, f"_{guard}") == NAME:
+            if getattr(text, f"_{guard}") in (NAME, ADVICE):
                 setattr(text, f"_{guard}", None)
     original(model, config, *args, **kwargs)
 
@@ -68,6 +63,25 @@ def _finish_model(original: Any, model: Any) -> None:
     stored = checkpoint.read(model.config)
     if stored is not None and (structure.main_input(model) or patch.find(model)):
         patch.apply_stored(model, stored)
+
+
+def _load_model(original: Any, kind: type, *args: Any, **kwargs: Any) -> Any:
+    """`config=` takes the place of the checkpoint's config. If it names no pattern, the stored one stays."""
+    loaded = original(kind, *args, **kwargs)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    source = args[0] if args else kwargs.get("pretrained_model_name_or_path")
+    if source is None or kwargs.get("config") is None or patch.find(model) is not None:
+        return loaded
+    options = {name: kwargs[name] for name in _HUB_OPTIONS if name in kwargs}
+    try:
+        file = cached_file(source, "config.json", **options)
+    except OSError:  # the weights came without a config
+        return loaded
+    for part in _parts_with_patterns(Path(file)) if file else ():
+        # A tower that is loaded by itself has a config of another type than the patterned layers.
+        if part.get("model_type") == model.config.get_text_config().model_type:
+            patch.apply_stored(model, Stored.from_json(part[NAME]))
+    return loaded
 
 
 def _save_model(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -95,15 +109,18 @@ def _save_adapter_config(original: Any, config: Any, save_directory: str, **kwar
     if entry := vars(config).get(NAME):
         path = Path(save_directory, _ADAPTER_CONFIG)
         data = json.loads(path.read_bytes())
-        data |= {NAME: entry, "peft_type": _ADAPTER_PREFIX + data["peft_type"]}
+        data |= {NAME: entry, _TASK: data.get("task_type"), "task_type": ADVICE}
         path.write_text(json.dumps(data, indent=2))
 
 
 def _read_adapter_config(original: Any, *args: Any, **kwargs: Any) -> Any:
     data = original(*args, **kwargs)
-    if str(data.get("peft_type")).startswith(_ADAPTER_PREFIX):
+    if _TASK in data:
         Stored.from_json(data.get(NAME))
-        data["peft_type"] = data["peft_type"].removeprefix(_ADAPTER_PREFIX)
+        data["task_type"] = data.pop(_TASK)
+    if str(data.get("peft_type")).startswith(_TYPE_PREFIX):
+        Stored.from_json(data.get(NAME))
+        data["peft_type"] = data["peft_type"].removeprefix(_TYPE_PREFIX)
     return data
 
 
@@ -137,13 +154,21 @@ def _resume(original: Any, trainer: Any, resume_from_checkpoint: str, *args: Any
 
 
 def _adopt_from_folder(model: Any, folder: Path, *names: str) -> None:
-    def adopt(part: dict[str, Any]) -> dict[str, Any]:
-        _adopt(model, part.get(NAME), folder)
+    for name in names:
+        for part in _parts_with_patterns(folder / name) if (folder / name).is_file() else ():
+            _adopt(model, part[NAME], folder)
+
+
+def _parts_with_patterns(config_file: Path) -> list[dict[str, Any]]:
+    """Returns the config, and those nested in it, as far as they hold a pattern."""
+    parts = []
+
+    def note(part: dict[str, Any]) -> dict[str, Any]:
+        parts.append(part)
         return part
 
-    for name in names:
-        if (folder / name).is_file():
-            json.loads((folder / name).read_bytes(), object_hook=adopt)  # it may be in a nested config
+    json.loads(config_file.read_bytes(), object_hook=note)
+    return [part for part in parts if NAME in part]
 
 
 def _adopt(model: Any, entry: object, source: object) -> None:
@@ -159,36 +184,3 @@ def _adopt(model: Any, entry: object, source: object) -> None:
             f"{source} was saved under the attnspec pattern {entry}, but the model has {own}: "
             "call attnspec.hf.remove(model) first, and apply any other pattern after loading"
         )
-
-
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` is called in place of the method, with that as its first argument."""
-    method = inspect.getattr_static(owner, name)
-    original = getattr(method, "__func__", method)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, classmethod(wrapped) if isinstance(method, classmethod) else wrapped)
-
-
-class _AfterImport:
-    """An import finder that calls a function on each of some modules, once it is imported."""
-
-    def __init__(self, functions: dict[str, Callable[[Any], None]]) -> None:
-        self.functions = functions
-        for name in functions.keys() & sys.modules.keys():
-            functions[name](sys.modules[name])
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name in self.functions else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                execute(module)
-                self.functions[name](module)
-
-            spec.loader.exec_module = exec_module
-        return spec

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import by_lower_case_name
 from attnspec.compiler.layout import Layout
 from attnspec.hf import (
+    alibi,
     checkpoint,
     documents,
     generation,
@@ -152,10 +152,13 @@ class StepMaker:
         """`masks` are those that a model around the layers has made, from `typed` token types."""
         shape = rows, count = tokens.shape[0], tokens.shape[1]
         start, stack = 0 if cache is None else cache.length, self.stacks[0]
+        if isinstance(ids := given.get("document_ids"), generation.WholeDocuments):
+            given["document_ids"] = ids.of_step(rows, start, count)
         read = documents.traced if torch.compiler.is_compiling() else documents.read
         text = read(
             given, shape, cache, self._mixes_documents(given), relative_bias.TABLE in stack[0].layer.inputs
         )
+        given.pop("document_ids", None)  # the model's own code does not know it
 
         are_whole = isinstance(given.get("attnspec_inputs"), generation.WholeInputs)
         everything = inputs.named_inputs(given, self.config.model_type)
@@ -196,6 +199,7 @@ class StepMaker:
             cross=cross,
             span_input=span_input,
             typed=typed,
+            expanded=set() if cache is None else cache.expanded,
         )
         for each in masks:
             interface.read_mask(step, each.request)
@@ -223,7 +227,7 @@ class StepMaker:
         named = (
             generation.inputs_of_step(named, self.cross, rows, 0, 0, are_keys=False) if are_whole else named
         )
-        inputs.split(self.cross, named, [layouts.QUERY_POSITION])
+        inputs.split(self.cross, named, [layouts.QUERY_POSITION, alibi.SLOPES])
         named[layouts.QUERY_POSITION] = text.positions.clamp(min=0)
         return PlainStep(self.cross, named, frozenset(given), text.mask)
 
@@ -238,12 +242,15 @@ class StepMaker:
         """The cache that a compiled call would have filled."""
         cache = PatternCache(self.stacks, self.signature, 0, self.own_layers)
         cache.take_own_states(own_layers)
-        step = replace(self._make_step(given, cache, tokens), batch=traced.batch)
+        step = self._make_step(given, cache, tokens)
+        step.batch = traced.batch
+        cache.expanded.update(traced.expanded)
         with torch.no_grad(), torch.autocast(tokens.device.type, autocast, enabled=autocast is not None):
-            for number, query_heads, k, v, own, scoring in traced.recorded or ():
+            for number, query_heads, k, v, own, heads, scoring in traced.recorded or ():
                 q = k[:, :1].expand(-1, query_heads, -1, -1)  # the outputs are not wanted
-                v = k[..., : v.shape[3]] if number in traced.latents else v  # a graph may have copied it
-                step.attend(number, q, k, v, own, **scoring | {"dropout_p": 0.0})
+                if number in traced.latents and number not in traced.expanded:
+                    v = k[..., : v.shape[3]]  # a graph may have copied it
+                step.attend(number, q, k, v, own, heads, **scoring | {"dropout_p": 0.0})
         cache.end_call(id(self), succeeded=True)
         return cache
 

@@ -20,7 +20,7 @@ from attnspec.hf.cache import CACHE_NAMES
 from attnspec.hf.families import family_of
 from attnspec.hf.loading import one_line, quietly
 from attnspec.hf.samples import samples, with_padding
-from attnspec.hf.step import Mask, running
+from attnspec.hf.step import NO_STEP, Mask, running
 from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part
 from attnspec.module import attention
 
@@ -76,7 +76,13 @@ def _cause(error: Exception) -> str:
     is_about_mask = isinstance(error, AttributeError | TypeError) and re.search(
         r"\b(Mask|Step)\b", str(error)
     )
-    return "it computes with its masks outside attention" if is_about_mask else one_line(error)
+    if is_about_mask:
+        return "it computes with its masks outside attention"
+    if str(error) == NO_STEP:
+        return "it runs attention in two stacks of layers, which are no encoder and decoder"
+    if type(error) is not ValueError:
+        return f"its own code fails under a pattern ({one_line(error)})"
+    return "it takes only a cache of its own class" if "PatternCache" in str(error) else one_line(error)
 
 
 def _runs(caller: nn.Module, arguments: dict[str, Any]) -> bool:

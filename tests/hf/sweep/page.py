@@ -76,5 +76,6 @@ def _list(names):
 def _reason(result):
     """Without the model's own names and numbers, so that families share a row."""
     reason = re.sub(r"^(\S+ is not supported|cannot import this \S+ model): ", "", result.detail)
+    reason = re.sub(r"(suggests|under a pattern) \(.*", r"\1", reason)  # the model's own error
     reason = re.sub(rf"\b{re.escape(result.family)}\w*", "the model", reason)
     return re.sub(r"\b\d+\b", "N", reason).replace("|", r"\|")

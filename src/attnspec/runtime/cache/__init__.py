@@ -147,6 +147,11 @@ class Cache:
                 f"an exception in {self.failure} left this cache half changed: start a new cache"
             )
 
+    def replace_layer(self, layer: Layer) -> None:
+        """Expect another pattern under that layer's number. It has no effect once the layer holds tokens."""
+        if layer.number not in self.states:
+            self._layers[layer.number] = layer
+
     def admit(self, pattern: Pattern) -> None:
         """Before anything in a layer's call can fail: from now on, no step is over without that layer."""
         self.check_usable()

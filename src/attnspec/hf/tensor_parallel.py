@@ -1,0 +1,201 @@
+"""Tensor parallelism, where each rank attends with only some of a layer's heads.
+
+A pattern speaks of the whole model's heads, and a kernel counts those that it gets from 0. So a rank runs
+the layer rewritten for its own heads. With heads 4 to 7 of 8, `local(w[h]) | where(h == 5)` becomes
+`local(w[h]) | where(h + 4 == 5)`, and gets `w[4:8]`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from attnspec.compiler import ir
+from attnspec.compiler.ir.rewriting import rewrite
+from attnspec.compiler.layout import Layer
+from attnspec.hf import alibi
+from attnspec.module import Attention
+from attnspec.runtime.pattern import pattern_of
+
+_HEAD_COUNT_NAMES = "num_heads", "num_attention_heads", "n_heads"
+
+
+class RankHeads(NamedTuple):
+    """The query heads that this rank holds: `held` of the layer's `total`, from `first` on."""
+
+    first: int | None  # None if the model does not say
+    held: int
+    total: int
+    groups: tuple[dist.ProcessGroup, ...] = ()  # along these lie the ranks with the other heads
+
+
+class HeadInput(NamedTuple):
+    """An input of a rewritten layer: the caller's input `source`, cut to the rank's heads along `axes`."""
+
+    name: str
+    source: str
+    axes: tuple[int, ...]
+
+
+class RankLayer(NamedTuple):
+    attention: Attention
+    inputs: tuple[HeadInput, ...]
+
+
+def find_heads(module: Any, count: int) -> RankHeads | None:
+    """Returns which heads an attention module holds, given how many arrived. None if it has them all."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    total = all_heads(module)
+    if count >= total or total % count:
+        return None
+    for part in module.modules():
+        # A projection that FSDP shards by itself has gone back to its shard, along the mesh's first axes.
+        is_resharded = part is not module and hasattr(part, "reshard")
+        for weight in part.parameters(recurse=False):
+            axes = [axis for axis, x in enumerate(getattr(weight, "placements", ())) if not x.is_replicate()]
+            if not (axes := axes[1:] if is_resharded else axes):
+                continue
+            mesh, axis = weight.device_mesh, axes[-1]
+            if weight.placements[axis].is_shard(0) and mesh.size(axis) == total // count:
+                # Any later axis holds replicas of the same heads, which share out their gradient.
+                groups = tuple(mesh.get_group(later) for later in range(axis, mesh.ndim))
+                return RankHeads(mesh.get_local_rank(axis) * count, count, total, groups)
+    return RankHeads(None, count, total)
+
+
+def all_heads(module: nn.Module) -> int:
+    """Returns the query heads of the whole layer, or 0 if neither the module nor its config names them."""
+    for holder in module, getattr(module, "config", None):
+        for name in _HEAD_COUNT_NAMES:
+            if isinstance(count := getattr(holder, name, None), int):
+                return count
+    return 0
+
+
+def check_heads_are_alike(attention: Attention, heads: RankHeads, inputs: Mapping[str, Tensor]) -> None:
+    """Raises unless the layer means the same whichever heads the rank holds."""
+    layer = attention.layer
+    score_reads_head = layer.options.score is not None and ir.HEAD in ir.walk(layer.options.score)
+    needs_gradient = any(x.requires_grad for x in inputs.values())
+    if layer.heads_may_differ or layer.options.alibi or score_reads_head or needs_gradient:
+        raise ValueError(
+            f"layer {layer.number} got {heads.held} of its {heads.total} heads, and `{layer}` needs to know "
+            "which. Its weights do not say: shard them as DTensors, as transformers' tensor parallelism does"
+        )
+
+
+def rank_layer(attention: Attention, first: int) -> RankLayer:
+    """Returns the layer rewritten for a rank whose heads start at `first`."""
+    arguments = attention.pattern.text, attention.layer.number, attention.backend, first
+    if torch.compiler.is_compiling():
+        from attnspec.runtime.dynamo import made_once
+
+        return made_once(_rank_layer, *arguments)
+    return _cached_rank_layer(*arguments)
+
+
+def _rank_layer(text: str, number: int, backend: str, first: int) -> RankLayer:
+    layer = alibi.as_score(pattern_of(text, number).layer)
+    inputs = _head_inputs(layer)
+
+    def shifted(node: ir.Node) -> ir.Node | None:
+        if isinstance(node, ir.Element):
+            indices = (index if index == ir.HEAD else rewrite(index, shifted) for index in node.indices)
+            return ir.Element(inputs[node.name, _head_axes(node)].name, tuple(indices))
+        if isinstance(node, ir.Random):
+            drawn = ir.map_children(node, lambda argument: rewrite(argument, shifted))
+            return replace(drawn, first_head=node.first_head + first)
+        if node == ir.HEAD and first:
+            return ir.Arith("+", ir.HEAD, ir.Const(first))
+        return None
+
+    score = layer.options.score and rewrite(layer.options.score, shifted)
+    layer = replace(
+        layer,
+        pattern=rewrite(layer.pattern, shifted),
+        options=replace(layer.options, score=score),
+        inputs=tuple(dict.fromkeys([*layer.inputs, *(each.name for each in inputs.values())])),
+    )
+    return RankLayer(Attention(layer, backend), tuple(inputs.values()))
+
+
+_cached_rank_layer = lru_cache(maxsize=1024)(_rank_layer)
+
+
+def _head_axes(read: ir.Element) -> tuple[int, ...]:
+    return tuple(axis for axis, index in enumerate(read.indices) if index == ir.HEAD)
+
+
+def _head_inputs(layer: Layer) -> dict[tuple[str, tuple[int, ...]], HeadInput]:
+    """Returns what stands for each way of reading an input, by its name and the axes under a bare `h`.
+
+    In `w[h] - w[0]`, the first read needs the rank's part of `w` and the second all of it: two inputs.
+    """
+    reads: set[tuple[str, tuple[int, ...]]] = set()
+    for tree in filter(None, (layer.pattern, layer.options.score)):
+        reads |= {(x.name, _head_axes(x)) for x in ir.walk(tree) if isinstance(x, ir.Element)}
+        reads |= {(x.name, ()) for x in ir.walk(tree) if isinstance(x, ir.Lookup)}
+    inputs = {}
+    for source, axes in sorted(reads):
+        is_only_read = sum(name == source for name, _ in reads) == 1
+        name = source if is_only_read or not axes else "_".join(["attnspec", source, *map(str, axes)])
+        inputs[source, axes] = HeadInput(name, source, axes)
+    return inputs
+
+
+def cut_inputs(layer: RankLayer, heads: RankHeads, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns a rewritten layer's inputs from the whole one's, which get their gradients from all ranks."""
+    whole = {name: _with_summed_gradient(x, heads) for name, x in given.items()}
+    inputs = dict(whole)
+    for name, source, axes in layer.inputs:
+        if source in whole:
+            inputs[name] = _cut(source, whole[source], axes, heads)
+    for name in layer.attention.layer.table_inputs & whole.keys():
+        if whole[name].ndim == 4:  # a table of links: (batch, heads, rows, links)
+            inputs[name] = _cut(name, whole[name], (1,), heads)
+    return inputs
+
+
+def _cut(name: str, x: Tensor, axes: tuple[int, ...], heads: RankHeads) -> Tensor:
+    """Each of those axes has an entry for each query head, for each KV head, or one for all."""
+    assert heads.first is not None
+    for axis in (axis for axis in axes if axis < x.ndim):  # the layer reports a missing axis
+        if not x.shape[axis] or heads.total % x.shape[axis]:
+            raise ValueError(
+                f"input '{name}' has shape {tuple(x.shape)}, and `h` reads axis {axis}; expected the whole "
+                f"model's {heads.total} query heads, its KV heads, or 1"
+            )
+        group = heads.total // x.shape[axis]
+        if heads.held % group and group % heads.held:  # the rank's heads end within a group
+            x = x.repeat_interleave(group, axis)
+            group = 1
+        x = x.narrow(axis, heads.first // group, max(heads.held // group, 1))
+    return x
+
+
+def _with_summed_gradient(x: Tensor, heads: RankHeads) -> Tensor:
+    for group in heads.groups if x.requires_grad else ():
+        x = _SumGradient.apply(x, group)
+    return x
+
+
+class _SumGradient(torch.autograd.Function):
+    """The identity, whose gradient is summed over ranks: each has only its own heads' share of it."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
+        context.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=context.group)
+        return total, None
