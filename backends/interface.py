@@ -53,7 +53,7 @@ class Gradients(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    # Each row's `out · grad_out - grad_lse`, shaped as lse. The sink logits' gradient follows from it.
+    # Each row's `out · grad_out - grad_lse`, as (batch, heads, queries). The sinks' gradient follows from it.
     delta: Tensor
     inputs: tuple[Tensor, ...] = ()  # for each of `Scoring.learned`: contiguous, in float32 or wider
 
@@ -70,7 +70,7 @@ class Backend(Protocol):
     def forward(
         self, work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        """The output, and the log-sum-exp (batch, heads, queries) in `statistics_dtype`.
+        """The output, and the log-sum-exp as the pairs of `backends.lse`, in `statistics_dtype`.
 
         `out_dtype` is q's, or `statistics_dtype` for a part that will be merged with others.
         A row that sees nothing, padding included, gives zeros, and its sink logit or else -inf.
@@ -93,7 +93,8 @@ class Backend(Protocol):
 
         `grad_dtype` is q's, or `statistics_dtype` for a part that will be summed with others.
         `out` and `lse` may be those of a softmax over more keys than the workload has; the result is
-        then this part's share. `lse` and `grad_lse` are contiguous. Padded rows of `grad_out` may hold NaN.
+        then this part's share. `lse` and `grad_lse` are contiguous, and `grad_lse` has one float a row.
+        Padded rows of `grad_out` may hold NaN.
         """
 
     def top_blocks(self, q: Tensor, candidates: Candidates, count: int) -> Tensor:

@@ -14,11 +14,13 @@ from attnspec.backends.blocksparse.score import Scorer
 from attnspec.backends.blocksparse.steps import Step, steps
 from attnspec.backends.interface import Gradients, Scoring, statistics_dtype
 from attnspec.backends.links.top import top_blocks as top_blocks
+from attnspec.backends.lse import fill_unseen, merge_into
 from attnspec.backends.score import BoundScore, bind, zero_gradients
 from attnspec.backends.scoring import dropout_gain, dropout_keeps
 from attnspec.compiler.planner.workload import Workload
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LOG2_E = math.log2(math.e)
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -100,13 +102,13 @@ def _forward(
             weights *= _dropout(step, scoring, weights)
         _add(out, rows, _product(weights, _gather(v_rows, step.key_rows, step), step, exact))
 
-    top, total = top.view(shape), total.view(shape)
-    lse = top + total.log()
+    top.masked_fill_(total == 0, -math.inf)
+    total.masked_fill_(total == 0, 1)
+    out = out.div_(total[:, None]).view(*shape, -1)
+    lse = torch.stack([top, total.log()], -1).view(*shape, 2)
     if scoring.sink_logits is not None:
-        lse = torch.logaddexp(lse, scoring.sink_logits[:, None])
-        total += (scoring.sink_logits[:, None] - top).exp_()
-    out /= total.masked_fill_(total == 0, 1).view(-1, 1)
-    return out.view(*shape, -1), lse
+        merge_into(out, lse, out.new_zeros(()), fill_unseen(torch.empty_like(lse), scoring.sink_logits))
+    return out, lse
 
 
 def _backward(
@@ -122,7 +124,9 @@ def _backward(
     exact: bool,
 ) -> tuple[Tensor, ...]:
     wide = statistics_dtype(q.dtype)
-    row_lse, row_delta = lse.clamp(min=torch.finfo(wide).min).view(-1, 1), delta.view(-1, 1)
+    top, log_total = lse.view(-1, 2).split(1, 1)
+    top = top.clamp(min=torch.finfo(wide).min)
+    row_delta = delta.view(-1, 1)
     q_rows, k_rows, v_rows, grad_rows = map(_rows, (q, k, v, grad_out))
     dq, dk, dv = (rows.new_zeros(rows.shape, dtype=wide) for rows in (q_rows, k_rows, v_rows))
     of_inputs = zero_gradients(scoring, q)
@@ -138,7 +142,8 @@ def _backward(
         grads = _gather(grad_rows, step.query_rows, step)
         scores = scorer.forward(step, (queries * score.factor) @ keys.mT)
         step = _hide(scores, step, score.program.hides)
-        weights = _exp(scores.sub_(_gather(row_lse, step.query_rows, step)))
+        scores -= _gather(top, step.query_rows, step)
+        weights = _exp(scores, _gather(log_total, step.query_rows, step))
 
         grad_weights, kept = grads @ values.mT, weights
         if scoring.dropout_p:
@@ -191,9 +196,11 @@ def _add(target: Tensor, rows: Tensor, terms: Tensor) -> None:
         target.index_put_((rows,), terms, accumulate=True)
 
 
-def _exp(scores: Tensor) -> Tensor:
-    # On a CPU, `exp` takes a slow path for -inf and `exp2` does not.
-    return scores.mul_(math.log2(math.e)).exp2_()
+def _exp(scores: Tensor, log_total: Tensor | None = None) -> Tensor:
+    """Returns `exp(scores - log_total)`, in place. On a CPU, `exp` is slow for -inf and `exp2` is not."""
+    if log_total is None:
+        return scores.mul_(_LOG2_E).exp2_()
+    return torch.add(log_total * -_LOG2_E, scores, alpha=_LOG2_E, out=scores).exp2_()
 
 
 def _hide(scores: Tensor, step: Step, by_score: bool) -> Step:

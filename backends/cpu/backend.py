@@ -83,7 +83,7 @@ def backward(
     grad_dtype: torch.dtype,
 ) -> Gradients:
     grad_q, grad_k, grad_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
-    delta = torch.zeros_like(lse) if grad_lse is None else -grad_lse
+    delta = lse.new_zeros(q.shape[:3]) if grad_lse is None else -grad_lse
     sums = zero_gradients(scoring, q)
     grad_out, grad_view = view(grad_out.to(q.dtype))
     gradients = (*grad_view, *(x.data_ptr() for x in (grad_q, grad_k, grad_v, delta)))

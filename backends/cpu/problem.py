@@ -20,7 +20,7 @@ _PROBLEM = struct.Struct("=10q 12q 4d 5q 8q 2q q 8q")
 def empty_results(q: Tensor, value_dim: int) -> tuple[Tensor, Tensor]:
     batch, heads, queries, _ = q.shape
     out = torch.empty(batch, heads, queries, value_dim, dtype=torch.float32, device=CPU)
-    return out, torch.empty(batch, heads, queries, dtype=torch.float32, device=CPU)
+    return out, torch.empty(batch, heads, queries, 2, dtype=torch.float32, device=CPU)
 
 
 def view(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from attnspec.backends.reference.mask import visible
 from attnspec.backends.reference.score import ScoreBlock
@@ -23,6 +23,7 @@ from attnspec.compiler.layout import Layer
 Floats = NDArray[np.float64]
 
 _PAIRS_AT_ONCE = 2**20
+_MOST_CARRIED = 128  # of a top score's rounding error; more would drown the log of the total
 
 
 def mask_blocks(layer: Layer, batch: Batch, head: int) -> Iterator[tuple[Tokens, Tokens, Bools]]:
@@ -65,11 +66,10 @@ class Attention:
 
     @np.errstate(all="ignore")
     def forward(self) -> tuple[Floats, Floats]:
-        """The output and the log-sum-exp."""
+        """Returns the output, and the log-sum-exp as the pairs of `backends.lse`."""
         out = np.zeros((*self.q.shape[:3], self.v.shape[3]))
-        lse = np.full(self.q.shape[:3], -np.inf)
-        if self.sink_logits is not None:
-            lse[:] = self.sink_logits[:, None]
+        lse = np.zeros((*self.q.shape[:3], 2))
+        lse[..., 0] = -np.inf if self.sink_logits is None else self.sink_logits[:, None]
         for block in self._blocks():
             weights, lse[block.query] = self._softmax(block)
             out[block.query] = _product(weights * block.kept, block.seen, self.v[block.key])
@@ -83,10 +83,8 @@ class Attention:
         of_inputs = {name: np.zeros(x.shape) for name, x in self.inputs.items() if x.dtype.kind == "f"}
         grad_q, grad_k, grad_v = (np.zeros(x.shape) for x in (self.q, self.k, self.v))
         for block in self._blocks():
-            # Undo the rounding of `lse`, where the softmax is over these keys alone.
-            given, (weights, exact) = lse[block.query], self._softmax(block)
-            is_whole = (exact.astype(given.dtype) == given)[:, None]
-            weights = np.where(is_whole, weights, _weights(block.scores, given))
+            weights, own_lse = self._softmax(block)
+            weights *= _share(rounded_lse(own_lse, lse.dtype), lse[block.query])[:, None]
             grad_weights = grad_out[block.query] @ self.v[block.key].T * block.kept
             grad_qk = np.where(block.seen, weights * (grad_weights - delta[block.query][:, None]), 0)
             if block.written:
@@ -101,7 +99,8 @@ class Attention:
     def sink_gradient(self, lse: Floats, delta: Floats) -> Floats | None:
         if self.sink_logits is None:
             return None
-        weights = np.exp(self.sink_logits[:, None] - np.where(np.isneginf(lse), 0, lse))
+        top, log_total = lse[..., 0], lse[..., 1]
+        weights = np.exp((self.sink_logits[:, None] - np.where(np.isneginf(top), 0, top)) - log_total)
         return -(weights * delta).sum(axis=(0, 2))
 
     @np.errstate(invalid="ignore")
@@ -112,13 +111,14 @@ class Attention:
         return np.where(real, (out * grad_out).sum(-1), 0) - (0 if grad_lse is None else grad_lse)
 
     def _softmax(self, block: _Block) -> tuple[Floats, Floats]:
-        """The weights, and the log-sum-exp, which beside huge scores is too coarse to derive them from."""
+        """Returns the weights and the log-sum-exp."""
         sink = -np.inf if self.sink_logits is None else self.sink_logits[block.query[1]]
         scores = np.column_stack([block.scores, np.full(len(block.scores), sink)])
         top = scores.max(axis=1)
-        weights = _weights(scores, top)
+        weights = np.exp(scores - np.where(np.isneginf(top), 0, top)[:, None])
         total = weights.sum(axis=1)
-        return weights[:, :-1] / np.where(total == 0, 1, total)[:, None], top + np.log(total)
+        total[total == 0] = 1
+        return weights[:, :-1] / total[:, None], np.column_stack([top, np.log(total)])
 
     def _blocks(self) -> Iterator[_Block]:
         batch_size, heads = self.q.shape[:2]
@@ -161,5 +161,16 @@ def _product(weights: Floats, seen: Bools, rows: Floats) -> Floats:
     return total
 
 
-def _weights(scores: Floats, lse: Floats) -> Floats:
-    return np.exp(scores - np.where(np.isneginf(lse), 0, lse)[:, None])
+@np.errstate(all="ignore")
+def rounded_lse(lse: Floats, dtype: DTypeLike) -> NDArray[np.floating]:
+    """Returns the pairs in `dtype`. What rounding takes from a top score goes to the second float."""
+    top = lse[..., 0].astype(dtype)
+    lost = lse[..., 0] - top
+    log_total = lse[..., 1] + np.where(np.abs(lost) <= _MOST_CARRIED, lost, 0)
+    return np.stack([top, log_total.astype(dtype)], axis=-1)
+
+
+def _share(part: NDArray[np.floating], whole: NDArray[np.floating]) -> Floats:
+    """Returns the weight that some keys have together, from their log-sum-exp and that of all keys."""
+    gaps = np.where(part == whole, 0, part.astype(np.float64) - whole)
+    return np.exp(gaps.sum(axis=-1))

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.interface import Gradients, Scoring, statistics_dtype
+from attnspec.backends.interface import Gradients, Scoring
 from attnspec.backends.links import on_host
 from attnspec.backends.links.top import top_blocks as top_blocks
-from attnspec.backends.reference.attention import Attention
+from attnspec.backends.reference.attention import Attention, rounded_lse
 from attnspec.compiler.planner.workload import Workload
 
 
@@ -22,8 +23,9 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 def forward(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    out, lse = map(torch.from_numpy, _attention(work, q, k, v, scoring).forward())
-    return out.to(q.device, out_dtype), lse.to(q.device, statistics_dtype(q.dtype))
+    out, lse = _attention(work, q, k, v, scoring).forward()
+    rounded = rounded_lse(lse, np.float64 if q.dtype == torch.float64 else np.float32)
+    return torch.from_numpy(out).to(q.device, out_dtype), torch.from_numpy(rounded).to(q.device)
 
 
 def backward(

@@ -87,8 +87,9 @@ def backward(
 def mend_forward(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor
 ) -> None:
-    """Overwrite another kernel's results if they are not all finite. The GPU decides, so nothing waits.
+    """Overwrite another kernel's results if they are not all finite, or if its log-sum-exp `is_coarse`.
 
+    The GPU decides, so nothing waits.
     It is for a workload in which every query sees a key, every key is seen, and there are no links.
     """
     from attnspec.backends.triton import launch

@@ -78,7 +78,7 @@ def decode(
     compiled_for = _variant(cache, variant(q, value_dim, scoring, step.score), shape)
     scanned = tuning.scanned_keys(machine, shape)
     out = q.new_empty((*q.shape[:3], value_dim), dtype=out_dtype)
-    lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+    lse = q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
     may_find = plan.checks or any(table is not None for table in step.links)
     found = q.new_zeros(1, dtype=torch.int32) if may_find else None
 
@@ -112,9 +112,9 @@ def decode(
         widths = tuple(each.lists.shape[1] for each in links)
         splits = splits_for(tables, capacity, widths, queries, shape.streamed, machine.processors)
         tiles = Tiles(*of_tiles, *map(disguised, (heads, *splits)))
-        short_tiles, depth = len(tables.tiles) - splits.long_tiles, lse.numel() * splits.long
+        short_tiles, depth = len(tables.tiles) - splits.long_tiles, queries * heads * splits.long
         (programs,) = grid(queries * (splits.long_tiles * splits.long + short_tiles * splits.short))
-        results, buffers = Parts(lse.new_empty((depth, value_dim)), lse.new_empty(depth)), None
+        results, buffers = Parts(lse.new_empty((depth, value_dim)), lse.new_empty((depth, 2))), None
         if tables.conditions != (None,):
             search = search._replace(scanned=scanned)
             buffers = q.new_empty((programs, min(2 * scanned, capacity)), dtype=torch.int32)
@@ -125,7 +125,7 @@ def decode(
             *(compiled_for, compiled_for._replace(streamed=16, exact=True)),
             **launch_options(shape),
         )
-        join_kernel[grid(lse.numel())](
+        join_kernel[grid(queries * heads)](
             *(*given[:2], tiles, results, scoring.sink_logits, out, lse, value_dim, padded(value_dim)),
             num_warps=tuning.joining_warps(value_dim),
             **OPTIONS,

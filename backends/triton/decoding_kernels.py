@@ -27,7 +27,7 @@ from attnspec.backends.triton.cached_keys import (
 from attnspec.backends.triton.edges import NEG_INF
 from attnspec.backends.triton.kernels import attend, empty_softmax, is_final, normalise
 from attnspec.backends.triton.operations import revealed
-from attnspec.backends.triton.results import join, load_matrix, store_head
+from attnspec.backends.triton.results import join, load_lse, load_matrix, store_head, store_lse, uniform_lse
 from attnspec.backends.triton.walk import Program, Rows, Visit, load_head, repeat
 
 JOINED_PARTS = tl.constexpr(16)
@@ -48,7 +48,7 @@ class Tiles(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """The results of the programs: (batch, heads, tokens, long_splits), and then the head size."""
+    """The results of the programs: (batch, heads, tokens, long_splits), and then the head size or a pair."""
 
     outputs: Any
     lse: Any
@@ -114,8 +114,8 @@ def decode_kernel(
             output, lse = _attend_split(context, keys, span, VALUE_STRIDE, NAMES, S, REDO)
         part = (query.row.to(tl.int64) * revealed(tiles.heads) + head) * tokens + number % tokens
         part = part * long_splits + split
-        store_head(parts.outputs, part, program.real & (lse != NEG_INF), output, V.value_dim)
-        tl.store(parts.lse + part, lse, program.real)
+        store_head(parts.outputs, part, program.real & (lse[0] != NEG_INF), output, V.value_dim)
+        store_lse(parts.lse, part, program.real, lse)
 
 
 @triton.jit
@@ -188,19 +188,20 @@ def join_kernel(cache, new, tiles, parts, sinks, out, lse, DIM: tl.constexpr, BL
     count = tl.where(ordinal < 0, 0, tl.where(is_long, depth, revealed(tiles.short_splits)))
     tile = tl.arange(0, JOINED_PARTS)
     values = tl.full((JOINED_PARTS, BLOCK), 0.0, tl.float32)
-    totals = tl.full((JOINED_PARTS,), NEG_INF, tl.float32)
+    joined = uniform_lse(JOINED_PARTS, NEG_INF)
     if sinks is not None:
-        totals = tl.where(tile == 0, tl.load(sinks + head), totals)
+        joined = (tl.where(tile == 0, tl.load(sinks + head), NEG_INF), joined[1])
     for block in repeat((count + JOINED_PARTS - 1) // JOINED_PARTS):
         part = block * JOINED_PARTS + tile
-        more_lse = tl.load(parts.lse + index * depth + part, part < count, NEG_INF)
-        more = load_matrix(parts.outputs, index * depth + part, more_lse != NEG_INF, DIM, BLOCK)
-        values, totals = join(values, totals, more, more_lse, True)
-    top = tl.max(totals, 0)
-    weights = tl.exp(totals - tl.where(top == NEG_INF, 0.0, top))
+        more_lse = load_lse(parts.lse, index * depth + part, part < count)
+        more = load_matrix(parts.outputs, index * depth + part, more_lse[0] != NEG_INF, DIM, BLOCK)
+        values, joined = join(values, joined, more, more_lse, True)
+    top = tl.max(joined[0], 0)
+    weights = tl.exp((joined[0] - tl.where(top == NEG_INF, 0.0, top)) + joined[1])
     total = tl.sum(weights, 0)
     total = tl.where(ordinal == NO_ROOM, float("nan"), tl.where(total == 0.0, 1.0, total))
     columns = tl.arange(0, BLOCK)
     output = tl.sum(values * weights[:, None], 0) / total
     tl.store(out + index * DIM + columns, output.to(out.dtype.element_ty), columns < DIM)
-    tl.store(lse + index, top + tl.log(total))
+    tl.store(lse + 2 * index, top)
+    tl.store(lse + 2 * index + 1, tl.log(total))

@@ -12,6 +12,7 @@ from torch import Tensor
 from attnspec.backends.interface import Gradients, Scoring
 from attnspec.backends.links import bind_links
 from attnspec.backends.links.tensors import link_sizes
+from attnspec.backends.lse import fill_unseen, is_coarse
 from attnspec.backends.score import BoundScore, bind
 from attnspec.backends.triton import kernels, tuning
 from attnspec.backends.triton.arguments import (
@@ -45,7 +46,7 @@ _KERNELS = {
 def forward(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+    lse = q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
     with on_device(q.device):
         call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring))
         out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=torch.float32 if call.linked else out_dtype)
@@ -71,7 +72,7 @@ def backward(
     grad_dtype: torch.dtype,
 ) -> Gradients:
     with on_device(q.device):
-        inputs = _row_inputs(out, lse, grad_out.to(q.dtype), grad_lse)
+        inputs, delta = _row_inputs(out, lse, grad_out.to(q.dtype), grad_lse)
         call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
         dtype = torch.float32 if call.linked else grad_dtype
         grad_q, grad_k, grad_v = (x.new_empty(x.shape, dtype=dtype) for x in (q, k, v))
@@ -89,16 +90,15 @@ def backward(
         of_tables[name] if name in of_tables and x.numel() else lse.new_zeros(x.shape) for name, x in given
     )
     grad_q, grad_k, grad_v = (x.to(grad_dtype) for x in (grad_q, grad_k, grad_v))
-    return Gradients(grad_q, grad_k, grad_v, inputs[2], tuple(learned))
+    return Gradients(grad_q, grad_k, grad_v, delta, tuple(learned))
 
 
 def mend_forward(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor
 ) -> None:
     with on_device(q.device):
-        _Launcher(work, q, k, v, scoring, bind(work, q, scoring)).run(
-            "forward", (), (out,), lse, _sum(out) + _sum(lse)
-        )
+        call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring))
+        call.run("forward", (), (out,), lse, _trial(out, is_coarse(lse)))
 
 
 def mend_backward(
@@ -113,30 +113,36 @@ def mend_backward(
     grads: Sequence[Tensor],
 ) -> None:
     with on_device(q.device):
-        inputs = _row_inputs(out, lse, grad_out, None)
+        inputs, _ = _row_inputs(out, lse, grad_out, None)
         call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
-        call.run("grad_q", inputs, (grads[0],), trial=_sum(grads[0]))
-        call.run("grad_kv", inputs, (grads[1], grads[2]), trial=_sum(grads[1]) + _sum(grads[2]))
+        coarse = is_coarse(lse)
+        call.run("grad_q", inputs, (grads[0],), trial=_trial(grads[0], coarse))
+        call.run(
+            "grad_kv", inputs, (grads[1], grads[2]), trial=_trial(grads[1], coarse) + _trial(grads[2], coarse)
+        )
 
 
-def _sum(x: Tensor) -> Tensor:
-    return x.sum(dtype=torch.float32)
+def _trial(result: Tensor, coarse: Tensor) -> Tensor:
+    """Returns a number that is finite if another kernel's result may stand."""
+    return result.sum(dtype=torch.float32).masked_fill_(coarse, math.nan)
 
 
 def _row_inputs(
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None
-) -> tuple[Strided, Tensor, Tensor]:
-    """What backward reads for each query: its output's gradient, its log-sum-exp and its delta."""
+) -> tuple[tuple[Strided, Tensor], Tensor]:
+    """Returns what backward reads for each query, its output's gradient and its statistics, and its delta."""
     if grad_out.stride(3) != 1:  # as after `out.sum()`; loads along it could not be pipelined
         grad_out = grad_out.contiguous()
-    delta, (_, heads, length, dim) = lse.new_empty(lse.shape), out.shape
+    _, heads, length, dim = out.shape
+    delta = lse.new_empty(out.shape[:3])
+    statistics = lse.new_empty((*delta.shape, kernels.STATISTICS.value))
     rows = 4096 // padded(dim)
     kernels.delta_kernel[grid(-(-delta.numel() // rows))](
-        *(strided(out), strided(grad_out), grad_lse, delta, delta.numel(), heads, length),
+        *(strided(out), lse, strided(grad_out), grad_lse, delta, statistics, delta.numel(), heads, length),
         *(rows, dim, padded(dim)),
         **OPTIONS,
     )
-    return strided(grad_out), lse, delta
+    return (strided(grad_out), statistics), delta
 
 
 class _Launcher:
@@ -184,10 +190,8 @@ class _Launcher:
             assert trial is None
             for output in outputs:
                 output.zero_()
-            if lse is not None and sinks is not None:
-                lse.copy_(sinks[:, None])
-            elif lse is not None:
-                lse.fill_(-math.inf)
+            if lse is not None:
+                fill_unseen(lse, sinks)
         table = schedule.table.use()
         part_rows = self.copies * max((each.parts * each.shape.held for each in schedule.launches), default=0)
         unused = table.view(torch.float32)  # None in its place would be one more kernel to compile
@@ -283,7 +287,7 @@ def _result(
     carry = carry_lse = parts = part_lse = unused
     if carries:
         carry = final if final.dtype == torch.float32 else unused.new_empty(final.shape)
-        carry_lse = unused.new_full(final.shape[:3], -math.inf)
+        carry_lse = unused.new_full((*final.shape[:3], 2), -math.inf)
     if part_rows:
-        parts, part_lse = unused.new_empty((part_rows, final.shape[3])), unused.new_empty(part_rows)
+        parts, part_lse = unused.new_empty((part_rows, final.shape[3])), unused.new_empty((part_rows, 2))
     return Result(final, lse, sinks, carry, carry_lse, parts, part_lse)

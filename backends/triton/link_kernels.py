@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from attnspec.backends.triton.kernels import (
+    STATISTICS,
     add_grad_kv,
     add_grad_q,
     add_grad_tables,
@@ -31,7 +32,7 @@ from attnspec.backends.triton.link_lists import (
     intervals_at,
 )
 from attnspec.backends.triton.operations import revealed
-from attnspec.backends.triton.results import join, load_matrix, store_head, store_matrix
+from attnspec.backends.triton.results import join, load_lse, load_matrix, store_head, store_lse, store_matrix
 from attnspec.backends.triton.scores import products
 from attnspec.backends.triton.walk import (
     LISTED,
@@ -47,7 +48,8 @@ from attnspec.backends.triton.walk import (
 
 _COUNTS = ["heads", "group", "q_length", "k_length"]
 # How `linked_rows_kernel` describes a row. Its intervals follow.
-_SLOT, _HEAD, _LSE, _DELTA, ROW_WORDS = map(tl.constexpr, range(5))
+_SLOT, _HEAD, _FIRST_STATISTIC = map(tl.constexpr, range(3))
+ROW_WORDS = tl.constexpr(_FIRST_STATISTIC.value + STATISTICS.value)
 
 
 class Form(NamedTuple):
@@ -140,7 +142,7 @@ def _rows(lists, start, stop, rows, F: tl.constexpr):
 @triton.jit
 def _add_to(total, index, real, values, lse, DIM: tl.constexpr):
     """Join the values, which are in pieces, with the earlier results."""
-    earlier_lse = lse if total.lse is None else tl.load(total.lse + index)
+    earlier_lse = lse if total.lse is None else load_lse(total.lse, index, real)
     for piece in tl.static_range(len(values)):
         earlier = load_matrix(
             total.carry, index, real, DIM, values[piece].shape[1], piece * values[0].shape[1]
@@ -149,7 +151,7 @@ def _add_to(total, index, real, values, lse, DIM: tl.constexpr):
         tl.debug_barrier()  # other threads overwrite what this one has read
         store_matrix(total.final, index, real, joined, DIM, piece * values[0].shape[1])
     if total.lse is not None:
-        tl.store(total.lse + index, joined_lse, real)
+        store_lse(total.lse, index, real, joined_lse)
 
 
 @triton.jit
@@ -296,16 +298,16 @@ def linked_grad_q_kernel(
 @triton.jit
 def _grad_q(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
     sizes, group, weighting, q, k, v, grad_out, rest = arguments
-    lse, delta, grad_q = rest
+    statistics, grad_q = rest
     program, held = _hold_rows(lists, segment, rows, sizes, group, F, V)
-    queries = hold_queries(program, held.index, q, grad_out, lse, delta, V)
+    queries = hold_queries(program, held.index, q, grad_out, statistics, V)
     context = (sizes, weighting, queries, k, v, held.kv_head)
     total = _walk_links(
         add_grad_q, zero_head(V.held, V.dim, V.dim_block), context, program, held, lists, F, V
     )
     final = is_final(total, V)
     if final:
-        _add_to(grad_q, held.index, program.real, scaled(total, weighting.scale), 0.0, V.dim)
+        _add_to(grad_q, held.index, program.real, scaled(total, weighting.scale), (0.0, 0.0), V.dim)
     return final
 
 
@@ -339,16 +341,16 @@ def linked_grad_tables_kernel(
 @triton.jit
 def _grad_tables(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
     sizes, group, weighting, q, k, v, grad_out, rest = arguments
-    lse, delta, sums = rest
+    statistics, sums = rest
     program, held = _hold_rows(lists, segment, rows, sizes, group, F, V)
-    queries = hold_queries(program, held.index, q, grad_out, lse, delta, V)
+    queries = hold_queries(program, held.index, q, grad_out, statistics, V)
     context = (sizes, weighting, queries, k, v, held.kv_head, sums)
     return _walk_links(add_grad_tables, tl.full((), 0, tl.int32), context, program, held, lists, F, V)
 
 
 @triton.jit(do_not_specialize=["heads", "q_length", "items"])
 def linked_rows_kernel(
-    lists, heads, q_length, items, lse, delta, described, F: tl.constexpr, ROWS: tl.constexpr
+    lists, heads, q_length, items, statistics, described, F: tl.constexpr, ROWS: tl.constexpr
 ):
     """Put all that dK and dV need of a row side by side. In their loop, a chain of loads would spill."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -358,8 +360,9 @@ def linked_rows_kernel(
     words = described + rows * (ROW_WORDS + 2 * F.intervals)
     tl.store(words + _SLOT, slots, wanted)
     tl.store(words + _HEAD, head, wanted)
-    tl.store(words + _LSE, tl.load(lse + index).to(tl.int32, bitcast=True), wanted)
-    tl.store(words + _DELTA, tl.load(delta + index).to(tl.int32, bitcast=True), wanted)
+    for number in tl.static_range(STATISTICS):
+        statistic = tl.load(statistics + index * STATISTICS + number)
+        tl.store(words + _FIRST_STATISTIC + number, statistic.to(tl.int32, bitcast=True), wanted)
     intervals = intervals_at(lists.layout.bounds + 2 * F.intervals * query, real, F.intervals)
     for interval in tl.static_range(len(intervals)):
         tl.store(words + ROW_WORDS + 2 * interval, intervals[interval][0], wanted)
@@ -374,6 +377,15 @@ def _find_rows(lists, described, start, count, visit, F: tl.constexpr, V: tl.con
     entry = start + tl.minimum((rows // size).to(tl.int32), count // size - 1)
     found = (_item(lists, entry) * size + (rows % size).to(tl.int32)) * (ROW_WORDS + 2 * F.intervals)
     return entry, found, tl.load(described + found + _SLOT), tl.load(described + found + _HEAD)
+
+
+@triton.jit
+def _load_statistics(words):
+    statistics = ()
+    for number in tl.static_range(STATISTICS):
+        statistic = tl.load(words + _FIRST_STATISTIC + number).to(tl.float32, bitcast=True)
+        statistics += (statistic[None, :],)  # type: ignore[assignment]
+    return statistics
 
 
 @triton.jit
@@ -447,9 +459,7 @@ def _grad_kv(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
         visit = Visit(head[None, :], Rows(0, slots, None), seen)
         queries = load_head(q, program.batch, head[:, None], visit.rows, V.dim, V.dim_block)
         gradients = load_head(grad_out, program.batch, head[:, None], visit.rows, V.value_dim, V.value_block)
-        lse = tl.load(described + found + _LSE).to(tl.float32, bitcast=True)
-        delta = tl.load(described + found + _DELTA).to(tl.float32, bitcast=True)
-        streamed = (queries, gradients, (lse[None, :], delta[None, :]))
+        streamed = (queries, gradients, _load_statistics(described + found))
         dots = products(keys, queries, V), products(values, gradients, V)
         state = add_grad_kv(state, dots, streamed, weighting, sizes, program, visit, V)
         entry, found, slots, head = _find_rows(lists, described, start, count, number + 1, F, V)
@@ -463,8 +473,8 @@ def _grad_kv(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
             store_head(grad_k.parts, part, program.real, key_total, V.dim)
             store_head(grad_v.parts, part, program.real, value_total, V.value_dim)
         else:
-            _add_to(grad_k, index, program.real, key_total, 0.0, V.dim)
-            _add_to(grad_v, index, program.real, value_total, 0.0, V.value_dim)
+            _add_to(grad_k, index, program.real, key_total, (0.0, 0.0), V.dim)
+            _add_to(grad_v, index, program.real, value_total, (0.0, 0.0), V.value_dim)
     return final
 
 
@@ -497,4 +507,4 @@ def linked_merge_kernel(
         for part in repeat(parts):
             at = (start // cut + 1 + part).to(tl.int64) * size + rows
             values += load_matrix(total.parts, at, program.real, DIM, BLOCK)
-        _add_to(total, index, program.real, (values,), 0.0, DIM)
+        _add_to(total, index, program.real, (values,), (0.0, 0.0), DIM)

@@ -140,7 +140,7 @@ class LinkedLauncher:
 
     def over_keys(self, chunk: Chunk, general: Variant, inputs: tuple[Any, ...], *outputs: Tensor) -> None:
         choice, shape, spans = self.tunings["grad_kv"], self.key_shape, self.tables.spans
-        grad_out, lse, delta = inputs
+        grad_out, statistics = inputs
         order = link_lists.by_spans(*chunk[:3], self.span, spans, chunk.planes)
         entries, buckets = order.items.numel(), spans * chunk.planes
         tiles = -(-self.span * self.block // shape.held)
@@ -157,7 +157,7 @@ class LinkedLauncher:
             lists,
             shape,
             variant,
-            (grad_out, self._describe(chunk, lse, delta), *totals),
+            (grad_out, self._describe(chunk, statistics), *totals),
         )
         rows = min(MERGED_ROWS.value, shape.held)
         for total in totals if cuts > 1 else ():
@@ -168,12 +168,19 @@ class LinkedLauncher:
                 **OPTIONS,
             )
 
-    def _describe(self, chunk: Chunk, lse: Tensor, delta: Tensor) -> Tensor:
+    def _describe(self, chunk: Chunk, statistics: Tensor) -> Tensor:
         items = len(chunk.records)
         described = chunk.records.new_empty((items * self.rows, self.words))
         link_kernels.linked_rows_kernel[grid(-(-len(described) // _DESCRIBED_ROWS))](
             self._lists(chunk, None, None, items, 0, 0, 1, 1),
-            *(*lse.shape[1:], items, lse, delta, described, self.form._replace(lanes=1), _DESCRIBED_ROWS),
+            *(
+                *statistics.shape[1:3],
+                items,
+                statistics,
+                described,
+                self.form._replace(lanes=1),
+                _DESCRIBED_ROWS,
+            ),
             **OPTIONS,
         )
         return described

@@ -2,6 +2,7 @@
 """Device code that stores a tile's result, and joins it with the shares of other programs and launches.
 
 Outputs join by their log-sum-exp and gradients by adding, always in the same order and with no atomics.
+A log-sum-exp is a pair, as `backends.lse` describes: a tuple in registers, and two neighbours in memory.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ class Result(NamedTuple):
     lse: Any  # None for a gradient
     sinks: Any
     carry: Any  # shaped as `final`: the result so far, for a later launch
-    carry_lse: Any  # -inf where `carry` holds nothing
+    carry_lse: Any  # its top is -inf where `carry` holds nothing
     parts: Any  # (copies, parts, tile, dim): the shares of a tile that was split
     part_lse: Any
     trial: Any = None  # the sum of what another kernel left in `final`; if it is finite, that stands
@@ -45,6 +46,24 @@ def is_wanted(result):
 
 
 @triton.jit
+def load_lse(pairs, index, wanted):
+    """Loads some rows' log-sum-exps. A row that is not wanted counts as one that saw nothing."""
+    return tl.load(pairs + 2 * index, wanted, NEG_INF), tl.load(pairs + 2 * index + 1, wanted, 0.0)
+
+
+@triton.jit
+def store_lse(pairs, index, wanted, lse):
+    tl.store(pairs + 2 * index, lse[0], wanted)
+    tl.store(pairs + 2 * index + 1, lse[1], wanted)
+
+
+@triton.jit
+def uniform_lse(ROWS: tl.constexpr, top):
+    """Returns the log-sum-exp of rows whose only score is `top`."""
+    return tl.full((ROWS,), top, tl.float32), tl.full((ROWS,), 0.0, tl.float32)
+
+
+@triton.jit
 def finish(result, extent, program, rows, values, lse, DIM: tl.constexpr):
     """Store a program's values, which are in pieces. For a gradient `lse` is zeros."""
     part = tl.load(program.record + fields.PART)
@@ -54,7 +73,7 @@ def finish(result, extent, program, rows, values, lse, DIM: tl.constexpr):
     else:
         index = _part_rows(extent, program, part, rows)
         store_head(result.parts, index, program.real, values, DIM)
-        tl.store(result.part_lse + index, lse, program.real)
+        store_lse(result.part_lse, index, program.real, lse)
 
 
 @triton.jit(do_not_specialize=["at", "programs", "parts", "heads", "length", "tile"])
@@ -72,27 +91,28 @@ def _merge(table, at, programs, extent, result, DIM: tl.constexpr, BLOCK: tl.con
     program = start_program(table, at, programs, rows)
     first = tl.load(program.record + fields.PART)
     values = tl.full((MERGED_ROWS, BLOCK), 0.0, tl.float32)
-    lse = tl.full((MERGED_ROWS,), NEG_INF, tl.float32)
+    lse = uniform_lse(MERGED_ROWS, NEG_INF)
     for part in repeat(tl.load(program.record + fields.PART_COUNT)):
         index = _part_rows(extent, program, first + part, rows)
         share = load_matrix(result.parts, index, program.real, DIM, BLOCK)
-        share_lse = tl.load(result.part_lse + index, program.real, NEG_INF)
+        share_lse = load_lse(result.part_lse, index, program.real)
         values, lse = join(values, lse, share, share_lse, result.lse is not None)
     _store_result(result, extent, program, values, lse, DIM, 0)
 
 
 @triton.jit
 def join(values, lse, more, more_lse, SOFTMAX: tl.constexpr):
+    top, log_total = tl.maximum(lse[0], more_lse[0], tl.PropagateNan.ALL), lse[1]
     if SOFTMAX:
-        top = tl.maximum(lse, more_lse)
         shift = tl.where(top == NEG_INF, 0.0, top)
-        weight, more_weight = tl.exp(lse - shift), tl.exp(more_lse - shift)
+        weight = tl.exp((lse[0] - shift) + lse[1])
+        more_weight = tl.exp((more_lse[0] - shift) + more_lse[1])
         total = tl.where(weight + more_weight == 0.0, 1.0, weight + more_weight)
         values = values * (weight / total)[:, None] + more * (more_weight / total)[:, None]
-        lse = top + tl.log(total)
+        log_total = tl.log(total)
     else:
-        values, lse = values + more, tl.maximum(lse, more_lse)
-    return values, lse
+        values += more
+    return values, (top, log_total)
 
 
 @triton.jit
@@ -104,22 +124,23 @@ def _store_result(result, extent, program, values, lse, DIM: tl.constexpr, START
     if result.sinks is not None:
         sink = tl.load(result.sinks + program.head)
     if tl.load(program.record + fields.RESUMES) != 0:
-        earlier_lse = tl.load(result.carry_lse + index)
-        resumed = earlier_lse != NEG_INF
+        earlier_top, earlier_log_total = load_lse(result.carry_lse, index, program.real)
+        resumed = earlier_top != NEG_INF
+        earlier_lse = (tl.where(resumed, earlier_top, sink), tl.where(resumed, earlier_log_total, 0.0))
         earlier = load_matrix(result.carry, index, resumed, DIM, values.shape[1], START)
-        values, lse = join(values, lse, earlier, tl.where(resumed, earlier_lse, sink), result.lse is not None)
+        values, lse = join(values, lse, earlier, earlier_lse, result.lse is not None)
         tl.debug_barrier()  # other threads overwrite what this one has read
     elif result.sinks is not None:
-        values, lse = join(values, lse, 0.0, sink, True)
+        values, lse = join(values, lse, 0.0, (sink, 0.0), True)
 
     # Even with more to come: the later launch may leave out this head or this token.
     store_matrix(result.final, index, program.real, values, DIM, START)
     if last and result.lse is not None:
-        tl.store(result.lse + index, lse, program.real)
+        store_lse(result.lse, index, program.real, lse)
     if tl.load(program.record + fields.CONTINUES) != 0:
         store_matrix(result.carry, index, program.real, values, DIM, START)
         if last:
-            tl.store(result.carry_lse + index, lse, program.real)
+            store_lse(result.carry_lse, index, program.real, lse)
 
 
 @triton.jit

@@ -23,28 +23,28 @@ torch.library.define(
 )
 
 
-def attend(cache: Cache, pattern: Pattern, read: Callable[[], Call], return_lse: bool) -> Any:
+def attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> tuple[Tensor, Tensor]:
+    """Returns the output, and the log-sum-exp in pairs."""
     if not isinstance(cache, Cache):
         raise TypeError(f"cache is a {type(cache).__name__}; expected one from stack.new_cache()")
     if torch.compiler.is_compiling() and not (torch.compiler.is_exporting() or tracing.is_transformed()):
         call = read()
         if not tracing.needs_gradient(*call.differentiable):  # an op that writes can have none
             arguments = op.Arguments.of(call)._replace(layer=pattern.layer.number)
-            out, lse = torch.ops.attnspec.cached(cache.handle, *arguments)
-            return (out, lse) if return_lse else out
-        return tracing.outside_graph(_attend, cache, pattern, lambda: call, return_lse)
-    return tracing.outside_graph(_attend, cache, pattern, read, return_lse)
+            return torch.ops.attnspec.cached(cache.handle, *arguments)
+        return tracing.outside_graph(_attend, cache, pattern, lambda: call)
+    return tracing.outside_graph(_attend, cache, pattern, read)
 
 
-def _attend(cache: Cache, pattern: Pattern, read: Callable[[], Call], return_lse: bool) -> Any:
+def _attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> tuple[Tensor, Tensor]:
     cache.admit(pattern)
-    return cache.attend(read(), op.attend, return_lse)
+    return cache.attend(read(), op.attend)
 
 
 @torch.library.impl("attnspec::cached", "default")
 def _cached(handle: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     call = op.Arguments(*arguments).call(cached=True)
-    return _attend(cache_of(handle), call.pattern, lambda: call, True)
+    return _attend(cache_of(handle), call.pattern, lambda: call)
 
 
 @torch.library.register_fake("attnspec::cached")

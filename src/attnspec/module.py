@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec import cached, op, transforms
+from attnspec.backends.lse import whole_lse
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
 from attnspec.runtime import dispatch, plans, sdpa, tracing
@@ -94,15 +95,15 @@ class Attention(nn.Module):
             )
 
         if cache is not None:
-            return cached.attend(cache, self.pattern, read, return_lse)
-        call = read()
-        if tracing.is_transformed():
-            out, lse = tracing.outside_graph(transforms.attend, call)
-        elif not return_lse and (fused := sdpa.attend(call)) is not None:
-            return fused
+            out, lse = cached.attend(cache, self.pattern, read)
+        elif tracing.is_transformed():
+            out, lse = tracing.outside_graph(transforms.attend, read())
         else:
+            call = read()
+            if not return_lse and (fused := sdpa.attend(call)) is not None:
+                return fused
             out, lse = op.attend(call)
-        return (out, lse) if return_lse else out
+        return (out, whole_lse(lse)) if return_lse else out
 
 
 class Stack(nn.ModuleList):

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from attnspec.backends.interface import statistics_dtype
 from attnspec.backends.links.top import empty_table
+from attnspec.backends.lse import fill_unseen, pair_lse, whole_gradient, whole_lse
 from attnspec.runtime import capturing, choice, flops, sdpa, sequence_ids, tracing  # noqa: F401 (programs need it)
 from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, snapshot
 from attnspec.runtime.call import Call, check_tensors, empty_results, for_batch, read_scoring
@@ -26,7 +27,7 @@ SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? seed, Tensor? attention_mask, "
     "Tensor? document_ids, Tensor[] inputs, str pattern, int layer, str backend, float? scale, "
     "float softcap, float dropout_p, Tensor? handle=None, Tensor? query_mask=None, "
-    "Tensor? query_document_ids=None"
+    "Tensor? query_document_ids=None, bool paired_lse=False"
 )
 
 
@@ -50,6 +51,8 @@ class Arguments(NamedTuple):
     handle: Tensor | None = None
     query_mask: Tensor | None = None
     query_document_ids: Tensor | None = None
+    # Whether the log-sum-exp is the pairs of `backends.lse`. Programs of 0.1 and 0.2 take one float a row.
+    paired_lse: bool = False
 
     @staticmethod
     def of(call: Call) -> Arguments:
@@ -70,6 +73,7 @@ class Arguments(NamedTuple):
             softcap=scoring.softcap,
             dropout_p=scoring.dropout_p,
             handle=batch.handle,
+            paired_lse=True,
         )
 
     def named_inputs(self) -> dict[str, Tensor]:
@@ -125,7 +129,7 @@ attention_backward = torch.ops.attnspec.attention_backward.default
 
 
 def attend(call: Call) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp."""
+    """Returns the output, and the log-sum-exp in pairs."""
     if not tracing.needs_dispatcher(*call.differentiable, call.batch.handle, *call.scoring.links.values()):
         return _run(call.with_choices(choice.choose(call)) if call.pattern.tops else call)
     ops, is_capturable = torch.ops.attnspec, capturing.can_be_captured(call)
@@ -141,8 +145,8 @@ def _run(call: Call) -> tuple[Tensor, Tensor]:
     work, backend, q = workload_of(call), call.backend, call.q
     if q.numel() and call.k.numel():
         return sdpa.forward(call, work) or backend.forward(work, q, call.k, call.v, call.scoring, q.dtype)
-    (out, lse), sinks = call.empty_results(), call.scoring.sink_logits
-    return out.zero_(), lse.fill_(-torch.inf) if sinks is None else lse.copy_(sinks[:, None])
+    out, lse = call.empty_results()
+    return out.zero_(), fill_unseen(lse, call.scoring.sink_logits)
 
 
 def _choose(*arguments: Any) -> list[Tensor]:
@@ -156,7 +160,9 @@ def _empty_choices(*arguments: Any) -> list[Tensor]:
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     tracing.refuse_onnx()
-    return _run(Arguments(*arguments).call())
+    given = Arguments(*arguments)
+    out, lse = _run(given.call())
+    return out, lse if given.paired_lse else whole_lse(lse)
 
 
 def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -167,7 +173,8 @@ def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:
         raise ValueError(
             f"got a tensor on the meta device, which holds no values, beside q on {given.q.device}"
         )
-    return empty_results(given.q, given.v)
+    out, lse = empty_results(given.q, given.v)
+    return out, lse if given.paired_lse else whole_lse(lse)
 
 
 def _backward(
@@ -179,29 +186,31 @@ def _backward(
     learned: Sequence[int] = (),
 ) -> tuple[Any, ...]:
     """The gradients of q, k and v, each row's delta if sink logits need it, and those of the inputs there."""
-    call = Arguments(*arguments).call()
+    given = Arguments(*arguments)
+    call = given.call()
     scoring = call.scoring._replace(learned=tuple(call.pattern.input_names[place] for place in learned))
     inputs = [scoring.inputs[name] for name in scoring.learned]
     q, k, v = call.q, call.k, call.v
     rows, statistics = q.shape[:3], statistics_dtype(q.dtype)
-    for given, shape, dtype in (
+    for x, shape, dtype in (
         (out, (*rows, v.shape[3]), q.dtype),
         (grad_out, (*rows, v.shape[3]), q.dtype),
-        (lse, rows, statistics),
+        (lse, (*rows, 2) if given.paired_lse else rows, statistics),
         (grad_lse, rows, statistics),
     ):
-        if given is not None and (given.shape, given.dtype, given.device) != (shape, dtype, q.device):
+        if x is not None and (x.shape, x.dtype, x.device) != (shape, dtype, q.device):
             raise ValueError(
-                f"got a result or gradient of {tuple(given.shape)}, {given.dtype} on {given.device}; "
+                f"got a result or gradient of {tuple(x.shape)}, {x.dtype} on {x.device}; "
                 f"expected {tuple(shape)}, {dtype} on {q.device}"
             )
     if not (q.numel() and k.numel()):
         delta = lse.new_zeros(rows) if grad_lse is None else -grad_lse.contiguous()
         return *(x.new_zeros(x.shape) for x in (q, k, v)), delta, [x.new_zeros(x.shape) for x in inputs]
-    results = out, lse.contiguous(), grad_out, None if grad_lse is None else grad_lse.contiguous()
+    lse = lse.contiguous() if given.paired_lse else pair_lse(lse)
+    results = out, lse, grad_out, None if grad_lse is None else grad_lse.contiguous()
     work = workload_of(call)
     if grad_lse is None and (of_qkv := sdpa.backward(call, work, *results[:3])):
-        return *of_qkv, torch.zeros_like(results[1]), []
+        return *of_qkv, lse.new_zeros(rows), []
     grads = call.backend.backward(work, q, k, v, scoring, *results, q.dtype)
     return *grads[:4], [grad.to(x.dtype) for grad, x in zip(grads.inputs, inputs, strict=True)]
 
@@ -215,7 +224,8 @@ def _empty_gradients(
     learned: Sequence[int] = (),
 ) -> tuple[Any, ...]:
     inputs = [Arguments(*arguments).inputs[place] for place in learned]
-    return *(x.new_empty(x.shape) for x in (*arguments[:3], lse)), [x.new_empty(x.shape) for x in inputs]
+    delta = lse.new_empty(lse.shape[:3])
+    return *(x.new_empty(x.shape) for x in arguments[:3]), delta, [x.new_empty(x.shape) for x in inputs]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -259,6 +269,11 @@ def _differentiate(
             "again: call attnspec.prepare outside the checkpoint, and pass batch="
         )
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    if not given.paired_lse:  # one float a row may be too coarse, so the pairs are computed again
+        given = given._replace(paired_lse=True)
+        lse = attention(*given)[1]
+    elif grad_lse is not None:
+        grad_lse = whole_gradient(grad_lse)
     *of_qkv, delta, of_learned = backward(out, lse, grad_out, grad_lse, *given, learned=ctx.learned)
     return tuple(as_gradients(given, lse, [*of_qkv, delta, *of_learned], ctx.learned))[
         : len(ctx.needs_input_grad)

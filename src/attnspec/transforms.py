@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attnspec import op
+from attnspec.backends.lse import whole_gradient
 from attnspec.runtime.batch import ARRAY_NAMES
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import NO_FORWARD_MODE
@@ -71,7 +72,7 @@ class _Attention(torch.autograd.Function):
         out, lse, *tensors = ctx.saved_tensors
         wanted = ctx.needs_input_grad[1 + len(op.TENSORS) :]
         settings = replace(ctx.settings, learned=tuple(place for place, each in enumerate(wanted) if each))
-        results = _Backward.apply(settings, out, lse, grad_out, grad_lse, *tensors)
+        results = _Backward.apply(settings, out, lse, grad_out, whole_gradient(grad_lse), *tensors)
         given = settings.arguments.with_tensors(tensors)
         return None, *op.as_gradients(given, lse, results, settings.learned).tensors()
 

@@ -118,4 +118,4 @@ def test_runs_on_a_device_that_holds_no_values():
     q = torch.empty(1, 2, 200, 8, device="meta")
     scoring = Scoring(1.0, 5.0, True, q.new_empty(2), 0.1, q.new_empty(1, dtype=torch.int64))
     out, lse = backend.forward(work, q, q, q, scoring, q.dtype)
-    assert backend.backward(work, q, q, q, scoring, out, lse, out, lse, q.dtype).k.shape == q.shape
+    assert backend.backward(work, q, q, q, scoring, out, lse, out, lse.sum(-1), q.dtype).k.shape == q.shape

@@ -176,6 +176,6 @@ def test_the_calls_to_cudas_kernels_fit_their_schemas(kernel, text):
     ):
         out, lse = sdpa.forward(call, work)
         results = out, lse, *sdpa.backward(call, work, out, lse, out)
-    assert [x.shape for x in results] == [q.shape, q.shape[:3], q.shape, k.shape, v.shape]
+    assert [x.shape for x in results] == [q.shape, (*q.shape[:3], 2), q.shape, k.shape, v.shape]
     assert lse.dtype == torch.float32 and all(x.is_contiguous() for x in results)
     assert [each[0] for each in mend.mock_calls] == ["forward", "backward"]

@@ -5,7 +5,12 @@ constexpr Index kBackwardPanelFloats = 12 << 10;
 constexpr Index kBackwardStep = 48;
 
 // What backward subtracts from a row's scores. A row that saw nothing gets weights of 0.
-inline float log_total(float lse) { return lse == -INFINITY ? INFINITY : lse; }
+inline float shift_of(LogSumExp lse) { return lse.top == -INFINITY ? INFINITY : lse.top; }
+
+// What backward knows of the row in each lane.
+struct RowStatistics {
+    Floats shift, minus_log_total, delta;
+};
 
 class BackwardTask {
   public:
@@ -25,14 +30,15 @@ class BackwardTask {
   private:
     // One head of one tile. The `_rows` are [kTile][padded]; the rest are [rows][kTile].
     struct State {
-        float *lse, *delta, *q, *grad_q, *grad_out, *q_rows, *grad_out_rows;
+        float *shift, *log_total, *delta, *q, *grad_q, *grad_out, *q_rows, *grad_out_rows;
     };
 
     State state(float* all, Index number) const {
         const Index dim = round_up(problem_.dim, kLanes), value_dim = round_up(problem_.value_dim, kLanes);
         State held;
-        held.lse = all + number * state_floats();
-        held.delta = held.lse + kTile;
+        held.shift = all + number * state_floats();
+        held.log_total = held.shift + kTile;
+        held.delta = held.log_total + kTile;
         held.q = held.delta + kTile;
         held.grad_q = held.q + dim * kTile;
         held.grad_out = held.grad_q + dim * kTile;
@@ -42,7 +48,7 @@ class BackwardTask {
     }
 
     Index state_floats() const {
-        return (2 + 3 * padded(problem_.dim) + 2 * padded(problem_.value_dim)) * kTile;
+        return (3 + 3 * padded(problem_.dim) + 2 * padded(problem_.value_dim)) * kTile;
     }
 
     float* grad_k(Index slot) const {
@@ -54,17 +60,17 @@ class BackwardTask {
     }
 
     // Turns scores into kept weights, and the weights' gradients into those of the scores.
-    ATTNSPEC_INLINE void differentiate(const Dropout& dropout, Floats& weight, Floats& grad, Floats lse,
-                                       Floats delta, Words stream, Ints key_position) const {
-        const Floats softmax = exponential(-larger(Floats{}, lse - weight));
-        const Ints is_hidden = (weight == -INFINITY) | (lse == INFINITY);
+    ATTNSPEC_INLINE void differentiate(const Dropout& dropout, Floats& weight, Floats& grad,
+                                       const RowStatistics& row, Words stream, Ints key_position) const {
+        const Floats softmax = exponential(row.minus_log_total - larger(Floats{}, row.shift - weight));
+        const Ints is_hidden = (weight == -INFINITY) | (row.shift == INFINITY);
         weight = softmax;
         if (dropout.drops) {
             const Floats gain =
                 dropout.keeps(stream, key_position) ? splat(float(problem_.dropout_gain)) : Floats{};
             weight *= gain, grad *= gain;
         }
-        grad = softmax * (grad - delta);
+        grad = softmax * (grad - row.delta);
         if (interpreter_.hides())
             grad = is_hidden ? Floats{} : grad;  // a table's gradient is summed only once
     }
@@ -138,7 +144,7 @@ class BackwardTask {
 
     void prepare(const Tile& tile, Index head, const State& held) const {
         const Index dim = problem_.dim, value_dim = problem_.value_dim;
-        std::fill(held.lse, held.lse + state_floats(), 0.f);
+        std::fill(held.shift, held.shift + state_floats(), 0.f);
         const char* rows[kTile];
         tile.read_rows(problem_.q, head, dim, 1, held.q_rows,
                        tile.next().to_fetch(problem_.q, head, dim, rows));
@@ -147,10 +153,12 @@ class BackwardTask {
         transpose(held.q_rows, padded(dim), kTile, dim, held.q, kTile);
         transpose(held.grad_out_rows, padded(value_dim), kTile, value_dim, held.grad_out, kTile);
         blend_row(held.q, 0, held.q, float(problem_.query_factor), dim * kTile);
-        std::fill_n(held.lse, kTile, INFINITY);
+        std::fill_n(held.shift, kTile, INFINITY);
         for (Index lane = 0; lane < tile.count; ++lane) {
             const Index row = tile.queries.number(tile.begin + lane, head);
-            held.lse[lane] = log_total(problem_.lse[row]), held.delta[lane] = problem_.delta[row];
+            held.shift[lane] = shift_of(problem_.lse[row]);
+            held.log_total[lane] = problem_.lse[row].log_total;
+            held.delta[lane] = problem_.delta[row];
         }
     }
 
@@ -170,12 +178,14 @@ class BackwardTask {
         multiply<Result::kSet>(v, count, tile_rows(held.grad_out), value_dim, tile_rows(grads));
 
         for (int vector = 0; vector < kVectors; ++vector) {
-            const Floats lse = load(held.lse + vector * kLanes), delta = load(held.delta + vector * kLanes);
+            const Index lane = vector * kLanes;
+            const RowStatistics statistics{load(held.shift + lane), -load(held.log_total + lane),
+                                           load(held.delta + lane)};
             const Words stream = dropout.drops ? dropout.stream(tile.ordinals(vector)) : Words{};
             for (Index key = 0; key < count; ++key) {
                 const Index at = key * kTile + vector * kLanes;
                 Floats weight = load(weights + at), grad = load(grads + at);
-                differentiate(dropout, weight, grad, lse, delta, stream,
+                differentiate(dropout, weight, grad, statistics, stream,
                               panel.positions[step.rows[key]] + Ints{});
                 store(weights + at, weight);
                 store(grads + at, grad);
@@ -240,12 +250,14 @@ class BackwardTask {
             for (Index h = 0; h < task_.head_count; ++h) {
                 const Dropout dropout(problem_, task_.batch_row, task_.heads[h]);
                 const Index row = queries.number(query, task_.heads[h]);
-                const Floats lse = splat(log_total(problem_.lse[row])), delta = splat(problem_.delta[row]);
+                const LogSumExp lse = problem_.lse[row];
+                const RowStatistics statistics{splat(shift_of(lse)), splat(-lse.log_total),
+                                               splat(problem_.delta[row])};
                 const Words stream = dropout.stream(queries.ordinal(query) + Ints{});
                 for (Index at = first; at < std::min(first + kTile, chunk.count); at += kLanes) {
                     float* own = interpreter_.grads() + h * kTile + at - first;
                     Floats weight = load(scores + h * kChunk + at), grad = load(own);
-                    differentiate(dropout, weight, grad, lse, delta, stream,
+                    differentiate(dropout, weight, grad, statistics, stream,
                                   dropout.drops ? chunk.positions(at / kLanes) : Ints{});
                     store(weights + h * kChunk + at, weight);
                     store(own, grad);

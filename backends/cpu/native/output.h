@@ -1,4 +1,4 @@
-// The output so far. Each row is kept normalised; `lse` holds its largest score until the end.
+// The output so far. Each row is kept normalised; its `lse` gets its `log_total` at the end.
 class Output {
   public:
     explicit Output(const Problem& problem)
@@ -10,7 +10,7 @@ class Output {
         alignas(64) float old_tops[kLanes] = {}, old_totals[kLanes] = {};
         for (Index at = 0; at < count; ++at) {
             old_totals[at] = totals_[rows[at]];
-            old_tops[at] = old_totals[at] != 0 ? problem_.lse[rows[at]] : sink_of(rows[at]);
+            old_tops[at] = old_totals[at] != 0 ? problem_.lse[rows[at]].top : sink_of(rows[at]);
         }
         const Ints is_first = load(old_totals) == 0, is_alone = problem_.sinks ? Ints{} : is_first;
         const Floats old_top = is_alone ? top : load(old_tops), new_top = larger(old_top, top);
@@ -23,7 +23,7 @@ class Output {
         const Floats factor = shift * (float(problem_.dropout_gain) / new_total);
         for (Index at = 0; at < count; ++at) {
             if (total[at] == 0) continue;
-            problem_.lse[rows[at]] = new_top[at], totals_[rows[at]] = new_total[at];
+            problem_.lse[rows[at]].top = new_top[at], totals_[rows[at]] = new_total[at];
             blend_row(problem_.out + rows[at] * problem_.value_dim, keep[at], sums[at], factor[at],
                       problem_.value_dim);
         }
@@ -45,11 +45,11 @@ class Output {
         thread_group.for_each(round_up(rows, kRows) / kRows, [&](Index block) {
             for (Index row = block * kRows; row < std::min(rows, (block + 1) * kRows); ++row) {
                 if (totals_[row] != 0) {
-                    problem_.lse[row] += std::log(totals_[row]);
+                    problem_.lse[row].log_total = std::log(totals_[row]);
                     continue;
                 }
                 std::fill_n(problem_.out + row * problem_.value_dim, problem_.value_dim, 0.f);
-                problem_.lse[row] = sink_of(row);
+                problem_.lse[row] = {sink_of(row), 0};
             }
         });
     }

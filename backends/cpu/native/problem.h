@@ -104,6 +104,11 @@ struct Plan {
     Index slot_of_key(Index token) const { return key_slot ? key_slot[token] : token; }  // as in a cache
 };
 
+// A row's log-sum-exp is the sum of these two. backends/lse.py says why they are kept apart.
+struct LogSumExp {
+    float top, log_total;
+};
+
 struct Problem {
     const Plan* plan;
     Index threads, dtype, batch, heads, kv_heads, queries, keys, dim, value_dim;
@@ -111,7 +116,8 @@ struct Problem {
     double scale, query_factor, softcap, dropout_gain;
     const float* sinks;  // null without sink logits
     Index dropout_threshold, seed;
-    float *out, *lse;  // contiguous, as are the gradients
+    float* out;  // contiguous, as are `lse` and the gradients
+    LogSumExp* lse;
 
     const Program* programs;  // by `Across`
     const Table* tables;

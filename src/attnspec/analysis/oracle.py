@@ -102,7 +102,7 @@ def reference(
     """
     attention, order = _attention(as_layer(layer), q, k, v, rows, **keywords)
     out, lse = (result[:, :, order] for result in attention.forward())
-    return (out, lse) if return_lse else out
+    return (out, lse.sum(-1)) if return_lse else out
 
 
 def reference_gradients(

@@ -226,7 +226,8 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    return q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=statistics_dtype(q.dtype))
+    rows = q.shape[:3]
+    return q.new_empty((*rows, v.shape[3])), q.new_empty((*rows, 2), dtype=statistics_dtype(q.dtype))
 
 
 def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -8,6 +8,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from attnspec.backends.lse import weight_of
+
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp over all the parts' keys, which must be disjoint. It has gradients.
@@ -27,14 +29,18 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     outs = [out.masked_fill((lse == -torch.inf)[..., None], 0) for out, lse in zip(outs, lses, strict=True)]
     unseen = (stacked == -torch.inf).all(0)
     stacked = stacked.masked_fill(unseen, 0)  # else such a row's weights and gradients would be NaN
-    weights = stacked.softmax(0)[..., None]
+    # Not `logsumexp`, whose gradient gives each part a weight of 1 where all are near -1e9.
+    top = stacked.detach().amax(0)
+    shifted = stacked - top
+    lse = top + shifted.logsumexp(0)
+    weights = shifted.softmax(0)[..., None]
     total = outs[0] * weights[0]
     for out, weight in zip(outs[1:], weights[1:], strict=True):
         total = total.addcmul(out, weight)
-    return total.to(dtype), stacked.logsumexp(0).masked_fill(unseen, -torch.inf)
+    return total.to(dtype), lse.masked_fill(unseen, -torch.inf)
 
 
 def sink_gradient(sink_logits: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
-    """A sink's weight, times -delta, over all rows. A logit of -inf stands for no sink."""
-    weight = (sink_logits[:, None] - lse).exp().masked_fill(lse == -torch.inf, 0)
+    """A sink's weight, times -delta, over all rows. `lse` has pairs. A logit of -inf stands for no sink."""
+    weight = weight_of(sink_logits[:, None], lse)
     return -(weight * delta).sum((0, 2)).to(sink_logits.dtype)

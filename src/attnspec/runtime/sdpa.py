@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend
 
 from attnspec.backends import registry
 from attnspec.backends.cpu import backend as cpu
+from attnspec.backends.lse import is_coarse, pair_lse, whole_lse
 from attnspec.compiler.planner.workload import Workload
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import has_memory, is_traced, needs_gradient
@@ -62,7 +63,9 @@ def forward(call: Call, work: Workload) -> tuple[Tensor, Tensor] | None:
             results = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)
         else:
             results = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)
-    out, lse = results[0].contiguous(), results[1].reshape(q.shape[:3]).contiguous()
+    out, lse = results[0].contiguous(), pair_lse(results[1].reshape(q.shape[:3]))
+    if q.is_cpu and is_coarse(lse):
+        return None
     if not q.is_cpu:
         _triton().mend_forward(work, q, k, v, call.scoring, out, lse)
     return out, lse
@@ -70,7 +73,7 @@ def forward(call: Call, work: Workload) -> tuple[Tensor, Tensor] | None:
 
 def backward(call: Call, work: Workload, out: Tensor, lse: Tensor, grad_out: Tensor) -> list[Tensor] | None:
     """The gradients of q, k and v; None if our kernels must give them."""
-    if not _suits(call, work) or (grad_out.is_cpu and not _are_finite([grad_out])):
+    if not _suits(call, work) or (grad_out.is_cpu and (is_coarse(lse) or not _are_finite([grad_out]))):
         return None
     # cuDNN takes the output to lie as q does.
     q, out, grad_out = (x.contiguous() for x in (call.q, out, grad_out))
@@ -80,19 +83,20 @@ def backward(call: Call, work: Workload, out: Tensor, lse: Tensor, grad_out: Ten
     if kernel is None:
         return None
     given, sizes = (grad_out, q, k, v, out), (None, None, q.shape[2], k.shape[2], 0.0, causal)
+    whole = whole_lse(lse)
     seed = q.new_empty(2, dtype=torch.int64)  # of dropout, and so not read
     if q.is_cpu:
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *given, lse, 0.0, causal, scale=scale
+            *given, whole, 0.0, causal, scale=scale
         )
     elif kernel == SDPBackend.CUDNN_ATTENTION:
         grads = aten._scaled_dot_product_cudnn_attention_backward(
-            *given, lse[..., None], seed[0], seed[1], None, *sizes, scale=scale
+            *given, whole[..., None], seed[0], seed[1], None, *sizes, scale=scale
         )
     else:
         seed = seed.view(torch.uint64)
         grads = aten._scaled_dot_product_flash_attention_backward(
-            *given, lse, *sizes, seed, seed[0], scale=scale
+            *given, whole, *sizes, seed, seed[0], scale=scale
         )
     grads = [grad.contiguous() for grad in grads]
     if not q.is_cpu:

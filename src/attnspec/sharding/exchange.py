@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Backend, Gradients, Scoring, statistics_dtype
+from attnspec.backends.lse import merge_into, whole_gradient
 from attnspec.backends.score import zero_gradients
 from attnspec.backends.upload import to_device
 from attnspec.compiler.planner.workload import Workload
 from attnspec.runtime import flops
 from attnspec.runtime.call import empty_results
-from attnspec.runtime.merge import merge, sink_gradient
+from attnspec.runtime.merge import sink_gradient
 from attnspec.sharding.group import Group
 from attnspec.sharding.schedule import Message, Round, Schedule
 from attnspec.sharding.sequence import SharedSequence
@@ -133,8 +134,9 @@ def _forward(job: Job, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]
         if step.work is None:
             return
         rows = _rows(step)
-        part_out, part_lse = job.forward(step.work, q[rows], keys, values)
-        out[rows], lse[rows] = merge([out[rows], part_out], [lse[rows], part_lse])
+        so_far = out[rows], lse[rows]
+        merge_into(*so_far, *job.forward(step.work, q[rows], keys, values))
+        out[rows], lse[rows] = so_far
 
     for step in job.schedule.rounds:
         attend(step, *fetcher.take())
@@ -203,7 +205,7 @@ def _as_given(job: Job, name: str, gradient: Tensor) -> Tensor:
 
 
 class Exchange(torch.autograd.Function):
-    """The output and the log-sum-exp of this rank's queries."""
+    """The output and the log-sum-exp, in pairs, of this rank's queries."""
 
     @staticmethod
     def forward(
@@ -238,7 +240,7 @@ class Exchange(torch.autograd.Function):
             if versions is not None and versions.tolist() != ctx.versions:
                 raise RuntimeError("a table of links changed before activation checkpointing read it again")
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        grad_lse = None if grad_lse is None else grad_lse.contiguous()
+        grad_lse = None if grad_lse is None else whole_gradient(grad_lse)
         learned = tuple(compress(job.scoring.inputs, ctx.needs_input_grad[6:]))
         links = dict(zip(ctx.links, tables, strict=False))
         job = replace(job, scoring=job.scoring._replace(learned=learned, links=links))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from attnspec.backends.interface import Scoring
 from attnspec.backends.links import bind_links, check_table, placed
+from attnspec.backends.lse import whole_lse
 from attnspec.backends.score import bind
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import TableNeeded, link_table, read_batch, with_links
@@ -73,7 +74,7 @@ class ShardedAttention(nn.Module):
         scoring, given = scoring._replace(links=links), [call.scoring.links[x] for x in pattern.link_inputs]
         job = Job(sequence, schedule, call.backend, scoring, shares, name, has_batch)
         out, lse = Exchange.apply(job, table_versions(given), *call.differentiable)
-        return (out, lse) if return_lse else out
+        return (out, whole_lse(lse)) if return_lse else out
 
     def _agree(
         self, step: str, q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]

@@ -77,7 +77,7 @@ class KernelArguments:
         arguments = self.work, self.q, self.k, self.v, self.scoring
         out, lse = backend.forward(*arguments, self.q.dtype)
         *grads, of_inputs = backend.backward(*arguments, out, lse, self.grad_out, self.grad_lse, self.q.dtype)
-        return out, lse, *grads, *of_inputs
+        return out, lse.sum(-1), *grads, *of_inputs
 
 
 def fenced_table(*shape, dtype=torch.float32):

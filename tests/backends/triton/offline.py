@@ -135,7 +135,8 @@ def train(
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     with pretend(capability, compiled, shape) as launches:
         out, lse = backend.forward(*arguments, out_dtype or dtype)
-        grads = backend.backward(*arguments, out, lse, out, lse if options else None, out_dtype or dtype)
+        grad_lse = lse[..., 0].contiguous() if options else None
+        grads = backend.backward(*arguments, out, lse, out, grad_lse, out_dtype or dtype)
         if mends:
             launches.clear()
             backend.mend_forward(*arguments, out, lse)

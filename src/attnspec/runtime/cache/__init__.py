@@ -164,7 +164,7 @@ class Cache:
             self._in_use = dict.fromkeys(x.number for x in self._sharers(layer)) | self._in_use
             self._in_use[layer.number] = pattern
 
-    def attend(self, call: Call, uncached: Callable[[Call], tuple[Tensor, Tensor]], return_lse: bool) -> Any:
+    def attend(self, call: Call, uncached: Callable[[Call], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         """The call of a layer that has been admitted. `uncached` gives its result if no token came before."""
         number = call.pattern.layer.number
         check_call(call)
@@ -176,7 +176,7 @@ class Cache:
             if state.length:
                 self.states[number] = state
             state.store.is_writing = False
-            return (out, lse) if return_lse else out
+            return out, lse
         except BaseException:
             if state.store in self._stores() and (state.store.is_writing or state.length != start):
                 self.failure = f"a call of layer {number}"

@@ -13,6 +13,7 @@ from torch import Tensor
 from attnspec.backends import cache as layout
 from attnspec.backends.cache import BoundStep, Decoder, Means, NewTokens
 from attnspec.backends.interface import Candidates, statistics_dtype
+from attnspec.backends.lse import merge_into
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Arrays, Batch, Ints, Tokens, number_tokens
 from attnspec.compiler.planner import build_plan
@@ -60,7 +61,7 @@ class Chunk:
             if is_short.any() and self._decode(call, step, queries[is_short], out, lse):
                 queries = queries[~is_short]
         for keys, k, v in self._pieces(queries, call):
-            _merge_into(out, lse, *self._forward(call, queries, keys, k, v))
+            merge_into(out, lse, *self._forward(call, queries, keys, k, v))
         return out.to(call.q.dtype), lse
 
     def _forward(self, call: Call, queries: Tokens, keys: Tokens, k: Tensor, v: Tensor) -> Results:
@@ -91,7 +92,7 @@ class Chunk:
             return False
         row, slot, at = to_device(np.stack([queries.row, queries.slot, rank]), q.device)
         own = out[row, :, slot], lse[row, :, slot]
-        _merge_into(*own, part[row, :, at], part_lse[row, :, at])
+        merge_into(*own, part[row, :, at], part_lse[row, :, at])
         out[row, :, slot], lse[row, :, slot] = own
         return True
 
@@ -142,10 +143,3 @@ class Chunk:
                 f"layer {self.layer.number}: this call brings a key that the query at position "
                 f"{queries.position[query]} should have seen. `ahead` works within one call only"
             )
-
-
-def _merge_into(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
-    """As `merge`, in place. Where a log-sum-exp is -inf, its output must be zero."""
-    gap = (lse - part_lse).masked_fill_(lse == part_lse, 0)[..., None]
-    out.mul_(gap.sigmoid()).addcmul_(part, gap.neg_().sigmoid_())
-    torch.logaddexp(lse, part_lse, out=lse)

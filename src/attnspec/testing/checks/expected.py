@@ -76,7 +76,7 @@ class Expected:
     def results(self) -> dict[str, Tensor]:
         attention, grad_out, grad_lse = self._attention, _floats(self.grad_out), _floats(self.grad_lse)
         out, lse = attention.forward()
-        results = {"out": out, "lse": lse}
+        results = {"out": out, "lse": lse.sum(-1)}
         if self.gradients:
             delta = attention.row_delta(out, grad_out, grad_lse)
             results["dq"], results["dk"], results["dv"], of_inputs = attention.backward(lse, delta, grad_out)
