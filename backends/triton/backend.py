@@ -89,7 +89,7 @@ def mend_forward(
 ) -> None:
     """Overwrite another kernel's results if they are not all finite, or if its log-sum-exp `is_coarse`.
 
-    The GPU decides, so nothing waits.
+    The GPU decides, so nothing waits. The results' first three axes may lie in memory in any order.
     It is for a workload in which every query sees a key, every key is seen, and there are no links.
     """
     from attnspec.backends.triton import launch

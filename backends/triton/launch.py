@@ -21,6 +21,7 @@ from attnspec.backends.triton.arguments import (
     launch_options,
     redone,
     strided,
+    strides,
     variant,
     weighting,
 )
@@ -28,6 +29,7 @@ from attnspec.backends.triton.covering import Walk
 from attnspec.backends.triton.generate import accumulating_function
 from attnspec.backends.triton.link_kernels import Total
 from attnspec.backends.triton.linked import LinkedLauncher
+from attnspec.backends.triton.operations import disguised
 from attnspec.backends.triton.results import MERGED_ROWS, Result, merge_kernel
 from attnspec.backends.triton.schedule import Launch, Problem, Schedule, build_schedule
 from attnspec.backends.triton.sums import as_floats, empty_sums, units_for
@@ -286,8 +288,13 @@ def _result(
 ) -> Result:
     carry = carry_lse = parts = part_lse = unused
     if carries:
-        carry = final if final.dtype == torch.float32 else unused.new_empty(final.shape)
+        carry = (
+            final if final.dtype == torch.float32 and final.is_contiguous() else unused.new_empty(final.shape)
+        )
         carry_lse = unused.new_full((*final.shape[:3], 2), -math.inf)
     if part_rows:
         parts, part_lse = unused.new_empty((part_rows, final.shape[3])), unused.new_empty((part_rows, 2))
-    return Result(final, lse, sinks, carry, carry_lse, parts, part_lse)
+    row_strides = None
+    if not final.is_contiguous():  # another kernel's result, which lies as its input does
+        row_strides = tuple(disguised(stride // final.shape[3]) for stride in strides(final)[:3])
+    return Result(final, lse, sinks, carry, carry_lse, parts, part_lse, row_strides=row_strides)

@@ -12,13 +12,14 @@ import triton.language as tl
 
 from attnspec.backends.triton import fields
 from attnspec.backends.triton.edges import NEG_INF
+from attnspec.backends.triton.operations import revealed
 from attnspec.backends.triton.walk import repeat, start_program
 
 MERGED_ROWS = tl.constexpr(16)
 
 
 class Result(NamedTuple):
-    """Contiguous tensors. All but `final` are float32."""
+    """Tensors that are contiguous and of float32, but for `final`."""
 
     final: Any
     lse: Any  # None for a gradient
@@ -28,6 +29,7 @@ class Result(NamedTuple):
     parts: Any  # (copies, parts, tile, dim): the shares of a tile that was split
     part_lse: Any
     trial: Any = None  # the sum of what another kernel left in `final`; if it is finite, that stands
+    row_strides: Any = None  # of `final`'s batch, head and slot, in rows and `disguised`; None if contiguous
 
 
 class Extent(NamedTuple):
@@ -134,13 +136,22 @@ def _store_result(result, extent, program, values, lse, DIM: tl.constexpr, START
         values, lse = join(values, lse, 0.0, (sink, 0.0), True)
 
     # Even with more to come: the later launch may leave out this head or this token.
-    store_matrix(result.final, index, program.real, values, DIM, START)
+    store_matrix(result.final, _final_rows(result, program, index), program.real, values, DIM, START)
     if last and result.lse is not None:
         store_lse(result.lse, index, program.real, lse)
     if tl.load(program.record + fields.CONTINUES) != 0:
         store_matrix(result.carry, index, program.real, values, DIM, START)
         if last:
             store_lse(result.carry_lse, index, program.real, lse)
+
+
+@triton.jit
+def _final_rows(result, program, index):
+    if result.row_strides is not None:
+        index = program.slots.to(tl.int64) * revealed(result.row_strides[2])
+        index += program.head.to(tl.int64) * revealed(result.row_strides[1])
+        index += program.batch.to(tl.int64) * revealed(result.row_strides[0])
+    return index
 
 
 @triton.jit

@@ -139,6 +139,7 @@ def train(
         grads = backend.backward(*arguments, out, lse, out, grad_lse, out_dtype or dtype)
         if mends:
             launches.clear()
+            out = out.transpose(1, 2).contiguous().transpose(1, 2)
             backend.mend_forward(*arguments, out, lse)
             backend.mend_backward(*arguments, out, lse, out, grads[:3])
     return launches

@@ -192,13 +192,15 @@ def test_calls_from_several_threads():
 @pytest.mark.parametrize("spoilt", [None, 0, 2, 3, 4])
 def test_another_kernels_results_stand_unless_one_is_not_finite(monkeypatch, workers, spoilt):
     tune(monkeypatch, workers=workers, shortest_split=1)
-    case = call("global", 40, heads=(2, 1))
+    case = call("global", 40, heads=(4, 2))
     arguments, right = (
         (case.work, case.q, case.k, case.v, case.scoring),
         [*triton.forward(case.work, case.q, case.k, case.v, case.scoring, torch.float32)],
     )
     right += triton.backward(*arguments, *right, case.grad_out, None, torch.float32)[:3]
     given = [x + 1 for x in right]
+    for place in 0, 2, 3:  # as transformers lays them out
+        given[place] = given[place].transpose(1, 2).contiguous().transpose(1, 2)
     if spoilt is not None:
         given[spoilt][0, 0, 7, 3] = torch.nan
     triton.mend_forward(*arguments, *given[:2])
