@@ -33,7 +33,7 @@ setup(
         | {f"attnspec.{name}" for name in find_packages(include=[f"{top}*" for top in TOP_LEVEL])}
     ),
     include_package_data=False,
-    package_data={"": ["*.attn", "*.html", "*.css", "py.typed"]},
+    package_data={"": ["*.attn", "*.lark", "*.html", "*.css", "py.typed"]},
     ext_modules=[kernel],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

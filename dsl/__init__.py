@@ -6,11 +6,9 @@ and `layers` puts the layout together.
 
 from __future__ import annotations
 
-import gc
 import operator
 import os
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import cycle
@@ -18,14 +16,12 @@ from typing import SupportsIndex
 
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout, Mixer, Options
-from attnspec.dsl import limits, parser, syntax_hints, values
+from attnspec.dsl import hints, limits, parser, values
 from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.layers import build_layout, check_room
 from attnspec.dsl.names import Names
 
 __all__ = ["as_layer", "as_layout", "cycled", "load", "parse", "parse_number"]
-
-_LONG_TEXT = 2**16
 
 
 def parse(text: str, /, **lets: SupportsIndex | str) -> Layout:
@@ -33,10 +29,8 @@ def parse(text: str, /, **lets: SupportsIndex | str) -> Layout:
 
     Each keyword replaces the `let` of that name with an integer, or with an expression such as "4k".
     """
-    if isinstance(text, os.PathLike) or (isinstance(text, str) and syntax_hints.looks_like_path(text)):
-        raise PatternError(
-            f"expected a pattern, but got the path {os.fspath(text)!r}: {syntax_hints.PATH_FIX}"
-        )
+    if isinstance(text, os.PathLike) or (isinstance(text, str) and hints.looks_like_path(text)):
+        raise PatternError(f"expected a pattern, but got the path {os.fspath(text)!r}: {hints.PATH_FIX}")
     if not isinstance(text, str):
         raise TypeError(f"expected a pattern's text, but got {type(text).__name__}")
     return _read("<pattern>", text, _as_texts(lets))
@@ -121,23 +115,10 @@ def _read(
     count: int | None = None,
     without_attention: Collection[int] = (),
 ) -> Layout:
-    with _collector_paused() if len(text) > _LONG_TEXT else nullcontext():
-        start, statements = parser.parse_file(name, text)
-        overrides = {key: parser.parse_expression(f"<value of {key}>", value) for key, value in lets}
-        layout = build_layout(start, statements, overrides, count, without_attention)
+    start, statements = parser.parse_file(name, text)
+    overrides = {key: parser.parse_expression(f"<value of {key}>", value) for key, value in lets}
+    layout = build_layout(start, statements, overrides, count, without_attention)
     return layout if without_attention else replace(layout, source=(name, text, lets))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A long file makes millions of live objects, and scanning them for garbage would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _as_texts(lets: Mapping[str, SupportsIndex | str]) -> tuple[tuple[str, str], ...]:

@@ -420,4 +420,4 @@ def _text(argument: Value) -> str:
         return printer.pattern_text(argument.node)
     if argument.kind in (INTEGER, CONDITION):
         return printer.expression_text(argument.node)
-    return str(argument.node or argument.kind.description)
+    return str(argument.node or argument.kind.value)

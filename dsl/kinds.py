@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from attnspec.compiler.ir.errors import PatternError
-from attnspec.dsl import syntax_hints, values
+from attnspec.dsl import hints, values
 from attnspec.dsl.source import Span
 from attnspec.dsl.values import CONDITION, INPUT, INTEGER, LIST, MAMBA, MIXER, PATTERN, Kind, Value
 
@@ -11,8 +11,8 @@ _FIXES = {
     (PATTERN, CONDITION): "write 'where({})'",
     (PATTERN, INTEGER): "write a pattern, such as 'local({})'",
     (PATTERN, INPUT): "write 'same({0})', 'global_tokens({0})' or 'links({0})'",
-    (PATTERN, LIST): syntax_hints.SEPARATE_LAYERS + ", inside parentheses",
-    (PATTERN, MAMBA): "it is a whole layer: " + syntax_hints.SEPARATE_LAYERS,
+    (PATTERN, LIST): hints.SEPARATE_LAYERS + ", inside parentheses",
+    (PATTERN, MAMBA): "it is a whole layer: " + hints.SEPARATE_LAYERS,
     (PATTERN, MIXER): "it is a whole layer, or a top-level '|' term of one",
     (CONDITION, PATTERN): "patterns combine with '&', '|' and '~', outside 'where'",
     (CONDITION, INPUT): "write '{0}[i]' or '{0}[j]'",
@@ -26,7 +26,7 @@ _SYMBOLS = {word: symbol for symbol, word in _WORDS.items()}
 
 def mismatch(expected: Kind, value: Value, span: Span) -> PatternError:
     fix = _FIXES.get((expected, value.kind), "").format(value.node if value.kind is INPUT else span.brief)
-    return span.error(f"expected {expected.description}, but got {value.kind.description}", fix)
+    return span.error(f"expected {expected.value}, but got {value.kind.value}", fix)
 
 
 def exactly(kind: Kind, value: Value, span: Span) -> Value:

@@ -8,7 +8,7 @@ from dataclasses import fields
 
 from attnspec.compiler import ir
 from attnspec.compiler.layout import Model, Options
-from attnspec.dsl import limits, syntax, syntax_hints
+from attnspec.dsl import hints, limits, syntax
 from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.names import builtins
 from attnspec.dsl.source import Span, one_of
@@ -27,7 +27,7 @@ def check_keys(settings: Sequence[Setting], *records: type[Model] | type[Options
         key = setting.key
         if key not in is_flag:
             is_layer = key in builtins() or key in ("mamba", "mixer")
-            fix = syntax_hints.SEPARATE_LAYERS if is_layer and key != "sinks" else one_of(key, is_flag)
+            fix = hints.SEPARATE_LAYERS if is_layer and key != "sinks" else one_of(key, is_flag)
             raise setting.span.error(f"unknown {what} '{key}'", fix)
         if key in seen:
             raise setting.span.error(f"{what} '{key}' is given twice", "remove one")

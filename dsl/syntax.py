@@ -1,4 +1,7 @@
-"""A pattern file as it was written. Names are in lower case."""
+"""A pattern file as it was written: its tokens, and the tree that the parser makes.
+
+Names are in lower case.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,21 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 
+import lark
+
 from attnspec.dsl.source import Span
+
+# The texts of tokens that can be written in several ways, or that only their place tells from a name.
+END = ";"
+TIMES = "×"
+GRID = "GRID"
+DECLARATIONS = ("layers", "model", "input", "let", "def")  # with GRID, the statements that are no layer
+
+
+class Token(lark.Token):
+    """A string in lower case. Its `type` is a terminal of the grammar."""
+
+    span: Span
 
 
 @dataclass(slots=True, eq=False)

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,15 +15,19 @@ from attnspec.compiler import ir
 from attnspec.dsl.source import Span
 
 
-class Kind(NamedTuple):
-    """What a value is. It is no Enum, whose members are slow to look up in Python 3.11."""
+class Kind(Enum):
+    """What an expression stands for. Each value is how a message names that kind."""
 
-    description: str
+    INTEGER = "an integer"
+    CONDITION = "a condition"
+    PATTERN = "a pattern"
+    INPUT = "an input"
+    LIST = "a list of integers"
+    MAMBA = "a mamba layer"
+    MIXER = "a mixer"
 
 
-INTEGER, CONDITION, PATTERN = Kind("an integer"), Kind("a condition"), Kind("a pattern")
-INPUT, LIST, MAMBA = Kind("an input"), Kind("a list of integers"), Kind("a mamba layer")
-MIXER = Kind("a mixer")
+INTEGER, CONDITION, PATTERN, INPUT, LIST, MAMBA, MIXER = Kind
 
 
 class PendingError(NamedTuple):

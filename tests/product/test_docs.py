@@ -29,7 +29,9 @@ def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "snippet"}
     for excuse, language, code in BLOCK.findall(page.read_text()):
-        assert language in ("python", "attn", "sh", "text", "json"), f"which language is this?\n{code}"
+        assert language in ("python", "attn", "sh", "text", "json", "lark"), (
+            f"which language is this?\n{code}"
+        )
         if excuse:
             continue
         if language == "python":
@@ -54,3 +56,8 @@ def test_links(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_grammar_in_the_docs_is_the_parsers():
+    grammar = (ROOT / "dsl/grammar.lark").read_text(encoding="utf-8")
+    assert f"```lark\n{grammar}```" in (ROOT / "docs/language.md").read_text(encoding="utf-8")

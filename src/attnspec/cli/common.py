@@ -27,7 +27,7 @@ from attnspec.cli.array_files import read_arrays, require_whole_numbers
 from attnspec.compiler.batch import MAX_TOKENS, check_input_names
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.dsl import limits, syntax_hints
+from attnspec.dsl import hints, limits
 
 DIFFERENCE, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -104,11 +104,11 @@ def read_settings(settings: list[str] | None, option: str = "--set") -> dict[str
 def read_layout(file: Path | None, text: str | None, settings: list[str] | None = None) -> Layout:
     lets = read_settings(settings)
     if file is None and text is not None:
-        if syntax_hints.looks_like_path(text):
+        if hints.looks_like_path(text):
             raise ValueError(f"-e takes a pattern's text, but got the path {text!r}: leave out -e")
         return dsl.parse(text, **lets)
     if file is not None and text is None:
-        if "(" in file.name and not syntax_hints.looks_like_path(str(file)) and not file.exists():
+        if "(" in file.name and not hints.looks_like_path(str(file)) and not file.exists():
             raise ValueError(f"{file}: No such file. If that is a pattern's text, put -e before it")
         return dsl.load(file, **lets)
     raise ValueError(f"expected a pattern file or -e 'TEXT'; got {'neither' if file is None else 'both'}")

@@ -1,17 +1,33 @@
-"""The likely fix for text that does not parse."""
+"""Errors for text that does not parse, each with the likely fix."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from attnspec.compiler.ir.errors import PatternError
-from attnspec.dsl.source import Span, did_you_mean
-from attnspec.dsl.tokens import DECLARATIONS, END, TIMES, Tokens
+from attnspec.dsl.source import Source, Span, did_you_mean
+from attnspec.dsl.syntax import DECLARATIONS, END, TIMES, Token
 
 PATH_FIX = "read a file with attnspec.load(path)"
 SEPARATE_LAYERS = "separate layers with ';' or a line end"
 
 _PATH = re.compile(r"[^\n#;()]*\.attn|[\w.~:-]*[/\\][\w.~:/\\-]*|[\w-]+\.[a-z]+", re.IGNORECASE)
+_EXPONENT = re.compile(r"\^\s*[2-9]")
+
+_CHARACTER_FIXES = {
+    "!": "write '~' before a pattern, and 'not' before a condition",
+    "^": "there are no bitwise operators: write a bit with '//' and '%'",
+    "?": "write 'a if condition else b'",
+    ":": "write '=' to give a value; an input takes no slices, but one index for each axis",
+    "\\": "a statement runs on where its line ends in '&', '|' or ','",
+    "≤": "write '<='",
+    "≥": "write '>='",
+    "≠": "write '!='",
+    **dict.fromkeys("−–—", "write '-'"),
+    **dict.fromkeys("{}", "use parentheses"),
+    **dict.fromkeys("\"'“”‘’`", "remove the quotes"),
+}
 
 # Each is tried on the whole statement, as words with one space between them and `»` before the
 # word that the parser refused. The first that matches gives the fix.
@@ -69,16 +85,27 @@ def looks_like_path(text: str) -> bool:
     return len(text) < 4096 and _PATH.fullmatch(text.strip()) is not None
 
 
-def unexpected_token(tokens: Tokens, index: int) -> PatternError:
-    texts, start, stop = tokens.texts, index, index
-    while start > max(index - 200, 0) and texts[start - 1] != END:
+def unexpected_character(source: Source, offset: int, follows_number: bool) -> PatternError:
+    """Returns the error for a character that starts no token."""
+    character = source.text[offset]
+    fix = _CHARACTER_FIXES.get(character, "")
+    if character == "^" and (follows_number or _EXPONENT.match(source.text, offset)):
+        fix = "write '**' for a power"
+    return Span(source, offset, offset + 1).error(f"unexpected character {character!r}", fix)
+
+
+def unexpected_token(tokens: Sequence[Token], index: int) -> PatternError:
+    """Returns the error for the token that the parser refused, which may be the end of a statement."""
+    # The fix is guessed from the statement around that token, as far as it is near.
+    start = stop = index
+    while start > max(index - 200, 0) and tokens[start - 1] != END:
         start -= 1
-    while stop < index + 10 and texts[stop] not in (END, ""):
+    while stop < index + 10 and tokens[stop] not in (END, ""):
         stop += 1
-    fix = _fix([text[:40].replace(TIMES, "x") for text in texts[start:stop]], index - start)
+    fix = _fix([token[:40].replace(TIMES, "x") for token in tokens[start:stop]], index - start)
     if stop > index:
-        return tokens.span(index).error(f"unexpected '{tokens.span(index).brief}'", fix)
-    last = tokens.span(index - 1)
+        return tokens[index].span.error(f"unexpected '{tokens[index].span.brief}'", fix)
+    last = tokens[index - 1].span
     return Span(last.source, last.end, last.end).error(f"the statement stops short after '{last.brief}'", fix)
 
 
