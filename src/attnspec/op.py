@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.flop_counter import register_flop_formula
 
 from attnspec.backends.interface import statistics_dtype
 from attnspec.backends.links.top import empty_table
 from attnspec.backends.lse import fill_unseen, pair_lse, whole_gradient, whole_lse
-from attnspec.runtime import capturing, choice, flops, sdpa, sequence_ids, tracing  # noqa: F401 (programs need it)
+from attnspec.runtime import capturing, choice, flops, refills, sdpa, sequence_ids, tracing  # noqa: F401 (programs need it)
 from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, snapshot
 from attnspec.runtime.call import Call, check_tensors, empty_results, for_batch, read_scoring
 from attnspec.runtime.merge import sink_gradient
@@ -246,14 +247,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def table_versions(tables: Iterable[Tensor]) -> Tensor | None:
     """How often each has been written to: a table that stays on the device has no hash."""
-    counts = [] if tracing.is_traced() else [x._version for x in tables if not x.is_inference()]
+    real = [] if tracing.is_recorded() else [x for x in tables if tracing.has_memory(x)]
+    counts = [x._version for x in real if not x.is_inference()]
     return torch.tensor(counts, device="cpu") if counts else None
 
 
 def _digest(handle: Tensor | None) -> bytes | None:
-    if handle is None or not tracing.has_memory(handle) or tracing.is_traced():
+    if handle is None or not tracing.has_memory(handle) or tracing.is_recorded():
         return None
-    return handle.numpy().tobytes()
+    with _disable_current_modes():  # selective checkpointing refuses an op that only one of its runs has
+        return handle.numpy().tobytes()
 
 
 def _differentiate(
@@ -264,10 +267,7 @@ def _differentiate(
     given = ctx.settings.with_tensors(saved)
     digests = zip(ctx.digests, map(_digest, (given.handle, versions)), strict=True)
     if any(then and now and then != now for then, now in digests):
-        raise RuntimeError(
-            "attention_mask, document_ids or inputs changed before activation checkpointing read them "
-            "again: call attnspec.prepare outside the checkpoint, and pass batch="
-        )
+        raise refills.changed_error("attention_mask, document_ids or an input")
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     if not given.paired_lse:  # one float a row may be too coarse, so the pairs are computed again
         given = given._replace(paired_lse=True)

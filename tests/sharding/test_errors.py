@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import attnspec
 
@@ -75,3 +76,18 @@ def test_a_second_derivative_is_refused(on_ranks):
 def test_a_process_group_is_needed():
     with pytest.raises(RuntimeError, match="init_process_group"):
         attnspec.context_parallel("global", 8)
+
+
+def refilled(group, reentrant):
+    sharded, x = attnspec.context_parallel("local(4)", 8, group), torch.randn(1, 1, 4, 8, requires_grad=True)
+    ids = sharded.positions[None] // 3
+    out = checkpoint(lambda x: sharded[0](x, x, x, document_ids=ids), x, use_reentrant=reentrant)
+    if dist.get_rank(group) == 1:
+        ids.fill_(1)
+    with pytest.raises((RuntimeError, ValueError), match="document_ids changed before activation"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_ids_that_one_rank_fills_again_under_checkpointing(on_ranks, reentrant):
+    on_ranks(2, refilled, reentrant)

@@ -6,6 +6,7 @@ A prepared batch is only tensors, so tracers and autograd carry it as they do an
 from __future__ import annotations
 
 import hashlib
+import zlib
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from attnspec.compiler import batch as host
+from attnspec.runtime import refills
 from attnspec.runtime.tracing import is_transformed, needs_dispatcher
 
 ARRAY_NAMES = "attention_mask", "document_ids", "query_mask", "query_document_ids"
@@ -140,17 +142,19 @@ def check_given_once(inputs: Iterable[str], prepared: Container[str]) -> None:
         raise ValueError(f"got inputs {twice} both in batch= and in inputs=")
 
 
-def as_tensor(value: Any) -> Any:
+def as_tensor(value: Any, what: str = "an array") -> Any:
     """A tensor or None as it is; anything else on the host, whatever the default device."""
     if value is None or isinstance(value, Tensor):
         return value
+    if isinstance(value, np.ndarray) and not torch.compiler.is_compiling():
+        refills.watch(what, value, lambda: hash(value.tobytes()))
     # A copy, since torch refuses a reversed array and warns of a read-only one; and a list keeps 64 bits.
     return torch.as_tensor(np.array(value), device="cpu")
 
 
 def as_input(name: str, value: Any) -> Tensor:
     try:
-        return value if isinstance(value, Tensor) else torch.as_tensor(np.array(value), device="cpu")
+        return value if isinstance(value, Tensor) else as_tensor(np.asarray(value), f"input '{name}'")
     except (TypeError, ValueError):
         raise TypeError(
             f"input '{name}' is a {type(value).__name__}; expected a tensor, or an array of numbers"
@@ -164,7 +168,7 @@ def to_numpy(tensor: Tensor | None) -> Any:
 
 
 def _copy(arrays: Mapping[str, Any], shares_plans: bool) -> tuple[dict[str, Tensor], Tensor]:
-    tensors = [as_tensor(x).detach() for x in arrays.values()]
+    tensors = [as_tensor(x, name).detach() for name, x in arrays.items()]
     run = torch.ops.attnspec.snapshot if needs_dispatcher(*tensors) else _snapshot
     *copies, handle = run(tensors, "\n".join(arrays), shares_plans)
     return dict(zip(arrays, copies, strict=True)), handle
@@ -189,8 +193,9 @@ def _snapshot(arrays: Sequence[Tensor], names: str, shares_plans: bool) -> list[
     if not shares_plans:  # a layer would check them too, but far from the line that is at fault
         _check(contents)
     digest = hashlib.sha256(repr([(name, x.shape, x.dtype.char) for name, x in contents.items()]).encode())
-    for array in contents.values():
+    for given, (name, array) in zip(arrays, contents.items(), strict=True):
         digest.update(array)
+        refills.watch(name, given, lambda: zlib.crc32(array))  # noqa: B023
     return [*copies, torch.tensor([*digest.digest(), shares_plans], dtype=torch.uint8, device="cpu")]
 
 

@@ -12,7 +12,7 @@ from attnspec.backends import arguments, links
 from attnspec.backends.interface import Backend, Scoring, statistics_dtype
 from attnspec.compiler.batch import by_lower_case_name, check_input_names
 from attnspec.compiler.shapes import CallSizes, check_shape
-from attnspec.runtime import dispatch
+from attnspec.runtime import dispatch, refills
 from attnspec.runtime.batch import (
     NO_ARRAYS,
     PreparedBatch,
@@ -62,6 +62,12 @@ class Call(NamedTuple):
         """With a table for each of the pattern's `tops`."""
         chosen = {top.table: table for top, table in zip(self.pattern.tops, tables, strict=True)}
         return self._replace(scoring=self.scoring._replace(links={**self.scoring.links, **chosen}))
+
+    def watch_inputs(self) -> None:
+        """Raises if a checkpoint runs the call again, and an input outside its batch has changed."""
+        if self.scoring.inputs or self.scoring.links:
+            tables = {name: self.scoring.links[name] for name in self.pattern.link_inputs}
+            refills.watch_versions({**self.scoring.inputs, **tables})
 
     def table_rows(self) -> dict[str, int]:
         """Checks the caller's tables of links, and returns the number of rows in each."""

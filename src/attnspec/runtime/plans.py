@@ -63,6 +63,7 @@ def workload_of(call: Call) -> Workload:
     pattern, batch = call.pattern, call.batch
     (batch_size, heads, queries, _), length = call.q.shape, call.k.shape[2]
     names = call.batch_inputs
+    call.watch_inputs()
     if pattern.input_axes:
         call.check_input_shapes(queries, length)
     shape: Hashable = (

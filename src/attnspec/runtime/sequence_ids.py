@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnspec.compiler.batch import real_tokens
+from attnspec.runtime import refills
 from attnspec.runtime.batch import to_numpy
 from attnspec.runtime.tracing import is_transformed, needs_dispatcher
 
@@ -57,6 +58,7 @@ def _ids(name: str, given: Tensor, tokens: int) -> Tensor:
             f"{name} has shape {tuple(given.shape)} and {given.dtype}; expected a vector of integers"
         )
     starts = given.to("cpu", torch.int64)
+    refills.watch(name, given, lambda: tuple(starts.tolist()))
     lengths = starts.diff()
     if starts[0] != 0:
         raise ValueError(f"{name} starts at {starts[0]}; expected 0, and then the running sum of the lengths")

@@ -13,11 +13,21 @@ from torch.autograd import forward_ad
 
 NO_FORWARD_MODE = "attnspec attention has no forward-mode derivative"
 _PLAIN = Tensor, torch.nn.Parameter
+_PROXY = torch._C._TorchDispatchModeKey.PROXY  # the mode of `make_fx`
 
 
 def is_traced() -> bool:
     """Whether a tracer or a dispatch mode sees each op."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_recorded() -> bool:
+    """Whether a tracer is making a program of the ops. A mode that only watches them does not count."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._get_dispatch_mode(_PROXY) is not None
+    )
 
 
 def has_memory(x: Tensor) -> bool:

@@ -86,6 +86,7 @@ class ShardedAttention(nn.Module):
         sequence = self.sequence
         with sequence.agreement(step) as check:
             call = self._read(q, k, v, **keywords)
+            call.watch_inputs()
             for name, table in call.scoring.links.items():
                 check_table(name, table, call.q)
                 sequence.share_axis(f"input '{name}'", table.shape)
