@@ -202,7 +202,7 @@ def stages(report: Report, names: list[str], rehearse: bool) -> list[Stage]:
                 0.25,
                 ["tests/backends/triton/test_gpu.py"],
                 MODEL_TESTS,
-                ["tests/hf/test_fit.py", "-m", "gpu"],
+                ["tests/runtime/test_sdpa_on_cuda.py", "tests/hf/test_fit.py", "-m", "gpu"],
             )
         ),
         *timings(0.45, [first], *CASES, *STEP_CASES),

@@ -27,7 +27,7 @@ def attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> tuple[Te
     """Returns the output, and the log-sum-exp in pairs."""
     if not isinstance(cache, Cache):
         raise TypeError(f"cache is a {type(cache).__name__}; expected one from stack.new_cache()")
-    if torch.compiler.is_compiling() and not (torch.compiler.is_exporting() or tracing.is_transformed()):
+    if torch.compiler.is_compiling() and not (tracing.is_exporting() or tracing.is_transformed()):
         call = read()
         if not tracing.needs_gradient(*call.differentiable):  # an op that writes can have none
             arguments = op.Arguments.of(call)._replace(layer=pattern.layer.number)
@@ -44,7 +44,8 @@ def _attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> tuple[T
 @torch.library.impl("attnspec::cached", "default")
 def _cached(handle: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     call = op.Arguments(*arguments).call(cached=True)
-    return _attend(cache_of(handle), call.pattern, lambda: call)
+    out, lse = _attend(cache_of(handle), call.pattern, lambda: call)
+    return out.contiguous(), lse  # as its fake says, though SDPA may have taken a first call
 
 
 @torch.library.register_fake("attnspec::cached")

@@ -100,8 +100,11 @@ class Attention(nn.Module):
             out, lse = tracing.outside_graph(transforms.attend, read())
         else:
             call = read()
-            if not return_lse and (fused := sdpa.attend(call)) is not None:
-                return fused
+            if not return_lse and sdpa.may_attend(call):
+                if (fused := sdpa.attend(call)) is not None:
+                    return fused
+                # With the backend named, the op does not ask SDPA again.
+                call = call._replace(backend_name=dispatch.fastest(call.q.device, call.q.dtype, q.shape[3]))
             out, lse = op.attend(call)
         return (out, whole_lse(lse)) if return_lse else out
 

@@ -28,7 +28,7 @@ SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? seed, Tensor? attention_mask, "
     "Tensor? document_ids, Tensor[] inputs, str pattern, int layer, str backend, float? scale, "
     "float softcap, float dropout_p, Tensor? handle=None, Tensor? query_mask=None, "
-    "Tensor? query_document_ids=None, bool paired_lse=False"
+    "Tensor? query_document_ids=None, bool paired_lse=False, bool keeps_layout=False"
 )
 
 
@@ -54,6 +54,8 @@ class Arguments(NamedTuple):
     query_document_ids: Tensor | None = None
     # Whether the log-sum-exp is the pairs of `backends.lse`. Programs of 0.1 and 0.2 take one float a row.
     paired_lse: bool = False
+    # Whether the output lies in memory as q does, and each gradient as its tensor. Else they are contiguous.
+    keeps_layout: bool = False
 
     @staticmethod
     def of(call: Call) -> Arguments:
@@ -75,6 +77,7 @@ class Arguments(NamedTuple):
             dropout_p=scoring.dropout_p,
             handle=batch.handle,
             paired_lse=True,
+            keeps_layout=sdpa.keeps_layout(call),
         )
 
     def named_inputs(self) -> dict[str, Tensor]:
@@ -100,6 +103,13 @@ class Arguments(NamedTuple):
 
     def without_tensors(self) -> Arguments:
         return self.with_tensors([None] * len(TENSORS))
+
+    def laid_out(self, result: Tensor, like: Tensor) -> Tensor:
+        """Returns a result with the strides that the op promises, whichever kernel made it."""
+        return sdpa.laid_out_as(result, like) if self.keeps_layout else result.contiguous()
+
+    def empty_like(self, x: Tensor) -> Tensor:
+        return torch.empty_like(x) if self.keeps_layout else x.new_empty(x.shape)
 
     def call(self, cached: bool = False) -> Call:
         """An exported program calls the op with no module before it, and the kernels trust what they get."""
@@ -163,7 +173,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     tracing.refuse_onnx()
     given = Arguments(*arguments)
     out, lse = _run(given.call())
-    return out, lse if given.paired_lse else whole_lse(lse)
+    return given.laid_out(out, given.q), lse if given.paired_lse else whole_lse(lse)
 
 
 def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -175,6 +185,8 @@ def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor]:
             f"got a tensor on the meta device, which holds no values, beside q on {given.q.device}"
         )
     out, lse = empty_results(given.q, given.v)
+    if given.keeps_layout:
+        out = torch.empty_like(given.q)
     return out, lse if given.paired_lse else whole_lse(lse)
 
 
@@ -206,14 +218,19 @@ def _backward(
             )
     if not (q.numel() and k.numel()):
         delta = lse.new_zeros(rows) if grad_lse is None else -grad_lse.contiguous()
-        return *(x.new_zeros(x.shape) for x in (q, k, v)), delta, [x.new_zeros(x.shape) for x in inputs]
+        return (
+            *(given.empty_like(x).zero_() for x in (q, k, v)),
+            delta,
+            [x.new_zeros(x.shape) for x in inputs],
+        )
     lse = lse.contiguous() if given.paired_lse else pair_lse(lse)
     results = out, lse, grad_out, None if grad_lse is None else grad_lse.contiguous()
     work = workload_of(call)
     if grad_lse is None and (of_qkv := sdpa.backward(call, work, *results[:3])):
-        return *of_qkv, lse.new_zeros(rows), []
+        return *map(given.laid_out, of_qkv, (q, k, v)), lse.new_zeros(rows), []
     grads = call.backend.backward(work, q, k, v, scoring, *results, q.dtype)
-    return *grads[:4], [grad.to(x.dtype) for grad, x in zip(grads.inputs, inputs, strict=True)]
+    of_inputs = [grad.to(x.dtype) for grad, x in zip(grads.inputs, inputs, strict=True)]
+    return *map(given.laid_out, grads[:3], (q, k, v)), grads.delta, of_inputs
 
 
 def _empty_gradients(
@@ -224,9 +241,10 @@ def _empty_gradients(
     *arguments: Any,
     learned: Sequence[int] = (),
 ) -> tuple[Any, ...]:
-    inputs = [Arguments(*arguments).inputs[place] for place in learned]
+    given = Arguments(*arguments)
+    inputs = [given.inputs[place] for place in learned]
     delta = lse.new_empty(lse.shape[:3])
-    return *(x.new_empty(x.shape) for x in arguments[:3]), delta, [x.new_empty(x.shape) for x in inputs]
+    return *map(given.empty_like, (given.q, given.k, given.v)), delta, [x.new_empty(x.shape) for x in inputs]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

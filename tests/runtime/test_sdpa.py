@@ -1,17 +1,18 @@
 """`auto` and PyTorch's fused kernels. In float64 on a CPU those are the fastest way."""
 
 from contextlib import contextmanager
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import pytest
 import torch
-from torch.nn.attention import SDPBackend
 from torch.testing import assert_close
 
 import attnspec
-from attnspec.backends.triton import backend as triton
-from attnspec.runtime import dispatch, plans, sdpa
+from attnspec import op
+from attnspec.backends import registry
+from attnspec.runtime import dispatch, sdpa
 from attnspec.runtime.call import read_call
+from tests.runtime.fused_kernels import RecordedKernels, addresses
 
 FORWARD = "aten::_scaled_dot_product_flash_attention_for_cpu"
 X = torch.randn(2, 4, 6, 8, generator=torch.Generator().manual_seed(0))
@@ -163,19 +164,86 @@ def test_the_log_sum_exp_has_its_gradient():
     assert torch.autograd.gradcheck(lambda *x: attnspec.attention(*x, "global", return_lse=True), leaves(3))
 
 
-@pytest.mark.parametrize("kernel", [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION])
+@pytest.mark.parametrize("way", ["eager", "aot_eager", "inductor"])
+def test_tensors_in_the_layout_of_transformers_are_not_copied(way):
+    layer, qkv = attnspec.compile("global")[0], leaves(9)
+
+    def attend(q, k, v):
+        return layer(q, k, v).transpose(1, 2).contiguous()
+
+    if way != "eager":
+        torch.compiler.reset()
+        attend = torch.compile(attend, backend=way, fullgraph=True, dynamic=True)
+    grad_out = torch.randn(2, 9, 4, 8, dtype=torch.float64)
+    with patch.object(sdpa, "aten", RecordedKernels()) as kernels:
+        out = attend(*qkv)
+        grads = torch.autograd.grad(out, qkv, grad_out)
+    forward, backward = kernels.calls
+    assert addresses(forward.arguments[:3]) == addresses(qkv)
+    assert addresses(backward.arguments[:5]) == addresses([grad_out, *qkv, out])
+    assert addresses([forward.results[0], *backward.results]) == addresses([out, *grads])
+    expected = attnspec.attention(*qkv, "global", backend="reference").transpose(1, 2)
+    assert_close((out, grads), (expected, torch.autograd.grad(expected, qkv, grad_out)))
+
+
+@pytest.mark.parametrize("first_real", [0, 1], ids=["SDPA's kernels", "ours"])
+def test_the_ops_results_lie_as_its_fake_says(first_real):
+    mask = torch.arange(9).expand(2, 9) >= first_real
+    call = read_call(
+        attnspec.compile("global")[0].pattern, "auto", *leaves(9), attention_mask=mask, training=False
+    )
+    arguments = op.Arguments.of(call)
+    assert arguments.keeps_layout
+    out, lse = op.attention(*arguments)
+    with torch.no_grad():
+        torch.library.opcheck(op.attention, tuple(arguments), test_utils="test_faketensor")
+        grads = op.attention_backward(out, lse, out, None, *arguments)[:3]
+    assert [x.stride() for x in (out, *grads)] == [x.stride() for x in (call.q, call.q, call.k, call.v)]
+
+
+def test_an_exported_program_takes_any_layout():
+    class Joined(torch.nn.Module):
+        def forward(self, q, k, v):
+            return attnspec.attention(q, k, v, "global").transpose(1, 2).contiguous().view(2, 9, -1)
+
+    qkv = leaves(9)
+    program = torch.export.export(Joined(), tuple(qkv)).module()
+    assert_close(program(*(x.contiguous() for x in qkv)), Joined()(*qkv))
+
+
+@torch.no_grad()
+def test_a_compiled_prefill_in_the_layout_of_transformers():
+    stack, qkv = attnspec.compile("global"), leaves(9)
+    torch.compiler.reset()
+    out = torch.compile(stack[0], fullgraph=True)(*qkv, cache=stack.new_cache())
+    assert_close(out, torch.from_numpy(attnspec.reference("global", *qkv)))
+
+
+@torch.no_grad()
+def test_a_call_that_sdpa_declines_is_checked_once():
+    q, k, v = leaves(9)
+    v[0, 0, 5] = torch.inf
+    with patch.object(sdpa, "_are_finite", wraps=sdpa._are_finite) as check:
+        assert attnspec.attention(q, k, v, "global")[:, :, :5].isfinite().all()
+    assert check.call_count == 1
+
+
+@pytest.mark.parametrize("backend", ["blocksparse", "triton"])
 @pytest.mark.parametrize("text", ["global", "bidirectional; global"])
-def test_the_calls_to_cudas_kernels_fit_their_schemas(kernel, text):
-    q, k, v = (x.detach().to("meta", torch.bfloat16) for x in leaves(9))
-    call = read_call(attnspec.compile(text)[0].pattern, "auto", q, k, v, training=False)
-    work, mend = plans.workload_of(call), Mock()
+def test_products_too_large_for_sdpas_log_sum_exp(text, backend):
+    """The CPU's fused kernel stands in for a GPU's, with and without Triton to mend its results."""
+    if reason := registry.load(backend).refusal(torch.device("cpu"), torch.float32):
+        pytest.skip(reason)
+    q, k, v = (x.detach().float() for x in leaves(9))
+    q[..., 1:], q[..., 0], k[..., 0] = 0, -(2.0**15), 2.0**15
+    v.requires_grad_()
     with (
-        patch.multiple(sdpa, _is_faster=lambda call: True, _kernel=lambda *_: kernel),
-        patch.multiple(triton, mend_forward=mend.forward, mend_backward=mend.backward),
-        patch.object(dispatch, "choose_backend", lambda *_: triton),
+        patch.object(sdpa, "_CPU_DTYPES", {torch.float32}),
+        patch.object(dispatch, "fastest", lambda *_: backend),
+        called_ops() as called,
     ):
-        out, lse = sdpa.forward(call, work)
-        results = out, lse, *sdpa.backward(call, work, out, lse, out)
-    assert [x.shape for x in results] == [q.shape, (*q.shape[:3], 2), q.shape, k.shape, v.shape]
-    assert lse.dtype == torch.float32 and all(x.is_contiguous() for x in results)
-    assert [each[0] for each in mend.mock_calls] == ["forward", "backward"]
+        (grad,) = torch.autograd.grad(attnspec.attention(q, k, v, text).sum(), v)
+    assert FORWARD in called
+    seen = torch.from_numpy(attnspec.mask(text, 9)).float()
+    weights = seen / seen.sum(1, keepdim=True)
+    assert_close(grad, 2 * weights.sum(0)[:, None].expand_as(grad))  # two heads read each value

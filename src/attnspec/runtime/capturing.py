@@ -8,17 +8,15 @@ from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.simplify.faults import possible_faults
-from attnspec.runtime import dispatch
+from attnspec.runtime import dispatch, tracing
 from attnspec.runtime.call import Call
 from attnspec.runtime.pattern import pattern_of
 
 
 def can_be_captured(call: Call) -> bool:
     """An exported program does not know yet where its tensors will lie."""
-    if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
+    if not torch.compiler.is_compiling() or tracing.is_exporting():
         return False
-    from attnspec.runtime.dynamo import constant
-
     q, scoring = call.q, call.scoring
     if call.batch.arrays or call.batch_inputs:
         return False
@@ -29,7 +27,7 @@ def can_be_captured(call: Call) -> bool:
         return False
     if q.shape[3] > MAX_HEAD_DIM or call.v.shape[3] > MAX_HEAD_DIM:
         return False
-    return constant(_keeps_off_the_host, call.pattern.text, call.backend_name, q.device, q.dtype)
+    return tracing.constant(_keeps_off_the_host, call.pattern.text, call.backend_name, q.device, q.dtype)
 
 
 def _keeps_off_the_host(text: str, backend: str, device: torch.device, dtype: torch.dtype) -> bool:

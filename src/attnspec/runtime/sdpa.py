@@ -1,28 +1,30 @@
 """When `auto` hands a call to PyTorch's own fused attention: it must mean the same there, and be faster.
 
-A call that needs only its output goes to SDPA itself. Inside our op it goes to the kernel that SDPA would
-pick, since only that gives the log-sum-exp. So compiled, exported and cached calls decide as they run.
+We call SDPA's kernels ourselves, since only they give the log-sum-exp, and since SDPA may pick one with a
+known fault. That happens inside our op too, so compiled, exported and cached calls decide as they run.
 
 Those kernels multiply a hidden value by a weight of 0, so an infinity there would reach queries that do not
-see it. They also have their own answers for a row with no finite score. Such results are made again by ours.
+see it. They also have their own answers for a row with no finite score, and keep the log-sum-exp in one
+float. The `triton` backend finds such results on the GPU and makes them again. Without it, the host looks.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from attnspec.backends import registry
 from attnspec.backends.cpu import backend as cpu
 from attnspec.backends.lse import is_coarse, pair_lse, whole_lse
+from attnspec.backends.triton import backend as triton
+from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.planner.workload import Workload
+from attnspec.runtime import tracing
 from attnspec.runtime.call import Call
-from attnspec.runtime.tracing import has_memory, is_traced, needs_gradient
+from attnspec.runtime.pattern import pattern_of
 
 aten = torch.ops.aten
 
@@ -32,30 +34,90 @@ _HALF = (torch.float16, torch.bfloat16)
 _CPU_DTYPES = {torch.float64} | ({torch.float32, *_HALF} if cpu.instruction_set is None else set())
 _CPU_DTYPES |= {torch.bfloat16} if torch.cpu.get_capabilities().get("amx_bf16") else set()
 
+# Older ones reuse a backward graph that any caller built for a gradient with other strides (pytorch#191576).
+_HAS_SOUND_CUDNN_BACKWARD = torch.__version__ >= "2.14"
+# cuDNN compiles a graph for each shape. So it gets only the first few, and keeps them: a call's bits stay.
+_MOST_CUDNN_SHAPES = 16
+_cudnn_shapes: set[Hashable] = set()
+
+
+def may_attend(call: Call) -> bool:
+    """Returns whether a call that needs only its output is for `attend` to decide, and not for our op."""
+    # A traced program must serve every length, so it may not lean on what holds for this one.
+    if not _is_faster(call) or tracing.is_traced() or not tracing.has_memory(call.q):
+        return False
+    if call.batch.handle is not None or tracing.needs_gradient(*call.differentiable):
+        return False
+    return call.q.is_cpu or not _is_causal(call)  # a GPU's causal result may need mending
+
 
 def attend(call: Call) -> Tensor | None:
-    """SDPA's output; None if the call must go through our op."""
-    q, k, v = call.q, call.k, call.v
-    # A traced program must serve every length, so it may not lean on what holds for this one.
-    if not _is_faster(call) or is_traced() or not has_memory(q) or call.batch.handle is not None:
+    """Returns SDPA's output with no plan made, or None if our kernels must give it."""
+    kernel = _kernel(call) if _is_plain(call) else None
+    if kernel is None or (call.q.is_cpu and not _are_finite([call.q, call.k, call.v])):
         return None
-    causal = _is_causal(call)
-    if not _is_plain(call) or (causal and (q.is_cuda or needs_gradient(q, k, v))):
-        return None
-    if _kernel(call, q, k, v) is None or (q.is_cpu and not _are_finite([q, k, v])):
-        return None
-    return torch.nn.functional.scaled_dot_product_attention(
-        q, k, v, is_causal=causal, scale=call.scoring.scale, enable_gqa=q.shape[1] != k.shape[1]
-    )
+    return _run_forward(kernel, call)[0]
+
+
+def keeps_layout(call: Call) -> bool:
+    """Returns whether our op's results should lie in memory as its inputs do, as SDPA's kernels leave them.
+
+    An exported program may get inputs that lie otherwise than its examples, so its results are contiguous.
+    """
+    if not _is_faster(call) or tracing.is_exporting():
+        return False
+    if not tracing.is_traced():
+        return _is_plain(call)
+    return _has_plain_scores(call) and tracing.constant(_is_always_dense, call.pattern.text)
+
+
+def laid_out_as(x: Tensor, like: Tensor) -> Tensor:
+    """Returns `x` with the strides of `empty_like(like)`. It is copied only if it has others."""
+    strides = torch.empty_like(like, device="meta").stride()
+    if all(
+        own == wanted or size == 1 for own, wanted, size in zip(x.stride(), strides, x.shape, strict=True)
+    ):
+        return x
+    return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
 def forward(call: Call, work: Workload) -> tuple[Tensor, Tensor] | None:
-    """The output and the log-sum-exp; None if our kernels must give them."""
-    if not _suits(call, work):
+    """Returns the output and the log-sum-exp in pairs, or None if our kernels must give them."""
+    kernel = _kernel(call) if _suits(call, work) else None
+    if kernel is None or not _passes_host_check(call, [call.q, call.k, call.v]):
         return None
-    q, k, v, causal, scale = call.q.contiguous(), call.k, call.v, _is_causal(call), call.scoring.scale
-    if (kernel := _kernel(call, q, k, v)) is None:
+    out, whole = _run_forward(kernel, call)
+    lse = pair_lse(whole.reshape(call.q.shape[:3])).contiguous()
+    if call.backend is triton:
+        triton.mend_forward(work, call.q, call.k, call.v, call.scoring, out, lse)
+    elif is_coarse(lse):
         return None
+    return out, lse
+
+
+def backward(
+    call: Call, work: Workload, out: Tensor, lse: Tensor, grad_out: Tensor
+) -> Sequence[Tensor] | None:
+    """Returns the gradients of q, k and v, or None if our kernels must give them."""
+    q, k, v = call.q, call.k, call.v
+    kernel = _kernel(call, backward=True) if _suits(call, work) else None
+    if kernel is None or not _passes_host_check(call, [q, k, v, grad_out]):
+        return None
+    if call.backend is not triton and is_coarse(lse):
+        return None
+    # cuDNN takes these to lie as q does.
+    out, grad_out = laid_out_as(out, q), laid_out_as(grad_out, q)
+    if not _has_plain_rows(grad_out):
+        grad_out = grad_out.clone()
+    grads = _run_backward(kernel, call, out, whole_lse(lse), grad_out)
+    if call.backend is triton:
+        triton.mend_backward(work, q, k, v, call.scoring, out, lse, grad_out, grads)
+    return grads
+
+
+def _run_forward(kernel: SDPBackend, call: Call) -> tuple[Tensor, Tensor]:
+    q, k, v = call.q, call.k, call.v
+    causal, scale = _is_causal(call), call.scoring.scale
     with torch.autocast("cpu" if q.is_cpu else "cuda", enabled=False):
         if q.is_cpu:
             results = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
@@ -63,54 +125,31 @@ def forward(call: Call, work: Workload) -> tuple[Tensor, Tensor] | None:
             results = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)
         else:
             results = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)
-    out, lse = results[0].contiguous(), pair_lse(results[1].reshape(q.shape[:3]))
-    if q.is_cpu and is_coarse(lse):
-        return None
-    if not q.is_cpu:
-        _triton().mend_forward(work, q, k, v, call.scoring, out, lse)
-    return out, lse
+    return results[0], results[1]
 
 
-def backward(call: Call, work: Workload, out: Tensor, lse: Tensor, grad_out: Tensor) -> list[Tensor] | None:
-    """The gradients of q, k and v; None if our kernels must give them."""
-    if not _suits(call, work) or (grad_out.is_cpu and (is_coarse(lse) or not _are_finite([grad_out]))):
-        return None
-    # cuDNN takes the output to lie as q does.
-    q, out, grad_out = (x.contiguous() for x in (call.q, out, grad_out))
-    k, v, causal, scale = call.k, call.v, _is_causal(call), call.scoring.scale
-    with torch.enable_grad():  # some head sizes have no backward
-        kernel = _kernel(call, *(x.detach().requires_grad_() for x in (q, k, v)))
-    if kernel is None:
-        return None
-    given, sizes = (grad_out, q, k, v, out), (None, None, q.shape[2], k.shape[2], 0.0, causal)
-    whole = whole_lse(lse)
-    seed = q.new_empty(2, dtype=torch.int64)  # of dropout, and so not read
+def _run_backward(
+    kernel: SDPBackend, call: Call, out: Tensor, lse: Tensor, grad_out: Tensor
+) -> Sequence[Tensor]:
+    q, causal, scale = call.q, _is_causal(call), call.scoring.scale
+    given = grad_out, q, call.k, call.v, out
     if q.is_cpu:
-        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *given, whole, 0.0, causal, scale=scale
+        return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *given, lse, 0.0, causal, scale=scale
         )
-    elif kernel == SDPBackend.CUDNN_ATTENTION:
-        grads = aten._scaled_dot_product_cudnn_attention_backward(
-            *given, whole[..., None], seed[0], seed[1], None, *sizes, scale=scale
+    sizes = None, None, q.shape[2], call.k.shape[2], 0.0, causal
+    seed = q.new_empty(2, dtype=torch.int64)  # of dropout, and so not read
+    if kernel == SDPBackend.CUDNN_ATTENTION:
+        return aten._scaled_dot_product_cudnn_attention_backward(
+            *given, lse[..., None], seed[0], seed[1], None, *sizes, scale=scale
         )
-    else:
-        seed = seed.view(torch.uint64)
-        grads = aten._scaled_dot_product_flash_attention_backward(
-            *given, whole, *sizes, seed, seed[0], scale=scale
-        )
-    grads = [grad.contiguous() for grad in grads]
-    if not q.is_cpu:
-        _triton().mend_backward(work, q, k, v, call.scoring, out, lse, grad_out, grads)
-    return grads
+    seed = seed.view(torch.uint64)
+    return aten._scaled_dot_product_flash_attention_backward(*given, lse, *sizes, seed, seed[0], scale=scale)
 
 
 def _suits(call: Call, work: Workload) -> bool:
     q, batch = call.q, work.batch
-    if not (_is_faster(call) and _is_plain(call)) or q.shape[3] != call.v.shape[3]:
-        return False
-    if not q.is_cpu and (q.shape[3] % 8 or call.backend is not _triton()):  # SDPA would pad such heads
-        return False
-    if q.is_cpu and not _are_finite([q, call.k, call.v]):  # on a GPU, looking would make the host wait
+    if not (_is_faster(call) and _is_plain(call)):
         return False
     # Arrays that say nothing, such as a mask of ones, are as good as none.
     return not call.batch.arrays or (
@@ -124,22 +163,27 @@ def _has_one_document_a_row(work: Workload) -> np.bool_:
     return (queries.document == queries.row).all() & (keys.document == keys.row).all()
 
 
-def _triton() -> Any:
-    return registry.load("triton")
-
-
 def _is_faster(call: Call) -> bool:
     q = call.q
-    return call.backend_name == "auto" and (
-        q.dtype in _HALF if q.is_cuda else q.is_cpu and q.dtype in _CPU_DTYPES
-    )
+    if call.backend_name != "auto" or q.shape[3] != call.v.shape[3]:
+        return False
+    return q.dtype in _HALF if q.is_cuda else q.is_cpu and q.dtype in _CPU_DTYPES
+
+
+def _has_plain_scores(call: Call) -> bool:
+    scoring = call.scoring
+    has_options = scoring.score or scoring.softcap or scoring.alibi or scoring.dropout_p or scoring.links
+    return not has_options and scoring.sink_logits is None
+
+
+def _is_always_dense(text: str) -> bool:
+    return pattern_of(text, 0).dense_length == MAX_TOKENS
 
 
 def _is_plain(call: Call) -> bool:
-    """Whether it is causal or full attention, but for its batch's arrays."""
-    q, k, scoring = call.q, call.k, call.scoring
-    has_options = scoring.score or scoring.softcap or scoring.alibi or scoring.dropout_p or scoring.links
-    if has_options or scoring.sink_logits is not None or scoring.scale <= 0 or not (q.numel() and k.numel()):
+    """Returns whether it is causal or full attention, but for its batch's arrays."""
+    q, k = call.q, call.k
+    if not _has_plain_scores(call) or call.scoring.scale <= 0 or not (q.numel() and k.numel()):
         return False
     if max(q.shape[2], k.shape[2]) > call.pattern.dense_length:
         return False
@@ -152,22 +196,50 @@ def _is_causal(call: Call) -> bool:
     return call.pattern.layer.causal and call.q.shape[2] > 1  # the last query sees every key
 
 
-def _kernel(call: Call, q: Tensor, k: Tensor, v: Tensor) -> SDPBackend | None:
-    """The one that SDPA would pick, if it is flash or cuDNN and keeps the determinism that was asked for."""
-    cuda = torch.backends.cuda
-    if not all(map(_has_plain_rows, (q, k, v))):
+def _kernel(call: Call, backward: bool = False) -> SDPBackend | None:
+    """Returns the fused kernel to use. None may break the determinism that was asked for."""
+    q = call.q
+    if not all(map(_has_plain_rows, (q, call.k, call.v))):
         return None
     if q.is_cpu:  # `flash_sdp_enabled` governs the CPU's fused kernel too
-        is_fused = q.shape[3] == v.shape[3] and cuda.flash_sdp_enabled()
-        return SDPBackend.FLASH_ATTENTION if is_fused else None
+        return SDPBackend.FLASH_ATTENTION if torch.backends.cuda.flash_sdp_enabled() else None
     if torch.are_deterministic_algorithms_enabled() or max(q.shape[0], q.shape[1]) > _MAX_GRID:
         return None
-    causal, grouped = _is_causal(call), q.shape[1] != k.shape[1]
-    problem = cuda.SDPAParams(q, k, v, None, 0.0, causal, grouped)
-    if not (cuda.can_use_flash_attention(problem) or cuda.can_use_cudnn_attention(problem)):
+    if q.shape[3] % 8:  # SDPA would pad such heads
         return None
-    chosen = SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=grouped))
-    return chosen if chosen in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION) else None
+    usable = _usable_kernels(call, backward)
+    # cuDNN 9.19 to 9.25 corrupt one query's result on sm_100 (pytorch#193893).
+    if q.shape[2] == 1 or (backward and not _HAS_SOUND_CUDNN_BACKWARD):
+        usable = [kernel for kernel in usable if kernel != SDPBackend.CUDNN_ATTENTION]
+    if usable[:1] == [SDPBackend.CUDNN_ATTENTION] and not _gets_cudnn_graph(call):
+        # A graph for each shape still beats `blocksparse`.
+        usable = usable[1:] if len(usable) > 1 or call.backend is triton else usable
+    return usable[0] if usable else None
+
+
+def _usable_kernels(call: Call, backward: bool) -> list[SDPBackend]:
+    """Returns those of flash and cuDNN that are enabled and take the call, with SDPA's own pick first."""
+    cuda = torch.backends.cuda
+    causal, grouped = _is_causal(call), call.q.shape[1] != call.k.shape[1]
+    with torch.set_grad_enabled(backward):  # some head sizes have no backward
+        q, k, v = (x.detach().requires_grad_() if backward else x for x in (call.q, call.k, call.v))
+        problem = cuda.SDPAParams(q, k, v, None, 0.0, causal, grouped)
+        flash = [SDPBackend.FLASH_ATTENTION] if cuda.can_use_flash_attention(problem) else []
+        if not cuda.can_use_cudnn_attention(problem):
+            return flash
+        pick = SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=grouped))
+    if pick == SDPBackend.CUDNN_ATTENTION:
+        return [pick, *flash]
+    return flash if call.backend is triton else [*flash, SDPBackend.CUDNN_ATTENTION]
+
+
+def _gets_cudnn_graph(call: Call) -> bool:
+    """Returns whether the call has one of the first few shapes that cuDNN was picked for."""
+    layouts = [(x.shape, x.stride()) for x in (call.q, call.k, call.v)]
+    shape = call.q.device, call.q.dtype, _is_causal(call), *layouts
+    if len(_cudnn_shapes) < _MOST_CUDNN_SHAPES:
+        _cudnn_shapes.add(shape)
+    return shape in _cudnn_shapes
 
 
 def _has_plain_rows(x: Tensor) -> bool:
@@ -181,5 +253,11 @@ def _has_plain_rows(x: Tensor) -> bool:
     )
 
 
+def _passes_host_check(call: Call, tensors: Sequence[Tensor]) -> bool:
+    """Returns whether the tensors are finite, or need not be. While a graph is captured, no host can look."""
+    return call.backend is triton or (not tracing.is_capturing(call.q) and _are_finite(tensors))
+
+
 def _are_finite(tensors: Sequence[Tensor]) -> bool:
-    return all(bool(x.detach().sum().isfinite()) for x in tensors)
+    sums = (x.detach().sum(dtype=torch.float32 if x.dtype == torch.float16 else None) for x in tensors)
+    return all(bool(total.isfinite()) for total in sums)

@@ -30,6 +30,24 @@ def is_recorded() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """Returns whether `torch.export` is tracing. Torch 2.11's Dynamo answers torch's own test with True."""
+    return constant(_asks_if_exporting)
+
+
+def _asks_if_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def constant(function: Callable[..., bool], *arguments: Any) -> bool:
+    """Returns `function(*arguments)`, which Dynamo runs while it traces and does not look into."""
+    if torch.compiler.is_dynamo_compiling():
+        from attnspec.runtime import dynamo
+
+        return dynamo.constant(function, *arguments)
+    return function(*arguments)
+
+
 def has_memory(x: Tensor) -> bool:
     """Whether a kernel can read the tensor by its address."""
     return type(x) in _PLAIN and not x.is_meta

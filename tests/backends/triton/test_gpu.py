@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import attnspec
 from attnspec.backends.reference import backend as reference_backend
 from attnspec.backends.triton import backend as triton_backend
-from attnspec.runtime import plans
+from attnspec.runtime import plans, sdpa
 from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
 from benchmarks.links import LINK_CASES
@@ -84,14 +84,19 @@ def test_weights_sum_to_one_on_tensor_cores_however_large_the_scores(scale):
 
 @pytest.mark.parametrize("kernel", [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION])
 @pytest.mark.parametrize("text", ["global", "bidirectional; global"])
-def test_compiled_calls_reach_sdpas_kernels(text, kernel):
+def test_compiled_calls_reach_sdpas_kernels(text, kernel, monkeypatch):
+    monkeypatch.setattr(sdpa, "_cudnn_shapes", set())
     qkv = [x.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for x in inputs(1000)]
     torch.compiler.reset()
     fast = torch.compile(attnspec.compile(text)[0], fullgraph=True)
     with sdpa_kernel(kernel), torch.profiler.profile() as profile:
         got = train(fast, *qkv)
     name = f"aten::_scaled_dot_product_{kernel.name.lower()}"
-    assert {name, f"{name}_backward"} <= {event.name for event in profile.events()}
+    called = {event.name for event in profile.events()}
+    assert name in called
+    assert (f"{name}_backward" in called) == (
+        kernel == SDPBackend.FLASH_ATTENTION or torch.__version__ >= "2.14"
+    )
     for ours, wanted in zip(got, train(compiled(text), *qkv), strict=True):
         assert (ours.float() - wanted.float()).norm() < 0.02 * wanted.float().norm()  # bfloat16 keeps 8 bits
 
