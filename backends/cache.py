@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.backends.interface import Scoring
 from attnspec.backends.score import BoundScore
 from attnspec.compiler.steps import StepPlan
@@ -28,6 +29,7 @@ PADDING, NO_ROOM = -1, -2  # in the place of a query's ordinal
 LAST_ORDINAL, LAST_POSITION, LAST_ID, FIRST_ENTRIES = range(4)
 
 
+@stored.storable
 class Means(NamedTuple):
     """The mean key of each whole block, for `top`. A block whose last token has the ordinal `x` is at
     `values[row, kv_head, x // size - first[row]]`. There is room for all that the spare slots can bring.
@@ -38,6 +40,7 @@ class Means(NamedTuple):
     first: Tensor  # (batch,)
 
 
+@stored.storable
 @dataclass(frozen=True, eq=False)
 class CacheTables:
     """Tensors are contiguous, on the keys' device, and of int64 unless they say otherwise."""

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from math import prod
 from typing import Self, overload
 
+from attnspec import stored
 from attnspec.compiler import ir
 from attnspec.compiler.ir.links import LinkTerm, split_links
 from attnspec.compiler.ir.printer import expression_text, layer_text, pattern_text
@@ -16,6 +17,7 @@ from attnspec.compiler.ir.repeats import fold_repeats, shortest_period
 InputAxes = tuple[frozenset[str], ...]  # for each axis, the `ir.bare_name` of every index that reads it
 
 
+@stored.storable
 @dataclass(frozen=True)
 class Model:
     """A layer's sizes, from the `model` statement and its own `with`. None stands for one not given."""
@@ -33,6 +35,7 @@ class Model:
     index_heads: int | None = None  # that indexer's heads, which each score all earlier tokens
 
 
+@stored.storable
 @dataclass(frozen=True)
 class Options:
     """A layer's `with` clause."""
@@ -44,6 +47,7 @@ class Options:
     score: ir.Expr | None = None
 
 
+@stored.storable
 @dataclass(frozen=True)
 class Mixer:
     """What mixes tokens without attention: a recurrence, a convolution, or with a span of 1 an MLP."""
@@ -61,6 +65,7 @@ class Mixer:
         return f"mixer({sizes})" if sizes else "mixer"
 
 
+@stored.storable
 @dataclass(frozen=True)
 class Grid:
     """The `grid` statement. Patterns hold its arithmetic already: this is for printing and drawing."""
@@ -229,7 +234,11 @@ class Layer:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return stored.call, ("parsed layer", str(Layout((self,))), self.number)
 
+
+@stored.storable
 @dataclass(frozen=True)
 class Layout:
     """The layers of a file, after repeats and cycling. There is at least one."""
@@ -276,6 +285,9 @@ class Layout:
                 "expected an earlier attention layer with keys of its own"
             )
         return owner
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __len__(self) -> int:
         return len(self.layers)

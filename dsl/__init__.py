@@ -105,6 +105,11 @@ def cycled(
     )
 
 
+def restore_layer(text: str, number: int) -> Layer:
+    """Returns a layer that was pickled as a file of its own."""
+    return replace(as_layout(text)[0], number=number)
+
+
 _parse_cached = lru_cache(maxsize=256)(parse)
 
 

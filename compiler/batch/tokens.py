@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from attnspec import stored
+
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 
@@ -17,6 +19,7 @@ MAX_TOKENS = 2**31 - 1  # plans index tokens with 32 bits
 OWN_SLOT = "#slot"
 
 
+@stored.storable
 @dataclass(frozen=True, eq=False)
 class Tokens:
     """Real tokens, sorted by document and then by position. Each array is int64 with one entry a token."""
@@ -53,6 +56,7 @@ class Tokens:
         return sum({id(each): each.nbytes for each in (*self.columns, *self.values.values())}.values())
 
 
+@stored.storable
 @dataclass(frozen=True, eq=False)
 class Batch:
     """The queries and keys to join. Either may be any subset of the tokens, stored in any slots."""

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
+
+from attnspec import stored
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
@@ -19,6 +21,12 @@ CompareOp = Literal["<", "<=", "==", "!=", ">=", ">"]
 @dataclass(frozen=True)
 class Node:
     """Any part of a predicate or of a score."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return stored.call, ("ir node", type(self).__name__, vars(self))
 
 
 @dataclass(frozen=True)
@@ -193,6 +201,11 @@ QUERY, KEY, HEAD, LENGTH, ROW = Var("i"), Var("j"), Var("h"), Var("n"), Var("b")
 PRODUCT = Product()
 
 AnyNode = TypeVar("AnyNode", bound=Node)
+
+
+def restore_node(name: str, values: dict[str, Any]) -> Node:
+    """Returns a node that was pickled, from the name of its class and its fields."""
+    return globals()[name](**values)
 
 
 def children(node: Node) -> Iterator[Node]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attnspec import stored
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.plan.bands import Bands, Piece
 from attnspec.compiler.plan.intervals import Indices, Intervals, index_chunks, spread_ranges
@@ -21,6 +22,7 @@ _BYTES_AT_ONCE = 2**18
 _PAIRS_AT_ONCE = 2**21
 
 
+@stored.storable
 @dataclass(frozen=True, eq=False)
 class BitMask:
     """Query `r` sees key `c` of its interval if bit `offset[r] + c` is set; a byte's low bit is first."""
@@ -48,6 +50,7 @@ class BitMask:
         return self.offset.nbytes + self.bits.nbytes
 
 
+@stored.storable
 @dataclass(frozen=True, eq=False)
 class Pass:
     """An order of queries, an order of keys, and a few intervals of that key order for each query.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from attnspec import stored
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.plan.intervals import Indices, shared_ranks
 
@@ -21,6 +22,7 @@ class Piece(NamedTuple):
     hi: Ints
 
 
+@stored.storable
 @dataclass(frozen=True, eq=False)
 class Bands:
     """Query `r` sees key `c` of its interval if `lo[d, r] <= value[d, c] < hi[d, r]` for every `d`.

@@ -6,6 +6,7 @@ Names load on first use, so that parsing and analysis never import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from attnspec import migrations
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout
 
@@ -17,9 +18,10 @@ if TYPE_CHECKING:
     from attnspec.blocks import build
     from attnspec.dsl import load, parse
     from attnspec.masks import block_mask
-    from attnspec.module import attention, compile
+    from attnspec.module import Attention, Stack, attention, compile
     from attnspec.ragged import varlen
     from attnspec.runtime.batch import prepare
+    from attnspec.runtime.cache import Cache
     from attnspec.runtime.merge import merge
     from attnspec.sharding.parallel import context_parallel
     from attnspec.testing.runner import verify
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
     __version__: str
 
 _HOMES = {
+    "Attention": "module",
+    "Cache": "runtime.cache",
+    "Stack": "module",
     "attention": "module",
     "block_mask": "masks",
     "build": "blocks",
@@ -47,9 +52,12 @@ _HOMES = {
 }
 
 __all__ = [
+    "Attention",
+    "Cache",
     "Layer",
     "Layout",
     "PatternError",
+    "Stack",
     "attention",
     "block_mask",
     "build",
@@ -100,3 +108,5 @@ def _draw_in_notebook(pattern: Layout | Layer) -> str:
 
 # Jupyter's hook is set here, since the compiler may not import what draws.
 Layer._repr_html_ = Layout._repr_html_ = _draw_in_notebook  # type: ignore[attr-defined]
+
+migrations.install()

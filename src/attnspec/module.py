@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from attnspec import cached, op, transforms
+from attnspec import cached, op, stored, transforms
 from attnspec.backends.lse import whole_lse
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
@@ -20,6 +20,7 @@ from attnspec.runtime.call import Call, read_call
 from attnspec.runtime.pattern import Pattern, pattern_of
 
 
+@stored.storable
 class Attention(nn.Module):
     """One layer. It has no parameters; one without attention only keeps its place."""
 
@@ -109,6 +110,7 @@ class Attention(nn.Module):
         return (out, whole_lse(lse)) if return_lse else out
 
 
+@stored.storable
 class Stack(nn.ModuleList):
     """One `Attention` for each layer of a layout."""
 

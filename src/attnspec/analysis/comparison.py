@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from attnspec import stored
 from attnspec.analysis.sequence import Inputs, TokenSequence, group_indices, plans, raise_faults, seeing
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, TableNeeded
@@ -25,12 +26,14 @@ from attnspec.dsl import as_layer
 _GROWTH = 64  # from one stretch of queries to the next; most differences show in the first few rows
 
 
+@stored.storable
 class Pair(NamedTuple):
     query: int
     key: int
     head: int
 
 
+@stored.storable
 @dataclass(frozen=True)
 class Comparison:
     """The first pair that only `a` sees, and that only `b` does: lowest query, then key, then head."""

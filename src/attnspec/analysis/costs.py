@@ -10,6 +10,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from attnspec import stored
 from attnspec.analysis.cached_keys import CachedKeys, cached_keys
 from attnspec.analysis.counting import mean_pairs, planned_pairs
 from attnspec.analysis.layer_groups import first_alike, same_pattern
@@ -24,6 +25,7 @@ from attnspec.compiler.simplify.forms import identity
 from attnspec.dsl import as_layer, as_layout
 
 
+@stored.storable
 @dataclass(frozen=True)
 class Figures:
     """One forward pass over one sequence. A figure is None if a size that it needs is unknown."""
@@ -38,6 +40,7 @@ class Figures:
     at_most: bool  # pairs, density and attention_flops are upper bounds: a call's links may give fewer
 
 
+@stored.storable
 @dataclass(frozen=True)
 class Cost(Figures):
     """The totals of a layout, with each layer's figures and those of `global` in every layer's place."""

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from attnspec import stored
 from attnspec.analysis.layer_groups import first_alike, same_pattern
 from attnspec.analysis.sequence import Inputs, TokenSequence, group_indices, passes, raise_faults
 from attnspec.compiler import ir
@@ -29,6 +30,7 @@ _NOT_YET = 2**14  # more hops than there can be layers
 _Hops = NDArray[np.int16]
 
 
+@stored.storable
 class Hop(NamedTuple):
     """In that layer, `query` sees `key`."""
 

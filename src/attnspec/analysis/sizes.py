@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass
 
+from attnspec import stored
 from attnspec.analysis.sequence import positive
 from attnspec.compiler.layout import Layer, Layout, Model
 
@@ -13,6 +14,7 @@ DTYPE_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8"
 _MAMBA_VALUES_PER_CHANNEL = 2 * (16 + 4)
 
 
+@stored.storable
 @dataclass(frozen=True)
 class Sizes(Model):
     dtype: str = "bfloat16"

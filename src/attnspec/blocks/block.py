@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from attnspec import stored
 from attnspec.blocks import mamba
 from attnspec.blocks.history import History
 from attnspec.blocks.rotary import Rotation
@@ -20,6 +21,7 @@ def new_norm(sizes: Sizes) -> nn.RMSNorm:
     return nn.RMSNorm(sizes.d_model, eps=1e-6)
 
 
+@stored.storable
 class SwiGLU(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
@@ -31,6 +33,7 @@ class SwiGLU(nn.Module):
         return self.down_proj(nn.functional.silu(self.gate_proj(hidden)) * self.up_proj(hidden))
 
 
+@stored.storable
 class SelfAttention(nn.Module):
     """The projections around a compiled layer, which comes with each call as `attend`."""
 
@@ -70,6 +73,7 @@ class Block(nn.Module):
         return hidden + self.mlp(self.mlp_norm(hidden))
 
 
+@stored.storable
 class AttentionBlock(Block):
     def __init__(self, sizes: Sizes, has_sinks: bool) -> None:
         super().__init__(sizes, SelfAttention(sizes, has_sinks))
@@ -78,6 +82,7 @@ class AttentionBlock(Block):
         return self._finish(hidden, self.mixer(self.mixer_norm(hidden), attend, rotation))
 
 
+@stored.storable
 class MambaBlock(Block):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes, mamba.new_mixer(sizes.d_model))

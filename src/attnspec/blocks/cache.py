@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from attnspec import stored
 from attnspec.blocks import mamba
 from attnspec.blocks.history import History, State
 from attnspec.compiler.batch import Ints, LastTokens, number_tokens
@@ -18,6 +19,7 @@ from attnspec.runtime.cache import Cache
 _LAST_TOKENS = -1  # among the layers' states, under a number that no layer has
 
 
+@stored.storable
 class BlocksCache(Cache):
     def __init__(self, layout: Layout, rollback: int) -> None:
         super().__init__(layout, rollback)

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.compiler.batch import Ints
 
 State = tuple[Tensor, ...]  # the batch axis is first
 
 
+@stored.storable
 class History:
     """A `LayerState`. States are replaced and never written to."""
 

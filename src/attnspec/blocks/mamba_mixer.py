@@ -11,7 +11,10 @@ import torch
 from torch import nn
 from transformers.models.mamba.modeling_mamba import MambaConfig, MambaMixer
 
+from attnspec import stored
 
+
+@stored.storable
 class TimeStepProjection(nn.Linear):
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -21,6 +24,7 @@ class TimeStepProjection(nn.Linear):
         self.bias.copy_(step.expm1().log())
 
 
+@stored.storable
 class Mixer(MambaMixer):
     def __init__(self, d_model: int) -> None:
         # The sizes are Jamba's, and are spelled out because checkpoints depend on them.

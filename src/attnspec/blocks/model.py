@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnspec import stored
 from attnspec.backends import arguments
 from attnspec.backends.links import check_table
 from attnspec.backends.upload import to_device
@@ -29,6 +30,7 @@ from attnspec.sharding.stack import ShardedStack
 Tables = Mapping[str, Tensor]  # the inputs that are not in the batch: of scores, and of links
 
 
+@stored.storable
 class Blocks(nn.Module):
     """`blocks` and a last `norm` hold the weights; `stack` holds the compiled layers."""
 

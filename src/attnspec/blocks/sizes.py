@@ -6,9 +6,11 @@ import math
 from numbers import Integral
 from typing import NamedTuple
 
+from attnspec import stored
 from attnspec.compiler.layout import Layout, Model
 
 
+@stored.storable
 class Sizes(NamedTuple):
     d_model: int
     heads: int

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.models.big_bird.modeling_big_bird import BigBirdAttention
 
-from attnspec import dsl
+from attnspec import dsl, stored
 from attnspec.compiler.layout import Layer
 from attnspec.hf.importing import own_layout
 from attnspec.hf.step import KEYWORD, expect_step
@@ -20,6 +20,7 @@ from attnspec.module import Attention, Stack
 _LENGTHS_OF_THE_PAPER = (1024, 3072, 4096)  # transformers draws for these in another way
 
 
+@stored.storable
 class PatternedBigBirdAttention(BigBirdAttention):
     """It is the module around the projections: on a short text, the model replaces the one that has them."""
 

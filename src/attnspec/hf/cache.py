@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import CacheLayerMixin
 
+from attnspec import stored
 from attnspec.compiler.batch import Bools
 from attnspec.hf import documents
 from attnspec.hf.own_states import OwnStates
@@ -36,6 +37,7 @@ def _is_empty(layer: Any) -> bool:
     return not any(getattr(layer, "has_previous_state", {}).values())
 
 
+@stored.storable
 class PatternCache(DynamicCache):
     """Keeps the keys that the pattern may still need. A model makes one itself; so does `new_cache`."""
 
@@ -189,6 +191,7 @@ class PatternCache(DynamicCache):
         self._start(self.stores[0].depth)
 
 
+@stored.storable
 class _Layer(CacheLayerMixin):
     """Tells the model how many tokens one layer has seen."""
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.hf import (
     checkpoint,
     deferred,
@@ -20,12 +21,12 @@ from attnspec.hf import (
     spans,
 )
 from attnspec.hf.cache import CACHE_NAMES, PatternCache, is_empty_dynamic, self_attention_cache
-from attnspec.hf.heads import after_head, before_head  # noqa: F401 (release 0.1's pickles look for them here)
 from attnspec.hf.step import KEYWORD, Mask, PlainStep, Step, running
 from attnspec.hf.step_maker import StepMaker
 from attnspec.runtime.tracing import outside_graph
 
 
+@stored.storable
 class Hooks(StepMaker):
     """The hooks of one body."""
 
@@ -199,9 +200,6 @@ class Hooks(StepMaker):
             for part in checkpointed:
                 part.gradient_checkpointing = False
         return ours
-
-
-Calls = Hooks  # its name in release 0.1's pickles
 
 
 def _passed_caches(given: dict[str, Any]) -> list[Any]:

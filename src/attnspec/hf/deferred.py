@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer
 
+from attnspec import stored
 from attnspec.hf import own_states
 from attnspec.hf.cache import PatternCache
 from attnspec.hf.step import Step, running
@@ -35,6 +36,7 @@ class TracedCache(DynamicCache):
         return keys, values
 
 
+@stored.storable
 class DeferredCache(PatternCache):
     """What the call returns. It is filled when first used."""
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.compiler.batch import Arrays, Bools, Ints, LastTokens, number_tokens, per_token
 from attnspec.hf import inputs
 
@@ -22,6 +23,7 @@ _UNKNOWN = np.iinfo(np.int64).max
 _UNIT = 2**16  # position ids are kept in fixed point, as interpolated ones have fractions
 
 
+@stored.storable
 class Progress(NamedTuple):
     """Where each row stands after each of some columns. Arrays are (batch or 1, columns).
 

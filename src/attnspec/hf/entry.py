@@ -16,6 +16,7 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from attnspec import stored
 from attnspec.hf.step import running
 
 _ATTRIBUTE = "attnspec_entry"
@@ -37,8 +38,8 @@ class Entry:
                 setattr(wrapper, _IS_WRAPPER, wrapper)
                 setattr(kind, name, wrapper)
 
-    def __reduce__(self) -> tuple[type[Entry], tuple[type[nn.Module], Hook, Hook]]:
-        return Entry, (self.kind, self.before, self.after)
+    def __reduce__(self) -> tuple[object, ...]:
+        return stored.call, ("hf entry", self.kind, self.before, self.after)
 
 
 def install(module: nn.Module, before: Hook, after: Hook, is_first: bool) -> list[RemovableHandle]:

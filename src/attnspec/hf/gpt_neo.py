@@ -5,10 +5,12 @@ from __future__ import annotations
 from torch import Tensor
 from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoSelfAttention
 
+from attnspec import stored
 from attnspec.hf.step import expect_step
 from attnspec.hf.tensor_parallel import find_heads
 
 
+@stored.storable
 class PatternedGPTNeoAttention(GPTNeoSelfAttention):
     def _attn(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: object) -> tuple[Tensor, None]:
         dropout = self.attn_dropout.p if self.training else 0.0

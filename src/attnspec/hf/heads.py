@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import Cache
 
+from attnspec import stored
 from attnspec.hf import inputs, structure
 from attnspec.hf.cache import PatternCache, self_attention_cache
 from attnspec.hf.families import family_of
@@ -19,6 +20,7 @@ GOT_NO_CACHE = "attnspec_got_no_cache"  # then a cache that reaches the layers i
 TAKES_TEXT = "attnspec_takes_text"  # then `document_ids` is not meant for a tower
 
 
+@stored.StorableFunction
 def before_head(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # This also clears what Ctrl-C has left, which skips `after_head`.
     running().head_arguments = {
@@ -27,6 +29,7 @@ def before_head(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return before_inner(module, args, kwargs)
 
 
+@stored.StorableFunction
 def before_inner(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A call can fail after the layers have cached it, so it ends only with the outermost module's."""
     model_type = getattr(getattr(module, "config", None), "model_type", "")
@@ -42,6 +45,7 @@ def before_inner(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return args, kwargs
 
 
+@stored.StorableFunction
 def after_head(module: Any, args: tuple[Any, ...], *kwargs_and_output: Any) -> None:
     running().head_arguments = {}
     *kwargs, output = kwargs_and_output  # torch may leave out the keywords when the call has raised

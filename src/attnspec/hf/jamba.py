@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 from transformers.models.jamba.modeling_jamba import JambaMambaMixer
 
+from attnspec import stored
 
+
+@stored.storable
 class ContinuingJambaMixer(JambaMambaMixer):
     def forward(
         self, hidden_states: Tensor, cache: Any = None, attention_mask: Tensor | None = None, **others: Any

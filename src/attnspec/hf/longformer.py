@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers.models.longformer.modeling_longformer import LongformerSelfAttention
 
-from attnspec import dsl
+from attnspec import dsl, stored
 from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.hf.inputs import HUB
 from attnspec.module import Attention, Stack
 
 
+@stored.storable
 class PatternedLongformerAttention(LongformerSelfAttention):
     attnspec_rows: tuple[Attention, Attention]
 

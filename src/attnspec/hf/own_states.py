@@ -10,6 +10,8 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionCacheLayerMixin
 
+from attnspec import stored
+
 
 def empty_layers(config: Any) -> dict[int, Any]:
     """The layers of the model's own cache that hold more than keys and values, by their numbers."""
@@ -30,6 +32,7 @@ def count_tokens(layer: Any, keys: Tensor) -> None:
     layer.update(marks, marks)
 
 
+@stored.storable
 class OwnStates:
     """transformers' own layers. Those that would hold keys get a byte for each token, to count by."""
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
+from attnspec import stored
 from attnspec.compiler.layout import Layout
 from attnspec.hf import (
     checkpoint,
@@ -34,6 +35,7 @@ from attnspec.module import Stack
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@stored.storable
 @dataclass(frozen=True)
 class _Patch:
     """What `remove` needs. It lives on the model's body."""

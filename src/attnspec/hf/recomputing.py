@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from attnspec import stored
 from attnspec.hf.step import running
 
 _FUNCTION = "_gradient_checkpointing_func"
@@ -25,6 +26,7 @@ def undo(module: nn.Module) -> None:
         setattr(module, _FUNCTION, function.args[0])  # type: ignore[union-attr]
 
 
+@stored.StorableFunction
 def under_one_step(
     checkpoint: Callable[..., Any], layer: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnspec import dsl
+from attnspec import dsl, stored
 from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer
 
@@ -43,6 +43,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     return {} if reach is None else {"compute_bias": partial(_by_distance, module, reach)}
 
 
+@stored.StorableFunction
 def _by_distance(module: Any, reach: int, *_: Any, device: Any = None, **__: Any) -> Tensor:
     return type(module).compute_bias(module, 1, 2 * reach + 1, device=device, past_seen_tokens=reach)
 
@@ -55,6 +56,7 @@ def table(position_bias: Tensor | None) -> Tensor:
     return position_bias[0, :, 0]
 
 
+@stored.StorableFunction
 def skip_zeros(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     """A hook for cross-attention, which has no bias, and would make a zero for every pair."""
     if "position_bias" in kwargs and kwargs["position_bias"] is None:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from attnspec import dsl
+from attnspec import dsl, stored
 from attnspec.blocks.rotary import Rotation
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
@@ -32,6 +32,7 @@ _FIXED_FREQUENCIES = ("default", "linear", "llama3", "yarn")
 _MAX_BOXES = 2**16  # of (distance, key) that a proof may leave undecided at once
 
 
+@stored.storable
 class Streaming:
     """Where the model keeps each layer's frequencies, and its full cache's slots (None without sinks)."""
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from attnspec import stored
 from attnspec.compiler.batch import Batch, Bools, Ints, tells_rows_apart
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Bands, BitMask
@@ -29,6 +30,7 @@ _CHUNK = 2**22  # pairs looked up at once
 _MOST_ROWS = 2**16  # of a batch; each may take a plan
 
 
+@stored.storable
 class BlockMask:
     """The `block` × `block` tiles of a `queries` × `n` mask that hold any pair.
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.compiler import batch as host
 from attnspec.runtime import refills
 from attnspec.runtime.tracing import is_transformed, needs_dispatcher
@@ -21,6 +22,7 @@ from attnspec.runtime.tracing import is_transformed, needs_dispatcher
 ARRAY_NAMES = "attention_mask", "document_ids", "query_mask", "query_document_ids"
 
 
+@stored.storable
 class PreparedBatch:
     """Pass it to each layer as `batch=`.
 

@@ -6,6 +6,7 @@ import bisect
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
+from attnspec import stored
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.layout import Layer, Layout
@@ -57,8 +58,8 @@ class Pattern:
             return 0
         return bisect.bisect_left(range(1, MAX_TOKENS + 1), True, key=masks_something)
 
-    def __reduce__(self) -> tuple[object, tuple[str, int]]:
-        return pattern_of, (self.text, self.layer.number)
+    def __reduce__(self) -> tuple[object, ...]:
+        return stored.call, ("pattern", self.text, self.layer.number)
 
 
 @lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from attnspec import stored
 from attnspec.backends.interface import Scoring
 from attnspec.backends.links import bind_links, check_table, placed
 from attnspec.backends.lse import whole_lse
@@ -27,6 +28,7 @@ from attnspec.sharding.schedule import Schedule, make_schedule
 from attnspec.sharding.sequence import SharedBatch, SharedSequence, describe_share
 
 
+@stored.storable
 class ShardedAttention(nn.Module):
     def __init__(self, attention: Attention, sequence: SharedSequence) -> None:
         super().__init__()

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints, integers, real_tokens
 from attnspec.compiler.layout import Layout
@@ -64,7 +65,8 @@ class SharedSequence:
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _restore, (self.group.process_group, str(self._layout), self.assignment.n, self.group.size)
+        arguments = self.group.process_group, str(self._layout), self.assignment.n, self.group.size
+        return stored.call, ("shared sequence", *arguments)
 
     @contextmanager
     def agreement(self, step: str, is_repeat: bool = False) -> Iterator[ConsistencyCheck]:

@@ -8,12 +8,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from attnspec import stored
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.runtime.batch import PreparedBatch
 from attnspec.sharding.group import ConsistencyCheck
 from attnspec.sharding.sequence import SharedSequence
 
 
+@stored.storable
 class ShardedStack(nn.ModuleList):
     """One `ShardedAttention` for each layer of a stack."""
 

@@ -10,6 +10,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.hf.evaluation.reading import Reading
 from attnspec.hf.evaluation.recall import Quiz
 
@@ -20,6 +21,7 @@ _Z = 2  # standard errors on each side: about 95%
 Interval = tuple[float, float]
 
 
+@stored.storable
 @dataclass(frozen=True)
 class Intervals:
     """About 95%. For a speed, the slowest round and the fastest."""
@@ -34,6 +36,7 @@ class Intervals:
     decoding_tokens_per_second: Interval
 
 
+@stored.storable
 @dataclass(frozen=True)
 class Figures:
     name: str

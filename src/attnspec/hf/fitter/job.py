@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from attnspec import dsl
+from attnspec import dsl, stored
 from attnspec.analysis.wording import bytes_text, counted
 from attnspec.compiler.layout import Layout
 from attnspec.hf import checkpoint, patch
@@ -35,6 +35,7 @@ _FIRST_PASSES, _FIRST_SHARE = 2, 0.4
 _LATER_BUDGET, _LATER_SHARE = 0.22, 0.85
 
 
+@stored.storable
 @dataclass(frozen=True)
 class Fitted:
     """A pattern file, and how it did on samples that it was not fitted on."""

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.compiler.batch import MAX_TOKENS, Ints
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.runtime.batch import as_tensor, to_numpy
@@ -54,6 +55,7 @@ class LayerState(Protocol):
     def rollback(self, tokens: int) -> None: ...
 
 
+@stored.storable
 class Cache:
     """Pass it as `cache=` to each layer's call, with the new tokens only."""
 

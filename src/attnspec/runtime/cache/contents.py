@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.backends import cache as layout
 from attnspec.backends.cache import PAGE_SIZE, CacheTables, Means
 from attnspec.backends.upload import to_device
@@ -25,6 +26,7 @@ MAX_STEP = 64  # tokens
 _LEAST_ROOM = 16
 
 
+@stored.storable
 class Needs:
     """What some layers need of the keys that they share. `readers` has each with its query heads."""
 
@@ -59,7 +61,7 @@ class Contents:
     def __reduce__(self) -> tuple[Callable[..., Contents], tuple[Any, ...]]:
         """As clones: sending a tensor to another process moves its memory."""
         clone = self._map(Tensor.clone)
-        return _restored, (clone.pool, clone.tables, clone.history)
+        return stored.call, ("cache contents", clone.pool, clone.tables, clone.history)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Contents:
         given = {each.name: getattr(self.tables, each.name) for each in fields(self.tables)}

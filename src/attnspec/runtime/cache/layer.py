@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.backends.cache import Decoder
 from attnspec.backends.interface import Candidates
 from attnspec.backends.links import top
@@ -70,6 +71,7 @@ def _as_first_call(call: Call) -> Call:
     return call._replace(batch=batch, scoring=call.scoring._replace(inputs=inputs))
 
 
+@stored.storable
 class LayerCache:
     """A `LayerState`. Layers that share a store each attend by themselves, and the last one moves it on."""
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.backends.cache import PAGE_SIZE
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Bools, Ints
@@ -15,6 +16,7 @@ from attnspec.compiler.batch import Bools, Ints
 _OWN_SLAB = 128  # slots; a row that needs so many gets a slab that can be freed when the row ends
 
 
+@stored.storable
 class Slab(NamedTuple):
     """Pages for the KV heads of one table."""
 
@@ -23,6 +25,7 @@ class Slab(NamedTuple):
     values: Tensor | None  # None: they are the keys' leading columns
 
 
+@stored.storable
 class Pool:
     """Slots are numbered through the slabs. Adding or freeing one makes another pool."""
 

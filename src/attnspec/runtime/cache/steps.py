@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.backends import links
 from attnspec.backends.cache import BoundStep
 from attnspec.backends.score import table_shape, with_tables
@@ -41,8 +42,8 @@ class StepBinder:
         self._is_possible = layer.token_inputs <= {*pattern.token_inputs}
         self._compiled: dict[Any, _Compiled | None] = {}
 
-    def __reduce__(self) -> tuple[type[StepBinder], tuple[Pattern, Store]]:
-        return StepBinder, (self._pattern, self._store)
+    def __reduce__(self) -> tuple[object, ...]:
+        return stored.call, ("cache step binder", self._pattern, self._store)
 
     def compile(self, call: Call, inputs: Mapping[str, Tensor], end: int, may_wait: bool) -> _Compiled | None:
         """For columns up to `end`, with these inputs for each token. None if only the planner can do it.

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec import stored
 from attnspec.backends import cache as layout
 from attnspec.backends.cache import CacheTables, Means
 from attnspec.backends.upload import to_device
@@ -29,6 +30,7 @@ from attnspec.runtime.tracing import is_capturing
 _RETIRED = 2**62  # the length in tables that a CUDA graph may still point to: no step has room there
 
 
+@stored.storable
 class Store:
     """Nothing that is in use changes until `is_writing` is set."""
 

@@ -1,0 +1,137 @@
+"""How attnspec's objects are pickled, so that no stored file depends on where a class lives.
+
+A pickle normally names each class by its module. Ours name only `find`, `new` and `call` below, with a
+**kind**: a short name that never changes. `_HOMES` says where each kind lives today, so a class may move or
+be renamed by changing its line there. A layer is stored as its text, whose meaning is fixed.
+
+The names of a stored object's fields are part of the format. To change them, give the class a new kind, and
+let `migrations.py` open the old one.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Class = TypeVar("Class", bound=type)
+
+_HOMES = {
+    "model sizes": "attnspec.compiler.layout:Model",
+    "options": "attnspec.compiler.layout:Options",
+    "mixer": "attnspec.compiler.layout:Mixer",
+    "grid": "attnspec.compiler.layout:Grid",
+    "batch": "attnspec.compiler.batch.tokens:Batch",
+    "tokens": "attnspec.compiler.batch.tokens:Tokens",
+    "pass": "attnspec.compiler.plan:Pass",
+    "bit mask": "attnspec.compiler.plan:BitMask",
+    "bands": "attnspec.compiler.plan.bands:Bands",
+    "attention": "attnspec.module:Attention",
+    "stack": "attnspec.module:Stack",
+    "prepared batch": "attnspec.runtime.batch:PreparedBatch",
+    "cache": "attnspec.runtime.cache:Cache",
+    "cache layer": "attnspec.runtime.cache.layer:LayerCache",
+    "cache block table": "attnspec.runtime.cache.store:Store",
+    "cache needs": "attnspec.runtime.cache.contents:Needs",
+    "cache pool": "attnspec.runtime.cache.pool:Pool",
+    "cache slab": "attnspec.runtime.cache.pool:Slab",
+    "cache step binder": "attnspec.runtime.cache.steps:StepBinder",
+    "cache tables": "attnspec.backends.cache:CacheTables",
+    "cache means": "attnspec.backends.cache:Means",
+    "assignment": "attnspec.sharding.assignment:Assignment",
+    "sharded attention": "attnspec.sharding.layer:ShardedAttention",
+    "sharded stack": "attnspec.sharding.stack:ShardedStack",
+    "built model": "attnspec.blocks.model:Blocks",
+    "built sizes": "attnspec.blocks.sizes:Sizes",
+    "built attention block": "attnspec.blocks.block:AttentionBlock",
+    "built mamba block": "attnspec.blocks.block:MambaBlock",
+    "built attention": "attnspec.blocks.block:SelfAttention",
+    "built mlp": "attnspec.blocks.block:SwiGLU",
+    "built mamba": "attnspec.blocks.mamba_mixer:Mixer",
+    "built time step": "attnspec.blocks.mamba_mixer:TimeStepProjection",
+    "built cache": "attnspec.blocks.cache:BlocksCache",
+    "built history": "attnspec.blocks.history:History",
+    "block mask": "attnspec.masks.export:BlockMask",
+    "cost": "attnspec.analysis.costs:Cost",
+    "cost figures": "attnspec.analysis.costs:Figures",
+    "cost sizes": "attnspec.analysis.sizes:Sizes",
+    "comparison": "attnspec.analysis.comparison:Comparison",
+    "pair": "attnspec.analysis.comparison:Pair",
+    "hop": "attnspec.analysis.influence:Hop",
+    "layout": "attnspec.compiler.layout:Layout",
+    "parsed layer": "attnspec.dsl:restore_layer",
+    "pattern": "attnspec.runtime.pattern:pattern_of",
+    "cache contents": "attnspec.runtime.cache.contents:_restored",
+    "shared sequence": "attnspec.sharding.sequence:_restore",
+    "hf hooks": "attnspec.hf.calls:Hooks",
+    "hf patch": "attnspec.hf.patch:_Patch",
+    "hf cache": "attnspec.hf.cache:PatternCache",
+    "hf cache layer": "attnspec.hf.cache:_Layer",
+    "hf deferred cache": "attnspec.hf.deferred:DeferredCache",
+    "hf progress": "attnspec.hf.documents:Progress",
+    "hf own states": "attnspec.hf.own_states:OwnStates",
+    "hf streaming": "attnspec.hf.streaming:Streaming",
+    "hf big_bird attention": "attnspec.hf.big_bird:PatternedBigBirdAttention",
+    "hf gpt_neo attention": "attnspec.hf.gpt_neo:PatternedGPTNeoAttention",
+    "hf jamba mixer": "attnspec.hf.jamba:ContinuingJambaMixer",
+    "hf longformer attention": "attnspec.hf.longformer:PatternedLongformerAttention",
+    "fitted": "attnspec.hf.fitter.job:Fitted",
+    "fitted figures": "attnspec.hf.evaluation.figures:Figures",
+    "fitted intervals": "attnspec.hf.evaluation.figures:Intervals",
+    "hf before head": "attnspec.hf.heads:before_head",
+    "hf before inner": "attnspec.hf.heads:before_inner",
+    "hf after head": "attnspec.hf.heads:after_head",
+    "hf under one step": "attnspec.hf.recomputing:under_one_step",
+    "hf bias by distance": "attnspec.hf.relative_bias:_by_distance",
+    "hf skip zeros": "attnspec.hf.relative_bias:skip_zeros",
+    "hf entry": "attnspec.hf.entry:Entry",
+    "ir node": "attnspec.compiler.ir:restore_node",
+}
+_KINDS = {home: kind for kind, home in _HOMES.items()}
+
+
+def find(kind: str) -> Any:
+    """Returns today's class or function of that kind. Stored files name this."""
+    if kind not in _HOMES:
+        raise ValueError(f"the file holds a {kind!r}, which is from a later release of attnspec: upgrade it")
+    return pkgutil.resolve_name(_HOMES[kind])
+
+
+def new(kind: str, *arguments: Any) -> Any:
+    """Returns an object of that kind without its state, which pickle sets next. Stored files name this."""
+    cls = find(kind)
+    return cls.__new__(cls, *arguments)
+
+
+def call(kind: str, *arguments: Any) -> Any:
+    """Returns what the function or class of that kind makes of the arguments. Stored files name this."""
+    return find(kind)(*arguments)
+
+
+def storable(cls: Class) -> Class:
+    """Makes pickles name the class by its kind, which must be in `_HOMES`. It does not cover subclasses."""
+    kind = _KINDS[f"{cls.__module__}:{cls.__qualname__}"]
+
+    def reduce(instance: object) -> tuple[Any, ...]:
+        _, (_, *arguments), *state = object.__reduce_ex__(instance, 2)
+        return new, (kind, *arguments), *state
+
+    copyreg.pickle(cls, reduce)  # type: ignore[arg-type]
+    return cls
+
+
+class StorableFunction:
+    """A decorator for a function that stored objects hold, such as a hook. Pickles name it by its kind."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._kind = _KINDS[f"{function.__module__}:{function.__qualname__}"]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return find, (self._kind,)
