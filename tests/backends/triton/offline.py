@@ -31,6 +31,7 @@ class Launch:
     key: str  # launches with one key share one compilation
     variant: dict
     shared_memory: int = 0
+    tensor_memory: int = 0  # in columns, on sm_100
     registers: int = 0
     loops: list = field(default_factory=list)  # the machine code of each loop that uses tensor cores
     buffers: list = field(default_factory=list)  # how many tiles each pipelined load keeps
@@ -50,6 +51,7 @@ class Launch:
         self.loops = [body for body in bodies if re.search(r"\bH\w*MMA", body)]
         self.registers = int(re.search(r"REG:(\d+)", listing)[1])
         self.shared_memory = kernel.metadata.shared
+        self.tensor_memory = kernel.metadata.tmem_size or 0
         allocations = re.findall(
             r"local_alloc\s*: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xb?f16", kernel.asm["ttgir"]
         )

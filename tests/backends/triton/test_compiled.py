@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from itertools import product
 
 import pytest
@@ -14,9 +15,10 @@ from benchmarks.links import LINK_CASES
 pytest.importorskip("triton")
 
 from tests.backends.triton import offline
+from tests.backends.triton.calls import kernel_names
+from tests.simulator.device import SHARED_MEMORY
 
-# The most that one program may ask for, in bytes.
-SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
+TENSOR_MEMORY = 512  # columns, on sm_100
 TILED = "forward_kernel|grad_q_kernel|grad_kv_kernel"
 LATENT = 576, 512
 LARGE_HEADS = (320, 320), (384, 384), (512, 512), LATENT, (576, 576)
@@ -103,6 +105,7 @@ def assert_fit(launches, capability):
     compiled = [each for each in launches if each.ir]
     assert compiled
     assert [(x.name, x.shared_memory) for x in compiled if x.shared_memory > SHARED_MEMORY[capability]] == []
+    assert [(x.name, x.tensor_memory) for x in compiled if x.tensor_memory > TENSOR_MEMORY] == []
 
 
 def assert_fast_on_hopper(launch):
@@ -217,6 +220,22 @@ def test_a_long_score_compiles_on_other_walks(run, pattern):
 def test_decoding_with_a_score_fits(run, capability, dim, dtype):
     call = {"capability": capability, "heads": (32, 1), "dims": (dim, dim), "dtype": dtype}
     assert_fit(run(offline.decode, RELATIVE, **call, **SCORES["relative"][1]), capability)
+
+
+@pytest.mark.parametrize("capability", [100, 120])
+def test_every_kernel_compiles_for_blackwell(run, capability):
+    """The simulator does not run these GPUs' code."""
+    train = partial(run, offline.train, capability=capability, shape=0)
+    launches = train()
+    launches += train("bidirectional; local(256) | global_tokens(4)", 2**14, compiled="merge_kernel")
+    pattern, call = LINKED["bigbird_blocks"]
+    pattern = f"input t; {pattern} with score = qk + t[h, clamp(i - j, 0, 127)]"
+    launches += train(pattern, compiled="link.*|grad_tables_kernel", **SCORES["relative"][1], **call)
+    pattern, call = STEPS["everything"]
+    call = call | {"heads": (32, 8), "dims": (128, 128), "dtype": torch.bfloat16}
+    launches += run(offline.decode, pattern, capability=capability, **call)
+    assert {each.name for each in launches if each.ir} == kernel_names()
+    assert_fit(launches, capability)
 
 
 def test_a_tables_sizes_and_strides_share_compilations(run):
