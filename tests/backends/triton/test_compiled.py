@@ -228,9 +228,10 @@ def test_every_kernel_compiles_for_blackwell(run, capability):
     train = partial(run, offline.train, capability=capability, shape=0)
     launches = train()
     launches += train("bidirectional; local(256) | global_tokens(4)", 2**14, compiled="merge_kernel")
-    pattern, call = LINKED["bigbird_blocks"]
-    pattern = f"input t; {pattern} with score = qk + t[h, clamp(i - j, 0, 127)]"
-    launches += train(pattern, compiled="link.*|grad_tables_kernel", **SCORES["relative"][1], **call)
+    table = SCORES["relative"][1]
+    launches += train(RELATIVE, compiled="grad_tables_kernel", **table)
+    launches += train(RELATIVE.replace("global", "random(3, block=64)"), compiled="link.*", **table)
+    launches += run(offline.choose, 65, capability=capability)
     pattern, call = STEPS["everything"]
     call = call | {"heads": (32, 8), "dims": (128, 128), "dtype": torch.bfloat16}
     launches += run(offline.decode, pattern, capability=capability, **call)
@@ -365,11 +366,6 @@ def test_the_choice_of_top_is_in_true_float32(run, capability, count, dim):
     (launch,) = run(offline.choose, count, capability=capability, dim=dim)
     assert_fit([launch], capability)
     assert "tt.dot" in launch.ir and not launch.loops, "tensor cores would round to TF32"
-
-
-def test_the_copy_of_the_means_compiles(run):
-    (launch,) = run(offline.choose, 65, capability=90)
-    assert_fit([launch], 90)
 
 
 def test_tables_of_links_of_any_size_share_compilations(run):

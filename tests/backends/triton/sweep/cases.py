@@ -189,6 +189,9 @@ _GROUPS = [
         "links-random": _drawn("local(16) | random(8)"),
         "links-bigbird": _drawn("bidirectional; local(64) | random(2, block=64)", length=600),
         "decode-moba": replace(moba, **_STEPS),
+        "decode-many-blocks": Case(
+            "chunked(2) | top(65, block=2)", lambda t: _top(t, 65, 2), length=160, **_STEPS
+        ),
         "decode-random": _drawn("local(16) | random(8)", **_STEPS),
         "decode-nsa": replace(nsa, steps=(1, 3, 1)),
     },

@@ -24,6 +24,7 @@ SAMPLE = [
     ("decode-128", 90, "bfloat16"),
     ("mixed-links", 86, "float16"),
     ("decode-moba", 80, "tf32"),
+    ("decode-many-blocks", 80, "tf32"),
     ("decode-checked", 80, "float32"),
 ]
 
