@@ -53,7 +53,7 @@ _HOMES = {
     "built time step": "attnspec.blocks.mamba_mixer:TimeStepProjection",
     "built cache": "attnspec.blocks.cache:BlocksCache",
     "built history": "attnspec.blocks.history:History",
-    "block mask": "attnspec.masks.export:BlockMask",
+    "block mask": "attnspec.backends.block_mask.export:BlockMask",
     "cost": "attnspec.analysis.costs:Cost",
     "cost figures": "attnspec.analysis.costs:Figures",
     "cost sizes": "attnspec.analysis.sizes:Sizes",

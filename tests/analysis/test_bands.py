@@ -17,8 +17,8 @@ from attnspec.testing.case import Case
 from tests.analysis import test_compare, test_cost, test_reach
 from tests.analysis.brute import Given
 from tests.analysis.test_density import by_cell
+from tests.backends.block_mask.test_block_mask import check_exports
 from tests.compiler.test_bands import random_pattern
-from tests.masks.test_block_mask import check_exports
 from tests.sharding.test_prediction import check_counts
 
 WINDOW = "along(t, nearest(18)) & along(y, nearest(24)) & along(x, nearest(24))"

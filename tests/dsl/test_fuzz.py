@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from attnspec import PatternError, parse
-from attnspec.analysis.layer_groups import distinct_attention_layers
+from attnspec.analysis.sequence import distinct_attention_layers
 from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner import build_plan

@@ -11,12 +11,9 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from attnspec import stored
-from attnspec.analysis.cached_keys import CachedKeys, cached_keys
-from attnspec.analysis.counting import mean_pairs, planned_pairs
-from attnspec.analysis.layer_groups import first_alike, same_pattern
-from attnspec.analysis.link_bounds import choice_products, most_pairs
-from attnspec.analysis.sequence import Inputs, TokenSequence
-from attnspec.analysis.sizes import DTYPE_BYTES, Sizes
+from attnspec.analysis.counting import choice_products, mean_pairs, most_pairs, planned_pairs
+from attnspec.analysis.sequence import Inputs, TokenSequence, first_alike, same_pattern
+from attnspec.analysis.sizes import DTYPE_BYTES, CachedKeys, Sizes, cached_keys
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, TableNeeded, by_lower_case_name
 from attnspec.compiler.layout import Layer, Layout

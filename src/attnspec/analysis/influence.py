@@ -15,8 +15,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from attnspec import stored
-from attnspec.analysis.layer_groups import first_alike, same_pattern
-from attnspec.analysis.sequence import Inputs, TokenSequence, group_indices, passes, raise_faults
+from attnspec.analysis.sequence import (
+    Inputs,
+    TokenSequence,
+    first_alike,
+    group_indices,
+    passes,
+    raise_faults,
+    same_pattern,
+)
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Bools, Ints
 from attnspec.compiler.layout import Layer, Layout

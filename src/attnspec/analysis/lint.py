@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnspec.analysis import thresholds
-from attnspec.analysis.link_bounds import candidates, unknown_links, with_stand_ins
+from attnspec.analysis.counting import candidates, unknown_links, with_stand_ins
 from attnspec.analysis.sequence import without_score
 from attnspec.analysis.synthetic import MAX_ENTRIES, STYLES, synthetic_inputs
 from attnspec.analysis.wording import counted

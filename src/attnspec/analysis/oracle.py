@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from attnspec.analysis.heads import heads_around
-from attnspec.analysis.sequence import query_count
+from attnspec.analysis.sequence import heads_around, query_count
 from attnspec.backends import arguments
 from attnspec.backends.reference.attention import Attention, Floats, mask_blocks
 from attnspec.backends.reference.top import top_table

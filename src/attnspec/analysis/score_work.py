@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnspec.analysis.heads import Inputs
+from attnspec.analysis.sequence import Inputs
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.layout import Layer

@@ -3,19 +3,118 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from attnspec.analysis.heads import Inputs, check_heads, distinct_heads, heads_around
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints, Tokens, by_lower_case_name, read_sequence
-from attnspec.compiler.layout import Layer
+from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.plan import Pass, Plan
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.shapes import slot_axes
+from attnspec.compiler.simplify.forms import identity
+from attnspec.dsl import limits
+
+
+def same_pattern(
+    layers: Iterable[Layer], also: Callable[[Layer], Hashable] = lambda layer: layer.model.heads
+) -> list[list[Layer]]:
+    """Layers equal in pattern and in `also`, in order of first appearance. `random`'s links still differ."""
+    groups: dict[Hashable, list[Layer]] = {}
+    repeats: dict[Hashable, list[Layer]] = {}  # repeated layers share their trees, which are slow to hash
+    for layer in layers:
+        options = id(layer.options.score), replace(layer.options, score=None)
+        shared = id(layer.pattern), options, layer.model, layer.mixer
+        if shared not in repeats:
+            repeats[shared] = groups.setdefault((layer.pattern, also(layer)), [])
+        repeats[shared].append(layer)
+    return list(groups.values())
+
+
+def distinct_layers(layout: Layout) -> list[list[Layer]]:
+    return same_pattern(layout, lambda layer: (layer.options, layer.model, layer.mixer))
+
+
+def distinct_attention_layers(layout: Layout) -> list[list[Layer]]:
+    """Of the sizes, only those of a call set layers apart."""
+    layers = (layer for layer in layout if layer.attends)
+    return same_pattern(layers, lambda x: (x.options, x.model.heads, x.model.kv_heads, x.model.head_dim))
+
+
+def first_alike(layout: Layout) -> list[Layer]:
+    """For each layer, one layer that stands for all with the same plan."""
+    by_plan: dict[Hashable, Layer] = {}
+    firsts: dict[int, Layer] = {}
+    for group in same_pattern(layout):
+        for alike in [[layer] for layer in group] if group[0].uses_random else [group]:
+            first = alike[0]
+            plan = first.attends and (identity(first), first.heads_may_differ and first.model.heads)
+            first = by_plan.setdefault(plan, first)
+            firsts |= dict.fromkeys(map(id, alike), first)
+    return [firsts[id(layer)] for layer in layout]
+
+
+Inputs = Mapping[str, ArrayLike]
+
+
+def distinct_heads(layer: Layer, heads: int | None, inputs: Inputs | None) -> int:
+    """All of the layer's heads, or 1 where they are alike."""
+    count = head_count(layer, heads, inputs)
+    is_named = layer.uses_random or (layer.pattern is not None and reads_head(layer.pattern))
+    if not is_named and _heads_in_tables(layer, inputs) == 1:
+        return 1
+    if count is None:
+        raise ValueError(
+            f"layer {layer.number} differs from head to head, and the number of heads is unknown: "
+            "pass heads= (--heads on the command line), or add `model heads=N` to the file"
+        )
+    return count
+
+
+def heads_around(layer: Layer, head: int, heads: int | None, inputs: Inputs | None) -> int:
+    """The heads of a batch on which `head` alone is looked at. That needs no count of the others."""
+    count = head_count(layer, heads, inputs)
+    if not 0 <= operator.index(head) < (count or limits.HEADS):
+        raise ValueError(f"head is {head}; expected a number from 0 to {(count or limits.HEADS) - 1}")
+    return count or head + 1
+
+
+def check_heads(heads: int | None) -> int | None:
+    if heads is not None and not 1 <= operator.index(heads) <= limits.HEADS:
+        raise ValueError(f"heads is {heads:,}; expected 1 or more, and the limit is {limits.HEADS:,}")
+    return heads and operator.index(heads)
+
+
+def reads_head(node: ir.Node) -> bool:
+    """Other than as a bare index, where the input's shape says whether heads differ."""
+    bare = ir.HEAD if isinstance(node, ir.Element) else None
+    return node == ir.HEAD or any(child != bare and reads_head(child) for child in ir.children(node))
+
+
+def head_count(layer: Layer, heads: int | None, inputs: Inputs | None) -> int | None:
+    """The caller's, or else the file's, or else that of an input's head axis."""
+    in_tables = _heads_in_tables(layer, inputs)
+    return check_heads(heads) or layer.model.heads or (in_tables if in_tables > 1 else None)
+
+
+def _heads_in_tables(layer: Layer, inputs: Inputs | None) -> int:
+    given = inputs.items() if isinstance(inputs, Mapping) else ()
+    # Axes count from the last, since the batch axis may be left out.
+    head_axes = {name: [-3] for name in layer.table_inputs}
+    for name, axes in layer.input_axes.items():
+        if name in layer.indexed_inputs:
+            head_axes[name] = [at - len(axes) for at, names in enumerate(axes) if "h" in names]
+    sizes = [
+        np.shape(table)[axis]
+        for name, table in given
+        for axis in head_axes.get(str(name).lower(), ())
+        if -axis <= np.ndim(table)
+    ]
+    return max([1, *sizes])
+
 
 _LINKED_QUERIES = 2**18  # over all the heads of one plan
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from attnspec.analysis.counting import with_stand_ins
 from attnspec.analysis.index_ranges import Guards, guarded_parts, largest_index
-from attnspec.analysis.link_bounds import with_stand_ins
 from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints, read_batch

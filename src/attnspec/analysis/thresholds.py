@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from attnspec.analysis.heads import Inputs, reads_head
-from attnspec.analysis.layer_groups import same_pattern
+from attnspec.analysis.sequence import Inputs, reads_head, same_pattern
 from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.simplify.bounds import Ranges, verdict

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from attnspec.analysis.layer_groups import distinct_layers
 from attnspec.analysis.lint import lint
+from attnspec.analysis.sequence import distinct_layers
 from attnspec.analysis.wording import counted, direction, layers_name, numbers_text
 from attnspec.cli import common, models
 

@@ -9,8 +9,7 @@ import typer
 
 from attnspec.analysis.comparison import Comparison, check_kinds, compare
 from attnspec.analysis.influence import mixed_pairs
-from attnspec.analysis.layer_groups import first_alike
-from attnspec.analysis.sequence import without_score
+from attnspec.analysis.sequence import first_alike, without_score
 from attnspec.analysis.thresholds import representative_length
 from attnspec.analysis.wording import counted, layers_name, lengths_text
 from attnspec.cli import common, measures

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from attnspec.analysis import wording
 from attnspec.analysis.costs import Cost, cost, indexer_widths, table_widths, without_optional_inputs
-from attnspec.analysis.layer_groups import distinct_layers
+from attnspec.analysis.sequence import distinct_layers
 from attnspec.analysis.wording import layers_name
 from attnspec.cli import common, measures, models
 from attnspec.cli.ranks import NOTES, print_prediction

@@ -6,12 +6,9 @@ from collections import Counter
 from itertools import starmap
 from typing import Annotated, Any
 
-from attnspec.analysis.counting import mean_pairs
-from attnspec.analysis.heads import head_count
-from attnspec.analysis.layer_groups import distinct_attention_layers
-from attnspec.analysis.link_bounds import linked_keys
+from attnspec.analysis.counting import linked_keys, mean_pairs
 from attnspec.analysis.score_work import score_work
-from attnspec.analysis.sequence import TokenSequence
+from attnspec.analysis.sequence import TokenSequence, distinct_attention_layers, head_count
 from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.analysis.thresholds import representative_heads
 from attnspec.analysis.wording import layers_name

@@ -11,8 +11,7 @@ import typer
 from numpy.typing import NDArray
 from rich.table import Table
 
-from attnspec.analysis.layer_groups import same_pattern
-from attnspec.analysis.sequence import counts_keys, token_axes
+from attnspec.analysis.sequence import counts_keys, same_pattern, token_axes
 from attnspec.analysis.sizes import DTYPE_BYTES
 from attnspec.analysis.thresholds import grid_length
 from attnspec.cli import common

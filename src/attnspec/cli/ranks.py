@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from attnspec.analysis import wording
-from attnspec.analysis.layer_groups import distinct_layers
+from attnspec.analysis.sequence import distinct_layers
 from attnspec.analysis.wording import counted
 from attnspec.cli import common, measures
 from attnspec.compiler.layout import Layout

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from attnspec.analysis.layer_groups import distinct_attention_layers
+from attnspec.analysis.sequence import distinct_attention_layers
 from attnspec.analysis.wording import numbers_text
 from attnspec.cli import common, measures
 

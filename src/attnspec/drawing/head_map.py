@@ -7,11 +7,9 @@ from collections.abc import Hashable
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from attnspec.analysis.counting import without_links
 from attnspec.analysis.density import raster
-from attnspec.analysis.heads import distinct_heads
-from attnspec.analysis.layer_groups import same_pattern
-from attnspec.analysis.link_bounds import without_links
-from attnspec.analysis.sequence import TokenSequence
+from attnspec.analysis.sequence import TokenSequence, distinct_heads, same_pattern
 from attnspec.analysis.wording import counted, runs_text
 from attnspec.compiler import ir
 from attnspec.compiler.layout import Layout

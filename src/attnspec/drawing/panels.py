@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from attnspec.analysis.counting import unknown_links, without_links
 from attnspec.analysis.density import Raster, raster
-from attnspec.analysis.layer_groups import distinct_layers
-from attnspec.analysis.link_bounds import unknown_links, without_links
-from attnspec.analysis.sequence import TokenSequence
+from attnspec.analysis.sequence import TokenSequence, distinct_layers
 from attnspec.analysis.wording import layers_name, share_text, unknown_links_text
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.drawing.colours import GREY, PALETTE, kind_colour

@@ -11,10 +11,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from attnspec.analysis.costs import Cost, cost
+from attnspec.analysis.counting import unknown_links
 from attnspec.analysis.influence import trace
-from attnspec.analysis.layer_groups import same_pattern
-from attnspec.analysis.link_bounds import unknown_links
-from attnspec.analysis.sequence import Inputs, TokenSequence, has_row_per_query, table_uses, token_axes
+from attnspec.analysis.sequence import (
+    Inputs,
+    TokenSequence,
+    has_row_per_query,
+    same_pattern,
+    table_uses,
+    token_axes,
+)
 from attnspec.analysis.thresholds import representative_length
 from attnspec.analysis.wording import unknown_links_text
 from attnspec.compiler.batch import Ints

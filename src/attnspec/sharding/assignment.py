@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attnspec.analysis.layer_groups import same_pattern
+from attnspec.analysis.sequence import same_pattern
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens
 from attnspec.compiler.ir.errors import PatternError

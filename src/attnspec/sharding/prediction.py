@@ -11,10 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from attnspec.analysis.costs import indexer_widths, run_time_tables, table_widths
-from attnspec.analysis.heads import distinct_heads
-from attnspec.analysis.layer_groups import first_alike
-from attnspec.analysis.link_bounds import unknown_links
-from attnspec.analysis.sequence import Inputs, TokenSequence, plans
+from attnspec.analysis.counting import unknown_links
+from attnspec.analysis.sequence import Inputs, TokenSequence, distinct_heads, first_alike, plans
 from attnspec.analysis.sizes import Sizes
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, by_lower_case_name

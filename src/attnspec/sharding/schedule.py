@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.analysis.link_bounds import unknown_links
+from attnspec.analysis.counting import unknown_links
 from attnspec.backends.upload import to_device
 from attnspec.compiler import ir
 from attnspec.compiler.batch import OWN_SLOT, Batch, Bools, Ints, Tokens

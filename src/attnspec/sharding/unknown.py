@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from attnspec.analysis.link_bounds import with_stand_ins
+from attnspec.analysis.counting import with_stand_ins
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Tokens
 from attnspec.compiler.layout import Layer

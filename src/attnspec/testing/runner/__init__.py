@@ -12,7 +12,7 @@ from itertools import chain
 import torch
 
 from attnspec.analysis import thresholds
-from attnspec.analysis.layer_groups import distinct_attention_layers
+from attnspec.analysis.sequence import distinct_attention_layers
 from attnspec.backends import registry
 from attnspec.compiler.ir.errors import PatternError
 from attnspec.compiler.layout import Layer, Layout

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
 import attnspec
-from attnspec.masks import counting as census
+from attnspec.backends.block_mask import counting as census
 from attnspec.testing import cases, patterns
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")

@@ -7,12 +7,11 @@ from collections.abc import Mapping
 
 from numpy.typing import ArrayLike
 
-from attnspec.analysis.heads import distinct_heads, heads_around
-from attnspec.analysis.sequence import query_count
+from attnspec.analysis.sequence import distinct_heads, heads_around, query_count
+from attnspec.backends.block_mask.export import BlockMask
 from attnspec.compiler.batch import read_sequence
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
-from attnspec.masks.export import BlockMask
 
 __all__ = ["BlockMask", "block_mask"]
 
