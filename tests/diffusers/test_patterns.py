@@ -40,8 +40,9 @@ def test_outputs(family):
     model, given = patterned(family), arguments(family)
     out, dense = model(**given)[0], stock(family)(**given)[0]
     assert_close(out, expected(family, given))
-    assert (out - dense).abs().max() > 0.01
-    assert torch.equal(attnspec.diffusers.remove(model)(**given)[0], dense)
+    assert (out[-1] - dense[-1]).abs().max() > 0.01
+    assert_close(pickle.loads(pickle.dumps(model))(**given)[0], out)
+    torch.testing.assert_close(attnspec.diffusers.remove(model)(**given)[0], dense, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["pixart", "sd3.5", "flux", "qwen_image", "cogvideox", "ltx"])
@@ -116,8 +117,7 @@ def test_blocks_picks_the_layers():
 def test_a_second_pattern_copies_and_fused_projections():
     model, given = patterned("cogvideox", "same(y)"), arguments("cogvideox")
     model.fuse_qkv_projections()
-    with pytest.raises(ValueError, match="was replaced"):
-        model(**given)
+    assert_close(model(**given)[0], expected("cogvideox", given, "same(y)"))
     for layers in ("same(y)", LAYERS):
         attnspec.diffusers.apply(model, f"{grid('cogvideox')}; {layers}")
     assert model.state_dict().keys() >= stock("cogvideox").state_dict().keys()

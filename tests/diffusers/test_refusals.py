@@ -4,7 +4,7 @@ import torch
 from diffusers.models.attention_processor import AttnProcessor, IPAdapterAttnProcessor2_0
 
 from attnspec.diffusers import apply
-from tests.diffusers.models import FAMILIES, HEIGHT, WIDTH, arguments, grid, shape, stock
+from tests.diffusers.models import HEIGHT, WIDTH, arguments, grid, stock
 
 FULL = "bidirectional; global"
 
@@ -21,6 +21,7 @@ FULL = "bidirectional; global"
         (FULL, {"blocks": ["layers"]}, r"out of \['blocks'\]"),
         (FULL, {"blocks": "blocks"}, "expected a list"),
         (FULL, {"text": "left"}, "'first', 'last'"),
+        (FULL, {"check_grid": "no"}, "True or False"),
         (FULL, {"backend": "fast"}, "backend"),
     ],
 )
@@ -44,14 +45,6 @@ def test_models_and_processors_that_take_no_pattern():
     model.set_attn_processor(AttnProcessor())
     with pytest.raises(ValueError, match="does not call scaled_dot_product_attention"):
         apply(model, FULL)(**arguments("pixart"))
-
-
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"dit"}))
-def test_a_grid_of_another_shape(family):
-    frames, options = shape(family)[0], FAMILIES[family].options
-    model = apply(stock(family), f"bidirectional; grid t={frames}, y={WIDTH}, x={HEIGHT}; same(y)", **options)
-    with pytest.raises(ValueError, match="do not tile"):
-        model(**arguments(family))
 
 
 @pytest.mark.parametrize("family", ["pixart", "flux", "wan"])

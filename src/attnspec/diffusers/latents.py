@@ -1,39 +1,191 @@
-"""Whether a call's latents have the grid's shape. A count of tokens cannot tell 32×64 from 64×32."""
+"""Reads the shape of the latents from a model's arguments, and checks the grid against it.
+
+A count of tokens is not enough: it cannot tell 32×64 from 64×32, nor more of the image from text.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate, takewhile
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from attnspec import dsl
 from attnspec.compiler.layout import Grid
 
+# The names that diffusers gives to an argument with each token's time, y and x.
+COORDINATES = ("img_ids", "video_coords", "position_ids")
 
-def check_shape(grid: Grid, arguments: Mapping[str, Any]) -> None:
-    if len(grid.shape) < 2 or (size := _height_and_width(arguments)) is None:
-        return
-    rows, columns = grid.shape[-2:]
-    patch = max(size[0] // rows, 1)
-    if (size[0] // patch, size[1] // patch) != (rows, columns):
+_UNREADABLE = (
+    "cannot read the latents' size in patches from the model's arguments, to check `{grid}` against it. "
+    "If the grid is right for every call, pass check_grid=False to `apply`"
+)
+
+
+class Latents(NamedTuple):
+    """What a model's arguments say of the tokens that its layers will get."""
+
+    # Whether the grid is known to hold as many frames as the latents. If not, each layer must count them.
+    is_counted: bool = False
+    # The tokens that follow the grid's in the latents: reference images and key frames.
+    references: int = 0
+
+
+def check(grid: Grid, config: Mapping[str, Any], arguments: dict[str, Any]) -> Latents:
+    """Raises unless the latents, `arguments["hidden_states"]`, are on the grid.
+
+    Coordinates among the arguments are replaced by equal ones, which the model must use.
+    """
+    latents = arguments["hidden_states"]
+    if isinstance(latents, Tensor) and latents.ndim == 3:
+        return _check_flat(grid, config, arguments)
+    settings = {**config, **arguments}
+    if "patch_size" in settings:
+        if isinstance(latents, Tensor) and latents.ndim > 3:
+            return _check_unflattened(grid, settings, latents.shape[1:])
+        if isinstance(latents, list) and all(isinstance(row, Tensor) for row in latents):
+            return min(_check_unflattened(grid, settings, row.shape) for row in latents)
+    return _unreadable(grid)
+
+
+def _check_unflattened(grid: Grid, settings: Mapping[str, Any], shape: Sequence[int]) -> Latents:
+    """`shape` is one row's: its channels and any frames, in either order, and then its height and width."""
+    if "in_channels" not in settings:  # they might as well come last
+        return _unreadable(grid)
+    *leading, height, width = shape
+    patch = _patch_size(settings)
+    rows, columns = height // patch[1], width // patch[2]
+    if len(leading) == 1:
+        frames = 1
+    elif len(leading) == 2 and leading[0] == settings["in_channels"]:
+        frames = leading[1] // patch[0]
+    else:  # the frames come first, or the model adds channels of its own
+        frames = None
+    # Some models give their layers one frame at a time.
+    if frames is None or (frames > 1 and prod(grid.shape) == rows * columns):
+        _compare(grid, None, rows, columns)
+        return Latents()
+    _compare(grid, [frames], rows, columns)
+    return Latents(is_counted=True)
+
+
+def _check_flat(grid: Grid, config: Mapping[str, Any], arguments: dict[str, Any]) -> Latents:
+    """Latents that the pipeline has made into tokens come with their coordinates, or with their shape."""
+    tokens = arguments["hidden_states"].shape[1]
+    size = prod(grid.shape)
+    patch = _patch_size(config)
+    frames = (arguments.get("num_frames") or 0) // patch[0]
+    names = [name for name in COORDINATES if isinstance(arguments.get(name), Tensor)]
+    if names:
+        name = names[0]
+        arguments[name] = _check_coordinates(arguments[name], name, tokens, frames, str(grid))
+    elif shapes := arguments.get("img_shapes"):
+        for row in _as_list_of_shapes(shapes):
+            _check_images(grid, _as_list_of_shapes(row))
+    elif frames and arguments.get("height") and arguments.get("width"):
+        _compare(grid, [frames], arguments["height"] // patch[1], arguments["width"] // patch[2])
+    else:
+        return _unreadable(grid)
+    return Latents(is_counted=True, references=max(tokens - size, 0))
+
+
+def _as_list_of_shapes(shapes: Sequence[Any]) -> Sequence[Any]:
+    """One shape may stand for all rows, and for a row's list of images."""
+    return shapes if isinstance(shapes[0], list | tuple) else [shapes]
+
+
+def _check_images(grid: Grid, shapes: Sequence[Sequence[int]]) -> None:
+    """The grid holds the first image, and may hold any of its size that follow it."""
+    rows, columns = shapes[0][1:]
+    alike = takewhile(lambda shape: shape[1] == rows and shape[2] == columns, shapes)
+    _compare(grid, list(accumulate(shape[0] for shape in alike)), rows, columns)
+
+
+@torch.library.custom_op("attnspec::check_coordinates", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+def _check_coordinates(coordinates: Tensor, name: str, tokens: int, frames: int, grid_text: str) -> Tensor:
+    """Checks the argument of that name. `frames` is the number that the caller has stated, or 0.
+
+    This is an op, so that a compiled model reads the values too. It returns a copy, or it would be dead code.
+    """
+    grid = dsl.as_layer(f"bidirectional; {grid_text}; global").grid
+    assert grid is not None
+    points = coordinates.cpu().float()
+    if name == "video_coords":  # (batch, 3, tokens), or with the start and the end of each patch
+        points = points.reshape(*points.shape[:3], -1)[..., 0].mT
+    if points.ndim < 2 or points.shape[-1] < 3 or points.shape[-2] < tokens:
+        raise ValueError(_UNREADABLE.format(grid=grid))
+    # Any further coordinates are those of text that stands before the latents.
+    for row in points[..., -tokens:, :3].reshape(-1, tokens, 3):
+        _check_points(grid, row, 1 if name == "img_ids" else frames)
+    return coordinates.clone()
+
+
+@_check_coordinates.register_fake
+def _(coordinates: Tensor, name: str, tokens: int, frames: int, grid_text: str) -> Tensor:
+    return torch.empty_like(coordinates)
+
+
+def _check_points(grid: Grid, points: Tensor, stated_frames: int) -> None:
+    """`points` has each token's time, y and x. Its first rectangle is the image, or the first frame."""
+    columns = _leading_run(points, along=2)
+    lines = _in_groups(points, columns)
+    rows = _leading_run(lines, along=1)
+    planes = _in_groups(lines, rows)
+    frames = _leading_run(planes, along=0)
+    if stated_frames:
+        frames = min(frames, stated_frames)
+    # References follow those frames. The grid may also take in all that have the frames' size.
+    is_alike = (planes[..., 1:] == planes[0, ..., 1:]).flatten(1).all(1)
+    _compare(grid, [frames, _count_leading(is_alike)], rows, columns)
+
+
+def _leading_run(groups: Tensor, along: int) -> int:
+    """How many groups of points, from the first on, each step forward along that axis and no other."""
+    steps = groups.diff(dim=0).reshape(len(groups) - 1, groups[0].numel() // 3, 3)
+    others = [axis for axis in range(3) if axis != along]
+    # A step may be 0, since 16 bits cannot tell large coordinates apart.
+    return 1 + _count_leading(((steps[..., along] >= 0) & (steps[..., others] == 0).all(2)).all(1))
+
+
+def _in_groups(points: Tensor, size: int) -> Tensor:
+    count = len(points) // size
+    return points[: count * size].unflatten(0, (count, size))
+
+
+def _count_leading(flags: Tensor) -> int:
+    return int(flags.cumprod(0).sum())
+
+
+def _compare(grid: Grid, frames: Collection[int] | None, rows: int, columns: int) -> None:
+    """`frames` lists the numbers of frames that the grid may have, or is None to allow any."""
+    if len(grid.shape) > 1 and (rows, columns) != grid.shape[-2:]:
+        if rows * columns <= 1:  # no image is that small, so the arguments are laid out in another way
+            raise ValueError(_UNREADABLE.format(grid=grid))
         raise ValueError(
-            f"`{grid}` ends in {rows} rows of {columns} tokens, which do not tile the latents' "
-            f"{size[0]} rows of {size[1]}. Set the grid to the latents' size in patches"
+            f"`{grid}` ends in {grid.shape[-2]} rows of {grid.shape[-1]} tokens, but the latents have "
+            f"{rows} rows of {columns}. Set the grid to the latents' size in patches"
+        )
+    size = prod(grid.shape)
+    if frames is not None and size not in [count * rows * columns for count in frames]:
+        choices = " or ".join(f"{count}×{rows}×{columns}" for count in dict.fromkeys(frames))
+        raise ValueError(
+            f"`{grid}` has {size:,} tokens, but the latents have {choices}. "
+            "Set the grid to the latents' size in patches"
         )
 
 
-def _height_and_width(arguments: Mapping[str, Any]) -> tuple[int, int] | None:
-    latents = arguments.get("hidden_states")
-    if isinstance(latents, torch.Tensor) and latents.ndim > 3:
-        return latents.shape[-2], latents.shape[-1]
-    # Latents that the pipeline has flattened come with their shape, or with their coordinates.
-    if isinstance(arguments.get("height"), int) and isinstance(arguments.get("width"), int):
-        return arguments["height"], arguments["width"]
-    if shapes := arguments.get("img_shapes"):
-        while not isinstance(shapes[0], int):
-            shapes = shapes[0]
-        return shapes[-2], shapes[-1]
-    if (coordinates := arguments.get("img_ids")) is not None and not torch.compiler.is_compiling():
-        on_host = coordinates.cpu()
-        return len(on_host[..., 1].unique()), len(on_host[..., 2].unique())
-    return None
+def _patch_size(settings: Mapping[str, Any]) -> tuple[int, ...]:
+    """A patch's frames, height and width."""
+    size = settings.get("patch_size") or 1
+    frames = settings.get("patch_size_t") or settings.get("f_patch_size") or 1
+    return (frames, size, size) if isinstance(size, int) else (frames, *size)[-3:]
+
+
+def _unreadable(grid: Grid) -> Latents:
+    """A grid of one axis has no shape to get wrong, so it is enough that the layers count their tokens."""
+    if len(grid.shape) > 1:
+        raise ValueError(_UNREADABLE.format(grid=grid))
+    return Latents()
