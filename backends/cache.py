@@ -17,7 +17,7 @@ from torch import Tensor
 from attnspec import stored
 from attnspec.backends.interface import Scoring
 from attnspec.backends.score import BoundScore
-from attnspec.compiler.steps import StepPlan
+from attnspec.compiler.decode import StepPlan
 
 PAGE_SIZE = 16  # slots
 

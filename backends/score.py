@@ -16,14 +16,13 @@ from attnspec.backends.interface import Scoring, statistics_dtype
 from attnspec.backends.links import on_host
 from attnspec.backends.scoring import alibi_slopes
 from attnspec.compiler.batch import OWN_SLOT, Ints, TableNeeded
-from attnspec.compiler.layout import InputAxes
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.inputs import InputAxes, covers_queries
+from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.score import ALL_TOKENS, Compiled, Table, compile_score, rule_out_faults
-from attnspec.compiler.score.expression import SLOPES
+from attnspec.compiler.score.lowering import SLOPES
 from attnspec.compiler.score.program import Program
-from attnspec.compiler.shapes import covers_queries
 from attnspec.compiler.simplify.evaluate import on_tokens
-from attnspec.compiler.simplify.indices import QUERIES_ONLY
+from attnspec.compiler.simplify.forms import QUERIES_ONLY
 
 _PLAIN = [
     compile_score(None, False, False, 1, 1, (), (("", 0, 1),), learned).program for learned in (None, ())

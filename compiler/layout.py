@@ -10,11 +10,15 @@ from typing import Self, overload
 
 from attnspec import stored
 from attnspec.compiler import ir
-from attnspec.compiler.ir.links import LinkTerm, split_links
-from attnspec.compiler.ir.printer import expression_text, layer_text, pattern_text
-from attnspec.compiler.ir.repeats import fold_repeats, shortest_period
-
-InputAxes = tuple[frozenset[str], ...]  # for each axis, the `ir.bare_name` of every index that reads it
+from attnspec.compiler.inputs import InputAxes
+from attnspec.compiler.ir.printer import (
+    expression_text,
+    fold_repeats,
+    layer_text,
+    pattern_text,
+    shortest_period,
+)
+from attnspec.compiler.ir.rewriting import LinkTerm, split_links
 
 
 @stored.storable

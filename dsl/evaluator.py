@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 from attnspec.compiler import ir
 from attnspec.compiler.ir import printer
 from attnspec.compiler.layout import Grid
-from attnspec.dsl import grids, inputs, kinds, limits, mixers, scores, syntax, values
-from attnspec.dsl.calls import match_arguments, not_callable
+from attnspec.dsl import checks, grids, limits, primitives, syntax, values
+from attnspec.dsl.checks import match_arguments, not_callable
 from attnspec.dsl.names import Names, builtins
 from attnspec.dsl.primitives import PRIMITIVES, Argument
-from attnspec.dsl.source import Span
-from attnspec.dsl.syntax import Definition, Syntax
+from attnspec.dsl.syntax import Definition, Span, Syntax
 from attnspec.dsl.values import CONDITION, INPUT, INTEGER, LIST, MAMBA, MIXER, PATTERN, Value
 
 _NODES_PER_STEP = 4  # using a named value again is cheaper than making it, but not free
@@ -77,7 +76,7 @@ class Evaluator:
         return value
 
     def constant(self, node: Syntax, what: str, layer: int | None = None, least: int | None = None) -> int:
-        value = kinds.integer(self.evaluate(node, layer), node.span)
+        value = checks.integer(self.evaluate(node, layer), node.span)
         value.require_integers()
         if value.constant is None:
             raise node.span.error(f"{what} must be a constant", "it cannot use i, j, h, n or an input")
@@ -86,7 +85,7 @@ class Evaluator:
         return value.constant
 
     def score(self, node: Syntax, layer: int | None) -> Value:
-        value = kinds.integer(self.evaluate(node, layer), node.span)
+        value = checks.integer(self.evaluate(node, layer), node.span)
         if value.size > limits.SCORE_SIZE:
             raise node.span.error(limits.SCORE_TOO_LARGE)
         return _within_limits(grids.expand_axes(value, self.grid) if self.grid else value, node.span)
@@ -119,7 +118,7 @@ class Evaluator:
 
     def _number(self, node: syntax.Number, scope: Scope) -> Value:
         if isinstance(node.value, float):
-            return scores.decimal(node.value, node.span)
+            return primitives.decimal(node.value, node.span)
         if not values.fits(node.value):
             raise node.span.error("integer overflow: this number does not fit in 64 bits")
         return values.integer(node.value)
@@ -144,10 +143,10 @@ class Evaluator:
         is_own, definition = self._is_own(name, scope), self._definition(name, scope)
         if is_own and definition is None:
             return Value(INPUT, name)
-        if not is_own and (word := scores.word(name, node.span)):
+        if not is_own and (word := primitives.word(name, node.span)):
             return word
         if not is_own and name == "mixer":
-            return mixers.mixer()
+            return primitives.mixer()
         if definition is None or definition.parameters is not None:
             signature = ", ".join(definition.required if definition else _primitive_parameters(name))
             raise node.span.error(f"'{name}' has to be called", f"write '{name}({signature})'")
@@ -181,8 +180,8 @@ class Evaluator:
             if name == "along":
                 return self._along(node, scope)
             if name == "mixer":
-                given = match_arguments(node, (), mixers.PARAMETERS).items()
-                return mixers.mixer(**{key: (self._value(each, scope), each.span) for key, each in given})
+                given = match_arguments(node, (), primitives.PARAMETERS).items()
+                return primitives.mixer(**{key: (self._value(each, scope), each.span) for key, each in given})
         if definition is None or definition.parameters is None or name in scope.parameters:
             raise not_callable(node, hides=is_own or name in scope.parameters)
         bound, arguments = {}, {}
@@ -205,9 +204,9 @@ class Evaluator:
         arguments = match_arguments(node, _primitive_parameters("along"), ())
         if isinstance(arguments["axis"], syntax.IntegerList):
             raise arguments["axis"].span.error("'along' takes one axis", "write 'along(y, p) & along(x, p)'")
-        axis = kinds.exactly(INPUT, self._value(arguments["axis"], scope), arguments["axis"].span)
+        axis = checks.exactly(INPUT, self._value(arguments["axis"], scope), arguments["axis"].span)
         pattern = self._value(arguments["pattern"], scope._replace(along=True))
-        pattern = kinds.inner_pattern(pattern, arguments["pattern"].span)
+        pattern = checks.inner_pattern(pattern, arguments["pattern"].span)
         pattern.raise_fault()
         self.charge(pattern.size if scope.counted else 0)
         return grids.along(axis.node, pattern.node, self.grid, node.span)
@@ -245,7 +244,7 @@ class Evaluator:
 
     def _check_requirements(self, definition: Definition, scope: Scope, call: Span) -> None:
         for requirement in definition.requirements:
-            holds = kinds.condition(self._value(requirement, scope), scope.error_span(requirement))
+            holds = checks.condition(self._value(requirement, scope), scope.error_span(requirement))
             holds.raise_fault()
             if holds.constant == 0:
                 used = dict.fromkeys(name.text for name in syntax.names_in(requirement))
@@ -282,9 +281,9 @@ class Evaluator:
         if word in builtins() and not (word in scope.parameters or self._is_own(word, scope)):
             fix = f"write '{word}({node.indices[0].span.to(node.indices[-1].span).brief})'"
             raise node.span.error("a pattern's arguments go in parentheses", fix)
-        name = kinds.exactly(INPUT, self._value(node.input, scope), scope.error_span(node.input)).node
-        indices = [kinds.integer(self._value(each, scope), scope.error_span(each)) for each in node.indices]
-        value = inputs.read(name, indices, scope.error_span(node))
+        name = checks.exactly(INPUT, self._value(node.input, scope), scope.error_span(node.input)).node
+        indices = [checks.integer(self._value(each, scope), scope.error_span(each)) for each in node.indices]
+        value = primitives.read(name, indices, scope.error_span(node))
         if self.grid and name in self.grid.axes and not isinstance(value.node, ir.Lookup):
             raise node.span.error("an axis is read at i or j only", f"write '{name}[i]' or '{name}[j]'")
         return value
@@ -292,8 +291,8 @@ class Evaluator:
     def _unary(self, node: syntax.Unary, scope: Scope) -> Value:
         value, span = self._value(node.operand, scope), scope.error_span(node.operand)
         if node.operator in ("~", "not"):
-            return values.negate(values.as_condition(kinds.operand(node.operator, value, span)))
-        value = kinds.integer(value, span)
+            return values.negate(values.as_condition(checks.operand(node.operator, value, span)))
+        value = checks.integer(value, span)
         return (
             value
             if node.operator == "+"
@@ -306,10 +305,10 @@ class Evaluator:
         for operator, operand in zip(node.operators, node.operands[1:], strict=True):
             right = self._value(operand, scope)
             if not (left.kind is right.kind is INTEGER):
-                kinds.check_arithmetic(operator, left, right, scope.site or before.span.find_after(operator))
+                checks.check_arithmetic(operator, left, right, scope.site or before.span.find_after(operator))
                 left, right = (
-                    kinds.integer(left, scope.error_span(first)),
-                    kinds.integer(right, scope.error_span(operand)),
+                    checks.integer(left, scope.error_span(first)),
+                    checks.integer(right, scope.error_span(operand)),
                 )
             span = before.span.find_after(operator) if operator == "/" else first.span.to(operand.span)
             left = values.arithmetic(operator, left, right, scope.site or span)
@@ -320,15 +319,15 @@ class Evaluator:
         left, span = self._value(node.operands[0], scope), scope.error_span(node.operands[0])
         links = []
         for operator, operand in zip(node.operators, node.operands[1:], strict=True):
-            left = kinds.integer(left, span)
+            left = checks.integer(left, span)
             right, span = self._value(operand, scope), scope.error_span(operand)
             if operator in ("in", "not in"):
                 # `(3)` is an integer, but means what `(3,)` does.
-                elements = right.parts if right.kind is LIST else (kinds.integer(right, span),)
+                elements = right.parts if right.kind is LIST else (checks.integer(right, span),)
                 found = values.connect(ir.Or, [values.compare("==", left, element) for element in elements])
                 links.append(found if operator == "in" else values.negate(found))
             else:
-                links.append(values.compare(operator, left, kinds.integer(right, span)))
+                links.append(values.compare(operator, left, checks.integer(right, span)))
             if links[-1].constant == 0:
                 break
             left = right
@@ -345,7 +344,7 @@ class Evaluator:
                 if not value.parts:
                     continue
                 value = value.parts[0]
-            value = kinds.operand(node.operator, value, scope.error_span(operand))
+            value = checks.operand(node.operator, value, scope.error_span(operand))
             operands.append(value)
             if (size := size + value.size - 1) > limits.PATTERN_SIZE:
                 raise scope.error_span(node).error(limits.TOO_LARGE)
@@ -354,20 +353,20 @@ class Evaluator:
             if settles and node.operator != "|":
                 break
         if beside:
-            return mixers.beside(operands, beside, scope.error_span(node))
+            return primitives.beside(operands, beside, scope.error_span(node))
         if node.operator in ("&", "|"):
             return values.as_pattern(values.connect(connective, operands))
         return values.short_circuit(connective, operands)
 
     def _conditional(self, node: syntax.Conditional, scope: Scope) -> Value:
-        test = kinds.condition(self._value(node.test, scope), scope.error_span(node.test))
+        test = checks.condition(self._value(node.test, scope), scope.error_span(node.test))
         if test.constant is not None:
             return values.chosen(self._value(node.then if test.constant else node.otherwise, scope))
         then = self._value(node.then, scope), scope.error_span(node.then)
         otherwise = self._value(node.otherwise, scope), scope.error_span(node.otherwise)
         if PATTERN in (then[0].kind, otherwise[0].kind):
-            return values.choose(test, kinds.inner_pattern(*then), kinds.inner_pattern(*otherwise))
-        number = values.select(test, kinds.integer(*then), kinds.integer(*otherwise))
+            return values.choose(test, checks.inner_pattern(*then), checks.inner_pattern(*otherwise))
+        number = values.select(test, checks.integer(*then), checks.integer(*otherwise))
         if then[0].kind is otherwise[0].kind is CONDITION:
             return values.choose(test, then[0], otherwise[0]).as_kind(CONDITION, number)
         return number
@@ -379,7 +378,7 @@ class Evaluator:
             if value.kind in (PATTERN, MAMBA, MIXER):
                 fix = "separate them with ';' or a line end, inside parentheses"
                 raise node.span.error("commas and square brackets do not make a list of layers", fix)
-            elements.append(kinds.integer(value, scope.error_span(element)))
+            elements.append(checks.integer(value, scope.error_span(element)))
             elements[-1].raise_fault()
         return replace(values.above(LIST, None, *elements), parts=tuple(elements))
 

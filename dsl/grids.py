@@ -10,8 +10,7 @@ from attnspec.compiler import ir
 from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Grid
 from attnspec.dsl import limits, values
-from attnspec.dsl.source import Span
-from attnspec.dsl.syntax import GridSizes
+from attnspec.dsl.syntax import GridSizes, Span
 from attnspec.dsl.values import PATTERN, Value
 
 

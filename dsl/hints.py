@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from attnspec.compiler.ir.errors import PatternError
-from attnspec.dsl.source import Source, Span, did_you_mean
-from attnspec.dsl.syntax import DECLARATIONS, END, TIMES, Token
+from attnspec.compiler.ir import PatternError
+from attnspec.dsl.syntax import DECLARATIONS, END, TIMES, Source, Span, Token, did_you_mean
 
 PATH_FIX = "read a file with attnspec.load(path)"
 SEPARATE_LAYERS = "separate layers with ';' or a line end"

@@ -8,15 +8,13 @@ from itertools import accumulate, cycle
 from typing import Any
 
 from attnspec.compiler import ir
-from attnspec.compiler.ir import printer
-from attnspec.compiler.ir.errors import PatternError
-from attnspec.compiler.ir.links import split_links
+from attnspec.compiler.ir import PatternError, printer
+from attnspec.compiler.ir.rewriting import split_links
 from attnspec.compiler.layout import Layer, Layout, Mixer, Model, Options
-from attnspec.dsl import grids, inputs, kinds, limits, settings, syntax
+from attnspec.dsl import checks, grids, limits, primitives, settings, syntax
 from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.names import Names, length_in_causal_file, own_names
-from attnspec.dsl.source import Span
-from attnspec.dsl.syntax import Item, Setting, Syntax
+from attnspec.dsl.syntax import Item, Setting, Span, Syntax
 from attnspec.dsl.values import MAMBA, MIXER, PATTERN, Value
 
 _DEEPEST_PRINTED_LIST = limits.LAYERS.bit_length()  # each level at least doubles the layers
@@ -177,7 +175,7 @@ class _LayerReader:
         self._by_source: dict[str, _Pattern] = {}
         self._by_text: dict[str, ir.Condition] = {}
         self._scores: dict[str, ir.Expr] = {}
-        self._uses = inputs.Uses()
+        self._uses = primitives.Uses()
         self._distinct_length = self._total_length = self._deepest = 0
 
     def read(self, entry: _Listed, number: int) -> tuple[ir.Condition | None, Mixer | None, Options, Model]:
@@ -252,7 +250,7 @@ class _LayerReader:
         if mixer and not value.parts:
             return None, mixer, len(str(mixer))
         value = value.parts[0] if mixer else value
-        kinds.exactly(PATTERN, value, body.span)
+        checks.exactly(PATTERN, value, body.span)
         if number is not None or not self._names.definitions.keys().isdisjoint(self._names.used_by(body)):
             self._evaluator.charge(value.size)
         text = printer.pattern_text(value.node)

@@ -13,8 +13,7 @@ from typing import NamedTuple
 import lark
 
 from attnspec.dsl import hints, limits
-from attnspec.dsl.source import Source, Span
-from attnspec.dsl.syntax import DECLARATIONS, END, GRID, TIMES, Token
+from attnspec.dsl.syntax import DECLARATIONS, END, GRID, TIMES, Source, Span, Token
 
 _CLOSERS = {"(": ")", "[": "]"}
 _OPERANDS = frozenset({"NAME", "INTEGER", "DECIMAL", "RPAR", "RSQB"})  # these can end an item

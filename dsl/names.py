@@ -11,13 +11,11 @@ from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from importlib.resources import files
 
-from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Options
 from attnspec.dsl import parser, syntax
-from attnspec.dsl.primitives import PRIMITIVES
-from attnspec.dsl.scores import FUNCTIONS
-from attnspec.dsl.source import Span, did_you_mean, one_of
-from attnspec.dsl.syntax import Definition, Name, Setting, Syntax
+from attnspec.dsl.primitives import FUNCTIONS, PRIMITIVES
+from attnspec.dsl.syntax import Definition, Name, Setting, Span, Syntax, did_you_mean, one_of
 
 _WORDS = frozenset({"i", "j", "h", "n", "layer", "true", "false", "bidirectional", "mamba"})
 _HIDEABLE_WORDS = frozenset({"b", "qk", "inf", "mixer"})

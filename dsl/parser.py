@@ -9,8 +9,7 @@ from typing import Any
 import lark
 
 from attnspec.dsl import hints, lexer, limits, syntax
-from attnspec.dsl.source import Source, Span
-from attnspec.dsl.syntax import Item, Name, Setting, Syntax, Token
+from attnspec.dsl.syntax import Item, Name, Setting, Source, Span, Syntax, Token
 
 _SUFFIXES = {"k": 2**10, "m": 2**20}
 _LONGEST_NUMBER = 400

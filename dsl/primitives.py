@@ -2,16 +2,128 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
-from attnspec.compiler.ir.printer import top_text
-from attnspec.dsl import kinds, limits, scores, values
-from attnspec.dsl.source import Span
-from attnspec.dsl.values import INPUT, PATTERN, Value
+from attnspec.compiler.ir.printer import expression_text, top_text
+from attnspec.compiler.layout import Mixer
+from attnspec.dsl import checks, limits, values
+from attnspec.dsl.syntax import Span
+from attnspec.dsl.values import INPUT, INTEGER, MIXER, PATTERN, PendingError, Value
+
+_SLOTS = {ir.QUERY: ir.Slot("i"), ir.KEY: ir.Slot("j")}
+
+
+def read(name: str, indices: Sequence[Value], span: Span) -> Value:
+    if len(indices) > limits.INPUT_AXES:
+        raise span.error(f"input '{name}' has more indices than the limit of {limits.INPUT_AXES}")
+    for index in indices:
+        if index.real:
+            fix = "write '//' to divide, or look the index up in an input of integers"
+            raise index.real.span.error(f"an index of input '{name}' must be an integer", fix)
+    if len(indices) > 1 or indices[0].node not in (
+        ir.QUERY,
+        ir.KEY,
+    ):  # else it is `x[i]`, however it is written
+        indices = [values.arithmetic("+", x, values.integer(0), span) if x.is_chosen else x for x in indices]
+    nodes = [index.node for index in indices]
+    match [_SLOTS.get(node, node) if isinstance(node, ir.Var) else node for node in nodes]:
+        case [ir.Slot(axis)] | [ir.Var("b"), ir.Slot(axis)]:
+            return Value(INTEGER, ir.Lookup(name, axis))
+        case bare:
+            fault = next((index.fault for index in indices if index.fault), None)
+            return values.above(INTEGER, ir.Element(name, tuple(bare)), *indices, fault=fault)
+
+
+class Uses:
+    """An input is a table of links, or else has one number of axes, throughout a file."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, ir.Node] = {}
+
+    def add(self, whole: ir.Node, span: Span) -> None:
+        for node in ir.walk(whole):
+            if not isinstance(node, ir.Links | ir.Lookup | ir.Element):
+                continue
+            name = node.table if isinstance(node, ir.Links) else node.name
+            first = self._first.setdefault(name, node)
+            if isinstance(first, ir.Links) != isinstance(node, ir.Links):
+                message = f"input '{name}' is used both as a table of links and per token or by index"
+                raise span.error(message, "declare two inputs")
+            if _axes(first) != _axes(node):
+                found = " and ".join(f"{_axes(each)} in '{expression_text(each)}'" for each in (first, node))
+                fix = f"give it one index for each axis; '{name}[i]' is short for '{name}[b, i]'"
+                raise span.error(f"input '{name}' has different numbers of axes: {found}", fix)
+
+
+def _axes(node: ir.Node) -> int:
+    return len(node.indices) if isinstance(node, ir.Element) else 2
+
+
+PARAMETERS = tuple(field.name for field in fields(Mixer))
+
+
+def mixer(**arguments: tuple[Value, Span]) -> Value:
+    sizes = {}
+    for key, (argument, place) in arguments.items():
+        value, least = checks.integer(argument, place), int(key == "span")
+        value.raise_fault()
+        value.require_integers()
+        if value.constant is None:
+            raise place.error(f"'{key}' must be a constant", "it cannot use i, j, h, n or an input")
+        if value.constant < least:
+            raise place.error(f"'{key}' must be at least {least}, but is {value.constant}")
+        sizes[key] = value.constant
+    return Value(MIXER, Mixer(**sizes))
+
+
+def beside(terms: Sequence[Value], mixers: Sequence[Value], span: Span) -> Value:
+    """`PATTERN | mixer`. The pattern is the value's only part."""
+    if len(mixers) > 1:
+        raise span.error("a layer has at most one mixer", "add up their states in one")
+    pattern = terms[0] if len(terms) == 1 else values.as_pattern(values.connect(ir.Or, terms))
+    pattern.raise_fault()
+    return Value(MIXER, mixers[0].node, pattern.size, pattern.depth, parts=(pattern,))
+
+
+FUNCTIONS: dict[str, Callable[[float], float]] = {
+    "exp": math.exp,
+    "log": math.log,
+    "sqrt": math.sqrt,
+    "tanh": math.tanh,
+    "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
+}
+
+_WHERE_DECIMALS_GO = "only options and scores take decimals"
+
+
+def decimal(number: float, span: Span) -> Value:
+    if math.isinf(number):
+        raise span.error("this number is too large", "write 'inf' for infinity")
+    fix = f"write {number:.20g}" if number.is_integer() else _WHERE_DECIMALS_GO
+    return values.decimal(number, PendingError(span, f"expected an integer, but got {span.brief}", fix))
+
+
+def word(name: str, span: Span) -> Value | None:
+    """The value of a word that a file's own name would hide."""
+    match name:
+        case "b":
+            return Value(INTEGER, ir.ROW)
+        case "inf":
+            return values.decimal(math.inf, PendingError(span, "'inf' is no integer", _WHERE_DECIMALS_GO))
+        case "qk":
+            why = PendingError(span, "'qk' has no value here", "only 'with score = ...' can use it")
+            return Value(INTEGER, ir.PRODUCT, real=why)
+    return None
+
+
+def function(name: Any, operand: Value, span: Span) -> Value:
+    why = PendingError(span, f"'{name}' does not give an integer", _WHERE_DECIMALS_GO)
+    return values.real_operation(ir.Function(name, operand.node), FUNCTIONS[name], operand, why=why)
 
 
 class Argument(NamedTuple):
@@ -28,11 +140,11 @@ class Primitive(NamedTuple):
 
 
 def _where(span: Span, condition: Argument) -> Value:
-    return values.as_pattern(kinds.condition(*condition))
+    return values.as_pattern(checks.condition(*condition))
 
 
 def _ahead(span: Span, pattern: Argument) -> Value:
-    term = kinds.inner_pattern(*pattern)
+    term = checks.inner_pattern(*pattern)
     return replace(values.above(PATTERN, ir.Ahead(term.node), term), ahead=span)
 
 
@@ -43,9 +155,9 @@ def _links(
     query_block: Argument | None = None,
     by_slot: Argument | None = None,
 ) -> Value:
-    name = kinds.exactly(INPUT, *table).node
+    name = checks.exactly(INPUT, *table).node
     columns = _size("block", block, least=1) if block else values.integer(1)
-    has_slots = kinds.condition(*by_slot).constant if by_slot else False
+    has_slots = checks.condition(*by_slot).constant if by_slot else False
     if by_slot and has_slots is None:
         raise by_slot.span.error("'by_slot' must be true or false")
     rows = values.integer(1) if has_slots else columns
@@ -87,7 +199,7 @@ def _random(
 
 def _size(name: str, argument: Argument, least: int) -> Value:
     """An argument of `links`, `random` or `top`, which is one number for a whole head."""
-    value = kinds.integer(*argument)
+    value = checks.integer(*argument)
     value.require_integers()
     if value.size > limits.PATTERN_SIZE:
         raise argument.span.error(limits.TOO_LARGE)
@@ -99,16 +211,16 @@ def _size(name: str, argument: Argument, least: int) -> Value:
 
 
 def _abs(span: Span, value: Argument) -> Value:
-    return values.absolute(kinds.integer(*value), span)
+    return values.absolute(checks.integer(*value), span)
 
 
 def _extreme(op: str, span: Span, *arguments: Argument) -> Value:
-    operands = (kinds.integer(*argument) for argument in arguments)
+    operands = (checks.integer(*argument) for argument in arguments)
     return reduce(lambda left, right: values.arithmetic(op, left, right, span), operands)
 
 
 def _function(name: str, span: Span, value: Argument) -> Value:
-    return scores.function(name, kinds.integer(*value), span)
+    return function(name, checks.integer(*value), span)
 
 
 def _is_input(span: Span, value: Argument) -> Value:
@@ -125,5 +237,5 @@ PRIMITIVES = {
     "min": Primitive(partial(_extreme, "min"), None),
     "max": Primitive(partial(_extreme, "max"), None),
     "is_input": Primitive(_is_input, ("value",)),
-    **{name: Primitive(partial(_function, name), ("value",)) for name in scores.FUNCTIONS},
+    **{name: Primitive(partial(_function, name), ("value",)) for name in FUNCTIONS},
 }

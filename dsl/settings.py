@@ -11,8 +11,7 @@ from attnspec.compiler.layout import Model, Options
 from attnspec.dsl import hints, limits, syntax
 from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.names import builtins
-from attnspec.dsl.source import Span, one_of
-from attnspec.dsl.syntax import Setting, Syntax
+from attnspec.dsl.syntax import Setting, Span, Syntax, one_of
 from attnspec.dsl.values import REAL_OPERATIONS
 
 SIZES = tuple(field.name for field in fields(Model))

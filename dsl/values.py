@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
-from attnspec.dsl.source import Span
+from attnspec.dsl.syntax import Span
 
 
 class Kind(Enum):

@@ -17,7 +17,7 @@ from attnspec.backends.links.top import top_blocks as top_blocks
 from attnspec.backends.lse import fill_unseen, merge_into
 from attnspec.backends.score import BoundScore, bind, zero_gradients
 from attnspec.backends.scoring import dropout_gain, dropout_keeps
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LOG2_E = math.log2(math.e)

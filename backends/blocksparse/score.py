@@ -12,7 +12,7 @@ from attnspec.backends.blocksparse.steps import Step
 from attnspec.backends.interface import Scoring
 from attnspec.backends.score import BoundScore, token_vectors
 from attnspec.compiler.batch import Ints
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.score.program import Instruction
 
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {

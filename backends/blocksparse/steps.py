@@ -21,7 +21,7 @@ from attnspec.backends.links import bind_links
 from attnspec.backends.links.tensors import DeviceLinks, on_device
 from attnspec.backends.links.tiles import head_groups, link_tiles
 from attnspec.compiler.plan import Bands, BitMask, Pass, Plan
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 
 # Elements in a step's scores and gathered rows: about a CPU's cache, and enough to fill a GPU.
 CPU_STEP_SIZE, DEVICE_STEP_SIZE = 2**20, 2**25

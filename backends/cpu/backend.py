@@ -17,7 +17,7 @@ from attnspec.backends.cpu.tables import NativePlan
 from attnspec.backends.interface import Candidates, Gradients, Scoring
 from attnspec.backends.links import bind_links
 from attnspec.backends.score import bind, token_vectors, zero_gradients
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 
 try:
     from attnspec.backends.cpu import _kernel

@@ -15,7 +15,7 @@ from attnspec.backends.cache import BoundStep, CacheTables, NewTokens
 from attnspec.backends.cpu.problem import CPU, empty_results, link_table, pack_problem, view
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
 from attnspec.backends.interface import Scoring
-from attnspec.compiler.steps import Group, StepPlan
+from attnspec.compiler.decode import Group, StepPlan
 
 _NEW_TOKENS, _STEP = struct.Struct("=4q 8q 4q"), struct.Struct("=11q")
 _NO_MEANS = torch.empty(0, dtype=torch.int32, device=CPU)

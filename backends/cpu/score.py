@@ -15,7 +15,7 @@ from torch import Tensor
 
 from attnspec.backends.score import BoundScore
 from attnspec.compiler.batch import Ints
-from attnspec.compiler.layout import InputAxes
+from attnspec.compiler.inputs import InputAxes
 from attnspec.compiler.score.program import Builder, Instruction, Program, Varies
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}

@@ -28,7 +28,7 @@ from attnspec.compiler.batch import (
 from attnspec.compiler.plan import Draws, LinkedPass
 from attnspec.compiler.planner import rule_out_all
 from attnspec.compiler.planner.atoms import KeyIndex
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 
 
 @dataclass(frozen=True, eq=False)

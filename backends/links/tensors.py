@@ -17,7 +17,7 @@ from torch import Tensor
 from attnspec.backends.links import BoundLinks
 from attnspec.backends.upload import Table
 from attnspec.compiler.plan import Draws, Pass
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 
 _LOW_BITS = 2**32 - 1
 

@@ -12,8 +12,8 @@ from attnspec.backends.interface import Backend, Candidates, statistics_dtype
 from attnspec.backends.links.tensors import on_device
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints
-from attnspec.compiler.planner.workload import Workload
-from attnspec.compiler.simplify.top_sizes import heads_by_sizes
+from attnspec.compiler.planner.build import Workload
+from attnspec.compiler.simplify.liveness import heads_by_sizes
 
 # Numbers at a time: about a CPU's cache, and enough to fill a GPU.
 _CPU_STEP_SIZE, _DEVICE_STEP_SIZE = 2**18, 2**24

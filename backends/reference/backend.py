@@ -13,7 +13,7 @@ from attnspec.backends.interface import Gradients, Scoring
 from attnspec.backends.links import on_host
 from attnspec.backends.links.top import top_blocks as top_blocks
 from attnspec.backends.reference.attention import Attention, rounded_lse
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -10,8 +10,7 @@ import numpy as np
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import OWN_SLOT, Batch, Bools, CallQueries, Tokens, head_links, table_rows
-from attnspec.compiler.ir import random_links
-from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir import PatternError, random_links
 from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.layout import Layer
 

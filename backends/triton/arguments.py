@@ -21,7 +21,7 @@ from attnspec.backends.triton.tuning import Shape, piece_width
 from attnspec.backends.triton.walk import Sizes, Strided, Variant
 from attnspec.backends.upload import Table
 from attnspec.compiler.batch import Batch, Ints
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 
 MAX_PROGRAMS = 2**31 - 1
 OPTIONS: dict[str, Any] = {  # of every launch

@@ -11,7 +11,7 @@ from torch import Tensor
 from attnspec.backends.cache import BoundStep, CacheTables, NewTokens
 from attnspec.backends.interface import Candidates, Gradients, Scoring
 from attnspec.backends.triton.tuning import INTERPRETER, describe
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:

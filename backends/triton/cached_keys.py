@@ -22,7 +22,7 @@ from attnspec.backends.triton.link_lists import draw
 from attnspec.backends.triton.operations import floor_divide, revealed
 from attnspec.backends.triton.scores import generated
 from attnspec.backends.triton.walk import Program, Rows, Sizes, Visit, repeat
-from attnspec.compiler.steps.ranges import MAX_RANGES
+from attnspec.compiler.decode import MAX_RANGES
 
 # A group's record, of int64: its table, its first head, the two `Bound`s of each range, then its terms.
 _BOUNDS = tl.constexpr(2 * MAX_RANGES)

@@ -36,7 +36,7 @@ from attnspec.backends.triton.sums import as_floats, empty_sums, units_for
 from attnspec.backends.triton.tables import on_device
 from attnspec.backends.triton.tuning import Kernel, Machine, Tuning, padded
 from attnspec.backends.triton.walk import Sizes, Strided, Variant
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 
 _KERNELS = {
     "forward": kernels.forward_kernel,

@@ -22,7 +22,7 @@ from attnspec.backends.triton.results import MERGED_ROWS
 from attnspec.backends.triton.tuning import Kernel, Shape, Tuning, padded
 from attnspec.backends.triton.walk import Variant
 from attnspec.compiler.plan import Draws
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 
 _KERNELS = {
     "forward": link_kernels.linked_forward_kernel,

@@ -16,8 +16,7 @@ from attnspec.backends.triton import cached_keys
 from attnspec.backends.triton.tables import Packer
 from attnspec.backends.upload import Table
 from attnspec.compiler.batch import MAX_TOKENS
-from attnspec.compiler.steps import Group, Linked, StepPlan
-from attnspec.compiler.steps.ranges import FIRST, MAX_RANGES
+from attnspec.compiler.decode import FIRST, MAX_RANGES, Group, Linked, StepPlan
 
 _PROGRAMS_PER_PROCESSOR = 4  # enough loads in flight to use all of the memory's bandwidth
 _FAR_FEWER = 4  # times

@@ -16,7 +16,7 @@ from attnspec.backends.cpu import backend as cpu
 from attnspec.backends.cpu.tables import NativePlan
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.planner.run_time import run_time_plan
+from attnspec.compiler.planner.build import run_time_plan
 from benchmarks.cases import CASES, MASK_MODS
 from benchmarks.cpu.harness import Problem, ms, packed_documents, race, row, table
 

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 from attnspec.compiler import ir
 from attnspec.compiler.batch.links import check_link_table
 from attnspec.compiler.batch.tokens import Arrays, Bools, Ints
+from attnspec.compiler.inputs import CallSizes, check_shape, is_per_token
 from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.shapes import CallSizes, check_shape, is_per_token
 
 _ADDITIVE_FIX = ". For an additive mask, pass `mask == 0`; for padding alone, pass integers or booleans"
 

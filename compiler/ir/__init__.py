@@ -3,286 +3,112 @@
 They evaluate as in Python: left to right, with short circuits, and with `//` and `%` flooring.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, Self, TypeVar
-
-from attnspec import stored
-
-INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
-
-Axis = Literal["i", "j"]
-ArithOp = Literal["+", "-", "*", "/", "//", "%", "**", "min", "max"]  # "/" in a score only
-CompareOp = Literal["<", "<=", "==", "!=", ">=", ">"]
-
-
-@dataclass(frozen=True)
-class Node:
-    """Any part of a predicate or of a score."""
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return stored.call, ("ir node", type(self).__name__, vars(self))
-
-
-@dataclass(frozen=True)
-class Expr(Node):
-    """A 64-bit integer. In a score it is a real number wherever Python's would be a float."""
-
-
-@dataclass(frozen=True)
-class Condition(Node):
-    """A set of (query, key) pairs."""
-
-
-@dataclass(frozen=True)
-class Const(Expr):
-    value: int
-
-
-@dataclass(frozen=True)
-class Var(Expr):
-    """`layer` is not among these: the parser puts each layer's number in its place."""
-
-    name: Literal["i", "j", "h", "n", "b"]
-
-
-@dataclass(frozen=True)
-class Lookup(Expr):
-    """`name[i]` or `name[j]`, for a per-token input."""
-
-    name: str
-    axis: Axis
-
-
-@dataclass(frozen=True)
-class Element(Expr):
-    """`name[a, b, …]`, for any other input. Its indices `b` and `h` are bare as well as a `Slot`."""
-
-    name: str
-    indices: tuple[Expr, ...]
-
-
-@dataclass(frozen=True)
-class Slot(Expr):
-    """A bare `i` or `j` as an index: the token's place on the length axis, which is not its position."""
-
-    axis: Axis
-
-
-@dataclass(frozen=True)
-class Checked(Expr):
-    """An index that must be from 0 to `size - 1`. The compiler makes these; no pattern holds one."""
-
-    index: Expr
-    size: int
-
-
-@dataclass(frozen=True)
-class Decimal(Expr):
-    value: float
-
-
-@dataclass(frozen=True)
-class Product(Expr):
-    """`qk`."""
-
-
-@dataclass(frozen=True)
-class Function(Expr):
-    name: Literal["exp", "log", "sqrt", "tanh", "sigmoid"]
-    operand: Expr
-
-
-@dataclass(frozen=True)
-class Arith(Expr):
-    op: ArithOp
-    left: Expr
-    right: Expr
-
-
-@dataclass(frozen=True)
-class Abs(Expr):
-    operand: Expr
-
-
-@dataclass(frozen=True)
-class Select(Expr):
-    """`then if test else otherwise`; also how a condition is used as a number."""
-
-    test: Condition
-    then: Expr
-    otherwise: Expr
-    text: str = ""  # how it prints, if it is a coordinate such as `y[i]`
-
-
-@dataclass(frozen=True)
-class Truth(Condition):
-    value: bool
-
-
-@dataclass(frozen=True)
-class Compare(Condition):
-    op: CompareOp
-    left: Expr
-    right: Expr
-
-
-@dataclass(frozen=True)
-class And(Condition):
-    terms: tuple[Condition, ...]
-
-
-@dataclass(frozen=True)
-class Or(Condition):
-    terms: tuple[Condition, ...]
-
-
-@dataclass(frozen=True)
-class Not(Condition):
-    term: Condition
-
-
-@dataclass(frozen=True)
-class Links(Condition):
-    """`j // block` is in row `i // query_block` of an input table. Sizes may use `h` and `n` only."""
-
-    table: str
-    block: Expr
-    query_block: Expr
-    by_slot: bool = False  # the row is the query's slot instead, and `query_block` is 1
-
-
-@dataclass(frozen=True)
-class Top(Links):
-    """Links by slot, whose table the call makes from q and k. It is named by the text of this node."""
-
-    count: Expr = Const(0)  # it and `block` may use `h` only
-
-
-@dataclass(frozen=True)
-class Random(Condition):
-    """Links drawn by `random_links.draw`. Its arguments may use `h` and `n` only."""
-
-    count: Expr
-    block: Expr
-    seed: Expr
-    first_head: int = 0  # head `h` draws the links of head `first_head + h`
-
-
-@dataclass(frozen=True)
-class Ahead(Condition):
-    """`j > i` and the term. Only the pattern itself, or a term of its outermost `Or`."""
-
-    term: Condition
-
-
-@dataclass(frozen=True)
-class Named(Condition):
-    """A call of a built-in pattern. It means `body`; `call` is how it prints, such as `local(1024)`."""
-
-    call: str
-    body: Condition
-
-
-@dataclass(frozen=True)
-class Overflows(Condition):
-    """The last step of `operation` leaves 64 bits. The planner makes these; no pattern holds one."""
-
-    operation: Arith | Abs
-
-
-TRUE, FALSE = Truth(True), Truth(False)
-QUERY, KEY, HEAD, LENGTH, ROW = Var("i"), Var("j"), Var("h"), Var("n"), Var("b")
-PRODUCT = Product()
-
-AnyNode = TypeVar("AnyNode", bound=Node)
-
-
-def restore_node(name: str, values: dict[str, Any]) -> Node:
-    """Returns a node that was pickled, from the name of its class and its fields."""
-    return globals()[name](**values)
-
-
-def children(node: Node) -> Iterator[Node]:
-    for value in vars(node).values():
-        if isinstance(value, Node):
-            yield value
-        elif isinstance(value, tuple):
-            yield from value
-
-
-def walk(node: Node) -> Iterator[Node]:
-    """The node and everything under it, parents first."""
-    stack = [node]
-    while stack:
-        node = stack.pop()
-        yield node
-        stack.extend(reversed([*children(node)]))
-
-
-def map_children(node: AnyNode, change: Callable[[Any], Node]) -> AnyNode:
-    changed: dict[str, Any] = {}
-    for field in fields(node):
-        value = getattr(node, field.name)
-        if isinstance(value, Node):
-            changed[field.name] = change(value)
-        elif isinstance(value, tuple):
-            changed[field.name] = tuple(map(change, value))
-    return replace(node, **changed) if changed else node
-
-
-def substitute(node: AnyNode, old: Node, new: Any) -> AnyNode:
-    return new if node == old else map_children(node, lambda child: substitute(child, old, new))
-
-
-def axes(node: Node) -> frozenset[str]:
-    """Which of "i" and "j" the node's value depends on."""
-    found: set[str] = set()
-    for part in walk(node):
-        if isinstance(part, Var) and part.name in "ij":
-            found.add(part.name)
-        elif isinstance(part, Lookup | Slot):
-            found.add(part.axis)
-        elif isinstance(part, Links | Random | Ahead):
-            return frozenset("ij")
-    return frozenset(found)
-
-
-def as_element(lookup: Lookup) -> Element:
-    """`x[i]` written out, as `x[b, i]`."""
-    return Element(lookup.name, (ROW, Slot(lookup.axis)))
-
-
-def bare_name(index: Expr) -> str:
-    """Which of "b", "h", "i" and "j" a bare index is; "" for any other."""
-    return index.axis if isinstance(index, Slot) else "b" if index == ROW else "h" if index == HEAD else ""
-
-
-def negate(term: Condition) -> Condition:
-    if isinstance(term, Truth):
-        return Truth(not term.value)
-    return term.term if isinstance(term, Not) else Not(term)
-
-
-def all_of(*terms: Condition) -> Condition:
-    return _connect(And, TRUE, terms)
-
-
-def any_of(*terms: Condition) -> Condition:
-    return _connect(Or, FALSE, terms)
-
-
-def _connect(kind: type[And] | type[Or], neutral: Truth, terms: tuple[Condition, ...]) -> Condition:
-    """Flatten, and drop what a constant or a repeat settles. A dropped term no longer raises."""
-    flat = dict.fromkeys(
-        part for term in terms for part in (term.terms if isinstance(term, kind) else (term,))
-    )
-    flat.pop(neutral, None)
-    if negate(neutral) in flat:
-        return negate(neutral)
-    return kind(tuple(flat)) if len(flat) > 1 else next(iter(flat), neutral)
+from attnspec.compiler.ir.nodes import (
+    FALSE,
+    HEAD,
+    INT64_MAX,
+    INT64_MIN,
+    KEY,
+    LENGTH,
+    PRODUCT,
+    QUERY,
+    ROW,
+    TRUE,
+    Abs,
+    Ahead,
+    And,
+    AnyNode,
+    Arith,
+    ArithOp,
+    Axis,
+    Checked,
+    Compare,
+    CompareOp,
+    Condition,
+    Const,
+    Decimal,
+    Element,
+    Expr,
+    Function,
+    Links,
+    Lookup,
+    Named,
+    Node,
+    Not,
+    Or,
+    Overflows,
+    PatternError,
+    Product,
+    Random,
+    Select,
+    Slot,
+    Top,
+    Truth,
+    Var,
+    all_of,
+    any_of,
+    as_element,
+    axes,
+    bare_name,
+    children,
+    map_children,
+    negate,
+    restore_node,
+    substitute,
+    walk,
+)
+
+__all__ = [
+    "FALSE",
+    "HEAD",
+    "INT64_MAX",
+    "INT64_MIN",
+    "KEY",
+    "LENGTH",
+    "PRODUCT",
+    "QUERY",
+    "ROW",
+    "TRUE",
+    "Abs",
+    "Ahead",
+    "And",
+    "AnyNode",
+    "Arith",
+    "ArithOp",
+    "Axis",
+    "Checked",
+    "Compare",
+    "CompareOp",
+    "Condition",
+    "Const",
+    "Decimal",
+    "Element",
+    "Expr",
+    "Function",
+    "Links",
+    "Lookup",
+    "Named",
+    "Node",
+    "Not",
+    "Or",
+    "Overflows",
+    "PatternError",
+    "Product",
+    "Random",
+    "Select",
+    "Slot",
+    "Top",
+    "Truth",
+    "Var",
+    "all_of",
+    "any_of",
+    "as_element",
+    "axes",
+    "bare_name",
+    "children",
+    "map_children",
+    "negate",
+    "restore_node",
+    "substitute",
+    "walk",
+]

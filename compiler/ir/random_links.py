@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir import PatternError
 
 MAX_LINKS = 1024  # a row; sampling takes time in the square of this
 

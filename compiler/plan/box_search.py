@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from attnspec.compiler.batch import Batch, Bools, Ints
-from attnspec.compiler.plan import Bands, Indices, Pass
-from attnspec.compiler.plan.intervals import join_touching, spread_ranges
+from attnspec.compiler.plan.bands import Bands
+from attnspec.compiler.plan.intervals import Indices, join_touching, spread_ranges
+from attnspec.compiler.plan.passes import Pass
 
 _CHUNKS_PER_TOKEN = 24  # held; edges are cut as finely as this many chunks allow
 

@@ -13,8 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
-from attnspec.compiler.plan import Bands, Indices, Pass, box_search
-from attnspec.compiler.plan.intervals import spread, spread_ranges
+from attnspec.compiler.plan import box_search
+from attnspec.compiler.plan.bands import Bands
+from attnspec.compiler.plan.intervals import Indices, spread, spread_ranges
+from attnspec.compiler.plan.passes import Pass
 
 _SHORT = 16  # a longer interval fills enough of a tile, even alone
 _EXTRA_TILES = 1.25  # what evenly spaced slots are worth, and tiles that line up with blocks

@@ -29,10 +29,8 @@ from attnspec.compiler.planner.atoms import (
     atoms_of,
 )
 from attnspec.compiler.planner.diagram import ALWAYS, NEVER, Diagram, TooComplex
-from attnspec.compiler.planner.distances import gather_distances
-from attnspec.compiler.planner.offsets import gather_offsets
 from attnspec.compiler.planner.selection import Selection
-from attnspec.compiler.planner.tables import gather_tables
+from attnspec.compiler.planner.windows import gather_distances, gather_offsets, gather_tables
 
 MAX_PARTS = 64
 _MAX_ATOMS = 200

@@ -9,7 +9,7 @@ import attnspec
 from attnspec import testing
 from attnspec.analysis import counting
 from attnspec.analysis.lint import lint
-from attnspec.compiler.planner import links as host_links
+from attnspec.compiler.planner import atoms as host_links
 from attnspec.testing.checks.expected import Expected
 from attnspec.testing.checks.subject import CallArguments
 

@@ -10,7 +10,7 @@ from attnspec.backends.blocksparse import backend, steps, tiles
 from attnspec.backends.interface import Scoring
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.plan import box_search
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 from attnspec.testing import Case, cases, check_case, patterns
 
 NUMBERS = ("mask", "values", "gradients")

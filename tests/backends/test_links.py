@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnspec
-from attnspec.compiler.planner import links as host_links
+from attnspec.compiler.planner import atoms as host_links
 from attnspec.runtime import plans
 from tests.backends.test_two_sequences import assert_same, dense, places
 

@@ -8,7 +8,7 @@ import torch
 
 import attnspec
 from attnspec.backends import score as binding
-from attnspec.compiler.planner import workload
+from attnspec.compiler.planner import build as planner
 
 ROWS, HEADS, KV_HEADS, N = 2, 4, 2, 77
 INPUTS = "input t, g, x\n"
@@ -316,7 +316,7 @@ def test_new_values_need_no_new_plan_and_no_new_program(kernel, monkeypatch):
     for most in (3, 9, 5):
         inputs = {"t": kernel.randn(2, 9), "x": integers(most, 20, 20)}
         kernel.attend(text, *qkv, inputs=inputs, document_ids=torch.arange(20)[None] // 12)
-        monkeypatch.setattr(workload, "run_time_plan", None)
+        monkeypatch.setattr(planner, "run_time_plan", None)
     assert len(programs) == 1
 
 

@@ -6,7 +6,7 @@ import pytest
 import attnspec
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.plan import Bands, BitMask, Plan
-from attnspec.compiler.planner import build_plan, offsets, residue
+from attnspec.compiler.planner import build_plan, residue, windows
 from tests.compiler.coverage import plan_of, times_covered
 
 
@@ -155,7 +155,7 @@ SHAPES = [
 @pytest.mark.parametrize("n, queries", [(100, 100), (330, 330), (190, 7)])
 @pytest.mark.parametrize("keys_per_row", [1, 256], ids=["rows as bands", "boxes"])
 def test_windows_of_any_shape(shape, start, n, queries, keys_per_row, monkeypatch):
-    monkeypatch.setattr(offsets, "_KEYS_PER_BAND_ROW", keys_per_row)
+    monkeypatch.setattr(windows, "_KEYS_PER_BAND_ROW", keys_per_row)
     layer = attnspec.parse(f"{start} grid t=4, y=5, x=7 from 3; {shape}")[0]
     given = {"document_ids": np.arange(n)[None] // 200, "attention_mask": np.arange(n)[None] % 9 > 0}
     real = None if layer.causal else given["attention_mask"][:, -queries:]

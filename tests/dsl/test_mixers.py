@@ -6,7 +6,7 @@ import torch
 import attnspec
 from attnspec import PatternError, parse
 from attnspec.compiler.layout import Mixer
-from attnspec.dsl import fitting
+from attnspec.dsl import reading
 
 
 @pytest.mark.parametrize(
@@ -114,9 +114,9 @@ HYBRID = [False, True, False, False, True, True]
     ],
 )
 def test_a_file_is_cycled_over_a_hybrid_s_attention_layers(pattern, expected):
-    fitted = fitting.to_model(pattern, HYBRID, True, "M")
+    fitted = reading.to_model(pattern, HYBRID, True, "M")
     assert fitted == parse(expected)
-    assert fitting.to_model(fitted, HYBRID, True, "M") == fitted
+    assert reading.to_model(fitted, HYBRID, True, "M") == fitted
 
 
 @pytest.mark.parametrize(
@@ -132,4 +132,4 @@ def test_a_file_is_cycled_over_a_hybrid_s_attention_layers(pattern, expected):
 )
 def test_a_file_that_does_not_fit_is_refused(pattern, message):
     with pytest.raises(ValueError, match=message):
-        fitting.to_model(pattern, HYBRID, True, "M")
+        reading.to_model(pattern, HYBRID, True, "M")

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attnspec
 from attnspec import op
-from attnspec.compiler.planner import workload
+from attnspec.compiler.planner import build as planner
 from attnspec.runtime import plans
 from attnspec.runtime.merge import merge
 
@@ -25,14 +25,14 @@ TEXT = "input x; input t; local(3) x2; same(x); links(t, block=4) | local(1)"
 @pytest.fixture
 def planned(monkeypatch):
     """A weak reference to each plan that is made."""
-    made, build = [], workload.run_time_plan
+    made, build = [], planner.run_time_plan
 
     def spy(*arguments):
         made.append(weakref.ref(plan := build(*arguments)))
         return plan
 
     plans.clear()
-    monkeypatch.setattr(workload, "run_time_plan", spy)
+    monkeypatch.setattr(planner, "run_time_plan", spy)
     return made
 
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import attnspec
 from attnspec.cli import build_app
-from attnspec.compiler.planner import links as host_links
+from attnspec.compiler.planner import atoms as host_links
 from attnspec.sharding import layer as sharded_layer
 from attnspec.sharding import predict, sequence
 from tests.sharding.test_traffic import SIZES

@@ -10,10 +10,9 @@ import torch
 
 import attnspec
 from attnspec.backends import registry
-from attnspec.compiler import batch
-from attnspec.compiler.batch import queries
+from attnspec.compiler.batch import reading
 from attnspec.compiler.plan import Plan
-from attnspec.compiler.planner import workload
+from attnspec.compiler.planner import build as planner
 from attnspec.compiler.score import Score
 from attnspec.runtime import plans
 from attnspec.runtime.cache import Cache
@@ -54,8 +53,8 @@ FAULTS = [
 
 
 def plant_in_planner(monkeypatch, fault):
-    right = workload.run_time_plan
-    monkeypatch.setattr(workload, "run_time_plan", lambda *a: Plan(a[1], tuple(fault(right(*a)))))
+    right = planner.run_time_plan
+    monkeypatch.setattr(planner, "run_time_plan", lambda *a: Plan(a[1], tuple(fault(right(*a)))))
 
 
 def plant(monkeypatch, backend, step, wrapper):
@@ -89,7 +88,7 @@ def test_in_the_planner(monkeypatch, fault, length, words):
 @pytest.mark.parametrize(("fault", "length", "words"), FAULTS)
 def test_in_a_kernel_wrapper(monkeypatch, backend, fault, length, words):
     def forward(right, work, *arguments):
-        doctored = workload.Workload(work.layer, work.batch)
+        doctored = planner.Workload(work.layer, work.batch)
         doctored.plan = Plan(work.batch, tuple(fault(work.plan)))
         return right(doctored, *arguments)
 
@@ -98,25 +97,23 @@ def test_in_a_kernel_wrapper(monkeypatch, backend, fault, length, words):
 
 
 def top_left(monkeypatch):
-    def place(layer, arrays, keys):
-        return queries.place_queries(replace(layer, cross=True), arrays, keys)
+    right = reading.place_queries
 
-    monkeypatch.setattr(
-        batch,
-        "place_queries",
-        lambda *a: (place if a[1].queries.ids is not None else queries.place_queries)(*a),
-    )
+    def place(layer, arrays, keys):
+        return right(layer if arrays.queries.ids is None else replace(layer, cross=True), arrays, keys)
+
+    monkeypatch.setattr(reading, "place_queries", place)
 
 
 def matched_by_order(monkeypatch):
-    right = queries._runs
+    right = reading._runs
 
     def runs(*arguments):
         starts, found = right(*arguments)
         rows = [row for row, _ in found]
         return starts, [(row, at - rows.index(row)) for at, row in enumerate(rows)]
 
-    monkeypatch.setattr(queries, "_runs", runs)
+    monkeypatch.setattr(reading, "_runs", runs)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from attnspec import testing
 from attnspec.backends.reference.attention import mask_blocks
 from attnspec.compiler import ir
 from attnspec.compiler.batch import read_batch
-from attnspec.dsl.scores import FUNCTIONS
+from attnspec.dsl.primitives import FUNCTIONS
 from attnspec.testing.runner.tasks import draw
 
 

@@ -19,8 +19,7 @@ from attnspec.compiler.plan import Plan
 from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.simplify.evaluate import on_tokens
-from attnspec.compiler.simplify.forms import identity
-from attnspec.compiler.simplify.indices import on_batch, on_head
+from attnspec.compiler.simplify.forms import identity, on_batch, on_head
 from attnspec.dsl import as_layer
 
 _GROWTH = 64  # from one stretch of queries to the next; most differences show in the first few rows

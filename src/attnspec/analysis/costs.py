@@ -17,7 +17,7 @@ from attnspec.analysis.sizes import DTYPE_BYTES, CachedKeys, Sizes, cached_keys
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, TableNeeded, by_lower_case_name
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.planner.run_time import run_time_plan
+from attnspec.compiler.planner.build import run_time_plan
 from attnspec.compiler.simplify.forms import identity
 from attnspec.dsl import as_layer, as_layout
 

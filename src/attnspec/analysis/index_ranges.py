@@ -7,9 +7,9 @@ from collections.abc import Container, Iterator
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.ir.scores import as_evaluated
+from attnspec.compiler.ir.rewriting import as_evaluated
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.score.expression import has_reals
+from attnspec.compiler.score.lowering import has_reals
 from attnspec.compiler.simplify.bounds import Ranges, bounds, verdict
 
 Guards = tuple[ir.Condition, ...]

@@ -24,8 +24,8 @@ from attnspec.compiler.batch import (
     read_sequence,
     with_links,
 )
+from attnspec.compiler.inputs import CallSizes, check_shape, is_per_token
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.shapes import CallSizes, check_shape, is_per_token
 from attnspec.dsl import as_layer
 
 MAX_MASK_CELLS = 2**32

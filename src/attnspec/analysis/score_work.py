@@ -9,10 +9,10 @@ import numpy as np
 from attnspec.analysis.sequence import Inputs
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
+from attnspec.compiler.inputs import is_per_token
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.score import ALL_TOKENS, Score, Table, compile_score
 from attnspec.compiler.score.program import Varies
-from attnspec.compiler.shapes import is_per_token
 
 _GIVEN = ("qk", "constant", "cap", "row", "head", "first")
 

@@ -15,11 +15,11 @@ from attnspec.analysis.index_ranges import Guards, guarded_parts, largest_index
 from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints, read_batch
-from attnspec.compiler.ir.errors import PatternError
-from attnspec.compiler.layout import InputAxes, Layer, Options
+from attnspec.compiler.inputs import CallSizes, InputAxes, is_per_token
+from attnspec.compiler.ir import PatternError
+from attnspec.compiler.layout import Layer, Options
 from attnspec.compiler.planner import build_plan
-from attnspec.compiler.score.expression import has_reals
-from attnspec.compiler.shapes import CallSizes, is_per_token
+from attnspec.compiler.score.lowering import has_reals
 from attnspec.compiler.simplify.bounds import Range, any_element
 
 UNSORTED_STYLES = 4, 5

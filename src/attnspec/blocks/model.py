@@ -20,7 +20,7 @@ from attnspec.blocks.inputs import read_by, split_inputs
 from attnspec.blocks.rotary import Rotation
 from attnspec.blocks.sizes import Sizes
 from attnspec.compiler.batch import read_arrays
-from attnspec.compiler.shapes import CallSizes, check_shape
+from attnspec.compiler.inputs import CallSizes, check_shape
 from attnspec.module import Stack
 from attnspec.runtime.batch import PreparedBatch, by_name, read_keywords
 from attnspec.runtime.cache import Cache

@@ -25,7 +25,7 @@ from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.analysis.thresholds import grid_length
 from attnspec.cli.array_files import read_arrays, require_whole_numbers
 from attnspec.compiler.batch import MAX_TOKENS, check_input_names
-from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import hints, limits
 

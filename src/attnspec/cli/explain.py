@@ -19,7 +19,7 @@ from attnspec.compiler.batch import Batch, read_sequence
 from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Bands, BitMask, Draws, LinkedPass, Pass, Plan, tiling
-from attnspec.compiler.planner.run_time import run_time_plan
+from attnspec.compiler.planner.build import run_time_plan
 
 
 def command(

@@ -9,7 +9,7 @@ import typer
 
 from attnspec.cli import common
 from attnspec.compiler.layout import Layout
-from attnspec.dsl import fitting
+from attnspec.dsl import reading
 
 NO_LETS = "--set overrides a file's `let`, and a model's own pattern has none"
 
@@ -44,7 +44,7 @@ def fitted(layout: Layout, own: Layout, model: str) -> Layout:
     """What the model would run after `apply`, with its sizes."""
     from attnspec.hf import spans
 
-    layout = fitting.with_sizes_of(own, layout, model)
+    layout = reading.with_sizes_of(own, layout, model)
     return layout if spans.input_of(layout) else spans.with_spans_of(own, layout)
 
 

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from attnspec.analysis.sequence import TokenSequence
 from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.analysis.thresholds import representative_length
-from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layout
 from attnspec.drawing import characters, markup
 from attnspec.drawing.panels import drawn_kinds, kinds, left_out, panels

@@ -24,7 +24,7 @@ from attnspec.analysis.sequence import (
 from attnspec.analysis.thresholds import representative_length
 from attnspec.analysis.wording import unknown_links_text
 from attnspec.compiler.batch import Ints
-from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layout
 from attnspec.drawing.head_map import KeysByHead, keys_by_head
 from attnspec.drawing.panels import Panel, panels

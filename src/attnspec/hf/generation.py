@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin
 
 from attnspec.compiler.batch import by_lower_case_name
-from attnspec.compiler.shapes import is_per_token, slot_axes
+from attnspec.compiler.inputs import is_per_token, slot_axes
 from attnspec.extras import after_import
 from attnspec.hf.cache import PatternCache, self_attention_cache
 from attnspec.hf.wrapping import wrap

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from attnspec import dsl
 from attnspec.compiler.layout import Grid, Layout, Model
-from attnspec.dsl import fitting, limits
+from attnspec.dsl import limits, reading
 from attnspec.hf import checkpoint, own_masks, own_mixers, own_parts, own_sizes, recording
 from attnspec.hf.inputs import HUB
 from attnspec.hf.loading import one_line
@@ -64,7 +64,7 @@ def read_layout(config: Any, part: str | None, is_to_run: bool) -> Layout:
         applied = checkpoint.read(config, "decoder" if own.causal else "encoder")
     if applied is None:
         return own
-    return dsl.parse(str(fitting.with_sizes_of(own, applied.layout, config.model_type)))
+    return dsl.parse(str(reading.with_sizes_of(own, applied.layout, config.model_type)))
 
 
 def own_layout(config: Any, part: str | None = None, is_to_run: bool = False) -> Layout:

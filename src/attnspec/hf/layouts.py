@@ -11,7 +11,7 @@ from attnspec import dsl
 from attnspec.compiler import ir
 from attnspec.compiler.ir.rewriting import rewrite
 from attnspec.compiler.layout import Layer, Layout, Model
-from attnspec.dsl import fitting
+from attnspec.dsl import reading
 from attnspec.hf import alibi, patches, relative_bias, spans
 from attnspec.hf.families import family_of
 from attnspec.hf.importing import own_layout
@@ -51,7 +51,7 @@ def fit(
         model = type(part.body).__name__
         if isinstance(file, Layout) and name not in files and file.causal != (name == DECODER):
             raise ValueError(f"{model} is not supported: whether it is causal depends on its arguments")
-        layout = fitting.to_model(file, part.attends, name == DECODER, model, cross=name == CROSS)
+        layout = reading.to_model(file, part.attends, name == DECODER, model, cross=name == CROSS)
         for layer in layout:
             if layer.options.sink_logits and getattr(part.attention[layer.number], "sinks", None) is None:
                 raise ValueError(f"layer {layer.number} is declared `with sink_logits`, but {model} has none")

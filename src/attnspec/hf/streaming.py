@@ -22,8 +22,7 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.simplify.bounds import verdict
-from attnspec.compiler.simplify.linear import Sum
-from attnspec.compiler.simplify.normalize import normalize
+from attnspec.compiler.simplify.normalize import Sum, normalize
 from attnspec.hf import families
 from attnspec.runtime.merge import merge
 

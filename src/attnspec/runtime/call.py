@@ -11,7 +11,7 @@ from torch import Tensor
 from attnspec.backends import arguments, links
 from attnspec.backends.interface import Backend, Scoring, statistics_dtype
 from attnspec.compiler.batch import by_lower_case_name, check_input_names
-from attnspec.compiler.shapes import CallSizes, check_shape
+from attnspec.compiler.inputs import CallSizes, check_shape
 from attnspec.runtime import dispatch, refills
 from attnspec.runtime.batch import (
     NO_ARRAYS,

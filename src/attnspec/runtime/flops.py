@@ -16,7 +16,7 @@ from attnspec.backends.links import bind_links
 from attnspec.backends.links.tensors import DeviceLinks
 from attnspec.backends.links.tiles import link_tiles
 from attnspec.compiler.plan import Draws, LinkedPass
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 from attnspec.runtime.tracing import has_memory, is_traced
 
 _UNWATCHED = nullcontext()

@@ -9,9 +9,9 @@ from functools import cached_property, lru_cache
 from attnspec import stored
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
+from attnspec.compiler.inputs import is_per_token
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.score import Score
-from attnspec.compiler.shapes import is_per_token
 from attnspec.compiler.simplify.bounds import verdict
 from attnspec.compiler.simplify.faults import possible_faults
 from attnspec.compiler.simplify.forms import identity

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 
 from attnspec.compiler.batch import Batch, CallQueries, check_one_reading, read_batch
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 from attnspec.runtime.call import Call
 
 _MAX_RECENT = 1024  # bounds the time that trimming takes

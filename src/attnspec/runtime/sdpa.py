@@ -21,7 +21,7 @@ from attnspec.backends.cpu import backend as cpu
 from attnspec.backends.lse import is_coarse, pair_lse, whole_lse
 from attnspec.backends.triton import backend as triton
 from attnspec.compiler.batch import MAX_TOKENS
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import tracing
 from attnspec.runtime.call import Call
 from attnspec.runtime.pattern import pattern_of

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from attnspec.analysis.sequence import same_pattern
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens
-from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.planner import build_plan
 from attnspec.sharding.unknown import assuming, most_linked_keys

@@ -11,8 +11,8 @@ from torch import Tensor
 from attnspec.backends.interface import Candidates, statistics_dtype
 from attnspec.backends.links import top
 from attnspec.backends.links.tensors import on_device
-from attnspec.compiler.planner.workload import Workload
-from attnspec.compiler.simplify.top_sizes import heads_by_sizes
+from attnspec.compiler.planner.build import Workload
+from attnspec.compiler.simplify.liveness import heads_by_sizes
 from attnspec.runtime.call import Call
 from attnspec.runtime.flops import uncounted
 from attnspec.sharding.sequence import SharedSequence

@@ -17,7 +17,7 @@ from attnspec.backends.interface import Backend, Gradients, Scoring, statistics_
 from attnspec.backends.lse import merge_into, whole_gradient
 from attnspec.backends.score import zero_gradients
 from attnspec.backends.upload import to_device
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import flops
 from attnspec.runtime.call import empty_results
 from attnspec.runtime.merge import sink_gradient

@@ -18,9 +18,9 @@ from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass
 from attnspec.compiler.planner import build_plan, forms_by_heads
 from attnspec.compiler.planner.atoms import KeyIndex
+from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.planner.passes import passes_of
-from attnspec.compiler.planner.workload import Workload
-from attnspec.compiler.simplify.indices import on_batch
+from attnspec.compiler.simplify.forms import on_batch
 from attnspec.runtime.batch import to_numpy
 from attnspec.sharding.assignment import Assignment
 from attnspec.sharding.demand import filled, kv_heads_of, run_edges, seen_keys

@@ -18,8 +18,8 @@ from torch import Tensor
 from attnspec import stored
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints, integers, real_tokens
+from attnspec.compiler.inputs import slot_axes
 from attnspec.compiler.layout import Layout
-from attnspec.compiler.shapes import slot_axes
 from attnspec.dsl import as_layout
 from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, snapshot, to_numpy
 from attnspec.sharding.assignment import Assignment, assign

@@ -11,7 +11,7 @@ from attnspec.analysis import thresholds
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.score.expression import has_reals
+from attnspec.compiler.score.lowering import has_reals
 from attnspec.testing.case import Case
 
 TILE_EDGES = (16, 32, 64, 128, 256, 512)

@@ -11,7 +11,8 @@ import numpy as np
 from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.compiler.batch import Bools, Ints
-from attnspec.compiler.layout import InputAxes, Layer
+from attnspec.compiler.inputs import InputAxes
+from attnspec.compiler.layout import Layer
 
 Padding = tuple[int, int, int]  # batch row, first slot, slot after the last
 DocumentStart = tuple[int, int]  # batch row, slot

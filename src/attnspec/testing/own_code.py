@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import create_mask
 
 from attnspec.analysis import oracle
 from attnspec.compiler.batch import TableNeeded, by_lower_case_name
-from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
 from attnspec.testing import boundaries, strategies

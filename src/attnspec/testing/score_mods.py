@@ -13,8 +13,8 @@ from torch.nn.attention.flex_attention import create_mask
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import TableNeeded, by_lower_case_name, check_input_names
+from attnspec.compiler.inputs import CallSizes, check_shape
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.shapes import CallSizes, check_shape
 from attnspec.dsl import as_layer
 from attnspec.testing import boundaries
 from attnspec.testing.case import Case, axis_length

@@ -10,7 +10,7 @@ import torch
 from attnspec.backends.interface import Scoring
 from attnspec.backends.triton import tuning
 from attnspec.compiler.batch import read_batch
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.score import Score
 from attnspec.dsl import as_layer
 

@@ -13,7 +13,7 @@ from attnspec.backends.reference import backend as reference
 from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.tuning import Shape, Tuning
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 from tests.backends.test_links import BESIDE, wild_table
 from tests.backends.triton.calls import DEVICE, call, fenced, fenced_table
 from tests.backends.triton.test_kernels import DOCUMENTS, EVERY_OPTION, PADDING, check

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import attnspec
-from attnspec.compiler.planner import workload
+from attnspec.compiler.planner import build as planner
 from attnspec.runtime.cache import store
 from tests.runtime.cache.decoder import kept, slabs
 
@@ -86,7 +86,7 @@ def test_a_step_has_no_plan_whatever_its_inputs(text, count, monkeypatch):
     stack = attnspec.compile(text, backend="cpu")
     layer, cache = stack[0], stack.new_cache()
     step(300)
-    monkeypatch.setattr(workload, "run_time_plan", None)
+    monkeypatch.setattr(planner, "run_time_plan", None)
     for _ in range(20):
         step(count)
     with pytest.raises(TypeError):

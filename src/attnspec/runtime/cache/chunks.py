@@ -17,7 +17,7 @@ from attnspec.backends.lse import merge_into
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Arrays, Batch, Ints, Tokens, number_tokens
 from attnspec.compiler.planner import build_plan
-from attnspec.compiler.planner.workload import Workload
+from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import flops
 from attnspec.runtime.cache import means as block_means
 from attnspec.runtime.cache.contents import token_fields

@@ -15,10 +15,10 @@ from attnspec.backends import cache as layout
 from attnspec.backends.cache import PAGE_SIZE, CacheTables, Means
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Ints, Tokens
+from attnspec.compiler.inputs import is_per_token
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.shapes import is_per_token
 from attnspec.compiler.simplify import liveness
-from attnspec.compiler.simplify.top_sizes import block_sizes
+from attnspec.compiler.simplify.liveness import block_sizes
 from attnspec.runtime.cache import means as block_means
 from attnspec.runtime.cache.pool import Pool, Slab, idle_slots, slab_sizes
 

@@ -27,7 +27,7 @@ from attnspec.compiler.batch import (
     read_arrays,
     real_tokens,
 )
-from attnspec.compiler.shapes import slot_axes
+from attnspec.compiler.inputs import slot_axes
 from attnspec.runtime import flops
 from attnspec.runtime.batch import snapshot, to_numpy
 from attnspec.runtime.cache.chunks import Chunk, Results

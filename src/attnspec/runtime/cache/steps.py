@@ -14,9 +14,9 @@ from attnspec.backends.cache import BoundStep
 from attnspec.backends.score import table_shape, with_tables
 from attnspec.compiler import ir
 from attnspec.compiler.batch import OWN_SLOT
+from attnspec.compiler.decode import Heads, StepPlan, plan_step
 from attnspec.compiler.score import Table, compile_score
 from attnspec.compiler.score.program import Program
-from attnspec.compiler.steps import Heads, StepPlan, plan_step
 from attnspec.runtime.cache.store import Store
 from attnspec.runtime.call import Call
 from attnspec.runtime.pattern import Pattern

@@ -14,9 +14,9 @@ from torch import Tensor
 from attnspec import module
 from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.compiler import ir
-from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.inputs import slot_axes
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.shapes import slot_axes
 from attnspec.testing.case import inputs_at, token_axes
 from attnspec.testing.checks.subject import CallArguments, Subject
 

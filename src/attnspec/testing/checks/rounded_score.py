@@ -19,7 +19,7 @@ from attnspec.backends.reference.score import ScoreBlock
 from attnspec.backends.scoring import alibi_slopes
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Bools, Tokens
-from attnspec.compiler.ir.scores import as_evaluated
+from attnspec.compiler.ir.rewriting import as_evaluated
 
 _PAIRS_AT_ONCE = 2**15
 _ULPS = 2  # of one step

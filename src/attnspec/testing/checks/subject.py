@@ -17,8 +17,8 @@ from attnspec import module
 from attnspec.analysis.oracle import with_queries
 from attnspec.backends.interface import statistics_dtype
 from attnspec.compiler.batch import Batch, Bools, read_batch
+from attnspec.compiler.inputs import is_per_token
 from attnspec.compiler.layout import Layer, Options
-from attnspec.compiler.shapes import is_per_token
 from attnspec.testing.boundaries import sampled_rows
 from attnspec.testing.case import Case, inputs_at, token_axes
 from attnspec.testing.checks.ties import clear_near_ties

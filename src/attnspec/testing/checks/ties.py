@@ -12,7 +12,7 @@ from torch import Tensor
 from attnspec.backends.interface import statistics_dtype
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.simplify.top_sizes import heads_by_sizes
+from attnspec.compiler.simplify.liveness import heads_by_sizes
 
 _DRAWS = 12
 _SUMMED_ULPS = 8  # of the terms of a mean and of a product, in any order

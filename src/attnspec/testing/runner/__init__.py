@@ -14,7 +14,7 @@ import torch
 from attnspec.analysis import thresholds
 from attnspec.analysis.sequence import distinct_attention_layers
 from attnspec.backends import registry
-from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layout
 from attnspec.testing import boundaries

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from attnspec.analysis.synthetic import TooManyEntries, reads_integers
 from attnspec.backends import registry
-from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layout
 from attnspec.testing import boundaries
 from attnspec.testing.case import Case

@@ -16,7 +16,7 @@ from attnspec.analysis import oracle, thresholds
 from attnspec.analysis.synthetic import UNSORTED_STYLES, TooManyEntries
 from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.compiler.batch import TableNeeded
-from attnspec.compiler.ir.errors import PatternError
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer
 from attnspec.testing import boundaries, strategies
 from attnspec.testing.case import Case, shares_an_axis

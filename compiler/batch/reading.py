@@ -1,14 +1,33 @@
-"""Queries that are placed apart from the keys: in a `cross` file, or by a mask or ids of their own."""
+"""Which tokens a call holds, and where: padding, documents and inputs, checked and numbered."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch.tokens import OWN_SLOT, Arrays, Ints, Tokens, number_tokens
+from attnspec.compiler.batch.arrays import (
+    pick_inputs,
+    read_arrays,
+    read_documents,
+)
+from attnspec.compiler.batch.links import (
+    CallQueries,
+    check_one_reading,
+)
+from attnspec.compiler.batch.tokens import (
+    OWN_SLOT,
+    Arrays,
+    Batch,
+    Ints,
+    Tokens,
+    number_tokens,
+)
 from attnspec.compiler.layout import Layer
 
 
@@ -98,3 +117,88 @@ def _check_negative_positions(layer: Layer) -> None:
             f"layer {layer.number} cannot read a grid, links or an input at. "
             "If queries and keys are two sequences, start the file with `cross`"
         )
+
+
+_QUERY_NAMES = "query_mask", "query_document_ids"
+
+
+def read_batch(
+    layer: Layer,
+    length: int,
+    *,
+    queries: int | None = None,
+    heads: int = 1,
+    batch_size: int = 1,
+    query_mask: ArrayLike | None = None,
+    query_document_ids: ArrayLike | None = None,
+    **keywords: Any,
+) -> Batch:
+    """The tokens of a call with `length` keys. The other keywords are those of `read_arrays`.
+
+    The queries are in its last slots, unless the file is `cross` or they have a mask or ids of their own.
+    """
+    count = length if queries is None else queries
+    is_apart = layer.cross or query_mask is not None or query_document_ids is not None
+    if count > length and not is_apart:
+        raise ValueError(
+            f"got {count} queries and {length} keys; there cannot be more queries than keys. "
+            "If they are two sequences, start the file with `cross`"
+        )
+    own = (
+        read_documents(count, batch_size, query_mask, query_document_ids, _QUERY_NAMES) if is_apart else None
+    )
+    arrays = read_arrays(
+        layer, length, heads=heads, batch_size=batch_size, queries=count, own=own, **keywords
+    )
+    batch = _place_tokens(layer, arrays, count, heads)
+    row_counts = {name: batch.tables[name].shape[2] for name in layer.table_inputs if name in batch.tables}
+    all_queries = CallQueries(count, batch.extra_keys)
+    check_one_reading(layer.table_readers, row_counts, all_queries, lambda: batch.queries)
+    return batch
+
+
+def _place_tokens(layer: Layer, arrays: Arrays, count: int, heads: int) -> Batch:
+    """Numbers the keys, and places that many queries among them."""
+    length = arrays.length
+    keys = number_tokens(arrays, arrays.rows)
+    if arrays.queries is not None:
+        tokens, extra_keys = place_queries(layer, arrays, keys), 0 if layer.cross else length - count
+        return Batch(*tokens, arrays.tables, arrays.rows, heads, range(count), extra_keys)
+    if count == length:
+        return Batch(keys, keys, arrays.tables, arrays.rows, heads)
+    slots = range(length - count, length)
+    if not layer.causal and arrays.real is not None and not arrays.real[:, slots.start :].all():
+        raise ValueError(
+            f"got {count} queries and {length} keys, and attention_mask has padding in the last {count} "
+            "slots, where a bidirectional file's queries lie. If they are another sequence, start the file "
+            f"with `cross`; else say which are real, as in query_mask=attention_mask[:, -{count}:]"
+        )
+    last = keys[keys.slot >= slots.start]
+    last = replace(last, slot=last.slot - slots.start)
+    return Batch(last, keys, arrays.tables, arrays.rows, heads, slots, slots.start)
+
+
+def read_sequence(
+    layer: Layer,
+    length: int,
+    *,
+    queries: int | None = None,
+    heads: int = 1,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    **arrays: ArrayLike | None,
+) -> Batch:
+    """As `read_batch`, for one sequence whose arrays may leave out the batch axis."""
+
+    def batched(array: Any, rank: int = 1) -> Any:
+        return np.asarray(array)[None] if np.ndim(array) == rank else array
+
+    ranks = {name: len(axes) - 1 if "b" in axes[0] else -1 for name, axes in layer.input_axes.items()}
+    given = pick_inputs(layer, inputs)
+    return read_batch(
+        layer,
+        length,
+        queries=queries,
+        heads=heads,
+        **{name: batched(array) for name, array in arrays.items()},
+        inputs={name: batched(array, ranks.get(name, 3)) for name, array in given.items()},
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnspec.compiler.layout import InputAxes
+InputAxes = tuple[frozenset[str], ...]  # for each axis, the `ir.bare_name` of every index that reads it
 
 
 class CallSizes(NamedTuple):
