@@ -18,16 +18,15 @@ import numpy as np
 from attnspec.analysis.sequence import TokenSequence, raise_faults, same_pattern, seeing
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints, Tokens
-from attnspec.compiler.ir.errors import PatternError
-from attnspec.compiler.ir.links import split_links
+from attnspec.compiler.ir.nodes import PatternError
+from attnspec.compiler.ir.rewriting import split_links
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Draws, LinkedPass, Pass, Plan
 from attnspec.compiler.planner import build_plan
-from attnspec.compiler.planner.atoms import KeyIndex
-from attnspec.compiler.planner.links import MAX_TOTAL_LINKS, link_intervals
-from attnspec.compiler.planner.run_time import run_time_plan
+from attnspec.compiler.planner.atoms import MAX_TOTAL_LINKS, KeyIndex, link_intervals
+from attnspec.compiler.planner.build import run_time_plan
 from attnspec.compiler.simplify.evaluate import on_tokens
-from attnspec.compiler.simplify.top_sizes import heads_by_sizes
+from attnspec.compiler.simplify.liveness import heads_by_sizes
 
 
 def unknown_links(layer: Layer, absent: Collection[str]) -> list[ir.Links]:

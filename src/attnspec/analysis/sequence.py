@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints, Tokens, by_lower_case_name, read_sequence
+from attnspec.compiler.inputs import slot_axes
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.plan import Pass, Plan
 from attnspec.compiler.planner import build_plan
-from attnspec.compiler.shapes import slot_axes
 from attnspec.compiler.simplify.forms import identity
 from attnspec.dsl import limits
 

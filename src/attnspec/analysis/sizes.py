@@ -11,8 +11,7 @@ import numpy as np
 from attnspec import stored
 from attnspec.analysis.sequence import TokenSequence, positive, same_pattern
 from attnspec.compiler.layout import Layer, Layout, Model
-from attnspec.compiler.simplify.liveness import head_classes, may_be_seen
-from attnspec.compiler.simplify.top_sizes import block_sizes
+from attnspec.compiler.simplify.liveness import block_sizes, head_classes, may_be_seen
 
 DTYPE_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "float8": 1, "int8": 1}
 
