@@ -114,7 +114,7 @@ def test_a_sink_as_low_as_the_mask_takes_its_share(target, low):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("pattern", ["global", "local(3) | strided(5)", "local(2) | random(3)"])
-@pytest.mark.parametrize("size", [2.0**10, 2.0**15])
+@pytest.mark.parametrize("size", [2.0**12, 2.0**15])
 def test_products_that_are_all_huge(target, pattern, size, dtype):
     """A mask may also be a column of q and k. All of a row's keys then tie."""
     q, k, v = exact_qkv(dtype)

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import attnspec
+from tests.backends import test_huge_scores as huge
 
 TEXT = """
 input table, gate, pair, bucket, time, keep, width
@@ -55,6 +56,26 @@ def compare_with_one_process(group, n, as_shares, prepared):
 )
 def test_results_and_gradients(on_ranks, n, as_shares, prepared):
     on_ranks(3, compare_with_one_process, n, as_shares, prepared)
+
+
+def cover_whole_rows(group, low):
+    stack = attnspec.compile(huge.BIASED.format("global") + ", sink_logits")
+    sharded = attnspec.context_parallel(stack, huge.LENGTH, group)
+    own, causal = sharded.positions, torch.ones(huge.LENGTH, huge.LENGTH, dtype=torch.bool).tril()
+    q, k, v, sinks = (x.requires_grad_() for x in (*huge.exact_qkv(), torch.tensor([low, 0.5])))
+    bias, grad = huge.additive_mask(low), torch.randn_like(q)
+
+    out = sharded[0](*(x[:, :, own] for x in (q, k, v)), inputs={"m": bias}, sink_logits=sinks)
+    grads = torch.autograd.grad(out, (q, k, v, sinks), grad[:, :, own])
+    for each in grads:
+        dist.all_reduce(each, group=group)
+    whole = huge.plain(causal, q, k, v, bias, sinks)[0].float()
+    huge.assert_same((out, grads), (whole[:, :, own], torch.autograd.grad(whole, (q, k, v, sinks), grad)))
+
+
+@pytest.mark.parametrize("low", [-1e9, huge.LOWEST])
+def test_rows_that_an_additive_mask_covers_whole(on_ranks, low):
+    on_ranks(3, cover_whole_rows, low)
 
 
 def fail_together(group):
