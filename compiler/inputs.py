@@ -1,14 +1,106 @@
-"""The shapes that an input may have, given the indices that read it."""
+"""The inputs of a layer: how it reads each one, and the shapes that each may therefore have.
+
+An **input** is an array that a file declares with `input x`, and that comes with each call. A pattern or a
+score reads it by index, as in `x[i]` or `x[h, i - j]`, or a pattern takes it as a table of links, `links(x)`.
+A **bare** index is `b`, `h`, `i` or `j` alone. It fixes the size of its axis: the batch, the heads or the
+tokens. `x[i]` is short for `x[b, i]`.
+
+`Layer.input_specs` has one `InputSpec` for each name. `batch/arrays.py` checks a call's arrays against them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Flag, auto
 from typing import NamedTuple
 
-InputAxes = tuple[frozenset[str], ...]  # for each axis, the `ir.bare_name` of every index that reads it
+from attnspec.compiler import ir
+from attnspec.compiler.ir.rewriting import split_links
+
+# For each axis, the `ir.bare_name` of every index that reads it: "b", "h", "i", "j", or "" if it is not bare.
+InputAxes = tuple[frozenset[str], ...]
+
+
+class Use(Flag):
+    """The ways in which a layer reads an input. One input may have several."""
+
+    TOKEN = auto()  # the pattern reads `x[i]` or `x[j]`
+    INDEX = auto()  # the pattern reads it with any other indices
+    LINKS = auto()  # the pattern has `links(x)`
+    PLANNED_LINKS = auto()  # the planner must read those links, as in `~links(x)`
+    FOLLOWED_LINKS = auto()  # kernels follow those links at run time
+    SCORE = auto()  # the score reads it
+
+    PATTERN = TOKEN | INDEX | LINKS
+    PLAN = TOKEN | INDEX | PLANNED_LINKS  # other values need another plan
+    ANY = PATTERN | SCORE
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """How one layer reads one input. The booleans follow from the rest, and spare each call that work."""
+
+    uses: Use
+    axes: InputAxes  # empty for a table of links, which is read by no index
+    is_links: bool
+    is_planned: bool  # it has a use in `Use.PLAN`
+    is_per_token: bool  # the pattern and the score both read it as `x[i]` and `x[j]` only
+
+
+def describe_inputs(
+    pattern: ir.Condition | None, predicate: ir.Condition | None, score: ir.Expr | None
+) -> dict[str, InputSpec]:
+    """Returns a spec for each input that a layer reads. `predicate` is its pattern with causality applied.
+
+    >>> from attnspec import parse
+    >>> layer = parse("input part, t, bias; same(part) | links(t) with score = qk + bias[h]")[0]
+    >>> {name: spec.uses.name for name, spec in layer.input_specs.items()}
+    {'part': 'TOKEN', 'bias': 'SCORE', 't': 'LINKS|FOLLOWED_LINKS'}
+    """
+    uses: dict[str, Use] = {}
+    axes: dict[str, InputAxes] = {}
+    for read, use in _indexed_reads(pattern, score):
+        uses[read.name] = uses.get(read.name, use) | use
+        indices = tuple(frozenset([ir.bare_name(index)]) for index in read.indices)
+        earlier = axes.get(read.name, indices)
+        axes[read.name] = tuple(old | new for old, new in zip(earlier, indices, strict=True))
+    for name, use in _tables_of_links(predicate):
+        uses[name] = uses.get(name, use) | use
+        axes.setdefault(name, ())
+    return {
+        name: InputSpec(
+            use, axes[name], bool(use & Use.LINKS), bool(use & Use.PLAN), is_per_token(axes[name])
+        )
+        for name, use in uses.items()
+    }
+
+
+def _indexed_reads(pattern: ir.Condition | None, score: ir.Expr | None) -> Iterator[tuple[ir.Element, Use]]:
+    for tree, is_score in (pattern, False), (score, True):
+        for node in ir.walk(tree) if tree else ():
+            if isinstance(node, ir.Lookup):
+                yield ir.as_element(node), Use.SCORE if is_score else Use.TOKEN
+            elif isinstance(node, ir.Element):
+                yield node, Use.SCORE if is_score else Use.INDEX
+
+
+def _tables_of_links(predicate: ir.Condition | None) -> Iterator[tuple[str, Use]]:
+    def tables_in(tree: ir.Node) -> list[str]:
+        # A `top` is an `ir.Links` too, but its table is no input.
+        return [node.table for node in ir.walk(tree) if type(node) is ir.Links]
+
+    if predicate is None or not (tables := tables_in(predicate)):
+        return
+    fixed, terms = split_links(predicate)
+    yield from ((name, Use.LINKS) for name in tables)
+    yield from ((name, Use.PLANNED_LINKS) for name in tables_in(fixed))
+    yield from ((name, Use.FOLLOWED_LINKS) for term in terms for name in tables_in(term.links))
 
 
 class CallSizes(NamedTuple):
+    """The sizes of a call, which the axes under bare indices must match."""
+
     batch: int
     heads: int
     queries: int
@@ -19,22 +111,25 @@ class CallSizes(NamedTuple):
 
 
 def is_per_token(axes: InputAxes) -> bool:
-    """Whether it is read as `x[i]` and `x[j]` only."""
+    """Returns whether an input with these axes is read as `x[i]` and `x[j]` only."""
     return len(axes) == 2 and axes[0] == {"b"} and axes[1] <= {"i", "j"}
 
 
 def covers_queries(names: frozenset[str], size: int, queries: int) -> bool:
-    """Whether an axis that these indices read has entries for the call's queries, and not for its keys."""
+    """Returns whether an axis that these indices read has entries for the call's queries alone."""
     return names == {"i"} and size == queries
 
 
 def slot_axes(axes: InputAxes) -> list[int]:
-    """Those with an entry for each token."""
+    """Returns the axes that have an entry for each token."""
     return [axis for axis, names in enumerate(axes) if names & {"i", "j"}]
 
 
 def check_shape(name: str, axes: InputAxes, shape: Sequence[int], sizes: CallSizes) -> None:
-    """Of the axes under a bare index. Any other index is checked on the pairs that need it."""
+    """Raises ValueError unless the input has the right rank, and the right size under each bare index.
+
+    Any other index is checked on the pairs that evaluate it, by `simplify/faults.py`.
+    """
     if len(shape) != len(axes):
         indices = ", ".join(max(names) or "…" for names in axes)
         short = f" (`{name}[i]` is short for `{name}[b, i]`)" if is_per_token(axes) else ""
@@ -44,17 +139,16 @@ def check_shape(name: str, axes: InputAxes, shape: Sequence[int], sizes: CallSiz
         )
     for axis, (names, size) in enumerate(zip(axes, shape, strict=True)):
         for index in sorted(names - {""}):
-            if expected := _expected(index, names, size, sizes):
+            if expected := _expected_size(index, names, size, sizes):
+                fix = ". To share one entry, write 0 for that index" if size == 1 else ""
                 raise ValueError(
                     f"input '{name}' has shape {tuple(shape)}, and index `{index}` reads axis {axis} of "
-                    f"size {size}; expected {expected}"
-                    + ". To share one entry, write 0 for that index"
-                    * (size == 1)
+                    f"size {size}; expected {expected}{fix}"
                 )
 
 
-def _expected(index: str, names: frozenset[str], size: int, sizes: CallSizes) -> str | None:
-    """None if the size will do."""
+def _expected_size(index: str, names: frozenset[str], size: int, sizes: CallSizes) -> str | None:
+    """Returns the size that a bare index needs, in words, or None if `size` will do."""
     if index == "b":
         return None if size in (1, sizes.batch) else f"the batch size, {sizes.batch}, or 1"
     if index == "h" and sizes.kv_heads is None:
@@ -65,14 +159,15 @@ def _expected(index: str, names: frozenset[str], size: int, sizes: CallSizes) ->
     if sizes.cross:
         count, side = (sizes.queries, "queries") if index == "i" else (sizes.keys, "keys")
         return None if size == count else f"an entry for each of {count} {side}"
-    takes_queries = names == {"i"} and sizes.queries != sizes.keys
     if (
         size == sizes.keys
         or (sizes.cached and size > sizes.keys)
-        or (takes_queries and size == sizes.queries)
+        or covers_queries(names, size, sizes.queries)
     ):
         return None
-    whole = (
-        f"all {sizes.keys} tokens so far, cached ones included" if sizes.cached else f"{sizes.keys} tokens"
-    )
-    return f"an entry for each of {whole}" + (f", or for each of {sizes.queries} queries" * takes_queries)
+    expected = f"an entry for each of {sizes.keys} tokens"
+    if sizes.cached:
+        expected = f"an entry for each of all {sizes.keys} tokens so far, cached ones included"
+    if names == {"i"} and sizes.queries != sizes.keys:
+        expected += f", or for each of {sizes.queries} queries"
+    return expected

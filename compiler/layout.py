@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
 from math import prod
 from typing import Self, overload
 
 from attnspec import stored
 from attnspec.compiler import ir
-from attnspec.compiler.inputs import InputAxes
+from attnspec.compiler.inputs import InputAxes, InputSpec, Use, describe_inputs
 from attnspec.compiler.ir.printer import (
     expression_text,
     fold_repeats,
@@ -139,20 +140,31 @@ class Layer:
         assert self.pattern is not None
         return self.pattern.terms if isinstance(self.pattern, ir.Or) else (self.pattern,)
 
+    @cached_property
+    def input_specs(self) -> Mapping[str, InputSpec]:
+        """How it reads each input that its pattern or its score uses."""
+        return describe_inputs(self.pattern, self.predicate if self.attends else None, self.options.score)
+
+    def inputs_for(self, use: Use) -> tuple[str, ...]:
+        """Returns the sorted names of the inputs that it reads in any of those ways."""
+        return tuple(sorted(name for name, spec in self.input_specs.items() if spec.uses & use))
+
     @property
-    def token_inputs(self) -> frozenset[str]:
-        """The inputs that its pattern reads as `x[i]` or `x[j]`."""
-        return frozenset(node.name for node in self._nodes() if isinstance(node, ir.Lookup))
+    def input_axes(self) -> dict[str, InputAxes]:
+        """The axes of each input that it reads by index, which leaves out tables of links."""
+        return {name: spec.axes for name, spec in self.input_specs.items() if spec.axes}
+
+    token_inputs = property(lambda self: frozenset(self.inputs_for(Use.TOKEN)))
+    table_inputs = property(lambda self: frozenset(self.inputs_for(Use.LINKS)))
+    indexed_inputs = property(lambda self: frozenset(self.inputs_for(Use.INDEX)))
+    planned_inputs = property(lambda self: self.inputs_for(Use.PLAN))
+    input_names = property(lambda self: self.inputs_for(Use.PATTERN))
+    score_inputs = property(lambda self: self.inputs_for(Use.SCORE))
 
     @property
     def table_readers(self) -> tuple[ir.Links, ...]:
         """Each use of `links` in this layer."""
         return tuple(node for node in self._nodes() if type(node) is ir.Links)
-
-    @property
-    def table_inputs(self) -> frozenset[str]:
-        """The tables of links that this layer reads."""
-        return frozenset(node.table for node in self.table_readers)
 
     @property
     def link_terms(self) -> tuple[LinkTerm, ...]:
@@ -161,42 +173,8 @@ class Layer:
         return split_links(self.predicate).terms if has_links else ()
 
     @property
-    def planned_inputs(self) -> tuple[str, ...]:
-        """`input_names`, less the tables that only `link_terms` read."""
-        if not self.table_inputs:
-            return self.input_names
-        fixed = replace(self, pattern=split_links(self.predicate).fixed)
-        return tuple(sorted(self.token_inputs | fixed.table_inputs | self.indexed_inputs))
-
-    @property
     def tops(self) -> tuple[ir.Top, ...]:
         return tuple(dict.fromkeys(node for node in self._nodes() if isinstance(node, ir.Top)))
-
-    @property
-    def indexed_inputs(self) -> frozenset[str]:
-        """The inputs that its pattern reads with other indices than those."""
-        return frozenset(node.name for node in self._nodes() if isinstance(node, ir.Element))
-
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        """All the inputs that its pattern reads, sorted."""
-        return tuple(sorted(self.token_inputs | self.table_inputs | self.indexed_inputs))
-
-    @property
-    def score_inputs(self) -> tuple[str, ...]:
-        """The inputs that its score reads, sorted."""
-        return tuple(sorted({read.name for read in _reads(self.options.score)}))
-
-    @property
-    def input_axes(self) -> dict[str, InputAxes]:
-        """For each input that its pattern or its score indexes, what reads each axis."""
-        found: dict[str, InputAxes] = {}
-        for read in (*_reads(self.pattern), *_reads(self.options.score)):
-            before = found.get(read.name, (frozenset(),) * len(read.indices))
-            found[read.name] = tuple(
-                names | {ir.bare_name(index)} for names, index in zip(before, read.indices, strict=True)
-            )
-        return found
 
     @property
     def uses_random(self) -> bool:
@@ -214,7 +192,7 @@ class Layer:
     @property
     def heads_may_differ(self) -> bool:
         """As `depends_on_head`, for any shape of its tables of links."""
-        return self.depends_on_head or bool(self.table_inputs)
+        return self.depends_on_head or bool(self.table_readers)
 
     def _nodes(self) -> Iterator[ir.Node]:
         return iter(()) if self.pattern is None else ir.walk(self.pattern)
@@ -328,12 +306,6 @@ class Layout:
             lines.append(f"layers {len(statements)}")
             statements = statements[:period]
         return "\n".join([*lines, *fold_repeats(statements)])
-
-
-def _reads(node: ir.Node | None) -> Iterator[ir.Element]:
-    for part in () if node is None else ir.walk(node):
-        if isinstance(part, ir.Lookup | ir.Element):
-            yield ir.as_element(part) if isinstance(part, ir.Lookup) else part
 
 
 def _option_text(value: float | ir.Expr) -> str:

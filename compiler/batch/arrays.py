@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from attnspec.compiler import ir
 from attnspec.compiler.batch.links import check_link_table
 from attnspec.compiler.batch.tokens import Arrays, Bools, Ints
-from attnspec.compiler.inputs import CallSizes, check_shape, is_per_token
+from attnspec.compiler.inputs import CallSizes, Use, check_shape, is_per_token
 from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.layout import Layer
 
@@ -44,7 +44,7 @@ def read_arrays(
             arrays, table_rows=batch_size if tells_rows_apart(layer.pattern, {}) else 1, queries=own
         )
     given, axes = pick_inputs(layer, inputs, for_kernels), layer.input_axes
-    of_links = layer.table_inputs.intersection(given)
+    of_links = [name for name in layer.inputs_for(Use.LINKS) if name in given]
     tables = {name: link_table(name, given.pop(name), batch_size, heads) for name in of_links}
     # A score's integers for each token come along too, since a cache has to remember them.
     for name, value in by_lower_case_name(inputs).items():
@@ -58,9 +58,9 @@ def read_arrays(
         if is_whole or is_short or layer.cross:
             sizes = CallSizes(batch_size, heads, count, start + length, None, cached is not None, layer.cross)
             check_shape(name, axes[name], array.shape, sizes)
-        if name in layer.indexed_inputs:
+        if name in layer.inputs_for(Use.INDEX):
             tables[name] = array.copy()  # a cached plan must not follow the caller's later writes
-        if is_whole and name not in layer.token_inputs:
+        if is_whole and name not in layer.inputs_for(Use.TOKEN):
             continue
         what, tokens = f"input '{name}'", array[:, start : start + length] if is_whole else array
         if (
@@ -120,7 +120,10 @@ def read_documents(
 
 def pick_inputs(layer: Layer, inputs: Mapping[str, Any] | None, for_kernels: bool = False) -> dict[str, Any]:
     """The inputs that the layer's pattern reads, by their names in lower case."""
-    given, needed = by_lower_case_name(inputs), layer.planned_inputs if for_kernels else layer.input_names
+    given, needed = (
+        by_lower_case_name(inputs),
+        layer.inputs_for(Use.PLAN) if for_kernels else layer.inputs_for(Use.PATTERN),
+    )
     check_input_names(layer, needed, given)
     return {name: given[name] for name in needed}
 
@@ -134,7 +137,7 @@ def by_lower_case_name(inputs: Mapping[str, Any] | None) -> dict[str, Any]:
     return given
 
 
-def check_input_names(layer: Layer, needed: tuple[str, ...], given: Collection[str]) -> None:
+def check_input_names(layer: Layer, needed: Collection[str], given: Collection[str]) -> None:
     if unknown := [name for name in given if name not in layer.inputs]:
         raise ValueError(f"got inputs {unknown}, but the pattern declares {list(layer.inputs)}")
     if missing := [name for name in needed if name not in given]:

@@ -28,6 +28,7 @@ from attnspec.compiler.batch.tokens import (
     Tokens,
     number_tokens,
 )
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer
 
 
@@ -151,7 +152,9 @@ def read_batch(
         layer, length, heads=heads, batch_size=batch_size, queries=count, own=own, **keywords
     )
     batch = _place_tokens(layer, arrays, count, heads)
-    row_counts = {name: batch.tables[name].shape[2] for name in layer.table_inputs if name in batch.tables}
+    row_counts = {
+        name: batch.tables[name].shape[2] for name in layer.inputs_for(Use.LINKS) if name in batch.tables
+    }
     all_queries = CallQueries(count, batch.extra_keys)
     check_one_reading(layer.table_readers, row_counts, all_queries, lambda: batch.queries)
     return batch

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints
-from attnspec.compiler.inputs import InputAxes
+from attnspec.compiler.inputs import InputAxes, Use
 from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.planner import forms_by_heads, rule_out
@@ -76,7 +76,7 @@ class Score:
         assert layer.options.score is not None
         self.expression, self.layer_number = layer.options.score, layer.number
         axes = layer.input_axes
-        self.axes: Mapping[str, InputAxes] = {name: axes[name] for name in layer.score_inputs}
+        self.axes: Mapping[str, InputAxes] = {name: axes[name] for name in layer.inputs_for(Use.SCORE)}
 
 
 class Table(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, OWN_SLOT, Batch
-from attnspec.compiler.inputs import covers_queries
+from attnspec.compiler.inputs import Use, covers_queries
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.simplify.bounds import Range, Ranges, any_element, widen
 from attnspec.compiler.simplify.evaluate import constant
@@ -45,7 +45,7 @@ def with_shapes(node: Any, shapes: Mapping[str, Sequence[int]], heads: int, own_
 
 def on_batch(node: Any, layer: Layer, batch: Batch) -> Any:
     """For a part of the layer's pattern."""
-    if not layer.indexed_inputs:
+    if not layer.inputs_for(Use.INDEX):
         return node
     axes, queries = layer.input_axes, len(batch.query_slots)
     shapes = {
@@ -53,7 +53,7 @@ def on_batch(node: Any, layer: Layer, batch: Batch) -> Any:
             QUERIES_ONLY if covers_queries(names, size, queries) else size
             for names, size in zip(axes[name], batch.tables[name].shape, strict=True)
         ]
-        for name in layer.indexed_inputs
+        for name in layer.inputs_for(Use.INDEX)
     }
     slot = slot_in_call(batch.queries.values, ir.Const(batch.query_slots.start))
     return with_shapes(node, shapes, batch.heads, slot)
@@ -89,7 +89,7 @@ def identity(layer: Layer) -> Hashable:
     """Layers with the same identity have the same plan on any batch."""
     predicate = layer.predicate
     # In normal form, a read that can fail may be gone, and an index may look bare.
-    if not layer.indexed_inputs and not any(possible_faults(predicate, _ANY_POSITION)):
+    if not layer.inputs_for(Use.INDEX) and not any(possible_faults(predicate, _ANY_POSITION)):
         predicate = normalize(predicate, _ANY_POSITION)
     return predicate, (layer.number, layer.causal) if layer.uses_random else layer.tops and (layer.causal,)
 

@@ -83,7 +83,7 @@ class Arguments(NamedTuple):
     def named_inputs(self) -> dict[str, Tensor]:
         """The choices of `top` come last, once they are made."""
         pattern = pattern_of(self.pattern, self.layer)
-        names = pattern.input_names if len(self.inputs) == len(pattern.input_names) else pattern.op_inputs
+        names = pattern.inputs if len(self.inputs) == len(pattern.inputs) else pattern.op_inputs
         return dict(zip(names, self.inputs, strict=True))
 
     def batch(self, cached: bool = False) -> PreparedBatch:
@@ -201,7 +201,7 @@ def _backward(
     """The gradients of q, k and v, each row's delta if sink logits need it, and those of the inputs there."""
     given = Arguments(*arguments)
     call = given.call()
-    scoring = call.scoring._replace(learned=tuple(call.pattern.input_names[place] for place in learned))
+    scoring = call.scoring._replace(learned=tuple(call.pattern.op_inputs[place] for place in learned))
     inputs = [scoring.inputs[name] for name in scoring.learned]
     q, k, v = call.q, call.k, call.v
     rows, statistics = q.shape[:3], statistics_dtype(q.dtype)

@@ -9,6 +9,7 @@ import attnspec
 from attnspec import testing
 from attnspec.analysis import counting
 from attnspec.analysis.lint import lint
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.planner import atoms as host_links
 from attnspec.testing.checks.expected import Expected
 from attnspec.testing.checks.subject import CallArguments
@@ -30,7 +31,7 @@ def test_a_bound_holds_and_a_count_with_no_mark_is_exact(data, cross):
     keywords |= {"queries": case.queries, "heads": 2}
     with_tables = attnspec.cost(layer, case.length, **keywords)
     assert layer.tops or not with_tables.at_most
-    absent = layer.table_inputs.difference(layer.planned_inputs)
+    absent = set(layer.inputs_for(Use.LINKS)).difference(layer.inputs_for(Use.PLAN))
     links = {name: keywords["inputs"].pop(name).shape[-1] for name in absent}
     for cost in with_tables, attnspec.cost(layer, case.length, links=links, **keywords):
         assert seen <= cost.pairs <= case.length * case.query_count if cost.at_most else cost.pairs == seen

@@ -6,6 +6,7 @@ import pytest
 import attnspec
 from attnspec import PatternError, parse
 from attnspec.compiler import ir
+from attnspec.compiler.inputs import Use
 
 
 def seen(text, keys, **keywords):
@@ -59,7 +60,10 @@ def test_printing_and_parsing_back(text, printed):
 
 def test_top_is_no_input():
     layer = parse("top(2, block=4) | top(2, block=4) & local(9) | top(3)")[0]
-    assert not layer.input_names and [node.count for node in layer.tops] == [ir.Const(2), ir.Const(3)]
+    assert not layer.inputs_for(Use.PATTERN) and [node.count for node in layer.tops] == [
+        ir.Const(2),
+        ir.Const(3),
+    ]
 
 
 MISPLACED = "can only be a top-level '|' term"

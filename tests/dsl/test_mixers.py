@@ -5,6 +5,7 @@ import torch
 
 import attnspec
 from attnspec import PatternError, parse
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Mixer
 from attnspec.dsl import reading
 
@@ -24,7 +25,7 @@ from attnspec.dsl import reading
 def test_a_mixer_parses_and_prints(text, attends, mixer):
     layout = parse(text)
     assert (layout[0].attends, layout[0].mixer, layout[0].is_mamba) == (attends, mixer, False)
-    assert not layout[0].attends or not layout[0].token_inputs
+    assert not layout[0].attends or not layout[0].inputs_for(Use.TOKEN)
     assert parse(str(layout)) == layout
 
 

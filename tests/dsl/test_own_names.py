@@ -3,6 +3,7 @@
 import pytest
 
 from attnspec import parse
+from attnspec.compiler.inputs import Use
 from attnspec.dsl.names import builtins
 from attnspec.dsl.primitives import PRIMITIVES
 
@@ -20,7 +21,7 @@ def test_any_kind_of_own_name_wins(name):
     assert parse(f"def f({name}) = window({name}, 0); f(3) x2") == expected
     if name not in ("where", "min", "max"):
         layout = parse(f"input {name}; where({name}[i] > 0) | window(3, 0)")
-        assert layout[0].token_inputs == {name}
+        assert layout[0].inputs_for(Use.TOKEN) == (name,)
         assert parse(str(layout)) == layout
 
 

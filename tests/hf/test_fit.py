@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import attnspec.hf
 from attnspec.cli import build_app
+from attnspec.compiler.inputs import Use
 from attnspec.hf import loading
 from attnspec.hf.evaluation import recall
 from attnspec.hf.fitter import job, profile
@@ -211,7 +212,7 @@ def test_any_kind_of_model_stays_within_its_own_pattern_and_the_budget(family):
         assert (ours.options, ours.mixer) == (theirs.options, theirs.mixer)
         assert replace(ours.model, kv_heads=None) == replace(theirs.model, kv_heads=None)
         for head in range(ours.model.heads) if ours.attends else ():
-            given = {name: inputs[name] for name in theirs.input_names}
+            given = {name: inputs[name] for name in theirs.inputs_for(Use.PATTERN)}
             a, b = (attnspec.mask(x, 320, head=head, inputs=given) for x in (ours, theirs))
             assert not (a & ~b).any() and (np.triu(a) == np.triu(b)).all()
 

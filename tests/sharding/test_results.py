@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import attnspec
+from attnspec.compiler.inputs import Use
 from attnspec.sharding import predict
 from attnspec.testing.case import Case
 from attnspec.testing.strategies import cases, patterns
@@ -56,7 +57,7 @@ def results(module, case, slots, described):
     grad_lse = torch.randn(case.batch, case.heads, case.length)[:, :, slots]
     call = case.arrays(layer)
     call |= {name: x[:, described] for name, x in call.items() if x is not None and name != "inputs"}
-    call["inputs"] |= {name: call["inputs"][name][:, described] for name in layer.token_inputs}
+    call["inputs"] |= {name: call["inputs"][name][:, described] for name in layer.inputs_for(Use.TOKEN)}
     if layer.options.sink_logits:
         call["sink_logits"] = torch.randn(case.heads)
         leaves.append(call["sink_logits"])

@@ -11,6 +11,7 @@ from attnspec import testing
 from attnspec.backends.reference.attention import mask_blocks
 from attnspec.compiler import ir
 from attnspec.compiler.batch import read_batch
+from attnspec.compiler.inputs import Use
 from attnspec.dsl.primitives import FUNCTIONS
 from attnspec.testing.runner.tasks import draw
 
@@ -37,7 +38,7 @@ def test_scores_span_the_language():
     }
     assert steps == {*get_args(ir.ArithOp), *FUNCTIONS}
     assert {ir.Select, ir.Abs, ir.And, ir.Or, ir.Not, ir.Element, ir.Lookup} <= set(map(type, nodes))
-    assert ir.Decimal(-math.inf) in nodes and any(layer.indexed_inputs for layer in layers)
+    assert ir.Decimal(-math.inf) in nodes and any(layer.inputs_for(Use.INDEX) for layer in layers)
 
 
 @given(testing.patterns(indexed=True, scores=True, per_head=False, random=False))

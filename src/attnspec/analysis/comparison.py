@@ -13,6 +13,7 @@ from attnspec import stored
 from attnspec.analysis.sequence import Inputs, TokenSequence, group_indices, plans, raise_faults, seeing
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, TableNeeded
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import random_links
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.compiler.plan import Plan
@@ -73,7 +74,7 @@ def compare(
     _check_shared_inputs(a, b)
     counts = {a.model.heads, b.model.heads} - {None}
     both = Layer(
-        number=(a if a.depends_on_head or a.input_names else b).number,
+        number=(a if a.depends_on_head or a.inputs_for(Use.PATTERN) else b).number,
         pattern=ir.Or((a.predicate, b.predicate)),
         causal=a.causal and b.causal,
         cross=a.cross,
@@ -106,9 +107,11 @@ def check_kinds(a: Layer | Layout, b: Layer | Layout) -> None:
 
 
 def _check_shared_inputs(a: Layer, b: Layer) -> None:
-    for name in sorted({*a.input_names} & {*b.input_names}):
+    for name in sorted({*a.inputs_for(Use.PATTERN)} & {*b.inputs_for(Use.PATTERN)}):
         uses = [
-            "as a table of links" if name in x.table_inputs else f"as a {len(x.input_axes[name])}-D array"
+            "as a table of links"
+            if name in x.inputs_for(Use.LINKS)
+            else f"as a {len(x.input_axes[name])}-D array"
             for x in (a, b)
         ]
         if uses[0] != uses[1]:

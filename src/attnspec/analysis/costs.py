@@ -16,6 +16,7 @@ from attnspec.analysis.sequence import Inputs, TokenSequence, first_alike, same_
 from attnspec.analysis.sizes import DTYPE_BYTES, CachedKeys, Sizes, cached_keys
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, TableNeeded, by_lower_case_name
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.planner.build import run_time_plan
 from attnspec.compiler.simplify.forms import identity
@@ -192,15 +193,18 @@ def indexer_widths(layout: Layout, given: Collection[str]) -> dict[str, int]:
     """The links in a row of each table that is not given, where all layers that read it have `index_topk`."""
     tables = run_time_tables(layout).difference(given)
     distinct = [first for first, *_ in same_pattern(layout, lambda layer: layer.model.index_topk)]
-    widths = {name: [x.model.index_topk or 0 for x in distinct if name in x.table_inputs] for name in tables}
+    widths = {
+        name: [x.model.index_topk or 0 for x in distinct if name in x.inputs_for(Use.LINKS)]
+        for name in tables
+    }
     return {name: max(each) for name, each in widths.items() if all(each)}
 
 
 def run_time_tables(layout: Layout) -> set[str]:
     """Those that no layer needs in order to be planned."""
     distinct = [first for first, *_ in same_pattern(layout)]
-    return {x for layer in distinct for x in layer.table_inputs}.difference(
-        *(layer.planned_inputs for layer in distinct)
+    return {x for layer in distinct for x in layer.inputs_for(Use.LINKS)}.difference(
+        *(layer.inputs_for(Use.PLAN) for layer in distinct)
     )
 
 
@@ -213,7 +217,7 @@ def without_optional_inputs(layout: Layout, given: Collection[str]) -> tuple[Lay
     if set(layout.inputs) <= given:
         return layout, ()
     distinct = {id(layer.pattern): layer for layer in layout if layer.attends}
-    missing = {name for layer in distinct.values() for name in layer.ahead_only.token_inputs} - given
+    missing = {name for layer in distinct.values() for name in layer.ahead_only.inputs_for(Use.TOKEN)} - given
     never = identity(Layer(0, ir.FALSE, False))
 
     def at_zero(node: Any) -> Any:
@@ -223,14 +227,16 @@ def without_optional_inputs(layout: Layout, given: Collection[str]) -> tuple[Lay
     def vanishes(term: ir.Condition) -> bool:
         inner = term.term if isinstance(term, ir.Ahead) else term
         return (
-            bool(missing & Layer(0, inner).token_inputs)
+            bool(missing.intersection(Layer(0, inner).inputs_for(Use.TOKEN)))
             and identity(Layer(0, at_zero(inner), False)) == never
         )
 
     patterns = {
         key: ir.any_of(*(t for t in layer.terms if not vanishes(t))) for key, layer in distinct.items()
     }
-    if not missing or any(missing.intersection(Layer(0, x).input_names) for x in patterns.values()):
+    if not missing or any(
+        missing.intersection(Layer(0, x).inputs_for(Use.PATTERN)) for x in patterns.values()
+    ):
         return layout, ()
     layers = (replace(layer, pattern=patterns.get(id(layer.pattern))) for layer in layout)
     return Layout(tuple(layers)), tuple(sorted(missing))

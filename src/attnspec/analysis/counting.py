@@ -18,6 +18,7 @@ import numpy as np
 from attnspec.analysis.sequence import TokenSequence, raise_faults, same_pattern, seeing
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints, Tokens
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir.nodes import PatternError
 from attnspec.compiler.ir.rewriting import split_links
 from attnspec.compiler.layout import Layer
@@ -145,7 +146,7 @@ def mean_pairs(layers: Iterable[Layer], sequence: TokenSequence, estimate: bool)
         drawn, heads = alike, range(batch.heads)
         if (slow := estimate and counter.rows * len(heads) * len(alike) > QUICK_ROWS) or _never_varies(first):
             drawn = [first]
-            heads = heads if ir.HEAD in ir.walk(first.predicate) or first.table_inputs else range(1)
+            heads = heads if ir.HEAD in ir.walk(first.predicate) or first.inputs_for(Use.LINKS) else range(1)
             exact &= not slow or _never_varies(first) or (len(alike), batch.heads) == (1, len(heads))
         for layer in drawn:
             means[layer.number] = Fraction(sum(counter.pairs(layer, head) for head in heads), len(heads))
@@ -155,7 +156,9 @@ def mean_pairs(layers: Iterable[Layer], sequence: TokenSequence, estimate: bool)
 
 def planned_pairs(layer: Layer, batch: Batch, heads: Sequence[int]) -> int:
     """Over those heads. Wide tables are planned for a few queries at a time."""
-    links = sum(batch.tables[name].shape[1] * batch.tables[name].shape[3] for name in layer.table_inputs)
+    links = sum(
+        batch.tables[name].shape[1] * batch.tables[name].shape[3] for name in layer.inputs_for(Use.LINKS)
+    )
     step = max(_LINKS_AT_ONCE // links if links else len(batch.queries), 1)
     return sum(
         build_plan(layer, replace(batch, queries=batch.queries[start : start + step]), heads).pairs
@@ -164,7 +167,9 @@ def planned_pairs(layer: Layer, batch: Batch, heads: Sequence[int]) -> int:
 
 
 def _has_wide_tables(layer: Layer, batch: Batch) -> bool:
-    return any(batch.tables[x].shape[3] * len(batch.queries) > MAX_TOTAL_LINKS for x in layer.table_inputs)
+    return any(
+        batch.tables[x].shape[3] * len(batch.queries) > MAX_TOTAL_LINKS for x in layer.inputs_for(Use.LINKS)
+    )
 
 
 def _never_varies(layer: Layer) -> bool:

@@ -17,6 +17,7 @@ from attnspec.analysis.synthetic import MAX_ENTRIES, STYLES, synthetic_inputs
 from attnspec.analysis.wording import counted
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, read_batch
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer
@@ -63,7 +64,7 @@ class _Trial:
         self._widest = {node: candidates(node, layer.causal) for node in layer.tops}
         nothing: dict[ir.Top, ir.Condition] = dict.fromkeys(layer.tops, ir.FALSE)
         # A made-up table of links names only a few keys, so each is also tried as naming them all.
-        tables = dict.fromkeys(unknown_links(layer, layer.table_inputs), ir.TRUE)
+        tables = dict.fromkeys(unknown_links(layer, layer.inputs_for(Use.LINKS)), ir.TRUE)
         fullest = tables | self._widest
         self._choices = [nothing, *(nothing | {node: pairs} for node, pairs in fullest.items())]
         self._short = length or _SHORT
@@ -92,7 +93,7 @@ class _Trial:
                 widest = replace(layer, pattern=with_stand_ins(layer.pattern, self._widest))
                 plans.append(build_plan(widest, batch))
             except PatternError as error:
-                if length == self._short and not (layer.token_inputs or layer.indexed_inputs):
+                if length == self._short and not layer.inputs_for(Use.TOKEN | Use.INDEX):
                     raise
                 self._error = self._error or error
         return plans
@@ -100,7 +101,7 @@ class _Trial:
     def _made_up(self, length: int) -> Iterator[dict[str, Any]]:
         layer, limit = self.layer, MAX_ENTRIES if self.is_given else _QUICK_ENTRIES
         try:
-            for seed in range(STYLES if layer.input_names else 1):
+            for seed in range(STYLES if layer.inputs_for(Use.PATTERN) else 1):
                 yield (
                     inputs := synthetic_inputs(
                         layer,
@@ -117,9 +118,9 @@ class _Trial:
             self._error = self._error or error
             return
         # A window for each head may be narrower than any term beside it, or wider.
-        for entry in (0, length) if layer.indexed_inputs else ():
+        for entry in (0, length) if layer.inputs_for(Use.INDEX) else ():
             yield inputs | {
-                name: np.full(inputs[name].shape, entry, np.int32) for name in layer.indexed_inputs
+                name: np.full(inputs[name].shape, entry, np.int32) for name in layer.inputs_for(Use.INDEX)
             }
 
     @cached_property
@@ -136,7 +137,7 @@ class _Trial:
         if not (plans := self.long_plans or self.plans):
             return
         plan = plans[0]
-        if self.layer.input_names:
+        if self.layer.inputs_for(Use.PATTERN):
             pattern = _without_inputs(with_stand_ins(self.layer.pattern, self._widest))
             try:
                 plan = build_plan(replace(self.layer, pattern=pattern), plan.batch)
@@ -194,7 +195,9 @@ class _Trial:
                 yield Finding("cut", f"causality cuts all of `{pattern_text(term)}`: {_REMEDY}")
             else:
                 longest = self.longest if self.longest_plans else self.length
-                tried = f"at {longest:,} tokens" + ", on made-up inputs" * bool(self.layer.input_names)
+                tried = f"at {longest:,} tokens" + ", on made-up inputs" * bool(
+                    self.layer.inputs_for(Use.PATTERN)
+                )
                 yield Finding("no effect", f"`{pattern_text(term)}` has no effect {tried}")
             pattern, dropped = without, [*dropped, path]  # of two that repeat each other, only one can go
         for leaf in islice(dict.fromkeys(_leaves(pattern)), MAX_TERMS if self.layer.causal else 0):

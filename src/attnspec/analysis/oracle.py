@@ -24,7 +24,7 @@ from attnspec.compiler.batch import (
     read_sequence,
     with_links,
 )
-from attnspec.compiler.inputs import CallSizes, check_shape, is_per_token
+from attnspec.compiler.inputs import CallSizes, Use, check_shape, is_per_token
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
 
@@ -147,8 +147,8 @@ def _attention(
     if dropout_p and dropout_seed is None:
         raise ValueError("the reference draws nothing itself: with dropout_p, pass dropout_seed")
     named = {name: _on_host(value) for name, value in by_lower_case_name(inputs).items()}
-    check_input_names(layer, (*layer.input_names, *layer.score_inputs), named)
-    named = {name: _array(named[name]) for name in (*layer.input_names, *layer.score_inputs)}
+    check_input_names(layer, layer.inputs_for(Use.ANY), named)
+    named = {name: _array(named[name]) for name in layer.inputs_for(Use.ANY)}
     batch = read_batch(
         layer,
         k.shape[2],
@@ -183,8 +183,8 @@ def _attention(
         layer.options.score,
         {
             x: named[x]
-            for x in layer.score_inputs
-            if x not in batch.keys.values or not is_per_token(layer.input_axes[x])
+            for x in layer.inputs_for(Use.SCORE)
+            if x not in batch.keys.values or not layer.input_specs[x].is_per_token
         },
     )
     return attention, order

@@ -9,7 +9,7 @@ import numpy as np
 from attnspec.analysis.sequence import Inputs
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
-from attnspec.compiler.inputs import is_per_token
+from attnspec.compiler.inputs import Use, is_per_token
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.score import ALL_TOKENS, Score, Table, compile_score
 from attnspec.compiler.score.program import Varies
@@ -30,7 +30,7 @@ def score_work(layer: Layer, inputs: Inputs) -> dict[str, Work]:
     if (score := layer.options.score) is None:
         return {}
     indices = (index for node in ir.walk(score) if isinstance(node, ir.Element) for index in node.indices)
-    integers = {*layer.input_names, *(name for index in indices for name in _names(index))}
+    integers = {*layer.inputs_for(Use.PATTERN), *(name for index in indices for name in _names(index))}
     integers |= {name for name, array in inputs.items() if np.asarray(array).dtype.kind in "biu"}
     axes = layer.input_axes
     tables = tuple(
@@ -39,7 +39,7 @@ def score_work(layer: Layer, inputs: Inputs) -> dict[str, Work]:
             tuple(ALL_TOKENS if names <= {"i", "j"} else 1 for names in axes[name]),
             (0, 0) if name in integers else None,
         )
-        for name in layer.score_inputs
+        for name in layer.inputs_for(Use.SCORE)
         if not (name in integers and is_per_token(axes[name]))
     )
     options, extents = layer.options, (("", 0, MAX_TOKENS),)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints, Tokens, by_lower_case_name, read_sequence
-from attnspec.compiler.inputs import slot_axes
+from attnspec.compiler.inputs import Use, slot_axes
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.plan import Pass, Plan
 from attnspec.compiler.planner import build_plan
@@ -103,9 +103,9 @@ def head_count(layer: Layer, heads: int | None, inputs: Inputs | None) -> int | 
 def _heads_in_tables(layer: Layer, inputs: Inputs | None) -> int:
     given = inputs.items() if isinstance(inputs, Mapping) else ()
     # Axes count from the last, since the batch axis may be left out.
-    head_axes = {name: [-3] for name in layer.table_inputs}
+    head_axes = {name: [-3] for name in layer.inputs_for(Use.LINKS)}
     for name, axes in layer.input_axes.items():
-        if name in layer.indexed_inputs:
+        if name in layer.inputs_for(Use.INDEX):
             head_axes[name] = [at - len(axes) for at, names in enumerate(axes) if "h" in names]
     sizes = [
         np.shape(table)[axis]
@@ -170,13 +170,14 @@ class TokenSequence:
         return operator.index(value)
 
     def _read(self, layer: Layer, heads: int) -> Batch:
-        reads = layer.token_inputs, layer.table_inputs, layer.indexed_inputs
-        axes = tuple(map(layer.input_axes.get, layer.input_names))
-        key: tuple[Hashable, ...] = layer.inputs, reads, axes, heads
+        reads = tuple((name, layer.input_specs[name]) for name in layer.inputs_for(Use.PATTERN))
+        key: tuple[Hashable, ...] = layer.inputs, reads, heads
         if layer.cross or self.has_own_queries:
             key += layer.causal, layer.cross, layer.uses_random or bool(layer.tops)
         if key not in self._batches:
-            absent = dict.fromkeys(layer.table_inputs.intersection(self.widths), np.zeros((0, 0), np.int64))
+            absent = dict.fromkeys(
+                self.widths.keys() & layer.inputs_for(Use.LINKS), np.zeros((0, 0), np.int64)
+            )
             batch = read_sequence(
                 layer,
                 self.n,
@@ -237,7 +238,7 @@ def token_axes(layers: Iterable[Layer], of_keys: bool | None = None) -> dict[str
         indices = {index for index in "ij" if of_keys in (None, counts_keys(layer, index))}
         for name, axes in layer.input_axes.items():
             slots = [axis for axis in slot_axes(axes) if axes[axis] & indices]
-            if name in layer.input_names and slots:
+            if name in layer.inputs_for(Use.PATTERN) and slots:
                 found.setdefault(name, set()).update(axis - len(axes) for axis in slots)
     return found
 

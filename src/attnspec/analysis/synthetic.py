@@ -15,7 +15,7 @@ from attnspec.analysis.index_ranges import Guards, guarded_parts, largest_index
 from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints, read_batch
-from attnspec.compiler.inputs import CallSizes, InputAxes, is_per_token
+from attnspec.compiler.inputs import CallSizes, InputAxes, Use, is_per_token
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Options
 from attnspec.compiler.planner import build_plan
@@ -79,7 +79,9 @@ class _Uses:
         self.links = table_uses(self.layers)
         self.tests = [node for node in nodes if isinstance(node, ir.Compare) and _names(node)]
         in_indices = _names(*(x for node in nodes if isinstance(node, ir.Element) for x in node.indices))
-        self.floating = set(self.axes) - in_indices - {x for layer in self.layers for x in layer.input_names}
+        self.floating = (
+            set(self.axes) - in_indices - {x for layer in self.layers for x in layer.inputs_for(Use.PATTERN)}
+        )
         self.positive = _names(*(x for node in nodes for x in _needs_positive(node)))
         parts = [(layer, *part) for layer in self.layers for part in guarded_parts(layer, self.floating)]
         self.reads = list(dict.fromkeys((x, guards) for _, x, guards in parts if isinstance(x, ir.Element)))
@@ -172,7 +174,7 @@ class _Maker:
                 for x in where
             )
             probe = replace(layer, pattern=ir.And(tuple(guards)), causal=False, options=Options())
-            inputs = {name: arrays[name] for name in probe.input_names}
+            inputs = {name: arrays[name] for name in probe.inputs_for(Use.PATTERN)}
             try:
                 batch = read_batch(
                     probe, length, queries=queries, heads=heads, batch_size=batch_size, inputs=inputs

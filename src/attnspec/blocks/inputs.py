@@ -22,7 +22,7 @@ def split_inputs(
     check_given_once(named, prepared)
     shared: dict[str, Tensor] = {}
     for module in stack:
-        check_input_names(module.layer, module.pattern.input_names, [*named, *prepared])
+        check_input_names(module.layer, module.pattern.inputs, [*named, *prepared])
         shared.update(for_batch(module.pattern, named))
     if floating := [name for name, x in shared.items() if x.is_floating_point() and x.numel()]:
         raise ValueError(
@@ -34,4 +34,4 @@ def split_inputs(
 
 def read_by(pattern: Pattern, inputs: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
     """A layer's `inputs=`, out of those that are not in the batch."""
-    return {name: inputs[name] for name in pattern.input_names if name in inputs} or None
+    return {name: inputs[name] for name in pattern.inputs if name in inputs} or None

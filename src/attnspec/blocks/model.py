@@ -168,14 +168,12 @@ class Blocks(nn.Module):
         (rows, count, _), heads = hidden.shape, self.sizes.heads
         sizes = CallSizes(rows, heads, count, (cached or 0) + count, self.sizes.kv_heads, cached is not None)
         keywords, given = batch.keywords(list(batch.inputs)), {**batch.inputs, **tables}
-        patterns = (module.pattern for module in self.stack if module.pattern.input_names)
+        patterns = (module.pattern for module in self.stack if module.pattern.inputs)
         keywords |= {"heads": heads, "batch_size": rows, "cached": cached, "for_kernels": True}
-        for pattern in {
-            (x.pattern_inputs, x.link_inputs, *x.input_axes.items()): x for x in patterns
-        }.values():
+        for pattern in {tuple(pattern.inputs.items()): pattern for pattern in patterns}.values():
             read_arrays(pattern.layer, count, **keywords)
             for name in pattern.link_inputs:
                 check_table(name, given[name], hidden.new_empty(rows, heads, 0))
             for name, axes in pattern.input_axes.items():
-                if name in tables or name not in pattern.token_inputs:
+                if name in tables or not pattern.inputs[name].is_per_token:
                     check_shape(name, axes, given[name].shape, sizes)

@@ -25,6 +25,7 @@ from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.analysis.thresholds import grid_length
 from attnspec.cli.array_files import read_arrays, require_whole_numbers
 from attnspec.compiler.batch import MAX_TOKENS, check_input_names
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import hints, limits
@@ -129,7 +130,7 @@ class Given:
 
     def missing(self, layers: Iterable[Layer], scores: bool = False) -> list[str]:
         """Of those that the patterns read, and with `scores` of those that the scores read."""
-        needed = {name for x in layers for name in x.input_names + (x.score_inputs if scores else ())}
+        needed = {name for layer in layers for name in layer.inputs_for(Use.ANY if scores else Use.PATTERN)}
         return sorted(needed - self.inputs.keys())
 
 
@@ -138,7 +139,11 @@ def read_inputs(path: Path | None, layers: Iterable[Layer]) -> Given:
     if path is None:
         return Given()
     arrays = read_arrays(path)
-    whole = {"document_ids", "query_document_ids", *(name for layer in layers for name in layer.input_names)}
+    whole = {
+        "document_ids",
+        "query_document_ids",
+        *(name for layer in layers for name in layer.inputs_for(Use.PATTERN)),
+    }
     for name in sorted(whole & arrays.keys()):
         require_whole_numbers(path, name, arrays[name])
     document_ids = arrays.pop("document_ids", None)
@@ -185,7 +190,7 @@ def given_or_synthetic(
         if path:
             check_input_names(layer, (), given.inputs)
             ranks = {name: len(axes) if "b" in axes[0] else None for name, axes in layer.input_axes.items()}
-            ranks |= dict.fromkeys(layer.table_inputs, 4)
+            ranks |= dict.fromkeys(layer.inputs_for(Use.LINKS), 4)
             inputs = {name: batched(given.inputs[name], rank) for name, rank in ranks.items()}
         else:
             inputs = synthetic_inputs(layer, 1, length, heads, kv_heads, seed=0, scores=True, queries=queries)

@@ -56,7 +56,7 @@ class ImageLayer:
         self.masking_keys = Attention(_with_mask(layer, "b, h, j"), backend)
         self.masking_pairs = Attention(_with_mask(layer, "b, h, i, j"), backend)
         self.inputs = read_by(self.plain.pattern, inputs) or {}
-        if missing := sorted(set(self.plain.pattern.input_names) - set(self.inputs)):
+        if missing := sorted(set(self.plain.pattern.inputs) - set(self.inputs)):
             raise ValueError(f"the pattern reads {missing}: pass them to `apply` as inputs={{name: tensor}}")
 
     def attend(

@@ -12,6 +12,7 @@ from attnspec.analysis.density import raster
 from attnspec.analysis.sequence import TokenSequence, distinct_heads, same_pattern
 from attnspec.analysis.wording import counted, runs_text
 from attnspec.compiler import ir
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layout
 from attnspec.compiler.simplify.forms import head_forms
 
@@ -45,7 +46,7 @@ def keys_by_head(layout: Layout, sequence: TokenSequence, query: int) -> KeysByH
         links: list[Any] = [*filter(is_uncounted, ir.walk(group[0].predicate))]
         fixed, own = without_links(group[0], links), []
         for head, form in enumerate(head_forms(group[0], count)):
-            key = form, head if fixed.table_inputs else None
+            key = form, head if fixed.inputs_for(Use.LINKS) else None
             if key not in known:
                 share = raster(fixed, sequence, 1, head, range(query, query + 1)).share
                 known[key] = Seen(

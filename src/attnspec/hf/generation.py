@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin
 
 from attnspec.compiler.batch import by_lower_case_name
-from attnspec.compiler.inputs import is_per_token, slot_axes
+from attnspec.compiler.inputs import Use, is_per_token, slot_axes
 from attnspec.extras import after_import
 from attnspec.hf.cache import PatternCache, self_attention_cache
 from attnspec.hf.wrapping import wrap
@@ -54,7 +54,7 @@ def inputs_of_step(
 ) -> dict[str, Any]:
     """For tokens `start` to `start + count`. Unless those `are_keys`, only rows are repeated for beams."""
     reads = {name: axes for module in stack for name, axes in module.pattern.input_axes.items()}
-    tables = {name for module in stack for name in module.layer.table_inputs}
+    tables = {name for module in stack for name in module.layer.inputs_for(Use.LINKS)}
     named = {name: as_tensor(x) for name, x in by_lower_case_name(inputs).items() if x is not None}
     for name, x in named.items():
         axes = reads.get(name, (frozenset("b"),) if name in tables and x.ndim == 4 else ())

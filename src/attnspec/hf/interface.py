@@ -133,7 +133,7 @@ def _take_own_inputs(
         if hasattr(module, "attnspec_cross") and not getattr(module, "has_relative_attention_bias", True):
             keywords.pop("position_bias", None)  # zeros
         return own
-    names = step.stacks[0][number].pattern.input_names
+    names = step.stacks[0][number].pattern.inputs
     if (picks := keywords.pop(INDICES, None)) is not None and INDICES in names:
         own[INDICES] = step.links(picks)
     if relative_bias.TABLE in names:

@@ -59,7 +59,7 @@ def layer_attributes(config: Any, layers: Stack) -> list[dict[str, Any]]:
 
 def _split_rows(layer: Layer, backend: str) -> tuple[Attention, Attention]:
     """The layer's pairs whose query is an ordinary token, and those whose query is a global one."""
-    if others := sorted({*layer.input_names, *layer.score_inputs} - {HUB}):
+    if others := sorted(set(layer.input_specs) - {HUB}):
         raise ValueError(f"Longformer takes one input, `{HUB}`, its global_attention_mask; got {others}")
     assert layer.pattern is not None
     plain, hubs = (

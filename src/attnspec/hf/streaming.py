@@ -20,6 +20,7 @@ from attnspec import dsl, stored
 from attnspec.blocks.rotary import Rotation
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.simplify.bounds import verdict
 from attnspec.compiler.simplify.normalize import Sum, normalize
@@ -99,7 +100,9 @@ def split(layout: Layout) -> tuple[list[Layout], Sequence[int | None]]:
 
 
 def _split_layer(layer: Layer) -> tuple[Layer, Layer, int | None]:
-    is_plain = layer.attends and not (layer.options.alibi or layer.looks_ahead or layer.input_names)
+    is_plain = layer.attends and not (
+        layer.options.alibi or layer.looks_ahead or layer.inputs_for(Use.PATTERN)
+    )
     if not is_plain or (sizes := _sinks_and_window(layer.pattern)) is None:
         raise ValueError(
             "streaming=True takes layers with the pairs of `sinks(k) | local(w)`, `local(w)` or `global`, "

@@ -157,7 +157,8 @@ def cut_inputs(layer: RankLayer, heads: RankHeads, given: Mapping[str, Tensor]) 
     for name, source, axes in layer.inputs:
         if source in whole:
             inputs[name] = _cut(source, whole[source], axes, heads)
-    for name in layer.attention.layer.table_inputs & whole.keys():
+    specs = layer.attention.pattern.inputs
+    for name in [name for name in whole if name in specs and specs[name].is_links]:
         if whole[name].ndim == 4:  # a table of links: (batch, heads, rows, links)
             inputs[name] = _cut(name, whole[name], (1,), heads)
     return inputs

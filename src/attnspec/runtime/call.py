@@ -48,15 +48,14 @@ class Call(NamedTuple):
 
     @property
     def batch_inputs(self) -> tuple[str, ...]:
-        """The inputs that it reads from its batch."""
-        pattern = self.pattern
-        if not pattern.score_inputs:
-            return pattern.pattern_inputs
-        return tuple(
-            x
-            for x in pattern.input_names
-            if x in pattern.pattern_inputs or (x in pattern.score_inputs and x not in self.scoring.inputs)
-        )
+        """The inputs that it reads from its batch: the plan's, and a score's integers for each token."""
+        if not self.pattern.inputs:
+            return ()
+        names = []
+        for name, spec in self.pattern.inputs.items():
+            if spec.is_planned or not (spec.is_links or name in self.scoring.inputs):
+                names.append(name)
+        return tuple(names)
 
     def with_choices(self, tables: Sequence[Tensor]) -> Call:
         """With a table for each of the pattern's `tops`."""
@@ -84,7 +83,7 @@ class Call(NamedTuple):
         for name, axes in self.pattern.input_axes.items():
             if name in self.scoring.inputs:
                 check_shape(name, axes, self.scoring.inputs[name].shape, sizes)
-            elif name not in self.pattern.token_inputs:
+            elif not self.pattern.inputs[name].is_per_token:
                 check_shape(name, axes, self.batch.inputs[name].shape, sizes)
 
     def empty_results(self) -> tuple[Tensor, Tensor]:
@@ -127,12 +126,12 @@ def read_call(
         batch = NO_ARRAYS
     else:
         named = by_lower_case_name(inputs)
-        read = {name: as_input(name, x) for name, x in named.items() if name in pattern.input_names}
+        read = {name: as_input(name, x) for name, x in named.items() if name in pattern.inputs}
         given, batch = batch, read_keywords(batch, by_name(*arrays), for_batch(pattern, read), cached)
         check_given_once(read, () if given is None else given.inputs)
         named = {**named, **read, **batch.inputs}
-    if named or pattern.input_names:
-        check_input_names(layer, pattern.input_names, named)
+    if named or pattern.inputs:
+        check_input_names(layer, pattern.inputs, named)
     dropout_p = float(dropout_p) if training else 0.0
     scoring = read_scoring(
         pattern,
@@ -155,12 +154,12 @@ def for_batch(pattern: Pattern, inputs: Mapping[str, Tensor]) -> dict[str, Tenso
     return {
         name: x
         for name, x in inputs.items()
-        if name in pattern.pattern_inputs or _is_token_vector(pattern, name, x)
+        if name in pattern.inputs and (pattern.inputs[name].is_planned or _is_token_vector(pattern, name, x))
     }
 
 
 def _is_token_vector(pattern: Pattern, name: str, x: Tensor) -> bool:
-    return name in pattern.token_inputs and not x.is_floating_point()
+    return pattern.inputs[name].is_per_token and not x.is_floating_point()
 
 
 def _score_input(name: str, x: Tensor, q: Tensor) -> Tensor:
@@ -200,7 +199,7 @@ def read_scoring(
         return Scoring(scale, softcap, options.alibi, sink_logits, dropout_p, seed)
     tables = {
         name: _score_input(name, inputs[name], q)
-        for name in pattern.score_inputs
+        for name in (pattern.score.axes if pattern.score else ())
         if not _is_token_vector(pattern, name, inputs[name])
     }
     links = {name: inputs[name] for name in pattern.link_inputs}

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from attnspec import stored
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
-from attnspec.compiler.inputs import is_per_token
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.score import Score
 from attnspec.compiler.simplify.bounds import verdict
@@ -24,16 +24,16 @@ class Pattern:
         self.text = str(Layout((layer,)))  # what the torch op takes, and what a pickle holds
         self.score = None if layer.options.score is None else Score(layer)
         self.input_axes = layer.input_axes
-        self.pattern_inputs, self.score_inputs = layer.planned_inputs, layer.score_inputs
-        self.input_names = tuple(sorted({*layer.input_names, *self.score_inputs}))
+        # Sorted by name: the torch op takes the inputs in this order, which exported programs fix.
+        self.inputs = dict(sorted(layer.input_specs.items()))
+        self.input_names = tuple(self.inputs)
+        self.pattern_inputs = layer.inputs_for(Use.PLAN)
+        self.score_inputs = layer.inputs_for(Use.SCORE)
+        self.token_inputs = tuple(name for name, spec in self.inputs.items() if spec.is_per_token)
         self.tops = layer.tops
         self.table_readers = layer.table_readers
-        followed = {term.links.table for term in layer.link_terms if isinstance(term.links, ir.Links)}
-        self.link_inputs = tuple(name for name in self.input_names if name in followed)
-        self.op_inputs = (*self.input_names, *(top.table for top in self.tops))
-        self.token_inputs = tuple(
-            name for name, axes in sorted(self.input_axes.items()) if is_per_token(axes)
-        )
+        self.link_inputs = layer.inputs_for(Use.FOLLOWED_LINKS)
+        self.op_inputs = (*self.inputs, *(top.table for top in self.tops))
         self.reads_row = layer.pattern is not None and ir.ROW in ir.walk(layer.pattern)
         self.score_reads_row = layer.options.score is not None and ir.ROW in ir.walk(layer.options.score)
         # Layers that differ in nothing but their number can share one compiled graph.
@@ -42,7 +42,7 @@ class Pattern:
     @cached_property
     def identity(self) -> str:
         """Patterns with the same identity have the same plans. A string hashes once; a tree every time."""
-        return repr((identity(self.layer), self.pattern_inputs, self.link_inputs, self.tops))
+        return repr((identity(self.layer), self.layer.inputs_for(Use.PLAN), self.link_inputs, self.tops))
 
     @cached_property
     def dense_length(self) -> int:
@@ -54,7 +54,7 @@ class Pattern:
             known[ir.LENGTH] = 1.0, float(length)
             return pattern is None or not verdict(pattern, known)[0] or any(possible_faults(pattern, known))
 
-        if self.layer.looks_ahead or self.layer.indexed_inputs:
+        if self.layer.looks_ahead or self.layer.inputs_for(Use.INDEX):
             return 0
         return bisect.bisect_left(range(1, MAX_TOKENS + 1), True, key=masks_something)
 

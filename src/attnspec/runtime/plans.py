@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 
 from attnspec.compiler.batch import Batch, CallQueries, check_one_reading, read_batch
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.planner.build import Workload
 from attnspec.runtime.call import Call
 
@@ -84,7 +85,7 @@ def workload_of(call: Call) -> Workload:
     key = pattern if call.backend_name == "reference" else pattern.identity, shape
     if (work := _workloads.get(key)) is None:
         # The layer itself decides whether `b` tells the rows apart.
-        reads = pattern.layer.token_inputs, pattern.layer.indexed_inputs
+        reads = pattern.layer.inputs_for(Use.TOKEN), pattern.layer.inputs_for(Use.INDEX)
         tokens_key = shape, reads, key if pattern.reads_row else None
         if (tokens := _batches.get(tokens_key)) is None:
             keywords = batch.keywords(names)

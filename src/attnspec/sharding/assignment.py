@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from attnspec.analysis.sequence import same_pattern
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.planner import build_plan
@@ -117,15 +118,17 @@ def _work_before(layer: Layer, bins: Ints) -> NDArray[np.float64]:
     The batch is not known yet, so it is taken for one document whose inputs for each token are all 0, and
     whose other inputs hide nothing.
     """
-    layer = replace(layer, pattern=_without_tables(layer.pattern)) if layer.indexed_inputs else layer
+    layer = replace(layer, pattern=_without_tables(layer.pattern)) if layer.inputs_for(Use.INDEX) else layer
     n, sizes = int(bins[-1]), np.diff(bins)
     slot, zero = np.arange(n), np.broadcast_to(np.int64(0), n)
-    values = dict.fromkeys(layer.token_inputs, zero)
+    values = dict.fromkeys(layer.inputs_for(Use.TOKEN), zero)
     keys = Tokens(zero, slot, slot, zero, slot, np.broadcast_to(np.int64(n), n), slot, values)
     # Steps of the golden ratio line up with no period of a pattern.
     sample = bins[:-1] + (np.arange(1, len(sizes) + 1) * 0.6180339887 % 1 * sizes).astype(np.int64)
-    tables = dict.fromkeys(layer.table_inputs, zero[None, None, :, None])
-    tables |= {name: np.ones([1] * len(layer.input_axes[name]), np.int64) for name in layer.indexed_inputs}
+    tables = dict.fromkeys(layer.inputs_for(Use.LINKS), zero[None, None, :, None])
+    tables |= {
+        name: np.ones([1] * len(layer.input_axes[name]), np.int64) for name in layer.inputs_for(Use.INDEX)
+    }
     heads = (layer.model.heads or _ASSUMED_HEADS) if ir.HEAD in ir.walk(layer.predicate) else 1
     batch = Batch(keys[sample], keys, tables, 1, heads)
 

@@ -16,6 +16,7 @@ from attnspec.analysis.sequence import Inputs, TokenSequence, distinct_heads, fi
 from attnspec.analysis.sizes import Sizes
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, by_lower_case_name
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.plan import Pass
 from attnspec.dsl import as_layout
@@ -177,7 +178,7 @@ def _count(
 ) -> _Counts:
     """Keys travel as for `layer`, and a query has at most `most` pairs."""
     all_kv_heads = kv_heads
-    if sampled and not layer.table_inputs and ir.HEAD not in ir.walk(layer.predicate):
+    if sampled and not layer.inputs_for(Use.LINKS) and ir.HEAD not in ir.walk(layer.predicate):
         batch, kv_heads = replace(batch, heads=batch.heads // kv_heads), 1
     owners, pairs = assignment.owners(), np.zeros(assignment.ranks)
     left = None if most is None else most * batch.heads
@@ -208,7 +209,7 @@ def _passes(layer: Layer, batch: Batch) -> Iterator[Pass]:
     """A part of the queries at a time, to bound memory, unless each part would sort all the keys anew."""
     n = len(batch.keys)
     nodes = ir.walk(layer.predicate)
-    reads_keys = layer.token_inputs or layer.indexed_inputs
+    reads_keys = layer.inputs_for(Use.TOKEN | Use.INDEX)
     sorts = reads_keys or any(isinstance(node, ir.Arith) and node.op == "%" for node in nodes)
     step = max(n, 1) if sorts else _QUERIES_AT_ONCE
     for start in range(0, n, step):

@@ -14,6 +14,7 @@ from attnspec.analysis.counting import unknown_links
 from attnspec.backends.upload import to_device
 from attnspec.compiler import ir
 from attnspec.compiler.batch import OWN_SLOT, Batch, Bools, Ints, Tokens
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Pass
 from attnspec.compiler.planner import build_plan, forms_by_heads
@@ -132,7 +133,7 @@ class _RankPlanner:
             keys = replace(batch.keys, values={**batch.keys.values, **slots})
             batch = replace(batch, keys=keys, query_slots=range(len(own_columns)))
         self.layer, self.batch, self.own_columns = layer, batch, own_columns
-        self.unknown = unknown_links(layer, layer.table_inputs.difference(batch.tables))
+        self.unknown = unknown_links(layer, layer.inputs_for(Use.LINKS) - batch.tables.keys())
         self.batch_size, self.kv_heads, self.device = len(k), k.shape[1], k.device
         self.token_at = np.full((batch.rows, n), -1, np.int32)
         self.token_at[batch.keys.row, batch.keys.slot] = np.arange(len(batch.keys))
@@ -141,7 +142,9 @@ class _RankPlanner:
     def seen(self) -> Bools:
         """(rows or 1, KV heads or 1, columns): the keys that this rank's queries see, or may."""
         batch, layer = replace(self.batch, queries=self.own), assuming(self.layer, self.unknown, ir.TRUE)
-        heads_differ = layer.depends_on_head or any(batch.tables[x].shape[1] > 1 for x in layer.table_inputs)
+        heads_differ = layer.depends_on_head or any(
+            batch.tables[x].shape[1] > 1 for x in layer.inputs_for(Use.LINKS)
+        )
         groups = self.kv_heads if heads_differ else 1
         seen = np.zeros((batch.rows, groups, self.token_at.shape[1]), bool)
         for each in self._passes(layer, batch) if self.batch_size and len(self.own) else ():

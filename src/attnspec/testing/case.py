@@ -113,7 +113,7 @@ class Case:
         if case.query_count > case.length and not case.is_apart(layer):
             case = replace(case, query_padding=())
         # These cannot be read at a negative position, so such queries become padding.
-        is_read = layer.input_axes or layer.table_inputs or layer.grid or layer.uses_random or layer.tops
+        is_read = layer.input_specs or layer.grid or layer.uses_random or layer.tops
         for row, slots in case.surplus(layer) if is_read else ():
             span = row, int(slots[0]), int(slots[-1]) + 1
             case = replace(case, query_padding=(*(case.query_padding or ()), span))

@@ -13,6 +13,7 @@ from torch.nn.attention.flex_attention import create_mask
 
 from attnspec.analysis import oracle
 from attnspec.compiler.batch import TableNeeded, by_lower_case_name
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
@@ -138,7 +139,7 @@ def check_mask_mod(
         raise TableNeeded(layer.tops[0])
     if heads is None:
         heads = axis_length(layer, by_lower_case_name(inputs), "h") or max(boundaries.tested_heads(layer), 2)
-    if lengths is None and (document_ids is not None or layer.input_names):
+    if lengths is None and (document_ids is not None or layer.inputs_for(Use.PATTERN)):
         raise ValueError("with inputs or document_ids, give their length too, as in lengths=[1024]")
     lengths = boundaries.boundary_lengths(layer) if lengths is None else sorted(lengths)
     if min([heads, *lengths]) < 1 or not lengths:

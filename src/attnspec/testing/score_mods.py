@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import create_mask
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import TableNeeded, by_lower_case_name, check_input_names
-from attnspec.compiler.inputs import CallSizes, check_shape
+from attnspec.compiler.inputs import CallSizes, Use, check_shape
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
 from attnspec.testing import boundaries
@@ -49,7 +49,7 @@ def check_score_mod(
     if layer.tops and mask_mod is not None:
         raise TableNeeded(layer.tops[0])
     layer = replace(layer, options=replace(layer.options, score=layer.options.score or ir.PRODUCT))
-    given, needed = by_lower_case_name(inputs), (*layer.input_names, *layer.score_inputs)
+    given, needed = by_lower_case_name(inputs), layer.inputs_for(Use.ANY)
     check_input_names(layer, needed, given)
     named = {name: _array(given[name]) for name in needed}
     ids = None if document_ids is None else np.atleast_2d(_array(document_ids))

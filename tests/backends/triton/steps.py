@@ -50,7 +50,7 @@ class Steps:
     def call(self, attend, arrays, **more):
         given = arrays | self.fixed
         q, k, v = (given.pop(name).transpose(1, 2) for name in "qkv")
-        inputs = {name: given.pop(name) for name in self.layer.pattern.input_names}
+        inputs = {name: given.pop(name) for name in self.layer.pattern.inputs}
         v = k[..., : self.dims[1]] if self.latent else v
         return attend(q, k, v, inputs=inputs, return_lse=True, **given, **more)
 

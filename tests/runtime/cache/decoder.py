@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import attnspec
+from attnspec.compiler.inputs import Use
 
 
 def kept(cache, layer=0):
@@ -70,5 +71,5 @@ class Decoder:
         on_device = {name: x.to(self.target.device) for name, x in (arrays | self.fixed).items()}
         tensors = [on_device.pop(name).transpose(1, 2) for name in "qkv"]
         return tensors, {
-            "inputs": {name: on_device.pop(name) for name in self.stack[0].layer.input_names}
+            "inputs": {name: on_device.pop(name) for name in self.stack[0].layer.inputs_for(Use.PATTERN)}
         } | on_device

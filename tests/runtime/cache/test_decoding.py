@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import attnspec
 from attnspec import testing
+from attnspec.compiler.inputs import Use
 from tests.backends.targets import TARGETS
 from tests.runtime.cache.decoder import Decoder, kept
 
@@ -35,7 +36,9 @@ def test_random_patterns_chunkings_reorders_and_rollbacks(target):
     @given(patterns(), st.integers(0, 2**32))
     def decodes(text, seed):
         rng, layer = np.random.default_rng(seed), attnspec.parse(text)[0]
-        fixed = {name: torch.from_numpy(rng.integers(-1, 30, (2000, 2))) for name in layer.table_inputs}
+        fixed = {
+            name: torch.from_numpy(rng.integers(-1, 30, (2000, 2))) for name in layer.inputs_for(Use.LINKS)
+        }
         fixed |= {"sink_logits": torch.randn(4)} if layer.options.sink_logits else {}
         decoder = Decoder(target, text, rng.integers(1, 4), rollback=rng.choice([0, 3, 40]), **fixed)
         rates = {"attention_mask": 0.2, "document_ids": 0.05}
@@ -48,7 +51,8 @@ def test_random_patterns_chunkings_reorders_and_rollbacks(target):
             }
             per_token = {name: ~x if name == "attention_mask" else x.cumsum(1) for name, x in rare.items()}
             per_token |= {
-                name: irregular * rng.integers(0, 3, (decoder.batch, count)) for name in layer.token_inputs
+                name: irregular * rng.integers(0, 3, (decoder.batch, count))
+                for name in layer.inputs_for(Use.TOKEN)
             }
             decoder.feed(count, **per_token)
             state = decoder.cache.states[0]

@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import attnspec
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.planner import build as planner
 from attnspec.runtime.cache import store
 from tests.runtime.cache.decoder import kept, slabs
@@ -80,7 +81,7 @@ def test_steps_do_not_grow_a_window():
 )
 def test_a_step_has_no_plan_whatever_its_inputs(text, count, monkeypatch):
     def step(count):
-        inputs = {name: torch.randint(9, (1, count)) for name in layer.layer.token_inputs}
+        inputs = {name: torch.randint(9, (1, count)) for name in layer.layer.inputs_for(Use.TOKEN)}
         layer(*tokens(count), attention_mask=torch.rand(1, count) < 0.9, inputs=inputs, cache=cache)
 
     stack = attnspec.compile(text, backend="cpu")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from attnspec import dsl
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layout
 from attnspec.hf.evaluation import recall
 from attnspec.hf.evaluation.recall import Encode, Quiz
@@ -22,7 +23,7 @@ def own_pattern(config: Any, patterns: Sequence[tuple[str, Layout]]) -> Layout:
     for label, layout in patterns:
         if layout.cross:
             raise ValueError(f"{label} is `cross`, but a language model's layers attend within one sequence")
-        read = {name for layer in layout for name in (*layer.input_names, *layer.score_inputs)}
+        read = {name for layer in layout for name in layer.inputs_for(Use.ANY)}
         if names := sorted(read - set(own.inputs)):
             raise ValueError(f"{label} reads the inputs {names}, which a plain text does not have")
         dsl.cycled(layout, len(own))

@@ -12,6 +12,7 @@ from attnspec.analysis.costs import cost, kept_keys
 from attnspec.analysis.sizes import Sizes
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.runtime.cache.contents import most_slots
@@ -145,7 +146,7 @@ def _by_head(chosen: Ints, windows: Sequence[int], head: str) -> str:
 
 def _narrowed(layer: Layer, limit: str) -> str:
     """The layer's own pattern cut to `limit`. Its terms for images and prefixes stay whole."""
-    whole = [x for x in layer.terms if isinstance(x, ir.Ahead) or Layer(0, x).token_inputs]
+    whole = [x for x in layer.terms if isinstance(x, ir.Ahead) or Layer(0, x).inputs_for(Use.TOKEN)]
     plain = ir.any_of(*(term for term in layer.terms if term not in whole))
     own = pattern_text(plain)
     if " if " in limit and (own != "global" or whole or layer.mixer):

@@ -15,7 +15,7 @@ from attnspec.backends import cache as layout
 from attnspec.backends.cache import PAGE_SIZE, CacheTables, Means
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Ints, Tokens
-from attnspec.compiler.inputs import is_per_token
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.simplify import liveness
 from attnspec.compiler.simplify.liveness import block_sizes
@@ -35,8 +35,10 @@ class Needs:
         self._forms, self._ahead = [*classes], liveness.ahead_forms(readers)
         # The tokens that may still look ahead have a last table, with no head.
         self.table_heads = [*classes.values(), *([[]] if self._ahead else [])]
-        names = {x for layer, _ in readers for x, axes in layer.input_axes.items() if is_per_token(axes)}
-        self.inputs = tuple(sorted(names.union(*(layer.token_inputs for layer, _ in readers))))
+        specs = [item for layer, _ in readers for item in layer.input_specs.items()]
+        self.inputs = tuple(
+            sorted({name for name, spec in specs if spec.is_per_token or Use.TOKEN in spec.uses})
+        )
         self.block_sizes = block_sizes(readers)
 
     def alive(self, table: int, tokens: Tokens, last: Ints, min_length: int) -> Tokens:

@@ -15,6 +15,7 @@ from attnspec.backends.score import table_shape, with_tables
 from attnspec.compiler import ir
 from attnspec.compiler.batch import OWN_SLOT
 from attnspec.compiler.decode import Heads, StepPlan, plan_step
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.score import Table, compile_score
 from attnspec.compiler.score.program import Program
 from attnspec.runtime.cache.store import Store
@@ -36,10 +37,10 @@ class StepBinder:
     def __init__(self, pattern: Pattern, store: Store) -> None:
         self._pattern, self._store = pattern, store
         layer = pattern.layer
-        self._indexed = sorted(layer.indexed_inputs)
+        self._indexed = layer.inputs_for(Use.INDEX)
         self._terms = [term.links for term in layer.link_terms]
         # An input that is read both by token and by another index comes whole, and is cut on the host.
-        self._is_possible = layer.token_inputs <= {*pattern.token_inputs}
+        self._is_possible = all(pattern.inputs[name].is_per_token for name in layer.inputs_for(Use.TOKEN))
         self._compiled: dict[Any, _Compiled | None] = {}
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -15,6 +15,7 @@ from attnspec.backends.interface import statistics_dtype
 from attnspec.backends.reference import attention as reference
 from attnspec.backends.scoring import dropout_gain, dropout_keeps
 from attnspec.compiler.batch import Bools, with_links
+from attnspec.compiler.inputs import Use
 from attnspec.testing.boundaries import sampled_rows
 from attnspec.testing.checks import tolerance
 from attnspec.testing.checks.rounded_score import HeadScore
@@ -67,7 +68,9 @@ class Expected:
         call, options = self.call, self.call.layer.options
         q, k, v, sinks = map(_floats, (self.q, call.k, call.v, call.sink_logits))
         scoring = call.scale, options.softcap or 0.0, options.alibi, sinks, call.case.dropout_p
-        inputs = {x: call.arrays["inputs"][x] for x in call.layer.score_inputs if not call.is_per_token(x)}
+        inputs = {
+            x: call.arrays["inputs"][x] for x in call.layer.inputs_for(Use.SCORE) if not call.is_per_token(x)
+        }
         return reference.Attention(
             call.layer, self.batch, q, k, v, *scoring, self.dropout_seed, options.score, inputs
         )

@@ -17,7 +17,7 @@ from attnspec import module
 from attnspec.analysis.oracle import with_queries
 from attnspec.backends.interface import statistics_dtype
 from attnspec.compiler.batch import Batch, Bools, read_batch
-from attnspec.compiler.inputs import is_per_token
+from attnspec.compiler.inputs import Use, is_per_token
 from attnspec.compiler.layout import Layer, Options
 from attnspec.testing.boundaries import sampled_rows
 from attnspec.testing.case import Case, inputs_at, token_axes
@@ -95,7 +95,9 @@ class CallArguments:
     @property
     def floating(self) -> list[str]:
         """The inputs that get gradients."""
-        return [name for name in self.layer.score_inputs if self.arrays["inputs"][name].dtype.kind == "f"]
+        return [
+            name for name in self.layer.inputs_for(Use.SCORE) if self.arrays["inputs"][name].dtype.kind == "f"
+        ]
 
     def is_per_token(self, name: str) -> bool:
         """Whether the input goes with the tokens, so that a cache takes only the new entries."""

@@ -132,7 +132,7 @@ def _layer_gaps(group: list[Layer], outcomes: list[Outcome]) -> Iterator[str]:
         yield f"{name}'s heads past {thresholds.MAX_HEADS}"
     if layer.uses_random and len(group) > 1:
         yield f"the random links of the {len(group) - 1} other layers like {name}"
-    if layer.input_names or layer.score_inputs:
+    if layer.input_specs:
         yield f"your own inputs to {name}: they were made up"
     if shares_an_axis(layer):
         yield f"unequal lengths in {name}, which reads one axis of an input by both i and j"

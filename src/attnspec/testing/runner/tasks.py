@@ -16,6 +16,7 @@ from attnspec.analysis import oracle, thresholds
 from attnspec.analysis.synthetic import UNSORTED_STYLES, TooManyEntries
 from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.compiler.batch import TableNeeded
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer
 from attnspec.testing import boundaries, strategies
@@ -86,7 +87,7 @@ def native_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
             tasks.append(Task(layer, ragged(plain, size + 20)))
     if layer.cross:
         tasks += _turned(tasks, _FEW_KEYS)
-    if layer.token_inputs:
+    if layer.inputs_for(Use.TOKEN):
         tasks += [Task(layer, replace(plain, length=150, seed=style)) for style in UNSORTED_STYLES]
     tasks += [Task(layer, case) for case in _grid_cases(layer, plain, _GRID_PAIRS)]
     model = layer.model
@@ -114,7 +115,7 @@ def interpreted_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
     tasks.append(Task(layer, replace(_large_heads(*_LARGE_HEADS[0]), length=21, heads=1), _NO_LAWS[1:]))
     plain = Case(1, heads=min(boundaries.tested_heads(layer), 6), seed=seed % 10_000)
     tasks.append(Task(layer, replace(plain, length=129), ("mask",)))
-    if layer.token_inputs:
+    if layer.inputs_for(Use.TOKEN):
         tasks += [Task(layer, replace(plain, length=40, seed=style), _NO_LAWS) for style in UNSORTED_STYLES]
     if layer.grid and layer.grid.end <= ALL_QUERIES:
         tasks.append(Task(layer, with_length(plain, layer.grid.end, 200, last=40), _NO_LAWS))
