@@ -1,11 +1,14 @@
-"""Imports that may be missing or slow: optional packages, and work that waits until a module is imported."""
+"""Dealing with optional packages: requiring one, waiting until it is imported, and wrapping its methods."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 _EXTRAS = {"diffusers": "diffusers", "matplotlib": "plot", "scipy": "scipy", "transformers": "hf"}
@@ -17,6 +20,18 @@ def require(package: str) -> None:
         extra = _EXTRAS.get(package)
         or_extra = f""", or `pip install ".[{extra}]"` in attnspec's folder""" if extra else ""
         raise ImportError(f"this needs {package}: run `pip install {package}`{or_extra}")
+
+
+def wrap(owner: type | ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces `owner.name` for good. Each call becomes `wrapper(original, *args, **kwargs)`."""
+    method = inspect.getattr_static(owner, name)
+    original = getattr(method, "__func__", method)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, classmethod(wrapped) if isinstance(method, classmethod) else wrapped)
 
 
 def after_import(name: str, function: Callable[[Any], None]) -> None:

@@ -5,8 +5,6 @@ It has no hooks for that, so its methods are wrapped. Without a pattern, each do
 
 from __future__ import annotations
 
-import functools
-import inspect
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -15,14 +13,15 @@ from typing import Any
 from diffusers import ConfigMixin, ModelMixin
 
 from attnspec.diffusers import checkpoint, patch
+from attnspec.extras import wrap
 
 
 def install() -> None:
-    _wrap(ConfigMixin, "to_json_file", _save_config)
-    _wrap(ConfigMixin, "load_config", _load_config)
-    _wrap(ConfigMixin, "from_config", _build_model)
-    _wrap(ModelMixin, "__setstate__", _unpickle_model)
-    _wrap(ModelMixin, "_replicate_for_data_parallel", _replicate_model)
+    wrap(ConfigMixin, "to_json_file", _save_config)
+    wrap(ConfigMixin, "load_config", _load_config)
+    wrap(ConfigMixin, "from_config", _build_model)
+    wrap(ModelMixin, "__setstate__", _unpickle_model)
+    wrap(ModelMixin, "_replicate_for_data_parallel", _replicate_model)
 
 
 def _save_config(original: Callable[..., None], owner: Any, json_file_path: str) -> None:
@@ -62,15 +61,3 @@ def _replicate_model(original: Callable[..., Any], model: Any) -> Any:
     replica = original(model)
     patch.restore(replica)
     return replica
-
-
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` is called in place of the method, with that as its first argument."""
-    method = inspect.getattr_static(owner, name)
-    original = getattr(method, "__func__", method)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, classmethod(wrapped) if isinstance(method, classmethod) else wrapped)

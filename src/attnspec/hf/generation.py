@@ -12,9 +12,8 @@ from transformers import GenerationMixin
 
 from attnspec.compiler.batch import by_lower_case_name
 from attnspec.compiler.inputs import Use, is_per_token, slot_axes
-from attnspec.extras import after_import
+from attnspec.extras import after_import, wrap
 from attnspec.hf.cache import PatternCache, self_attention_cache
-from attnspec.hf.wrapping import wrap
 from attnspec.module import Stack
 from attnspec.runtime.batch import as_tensor
 

@@ -8,9 +8,8 @@ from typing import Any
 from torch import Tensor
 from transformers import GenerationMixin
 
-from attnspec.extras import after_import
+from attnspec.extras import after_import, wrap
 from attnspec.hf.generation import is_patterned
-from attnspec.hf.wrapping import wrap
 
 _REMEDY = "call attnspec.hf.remove(model) first"
 

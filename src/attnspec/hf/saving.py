@@ -14,10 +14,9 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from attnspec.extras import after_import
+from attnspec.extras import after_import, wrap
 from attnspec.hf import checkpoint, patch, structure
 from attnspec.hf.checkpoint import ADVICE, NAME, Stored
-from attnspec.hf.wrapping import wrap
 
 _ADAPTER_CONFIG = "adapter_config.json"
 # PEFT drops a key that it does not know, but fails on a task that it does not know, and prints it. So the
