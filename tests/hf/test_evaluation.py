@@ -14,7 +14,8 @@ from typer.testing import CliRunner
 
 import attnspec.hf
 from attnspec.cli import build_app
-from attnspec.hf.evaluation import corpus, figures, measuring, reading, recall, setup
+from attnspec.hf.evaluate import corpus, metrics, reading, recall, setup
+from attnspec.hf.evaluate import measure as measuring
 from tests.hf import models
 from tests.hf.models import SOURCE
 
@@ -152,11 +153,11 @@ def test_contenders_take_turns():
 
 def test_intervals_hold_the_truth_about_95_times_in_100():
     """Also where neighbouring tokens are alike."""
-    means = [figures._mean(torch.randn(2, 64).double().repeat_interleave(8, 1)) for _ in range(400)]
+    means = [metrics._mean(torch.randn(2, 64).double().repeat_interleave(8, 1)) for _ in range(400)]
     assert 360 < sum(low < 0 < high for _, low, high in means) < 396
-    shares = [figures.wilson((torch.rand(24) < 0.8).tolist()) for _ in range(400)]
+    shares = [metrics.wilson((torch.rand(24) < 0.8).tolist()) for _ in range(400)]
     assert 360 < sum(low < 0.8 < high for low, high in shares) < 398
-    assert figures.wilson([False] * 12) == pytest.approx((0, 0.25))
+    assert metrics.wilson([False] * 12) == pytest.approx((0, 0.25))
 
 
 @pytest.mark.parametrize("pattern", [None, "local(4)"])

@@ -17,7 +17,7 @@ import attnspec.hf
 from attnspec.cli import build_app
 from attnspec.compiler.inputs import Use
 from attnspec.hf import loading
-from attnspec.hf.evaluation import recall
+from attnspec.hf.evaluate import recall
 from attnspec.hf.fitter import job, profile
 from attnspec.hf.fitter.allocation import allocate
 from attnspec.hf.fitter.choices import Choices

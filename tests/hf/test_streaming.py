@@ -6,7 +6,7 @@ import transformers as tf
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import attnspec.hf
-from attnspec.hf import streaming
+from attnspec.hf.adapters import streaming
 from tests.hf import models
 from tests.hf.models import assert_close, eager, generated, padded, patterned, tokens
 

@@ -86,7 +86,7 @@ def command(
     results.check_picture(picture)
 
     from attnspec.hf import checkpoint, loading
-    from attnspec.hf.evaluation import corpus, measuring, recall, setup
+    from attnspec.hf.evaluate import corpus, measure, recall, setup
 
     config = loading.load_config(name)
     if not patterns and (streaming or settings or checkpoint.read(config) is None):
@@ -104,14 +104,14 @@ def command(
         typer.echo(f"note: no recall is measured: {seq:,} tokens have no room for the facts", err=True)
 
     model = loading.load_language_model(name, config, device, dtype.value)
-    done, total = 0, measuring.tokens_to_read(len(patterns), samples, quizzes, rounds)
+    done, total = 0, measure.tokens_to_read(len(patterns), samples, quizzes, rounds)
     with common.progress() as update:
 
         def advance(label: str, tokens: int) -> None:
             nonlocal done
             update(label, done := done + tokens, total)
 
-        figures = measuring.measure(model, patterns, samples, quizzes, advance, rounds, streaming)
+        figures = measure.measure(model, patterns, samples, quizzes, advance, rounds, streaming)
     setting = results.setting(name, device, dtype.value, samples, figures[0], streaming)
     results.show(setting, figures, as_json, picture)
 

@@ -33,7 +33,7 @@ def imported(model: str | None, part: str | None, has_pattern: bool = False) -> 
         if part is not None:
             raise ValueError("--part names a part of a model, so it needs --model")
         return None
-    from attnspec.hf.importing import read_layout
+    from attnspec.hf.importer.layout import read_layout
     from attnspec.hf.loading import load_config, quietly
 
     with quietly():
@@ -42,7 +42,7 @@ def imported(model: str | None, part: str | None, has_pattern: bool = False) -> 
 
 def fitted(layout: Layout, own: Layout, model: str) -> Layout:
     """What the model would run after `apply`, with its sizes."""
-    from attnspec.hf import spans
+    from attnspec.hf.adapters import spans
 
     layout = reading.with_sizes_of(own, layout, model)
     return layout if spans.input_of(layout) else spans.with_spans_of(own, layout)

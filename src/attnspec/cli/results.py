@@ -12,7 +12,7 @@ from attnspec.cli import common
 from attnspec.extras import require
 
 if TYPE_CHECKING:
-    from attnspec.hf.evaluation.figures import Figures
+    from attnspec.hf.evaluate.metrics import Figures
 
 _Columns = list[tuple[str, str, str]]  # the heading, the field of `Figures` and of its intervals, the format
 
@@ -31,7 +31,7 @@ _SPEED = [
 def check_picture(path: Path | None) -> None:
     if path is not None:
         require("matplotlib")
-        from attnspec.hf.evaluation import plot
+        from attnspec.hf.evaluate import plot
 
         plot.check_destination(path)
 
@@ -56,7 +56,7 @@ def show(setting: dict[str, Any], results: list[Figures], as_json: bool, picture
     else:
         _print_tables(setting, results)
     if picture is not None:
-        from attnspec.hf.evaluation import plot
+        from attnspec.hf.evaluate import plot
 
         plot.save(picture, results)
 

@@ -8,7 +8,7 @@ from attnspec.hf import generation, refusals, saving  # noqa: E402
 from attnspec.hf.cache import PatternCache  # noqa: E402
 from attnspec.hf.fitter import fit  # noqa: E402
 from attnspec.hf.fitter.job import Fitted  # noqa: E402
-from attnspec.hf.importing import from_config  # noqa: E402
+from attnspec.hf.importer.layout import from_config  # noqa: E402
 from attnspec.hf.patch import apply, new_cache, remove  # noqa: E402
 
 saving.install()

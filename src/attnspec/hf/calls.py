@@ -10,16 +10,8 @@ import torch
 from torch import Tensor
 
 from attnspec import stored
-from attnspec.hf import (
-    checkpoint,
-    deferred,
-    generation,
-    heads,
-    inputs,
-    patches,
-    recomputing,
-    spans,
-)
+from attnspec.hf import checkpoint, deferred, generation, heads, inputs, patches, recomputing
+from attnspec.hf.adapters import spans
 from attnspec.hf.cache import CACHE_NAMES, PatternCache, is_empty_dynamic, self_attention_cache
 from attnspec.hf.step import KEYWORD, Mask, PlainStep, Step, running
 from attnspec.hf.step_maker import StepMaker

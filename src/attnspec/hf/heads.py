@@ -8,9 +8,9 @@ from typing import Any
 from transformers import Cache
 
 from attnspec import stored
-from attnspec.hf import inputs, structure
+from attnspec.hf import discover, inputs
 from attnspec.hf.cache import PatternCache, self_attention_cache
-from attnspec.hf.families import family_of
+from attnspec.hf.families.registry import family_of
 from attnspec.hf.step import running
 
 # Some heads accept any keyword and pass none on.
@@ -37,7 +37,7 @@ def before_inner(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         args, kwargs = (), by_name(module, args, kwargs)
         inputs.named_inputs(kwargs, model_type)  # before the head fills in a default of its own
     kept = {name: kwargs[name] for name in (*_EASILY_DROPPED, *TOKEN_TYPES) if name in kwargs}
-    if "document_ids" in kept and structure.main_input(module) == structure.TEXT:
+    if "document_ids" in kept and discover.main_input(module) == discover.TEXT:
         kept[TAKES_TEXT] = True
     running().head_arguments = {**running().head_arguments, **kept}
     for cache in _caches_among(*args, *kwargs.values()):

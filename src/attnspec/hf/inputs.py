@@ -11,7 +11,7 @@ from torch import Tensor
 from attnspec.blocks.inputs import split_inputs
 from attnspec.compiler import batch
 from attnspec.compiler.batch import Bools
-from attnspec.hf.families import family_of
+from attnspec.hf.families.registry import family_of
 from attnspec.module import Stack
 from attnspec.runtime.batch import to_numpy
 

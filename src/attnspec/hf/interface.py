@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attnspec.hf import latent, relative_bias, spans, tensor_parallel
+from attnspec.hf.adapters import latent, relative_bias, spans, tensor_parallel
 from attnspec.hf.checkpoint import NAME
 from attnspec.hf.step import KEYWORD, NO_STEP, Mask, PlainStep, Step, running
 from attnspec.runtime.batch import prepare

@@ -12,10 +12,11 @@ from attnspec.compiler import ir
 from attnspec.compiler.ir.rewriting import rewrite
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.dsl import reading
-from attnspec.hf import alibi, patches, relative_bias, spans
-from attnspec.hf.families import family_of
-from attnspec.hf.importing import own_layout
-from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part, main_input
+from attnspec.hf import alibi, patches
+from attnspec.hf.adapters import relative_bias, spans
+from attnspec.hf.discover import CROSS, DECODER, ENCODER, Part, main_input
+from attnspec.hf.families.registry import family_of
+from attnspec.hf.importer.layout import own_layout
 
 Source = Layout | Layer | str
 

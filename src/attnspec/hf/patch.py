@@ -14,22 +14,12 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from attnspec import stored
 from attnspec.compiler.layout import Layout
-from attnspec.hf import (
-    checkpoint,
-    entry,
-    heads,
-    interface,
-    layouts,
-    recomputing,
-    relative_bias,
-    spans,
-    structure,
-    trial,
-)
+from attnspec.hf import checkpoint, discover, entry, heads, interface, layouts, recomputing, trial
+from attnspec.hf.adapters import relative_bias, spans
 from attnspec.hf.calls import Hooks
-from attnspec.hf.families import family_of
+from attnspec.hf.discover import CROSS, DECODER, ENCODER, Part, outermost
+from attnspec.hf.families.registry import family_of
 from attnspec.hf.layouts import Source
-from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part, outermost
 from attnspec.module import Stack
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -63,7 +53,7 @@ def apply(
     `streaming`, rotary positions count cache slots, as in StreamingLLM. A pattern that the model has
     already is replaced. If this raises, the model is as it was.
     """
-    parts = structure.find_parts(model)
+    parts = discover.find_parts(model)
     top, named = outermost(model), {ENCODER: encoder, DECODER: decoder, CROSS: cross}
     files = layouts.name_files(parts, layout, named, type(top).__name__)
     fitted = layouts.fit(parts, files, top.config, _has_spans(model, parts))
@@ -84,7 +74,7 @@ def apply(
 
 def apply_stored(model: nn.Module, stored: checkpoint.Stored) -> None:
     """For a model that is being built. It keeps its config, which the model around it shares."""
-    parts = structure.find_parts(model)
+    parts = discover.find_parts(model)
     if stored.has_parts:  # it may be the encoder alone, or the decoder
         files = {name: layout for name, layout in stored.layout.items() if name in parts}
     else:
@@ -98,7 +88,7 @@ def apply_stored(model: nn.Module, stored: checkpoint.Stored) -> None:
 
 def _has_spans(model: nn.Module, parts: Mapping[str, Part]) -> bool:
     bodies = [parts[DECODER].body] if DECODER in parts else []
-    return any(structure.mentions(x, spans.IDS) for x in (*structure.models_around(model, *bodies), *bodies))
+    return any(discover.mentions(x, spans.IDS) for x in (*discover.models_around(model, *bodies), *bodies))
 
 
 def _new_hooks(
@@ -144,7 +134,7 @@ def _patch(model: nn.Module, parts: Mapping[str, Part], hooks: Mapping[str, Hook
                 _set_class(module, pkgutil.resolve_name(path))
         patch.hooks.extend(entry.install(body, calls.before, calls.after, is_first=False))
         body.attnspec_patch = patch
-    for module in dict.fromkeys([model, *structure.models_around(model, *bodies.values())]):
+    for module in dict.fromkeys([model, *discover.models_around(model, *bodies.values())]):
         # Any other wrapper may be of one of torch's own classes, which are not ours to change.
         if module not in bodies.values() and (isinstance(module, PreTrainedModel) or _is_peft(module)):
             hook_head(module, is_outermost=module in (model, outermost(model)))
@@ -199,9 +189,7 @@ def _stored(hooks: Collection[Hooks]) -> checkpoint.Stored:
 def record_in_config(model: nn.Module) -> checkpoint.Stored | None:
     """Make the config say what the model runs. It may not, if `apply` or `remove` was given an inner part."""
     top, stored = outermost(model), find(model)
-    if stored is not None and _hooks_in(model).keys() - {
-        x.body for x in structure.find_parts(model).values()
-    }:
+    if stored is not None and _hooks_in(model).keys() - {x.body for x in discover.find_parts(model).values()}:
         raise ValueError(
             f"{type(top).__name__} cannot store the pattern of a tower: call attnspec.hf.remove on that "
             "tower, or save it by itself"

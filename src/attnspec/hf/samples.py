@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from attnspec.hf import structure
-from attnspec.hf.structure import DECODER, ENCODER, Part
+from attnspec.hf import discover
+from attnspec.hf.discover import DECODER, ENCODER, Part
 
 _TOKENS = 4
 
@@ -17,25 +17,22 @@ _TOKENS = 4
 def samples(caller: Any, parts: Mapping[str, Part]) -> Iterator[dict[str, Any]]:
     """For a model around the parts. Configs name their sizes in many ways, so these are guesses."""
     body = next(iter(parts.values())).body
-    name, parameters = structure.main_input(body), inspect.signature(caller.forward).parameters
+    name, parameters = discover.main_input(body), inspect.signature(caller.forward).parameters
     if name is None or name not in parameters:
         return
     ids = torch.arange(3, 3 + _TOKENS, device=body.device)[None]
     more = {"decoder_input_ids": ids} if ENCODER in parts and DECODER in parts else {}
-    if name == structure.TEXT:
+    if name == discover.TEXT:
         yield {name: ids} | more
-    for shape in () if name == structure.TEXT else _shapes(name, body.config):
+    for shape in () if name == discover.TEXT else _shapes(name, body.config):
         yield {name: torch.zeros(1, *shape, dtype=body.dtype, device=body.device)} | more
 
 
 def with_padding(caller: Any, arguments: dict[str, Any]) -> list[dict[str, Any]]:
     """A text's arguments again with a mask, as some models make theirs only if they get one."""
-    if (
-        structure.TEXT not in arguments
-        or "attention_mask" not in inspect.signature(caller.forward).parameters
-    ):
+    if discover.TEXT not in arguments or "attention_mask" not in inspect.signature(caller.forward).parameters:
         return []
-    mask = torch.ones_like(arguments[structure.TEXT])
+    mask = torch.ones_like(arguments[discover.TEXT])
     mask[:, -1] = 0
     return [arguments | {"attention_mask": mask}]
 

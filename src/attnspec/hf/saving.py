@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from attnspec.extras import after_import, wrap
-from attnspec.hf import checkpoint, patch, structure
+from attnspec.hf import checkpoint, discover, patch
 from attnspec.hf.checkpoint import ADVICE, NAME, Stored
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -61,7 +61,7 @@ def _finish_model(original: Any, model: Any) -> None:
     """This runs for the body, and then again for each model around it."""
     original(model)
     stored = checkpoint.read(model.config)
-    if stored is not None and (structure.main_input(model) or patch.find(model)):
+    if stored is not None and (discover.main_input(model) or patch.find(model)):
         patch.apply_stored(model, stored)
 
 

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from attnspec.backends.upload import to_device
 from attnspec.blocks.inputs import read_by
 from attnspec.compiler.batch import Bools
-from attnspec.hf import alibi, tensor_parallel
+from attnspec.hf import alibi
+from attnspec.hf.adapters import tensor_parallel
+from attnspec.hf.adapters.streaming import StreamingStep
+from attnspec.hf.adapters.tensor_parallel import RankHeads
 from attnspec.hf.patches import ADVICE
-from attnspec.hf.streaming import StreamingStep
-from attnspec.hf.tensor_parallel import RankHeads
 from attnspec.module import Attention, Stack
 from attnspec.runtime.batch import PreparedBatch
 from attnspec.runtime.cache import Cache

@@ -17,22 +17,20 @@ from attnspec.compiler.layout import Layout
 from attnspec.hf import (
     alibi,
     checkpoint,
+    discover,
     documents,
     generation,
     inputs,
     interface,
-    latent,
     layouts,
     own_states,
-    relative_bias,
-    spans,
-    structure,
 )
+from attnspec.hf.adapters import latent, relative_bias, spans
+from attnspec.hf.adapters.streaming import Streaming, StreamingStep, split
 from attnspec.hf.cache import CACHE_NAMES, PatternCache, is_empty_dynamic, self_attention_cache
-from attnspec.hf.families import family_of
+from attnspec.hf.discover import Part
+from attnspec.hf.families.registry import family_of
 from attnspec.hf.step import Mask, PlainStep, Step
-from attnspec.hf.streaming import Streaming, StreamingStep, split
-from attnspec.hf.structure import Part
 from attnspec.module import Stack, compile
 from attnspec.runtime.batch import prepare
 
@@ -68,7 +66,7 @@ class StepMaker:
         self.signature = f"{layout}{' (streaming)' * streaming}"
         parameters = inspect.signature(body.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in parameters), None)
-        self.is_text = structure.TEXT in parameters
+        self.is_text = discover.TEXT in parameters
         self.takes_keywords = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self.is_latent = any(map(latent.is_latent, part.attention.values()))
         self.own_layers = own_states.empty_layers(body.config) if layout.causal else {}
@@ -90,8 +88,8 @@ class StepMaker:
     @property
     def layouts(self) -> dict[str, Layout]:
         """By the parts' names."""
-        own = {structure.DECODER if self.layout.causal else structure.ENCODER: self.layout}
-        return own if self.cross_layout is None else own | {structure.CROSS: self.cross_layout}
+        own = {discover.DECODER if self.layout.causal else discover.ENCODER: self.layout}
+        return own if self.cross_layout is None else own | {discover.CROSS: self.cross_layout}
 
     def new_cache(self, rollback: int = 0, given: Mapping[str, Any] | None = None) -> Any:
         """`given` are the arguments of the call that it is for."""

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnspec.hf import interface, structure
+from attnspec.hf import discover, interface
 from attnspec.hf.cache import CACHE_NAMES
-from attnspec.hf.families import family_of
+from attnspec.hf.discover import CROSS, DECODER, ENCODER, Part
+from attnspec.hf.families.registry import family_of
 from attnspec.hf.loading import one_line, quietly
 from attnspec.hf.samples import samples, with_padding
 from attnspec.hf.step import NO_STEP, Mask, running
-from attnspec.hf.structure import CROSS, DECODER, ENCODER, Part
 from attnspec.module import attention
 
 _TOLERANCE = 1e-2  # of the largest value; a term that is left out gives far more, and rounding far less
@@ -34,7 +34,7 @@ def try_model(
     if any(weight.is_meta or hasattr(weight, "device_mesh") for weight in model.parameters()):
         return  # its weights are elsewhere
     bodies = list(dict.fromkeys(part.body for part in parts.values()))
-    callers = [*structure.models_around(model, *bodies), *(bodies if len(bodies) == 1 else ())]
+    callers = [*discover.models_around(model, *bodies), *(bodies if len(bodies) == 1 else ())]
     name = type(callers[0]).__name__
 
     def passes(check: Callable[[], bool], on_its_own: Callable[[], bool]) -> bool:
@@ -68,7 +68,7 @@ def try_model(
             if is_done:
                 return
             has_run = has_run or any(results)
-    if not has_run and structure.main_input(bodies[0]) != structure.TEXT:
+    if not has_run and discover.main_input(bodies[0]) != discover.TEXT:
         raise ValueError(f"{name} is not supported: its config does not say what input it takes")
 
 
@@ -133,7 +133,7 @@ def _check_layers(caller: nn.Module, arguments: dict[str, Any], parts: Mapping[s
             _compare_with_eager(module, q, k, v, *keywords)
 
     running().observer = observe
-    caller(**arguments, **{"use_cache": False} if structure.mentions(caller, "use_cache") else {})
+    caller(**arguments, **{"use_cache": False} if discover.mentions(caller, "use_cache") else {})
     running().observer = None
     for name, part in parts.items():
         may_rest = family_of(part.body.config.model_type).own_attention or (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, overload
 
-from attnspec.hf.evaluation.corpus import Source
+from attnspec.hf.evaluate.corpus import Source
 from attnspec.hf.fitter.job import Fitted, Job, percent
 
 

@@ -16,8 +16,8 @@ from attnspec import dsl, stored
 from attnspec.analysis.wording import bytes_text, counted
 from attnspec.compiler.layout import Layout
 from attnspec.hf import checkpoint, patch
-from attnspec.hf.evaluation import corpus, measuring, recall, setup
-from attnspec.hf.evaluation.figures import Figures
+from attnspec.hf.evaluate import corpus, measure, recall, setup
+from attnspec.hf.evaluate.metrics import Figures
 from attnspec.hf.fitter.allocation import allocate
 from attnspec.hf.fitter.choices import SINKS, Choice, Choices
 from attnspec.hf.fitter.profile import Profiler, kv_heads
@@ -92,7 +92,7 @@ class Job:
         samples: int = SAMPLES,
         facts: int | None = None,
         distances: Sequence[int] | None = None,
-        rounds: int = measuring.ROUNDS,
+        rounds: int = measure.ROUNDS,
         seed: int = 0,
         others: Sequence[tuple[str, Layout]] = (),
         progress: bool = True,
@@ -161,7 +161,7 @@ class Job:
 
     def fit(self, model: Any) -> list[str]:
         """A file's text for each budget, from one profile. The model ends as it was."""
-        with measuring.restoring(model):
+        with measure.restoring(model):
             for _, layout in self.others:
                 patch.apply(model, layout)
             patch.apply(model, self.choices.own)
@@ -197,11 +197,11 @@ class Job:
             window, uniform = self.choices.uniform_window(self._bytes(share))
             patterns += [(name, dsl.parse(text)), (f"sinks({SINKS}) | local({window})", uniform)]
         patterns += self.others
-        total = measuring.tokens_to_read(len(patterns), self.samples, self.quizzes, self.rounds)
+        total = measure.tokens_to_read(len(patterns), self.samples, self.quizzes, self.rounds)
         with tqdm(
             None, "measuring", total, unit="token", mininterval=2, disable=not self.shows_progress
         ) as bar:
-            figures = measuring.measure(
+            figures = measure.measure(
                 model, patterns, self.samples, self.quizzes, lambda _, count: bar.update(count), self.rounds
             )
         fitted = [

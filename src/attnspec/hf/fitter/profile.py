@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from attnspec.hf import patch, recomputing
-from attnspec.hf.evaluation.recall import Quiz
+from attnspec.hf.evaluate.recall import Quiz
 from attnspec.hf.fitter.allocation import Losses
 from attnspec.hf.fitter.choices import Choice, Choices
 from attnspec.module import Attention, compile

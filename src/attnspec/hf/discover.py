@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from attnspec.hf.families import family_of
+from attnspec.hf.families.registry import family_of
 
 ENCODER, DECODER, CROSS = PARTS = "encoder", "decoder", "cross"
 TEXT = "input_ids"

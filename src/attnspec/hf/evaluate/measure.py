@@ -12,9 +12,9 @@ from torch import Tensor
 
 from attnspec.compiler.layout import Layout
 from attnspec.hf import patch
-from attnspec.hf.evaluation.figures import Figures, Readings, figures
-from attnspec.hf.evaluation.reading import read
-from attnspec.hf.evaluation.recall import Quiz
+from attnspec.hf.evaluate.metrics import Figures, Readings, figures
+from attnspec.hf.evaluate.reading import read
+from attnspec.hf.evaluate.recall import Quiz
 
 OWN = "the model as it is"
 ROUNDS = 3

@@ -15,7 +15,8 @@ import torch
 import transformers
 from torch import nn
 
-from attnspec.hf import checkpoint, own_mixers, own_sizes, recording
+from attnspec.hf import checkpoint, own_mixers, recording
+from attnspec.hf.importer import sizes
 from attnspec.hf.loading import one_line
 from attnspec.hf.recording import INDICES, NO_INTERFACE, AttentionCall, Recording
 
@@ -56,7 +57,7 @@ def build(config: Any, implementation: str) -> nn.Module:
         if error.args == (implementation,):
             raise ValueError(f"it {NO_INTERFACE}") from error
         raise
-    own_sizes.skip_experts(model)
+    sizes.skip_experts(model)
     return model.eval()
 
 
@@ -162,7 +163,7 @@ def _stack(model: nn.Module, calls: list[AttentionCall], depth: int | None) -> l
     lists = [each for each in lists if all(any(x in each for x in call.within) for call in calls)]
     fitting = [each for each in lists if len(each) == (depth or len(calls))]
     if fitting:
-        return max(fitting, key=lambda each: sum(map(own_sizes.params, filter(None, each))))
+        return max(fitting, key=lambda each: sum(map(sizes.params, filter(None, each))))
     if calls and len(calls) == (depth or len(calls)):
         return [None] * len(calls)
     raise ValueError(f"it calls attention {len(calls)} times for its {depth} layers")

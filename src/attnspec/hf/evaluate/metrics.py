@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from attnspec import stored
-from attnspec.hf.evaluation.reading import Reading
-from attnspec.hf.evaluation.recall import Quiz
+from attnspec.hf.evaluate.reading import Reading
+from attnspec.hf.evaluate.recall import Quiz
 
 _STRETCHES = 8
 _BLOCKS = 16  # of a sample. Near tokens are alike, so the error is that of the blocks' means

@@ -24,10 +24,10 @@ from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.simplify.bounds import verdict
 from attnspec.compiler.simplify.normalize import Sum, normalize
-from attnspec.hf import families
+from attnspec.hf.families import registry
 from attnspec.runtime.merge import merge
 
-FAMILIES = tuple(name for name, family in families.FAMILIES.items() if family.streams)
+FAMILIES = tuple(name for name, family in registry.FAMILIES.items() if family.streams)
 _FIXED_FREQUENCIES = ("default", "linear", "llama3", "yarn")
 _MAX_BOXES = 2**16  # of (distance, key) that a proof may leave undecided at once
 

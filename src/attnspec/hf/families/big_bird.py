@@ -13,7 +13,7 @@ from transformers.models.big_bird.modeling_big_bird import BigBirdAttention
 
 from attnspec import dsl, stored
 from attnspec.compiler.layout import Layer
-from attnspec.hf.importing import own_layout
+from attnspec.hf.importer.layout import own_layout
 from attnspec.hf.step import KEYWORD, expect_step
 from attnspec.module import Attention, Stack
 

@@ -10,7 +10,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, PercentFormatter
 
-from attnspec.hf.evaluation.figures import Figures
+from attnspec.hf.evaluate.metrics import Figures
 
 _MARKERS = "os^Dv<>p"  # lines often coincide
 

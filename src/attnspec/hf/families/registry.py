@@ -24,25 +24,25 @@ class Family:
     inputs: Mapping[str, str] | None = None
 
 
-_GPT_NEO = "attnspec.hf.gpt_neo:PatternedGPTNeoAttention"
+_GPT_NEO = "attnspec.hf.families.gpt_neo:PatternedGPTNeoAttention"
 
 FAMILIES = {
     **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "gpt_neox", "gpt_oss", "llama"), Family(streams=True)),
     **dict.fromkeys(("mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3"), Family(streams=True)),
     **dict.fromkeys(("siglip_text_model", "siglip2_text_model"), Family(packs=False, reads_padding=True)),
     "big_bird": Family(
-        {"BigBirdAttention": "attnspec.hf.big_bird:PatternedBigBirdAttention"},
+        {"BigBirdAttention": "attnspec.hf.families.big_bird:PatternedBigBirdAttention"},
         own_attention=True,
-        attributes="attnspec.hf.big_bird:layer_attributes",
+        attributes="attnspec.hf.families.big_bird:layer_attributes",
     ),
     "gpt_neo": Family(
         {"GPTNeoSelfAttention": _GPT_NEO, "GPTNeoFlashAttention2": _GPT_NEO}, own_attention=True
     ),
-    "jamba": Family({"JambaMambaMixer": "attnspec.hf.jamba:ContinuingJambaMixer"}),
+    "jamba": Family({"JambaMambaMixer": "attnspec.hf.families.jamba:ContinuingJambaMixer"}),
     "longformer": Family(
-        {"LongformerSelfAttention": "attnspec.hf.longformer:PatternedLongformerAttention"},
+        {"LongformerSelfAttention": "attnspec.hf.families.longformer:PatternedLongformerAttention"},
         own_attention=True,
-        attributes="attnspec.hf.longformer:layer_attributes",
+        attributes="attnspec.hf.families.longformer:layer_attributes",
         packs=False,
         inputs={"hub": "global_attention_mask"},
     ),

@@ -13,10 +13,12 @@ from transformers import PreTrainedConfig
 from attnspec import dsl
 from attnspec.compiler.layout import Grid, Layout, Model
 from attnspec.dsl import limits, reading
-from attnspec.hf import checkpoint, own_masks, own_mixers, own_parts, own_sizes, recording
+from attnspec.hf import checkpoint, own_mixers, recording
+from attnspec.hf.importer import masks, trace
+from attnspec.hf.importer import sizes as own_sizes
+from attnspec.hf.importer.trace import Part
 from attnspec.hf.inputs import HUB
 from attnspec.hf.loading import one_line
-from attnspec.hf.own_parts import Part
 from attnspec.hf.recording import INDICES, AttentionCall
 
 _MODELS_OWN = {"position_ids", "position_bias"}  # as rotary positions, they stay whatever the pattern
@@ -131,7 +133,7 @@ def _known(config: Any) -> Layout | None:
         return None
     heads, width = config.num_attention_heads, config.hidden_size
     sizes = Model(heads=heads, head_dim=width // heads, d_model=width)
-    modules = own_parts.build(config, "eager").modules()
+    modules = trace.build(config, "eager").modules()
     stacks: list[Any] = [each for each in modules if isinstance(each, nn.ModuleList) and len(each) == count]
     weights = own_sizes.layer_params(list(max(stacks, key=own_sizes.params)))
     header = [*([] if causal else ["bidirectional"]), *(f"input {name}" for name in inputs)]
@@ -151,7 +153,7 @@ def _big_bird(config: Any) -> str:
 
 def _recorded(config: Any, name: str | None, is_to_run: bool) -> Layout:
     """Keys of a config may go unread, so run the model's own code and see what it does."""
-    part = own_parts.run_part(config, name)
+    part = trace.run_part(config, name)
     text = _config_of(part, config)
     statements, inputs, causal = _attention_statements(part, name == "cross")
     layers = []
@@ -195,10 +197,10 @@ def _attention_statements(part: Part, cross: bool) -> tuple[dict[int, str], set[
     """Each attention layer's pattern, the inputs that the layers read, and whether they are causal."""
     calls = part.calls
     indexed = {number for number, call in calls.items() if call.keywords.get(INDICES) is not None}
-    read = cache(own_masks.text_pattern)
+    read = cache(masks.text_pattern)
     plain = {number: read(call.mask_function) for number, call in calls.items() if number not in indexed}
     directions = {each.causal for each in plain.values()}
-    directions |= {own_masks.indices_are_causal(calls[number]) for number in indexed}
+    directions |= {masks.indices_are_causal(calls[number]) for number in indexed}
     if len(directions) > 1:
         raise ValueError("some of its layers are causal and others are not")
     causal = directions != {False}
@@ -210,12 +212,12 @@ def _attention_statements(part: Part, cross: bool) -> tuple[dict[int, str], set[
     inputs = {INDICES} if indexed else set()
     types_name = recording.argument_named(part.model, "mm_token_type_ids", "token_type_ids")
     if causal and plain and types_name and len(calls) == len(part.run.calls):
-        types = own_masks.token_types(max(each.width for each in plain.values()))
-        ids = own_parts.tokens(len(types))
+        types = masks.token_types(max(each.width for each in plain.values()))
+        ids = trace.tokens(len(types))
         typed = recording.record(part.model, input_ids=ids, **{types_name: types[None]}).calls
         for number, call in zip(calls, typed, strict=True):
             if number in plain:
-                name, terms = own_masks.span_terms(plain[number], call.mask_function, types)
+                name, terms = masks.span_terms(plain[number], call.mask_function, types)
                 statements[number] += terms
                 inputs |= {name} if name else set()
     return statements, inputs, causal

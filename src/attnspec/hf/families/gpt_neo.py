@@ -6,8 +6,8 @@ from torch import Tensor
 from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoSelfAttention
 
 from attnspec import stored
+from attnspec.hf.adapters.tensor_parallel import find_heads
 from attnspec.hf.step import expect_step
-from attnspec.hf.tensor_parallel import find_heads
 
 
 @stored.storable

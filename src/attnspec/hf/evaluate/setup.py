@@ -8,9 +8,9 @@ from typing import Any
 from attnspec import dsl
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layout
-from attnspec.hf.evaluation import recall
-from attnspec.hf.evaluation.recall import Encode, Quiz
-from attnspec.hf.importing import from_config
+from attnspec.hf.evaluate import recall
+from attnspec.hf.evaluate.recall import Encode, Quiz
+from attnspec.hf.importer.layout import from_config
 
 DEFAULT_TOKENS = 4096
 

@@ -1,0 +1,1 @@
+"""Parts of a call that only some models need. `context.Adapter` says how they take part."""

@@ -1,0 +1,1 @@
+"""Reads a model's own pattern and sizes from its config. `layout.py` is the way in."""
