@@ -69,3 +69,12 @@ def test_a_layout_opens_without_torch():
     program = "import pickle, sys; pickle.loads(pickle.dumps(pickle.load(open(sys.argv[1], 'rb'))))"
     program += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program, HERE / "0.2/layout.pkl"], check=True)
+
+
+def test_a_stored_block_mask_goes_to_flex_attention():
+    from torch.nn.attention.flex_attention import create_mask
+
+    data, expected = OBJECTS["block mask"]
+    tiles = pickle.loads(data)
+    seen = create_mask(tiles.to_flex().mask_mod, 1, tiles.heads, tiles.queries, tiles.n, "cpu")
+    assert torch.equal(seen.view_as(expected), expected)
