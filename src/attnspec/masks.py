@@ -14,6 +14,7 @@ from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
 
 __all__ = ["BlockMask", "block_mask"]
+__path__: list[str] = []  # pickles of release 0.2 name a module below this one, which `migrations` provides
 
 _LARGEST_BLOCK = 2**16  # unless the sequence is longer: the exports pad it to whole tiles
 
