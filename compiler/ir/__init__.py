@@ -4,7 +4,9 @@ They evaluate as in Python: left to right, with short circuits, and with `//` an
 """
 
 from attnspec.compiler.ir.nodes import (
+    CAP,
     FALSE,
+    FIRST_QUERY,
     HEAD,
     INT64_MAX,
     INT64_MIN,
@@ -37,6 +39,7 @@ from attnspec.compiler.ir.nodes import (
     Not,
     Or,
     Overflows,
+    Parameter,
     PatternError,
     Product,
     Random,
@@ -51,6 +54,7 @@ from attnspec.compiler.ir.nodes import (
     axes,
     bare_name,
     children,
+    has_reals,
     map_children,
     negate,
     restore_node,
@@ -59,7 +63,9 @@ from attnspec.compiler.ir.nodes import (
 )
 
 __all__ = [
+    "CAP",
     "FALSE",
+    "FIRST_QUERY",
     "HEAD",
     "INT64_MAX",
     "INT64_MIN",
@@ -92,6 +98,7 @@ __all__ = [
     "Not",
     "Or",
     "Overflows",
+    "Parameter",
     "PatternError",
     "Product",
     "Random",
@@ -106,6 +113,7 @@ __all__ = [
     "axes",
     "bare_name",
     "children",
+    "has_reals",
     "map_children",
     "negate",
     "restore_node",

@@ -5,7 +5,7 @@ They evaluate as in Python: left to right, with short circuits, and with `//` an
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, Self, TypeVar
 
@@ -88,7 +88,16 @@ class Checked(Expr):
 
 
 @dataclass(frozen=True)
+class Parameter(Expr):
+    """A number that comes with the call, so that a new value needs no new program. No file holds one."""
+
+    name: Literal["cap", "first"]
+
+
+@dataclass(frozen=True)
 class Decimal(Expr):
+    """A real constant, which only a score may hold."""
+
     value: float
 
 
@@ -204,6 +213,8 @@ class Overflows(Condition):
 TRUE, FALSE = Truth(True), Truth(False)
 QUERY, KEY, HEAD, LENGTH, ROW = Var("i"), Var("j"), Var("h"), Var("n"), Var("b")
 PRODUCT = Product()
+CAP = Parameter("cap")  # the softcap
+FIRST_QUERY = Parameter("first")  # the slot of the call's first query, among the keys
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 
@@ -256,6 +267,20 @@ def axes(node: Node) -> frozenset[str]:
         elif isinstance(part, Links | Random | Ahead):
             return frozenset("ij")
     return frozenset(found)
+
+
+def has_reals(node: Node, floating: Container[str]) -> bool:
+    """Returns whether a real number stands anywhere in the node. `floating` names the real inputs.
+
+    Such an expression is real. So is a choice between integers that a real number decides.
+    """
+    for part in walk(node):
+        match part:
+            case Decimal() | Product() | Function() | Arith("/") | Parameter("cap"):
+                return True
+            case Lookup(name) | Element(name) if name in floating:
+                return True
+    return False
 
 
 def as_element(lookup: Lookup) -> Element:

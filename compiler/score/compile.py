@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.inputs import InputAxes, Use
+from attnspec.compiler.ir import FIRST_QUERY
 from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.planner import forms_by_heads, rule_out
 from attnspec.compiler.planner.atoms import KeyIndex
 from attnspec.compiler.planner.build import Workload
-from attnspec.compiler.score.lowering import FIRST_QUERY, SLOPES, Lowering, compose, has_reals
+from attnspec.compiler.score.lowering import SLOPES, Lowering, compose
 from attnspec.compiler.score.program import Program, differentiate
 from attnspec.compiler.simplify.bounds import Ranges, any_element, widen
 from attnspec.compiler.simplify.faults import Fault, possible_faults
@@ -31,39 +32,6 @@ def refuse_floating_indices(score: ir.Expr, floating: Container[str]) -> None:
                     f"input '{name}' is floating point; expected integers, since index "
                     f"`{expression_text(index)}` of `{expression_text(node)}` reads it"
                 )
-
-
-def score_faults(
-    node: ir.Node, floating: Container[str], known: Ranges, reached: tuple[ir.Condition, ...] = ()
-) -> Iterator[Fault]:
-    """As `possible_faults`. Real numbers are not known before the kernel runs, so they guard nothing."""
-    match node:
-        case _ if isinstance(node, ir.Element) or not has_reals(node, floating):
-            yield from possible_faults(node, known, reached)
-        case ir.And(terms) | ir.Or(terms):
-            for term in terms:
-                yield from score_faults(term, floating, known, reached)
-                reached = (*reached, _may_be(isinstance(node, ir.And), term, floating))
-        case ir.Select(test, then, otherwise):
-            yield from score_faults(test, floating, known, reached)
-            for value, branch in (True, then), (False, otherwise):
-                yield from score_faults(branch, floating, known, (*reached, _may_be(value, test, floating)))
-        case _:
-            for child in ir.children(node):
-                yield from score_faults(child, floating, known, reached)
-
-
-def _may_be(value: bool, test: ir.Condition, floating: Container[str]) -> ir.Condition:
-    """Where the test has that value for some real numbers."""
-    match test:
-        case _ if not has_reals(test, floating):
-            return test if value else ir.Not(test)
-        case ir.Not(term):
-            return _may_be(not value, term, floating)
-        case ir.And(terms) | ir.Or(terms):
-            join = ir.And if isinstance(test, ir.And) == value else ir.Or
-            return join(tuple(_may_be(value, term, floating) for term in terms))
-    return ir.TRUE
 
 
 ALL_TOKENS = -2  # in a shape, beside QUERIES_ONLY: any other axis that only a bare `i` or `j` reads
@@ -123,7 +91,7 @@ def compile_score(
     refuse_floating_indices(expression, floating)
     slot = slot_in_call([name for name, *_ in extents], FIRST_QUERY)
     expression = with_shapes(from_tables(expression), shapes, heads, slot)
-    faults = tuple(dict.fromkeys(score_faults(expression, floating, known)))
+    faults = tuple(dict.fromkeys(possible_faults(expression, known, floating)))
     read = {node.name for fault in faults for node in ir.walk(fault.where) if isinstance(node, ir.Element)}
 
     lowering = Lowering(floating, known, cached)

@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
-from typing import Any, Literal
+from typing import Any
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import OWN_SLOT
+from attnspec.compiler.ir import CAP, FIRST_QUERY, has_reals
 from attnspec.compiler.ir.rewriting import as_evaluated
 from attnspec.compiler.score.program import Builder, Program, Varies
 from attnspec.compiler.simplify.bounds import Ranges, bounds
 from attnspec.compiler.simplify.normalize import Sum
 
 SLOPES = "#slopes"  # ALiBi's table, under a name that no input can have
-
-
-@dataclass(frozen=True)
-class Parameter(ir.Expr):
-    """A number that comes with the call, so that a new value needs no new program."""
-
-    name: Literal["cap", "first"]
-
-
-CAP, FIRST_QUERY = Parameter("cap"), Parameter("first")
 
 
 def compose(written: ir.Expr | None, softcap: bool, alibi: bool) -> ir.Expr:
@@ -36,20 +26,6 @@ def compose(written: ir.Expr | None, softcap: bool, alibi: bool) -> ir.Expr:
     if written is not None:
         score = ir.substitute(as_evaluated(written), ir.PRODUCT, score)
     return score
-
-
-def has_reals(node: ir.Node, floating: Container[str]) -> bool:
-    """Such an expression is real. So is a choice between integers that a real number decides."""
-    return any(
-        part.name in floating
-        if isinstance(part, ir.Lookup | ir.Element)
-        else isinstance(part, ir.Decimal | ir.Product | ir.Function) or part == CAP or _is_division(part)
-        for part in ir.walk(node)
-    )
-
-
-def _is_division(node: ir.Node) -> bool:
-    return isinstance(node, ir.Arith) and node.op == "/"
 
 
 _OPS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from attnspec.analysis.counting import with_stand_ins
-from attnspec.analysis.index_ranges import Guards, guarded_parts, largest_index
+from attnspec.analysis.index_ranges import guarded_parts, largest_index
 from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints, read_batch
@@ -19,8 +19,8 @@ from attnspec.compiler.inputs import CallSizes, InputAxes, Use, is_per_token
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Options
 from attnspec.compiler.planner import build_plan
-from attnspec.compiler.score.lowering import has_reals
 from attnspec.compiler.simplify.bounds import Range, any_element
+from attnspec.compiler.simplify.faults import Guards, own_faults
 
 UNSORTED_STYLES = 4, 5
 STYLES = 6  # consecutive seeds give inputs of different kinds
@@ -257,15 +257,10 @@ def _needs_positive(node: ir.Node) -> Iterator[ir.Expr]:
 
 
 def _triggers(node: ir.Node, floating: set[str]) -> Iterator[ir.Condition]:
-    """Where the node's own step raises, whatever the sizes of the inputs."""
-    zero = ir.Const(0)
-    match node:
-        case ir.Element(_, indices):
-            yield from (ir.Compare("<", index, zero) for index in indices if not ir.bare_name(index))
-        case ir.Arith("//" | "%" | "**" as op, _, right) if not has_reals(node, floating):
-            yield ir.Compare("<" if op == "**" else "==", right, zero)
-        case ir.Links(_, first, second) | ir.Random(first, second, _):
-            yield from (ir.Compare("<=", size, zero) for size in (first, second))
+    """Yields where the node's own step raises, whatever the sizes of the inputs."""
+    yield from (fault.where for fault in own_faults(node, floating, known=None))
+    if isinstance(node, ir.Element):
+        yield from (ir.Compare("<", index, ir.Const(0)) for index in node.indices if not ir.bare_name(index))
 
 
 def _tags(named: Ints, batch: int, length: int, style: int, rng: np.random.Generator) -> Ints:

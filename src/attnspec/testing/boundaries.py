@@ -11,7 +11,6 @@ from attnspec.analysis import thresholds
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.score.lowering import has_reals
 from attnspec.testing.case import Case
 
 TILE_EDGES = (16, 32, 64, 128, 256, 512)
@@ -33,7 +32,7 @@ def _with_scores_tests(layer: Layer) -> Layer:
     for node in ir.walk(score):
         if isinstance(node, ir.Arith) and node.op in ("min", "max", "//", "%"):
             node = ir.Compare("<", node.left, node.right)
-        if isinstance(node, ir.Compare) and not has_reals(node, ()):
+        if isinstance(node, ir.Compare) and not ir.has_reals(node, ()):
             tests.append(node)
     return replace(layer, pattern=ir.Or((*layer.terms, *tests)))
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,14 +22,14 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.simplify.bounds import verdict
+from attnspec.compiler.simplify.bounds import Boxes, refine_boxes, verdict
 from attnspec.compiler.simplify.normalize import Sum, normalize
 from attnspec.hf.families import registry
 from attnspec.runtime.merge import merge
 
 FAMILIES = tuple(name for name, family in registry.FAMILIES.items() if family.streams)
 _FIXED_FREQUENCIES = ("default", "linear", "llama3", "yarn")
-_MAX_BOXES = 2**16  # of (distance, key) that a proof may leave undecided at once
+_MAX_BOXES = 2**15  # of (distance, key) that a proof may leave undecided at once
 
 
 @stored.storable
@@ -137,10 +137,13 @@ def _sinks_and_window(pattern: ir.Condition) -> tuple[int, int] | None:
 
     size = bisect_left(range(last), True, key=lambda distance: fails(distance, last))
     keep = 0 if size == last else bisect_left(range(last), True, key=lambda key: fails(last, key))
-    seen = [(0, size - 1, 0, last)] + [(0, last, 0, keep - 1)] * (keep > 0)
-    unseen = [(size, last, keep, last)] * (size < last)
-    claims = (pattern, seen), (ir.negate(pattern), unseen)
-    proved = size and all(_holds(*claim, np.argmax) or _holds(*claim, np.argmin) for claim in claims)
+    everywhere = range(last + 1)
+    proved = (
+        size > 0
+        and _holds_nowhere(ir.negate(pattern), range(size), everywhere)
+        and _holds_nowhere(ir.negate(pattern), everywhere, range(keep))
+        and (size == last or _holds_nowhere(pattern, everywhere[size:], everywhere[keep:]))
+    )
     return (keep, size) if proved else None
 
 
@@ -150,23 +153,13 @@ def _cancel(node: Any) -> Any:
     return Sum.of(node).expression() if isinstance(node, ir.Expr) else node
 
 
-def _holds(
-    condition: ir.Condition, within: list[tuple[int, int, int, int]], pick: Callable[..., Any]
-) -> bool:
-    """Whether it holds throughout boxes of (first i, last i, first j, last j).
+def _holds_nowhere(condition: ir.Condition, distances: range, keys: range) -> bool:
+    """Returns whether that can be proved, by halving boxes along their longer or their shorter side."""
 
-    Undecided ones are halved, along the side that `pick` chooses by length.
-    """
-    boxes = np.array(within, float).reshape(-1, 4)
-    while 0 < len(boxes) <= _MAX_BOXES:
-        surely, maybe = verdict(condition, {ir.QUERY: (*boxes.T[:2],), ir.KEY: (*boxes.T[2:],)})
-        boxes = boxes[~np.broadcast_to(surely, len(boxes))]
-        spans = boxes[:, 1::2] - boxes[:, ::2]
-        if not np.all(maybe) or not spans.any(1).all():
-            return False
-        rows, side = np.arange(len(boxes)), 2 * pick(np.ma.masked_equal(spans, 0), axis=1)
-        low, high = boxes.copy(), boxes.copy()
-        low[rows, side + 1] = boxes[rows, side] + spans[rows, side // 2] // 2
-        high[rows, side] = low[rows, side + 1] + 1
-        boxes = np.concatenate([low, high])
-    return not len(boxes)
+    def halve(pick: Callable[..., Any], boxes: Boxes) -> Boxes:
+        return boxes.halved(pick(np.ma.masked_equal(boxes.last - boxes.first, 0), axis=0))
+
+    return any(
+        not refine_boxes(condition, Boxes.of(distances, keys), {}, partial(halve, pick), _MAX_BOXES).number
+        for pick in (np.argmax, np.argmin)
+    )
