@@ -106,6 +106,27 @@ def use_wheels() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(wheels + inherited)
 
 
+def examine() -> list[dict[str, Any]]:
+    """Returns the findings of `attnspec doctor`, without the packages that its command needs."""
+    from attnspec.testing import doctor
+
+    return [
+        {"name": each.name, "found" if each.ok else "error": each.text, "seconds": each.seconds}
+        for each in doctor.examine()
+    ]
+
+
+def run_doctor(report: Report, deadline: float) -> None:
+    """It runs in a process of its own, since a fault on the GPU ends that process's use of it."""
+    with get_context("spawn").Pool(1) as worker:
+        try:
+            rows = worker.apply_async(examine).get(max(0, deadline - time.monotonic()))
+        except WorkerTimeout:
+            rows = [{"name": "doctor", "error": "it did not finish"}]
+    for row in rows:
+        report.add(kind="doctor", **row)
+
+
 def run_tests(report: Report, name: str, selections: list[list[str]], deadline: float) -> None:
     """Compiling takes most of the time, so the tests are dealt out to many processes."""
     listings = [
@@ -194,18 +215,20 @@ def stages(report: Report, names: list[str], rehearse: bool) -> list[Stage]:
         )
 
     return [
+        Stage("tests", 0.2, partial(run_doctor, report)),
         *(
-            tests("rehearsal", 0.25, [KERNEL_TESTS[0], "-k", "nothing_is_seen"])
+            tests("rehearsal", 0.35, [KERNEL_TESTS[0], "-k", "nothing_is_seen"])
             if rehearse
             else tests(
                 "gpu",
-                0.25,
+                0.35,
                 ["tests/backends/triton/test_gpu.py"],
                 MODEL_TESTS,
                 ["tests/runtime/test_sdpa_on_cuda.py", "tests/hf/test_fit.py", "-m", "gpu"],
+                ["tests/cli/test_compiled_kernels.py", "-m", "gpu"],
             )
         ),
-        *timings(0.45, [first], *CASES, *STEP_CASES),
+        *timings(0.5, [first], *CASES, *STEP_CASES),
         *([] if rehearse else tests("kernels", 0.75, KERNEL_TESTS)),
         *timings(0.9, [first], *GRID_CASES, *SCORE_CASES),
         *timings(1, [first], *HEAD_CASES, *LINK_TIMERS),

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, get_args
 
 import torch
 from torch import Tensor
+from triton import OutOfResources
 
 from attnspec.backends.interface import Gradients, Scoring
 from attnspec.backends.links import bind_links
 from attnspec.backends.links.tensors import link_sizes
 from attnspec.backends.lse import fill_unseen, is_coarse
 from attnspec.backends.score import BoundScore, bind
-from attnspec.backends.triton import kernels, tuning
+from attnspec.backends.triton import kernels, tuning, winners
 from attnspec.backends.triton.arguments import (
     OPTIONS,
     grid,
@@ -163,6 +165,7 @@ class _Launcher:
             *(q.shape[1], self.group, q.shape[2], k.shape[2]),
             *(weighting(work, scoring, score, self.sizes, q.device), strided(q), strided(k), strided(v)),
         )
+        self.winner = winners.find(work, _mean_document(work), q, k, v, scoring)
         self.linked = [
             LinkedLauncher(work, links, q, {x: self._tuning(x) for x in get_args(Kernel)}, self.arguments)
             for links in bind_links(work, q, k, scoring)
@@ -186,6 +189,28 @@ class _Launcher:
     ) -> None:
         """Fill `outputs`, and `lse` in the forward pass, from the fixed passes. `trial` is `Result`'s."""
         problem = self._problem(kernel)
+        if shape := self.winner.shapes.get(kernel):
+            tuned = problem._replace(tuning=problem.tuning._replace(shapes=(shape,), widest=None))
+            try:
+                return self._run(kernel, tuned, inputs, outputs, lse, trial)
+            except OutOfResources as error:  # another batch can need another variant of the kernel
+                if winners.trial is not None:
+                    raise
+                message = (
+                    f"attnspec is using built-in tiles for a call that the tuned ones do not fit: {error}"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+        self._run(kernel, problem, inputs, outputs, lse, trial)
+
+    def _run(
+        self,
+        kernel: Kernel,
+        problem: Problem,
+        inputs: tuple[Any, ...],
+        outputs: tuple[Tensor, ...],
+        lse: Tensor | None,
+        trial: Tensor | None,
+    ) -> None:
         schedule = self._schedule(problem)
         sinks = None if lse is None else self.scoring.sink_logits
         if not schedule.complete:
@@ -267,6 +292,12 @@ class _Launcher:
         if kernel == "grad_kv":
             return Problem(choice, True, self.group, sizes.keys, self.copies, q.device)
         return Problem(choice, False, 1, sizes.queries, self.copies, q.device)
+
+
+def _mean_document(work: Workload) -> int:
+    """Returns how many queries a document has on average."""
+    documents = work.batch.queries.document
+    return len(documents) // int(documents[-1] - documents[0] + 1) if len(documents) else 0
 
 
 def _for_launch(general: Variant, launch: Launch, transpose: bool, machine: Machine) -> Variant:

@@ -14,6 +14,7 @@ Kernel = Literal["forward", "grad_q", "grad_kv", "grad_tables"]
 class Machine(NamedTuple):
     capability: int  # 90 for sm_90; 0 for the interpreter
     processors: int
+    name: str = ""  # of a real GPU's model, under which `attnspec tune` stores its winners
 
 
 class Shape(NamedTuple):
@@ -126,7 +127,7 @@ def _describe_gpu(device: torch.device) -> Machine:
     import torch  # `attnspec explain` reads the tables without it
 
     found = torch.cuda.get_device_properties(device)
-    return Machine(10 * found.major + found.minor, found.multi_processor_count)
+    return Machine(10 * found.major + found.minor, found.multi_processor_count, found.name)
 
 
 def choose(

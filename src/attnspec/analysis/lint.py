@@ -62,11 +62,11 @@ class _Trial:
         self._counts: dict[tuple[ir.Condition, bool, Batch], int | None] = {}
         # With no q and k, a term is tried where no `top` takes anything, and where one takes all that it may.
         self._widest = {node: candidates(node, layer.causal) for node in layer.tops}
-        nothing: dict[ir.Top, ir.Condition] = dict.fromkeys(layer.tops, ir.FALSE)
+        nothing: dict[ir.Links, ir.Condition] = dict.fromkeys(layer.tops, ir.FALSE)
         # A made-up table of links names only a few keys, so each is also tried as naming them all.
-        tables = dict.fromkeys(unknown_links(layer, layer.inputs_for(Use.LINKS)), ir.TRUE)
-        fullest = tables | self._widest
-        self._choices = [nothing, *(nothing | {node: pairs} for node, pairs in fullest.items())]
+        tables = unknown_links(layer, layer.inputs_for(Use.LINKS))
+        fullest = [*((node, ir.TRUE) for node in tables if node not in layer.tops), *self._widest.items()]
+        self._choices = [nothing, *(nothing | {node: pairs} for node, pairs in fullest)]
         self._short = length or _SHORT
         self._error: PatternError | None = None  # the first that made-up inputs met
         self.plans = self._plans(self._short)

@@ -28,6 +28,8 @@ COMMANDS: list[tuple[str, str]] = [
     ("import", "importing"),
     ("eval", "evaluating"),
     ("fit", "fitting"),
+    ("tune", "tune"),
+    ("doctor", "doctor"),
 ]
 
 

@@ -218,7 +218,7 @@ def table(*columns: str) -> Table:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str, int, int], None]]:
+def progress() -> Iterator[Callable[..., None]]:
     """A bar on standard error, where that is a terminal. Yields `update(what, done, total)`."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     with Progress(

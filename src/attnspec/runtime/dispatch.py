@@ -13,7 +13,7 @@ from attnspec.backends.interface import Backend
 
 BACKENDS = ("auto", *registry.NAMES)
 
-_FASTEST = {"cpu": "cpu", "cuda": "triton"}
+FASTEST = {"cpu": "cpu", "cuda": "triton"}
 
 
 def check_backend(name: str) -> None:
@@ -42,8 +42,8 @@ def refusal(name: str, device: torch.device, dtype: torch.dtype, dim: int = 1) -
 @cache
 def fastest(device: torch.device, dtype: torch.dtype, dim: int = 1) -> str:
     """The backend that "auto" takes."""
-    if device.type in _FASTEST and dtype != torch.float64:
-        name = _FASTEST[device.type]
+    if device.type in FASTEST and dtype != torch.float64:
+        name = FASTEST[device.type]
         if (reason := refusal(name, device, dtype, dim)) is None:
             return name
         _say_once(f"attnspec is using the slower 'blocksparse' backend: {reason}")

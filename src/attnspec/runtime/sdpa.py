@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend
 from attnspec.backends.cpu import backend as cpu
 from attnspec.backends.lse import is_coarse, pair_lse, whole_lse
 from attnspec.backends.triton import backend as triton
+from attnspec.backends.triton import winners
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import tracing
@@ -202,7 +203,8 @@ def _kernel(call: Call, backward: bool = False) -> SDPBackend | None:
     if not all(map(_has_plain_rows, (q, call.k, call.v))):
         return None
     if q.is_cpu:  # `flash_sdp_enabled` governs the CPU's fused kernel too
-        return SDPBackend.FLASH_ATTENTION if torch.backends.cuda.flash_sdp_enabled() else None
+        is_used = torch.backends.cuda.flash_sdp_enabled() and not _is_beaten(call, backward)
+        return SDPBackend.FLASH_ATTENTION if is_used else None
     if torch.are_deterministic_algorithms_enabled() or max(q.shape[0], q.shape[1]) > _MAX_GRID:
         return None
     if q.shape[3] % 8:  # SDPA would pad such heads
@@ -211,10 +213,19 @@ def _kernel(call: Call, backward: bool = False) -> SDPBackend | None:
     # cuDNN 9.19 to 9.25 corrupt one query's result on sm_100 (pytorch#193893).
     if q.shape[2] == 1 or (backward and not _HAS_SOUND_CUDNN_BACKWARD):
         usable = [kernel for kernel in usable if kernel != SDPBackend.CUDNN_ATTENTION]
+    if not usable or _is_beaten(call, backward):
+        return None
     if usable[:1] == [SDPBackend.CUDNN_ATTENTION] and not _gets_cudnn_graph(call):
         # A graph for each shape still beats `blocksparse`.
         usable = usable[1:] if len(usable) > 1 or call.backend is triton else usable
     return usable[0] if usable else None
+
+
+def _is_beaten(call: Call, backward: bool) -> bool:
+    """Returns whether `attnspec tune` timed our kernels as faster for such a call on this GPU."""
+    return call.backend is triton and winners.beats_sdpa(
+        "backward" if backward else "forward", call.pattern, call.q, call.k, call.v, call.scoring
+    )
 
 
 def _usable_kernels(call: Call, backward: bool) -> list[SDPBackend]:

@@ -28,6 +28,7 @@ def rehearse(command, folder, *cases):
 
 def test_the_gpu_command(tmp_path):
     rows = rehearse("benchmarks.gpu", tmp_path, "step_window")
+    assert "cpu training" in [row["name"] for row in rows if row["kind"] == "doctor"]
     assert [row["passed"] for row in rows if row["kind"] == "tests"] == [1]
     assert {"triton", "auto", "sdpa_flash"} <= {row["by"] for row in rows if "both_ms" in row}
     assert [row["case"] for row in rows if {"step_ms", "sdpa_live_ms"} <= row.keys()] == ["step_window"]
@@ -87,11 +88,6 @@ def test_random_links_are_timed_on_new_batches():
 def test_steps_are_checked_and_timed(name):
     (row,) = gpu_decoding.time_steps(gpu_timing.REHEARSAL._replace(device=DEVICE.type), name, seconds=0)
     assert "step_ms" in row and "error" not in row, row
-
-
-def test_the_sweep(tmp_path):
-    best = [row for row in rehearse("benchmarks.sweep", tmp_path) if row.get("kind") == "best"]
-    assert [row["kernel"] for row in best if "ms" in row] == ["forward", "grad_q", "grad_kv"]
 
 
 @pytest.mark.parametrize("wrong", [0.9, torch.nan])

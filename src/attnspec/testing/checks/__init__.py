@@ -60,7 +60,7 @@ def check_case(
         if set(checks) <= {"mask"}:
             return done
         _seed(subject.device, case.seed)
-        out = _check_numbers(subject, expected)
+        out = check_numbers(subject, expected)
         done |= {"values", "gradients"} if gradients else {"values"}
         for name, law in LAWS.items():
             if name not in checks or case.dropout_p:
@@ -79,7 +79,8 @@ def _expected(layer: Layer, case: Case, gradients: bool, is_backend: bool, dropo
     return Expected(call, gradients=gradients, lse=is_backend, dropout_seed=dropout_seed)
 
 
-def _check_numbers(subject: Subject, expected: Expected) -> Tensor:
+def check_numbers(subject: Subject, expected: Expected) -> Tensor:
+    """Raises `Difference` unless the subject's results are the expected ones. Returns its output."""
     call, case = expected.call, expected.call.case
     tensors, keywords = subject.tensors(call), subject.keywords(call)
     leaves = dict(zip(("dq", "dk", "dv"), tensors, strict=True))
