@@ -52,6 +52,12 @@ def weight_of(scores: Tensor, pairs: Tensor) -> Tensor:
     return ((scores - top) - log_total).exp().masked_fill(top == -torch.inf, 0)
 
 
+def sink_gradient(sink_logits: Tensor, pairs: Tensor, delta: Tensor) -> Tensor:
+    """Returns each head's sink's gradient: its weight times -delta, over all rows. -inf means no sink."""
+    weight = weight_of(sink_logits[:, None], pairs)
+    return -(weight * delta).sum((0, 2)).to(sink_logits.dtype)
+
+
 def merge_into(out: Tensor, pairs: Tensor, part: Tensor, part_pairs: Tensor) -> None:
     """Joins a result over other keys to `out` and `pairs`, in place. A row that saw nothing must be zeros."""
     top = torch.maximum(pairs[..., :1], part_pairs[..., :1])

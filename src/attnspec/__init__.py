@@ -18,11 +18,9 @@ if TYPE_CHECKING:
     from attnspec.blocks import build
     from attnspec.dsl import load, parse
     from attnspec.masks import block_mask
-    from attnspec.module import Attention, Stack, attention, compile
-    from attnspec.ragged import varlen
+    from attnspec.module import Attention, Stack, attention, compile, merge, varlen
     from attnspec.runtime.batch import prepare
     from attnspec.runtime.cache import Cache
-    from attnspec.runtime.merge import merge
     from attnspec.sharding.parallel import context_parallel
     from attnspec.testing.runner import verify
 
@@ -41,13 +39,13 @@ _HOMES = {
     "cost": "analysis.costs",
     "load": "dsl",
     "mask": "analysis.oracle",
-    "merge": "runtime.merge",
+    "merge": "module",
     "pairs": "analysis.costs",
     "parse": "dsl",
     "prepare": "runtime.batch",
     "reach": "analysis.influence",
     "reference": "analysis.oracle",
-    "varlen": "ragged",
+    "varlen": "module",
     "verify": "testing.runner",
 }
 

@@ -11,8 +11,7 @@ from torch import Tensor
 from attnspec import op
 from attnspec.runtime import tracing
 from attnspec.runtime.cache import Cache, cache_of
-from attnspec.runtime.call import Call, empty_results
-from attnspec.runtime.pattern import Pattern
+from attnspec.runtime.call import Call, Pattern, empty_results
 
 # It counts as writing to the handle, so a compiler neither drops nor reorders it. A graph that inductor
 # captured would not know when the cache has no more room.

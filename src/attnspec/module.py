@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,10 +14,38 @@ from attnspec.backends.lse import whole_lse
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
 from attnspec.runtime import dispatch, plans, sdpa, tracing
-from attnspec.runtime.batch import PreparedBatch
+from attnspec.runtime.batch import PreparedBatch, as_tensor, sequence_ids, shared_padding
 from attnspec.runtime.cache import Cache
-from attnspec.runtime.call import Call, read_call
-from attnspec.runtime.pattern import Pattern, pattern_of
+from attnspec.runtime.call import Call, Pattern, pattern_of, read_call
+
+
+def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp over all the parts' keys, which must be disjoint. It has gradients.
+
+    Each log-sum-exp has its output's shape without the last axis. Where it is -inf the output is not read.
+    """
+    outs, lses = list(outs), list(lses)
+    shapes = [tuple(x.shape) for x in outs], [tuple(x.shape) for x in lses]
+    if not outs or shapes != ([shapes[0][0]] * len(outs), [shapes[0][0][:-1]] * len(outs)):
+        raise ValueError(
+            f"got outputs of {shapes[0]} and log-sum-exps of {shapes[1]}; expected one or more outputs of "
+            "one shape, each with a log-sum-exp of that shape less its last axis"
+        )
+    dtype = reduce(torch.promote_types, [x.dtype for x in outs])
+    stacked = torch.stack(lses)
+    stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+    outs = [out.masked_fill((lse == -torch.inf)[..., None], 0) for out, lse in zip(outs, lses, strict=True)]
+    unseen = (stacked == -torch.inf).all(0)
+    stacked = stacked.masked_fill(unseen, 0)  # else such a row's weights and gradients would be NaN
+    # Not `logsumexp`, whose gradient gives each part a weight of 1 where all are near -1e9.
+    top = stacked.detach().amax(0)
+    shifted = stacked - top
+    lse = top + shifted.logsumexp(0)
+    weights = shifted.softmax(0)[..., None]
+    total = outs[0] * weights[0]
+    for out, weight in zip(outs[1:], weights[1:], strict=True):
+        total = total.addcmul(out, weight)
+    return total.to(dtype), lse.masked_fill(unseen, -torch.inf)
 
 
 @stored.storable
@@ -167,3 +195,49 @@ def _module(pattern: Layout | Layer | str, backend: str) -> Attention:
 
 
 _cached_module = lru_cache(maxsize=256)(_module)
+
+
+_INSTEAD = {
+    **dict.fromkeys(("document_ids", "query_document_ids", "batch"), "the cu_seqlens give the documents"),
+    **dict.fromkeys(("causal", "window_size", "alibi_slopes"), "the pattern says that"),
+    **dict.fromkeys(("max_seqlen_q", "max_seqlen_k", "deterministic"), "leave it out"),
+    **dict.fromkeys(("seqused_q", "seqused_k"), "query_mask and attention_mask say which tokens are real"),
+    "softmax_scale": "write scale",
+    "return_attn_probs": "return_lse gives the log-sum-exp",
+}
+
+
+def varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Layout | Layer | str,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    **keywords: Any,
+) -> Any:
+    """Attention on (tokens, heads, head_dim) tensors. Sequence `s` has tokens `cu_seqlens[s]` up to the next.
+
+    It takes the keywords of `attention`, for a batch of one row. The log-sum-exp is (tokens, heads).
+    """
+    if not all(isinstance(x, Tensor) and x.ndim == 3 for x in (q, k, v)):
+        found = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in (q, k, v)]
+        raise ValueError(f"got q, k and v of {found}; expected tensors of (tokens, heads, head_dim)")
+    if name := next((name for name in keywords if name in _INSTEAD), None):
+        raise TypeError(f"varlen takes no {name}: {_INSTEAD[name]}")
+    if keywords.get("cache") is not None:
+        raise ValueError("varlen takes no cache: call a layer with the new tokens and their document_ids")
+    starts = as_tensor(cu_seqlens_q), as_tensor(cu_seqlens_k)
+    if starts[0] is None or starts[1] is None:
+        raise TypeError("varlen needs cu_seqlens_q and cu_seqlens_k: for self-attention, pass one twice")
+    query_ids, key_ids = sequence_ids(*starts, q.shape[0], k.shape[0])
+    module = module_of(pattern, keywords.pop("backend", "auto"))
+    mask = keywords.get("attention_mask")
+    if mask is not None and keywords.get("query_mask") is None and not module.layer.cross:
+        # Queries that have ids of their own would all count as real, and so move to other positions.
+        keywords["query_mask"] = shared_padding(as_tensor(mask), query_ids, key_ids)
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    results = module.forward(q, k, v, query_document_ids=query_ids, document_ids=key_ids, **keywords)
+    if isinstance(results, tuple):
+        return tuple(x[0].transpose(0, 1).contiguous() for x in results)
+    return results[0].transpose(0, 1).contiguous()

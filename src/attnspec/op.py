@@ -16,12 +16,10 @@ from torch.utils.flop_counter import register_flop_formula
 
 from attnspec.backends.interface import statistics_dtype
 from attnspec.backends.links.top import empty_table
-from attnspec.backends.lse import fill_unseen, pair_lse, whole_gradient, whole_lse
-from attnspec.runtime import capturing, choice, flops, refills, sdpa, sequence_ids, tracing  # noqa: F401 (programs need it)
+from attnspec.backends.lse import fill_unseen, pair_lse, sink_gradient, whole_gradient, whole_lse
+from attnspec.runtime import flops, plans, refills, sdpa, tracing
 from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, snapshot
-from attnspec.runtime.call import Call, check_tensors, empty_results, for_batch, read_scoring
-from attnspec.runtime.merge import sink_gradient
-from attnspec.runtime.pattern import pattern_of
+from attnspec.runtime.call import Call, check_tensors, empty_results, for_batch, pattern_of, read_scoring
 from attnspec.runtime.plans import workload_of
 
 SCHEMA = (
@@ -142,8 +140,8 @@ attention_backward = torch.ops.attnspec.attention_backward.default
 def attend(call: Call) -> tuple[Tensor, Tensor]:
     """Returns the output, and the log-sum-exp in pairs."""
     if not tracing.needs_dispatcher(*call.differentiable, call.batch.handle, *call.scoring.links.values()):
-        return _run(call.with_choices(choice.choose(call)) if call.pattern.tops else call)
-    ops, is_capturable = torch.ops.attnspec, capturing.can_be_captured(call)
+        return _run(call.with_choices(plans.choose(call)) if call.pattern.tops else call)
+    ops, is_capturable = torch.ops.attnspec, plans.can_be_captured(call)
     if call.pattern.tops:
         with torch.no_grad():
             call = call.with_choices(
@@ -161,7 +159,7 @@ def _run(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def _choose(*arguments: Any) -> list[Tensor]:
-    return choice.choose(Arguments(*arguments).call())
+    return plans.choose(Arguments(*arguments).call())
 
 
 def _empty_choices(*arguments: Any) -> list[Tensor]:

@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import attnspec
 from attnspec import op
 from attnspec.compiler.planner import build as planner
+from attnspec.module import merge
 from attnspec.runtime import plans
-from attnspec.runtime.merge import merge
 
 TEXT = "input x; input t; local(3) x2; same(x); links(t, block=4) | local(1)"
 

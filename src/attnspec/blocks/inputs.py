@@ -10,8 +10,7 @@ from torch import Tensor
 from attnspec.compiler.batch import by_lower_case_name, check_input_names
 from attnspec.module import Stack
 from attnspec.runtime.batch import as_tensor, check_given_once
-from attnspec.runtime.call import for_batch
-from attnspec.runtime.pattern import Pattern
+from attnspec.runtime.call import Pattern, for_batch
 
 
 def split_inputs(

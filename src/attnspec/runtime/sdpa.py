@@ -24,8 +24,7 @@ from attnspec.backends.triton import winners
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import tracing
-from attnspec.runtime.call import Call
-from attnspec.runtime.pattern import pattern_of
+from attnspec.runtime.call import Call, pattern_of
 
 aten = torch.ops.aten
 

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import Backend, Gradients, Scoring, statistics_dtype
-from attnspec.backends.lse import merge_into, whole_gradient
+from attnspec.backends.lse import merge_into, sink_gradient, whole_gradient
 from attnspec.backends.score import zero_gradients
 from attnspec.backends.upload import to_device
 from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import flops
 from attnspec.runtime.call import empty_results
-from attnspec.runtime.merge import sink_gradient
 from attnspec.sharding.group import Group
 from attnspec.sharding.schedule import Message, Round, Schedule
 from attnspec.sharding.sequence import SharedSequence

@@ -14,7 +14,7 @@ from attnspec.backends.interface import Scoring
 from attnspec.backends.triton import tuning, winners
 from attnspec.backends.triton.tuning import Shape
 from attnspec.backends.triton.winners import Key, Winner
-from attnspec.runtime.pattern import Pattern
+from attnspec.runtime.call import Pattern
 
 triton = pytest.importorskip("triton")
 

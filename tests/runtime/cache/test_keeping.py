@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import attnspec
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.planner import build as planner
-from attnspec.runtime.cache import store
+from attnspec.runtime.cache import block_table
 from tests.runtime.cache.decoder import kept, slabs
 
 
@@ -97,7 +97,7 @@ def test_a_step_has_no_plan_whatever_its_inputs(text, count, monkeypatch):
 def test_reserved_room_needs_no_more_layout(monkeypatch):
     layer, cache = filled("local(4)", 20)
     cache.reserve(100)
-    monkeypatch.setattr(store, "laid_out", None)
+    monkeypatch.setattr(block_table, "laid_out", None)
     for _ in range(100):
         layer(*tokens(1), cache=cache)
     with pytest.raises(ValueError, match="run the prompt first"):

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attnspec
-from attnspec.runtime.cache.contents import most_slots
+from attnspec.runtime.cache.allocator import most_slots
 from tests.backends.targets import TARGETS
 from tests.runtime.cache.decoder import Decoder, kept, poison, slabs
 

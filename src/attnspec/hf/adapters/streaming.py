@@ -25,7 +25,7 @@ from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.simplify.bounds import Boxes, refine_boxes, verdict
 from attnspec.compiler.simplify.normalize import Sum, normalize
 from attnspec.hf.families import registry
-from attnspec.runtime.merge import merge
+from attnspec.module import merge
 
 FAMILIES = tuple(name for name, family in registry.FAMILIES.items() if family.streams)
 _FIXED_FREQUENCIES = ("default", "linear", "llama3", "yarn")

@@ -21,7 +21,7 @@ from attnspec.compiler.ir.rewriting import rewrite
 from attnspec.compiler.layout import Layer
 from attnspec.hf import alibi
 from attnspec.module import Attention
-from attnspec.runtime.pattern import pattern_of
+from attnspec.runtime.call import pattern_of
 
 _HEAD_COUNT_NAMES = "num_heads", "num_attention_heads", "n_heads"
 

@@ -15,7 +15,7 @@ from attnspec.compiler.batch import Ints
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.runtime.cache.contents import most_slots
+from attnspec.runtime.cache.allocator import most_slots
 
 SINKS = 4
 _NARROWEST = 32  # a narrower window would be mostly spare room

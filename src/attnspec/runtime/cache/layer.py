@@ -30,10 +30,10 @@ from attnspec.compiler.batch import (
 from attnspec.compiler.inputs import slot_axes
 from attnspec.runtime import flops
 from attnspec.runtime.batch import snapshot, to_numpy
-from attnspec.runtime.cache.chunks import Chunk, Results
-from attnspec.runtime.cache.contents import MAX_STEP, lie_in_keys
-from attnspec.runtime.cache.steps import StepBinder, bits_of
-from attnspec.runtime.cache.store import Store
+from attnspec.runtime.cache.allocator import MAX_STEP, lie_in_keys
+from attnspec.runtime.cache.block_table import Store
+from attnspec.runtime.cache.decode import StepBinder, bits_of
+from attnspec.runtime.cache.prefill import Chunk, Results
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import has_memory, is_capturing, needs_gradient, refuse_transforms
 

@@ -22,10 +22,47 @@ from attnspec.compiler.batch import Arrays, Ints, LastTokens, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.runtime.batch import to_numpy
-from attnspec.runtime.cache.contents import Contents, Needs, laid_out, no_contents
-from attnspec.runtime.cache.sharing import SharedStep
+from attnspec.runtime.cache.allocator import Contents, Needs, laid_out, no_contents
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import is_capturing
+
+
+class SharedStep:
+    """Values are compared on the CPU only: elsewhere that would be a synchronisation."""
+
+    def __init__(self, first: Call) -> None:
+        self._number, self._count = first.pattern.layer.number, first.k.shape[2]
+        self._first = {name: x if x is None else x.clone() for name, x in _compared(first).items()}
+        self._inputs: dict[str, Tensor] = {}
+
+    def join(self, call: Call, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        for name, x in _compared(call).items():
+            if call.k.shape[2] != self._count or _differ(x, self._first[name]):
+                raise ValueError(
+                    f"layer {call.pattern.layer.number} shares its keys with layer {self._number}, and got "
+                    f"another {name}. With kv_from, pass both the same k, v, attention_mask and document_ids"
+                )
+        self._inputs.update({name: x.clone() for name, x in inputs.items()})
+        return self._inputs
+
+
+def _compared(call: Call) -> dict[str, Tensor | None]:
+    k, v = (x.detach()[:, :, -1] for x in (call.k, call.v))
+    return {
+        "k": k,
+        "v": v,
+        "attention_mask": call.batch.attention_mask,
+        "document_ids": call.batch.document_ids,
+    }
+
+
+def _differ(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None:
+        return a is not b
+    if a.shape[1:] != b.shape[1:]:
+        return True
+    return a.is_cpu and b.is_cpu and not bool(((a == b) | (a != a) & (b != b)).all())
+
 
 _RETIRED = 2**62  # the length in tables that a CUDA graph may still point to: no step has room there
 

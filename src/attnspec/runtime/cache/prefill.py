@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import cast
 
@@ -13,15 +13,16 @@ from torch import Tensor
 from attnspec.backends import cache as layout
 from attnspec.backends.cache import BoundStep, Decoder, Means, NewTokens
 from attnspec.backends.interface import Candidates, statistics_dtype
+from attnspec.backends.links.top import write_means
 from attnspec.backends.lse import merge_into
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Arrays, Batch, Ints, Tokens, number_tokens
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import flops
-from attnspec.runtime.cache import means as block_means
-from attnspec.runtime.cache.contents import token_fields
-from attnspec.runtime.cache.store import Store, document_labels
+from attnspec.runtime.batch import to_numpy
+from attnspec.runtime.cache.allocator import resized, token_fields
+from attnspec.runtime.cache.block_table import Store, document_labels
 from attnspec.runtime.call import Call
 
 Results = tuple[Tensor, Tensor]
@@ -42,9 +43,7 @@ class Chunk:
         self.means: list[Means] = []
         self.candidates: dict[int, Candidates] = {}
         for old in store.contents.tables.means:
-            means, self.candidates[old.size] = block_means.extended(
-                old, self.new, call.k.detach(), end, self._last_keys
-            )
+            means, self.candidates[old.size] = extended(old, self.new, call.k.detach(), end, self._last_keys)
             self.means.append(means)
 
     def keep(self, k: Tensor, v: Tensor, depth: int) -> None:
@@ -143,3 +142,36 @@ class Chunk:
                 f"layer {self.layer.number}: this call brings a key that the query at position "
                 f"{queries.position[query]} should have seen. `ahead` works within one call only"
             )
+
+
+def extended(
+    means: Means, new: Tokens, k: Tensor, end: Ints, read_last: Callable[[Ints, int], Tensor]
+) -> tuple[Means, Candidates]:
+    """With the blocks that these tokens end, and what those choose from.
+
+    `read_last` takes a count for each row, and gives that many of its last cached keys in so many slots.
+    """
+    means = resized(means, None, end)
+    size, first, device = means.size, to_numpy(means.first), k.device
+    last = np.flatnonzero((new.position + 1) % size == 0)
+    row, number = new.row[last], new.ordinal[last] // size - first[new.row[last]]
+    cached = np.maximum(np.searchsorted(new.row, row) - (last + 1 - size), 0)  # of the block's keys
+    slots = new.slot.take(last[:, None] + np.arange(1 - size, 1), mode="clip") if len(last) else last[:, None]
+
+    def write(blocks: np.ndarray, keys: Tensor, places: Ints) -> None:
+        rows, numbers, slots = (to_device(x, device) for x in (row[blocks], number[blocks], places))
+        write_means(means.values, rows, numbers, keys, slots)
+
+    write(cached == 0, k, slots[cached == 0])
+    if (begun := cached > 0).any():
+        keys = read_last(np.bincount(row[begun], cached[begun], len(k)).astype(np.int64), size)
+        block, place = np.nonzero(begun[:, None] & (np.arange(size) >= cached[:, None]))
+        rows, places, sources = (to_device(x, device) for x in (row[block], place, slots[block, place]))
+        keys[rows, :, places] = k[rows, :, sources]
+        write(begun, keys, np.tile(np.arange(size), (begun.sum(), 1)))
+    ranges = np.zeros((2, len(k), k.shape[2]), np.int32)
+    ranges[:, new.row, new.slot] = (
+        -((new.position - new.ordinal) // size) - first[new.row],
+        new.position // size,
+    )
+    return means, Candidates(means.values, *to_device(ranges, device))

@@ -18,9 +18,8 @@ from attnspec.compiler.decode import Heads, StepPlan, plan_step
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.score import Table, compile_score
 from attnspec.compiler.score.program import Program
-from attnspec.runtime.cache.store import Store
-from attnspec.runtime.call import Call
-from attnspec.runtime.pattern import Pattern
+from attnspec.runtime.cache.block_table import Store
+from attnspec.runtime.call import Call, Pattern
 
 _LEAST_BITS = 12  # so that small values share their programs
 
