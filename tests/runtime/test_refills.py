@@ -151,3 +151,18 @@ def test_the_running_sums_of_varlen(way):
     starts[1] = 12
     with pytest.raises(RuntimeError, match=REFUSAL):
         gradient(out, x)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_table_of_links_that_numpy_fills_again(reentrant):
+    layer, buffer = attnspec.compile("input t; local(1) | links(t)")[0], torch.randint(20, (20, 4)).numpy()
+    table, qkv = torch.from_numpy(buffer), torch.randn(3, 1, 2, 20, 8, requires_grad=True)
+
+    def run():
+        return checkpoint(lambda x: layer(*x, inputs={"t": table}), qkv, use_reentrant=reentrant).sum()
+
+    run().backward()
+    loss = run()
+    buffer[:] = buffer[::-1]
+    with pytest.raises(RuntimeError, match="input 't' changed before"):
+        loss.backward()

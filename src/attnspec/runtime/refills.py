@@ -8,9 +8,11 @@ by autograd's count of its nodes, and the node whose backward is running says wh
 from __future__ import annotations
 
 import threading
+import zlib
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -40,7 +42,7 @@ _histories = WeakIdKeyDictionary()
 def changed_error(what: str) -> RuntimeError:
     return RuntimeError(
         f"{what} changed before activation checkpointing read it again. Pass a tensor that stays as it is "
-        "until backward, or for integers call attnspec.prepare outside the checkpoint, and pass batch="
+        "until backward. For masks and ids, attnspec.prepare outside the checkpoint will do too"
     )
 
 
@@ -71,13 +73,31 @@ def watch(what: str, array: Tensor | np.ndarray, read_contents: Callable[[], Has
 
 
 def watch_versions(inputs: Mapping[str, Tensor]) -> None:
-    """As `watch`, for inputs that stay on their device: torch's count of writes stands for their contents.
+    """As `watch`, for inputs that stay on their device: a `_Version` stands for their contents.
 
     Weights are left out, since sharded training rightly gathers them into the same memory again.
     """
     for name, x in inputs.items():
         if has_memory(x) and x.layout == torch.strided and not (x.requires_grad or x.is_inference()):
-            watch(f"input '{name}'", x, lambda: x._version)  # noqa: B023
+            watch(f"input '{name}'", x, partial(_Version, x))
+
+
+class _Version:
+    """Stands for a tensor's contents: torch's count of writes, and a checksum if numpy shares it."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.writes = x._version
+        self.checksum = None
+        if x.is_cpu and not x.untyped_storage().resizable():  # torch marks memory that numpy shares
+            self.checksum = zlib.crc32(x.contiguous().flatten().view(torch.uint8).numpy())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Version) or self.writes != other.writes:
+            return False
+        return None in (self.checksum, other.checksum) or self.checksum == other.checksum
+
+    def __hash__(self) -> int:
+        return self.writes
 
 
 def _periods_of(array: Tensor | np.ndarray) -> deque[_Period]:
