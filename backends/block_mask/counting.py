@@ -1,4 +1,8 @@
-"""How many pairs of a plan fall in each square tile of the mask."""
+"""Counts how many pairs of a pass (see `compiler/plan/`) fall in each cell of a grid laid over the mask.
+
+The cells are a block mask's tiles for `export.py`, and a picture's pixels for `analysis/density.py`. The work
+follows the pass's intervals and the cells that they touch, not the pairs, unless the pass has a bit mask.
+"""
 
 from __future__ import annotations
 
@@ -7,73 +11,80 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnspec.compiler.batch import Batch, Ints
+from attnspec.compiler.batch import Ints
 from attnspec.compiler.plan import Pass
 from attnspec.compiler.plan.intervals import index_chunks, spread
 
-_CHUNK = 2**20
+_CHUNK = 2**20  # entries of a temporary array
 
 
-class TileCounts(NamedTuple):
-    tile: Ints  # tile row × tiles in a row + tile column
+class CellCounts(NamedTuple):
+    """Some cells, and the pairs in each."""
+
+    cell: Ints  # row × columns + column
     pairs: Ints
 
 
-def count_pairs(each: Pass, batch: Batch, block: int, side: int) -> TileCounts:
-    """The tiles that a pass touches, ascending. The work follows the tiles, or a bit mask's pairs."""
-    tile_row, tile_column = batch.queries.slot // block, batch.keys.slot // block
+def count_pairs(one_pass: Pass, row_of_query: Ints, column_of_key: Ints, columns: int) -> CellCounts:
+    """Returns the cells that the pass touches, ascending, given where each token of its batch lies."""
     counts = total([])
-    for plain in each.without_bands():
-        parts = _count(plain, tile_row[plain.queries], tile_column[plain.keys], side)
-        counts = total([counts, *(_summed(*part) for part in parts)])
+    for part in one_pass.without_bands():
+        terms = _terms(part, row_of_query[part.queries], column_of_key[part.keys], columns)
+        counts = total([counts, *(_summed(*term) for term in terms)])
     return counts
 
 
-def total(parts: Iterable[TileCounts]) -> TileCounts:
-    """The sum, without the tiles that hold nothing."""
-    nothing = TileCounts(np.zeros(0, np.int64), np.zeros(0, np.int64))
-    return _summed(*map(np.concatenate, zip(nothing, *parts, strict=True)))
+def total(parts: Iterable[CellCounts]) -> CellCounts:
+    """Returns the sum of the counts, without the cells that hold nothing."""
+    nothing = CellCounts(np.zeros(0, np.int64), np.zeros(0, np.int64))
+    cells, pairs = zip(nothing, *parts, strict=True)
+    return _summed(np.concatenate(cells), np.concatenate(pairs))
 
 
-def _count(each: Pass, tile_row: Ints, tile_column: Ints, side: int) -> Iterator[TileCounts]:
-    # A segment is a stretch of the key order within one tile column. Each interval is rounded outwards
-    # to segments, and what that added is taken back.
-    starts_segment = np.diff(tile_column, prepend=-1) != 0
-    segment = np.cumsum(starts_segment) - 1
-    edges = np.append(np.flatnonzero(starts_segment), len(segment))
-    column, size = tile_column[starts_segment], np.diff(edges)
-    for query, lo, hi in each.exact_intervals(np.arange(len(each.queries))):
-        row = tile_row[query]
-        first, last = segment[lo], segment[hi - 1]
-        yield TileCounts(row * side + column[first], edges[first] - lo)
-        yield TileCounts(row * side + column[last], hi - edges[last + 1])
+def _terms(one_pass: Pass, rows: Ints, key_columns: Ints, columns: int) -> Iterator[CellCounts]:
+    """Yields counts, some negative, that add up to the pass's. The arrays follow the pass's own orders.
 
-        # Along each tile row, how many of its intervals cover each stretch of segments.
-        ends = np.concatenate([row * len(edges) + first, row * len(edges) + last + 1])
-        at, change = _summed(ends, np.repeat([1, -1], len(row)))
+    A **segment** is a run of the pass's keys that lie in one column. Each interval is rounded outwards to
+    whole segments, and what that added is taken back. With `key_columns` [0, 0, 0, 1, 1, 1], the interval
+    [1, 5) counts 3 in each column, less 1 before its start and 1 after its end.
+    """
+    starts_segment = np.diff(key_columns, prepend=-1) != 0
+    segment_of_key = np.cumsum(starts_segment) - 1
+    edges = np.append(np.flatnonzero(starts_segment), len(key_columns))
+    segment_column = key_columns[starts_segment]
+    segment_size = np.diff(edges)
+    for query, lo, hi in one_pass.exact_intervals(np.arange(len(one_pass.queries))):
+        row = rows[query]
+        first = segment_of_key[lo]
+        last = segment_of_key[hi - 1]
+        yield CellCounts(row * columns + segment_column[first], edges[first] - lo)
+        yield CellCounts(row * columns + segment_column[last], hi - edges[last + 1])
+
+        # Sweep along each row's segments, adding 1 where an interval opens and -1 where it closes.
+        # From one such event to the next lies a stretch of segments that `depth` intervals cover.
+        opens = row * len(edges) + first
+        closes = row * len(edges) + last + 1
+        events, change = _summed(np.concatenate([opens, closes]), np.repeat([1, -1], len(row)))
         depth = np.cumsum(change)[:-1]
-        stretch_row, stretch_start = np.divmod(at[:-1], len(edges))
-        for stretch, step in _enumerated(np.diff(at) * (depth > 0)):
-            covered = stretch_start[stretch] + step
-            yield TileCounts(stretch_row[stretch] * side + column[covered], depth[stretch] * size[covered])
+        stretch_row, stretch_start = np.divmod(events[:-1], len(edges))
+        stretch_length = np.where(depth > 0, np.diff(events), 0)
+        for chunk in index_chunks(stretch_length, _CHUNK):
+            index, step = spread(stretch_length[chunk])
+            stretch = chunk[index]
+            segment = stretch_start[stretch] + step
+            cell = stretch_row[stretch] * columns + segment_column[segment]
+            yield CellCounts(cell, depth[stretch] * segment_size[segment])
 
 
-def _enumerated(sizes: Ints) -> Iterator[tuple[Ints, Ints]]:
-    """Each (index, step) with `step < sizes[index]`, in chunks."""
-    for indices in index_chunks(sizes, _CHUNK):
-        owner, step = spread(sizes[indices])
-        yield indices[owner], step
-
-
-def _summed(ids: Ints, amounts: Ints) -> TileCounts:
-    """Each distinct id, ascending, with the sum of its amounts where that is not zero."""
+def _summed(ids: Ints, amounts: Ints) -> CellCounts:
+    """Returns each distinct id, ascending, with the sum of its amounts, where that is not zero."""
     if not len(ids):
-        return TileCounts(ids, amounts)
+        return CellCounts(ids, amounts)
     lowest = ids.min()
-    if ids.max() - lowest < 4 * len(ids):  # close together: no need to sort
+    if ids.max() - lowest < 4 * len(ids):  # they lie close together, so there is no need to sort
         sums = np.bincount(ids - lowest, amounts)
         distinct = lowest + np.arange(len(sums))
     else:
         distinct, inverse = np.unique(ids, return_inverse=True)
         sums = np.bincount(inverse, amounts)
-    return TileCounts(distinct[sums != 0], sums[sums != 0].astype(np.int64))
+    return CellCounts(distinct[sums != 0], sums[sums != 0].astype(np.int64))

@@ -1,16 +1,20 @@
-"""A plan for one sequence as full and partial tiles, and in other libraries' formats."""
+"""`BlockMask`: one sequence's mask as full and partial square tiles, and in other libraries' formats.
+
+`attnspec.block_mask` makes one. It plans the layer, has `counting.py` count each tile's pairs, and keeps the
+plan's passes (see `compiler/plan/`), which answer for single pairs inside the partial tiles.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import zip_longest
 from types import NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attnspec import stored
 from attnspec.backends.block_mask.counting import count_pairs, total
@@ -20,69 +24,13 @@ from attnspec.compiler.plan import Bands, BitMask, Pass
 from attnspec.compiler.planner import build_plan
 from attnspec.extras import require
 
-
-class Lookup(NamedTuple):
-    """One pass for each head. The tables are (heads, slots), in numpy or in torch."""
-
-    place: Any  # a key's place in the pass's order, or -1
-    intervals: tuple[tuple[Any, Any], ...]  # a query's `lo` and `hi`
-    bands: tuple[tuple[Any, Any, Any], ...]  # for each dimension, a key's value and a query's `lo` and `hi`
-    offset: Any  # where a query's bits lie; None where no head has a bit mask
-    bits: Any  # flat
-
-
-def build_lookup(passes: Sequence[Pass | None], batch: Batch, slots: int) -> Lookup:
-    """`passes` has an entry for each head. All have one kind of mask, or none has any."""
-    present = [(head, each) for head, each in enumerate(passes) if each is not None]
-    shape = len(passes), slots
-    place, offset = np.full(shape, -1, np.int32), np.zeros(shape, np.int64)
-    lo, hi = np.zeros((2, max(len(each.lo) for _, each in present), *shape), np.int32)
-    dimensions = max((len(each.mask.lo) for _, each in present if isinstance(each.mask, Bands)), default=0)
-    value, least, end = np.zeros((3, dimensions, *shape), np.int32)
-    end += 1  # a dimension that a head lacks hides nothing
-    bits: list[Any] = []
-    first_bit: dict[Pass, int] = {}
-    for head, each in present:
-        queries, keys = batch.queries.slot[each.queries], batch.keys.slot[each.keys]
-        place[head, keys] = np.arange(len(each.keys))
-        lo[: len(each.lo), head, queries], hi[: len(each.lo), head, queries] = each.lo, each.hi
-        if isinstance(each.mask, Bands):
-            own = slice(len(each.mask.lo))
-            value[own, head, keys] = each.mask.value
-            least[own, head, queries], end[own, head, queries] = each.mask.lo, each.mask.hi
-        elif isinstance(each.mask, BitMask):
-            if each not in first_bit:
-                first_bit[each] = 8 * sum(map(len, bits))
-                bits.append(each.mask.bits)
-            offset[head, queries] = first_bit[each] + each.mask.offset
-    intervals, bands = tuple(zip(lo, hi, strict=True)), tuple(zip(value, least, end, strict=True))
-    return Lookup(place, intervals, bands, *((offset, np.concatenate(bits)) if bits else (None, None)))
-
-
-def sees(lookups: Sequence[Lookup], head: Any, query: Any, key: Any) -> Any:
-    """For indices that broadcast. Written so that it is also a `mask_mod` that torch can compile."""
-    seen = (query < 0) & (key < 0)
-    for place, intervals, bands, offset, bits in lookups:
-        at = place[head, key]
-        for lo, hi in intervals:
-            inside = (lo[head, query] <= at) & (at < hi[head, query])
-            for value, least, end in bands:
-                inside = (
-                    inside & (least[head, query] <= value[head, key]) & (value[head, key] < end[head, query])
-                )
-            if bits is not None:
-                bit = (offset[head, query] + at) * inside
-                inside = inside & ((bits[bit >> 3] >> (bit & 7)) & 1 == 1)
-            seen = seen | inside
-    return seen
-
-
 if TYPE_CHECKING:
     import torch
     from scipy.sparse import bsr_array
+    from torch import Tensor
     from torch.nn.attention import flex_attention
 
-_CHUNK = 2**22  # pairs looked up at once
+_PAIRS_AT_ONCE = 2**22
 _MOST_ROWS = 2**16  # of a batch; each may take a plan
 
 
@@ -92,6 +40,7 @@ class BlockMask:
 
     `full` and `partial` are int64 (tiles, 3), ascending: the head, the tile's row and its column.
     `heads` is 1 where one mask serves every head. A tile that hangs over the end is never full.
+    `height` and `side` are the mask's rows and columns of tiles.
     """
 
     _layer: Layer | None = None  # a pickle of release 0.2 has none, and one mask for all batch rows
@@ -106,61 +55,84 @@ class BlockMask:
         heads: Sequence[int],
         rows: int = 1,
     ) -> None:
-        """`batch` is one sequence, and `heads` are those to export. They are numbered from 0 here.
+        """`batch` is one sequence, and `heads` are those to export, which are numbered from 0 here.
 
-        With more `rows`, each later value of `b` has its heads after those of the one before.
+        With more `rows`, it holds the masks for `b` = 0, 1, …: each row's heads follow the last row's.
         """
-        self.queries, self.n, self.block, self.heads = queries, n, block, rows * len(heads)
-        self.height, self.side = -(-queries // block), -(-n // block)  # in tiles
-        self._layer, self._batch, self._chosen_heads = layer, batch, heads
+        self.queries = queries
+        self.n = n
+        self.block = block
+        self.heads = rows * len(heads)
+        self.height = -(-queries // block)
+        self.side = -(-n // block)
+        self._layer = layer
+        self._batch = batch
+        self._chosen_heads = heads
         plans = [build_plan(layer, _in_row(batch, row), heads) for row in range(rows)]
-        self._passes = [
-            tuple(each for each in plan.passes if head in each.heads) for plan in plans for head in heads
+        self._passes = [  # of each head
+            tuple(one_pass for one_pass in plan.passes if head in one_pass.heads)
+            for plan in plans
+            for head in heads
         ]
-        counts = {each: count_pairs(each, batch, block, self.side) for plan in plans for each in plan.passes}
-        sums = {passes: total(counts[each] for each in passes) for passes in set(self._passes)}
-        full, partial = [], []
+
+        # Heads often share passes, so each pass is counted once, and each set of passes summed once.
+        tile_rows = batch.queries.slot // block
+        tile_columns = batch.keys.slot // block
+        counts = {
+            one_pass: count_pairs(one_pass, tile_rows, tile_columns, self.side)
+            for plan in plans
+            for one_pass in plan.passes
+        }
+        sums = {passes: total(counts[one_pass] for one_pass in passes) for passes in set(self._passes)}
+        full = []
+        partial = []
         for head, passes in enumerate(self._passes):
-            tile, pairs = sums[passes]
-            listed = np.column_stack([np.full(len(tile), head), *np.divmod(tile, max(self.side, 1))])
-            full.append(listed[pairs == block**2])
-            partial.append(listed[pairs != block**2])
+            numbers, pairs = sums[passes]
+            tiles = np.column_stack([np.full(len(numbers), head), *np.divmod(numbers, max(self.side, 1))])
+            full.append(tiles[pairs == block**2])
+            partial.append(tiles[pairs != block**2])
         self.full: Ints = np.concatenate(full)
         self.partial: Ints = np.concatenate(partial)
 
     def __repr__(self) -> str:
         tiles = f"{len(self.full):,} full and {len(self.partial):,} partial tiles"
-        queries = f"queries={self.queries} " * (self.queries != self.n)
+        queries = f"queries={self.queries} " if self.queries != self.n else ""
         return f"<BlockMask {queries}n={self.n} block={self.block} heads={self.heads}: {tiles}>"
 
     def to_dense(self) -> Bools:
-        """The mask of tokens: (queries, n), or (heads, queries, n) where heads differ."""
+        """Returns the mask of tokens: (queries, n), or (heads, queries, n) where heads differ."""
         dense = np.zeros((self.heads, self.queries, self.n), bool)
-        slots = np.arange(self.n)
+        chunks = np.array_split(np.arange(self.queries), self.queries * self.n // _PAIRS_AT_ONCE + 1)
         for head in range(self.heads):
-            for rows in np.array_split(np.arange(self.queries), self.queries * self.n // _CHUNK + 1):
-                dense[head, rows] = sees(self._lookups, head, rows[:, None], slots)
+            for queries in chunks:
+                dense[head, queries] = self._visible(head, queries[:, None], np.arange(self.n))
         return dense[0] if self.heads == 1 else dense
 
     def to_bsr(self, head: int | None = None) -> bsr_array:
-        """One head's mask of tokens, for scipy. Its shape is (queries, n) rounded up to whole tiles."""
+        """Returns one head's mask of tokens for scipy. Its shape is (queries, n) rounded up to whole tiles.
+
+        Raises ValueError if heads differ and `head` is not one of them.
+        """
         require("scipy")
         from scipy.sparse import bsr_array
 
         if self.heads == 1:
             head = 0
-        elif head not in range(self.heads):
+        elif head is None or head not in range(self.heads):
             raise ValueError(f"got head={head}; this mask has {self.heads} heads, and BSR holds one")
         full, partial = (tiles[tiles[:, 0] == head, 1:] for tiles in (self.full, self.partial))
         tiles = np.concatenate([full, partial])
-        order = np.lexsort(tiles.T[::-1])
+        order = np.lexsort(tiles.T[::-1])  # by row, and then by column
         row, column = tiles[order].T
+        is_partial = order >= len(full)
+
         data = np.ones((len(order), self.block, self.block), bool)
         within = np.arange(self.block)
-        chunks = len(partial) * self.block**2 // _CHUNK + 1
-        for some in np.array_split(np.flatnonzero(order >= len(full)), chunks):
-            queries, keys = (index[some, None] * self.block + within for index in (row, column))
-            data[some] = sees(self._lookups, head, queries[:, :, None], keys[:, None])
+        chunk_count = len(partial) * self.block**2 // _PAIRS_AT_ONCE + 1
+        for chunk in np.array_split(np.flatnonzero(is_partial), chunk_count):
+            queries = row[chunk, None] * self.block + within
+            keys = column[chunk, None] * self.block + within
+            data[chunk] = self._visible(head, queries[:, :, None], keys[:, None])
         row_starts = np.searchsorted(row, np.arange(self.height + 1))
         return bsr_array((data, column, row_starts), shape=(self.height * self.block, self.side * self.block))
 
@@ -169,7 +141,8 @@ class BlockMask:
     ) -> flex_attention.BlockMask:
         """Returns FlexAttention's block mask, with a `mask_mod`. `device` defaults to torch's.
 
-        A pattern that `b` changes needs `batch_size`, and gets a mask for each row. Others serve any size.
+        A pattern that `b` changes gets a mask for each of `batch_size` rows, and raises ValueError without
+        it. Any other pattern's mask serves a batch of any size.
         """
         if not (self.n and self.queries):
             raise ValueError(f"got {'queries' if self.n else 'n'}=0; FlexAttention needs at least one token")
@@ -181,72 +154,156 @@ class BlockMask:
             raise ValueError(
                 "the pattern reads `b`, so each batch row has a mask of its own: pass batch_size to to_flex"
             )
-        sizes = self.queries, self.n, self.block
-        every_row = BlockMask(self._layer, self._batch, *sizes, self._chosen_heads, rows=batch_size)
+        every_row = BlockMask(
+            self._layer, self._batch, self.queries, self.n, self.block, self._chosen_heads, rows=batch_size
+        )
         return every_row._for_flex(device, rows=batch_size)
 
+    def _visible(self, head: int, query_slots: Ints, key_slots: Ints) -> Bools:
+        """Returns whether each query sees each key. The slots broadcast, and may run to the tiles' end."""
+        seen = np.zeros(np.broadcast_shapes(query_slots.shape, key_slots.shape), bool)
+        for one_pass in self._passes[head]:
+            query = _places(self._batch.queries.slot[one_pass.queries], self.height * self.block)[query_slots]
+            key = _places(self._batch.keys.slot[one_pass.keys], self.side * self.block)[key_slots]
+            seen |= one_pass.visible(query, key) & (query >= 0)  # no interval holds the key -1
+        return seen
+
     def _for_flex(self, device: torch.device | str | None, rows: int) -> flex_attention.BlockMask:
+        """Returns FlexAttention's block mask for a `BlockMask` that was made with so many `rows`."""
         import torch
         from torch.nn.attention import flex_attention
 
-        def table(array: Any) -> Any:
-            if array is None:
+        def on_device(part: Any) -> Any:
+            """Returns a field of `_PassTables` with tensors in the place of its arrays."""
+            if part is None:
                 return None
-            if isinstance(array, tuple):
-                return tuple(map(table, array))
-            tensor = torch.tensor(array, device=device)
+            if isinstance(part, tuple):
+                return tuple(map(on_device, part))
+            tensor = torch.tensor(part, device=device)
             if tensor.is_cpu:  # torch's CPU template does not compile a mask_mod whose tensors vary in size
                 torch._dynamo.mark_static(tensor)
             return tensor
 
-        lookups = [Lookup(*table(lookup)) for lookup in self._lookups]
-        heads = self.heads // rows
+        all_tables = [_PassTables(*on_device(tables)) for tables in self._pass_tables()]
+        heads_per_row = self.heads // rows
 
-        def mask_mod(batch: Any, head: Any, query: Any, key: Any) -> Any:
-            plane = head if heads > 1 else torch.zeros_like(head)
+        def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            plane = head if heads_per_row > 1 else torch.zeros_like(head)
             if rows > 1:
-                plane = plane + batch * heads
-            return sees(lookups, plane, query, key)
+                plane = plane + batch * heads_per_row
+            return _sees(all_tables, plane, query, key)
 
-        partial_counts, partial_columns, full_counts, full_columns = (
-            torch.as_tensor(array, device=device)
-            for tiles in (self.partial, self.full)
-            for array in self._columns_by_row(tiles, rows)
-        )
+        partial_counts, partial_columns = self._columns_by_row(self.partial, rows)
+        full_counts, full_columns = self._columns_by_row(self.full, rows)
+        arrays = partial_counts, partial_columns, full_counts, full_columns
         return flex_attention.BlockMask.from_kv_blocks(
-            partial_counts,
-            partial_columns,
-            full_counts,
-            full_columns,
+            *(torch.as_tensor(array, device=device) for array in arrays),  # type: ignore[misc]
             BLOCK_SIZE=self.block,
             mask_mod=mask_mod,
             seq_lengths=(self.queries, self.n),
         )
 
-    def _columns_by_row(self, tiles: Ints, batch_rows: int) -> tuple[Any, Any]:
-        row = tiles[:, 0] * self.height + tiles[:, 1]
+    def _columns_by_row(self, tiles: Ints, batch_rows: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Returns the tiles as FlexAttention lists them: how many each row of tiles has, and where."""
+        row = tiles[:, 0] * self.height + tiles[:, 1]  # over all heads
         counts = np.bincount(row, minlength=self.heads * self.height).astype(np.int32)
+        place_in_row = np.arange(len(row)) - np.searchsorted(row, row)
         columns = np.zeros((len(counts), self.side), np.int32)
-        columns[row, np.arange(len(row)) - np.searchsorted(row, row)] = tiles[:, 2]
+        columns[row, place_in_row] = tiles[:, 2]
         shape = batch_rows, self.heads // batch_rows, self.height
         return counts.reshape(shape), columns.reshape(*shape, self.side)
 
-    @cached_property
-    def _lookups(self) -> list[Lookup]:
-        # Heads share tables, so that a `mask_mod` does not grow with their number.
-        lookups = []
+    def _pass_tables(self) -> list[_PassTables]:
+        """Returns all the passes as tables. Heads share tables, so a `mask_mod` does not grow with them."""
         longest = max(self.height, self.side) * self.block
         slots = 1 << (longest - 1).bit_length()  # few sizes, so few compilations
-        for kind in (NoneType, Bands, BitMask):
-            by_head = [[each for each in own if isinstance(each.mask, kind)] for own in self._passes]
-            for passes in zip_longest(*by_head):
-                lookups.append(build_lookup(passes, self._batch, slots))
-        return lookups
+        all_tables = []
+        for mask_kind in (NoneType, Bands, BitMask):
+            by_head = [
+                [one_pass for one_pass in passes if isinstance(one_pass.mask, mask_kind)]
+                for passes in self._passes
+            ]
+            all_tables += [_tabulate(passes, self._batch, slots) for passes in zip_longest(*by_head)]
+        return all_tables
 
 
 def _in_row(batch: Batch, row: int) -> Batch:
     """Returns the one sequence of `batch` as that row of a larger batch, where `b` is `row`."""
     if row == 0:
         return batch
-    queries, keys = (replace(x, row=np.full(len(x), row)) for x in (batch.queries, batch.keys))
+    queries, keys = (replace(side, row=np.full(len(side), row)) for side in (batch.queries, batch.keys))
     return replace(batch, queries=queries, keys=keys, rows=row + 1)
+
+
+def _places(ordered_slots: Ints, slots: int) -> NDArray[np.int32]:
+    """Returns each slot's place in that order, or -1: [2, 0] among 4 slots gives [1, -1, 0, -1]."""
+    places = np.full(slots, -1, np.int32)
+    places[ordered_slots] = np.arange(len(ordered_slots))
+    return places
+
+
+class _PassTables(NamedTuple):
+    """One pass of each head, for a `mask_mod`. Tables are (heads, slots), in numpy and later in torch."""
+
+    place: Any  # a key's place in the pass's order, or -1
+    intervals: tuple[tuple[Any, Any], ...]  # a query's `lo` and `hi`
+    bands: tuple[tuple[Any, Any, Any], ...]  # for each dimension, a key's value and a query's `lo` and `hi`
+    offset: Any  # where a query's bits lie; None if the passes have no bit masks
+    bits: Any  # those of all the passes, in one flat array
+
+
+def _tabulate(passes: Sequence[Pass | None], batch: Batch, slots: int) -> _PassTables:
+    """Returns the tables for one pass, or None, of each head. All the passes have the same kind of mask."""
+    by_head = {head: one_pass for head, one_pass in enumerate(passes) if one_pass is not None}
+    masks = [one_pass.mask for one_pass in by_head.values()]
+    most_intervals = max(len(one_pass.lo) for one_pass in by_head.values())
+    most_dimensions = max((len(mask.lo) for mask in masks if isinstance(mask, Bands)), default=0)
+    shape = len(passes), slots
+    place = np.full(shape, -1, np.int32)
+    lo, hi = np.zeros((2, most_intervals, *shape), np.int32)
+    band_value, band_lo, band_hi = np.zeros((3, most_dimensions, *shape), np.int32)
+    band_hi += 1  # so that a dimension which a head lacks hides nothing
+    offset = np.zeros(shape, np.int64)
+    bits: list[NDArray[np.uint8]] = []
+    first_bit: dict[Pass, int] = {}
+
+    for head, one_pass in by_head.items():
+        queries = batch.queries.slot[one_pass.queries]
+        keys = batch.keys.slot[one_pass.keys]
+        place[head] = _places(keys, slots)
+        lo[: len(one_pass.lo), head, queries] = one_pass.lo
+        hi[: len(one_pass.hi), head, queries] = one_pass.hi
+        mask = one_pass.mask
+        if isinstance(mask, Bands):
+            dimensions = slice(len(mask.lo))
+            band_value[dimensions, head, keys] = mask.value
+            band_lo[dimensions, head, queries] = mask.lo
+            band_hi[dimensions, head, queries] = mask.hi
+        elif isinstance(mask, BitMask):
+            if one_pass not in first_bit:
+                first_bit[one_pass] = 8 * sum(map(len, bits))
+                bits.append(mask.bits)
+            offset[head, queries] = first_bit[one_pass] + mask.offset
+
+    intervals = tuple(zip(lo, hi, strict=True))
+    bands = tuple(zip(band_value, band_lo, band_hi, strict=True))
+    if not bits:
+        return _PassTables(place, intervals, bands, None, None)
+    return _PassTables(place, intervals, bands, offset, np.concatenate(bits))
+
+
+def _sees(all_tables: Sequence[_PassTables], head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """Returns whether the query sees the key: `Pass.visible`, in the few ops that a `mask_mod` may use."""
+    seen = (query < 0) & (key < 0)  # all false, in the result's shape
+    for place, intervals, bands, offset, bits in all_tables:
+        key_place = place[head, key]
+        for lo, hi in intervals:
+            inside = (lo[head, query] <= key_place) & (key_place < hi[head, query])
+            for band_value, band_lo, band_hi in bands:
+                value = band_value[head, key]
+                inside = inside & (band_lo[head, query] <= value) & (value < band_hi[head, query])
+            if bits is not None:
+                bit = (offset[head, query] + key_place) * inside  # outside, bit 0 keeps the read in range
+                inside = inside & ((bits[bit >> 3] >> (bit & 7)) & 1 == 1)
+            seen = seen | inside
+    return seen

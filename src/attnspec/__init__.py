@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from attnspec.analysis.costs import cost, pairs
     from attnspec.analysis.influence import reach
     from attnspec.analysis.oracle import mask, reference
+    from attnspec.block_masks import block_mask
     from attnspec.blocks import build
     from attnspec.dsl import load, parse
-    from attnspec.masks import block_mask
     from attnspec.module import Attention, Stack, attention, compile, merge, varlen
     from attnspec.runtime.batch import prepare
     from attnspec.runtime.cache import Cache
@@ -31,7 +31,7 @@ _HOMES = {
     "Cache": "runtime.cache",
     "Stack": "module",
     "attention": "module",
-    "block_mask": "masks",
+    "block_mask": "block_masks",
     "build": "blocks",
     "compare": "analysis.comparison",
     "compile": "module",

@@ -23,6 +23,13 @@ class _Fields:
     """Only receives an old object's fields, for the migration of the object that holds it."""
 
 
+class _Unused:
+    """Stands for an old named tuple that today's objects never read."""
+
+    def __new__(cls, *fields: object) -> _Unused:
+        return super().__new__(cls)
+
+
 class _ShardedAttention01:
     """Release 0.1's sequence did not know its layers, so each layer makes it anew for those read so far."""
 
@@ -76,6 +83,7 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "attnspec.compiler.plan": {"Pass": "pass", "BitMask": "bit mask"},
     "attnspec.compiler.plan.bands": {"Bands": "bands"},
     "attnspec.masks.export": {"BlockMask": "block mask"},
+    "attnspec.masks.lookup": {"Lookup": _Unused},
     "attnspec.runtime.batch": {"PreparedBatch": "prepared batch"},
     "attnspec.runtime.cache": {"Cache": "cache"},
     "attnspec.runtime.cache.contents": {"Needs": "cache needs", "_restored": "cache contents"},

@@ -1,1 +1,6 @@
-"""What a pattern costs, how far it carries information and what it looks like, all read from plans."""
+"""What a pattern costs, how far it carries information and what it looks like. Nothing here imports torch.
+
+`sequence.py` sets up the tokens that every analysis looks at. `costs.py`, `influence.py`, `comparison.py`,
+`density.py` and `lint.py` each answer one question from the planner's plans, so none visits n² pairs.
+`oracle.py` does visit them: it is the slow definition that everything else is tested against.
+"""

@@ -1,8 +1,11 @@
-"""Pairs a layer, as the mean over its heads.
+"""Counts the (query, key) pairs that a layer sees, for `costs.py` and `attnspec explain`.
 
-`random` draws anew for each head of each layer. With P1 and P0 the predicate where a link is and is not,
-a head has the pairs of P0, plus its links in P1 & ~P0, less its links in P0 & ~P1. Those three are planned
-once for all the layers that are written alike, so that a head costs only its draws.
+Usually that is the size of the layer's plan. Links, which are keys that a row of a table lists for a query,
+need more:
+
+- **Unknown links** are those that only a call settles: `top`, which chooses from q and k, and `links` into a
+  table that was not given. Their sizes give the fewest and the most pairs: see `most_pairs`.
+- **`random`** draws anew for each head of each layer. `_DrawCounter` counts a draw without planning it.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from attnspec.analysis.sequence import TokenSequence, raise_faults, same_pattern
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints, Tokens
 from attnspec.compiler.inputs import Use
-from attnspec.compiler.ir.nodes import PatternError
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.ir.rewriting import split_links
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Draws, LinkedPass, Pass, Plan
@@ -29,214 +32,273 @@ from attnspec.compiler.planner.build import run_time_plan
 from attnspec.compiler.simplify.evaluate import on_tokens
 from attnspec.compiler.simplify.liveness import heads_by_sizes
 
-
-def unknown_links(layer: Layer, absent: Collection[str]) -> list[ir.Links]:
-    """Its `top`s, and its links into those tables."""
-    nodes = () if layer.pattern is None else ir.walk(layer.pattern)
-    links = dict.fromkeys(node for node in nodes if isinstance(node, ir.Links))
-    return [node for node in links if isinstance(node, ir.Top) or node.table in absent]
+QUICK_ROWS = 2**22  # rows of random links, over all heads and layers; past this an estimate draws only some
+_LINKS_AT_ONCE = 2**20  # entries of given tables in one plan
 
 
-def with_stand_ins(node: Any, stand_ins: Mapping[Any, ir.Condition]) -> Any:
-    for links, stand_in in stand_ins.items():
-        node = ir.substitute(node, links, stand_in)
-    return node
+class PairCounts(NamedTuple):
+    """The pairs of some layers, which are named by their numbers."""
+
+    pairs: dict[int, Fraction]  # the mean over heads
+    bounded: set[int]  # the layers whose count is an upper bound, because they have unknown links
+    sampled: bool  # whether any count is an estimate from some of the draws of `random`
 
 
-def without_links(layer: Layer, links: Collection[ir.Links]) -> Layer:
-    return replace(layer, pattern=with_stand_ins(layer.pattern, dict.fromkeys(links, ir.FALSE)))
-
-
-def candidates(node: ir.Top, causal: bool) -> ir.Condition:
-    """The pairs that it may choose."""
-    block = ir.Arith("max", node.block, ir.Const(1))
-    before = ir.Compare("<", ir.Arith("//", ir.KEY, block), ir.Arith("//", ir.QUERY, block))
-    return ir.all_of(ir.Compare(">", node.count, ir.Const(0)), before if causal else ir.TRUE)
-
-
-def most_pairs(layer: Layer, plan: Plan, widths: Mapping[str, int], heads: range) -> tuple[Fraction, bool]:
-    """The mean over those heads of a run-time plan, and whether some links give fewer."""
-    queries = plan.batch.queries
-    visible = queries.position + 1 if layer.causal and not layer.looks_ahead else queries.length
-    alike = Counter(
-        (tuple(x for x in plan.passes if head in x.heads), tuple(x for x in plan.linked if head in x.heads))
-        for head in heads
-    )
-    total, is_bound = 0, False
-    for (passes, linked), count in alike.items():
-        fixed, fewest, most = np.zeros((3, len(queries)), np.int64)
-        for each in passes:
-            fixed[each.queries] += each.keys_per_query()
-        for least, greatest in (linked_keys(each, layer, plan.batch, widths) for each in linked):
-            fewest, most = np.maximum(fewest, least), most + greatest  # two terms may link the same keys
-        most = np.minimum(most, visible - fixed)
-        total += count * int((fixed + most).sum())
-        is_bound |= bool((fewest < most).any())
-    return Fraction(total, len(heads)), is_bound
-
-
-def linked_keys(each: LinkedPass, layer: Layer, batch: Batch, widths: Mapping[str, int]) -> tuple[Ints, Ints]:
-    """The fewest and the most keys that each query's links can add to the fixed passes. No token is padding.
-
-    `widths` has the links in a row of each table that the batch lacks.
-    """
-    queries, source = batch.queries, each.source
-    is_top = isinstance(source, ir.Top)
-    blocks = _blocks(queries, each.block, is_top and layer.causal)
-    if isinstance(source, Draws):
-        links: Any = source.links
-    elif isinstance(source, ir.Top):
-        links = on_tokens(source.count, queries, batch.tables)
-    else:
-        links = widths[source.table] if source.table in widths else batch.tables[source.table].shape[3]
-    links = np.clip(links, 0, blocks)
-    end = np.searchsorted(batch.keys.document, queries.document) + blocks * each.block
-    open_keys = (np.minimum(each.hi, end) - each.lo).clip(0).sum(axis=0)
-    # `top` takes distinct blocks, so at worst those that it leaves are all open. A table may link nothing.
-    fewest = (open_keys - (blocks - links) * each.block).clip(0) * (is_top and not each.outside)
-    return fewest, np.minimum(links * each.block, open_keys)
-
-
-def choice_products(layer: Layer, batch: Batch) -> Fraction:
-    """Of a query with a block's mean key, for all the layer's `top`s: the mean over heads."""
-    total = sum(
-        len(heads) * int(_blocks(batch.queries, sizes.block, layer.causal).sum())
-        for node in layer.tops
-        for sizes, heads in heads_by_sizes(node, batch.heads).items()
-        if sizes.links
-    )
-    return Fraction(total, batch.heads)
-
-
-def _blocks(queries: Tokens, size: Any, only_earlier: bool) -> Ints:
-    return queries.position // size if only_earlier else (queries.length - 1) // size + 1
-
-
-QUICK_ROWS = 2**22  # of links, over all heads and layers; past this an estimate draws only some
-_LINKS_AT_ONCE = 2**20  # of tables
-
-
-class Counts(NamedTuple):
-    """Of layers, by their numbers."""
-
-    pairs: dict[int, Fraction]
-    bounded: set[int]  # those that may see fewer, by what a call links
-    sampled: bool
-
-
-def mean_pairs(layers: Iterable[Layer], sequence: TokenSequence, estimate: bool) -> Counts:
+def mean_pairs(layers: Iterable[Layer], sequence: TokenSequence, estimate: bool) -> PairCounts:
+    """Returns the pairs of each of these attention layers. `estimate` allows sampling where that is slow."""
     means: dict[int, Fraction] = {}
     bounded: set[int] = set()
-    exact = True
-    for alike in same_pattern(layers):
-        first, batch = alike[0], sequence.batch(alike[0])
+    sampled = False
+    for group in same_pattern(layers):
+        first = group[0]
+        batch = sequence.batch(first)
         if unknown_links(first, sequence.widths):
-            differ = Layer(0, split_links(first.predicate).fixed).uses_random
-            for group in [[layer] for layer in alike] if differ else [alike]:
-                plan = run_time_plan(group[0], batch)
+            plans_differ = Layer(0, split_links(first.predicate).fixed).uses_random
+            equal_plans = [[layer] for layer in group] if plans_differ else [group]
+            for alike in equal_plans:
+                plan = run_time_plan(alike[0], batch)
                 most, is_bound = most_pairs(first, plan, sequence.widths, range(batch.heads))
-                means |= {layer.number: most for layer in group}
-                bounded |= {layer.number for layer in group if is_bound}
-            continue
-        if not first.uses_random or not len(batch.queries):
+                means |= {layer.number: most for layer in alike}
+                if is_bound:
+                    bounded |= {layer.number for layer in alike}
+        elif first.uses_random and len(batch.queries):
+            counts = _mean_random_pairs(group, batch, estimate)
+            means |= counts.pairs
+            sampled |= counts.sampled
+        else:
             total = planned_pairs(first, batch, range(batch.heads))
-            means |= {layer.number: Fraction(total, batch.heads) for layer in alike}
-            continue
-        counter = _ByDraws.of(first, batch) or _ByPlans(batch)
-        drawn, heads = alike, range(batch.heads)
-        if (slow := estimate and counter.rows * len(heads) * len(alike) > QUICK_ROWS) or _never_varies(first):
-            drawn = [first]
-            heads = heads if ir.HEAD in ir.walk(first.predicate) or first.inputs_for(Use.LINKS) else range(1)
-            exact &= not slow or _never_varies(first) or (len(alike), batch.heads) == (1, len(heads))
-        for layer in drawn:
-            means[layer.number] = Fraction(sum(counter.pairs(layer, head) for head in heads), len(heads))
-        means |= {layer.number: means[first.number] for layer in alike[len(drawn) :]}
-    return Counts(means, bounded, not exact)
+            means |= {layer.number: Fraction(total, batch.heads) for layer in group}
+    return PairCounts(means, bounded, sampled)
 
 
 def planned_pairs(layer: Layer, batch: Batch, heads: Sequence[int]) -> int:
-    """Over those heads. Wide tables are planned for a few queries at a time."""
-    links = sum(
-        batch.tables[name].shape[1] * batch.tables[name].shape[3] for name in layer.inputs_for(Use.LINKS)
-    )
-    step = max(_LINKS_AT_ONCE // links if links else len(batch.queries), 1)
+    """Returns the pairs summed over those heads. With wide tables, a few queries are planned at a time."""
+    tables = (
+        batch.tables[name] for name in layer.inputs_for(Use.LINKS)
+    )  # each is (batch, heads, rows, links)
+    links_per_query = sum(table.shape[1] * table.shape[3] for table in tables)
+    step = max(_LINKS_AT_ONCE // links_per_query if links_per_query else len(batch.queries), 1)
     return sum(
         build_plan(layer, replace(batch, queries=batch.queries[start : start + step]), heads).pairs
         for start in range(0, len(batch.queries), step)
     )
 
 
-def _has_wide_tables(layer: Layer, batch: Batch) -> bool:
-    return any(
-        batch.tables[x].shape[3] * len(batch.queries) > MAX_TOTAL_LINKS for x in layer.inputs_for(Use.LINKS)
+def unknown_links(layer: Layer, absent: Collection[str]) -> list[ir.Links]:
+    """Returns the pattern's `top` nodes, and its `links` into the tables that `absent` names."""
+    nodes = () if layer.pattern is None else ir.walk(layer.pattern)
+    links = dict.fromkeys(node for node in nodes if isinstance(node, ir.Links))
+    return [node for node in links if isinstance(node, ir.Top) or node.table in absent]
+
+
+def with_stand_ins(condition: Any, stand_ins: Mapping[Any, ir.Condition]) -> Any:
+    """Returns the condition with each node that is a key of `stand_ins` replaced by its value."""
+    for links, stand_in in stand_ins.items():
+        condition = ir.substitute(condition, links, stand_in)
+    return condition
+
+
+def without_links(layer: Layer, links: Collection[ir.Condition]) -> Layer:
+    """Returns the layer as it is if those nodes link nothing."""
+    return replace(layer, pattern=with_stand_ins(layer.pattern, dict.fromkeys(links, ir.FALSE)))
+
+
+def candidates(top: ir.Top, causal: bool) -> ir.Condition:
+    """Returns the pairs that `top` may choose. In a causal layer, those are in blocks before the query's."""
+    block = ir.Arith("max", top.block, ir.Const(1))
+    is_earlier = ir.Compare("<", ir.Arith("//", ir.KEY, block), ir.Arith("//", ir.QUERY, block))
+    return ir.all_of(ir.Compare(">", top.count, ir.Const(0)), is_earlier if causal else ir.TRUE)
+
+
+def most_pairs(layer: Layer, plan: Plan, widths: Mapping[str, int], heads: range) -> tuple[Fraction, bool]:
+    """Returns the most pairs that any links can give, as a mean over `heads`, and whether some give fewer.
+
+    `plan` is from `run_time_plan`: fixed passes, and a linked pass for each term of links.
+    `widths` has the links in a row of each table that its batch lacks.
+    """
+    queries = plan.batch.queries
+    keys_in_sight = queries.position + 1 if layer.causal and not layer.looks_ahead else queries.length
+    heads_by_passes = Counter(
+        (
+            tuple(fixed for fixed in plan.passes if head in fixed.heads),
+            tuple(linked for linked in plan.linked if head in linked.heads),
+        )
+        for head in heads
     )
+    total = 0
+    is_bound = False
+    for (fixed_passes, linked_passes), head_count in heads_by_passes.items():
+        fixed_keys, fewest, most = np.zeros((3, len(queries)), np.int64)  # for each query
+        for fixed in fixed_passes:
+            fixed_keys[fixed.queries] += fixed.keys_per_query()
+        for linked in linked_passes:
+            fewest_here, most_here = linked_keys(linked, layer, plan.batch, widths)
+            fewest = np.maximum(fewest, fewest_here)  # not a sum, since two terms may link the same keys
+            most += most_here
+        most = np.minimum(most, keys_in_sight - fixed_keys)
+        total += head_count * int((fixed_keys + most).sum())
+        is_bound |= bool((fewest < most).any())
+    return Fraction(total, len(heads)), is_bound
 
 
-def _never_varies(layer: Layer) -> bool:
-    """Single links with nothing to overlap are equally many, whichever are drawn."""
-    return isinstance(layer.pattern, ir.Random) and layer.pattern.block == ir.Const(1)
+def linked_keys(
+    linked: LinkedPass, layer: Layer, batch: Batch, widths: Mapping[str, int]
+) -> tuple[Ints, Ints]:
+    """Returns the fewest and the most keys that each query's links can add to those of the fixed passes.
+
+    `widths` has the links in a row of each table that the batch lacks. The batch must have no padding.
+    """
+    queries = batch.queries
+    source = linked.source
+    is_top = isinstance(source, ir.Top)
+    blocks = _linkable_blocks(queries, linked.block, only_earlier=is_top and layer.causal)
+    row_width: Ints | int
+    if isinstance(source, Draws):
+        row_width = source.links
+    elif isinstance(source, ir.Top):
+        row_width = on_tokens(source.count, queries, batch.tables)
+    elif source.table in widths:
+        row_width = widths[source.table]
+    else:
+        row_width = batch.tables[source.table].shape[3]
+    links = np.clip(row_width, 0, blocks)
+
+    # A key is open if it lies in a linkable block and the pass's intervals still allow it.
+    end = np.searchsorted(batch.keys.document, queries.document) + blocks * linked.block
+    open_keys = (np.minimum(linked.hi, end) - linked.lo).clip(0).sum(axis=0)
+    most = np.minimum(links * linked.block, open_keys)
+    if not is_top or linked.outside:  # a table may link nothing, and `outside` may have every pair already
+        return np.zeros_like(most), most
+    # `top` takes distinct blocks, so at worst the blocks that it leaves hold only open keys.
+    return (open_keys - (blocks - links) * linked.block).clip(0), most
 
 
-class _ByPlans:
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        self.rows = len(batch.queries)
+def choice_products(layer: Layer, batch: Batch) -> Fraction:
+    """Returns how many (query, block) scores the layer's `top`s choose by, as a mean over heads."""
+    total = sum(
+        len(heads) * int(_linkable_blocks(batch.queries, sizes.block, layer.causal).sum())
+        for top in layer.tops
+        for sizes, heads in heads_by_sizes(top, batch.heads).items()
+        if sizes.links
+    )
+    return Fraction(total, batch.heads)
 
-    def pairs(self, layer: Layer, head: int) -> int:
-        return planned_pairs(layer, self.batch, [head])
+
+def _linkable_blocks(queries: Tokens, block: int, only_earlier: bool) -> Ints:
+    """Returns how many blocks of keys each query may link: all of its document's, or those before its own."""
+    return queries.position // block if only_earlier else (queries.length - 1) // block + 1
 
 
-class _ByDraws:
-    def __init__(self, without: tuple[Pass, ...], gained: list[_Overlap], lost: list[_Overlap]) -> None:
-        self.without = [(each.heads, each.pairs) for each in without]
-        self.gained, self.lost = gained, lost
-        self.rows = sum(len(overlap.weights) for overlap in (*gained, *lost))
+def _mean_random_pairs(group: list[Layer], batch: Batch, estimate: bool) -> PairCounts:
+    """Returns the pairs of layers that have one pattern, which uses `random`."""
+    first = group[0]
+    counter = _DrawCounter.of(first, batch)
+    rows_per_draw = counter.rows if counter else len(batch.queries)
+    is_slow = estimate and rows_per_draw * batch.heads * len(group) > QUICK_ROWS
+    # Single links with nothing beside them to overlap are equally many, whichever are drawn.
+    never_varies = isinstance(first.pattern, ir.Random) and first.pattern.block == ir.Const(1)
+
+    drawn_layers = group
+    drawn_heads = range(batch.heads)
+    if is_slow or never_varies:
+        drawn_layers = [first]
+        if ir.HEAD not in ir.walk(first.predicate) and not first.inputs_for(Use.LINKS):
+            drawn_heads = range(1)
+    count = counter.pairs if counter else lambda layer, head: planned_pairs(layer, batch, [head])
+    means = {
+        layer.number: Fraction(sum(count(layer, head) for head in drawn_heads), len(drawn_heads))
+        for layer in drawn_layers
+    }
+    means = {layer.number: means.get(layer.number, means[first.number]) for layer in group}
+    skips_draws = len(drawn_layers) < len(group) or len(drawn_heads) < batch.heads
+    return PairCounts(means, set(), sampled=skips_draws and not never_varies)
+
+
+class _DrawCounter:
+    """Counts the pairs of a pattern with one `random`, for any layer and head, from their draws alone.
+
+    Let P1 be the predicate where a pair is linked, and P0 where it is not. A head sees the pairs of P0, plus
+    its links in P1 & ~P0 (gained), less its links in P0 & ~P1 (lost). Those three are planned only once.
+    For `local(4) | random(2)`, P0 is the window, links are gained outside it, and none is lost.
+    """
+
+    def __init__(self, unlinked: Iterable[Pass], gained: list[_Overlap], lost: list[_Overlap]) -> None:
+        self.unlinked = [(one_pass.heads, one_pass.pairs) for one_pass in unlinked]
+        self.gained = gained
+        self.lost = lost
+        self.rows = sum(len(overlap.weights) for overlap in (*gained, *lost))  # of links, for each draw
 
     @staticmethod
-    def of(layer: Layer, batch: Batch) -> _ByDraws | None:
-        """None unless there is one `random`, and each block of keys stays together in the passes it meets."""
-        link, *others = {node for node in ir.walk(layer.predicate) if isinstance(node, ir.Random)}
-        if others or ir.HEAD in ir.walk(link) or _has_wide_tables(layer, batch):
+    def of(layer: Layer, batch: Batch) -> _DrawCounter | None:
+        """Returns a counter, or None if each draw must be planned after all.
+
+        It needs a single `random`, and passes in which each block of keys stays together.
+        """
+        link, *other_links = {node for node in ir.walk(layer.predicate) if isinstance(node, ir.Random)}
+        widest_table = max((batch.tables[name].shape[3] for name in layer.inputs_for(Use.LINKS)), default=0)
+        if other_links or ir.HEAD in ir.walk(link) or widest_table * len(batch.queries) > MAX_TOTAL_LINKS:
             return None
         raise_faults(layer, batch)
-        linked, unlinked = (ir.substitute(layer.predicate, link, truth) for truth in (ir.TRUE, ir.FALSE))
-        cases = unlinked, ir.And((linked, ir.Not(unlinked))), ir.And((unlinked, ir.Not(linked)))
+        if_linked = ir.substitute(layer.predicate, link, ir.TRUE)
+        if_unlinked = ir.substitute(layer.predicate, link, ir.FALSE)
+
+        def passes_of(pairs: ir.Condition) -> tuple[Pass, ...]:
+            return build_plan(seeing(layer, pairs), batch).passes
+
         try:
-            without, gained, lost = (build_plan(seeing(layer, case), batch).passes for case in cases)
+            unlinked = passes_of(if_unlinked)
+            gained = passes_of(ir.And((if_linked, ir.Not(if_unlinked))))
+            lost = passes_of(ir.And((if_unlinked, ir.Not(if_linked))))
         except PatternError:  # the links kept the layer from a fault, or from too large a bit mask
             return None
-        if any(each.mask or (np.diff(each.keys) < 0).any() for each in (*gained, *lost)):
+        if any(one_pass.mask or (np.diff(one_pass.keys) < 0).any() for one_pass in (*gained, *lost)):
             return None
-        return _ByDraws(without, *([_Overlap(each, link, batch) for each in some] for some in (gained, lost)))
+        return _DrawCounter(
+            unlinked,
+            [_Overlap(one_pass, link, batch) for one_pass in gained],
+            [_Overlap(one_pass, link, batch) for one_pass in lost],
+        )
 
     def pairs(self, layer: Layer, head: int) -> int:
-        gained, lost = (sum(each.pairs(layer, head) for each in some) for some in (self.gained, self.lost))
-        return sum(pairs for heads, pairs in self.without if head in heads) + gained - lost
+        unlinked = sum(pairs for heads, pairs in self.unlinked if head in heads)
+        gained = sum(overlap.pairs(layer, head) for overlap in self.gained)
+        lost = sum(overlap.pairs(layer, head) for overlap in self.lost)
+        return unlinked + gained - lost
 
 
 class _Overlap:
-    """A pass whose keys ascend. One query stands for its neighbours with the same links and intervals."""
+    """Counts the pairs that a draw of `random` has in common with one pass, whose keys must ascend.
 
-    def __init__(self, each: Pass, link: ir.Random, batch: Batch) -> None:
-        tokens = batch.queries
-        row = tokens.position // np.maximum(on_tokens(link.block, tokens, batch.tables), 1)
-        moved = (np.diff(each.lo) != 0).any(axis=0) | (np.diff(each.hi) != 0).any(axis=0)
-        leaders = np.flatnonzero(np.append(True, moved | (np.diff(row[each.queries]) != 0)))
-        weights = np.diff(leaders, append=len(each.queries))
-        order = np.argsort(each.queries[leaders], kind="stable")
-        leaders, self.weights = leaders[order], weights[order]
-        self.link, self.heads = link, each.heads
-        self.lo, self.hi = each.lo[:, leaders], each.hi[:, leaders]
-        self.index = KeyIndex(replace(batch, queries=tokens[each.queries[leaders]]))
-        self.keys_before = np.cumsum(
-            np.bincount(each.keys + 1, minlength=len(batch.keys) + 1), dtype=np.int32
-        )
+    Neighbouring queries often have the same row of links and the same intervals. The first of such a run
+    is its leader: only leaders are counted, each with the run's length as its weight.
+    """
+
+    def __init__(self, one_pass: Pass, link: ir.Random, batch: Batch) -> None:
+        queries = batch.queries
+        link_row = queries.position // np.maximum(on_tokens(link.block, queries, batch.tables), 1)
+        row_changes = np.diff(link_row[one_pass.queries]) != 0
+        intervals_change = np.diff(one_pass.lo).any(axis=0) | np.diff(one_pass.hi).any(axis=0)
+        leaders = np.flatnonzero(np.append(True, row_changes | intervals_change))
+        run_lengths = np.diff(leaders, append=len(one_pass.queries))
+        batch_order = np.argsort(one_pass.queries[leaders], kind="stable")
+        leaders = leaders[batch_order]
+
+        self.link = link
+        self.heads = one_pass.heads
+        self.weights = run_lengths[batch_order]
+        self.lo = one_pass.lo[:, leaders]
+        self.hi = one_pass.hi[:, leaders]
+        self.index = KeyIndex(replace(batch, queries=queries[one_pass.queries[leaders]]))
+        # For each key of the batch, how many of the pass's keys come before it.
+        is_listed = np.bincount(one_pass.keys + 1, minlength=len(batch.keys) + 1)
+        self.keys_before = np.cumsum(is_listed, dtype=np.int32)
 
     def pairs(self, layer: Layer, head: int) -> int:
         if head not in self.heads:
             return 0
         links = link_intervals(self.link, layer, self.index, head)
-        starts, ends = self.keys_before[links.lo], self.keys_before[links.hi]
+        starts = self.keys_before[links.lo]
+        ends = self.keys_before[links.hi]
         return sum(
             int((np.minimum(ends, hi) - np.maximum(starts, lo)).clip(0).sum(axis=0) @ self.weights)
             for lo, hi in zip(self.lo, self.hi, strict=True)

@@ -1,4 +1,12 @@
-"""Likely mistakes in a layer. Each is found by planning the layer with and without a term, and counting."""
+"""Finds likely mistakes in a layer, for `attnspec check`.
+
+A **term** is an operand of `&` or `|`. It has no effect if the layer sees equally many pairs without it, so
+each term is tried by planning the layer both ways and counting. In `local(8) | local(4)` that finds
+`local(4)`. The same plans show queries that see nothing, and conditions that need a bit mask.
+
+There are no real tensors, so inputs are made up (`synthetic.py`), and the lengths are chosen to pass every
+size that the pattern names (`thresholds.py`).
+"""
 
 from __future__ import annotations
 
@@ -6,13 +14,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import count, islice, product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from attnspec.analysis import thresholds
 from attnspec.analysis.counting import candidates, unknown_links, with_stand_ins
-from attnspec.analysis.sequence import without_score
+from attnspec.analysis.sequence import Inputs, without_score
 from attnspec.analysis.synthetic import MAX_ENTRIES, STYLES, synthetic_inputs
 from attnspec.analysis.wording import counted
 from attnspec.compiler import ir
@@ -28,16 +36,19 @@ from attnspec.compiler.planner.build import run_time_plan
 MAX_TERMS = 100
 MAX_MASK_STEPS = 2**31  # pairs under a bit mask, times the pattern's size, over all the terms that are tried
 
-_SHORT = 301  # settles most terms
-_LONGEST, _LONGEST_WITH_BITS = 2**19, 2**13
+_SHORT = 301  # tokens; this settles most terms
+_LONGEST = 2**19  # tokens, over all heads
+_LONGEST_WITH_BITS = 2**13
 _QUICK_ENTRIES = 2**22  # of a made-up input
 _FUTURE = ir.Compare(">", ir.KEY, ir.QUERY)
 _REMEDY = "no query sees a later key. If it should, use `bidirectional` or `ahead`"
 
-Path = tuple[int, ...]
+_TreePath = tuple[int, ...]  # from a pattern's root to one of its nodes: which child to take at each level
 
 
 class Finding(NamedTuple):
+    """One warning about a layer."""
+
     kind: str  # "empty", "no effect", "cut", "bit mask" or "unchecked"
     message: str
 
@@ -45,120 +56,139 @@ class Finding(NamedTuple):
 def lint(
     layer: Layer, heads: int | None = None, length: int | None = None, queries: int | None = None
 ) -> list[Finding]:
-    """At that length, the grid's, or one past the pattern's sizes. Raises what the pattern raises."""
+    """Returns the warnings for a layer. `length` defaults to the grid's, or to one past the pattern's sizes.
+
+    A pattern that fails whatever its inputs hold raises its PatternError.
+
+    >>> from attnspec import parse
+    >>> lint(parse("local(8) | local(4)")[0], length=32)
+    [Finding(kind='no effect', message='`local(4)` has no effect at 32 tokens')]
+    """
     if queries is not None and length is None:
         raise ValueError("got a number of queries, but none of keys: give --seq too")
     if layer.pattern is None:
         return []
-    heads = (heads if layer.depends_on_head else None) or thresholds.representative_heads(layer)
+    if not (heads and layer.depends_on_head):
+        heads = thresholds.representative_heads(layer)
     trial = _Trial(without_score(layer), heads, length, queries)
     return [*trial.empty_rows(), *trial.terms(layer.pattern), *trial.bit_masks()]
 
 
 class _Trial:
+    """A layer's plans at up to three lengths, with one plan at each for every set of made-up inputs.
+
+    The short plans are cheap. The long ones pass the pattern's sizes. The longest are the most that can be
+    afforded, and only confirm a finding. If the caller gives a length, there is just that one.
+    """
+
     def __init__(self, layer: Layer, heads: int, length: int | None, queries: int | None) -> None:
+        self.layer = layer
+        self.heads = heads
         self.queries = queries
-        self.layer, self.heads, self.is_given = layer, heads, length is not None
+        self.is_length_given = length is not None
         self._counts: dict[tuple[ir.Condition, bool, Batch], int | None] = {}
-        # With no q and k, a term is tried where no `top` takes anything, and where one takes all that it may.
-        self._widest = {node: candidates(node, layer.causal) for node in layer.tops}
-        nothing: dict[ir.Links, ir.Condition] = dict.fromkeys(layer.tops, ir.FALSE)
-        # A made-up table of links names only a few keys, so each is also tried as naming them all.
-        tables = unknown_links(layer, layer.inputs_for(Use.LINKS))
-        fullest = [*((node, ir.TRUE) for node in tables if node not in layer.tops), *self._widest.items()]
-        self._choices = [nothing, *(nothing | {node: pairs} for node, pairs in fullest)]
-        self._short = length or _SHORT
         self._error: PatternError | None = None  # the first that made-up inputs met
-        self.plans = self._plans(self._short)
-        has_bits = any(each.masked_pairs for plan in self.plans for each in plan.passes)
-        self.longest = length or (_LONGEST_WITH_BITS if has_bits else _LONGEST // heads)
-        sizes = [1, 1, *thresholds.constants(layer)]
-        least = max(2 * sizes[-1], thresholds.length_past_bounds(layer, heads))
-        # Two strides meet again at their product.
-        wanted = max(2 * least, min(2 * sizes[-1] * sizes[-2], 2**15), _SHORT) + 11
-        if layer.grid:  # tokens past it show in the longest plans
+
+        # With no q and k, what `top` chooses is unknown, and a made-up table of links names only a few keys.
+        # So terms are tried where no `top` takes anything, and where each in turn takes all that it may.
+        self._fullest_tops = {top: candidates(top, layer.causal) for top in layer.tops}
+        empty_tops: dict[ir.Top, ir.Condition] = dict.fromkeys(layer.tops, ir.FALSE)
+        fullest = dict.fromkeys(unknown_links(layer, layer.inputs_for(Use.LINKS)), ir.TRUE)
+        self._link_outcomes = [
+            empty_tops,
+            *(empty_tops | {node: pairs} for node, pairs in (fullest | self._fullest_tops).items()),
+        ]
+
+        self._short_length = length or _SHORT
+        self.short_plans = self._plans(self._short_length)
+        affordable = _LONGEST_WITH_BITS if _has_bit_mask(self.short_plans) else _LONGEST // heads
+        self.longest_length = length or affordable
+        *_, second_size, largest_size = [1, 1, *thresholds.constants(layer)]
+        needed = max(2 * largest_size, thresholds.length_past_bounds(layer, heads))
+        strides_meet = min(2 * largest_size * second_size, 2**15)  # two strides meet again at their product
+        wanted = max(2 * needed, strides_meet, _SHORT) + 11  # so that it is no multiple of a size
+        if layer.grid:  # tokens past the grid show in the longest plans
             wanted = layer.grid.end
-        self.length = length or min(wanted, self.longest)
-        self.passes_constants = self.is_given or (
-            wanted < self.longest if layer.grid else self.length > least
-        )
+        self.long_length = length or min(wanted, self.longest_length)
+        self.is_long_enough = wanted < self.longest_length if layer.grid else self.long_length > needed
+        self.is_long_enough |= self.is_length_given
+
+    @cached_property
+    def long_plans(self) -> list[Plan]:
+        return self.short_plans if self.is_length_given else self._plans(self.long_length)
+
+    @cached_property
+    def longest_plans(self) -> list[Plan]:
+        return self._plans(self.longest_length) if self.longest_length > self.long_length else []
 
     def _plans(self, length: int) -> list[Plan]:
-        plans, layer = [], self.layer
-        for inputs in self._made_up(length):
+        """Returns a plan for each set of made-up inputs on which the pattern does not fail."""
+        layer = self.layer
+        fullest = replace(layer, pattern=with_stand_ins(layer.pattern, self._fullest_tops))
+        plans = []
+        for inputs in self._made_up_inputs(length):
             try:
                 batch = read_batch(layer, length, queries=self.queries, heads=self.heads, inputs=inputs)
                 if layer.tops:
-                    run_time_plan(layer, batch)  # raises for their arguments
-                widest = replace(layer, pattern=with_stand_ins(layer.pattern, self._widest))
-                plans.append(build_plan(widest, batch))
+                    run_time_plan(layer, batch)  # only to raise for their arguments
+                plans.append(build_plan(fullest, batch))
             except PatternError as error:
-                if length == self._short and not layer.inputs_for(Use.TOKEN | Use.INDEX):
-                    raise
+                if length == self._short_length and not layer.inputs_for(Use.TOKEN | Use.INDEX):
+                    raise  # no made-up value is to blame
                 self._error = self._error or error
         return plans
 
-    def _made_up(self, length: int) -> Iterator[dict[str, Any]]:
-        layer, limit = self.layer, MAX_ENTRIES if self.is_given else _QUICK_ENTRIES
+    def _made_up_inputs(self, length: int) -> Iterator[Inputs]:
+        """Yields a set of inputs in each style, or one empty set if the pattern reads none."""
+        layer = self.layer
+        limit = MAX_ENTRIES if self.is_length_given else _QUICK_ENTRIES
         try:
             for seed in range(STYLES if layer.inputs_for(Use.PATTERN) else 1):
-                yield (
-                    inputs := synthetic_inputs(
-                        layer,
-                        1,
-                        length,
-                        self.heads,
-                        self.heads,
-                        seed,
-                        queries=self.queries,
-                        max_entries=limit,
-                    )
+                inputs = synthetic_inputs(
+                    layer, 1, length, self.heads, self.heads, seed, queries=self.queries, max_entries=limit
                 )
+                yield inputs
         except PatternError as error:
             self._error = self._error or error
             return
         # A window for each head may be narrower than any term beside it, or wider.
-        for entry in (0, length) if layer.inputs_for(Use.INDEX) else ():
-            yield inputs | {
-                name: np.full(inputs[name].shape, entry, np.int32) for name in layer.inputs_for(Use.INDEX)
-            }
-
-    @cached_property
-    def long_plans(self) -> list[Plan]:
-        return self.plans if self.is_given else self._plans(self.length)
-
-    @cached_property
-    def longest_plans(self) -> list[Plan]:
-        """Only a term that seems to have no effect is tried on these."""
-        return self._plans(self.longest) if self.longest > self.length else []
+        if indexed := layer.inputs_for(Use.INDEX):
+            for entry in (0, length):
+                yield inputs | {name: np.full(inputs[name].shape, entry, np.int32) for name in indexed}
 
     def empty_rows(self) -> Iterator[Finding]:
         """Finds the queries that see nothing, whatever the inputs hold and whatever `top` chooses."""
-        if not (plans := self.long_plans or self.plans):
+        plans = self.long_plans or self.short_plans
+        if not plans:
             return
         plan = plans[0]
         if self.layer.inputs_for(Use.PATTERN):
-            pattern = _without_inputs(with_stand_ins(self.layer.pattern, self._widest))
+            pattern = _without_inputs(with_stand_ins(self.layer.pattern, self._fullest_tops))
             try:
                 plan = build_plan(replace(self.layer, pattern=pattern), plan.batch)
             except PatternError:  # an input guarded a division, or kept a bit mask small
                 return
-        length = len(plan.batch.queries)
-        empty = np.ones((self.heads, length), bool)
-        for each in plan.passes:
-            empty[np.ix_(np.array(each.heads), each.queries[each.keys_per_query() > 0])] = False
-        if len(queries := plan.batch.queries.position[empty.any(axis=0)]):
-            listed = ", ".join(map(str, queries[:4])) + ", …" * (len(queries) > 4)
-            where = (
-                "" if (empty == empty[0]).all() else f" on some heads, such as {empty.any(axis=1).argmax()}"
-            )
-            share = f"{len(queries):,} of {length:,} queries"
-            hint = " (with as many keys; see --queries)" * (self.layer.cross and self.queries is None)
-            yield Finding("empty", f"{share} see nothing{where}, and give zeros: i = {listed}{hint}")
+        queries = plan.batch.queries
+        is_empty = np.ones((self.heads, len(queries)), bool)
+        for one_pass in plan.passes:
+            with_keys = one_pass.queries[one_pass.keys_per_query() > 0]
+            is_empty[np.ix_(np.array(one_pass.heads), with_keys)] = False
+        positions = queries.position[is_empty.any(axis=0)]
+        if not len(positions):
+            return
+        message = f"{len(positions):,} of {len(queries):,} queries see nothing"
+        if (is_empty != is_empty[0]).any():
+            message += f" on some heads, such as {is_empty.any(axis=1).argmax()}"
+        message += f", and give zeros: i = {', '.join(map(str, positions[:4]))}"
+        if len(positions) > 4:
+            message += ", …"
+        if self.layer.cross and self.queries is None:
+            message += " (with as many keys; see --queries)"
+        yield Finding("empty", message)
 
     def bit_masks(self) -> Iterator[Finding]:
-        passes = (each for plan in (*self.plans, *self.long_plans) for each in plan.passes)
-        if any(each.masked_pairs for each in passes):
+        """Finds a condition that the planner can only test pair by pair."""
+        if _has_bit_mask([*self.short_plans, *self.long_plans]):
             yield Finding(
                 "bit mask",
                 "a condition with no structure needs a bit mask: time and memory follow the pairs that it "
@@ -166,88 +196,112 @@ class _Trial:
             )
 
     def terms(self, pattern: ir.Condition) -> Iterator[Finding]:
+        """Finds the terms that have no effect, and those that causality cuts in whole or in part."""
         if not self.long_plans and self._error:
             yield Finding("unchecked", f"its terms are not checked: no made-up input would do. {self._error}")
             return
-        if not (self.passes_constants and self.long_plans):
-            yield Finding(
-                "unchecked",
-                f"its terms are not checked: {self.length:,} tokens did not settle them; try --seq",
-            )
+        if not (self.is_long_enough and self.long_plans):
+            cause = f"{self.long_length:,} tokens did not settle them; try --seq"
+            yield Finding("unchecked", f"its terms are not checked: {cause}")
             return
-        pattern = pattern if isinstance(pattern, ir.Or) else ir.Or((pattern,))
-        for plan in (*self.plans, *self.long_plans):
-            self._counts[with_stand_ins(pattern, self._widest), self.layer.causal, plan.batch] = plan.pairs
-        most = self._affordable_terms(pattern)
-        terms = list(islice(_operands(pattern), most + 1))
-        if len(terms) > most:
-            yield Finding("unchecked", f"only its last {counted(most, 'term')} can be checked quickly")
-        dropped: list[Path] = []
-        for path, term, absent in terms[:most]:
-            if any(path[: len(start)] == start for start in dropped):
+        causal = self.layer.causal
+        if not isinstance(pattern, ir.Or):
+            pattern = ir.Or((pattern,))  # so that the whole pattern is a term too
+        for plan in (*self.short_plans, *self.long_plans):  # these counts are known already
+            self._counts[with_stand_ins(pattern, self._fullest_tops), causal, plan.batch] = plan.pairs
+        affordable = self._affordable_terms(pattern)
+        terms = list(islice(_terms(pattern), affordable + 1))
+        if len(terms) > affordable:
+            yield Finding("unchecked", f"only its last {counted(affordable, 'term')} can be checked quickly")
+
+        dropped: list[_TreePath] = []
+        for path, term, neutral in terms[:affordable]:
+            is_inside_dropped = any(path[: len(start)] == start for start in dropped)
+            if is_inside_dropped:
                 continue
-            without = _put(pattern, path, absent)
-            if self._differ(pattern, without, self.layer.causal):
+            without = _replaced(pattern, path, neutral)
+            if self._differ(pattern, without, causal):
                 continue
-            if self._differ(pattern, without, self.layer.causal, self.longest_plans):
+            if self._differ(pattern, without, causal, self.longest_plans):
                 continue
-            if self._is_all_ahead(term):
-                yield Finding("cut", f"causality cuts all of `{pattern_text(term)}`: {_REMEDY}")
-            else:
-                longest = self.longest if self.longest_plans else self.length
-                tried = f"at {longest:,} tokens" + ", on made-up inputs" * bool(
-                    self.layer.inputs_for(Use.PATTERN)
-                )
-                yield Finding("no effect", f"`{pattern_text(term)}` has no effect {tried}")
-            pattern, dropped = without, [*dropped, path]  # of two that repeat each other, only one can go
-        for leaf in islice(dict.fromkeys(_leaves(pattern)), MAX_TERMS if self.layer.causal else 0):
-            if self._reaches_ahead(leaf):
-                yield Finding("cut", f"causality cuts part of `{pattern_text(leaf)}`: {_REMEDY}")
+            yield self._useless_term(term)
+            pattern = without  # of two terms that repeat each other, only one can go
+            dropped.append(path)
+        if causal:
+            for leaf in islice(dict.fromkeys(_leaves(pattern)), MAX_TERMS):
+                if self._reaches_ahead(leaf):
+                    yield Finding("cut", f"causality cuts part of `{pattern_text(leaf)}`: {_REMEDY}")
 
     def _affordable_terms(self, pattern: ir.Condition) -> int:
-        """Trying a term plans the layer again, and so makes its bit masks again."""
-        masks = (
-            each.mask for plan in self.long_plans for each in plan.passes if isinstance(each.mask, BitMask)
-        )
-        steps = sum(8 * mask.bits.nbytes for mask in masks) * sum(1 for _ in ir.walk(pattern))
-        return min(max(MAX_MASK_STEPS // max(steps, 1), 1), MAX_TERMS)
+        """Returns how many terms to try. Each try plans the layer again, and so makes its bit masks again."""
+        masks = (one_pass.mask for plan in self.long_plans for one_pass in plan.passes)
+        bits = sum(8 * mask.bits.nbytes for mask in masks if isinstance(mask, BitMask))
+        steps_per_term = bits * sum(1 for _ in ir.walk(pattern))
+        return min(max(MAX_MASK_STEPS // max(steps_per_term, 1), 1), MAX_TERMS)
 
-    def _is_all_ahead(self, term: ir.Condition) -> bool:
-        if not self.layer.causal or isinstance(term, ir.Ahead):
-            return False
-        return not self._differ(term, ir.FALSE, True) and self._differ(term, ir.FALSE, False)
+    def _useless_term(self, term: ir.Condition) -> Finding:
+        """Returns the warning for a term with no effect. It blames causality if all its keys lie ahead."""
+        is_under_causality = self.layer.causal and not isinstance(term, ir.Ahead)
+        if (
+            is_under_causality
+            and self._is_empty(term, causal=True)
+            and not self._is_empty(term, causal=False)
+        ):
+            return Finding("cut", f"causality cuts all of `{pattern_text(term)}`: {_REMEDY}")
+        length = self.longest_length if self.longest_plans else self.long_length
+        inputs = ", on made-up inputs" if self.layer.inputs_for(Use.PATTERN) else ""
+        return Finding("no effect", f"`{pattern_text(term)}` has no effect at {length:,} tokens{inputs}")
 
     def _reaches_ahead(self, leaf: ir.Condition) -> bool:
-        """Whether it goes out of its way to say which later keys it sees, as `window(3, 4)` does."""
-        if not isinstance(leaf, ir.Named):
+        """Returns whether it goes out of its way to say which later keys it sees, as `window(3, 4)` does."""
+        if not isinstance(leaf, ir.Named):  # then only a distance such as `abs(i - j)` does
             distances = (node for node in ir.walk(leaf) if isinstance(node, ir.Abs))
             return any({ir.QUERY, ir.KEY} <= set(ir.walk(node)) for node in distances)
-        return any(
-            not self._differ(leaf.body, without := _put(leaf.body, path, absent), True)
-            and self._differ(leaf.body, without, False)
-            and self._differ(ir.And((_FUTURE, part)), ir.FALSE, False)
-            for path, part, absent in _operands(leaf.body)
-        )
+        # A built-in does if a term of its body matters only for later keys, and admits some of them.
+        for path, term, neutral in _terms(leaf.body):
+            without = _replaced(leaf.body, path, neutral)
+            if (
+                not self._differ(leaf.body, without, causal=True)
+                and self._differ(leaf.body, without, causal=False)
+                and not self._is_empty(ir.And((_FUTURE, term)), causal=False)
+            ):
+                return True
+        return False
+
+    def _is_empty(self, pattern: ir.Condition, causal: bool) -> bool:
+        return not self._differ(pattern, ir.FALSE, causal)
 
     def _differ(
         self, pattern: ir.Condition, other: ir.Condition, causal: bool, plans: list[Plan] | None = None
     ) -> bool:
-        """One holds the other, so the counts tell. A term that guards against an error has an effect."""
-        plans = [*self.plans, *self.long_plans] if plans is None else plans
-        for plan, choice in product(plans, self._choices):
-            counts = [self._count(with_stand_ins(x, choice), causal, plan.batch) for x in (pattern, other)]
-            if None in counts or counts[0] != counts[1]:
+        """Returns whether two patterns see different pairs on the batch of any of the plans.
+
+        One pattern must contain the other, so that their counts tell. One that fails counts as different:
+        a term that guards against an error has an effect. `plans` defaults to the short and the long ones.
+        """
+        if plans is None:
+            plans = [*self.short_plans, *self.long_plans]
+        for plan, outcome in product(plans, self._link_outcomes):
+            pairs = self._count(with_stand_ins(pattern, outcome), causal, plan.batch)
+            other_pairs = self._count(with_stand_ins(other, outcome), causal, plan.batch)
+            if pairs is None or pairs != other_pairs:
                 return True
         return False
 
     def _count(self, pattern: ir.Condition, causal: bool, batch: Batch) -> int | None:
-        if (key := (pattern, causal, batch)) not in self._counts:
+        """Returns the pattern's pairs on the batch, or None if it fails there."""
+        key = pattern, causal, batch
+        if key not in self._counts:
             layer = replace(self.layer, pattern=pattern if causal else _without_ahead(pattern), causal=causal)
             try:
                 self._counts[key] = build_plan(layer, batch).pairs
             except PatternError:
                 self._counts[key] = None
         return self._counts[key]
+
+
+def _has_bit_mask(plans: list[Plan]) -> bool:
+    return any(one_pass.masked_pairs for plan in plans for one_pass in plan.passes)
 
 
 def _without_inputs(node: ir.Condition, outcome: bool = True) -> ir.Condition:
@@ -260,9 +314,9 @@ def _without_inputs(node: ir.Condition, outcome: bool = True) -> ir.Condition:
         return node
     if isinstance(node, ir.Compare) and _on_diagonal(node.left) == _on_diagonal(node.right):
         # No input changes how a token compares with itself: `time[j] < time[i]` never holds at i == j.
-        on_diagonal = node.op in ("<=", "==", ">=")
-        if on_diagonal != outcome:
-            return ir.Compare("==" if on_diagonal else "!=", ir.QUERY, ir.KEY)
+        holds_on_diagonal = node.op in ("<=", "==", ">=")
+        if holds_on_diagonal != outcome:
+            return ir.Compare("==" if holds_on_diagonal else "!=", ir.QUERY, ir.KEY)
     return ir.Truth(outcome)
 
 
@@ -273,18 +327,19 @@ def _on_diagonal(node: ir.Node) -> ir.Node:
     return ir.QUERY if node == ir.KEY else ir.map_children(node, _on_diagonal)
 
 
-def _operands(node: ir.Node, path: Path = ()) -> Iterator[tuple[Path, ir.Condition, ir.Truth]]:
-    """Each operand of `&` and `|` outside built-ins, last first, with what stands for its absence."""
+def _terms(node: ir.Node, path: _TreePath = ()) -> Iterator[tuple[_TreePath, ir.Condition, ir.Truth]]:
+    """Yields each term outside built-ins, last first: its path, itself, and what stands for its absence."""
     if isinstance(node, ir.Not | ir.Ahead):
-        yield from _operands(node.term, (*path, 0))
+        yield from _terms(node.term, (*path, 0))
     elif isinstance(node, ir.And | ir.Or):
+        neutral = ir.Truth(isinstance(node, ir.And))  # `x & true` and `x | false` are both `x`
         for index, term in reversed(list(enumerate(node.terms))):
-            yield (*path, index), term, ir.Truth(isinstance(node, ir.And))
-            yield from _operands(term, (*path, index))
+            yield (*path, index), term, neutral
+            yield from _terms(term, (*path, index))
 
 
 def _leaves(node: ir.Node) -> Iterator[ir.Condition]:
-    """The built-ins and comparisons that causality applies to."""
+    """Yields the built-ins and comparisons that causality applies to: those outside `ahead`."""
     if isinstance(node, ir.Named | ir.Compare):
         yield node
     elif isinstance(node, ir.And | ir.Or | ir.Not):
@@ -292,14 +347,18 @@ def _leaves(node: ir.Node) -> Iterator[ir.Condition]:
             yield from _leaves(child)
 
 
-def _put(node: ir.Condition, path: Path, new: ir.Condition) -> ir.Condition:
+def _replaced(node: ir.Condition, path: _TreePath, new: ir.Condition) -> ir.Condition:
+    """Returns the tree with `new` at the end of the path."""
     if not path:
         return new
-    indices = count()
-    return ir.map_children(node, lambda part: _put(part, path[1:], new) if next(indices) == path[0] else part)
+    child_numbers = count()
+    return ir.map_children(
+        node, lambda child: _replaced(child, path[1:], new) if next(child_numbers) == path[0] else child
+    )
 
 
 def _without_ahead(node: ir.Condition) -> ir.Condition:
+    """Returns the pattern for a layer that is not causal, where `ahead(x)` is written `j > i & x`."""
     if isinstance(node, ir.Ahead):
         return ir.And((_FUTURE, node.term))
     return ir.map_children(node, _without_ahead)

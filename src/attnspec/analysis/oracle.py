@@ -1,16 +1,22 @@
-"""What a layer means, in numpy: its mask, its attention and that attention's gradients."""
+"""`attnspec.mask` and `attnspec.reference`: what a layer means, computed the slow and plain way in numpy.
+
+These are the oracle that `verify` and the tests hold every kernel to. This module only reads and checks a
+caller's arguments. The arithmetic is in `backends/reference/`, which evaluates the pattern on every pair and
+shares no code with the planner. Tensors are accepted, but torch is never imported.
+
+A token's **slot** is its index on the length axis of the array that holds it (see `compiler/batch/`).
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from attnspec.analysis.sequence import heads_around, query_count
+from attnspec.analysis.sequence import Inputs, heads_around, query_count
 from attnspec.backends import arguments
 from attnspec.backends.reference.attention import Attention, Floats, mask_blocks
 from attnspec.backends.reference.top import top_table
@@ -24,7 +30,7 @@ from attnspec.compiler.batch import (
     read_sequence,
     with_links,
 )
-from attnspec.compiler.inputs import CallSizes, Use, check_shape, is_per_token
+from attnspec.compiler.inputs import CallSizes, Use, check_shape
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
 
@@ -32,11 +38,13 @@ MAX_MASK_CELLS = 2**32
 
 
 class ReferenceGradients(NamedTuple):
+    """The gradients of `reference` with respect to its arguments, each in its argument's shape."""
+
     q: Floats
     k: Floats
     v: Floats
     sink_logits: Floats | None
-    inputs: dict[str, Floats]  # of each floating input, by its name
+    inputs: dict[str, Floats]  # of each floating-point input, by its name
 
 
 def mask(
@@ -45,7 +53,7 @@ def mask(
     head: int = 0,
     attention_mask: ArrayLike | None = None,
     document_ids: ArrayLike | None = None,
-    inputs: Mapping[str, ArrayLike] | None = None,
+    inputs: Inputs | None = None,
     *,
     queries: int | None = None,
     query_mask: ArrayLike | None = None,
@@ -53,16 +61,36 @@ def mask(
     heads: int | None = None,
     rows: ArrayLike | None = None,
 ) -> Bools:
-    """(queries, n), true where the query of a row sees the key of a column, for one sequence.
+    """Returns one head's mask for one sequence, as (queries, n): true where a query sees a key.
 
-    `queries` defaults to `n`, the keys. Outside a `cross` file, fewer are the last positions.
-    `rows` picks some queries, for a result of (len(rows), n). `heads` matters only to an input with
-    one entry for each KV head; it defaults to the file's `model heads`, and then to one head an entry.
-    A leading batch axis may be left out, `b` is 0, and a score plays no part.
+    The arrays may leave out their leading batch axis. `b` is 0, and a score plays no part.
+
+    Args:
+        layer: One layer, or its text.
+        n: The number of keys.
+        head: The query head.
+        attention_mask: (n,). Zero or false marks padding.
+        document_ids: (n,). Each run of equal ids is a document, and no pair crosses from one to another.
+        inputs: The arrays that the pattern reads, by name.
+        queries: The number of queries, by default `n`. Outside a `cross` file, fewer are the last tokens.
+        query_mask, query_document_ids: (queries,). The same for the queries, if they have their own.
+        heads: The number of query heads. It matters only to an input with one entry for each KV head. It
+            defaults to the file's, and then to one head for each entry.
+        rows: Picks some queries, for a result of (len(rows), n).
+
+    Raises:
+        ValueError: If an input is missing, an argument does not fit, the pattern has `top`, or the result
+            would have more than 2³² cells.
+
+    >>> mask("local(2)", 3).astype(int).tolist()
+    [[1, 0, 0], [1, 1, 0], [0, 1, 1]]
     """
-    layer, n, head = as_layer(layer), operator.index(n), operator.index(head)
-    count = query_count(n, queries)
-    if n * (height := count if rows is None else np.size(rows)) > MAX_MASK_CELLS:
+    layer = as_layer(layer)
+    n = operator.index(n)
+    head = operator.index(head)
+    queries = query_count(n, queries)
+    height = queries if rows is None else np.size(rows)
+    if n * height > MAX_MASK_CELLS:
         raise ValueError(
             f"a dense mask of {height:,} × {n:,} tokens is past the limit of {MAX_MASK_CELLS:,} cells: "
             "pass rows=, or use block_mask"
@@ -70,7 +98,7 @@ def mask(
     batch = read_sequence(
         layer,
         n,
-        queries=count,
+        queries=queries,
         query_mask=query_mask,
         query_document_ids=query_document_ids,
         heads=heads_around(layer, head, heads, inputs),
@@ -78,11 +106,11 @@ def mask(
         document_ids=document_ids,
         inputs=inputs,
     )
-    batch, order = sample_rows(batch, rows, count)
-    seen = np.zeros((order.max(initial=-1) + 1, n), bool)
-    for seeing, keys, block in mask_blocks(layer, batch, head):
-        seen[np.ix_(seeing.slot, keys.slot)] = block
-    return seen if rows is None else seen[order]
+    batch, row_slots = sample_rows(batch, rows, queries)
+    seen = np.zeros((row_slots.max(initial=-1) + 1, n), bool)
+    for block_queries, block_keys, block in mask_blocks(layer, batch, head):
+        seen[np.ix_(block_queries.slot, block_keys.slot)] = block
+    return seen if rows is None else seen[row_slots]
 
 
 def reference(
@@ -91,17 +119,57 @@ def reference(
     k: ArrayLike,
     v: ArrayLike,
     *,
+    attention_mask: ArrayLike | None = None,
+    document_ids: ArrayLike | None = None,
+    query_mask: ArrayLike | None = None,
+    query_document_ids: ArrayLike | None = None,
+    inputs: Inputs | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sink_logits: ArrayLike | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: int | None = None,
     return_lse: bool = False,
     rows: ArrayLike | None = None,
-    **keywords: Any,
 ) -> Any:
-    """Attention in float64, from arrays or tensors. It takes a compiled layer's keywords, but for `cache`.
+    """Returns a layer's attention as a float64 numpy array of (batch, heads, queries, value_dim).
 
-    `rows` picks some queries, so that a long input can be checked. Dropout needs a `dropout_seed`.
+    Arguments may be arrays or tensors. Those not listed here are as for a compiled layer's call.
+
+    Args:
+        layer: One layer, or its text.
+        q: (batch, heads, queries, head_dim).
+        k, v: (batch, kv_heads, keys, head_dim) and (batch, kv_heads, keys, value_dim).
+        dropout_seed: Needed with `dropout_p`, since the reference draws nothing itself.
+        return_lse: Return a pair: the output, and each query's log-sum-exp as (batch, heads, queries).
+        rows: Picks some queries, so that a long input can be checked. The result has only those.
+
+    Raises:
+        ValueError: If an input is missing, or an argument does not fit.
+
+    >>> zeros = np.zeros((1, 1, 3, 1))  # equal scores, so each output is the mean of the values seen
+    >>> reference("local(2)", zeros, zeros, np.reshape([2, 4, 8], (1, 1, 3, 1))).ravel().tolist()
+    [2.0, 3.0, 6.0]
     """
-    attention, order = _attention(as_layer(layer), q, k, v, rows, **keywords)
-    out, lse = (result[:, :, order] for result in attention.forward())
-    return (out, lse.sum(-1)) if return_lse else out
+    attention, row_slots = _read_call(
+        as_layer(layer),
+        q,
+        k,
+        v,
+        rows=rows,
+        attention_mask=attention_mask,
+        document_ids=document_ids,
+        query_mask=query_mask,
+        query_document_ids=query_document_ids,
+        inputs=inputs,
+        scale=scale,
+        softcap=softcap,
+        sink_logits=sink_logits,
+        dropout_p=dropout_p,
+        dropout_seed=dropout_seed,
+    )
+    out, lse_parts = (result[:, :, row_slots] for result in attention.forward())
+    return (out, lse_parts.sum(-1)) if return_lse else out
 
 
 def reference_gradients(
@@ -113,60 +181,66 @@ def reference_gradients(
     grad_lse: ArrayLike | None = None,
     **keywords: Any,
 ) -> ReferenceGradients:
-    """The gradients of `reference`, given those of its output and of its log-sum-exp."""
-    attention, _ = _attention(as_layer(layer), q, k, v, None, **keywords)
+    """Returns the gradients of `reference`, given those of its output and of its log-sum-exp.
+
+    It takes the keywords of `reference`, but for `return_lse` and `rows`.
+    """
+    attention, _ = _read_call(as_layer(layer), q, k, v, rows=None, **keywords)
     out, lse = attention.forward()
     delta = attention.row_delta(out, _floats(grad_out), None if grad_lse is None else _floats(grad_lse))
-    grad_q, grad_k, grad_v, of_inputs = attention.backward(lse, delta, _floats(grad_out))
-    return ReferenceGradients(grad_q, grad_k, grad_v, attention.sink_gradient(lse, delta), of_inputs)
+    grad_q, grad_k, grad_v, grad_inputs = attention.backward(lse, delta, _floats(grad_out))
+    return ReferenceGradients(grad_q, grad_k, grad_v, attention.sink_gradient(lse, delta), grad_inputs)
 
 
-def _attention(
+def _read_call(
     layer: Layer,
-    q: Any,
-    k: Any,
-    v: Any,
-    rows: ArrayLike | None,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
     *,
-    attention_mask: Any = None,
-    document_ids: Any = None,
-    query_mask: Any = None,
-    query_document_ids: Any = None,
-    inputs: Mapping[str, Any] | None = None,
+    rows: ArrayLike | None,
+    inputs: Inputs | None = None,
     scale: float | None = None,
     softcap: float | None = None,
-    sink_logits: Any = None,
+    sink_logits: ArrayLike | None = None,
     dropout_p: float = 0.0,
     dropout_seed: int | None = None,
+    **masks_and_documents: Any,
 ) -> tuple[Attention, Ints]:
+    """Checks the arguments of `reference`. Returns the call to run, and where each of `rows` is in it."""
     q, k, v = map(_floats, (q, k, v))
     sinks = None if sink_logits is None else _floats(sink_logits)
     arguments.check_shapes(q.shape, k.shape, v.shape)
-    arguments.check_sink_logits(layer.options, None if sinks is None else sinks.shape, q.shape[1])
+    batch_size, heads, queries, head_dim = q.shape
+    _, kv_heads, keys, _ = k.shape
+    arguments.check_sink_logits(layer.options, None if sinks is None else sinks.shape, heads)
     arguments.check_dropout(dropout_p)
     if dropout_p and dropout_seed is None:
         raise ValueError("the reference draws nothing itself: with dropout_p, pass dropout_seed")
-    named = {name: _on_host(value) for name, value in by_lower_case_name(inputs).items()}
-    check_input_names(layer, layer.inputs_for(Use.ANY), named)
-    named = {name: _array(named[name]) for name in layer.inputs_for(Use.ANY)}
-    batch = read_batch(
+
+    offered = {name: _on_host(value) for name, value in by_lower_case_name(inputs).items()}
+    check_input_names(layer, layer.inputs_for(Use.ANY), offered)
+    arrays = {name: _array(offered[name]) for name in layer.inputs_for(Use.ANY)}
+    whole = read_batch(
         layer,
-        k.shape[2],
-        queries=q.shape[2],
-        heads=q.shape[1],
-        batch_size=len(q),
-        attention_mask=_on_host(attention_mask),
-        document_ids=_on_host(document_ids),
-        query_mask=_on_host(query_mask),
-        query_document_ids=_on_host(query_document_ids),
-        inputs=named,
+        keys,
+        queries=queries,
+        heads=heads,
+        batch_size=batch_size,
+        inputs=arrays,
+        **{name: _on_host(array) for name, array in masks_and_documents.items()},
     )
-    sizes = CallSizes(len(q), q.shape[1], q.shape[2], k.shape[2], k.shape[1], cross=layer.cross)
+    # The batch has checked the inputs with an integer for each token, and carries them. The rest are tables.
+    on_tokens = {name for name, spec in layer.input_specs.items() if spec.is_per_token}
+    on_tokens &= whole.keys.values.keys()
+    sizes = CallSizes(batch_size, heads, queries, keys, kv_heads, cross=layer.cross)
     for name, axes in layer.input_axes.items():
-        if not (is_per_token(axes) and name in batch.keys.values):
-            check_shape(name, axes, named[name].shape, sizes)
-    whole, (batch, order) = batch, sample_rows(batch, rows, q.shape[2])
-    batch = with_links(batch, choices(layer, with_queries(whole, rows), q, k), len(q))
+        if name not in on_tokens:
+            check_shape(name, axes, arrays[name].shape, sizes)
+    score_tables = {name: arrays[name] for name in layer.inputs_for(Use.SCORE) if name not in on_tokens}
+
+    batch, row_slots = sample_rows(whole, rows, queries)
+    batch = with_links(batch, choices(layer, with_queries(whole, rows), q, k), batch_size)
     scale = arguments.settle_scale(layer.options, scale)
     attention = Attention(
         layer,
@@ -174,53 +248,58 @@ def _attention(
         q if rows is None else q[:, :, np.unique(np.asarray(rows, np.int64))],
         k,
         v,
-        q.shape[3] ** -0.5 if scale is None else scale,
+        head_dim**-0.5 if scale is None else scale,
         arguments.settle_softcap(layer.options, softcap),
         layer.options.alibi,
         sinks,
         dropout_p,
         dropout_seed or 0,
         layer.options.score,
-        {
-            x: named[x]
-            for x in layer.inputs_for(Use.SCORE)
-            if x not in batch.keys.values or not layer.input_specs[x].is_per_token
-        },
+        score_tables,
     )
-    return attention, order
+    return attention, row_slots
 
 
-def choices(layer: Layer, batch: Batch, q: Any, k: Any) -> dict[str, Ints]:
-    """The table of each `top`."""
+def choices(layer: Layer, batch: Batch, q: ArrayLike, k: ArrayLike) -> dict[str, Ints]:
+    """Returns the blocks that each `top` of the layer chooses from q and k, as a table of links by name."""
     return {top.table: top_table(top, layer, batch, _floats(q), _floats(k)) for top in layer.tops}
 
 
 def with_queries(batch: Batch, rows: ArrayLike | None) -> Batch:
-    """With only the queries in those slots."""
+    """Returns the batch with only the queries in the slots `rows`. None keeps them all."""
     return batch if rows is None else replace(batch, queries=batch.queries[np.isin(batch.queries.slot, rows)])
 
 
 def sample_rows(batch: Batch, rows: ArrayLike | None, count: int) -> tuple[Batch, Ints]:
-    """The batch with only those queries, in consecutive slots, and the slot that each of `rows` went to."""
+    """Returns the batch with only those of its `count` queries, moved to the slots 0, 1, and so on.
+
+    It also returns the slot that each of `rows` went to: rows [9, 3, 9] go to [1, 0, 1].
+    """
     if rows is None:
         return batch, np.arange(count)
     if np.size(rows) and (np.ndim(rows) != 1 or np.asarray(rows).dtype.kind not in "iu"):
         raise ValueError(f"rows is {rows!r}; expected a list of query numbers")
-    wanted, order = np.unique(np.asarray(rows, np.int64), return_inverse=True)
+    wanted, row_slots = np.unique(np.asarray(rows, np.int64), return_inverse=True)
     if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < count:
         raise ValueError(f"rows run from {wanted[0]} to {wanted[-1]}; expected 0 to {count - 1}")
     queries = with_queries(batch, wanted).queries
-    return replace(batch, queries=replace(queries, slot=np.searchsorted(wanted, queries.slot))), order
+    return replace(batch, queries=replace(queries, slot=np.searchsorted(wanted, queries.slot))), row_slots
+
+
+def _is_tensor(value: object) -> bool:
+    return hasattr(value, "detach")
 
 
 def _on_host(value: Any) -> Any:
-    return value.detach().cpu() if hasattr(value, "detach") else value
+    """Returns a tensor on the CPU and outside autograd, and anything else as it is."""
+    return value.detach().cpu() if _is_tensor(value) else value
 
 
-def _array(value: Any) -> Any:
-    return _floats(value) if hasattr(value, "detach") and value.is_floating_point() else np.asarray(value)
+def _array(value: Any) -> NDArray[Any]:
+    """Returns an input as a numpy array. Integers stay integers."""
+    return _floats(value) if _is_tensor(value) and value.is_floating_point() else np.asarray(value)
 
 
 def _floats(value: Any) -> Floats:
-    """numpy has no bfloat16, so a tensor widens before it converts."""
-    return _on_host(value).double().numpy() if hasattr(value, "detach") else np.asarray(value, np.float64)
+    """Returns a float64 array. A tensor widens before it converts, since numpy has no bfloat16."""
+    return _on_host(value).double().numpy() if _is_tensor(value) else np.asarray(value, np.float64)

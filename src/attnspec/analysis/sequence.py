@@ -1,4 +1,11 @@
-"""The tokens that an analysis looks at, and each layer's plan on them."""
+"""What an analysis looks at, in the place of a real call's tensors: the tokens, the heads and the layers.
+
+A real call has q and k to tell it the lengths and the number of heads. An analysis has a `TokenSequence`,
+which makes the planner's `Batch` for any layer. Most layers of a stack repeat, so the first functions here
+group equal layers, and an analysis then works once for each group.
+
+`Batch`, slots and positions are explained in `compiler/batch/`; plans and passes in `compiler/plan/`.
+"""
 
 from __future__ import annotations
 
@@ -10,61 +17,90 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Batch, Ints, Tokens, by_lower_case_name, read_sequence
+from attnspec.compiler.batch import Batch, Ints, by_lower_case_name, read_sequence
 from attnspec.compiler.inputs import Use, slot_axes
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.plan import Pass, Plan
+from attnspec.compiler.plan import Plan
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.simplify.forms import identity
 from attnspec.dsl import limits
+
+Inputs = Mapping[str, ArrayLike]  # the arrays for a file's `input` statements, by name
+
+_RANDOM_QUERIES_PER_PLAN = 2**18  # summed over the plan's heads
 
 
 def same_pattern(
     layers: Iterable[Layer], also: Callable[[Layer], Hashable] = lambda layer: layer.model.heads
 ) -> list[list[Layer]]:
-    """Layers equal in pattern and in `also`, in order of first appearance. `random`'s links still differ."""
+    """Returns the layers in groups that are equal in their pattern and in `also`, in order of appearance.
+
+    The layers of a group may still see different pairs, since `random` draws anew in each.
+    """
     groups: dict[Hashable, list[Layer]] = {}
-    repeats: dict[Hashable, list[Layer]] = {}  # repeated layers share their trees, which are slow to hash
+    # A pattern's tree is slow to hash, but repeats of a layer share one, so its `id` is tried first.
+    group_of_repeats: dict[Hashable, list[Layer]] = {}
     for layer in layers:
         options = id(layer.options.score), replace(layer.options, score=None)
-        shared = id(layer.pattern), options, layer.model, layer.mixer
-        if shared not in repeats:
-            repeats[shared] = groups.setdefault((layer.pattern, also(layer)), [])
-        repeats[shared].append(layer)
+        repeat = id(layer.pattern), options, layer.model, layer.mixer
+        if repeat not in group_of_repeats:
+            group_of_repeats[repeat] = groups.setdefault((layer.pattern, also(layer)), [])
+        group_of_repeats[repeat].append(layer)
     return list(groups.values())
 
 
 def distinct_layers(layout: Layout) -> list[list[Layer]]:
+    """Returns the layers in groups that are written alike: in pattern, options, sizes and mixer."""
     return same_pattern(layout, lambda layer: (layer.options, layer.model, layer.mixer))
 
 
 def distinct_attention_layers(layout: Layout) -> list[list[Layer]]:
-    """Of the sizes, only those of a call set layers apart."""
-    layers = (layer for layer in layout if layer.attends)
-    return same_pattern(layers, lambda x: (x.options, x.model.heads, x.model.kv_heads, x.model.head_dim))
+    """Returns the attention layers in groups that make the same call: in pattern, options and q's sizes."""
+    return same_pattern(
+        (layer for layer in layout if layer.attends),
+        lambda layer: (layer.options, layer.model.heads, layer.model.kv_heads, layer.model.head_dim),
+    )
 
 
 def first_alike(layout: Layout) -> list[Layer]:
-    """For each layer, one layer that stands for all with the same plan."""
+    """Returns, for each layer, one layer that stands for all those with the same plan.
+
+    >>> from attnspec import parse
+    >>> [layer.number for layer in first_alike(parse("local(4); global; window(3, 0)"))]
+    [0, 1, 0]
+    """
     by_plan: dict[Hashable, Layer] = {}
-    firsts: dict[int, Layer] = {}
+    stand_in: dict[int, Layer] = {}  # by a layer's `id`
     for group in same_pattern(layout):
-        for alike in [[layer] for layer in group] if group[0].uses_random else [group]:
-            first = alike[0]
-            plan = first.attends and (identity(first), first.heads_may_differ and first.model.heads)
-            first = by_plan.setdefault(plan, first)
-            firsts |= dict.fromkeys(map(id, alike), first)
-    return [firsts[id(layer)] for layer in layout]
+        equal_plans = [[layer] for layer in group] if group[0].uses_random else [group]
+        for layers in equal_plans:
+            first = layers[0]
+            heads = first.model.heads if first.heads_may_differ else 0
+            plan = (identity(first), heads) if first.attends else None
+            stand_in |= dict.fromkeys(map(id, layers), by_plan.setdefault(plan, first))
+    return [stand_in[id(layer)] for layer in layout]
 
 
-Inputs = Mapping[str, ArrayLike]
+def check_heads(heads: int | None) -> int | None:
+    """Returns a caller's number of heads as an int, or None. Raises ValueError if it is out of range."""
+    if heads is None:
+        return None
+    if not 1 <= operator.index(heads) <= limits.HEADS:
+        raise ValueError(f"heads is {heads:,}; expected 1 or more, and the limit is {limits.HEADS:,}")
+    return operator.index(heads)
+
+
+def head_count(layer: Layer, heads: int | None, inputs: Inputs | None) -> int | None:
+    """Returns the layer's number of heads: the caller's, or the file's, or that of an input's head axis."""
+    in_inputs = _heads_in_inputs(layer, inputs)
+    return check_heads(heads) or layer.model.heads or (in_inputs if in_inputs > 1 else None)
 
 
 def distinct_heads(layer: Layer, heads: int | None, inputs: Inputs | None) -> int:
-    """All of the layer's heads, or 1 where they are alike."""
+    """Returns how many heads must be looked at: 1 if they all see the same pairs, and otherwise all."""
     count = head_count(layer, heads, inputs)
-    is_named = layer.uses_random or (layer.pattern is not None and reads_head(layer.pattern))
-    if not is_named and _heads_in_tables(layer, inputs) == 1:
+    names_head = layer.pattern is not None and reads_head(layer.pattern)
+    if not (layer.uses_random or names_head) and _heads_in_inputs(layer, inputs) == 1:
         return 1
     if count is None:
         raise ValueError(
@@ -75,54 +111,50 @@ def distinct_heads(layer: Layer, heads: int | None, inputs: Inputs | None) -> in
 
 
 def heads_around(layer: Layer, head: int, heads: int | None, inputs: Inputs | None) -> int:
-    """The heads of a batch on which `head` alone is looked at. That needs no count of the others."""
+    """Returns the number of heads for a batch of which only `head` is looked at.
+
+    If the real number is unknown, any that includes `head` will do.
+    """
     count = head_count(layer, heads, inputs)
-    if not 0 <= operator.index(head) < (count or limits.HEADS):
-        raise ValueError(f"head is {head}; expected a number from 0 to {(count or limits.HEADS) - 1}")
+    end = count or limits.HEADS
+    if not 0 <= operator.index(head) < end:
+        raise ValueError(f"head is {head}; expected a number from 0 to {end - 1}")
     return count or head + 1
 
 
-def check_heads(heads: int | None) -> int | None:
-    if heads is not None and not 1 <= operator.index(heads) <= limits.HEADS:
-        raise ValueError(f"heads is {heads:,}; expected 1 or more, and the limit is {limits.HEADS:,}")
-    return heads and operator.index(heads)
-
-
 def reads_head(node: ir.Node) -> bool:
-    """Other than as a bare index, where the input's shape says whether heads differ."""
-    bare = ir.HEAD if isinstance(node, ir.Element) else None
-    return node == ir.HEAD or any(child != bare and reads_head(child) for child in ir.children(node))
+    """Returns whether the node uses `h`, other than as a whole index such as `width[h]`.
+
+    There it is the input's shape that says whether heads differ.
+    """
+    ignored = ir.HEAD if isinstance(node, ir.Element) else None
+    return node == ir.HEAD or any(child != ignored and reads_head(child) for child in ir.children(node))
 
 
-def head_count(layer: Layer, heads: int | None, inputs: Inputs | None) -> int | None:
-    """The caller's, or else the file's, or else that of an input's head axis."""
-    in_tables = _heads_in_tables(layer, inputs)
-    return check_heads(heads) or layer.model.heads or (in_tables if in_tables > 1 else None)
-
-
-def _heads_in_tables(layer: Layer, inputs: Inputs | None) -> int:
-    given = inputs.items() if isinstance(inputs, Mapping) else ()
+def _heads_in_inputs(layer: Layer, inputs: Inputs | None) -> int:
+    """Returns the size of the longest head axis among the inputs that the pattern reads, or 1."""
+    if not isinstance(inputs, Mapping):  # reading the batch reports a wrong type
+        return 1
     # Axes count from the last, since the batch axis may be left out.
     head_axes = {name: [-3] for name in layer.inputs_for(Use.LINKS)}
     for name, axes in layer.input_axes.items():
         if name in layer.inputs_for(Use.INDEX):
-            head_axes[name] = [at - len(axes) for at, names in enumerate(axes) if "h" in names]
+            head_axes[name] = [axis for axis, indices in enumerate(axes, -len(axes)) if "h" in indices]
     sizes = [
-        np.shape(table)[axis]
-        for name, table in given
+        np.shape(array)[axis]
+        for name, array in inputs.items()
         for axis in head_axes.get(str(name).lower(), ())
-        if -axis <= np.ndim(table)
+        if -axis <= np.ndim(array)
     ]
     return max([1, *sizes])
 
 
-_LINKED_QUERIES = 2**18  # over all the heads of one plan
-
-
 class TokenSequence:
-    """`n` keys and their queries, with documents and inputs. No padding, so a key's index is its slot.
+    """One sequence of `n` keys and its queries, with any documents and inputs.
 
-    `widths` has the links in a row of each table that is not given. Batches lack those tables.
+    It has no padding, so a key's index in a batch is also its slot. `queries` defaults to `n`.
+    `widths` has, for each table of links that is not in `inputs`, the number of links in a row of it.
+    Batches lack those tables, so only bounds can be computed for their links (see `counting.py`).
     """
 
     def __init__(
@@ -146,38 +178,37 @@ class TokenSequence:
 
     @property
     def has_own_queries(self) -> bool:
-        """Whether the queries are other than all the keys' tokens, even outside a `cross` file."""
+        """Whether the queries have a number or documents of their own, apart from the keys'."""
         return self.queries != self.n or self.query_document_ids is not None
 
     @property
     def aspect(self) -> float:
-        """A picture's height over its width. Neither gets too small to read."""
+        """The height of a picture of the mask over its width, bounded so that both can be read."""
         return min(max(self.queries / max(self.n, 1), 1 / 4), 4)
 
     def batch(self, layer: Layer) -> Batch:
-        """With all of the layer's heads, or one where they are all alike."""
+        """Returns the batch for all of the layer's heads, or for one if they are all alike."""
         return self._read(layer, distinct_heads(layer, self.heads, self.inputs))
 
     def head_batch(self, layer: Layer, head: int) -> Batch:
+        """Returns a batch on which that one head can be planned."""
         return self._read(layer, heads_around(layer, head, self.heads, self.inputs))
 
-    def tokens(self, layer: Layer) -> Tokens:
-        return self.batch(layer).keys
-
     def position(self, name: str, value: int) -> int:
+        """Returns a caller's number for a query. Raises ValueError, calling it `name`, if there is none."""
         if not 0 <= operator.index(value) < self.queries:
             raise ValueError(f"{name} is {value:,}; expected one of the {self.queries:,} positions from 0")
         return operator.index(value)
 
     def _read(self, layer: Layer, heads: int) -> Batch:
+        """Returns the layer's batch. Layers that read the inputs in the same way share one."""
         reads = tuple((name, layer.input_specs[name]) for name in layer.inputs_for(Use.PATTERN))
         key: tuple[Hashable, ...] = layer.inputs, reads, heads
-        if layer.cross or self.has_own_queries:
+        if layer.cross or self.has_own_queries:  # then these decide where the queries stand among the keys
             key += layer.causal, layer.cross, layer.uses_random or bool(layer.tops)
         if key not in self._batches:
-            absent = dict.fromkeys(
-                self.widths.keys() & layer.inputs_for(Use.LINKS), np.zeros((0, 0), np.int64)
-            )
+            # `read_sequence` wants every table, so the absent ones go in empty and are taken out again.
+            absent = self.widths.keys() & layer.inputs_for(Use.LINKS)
             batch = read_sequence(
                 layer,
                 self.n,
@@ -185,7 +216,7 @@ class TokenSequence:
                 heads=heads,
                 document_ids=self.document_ids,
                 query_document_ids=self.query_document_ids,
-                inputs=by_lower_case_name(self.inputs) | absent,
+                inputs=by_lower_case_name(self.inputs) | dict.fromkeys(absent, np.zeros((0, 0), np.int64)),
             )
             tables = {name: table for name, table in batch.tables.items() if name not in absent}
             self._batches[key] = replace(batch, tables=tables)
@@ -193,28 +224,37 @@ class TokenSequence:
 
 
 def query_count(n: int, queries: int | None) -> int:
-    if queries is not None and operator.index(queries) < 0:
+    """Returns a caller's number of queries, which defaults to `n`, the number of keys."""
+    if queries is None:
+        return n
+    if operator.index(queries) < 0:
         raise ValueError(f"queries is {queries}; expected 0 or more")
-    return n if queries is None else operator.index(queries)
+    return operator.index(queries)
+
+
+def positive(name: str, value: int) -> int:
+    """Returns a caller's value as an int. Raises ValueError, calling it `name`, if it is below 1."""
+    if operator.index(value) < 1:
+        raise ValueError(f"{name} is {value}; expected 1 or more")
+    return operator.index(value)
 
 
 def plans(layer: Layer, batch: Batch) -> Iterator[Plan]:
-    """Plans that cover all heads between them. With `random` each head takes much memory of its own."""
-    step = max(_LINKED_QUERIES // max(len(batch.queries), 1), 1) if layer.uses_random else batch.heads
+    """Yields plans that between them cover all the batch's heads.
+
+    That is one plan, except with `random`, where each head takes much memory and so few go in a plan.
+    """
+    step = batch.heads
+    if layer.uses_random:
+        step = max(_RANDOM_QUERIES_PER_PLAN // max(len(batch.queries), 1), 1)
     for start in range(0, batch.heads, step):
         yield build_plan(layer, batch, range(batch.heads)[start : start + step])
 
 
-def passes(layer: Layer, batch: Batch, queries: Ints | None = None) -> Iterator[Pass]:
-    """The passes of all heads, for those tokens as queries. Their orders index all the batch's tokens."""
-    for plan in plans(layer, batch if queries is None else replace(batch, queries=batch.keys[queries])):
-        for each in plan.passes:
-            yield each if queries is None else replace(each, queries=queries[each.queries].astype(np.int32))
-
-
 def seeing(layer: Layer, pairs: ir.Condition) -> Layer:
-    """A layer that sees exactly `pairs`, and in which `random` draws what it does in `layer`."""
+    """Returns a layer that sees exactly `pairs`, and in which `random` draws what it does in `layer`."""
     if layer.causal and layer.uses_random:
+        # A causal layer draws among earlier keys only, so it must stay causal. `Ahead` lets the rest through.
         return replace(layer, pattern=ir.Or((pairs, ir.Ahead(pairs))))
     return replace(layer, pattern=pairs, causal=False)
 
@@ -223,54 +263,51 @@ def without_score(layer: Layer) -> Layer:
     return replace(layer, options=replace(layer.options, score=None))
 
 
+def raise_faults(layer: Layer, batch: Batch, heads: list[int] | None = None) -> None:
+    """Raises what planning the layer would for a fault, such as a division by zero, but plans no pairs."""
+    build_plan(replace(layer, pattern=ir.And((layer.predicate, ir.FALSE)), causal=False), batch, heads)
+
+
 def counts_keys(layer: Layer, index: str) -> bool:
-    """Whether `i` or `j` runs over the keys' sequence."""
+    """Returns whether `index`, "i" or "j", runs over the keys' sequence. Only `i` in `cross` does not."""
     return index == "j" or not layer.cross
 
 
 def token_axes(layers: Iterable[Layer], of_keys: bool | None = None) -> dict[str, set[int]]:
-    """Of their patterns' inputs, the axes with an entry for each token, counted from the last.
+    """Returns, for each input that the patterns read, its axes with an entry for each token.
 
-    `of_keys` keeps those of the keys' sequence, or if False those of a `cross` file's queries.
+    Axes count from the last, as -1. With `of_keys` True only those over the keys' sequence are listed,
+    and with False only those over a `cross` file's queries.
     """
-    found: dict[str, set[int]] = {}
-    for layer in {(id(layer.pattern), id(layer.options.score)): layer for layer in layers}.values():
-        indices = {index for index in "ij" if of_keys in (None, counts_keys(layer, index))}
+    axes_by_name: dict[str, set[int]] = {}
+    distinct = {(id(layer.pattern), id(layer.options.score)): layer for layer in layers}
+    for layer in distinct.values():
+        wanted = {index for index in "ij" if of_keys in (None, counts_keys(layer, index))}
         for name, axes in layer.input_axes.items():
-            slots = [axis for axis in slot_axes(axes) if axes[axis] & indices]
-            if name in layer.inputs_for(Use.PATTERN) and slots:
-                found.setdefault(name, set()).update(axis - len(axes) for axis in slots)
-    return found
+            over_tokens = [axis - len(axes) for axis in slot_axes(axes) if axes[axis] & wanted]
+            if name in layer.inputs_for(Use.PATTERN) and over_tokens:
+                axes_by_name.setdefault(name, set()).update(over_tokens)
+    return axes_by_name
 
 
 def table_uses(layers: Iterable[Layer]) -> dict[str, list[ir.Links]]:
-    """For each table of links, the nodes that read it."""
-    found: dict[str, list[ir.Links]] = {}
-    for pattern in {id(layer.pattern): layer.pattern for layer in layers}.values():
-        for node in () if pattern is None else ir.walk(pattern):
-            if type(node) is ir.Links:
-                found.setdefault(node.table, []).append(node)
-    return found
+    """Returns, for each table of links, the `links(…)` nodes that read it."""
+    uses: dict[str, list[ir.Links]] = {}
+    for layer in {id(layer.pattern): layer for layer in layers}.values():
+        for node in layer.table_readers:
+            uses.setdefault(node.table, []).append(node)
+    return uses
 
 
 def has_row_per_query(uses: Iterable[ir.Links]) -> bool:
-    """Whether a table that these read may hold rows for a call's queries only."""
+    """Returns whether a table with these uses has a row for each query, and not for each block of them."""
     return all(use.query_block == ir.Const(1) for use in uses)
 
 
-def raise_faults(layer: Layer, batch: Batch, heads: list[int] | None = None) -> None:
-    """Raise what the layer's whole plan would for a division by zero or the like, without making it."""
-    build_plan(replace(layer, pattern=ir.And((layer.predicate, ir.FALSE)), causal=False), batch, heads)
-
-
 def group_indices(labels: NDArray[np.integer]) -> Iterator[tuple[int, Ints]]:
-    """Each distinct label, ascending, and where it occurs."""
+    """Yields each distinct label, ascending, and where it occurs: [7, 2, 7] gives (2, [1]), (7, [0, 2])."""
+    if not len(labels):
+        return
     order = np.argsort(labels, kind="stable")
-    for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(order) else ():
+    for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
         yield int(labels[members[0]]), members
-
-
-def positive(name: str, value: int) -> int:
-    if operator.index(value) < 1:
-        raise ValueError(f"{name} is {value}; expected 1 or more")
-    return operator.index(value)

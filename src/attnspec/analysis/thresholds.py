@@ -1,4 +1,8 @@
-"""The sizes at which a pattern changes its behaviour, and lengths and head counts that show them."""
+"""The sizes at which a pattern changes its behaviour, and lengths and numbers of heads that show them.
+
+`local(1024)` looks just like `global` on 1,000 tokens. So whatever picks a length for the user, as `verify`,
+`check`, `compare` and the pictures do, asks here for one that passes the pattern's windows and strides.
+"""
 
 from __future__ import annotations
 
@@ -21,64 +25,80 @@ _LONGEST_EXPONENT = 31
 
 
 def representative_heads(layer: Layer) -> int:
-    """Enough heads to pass every head that the pattern names."""
+    """Returns enough heads to show how they differ: the file's, or more than any that the pattern names."""
     if ir.HEAD not in ir.walk(layer.predicate):
         return 2 if layer.uses_random else 1
-    tests = (node for node in ir.walk(layer.predicate) if isinstance(node, ir.Compare))
-    named = [size for test in tests if reads_head(test) and not ir.axes(test) for size in _sizes(test)]
-    return min(layer.model.heads or max([4, *(size + 2 for size in named)]), MAX_HEADS)
+    head_tests = (test for test in _comparisons(layer) if reads_head(test) and not ir.axes(test))
+    past_named = [head + 2 for test in head_tests for head in _sizes(test)]
+    return min(layer.model.heads or max([4, *past_named]), MAX_HEADS)
 
 
 @lru_cache(maxsize=256)
 def constants(layer: Layer) -> tuple[int, ...]:
-    """The sizes that positions are measured against, on any head, ascending."""
-    found: set[int] = {layer.grid.end} if layer.grid else set()
+    """Returns the sizes above 1 that positions are measured against on any head, ascending.
+
+    >>> from attnspec import parse
+    >>> constants(parse("local(128) | where(j // 64 < 3)")[0])
+    (3, 64, 128, 192)
+    """
+    sizes: set[int] = {layer.grid.end} if layer.grid else set()
     for head in range(representative_heads(layer)):
         for node in ir.walk(ir.substitute(layer.predicate, ir.HEAD, ir.Const(head))):
-            on_positions = isinstance(node, ir.Compare) and {ir.QUERY, ir.KEY} & set(ir.walk(node))
-            if on_positions or isinstance(node, ir.Links | ir.Random):
-                found.update(_sizes(node))
-            if isinstance(node, ir.Top):  # up to here it takes every block
-                found.add(abs((constant(node.count) + 1) * constant(node.block)))
-    return tuple(sorted(found - {0, 1}))
+            tests_positions = isinstance(node, ir.Compare) and {ir.QUERY, ir.KEY} & set(ir.walk(node))
+            if tests_positions or isinstance(node, ir.Links | ir.Random):
+                sizes.update(_sizes(node))
+            if isinstance(node, ir.Top):  # up to this length it takes every block
+                sizes.add(abs((constant(node.count) + 1) * constant(node.block)))
+    return tuple(sorted(sizes - {0, 1}))
 
 
 def length_past_bounds(layer: Layer, heads: int) -> int:
-    """A length by which each comparison that changes at all has done so, such as `i // 1k // 1k > 2`."""
-    lengths = 2.0 ** np.arange(_LONGEST_EXPONENT + 1)
-    known: Ranges = {
+    """Returns a power of two by which each comparison that can go both ways at all has been able to.
+
+    This finds what no single constant shows, as in `i // 1k // 1k > 2`.
+    """
+    lengths = 2.0 ** np.arange(_LONGEST_EXPONENT + 1)  # all are tried at once
+    ranges: Ranges = {
         ir.QUERY: (0, lengths - 1),
         ir.KEY: (0, lengths - 1),
         ir.HEAD: (0, heads - 1),
         ir.LENGTH: (1, lengths),
     }
-    tests = (node for node in ir.walk(layer.predicate) if isinstance(node, ir.Compare))
-    changes = (np.not_equal(*verdict(test, known)) for test in dict.fromkeys(tests))
-    return max((int(lengths[each.argmax()]) for each in changes), default=1)
+    longest = 1
+    for test in set(_comparisons(layer)):
+        always_holds, may_hold = verdict(test, ranges)
+        goes_both_ways = np.not_equal(always_holds, may_hold)
+        longest = max(longest, int(lengths[goes_both_ways.argmax()]))
+    return longest
 
 
 def grid_length(layers: Iterable[Layer]) -> int | None:
-    """The length that fills their grids, if any has one."""
+    """Returns the length that fills the layers' grids, or None if none has one."""
     return max((layer.grid.end for layer in layers if layer.grid), default=None)
 
 
 def representative_length(layers: Layout | list[Layer], shortest: int, inputs: Inputs | None = None) -> int:
-    """The grid's, or a power of two that holds each window, chunk and stride about four times."""
+    """Returns the grid's length, or a power of two that holds each window, chunk and stride four times."""
     if length := grid_length(layers):
         return length
-    distinct = [first for first, *_ in same_pattern(layers) if first.attends]
+    distinct = [group[0] for group in same_pattern(layers) if group[0].attends]
     if inputs:
         distinct = [replace(layer, pattern=_at_largest(layer.pattern, inputs)) for layer in distinct]
     sizes = [size for layer in distinct for size in constants(layer)]
-    # A few links fill a row of a few blocks, so those need many more.
-    links = (x for layer in distinct for x in ir.walk(layer.predicate) if isinstance(x, ir.Links | ir.Random))
-    sizes += [8 * link.block.value for link in links if isinstance(link.block, ir.Const)]
-    largest = max([1, *sizes])
-    return min(max(4 << (largest - 1).bit_length(), shortest), _LONGEST_DEFAULT)
+    for layer in distinct:
+        for node in ir.walk(layer.predicate):
+            if isinstance(node, ir.Links | ir.Random) and isinstance(node.block, ir.Const):
+                sizes.append(8 * node.block.value)  # or a few links would fill a row of a few blocks
+    power_of_two = 1 << (max([1, *sizes]) - 1).bit_length()
+    return min(max(4 * power_of_two, shortest), _LONGEST_DEFAULT)
+
+
+def _comparisons(layer: Layer) -> Iterator[ir.Compare]:
+    return (node for node in ir.walk(layer.predicate) if isinstance(node, ir.Compare))
 
 
 def _at_largest(node: Any, inputs: Inputs) -> Any:
-    """With the largest entry of `width` in the place of `width[h]`."""
+    """Returns the tree with an input's largest entry in the place of a read such as `width[h]`."""
     if isinstance(node, ir.Element) and node.name in inputs and not ir.axes(node):
         table = np.asarray(inputs[node.name])
         return ir.Const(min(int(table.max(initial=0)), ir.INT64_MAX)) if table.dtype.kind in "biu" else node
@@ -86,16 +106,17 @@ def _at_largest(node: Any, inputs: Inputs) -> Any:
 
 
 def _sizes(node: ir.Node) -> Iterator[int]:
-    """The values of the largest constant parts, and what `j // 64 < 3` measures: 192."""
+    """Yields the value of each largest constant part, and the 192 that a test such as `j // 64 < 3` means."""
     if _is_constant(node):
         yield abs(constant(node))
         return
     for child in ir.children(node):
         yield from _sizes(child)
     if isinstance(node, ir.Compare):
-        blocks = [x.right for x in ir.walk(node) if isinstance(x, ir.Arith) and x.op == "//"]
-        for count in filter(_is_constant, (node.left, node.right)):
-            yield from (abs(constant(count) * constant(block)) for block in blocks if _is_constant(block))
+        divisors = [part.right for part in ir.walk(node) if isinstance(part, ir.Arith) and part.op == "//"]
+        for bound in filter(_is_constant, (node.left, node.right)):
+            for divisor in filter(_is_constant, divisors):
+                yield abs(constant(bound) * constant(divisor))
 
 
 def _is_constant(node: ir.Node) -> bool:

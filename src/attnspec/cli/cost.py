@@ -110,11 +110,10 @@ def _needs_no_inputs(layout: Layout) -> bool:
 
 def _print_cost(layout: Layout, total: Cost, model: Cost | None) -> None:
     table = common.table("", ">pairs", ">density", ">attention", ">weights", ">cached", ">cache")
-    about = "≈" * total.sampled
     for first, *_ in distinct_layers(layout):
-        cells = wording.figure_texts(total.layers[first.number], about if first.uses_random else "")
+        cells = wording.figure_texts(total.layers[first.number], total.sampled and first.uses_random)
         table.add_row(f"layer {first.number}", *cells)
-    table.add_row("total", *wording.figure_texts(total, about), style="bold")
+    table.add_row("total", *wording.figure_texts(total, total.sampled), style="bold")
     for name, base in [("all-global", total.all_global), *([("the model", model)] if model else [])]:
         table.add_row(name, *wording.figure_texts(base))
         pairs = wording.share_text(total.pairs, base.pairs)

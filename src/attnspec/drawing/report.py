@@ -201,12 +201,11 @@ def _headlines(summary: Summary) -> str:
 
 def _layer_table(summary: Summary, all_kinds: list[LayerKind]) -> str:
     own, model = summary.cost, summary.layout.model
-    about = "≈" * own.sampled
     rows = [
         [
             markup.swatch(kind.colour) + f"<code>{escape(kind.first.statement(model))}</code>",
             f"{len(kind.layers):,}",
-            *wording.figure_texts(own.layers[kind.first.number], about * kind.first.uses_random),
+            *wording.figure_texts(own.layers[kind.first.number], own.sampled and kind.first.uses_random),
         ]
         for kind in all_kinds[: 4 * MAX_PANELS]
     ]
@@ -214,7 +213,7 @@ def _layer_table(summary: Summary, all_kinds: list[LayerKind]) -> str:
         rows.append([f"and {len(all_kinds) - len(rows):,} more", *[""] * 7])
     count = f"{len(summary.layout):,}"
     totals = [
-        ["Total", count, *wording.figure_texts(own, about)],
+        ["Total", count, *wording.figure_texts(own, own.sampled)],
         ["All-global", count, *wording.figure_texts(own.all_global)],
     ]
     headings = [

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
 import attnspec
-from attnspec.backends.block_mask import counting as census
+from attnspec.backends.block_mask import counting
 from attnspec.testing import cases, patterns
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -54,7 +54,7 @@ def test_a_tile_that_two_passes_fill_is_full():
 
 @pytest.mark.parametrize("text", ["strided(7) | local(40)", "where(i * j % 7 < 6)"])
 def test_counting_in_chunks(text, monkeypatch):
-    monkeypatch.setattr(census, "_CHUNK", 50)
+    monkeypatch.setattr(counting, "_CHUNK", 50)
     pairs = pairs_by_tile(masks(text, 200, 1), 4)
     np.testing.assert_array_equal(attnspec.block_mask(text, 200, 4).full, np.argwhere(pairs == 16))
 
