@@ -43,8 +43,6 @@ class BlockMask:
     `height` and `side` are the mask's rows and columns of tiles.
     """
 
-    _layer: Layer | None = None  # a pickle of release 0.2 has none, and one mask for all batch rows
-
     def __init__(
         self,
         layer: Layer,
@@ -148,7 +146,7 @@ class BlockMask:
             raise ValueError(f"got {'queries' if self.n else 'n'}=0; FlexAttention needs at least one token")
         if batch_size is not None and not 1 <= operator.index(batch_size) <= _MOST_ROWS:
             raise ValueError(f"got batch_size={batch_size}; expected 1 to {_MOST_ROWS:,}")
-        if self._layer is None or not tells_rows_apart(self._layer.pattern, self._batch.tables):
+        if not tells_rows_apart(self._layer.pattern, self._batch.tables):
             return self._for_flex(device, rows=1)
         if batch_size is None:
             raise ValueError(

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from attnspec import stored
-from attnspec.compiler.layout import Layout
+from attnspec.compiler.layout import Layer, Layout
 from attnspec.extras import after_import
 
 
@@ -28,6 +28,13 @@ class _Unused:
 
     def __new__(cls, *fields: object) -> _Unused:
         return super().__new__(cls)
+
+
+class _BlockMask02:
+    """Release 0.2's did not know its layer, and had one mask for all batch rows: as if it read no `b`."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _become(self, "block mask", state | {"_layer": Layer(0, None)})
 
 
 class _ShardedAttention01:
@@ -82,7 +89,7 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "attnspec.compiler.batch.tokens": {"Batch": "batch", "Tokens": "tokens"},
     "attnspec.compiler.plan": {"Pass": "pass", "BitMask": "bit mask"},
     "attnspec.compiler.plan.bands": {"Bands": "bands"},
-    "attnspec.masks.export": {"BlockMask": "block mask"},
+    "attnspec.masks.export": {"BlockMask": _BlockMask02},
     "attnspec.masks.lookup": {"Lookup": _Unused},
     "attnspec.runtime.batch": {"PreparedBatch": "prepared batch"},
     "attnspec.runtime.cache": {"Cache": "cache"},

@@ -91,12 +91,15 @@ class _Trial:
 
         # With no q and k, what `top` chooses is unknown, and a made-up table of links names only a few keys.
         # So terms are tried where no `top` takes anything, and where each in turn takes all that it may.
-        self._fullest_tops = {top: candidates(top, layer.causal) for top in layer.tops}
-        empty_tops: dict[ir.Top, ir.Condition] = dict.fromkeys(layer.tops, ir.FALSE)
-        fullest = dict.fromkeys(unknown_links(layer, layer.inputs_for(Use.LINKS)), ir.TRUE)
+        self._fullest_tops: dict[ir.Links, ir.Condition] = {
+            top: candidates(top, layer.causal) for top in layer.tops
+        }
+        empty_tops: dict[ir.Links, ir.Condition] = dict.fromkeys(layer.tops, ir.FALSE)
+        all_links = unknown_links(layer, layer.inputs_for(Use.LINKS))
+        fullest = {node: self._fullest_tops.get(node, ir.TRUE) for node in all_links}
         self._link_outcomes = [
             empty_tops,
-            *(empty_tops | {node: pairs} for node, pairs in (fullest | self._fullest_tops).items()),
+            *(empty_tops | {node: pairs} for node, pairs in fullest.items()),
         ]
 
         self._short_length = length or _SHORT

@@ -1,35 +1,48 @@
-"""Inputs for a pattern and its score when the real ones are not given."""
+"""Makes up the inputs of a pattern and its score, for `verify`, `check` and pictures when none are given.
+
+Any array would not do. It must have the right shape, be long enough for every index, hold values that the
+pattern tells apart, and cause no **fault**, such as a division by zero or an index out of range. So
+`_InputUses` first reads what the layers do with each input, and `_InputMaker` then draws arrays to suit.
+
+Inputs and their axes are explained in `compiler/inputs.py`, and guards in `compiler/simplify/faults.py`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attnspec.analysis.counting import with_stand_ins
-from attnspec.analysis.index_ranges import guarded_parts, largest_index
 from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints, read_batch
 from attnspec.compiler.inputs import CallSizes, InputAxes, Use, is_per_token
 from attnspec.compiler.ir import PatternError
+from attnspec.compiler.ir.rewriting import as_evaluated
 from attnspec.compiler.layout import Layer, Options
 from attnspec.compiler.planner import build_plan
-from attnspec.compiler.simplify.bounds import Range, any_element
-from attnspec.compiler.simplify.faults import Guards, own_faults
+from attnspec.compiler.simplify.bounds import Boxes, Range, Ranges, any_element, bounds, refine_boxes
+from attnspec.compiler.simplify.faults import Guards, guarded_nodes, own_faults
 
-UNSORTED_STYLES = 4, 5
-STYLES = 6  # consecutive seeds give inputs of different kinds
+# An input with an integer for each token takes one of these styles, by its seed. See `_token_values`.
+STYLES = 6
+_SPANS, _NOISE, _RISING_IDS, _RUNS, _JITTERED_TIMES, _COORDINATES = range(STYLES)
+UNSORTED_STYLES = _JITTERED_TIMES, _COORDINATES
 MAX_ENTRIES = 2**28
 
-_POOL = 4096  # of floating-point values
+_POOL = 4096  # floating-point values to draw from
 _WILD = np.array([-2, -(2**31), 2**31 - 1, 2**32, 2**32 + 1, 2**62, -(2**63)])  # the first three fit 32 bits
 _WIDEST = 1024  # of a made-up window or stride
 _SMALL_VALUES = range(8), range(1, 9), range(1, 3), range(2)  # tried in turn where a value may raise
+_MOST_BOXES = 2**12  # in the search for an index's largest value
+
+_Arrays = dict[str, NDArray[Any]]
 
 
 class TooManyEntries(PatternError):
@@ -48,136 +61,179 @@ def synthetic_inputs(
     queries: int | None = None,
     max_entries: int = MAX_ENTRIES,
 ) -> dict[str, Any]:
-    """Values for each input that the patterns read, and with `scores` for those that the scores read.
+    """Returns an array for each input that the patterns read, and with `scores` for those that scores read.
 
-    The arrays fit all the layers given. Seed 0 gives every batch row and head its own entries. An input is
-    float32 unless a pattern or an index reads it. One of more than `max_entries` raises PatternError.
+    The arrays fit all the layers given. Consecutive seeds give different styles and shapes, and seed 0 gives
+    every batch row and head its own entries. An input is float32 unless a pattern or an index reads it.
+    One of more than `max_entries` raises TooManyEntries.
+
+    >>> from attnspec import parse
+    >>> layout = parse("input part, bias; same(part) & local(8) with score = qk + bias[h, i - j]")
+    >>> inputs = synthetic_inputs(layout, 2, 16, 4, 4, seed=0, scores=True)
+    >>> inputs["part"].shape, inputs["bias"].shape
+    ((2, 16), (4, 8))
     """
-    given = [layers] if isinstance(layers, Layer) else layers
-    readers = (x if scores else replace(x, options=Options()) for x in given if x.attends)
-    uses, count = _uses(tuple(readers)), length if queries is None else queries
-    sizes = CallSizes(batch, heads, count, length, kv_heads, cross=any(x.cross for x in uses.layers))
-    return _Maker(uses, sizes, seed, max_entries).inputs()
+    if isinstance(layers, Layer):
+        layers = [layers]
+    readers = [layer if scores else replace(layer, options=Options()) for layer in layers if layer.attends]
+    cross = any(layer.cross for layer in readers)
+    sizes = CallSizes(batch, heads, length if queries is None else queries, length, kv_heads, cross=cross)
+    return _InputMaker(_input_uses(tuple(readers)), sizes, seed, max_entries).inputs()
 
 
 def reads_integers(layer: Layer) -> bool:
-    """Whether the values that are made up can decide if it raises."""
-    uses = _uses((layer,))
+    """Returns whether the layer indexes any integer input, so that made-up values may decide if it raises."""
+    uses = _input_uses((layer,))
     return uses.axes.keys() != uses.floating
 
 
-class _Uses:
-    """What some layers do with their inputs."""
+class _InputUses:
+    """What some layers do with their inputs, whatever the sizes of a call."""
 
     def __init__(self, layers: tuple[Layer, ...]) -> None:
-        self.layers = list({(x.pattern, x.options.score): x for x in layers}.values())
-        self.axes: dict[str, InputAxes] = {}
+        self.layers = list({(layer.pattern, layer.options.score): layer for layer in layers}.values())
+        self.link_tables = table_uses(self.layers)
+        self.axes: dict[str, InputAxes] = {}  # of all other inputs
         for layer in self.layers:
             for name, axes in layer.input_axes.items():
                 self.axes[name] = tuple(map(frozenset.union, axes, self.axes.get(name, axes)))
-        nodes = [node for layer in self.layers for node, _ in guarded_parts(layer, ())]
-        self.links = table_uses(self.layers)
-        self.tests = [node for node in nodes if isinstance(node, ir.Compare) and _names(node)]
-        in_indices = _names(*(x for node in nodes if isinstance(node, ir.Element) for x in node.indices))
-        self.floating = (
-            set(self.axes) - in_indices - {x for layer in self.layers for x in layer.inputs_for(Use.PATTERN)}
-        )
-        self.positive = _names(*(x for node in nodes for x in _needs_positive(node)))
-        parts = [(layer, *part) for layer in self.layers for part in guarded_parts(layer, self.floating)]
-        self.reads = list(dict.fromkeys((x, guards) for _, x, guards in parts if isinstance(x, ir.Element)))
-        self.faults: list[tuple[Layer, Guards]] = [  # those that an input's values decide
-            (layer, (*guards, trigger))
-            for layer, node, guards in dict.fromkeys(parts)
-            for trigger in _triggers(node, self.floating)
-            if _names(trigger)
-        ]
-        self.limited = [  # indices on an axis whose size a bare index settles
-            (layer, guards, node.name, axis, index)
-            for layer, node, guards in dict.fromkeys(parts)
-            for axis, index in enumerate(node.indices if isinstance(node, ir.Element) else ())
-            if isinstance(node, ir.Element) and _names(index) and self.axes[node.name][axis] != {""}
-        ]
-        self.risky = sorted(_names(*(guards[-1] for _, guards in self.faults)))
 
-    def named_values(self, name: str) -> Ints:
-        """Beside the constants that it is compared with."""
-        parts = (part for test in self.tests if name in _names(test) for part in _outside_indices(test))
-        named = {x.value for x in parts if isinstance(x, ir.Const) and abs(x.value) < ir.INT64_MAX}
-        return np.array(sorted({value + step for value in named for step in (-1, 0, 1)} | {-1, 0, 1, 2}))
+        nodes = [node for layer in self.layers for node, _ in _guarded_nodes(layer, ())]
+        indices = (index for node in nodes if isinstance(node, ir.Element) for index in node.indices)
+        in_patterns = {name for layer in self.layers for name in layer.inputs_for(Use.PATTERN)}
+        self.floating = set(self.axes) - names_read(*indices) - in_patterns
+        self.must_be_positive = names_read(
+            *(operand for node in nodes for operand in _positive_operands(node))
+        )
+        self.comparisons = [node for node in nodes if isinstance(node, ir.Compare) and names_read(node)]
+
+        self.reads: set[tuple[ir.Element, Guards]] = set()
+        # Faults that an input's values decide: conditions that all hold there, the trigger last.
+        self.faults: list[tuple[Layer, Guards]] = []
+        # Indices that depend on an input, on an axis whose size a bare index settles: its input and axis.
+        self.bounded_indices: list[tuple[Layer, Guards, ir.Expr, str, int]] = []
+        for layer in self.layers:
+            for node, guards in dict.fromkeys(_guarded_nodes(layer, self.floating)):
+                triggers = filter(names_read, _triggers(node, self.floating))
+                self.faults += [(layer, (*guards, trigger)) for trigger in triggers]
+                if isinstance(node, ir.Element):
+                    self.reads.add((node, guards))
+                    for axis, index in enumerate(node.indices):
+                        if names_read(index) and self.axes[node.name][axis] != {""}:
+                            self.bounded_indices.append((layer, guards, index, node.name, axis))
+        self.risky = sorted(names_read(*(conditions[-1] for _, conditions in self.faults)))
+
+    def telling_values(self, name: str) -> Ints:
+        """Returns -1 to 2, and each constant that the input is compared with, and its two neighbours."""
+        constants = [part.value for part in self._compared_with(name) if isinstance(part, ir.Const)]
+        near = {value + step for value in constants if abs(value) < ir.INT64_MAX for step in (-1, 0, 1)}
+        return np.array(sorted(near | {-1, 0, 1, 2}))
 
     def is_a_distance(self, name: str) -> bool:
-        tests = (test for test in self.tests if name in _names(test))
-        return any(part in (ir.QUERY, ir.KEY) for test in tests for part in _outside_indices(test))
+        """Returns whether the input is compared with positions, as the width of a window is."""
+        return any(part in (ir.QUERY, ir.KEY) for part in self._compared_with(name))
+
+    def _compared_with(self, name: str) -> Iterator[ir.Node]:
+        for comparison in self.comparisons:
+            if name in names_read(comparison):
+                yield from _outside_indices(comparison)
 
 
-_uses = lru_cache(maxsize=64)(_Uses)
+_input_uses = lru_cache(maxsize=64)(_InputUses)
 
 
-class _Maker:
-    """An input's *source* is the whole array if it has two axes, or else values to draw the entries from."""
+@dataclass
+class _InputMaker:
+    """Draws the inputs for one call, in two steps.
 
-    def __init__(self, uses: _Uses, sizes: CallSizes, seed: int, max_entries: int) -> None:
-        self.uses, self.sizes, self.seed, self.max_entries = uses, sizes, seed, max_entries
+    First each input gets a **source**: a 1-D pool of values, or for an input with an integer for each token
+    the whole (batch, length) array. The sources bound every index, which settles the shapes. Then each pool
+    fills an array of its input's shape.
+    """
 
-    def inputs(self) -> dict[str, Any]:
-        uses = self.uses
-        sources = {name: self._source(name) for name in sorted(uses.axes)}
-        # From constants that raise nowhere, each input in turn takes the most varied values that do not.
-        for constant in (1, 0) if uses.risky else ():
-            if self._is_safe(plain := sources | dict.fromkeys(uses.risky, np.array([constant]))):
-                sources = plain
-                for name in uses.risky:
-                    tried = (sources | {name: source} for source in self._small_sources(name))
-                    sources = next(filter(self._is_safe, tried), sources)
-                break
-        return self._arrays(sources, sources)
+    uses: _InputUses
+    sizes: CallSizes
+    seed: int
+    max_entries: int
+
+    def inputs(self) -> _Arrays:
+        sources = {name: self._source(name) for name in sorted(self.uses.axes)}
+        if self.uses.risky:
+            sources = self._without_faults(sources)
+        return self._arrays(sources, sources.keys())
 
     def _rng(self, name: str, *stream: int) -> np.random.Generator:
+        """Returns a generator of the input's own, so that no input's values depend on the others' draws."""
         return np.random.default_rng([self.seed, *name.encode(), *stream])
 
-    def _source(self, name: str) -> Any:
-        uses, rng, length = self.uses, self._rng(name), self.sizes.keys
+    def _source(self, name: str) -> NDArray[Any]:
+        uses = self.uses
+        rng = self._rng(name)
         if name in uses.risky:
             return np.array(_SMALL_VALUES[0])
         if name in uses.floating:
-            if name in uses.positive:  # below 1 too, for `log(1 - x[i])`
+            if name in uses.must_be_positive:  # and below 1, for `log(1 - x[i])`
                 return rng.uniform(0.25, 0.95, _POOL).astype(np.float32)
-            is_compared = name in _names(*uses.tests)  # so some entries must be equal
-            return np.arange(-4, 5, dtype=np.float32) / 2 if is_compared else rng.standard_normal(_POOL, "f")
+            if name in names_read(*uses.comparisons):  # few values, so that some entries are equal
+                return np.arange(-4, 5, dtype=np.float32) / 2
+            return rng.standard_normal(_POOL, np.float32)
+        telling = uses.telling_values(name)
         if is_per_token(uses.axes[name]):
-            length = self._size(name, 1, {})
-            return _tags(uses.named_values(name), self.sizes.batch, length, self.seed % STYLES, rng)
+            length = self._axis_size(name, 1, {})
+            return _token_values(telling, self.sizes.batch, length, self.seed % STYLES, rng)
         if uses.is_a_distance(name):
-            return np.unique(np.geomspace(2, min(max(length // 2, 2), _WIDEST), 24).astype(np.int64))
-        named = uses.named_values(name)
-        if len(named) > 4:
-            return named
+            widest = min(max(self.sizes.keys // 2, 2), _WIDEST)
+            return np.unique(np.geomspace(2, widest, 24).astype(np.int64))
+        if len(telling) > 4:  # it is compared with some constant besides 0 and 1
+            return telling
         return np.array([-1, 0, 0, 1, 2] if self.seed % 2 else [False, True])
 
+    def _without_faults(self, sources: _Arrays) -> _Arrays:
+        """Returns sources for which the risky inputs cause no fault, or these if it finds none.
+
+        It starts from a constant that is safe. Each input in turn then takes the first values that stay so.
+        """
+        for constant in (1, 0):
+            safe = sources | dict.fromkeys(self.uses.risky, np.array([constant]))
+            if self._is_safe(safe):
+                for name in self.uses.risky:
+                    attempts = (safe | {name: source} for source in self._small_sources(name))
+                    safe = next(filter(self._is_safe, attempts), safe)
+                return safe
+        return sources
+
     def _small_sources(self, name: str) -> Iterator[Ints]:
+        """Yields the sources to try for a risky input, the most varied first."""
         yield from map(np.array, _SMALL_VALUES)
         if is_per_token(self.uses.axes[name]):  # rising, for `table[time[i] - time[j]]`
-            shape = self.sizes.batch, self._size(name, 1, {})
+            shape = self.sizes.batch, self._axis_size(name, 1, {})
             yield 1 + self._rng(name).integers(3, size=shape).cumsum(axis=1)
 
-    def _is_safe(self, sources: dict[str, Any]) -> bool:
-        batch_size, heads, queries, length, *_ = self.sizes
+    def _is_safe(self, sources: _Arrays) -> bool:
+        """Returns whether no pair meets a fault. Each fault is planned as a pattern, which must be empty."""
+        sizes = self.sizes
         arrays = self._arrays(sources, sources.keys() - self.uses.floating)
-        too_large = [
-            (layer, (*guards, ir.Compare(">=", index, ir.Const(self._size(name, axis, {})))))
-            for layer, guards, name, axis, index in self.uses.limited
+        past_the_end = [
+            (layer, (*guards, ir.Compare(">=", index, ir.Const(self._axis_size(name, axis, {})))))
+            for layer, guards, index, name, axis in self.uses.bounded_indices
         ]
-        for layer, where in (*self.uses.faults, *too_large):
-            # `top` may choose any pair or leave it, and stands under no `~` but a guard's own.
-            guards = (
-                with_stand_ins(x, dict.fromkeys(layer.tops, ir.Truth(not isinstance(x, ir.Not))))
-                for x in where
+        for layer, conditions in (*self.uses.faults, *past_the_end):
+            # `top` may choose any pair or leave it, so it takes whichever value meets the condition.
+            # It stands under no `~` but a guard's own.
+            terms = tuple(
+                with_stand_ins(term, dict.fromkeys(layer.tops, ir.Truth(not isinstance(term, ir.Not))))
+                for term in conditions
             )
-            probe = replace(layer, pattern=ir.And(tuple(guards)), causal=False, options=Options())
+            probe = replace(layer, pattern=ir.And(terms), causal=False, options=Options())
             inputs = {name: arrays[name] for name in probe.inputs_for(Use.PATTERN)}
             try:
                 batch = read_batch(
-                    probe, length, queries=queries, heads=heads, batch_size=batch_size, inputs=inputs
+                    probe,
+                    sizes.keys,
+                    queries=sizes.queries,
+                    heads=sizes.heads,
+                    batch_size=sizes.batch,
+                    inputs=inputs,
                 )
                 if build_plan(probe, batch).passes:
                     return False
@@ -185,72 +241,102 @@ class _Maker:
                 return False
         return True
 
-    def _arrays(self, sources: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-        batch, heads, queries, length, kv_heads, *_ = self.sizes
-        known: dict[ir.Expr, Range] = {
-            ir.ROW: (0, batch - 1),
-            ir.HEAD: (0, heads - 1),
-            ir.LENGTH: (1, length),
+    def _arrays(self, sources: _Arrays, names: Iterable[str]) -> _Arrays:
+        """Returns the arrays of those inputs, and all the tables of links."""
+        ranges: dict[ir.Expr, Range] = {
+            ir.ROW: (0, self.sizes.batch - 1),
+            ir.HEAD: (0, self.sizes.heads - 1),
+            ir.LENGTH: (1, self.sizes.keys),
         }
         for name, source in sources.items():
             extent = (float(source.min()), float(source.max())) if source.size else (0, 0)
-            known |= dict.fromkeys((any_element(name), ir.Lookup(name, "i"), ir.Lookup(name, "j")), extent)
-        made = {name: self._array(name, sources[name], known) for name in names}
-        for name, uses in sorted(self.uses.links.items()):
-            axes = [(), (batch, heads), (1, kv_heads or heads), (batch, 1)][self.seed % 4]
-            only_queries = self.seed % 2 and has_row_per_query(uses)
-            rows = queries if only_queries else max(queries, length)
-            made[name] = _links(uses, (*axes, rows), length, self.seed, self._rng(name))
-        return made
+            ranges |= dict.fromkeys((any_element(name), ir.Lookup(name, "i"), ir.Lookup(name, "j")), extent)
+        arrays = {name: self._array(name, sources[name], ranges) for name in names}
+        return arrays | {name: self._link_table(name) for name in sorted(self.uses.link_tables)}
 
-    def _array(self, name: str, source: Any, known: dict[ir.Expr, Range]) -> Any:
+    def _array(self, name: str, source: NDArray[Any], ranges: Ranges) -> NDArray[Any]:
         if source.ndim == 2:
             return source
-        shape = tuple(self._size(name, axis, known) for axis in range(len(self.uses.axes[name])))
-        if prod(shape) > self.max_entries:
+        shape = tuple(self._axis_size(name, axis, ranges) for axis in range(len(self.uses.axes[name])))
+        entries = prod(shape)
+        if entries > self.max_entries:
             raise TooManyEntries(
                 f"cannot make up input '{name}' for {self.sizes.keys:,} tokens: it would have shape {shape}, "
                 f"and the limit is {self.max_entries:,} entries"
             )
-        if source.dtype.kind == "i" and prod(shape) > 2**20:
+        if source.dtype.kind == "i" and entries > 2**20:  # a large table gets the narrowest signed type
             source = source.astype(np.min_scalar_type(-int(np.abs(source).max()) - 1))
         rng = self._rng(name, 0)
-        if prod(shape) <= _POOL:  # a small table has each value equally often, so a few heads all differ
-            return rng.permutation(np.resize(rng.permutation(source), prod(shape))).reshape(shape)
+        if entries <= _POOL:  # a small table has each value equally often, so a few heads all differ
+            return rng.permutation(np.resize(rng.permutation(source), entries)).reshape(shape)
         return source[rng.integers(len(source), size=shape, dtype=np.uint16)]
 
-    def _size(self, name: str, axis: int, known: dict[ir.Expr, Range]) -> int:
-        batch, heads, queries, length, kv_heads, *_ = self.sizes
-        axes = self.uses.axes[name]
-        names = axes[axis]
-        variant = self._rng(name, 0, axis).integers(4) if self.seed and not is_per_token(axes) else 0
-        if names & {"i", "j"} and self.sizes.cross:
-            return length if "j" in names else queries
-        if names & {"i", "j"}:
-            only_queries = names == {"i"} and not is_per_token(axes) and (variant < 2 or length > 256)
-            return queries if only_queries else length
-        if names >= {"b", "h"}:
+    def _axis_size(self, name: str, axis: int, ranges: Ranges) -> int:
+        """Returns the size of an input's axis. `ranges` matters only if no bare index reads the axis."""
+        sizes = self.sizes
+        per_token = is_per_token(self.uses.axes[name])
+        indices = self.uses.axes[name][axis]
+        # An axis may have several valid sizes, such as 1 or the batch's. Seeds other than 0 pick among them.
+        variant = self._rng(name, 0, axis).integers(4) if self.seed and not per_token else 0
+        if indices & {"i", "j"}:
+            if sizes.cross:
+                return sizes.keys if "j" in indices else sizes.queries
+            only_queries = indices == {"i"} and not per_token and (variant < 2 or sizes.keys > 256)
+            return sizes.queries if only_queries else sizes.keys
+        if indices >= {"b", "h"}:
             return 1
-        if "b" in names:
-            return 1 if names == {"b"} and variant == 3 else batch
-        if "h" in names:
-            return (heads, heads, kv_heads or heads, 1)[variant if names == {"h"} else 0]
+        if "b" in indices:
+            return 1 if indices == {"b"} and variant == 3 else sizes.batch
+        if indices == {"h"}:
+            return (sizes.heads, sizes.heads, sizes.kv_heads or sizes.heads, 1)[variant]
+        if "h" in indices:
+            return sizes.heads
+        length = max(sizes.queries, sizes.keys)
         reads = ((read.indices[axis], guards) for read, guards in self.uses.reads if read.name == name)
-        side = max(queries, length)
-        return 1 + max(0, *(largest_index(index, guards, side, known) for index, guards in reads))
+        return 1 + max(0, *(_largest_index(index, guards, length, ranges) for index, guards in reads))
+
+    def _link_table(self, name: str) -> NDArray[np.integer]:
+        """Returns three links a row, some -1 or out of range. Most seeds add a repeat and a wild value."""
+        sizes = self.sizes
+        uses = self.uses.link_tables[name]
+        leading_axes = [(), (sizes.batch, sizes.heads), (1, sizes.kv_heads or sizes.heads), (sizes.batch, 1)]
+        only_queries = self.seed % 2 and has_row_per_query(uses)
+        rows = sizes.queries if only_queries else max(sizes.queries, sizes.keys)
+        shape = (*leading_axes[self.seed % 4], rows)
+        block = min(use.block.value if isinstance(use.block, ir.Const) else 1 for use in uses)
+        blocks = -(-sizes.keys // max(block, 1))
+        rng = self._rng(name)
+        table = rng.integers(-1, blocks + 1, (*shape, 3))
+        if self.seed % 3 == 0:
+            return table
+        is_narrow = self.seed % 3 == 1
+        wild = rng.choice(_WILD[:3] if is_narrow else _WILD, (*shape, 1))
+        table = np.concatenate([table[..., :2], wild, table[..., :1], table[..., 2:]], axis=-1)
+        return table.astype(np.int32 if is_narrow else np.int64)
 
 
-def _names(*nodes: ir.Node) -> set[str]:
-    return {x.name for node in nodes for x in ir.walk(node) if isinstance(x, ir.Lookup | ir.Element)}
+def names_read(*nodes: ir.Node) -> set[str]:
+    """Returns the names of the inputs that these trees index."""
+    return {part.name for node in nodes for part in ir.walk(node) if isinstance(part, ir.Lookup | ir.Element)}
+
+
+def _guarded_nodes(layer: Layer, floating: Container[str]) -> Iterator[tuple[ir.Node, Guards]]:
+    """Yields every node of the pattern and the score, with conditions that hold wherever it is evaluated."""
+    yield from guarded_nodes(layer.predicate)
+    if layer.options.score is not None:
+        yield from guarded_nodes(as_evaluated(layer.options.score), floating, (layer.predicate,))
 
 
 def _outside_indices(node: ir.Node) -> Iterator[ir.Node]:
+    """Yields the node and all under it, but nothing between an input's brackets."""
     yield node
-    for child in () if isinstance(node, ir.Element) else ir.children(node):
-        yield from _outside_indices(child)
+    if not isinstance(node, ir.Element):
+        for child in ir.children(node):
+            yield from _outside_indices(child)
 
 
-def _needs_positive(node: ir.Node) -> Iterator[ir.Expr]:
+def _positive_operands(node: ir.Node) -> Iterator[ir.Expr]:
+    """Yields the node's operand, if it has one, that gives a finite result only when it is positive."""
     match node:
         case ir.Function("log" | "sqrt", x) | ir.Arith("/" | "//" | "%", _, x) | ir.Arith("**", x, _):
             yield x
@@ -263,34 +349,33 @@ def _triggers(node: ir.Node, floating: set[str]) -> Iterator[ir.Condition]:
         yield from (ir.Compare("<", index, ir.Const(0)) for index in node.indices if not ir.bare_name(index))
 
 
-def _tags(named: Ints, batch: int, length: int, style: int, rng: np.random.Generator) -> Ints:
-    """Marked spans, noise, rising ids, runs of named values, times out of order, or scattered coordinates."""
-    chance, choice = rng.random((length, 2, batch)).transpose(1, 2, 0)  # a shorter case is a prefix
-    if style == 1:
+def _largest_index(index: ir.Expr, guards: Guards, length: int, ranges: Ranges) -> int:
+    """Returns at least the index's largest value where the guards hold, or -1 if they never do."""
+
+    def in_sixteen(boxes: Boxes) -> Boxes:
+        return boxes.halved(0).halved(0).halved(1).halved(1)
+
+    all_pairs = Boxes.of(range(length), range(length))
+    boxes = refine_boxes(ir.And(guards), all_pairs, ranges, in_sixteen, _MOST_BOXES)
+    _, highest = bounds(index, boxes.ranges(ranges))
+    return int(np.broadcast_to(highest, boxes.number).max(initial=-1))
+
+
+def _token_values(telling: Ints, batch: int, length: int, style: int, rng: np.random.Generator) -> Ints:
+    """Returns (batch, length) integers in one of the styles that real inputs have."""
+    # Drawn token by token, so that a shorter case is a prefix of a longer one.
+    chance, choice = rng.random((length, 2, batch)).transpose(1, 2, 0)
+    if style == _NOISE:
         return (choice * 4).astype(np.int64)
-    if style == 4:
+    if style == _JITTERED_TIMES:
         return np.arange(length) + (choice * 12).astype(np.int64)
-    if style == 5:
+    if style == _COORDINATES:
         return (choice * 42).astype(np.int64) - 2
-    starts = chance < max(0.2 * min(1, 64 / max(length, 1)), 1 / 256)
-    if style == 2:
-        return starts.cumsum(axis=1)
-    if style == 0:
-        since_start = np.arange(length) - np.maximum.accumulate(starts * np.arange(length), axis=1)
-        return (since_start < 3) * (1 + starts.cumsum(axis=1))
-    return named[starts.cumsum(axis=1) % len(named)]
-
-
-def _links(
-    uses: list[ir.Links], axes: tuple[int, ...], length: int, seed: int, rng: np.random.Generator
-) -> Any:
-    """Three links a row, some -1 and some out of range. Most seeds add a repeat, and a wild value."""
-    block = min(use.block.value if isinstance(use.block, ir.Const) else 1 for use in uses)
-    blocks = -(-length // max(block, 1))
-    table = rng.integers(-1, blocks + 1, (*axes, 3))
-    if not seed % 3:
-        return table
-    is_narrow = seed % 3 == 1
-    wild = rng.choice(_WILD[:3] if is_narrow else _WILD, (*axes, 1))
-    table = np.concatenate([table[..., :2], wild, table[..., :1], table[..., 2:]], axis=-1)
-    return table.astype(np.int32 if is_narrow else np.int64)
+    starts_run = chance < max(0.2 * min(1, 64 / max(length, 1)), 1 / 256)
+    run_number = starts_run.cumsum(axis=1)
+    if style == _RISING_IDS:  # such as 0 0 1 1 1 1 2
+        return run_number
+    if style == _SPANS:  # such as 1 1 1 0 0 2 2 2 0
+        since_start = np.arange(length) - np.maximum.accumulate(starts_run * np.arange(length), axis=1)
+        return (since_start < 3) * (1 + run_number)
+    return telling[run_number % len(telling)]  # `_RUNS`

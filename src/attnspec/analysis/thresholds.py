@@ -38,8 +38,8 @@ def constants(layer: Layer) -> tuple[int, ...]:
     """Returns the sizes above 1 that positions are measured against on any head, ascending.
 
     >>> from attnspec import parse
-    >>> constants(parse("local(128) | where(j // 64 < 3)")[0])
-    (3, 64, 128, 192)
+    >>> constants(parse("strided(100) | where(j // 64 < 3)")[0])
+    (3, 64, 100, 192)
     """
     sizes: set[int] = {layer.grid.end} if layer.grid else set()
     for head in range(representative_heads(layer)):
