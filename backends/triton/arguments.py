@@ -14,7 +14,7 @@ from attnspec.backends.interface import Scoring
 from attnspec.backends.score import BoundScore, token_vectors
 from attnspec.backends.scoring import dropout_gain, dropout_threshold
 from attnspec.backends.triton.generate import gradient_function, score_function
-from attnspec.backends.triton.operations import Input, disguised
+from attnspec.backends.triton.operations import Input, encode_unspecialized
 from attnspec.backends.triton.scores import LOG2_E, Weighting
 from attnspec.backends.triton.tables import Packer
 from attnspec.backends.triton.tuning import Shape, piece_width
@@ -120,12 +120,14 @@ def score_weighting(scoring: Scoring, score: BoundScore) -> Weighting:
     if score.is_plain:
         return given
     tables = tuple(map(_input, score.tables)) or None
-    return given._replace(cap=float(scoring.softcap), first=disguised(scoring.first_query), tables=tables)
+    return given._replace(
+        cap=float(scoring.softcap), first=encode_unspecialized(scoring.first_query), tables=tables
+    )
 
 
 def _input(x: Tensor) -> Input:
-    in_bytes = [disguised(stride * x.itemsize) for stride in strides(x)]
-    return Input(x, tuple([disguised(size - 1) for size in x.shape]), tuple(in_bytes))
+    in_bytes = [encode_unspecialized(stride * x.itemsize) for stride in strides(x)]
+    return Input(x, tuple([encode_unspecialized(size - 1) for size in x.shape]), tuple(in_bytes))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from attnspec.backends import cache as layout
-from attnspec.backends.triton.operations import revealed
+from attnspec.backends.triton.operations import decode_unspecialized
 from attnspec.backends.triton.walk import Rows, Strided, load_rows, repeat
 
 # Device code reads only those globals that are `constexpr`.
@@ -19,7 +19,7 @@ _FIRST_INPUT = tl.constexpr(layout.FIRST_INPUT)
 
 
 class Cache(NamedTuple):
-    """`CacheTables` as kernels take it. The numbers are `disguised`."""
+    """`CacheTables` as kernels take it. The numbers are from `encode_unspecialized`."""
 
     pages: Any
     heads: Any
@@ -40,7 +40,10 @@ class Cache(NamedTuple):
 
 
 class New(NamedTuple):
-    """`NewTokens`, with the tokens of a row, `disguised`. A token's number is `row * tokens + token`."""
+    """`NewTokens`, with the tokens of a row from `encode_unspecialized`.
+
+    A token's number is `row * tokens + token`.
+    """
 
     queries: Any
     entries: Any
@@ -49,28 +52,34 @@ class New(NamedTuple):
 
 @triton.jit
 def query_field(cache, new, field, number):
-    return new.queries + (revealed(cache.batch) * revealed(new.tokens)).to(tl.int64) * field + number
+    return (
+        new.queries
+        + (decode_unspecialized(cache.batch) * decode_unspecialized(new.tokens)).to(tl.int64) * field
+        + number
+    )
 
 
 @triton.jit
 def key_field(cache, field):
-    return cache.tokens + revealed(cache.page_count).to(tl.int64) * PAGE_SIZE * field
+    return cache.tokens + decode_unspecialized(cache.page_count).to(tl.int64) * PAGE_SIZE * field
 
 
 @triton.jit
 def listed_slots(cache, table, row):
-    return cache.slots + (table * revealed(cache.batch) + row) * revealed(cache.capacity)
+    return cache.slots + (table * decode_unspecialized(cache.batch) + row) * decode_unspecialized(
+        cache.capacity
+    )
 
 
 @triton.jit
 def place_of_head(cache, kv_head):
-    return tl.load(cache.heads + revealed(cache.kv_heads) + kv_head)
+    return tl.load(cache.heads + decode_unspecialized(cache.kv_heads) + kv_head)
 
 
 @triton.jit
 def find_pages(cache, slots, valid):
     """The column of `CacheTables.pages` for each slot."""
-    page, count = cache.pages + slots // PAGE_SIZE, revealed(cache.page_count)
+    page, count = cache.pages + slots // PAGE_SIZE, decode_unspecialized(cache.page_count)
     return tl.load(page, valid, 0), tl.load(page + count, valid, 0), tl.load(page + 2 * count, valid, 0)
 
 
@@ -84,16 +93,21 @@ def paged(address, head_slots, place, slots, POINTER: tl.constexpr, STRIDE: tl.c
 
 @triton.jit
 def _progress(cache, column, row):
-    fields = _FIRST_ENTRIES + revealed(cache.tables)
-    return cache.progress + ((column - revealed(cache.start)) * revealed(cache.batch) + row) * fields
+    fields = _FIRST_ENTRIES + decode_unspecialized(cache.tables)
+    return (
+        cache.progress
+        + ((column - decode_unspecialized(cache.start)) * decode_unspecialized(cache.batch) + row) * fields
+    )
 
 
 @triton.jit
 def _read(array, row, token, wanted, otherwise):
-    """An array is None, or a tensor with its two strides, `disguised`."""
+    """An array is None, or a tensor with its two strides, from `encode_unspecialized`."""
     values = tl.full(token.shape, 0, tl.int64) + otherwise
     if array is not None:
-        at = row.to(tl.int64) * revealed(array[1]) + token.to(tl.int64) * revealed(array[2])
+        at = row.to(tl.int64) * decode_unspecialized(array[1]) + token.to(tl.int64) * decode_unspecialized(
+            array[2]
+        )
         values = tl.where(wanted, tl.load(array[0] + at, wanted, 0).to(tl.int64), values)
     return values
 
@@ -113,14 +127,14 @@ def append_kernel(
     BLOCK: tl.constexpr,
 ):
     """One token on one KV head; the first head's program also lists it. `v` is None if it lies in `k`."""
-    tokens, kv_heads = revealed(new.tokens), revealed(cache.kv_heads)
+    tokens, kv_heads = decode_unspecialized(new.tokens), decode_unspecialized(cache.kv_heads)
     number, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     row, token = number // tokens, number % tokens
     length = tl.load(cache.length)
-    used = length - revealed(cache.start)
-    if (used >= 0) & (used + tokens <= revealed(cache.room)):
+    used = length - decode_unspecialized(cache.start)
+    if (used >= 0) & (used + tokens <= decode_unspecialized(cache.room)):
         is_real = _read(real, row, token, token >= 0, 1) != 0
-        spare = cache.spare + row.to(tl.int64) * revealed(cache.spare_slots) + used + token
+        spare = cache.spare + row.to(tl.int64) * decode_unspecialized(cache.spare_slots) + used + token
         if kv_head == 0:
             _list_token(cache, new, number, length, spare, is_real, real, ids, inputs, TOKENS)
         if is_real:
@@ -132,13 +146,15 @@ def append_kernel(
             if v is not None:
                 _copy(v, source, values, target, VALUE_DIM, BLOCK)
     elif kv_head == 0:
-        for field in repeat(revealed(cache.fields) + 1):
+        for field in repeat(decode_unspecialized(cache.fields) + 1):
             tl.store(query_field(cache, new, field, number), tl.where(field == ORDINAL, NO_ROOM, 0))
 
 
 @triton.jit
 def _in_table(cache, spare, table):
-    return spare + tl.cast(table, tl.int64) * revealed(cache.batch) * revealed(cache.spare_slots)
+    return spare + tl.cast(table, tl.int64) * decode_unspecialized(cache.batch) * decode_unspecialized(
+        cache.spare_slots
+    )
 
 
 @triton.jit
@@ -154,7 +170,7 @@ def _copy(x, source, address, target, DIM: tl.constexpr, BLOCK: tl.constexpr):
 @triton.jit
 def _list_token(cache, new, number, length, spare, is_real, real, ids, inputs, TOKENS: tl.constexpr):
     """Its numbers follow from the row's progress before the step and the call's tokens up to itself."""
-    row, token = number // revealed(new.tokens), number % revealed(new.tokens)
+    row, token = number // decode_unspecialized(new.tokens), number % decode_unspecialized(new.tokens)
     before, after = _progress(cache, length, row), _progress(cache, length + token + 1, row)
     earlier = tl.arange(0, TOKENS)
     counts = (earlier <= token) & (_read(real, row, earlier, earlier <= token, 1) != 0)
@@ -179,14 +195,16 @@ def _list_token(cache, new, number, length, spare, is_real, real, ids, inputs, T
         tl.store(query_field(cache, new, field, number), value)
     tl.store(query_field(cache, new, len(fields), number), token)
 
-    for table in repeat(revealed(cache.tables)):
+    for table in repeat(decode_unspecialized(cache.tables)):
         entries, slot = (
             tl.load(before + _FIRST_ENTRIES + table) + added,
             tl.load(_in_table(cache, spare, table)),
         )
         tl.store(after + _FIRST_ENTRIES + table, entries)
         tl.store(
-            new.entries + table * revealed(cache.batch) + row, entries, token + 1 == revealed(new.tokens)
+            new.entries + table * decode_unspecialized(cache.batch) + row,
+            entries,
+            token + 1 == decode_unspecialized(new.tokens),
         )
         tl.store(listed_slots(cache, table, row) + entries - 1, slot, is_real)
         for field in tl.static_range(len(fields)):
@@ -208,15 +226,18 @@ def means_kernel(
     COLUMNS: tl.constexpr,
 ):
     """What a token chooses from, and some columns of the mean of the block that it ends, on one KV head."""
-    kv_heads = revealed(cache.kv_heads)
+    kv_heads = decode_unspecialized(cache.kv_heads)
     number, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
-    row = number // revealed(new.tokens)
+    row = number // decode_unspecialized(new.tokens)
     ordinal = tl.load(query_field(cache, new, ORDINAL, number))
     position, is_real = tl.load(query_field(cache, new, POSITION, number)), ordinal >= 0
     first = tl.load(firsts + row, is_real, 0)
     if (kv_head == 0) & (tl.program_id(1) == 0):
         tl.store(candidates + number, tl.where(is_real, (ordinal - position + size - 1) // size - first, 0))
-        tl.store(candidates + revealed(cache.batch) * revealed(new.tokens) + number, position // size)
+        tl.store(
+            candidates + decode_unspecialized(cache.batch) * decode_unspecialized(new.tokens) + number,
+            position // size,
+        )
     if is_real & ((position + 1) % size == 0):  # every table lists all of that block
         table, place = tl.load(cache.heads + kv_head), place_of_head(cache, kv_head)
         progress = _progress(cache, tl.load(query_field(cache, new, COLUMN, number)) + 1, row)

@@ -19,7 +19,7 @@ from attnspec.backends.triton.cache_kernels import (
     query_field,
 )
 from attnspec.backends.triton.link_lists import draw
-from attnspec.backends.triton.operations import floor_divide, revealed
+from attnspec.backends.triton.operations import decode_unspecialized, floor_divide
 from attnspec.backends.triton.scores import generated
 from attnspec.backends.triton.walk import Program, Rows, Sizes, Visit, repeat
 from attnspec.compiler.decode import MAX_RANGES
@@ -46,7 +46,7 @@ class Links(NamedTuple):
 
     lists: Any  # ascending, with repeats
     counts: Any
-    width: Any  # `disguised`
+    width: Any  # from `encode_unspecialized`
 
 
 class Query(NamedTuple):
@@ -73,12 +73,16 @@ def is_real(cache, new, number):
 @triton.jit
 def vector_sizes(cache, new):
     """For a program whose vectors are the fields of the new tokens and of the cache."""
-    return Sizes(0, revealed(cache.batch) * revealed(new.tokens), revealed(cache.page_count) * PAGE_SIZE)
+    return Sizes(
+        0,
+        decode_unspecialized(cache.batch) * decode_unspecialized(new.tokens),
+        decode_unspecialized(cache.page_count) * PAGE_SIZE,
+    )
 
 
 @triton.jit
 def real_query(cache, new, record, number, S: tl.constexpr):
-    tokens, table = revealed(new.tokens), tl.load(record + TABLE)
+    tokens, table = decode_unspecialized(new.tokens), tl.load(record + TABLE)
     row, position = number // tokens, tl.load(query_field(cache, new, POSITION, number))
     document, end = tl.load(query_field(cache, new, ORDINAL, number)) - position, position + 1
     if S.ahead > 0:
@@ -86,7 +90,7 @@ def real_query(cache, new, record, number, S: tl.constexpr):
         positions = tl.load(query_field(cache, new, POSITION, row * tokens + token), token < tokens, 0)
         ordinals = tl.load(query_field(cache, new, ORDINAL, row * tokens + token), token < tokens, -1)
         end = tl.max(tl.where(ordinals - positions == document, positions, 0), 0) + 1
-    entries = tl.load(new.entries + table * revealed(cache.batch) + row).to(tl.int32)
+    entries = tl.load(new.entries + table * decode_unspecialized(cache.batch) + row).to(tl.int32)
     head = tl.load(record + HEAD).to(tl.int32)
     return Query(number, row, head, position, document, end, listed_slots(cache, table, row), entries)
 
@@ -158,13 +162,16 @@ def place_in_ranges(ranges, candidates):
 def own_links(cache, new, links, record, group, query, S: tl.constexpr):
     """For each term: the query's list, its length, and the candidates of a link."""
     found = ()
-    at = group.to(tl.int64) * revealed(cache.batch) * revealed(new.tokens) + query.number
+    at = (
+        group.to(tl.int64) * decode_unspecialized(cache.batch) * decode_unspecialized(new.tokens)
+        + query.number
+    )
     terms: tl.constexpr = S.terms
     for term in tl.static_range(terms):
         block = tl.minimum(tl.load(record + FIRST_TERM + term * TERM_WORDS + BLOCK), query.entries).to(
             tl.int32
         )
-        own = links[term].lists + at * revealed(links[term].width)
+        own = links[term].lists + at * decode_unspecialized(links[term].width)
         found += ((own, tl.load(links[term].counts + at), block),)  # type: ignore[assignment]
     return found
 
@@ -270,7 +277,10 @@ def cached_links_kernel(
     S: tl.constexpr,
 ):
     """One query's list on one group, not yet sorted. Without a table the links are drawn, all at once."""
-    queries, width = revealed(cache.batch) * revealed(new.tokens), revealed(links.width)
+    queries, width = (
+        decode_unspecialized(cache.batch) * decode_unspecialized(new.tokens),
+        decode_unspecialized(links.width),
+    )
     number, record = tl.program_id(0) % queries, group_record(groups, tl.program_id(0) // queries, S)
     words = record + FIRST_TERM + term * TERM_WORDS
     block, query_block = tl.load(words + BLOCK), tl.load(words + QUERY_BLOCK)
@@ -280,7 +290,7 @@ def cached_links_kernel(
         row = query.position // query_block
         if table is not None:
             row = tl.where(by_slot != 0, tl.load(query_field(cache, new, COLUMN, number)), row)
-            in_call = tl.load(query_field(cache, new, revealed(cache.fields), number))
+            in_call = tl.load(query_field(cache, new, decode_unspecialized(cache.fields), number))
             row = tl.where((rows == call_rows) & ((by_slot != 0) | (query_block == 1)), in_call, row)
             tl.store(found, 1, row >= rows)
         for part in repeat((width + WIDTH - 1) // WIDTH):
@@ -294,9 +304,11 @@ def cached_links_kernel(
                     draw(seed, layer, query.head, row, row + 1, drawn, width, WIDTH), (WIDTH,)
                 )
             else:
-                at = query.row.to(tl.int64) * revealed(table[1]) + row * revealed(table[3])
-                at += (query.head // sharing).to(tl.int64) * revealed(table[2])
-                at += link.to(tl.int64) * revealed(table[4])
+                at = query.row.to(tl.int64) * decode_unspecialized(table[1]) + row * decode_unspecialized(
+                    table[3]
+                )
+                at += (query.head // sharing).to(tl.int64) * decode_unspecialized(table[2])
+                at += link.to(tl.int64) * decode_unspecialized(table[4])
                 blocks = tl.load(table[0] + at, link < tl.where(row < rows, width, 0), -1)
             exists = (blocks >= 0) & (blocks <= (query.end - 1) // block)
             positions = tl.where(exists, blocks, -1).to(tl.int64) * block

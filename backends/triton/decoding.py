@@ -25,7 +25,7 @@ from attnspec.backends.triton.cache_kernels import Cache, New, append_kernel, me
 from attnspec.backends.triton.cached_keys import Links, Search, cached_links_kernel, check_kernel
 from attnspec.backends.triton.decoding_kernels import Parts, Tiles, decode_kernel, join_kernel
 from attnspec.backends.triton.generate import score_function
-from attnspec.backends.triton.operations import disguised
+from attnspec.backends.triton.operations import encode_unspecialized
 from attnspec.backends.triton.scores import Weighting
 from attnspec.backends.triton.step_tables import splits_for, step_tables
 from attnspec.backends.triton.tables import on_device
@@ -111,7 +111,7 @@ def decode(
 
         widths = tuple(each.lists.shape[1] for each in links)
         splits = splits_for(tables, capacity, widths, queries, shape.streamed, machine.processors)
-        tiles = Tiles(*of_tiles, *map(disguised, (heads, *splits)))
+        tiles = Tiles(*of_tiles, *map(encode_unspecialized, (heads, *splits)))
         short_tiles, depth = len(tables.tiles) - splits.long_tiles, queries * heads * splits.long
         (programs,) = grid(queries * (splits.long_tiles * splits.long + short_tiles * splits.short))
         results, buffers = Parts(lse.new_empty((depth, value_dim)), lse.new_empty((depth, 2))), None
@@ -155,7 +155,7 @@ def _list_links(
     links = Links(
         q.new_empty((programs, width), dtype=torch.int64),
         q.new_empty(programs, dtype=torch.int32),
-        disguised(width),
+        encode_unspecialized(width),
     )
     source: tuple[Any, ...] = None, 0, 0, 0, 1
     if table is not None:
@@ -183,10 +183,11 @@ def _arguments(cache: CacheTables, new: NewTokens) -> tuple[Cache, New]:
         )
         sizes = cache.pages.shape[1], cache.heads.shape[1], len(cache.tokens), *cache.slots.shape
         cache.derived[Cache] = Cache(
-            *tensors, *map(disguised, (*sizes, len(cache.progress) - 1, cache.spare.shape[2], cache.start))
+            *tensors,
+            *map(encode_unspecialized, (*sizes, len(cache.progress) - 1, cache.spare.shape[2], cache.start)),
         )
-    return cache.derived[Cache], New(new.queries, new.entries, disguised(new.queries.shape[2]))
+    return cache.derived[Cache], New(new.queries, new.entries, encode_unspecialized(new.queries.shape[2]))
 
 
 def _integers(x: Tensor | None) -> tuple[Any, ...] | None:
-    return x if x is None else (x, *map(disguised, strides(x)))
+    return x if x is None else (x, *map(encode_unspecialized, strides(x)))

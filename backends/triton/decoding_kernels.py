@@ -26,7 +26,7 @@ from attnspec.backends.triton.cached_keys import (
 )
 from attnspec.backends.triton.edges import NEG_INF
 from attnspec.backends.triton.kernels import attend, empty_softmax, is_final, normalise
-from attnspec.backends.triton.operations import revealed
+from attnspec.backends.triton.operations import decode_unspecialized
 from attnspec.backends.triton.results import join, load_lse, load_matrix, store_head, store_lse, uniform_lse
 from attnspec.backends.triton.walk import Program, Rows, Visit, load_head, repeat
 
@@ -36,7 +36,7 @@ GROUP, KV_HEAD, FIRST_MEMBER, MEMBER_COUNT, TILE_WORDS = map(tl.constexpr, range
 
 
 class Tiles(NamedTuple):
-    """The first tiles have many keys, and the others far fewer. The numbers are `disguised`."""
+    """The first tiles have many keys, and the others far fewer. Numbers are from `encode_unspecialized`."""
 
     records: Any
     members: Any
@@ -73,12 +73,12 @@ def decode_kernel(
     REDO: tl.constexpr,
 ):
     """One split of one query's candidates, on one tile. A row's queries are neighbours in the grid."""
-    sizes, tokens = vector_sizes(cache, new), revealed(new.tokens)
+    sizes, tokens = vector_sizes(cache, new), decode_unspecialized(new.tokens)
     number, index = tl.program_id(0) % sizes.queries, tl.program_id(0) // sizes.queries
-    long_tiles, long_splits = revealed(tiles.long_tiles), revealed(tiles.long_splits)
+    long_tiles, long_splits = decode_unspecialized(tiles.long_tiles), decode_unspecialized(tiles.long_splits)
     is_long = index < long_tiles * long_splits
     index -= tl.where(is_long, 0, long_tiles * long_splits)
-    splits = tl.where(is_long, long_splits, revealed(tiles.short_splits))
+    splits = tl.where(is_long, long_splits, decode_unspecialized(tiles.short_splits))
     tile, split = (
         tiles.records + (tl.where(is_long, 0, long_tiles) + index // splits) * TILE_WORDS,
         index % splits,
@@ -112,7 +112,7 @@ def decode_kernel(
         output, lse = _attend_split(context, keys, span, VALUE_STRIDE, NAMES, S, V)
         if V.hides and not is_final(output, V):  # only a score can hide a key that was loaded
             output, lse = _attend_split(context, keys, span, VALUE_STRIDE, NAMES, S, REDO)
-        part = (query.row.to(tl.int64) * revealed(tiles.heads) + head) * tokens + number % tokens
+        part = (query.row.to(tl.int64) * decode_unspecialized(tiles.heads) + head) * tokens + number % tokens
         part = part * long_splits + split
         store_head(parts.outputs, part, program.real & (lse[0] != NEG_INF), output, V.value_dim)
         store_lse(parts.lse, part, program.real, lse)
@@ -130,7 +130,7 @@ def _attend_split(
         state = _attend_keys(state, context, source, start.to(tl.int32), VALUE_STRIDE, V)
     else:
         buffer = buffers + tl.program_id(0).to(tl.int64) * tl.minimum(
-            2 * S.scanned, revealed(context[0].capacity)
+            2 * S.scanned, decode_unspecialized(context[0].capacity)
         )
         while start < stop:
             filled = tl.full((), 0, tl.int32)
@@ -181,11 +181,15 @@ def _find(cache, source, start, V: tl.constexpr):
 @triton.jit
 def join_kernel(cache, new, tiles, parts, sinks, out, lse, DIM: tl.constexpr, BLOCK: tl.constexpr):
     """One head of one query, from its parts."""
-    index, tokens, heads = tl.program_id(0).to(tl.int64), revealed(new.tokens), revealed(tiles.heads)
-    head, depth = index // tokens % heads, revealed(tiles.long_splits)
+    index, tokens, heads = (
+        tl.program_id(0).to(tl.int64),
+        decode_unspecialized(new.tokens),
+        decode_unspecialized(tiles.heads),
+    )
+    head, depth = index // tokens % heads, decode_unspecialized(tiles.long_splits)
     ordinal = tl.load(query_field(cache, new, ORDINAL, index // tokens // heads * tokens + index % tokens))
-    is_long = tl.load(tiles.of_heads + head) < revealed(tiles.long_tiles)
-    count = tl.where(ordinal < 0, 0, tl.where(is_long, depth, revealed(tiles.short_splits)))
+    is_long = tl.load(tiles.of_heads + head) < decode_unspecialized(tiles.long_tiles)
+    count = tl.where(ordinal < 0, 0, tl.where(is_long, depth, decode_unspecialized(tiles.short_splits)))
     tile = tl.arange(0, JOINED_PARTS)
     values = tl.full((JOINED_PARTS, BLOCK), 0.0, tl.float32)
     joined = uniform_lse(JOINED_PARTS, NEG_INF)

@@ -33,7 +33,7 @@ _FORMS = {
     "cap": "spread(weighting.cap, {type})",
     "row": "spread(program.batch, {type})",
     "head": "spread(visit.head, {type})",
-    "first": "spread(revealed(weighting.first), {type})",
+    "first": "spread(decode_unspecialized(weighting.first), {type})",
     "real": "{0}.to({type})",
     "min": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "max": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
@@ -79,7 +79,7 @@ def accumulating_function(program: Program, long_places: bool) -> str:
         table, dtype = f"weighting.tables[{int(number)}]", "tl.int64" if long_places else "tl.int32"
         place = f"tl.full((1, 1), 0, {dtype})"
         for axis, index in enumerate(indices):
-            size = f"(revealed({table}.lasts[{axis}]) + 1).to({dtype})"
+            size = f"(decode_unspecialized({table}.lasts[{axis}]) + 1).to({dtype})"
             place = f"({place}) * {size} + clamped({table}, {axis}, {names[index]}).to({dtype})"
         by_distance = varies == Varies.DISTANCE
         lines.append(f"accumulate(sums[{int(number)}], {place}, {names[terms]}, counted, {by_distance})")

@@ -31,7 +31,7 @@ from attnspec.backends.triton.covering import Walk
 from attnspec.backends.triton.generate import accumulating_function
 from attnspec.backends.triton.link_kernels import Total
 from attnspec.backends.triton.linked import LinkedLauncher
-from attnspec.backends.triton.operations import disguised
+from attnspec.backends.triton.operations import encode_unspecialized
 from attnspec.backends.triton.results import MERGED_ROWS, Result, merge_kernel
 from attnspec.backends.triton.schedule import Launch, Problem, Schedule, build_schedule
 from attnspec.backends.triton.sums import as_floats, empty_sums, units_for
@@ -327,5 +327,5 @@ def _result(
         parts, part_lse = unused.new_empty((part_rows, final.shape[3])), unused.new_empty((part_rows, 2))
     row_strides = None
     if not final.is_contiguous():  # another kernel's result, which lies as its input does
-        row_strides = tuple(disguised(stride // final.shape[3]) for stride in strides(final)[:3])
+        row_strides = tuple(encode_unspecialized(stride // final.shape[3]) for stride in strides(final)[:3])
     return Result(final, lse, sinks, carry, carry_lse, parts, part_lse, row_strides=row_strides)

@@ -31,7 +31,7 @@ from attnspec.backends.triton.link_lists import (
     in_intervals,
     intervals_at,
 )
-from attnspec.backends.triton.operations import revealed
+from attnspec.backends.triton.operations import decode_unspecialized
 from attnspec.backends.triton.results import join, load_lse, load_matrix, store_head, store_lse, store_matrix
 from attnspec.backends.triton.scores import products
 from attnspec.backends.triton.walk import (
@@ -62,7 +62,7 @@ class Form(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """One launch's work. The numbers are `disguised`."""
+    """One launch's work. The numbers are from `encode_unspecialized`."""
 
     layout: Any
     records: Any
@@ -104,16 +104,16 @@ def _segment(lists, number):
 
     Segments that start at such a multiple, within a bucket, come first: they are the long ones.
     """
-    entries, cut = revealed(lists.entries), revealed(lists.cut)
+    entries, cut = decode_unspecialized(lists.entries), decode_unspecialized(lists.cut)
     cuts = (entries + cut - 1) // cut
     bucket = number - cuts
     if lists.sorted.items is None:
         start = number * cut
         stop = tl.minimum(start + cut, entries)
     else:
-        turn, is_cut = revealed(lists.turn), number < cuts
+        turn, is_cut = decode_unspecialized(lists.turn), number < cuts
         bucket = tl.load(lists.sorted.buckets + turn * entries + number * cut, is_cut, bucket)
-        starts = lists.sorted.starts + turn.to(tl.int64) * (revealed(lists.buckets) + 1) + bucket
+        starts = lists.sorted.starts + turn.to(tl.int64) * (decode_unspecialized(lists.buckets) + 1) + bucket
         first, last = tl.load(starts, bucket != NO_LINK, 0), tl.load(starts + 1, bucket != NO_LINK, 0)
         start = tl.where(is_cut, number * cut, first)
         stop = tl.where(is_cut & (start == first), start, tl.minimum(last, (start // cut + 1) * cut))
@@ -157,7 +157,7 @@ def _add_to(total, index, real, values, lse, DIM: tl.constexpr):
 @triton.jit
 def _run(body: tl.constexpr, lists, arguments, F: tl.constexpr, V: tl.constexpr, REDO: tl.constexpr):
     """Run `body` on the program's tile, if it has one, and again with exact sums if that is not finite."""
-    tiles = revealed(lists.tiles)
+    tiles = decode_unspecialized(lists.tiles)
     start, stop, bucket = _segment(lists, tl.program_id(0) // tiles)
     first = tl.program_id(0) % tiles * V.held
     key, end = 0, 0
@@ -182,7 +182,7 @@ def _hold_rows(lists, segment, rows, sizes, group, F: tl.constexpr, V: tl.conste
     index = (batch.to(tl.int64) * sizes.heads + head) * sizes.queries + slots
     if V.walk == LISTED:
         batch, kv_head = batch[:, None], kv_head[:, None]
-    links = lists.links + item * revealed(lists.width) + revealed(lists.turn)
+    links = lists.links + item * decode_unspecialized(lists.width) + decode_unspecialized(lists.turn)
     count = tl.load(lists.counts + item) if lists.sorted.items is None else tl.full((), 1, tl.int32)
     program = Program(0, record, 0, tl.load(record + ROW), batch, head[:, None], query, slots, real)
     return program, _Held(index, kv_head, links, count)
@@ -194,7 +194,7 @@ def _walk_links(
 ):
     """As `walk`. A tile has several small blocks, or a part of a large one."""
     lanes: tl.constexpr = min(F.lanes, V.streamed)
-    steps = (revealed(lists.block) + lanes - 1) // lanes
+    steps = (decode_unspecialized(lists.block) + lanes - 1) // lanes
     count = tl.max(held.count, 0) if V.walk == LISTED else held.count
     intervals = intervals_at(
         lists.layout.bounds + 2 * F.intervals * program.places, program.real, F.intervals
@@ -390,8 +390,8 @@ def _load_statistics(words):
 
 @triton.jit
 def _span_keys(lists, bucket, wanted):
-    span = revealed(lists.span)
-    ends = lists.layout.blocks + 2 * span * (bucket % revealed(lists.spans))
+    span = decode_unspecialized(lists.span)
+    ends = lists.layout.blocks + 2 * span * (bucket % decode_unspecialized(lists.spans))
     return tl.load(ends, wanted, 0), tl.load(ends + 2 * span - 1, wanted, 0)
 
 
@@ -440,7 +440,7 @@ def _grad_kv(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
         v, program.batch, program.head, Rows(0, program.slots, None), V.value_dim, V.value_block
     )
     if lists.sorted.bits is not None:
-        bit = tl.load(lists.layout.key_blocks + program.places) % revealed(lists.span)
+        bit = tl.load(lists.layout.key_blocks + program.places) % decode_unspecialized(lists.span)
         bit = (tl.full((V.held,), 1, tl.int64) << bit.to(tl.int64))[:, None]
     state = (zero_head(V.held, V.dim, V.dim_block), zero_head(V.held, V.value_dim, V.value_block))
     count = (stop - start) * (F.queries * F.heads)
@@ -467,8 +467,11 @@ def _grad_kv(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
     final = is_final(state[0], V) & is_final(state[1], V)
     if final:
         key_total, value_total = scaled(state[0], weighting.scale), scaled(state[1], weighting.gain)
-        number, tiles = tl.program_id(0) // revealed(lists.tiles), revealed(lists.tiles)
-        if number.to(tl.int64) * revealed(lists.cut) < revealed(lists.entries):
+        number, tiles = (
+            tl.program_id(0) // decode_unspecialized(lists.tiles),
+            decode_unspecialized(lists.tiles),
+        )
+        if number.to(tl.int64) * decode_unspecialized(lists.cut) < decode_unspecialized(lists.entries):
             part = number.to(tl.int64) * tiles * tile + rows
             store_head(grad_k.parts, part, program.real, key_total, V.dim)
             store_head(grad_v.parts, part, program.real, value_total, V.value_dim)
@@ -492,7 +495,7 @@ def linked_merge_kernel(
     BLOCK: tl.constexpr,
 ):
     """Add a bucket's parts to dK or dV, in order. A program has a few keys of its span."""
-    cut, size = revealed(lists.cut), revealed(lists.tiles) * tile
+    cut, size = decode_unspecialized(lists.cut), decode_unspecialized(lists.tiles) * tile
     bucket, rows = (
         tl.program_id(0) // (size // ROWS),
         tl.program_id(0) % (size // ROWS) * ROWS + tl.arange(0, ROWS),

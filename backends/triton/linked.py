@@ -17,7 +17,7 @@ from attnspec.backends.triton.covering import Walk
 from attnspec.backends.triton.link_kernels import Form, Lists, Total
 from attnspec.backends.triton.link_lists import NO_LINK, WORDS, Sorted
 from attnspec.backends.triton.link_tables import LinkTables, link_tables
-from attnspec.backends.triton.operations import disguised
+from attnspec.backends.triton.operations import encode_unspecialized
 from attnspec.backends.triton.results import MERGED_ROWS
 from attnspec.backends.triton.tuning import Kernel, Shape, Tuning, padded
 from attnspec.backends.triton.walk import Variant
@@ -207,7 +207,9 @@ class LinkedLauncher:
     def _lists(self, chunk: Chunk, counts: Tensor | None, order: Sorted | None, *launch: int) -> Lists:
         numbers = self.width, self.block, self.span, self.tables.spans, *launch
         order = order or Sorted(None, None, None)  # Triton 3.6 cannot compare a tuple that holds None
-        return Lists(self.layout, chunk.records, chunk.links, counts, order, *map(disguised, numbers))
+        return Lists(
+            self.layout, chunk.records, chunk.links, counts, order, *map(encode_unspecialized, numbers)
+        )
 
     def _read(self, start: int, items: int) -> tuple[Tensor, Tensor]:
         """The items' records, and their blocks in order."""

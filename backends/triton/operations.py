@@ -16,20 +16,23 @@ _PIPELINED_VECTORS = tl.constexpr(2)  # each takes a little shared memory
 
 
 class Input(NamedTuple):
-    """A score's table. Its numbers are `disguised`."""
+    """A score's table. Its numbers are from `encode_unspecialized`."""
 
     data: Any
     lasts: Any  # each axis's last index
     strides: Any  # in bytes
 
 
-def disguised(number: int) -> int:
-    """Odd and negative. Inside a tuple, Triton compiles again for a 1 and for a multiple of 16."""
+def encode_unspecialized(number: int) -> int:
+    """Returns the number as an odd, negative one, which kernels read with `decode_unspecialized`.
+
+    Inside a tuple, Triton would compile the kernel again for a 1 and for a multiple of 16.
+    """
     return ~(2 * number)
 
 
 @triton.jit
-def revealed(number):
+def decode_unspecialized(number):
     return ~number >> 1
 
 
@@ -65,12 +68,12 @@ def like_pairs(values, dots):
 
 @triton.jit
 def clamped(table, AXIS: tl.constexpr, index):
-    return tl.maximum(tl.minimum(index, revealed(table.lasts[AXIS])), 0)
+    return tl.maximum(tl.minimum(index, decode_unspecialized(table.lasts[AXIS])), 0)
 
 
 @triton.jit
 def offset(table, AXIS: tl.constexpr, index):
-    return clamped(table, AXIS, index).to(tl.int64) * revealed(table.strides[AXIS]).to(tl.int64)
+    return clamped(table, AXIS, index).to(tl.int64) * decode_unspecialized(table.strides[AXIS]).to(tl.int64)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from attnspec.backends.triton import fields
 from attnspec.backends.triton.edges import NEG_INF
-from attnspec.backends.triton.operations import revealed
+from attnspec.backends.triton.operations import decode_unspecialized
 from attnspec.backends.triton.walk import repeat, start_program
 
 MERGED_ROWS = tl.constexpr(16)
@@ -29,7 +29,8 @@ class Result(NamedTuple):
     parts: Any  # (copies, parts, tile, dim): the shares of a tile that was split
     part_lse: Any
     trial: Any = None  # the sum of what another kernel left in `final`; if it is finite, that stands
-    row_strides: Any = None  # of `final`'s batch, head and slot, in rows and `disguised`; None if contiguous
+    # Of `final`'s batch, head and slot, in rows and from `encode_unspecialized`; None if contiguous.
+    row_strides: Any = None
 
 
 class Extent(NamedTuple):
@@ -148,9 +149,9 @@ def _store_result(result, extent, program, values, lse, DIM: tl.constexpr, START
 @triton.jit
 def _final_rows(result, program, index):
     if result.row_strides is not None:
-        index = program.slots.to(tl.int64) * revealed(result.row_strides[2])
-        index += program.head.to(tl.int64) * revealed(result.row_strides[1])
-        index += program.batch.to(tl.int64) * revealed(result.row_strides[0])
+        index = program.slots.to(tl.int64) * decode_unspecialized(result.row_strides[2])
+        index += program.head.to(tl.int64) * decode_unspecialized(result.row_strides[1])
+        index += program.batch.to(tl.int64) * decode_unspecialized(result.row_strides[0])
     return index
 
 

@@ -33,7 +33,7 @@ _HOMES = {
     "prepared batch": "attnspec.runtime.batch:PreparedBatch",
     "cache": "attnspec.runtime.cache.cache:Cache",
     "cache layer": "attnspec.runtime.cache.layer:LayerCache",
-    "cache block table": "attnspec.runtime.cache.block_table:Store",
+    "cache block table": "attnspec.runtime.cache.block_table:BlockTable",
     "cache needs": "attnspec.runtime.cache.allocator:Needs",
     "cache pool": "attnspec.runtime.cache.allocator:Pool",
     "cache slab": "attnspec.runtime.cache.allocator:Slab",

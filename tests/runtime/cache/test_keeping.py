@@ -97,7 +97,7 @@ def test_a_step_has_no_plan_whatever_its_inputs(text, count, monkeypatch):
 def test_reserved_room_needs_no_more_layout(monkeypatch):
     layer, cache = filled("local(4)", 20)
     cache.reserve(100)
-    monkeypatch.setattr(block_table, "laid_out", None)
+    monkeypatch.setattr(block_table, "compact", None)
     for _ in range(100):
         layer(*tokens(1), cache=cache)
     with pytest.raises(ValueError, match="run the prompt first"):

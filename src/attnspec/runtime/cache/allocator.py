@@ -270,7 +270,7 @@ def no_contents(needs: Needs, k: Tensor, v: Tensor) -> Contents:
 
 
 @torch.inference_mode(False)
-def laid_out(
+def compact(
     old: Contents,
     needs: Needs,
     listed: Sequence[Tokens],

@@ -22,7 +22,7 @@ from attnspec.compiler.batch import Arrays, Ints, LastTokens, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.runtime.batch import to_numpy
-from attnspec.runtime.cache.allocator import Contents, Needs, laid_out, no_contents
+from attnspec.runtime.cache.allocator import Contents, Needs, compact, no_contents
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import is_capturing
 
@@ -68,7 +68,7 @@ _RETIRED = 2**62  # the length in tables that a CUDA graph may still point to: n
 
 
 @stored.storable
-class Store:
+class BlockTable:
     """Nothing that is in use changes until `is_writing` is set."""
 
     has_had_arrays = True  # a mask or ids, in any call; the pickles of earlier releases do not say
@@ -225,7 +225,7 @@ class Store:
     def make_room(self, tokens: int) -> None:
         old, listed, history = self.contents, self.listed(), self.history()
         room = max(tokens, self._reserved - self.length)
-        self._commit(laid_out(old, self._needs, listed, history, old.tables.means, self.length, room)[0])
+        self._commit(compact(old, self._needs, listed, history, old.tables.means, self.length, room)[0])
 
     def take_values_apart(self) -> None:
         """For values that are no longer a view of their keys."""
@@ -251,7 +251,7 @@ class Store:
                 return lambda: self._move_rows(Contents(old.pool, moved, old.history[:, indices]))
         listed = [_take_rows(tokens, indices, self.batch_size) for tokens in self.listed()]
         history, room = self.history()[:, indices], self._reserved - self.length
-        contents = laid_out(old, self._needs, listed, history, means, self.length, room, may_move=False)[0]
+        contents = compact(old, self._needs, listed, history, means, self.length, room, may_move=False)[0]
         return lambda: self._commit(contents)
 
     def add(
@@ -270,7 +270,7 @@ class Store:
         listed = [Tokens.concatenate(tokens, new) for tokens in listed]
         listed = [x[np.argsort(x.row, kind="stable")] if self.batch_size > 1 else x for x in listed]
         end = self.length + arrays.length
-        contents, writes = laid_out(
+        contents, writes = compact(
             self.contents, self._needs, listed, history, means, end, self._reserved - end
         )
         in_use = {id(slab.keys) for slab in self.contents.pool.slabs}

@@ -17,7 +17,7 @@ from attnspec import stored
 from attnspec.compiler.batch import MAX_TOKENS, Ints
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.runtime.batch import as_tensor, to_numpy
-from attnspec.runtime.cache.block_table import Store
+from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.cache.layer import LayerCache, check_call
 from attnspec.runtime.call import Call, Pattern
 
@@ -189,17 +189,17 @@ class Cache:
 
         return [each for each in self._layers.values() if owner(each) == owner(layer)]
 
-    def _stores(self) -> set[Store]:
+    def _stores(self) -> set[BlockTable]:
         return {state.store for state in self.states.values() if isinstance(state, LayerCache)}
 
-    def _store_for(self, call: Call) -> Store:
+    def _store_for(self, call: Call) -> BlockTable:
         layer, heads = call.pattern.layer, call.q.shape[1]
         for store in self._stores():
             if layer.number in store.heads:
                 return store
         sharers = self._sharers(layer)
         counts = [heads if x.model.heads == layer.model.heads else x.model.heads or heads for x in sharers]
-        return Store([*zip(sharers, counts, strict=True)], call.k, call.v)
+        return BlockTable([*zip(sharers, counts, strict=True)], call.k, call.v)
 
     def _check_shared_steps_are_over(self, refusal: str) -> None:
         if any(store.taken for store in self._stores()):

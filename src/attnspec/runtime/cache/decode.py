@@ -18,7 +18,7 @@ from attnspec.compiler.decode import Heads, StepPlan, plan_step
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.score import Table, compile_score
 from attnspec.compiler.score.program import Program
-from attnspec.runtime.cache.block_table import Store
+from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.call import Call, Pattern
 
 _LEAST_BITS = 12  # so that small values share their programs
@@ -33,7 +33,7 @@ class _Compiled(NamedTuple):
 class StepBinder:
     """One layer's plan for steps. It is made again only when a size or a value needs more bits."""
 
-    def __init__(self, pattern: Pattern, store: Store) -> None:
+    def __init__(self, pattern: Pattern, store: BlockTable) -> None:
         self._pattern, self._store = pattern, store
         layer = pattern.layer
         self._indexed = layer.inputs_for(Use.INDEX)

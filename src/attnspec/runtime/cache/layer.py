@@ -31,7 +31,7 @@ from attnspec.compiler.inputs import slot_axes
 from attnspec.runtime import flops
 from attnspec.runtime.batch import snapshot, to_numpy
 from attnspec.runtime.cache.allocator import MAX_STEP, lie_in_keys
-from attnspec.runtime.cache.block_table import Store
+from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.cache.decode import StepBinder, bits_of
 from attnspec.runtime.cache.prefill import Chunk, Results
 from attnspec.runtime.call import Call
@@ -75,7 +75,7 @@ def _as_first_call(call: Call) -> Call:
 class LayerCache:
     """A `LayerState`. Layers that share a store each attend by themselves, and the last one moves it on."""
 
-    def __init__(self, call: Call, store: Store) -> None:
+    def __init__(self, call: Call, store: BlockTable) -> None:
         self.pattern, self.store, self.number = call.pattern, store, call.pattern.layer.number
         self.batch_inputs = call.batch_inputs
         self._acts_for_all = self.number == min(store.heads)

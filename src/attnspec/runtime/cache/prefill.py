@@ -22,7 +22,7 @@ from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import flops
 from attnspec.runtime.batch import to_numpy
 from attnspec.runtime.cache.allocator import resized, token_fields
-from attnspec.runtime.cache.block_table import Store, document_labels
+from attnspec.runtime.cache.block_table import BlockTable, document_labels
 from attnspec.runtime.call import Call
 
 Results = tuple[Tensor, Tensor]
@@ -31,7 +31,7 @@ _PIECES, _LEAST_PIECE = 8, 256  # a piece is copied, so it is a small share of t
 
 
 class Chunk:
-    def __init__(self, store: Store, arrays: Arrays, call: Call) -> None:
+    def __init__(self, store: BlockTable, arrays: Arrays, call: Call) -> None:
         self.store, self.arrays, self.layer, self.heads = store, arrays, call.pattern.layer, call.q.shape[1]
         self.listed, last = store.listed(), store.last_tokens()
         zeros = np.zeros((1, arrays.length), np.int64)
