@@ -51,7 +51,7 @@ _HOMES = {
     "built mlp": "attnspec.blocks.block:SwiGLU",
     "built mamba": "attnspec.blocks.mamba_mixer:Mixer",
     "built time step": "attnspec.blocks.mamba_mixer:TimeStepProjection",
-    "built cache": "attnspec.blocks.cache:BlocksCache",
+    "built cache": "attnspec.blocks.cache:BuiltCache",
     "built history": "attnspec.blocks.history:History",
     "block mask": "attnspec.backends.block_mask.export:BlockMask",
     "cost": "attnspec.analysis.costs:Cost",

@@ -20,7 +20,7 @@ _LAST_TOKENS = -1  # among the layers' states, under a number that no layer has
 
 
 @stored.storable
-class BlocksCache(Cache):
+class BuiltCache(Cache):
     def __init__(self, layout: Layout, rollback: int) -> None:
         super().__init__(layout, rollback)
         self.layout = layout

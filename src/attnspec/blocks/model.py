@@ -15,7 +15,7 @@ from attnspec.backends import arguments
 from attnspec.backends.links import check_table
 from attnspec.backends.upload import to_device
 from attnspec.blocks.block import AttentionBlock, MambaBlock, new_norm
-from attnspec.blocks.cache import BlocksCache
+from attnspec.blocks.cache import BuiltCache
 from attnspec.blocks.inputs import read_by, split_inputs
 from attnspec.blocks.rotary import Rotation
 from attnspec.blocks.sizes import Sizes
@@ -55,7 +55,7 @@ class Blocks(nn.Module):
 
     def new_cache(self, rollback: int = 0) -> Cache:
         """An empty cache of keys, values and Mamba states, which can take back up to `rollback` tokens."""
-        return BlocksCache(self.stack.layout, rollback)
+        return BuiltCache(self.stack.layout, rollback)
 
     def forward(
         self,
@@ -78,7 +78,7 @@ class Blocks(nn.Module):
             return self._run(hidden, batch, tables, positions, sharded, None)
         self._check_hidden(hidden)
         batch, tables = read()
-        if cache is not None and not (isinstance(cache, BlocksCache) and cache.layout == self.stack.layout):
+        if cache is not None and not (isinstance(cache, BuiltCache) and cache.layout == self.stack.layout):
             raise ValueError("this cache is not from this model: use model.new_cache()")
         if cache is not None or (self.stack[0].layer.is_mamba and not torch.compiler.is_compiling()):
             self._check_arrays(hidden, batch, tables, None if cache is None else cache.length)
@@ -96,7 +96,7 @@ class Blocks(nn.Module):
         )
         return read_keywords(batch, by_name(attention_mask, document_ids), shared), tables
 
-    def _run_cached(self, hidden: Tensor, batch: PreparedBatch, tables: Tables, cache: BlocksCache) -> Tensor:
+    def _run_cached(self, hidden: Tensor, batch: PreparedBatch, tables: Tables, cache: BuiltCache) -> Tensor:
         positions, last_tokens = cache.number(batch, *hidden.shape[:2])
         try:
             cache.last_tokens.advance(hidden.shape[1], last_tokens)
@@ -112,7 +112,7 @@ class Blocks(nn.Module):
         tables: Tables,
         positions: Tensor | None,
         layers: Iterable[Any],
-        cache: BlocksCache | None,
+        cache: BuiltCache | None,
     ) -> Tensor:
         """`positions` is (batch or 1, length), with -1 at padding; None if each row is one whole document."""
         rotation = None
