@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import attnspec
-from attnspec.blocks.rotary import Rotation
+from attnspec.blocks.layers import Rotation
 
 
 def test_checkpoint_names_and_shapes_are_fixed():

@@ -1,11 +1,16 @@
-"""The module that `attnspec.build` returns."""
+"""`attnspec.build`, and `Blocks`, the model that it returns: a block of `layers.py` for each layer.
+
+The model reads a call's padding, documents and inputs once, into a `PreparedBatch` that all layers share, and
+works out the **positions** that rotary embeddings and Mamba need: a token's position counts the real tokens
+before it in its document. The **tables** are the inputs that stay out of the batch: see `inputs.py`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from numbers import Integral
 
 import torch
 from torch import Tensor, nn
@@ -14,28 +19,139 @@ from attnspec import stored
 from attnspec.backends import arguments
 from attnspec.backends.links import check_table
 from attnspec.backends.upload import to_device
-from attnspec.blocks.block import AttentionBlock, MambaBlock, new_norm
 from attnspec.blocks.cache import BuiltCache
 from attnspec.blocks.inputs import read_by, split_inputs
-from attnspec.blocks.rotary import Rotation
-from attnspec.blocks.sizes import Sizes
+from attnspec.blocks.layers import AttentionBlock, BlockSizes, MambaBlock, Rotation, new_norm
 from attnspec.compiler.batch import read_arrays
 from attnspec.compiler.inputs import CallSizes, check_shape
-from attnspec.module import Stack
+from attnspec.compiler.layout import Layer, Layout, Model
+from attnspec.module import Stack, compile
 from attnspec.runtime.batch import PreparedBatch, by_name, read_keywords
 from attnspec.runtime.cache import Cache
 from attnspec.runtime.tracing import outside_graph
 from attnspec.sharding.stack import ShardedStack
 
-Tables = Mapping[str, Tensor]  # the inputs that are not in the batch: of scores, and of links
+Tables = Mapping[str, Tensor]
+
+
+def build(
+    layout: Layout | Layer | str,
+    d_model: int | None = None,
+    heads: int | None = None,
+    *,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
+    d_ff: int | None = None,
+    rotary: bool | Sequence[bool] = True,
+    rotary_base: float = 10_000.0,
+    dropout_p: float = 0.0,
+    backend: str | Sequence[str] = "auto",
+    layers: int | None = None,
+) -> Blocks:
+    """Returns a trainable model with a Llama-style block for each layer, and no embedding or head.
+
+    It takes hidden states of (batch, length, d_model), and returns the same shape.
+
+    Args:
+        layout: A pattern's text, or what `attnspec.parse` or `attnspec.load` returns.
+        d_model: The width. The default is that of the file's `model` line, as for the next three.
+        heads: The number of query heads.
+        kv_heads: The number of KV heads, which must divide `heads`. With none in the file, `heads`.
+        head_dim: The size of a head. With none in the file, `d_model / heads`.
+        d_ff: The MLP's inner width, by default `4 * d_model`.
+        rotary: Whether q and k get rotary positions: one switch, or one for each layer.
+        rotary_base: The base of the rotary frequencies.
+        dropout_p: Attention dropout, in training mode.
+        backend: As for `attnspec.compile`.
+        layers: As for `attnspec.compile`.
+
+    Raises:
+        ValueError: If a size is missing or does not fit the others, or if the file has what these blocks
+            lack: `cross`, a `mixer`, an indexer, latent or shared keys, or layers of several sizes.
+        ImportError: If the file has a `mamba` layer, and transformers is not installed.
+
+    >>> model = build("local(4); global", d_model=16, heads=2)
+    >>> model(torch.randn(1, 10, 16)).shape
+    torch.Size([1, 10, 16])
+    """
+    stack = compile(layout, backend, layers)
+    if stack.layout.cross:
+        raise ValueError("build's blocks attend within one sequence, and a `cross` file has two: use compile")
+    sizes = _common_sizes(stack.layout, d_model, heads, kv_heads, head_dim, d_ff)
+    switches = list(rotary) if isinstance(rotary, Sequence) else [rotary] * len(stack)
+    if len(switches) != len(stack) or any(switch not in (True, False) for switch in switches):
+        raise ValueError(f"rotary is {rotary!r}; expected True, False, or a list of {len(stack)} of them")
+    return Blocks(stack, sizes, switches, rotary_base, dropout_p)
+
+
+def _common_sizes(layout: Layout, *requested: int | None) -> BlockSizes:
+    """Returns the sizes of every block. `requested` has `build`'s arguments, in the order of `BlockSizes`."""
+    for layer in layout:
+        if layer.mixer:
+            raise ValueError(
+                f"build cannot make layer {layer.number}: `mixer` only describes another model's part. "
+                "Write `mamba` for a state-space layer"
+            )
+    distinct = set()
+    for model in dict.fromkeys(layer.model for layer in layout):
+        sizes = _layer_sizes(model, *requested)
+        distinct.add(sizes)
+        if model.index_dim:
+            raise ValueError(f"build cannot make a layer with index_dim={model.index_dim}: it has no indexer")
+        for name in ("latent_dim", "kv_from", "value_dim"):
+            size = getattr(model, name)
+            if size is not None and (name != "value_dim" or size != sizes.head_dim):
+                raise ValueError(
+                    f"build cannot make a layer with {name}={size}: its blocks have their own keys "
+                    "and values, both of size head_dim"
+                )
+    if len(distinct) > 1:
+        in_files = BlockSizes._fields[:-1]  # all but d_ff
+        differing = [name for name in in_files if len({getattr(sizes, name) for sizes in distinct}) > 1]
+        raise ValueError(f"build makes all layers one size, but they differ in {', '.join(differing)}")
+    return distinct.pop()
+
+
+def _layer_sizes(
+    in_file: Model,
+    d_model: int | None,
+    heads: int | None,
+    kv_heads: int | None,
+    head_dim: int | None,
+    d_ff: int | None,
+) -> BlockSizes:
+    """Returns one layer's sizes: the arguments, and for any that is None, what the file says or implies.
+
+    If the arguments resize the model, the file's `head_dim` is dropped and its `kv_heads` adapts.
+    """
+    for name, size in zip(BlockSizes._fields, (d_model, heads, kv_heads, head_dim, d_ff), strict=True):
+        if size is not None and (isinstance(size, bool) or not isinstance(size, Integral) or size < 1):
+            raise ValueError(f"{name} is {size!r}; expected a positive integer")
+    file_width = in_file.d_model or (in_file.heads or 0) * (in_file.head_dim or 0)
+    has_other_width = d_model and file_width and d_model != file_width
+    has_other_heads = heads and in_file.heads and heads != in_file.heads
+    if not (has_other_width or has_other_heads):
+        head_dim = head_dim or in_file.head_dim
+    heads = heads or in_file.heads
+    d_model = d_model or file_width or (heads or 0) * (head_dim or 0)
+    if not d_model or not heads:
+        missing = " and ".join(name for name, size in (("d_model", d_model), ("heads", heads)) if not size)
+        raise ValueError(f"build needs {missing}, as an argument or in the file's `model` line")
+    if head_dim is None and d_model % heads:
+        raise ValueError(f"heads={heads} does not divide d_model={d_model}: change one, or pass head_dim")
+    head_dim = head_dim or d_model // heads
+    kv_heads = kv_heads or math.gcd(heads, in_file.kv_heads or heads)
+    if heads % kv_heads:
+        raise ValueError(f"kv_heads={kv_heads} does not divide heads={heads}")
+    return BlockSizes(*map(int, (d_model, heads, kv_heads, head_dim, d_ff or 4 * d_model)))
 
 
 @stored.storable
 class Blocks(nn.Module):
-    """`blocks` and a last `norm` hold the weights; `stack` holds the compiled layers."""
+    """The model that `build` returns. `blocks` and a last `norm` hold the weights; `stack` has the layers."""
 
     def __init__(
-        self, stack: Stack, sizes: Sizes, rotary: Sequence[bool], rotary_base: float, dropout_p: float
+        self, stack: Stack, sizes: BlockSizes, rotary: Sequence[bool], rotary_base: float, dropout_p: float
     ) -> None:
         super().__init__()
         layout = stack.layout
@@ -45,7 +161,9 @@ class Blocks(nn.Module):
         if not 0 < rotary_base < math.inf:
             raise ValueError(f"rotary_base is {rotary_base}; expected a positive number")
         arguments.check_dropout(dropout_p)
-        self.sizes, self.rotary_base, self.dropout_p = sizes, rotary_base, dropout_p
+        self.sizes = sizes
+        self.rotary_base = rotary_base
+        self.dropout_p = dropout_p
         self.stack = stack
         self.blocks = nn.ModuleList(
             MambaBlock(sizes) if layer.is_mamba else AttentionBlock(sizes, layer.options.sink_logits)
@@ -54,7 +172,15 @@ class Blocks(nn.Module):
         self.norm = new_norm(sizes)
 
     def new_cache(self, rollback: int = 0) -> Cache:
-        """An empty cache of keys, values and Mamba states, which can take back up to `rollback` tokens."""
+        """Returns an empty cache of keys, values and Mamba states, which can take back `rollback` tokens.
+
+        >>> model = build("local(4)", d_model=16, heads=2)
+        >>> cache = model.new_cache()
+        >>> with torch.no_grad():
+        ...     out = model(torch.randn(1, 10, 16), cache=cache)
+        >>> cache.length
+        10
+        """
         return BuiltCache(self.stack.layout, rollback)
 
     def forward(
@@ -68,36 +194,73 @@ class Blocks(nn.Module):
         cache: Cache | None = None,
         sharded: ShardedStack | None = None,
     ) -> Tensor:
-        """Hidden states of the same shape, zero at padding. The keywords mean what they do for a layer.
+        """Returns hidden states of the same shape, which are zero at padding.
 
-        With `sharded = attnspec.context_parallel(model.stack, n)`, `hidden` is this rank's share.
+        Args:
+            hidden: (batch, length, d_model), in floating point.
+            attention_mask: (batch, length), false or 0 at padding.
+            document_ids: (batch, length). A change of id starts a document.
+            inputs: An array for each input that the file declares.
+            batch: What `attnspec.prepare` made of those three, in their place.
+            cache: From `new_cache`. The other arguments then cover the new tokens only.
+            sharded: `attnspec.context_parallel(model.stack, n)`. Then `hidden` is this rank's share.
+
+        Raises:
+            ValueError: If a shape or an input does not fit, or `cache` or `sharded` is another model's.
         """
-        read = partial(self._read, batch, attention_mask, document_ids, inputs)
+        read_batch = partial(self._read_batch, batch, attention_mask, document_ids, inputs)
         if sharded is not None:
-            batch, tables, positions = outside_graph(self._agree, hidden, read, sharded, cache)
+            batch, tables, positions = outside_graph(self._read_sharded, hidden, read_batch, sharded, cache)
             return self._run(hidden, batch, tables, positions, sharded, None)
         self._check_hidden(hidden)
-        batch, tables = read()
-        if cache is not None and not (isinstance(cache, BuiltCache) and cache.layout == self.stack.layout):
-            raise ValueError("this cache is not from this model: use model.new_cache()")
-        if cache is not None or (self.stack[0].layer.is_mamba and not torch.compiler.is_compiling()):
-            self._check_arrays(hidden, batch, tables, None if cache is None else cache.length)
-        if cache is not None and hidden.numel():
-            return outside_graph(self._run_cached, hidden, batch, tables, cache)
+        batch, tables = read_batch()
+        if cache is not None:
+            if not (isinstance(cache, BuiltCache) and cache.layout == self.stack.layout):
+                raise ValueError("this cache is not from this model: use model.new_cache()")
+            self._check_arrays(hidden, batch, tables, cache.length)
+            if hidden.numel():
+                return outside_graph(self._run_cached, hidden, batch, tables, cache)
+        elif self.stack[0].layer.is_mamba and not torch.compiler.is_compiling():
+            self._check_arrays(hidden, batch, tables, None)
         is_plain = batch.attention_mask is None and batch.document_ids is None
         positions = None if is_plain else batch.positions(*hidden.shape[:2])
         return self._run(hidden, batch, tables, positions, self.stack, None)
 
-    def _read(
-        self, batch: PreparedBatch | None, attention_mask: Any, document_ids: Any, inputs: Any
+    def _read_batch(
+        self,
+        batch: PreparedBatch | None,
+        attention_mask: Tensor | None,
+        document_ids: Tensor | None,
+        inputs: Mapping[str, Tensor] | None,
     ) -> tuple[PreparedBatch, Tables]:
-        shared, tables = split_inputs(
-            self.stack, inputs, batch.inputs if isinstance(batch, PreparedBatch) else {}
-        )
+        """Returns the batch that all layers share, and the tables, from `forward`'s keywords."""
+        prepared_inputs = batch.inputs if isinstance(batch, PreparedBatch) else {}
+        shared, tables = split_inputs(self.stack, inputs, prepared_inputs)
         return read_keywords(batch, by_name(attention_mask, document_ids), shared), tables
 
+    def _read_sharded(
+        self,
+        hidden: Tensor,
+        read_batch: Callable[[], tuple[PreparedBatch, Tables]],
+        sharded: ShardedStack,
+        cache: Cache | None,
+    ) -> tuple[PreparedBatch, Tables, Tensor]:
+        """Returns the batch, the tables and this rank's positions. Bad arguments on one rank raise on all."""
+        with sharded.agreement("the model"):
+            self._check_hidden(hidden)
+            batch, tables = read_batch()
+            if sharded.layout != self.stack.layout or cache is not None:
+                raise ValueError("sharded must come from this model's stack, and takes no cache")
+            if hidden.shape[1] != len(sharded.positions):
+                raise ValueError(
+                    f"got {hidden.shape[1]} tokens; expected this rank's {len(sharded.positions)}, "
+                    "as in hidden[:, sharded.positions]"
+                )
+        return batch, tables, sharded.positions_in_documents(batch, len(hidden))
+
     def _run_cached(self, hidden: Tensor, batch: PreparedBatch, tables: Tables, cache: BuiltCache) -> Tensor:
-        positions, last_tokens = cache.number(batch, *hidden.shape[:2])
+        """Runs the blocks on new tokens. An exception leaves the cache half changed, and so unusable."""
+        positions, last_tokens = cache.number_new_tokens(batch, *hidden.shape[:2])
         try:
             cache.last_tokens.advance(hidden.shape[1], last_tokens)
             return self._run(hidden, batch, tables, positions, self.stack, cache)
@@ -111,28 +274,37 @@ class Blocks(nn.Module):
         batch: PreparedBatch,
         tables: Tables,
         positions: Tensor | None,
-        layers: Iterable[Any],
+        attentions: Stack | ShardedStack,
         cache: BuiltCache | None,
     ) -> Tensor:
-        """`positions` is (batch or 1, length), with -1 at padding; None if each row is one whole document."""
-        rotation = None
+        """Runs every block and the last norm, on arguments that have been read.
+
+        `positions` is (batch or 1, length), with -1 at padding, or None if each row is one whole document.
+        """
         if positions is not None:
             positions = to_device(positions, hidden.device).expand(len(hidden), -1)
-        if positions is not None and batch.attention_mask is not None:
-            hidden = hidden.masked_fill(positions[..., None] < 0, 0)  # NaN there would reach the weights
-        if any(self.rotary):
-            at = torch.arange(hidden.shape[1], device=hidden.device)[None] if positions is None else positions
-            rotation = Rotation.at(at, self.sizes.head_dim, self.rotary_base, hidden.dtype)
-        for block, module, layer, rotary in zip(self.blocks, self.stack, layers, self.rotary, strict=True):
-            if layer.layer.is_mamba:
-                state = None if cache is None else cache.mamba(layer.layer.number, block, hidden)
-                hidden = block(hidden, positions, state)
+            if batch.attention_mask is not None:
+                hidden = hidden.masked_fill(positions[..., None] < 0, 0)  # NaN there would reach the weights
+        rotation = self._rotation(hidden, positions) if any(self.rotary) else None
+        dropout_p = self.dropout_p if self.training else 0.0
+        parts = zip(self.blocks, self.stack, attentions, self.rotary, strict=True)
+        for block, module, attention, is_rotary in parts:
+            if module.layer.is_mamba:
+                history = None
+                if cache is not None:
+                    empty_state = partial(block.mixer.empty_state, hidden)  # type: ignore[union-attr, arg-type]
+                    history = cache.mamba_history(module.layer.number, empty_state)
+                hidden = block(hidden, positions, history)
             else:
-                dropout_p = self.dropout_p if self.training else 0.0
                 inputs = read_by(module.pattern, tables)
-                attend = partial(layer, batch=batch, inputs=inputs, cache=cache, dropout_p=dropout_p)
-                hidden = block(hidden, attend, rotation if rotary else None)
+                attend = partial(attention, batch=batch, inputs=inputs, cache=cache, dropout_p=dropout_p)
+                hidden = block(hidden, attend, rotation if is_rotary else None)
         return self.norm(hidden)
+
+    def _rotation(self, hidden: Tensor, positions: Tensor | None) -> Rotation:
+        if positions is None:
+            positions = torch.arange(hidden.shape[1], device=hidden.device)[None]
+        return Rotation.at(positions, self.sizes.head_dim, self.rotary_base, hidden.dtype)
 
     def _check_hidden(self, hidden: Tensor) -> None:
         if not isinstance(hidden, Tensor):
@@ -143,37 +315,24 @@ class Blocks(nn.Module):
                 f"(batch, length, {self.sizes.d_model})"
             )
 
-    def _agree(
-        self,
-        hidden: Tensor,
-        read: Callable[[], tuple[PreparedBatch, Tables]],
-        sharded: ShardedStack,
-        cache: Cache | None,
-    ) -> tuple[PreparedBatch, Tables, Tensor]:
-        """The arrays and this rank's positions. If one rank's arguments are bad, every rank raises."""
-        with sharded.agreement("the model"):
-            self._check_hidden(hidden)
-            batch, tables = read()
-            if sharded.layout != self.stack.layout or cache is not None:
-                raise ValueError("sharded must come from this model's stack, and takes no cache")
-            if hidden.shape[1] != len(sharded.positions):
-                raise ValueError(
-                    f"got {hidden.shape[1]} tokens; expected this rank's {len(sharded.positions)}, "
-                    "as in hidden[:, sharded.positions]"
-                )
-        return batch, tables, sharded.positions_in_documents(batch, len(hidden))
-
     def _check_arrays(self, hidden: Tensor, batch: PreparedBatch, tables: Tables, cached: int | None) -> None:
-        """What attention would refuse, before a Mamba layer runs or any layer caches the call."""
-        (rows, count, _), heads = hidden.shape, self.sizes.heads
-        sizes = CallSizes(rows, heads, count, (cached or 0) + count, self.sizes.kv_heads, cached is not None)
-        keywords, given = batch.keywords(list(batch.inputs)), {**batch.inputs, **tables}
-        patterns = (module.pattern for module in self.stack if module.pattern.inputs)
+        """Raises what attention would raise for these arrays, before Mamba runs or a layer caches the call.
+
+        `cached` is the number of tokens in the cache, or None if there is no cache.
+        """
+        rows, length, _ = hidden.shape
+        heads = self.sizes.heads
+        keys = (cached or 0) + length
+        sizes = CallSizes(rows, heads, length, keys, self.sizes.kv_heads, cached is not None)
+        keywords = batch.keywords(list(batch.inputs))
         keywords |= {"heads": heads, "batch_size": rows, "cached": cached, "for_kernels": True}
+        inputs = {**batch.inputs, **tables}
+        patterns = (module.pattern for module in self.stack if module.pattern.inputs)
+        # Layers that read their inputs alike need only one check.
         for pattern in {tuple(pattern.inputs.items()): pattern for pattern in patterns}.values():
-            read_arrays(pattern.layer, count, **keywords)
+            read_arrays(pattern.layer, length, **keywords)
             for name in pattern.link_inputs:
-                check_table(name, given[name], hidden.new_empty(rows, heads, 0))
+                check_table(name, inputs[name], hidden.new_empty(rows, heads, 0))
             for name, axes in pattern.input_axes.items():
                 if name in tables or not pattern.inputs[name].is_per_token:
-                    check_shape(name, axes, given[name].shape, sizes)
+                    check_shape(name, axes, inputs[name].shape, sizes)

@@ -17,7 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from attnspec import dsl, stored
-from attnspec.blocks.rotary import Rotation
+from attnspec.blocks.layers import Rotation
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.inputs import Use
