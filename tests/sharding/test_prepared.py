@@ -1,10 +1,13 @@
 """With `batch=`, ranks compare their arrays once for a batch, and only a hash in each later call."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnspec
@@ -124,3 +127,52 @@ def compiled_model(group):
 
 def test_a_compiled_model_agrees_outside_its_graphs(on_ranks):
     on_ranks(2, compiled_model)
+
+
+def micro_batches(group, checkpoints, prepared, is_swapped):
+    """Three micro-batches await backward. `checkpoints` has `use_reentrant` of each one around the layers."""
+    stack, rank = attnspec.compile("global; local(3)"), dist.get_rank(group)
+    sharded = attnspec.context_parallel(stack, 8, group)
+    keywords = {"batch": attnspec.prepare()} if prepared else {}
+
+    def model(x, layers=sharded):
+        for layer in layers:
+            for _ in range(rank):  # so that autograd numbers its nodes differently on each rank
+                x = x * 1
+            x = layer(x, x, x, **keywords).sin()
+        return x
+
+    checkpointed = model
+    for reentrant in checkpoints:
+        checkpointed = partial(checkpoint, checkpointed, use_reentrant=reentrant)
+
+    def backward(loss):
+        """As on a GPU, it runs in a thread of its own, which numbers its nodes from 0."""
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(loss.backward).result()
+
+    def step():
+        whole = torch.randn(3, 1, 1, 8, 4, requires_grad=True)
+        shares = [x[:, :, sharded.positions].detach().requires_grad_() for x in whole]
+        losses = [checkpointed(x).sum() for x in shares]
+        backward(losses[1])
+        if is_swapped:
+            with pytest.raises(ValueError, match="ranks disagree"):
+                backward(losses[2 * rank])
+            return
+        backward(losses[2] + losses[0])
+        sum(model(x, stack).sum() for x in whole).backward()
+        torch.testing.assert_close(
+            torch.stack([x.grad for x in shares]), whole.grad[..., sharded.positions, :]
+        )
+
+    for _ in range(2):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(step).result()
+
+
+@pytest.mark.parametrize("checkpoints", [[True], [False], [True, True], [False, True]], ids=str)
+@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_the_order_of_backward_passes_under_checkpointing(on_ranks, checkpoints, prepared, is_swapped):
+    on_ranks(2, micro_batches, checkpoints, prepared, is_swapped)

@@ -57,7 +57,7 @@ class ShardedAttention(nn.Module):
         schedule = sequence.schedule(call.batch, shared, (pattern.text, pattern.traced_number), sizes, make)
         if call.scoring.seed is not None:
             sequence.group.broadcast(call.scoring.seed)
-        name = f"{step}, call {sequence.count_call()}"
+        name = f"{step}, call {sequence.calls.add()}"
         if pattern.tops:
             call = call.with_choices(choose(sequence, schedule.whole, call))
         sinks, shares = call.scoring.sink_logits, self._shares(call)
@@ -97,6 +97,7 @@ class ShardedAttention(nn.Module):
                 "the pattern": call.pattern.text,
                 "whether batch= is given": keywords.get("batch") is not None,
                 "which earlier batch this is": None if shared is None else shared.number,
+                "which call a checkpoint runs again": sequence.calls.being_run_again(),
                 **facts,
             }
             check.is_repeat = shared is not None and repr(facts) in shared.checked

@@ -23,6 +23,7 @@ from attnspec.compiler.layout import Layout
 from attnspec.dsl import as_layout
 from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, snapshot, to_numpy
 from attnspec.sharding.assignment import Assignment, assign
+from attnspec.sharding.calls import CallLog
 from attnspec.sharding.group import ConsistencyCheck, Group, digest
 from attnspec.sharding.schedule import Schedule
 
@@ -57,7 +58,7 @@ class SharedSequence:
         self._by_slot = {f"input '{name}'" for name, always in by_slot.items() if always}
         self._batches: WeakKeyDictionary[PreparedBatch, SharedBatch] = WeakKeyDictionary()
         self._recent: dict[Hashable, OrderedDict[Hashable, Schedule]] = defaultdict(OrderedDict)
-        self._calls = 0
+        self.calls = CallLog()
         self._batch_numbers = count()
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -73,12 +74,7 @@ class SharedSequence:
         with self.group.agreement(step, is_repeat) as check:
             yield check
             check.facts |= {"n": self.assignment.n, "the assignment": self.assignment.name}
-            check.facts |= {"calls so far": self._calls}
-
-    def count_call(self) -> int:
-        """Returns the number of a new call, which tells its backward pass from those of the others."""
-        self._calls += 1
-        return self._calls
+            check.facts |= {"calls so far": self.calls.count}
 
     def known(self, batch: object) -> SharedBatch | None:
         return self._batches.get(batch) if isinstance(batch, PreparedBatch) else None
