@@ -6,7 +6,11 @@ import peft
 import pytest
 import torch
 from diffusers.hooks import HookRegistry, LayerSkipConfig, ModelHook, apply_layer_skip
-from diffusers.models.attention_processor import AttnProcessor2_0, IPAdapterAttnProcessor2_0
+from diffusers.models.attention_processor import (
+    AttnProcessor2_0,
+    IPAdapterAttnProcessor2_0,
+    JointAttnProcessor2_0,
+)
 
 from attnspec.diffusers import apply, remove
 from tests.diffusers.models import HEIGHT, TEXT, WIDTH, arguments, grid, masked, stock
@@ -71,14 +75,14 @@ def test_a_processor_that_skips_attention_itself(perturbed_rows):
     assert_close(patterned("ltx2")(**given)[0], expected("ltx2", given))
 
 
-def pag_pipeline(family, transformer):
+def pag_pipeline(family, transformer, block="blocks.1"):
     vae = df.AutoencoderKL(block_out_channels=(32,))
     if family == "pixart":
         scheduler = df.DDIMScheduler(clip_sample=False)
-        pipeline = df.PixArtSigmaPAGPipeline(None, None, vae, transformer, scheduler, "blocks.1")
+        pipeline = df.PixArtSigmaPAGPipeline(None, None, vae, transformer, scheduler, block)
     else:
         scheduler = df.FlowMatchEulerDiscreteScheduler()
-        pipeline = df.StableDiffusion3PAGPipeline(transformer, scheduler, vae, *[None] * 6, "blocks.1")
+        pipeline = df.StableDiffusion3PAGPipeline(transformer, scheduler, vae, *[None] * 6, block)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -108,6 +112,37 @@ def test_a_pipeline_with_perturbed_attention_guidance(family, guidance_scale):
         options = {"guidance_scale": guidance_scale, "pag_scale": pag_scale}
         wanted = generate(oracle, **options)
         assert (generate(ours, **options) - wanted).norm() < 1e-5 * wanted.norm()
+
+
+def sd3():
+    """Without SD3.5's second attention and norms, which diffusers' other processors cannot run."""
+    torch.manual_seed(0)
+    config = stock("sd3.5").config
+    return df.SD3Transformer2DModel.from_config(config, dual_attention_layers=(), qk_norm=None)
+
+
+@pytest.mark.parametrize("text", [None, "last"])
+def test_guidance_in_the_first_block_shows_the_side_of_the_text(text):
+    pattern = f"bidirectional; grid t=1, y={HEIGHT}, x=8; {LAYERS}"
+    ours = pag_pipeline("sd3.5", apply(sd3(), pattern, text=text), "blocks.0")
+    wanted = generate(pag_pipeline("sd3.5", masked("sd3.5", pattern, model=sd3()), "blocks.0"))
+    assert (generate(ours) - wanted).norm() < 1e-5 * wanted.norm()
+
+
+@torch.no_grad()
+def test_a_fused_processor_shows_the_side_of_the_text():
+    pattern, given = f"{grid('sd3.5')}; {LAYERS}", arguments("sd3.5")
+    model = apply(sd3(), pattern)
+    model.fuse_qkv_projections()
+    assert_close(model(**given)[0], masked("sd3.5", pattern, model=sd3())(**given)[0])
+    apply(model, pattern, text="first")
+    with pytest.raises(ValueError, match="the model puts its text last"):
+        model(**given)
+
+
+def test_a_processor_that_cannot_be_skipped_is_named():
+    with pytest.raises(ValueError, match=r"attention_processor\.JointAttnProcessor2_0'> not registered"):
+        skip_first_block(patterned("sd3.5"), scores=False)
 
 
 @pytest.mark.parametrize("family", ["mochi", "sd3.5"])
@@ -140,7 +175,7 @@ def test_processors_that_were_put_aside_take_the_pattern_of_the_moment():
     model.fuse_qkv_projections()
     remove(model).unfuse_qkv_projections()
     assert torch.equal(model(**given)[0], stock("sd3.5")(**given)[0])
-    assert {type(each).__name__ for each in model.attn_processors.values()} == {"JointAttnProcessor2_0"}
+    assert set(map(type, model.attn_processors.values())) == {JointAttnProcessor2_0}
 
 
 @torch.no_grad()

@@ -77,6 +77,12 @@ def test_a_reference_that_the_model_joins_itself():
         model(**given, image_cond_hidden_states=given["hidden_states"], image_cond_ids=given["img_ids"])
 
 
+def test_a_reference_before_the_image():
+    given = arguments("flux2_edit")
+    with pytest.raises(ValueError, match="reference before the image"):
+        patterned("flux2_edit")(**given | {"img_ids": given["img_ids"].roll(HEIGHT * WIDTH, 0)})
+
+
 def test_coordinates_in_another_order():
     given = arguments("flux")
     with pytest.raises(ValueError, match="Set the grid"):

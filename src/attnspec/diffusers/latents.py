@@ -120,6 +120,8 @@ def _check_coordinates(coordinates: Tensor, name: str, tokens: int, frames: int,
     # Any further coordinates are those of text that stands before the latents.
     for row in points[..., -tokens:, :3].reshape(-1, tokens, 3):
         _check_points(grid, row, 1 if name == "img_ids" else frames)
+        if name == "img_ids":
+            _check_image_is_first(grid, row[:, 0])
     return coordinates.clone()
 
 
@@ -140,6 +142,16 @@ def _check_points(grid: Grid, points: Tensor, stated_frames: int) -> None:
     # References follow those frames. The grid may also take in all that have the frames' size.
     is_alike = (planes[..., 1:] == planes[0, ..., 1:]).flatten(1).all(1)
     _compare(grid, [frames, _count_leading(is_alike)], rows, columns)
+
+
+def _check_image_is_first(grid: Grid, times: Tensor) -> None:
+    """Raises if the grid would hold only references. The image has time 0, and they have other times."""
+    is_image = times == 0
+    if is_image.any() and not is_image[: prod(grid.shape)].any():
+        raise ValueError(
+            f"`img_ids` has a reference before the image, so the reference would lie on `{grid}`. "
+            "Put the image's tokens, whose time is 0, first"
+        )
 
 
 def _leading_run(groups: Tensor, along: int) -> int:

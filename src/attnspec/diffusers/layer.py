@@ -108,7 +108,7 @@ class ImageLayer:
 
     def _check_grid_is_unmasked(self, bias: Tensor) -> None:
         """A model that joins each row's text to its image, and pads after both, has no one place for it."""
-        if self.grid is not None and bias[..., self.grid.start : self.grid.end].isinf().any():
+        if self.grid is not None and bias[..., self.grid.start : self.grid.end].isinf().all(2).any():
             raise ValueError(
                 f"with text={self.order.given!r}, {self.name} has padding on the grid. "
                 "If the side is right, pass prompts of one length, or one at a time"

@@ -54,6 +54,9 @@ def _class_for(own: Any) -> type[PatternProcessor]:
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
             return self.run(*args, **kwargs)
 
+    # diffusers' messages print the class.
+    StandIn.__module__ = own.__module__
+    StandIn.__qualname__ = own.__qualname__
     with suppress(ValueError):  # diffusers cannot skip the layers of every class of processor
         AttentionProcessorRegistry.register(StandIn, AttentionProcessorRegistry.get(own))
     return StandIn
@@ -164,7 +167,9 @@ class _TakeOverAttention(TorchFunctionMode):
             self.has_joined = True
             self.from_text = []
         elif any(are_text):
-            self.from_text.extend(result if isinstance(result, tuple) else [result])
+            results = result if isinstance(result, tuple | list) else [result]
+            # Not the text's sizes: equal small integers are one object, so the image's would pass for them.
+            self.from_text.extend(part for part in results if isinstance(part, Tensor))
 
     def _attend(
         self,
