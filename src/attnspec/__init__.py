@@ -99,7 +99,7 @@ def _installed_version() -> str:
 
 
 def _draw_in_notebook(pattern: Layout | Layer) -> str:
-    from attnspec.drawing.notebook import layout_html
+    from attnspec.drawing.markup import layout_html
 
     return layout_html(pattern if isinstance(pattern, Layout) else Layout((pattern,)))
 

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 import attnspec
 from attnspec import extras
 from attnspec.cli import build_app
-from attnspec.drawing import notebook
-from attnspec.drawing.colours import PALETTE
+from attnspec.drawing import markup
+from attnspec.drawing.panels import PALETTE
 
 APP = build_app()
 
@@ -35,10 +35,10 @@ HUB = "bidirectional; input hub; local(1) | global_tokens(hub) x2"
 
 
 class Page(HTMLParser):
-    def __init__(self, markup):
+    def __init__(self, html):
         super().__init__()
         self.tags, self.addresses, self.text = [], [], ""
-        self.feed(markup)
+        self.feed(html)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
@@ -216,7 +216,7 @@ def test_layouts_and_layers_draw_themselves():
 
 
 def test_without_matplotlib_notebooks_get_characters_and_commands_the_fix(monkeypatch):
-    for module in (notebook, extras):
+    for module in (markup, extras):
         monkeypatch.setattr(module, "find_spec", lambda name: None)
     page = Page(attnspec.parse("local(4)")._repr_html_())
     assert "img" not in page.tags

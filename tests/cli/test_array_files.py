@@ -4,7 +4,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from attnspec.cli.array_files import read_arrays
+from attnspec.cli.inputs import read_arrays
 
 
 def refusal(cli, path):

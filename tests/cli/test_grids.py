@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from attnspec.drawing.colours import PALETTE
+from attnspec.drawing.panels import PALETTE
 
 IMAGE = "bidirectional; grid y=4, x=6 from 1; along(y, nearest(2)) & along(x, nearest(3)) | global_tokens(1)"
 VIDEO = "grid t=5, y=2, x=3; along(t, window(1, 0)) & along(x, local(3))"

@@ -1,15 +1,17 @@
-"""What the commands share: options, reading their input, printing, and exit statuses.
+"""What the commands share: their options, the functions that read those, and those that print.
 
-A command raises ValueError or OSError for bad input, and `typer.Exit(DIFFERENCE)` when a check fails.
+An option is declared once, as an annotated type such as `Heads`, and a command takes it by giving a parameter
+that type. `inputs.py` reads the file of `--inputs`, and `models.py` reads `--model`.
 """
 
 from __future__ import annotations
 
+import inspect
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import textwrap
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import wraps
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,16 +23,20 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from attnspec import dsl
+from attnspec.analysis.sizes import DTYPE_BYTES
 from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.analysis.thresholds import grid_length
-from attnspec.cli.array_files import read_arrays, require_whole_numbers
+from attnspec.cli.inputs import read_inputs, require_inputs
 from attnspec.compiler.batch import MAX_TOKENS, check_input_names
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import hints, limits
 
-DIFFERENCE, BAD_INPUT, INTERRUPTED = 1, 2, 130
+# Exit statuses.
+DIFFERENCE = 1
+BAD_INPUT = 2
+INTERRUPTED = 130
 
 # Neither reads markup, so a pattern's `x[i]` or a file's name prints as it is.
 out = Console(markup=False, emoji=False, highlight=False)
@@ -38,6 +44,7 @@ err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
 def read_number(text: str) -> int:
+    """Returns a whole number that is written as the language allows: 4096, 4_096 or 4k."""
     try:
         return dsl.parse_number(text)
     except PatternError:
@@ -47,9 +54,9 @@ def read_number(text: str) -> int:
 
 
 def number_option(*names: str, help: str, minimum: int = 1, limit: int | None = None) -> Any:
-    """An option that takes a whole number such as 4096, 4_096 or 4k. It may be an `int` or a `list[int]`."""
+    """Returns an option that `read_number` reads, for a parameter that is an `int` or a `list[int]`."""
 
-    def parse(text: str | int) -> int:
+    def parse(text: str | int) -> int:  # typer passes a default through here too
         try:
             value = read_number(str(text))
         except ValueError as error:
@@ -65,13 +72,17 @@ def number_option(*names: str, help: str, minimum: int = 1, limit: int | None = 
 
 File = Annotated[Path | None, typer.Argument(metavar="FILE", help="A pattern file.", show_default=False)]
 Text = Annotated[str | None, typer.Option("-e", metavar="TEXT", help="A pattern, in place of FILE.")]
+Files = Annotated[
+    list[Path] | None, typer.Argument(metavar="FILE...", help="Pattern files.", show_default=False)
+]
+Texts = Annotated[
+    list[str] | None, typer.Option("-e", metavar="TEXT", help="A pattern, after the files. May be repeated.")
+]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=N", help="Override a `let`. May be repeated.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
-Heads = Annotated[
-    int | None, number_option("--heads", help="Query heads. Default: the file's `model`.", limit=limits.HEADS)
-]
+Length = Annotated[int | None, number_option("--seq", help="The length in tokens, such as 8192 or 8k.")]
 Queries = Annotated[
     int | None,
     number_option(
@@ -79,6 +90,9 @@ Queries = Annotated[
         help="The number of queries; --seq is then that of keys. Default: as many.",
         limit=MAX_TOKENS,
     ),
+]
+Heads = Annotated[
+    int | None, number_option("--heads", help="Query heads. Default: the file's `model`.", limit=limits.HEADS)
 ]
 KvHeads = Annotated[int | None, number_option("--kv-heads", help="Key and value heads.")]
 HeadDim = Annotated[int | None, number_option("--head-dim", help="The size of a head.")]
@@ -88,21 +102,86 @@ InputsFile = Annotated[
         "--inputs", metavar="FILE", help="JSON or .npz with the pattern's inputs, and any `document_ids`."
     ),
 ]
+_Links = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--links", metavar="NAME=N", help="In place of a table of links: how many a row has. May be repeated."
+    ),
+]
+_DModel = Annotated[int | None, number_option("--d-model", help="The model's width.")]
+_LayerParams = Annotated[
+    int | None, number_option("--layer-params", help="The weights that a token meets in one layer.")
+]
+_CacheDtype = Annotated[
+    str, typer.Option("--dtype", metavar="NAME", help=f"The cache's: {', '.join(DTYPE_BYTES)}.")
+]
+_Exact = Annotated[
+    bool, typer.Option("--exact", help="Count `random` on every head of every layer, however long it takes.")
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostOptions:
+    """The options that `cost` and `report` both take. See `with_cost_options`."""
+
+    links: _Links = None
+    heads: Heads = None
+    kv_heads: KvHeads = None
+    head_dim: HeadDim = None
+    d_model: _DModel = None
+    layer_params: _LayerParams = None
+    dtype: _CacheDtype = "bfloat16"
+    exact: _Exact = False
+
+    def widths(self) -> dict[str, int]:
+        """Returns what `--links` says: the links in a row of each table that it names."""
+        return read_settings(self.links, "--links")
+
+    def keywords(self) -> dict[str, Any]:
+        """Returns the other options as keywords of `attnspec.cost`."""
+        same_names = {name: value for name, value in vars(self).items() if name not in ("links", "exact")}
+        return same_names | {"estimate": not self.exact}
+
+
+def with_cost_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Returns the command with an option for each field of `CostOptions`, in the place of its `options`.
+
+    typer has no groups of options, and reads only a function's signature. So this makes one that lists them.
+    """
+    fields = inspect.signature(CostOptions, eval_str=True).parameters
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
+        parameters += fields.values() if name == "options" else [parameter]
+
+    def expanded(**arguments: Any) -> None:
+        options = CostOptions(**{name: arguments.pop(name) for name in fields})
+        command(options=options, **arguments)
+
+    expanded.__doc__ = command.__doc__
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return expanded
 
 
 def read_settings(settings: list[str] | None, option: str = "--set") -> dict[str, int]:
-    lets: dict[str, int] = {}
+    """Returns the values of a repeated `NAME=N` option, by their names in lower case.
+
+    >>> read_settings(["Window=4k", "sinks = 4"])
+    {'window': 4096, 'sinks': 4}
+    """
+    values: dict[str, int] = {}
     for setting in settings or ():
         name, equals, value = (part.strip() for part in setting.lower().partition("="))
         if not (name and equals):
             raise ValueError(f"got {option} {setting!r}; expected NAME=N, a name in the file and a number")
-        if name in lets:
+        if name in values:
             raise ValueError(f"{option} gives {name!r} twice")
-        lets[name] = read_number(value)
-    return lets
+        values[name] = read_number(value)
+    return values
 
 
 def read_layout(file: Path | None, text: str | None, settings: list[str] | None = None) -> Layout:
+    """Returns the layout of a command's FILE or `-e`, of which it must have exactly one, under `--set`."""
     lets = read_settings(settings)
     if file is None and text is not None:
         if hints.looks_like_path(text):
@@ -115,114 +194,98 @@ def read_layout(file: Path | None, text: str | None, settings: list[str] | None 
     raise ValueError(f"expected a pattern file or -e 'TEXT'; got {'neither' if file is None else 'both'}")
 
 
-@dataclass(frozen=True)
-class Given:
-    """What an `--inputs` file holds, for one sequence and with no batch axis."""
-
-    inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    document_ids: NDArray[Any] | None = None
-    query_document_ids: NDArray[Any] | None = None
-
-    @property
-    def documents(self) -> dict[str, Any]:
-        """As keywords."""
-        return {"document_ids": self.document_ids, "query_document_ids": self.query_document_ids}
-
-    def missing(self, layers: Iterable[Layer], scores: bool = False) -> list[str]:
-        """Of those that the patterns read, and with `scores` of those that the scores read."""
-        needed = {name for layer in layers for name in layer.inputs_for(Use.ANY if scores else Use.PATTERN)}
-        return sorted(needed - self.inputs.keys())
+def _short_name(text: str) -> str:
+    return textwrap.shorten("; ".join(text.strip().splitlines()), 80, placeholder=" …")
 
 
-def read_inputs(path: Path | None, layers: Iterable[Layer]) -> Given:
-    """Returns the file's arrays for these layers. The caller checks that those it needs are there."""
-    if path is None:
-        return Given()
-    arrays = read_arrays(path)
-    whole = {
-        "document_ids",
-        "query_document_ids",
-        *(name for layer in layers for name in layer.inputs_for(Use.PATTERN)),
-    }
-    for name in sorted(whole & arrays.keys()):
-        require_whole_numbers(path, name, arrays[name])
-    document_ids = arrays.pop("document_ids", None)
-    query_document_ids = arrays.pop("query_document_ids", None)
-    return Given(arrays, document_ids, query_document_ids)
-
-
-def require_inputs(missing: list[str]) -> None:
-    if missing:
-        raise ValueError(
-            f"missing inputs: {', '.join(missing)}. Give them with --inputs FILE, as .npz or as JSON "
-            f'such as {{"{missing[0]}": [0, 1, …]}}'
-        )
+def read_layouts(
+    files: list[Path] | None,
+    texts: list[str] | None,
+    settings: list[str] | None,
+    name_of_text: Callable[[str], str] = _short_name,
+) -> list[tuple[str, Layout]]:
+    """Returns the layout of each file and then of each `-e`, with the name to show for it."""
+    named = [(str(file), read_layout(file, None, settings)) for file in files or ()]
+    return named + [(name_of_text(text), read_layout(None, text, settings)) for text in texts or ()]
 
 
 def required_length(seq: int | None, layout: Layout) -> int:
-    if not (length := seq or grid_length(layout)):
+    """Returns `--seq`, or else the grid's length. Raises ValueError if there is neither."""
+    length = seq or grid_length(layout)
+    if not length:
         raise ValueError("missing --seq: only a file with a `grid` has a length of its own")
     if length > MAX_TOKENS:
         raise ValueError(f"got {length:,} tokens; the limit is {MAX_TOKENS:,}")
     return length
 
 
-def note_made_up(names: list[str]) -> None:
-    if names:
-        typer.echo(
-            f"note: these inputs are made up: {', '.join(names)}. Give yours with --inputs FILE", err=True
-        )
-
-
 def given_or_synthetic(
     path: Path | None, layout: Layout, length: int, queries: int | None = None
-) -> Callable[..., dict[str, Any]]:
-    """A call's `inputs` and documents, as a batch of one. With no file, inputs are made up."""
-    given = read_inputs(path, layout)
+) -> Callable[[Layer, int, int], dict[str, Any]]:
+    """Reads `--inputs` for a command that runs the layers. With no file, inputs are made up.
+
+    The result is a function of a layer, its heads and its KV heads. That returns the keywords `inputs`,
+    `document_ids` and `query_document_ids` for a call on a batch of one row.
+    """
+    arrays = read_inputs(path, layout)
+    missing = arrays.missing(layout, Use.ANY)
     if path:
-        require_inputs(given.missing(layout, scores=True))
-    note_made_up(given.missing(layout, scores=True))
+        require_inputs(missing)
+    note_made_up(missing)
 
-    def batched(array: Any, rank: int | None) -> Any:
-        return array[None] if array is not None and array.ndim + 1 == rank else array
+    def with_batch_axis(array: NDArray[Any] | None, batched_rank: int | None) -> NDArray[Any] | None:
+        return array[None] if array is not None and array.ndim + 1 == batched_rank else array
 
-    def arrays_for(layer: Layer, heads: int = 1, kv_heads: int = 1) -> dict[str, Any]:
+    def keywords_for(layer: Layer, heads: int, kv_heads: int) -> dict[str, Any]:
         if path:
-            check_input_names(layer, (), given.inputs)
+            check_input_names(layer, (), arrays.inputs)
+            # An input has a batch axis if a bare `b` reads its first, or if it is a table of links.
             ranks = {name: len(axes) if "b" in axes[0] else None for name, axes in layer.input_axes.items()}
             ranks |= dict.fromkeys(layer.inputs_for(Use.LINKS), 4)
-            inputs = {name: batched(given.inputs[name], rank) for name, rank in ranks.items()}
+            inputs = {name: with_batch_axis(arrays.inputs[name], rank) for name, rank in ranks.items()}
         else:
             inputs = synthetic_inputs(layer, 1, length, heads, kv_heads, seed=0, scores=True, queries=queries)
-        return {"inputs": inputs} | {name: batched(ids, 2) for name, ids in given.documents.items()}
+        return {"inputs": inputs} | {name: with_batch_axis(ids, 2) for name, ids in arrays.documents.items()}
 
-    return arrays_for
+    return keywords_for
 
 
 def say(line: str, style: str | None = None) -> None:
-    """Print with no line breaks of our own, so that a pattern or a snippet can be copied."""
+    """Prints with no line breaks of our own, so that a pattern or a snippet can be copied."""
     out.print(line, style=style, soft_wrap=True)
 
 
-def print_json(figures: Any) -> None:
+def note(text: str) -> None:
+    """Prints a remark on standard error, where it does not disturb `--json`."""
+    typer.echo(f"note: {text}", err=True)
+
+
+def note_made_up(names: list[str]) -> None:
+    if names:
+        note(f"these inputs are made up: {', '.join(names)}. Give yours with --inputs FILE")
+
+
+def print_json(figures: object) -> None:
+    """Prints the figures, which may hold numpy's arrays and numbers."""
     typer.echo(json.dumps(figures, indent=2, allow_nan=False, default=lambda array: array.tolist()))
 
 
-def table(*columns: str) -> Table:
-    """An empty table. A heading that starts with `>` aligns its column to the right."""
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in columns:
-        figures = heading.startswith(">")
-        made.add_column(heading.removeprefix(">"), justify="right" if figures else "left", overflow="fold")
-    return made
+def table(*headings: str) -> Table:
+    """Returns an empty table. A heading that starts with `>` aligns its column to the right."""
+    empty = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        is_right = heading.startswith(">")
+        empty.add_column(heading.removeprefix(">"), justify="right" if is_right else "left", overflow="fold")
+    return empty
 
 
 @contextmanager
 def progress() -> Iterator[Callable[..., None]]:
-    """A bar on standard error, where that is a terminal. Yields `update(what, done, total)`."""
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    """Shows a bar on standard error, where that is a terminal. Yields `update(what, done, total)`."""
     with Progress(
-        *columns,
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
         TimeElapsedColumn(),
         console=err,
         transient=True,
@@ -231,25 +294,3 @@ def progress() -> Iterator[Callable[..., None]]:
     ) as bar:
         task = bar.add_task("", total=None)
         yield lambda what, done, total: bar.update(task, description=what, completed=done, total=total)
-
-
-def reporting_bad_input(command: Callable[..., None]) -> Callable[..., None]:
-    @wraps(command)
-    def guarded(*args: Any, **kwargs: Any) -> None:
-        try:
-            return command(*args, **kwargs)
-        except BrokenPipeError:
-            raise  # as in `attnspec … | head`; typer ends quietly
-        except OSError as error:
-            message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        except MemoryError as error:
-            message = f"out of memory: {error}".removesuffix(": ")
-        except (ValueError, ImportError) as error:
-            message = str(error)
-        except KeyboardInterrupt:
-            typer.echo("interrupted", err=True)
-            raise typer.Exit(INTERRUPTED) from None
-        typer.echo(f"error: {message}", err=True)
-        raise typer.Exit(BAD_INPUT)
-
-    return guarded

@@ -1,4 +1,8 @@
-"""`--model`: a transformers model's own pattern, or another in its place. Only its config is read."""
+"""`attnspec import`, and the `--model` option of other commands: the pattern of a transformers model.
+
+Only the model's config is read, never its weights. `hf/importer/` finds the model's own pattern. A pattern
+that is given beside `--model` is a candidate to replace it, and is fitted to the model's depth and sizes.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +31,19 @@ Part = Annotated[
 ]
 
 
-def imported(model: str | None, part: str | None, has_pattern: bool = False) -> Layout | None:
-    """Returns the model's own layout. If the command `has_pattern` to run, any reading of that will do."""
+def import_command(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model's name on the Hub, or its folder.")],
+    part: Part = None,
+) -> None:
+    """Print a transformers model's pattern and sizes, as a pattern file. Only the model's config is read."""
+    common.say(str(imported(model, part)))
+
+
+def imported(model: str | None, part: str | None, has_candidate: bool = False) -> Layout | None:
+    """Returns the model's own layout, or None if there is no `--model`.
+
+    With a candidate to take its place, that layout is not run, so any reading of the model will do.
+    """
     if model is None:
         if part is not None:
             raise ValueError("--part names a part of a model, so it needs --model")
@@ -37,28 +52,30 @@ def imported(model: str | None, part: str | None, has_pattern: bool = False) -> 
     from attnspec.hf.loading import load_config, quietly
 
     with quietly():
-        return read_layout(load_config(model), part, is_to_run=not has_pattern)
+        return read_layout(load_config(model), part, is_to_run=not has_candidate)
 
 
-def fitted(layout: Layout, own: Layout, model: str) -> Layout:
-    """What the model would run after `apply`, with its sizes."""
+def fitted(candidate: Layout, model_layout: Layout, model: str) -> Layout:
+    """Returns what the model would run after `hf.apply` with the candidate: at its depth, with its sizes."""
     from attnspec.hf.adapters import spans
 
-    layout = reading.with_sizes_of(own, layout, model)
-    return layout if spans.input_of(layout) else spans.with_spans_of(own, layout)
+    layout = reading.with_sizes_of(model_layout, candidate, model)
+    # The tokens of an image go on seeing each other, unless the candidate deals with images itself.
+    return layout if spans.input_of(layout) else spans.with_spans_of(model_layout, layout)
 
 
 def read_layout(
     file: Path | None, text: str | None, settings: list[str] | None, model: str | None, part: str | None
 ) -> tuple[Layout, Layout | None]:
-    """The layout to work on, and the model's own if that is another."""
-    is_given = model is None or file is not None or text is not None
-    layout = common.read_layout(file, text, settings) if is_given else None  # before any download
-    if settings and layout is None:
-        raise ValueError(NO_LETS)
-    own = imported(model, part, has_pattern=layout is not None)
-    if layout is not None and own is not None:
-        return fitted(layout, own, str(model)), own
-    found = layout or own
-    assert found is not None
-    return found, None
+    """Returns the layout for a command to work on, and the model's own if a candidate takes its place."""
+    if model is not None and file is None and text is None:
+        if settings:
+            raise ValueError(NO_LETS)
+        model_layout = imported(model, part)
+        assert model_layout is not None
+        return model_layout, None
+    layout = common.read_layout(file, text, settings)  # first, so that a typo does not wait for a download
+    model_layout = imported(model, part, has_candidate=True)
+    if model_layout is None:
+        return layout, None
+    return fitted(layout, model_layout, str(model)), model_layout

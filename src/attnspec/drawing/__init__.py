@@ -1,1 +1,5 @@
-"""Pictures of a layout: in the terminal, in a notebook and in the HTML report."""
+"""Pictures of a layout: in the terminal, in a notebook and in the HTML report. Nothing here imports torch.
+
+`panels.py` and `summary.py` gather what is to be drawn, from `analysis/`. `characters.py` draws it as text,
+and `pictures.py` with matplotlib. `markup.py` and `report.py` fill the HTML templates of this folder.
+"""

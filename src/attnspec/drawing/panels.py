@@ -1,26 +1,70 @@
-"""What every drawing of a layout shows: its kinds of layer, each with a colour, and a mask for each."""
+"""What the drawings of a layout show, before `characters.py` or `pictures.py` draws it.
+
+Layers that are written alike are one **kind**, and have one colour. Each kind with attention is drawn once:
+
+- as a `Panel`, which is its mask, with queries running down and keys across;
+- or, if the file has a `grid` of image or video tokens, as a `QueryView`: the keys that one query sees.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from colorsys import hls_to_rgb
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnspec.analysis.counting import unknown_links, without_links
 from attnspec.analysis.density import Raster, raster
+from attnspec.analysis.oracle import mask
 from attnspec.analysis.sequence import TokenSequence, distinct_layers
-from attnspec.analysis.wording import layers_name, share_text, unknown_links_text
-from attnspec.compiler.layout import Layer, Layout
-from attnspec.drawing.colours import GREY, PALETTE, kind_colour
+from attnspec.analysis.wording import counted, layers_name, share_text, unknown_links_text
+from attnspec.compiler.batch import Bools, Ints
+from attnspec.compiler.layout import Grid, Layer, Layout
 
 MAX_PANELS = 12
+MAX_FRAMES = 36
+
+# Kinds of layer are dark, so that they carry white text. Files are bright, so that no kind looks like one.
+PALETTE = (
+    "#2563b8",
+    "#c8590b",
+    "#0f8068",
+    "#9846b0",
+    "#8a7100",
+    "#c2335c",
+    "#1d7f9e",
+    "#5c7a1e",
+    "#5b55c9",
+    "#8c5a3c",
+    "#b0338f",
+    "#33506b",
+)
+_FILE_PALETTE = ("#f45fb0", "#19c3d6", "#8fcb1f", "#f5b800", "#a98bff", "#ff8272")
+INK = "#1c2430"
+GREY = "#8b939e"  # for layers without attention, and for all-global
+_GOLDEN_TURN = 0.381966  # hues this far apart never repeat
+
+
+def file_colour(number: int) -> str:
+    return _FILE_PALETTE[number] if number < len(_FILE_PALETTE) else _by_hue(number, 0.62, 0.85)
+
+
+def _kind_colour(number: int) -> str:
+    return PALETTE[number] if number < len(PALETTE) else _by_hue(number, 0.34, 0.55)
+
+
+def _by_hue(number: int, lightness: float, saturation: float) -> str:
+    """Returns a colour for a number past the end of its palette."""
+    channels = hls_to_rgb(number * _GOLDEN_TURN % 1, lightness, saturation)
+    return "#" + bytes(round(255 * channel) for channel in channels).hex()
 
 
 @dataclass(frozen=True)
 class LayerKind:
-    """Layers that are written alike."""
+    """Layers that are written alike, and their colour."""
 
     layers: list[Layer]
     colour: str
@@ -34,45 +78,59 @@ class LayerKind:
         return layers_name(self.layers)
 
     def variant(self, head: int) -> list[str]:
-        """Which layer and head a drawing is of, where they differ."""
-        layer = [f"layer {self.first.number}"] * (self.first.uses_random and len(self.layers) > 1)
-        return layer + [f"head {head}"] * self.first.heads_may_differ
+        """Returns the parts of a caption that say which layer and head are drawn, where those differ."""
+        parts = []
+        if self.first.uses_random and len(self.layers) > 1:
+            parts.append(f"layer {self.first.number}")
+        if self.first.heads_may_differ:
+            parts.append(f"head {head}")
+        return parts
+
+
+def kinds(layout: Layout, colours: dict[Hashable, str] | None = None) -> list[LayerKind]:
+    """Returns the layout's kinds of layer. Pass one `colours` for several layouts to colour them alike."""
+    if colours is None:
+        colours = {}
+    model = layout.model
+    layer_kinds = []
+    for group in distinct_layers(layout):
+        first = group[0]
+        as_written = first.statement(model), first.causal, first.cross, first.grid
+        colour = colours.setdefault(as_written, _kind_colour(len(colours))) if first.attends else GREY
+        layer_kinds.append(LayerKind(group, colour))
+    return layer_kinds
+
+
+def drawn_kinds(layout: Layout) -> list[LayerKind]:
+    """Returns the first MAX_PANELS kinds that have attention."""
+    return [kind for kind in kinds(layout) if kind.first.attends][:MAX_PANELS]
+
+
+def left_out(layout: Layout) -> str:
+    """Returns a sentence about the kinds that are not drawn, or "" if all are."""
+    count = sum(kind.first.attends for kind in kinds(layout))
+    if count <= MAX_PANELS:
+        return ""
+    return f"These are the first {MAX_PANELS} of {count:,} distinct layers: `show --layer N` draws any other."
 
 
 @dataclass(frozen=True)
 class Panel:
+    """The mask of one kind of layer, on one head."""
+
     kind: LayerKind
     raster: Raster
     caption: str
     aspect: float  # its height over its width
 
     def pixels(self, by_pass: bool = False) -> NDArray[np.uint8]:
-        """(rows, columns, RGB) on white."""
+        """Returns (rows, columns, RGB) on white: in the kind's colour, or that of each cell's main pass."""
         palette = np.array([[*bytes.fromhex(colour[1:])] for colour in (*PALETTE, self.kind.colour)])
-        colour = palette[self.raster.main_pass % len(PALETTE) if by_pass else -1]
-        return np.rint(255 - _ink(self.raster.density)[..., None] * (255 - colour)).astype(np.uint8)
-
-
-def _ink(density: NDArray[np.float64]) -> NDArray[np.float64]:
-    """How dark to draw a cell. A single pair must show, and sparse patterns must differ from each other."""
-    return np.where(density > 0, 0.16 + 0.84 * np.sqrt(density), 0)
-
-
-def kinds(layout: Layout, known: dict[Hashable, str] | None = None) -> list[LayerKind]:
-    """`known` has the colours of other layouts' kinds, and takes those of this one's."""
-    found, known, model = [], {} if known is None else known, layout.model
-    for group in distinct_layers(layout):
-        first = group[0]
-        key = first.statement(model), first.causal, first.cross, first.grid
-        found.append(
-            LayerKind(group, known.setdefault(key, kind_colour(len(known))) if first.attends else GREY)
-        )
-    return found
-
-
-def drawn_kinds(layout: Layout) -> list[LayerKind]:
-    """The first MAX_PANELS kinds that have attention."""
-    return [kind for kind in kinds(layout) if kind.first.attends][:MAX_PANELS]
+        colour = palette[self.raster.main_pass % len(PALETTE)] if by_pass else palette[-1]
+        # A single pair must show, and sparse patterns must differ from each other.
+        density = self.raster.density
+        opacity = np.where(density > 0, 0.16 + 0.84 * np.sqrt(density), 0)
+        return np.rint(255 - opacity[..., None] * (255 - colour)).astype(np.uint8)
 
 
 def panels(
@@ -83,24 +141,131 @@ def panels(
     queries: range | None = None,
     keys: range | None = None,
 ) -> list[Panel]:
-    made = []
+    """Returns a panel of at most `cells` a side for each drawn kind, zoomed in on any `queries` and `keys`.
+
+    Links that only a call settles, such as those of `top`, are left out, and the caption says so.
+    """
+    drawn = []
     for kind in drawn_kinds(layout):
         unknown = unknown_links(kind.first, sequence.widths)
-        known = without_links(kind.first, unknown)
-        found = raster(known, sequence, cells, head, queries, keys)
-        parts = [f"density {'' if found.exact else 'about '}{share_text(found.share)}"]
-        parts += LayerKind([known, *kind.layers[1:]], kind.colour).variant(head)
+        layer = without_links(kind.first, unknown)
+        cell_grid = raster(layer, sequence, cells, head, queries, keys)
+        caption = [f"density {'' if cell_grid.exact else 'about '}{share_text(cell_grid.share)}"]
+        caption += LayerKind([layer, *kind.layers[1:]], kind.colour).variant(head)
         if unknown:
-            parts.append(f"without links: {unknown_links_text(unknown[0])}")
-        if not found.exact:
-            parts.append("sampled")
-        made.append(Panel(kind, found, ", ".join(parts), sequence.aspect))
-    return made
+            caption.append(f"without links: {unknown_links_text(unknown[0])}")
+        if not cell_grid.exact:
+            caption.append("sampled")
+        drawn.append(Panel(kind, cell_grid, ", ".join(caption), sequence.aspect))
+    return drawn
 
 
-def left_out(layout: Layout) -> str:
-    """A sentence about the kinds that `panels` does not draw, or nothing."""
-    count = sum(kind.first.attends for kind in kinds(layout))
-    if count <= MAX_PANELS:
-        return ""
-    return f"These are the first {MAX_PANELS} of {count:,} distinct layers: `show --layer N` draws any other."
+class Frame(NamedTuple):
+    """The last two axes of a grid at one value of the others, such as one image of a video."""
+
+    label: str  # the values of the other axes
+    seen: Bools  # (rows, columns): the keys that the query sees
+    query: tuple[int, int] | None  # the query's row and column, if it lies in this frame
+
+    def shares(self, step: int) -> NDArray[np.float64]:
+        """Returns, for each square of `step` tokens a side, the share of its keys that is seen."""
+        row_starts, column_starts = (np.arange(0, size, step) for size in self.seen.shape)
+
+        def sum_by_square(values: Bools) -> Ints:
+            return np.add.reduceat(np.add.reduceat(values, row_starts, dtype=np.int64), column_starts, axis=1)
+
+        return sum_by_square(self.seen) / sum_by_square(np.ones_like(self.seen))
+
+
+@dataclass(frozen=True)
+class QueryView:
+    """The keys that one query sees in one kind of layer, on the file's grid."""
+
+    kind: LayerKind
+    frames: list[Frame]  # those that hold the query or a key that it sees; at least one
+    caption: str
+
+
+def position_of(grid: Grid, coordinates: Mapping[str, int]) -> int:
+    """Returns the position of a point on the grid. An axis that is left out is taken at its middle.
+
+    >>> position_of(Grid(("y", "x"), (4, 10)), {"y": 1})
+    15
+    """
+    sizes = dict(zip(grid.axes, grid.shape, strict=True))
+    for axis, value in coordinates.items():
+        if axis not in sizes:
+            raise ValueError(f"got the axis {axis!r}; the grid has {', '.join(sizes)}")
+        if not 0 <= value < sizes[axis]:
+            raise ValueError(f"got {axis}={value}; expected 0 to {sizes[axis] - 1}")
+    point = [coordinates.get(axis, size // 2) for axis, size in sizes.items()]
+    return grid.start + int(np.ravel_multi_index(point, grid.shape))
+
+
+def query_views(
+    layout: Layout, grid: Grid, sequence: TokenSequence, query: int, head: int = 0
+) -> list[QueryView]:
+    """Returns a view for each drawn kind. With several documents, the grid is that of the query's own."""
+    query = sequence.position("the query", query)
+    views = []
+    for kind in drawn_kinds(layout):
+        batch = sequence.head_batch(kind.first, head)
+        query_positions = batch.queries.position[batch.queries.slot == query]
+        if not len(query_positions):
+            raise ValueError(f"query {query:,} is in a document that has no keys")
+        (is_seen,) = mask(
+            kind.first,
+            sequence.n,
+            head,
+            document_ids=sequence.document_ids,
+            inputs=sequence.inputs,
+            queries=sequence.queries,
+            query_document_ids=sequence.query_document_ids,
+            heads=sequence.heads,
+            rows=[query],
+        )
+        keys = batch.keys.position[is_seen] - grid.start
+        frames, caption = _frames(grid, keys, int(query_positions[0]) - grid.start)
+        views.append(QueryView(kind, frames, f"query {query:,} " + ", ".join(caption + kind.variant(head))))
+    return views
+
+
+def _frames(grid: Grid, keys: Ints, query: int) -> tuple[list[Frame], list[str]]:
+    """Returns the frames to draw, and the parts of their caption. Tokens count from the grid's first."""
+    grid_size = grid.end - grid.start
+    rows, columns = (1, *grid.shape)[-2:]
+    frame_size = rows * columns
+    keys_on_grid = keys[(keys >= 0) & (keys < grid_size)]
+    frame_of_key, place_of_key = np.divmod(keys_on_grid, frame_size)
+    numbers = np.unique(frame_of_key)
+    frames_with_keys = len(numbers)
+    query_frame = -1
+    where = "outside the grid"
+    if 0 <= query < grid_size:
+        query_frame = query // frame_size
+        where = f"at {' '.join(_coordinates(grid, query))}"
+        numbers = np.union1d(numbers, [query_frame])
+
+    nearest = numbers[np.argsort(abs(numbers - query_frame), kind="stable")[:MAX_FRAMES]]
+    frames = []
+    for number in sorted(nearest.tolist()) or [0]:
+        seen = np.zeros(frame_size, bool)
+        seen[place_of_key[frame_of_key == number]] = True
+        label = " ".join(_coordinates(grid, number * frame_size)[:-2])
+        query_place = divmod(query % frame_size, columns) if number == query_frame else None
+        frames.append(Frame(label, seen.reshape(rows, columns), query_place))
+
+    caption = [f"{where} sees {counted(len(keys), 'key')}"]
+    if len(keys) > len(keys_on_grid):
+        caption.append(f"{len(keys) - len(keys_on_grid):,} of them outside the grid")
+    if grid_size > frame_size:
+        caption.append(f"in {frames_with_keys:,} of {grid_size // frame_size:,} frames")
+    if len(numbers) > MAX_FRAMES:
+        caption.append(f"the nearest {MAX_FRAMES} drawn")
+    return frames, caption
+
+
+def _coordinates(grid: Grid, index: int) -> list[str]:
+    """Returns where a token of the grid lies, such as ["y=1", "x=5"]."""
+    point = np.unravel_index(index, grid.shape)
+    return [f"{axis}={value}" for axis, value in zip(grid.axes, point, strict=True)]

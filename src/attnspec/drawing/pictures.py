@@ -1,4 +1,8 @@
-"""Masks and charts, drawn by matplotlib. Call `extras.require("matplotlib")` before importing this."""
+"""Draws masks, grid views and charts with matplotlib. Each public function returns a PNG or SVG file's bytes.
+
+`panels.py` says what a panel, a kind of layer and a view are. matplotlib is an optional extra, so call
+`extras.require("matplotlib")` before importing this module.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,12 @@ import io
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
@@ -20,14 +25,13 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from attnspec.analysis.wording import layers_name, length_text
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Grid, Layout
-from attnspec.drawing.colours import INK, PALETTE
-from attnspec.drawing.frames import Frame, View
 from attnspec.drawing.measured import Estimate
-from attnspec.drawing.panels import LayerKind, Panel, kinds, left_out
+from attnspec.drawing.panels import INK, PALETTE, Frame, LayerKind, Panel, QueryView, kinds, left_out
 
-_FAINT, _RULE = "#5b6573", "#d5dae1"
+_FAINT = "#5b6573"
+_RULE = "#d5dae1"
 _STYLE = {
-    "text.parse_math": False,
+    "text.parse_math": False,  # a user's `$` is no formula
     "svg.fonttype": "none",
     "svg.hashsalt": "attnspec",  # the same drawing makes the same file
     "font.size": 9,
@@ -40,207 +44,261 @@ _STYLE = {
     "xtick.labelcolor": _FAINT,
     "ytick.labelcolor": _FAINT,
 }
-_COLUMNS = 4
-_LEGEND_PASSES = 6
+_PANELS_ACROSS = 4
 _FRAMES_ACROSS = 6
+_LEGEND_PASSES = 6
 _OUTLINED = 64  # tokens a side, up to which a frame shows each token's square
-_SIDE, _LEFT, _LINE = 3.2, 0.85, 0.18  # inches: a mask, the room for its ticks, and a line of text
+
+# In inches.
+_SIDE = 3.2  # of a mask
+_LEFT = 0.85  # the room for its ticks
+_LINE = 0.18  # a line of text
 
 
-class Line(NamedTuple):
-    x: list[int]
-    y: list[float]
+class Curve(NamedTuple):
+    """One line of a chart against the length."""
+
+    name: str
+    lengths: list[int]
+    values: list[float]
     colour: str
     dashed: bool = False
 
 
-def masks(layout: Layout, panels: list[Panel], kind: str, by_pass: bool) -> bytes:
-    """A file of that kind, "png" or "svg": the strip of layers, and under it the panels."""
-    columns = min(len(panels), _COLUMNS) or 1
-    rows = -(-len(panels) // columns)
+def masks(layout: Layout, panels: list[Panel], file_format: str, by_pass: bool) -> bytes:
+    """Returns a "png" or "svg" of the panels in rows, under a strip with a box for each layer.
+
+    With `by_pass`, a cell has the colour of the plan's pass that holds most of its pairs.
+    """
     titles = [textwrap.wrap(str(panel.kind.first), 38, max_lines=4, placeholder=" …") for panel in panels]
-    legends = [_pass_labels(panel) * by_pass for panel in panels]
-    headings = (
+    legends = [_pass_labels(panel) if by_pass else [] for panel in panels]
+    # Colours stand for passes or for kinds of layer, never both.
+    has_strip = not panels or (len(layout) > 1 and not by_pass)
+    notes = textwrap.wrap(left_out(layout), 110)
+    if has_strip and not all(layer.attends for layer in layout):
+        notes.append("Grey layers have no attention.")
+
+    # Everything is placed by hand, in inches from the top left, so that a mask is always the same size.
+    columns = min(len(panels), _PANELS_ACROSS) or 1
+    rows = -(-len(panels) // columns)
+    heading_lines = (
         len(title) + len(_name_lines(panel.kind)) - 1 for title, panel in zip(titles, panels, strict=True)
     )
-    above = 0.55 + _LINE * max(headings, default=0)
-    below = 0.55 + _LINE * max((len("\n".join(labels).splitlines()) for labels in legends), default=0)
-    # Colours stand for passes or for kinds of layer, never both.
-    striped = not panels or (len(layout) > 1 and not by_pass)
-    notes = textwrap.wrap(left_out(layout), 110)
-    if striped and not all(layer.attends for layer in layout):
-        notes.append("Grey layers have no attention.")
-    top = 0.55 * striped
+    legend_lines = (len("\n".join(labels).splitlines()) for labels in legends)
+    above = 0.55 + _LINE * max(heading_lines, default=0)
+    below = 0.55 + _LINE * max(legend_lines, default=0)
     aspect = panels[0].aspect if panels else 1
-    wide, high = _SIDE / max(aspect, 1), _SIDE * min(aspect, 1)
-    width, height = (_LEFT + _SIDE) * columns + 0.3, top + (above + high + below) * rows + _LINE * len(notes)
+    mask_width = _SIDE / max(aspect, 1)
+    mask_height = _SIDE * min(aspect, 1)
+    row_height = above + mask_height + below
+    strip_height = 0.55 if has_strip else 0
+    width = (_LEFT + _SIDE) * columns + 0.3
+    height = strip_height + row_height * rows + _LINE * len(notes)
+
     with _figure(width, height) as figure:
 
-        def place(left: float, top: float, across: float, down: float) -> Axes:
+        def add_axes(left: float, top: float, across: float, down: float) -> Axes:
             return figure.add_axes((left / width, 1 - (top + down) / height, across / width, down / height))
 
-        if striped:
-            _strip(place(_LEFT, 0.12, width - _LEFT - 0.3, 0.2), layout)
-        for at, (panel, title, labels) in enumerate(zip(panels, titles, legends, strict=True)):
-            row, column = divmod(at, columns)
-            corner = _LEFT + (_LEFT + _SIDE) * column, top + above + (above + high + below) * row
-            _mask(place(*corner, wide, high), panel, title, labels, by_pass)
+        if has_strip:
+            _draw_strip(add_axes(_LEFT, 0.12, width - _LEFT - 0.3, 0.2), layout)
+        for number, (panel, title, labels) in enumerate(zip(panels, titles, legends, strict=True)):
+            row, column = divmod(number, columns)
+            left = _LEFT + (_LEFT + _SIDE) * column
+            top = strip_height + above + row_height * row
+            _draw_mask(add_axes(left, top, mask_width, mask_height), panel, title, labels, by_pass)
         figure.text(_LEFT / width, 0.06 / height, "\n".join(notes), size=8, color=_FAINT, va="bottom")
-        return _file(figure, kind)
+        return _saved(figure, file_format)
 
 
-def on_grid(layout: Layout, grid: Grid, views: list[View], kind: str) -> bytes:
-    """A file of that kind. Layers stand side by side if each is one frame; else their frames do."""
-    rows, columns = views[0].frames[0].seen.shape
-    most = max(len(view.frames) for view in views)
-    across = min(most, _FRAMES_ACROSS)
-    down, beside = -(-most // across), min(len(views), _COLUMNS) if most == 1 else 1
-    side = _SIDE if across < 3 else _SIDE / 2
-    width = across * side + 0.6
+def on_grid(layout: Layout, grid: Grid, views: list[QueryView], file_format: str) -> bytes:
+    """Returns a "png" or "svg" of the views. They stand side by side if each is one frame, or else stack."""
+    most_frames = max(len(view.frames) for view in views)
+    frames_across = min(most_frames, _FRAMES_ACROSS)
+    frames_down = -(-most_frames // frames_across)
+    views_across = min(len(views), _PANELS_ACROSS) if most_frames == 1 else 1
+    views_down = -(-len(views) // views_across)
+
+    frame_width = _SIDE if frames_across < 3 else _SIDE / 2
+    view_width = frames_across * frame_width + 0.6
+    characters = int(12 * view_width)  # in a line of a title
     titles = [
-        _name_lines(view.kind, int(12 * width))
-        + textwrap.wrap(str(view.kind.first), int(12 * width), max_lines=4, placeholder=" …")
-        + textwrap.wrap(view.caption, int(12 * width))
+        _name_lines(view.kind, characters)
+        + textwrap.wrap(str(view.kind.first), characters, max_lines=4, placeholder=" …")
+        + textwrap.wrap(view.caption, characters)
         for view in views
     ]
-    height = down * (side * np.clip(rows / columns, 0.1, 1.5) + 0.25) + 0.4 + _LINE * max(map(len, titles))
-    stacked = -(-len(views) // beside)
-    with _figure(width * beside, height * stacked, layout="constrained") as figure:
-        parts = figure.subfigures(stacked, beside, squeeze=False).flat
-        for part, view, title in zip(parts, views, titles, strict=False):
-            title += [""] * (max(map(len, titles)) - len(title))
-            part.suptitle("\n".join(title), x=0.02, ha="left", family="monospace", size=9)
-            cells = part.add_gridspec(down, across)
-            for at, frame in enumerate(view.frames):
-                axes = part.add_subplot(cells[divmod(at, across)])
-                _frame(axes, frame, view.kind.colour)
-                is_first, is_last = at % across == 0, at + across >= len(view.frames)
-                axes.tick_params(labelleft=is_first, labelbottom=is_last)
-                axes.set(xlabel=grid.axes[-1] * is_last, ylabel=("", *grid.axes)[-2] * is_first)
+    title_lines = max(map(len, titles))
+    rows, columns = views[0].frames[0].seen.shape
+    frame_height = frame_width * np.clip(rows / columns, 0.1, 1.5)
+    view_height = frames_down * (frame_height + 0.25) + 0.4 + _LINE * title_lines
+    y_name, x_name = ("", *grid.axes)[-2:]
+
+    with _figure(view_width * views_across, view_height * views_down, "constrained") as figure:
+        subfigures = figure.subfigures(views_down, views_across, squeeze=False).flat
+        for subfigure, view, title in zip(subfigures, views, titles, strict=False):
+            padded_title = "\n".join(title) + "\n" * (title_lines - len(title))
+            subfigure.suptitle(padded_title, x=0.02, ha="left", family="monospace", size=9)
+            places = subfigure.add_gridspec(frames_down, frames_across)
+            for number, frame in enumerate(view.frames):
+                axes = subfigure.add_subplot(places[divmod(number, frames_across)])
+                _draw_frame(axes, frame, view.kind.colour)
+                is_leftmost = number % frames_across == 0
+                is_lowest = number + frames_across >= len(view.frames)
+                axes.tick_params(labelleft=is_leftmost, labelbottom=is_lowest)
+                axes.set(xlabel=x_name if is_lowest else "", ylabel=y_name if is_leftmost else "")
         if note := left_out(layout):
             figure.supxlabel(note, size=8, color=_FAINT)
-        return _file(figure, kind)
+        return _saved(figure, file_format)
 
 
 def pixels(panel: Panel) -> bytes:
-    """A PNG with a pixel for each cell."""
+    """Returns a PNG with one pixel for each cell of the panel, and nothing else."""
     buffer = io.BytesIO()
     imsave(buffer, panel.pixels(), format="png", origin="upper")
     return buffer.getvalue()
 
 
-def against_length(lines: list[Line], label: Callable[[float], str], base: int, wide: bool) -> bytes:
-    """An SVG with both axes logarithmic. Ticks fall on powers of `base`."""
-    with _chart("tokens in the sequence", label, wide) as (figure, axes):
-        for x, y, colour, dashed in lines:
-            shown = np.where(np.array(y, float) > 0, np.array(y, float), np.nan)
-            style = "--" if dashed else "o-"
-            axes.plot(x, shown, style, color=colour, linewidth=1.8, markersize=3, zorder=3 - dashed)
+def against_length(curves: list[Curve], tick_text: Callable[[float], str], base: int, wide: bool) -> bytes:
+    """Returns an SVG of the curves, with both axes logarithmic. The values' ticks are powers of `base`."""
+    with _chart("tokens in the sequence", tick_text, wide) as (figure, axes):
+        for _, lengths, values, colour, dashed in curves:
+            heights = np.array(values, float)
+            heights[heights <= 0] = np.nan  # a logarithmic axis has no place for them
+            style, layer = ("--", 2) if dashed else ("o-", 3)
+            axes.plot(lengths, heights, style, color=colour, linewidth=1.8, markersize=3, zorder=layer)
         axes.set_xscale("log", base=2)
         axes.set_yscale("log", base=base)
+        # A new scale brings formatters of its own.
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: length_text(round(x))))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: label(y)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: tick_text(y)))
         axes.xaxis.set_minor_locator(NullLocator())
         axes.yaxis.set_minor_locator(NullLocator())
-        return _file(figure, "svg")
+        return _saved(figure, "svg")
 
 
 def within_hops(hops: Ints, colour: str) -> bytes:
-    """An SVG of the share of tokens that reach a query in at most each number of hops."""
-    within = np.cumsum(np.bincount(hops[hops >= 0], minlength=5))[1:] / len(hops)
+    """Returns an SVG of the share of tokens that need at most 1, 2, … hops. `hops` is from `reach`."""
+    shares = np.cumsum(np.bincount(hops[hops >= 0], minlength=5))[1:] / len(hops)
+    steps = np.arange(1, len(shares) + 1)
     with _chart("hops, at most", lambda share: f"{100 * share:.0f}%") as (figure, axes):
-        steps = np.arange(1, len(within) + 1)
-        reached = steps <= max(hops.max(), 1)
-        if len(steps) > 64:
-            axes.fill_between(steps, within, color=colour, linewidth=0)
+        if len(steps) > 64:  # too many for bars
+            axes.fill_between(steps, shares, color=colour, linewidth=0)
         else:
-            axes.bar(steps[reached], within[reached], width=0.7, color=colour)
+            is_needed = steps <= max(hops.max(), 1)
+            axes.bar(steps[is_needed], shares[is_needed], width=0.7, color=colour)
         axes.set(xlim=(0.4, len(steps) + 0.6), ylim=(0, 1.03))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        return _file(figure, "svg")
+        return _saved(figure, "svg")
 
 
 def against_cache(
-    points: list[tuple[float, Estimate, str]], label: Callable[[float], str], top: float = 0
+    points: list[tuple[float, Estimate, str]], tick_text: Callable[[float], str], least_top: float
 ) -> bytes:
-    """An SVG of points with error bars, each a share of the model's own cache, a figure and a colour."""
-    with _chart("cache, of the model's own", label) as (figure, axes):
+    """Returns an SVG of points with error bars. Each is a share of the cache, a figure and a colour."""
+    with _chart("cache, of the model's own", tick_text) as (figure, axes):
         for share, (value, low, high), colour in points:
             axes.vlines(share, low, high, color=colour, linewidth=1.5)
             axes.plot(share, value, "o", color=colour, markersize=6, clip_on=False, zorder=3)
-        axes.update_datalim([(0, 0), (1, top)])
+        axes.update_datalim([(0, 0), (1, least_top)])
         axes.autoscale_view()
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:.0%}"))
-        return _file(figure, "svg")
+        return _saved(figure, "svg")
 
 
 @contextmanager
-def _figure(width: float, height: float, **keywords: Any) -> Iterator[Figure]:
+def _figure(width: float, height: float, layout: Literal["constrained"] | None = None) -> Iterator[Figure]:
+    """Yields a figure, during which our style holds in place of the user's own settings."""
     with matplotlib.style.context(["default", _STYLE]):
-        yield Figure((width, height), **keywords)
+        yield Figure((width, height), layout=layout)
 
 
 @contextmanager
-def _chart(across: str, label: Callable[[float], str], wide: bool = False) -> Iterator[tuple[Figure, Axes]]:
-    with _figure(*((5.3, 3) if wide else (3.5, 2.4)), layout="constrained") as figure:
-        axes = figure.add_subplot(xlabel=across, axisbelow=True)
+def _chart(
+    x_name: str, tick_text: Callable[[float], str], wide: bool = False
+) -> Iterator[tuple[Figure, Axes]]:
+    """Yields an empty chart for the report. `tick_text` labels its vertical axis."""
+    size = (5.3, 3) if wide else (3.5, 2.4)
+    with _figure(*size, "constrained") as figure:
+        axes = figure.add_subplot(xlabel=x_name, axisbelow=True)
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="y")
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: label(y)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: tick_text(y)))
         yield figure, axes
 
 
-def _file(figure: Figure, kind: str) -> bytes:
+def _saved(figure: Figure, file_format: str) -> bytes:
+    """Returns the figure as a file with no date or version in it."""
+    omitted = ["Software"] if file_format == "png" else ["Creator", "Date", "Format", "Type"]
     buffer = io.BytesIO()
-    anonymous = {"Software": None} if kind == "png" else dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure.savefig(buffer, format=kind, dpi=160, metadata=anonymous)
+    figure.savefig(buffer, format=file_format, dpi=160, metadata=dict.fromkeys(omitted))
     return buffer.getvalue()
 
 
-def _strip(axes: Axes, layout: Layout) -> None:
-    few = len(layout) <= 128
+def _draw_strip(axes: Axes, layout: Layout) -> None:
+    """Draws a box for each layer, in the colour of its kind."""
+    gap = 1.5 if len(layout) <= 128 else 0
     for kind in kinds(layout):
         boxes = [(layer.number - 0.5, 1) for layer in kind.layers]
-        axes.broken_barh(boxes, (0, 1), facecolor=kind.colour, edgecolor="white", linewidth=1.5 * few)
+        axes.broken_barh(boxes, (0, 1), facecolor=kind.colour, edgecolor="white", linewidth=gap)
     axes.set(xlim=(-0.5, len(layout) - 0.5), ylim=(0, 1), yticks=[], frame_on=False)
     axes.set_ylabel("layer", rotation=0, ha="right", va="center")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.tick_params(length=0)
 
 
-def _mask(axes: Axes, panel: Panel, title: list[str], labels: list[str], by_pass: bool) -> None:
-    keys, queries = panel.raster.key_edges, panel.raster.query_edges
+def _draw_mask(axes: Axes, panel: Panel, title: list[str], pass_labels: list[str], by_pass: bool) -> None:
+    keys = panel.raster.key_edges
+    queries = panel.raster.query_edges
     extent = (keys[0], keys[-1], queries[-1], queries[0])
     axes.imshow(panel.pixels(by_pass), extent=extent, aspect="auto", interpolation="none")
     axes.set(xlabel="key", ylabel="query")
     axes.spines[:].set_position(("outward", 1))  # or the frame would hide the first keys
-    for axis, edges, is_short in (
-        (axes.xaxis, keys, panel.aspect > 2),
-        (axes.yaxis, queries, panel.aspect < 0.5),
-    ):
-        step = 1 << max(int(edges[-1] - edges[0] - 1).bit_length() - 2 + is_short, 0)
-        ticks = range(-(-edges[0] // step) * step, edges[-1] + 1, step)
-        axis.set_ticks(ticks, [length_text(tick) for tick in ticks])
-    lines = [*_name_lines(panel.kind), panel.caption]
+    _set_token_ticks(axes.xaxis, keys, is_short=panel.aspect > 2)
+    _set_token_ticks(axes.yaxis, queries, is_short=panel.aspect < 0.5)
+    subtitle = [*_name_lines(panel.kind), panel.caption]
     axes.set_title(
-        "\n".join(title), loc="left", pad=11 + 10 * len(lines), family="monospace", size=9, weight="bold"
+        "\n".join(title), loc="left", pad=11 + 10 * len(subtitle), family="monospace", size=9, weight="bold"
     )
-    axes.text(
-        0,
-        1.02,
-        "\n".join(lines),
-        transform=axes.transAxes,
-        size=8,
-        color=_FAINT,
-        va="bottom",
-    )
-    if labels:
-        colours = [*PALETTE[: min(len(labels), _LEGEND_PASSES)], "white"]
-        patches = [Patch(color=colour, label=label) for colour, label in zip(colours, labels, strict=False)]
+    axes.text(0, 1.02, "\n".join(subtitle), transform=axes.transAxes, size=8, color=_FAINT, va="bottom")
+    if pass_labels:
+        colours = [*PALETTE[:_LEGEND_PASSES], "white"]  # the last is for "and N more"
+        patches = [Patch(color=colours[number], label=label) for number, label in enumerate(pass_labels)]
         corner = -0.03, -0.13 / min(panel.aspect, 1)
         axes.legend(handles=patches, loc="upper left", bbox_to_anchor=corner, frameon=False, fontsize=8)
+
+
+def _set_token_ticks(axis: Axis, edges: Ints, is_short: bool) -> None:
+    """Puts ticks at the multiples of a power of two: in up to four steps, or two on a short side."""
+    power_past_span = int(edges[-1] - edges[0] - 1).bit_length()
+    step = 1 << max(power_past_span - (1 if is_short else 2), 0)
+    ticks = range(-(-edges[0] // step) * step, edges[-1] + 1, step)
+    axis.set_ticks(ticks, [length_text(tick) for tick in ticks])
+
+
+def _draw_frame(axes: Axes, frame: Frame, colour: str) -> None:
+    """Draws the keys that the query sees in that colour, and the query as a dot."""
+    rows, columns = frame.seen.shape
+    has_square_tokens = 0.1 <= rows / columns <= 1.5
+    axes.imshow(
+        frame.seen,
+        cmap=ListedColormap(["#f1f3f6", colour]),
+        vmin=0,
+        vmax=1,
+        aspect="equal" if has_square_tokens else "auto",
+        interpolation="none",
+    )
+    if max(rows, columns) <= _OUTLINED:
+        axes.hlines(np.arange(1, rows) - 0.5, -0.5, columns - 0.5, "white", linewidth=0.3)
+        axes.vlines(np.arange(1, columns) - 0.5, -0.5, rows - 0.5, "white", linewidth=0.3)
+    if frame.query:
+        row, column = frame.query
+        axes.plot(column, row, "o", color="white", markeredgecolor=INK, markersize=4, clip_on=False)
+    axes.set_title(frame.label, size=8, color=_FAINT, pad=3)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
 
 
 def _name_lines(kind: LayerKind, width: int = 50) -> list[str]:
@@ -248,22 +306,10 @@ def _name_lines(kind: LayerKind, width: int = 50) -> list[str]:
     return textwrap.wrap(layers_name(kind.layers, 20 * width), width, break_on_hyphens=False)
 
 
-def _frame(axes: Axes, frame: Frame, colour: str) -> None:
-    rows, columns = frame.seen.shape
-    aspect: Any = "equal" if 0.1 <= rows / columns <= 1.5 else "auto"
-    shades = ListedColormap(["#f1f3f6", colour])
-    axes.imshow(frame.seen, cmap=shades, vmin=0, vmax=1, aspect=aspect, interpolation="none")
-    if max(rows, columns) <= _OUTLINED:
-        axes.hlines(np.arange(1, rows) - 0.5, -0.5, columns - 0.5, "white", linewidth=0.3)
-        axes.vlines(np.arange(1, columns) - 0.5, -0.5, rows - 0.5, "white", linewidth=0.3)
-    if frame.query:
-        axes.plot(*frame.query[::-1], "o", color="white", markeredgecolor=INK, markersize=4, clip_on=False)
-    axes.set_title(frame.label, size=8, color=_FAINT, pad=3)
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
-
-
 def _pass_labels(panel: Panel) -> list[str]:
+    """Returns the lines of a legend: how each of the first few passes orders its tokens."""
     orders = panel.raster.passes
     labels = [textwrap.fill(order, 42, max_lines=2, placeholder=" …") for order in orders[:_LEGEND_PASSES]]
-    return labels + [f"and {len(orders) - len(labels)} more passes"] * (len(orders) > len(labels))
+    if len(orders) > _LEGEND_PASSES:
+        labels.append(f"and {len(orders) - _LEGEND_PASSES} more passes")
+    return labels

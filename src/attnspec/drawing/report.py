@@ -1,281 +1,217 @@
-"""One HTML page for one file or several. It holds its own style and pictures, and no script."""
+"""The page of `attnspec report`, for one pattern file or several. It holds its style and pictures, no script.
+
+`summary.py` computes a file's figures, and `report.html` lays them out. This module lies between the two: it
+gives out the colours, has `pictures.py` draw the charts, and shades the map of layers by heads.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from html import escape
+from itertools import groupby
 from typing import NamedTuple
 
 from attnspec.analysis import wording
-from attnspec.analysis.costs import Figures
-from attnspec.analysis.wording import bounded, bytes_text, counted, flops_text, length_text, share_text
-from attnspec.drawing import head_map, markup, pictures, quality
-from attnspec.drawing.colours import GREY, INK, file_colour
+from attnspec.drawing import markup, pictures
 from attnspec.drawing.measured import Measured
-from attnspec.drawing.panels import MAX_PANELS, LayerKind, kinds, left_out
-from attnspec.drawing.summary import Summary
-
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_OVERVIEW_NOTE = (
-    "Reach is the share of tokens that can influence the last one, and hops the most that any of them needs. "
-    "A bidirectional model is traced to its middle token, and keeps no cache in practice."
-)
+from attnspec.drawing.panels import GREY, INK, LayerKind, Panel, file_colour, kinds
+from attnspec.drawing.summary import KeysByHead, KeysSeen, Summary
 
 
 class _Measure(NamedTuple):
+    """A figure of `Cost` that is charted against the length."""
+
     title: str
-    field: str  # of `Figures`
+    field: str
     text: Callable[[float], str]
-    base: int  # whose powers read well
+    base: int  # of the logarithmic axis: one whose powers read well
 
 
-_FLOPS = _Measure("FLOPs of a forward pass", "attention_flops", flops_text, 10)
+_FLOPS = _Measure("FLOPs of a forward pass", "attention_flops", wording.flops_text, 10)
 _PAIRS = _Measure("Pairs, all layers", "pairs", wording.rough_text, 10)
-_BYTES = _Measure("KV cache", "cache_bytes", bytes_text, 4)
-_TOKENS = _Measure("Cached tokens, all layers", "cache_tokens", lambda count: length_text(round(count)), 4)
+_BYTES = _Measure("KV cache", "cache_bytes", wording.bytes_text, 4)
+_TOKENS = _Measure("Cached tokens, all layers", "cache_tokens", lambda n: wording.length_text(round(n)), 4)
 
 
-class _Curve(NamedTuple):
-    name: str
-    line: pictures.Line
+class _Metric(NamedTuple):
+    """A figure of a measured `Result` that is charted against the cache."""
+
+    title: str
+    field: str
+    text: Callable[[float], str]
+    least_top: float  # the axis goes at least this far up
+
+
+_METRICS = (
+    _Metric("Facts recalled", "recall", "{:.0%}".format, 1),
+    _Metric("Change in perplexity", "perplexity_change", "{:+.1%}".format, 0.01),
+    _Metric("KL from the model as it is", "kl", "{:.3f}".format, 0.01),
+)
+
+
+class _Chart(NamedTuple):
+    title: str
+    svg: bytes | None  # None if there is nothing to draw
+    caption: str = ""
+    legend: Sequence[pictures.Curve] = ()
+
+
+class _HeadCell(NamedTuple):
+    """One layer and head in the map of how many keys a query sees."""
+
+    keys: int
+    has_links: bool
+    shade: float  # up to 1
+    label: str
+
+
+class _FileSection(NamedTuple):
+    """The part of the page about one pattern file."""
+
+    summary: Summary
+    colour: str
+    kinds: list[LayerKind]
+    panels: list[Panel]
+    panel_lengths: list[str]
+    head_rows: dict[str, list[_HeadCell | None]]
+    charts: list[_Chart]
+
+
+class _QualitySection(NamedTuple):
+    """The part of the page about what `eval` or `fit` measured."""
+
+    measured: Measured
+    colours: list[str]  # of each result
+    metrics: list[_Metric]  # those that all results have
+    charts: list[_Chart]
 
 
 def page(summaries: list[Summary], notes: Iterable[str] = (), measured: Measured | None = None) -> str:
-    """All summaries must be of one length."""
-    several = len(summaries) > 1
-    title = escape(f"{len(summaries)} attention patterns" if several else summaries[0].name)
-    first = summaries[0].cost
-    lead = (
-        f"Figures are for <b>{_lengths(summaries[0], first.queries, first.n)}</b>. "
-        f"Pairs are the mean over heads, FLOPs one forward pass, and the cache {first.sizes.dtype}. "
-        "“All-global” is the same model with <code>global</code> in every layer."
+    """Returns the page's HTML. All the summaries must be of one length."""
+    kind_colours: dict[Hashable, str] = {}  # shared, so that a kind of layer looks the same in every file
+    files = [
+        _file_section(summary, file_colour(number), kinds(summary.layout, kind_colours))
+        for number, summary in enumerate(summaries)
+    ]
+    work, memory = _measures(summaries)
+    overview_charts = []
+    if len(files) > 1:
+        for measure in (work, memory):
+            curves = [_curve(file.summary.name, file.summary, measure.field, file.colour) for file in files]
+            overview_charts.append(_against_length(measure, curves, summaries[0], wide=True))
+    return markup.render(
+        "report.html",
+        files=files,
+        notes=notes,
+        quality=measured and _quality_section(measured, [summary.name for summary in summaries]),
+        overview_charts=overview_charts,
+        cache_field=memory.field,
+        to_png=pictures.pixels,
     )
-    known: dict[Hashable, str] = {}
-    all_kinds = [kinds(each.layout, known) for each in summaries]
-    sections = [quality.section(measured, [each.name for each in summaries])] if measured else []
-    sections += [_overview(summaries, all_kinds)] if several else []
-    sections += [_section(each, all_kinds[at], at, bool(sections)) for at, each in enumerate(summaries)]
-    return f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<title>{title}</title>
-{markup.style()}
-</head>
-<body class="attnspec page">
-<header><small>attnspec report</small><h1>{title}</h1><p>{lead}</p>{"".join(map(markup.note, notes))}</header>
-{"".join(sections)}
-</body>
-</html>
-"""
 
 
-def _lengths(summary: Summary, queries: int, n: int) -> str:
-    return wording.lengths_text(n, queries, summary.layout.cross)
+def _file_section(summary: Summary, colour: str, layer_kinds: list[LayerKind]) -> _FileSection:
+    # The summary coloured its panels without regard to the other files.
+    kind_by_layer = {kind.first.number: kind for kind in layer_kinds}
+    panels = [replace(panel, kind=kind_by_layer[panel.kind.first.number]) for panel in summary.panels]
+    lengths = dict.fromkeys(
+        wording.lengths_text(panel.raster.key_edges[-1], panel.raster.query_edges[-1], summary.layout.cross)
+        for panel in panels
+    )
 
-
-def _overview(summaries: list[Summary], all_kinds: list[list[LayerKind]]) -> str:
-    colours, cached = [file_colour(at) for at in range(len(summaries))], _measures(summaries)[1].field
-    rows = [
-        [
-            f'{markup.dot(colour)}<a href="#file-{at}">{escape(each.name)}</a>',
-            markup.strip(all_kinds[at], numbered=False),
-            bounded(each.cost, _meter(each.cost.pairs, each.cost.all_global.pairs)),
-            bounded(each.cost, flops_text(each.cost.attention_flops)),
-            _meter(getattr(each.cost, cached), getattr(each.cost.all_global, cached)),
-            bytes_text(each.cost.cache_bytes),
-            *([share_text(each.reached, each.cost.n), str(each.hops.max())] if each.reached else ["-"] * 2),
-        ]
-        for at, (each, colour) in enumerate(zip(summaries, colours, strict=True))
-    ]
-    headings = [
-        "File",
-        "Layers",
-        "Pairs, of all-global",
-        "Attention",
-        "Cached, of all-global",
-        "Cache",
-        "Reach",
-        "Hops",
-    ]
-    is_traced = any(each.reached for each in summaries)
-    if not is_traced:
-        headings, *rows = (row[:-2] for row in (headings, *rows))
     charts = []
-    for measure in _measures(summaries):
-        curves = [
-            _curve(each.name, each, measure.field, colour)
-            for each, colour in zip(summaries, colours, strict=True)
-        ]
-        charts.append(_chart(measure, curves, summaries[0], wide=True))
-    return f"""<section>
-<h2>Side by side</h2>
-{markup.table(headings, rows)}
-{markup.note(_OVERVIEW_NOTE * is_traced)}
-<div class="charts">{"".join(charts)}</div>
-</section>
-"""
-
-
-def _section(summary: Summary, own_kinds: list[LayerKind], at: int, titled: bool) -> str:
-    layout = summary.layout
-    _, text, lets = layout.source or ("", str(layout), ())
-    settings = markup.note(f"With {', '.join(f'`{name}={value}`' for name, value in lets)}." if lets else "")
-    masks = ""
-    if summary.panels:
-        rasters = (panel.raster for panel in summary.panels)
-        drawn = dict.fromkeys(
-            _lengths(summary, int(x.query_edges[-1]), int(x.key_edges[-1])) for x in rasters
-        )
-        shading = markup.note(f"A darker cell holds more pairs, and a white one none. {left_out(layout)}")
-        by_first = {kind.first.number: kind for kind in own_kinds}
-        panels = [replace(x, kind=by_first[x.kind.first.number]) for x in summary.panels]
-        masks = f"<h3>Masks at {' and '.join(drawn)}</h3>{markup.masks(panels)}{shading}"
-    return f"""<section id="file-{at}">
-{f"<h2>{markup.dot(file_colour(at))}{escape(summary.name)}</h2>" * titled}
-{_headlines(summary)}
-<pre class="source">{escape(text.strip())}</pre>{settings}
-<h3>{counted(len(layout), wording.direction(layout) + " layer")}</h3>
-{markup.strip(own_kinds)}
-{_heads(summary)}
-{_layer_table(summary, own_kinds)}
-{"".join(map(markup.note, wording.cost_notes(layout, summary.costs) + summary.notes))}
-{masks}
-<h3>{"Cost, cache and reach" if summary.reached else "Cost and cache"}</h3>
-<div class="charts">{"".join(_charts(summary, file_colour(at)))}</div>
-</section>
-"""
-
-
-def _heads(summary: Summary) -> str:
-    if not summary.keys_by_head:
-        return ""
-    title = f"Keys that the {'last' if summary.layout.causal else 'middle'} query sees, by layer and head"
-    if any(seen.has_links for own in summary.keys_by_head for seen in own):
-        title += "; + marks links, which are not counted"
-    return f"<h4>{title}</h4>{head_map.table(summary.keys_by_head, summary.cost.n)}"
-
-
-def _headlines(summary: Summary) -> str:
-    own, dense = summary.cost, summary.cost.all_global
-    cache = _TOKENS if own.cache_bytes is None else _BYTES
-    cached, all_cached = getattr(own, cache.field), getattr(dense, cache.field)
-    if own.attention_flops is None:
-        work = "Density", bounded(own, share_text(own.density)), "of queries × keys, the mean over layers"
-    elif own.weight_flops is None:
-        work = (
-            "Attention",
-            bounded(own, flops_text(own.attention_flops)),
-            f"all-global: {flops_text(dense.attention_flops)}",
-        )
-    else:
-        work = (
-            "Attention",
-            bounded(own, flops_text(own.attention_flops)),
-            f"beside {flops_text(own.weight_flops)} of weights",
-        )
-    tiles = [
-        (
-            "Pairs",
-            bounded(own, wording.rough_text(own.pairs)),
-            f"{bounded(own, share_text(own.pairs, dense.pairs))} of all-global",
-        ),
-        work,
-        (
-            "KV cache",
-            bytes_text(cached) if cache is _BYTES else f"{cached:,} tokens",
-            f"{share_text(cached, all_cached)} of all-global",
-        ),
-    ]
-    if reached := summary.reached:
-        within = f"{share_text(reached, own.n)} of all, within {counted(int(summary.hops.max()), 'hop')}"
-        tiles.append(("Reach", counted(reached, "token"), within))
-    cells = "".join(
-        f"<div><small>{name}</small><b>{value}</b><small>{rest}</small></div>" for name, value, rest in tiles
-    )
-    return f'<div class="headlines">{cells}</div>'
-
-
-def _layer_table(summary: Summary, all_kinds: list[LayerKind]) -> str:
-    own, model = summary.cost, summary.layout.model
-    rows = [
-        [
-            markup.swatch(kind.colour) + f"<code>{escape(kind.first.statement(model))}</code>",
-            f"{len(kind.layers):,}",
-            *wording.figure_texts(own.layers[kind.first.number], own.sampled and kind.first.uses_random),
-        ]
-        for kind in all_kinds[: 4 * MAX_PANELS]
-    ]
-    if len(all_kinds) > len(rows):
-        rows.append([f"and {len(all_kinds) - len(rows):,} more", *[""] * 7])
-    count = f"{len(summary.layout):,}"
-    totals = [
-        ["Total", count, *wording.figure_texts(own, own.sampled)],
-        ["All-global", count, *wording.figure_texts(own.all_global)],
-    ]
-    headings = [
-        "One layer of",
-        "Layers",
-        "Pairs",
-        "Density",
-        "Attention",
-        "Weights",
-        "Cached tokens",
-        "Cache",
-    ]
-    return markup.table(headings, rows, totals)
-
-
-def _charts(summary: Summary, colour: str) -> Iterable[str]:
     for measure in _measures([summary]):
         curves = [
             _curve("attention" if measure is _FLOPS else "this pattern", summary, measure.field, colour),
-            _curve("all-global", summary, measure.field, GREY, dense=True),
+            _curve("all-global", summary, measure.field, GREY, all_global=True),
         ]
         if measure is _FLOPS and summary.cost.weight_flops is not None:
             curves.append(_curve("weights", summary, "weight_flops", INK))
-        yield _chart(measure, curves, summary)
-    if not summary.reached:
-        return
-    title = f"Tokens that can influence token {summary.query:,}"
-    never = summary.cost.n - summary.reached
-    caption = f"{never:,} cannot, in any number of hops." if never else "Every token can."
-    yield markup.figure(title, pictures.within_hops(summary.hops, colour), caption)
+        charts.append(_against_length(measure, curves, summary))
+    if summary.reached:
+        title = f"Tokens that can influence token {summary.query:,}"
+        never = summary.cost.n - summary.reached
+        caption = f"{never:,} cannot, in any number of hops." if never else "Every token can."
+        charts.append(_Chart(title, pictures.within_hops(summary.hops, colour), caption))
+
+    head_rows = _head_rows(summary.keys_by_head, summary.cost.n) if summary.keys_by_head else {}
+    return _FileSection(summary, colour, layer_kinds, panels, list(lengths), head_rows, charts)
 
 
-def _measures(summaries: list[Summary]) -> list[_Measure]:
-    """Work and memory, in FLOPs and bytes if every file's sizes are known."""
-    return [
-        sized if all(getattr(each.cost, sized.field) is not None for each in summaries) else plain
-        for sized, plain in ((_FLOPS, _PAIRS), (_BYTES, _TOKENS))
-    ]
+def _measures(summaries: list[Summary]) -> tuple[_Measure, _Measure]:
+    """Returns how to measure work and memory: in FLOPs and bytes, if every file's sizes are known."""
+    has_flops = all(summary.cost.attention_flops is not None for summary in summaries)
+    has_bytes = all(summary.cost.cache_bytes is not None for summary in summaries)
+    return _FLOPS if has_flops else _PAIRS, _BYTES if has_bytes else _TOKENS
 
 
-def _curve(name: str, summary: Summary, field: str, colour: str, dense: bool = False) -> _Curve:
-    figures: list[Figures] = [each.all_global if dense else each for each in summary.costs]
-    values = [getattr(each, field) for each in figures]
-    if field in (_FLOPS.field, _PAIRS.field) and any(each.at_most for each in figures):
+def _curve(name: str, summary: Summary, field: str, colour: str, all_global: bool = False) -> pictures.Curve:
+    """Returns one field of the summary's costs against the length, or that of their `all_global`."""
+    by_length = [cost.all_global if all_global else cost for cost in summary.costs]
+    if field in (_FLOPS.field, _PAIRS.field) and any(figures.at_most for figures in by_length):
         name += ", at most"
-    return _Curve(name, pictures.Line([each.n for each in summary.costs], values, colour, dashed=dense))
+    values = [getattr(figures, field) for figures in by_length]
+    return pictures.Curve(name, [cost.n for cost in summary.costs], values, colour, dashed=all_global)
 
 
-def _chart(measure: _Measure, curves: list[_Curve], summary: Summary, wide: bool = False) -> str:
+def _against_length(
+    measure: _Measure, curves: list[pictures.Curve], summary: Summary, wide: bool = False
+) -> _Chart:
     title = f"{measure.title}, by length"
     if summary.cost.queries != summary.cost.n:
         title = f"{measure.title}, by keys, with queries in proportion"
-    if not any(any(curve.line.y) for curve in curves):
-        return markup.figure(title, None, "None at any length.")
-    chart = pictures.against_length([curve.line for curve in curves], measure.text, measure.base, wide)
-    legend = " ".join(
-        f"<span>{markup.swatch(x.colour, True) if x.dashed else markup.dot(x.colour)}{escape(name)}</span>"
-        for name, x in curves
-    )
-    return markup.figure(title, chart, legend)
+    if not any(any(curve.values) for curve in curves):
+        return _Chart(title, None, "None at any length.")
+    return _Chart(title, pictures.against_length(curves, measure.text, measure.base, wide), legend=curves)
 
 
-def _meter(part: float, whole: float) -> str:
-    bar = f'<i style="width:{min(part / (whole or 1), 1):.1%}"></i>'
-    return f'{share_text(part, whole)}<span class="meter">{bar}</span>'
+def _head_rows(keys_by_head: KeysByHead, n: int) -> dict[str, list[_HeadCell | None]]:
+    """Returns the map's rows by name, each with a cell for each layer, or None where it lacks that head.
+
+    Neighbouring heads that are alike in every layer share a row.
+    """
+    fewest = min(max(seen.keys, 1) for layer in keys_by_head for seen in layer)
+
+    def cell(layer: list[KeysSeen], head: int) -> _HeadCell | None:
+        if len(layer) == 1:  # its heads are alike
+            head = 0
+        if head >= len(layer):
+            return None
+        keys, has_links = layer[head]
+        shade = 0.08 + 0.92 * math.log(max(keys, 1) / fewest) / (math.log(n / fewest) or 1)
+        label = "all" if keys == n else _short_count(keys)
+        return _HeadCell(keys, has_links, shade, label + "+" if has_links else label)
+
+    rows = {}
+    all_heads = range(max(map(len, keys_by_head)))
+    for cells, group in groupby(all_heads, lambda head: [cell(layer, head) for layer in keys_by_head]):
+        heads = list(group)
+        rows[f"{'heads' if len(heads) > 1 else 'head'} {wording.runs_text(heads)}"] = cells
+    return rows
+
+
+def _short_count(count: int) -> str:
+    """Returns a count in about four characters: 512, 1.5k, 32k."""
+    if count < 1000:
+        return str(count)
+    return f"{count / 1024:.1f}k" if count < 10240 else f"{count / 1024:.0f}k"
+
+
+def _quality_section(measured: Measured, file_names: list[str]) -> _QualitySection:
+    """Returns the section. A result with the name of one of the page's files has that file's colour."""
+    original, *others = measured.results
+    names = [*file_names, *dict.fromkeys(result.name for result in others if result.name not in file_names)]
+    colours = [file_colour(names.index(measured.model)) if measured.model in file_names else INK]
+    colours += [file_colour(names.index(result.name)) for result in others]
+    metrics = [
+        metric for metric in _METRICS if all(getattr(result, metric.field) for result in measured.results)
+    ]
+    charts = []
+    for metric in metrics:
+        points = [
+            (result.cache_bytes / original.cache_bytes, getattr(result, metric.field), colour)
+            for result, colour in zip(measured.results, colours, strict=True)
+        ]
+        charts.append(_Chart(metric.title, pictures.against_cache(points, metric.text, metric.least_top)))
+    return _QualitySection(measured, colours, metrics, charts)
