@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from attnspec.module import Attention, Stack, attention, compile, merge, varlen
     from attnspec.runtime.batch import prepare
     from attnspec.runtime.cache import Cache
-    from attnspec.sharding.parallel import context_parallel
+    from attnspec.sharding.stack import context_parallel
     from attnspec.testing.runner import verify
 
     __version__: str
@@ -35,7 +35,7 @@ _HOMES = {
     "build": "blocks",
     "compare": "analysis.comparison",
     "compile": "module",
-    "context_parallel": "sharding.parallel",
+    "context_parallel": "sharding.stack",
     "cost": "analysis.costs",
     "load": "dsl",
     "mask": "analysis.oracle",

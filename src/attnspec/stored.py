@@ -41,7 +41,7 @@ _HOMES = {
     "cache tables": "attnspec.backends.cache:CacheTables",
     "cache means": "attnspec.backends.cache:Means",
     "assignment": "attnspec.sharding.assignment:Assignment",
-    "sharded attention": "attnspec.sharding.layer:ShardedAttention",
+    "sharded attention": "attnspec.sharding.stack:ShardedAttention",
     "sharded stack": "attnspec.sharding.stack:ShardedStack",
     "built model": "attnspec.blocks.model:Blocks",
     "built sizes": "attnspec.blocks.layers:BlockSizes",

@@ -9,7 +9,7 @@ import diffusers as df
 import pytest
 import torch
 
-from attnspec.diffusers import apply, checkpoint, remove
+from attnspec.diffusers import apply, remove, saving
 from tests.diffusers.models import arguments, stock
 from tests.diffusers.test_guidance import generate, pag_pipeline
 from tests.diffusers.test_patterns import LAYERS, WITH_TEXT, assert_close, patterned
@@ -98,7 +98,7 @@ def test_inputs_past_the_limit_leave_the_checkpoint_as_it_was(tmp_path):
     model = stock("wan")
     model.save_pretrained(tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    table = torch.zeros(1, dtype=torch.int8).expand(checkpoint.MAX_INPUT_BYTES + 1)
+    table = torch.zeros(1, dtype=torch.int8).expand(saving.MAX_INPUT_BYTES + 1)
     apply(model, "bidirectional; input table; where(table[i + j] == 0)", inputs={"table": table})
     with pytest.raises(ValueError, match="stores at most"):
         model.save_pretrained(tmp_path)

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 import attnspec
 from attnspec.cli import build_app
 from attnspec.compiler.planner import atoms as host_links
-from attnspec.sharding import layer as sharded_layer
 from attnspec.sharding import predict, sequence
+from attnspec.sharding import stack as sharded_layer
 from tests.sharding.test_traffic import SIZES
 
 N = 61

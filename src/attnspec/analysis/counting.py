@@ -17,6 +17,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attnspec.analysis.sequence import TokenSequence, raise_faults, same_pattern, seeing
 from attnspec.compiler import ir
@@ -101,6 +102,30 @@ def with_stand_ins(condition: Any, stand_ins: Mapping[Any, ir.Condition]) -> Any
 def without_links(layer: Layer, links: Collection[ir.Condition]) -> Layer:
     """Returns the layer as it is if those nodes link nothing."""
     return replace(layer, pattern=with_stand_ins(layer.pattern, dict.fromkeys(links, ir.FALSE)))
+
+
+def with_all_links(layer: Layer, links: Collection[ir.Condition]) -> Layer:
+    """Returns the layer as it is if those nodes link every key: it sees all that the layer may."""
+    return replace(layer, pattern=with_stand_ins(layer.pattern, dict.fromkeys(links, ir.TRUE)))
+
+
+def most_linked_keys(
+    links: Sequence[ir.Links], queries: Tokens, heads: int, widths: Mapping[str, int]
+) -> NDArray[np.float64]:
+    """Returns the most keys that those nodes can link to each query, as a mean over the heads.
+
+    `widths` has the number of links in a row of each table.
+    """
+    heads_by_sizes: Counter[tuple[ir.Expr, ...]] = Counter()
+    for node in links:
+        count = node.count if isinstance(node, ir.Top) else ir.Const(widths[node.table])
+        for head in map(ir.Const, range(heads)):
+            heads_by_sizes[tuple(ir.substitute(size, ir.HEAD, head) for size in (count, node.block))] += 1
+    most = np.zeros(len(queries))
+    for sizes, repeats in heads_by_sizes.items():
+        blocks, block_size = (on_tokens(size, queries, {}).clip(0).astype(float) for size in sizes)
+        most += blocks * block_size * repeats
+    return most / heads
 
 
 def candidates(top: ir.Top, causal: bool) -> ir.Condition:

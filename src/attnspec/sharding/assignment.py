@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attnspec.analysis.counting import most_linked_keys, with_all_links, without_links
 from attnspec.analysis.sequence import same_pattern
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens
@@ -17,7 +18,6 @@ from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.planner import build_plan
-from attnspec.sharding.unknown import assuming, most_linked_keys
 
 BALANCED = 1.1  # the slowest rank's work over the mean
 
@@ -132,16 +132,20 @@ def _work_before(layer: Layer, bins: Ints) -> NDArray[np.float64]:
     heads = (layer.model.heads or _ASSUMED_HEADS) if ir.HEAD in ir.walk(layer.predicate) else 1
     batch = Batch(keys[sample], keys, tables, 1, heads)
 
-    def pairs(linked: ir.Condition) -> NDArray[np.float64]:
+    def pairs(assumed: Layer) -> NDArray[np.float64]:
         work = np.zeros(len(sample))
-        for each in build_plan(assuming(layer, layer.tops, linked), batch).passes:
+        for each in build_plan(assumed, batch).passes:
             work[each.queries] += each.keys_per_query() * len(each.heads) / heads
         return work
 
     try:
-        work = pairs(ir.TRUE)
+        work = pairs(with_all_links(layer, layer.tops))
         if layer.tops:
-            work = np.minimum(work, pairs(ir.FALSE) + most_linked_keys(layer.tops, batch.queries, heads, {}))
+            work = np.minimum(
+                work,
+                pairs(without_links(layer, layer.tops))
+                + most_linked_keys(layer.tops, batch.queries, heads, {}),
+            )
     except PatternError:  # perhaps only on what was assumed; if not, the call will say so
         work = np.zeros(len(sample))
     return np.append(0, np.cumsum(work * sizes))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from attnspec.analysis.costs import indexer_widths, run_time_tables, table_widths
-from attnspec.analysis.counting import unknown_links
+from attnspec.analysis.counting import most_linked_keys, unknown_links, with_all_links, without_links
 from attnspec.analysis.sequence import Inputs, TokenSequence, distinct_heads, first_alike, plans
 from attnspec.analysis.sizes import Sizes
 from attnspec.compiler import ir
@@ -21,9 +21,7 @@ from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.plan import Pass
 from attnspec.dsl import as_layout
 from attnspec.sharding.assignment import Assignment, assign
-from attnspec.sharding.demand import Seen, demand, kv_heads_of, seen_in
-from attnspec.sharding.rounds import in_flight
-from attnspec.sharding.unknown import assuming, most_linked_keys
+from attnspec.sharding.traffic import Seen, demand, in_flight, kv_heads_of, seen_in
 
 MAX_RANKS = 4096  # the counts take ranks² memory
 QUICK_DRAWS = 2**22  # queries, over all the heads and layers that use `random`
@@ -147,14 +145,14 @@ def predict(
     layers = []
     for first, sizes in zip(firsts, layer_sizes, strict=True):
         unknown = unknown_links(first, widths)
-        widest = assuming(first, unknown, ir.TRUE)
+        widest = with_all_links(first, unknown)
         batch = sequence.batch(widest)
         key = first.number, min(sizes.kv_heads or batch.heads, batch.heads)
         if key not in counted:
             most = None
             if unknown:
                 linked = most_linked_keys(unknown, batch.keys, distinct_heads(first, heads, inputs), widths)
-                most = _most_pairs(assuming(first, unknown, ir.FALSE), batch, linked)
+                most = _most_pairs(without_links(first, unknown), batch, linked)
             counted[key] = _count(widest, batch, key[1], assignment, sampled and first.uses_random, most)
         layers.append((counted[key], sizes))
     return Prediction(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.analysis.counting import unknown_links
+from attnspec.analysis.counting import unknown_links, with_all_links
 from attnspec.backends.upload import to_device
 from attnspec.compiler import ir
 from attnspec.compiler.batch import OWN_SLOT, Batch, Bools, Ints, Tokens
@@ -24,10 +24,8 @@ from attnspec.compiler.planner.passes import passes_of
 from attnspec.compiler.simplify.forms import on_batch
 from attnspec.runtime.batch import to_numpy
 from attnspec.sharding.assignment import Assignment
-from attnspec.sharding.demand import filled, kv_heads_of, run_edges, seen_keys
 from attnspec.sharding.group import Group
-from attnspec.sharding.rounds import Shift, plan_rounds
-from attnspec.sharding.unknown import assuming
+from attnspec.sharding.traffic import Shift, filled, kv_heads_of, plan_rounds, run_edges, seen_keys
 
 
 class Message(NamedTuple):
@@ -141,7 +139,7 @@ class _RankPlanner:
 
     def seen(self) -> Bools:
         """(rows or 1, KV heads or 1, columns): the keys that this rank's queries see, or may."""
-        batch, layer = replace(self.batch, queries=self.own), assuming(self.layer, self.unknown, ir.TRUE)
+        batch, layer = replace(self.batch, queries=self.own), with_all_links(self.layer, self.unknown)
         heads_differ = layer.depends_on_head or any(
             batch.tables[x].shape[1] > 1 for x in layer.inputs_for(Use.LINKS)
         )
