@@ -1,13 +1,25 @@
-"""What a kernel needs to find a new query's keys in a cache by itself: ranges, conditions and links.
+"""What a kernel needs to find a new query's keys in a KV cache by itself: ranges, conditions and links.
 
-It depends on no token, so a decoding step has nothing to plan.
+A plan (`compiler/plan`) lists tokens, so it would have to be made anew in every decoding step. A `StepPlan`
+lists none. It covers the keys that a query sees by a few **ranges** of positions, as formulas of the query's
+own position. If they hold other keys too, a **condition** tells them apart, which the kernel runs as it does
+a score's program. A cache keeps its keys in **tables**, one for each class of KV heads that keep the same.
+
+`sinks(4) | local(100)` is two exact ranges. With `& strided(2)`, they would need a condition too:
+
+>>> from attnspec import parse
+>>> from attnspec.compiler.simplify.forms import head_forms
+>>> (form,) = head_forms(parse("sinks(4) | local(100)")[0], heads=1)
+>>> ranges, is_exact = cover(form, is_cut=True)
+>>> sorted((lo.at(500), min(hi.at(500), 501)) for lo, hi in ranges), is_exact
+([(0, 4), (401, 501)], True)
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +32,8 @@ from attnspec.compiler.layout import Layer
 from attnspec.compiler.score import Table, ranges_with_tables
 from attnspec.compiler.score.lowering import Lowering
 from attnspec.compiler.score.program import Program
-from attnspec.compiler.simplify.evaluate import constant
+from attnspec.compiler.simplify.bounds import Ranges
+from attnspec.compiler.simplify.evaluate import constant_on_head
 from attnspec.compiler.simplify.faults import possible_faults
 from attnspec.compiler.simplify.forms import Extents, with_shapes
 from attnspec.compiler.simplify.normalize import Sum, normalize
@@ -29,9 +42,11 @@ MAX_RANGES = 4
 _LARGEST_FACTOR = 2**30  # so that no bound leaves 64 bits
 _FAR = 2**20  # of two bounds that cannot be compared, the one that is tighter at this position is kept
 
+_SLOT_IN_CALL = ir.Lookup(OWN_SLOT, "i")
+
 
 class Bound(NamedTuple):
-    """`(i + shift) // divisor * factor + offset`, where `//` floors."""
+    """One end of a range: `(i + shift) // divisor * factor + offset`, where `//` floors."""
 
     shift: int
     divisor: int
@@ -42,100 +57,26 @@ class Bound(NamedTuple):
         return (position + self.shift) // self.divisor * self.factor + self.offset
 
 
-FIRST, BEYOND, PAST_QUERY = Bound(0, 1, 0, 0), Bound(0, 1, 0, 2**40), Bound(0, 1, 1, 1)
+FIRST = Bound(0, 1, 0, 0)
+BEYOND = Bound(0, 1, 0, 2**40)  # past any position
+PAST_QUERY = Bound(0, 1, 1, 1)  # i + 1
 
 
-class Cover(NamedTuple):
-    """Each range is from its first bound up to, and without, its second. They may overlap or be empty."""
+class KeyRanges(NamedTuple):
+    """Ranges that cover a query's keys. Each excludes its second bound. They may overlap or be empty."""
 
     ranges: tuple[tuple[Bound, Bound], ...]
     is_exact: bool  # it holds no other keys
 
 
-EVERYTHING, UNKNOWN = (Cover(((FIRST, BEYOND),), is_exact) for is_exact in (True, False))
-
-
-def cover(node: ir.Condition, is_cut: bool, holds: bool = True) -> Cover:
-    """Of the pairs on which a normal form `holds`. With `is_cut`, only those with `j <= i` count."""
-    match node:
-        case ir.Truth(value):
-            return EVERYTHING if value == holds else Cover((), True)
-        case ir.Not(term):
-            return cover(term, is_cut, not holds)
-        case ir.And(terms) | ir.Or(terms):
-            first, *others = (cover(term, is_cut, holds) for term in terms)
-            for other in others:
-                first = (_both if isinstance(node, ir.And) == holds else _either)(first, other)
-            return first
-        case ir.Compare("<" | "<=" | "==" as op, left, right):
-            start, end = _first_key(left, right, 0), _first_key(left, right, 1)
-            if start is None or end is None:
-                return UNKNOWN
-            lo, hi = (start, end) if op == "==" else (FIRST, start if op == "<" else end)
-            ranges = [(lo, hi)] if holds else [(FIRST, lo)] * (op == "==") + [(hi, BEYOND)]
-            if is_cut:
-                ranges = [(lo, BEYOND if hi == PAST_QUERY else hi) for lo, hi in ranges if lo != PAST_QUERY]
-            return Cover(tuple(ranges), True)
-    return UNKNOWN
-
-
-def _first_key(key_side: ir.Expr, query_side: ir.Expr, more: int) -> Bound | None:
-    """The least `j` whose side is at least the query's plus `more`."""
-    key, query = _formula(key_side, ir.KEY), _formula(query_side, ir.QUERY)
-    if key is None or query is None or key.factor != 1:
-        return None
-    offset = (query.offset + more - key.offset) * key.divisor - key.shift
-    bound = Bound(query.shift, query.divisor, query.factor * key.divisor, offset)
-    return bound if max(map(abs, bound[:3])) < _LARGEST_FACTOR and abs(offset) < 2**60 else None
-
-
-def _formula(node: ir.Expr, position: ir.Var) -> Bound | None:
-    total = Sum.of(node)
-    match [*total.terms.items()]:
-        case []:
-            return Bound(0, 1, 0, total.constant)
-        case [(term, factor)] if term == position:
-            return Bound(0, 1, factor, total.constant)
-        case [(ir.Arith("//", dividend, ir.Const(divisor)), factor)] if divisor > 0:
-            inner = Sum.of(dividend)
-            return (
-                Bound(inner.constant, divisor, factor, total.constant)
-                if inner.terms == {position: 1}
-                else None
-            )
-    return None
-
-
-def _either(a: Cover, b: Cover) -> Cover:
-    ranges = tuple(dict.fromkeys(a.ranges + b.ranges))
-    if EVERYTHING in (a, b):
-        return EVERYTHING
-    return Cover(ranges, a.is_exact and b.is_exact) if len(ranges) <= MAX_RANGES else UNKNOWN
-
-
-def _both(a: Cover, b: Cover) -> Cover:
-    if len(a.ranges) * len(b.ranges) > MAX_RANGES:
-        return Cover(a.ranges, False)
-    ranges, is_exact = [], a.is_exact and b.is_exact
-    for one in a.ranges:
-        for other in b.ranges:
-            lows, highs = {one[0], other[0]} - {FIRST}, {one[1], other[1]} - {BEYOND}
-            is_exact &= all(len({bound[:3] for bound in side}) < 2 for side in (lows, highs))
-            ranges.append((max(lows, key=_far, default=FIRST), min(highs, key=_far, default=BEYOND)))
-    return Cover(tuple(ranges), is_exact or not ranges)
-
-
-def _far(bound: Bound) -> tuple[int, Bound]:
-    return bound.at(_FAR), bound
-
-
-_SLOT_IN_CALL = ir.Lookup(OWN_SLOT, "i")
+EVERYTHING = KeyRanges(((FIRST, BEYOND),), is_exact=True)
+UNKNOWN = KeyRanges(((FIRST, BEYOND),), is_exact=False)
 
 
 class Linked(NamedTuple):
     """A term of links on some heads."""
 
-    term: int
+    term: int  # a place in `StepPlan.terms`
     condition: int | None  # what a linked key must also meet
     block: int
     query_block: int
@@ -155,7 +96,10 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StepPlan:
-    """A query sees keys of its own document only, and unless it `looks_ahead`, none past itself."""
+    """How every decoding step of a layer finds its keys.
+
+    A query sees keys of its own document only, and unless it `looks_ahead`, none past itself.
+    """
 
     groups: tuple[Group, ...]  # each head is in one
     # If one of these has a pair, on its first head, then the call may have to raise, and the host must look.
@@ -166,6 +110,8 @@ class StepPlan:
 
 
 class Heads(NamedTuple):
+    """How a layer's query heads map to the cache's tables and to the tables of links."""
+
     tables: tuple[int, ...]  # the cache's table for each query head
     ahead_table: int  # the one with the queries that may still look ahead
     sharing: tuple[int, ...]  # for each term of links, how many heads in a row have the same
@@ -181,82 +127,99 @@ def plan_step(
     inputs: tuple[str, ...],
     score_faults: tuple[ir.Condition, ...],
 ) -> StepPlan | None:
-    """None if only the planner can follow the layer. `inputs` are those that the cache has for each token."""
-    known = ranges_with_tables(extents, tables, batch_size, len(heads.tables))
-    shapes, is_cut = {x.name: x.shape for x in tables}, not layer.looks_ahead
-    predicate = with_shapes(layer.predicate, shapes, len(heads.tables), _SLOT_IN_CALL)
+    """Returns the layer's plan for steps within the extents, or None if only the planner can follow it.
+
+    `tables` are the inputs that it reads by index, and `inputs` those that the cache has for each token.
+    `score_faults` say where its score would raise.
+    """
+    head_count = len(heads.tables)
+    known = ranges_with_tables(extents, tables, batch_size, head_count)
+    shapes = {table.name: table.shape for table in tables}
+    predicate = with_shapes(layer.predicate, shapes, head_count, _SLOT_IN_CALL)
     fixed, terms = split_links(predicate)
     faults = [fault.where for fault in possible_faults(predicate, known)]
     faults += [ir.And((predicate, where)) for where in score_faults]
-    faulty, late = ir.any_of(*(_with_any_links(x, True) for x in faults)), _late_keys(layer)
-    conditions = [fixed, faulty, late, *(term.within for term in terms)]
-    unknowable = ir.Links | ir.Random | ir.Overflows
-    if any(isinstance(x, unknowable) for each in conditions for x in ir.walk(each)):
-        return None
-    if any(isinstance(x, ir.Element) for x in ir.walk(late)) or not all(_is_fixed(x.links) for x in terms):
+    faulty = ir.any_of(*(_with_any_links(where, True) for where in faults))
+    late = _late_keys(layer)
+    conditions = fixed, faulty, late, *(term.within for term in terms)
+    if any(_holds_any(condition, ir.Links, ir.Random, ir.Overflows) for condition in conditions):
+        return None  # no instruction computes those
+    if _holds_any(late, ir.Element) or not all(_is_fixed(term.links) for term in terms):
         return None
 
-    used: dict[ir.Condition, int] = {}
-    forms: dict[ir.Condition, ir.Condition] = {}
+    is_cut = not layer.looks_ahead
+    numbers: dict[ir.Condition, int] = {}  # of the conditions that need a program
+    normal_form = cache(partial(normalize, known=known))
 
     def on_head(condition: ir.Condition, head: int) -> ir.Condition:
-        own = ir.substitute(condition, ir.HEAD, ir.Const(head))
-        return forms[own] if own in forms else forms.setdefault(own, normalize(own, known))
+        return normal_form(ir.substitute(condition, ir.HEAD, ir.Const(head)))
 
     def group_of(condition: ir.Condition, head: int, table: int) -> Group:
         ranges, is_exact = cover(on_head(condition, head), is_cut)
-        return Group((), table, ranges, None if is_exact else used.setdefault(condition, len(used)))
+        return Group((), table, ranges, None if is_exact else numbers.setdefault(condition, len(numbers)))
 
-    groups: dict[Any, Group] = {}
-    checks: dict[Any, Group] = {}
+    groups: dict[Hashable, Group] = {}
+    checks: dict[Hashable, Group] = {}
     for head, table in enumerate(heads.tables):
-        linked, alike = [], [on_head(fixed, head)]
-        for number, (links, within) in enumerate(terms):
-            if (around := cover(on_head(within, head), is_cut)).ranges:
-                sizes = _sizes(links, layer.number, head)
-                if sizes[2] > MAX_LINKS:
-                    return None
-                condition = None if around == EVERYTHING else used.setdefault(within, len(used))
-                linked.append(Linked(number, condition, *sizes))
-                alike += [on_head(within, head), ir.Const(head // heads.sharing[number])]  # type: ignore[list-item]
+        linked = []
+        likeness: list[Hashable] = [on_head(fixed, head)]  # what heads must share to be in one group
+        for term, (links, within) in enumerate(terms):
+            around = cover(on_head(within, head), is_cut)
+            if not around.ranges:
+                continue
+            number = None if around == EVERYTHING else numbers.setdefault(within, len(numbers))
+            linked.append(_linked(term, number, links, layer.number, head))
+            if linked[-1].links > MAX_LINKS:
+                return None
+            likeness += on_head(within, head), head // heads.sharing[term]
         group = group_of(fixed, head, table)._replace(linked=tuple(linked))
-        group = groups.get(key := (group, *alike), group)
+        key = group, *likeness
+        group = groups.get(key, group)
         groups[key] = group._replace(heads=(*group.heads, head))
         for unwanted, among in (faulty, table), (late, heads.ahead_table):
-            if (check := group_of(unwanted, head, among)).ranges:
+            check = group_of(unwanted, head, among)
+            if check.ranges:
                 checks.setdefault((among, on_head(unwanted, head)), check._replace(heads=(head,)))
-    programs = tuple(_program(normalize(condition, known), known, inputs) for condition in used)
     return StepPlan(
-        (*groups.values(),), (*checks.values(),), programs, (*(x.links for x in terms),), not is_cut
+        tuple(groups.values()),
+        tuple(checks.values()),
+        tuple(_program(normal_form(condition), known, inputs) for condition in numbers),
+        tuple(term.links for term in terms),
+        layer.looks_ahead,
     )
 
 
-def _program(condition: ir.Condition, known: Any, inputs: Sequence[str]) -> Program:
+def _holds_any(tree: ir.Node, *kinds: type[ir.Node]) -> bool:
+    return any(isinstance(node, kinds) for node in ir.walk(tree))
+
+
+def _program(condition: ir.Condition, known: Ranges, inputs: Sequence[str]) -> Program:
+    """Returns a program whose score is 1 where the condition holds, and else 0."""
     lowering = Lowering((), known, inputs)
     return lowering.program(lowering.real(ir.Select(condition, ir.Const(1), ir.Const(0))))
 
 
 def _is_fixed(links: ir.Links | ir.Random) -> bool:
-    """Whether the head alone settles its arguments."""
-    return not any(x == ir.ROW or isinstance(x, ir.Element) for x in ir.walk(links))
+    """Returns whether the head alone settles its arguments."""
+    return ir.ROW not in ir.walk(links) and not _holds_any(links, ir.Element)
 
 
-def _sizes(links: ir.Links | ir.Random, layer: int, head: int) -> tuple[int, int, int, int]:
-    """Those of `Linked`. One out of range is a fault, which a check finds."""
+def _linked(term: int, condition: int | None, links: ir.Links | ir.Random, layer: int, head: int) -> Linked:
+    """Returns a term with its arguments on that head. One out of range is clamped: a check reports it."""
 
-    def value(node: ir.Expr) -> int:
-        return constant(ir.substitute(node, ir.HEAD, ir.Const(head)))
+    def size(node: ir.Expr) -> int:
+        return min(max(constant_on_head(node, head), 1), MAX_TOKENS)
 
-    rows_of = links.query_block if isinstance(links, ir.Links) else links.block
-    block, query_block = (min(max(value(x), 1), MAX_TOKENS) for x in (links.block, rows_of))
+    block = size(links.block)
     if isinstance(links, ir.Links):
-        return block, query_block, 0, 0
-    seed = seed_from_head(np.array([value(links.seed)]), layer, links.first_head)
-    return block, query_block, max(value(links.count), 0), int(seed[0])
+        return Linked(term, condition, block, size(links.query_block), links=0, seed=0)
+    count = max(constant_on_head(links.count, head), 0)
+    (seed,) = seed_from_head(np.array([constant_on_head(links.seed, head)]), layer, links.first_head)
+    return Linked(term, condition, block, block, count, int(seed))
 
 
 def _with_any_links(node: ir.Condition, value: bool) -> ir.Condition:
-    """Has that value wherever the node has it with some links."""
+    """Returns a condition without links that has `value` wherever some links would give the node that."""
     match node:
         case ir.Links() | ir.Random():
             return ir.Truth(value)
@@ -268,7 +231,10 @@ def _with_any_links(node: ir.Condition, value: bool) -> ir.Condition:
 
 
 def _late_keys(layer: Layer) -> ir.Condition:
-    """Where a token `j` of an earlier call would have seen the new token `i`, through `ahead`."""
+    """Returns where a token `j` of an earlier call would have seen the new token `i`, through `ahead`.
+
+    Its output has been returned already, so such a pair is an error.
+    """
 
     def swapped(node: Any) -> Any:
         match node:
@@ -282,3 +248,84 @@ def _late_keys(layer: Layer) -> ir.Condition:
         return ir.FALSE
     is_earlier = ir.Compare("<", ir.Slot("j"), ir.Arith("-", ir.Slot("i"), _SLOT_IN_CALL))
     return ir.And((is_earlier, swapped(layer.ahead_only.predicate)))
+
+
+def cover(node: ir.Condition, is_cut: bool, holds: bool = True) -> KeyRanges:
+    """Returns ranges around the keys at which a normal form has the value `holds`.
+
+    With `is_cut`, the kernel stops at the query anyway, so `j <= i` is taken as always true.
+    """
+    match node:
+        case ir.Truth(value):
+            return EVERYTHING if value == holds else KeyRanges((), True)
+        case ir.Not(term):
+            return cover(term, is_cut, not holds)
+        case ir.And(terms) | ir.Or(terms):
+            join = _both if isinstance(node, ir.And) == holds else _either
+            return reduce(join, (cover(term, is_cut, holds) for term in terms))
+        case ir.Compare("<" | "<=" | "==" as op, left, right):
+            first_equal = _first_key(left, right, 0)
+            first_above = _first_key(left, right, 1)
+            if first_equal is None or first_above is None:
+                return UNKNOWN
+            lo = first_equal if op == "==" else FIRST
+            hi = first_equal if op == "<" else first_above
+            outside = [(FIRST, lo), (hi, BEYOND)] if op == "==" else [(hi, BEYOND)]
+            ranges = [(lo, hi)] if holds else outside
+            if is_cut:
+                ranges = [(lo, BEYOND if hi == PAST_QUERY else hi) for lo, hi in ranges if lo != PAST_QUERY]
+            return KeyRanges(tuple(ranges), True)
+    return UNKNOWN
+
+
+def _first_key(key_side: ir.Expr, query_side: ir.Expr, more: int) -> Bound | None:
+    """Returns the least `j` whose side is at least the query's plus `more`, if a `Bound` can say it."""
+    key, query = _formula(key_side, ir.KEY), _formula(query_side, ir.QUERY)
+    if key is None or query is None or key.factor != 1:
+        return None
+    offset = (query.offset + more - key.offset) * key.divisor - key.shift
+    bound = Bound(query.shift, query.divisor, query.factor * key.divisor, offset)
+    return bound if max(map(abs, bound[:3])) < _LARGEST_FACTOR and abs(offset) < 2**60 else None
+
+
+def _formula(node: ir.Expr, position: ir.Var) -> Bound | None:
+    """Returns the node as a `Bound` of that position, or None if it has another form."""
+    total = Sum.of(node)
+    match [*total.terms.items()]:
+        case []:
+            return Bound(0, 1, 0, total.constant)
+        case [(term, factor)] if term == position:
+            return Bound(0, 1, factor, total.constant)
+        case [(ir.Arith("//", dividend, ir.Const(divisor)), factor)] if divisor > 0:
+            inner = Sum.of(dividend)
+            if inner.terms == {position: 1}:
+                return Bound(inner.constant, divisor, factor, total.constant)
+    return None
+
+
+def _either(a: KeyRanges, b: KeyRanges) -> KeyRanges:
+    """Returns ranges around the union."""
+    ranges = tuple(dict.fromkeys(a.ranges + b.ranges))
+    if EVERYTHING in (a, b):
+        return EVERYTHING
+    return KeyRanges(ranges, a.is_exact and b.is_exact) if len(ranges) <= MAX_RANGES else UNKNOWN
+
+
+def _both(a: KeyRanges, b: KeyRanges) -> KeyRanges:
+    """Returns ranges around the intersection."""
+    if len(a.ranges) * len(b.ranges) > MAX_RANGES:
+        return KeyRanges(a.ranges, False)
+    ranges = []
+    is_exact = a.is_exact and b.is_exact
+    for a_lo, a_hi in a.ranges:
+        for b_lo, b_hi in b.ranges:
+            lows = {a_lo, b_lo} - {FIRST}
+            highs = {a_hi, b_hi} - {BEYOND}
+            # One of two bounds is the tighter at every position only if they differ in offset alone.
+            is_exact &= all(len({bound._replace(offset=0) for bound in side}) < 2 for side in (lows, highs))
+            ranges.append((max(lows, key=_far, default=FIRST), min(highs, key=_far, default=BEYOND)))
+    return KeyRanges(tuple(ranges), is_exact or not ranges)
+
+
+def _far(bound: Bound) -> tuple[int, Bound]:
+    return bound.at(_FAR), bound

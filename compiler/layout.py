@@ -1,4 +1,8 @@
-"""A pattern file as plain data: its layers, their options and the model's sizes."""
+"""A pattern file as plain data: its layers, their options and the model's sizes.
+
+`attnspec.parse` returns a `Layout`, and everything else starts from one. It is immutable and hashable, and it
+prints as a file that parses to the same. Patterns and scores within it are trees of `compiler/ir`.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +47,7 @@ class Model:
 @stored.storable
 @dataclass(frozen=True)
 class Options:
-    """A layer's `with` clause."""
+    """A layer's `with` clause, less its sizes. These change scores, and never which pairs are seen."""
 
     softcap: float | None = None
     scale: float | None = None
@@ -63,6 +67,7 @@ class Mixer:
 
     @property
     def has_known_state(self) -> bool:
+        """Whether the size of what it caches is known."""
         return self.span == 1 or (self.state, self.float32_state) != (None, None)
 
     def __str__(self) -> str:
@@ -81,6 +86,7 @@ class Grid:
 
     @property
     def end(self) -> int:
+        """The position after the grid's last token."""
         return self.start + prod(self.shape)
 
     def __str__(self) -> str:
@@ -90,13 +96,19 @@ class Grid:
 
 @dataclass(frozen=True)
 class Layer:
-    """One layer. `pattern` is None without attention; `inputs` are all the names that its file declares."""
+    """One layer of a pattern file. `str(layer)` is its statement.
 
-    number: int
-    pattern: ir.Condition | None
+    >>> from attnspec import parse
+    >>> layer = parse("model heads=8; global; local(4) with softcap=30")[1]
+    >>> layer.number, layer.model.heads, layer.options.softcap, str(layer)
+    (1, 8, 30.0, 'local(4) with softcap=30')
+    """
+
+    number: int  # from 0
+    pattern: ir.Condition | None  # as written, without causality; None if the layer has no attention
     causal: bool = True
     options: Options = field(default_factory=Options)
-    inputs: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()  # all that its file declares; `input_specs` has those that it reads
     model: Model = field(default_factory=Model)
     grid: Grid | None = None
     cross: bool = False  # queries and keys are two sequences; it is then not causal
@@ -113,8 +125,10 @@ class Layer:
 
     @property
     def kind(self) -> str:
-        """For messages: "an attention layer", "a mamba layer" or "a mixer layer"."""
-        return "an attention layer" if self.attends else "a mixer layer" if self.mixer else "a mamba layer"
+        """Its kind in words, for messages."""
+        if self.attends:
+            return "an attention layer"
+        return "a mixer layer" if self.mixer else "a mamba layer"
 
     @property
     def predicate(self) -> ir.Condition:
@@ -123,11 +137,13 @@ class Layer:
             raise ValueError(f"layer {self.number} is {self.kind}: it has no attention pattern")
         if not self.causal:
             return self.pattern
-        terms = self.terms
-        past = ir.Compare("<=", ir.KEY, ir.QUERY)
-        behind = ir.And((past, ir.Or(tuple(term for term in terms if not isinstance(term, ir.Ahead)))))
-        ahead = tuple(term.term for term in terms if isinstance(term, ir.Ahead))
-        return ir.Or((behind, ir.And((ir.Not(past), ir.Or(ahead))))) if ahead else behind
+        backward_terms = tuple(term for term in self.terms if not isinstance(term, ir.Ahead))
+        forward_terms = tuple(term.term for term in self.terms if isinstance(term, ir.Ahead))
+        is_past = ir.Compare("<=", ir.KEY, ir.QUERY)
+        backward = ir.And((is_past, ir.Or(backward_terms)))
+        if not forward_terms:
+            return backward
+        return ir.Or((backward, ir.And((ir.Not(is_past), ir.Or(forward_terms)))))
 
     @property
     def ahead_only(self) -> Layer:
@@ -174,6 +190,7 @@ class Layer:
 
     @property
     def tops(self) -> tuple[ir.Top, ...]:
+        """Each distinct use of `top`."""
         return tuple(dict.fromkeys(node for node in self._nodes() if isinstance(node, ir.Top)))
 
     @property
@@ -182,6 +199,7 @@ class Layer:
 
     @property
     def looks_ahead(self) -> bool:
+        """Whether it has an `ahead`, which lets a causal layer see some later keys."""
         return any(isinstance(node, ir.Ahead) for node in self._nodes())
 
     @property
@@ -191,7 +209,7 @@ class Layer:
 
     @property
     def heads_may_differ(self) -> bool:
-        """As `depends_on_head`, for any shape of its tables of links."""
+        """Whether heads may differ, for some shape of its tables of links."""
         return self.depends_on_head or bool(self.table_readers)
 
     def _nodes(self) -> Iterator[ir.Node]:
@@ -202,16 +220,20 @@ class Layer:
         return self.statement(self.model)
 
     def statement(self, model: Model) -> str:
-        """The layer's statement in a file whose `model` line gives those sizes."""
+        """Returns the layer's statement in a file whose `model` line gives those sizes."""
+        if self.pattern is None:
+            body = str(self.mixer or "mamba")
+        elif self.mixer:
+            body = f"{pattern_text(self.pattern)} | {self.mixer}"
+        else:
+            body = layer_text(self.pattern)
         settings = [
             key if value is True else f"{key}={_option_text(value)}"
             for key, value in vars(self.options).items()
             if value is not None and value is not False
         ]
         settings += _size_texts(self.model, unless=model)
-        parts = [] if self.pattern is None else [(pattern_text if self.mixer else layer_text)(self.pattern)]
-        body = " | ".join([*parts, str(self.mixer)] if self.mixer else parts) or "mamba"
-        return body + (" with " + ", ".join(settings) if settings else "")
+        return f"{body} with {', '.join(settings)}" if settings else body
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -223,7 +245,16 @@ class Layer:
 @stored.storable
 @dataclass(frozen=True)
 class Layout:
-    """The layers of a file, after repeats and cycling. There is at least one."""
+    """The layers of a file, after repeats and cycling. It is a sequence of at least one `Layer`.
+
+    >>> from attnspec import parse
+    >>> layout = parse("local(4); local(4); global")
+    >>> len(layout), str(layout[-1])
+    (3, 'global')
+    >>> print(layout)
+    local(4) x2
+    global
+    """
 
     layers: tuple[Layer, ...]
     # The file's name, its text and the `let`s that were set: at another depth, `layer` takes other values.
@@ -250,12 +281,15 @@ class Layout:
     @property
     def model(self) -> Model:
         """The `model` line: of each size that all layers have, its most common value."""
-        columns = {each.name: [getattr(layer.model, each.name) for layer in self] for each in fields(Model)}
-        known = {key: column for key, column in columns.items() if None not in column}
-        return Model(**{key: Counter(column).most_common(1)[0][0] for key, column in known.items()})
+        sizes = {}
+        for size in fields(Model):
+            values = Counter(getattr(layer.model, size.name) for layer in self)
+            if None not in values:
+                sizes[size.name] = values.most_common(1)[0][0]
+        return Model(**sizes)
 
     def kv_owner(self, layer: Layer) -> Layer:
-        """The layer that caches the keys which `layer` reads. Raises ValueError if `kv_from` names none."""
+        """Returns the layer that caches the keys which `layer` reads. A bad `kv_from` raises ValueError."""
         if (number := layer.model.kv_from) is None:
             return layer
         if not layer.attends:
@@ -285,22 +319,32 @@ class Layout:
         return self.layers[index]
 
     def __str__(self) -> str:
-        """A pattern file that parses to this layout, with repeats folded. Layer numbers are not read."""
-        lines = [] if self.causal else ["cross" if self.cross else "bidirectional"]
+        """Returns a file that parses to this layout, with repeats folded. Layer numbers are not read."""
+        lines = []
+        if not self.causal:
+            lines.append("cross" if self.cross else "bidirectional")
         model = self.model
         if sizes := _size_texts(model, unless=Model()):
             lines.append("model " + ", ".join(sizes))
-        lines += [str(self.grid)] if self.grid else []
+        if self.grid:
+            lines.append(str(self.grid))
         lines += [f"input {name}" for name in self.inputs]
 
-        # Repeated layers share their pattern and their score, which may be large.
+        # Repeated layers share their pattern and their score, which may be large, so each is printed once.
         keys = [
-            (id(x.pattern), id(x.options.score), replace(x.options, score=None), x.model, x.mixer)
-            for x in self
+            (
+                id(layer.pattern),
+                id(layer.options.score),
+                replace(layer.options, score=None),
+                layer.model,
+                layer.mixer,
+            )
+            for layer in self
         ]
         texts = {key: layer.statement(model) for key, layer in dict(zip(keys, self, strict=True)).items()}
         statements = [texts[key] for key in keys]
 
+        # A last period that is cut short is left to `layers`, which cycles.
         period = shortest_period(statements)
         if len(statements) % period and len(statements) > 2 * period:
             lines.append(f"layers {len(statements)}")
@@ -313,4 +357,5 @@ def _option_text(value: float | ir.Expr) -> str:
 
 
 def _size_texts(model: Model, unless: Model) -> list[str]:
+    """Returns "key=size" for each size that differs from that of `unless`."""
     return [f"{key}={size}" for key, size in asdict(model).items() if size != getattr(unless, key)]

@@ -1,7 +1,7 @@
-"""The pattern language: text to `Layout`.
+"""The pattern language: from text to a `Layout`. `reading.py` has the entry points.
 
-`parser` makes syntax, `names` checks what it refers to, `evaluator` turns expressions into IR,
-and `layers` puts the layout together.
+`parser` makes a tree of `syntax`, `names` checks what that refers to, `evaluator` turns expressions into the
+compiler's IR, and `layers` puts the layout together. `grammar.lark` is the language's specification.
 """
 
 from attnspec.dsl.reading import as_layer, as_layout, cycled, load, parse, parse_number, restore_layer

@@ -1,4 +1,8 @@
-"""Checks that a value is of the kind that its place needs, with the likely fix where it is not."""
+"""Checks that a value is of the kind that its place needs, and that a call's arguments fit its function.
+
+The grammar lets any expression stand anywhere, so `evaluator.py` calls these as it goes. Each error comes
+with the likely fix. `values.py` defines the kinds: integer, condition, pattern and the rest.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,108 @@ from attnspec.dsl.values import CONDITION, INPUT, INTEGER, LIST, MAMBA, MIXER, P
 _THOUSANDS = re.compile(r"\d{1,3}(, ?\d{3})+")
 
 
+# By the kind that is expected and the kind that came. `{}` is the text that was written.
+_FIXES = {
+    (PATTERN, CONDITION): "write 'where({})'",
+    (PATTERN, INTEGER): "write a pattern, such as 'local({})'",
+    (PATTERN, INPUT): "write 'same({0})', 'global_tokens({0})' or 'links({0})'",
+    (PATTERN, LIST): hints.SEPARATE_LAYERS + ", inside parentheses",
+    (PATTERN, MAMBA): "it is a whole layer: " + hints.SEPARATE_LAYERS,
+    (PATTERN, MIXER): "it is a whole layer, or a top-level '|' term of one",
+    (CONDITION, PATTERN): "patterns combine with '&', '|' and '~', outside 'where'",
+    (CONDITION, INPUT): "write '{0}[i]' or '{0}[j]'",
+    (INTEGER, INPUT): "write '{0}[i]' or '{0}[j]'; for a single number, '{0}[0]'",
+    (INPUT, INTEGER): "declare one with 'input NAME', or an axis with 'grid NAME=SIZE'",
+    (LIST, CONDITION): "write a list, such as '(0, 3)'",
+}
+_WORDS = {"&": "and", "|": "or", "~": "not"}
+_SYMBOLS = {word: symbol for symbol, word in _WORDS.items()}
+
+
+def mismatch(expected: Kind, value: Value, span: Span) -> PatternError:
+    """Returns the error for a value of the wrong kind."""
+    fix = _FIXES.get((expected, value.kind), "").format(value.node if value.kind is INPUT else span.brief)
+    return span.error(f"expected {expected.value}, but got {value.kind.value}", fix)
+
+
+def exactly(kind: Kind, value: Value, span: Span) -> Value:
+    """Returns the value, which must be of that kind."""
+    if value.kind is not kind:
+        raise mismatch(kind, value, span)
+    return value
+
+
+def scalar(expected: Kind, value: Value, span: Span) -> Value:
+    """Returns an integer or a condition as it is, since Python takes either for the other."""
+    if value.kind is not INTEGER and value.kind is not CONDITION:
+        raise mismatch(expected, value, span)
+    return value
+
+
+def integer(value: Value, span: Span) -> Value:
+    """Returns the value as an integer. A condition counts as one, as in Python."""
+    return value if value.kind is INTEGER else values.as_integer(scalar(INTEGER, value, span))
+
+
+def condition(value: Value, span: Span) -> Value:
+    """Returns the value as a condition. An integer holds unless it is 0."""
+    return values.as_condition(scalar(CONDITION, value, span))
+
+
+def inner_pattern(value: Value, span: Span) -> Value:
+    """Returns a pattern that stands anywhere but in the outermost `|`, and so may hold no `ahead`."""
+    if value.ahead:
+        raise value.ahead.error(
+            "'ahead' can only be a top-level '|' term of a layer",
+            "move the rest inside it: 'local(8) | ahead(a & b)'",
+        )
+    return exactly(PATTERN, value, span)
+
+
+def operand(operator: str, value: Value, span: Span) -> Value:
+    """Returns an operand: a pattern for `&`, `|` and `~`, and a condition for `and`, `or` and `not`."""
+    if operator in _SYMBOLS:
+        if value.kind is PATTERN:
+            raise span.error(f"'{operator}' takes conditions, not patterns", f"write '{_SYMBOLS[operator]}'")
+        return scalar(CONDITION, value, span)
+    if value.kind is CONDITION:
+        fix = f"write '{_WORDS[operator]}' in a condition, or make a pattern: 'where({span.brief})'"
+        raise span.error(f"'{operator}' takes patterns, not conditions", fix)
+    if value.kind is INTEGER:
+        raise span.error(f"'{operator}' takes patterns, not integers", "there are no bitwise operators")
+    return exactly(PATTERN, value, span) if operator == "|" else inner_pattern(value, span)
+
+
+def check_arithmetic(operator: str, left: Value, right: Value, span: Span) -> None:
+    """Refuses the arithmetic that people try on patterns: `a + b`, `5 * a`."""
+    if {left.kind, right.kind} & {PATTERN, MAMBA, MIXER}:
+        fixes = {
+            "+": "write '|' for the pairs of either, or ';' for two layers",
+            "-": "write '& ~' to leave pairs out",
+            "*": "write '&' for the pairs of both",
+        }
+        count = left.constant if left.kind is INTEGER else right.constant
+        if count:
+            fixes["*"] = f"write 'x{count}' after a layer to repeat it"
+        raise span.error(f"'{operator}' does not apply to patterns", fixes.get(operator, ""))
+
+
+def constant(value: Value, span: Span, what: str, least: int | None = None) -> int:
+    """Returns a value that must be an integer known before any call. Errors call it `what`."""
+    value = integer(value, span)
+    value.raise_fault()
+    value.require_integers()
+    if value.constant is None:
+        raise span.error(f"{what} must be a constant", "it cannot use i, j, h, n or an input")
+    if least is not None and value.constant < least:
+        raise span.error(f"{what} must be at least {least}, but is {value.constant}")
+    return value.constant
+
+
 def match_arguments(
     call: FunctionCall, required: Sequence[str], optional: Collection[str]
 ) -> dict[str, Syntax]:
-    """The argument of each parameter that has one. An optional parameter is passed by name only."""
+    """Returns the argument of each parameter that has one. An optional parameter is passed by name only."""
     name = call.function.text
     if len(call.arguments) > len(required):
         raise _too_many(call, required, optional)
@@ -44,7 +146,9 @@ def match_arguments(
 
 
 def _too_many(call: FunctionCall, required: Sequence[str], optional: Collection[str]) -> PatternError:
-    name, extra = call.function.text, call.arguments[len(required)]
+    """Returns the error for too many arguments by position, with a guess at what was meant."""
+    name = call.function.text
+    extra = call.arguments[len(required)]
     written = call.arguments[max(len(required) - 1, 0)].span.to(call.arguments[-1].span)
     fix = f"write '{name}({', '.join(required)})'"
     if _THOUSANDS.fullmatch(written.text):
@@ -60,6 +164,7 @@ def _too_many(call: FunctionCall, required: Sequence[str], optional: Collection[
 
 
 def _is_like_a_shape(call: FunctionCall) -> bool:
+    """Returns whether the arguments look like the sides of a window, as in `local(7, 7)`."""
     return len(call.arguments) > 2 or call.arguments[0].span.text == call.arguments[1].span.text
 
 
@@ -71,7 +176,7 @@ def _window_fix(call: FunctionCall) -> str:
 
 
 def not_callable(call: FunctionCall, hides: bool) -> PatternError:
-    """`hides` is whether the name is the file's own."""
+    """Returns the error for a call of what is no function. `hides` is whether the name is the file's own."""
     name = call.function.text
     fix = "remove the parentheses"
     if hides:
@@ -80,84 +185,3 @@ def not_callable(call: FunctionCall, hides: bool) -> PatternError:
         count = call.arguments[0].span.brief
         fix = f"did you mean 'global_tokens({count})', or '{name} x{count}'?"
     return call.span.error(f"'{name}' takes no arguments", fix)
-
-
-_FIXES = {
-    (PATTERN, CONDITION): "write 'where({})'",
-    (PATTERN, INTEGER): "write a pattern, such as 'local({})'",
-    (PATTERN, INPUT): "write 'same({0})', 'global_tokens({0})' or 'links({0})'",
-    (PATTERN, LIST): hints.SEPARATE_LAYERS + ", inside parentheses",
-    (PATTERN, MAMBA): "it is a whole layer: " + hints.SEPARATE_LAYERS,
-    (PATTERN, MIXER): "it is a whole layer, or a top-level '|' term of one",
-    (CONDITION, PATTERN): "patterns combine with '&', '|' and '~', outside 'where'",
-    (CONDITION, INPUT): "write '{0}[i]' or '{0}[j]'",
-    (INTEGER, INPUT): "write '{0}[i]' or '{0}[j]'; for a single number, '{0}[0]'",
-    (INPUT, INTEGER): "declare one with 'input NAME', or an axis with 'grid NAME=SIZE'",
-    (LIST, CONDITION): "write a list, such as '(0, 3)'",
-}
-_WORDS = {"&": "and", "|": "or", "~": "not"}
-_SYMBOLS = {word: symbol for symbol, word in _WORDS.items()}
-
-
-def mismatch(expected: Kind, value: Value, span: Span) -> PatternError:
-    fix = _FIXES.get((expected, value.kind), "").format(value.node if value.kind is INPUT else span.brief)
-    return span.error(f"expected {expected.value}, but got {value.kind.value}", fix)
-
-
-def exactly(kind: Kind, value: Value, span: Span) -> Value:
-    if value.kind is not kind:
-        raise mismatch(kind, value, span)
-    return value
-
-
-def scalar(expected: Kind, value: Value, span: Span) -> Value:
-    """An integer or a condition, as it is: Python takes either for the other."""
-    if value.kind is not INTEGER and value.kind is not CONDITION:
-        raise mismatch(expected, value, span)
-    return value
-
-
-def integer(value: Value, span: Span) -> Value:
-    return value if value.kind is INTEGER else values.as_integer(scalar(INTEGER, value, span))
-
-
-def condition(value: Value, span: Span) -> Value:
-    return values.as_condition(scalar(CONDITION, value, span))
-
-
-def inner_pattern(value: Value, span: Span) -> Value:
-    """A pattern in any place but the outermost `|`."""
-    if value.ahead:
-        raise value.ahead.error(
-            "'ahead' can only be a top-level '|' term of a layer",
-            "move the rest inside it: 'local(8) | ahead(a & b)'",
-        )
-    return exactly(PATTERN, value, span)
-
-
-def operand(operator: str, value: Value, span: Span) -> Value:
-    """An operand of `&`, `|` or `~`, which take patterns, or of `and`, `or` or `not`, which do not."""
-    if operator in _SYMBOLS:
-        if value.kind is PATTERN:
-            raise span.error(f"'{operator}' takes conditions, not patterns", f"write '{_SYMBOLS[operator]}'")
-        return scalar(CONDITION, value, span)
-    if value.kind is CONDITION:
-        fix = f"write '{_WORDS[operator]}' in a condition, or make a pattern: 'where({span.brief})'"
-        raise span.error(f"'{operator}' takes patterns, not conditions", fix)
-    if value.kind is INTEGER:
-        raise span.error(f"'{operator}' takes patterns, not integers", "there are no bitwise operators")
-    return exactly(PATTERN, value, span) if operator == "|" else inner_pattern(value, span)
-
-
-def check_arithmetic(operator: str, left: Value, right: Value, span: Span) -> None:
-    """Refuse the arithmetic that people try on patterns: `a + b`, `5 * a`."""
-    if {left.kind, right.kind} & {PATTERN, MAMBA, MIXER}:
-        count = left.constant if left.kind is INTEGER else right.constant
-        fixes = {
-            "+": "write '|' for the pairs of either, or ';' for two layers",
-            "-": "write '& ~' to leave pairs out",
-            "*": f"write 'x{count}' after a layer to repeat it"
-            if count
-            else "write '&' for the pairs of both",
-        }
-        raise span.error(f"'{operator}' does not apply to patterns", fixes.get(operator, ""))

@@ -1,8 +1,13 @@
-"""Expressions to IR: names expand, and whatever is known before a call is folded."""
+"""Turns expressions (`syntax.py`) into the compiler's IR: names expand, and constants are folded.
+
+Each kind of node has a method, listed in `_RULES`, which returns a `Value` (`values.py`). A call of a `def`
+evaluates its body with the arguments in `Scope`. Built-in patterns are such `def`s, in `builtins.attn`, and a
+file's **own** names hide them. A short text can expand without bound, so work is counted against `limits.py`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -33,6 +38,7 @@ class Scope(NamedTuple):
     arguments: Mapping[str, tuple[Syntax, Scope]] = {}
 
     def error_span(self, node: Syntax) -> Span:
+        """Returns where an error about the node should point."""
         return self.site or node.span
 
 
@@ -48,7 +54,7 @@ class Evaluator:
             "false": values.FALSE,
             "mamba": Value(MAMBA, None),
         }
-        # These three are keyed by a name or a call, and by `Scope.along`.
+        # Values that are known already, by a name or a call's text, and by `Scope.along`.
         self._lets: dict[tuple[str, bool], Value] = {}
         self._lets_in_layer: dict[tuple[str, bool], Value] = {}
         self._builtin_calls: dict[tuple[str, bool], Value] = {}
@@ -64,7 +70,7 @@ class Evaluator:
                 self._let(definition, Scope()).raise_fault()
 
     def evaluate(self, node: Syntax, layer: int | None = None) -> Value:
-        """The value of a statement's expression; `layer` is given where the expression uses it."""
+        """Returns the value of a statement's expression. `layer` is given where the expression uses it."""
         self._start(node.span, layer)
         value = self._value(node, Scope(counted=layer is not None))
         value.raise_fault()
@@ -76,22 +82,18 @@ class Evaluator:
         return value
 
     def constant(self, node: Syntax, what: str, layer: int | None = None, least: int | None = None) -> int:
-        value = checks.integer(self.evaluate(node, layer), node.span)
-        value.require_integers()
-        if value.constant is None:
-            raise node.span.error(f"{what} must be a constant", "it cannot use i, j, h, n or an input")
-        if least is not None and value.constant < least:
-            raise node.span.error(f"{what} must be at least {least}, but is {value.constant}")
-        return value.constant
+        """Returns an expression that must be a constant integer. Errors call it `what`."""
+        return checks.constant(self.evaluate(node, layer), node.span, what, least)
 
     def score(self, node: Syntax, layer: int | None) -> Value:
+        """Returns the expression of a `with score = …`."""
         value = checks.integer(self.evaluate(node, layer), node.span)
         if value.size > limits.SCORE_SIZE:
             raise node.span.error(limits.SCORE_TOO_LARGE)
         return _within_limits(grids.expand_axes(value, self.grid) if self.grid else value, node.span)
 
     def charge(self, steps: int) -> None:
-        """Count work that the length of the text does not bound."""
+        """Counts work that the length of the text does not bound, and raises past a limit."""
         self._pattern_steps += steps
         self._file_steps += steps
         if self._pattern_steps > limits.STEPS_PER_PATTERN:
@@ -100,12 +102,14 @@ class Evaluator:
             raise self._statement.error(limits.TOO_MANY_FILE_STEPS)
 
     def _start(self, statement: Span, layer: int | None) -> None:
+        """Begins a statement, at which errors about limits will point."""
         self._statement = statement
         self._pattern_steps = 0
         self._layer = layer
         self._lets_in_layer = {}
 
     def _value(self, node: Syntax, scope: Scope) -> Value:
+        """Evaluates any node by its rule, within the limits."""
         if scope.counted:
             self.charge(1)
         self._depth += 1
@@ -124,6 +128,7 @@ class Evaluator:
         return values.integer(node.value)
 
     def _name(self, node: syntax.Name, scope: Scope) -> Value:
+        """Resolves a name: a parameter or a fixed word first, then the file's own, then a built-in."""
         name = node.text
         if value := scope.parameters.get(name) or self._words.get(name):
             if scope.along and name in scope.arguments:
@@ -140,10 +145,11 @@ class Evaluator:
                     "'layer' has no value here", "only a layer's pattern and options can use it"
                 )
             return values.integer(self._layer)
-        is_own, definition = self._is_own(name, scope), self._definition(name, scope)
-        if is_own and definition is None:
+        is_own = self._is_own(name, scope)
+        definition = self._definition(name, scope)
+        if is_own and definition is None:  # an input, or an axis of the grid
             return Value(INPUT, name)
-        if not is_own and (word := primitives.word(name, node.span)):
+        if not is_own and (word := primitives.hideable_word(name, node.span)):
             return word
         if not is_own and name == "mixer":
             return primitives.mixer()
@@ -160,12 +166,14 @@ class Evaluator:
         return self._let(definition, Scope(counted=name in self._names.per_layer, along=scope.along))
 
     def _let(self, definition: Definition, scope: Scope) -> Value:
+        """Evaluates a `let`, and keeps its value: for the file, or for this layer if it uses `layer`."""
         lets = self._lets_in_layer if definition.name in self._names.per_layer else self._lets
         self._check_requirements(definition, scope, definition.span)
         value = lets[definition.name, scope.along] = self._value(definition.body, scope)
         return value
 
     def _is_own(self, name: str, scope: Scope) -> bool:
+        """Returns whether the name is one that the file defines. A built-in's body sees none of those."""
         return scope.site is None and name in self._names.own
 
     def _definition(self, name: str, scope: Scope) -> Definition | None:
@@ -173,32 +181,37 @@ class Evaluator:
 
     def _call(self, node: syntax.FunctionCall, scope: Scope) -> Value:
         name = node.function.text
-        is_own, definition = self._is_own(name, scope), self._definition(name, scope)
+        is_own = self._is_own(name, scope)
+        definition = self._definition(name, scope)
         if not (is_own or name in scope.parameters):
             if name in PRIMITIVES:
                 return self._primitive(node, scope)
             if name == "along":
                 return self._along(node, scope)
             if name == "mixer":
-                given = match_arguments(node, (), primitives.PARAMETERS).items()
-                return primitives.mixer(**{key: (self._value(each, scope), each.span) for key, each in given})
+                return primitives.mixer(**self._arguments(node, (), primitives.MIXER_PARAMETERS, scope))
         if definition is None or definition.parameters is None or name in scope.parameters:
             raise not_callable(node, hides=is_own or name in scope.parameters)
-        bound, arguments = {}, {}
+        bound = {}
+        arguments = {}
         for key, argument in match_arguments(node, definition.required, definition.defaults).items():
-            bound[key], arguments[key] = self._value(argument, scope), (argument, scope)
+            bound[key] = self._value(argument, scope)
+            arguments[key] = argument, scope
 
         span = scope.error_span(node)
         if not is_own:
             return self._builtin_call(definition, bound, Scope(bound, span, scope.counted, scope.along))
-        inner = Scope(bound, None, True, scope.along, {} if scope.along else arguments)
+        # The scope holds these very dicts, so that a default sees the parameters before it.
+        inner = Scope(bound, counted=True, along=scope.along, arguments={} if scope.along else arguments)
         for key, default in definition.defaults.items():
             if key not in bound:
-                bound[key], arguments[key] = self._value(default, inner), (default, inner)
+                bound[key] = self._value(default, inner)
+                arguments[key] = default, inner
         self._check_requirements(definition, inner, span)
         return self._value(definition.body, inner)
 
     def _along(self, node: syntax.FunctionCall, scope: Scope) -> Value:
+        """Evaluates `along(axis, pattern)`, whose pattern is read as in a bidirectional file."""
         if scope.along:
             raise node.span.error("'along' cannot stand inside another", "join them with '&'")
         arguments = match_arguments(node, _primitive_parameters("along"), ())
@@ -212,7 +225,7 @@ class Evaluator:
         return grids.along(axis.node, pattern.node, self.grid, node.span)
 
     def _builtin_call(self, definition: Definition, bound: dict[str, Value], scope: Scope) -> Value:
-        """Its name is in one form however the call was written: by position, and without defaults."""
+        """Evaluates a built-in's call, and gives it one text however it was written: without defaults."""
         for key, value in bound.items():
             value.raise_fault()
             bound[key] = _within_limits(value.number or value, scope.error_span(definition))
@@ -228,7 +241,7 @@ class Evaluator:
         return self._builtin(definition, f"{definition.name}({', '.join(texts)})", scope)
 
     def _builtin(self, definition: Definition, call: str, scope: Scope) -> Value:
-        """Its body. A pattern is put under the name `call`, by which it prints."""
+        """Evaluates a built-in's body. A pattern is put under the text `call`, by which it prints."""
         if known := self._builtin_calls.get((call, scope.along)):
             return known
         self._check_requirements(definition, scope, scope.error_span(definition))
@@ -243,20 +256,31 @@ class Evaluator:
         return value
 
     def _check_requirements(self, definition: Definition, scope: Scope, call: Span) -> None:
+        """Raises if one of a definition's `requires` conditions is known to be false."""
         for requirement in definition.requirements:
             holds = checks.condition(self._value(requirement, scope), scope.error_span(requirement))
             holds.raise_fault()
             if holds.constant == 0:
                 used = dict.fromkeys(name.text for name in syntax.names_in(requirement))
-                found = [
+                facts = [
                     f"{key} is {_text(scope.parameters[key])}" for key in used if key in scope.parameters
                 ]
                 if self._layer is not None:
-                    found.append(f"this is layer {self._layer}")
-                raise call.error(f"'{definition.name}' requires {requirement.span.brief}", ", ".join(found))
+                    facts.append(f"this is layer {self._layer}")
+                raise call.error(f"'{definition.name}' requires {requirement.span.brief}", ", ".join(facts))
+
+    def _arguments(
+        self, call: syntax.FunctionCall, required: Sequence[str], optional: Sequence[str], scope: Scope
+    ) -> dict[str, Argument]:
+        """Returns a primitive's arguments, evaluated, by their parameters."""
+        matched = match_arguments(call, required, optional)
+        return {
+            key: Argument(self._value(node, scope), scope.error_span(node)) for key, node in matched.items()
+        }
 
     def _primitive(self, node: syntax.FunctionCall, scope: Scope) -> Value:
-        name, span = node.function.text, scope.error_span(node)
+        name = node.function.text
+        span = scope.error_span(node)
         build, required, optional = PRIMITIVES[name]
         if name == "ahead" and scope.along:
             raise span.error("'ahead' cannot stand inside 'along'", "write 'ahead(along(...))'")
@@ -269,35 +293,34 @@ class Evaluator:
             for operand in node.arguments:
                 operands.append(Argument(self._value(operand, scope), scope.error_span(operand)))
             return build(span, *operands)
-        arguments = {}
-        for key, argument in match_arguments(node, required, optional).items():
-            arguments[key] = Argument(self._value(argument, scope), scope.error_span(argument))
+        arguments = self._arguments(node, required, optional, scope)
         if name == "links" and self.grid and arguments["table"].value.node in self.grid.axes:
             raise arguments["table"].span.error("expected a table of links, but got an axis of the grid")
         return build(span, **arguments)
 
-    def _lookup(self, node: syntax.Lookup, scope: Scope) -> Value:
+    def _lookup(self, node: syntax.Subscript, scope: Scope) -> Value:
         word = node.input.text
         if word in builtins() and not (word in scope.parameters or self._is_own(word, scope)):
             fix = f"write '{word}({node.indices[0].span.to(node.indices[-1].span).brief})'"
             raise node.span.error("a pattern's arguments go in parentheses", fix)
         name = checks.exactly(INPUT, self._value(node.input, scope), scope.error_span(node.input)).node
-        indices = [checks.integer(self._value(each, scope), scope.error_span(each)) for each in node.indices]
-        value = primitives.read(name, indices, scope.error_span(node))
+        indices = [
+            checks.integer(self._value(index, scope), scope.error_span(index)) for index in node.indices
+        ]
+        value = primitives.read_input(name, indices, scope.error_span(node))
         if self.grid and name in self.grid.axes and not isinstance(value.node, ir.Lookup):
             raise node.span.error("an axis is read at i or j only", f"write '{name}[i]' or '{name}[j]'")
         return value
 
     def _unary(self, node: syntax.Unary, scope: Scope) -> Value:
-        value, span = self._value(node.operand, scope), scope.error_span(node.operand)
+        value = self._value(node.operand, scope)
+        span = scope.error_span(node.operand)
         if node.operator in ("~", "not"):
             return values.negate(values.as_condition(checks.operand(node.operator, value, span)))
         value = checks.integer(value, span)
-        return (
-            value
-            if node.operator == "+"
-            else values.arithmetic("-", values.integer(0), value, scope.error_span(node))
-        )
+        if node.operator == "+":
+            return value
+        return values.arithmetic("-", values.integer(0), value, scope.error_span(node))
 
     def _arithmetic(self, node: syntax.Arithmetic, scope: Scope) -> Value:
         before = first = node.operands[0]
@@ -306,54 +329,56 @@ class Evaluator:
             right = self._value(operand, scope)
             if not (left.kind is right.kind is INTEGER):
                 checks.check_arithmetic(operator, left, right, scope.site or before.span.find_after(operator))
-                left, right = (
-                    checks.integer(left, scope.error_span(first)),
-                    checks.integer(right, scope.error_span(operand)),
-                )
+                left = checks.integer(left, scope.error_span(first))
+                right = checks.integer(right, scope.error_span(operand))
             span = before.span.find_after(operator) if operator == "/" else first.span.to(operand.span)
             left = values.arithmetic(operator, left, right, scope.site or span)
             before = operand
         return left
 
-    def _comparison(self, node: syntax.Comparison, scope: Scope) -> Value:
-        left, span = self._value(node.operands[0], scope), scope.error_span(node.operands[0])
-        links = []
+    def _comparison(self, node: syntax.ComparisonChain, scope: Scope) -> Value:
+        left = self._value(node.operands[0], scope)
+        span = scope.error_span(node.operands[0])
+        tests = []
         for operator, operand in zip(node.operators, node.operands[1:], strict=True):
             left = checks.integer(left, span)
-            right, span = self._value(operand, scope), scope.error_span(operand)
+            right = self._value(operand, scope)
+            span = scope.error_span(operand)
             if operator in ("in", "not in"):
                 # `(3)` is an integer, but means what `(3,)` does.
                 elements = right.parts if right.kind is LIST else (checks.integer(right, span),)
-                found = values.connect(ir.Or, [values.compare("==", left, element) for element in elements])
-                links.append(found if operator == "in" else values.negate(found))
+                is_in = values.connect(ir.Or, [values.compare("==", left, element) for element in elements])
+                tests.append(is_in if operator == "in" else values.negate(is_in))
             else:
-                links.append(values.compare(operator, left, checks.integer(right, span)))
-            if links[-1].constant == 0:
+                tests.append(values.compare(operator, left, checks.integer(right, span)))
+            if tests[-1].constant == 0:  # as in Python, the rest is not evaluated
                 break
             left = right
-        return values.connect(ir.And, links) if len(links) > 1 else links[0]
+        return values.connect(ir.And, tests) if len(tests) > 1 else tests[0]
 
     def _connective(self, node: syntax.Connective, scope: Scope) -> Value:
-        connective: Any = ir.And if node.operator in ("&", "and") else ir.Or
-        operands, beside = [], []
+        connective: type[ir.And | ir.Or] = ir.And if node.operator in ("&", "and") else ir.Or
+        operands = []
+        mixers = []
         size = 0
         for operand in node.operands:
             value = self._value(operand, scope)
             if value.kind is MIXER and node.operator == "|":
-                beside.append(value)
+                mixers.append(value)
                 if not value.parts:
                     continue
                 value = value.parts[0]
             value = checks.operand(node.operator, value, scope.error_span(operand))
             operands.append(value)
-            if (size := size + value.size - 1) > limits.PATTERN_SIZE:
+            size += value.size - 1
+            if size > limits.PATTERN_SIZE:
                 raise scope.error_span(node).error(limits.TOO_LARGE)
             # A constant settles the rest, unless the rest may hold an `ahead`.
             settles = value.constant is not None and bool(value.constant) == (connective is ir.Or)
             if settles and node.operator != "|":
                 break
-        if beside:
-            return primitives.beside(operands, beside, scope.error_span(node))
+        if mixers:
+            return primitives.beside_mixer(operands, mixers, scope.error_span(node))
         if node.operator in ("&", "|"):
             return values.as_pattern(values.connect(connective, operands))
         return values.short_circuit(connective, operands)
@@ -362,13 +387,13 @@ class Evaluator:
         test = checks.condition(self._value(node.test, scope), scope.error_span(node.test))
         if test.constant is not None:
             return values.chosen(self._value(node.then if test.constant else node.otherwise, scope))
-        then = self._value(node.then, scope), scope.error_span(node.then)
-        otherwise = self._value(node.otherwise, scope), scope.error_span(node.otherwise)
-        if PATTERN in (then[0].kind, otherwise[0].kind):
+        then = Argument(self._value(node.then, scope), scope.error_span(node.then))
+        otherwise = Argument(self._value(node.otherwise, scope), scope.error_span(node.otherwise))
+        if PATTERN in (then.value.kind, otherwise.value.kind):
             return values.choose(test, checks.inner_pattern(*then), checks.inner_pattern(*otherwise))
         number = values.select(test, checks.integer(*then), checks.integer(*otherwise))
-        if then[0].kind is otherwise[0].kind is CONDITION:
-            return values.choose(test, then[0], otherwise[0]).as_kind(CONDITION, number)
+        if then.value.kind is otherwise.value.kind is CONDITION:
+            return values.choose(test, then.value, otherwise.value).as_kind(CONDITION, number)
         return number
 
     def _list(self, node: syntax.IntegerList, scope: Scope) -> Value:
@@ -382,7 +407,7 @@ class Evaluator:
             elements[-1].raise_fault()
         return replace(values.above(LIST, None, *elements), parts=tuple(elements))
 
-    def _group(self, node: syntax.Group, scope: Scope) -> Value:
+    def _group(self, node: syntax.LayerList, scope: Scope) -> Value:
         fix = "a list, a repeat or 'with' cannot be named or combined: use it as a statement"
         raise node.span.error("expected one value, but got layers", fix)
 
@@ -391,18 +416,19 @@ _RULES: dict[type, Callable[[Evaluator, Any, Scope], Value]] = {
     syntax.Number: Evaluator._number,
     syntax.Name: Evaluator._name,
     syntax.FunctionCall: Evaluator._call,
-    syntax.Lookup: Evaluator._lookup,
+    syntax.Subscript: Evaluator._lookup,
     syntax.Unary: Evaluator._unary,
     syntax.Arithmetic: Evaluator._arithmetic,
-    syntax.Comparison: Evaluator._comparison,
+    syntax.ComparisonChain: Evaluator._comparison,
     syntax.Connective: Evaluator._connective,
     syntax.Conditional: Evaluator._conditional,
     syntax.IntegerList: Evaluator._list,
-    syntax.Group: Evaluator._group,
+    syntax.LayerList: Evaluator._group,
 }
 
 
 def _primitive_parameters(name: str) -> tuple[str, ...]:
+    """Returns the names of a primitive's required parameters."""
     return ("axis", "pattern") if name == "along" else PRIMITIVES[name].required or ("a", "b")
 
 
@@ -415,6 +441,7 @@ def _within_limits(value: Value, span: Span) -> Value:
 
 
 def _text(argument: Value) -> str:
+    """Returns an argument as it prints within a call."""
     if argument.kind is PATTERN:
         return printer.pattern_text(argument.node)
     if argument.kind in (INTEGER, CONDITION):

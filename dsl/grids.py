@@ -1,4 +1,9 @@
-"""Grids and `along`. They expand into arithmetic on positions, so the planner has no case for them."""
+"""Grids and `along`. They expand into arithmetic on positions, so the planner has no case for them.
+
+`grid y=4, x=8` says that the tokens lie row by row on an image. Then `x[i]` stands for `i % 8` and `y[i]` for
+`i // 8`, and both are -1 outside the grid. `along(x, local(3))` is `local(3)` with those coordinates in the
+place of `i` and `j`, for the pairs inside the grid. An input may serve as the coordinate too.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +20,7 @@ from attnspec.dsl.values import PATTERN, Value
 
 
 def read_grid(statement: GridSizes, constant: Callable[..., int]) -> Grid:
+    """Returns the grid of a `grid` statement. `constant` is `Evaluator.constant`."""
     if len(statement.axes) > limits.GRID_AXES:
         raise statement.span.error(f"a grid has more axes than the limit of {limits.GRID_AXES}")
     shape = []
@@ -30,7 +36,7 @@ def read_grid(statement: GridSizes, constant: Callable[..., int]) -> Grid:
 
 
 def along(name: str, pattern: ir.Condition, grid: Grid | None, span: Span) -> Value:
-    """`along(name, pattern)`, where the name is an axis of the grid or an input."""
+    """Returns `along(name, pattern)`, where the name is an axis of the grid or an input."""
     check_window_is_whole(pattern, span)
     if any(isinstance(node, ir.Links | ir.Random) for node in ir.walk(pattern)):
         fix = "their rows count tokens: give them a block of one frame or one row, outside 'along'"
@@ -53,18 +59,16 @@ def along(name: str, pattern: ir.Condition, grid: Grid | None, span: Span) -> Va
     def on_coordinates(node: Any) -> Any:
         if isinstance(node, ir.Named):
             return on_coordinates(node.body)
-        return (
-            replacements[node]
-            if isinstance(node, ir.Var) and node in replacements
-            else ir.map_children(node, on_coordinates)
-        )
+        if isinstance(node, ir.Var):
+            return replacements.get(node, node)
+        return ir.map_children(node, on_coordinates)
 
     body = ir.And((*inside, on_coordinates(pattern)))
     return values.measured(PATTERN, ir.Named(f"along({name}, {pattern_text(pattern)})", body))
 
 
 def expand_axes(value: Value, grid: Grid) -> Value:
-    """The pattern or score with arithmetic in the place of each `y[i]` and `y[j]`."""
+    """Returns the pattern or score with arithmetic in the place of each `y[i]` and `y[j]`."""
 
     def expand(node: Any) -> Any:
         if not (isinstance(node, ir.Lookup) and node.name in grid.axes):
@@ -79,7 +83,7 @@ def expand_axes(value: Value, grid: Grid) -> Value:
 
 
 def check_window_is_whole(pattern: ir.Condition, span: Span) -> None:
-    """For a pattern that is read as in a bidirectional file."""
+    """Refuses `causal` with `local` in a pattern that is read as bidirectional, where `local` is centred."""
     called = {node.call.partition("(")[0] for node in ir.walk(pattern) if isinstance(node, ir.Named)}
     if {"causal", "local"} <= called:
         raise span.error(
@@ -89,15 +93,17 @@ def check_window_is_whole(pattern: ir.Condition, span: Span) -> None:
 
 
 def _inside(grid: Grid, position: ir.Var) -> list[ir.Condition]:
+    """Returns the conditions for a token to lie on the grid."""
     started = [ir.Compare(">=", position, ir.Const(grid.start))] if grid.start else []
     return [*started, ir.Compare("<", position, ir.Const(grid.end))]
 
 
 def _coordinate(grid: Grid, axis: str, position: ir.Expr) -> ir.Expr:
-    """Of a token inside the grid. The slowest axis has no `%`, so that a cache sees old frames die."""
+    """Returns a coordinate of a token on the grid. The slowest has no `%`, so a cache sees old frames die."""
     index = grid.axes.index(axis)
     if grid.start:
         position = ir.Arith("-", position, ir.Const(grid.start))
-    if (stride := prod(grid.shape[index + 1 :])) > 1:
+    stride = prod(grid.shape[index + 1 :])
+    if stride > 1:
         position = ir.Arith("//", position, ir.Const(stride))
     return ir.Arith("%", position, ir.Const(grid.shape[index])) if index else position

@@ -1,17 +1,22 @@
-"""Statements to a layout: repeats and cycling, then each layer's pattern and options."""
+"""Builds a `Layout` from a file's statements.
+
+First lists and repeats are unrolled into the layers that the file **lists**, and those are cycled up to the
+count that `layers` asks for. Then `evaluator.py` gives each its pattern, and `settings.py` its options and
+sizes. Layers that read alike share one tree, which is evaluated once.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
 from attnspec.compiler.ir import PatternError, printer
 from attnspec.compiler.ir.rewriting import split_links
 from attnspec.compiler.layout import Layer, Layout, Mixer, Model, Options
-from attnspec.dsl import checks, grids, limits, primitives, settings, syntax
+from attnspec.dsl import checks, grids, limits, settings, syntax
 from attnspec.dsl.evaluator import Evaluator
 from attnspec.dsl.names import Names, length_in_causal_file, own_names
 from attnspec.dsl.syntax import Item, Setting, Span, Syntax
@@ -20,8 +25,13 @@ from attnspec.dsl.values import MAMBA, MIXER, PATTERN, Value
 _DEEPEST_PRINTED_LIST = limits.LAYERS.bit_length()  # each level at least doubles the layers
 _LONGEST_PRINTED_SETTINGS = 580
 
-# A pattern (None without attention), shared with every equal one; a mixer; and the length of their text.
-_Pattern = tuple[ir.Condition | None, Mixer | None, int]
+
+class _Body(NamedTuple):
+    """What a layer's statement says before its `with`."""
+
+    pattern: ir.Condition | None  # shared with every equal one; None without attention
+    mixer: Mixer | None
+    text_length: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +49,13 @@ def build_layout(
     count: int | None,
     without_attention: Collection[int] = (),
 ) -> Layout:
-    """`overrides` replace the bodies of lets, and `count` the `layers` statement. See also `cycled`."""
+    """Returns the layout of a file's statements. Errors about the whole file point at `start`.
+
+    `overrides` replace the bodies of `let`s, and `count` the `layers` statement. The layers numbered in
+    `without_attention` become `mixer`, and the listed ones are cycled over the rest.
+    """
     items = [statement for statement in statements if isinstance(statement, Item)]
+    # `bidirectional` and `cross` parse as a first layer that is one word, with no options or repeats.
     first = items[0] if items and items[0].span == items[0].body.span else None
     cross = first is not None and _is_word(first.body, "cross") and "cross" not in own_names(statements)
     causal = not (cross or (first is not None and _is_word(first.body, "bidirectional")))
@@ -49,9 +64,14 @@ def build_layout(
     names = Names(statements, overrides, causal)
     for statement in statements:
         if not isinstance(statement, syntax.Definition) and (causal or statement is not first):
-            names.used_by(statement)
+            names.used_by(statement)  # raises for an unknown name
     evaluator = Evaluator(names)
-    sizes = [size for each in statements if isinstance(each, syntax.ModelSizes) for size in each.sizes]
+    sizes = [
+        size
+        for statement in statements
+        if isinstance(statement, syntax.ModelSizes)
+        for size in statement.sizes
+    ]
     settings.check_keys(sizes, Model)
     reader = _LayerReader(names, evaluator, sizes)
 
@@ -65,7 +85,8 @@ def build_layout(
 
     check_room(len(listed), count, without_attention)
 
-    declared, period = tuple(names.inputs), cycle(listed)
+    declared = tuple(names.inputs)
+    period = cycle(listed)
     entries = [None if number in without_attention else next(period) for number in range(count)]
     layers = []
     for number, entry in enumerate(entries):
@@ -79,7 +100,9 @@ def build_layout(
 
 
 def check_room(listed: int, count: int, without_attention: Collection[int]) -> None:
-    if listed > (room := count - len(without_attention)):
+    """Raises PatternError if more layers are listed than the model has with attention."""
+    room = count - len(without_attention)
+    if listed > room:
         raise PatternError(
             f"the pattern lists {listed} attention layers, but only {room} of the model's {count} layers "
             "have attention: list one period of those"
@@ -87,6 +110,7 @@ def check_room(listed: int, count: int, without_attention: Collection[int]) -> N
 
 
 def _check_kv_owners(layout: Layout, entries: Sequence[_Listed | None]) -> None:
+    """Raises at the first layer whose `kv_from` names no layer with keys of its own."""
     for layer, entry in zip(layout, entries, strict=True):
         if entry is None:
             continue
@@ -97,6 +121,7 @@ def _check_kv_owners(layout: Layout, entries: Sequence[_Listed | None]) -> None:
 
 
 def _check_tops(layer: Layer, span: Span) -> None:
+    """Raises if a `top` stands where kernels cannot follow it. Its choices can never be planned."""
     if misplaced := Layer(0, split_links(layer.predicate).fixed).tops:
         raise span.error(
             f"'{misplaced[0].table}' can only be a top-level '|' term, alone or under '&' with ranges",
@@ -116,6 +141,7 @@ def _has_no_attention(body: Syntax, names: Names) -> bool:
 def _unroll(
     items: Sequence[Item], outer: tuple[Setting, ...], evaluator: Evaluator, names: Names
 ) -> list[_Listed]:
+    """Returns the layers that the items list, with repeats written out. `outer` options go to all of them."""
     listed: list[_Listed] = []
     for item in items:
         if _is_word(item.body, "bidirectional"):
@@ -124,11 +150,11 @@ def _unroll(
             )
         options = item.options + outer
         settings.check_keys(options, Options, Model)
-        if isinstance(item.body, syntax.Group):
+        if isinstance(item.body, syntax.LayerList):
             unit = _unroll(item.body.items, options, evaluator, names)
         else:
             unit = [_Listed(item.body, options)]
-        scoring = [each for each in item.options if each.key not in settings.SIZES]
+        scoring = [option for option in item.options if option.key not in settings.SIZES]
         if scoring and all(_has_no_attention(entry.body, names) for entry in unit):
             kind = "mamba" if _is_word(unit[0].body, "mamba") else "mixer"
             raise scoring[0].span.error(f"a {kind} layer has no attention, so it takes no options")
@@ -147,18 +173,20 @@ def _unroll(
 
 
 def _stated_count(statements: Sequence[Syntax], evaluator: Evaluator) -> int | None:
-    given = [statement for statement in statements if isinstance(statement, syntax.LayerCount)]
-    if not given:
+    """Returns the number in the `layers` statement, if there is one."""
+    stated = [statement for statement in statements if isinstance(statement, syntax.LayerCount)]
+    if not stated:
         return None
-    if len(given) > 1:
-        raise given[1].span.error("'layers' is given twice", "remove one")
-    count = evaluator.constant(given[0].count, "the number of layers", least=1)
+    if len(stated) > 1:
+        raise stated[1].span.error("'layers' is given twice", "remove one")
+    count = evaluator.constant(stated[0].count, "the number of layers", least=1)
     if count > limits.LAYERS:
-        raise given[0].span.error(limits.TOO_MANY_LAYERS)
+        raise stated[0].span.error(limits.TOO_MANY_LAYERS)
     return count
 
 
 def _nesting(text: str) -> int:
+    """Returns how deeply the text's brackets nest."""
     return max(accumulate((char in "([") - (char in ")]") for char in text))
 
 
@@ -169,37 +197,39 @@ class _LayerReader:
         self._names = names
         self._evaluator = evaluator
         self._model_settings = sizes
-        self._model_sizes = {each.key: self._size(each, None) for each in sizes}
-        self._settled: dict[Syntax, Any] = {}
-        self._per_layer: set[Syntax] = set()
-        self._by_source: dict[str, _Pattern] = {}
-        self._by_text: dict[str, ir.Condition] = {}
-        self._scores: dict[str, ir.Expr] = {}
-        self._uses = primitives.Uses()
+        self._model_sizes = {size.key: self._size(size, None) for size in sizes}
+        self._settled: dict[Syntax, Any] = {}  # the values of nodes that do not use `layer`
+        self._per_layer: set[Syntax] = set()  # the nodes that do
+        self._by_source: dict[str, _Body] = {}  # by the text as it was written
+        self._by_text: dict[str, ir.Condition] = {}  # by the text as it prints
+        self._scores: dict[str, ir.Expr] = {}  # likewise
+        self._uses = _InputUses()
+        # Bounds on the printed layout, so that `check_printable` seldom has to print it.
         self._distinct_length = self._total_length = self._deepest = 0
 
     def read(self, entry: _Listed, number: int) -> tuple[ir.Condition | None, Mixer | None, Options, Model]:
+        """Returns the parts of a listed layer that has this number."""
         pattern, mixer, length = self._once(entry.body, number, self._pattern)
         self._total_length += length + _LONGEST_PRINTED_SETTINGS
         sizes = dict(self._model_sizes)
         options: dict[str, Any] = {}
-        for each in entry.options:
-            if each.key in settings.SIZES:
-                sizes[each.key] = self._once(each, number, self._size)
-            elif pattern is not None and each.key == "score":
-                options[each.key], length = self._once(each, number, self._score)
+        for setting in entry.options:
+            if setting.key in settings.SIZES:
+                sizes[setting.key] = self._once(setting, number, self._size)
+            elif pattern is not None and setting.key == "score":
+                options[setting.key], length = self._once(setting, number, self._score)
                 self._total_length += length
             elif pattern is not None:
-                options[each.key] = self._once(each, number, self._option)
+                options[setting.key] = self._once(setting, number, self._option)
         model = settings.checked_model(sizes, (*self._model_settings, *entry.options))
         return pattern, mixer, Options(**options), model
 
     def blank(self) -> tuple[None, Mixer, Options, Model]:
-        """A layer that the file does not list."""
+        """Returns the parts of a layer without attention that the file does not list."""
         return None, Mixer(), Options(), Model(**self._model_sizes)
 
     def check_printable(self, layout: Layout, start: Span) -> None:
-        """A layout travels as its text, so that text has to be within the limits too."""
+        """Raises if the layout's own text would be past a limit, since a layout travels as that text."""
         header = sum(len(f"input {name}\n") for name in layout.inputs) + len(str(layout.grid)) + 400
         may_be_long = header + self._total_length > limits.TEXT_BYTES
         if may_be_long or self._deepest + _DEEPEST_PRINTED_LIST >= limits.NESTING:
@@ -210,7 +240,7 @@ class _LayerReader:
                 raise start.error(f"once names expand, {limits.TOO_NESTED}")
 
     def _once(self, node: Any, number: int, read: Callable[[Any, int | None], Any]) -> Any:
-        """`read(node, None)`, kept for later layers, unless the node uses `layer`."""
+        """Returns `read(node, None)`, kept for later layers; or `read(node, number)` if it uses `layer`."""
         if node not in self._settled and node not in self._per_layer:
             if self._names.per_layer.isdisjoint(self._names.used_by(node)):
                 self._settled[node] = read(node, None)
@@ -225,7 +255,7 @@ class _LayerReader:
         return settings.read_option(setting, self._evaluator, number)
 
     def _score(self, setting: Setting, number: int | None) -> tuple[ir.Expr, int]:
-        """Shared with every equal one, and with the length of its text."""
+        """Returns a score, shared with every equal one, and the length of its text."""
         assert setting.value is not None
         value = self._evaluator.score(setting.value, number)
         self._evaluator.charge(value.size)
@@ -235,22 +265,24 @@ class _LayerReader:
             self._check(value, text, setting.value.span)
         return self._scores[text], len(text)
 
-    def _pattern(self, body: Syntax, number: int | None) -> _Pattern:
+    def _pattern(self, body: Syntax, number: int | None) -> _Body:
+        """Returns `_evaluate`, done once for all the bodies that are written alike and do not use `layer`."""
         if number is not None:
             return self._evaluate(body, number)
         if body.span.text not in self._by_source:
             self._by_source[body.span.text] = self._evaluate(body, None)
         return self._by_source[body.span.text]
 
-    def _evaluate(self, body: Syntax, number: int | None) -> _Pattern:
+    def _evaluate(self, body: Syntax, number: int | None) -> _Body:
         value = self._evaluator.evaluate(body, number)
         if value.kind is MAMBA:
-            return None, None, len("mamba")
+            return _Body(None, None, len("mamba"))
         mixer = value.node if value.kind is MIXER else None
         if mixer and not value.parts:
-            return None, mixer, len(str(mixer))
+            return _Body(None, mixer, len(str(mixer)))
         value = value.parts[0] if mixer else value
         checks.exactly(PATTERN, value, body.span)
+        # Printing counts as work, unless the text is no longer than what was written.
         if number is not None or not self._names.definitions.keys().isdisjoint(self._names.used_by(body)):
             self._evaluator.charge(value.size)
         text = printer.pattern_text(value.node)
@@ -259,10 +291,10 @@ class _LayerReader:
             self._check(value, text, body.span)
             if "top(" in text:
                 _check_tops(Layer(0, value.node, self._names.causal), body.span)
-        return self._by_text[text], mixer, len(text) + len(f" | {mixer}" if mixer else "")
+        return _Body(self._by_text[text], mixer, len(f"{text} | {mixer}" if mixer else text))
 
     def _check(self, value: Value, text: str, span: Span) -> None:
-        """A pattern or a score that the file has not had before."""
+        """Checks a pattern or a score that the file has not had before."""
         if not self._names.causal:
             grids.check_window_is_whole(value.node, span)
         elif ir.LENGTH in ir.walk(value.node):
@@ -273,3 +305,30 @@ class _LayerReader:
         self._distinct_length += len(text)
         if self._distinct_length > limits.TEXT_BYTES:
             raise span.error(f"once names expand, {limits.TOO_LONG}")
+
+
+class _InputUses:
+    """Checks that each input is a table of links, or else has one number of axes, throughout a file."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, ir.Node] = {}
+
+    def add(self, whole: ir.Node, span: Span) -> None:
+        for node in ir.walk(whole):
+            if not isinstance(node, ir.Links | ir.Lookup | ir.Element):
+                continue
+            name = node.table if isinstance(node, ir.Links) else node.name
+            first = self._first.setdefault(name, node)
+            if isinstance(first, ir.Links) != isinstance(node, ir.Links):
+                message = f"input '{name}' is used both as a table of links and per token or by index"
+                raise span.error(message, "declare two inputs")
+            if _axes(first) != _axes(node):
+                counts = " and ".join(
+                    f"{_axes(use)} in '{printer.expression_text(use)}'" for use in (first, node)
+                )
+                fix = f"give it one index for each axis; '{name}[i]' is short for '{name}[b, i]'"
+                raise span.error(f"input '{name}' has different numbers of axes: {counts}", fix)
+
+
+def _axes(node: ir.Node) -> int:
+    return len(node.indices) if isinstance(node, ir.Element) else 2

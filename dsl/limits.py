@@ -1,4 +1,8 @@
-"""What a pattern file may hold. Past any of these it is refused before the work is done."""
+"""The limits on what a pattern file may hold, and the messages for a file that is past one.
+
+They lie far above real use, and keep a short text from taking unbounded time or memory as its names expand.
+A file past any of them is refused before the work is done. docs/language.md lists them for users.
+"""
 
 TEXT_BYTES = 2**20
 NAME_LENGTH = 100

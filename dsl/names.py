@@ -1,6 +1,8 @@
-"""The names of a file: each defined once, each use known, none defined by way of itself.
+"""Checks the names of a file: each is defined once, each use is known, and none is defined by way of itself.
 
-A file's own names hide the built-in ones, so that a new built-in breaks no stored file.
+This comes between `parser.py` and `evaluator.py`. A file's **own** names are its `let`s, `def`s, inputs and
+grid axes. They hide the built-in ones, so that a new built-in breaks no stored file. Only a few fixed words,
+such as `i`, cannot be hidden. An unknown name gets an error that guesses what was meant.
 """
 
 from __future__ import annotations
@@ -41,6 +43,7 @@ _SYNONYMS = {
 
 @cache
 def builtins() -> dict[str, Definition]:
+    """Returns the definitions in `builtins.attn`, by name."""
     text = files(__package__).joinpath("builtins.attn").read_text(encoding="utf-8")
     _, statements = parser.parse_file("builtins.attn", text)
     return {statement.name: statement for statement in statements if isinstance(statement, Definition)}
@@ -48,6 +51,7 @@ def builtins() -> dict[str, Definition]:
 
 @cache
 def _built_in_names() -> frozenset[str]:
+    """Returns every name that a file may use without defining it."""
     defined = (name for name in builtins() if name[0] != "_")
     return frozenset({*_WORDS, *_HIDEABLE_WORDS, *PRIMITIVES, "along", *defined})
 
@@ -57,7 +61,7 @@ class Names:
 
     def __init__(self, statements: Iterable[Syntax], overrides: Mapping[str, Syntax], causal: bool) -> None:
         self.causal = causal
-        self.own: dict[str, Span] = {}
+        self.own: dict[str, Span] = {}  # where each is defined
         self.inputs: list[str] = []
         self.grid: syntax.GridSizes | None = None
         self.definitions: dict[str, Definition] = {}
@@ -77,7 +81,7 @@ class Names:
                 self.per_layer.add(name)
 
     def used_by(self, node: Syntax, parameters: Collection[str] = ()) -> list[str]:
-        """The names in the node, parameters aside. Raises if one is unknown."""
+        """Returns the names in the node, parameters aside. Raises if one is unknown."""
         used = [name for name in syntax.names_in(node) if name.text not in parameters]
         for name in used:
             # With a grid, `n` may be an axis's size: then each layer is checked once it is expanded.
@@ -111,6 +115,7 @@ class Names:
         self.own[name] = span
 
     def _override(self, overrides: Mapping[str, Syntax]) -> None:
+        """Puts the caller's values in the place of those `let`s."""
         lets = [name for name, definition in self.definitions.items() if definition.parameters is None]
         for name, body in overrides.items():
             if name not in lets:
@@ -119,10 +124,11 @@ class Names:
             self.definitions[name] = replace(self.definitions[name], body=body)
 
     def _uses_of(self, definition: Definition) -> list[str]:
+        """Returns the names that a definition uses, and checks its parameters."""
         parameters: set[str] = set()
         used = []
         # In the order of binding: a default may use any parameter without one, and earlier defaults.
-        for parameter in sorted(definition.parameters or (), key=lambda each: each.value is not None):
+        for parameter in sorted(definition.parameters or (), key=lambda setting: setting.value is not None):
             _check_not_reserved(parameter.key, parameter.span)
             if parameter.key in parameters:
                 raise parameter.span.error(f"parameter '{parameter.key}' is defined twice", "rename one")
@@ -133,6 +139,7 @@ class Names:
         return used
 
     def _sort(self, uses: Mapping[str, list[str]]) -> list[str]:
+        """Returns the defined names, each after those that it uses. Raises if they form a cycle."""
         try:
             return [name for name in TopologicalSorter(uses).static_order() if name in uses]
         except CycleError as error:
@@ -144,6 +151,7 @@ class Names:
             raise self.own[cycle[0]].error(message, path) from None
 
     def _unknown(self, name: Name, within: Syntax, parameters: Collection[str]) -> PatternError:
+        """Returns the error for an unknown name. What stands around it tells what it was meant to be."""
         word = name.text
         following = name.span.source.text[name.span.end :].lstrip(" ")[:1]
         around = [*syntax.path_to(name, within)][:-1]
@@ -169,31 +177,34 @@ class Names:
         return name.span.error(f"unknown {'pattern' if is_pattern else 'name'} '{word}'", fix)
 
     def _takes_integers(self, node: Syntax, name: Name) -> bool:
-        """Whether the node's part that holds the name is an integer or a condition."""
+        """Returns whether the node's part that holds the name is an integer or a condition."""
         if isinstance(node, syntax.FunctionCall):
             return node.function.text not in self.own and node.function.text not in _TAKE_PATTERNS
         if isinstance(node, syntax.Conditional):
             return name in syntax.names_in(node.test)
+        if isinstance(node, Setting):
+            return node.key == "score"
         return isinstance(
-            node, syntax.Arithmetic | syntax.Comparison | syntax.LayerCount | syntax.Lookup
-        ) or (isinstance(node, Setting) and node.key == "score")
+            node, syntax.Arithmetic | syntax.ComparisonChain | syntax.LayerCount | syntax.Subscript
+        )
 
 
 def own_names(statements: Iterable[Syntax]) -> set[str]:
-    """Before anything is known of the file. `Names` has them checked."""
-    found = set()
+    """Returns a file's own names, unchecked, for use before it is known whether the file is causal."""
+    defined = set()
     for statement in statements:
         match statement:
             case Definition(name=name):
-                found.add(name)
+                defined.add(name)
             case syntax.Inputs(names=names):
-                found.update(each.text for each in names)
+                defined.update(declared.text for declared in names)
             case syntax.GridSizes(axes=axes):
-                found.update(each.key for each in axes)
-    return found
+                defined.update(axis.key for axis in axes)
+    return defined
 
 
 def length_in_causal_file(span: Span, fix: str) -> PatternError:
+    """Returns the error for `n` in a causal file."""
     return span.error(
         "a causal file may not use 'n': what a token sees cannot depend on how much follows it",
         f"{fix}, or start the file with 'bidirectional'",

@@ -107,7 +107,7 @@ class _Builder(lark.Transformer[Token, Any]):
     def group(self, opener: Token, *rest: Any) -> Syntax:
         *items, closer = rest
         if len(items) > 1 or items[0].options or items[0].counts:
-            return syntax.Group(_spanning(opener, closer), tuple(items))
+            return syntax.LayerList(_spanning(opener, closer), tuple(items))
         # These parentheses only hold an expression together, and an error about it should show them.
         body = items[0].body
         body.span = _spanning(opener, closer)
@@ -139,7 +139,7 @@ class _Builder(lark.Transformer[Token, Any]):
 
     def comparison(self, *parts: Any) -> Syntax:
         """The parts are operands with an operator between each two."""
-        return syntax.Comparison(_spanning(parts[0], parts[-1]), parts[::2], parts[1::2])
+        return syntax.ComparisonChain(_spanning(parts[0], parts[-1]), parts[::2], parts[1::2])
 
     def sum(self, *parts: Any) -> Syntax:
         """The parts are operands with an operator between each two."""
@@ -159,7 +159,7 @@ class _Builder(lark.Transformer[Token, Any]):
 
     def lookup(self, name: Name, *rest: Any) -> Syntax:
         *indices, closer = rest
-        return syntax.Lookup(_spanning(name, closer), name, tuple(indices))
+        return syntax.Subscript(_spanning(name, closer), name, tuple(indices))
 
     def sequence(self, opener: Token, *rest: Any) -> Syntax:
         *elements, closer = rest

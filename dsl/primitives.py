@@ -1,4 +1,9 @@
-"""The functions that the language cannot define for itself."""
+"""The words and functions that the language cannot define for itself. `builtins.attn` defines the rest.
+
+`evaluator.py` evaluates a call's arguments, and these functions make a `Value` (`values.py`) of them. Each
+takes the `Span` at which its errors point. Beside the table `PRIMITIVES` there are reads of inputs, `mixer`,
+and what only a score may hold: decimals, `qk` and the real functions.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
-from attnspec.compiler.ir.printer import expression_text, top_text
+from attnspec.compiler.ir.printer import top_text
 from attnspec.compiler.layout import Mixer
 from attnspec.dsl import checks, limits, values
 from attnspec.dsl.syntax import Span
@@ -17,79 +22,8 @@ from attnspec.dsl.values import INPUT, INTEGER, MIXER, PATTERN, PendingError, Va
 
 _SLOTS = {ir.QUERY: ir.Slot("i"), ir.KEY: ir.Slot("j")}
 
-
-def read(name: str, indices: Sequence[Value], span: Span) -> Value:
-    if len(indices) > limits.INPUT_AXES:
-        raise span.error(f"input '{name}' has more indices than the limit of {limits.INPUT_AXES}")
-    for index in indices:
-        if index.real:
-            fix = "write '//' to divide, or look the index up in an input of integers"
-            raise index.real.span.error(f"an index of input '{name}' must be an integer", fix)
-    if len(indices) > 1 or indices[0].node not in (
-        ir.QUERY,
-        ir.KEY,
-    ):  # else it is `x[i]`, however it is written
-        indices = [values.arithmetic("+", x, values.integer(0), span) if x.is_chosen else x for x in indices]
-    nodes = [index.node for index in indices]
-    match [_SLOTS.get(node, node) if isinstance(node, ir.Var) else node for node in nodes]:
-        case [ir.Slot(axis)] | [ir.Var("b"), ir.Slot(axis)]:
-            return Value(INTEGER, ir.Lookup(name, axis))
-        case bare:
-            fault = next((index.fault for index in indices if index.fault), None)
-            return values.above(INTEGER, ir.Element(name, tuple(bare)), *indices, fault=fault)
-
-
-class Uses:
-    """An input is a table of links, or else has one number of axes, throughout a file."""
-
-    def __init__(self) -> None:
-        self._first: dict[str, ir.Node] = {}
-
-    def add(self, whole: ir.Node, span: Span) -> None:
-        for node in ir.walk(whole):
-            if not isinstance(node, ir.Links | ir.Lookup | ir.Element):
-                continue
-            name = node.table if isinstance(node, ir.Links) else node.name
-            first = self._first.setdefault(name, node)
-            if isinstance(first, ir.Links) != isinstance(node, ir.Links):
-                message = f"input '{name}' is used both as a table of links and per token or by index"
-                raise span.error(message, "declare two inputs")
-            if _axes(first) != _axes(node):
-                found = " and ".join(f"{_axes(each)} in '{expression_text(each)}'" for each in (first, node))
-                fix = f"give it one index for each axis; '{name}[i]' is short for '{name}[b, i]'"
-                raise span.error(f"input '{name}' has different numbers of axes: {found}", fix)
-
-
-def _axes(node: ir.Node) -> int:
-    return len(node.indices) if isinstance(node, ir.Element) else 2
-
-
-PARAMETERS = tuple(field.name for field in fields(Mixer))
-
-
-def mixer(**arguments: tuple[Value, Span]) -> Value:
-    sizes = {}
-    for key, (argument, place) in arguments.items():
-        value, least = checks.integer(argument, place), int(key == "span")
-        value.raise_fault()
-        value.require_integers()
-        if value.constant is None:
-            raise place.error(f"'{key}' must be a constant", "it cannot use i, j, h, n or an input")
-        if value.constant < least:
-            raise place.error(f"'{key}' must be at least {least}, but is {value.constant}")
-        sizes[key] = value.constant
-    return Value(MIXER, Mixer(**sizes))
-
-
-def beside(terms: Sequence[Value], mixers: Sequence[Value], span: Span) -> Value:
-    """`PATTERN | mixer`. The pattern is the value's only part."""
-    if len(mixers) > 1:
-        raise span.error("a layer has at most one mixer", "add up their states in one")
-    pattern = terms[0] if len(terms) == 1 else values.as_pattern(values.connect(ir.Or, terms))
-    pattern.raise_fault()
-    return Value(MIXER, mixers[0].node, pattern.size, pattern.depth, parts=(pattern,))
-
-
+MIXER_PARAMETERS = tuple(field.name for field in fields(Mixer))
+# The real functions, each with how it is folded on a constant.
 FUNCTIONS: dict[str, Callable[[float], float]] = {
     "exp": math.exp,
     "log": math.log,
@@ -97,19 +31,76 @@ FUNCTIONS: dict[str, Callable[[float], float]] = {
     "tanh": math.tanh,
     "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
 }
-
 _WHERE_DECIMALS_GO = "only options and scores take decimals"
 
 
+class Argument(NamedTuple):
+    """An evaluated argument, and where it was written."""
+
+    value: Value
+    span: Span
+
+
+class Primitive(NamedTuple):
+    """A function that is called as `build(span, *required, **optional)`. None stands for two or more."""
+
+    build: Callable[..., Value]
+    required: tuple[str, ...] | None
+    optional: tuple[str, ...] = ()
+
+
+def read_input(name: str, indices: Sequence[Value], span: Span) -> Value:
+    """Returns `name[indices]`. `compiler/inputs.py` says what a bare index, such as `i` alone, means."""
+    if len(indices) > limits.INPUT_AXES:
+        raise span.error(f"input '{name}' has more indices than the limit of {limits.INPUT_AXES}")
+    for index in indices:
+        if index.real:
+            fix = "write '//' to divide, or look the index up in an input of integers"
+            raise index.real.span.error(f"an index of input '{name}' must be an integer", fix)
+    is_per_token = len(indices) == 1 and indices[0].node in (ir.QUERY, ir.KEY)  # however it is written
+    if not is_per_token:
+        # `j if true else 0` is no bare index, and must not print as one: it becomes `j + 0`.
+        zero = values.integer(0)
+        indices = [
+            values.arithmetic("+", index, zero, span) if index.is_chosen else index for index in indices
+        ]
+    nodes = [index.node for index in indices]
+    match [_SLOTS.get(node, node) if isinstance(node, ir.Var) else node for node in nodes]:
+        case [ir.Slot(axis)] | [ir.Var("b"), ir.Slot(axis)]:
+            return Value(INTEGER, ir.Lookup(name, axis))
+        case others:
+            element = ir.Element(name, tuple(others))
+            return values.above(INTEGER, element, *indices, fault=values.first_fault(indices))
+
+
+def mixer(**arguments: Argument) -> Value:
+    """Returns `mixer(…)`: what stands in a layer in the place of attention, or beside it."""
+    sizes = {
+        key: checks.constant(*argument, f"'{key}'", least=1 if key == "span" else 0)
+        for key, argument in arguments.items()
+    }
+    return Value(MIXER, Mixer(**sizes))
+
+
+def beside_mixer(terms: Sequence[Value], mixers: Sequence[Value], span: Span) -> Value:
+    """Returns `terms | mixer`: a mixer whose only part is the pattern."""
+    if len(mixers) > 1:
+        raise span.error("a layer has at most one mixer", "add up their states in one")
+    pattern = terms[0] if len(terms) == 1 else values.as_pattern(values.connect(ir.Or, terms))
+    pattern.raise_fault()
+    return Value(MIXER, mixers[0].node, pattern.size, pattern.depth, parts=(pattern,))
+
+
 def decimal(number: float, span: Span) -> Value:
+    """Returns a decimal that was written at `span`."""
     if math.isinf(number):
         raise span.error("this number is too large", "write 'inf' for infinity")
     fix = f"write {number:.20g}" if number.is_integer() else _WHERE_DECIMALS_GO
     return values.decimal(number, PendingError(span, f"expected an integer, but got {span.brief}", fix))
 
 
-def word(name: str, span: Span) -> Value | None:
-    """The value of a word that a file's own name would hide."""
+def hideable_word(name: str, span: Span) -> Value | None:
+    """Returns the value of `b`, `inf` or `qk`, which a file's own names may hide. None for any other name."""
     match name:
         case "b":
             return Value(INTEGER, ir.ROW)
@@ -119,24 +110,6 @@ def word(name: str, span: Span) -> Value | None:
             why = PendingError(span, "'qk' has no value here", "only 'with score = ...' can use it")
             return Value(INTEGER, ir.PRODUCT, real=why)
     return None
-
-
-def function(name: Any, operand: Value, span: Span) -> Value:
-    why = PendingError(span, f"'{name}' does not give an integer", _WHERE_DECIMALS_GO)
-    return values.real_operation(ir.Function(name, operand.node), FUNCTIONS[name], operand, why=why)
-
-
-class Argument(NamedTuple):
-    value: Value
-    span: Span
-
-
-class Primitive(NamedTuple):
-    """`build(span, *required, **optional)`. Where `required` is None, it takes two or more."""
-
-    build: Callable[..., Value]
-    required: tuple[str, ...] | None
-    optional: tuple[str, ...] = ()
 
 
 def _where(span: Span, condition: Argument) -> Value:
@@ -156,19 +129,23 @@ def _links(
     by_slot: Argument | None = None,
 ) -> Value:
     name = checks.exactly(INPUT, *table).node
-    columns = _size("block", block, least=1) if block else values.integer(1)
-    has_slots = checks.condition(*by_slot).constant if by_slot else False
-    if by_slot and has_slots is None:
+    block_size = _size("block", block, least=1, default=1)
+    is_by_slot = checks.condition(*by_slot).constant if by_slot else False
+    if by_slot and is_by_slot is None:
         raise by_slot.span.error("'by_slot' must be true or false")
-    rows = values.integer(1) if has_slots else columns
-    rows = _size("query_block", query_block, least=1) if query_block else rows
-    if query_block and has_slots and rows.constant != 1:
-        raise query_block.span.error("with 'by_slot' each query has a row of its own", "remove 'query_block'")
-    return values.above(PATTERN, ir.Links(name, columns.node, rows.node, bool(has_slots)), columns, rows)
+    queries_a_row = values.integer(1) if is_by_slot else block_size
+    if query_block:
+        queries_a_row = _size("query_block", query_block, least=1)
+        if is_by_slot and queries_a_row.constant != 1:
+            fix = "remove 'query_block'"
+            raise query_block.span.error("with 'by_slot' each query has a row of its own", fix)
+    node = ir.Links(name, block_size.node, queries_a_row.node, bool(is_by_slot))
+    return values.above(PATTERN, node, block_size, queries_a_row)
 
 
 def _top(span: Span, k: Argument, block: Argument | None = None) -> Value:
-    count, size = _size("k", k, least=0), _size("block", block, least=1) if block else values.integer(1)
+    count = _size("k", k, least=0)
+    size = _size("block", block, least=1, default=1)
     for node in (*ir.walk(count.node), *ir.walk(size.node)):
         if node in (ir.LENGTH, ir.ROW) or isinstance(node, ir.Element):
             raise span.error(
@@ -185,20 +162,20 @@ def _random(
     seed: Argument | None = None,
     first_head: Argument | None = None,
 ) -> Value:
-    first = _size("first_head", first_head, least=0).node if first_head else ir.Const(0)
-    if not isinstance(first, ir.Const):
+    first = _size("first_head", first_head, least=0).constant
+    if first is None:
         raise span.error("the argument 'first_head' of 'random' must be a constant")
-    sizes = (
-        _size("r", r, least=0),
-        _size("block", block, least=1) if block else values.integer(1),
-        _size("seed", seed, least=ir.INT64_MIN) if seed else values.integer(0),
-    )
-    count, size, seed_value = (each.node for each in sizes)
-    return values.above(PATTERN, ir.Random(count, size, seed_value, first.value), *sizes)
+    count = _size("r", r, least=0)
+    size = _size("block", block, least=1, default=1)
+    seed_value = _size("seed", seed, least=ir.INT64_MIN)
+    node = ir.Random(count.node, size.node, seed_value.node, first)
+    return values.above(PATTERN, node, count, size, seed_value)
 
 
-def _size(name: str, argument: Argument, least: int) -> Value:
-    """An argument of `links`, `random` or `top`, which is one number for a whole head."""
+def _size(name: str, argument: Argument | None, least: int, default: int = 0) -> Value:
+    """Returns an argument of `links`, `random` or `top`, which is one number for a whole head."""
+    if argument is None:
+        return values.integer(default)
     value = checks.integer(*argument)
     value.require_integers()
     if value.size > limits.PATTERN_SIZE:
@@ -215,12 +192,15 @@ def _abs(span: Span, value: Argument) -> Value:
 
 
 def _extreme(op: str, span: Span, *arguments: Argument) -> Value:
+    """Returns the `min` or the `max` of two or more arguments."""
     operands = (checks.integer(*argument) for argument in arguments)
     return reduce(lambda left, right: values.arithmetic(op, left, right, span), operands)
 
 
-def _function(name: str, span: Span, value: Argument) -> Value:
-    return function(name, checks.integer(*value), span)
+def _function(name: Any, span: Span, value: Argument) -> Value:
+    operand = checks.integer(*value)
+    why = PendingError(span, f"'{name}' does not give an integer", _WHERE_DECIMALS_GO)
+    return values.real_operation(ir.Function(name, operand.node), FUNCTIONS[name], operand, why=why)
 
 
 def _is_input(span: Span, value: Argument) -> Value:

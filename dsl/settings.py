@@ -1,4 +1,8 @@
-"""The `KEY=VALUE` lists of `model` and `with`."""
+"""Reads and checks the `KEY=VALUE` lists of `model` and `with`, for `layers.py`.
+
+A key is a **size**, a field of `Model` such as `heads`, or an **option**, a field of `Options` such as
+`softcap`. `model` takes sizes, and `with` takes both. An option without a value, such as `alibi`, is a flag.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ SIZES = tuple(field.name for field in fields(Model))
 
 
 def check_keys(settings: Sequence[Setting], *records: type[Model] | type[Options]) -> None:
-    """Each key is a field of one of the records, comes once, and has a value unless it is a flag."""
+    """Raises unless each key is a field of the records, comes once, and has a value unless it is a flag."""
     what = "option" if Options in records else "model size"
     is_flag = {field.name: field.default is False for record in records for field in fields(record)}
     seen = set()
@@ -38,10 +42,10 @@ def check_keys(settings: Sequence[Setting], *records: type[Model] | type[Options
 
 
 def checked_model(sizes: Mapping[str, int], settings: Sequence[Setting]) -> Model:
-    """`settings` are where the sizes come from, with a layer's own after those of `model`."""
+    """Returns a layer's sizes, if they fit together. Errors point at the last of `settings` that set one."""
 
     def span(*keys: str) -> Span:
-        return next(each.span for each in reversed(settings) if each.key in keys)
+        return next(setting.span for setting in reversed(settings) if setting.key in keys)
 
     model = Model(**sizes)
     if model.heads and model.heads > limits.HEADS:
@@ -54,11 +58,13 @@ def checked_model(sizes: Mapping[str, int], settings: Sequence[Setting]) -> Mode
 
 
 def read_size(setting: Setting, evaluator: Evaluator, layer: int | None) -> int:
+    """Returns a size's value in that layer."""
     assert setting.value is not None
     return evaluator.constant(setting.value, setting.key, layer, least=0 if setting.key == "kv_from" else 1)
 
 
 def read_option(setting: Setting, evaluator: Evaluator, layer: int | None) -> float | bool:
+    """Returns an option's value in that layer: a finite number, or True for a flag. It reads no `score`."""
     value = _real(setting.value, evaluator, layer) if setting.value else True
     if not math.isfinite(value):
         raise setting.span.error(f"{setting.key} must be a finite number")
@@ -68,7 +74,7 @@ def read_option(setting: Setting, evaluator: Evaluator, layer: int | None) -> fl
 
 
 def _real(node: Syntax, evaluator: Evaluator, layer: int | None, depth: int = 0) -> float:
-    """An option's value, where decimals and `/` are allowed too: `144 ** -0.5`."""
+    """Returns an option's value, where decimals and `/` are allowed too: `144 ** -0.5`."""
     if depth > limits.NESTING:
         raise node.span.error(limits.TOO_NESTED)
     if layer is not None:
@@ -80,11 +86,9 @@ def _real(node: Syntax, evaluator: Evaluator, layer: int | None, depth: int = 0)
         return value if node.operator == "+" else -value
     if not isinstance(node, syntax.Arithmetic):
         number = evaluator.evaluate(node, layer).node
-        return (
-            number.value
-            if isinstance(number, ir.Decimal)
-            else float(evaluator.constant(node, "an option", layer))
-        )
+        if isinstance(number, ir.Decimal):
+            return number.value
+        return float(evaluator.constant(node, "an option", layer))
     value = _real(node.operands[0], evaluator, layer, depth + 1)
     for symbol, operand in zip(node.operators, node.operands[1:], strict=True):
         right = _real(operand, evaluator, layer, depth + 1)

@@ -1,6 +1,7 @@
-"""A pattern file as it was written: its tokens, and the tree that the parser makes.
+"""A pattern file as it was written: places in its text, its tokens, and the tree that `parser.py` makes.
 
-Names are in lower case.
+Every node has a `Span`, so that any later error can point into the user's text. Names are in lower case.
+The tree knows no meanings: `evaluator.py` tells integers, conditions and patterns apart.
 """
 
 from __future__ import annotations
@@ -9,13 +10,18 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
-from typing import Any
 
 import lark
 
 from attnspec.compiler.ir import PatternError
 
 _EXCERPT_COLUMNS = 100
+
+# The texts of tokens that can be written in several ways, or that only their place tells from a name.
+END = ";"
+TIMES = "×"
+GRID = "GRID"
+DECLARATIONS = ("layers", "model", "input", "let", "def")  # with GRID, the statements that are no layer
 
 
 @dataclass(slots=True, eq=False)
@@ -24,13 +30,13 @@ class Source:
 
     name: str
     text: str
-    references: list[Any] = field(
-        default_factory=list
-    )  # each `syntax.Name` that refers to something, in order
+    references: list[Name] = field(default_factory=list)  # each name that refers to something, in order
 
 
 @dataclass(slots=True)
 class Span:
+    """The characters of a source from `start` up to `end`."""
+
     source: Source
     start: int
     end: int
@@ -50,17 +56,20 @@ class Span:
         return self.source.text.count("\n", 0, self.start) + 1
 
     def to(self, last: Span) -> Span:
+        """Returns the span from the start of this one to the end of `last`."""
         return Span(self.source, self.start, last.end)
 
     def find_after(self, text: str) -> Span:
+        """Returns the span of the first such text after this one, as of an operator after its operand."""
         start = self.source.text.index(text, self.end)
         return Span(self.source, start, start + len(text))
 
     def error(self, message: str, fix: str = "") -> PatternError:
-        """`file:line:column: message`, then the line, then carets under the span and the fix."""
+        """Returns an error: `file:line:column: message`, the line, then carets under the span and the fix."""
         text = self.source.text
         column = self.start - (text.rfind("\n", 0, self.start) + 1)
         line = text[self.start - column :].partition("\n")[0]
+        # Of a long line, only the part around the span is shown.
         skipped = column - _EXCERPT_COLUMNS // 2 if column > _EXCERPT_COLUMNS * 3 // 4 else 0
         shown = _printable(line[skipped : skipped + _EXCERPT_COLUMNS])
         carets = "^" * max(1, min(self.end - self.start, len(shown) - (column - skipped)))
@@ -74,27 +83,20 @@ class Span:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A fix that names the closest known word, or "" where none is close."""
+    """Returns a fix that names the closest known word, or "" where none is close."""
     closest = get_close_matches(word, list(known), n=1)
     return f"did you mean '{closest[0]}'?" if closest else ""
 
 
 def one_of(word: str, known: Iterable[str]) -> str:
-    """A fix for a word that has to come from a short list."""
+    """Returns a fix for a word that has to come from a short list."""
     known = list(known)
     return did_you_mean(word, known) or "expected one of: " + ", ".join(known)
 
 
 def _printable(text: str) -> str:
-    """Tabs would shift the carets, and control characters would reach the terminal."""
+    """Blanks out tabs, which would shift the carets, and control characters, which a terminal obeys."""
     return "".join(char if char.isprintable() else " " for char in text)
-
-
-# The texts of tokens that can be written in several ways, or that only their place tells from a name.
-END = ";"
-TIMES = "×"
-GRID = "GRID"
-DECLARATIONS = ("layers", "model", "input", "let", "def")  # with GRID, the statements that are no layer
 
 
 class Token(lark.Token):
@@ -105,16 +107,22 @@ class Token(lark.Token):
 
 @dataclass(slots=True, eq=False)
 class Syntax:
+    """Any node of the tree."""
+
     span: Span
 
 
 @dataclass(slots=True, eq=False)
 class Number(Syntax):
+    """A literal, such as `4k` or `0.5`."""
+
     value: int | float
 
 
 @dataclass(slots=True, eq=False)
 class Name(Syntax):
+    """A name, where it is defined or where it is used."""
+
     text: str
 
 
@@ -128,19 +136,25 @@ class Setting(Syntax):
 
 @dataclass(slots=True, eq=False)
 class FunctionCall(Syntax):
+    """`function(arguments, keywords)`."""
+
     function: Name
     arguments: tuple[Syntax, ...]
     keywords: tuple[Setting, ...]
 
 
 @dataclass(slots=True, eq=False)
-class Lookup(Syntax):
+class Subscript(Syntax):
+    """`input[indices]`."""
+
     input: Name
     indices: tuple[Syntax, ...]
 
 
 @dataclass(slots=True, eq=False)
 class Unary(Syntax):
+    """One of `+`, `-`, `~` and `not`, and its operand."""
+
     operator: str
     operand: Syntax
 
@@ -154,7 +168,9 @@ class Arithmetic(Syntax):
 
 
 @dataclass(slots=True, eq=False)
-class Comparison(Syntax):
+class ComparisonChain(Syntax):
+    """`a < b <= c`, which chains as in Python."""
+
     operands: tuple[Syntax, ...]
     operators: tuple[str, ...]
 
@@ -169,6 +185,8 @@ class Connective(Syntax):
 
 @dataclass(slots=True, eq=False)
 class Conditional(Syntax):
+    """`then if test else otherwise`."""
+
     then: Syntax
     test: Syntax
     otherwise: Syntax
@@ -183,7 +201,7 @@ class IntegerList(Syntax):
 
 @dataclass(slots=True, eq=False)
 class Item(Syntax):
-    """`body with options xN`: a layer, or a `Group` of them."""
+    """`body with options xN`: a layer, or a `LayerList` of them."""
 
     body: Syntax
     options: tuple[Setting, ...]
@@ -191,28 +209,38 @@ class Item(Syntax):
 
 
 @dataclass(slots=True, eq=False)
-class Group(Syntax):
+class LayerList(Syntax):
+    """`(a; b)`: layers in parentheses."""
+
     items: tuple[Item, ...]
 
 
 @dataclass(slots=True, eq=False)
 class LayerCount(Syntax):
+    """The `layers` statement."""
+
     count: Syntax
 
 
 @dataclass(slots=True, eq=False)
 class ModelSizes(Syntax):
+    """The `model` statement."""
+
     sizes: tuple[Setting, ...]
 
 
 @dataclass(slots=True, eq=False)
 class GridSizes(Syntax):
+    """The `grid` statement."""
+
     axes: tuple[Setting, ...]
     start: Syntax | None
 
 
 @dataclass(slots=True, eq=False)
 class Inputs(Syntax):
+    """The `input` statement."""
+
     names: tuple[Name, ...]
 
 
@@ -228,22 +256,24 @@ class Definition(Syntax):
     defaults: dict[str, Syntax] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.required = [each.key for each in self.parameters or () if each.value is None]
-        self.defaults = {each.key: each.value for each in self.parameters or () if each.value is not None}
+        parameters = self.parameters or ()
+        self.required = [parameter.key for parameter in parameters if parameter.value is None]
+        self.defaults = {parameter.key: parameter.value for parameter in parameters if parameter.value}
 
 
 def names_in(node: Syntax) -> list[Name]:
-    """The names that the node refers to, from left to right."""
-    names, ends = node.span.source.references, (node.span.start, node.span.end)
-    first, last = (bisect_left(names, end, key=lambda name: name.span.start) for end in ends)
+    """Returns the names that the node refers to, from left to right. It bisects, and walks no tree."""
+    names = node.span.source.references
+    first = bisect_left(names, node.span.start, key=lambda name: name.span.start)
+    last = bisect_left(names, node.span.end, key=lambda name: name.span.start)
     return names[first:last]
 
 
 def path_to(name: Name, node: Syntax) -> Iterator[Syntax]:
-    """The nodes from `node` down to the name within it, both included."""
+    """Yields the nodes from `node` down to the name within it, both included."""
     while node is not name:
         yield node
-        values = (getattr(node, each.name) for each in fields(node))
+        values = (getattr(node, member.name) for member in fields(node))
         parts = (part for value in values for part in (value if type(value) is tuple else (value,)))
         node = next(part for part in parts if isinstance(part, Syntax) and name in names_in(part))
     yield name

@@ -1,4 +1,9 @@
-"""The IR under construction: constants are folded, and nothing that could raise is dropped."""
+"""The IR under construction: what an expression stands for, and the operations that combine such values.
+
+`evaluator.py` turns each expression into a `Value`: a tree of `compiler/ir`, with what the parser must know
+of it. Constants are folded, and nothing that could raise is dropped. An error such as `1 // 0` is not raised
+at once but kept **pending**, since a short circuit above it may never evaluate it.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +36,8 @@ INTEGER, CONDITION, PATTERN, INPUT, LIST, MAMBA, MIXER = Kind
 
 
 class PendingError(NamedTuple):
+    """An error that is raised only if the value comes to be used in a way that meets it."""
+
     span: Span
     message: str
     fix: str = ""
@@ -42,7 +49,7 @@ class Value:
 
     kind: Kind
     node: Any  # the IR, an input's name or a `Mixer`
-    size: int = 1
+    size: int = 1  # the tree's nodes; this and its depth are limited
     depth: int = 1
     # An error that evaluating the node is certain to meet. A short circuit above may yet avoid it.
     fault: PendingError | None = None
@@ -54,29 +61,32 @@ class Value:
     ahead: Span | None = None
     # The node's value, where it is an integer or a truth value.
     constant: int | None = None
-    # What it holds that only a score may, such as a decimal.
+    # If it holds what only a score may, such as a decimal: the error for using it anywhere else.
     real: PendingError | None = None
     # It is one of several that a constant chose among, so it is no bare index even if it is `j`.
     is_chosen: bool = False
 
     def as_kind(self, kind: Kind, number: Value | None = None) -> Value:
+        """Returns the same tree as a value of that kind."""
         if kind is self.kind and number is self.number:
             return self
+        # `dataclasses.replace` would be slow, and this runs for most nodes.
         return Value(
             *(kind, self.node, self.size, self.depth, self.fault, self.parts),
             *(number, self.ahead, self.constant, self.real),
         )
 
     def raise_fault(self) -> None:
-        """A number may yet go into a score, where a negative power is a decimal."""
+        """Raises the pending error, unless this is a number that a score could yet take, as `2 ** -1` is."""
         if self.kind is PATTERN:
             self.require_integers()
         elif self.fault and self.fault.message != _NEGATIVE_POWER:
-            raise self.fault.span.error(*self.fault[1:])
+            raise self.fault.span.error(self.fault.message, self.fault.fix)
 
     def require_integers(self) -> None:
+        """Raises any pending error, and refuses what only a score may hold."""
         if error := self.real or self.fault:
-            raise error.span.error(*error[1:])
+            raise error.span.error(error.message, error.fix)
 
 
 TRUE, FALSE = (Value(CONDITION, truth, constant=truth.value) for truth in (ir.TRUE, ir.FALSE))
@@ -105,6 +115,7 @@ REAL_OPERATIONS = _OPERATIONS | {"/": operator.truediv, "**": math.pow}
 
 
 def fits(value: int) -> bool:
+    """Returns whether an integer fits in 64 bits."""
     return ir.INT64_MIN <= value <= ir.INT64_MAX
 
 
@@ -118,7 +129,7 @@ def boolean(value: bool) -> Value:
 
 
 def above(kind: Kind, node: Any, *children: Value, fault: PendingError | None = None) -> Value:
-    """The value of a node whose children are these."""
+    """Returns the value of a node whose children are these."""
     size = depth = 0
     real = None
     for child in children:
@@ -130,25 +141,31 @@ def above(kind: Kind, node: Any, *children: Value, fault: PendingError | None = 
 
 
 def decimal(value: float, why: PendingError | None) -> Value:
+    """Returns a real constant. `why` is the error for using it outside a score."""
     return Value(INTEGER, ir.Decimal(value), real=why)
 
 
 def real_operation(
     node: ir.Expr, operation: Callable[..., float], *operands: Value, why: PendingError | None = None
 ) -> Value:
-    """It is folded if that gives a number that can be written."""
-    whole = above(INTEGER, node, *operands, fault=next((each.fault for each in operands if each.fault), None))
+    """Returns a node of real arithmetic, folded by `operation` if that gives a number that can be written."""
+    whole = above(INTEGER, node, *operands, fault=first_fault(operands))
     whole.real = whole.real or why
-    if all(isinstance(each.node, _NUMBERS) for each in operands):
-        numbers = [float(each.node.value) for each in operands]
+    if all(isinstance(operand.node, _NUMBERS) for operand in operands):
+        numbers = [float(operand.node.value) for operand in operands]
         with suppress(ArithmeticError, ValueError):
-            if math.isfinite(result := operation(*numbers)) or (math.isinf(result) and math.inf in numbers):
+            result = operation(*numbers)
+            if math.isfinite(result) or (math.isinf(result) and math.inf in numbers):
                 return decimal(result, whole.real)
     return whole
 
 
+def first_fault(operands: Iterable[Value]) -> PendingError | None:
+    return next((operand.fault for operand in operands if operand.fault), None)
+
+
 def measured(kind: Kind, node: ir.Node) -> Value:
-    """The value of a node that was made without these functions."""
+    """Returns the value of a tree that was made without these functions, with its size and depth counted."""
     return above(kind, node, *(measured(kind, child) for child in ir.children(node)))
 
 
@@ -167,6 +184,7 @@ def as_pattern(value: Value) -> Value:
 
 
 def arithmetic(op: Any, left: Value, right: Value, span: Span) -> Value:
+    """Returns `left op right`, folded if both are constants. `span` is where its errors point."""
     if op == "/" or left.real or right.real:
         why = PendingError(span, "'/' does not give an integer", "write '//'")
         return real_operation(ir.Arith(op, left.node, right.node), REAL_OPERATIONS[op], left, right, why=why)
@@ -201,11 +219,12 @@ def compare(op: Any, left: Value, right: Value) -> Value:
 
 
 def chosen(value: Value) -> Value:
+    """Returns the branch that a constant chose. As an index, it is then not bare even if it is `j`."""
     return replace(value, is_chosen=True) if isinstance(value.node, ir.Var) else value
 
 
 def select(test: Value, then: Value, otherwise: Value) -> Value:
-    """`then if test else otherwise`, of integers."""
+    """Returns `then if test else otherwise`, of integers."""
     if test.constant is not None:
         return chosen(then if test.constant else otherwise)
     node = ir.Select(test.node, then.node, otherwise.node)
@@ -213,7 +232,7 @@ def select(test: Value, then: Value, otherwise: Value) -> Value:
 
 
 def choose(test: Value, then: Value, otherwise: Value) -> Value:
-    """`then if test else otherwise`, of conditions or of patterns."""
+    """Returns `then if test else otherwise`, of conditions or of patterns."""
     branches = connect(ir.And, (test, then)), connect(ir.And, (negate(test), otherwise))
     return connect(ir.Or, branches).as_kind(then.kind)
 
@@ -225,7 +244,7 @@ def negate(term: Value) -> Value:
 
 
 def connect(connective: type[ir.And] | type[ir.Or], terms: Iterable[Value]) -> Value:
-    """A flat condition, without neutral constants or the terms that a constant keeps from being evaluated."""
+    """Returns a flat `And` or `Or`, less neutral constants and the terms after a constant that settles it."""
     neutral = connective is ir.And
     kept: list[Value] = []
     settled = False
@@ -238,12 +257,13 @@ def connect(connective: type[ir.And] | type[ir.Or], terms: Iterable[Value]) -> V
     if len(kept) <= 1:
         return (kept[0] if kept else boolean(neutral)).as_kind(CONDITION)
     whole = above(CONDITION, connective(tuple([part.node for part in kept])), *kept, fault=kept[0].fault)
-    whole.parts, whole.ahead = tuple(kept), next((part.ahead for part in kept if part.ahead), None)
+    whole.parts = tuple(kept)
+    whole.ahead = next((part.ahead for part in kept if part.ahead), None)
     return whole
 
 
 def short_circuit(connective: type[ir.And] | type[ir.Or], operands: list[Value]) -> Value:
-    """Python's `and` or `or`, whose value as an integer is that of the operand that settles it."""
+    """Returns Python's `and` or `or`, whose value as an integer is that of the operand that settles it."""
     if len(operands) == 1 and operands[0].kind is CONDITION:
         return operands[0]
     tests = [as_condition(operand) for operand in operands]

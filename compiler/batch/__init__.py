@@ -1,4 +1,4 @@
-"""Which tokens a call holds, and where: padding, documents and inputs, checked and numbered."""
+"""Which tokens a call holds, and where. Start at `tokens.py`, which draws the ways they are numbered."""
 
 from attnspec.compiler.batch.arrays import (
     by_lower_case_name,

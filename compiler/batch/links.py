@@ -1,4 +1,13 @@
-"""Tables of links: the shapes that they may have, and the row that each query reads."""
+"""Tables of links: the shapes that they may have, and the row that each query reads.
+
+`links(t, block=64)` shows a query the blocks of 64 keys that its row of the input `t` lists. That row is:
+
+- by position: `i // query_block`, so that every document starts again at row 0;
+- with `by_slot=true`: the query's column, so that every token has a row of its own.
+
+A call whose queries are only the last tokens, as in decoding, may pass just their rows in place of the whole
+table. These are **call rows**. `tokens.py` defines positions, columns and slots.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +25,18 @@ class TableNeeded(ValueError):
     """The answer depends on links that come with a call, and the batch does not hold them."""
 
     def __init__(self, node: ir.Links) -> None:
-        chosen = f"`{node.table}` chooses from a call's q and k"
-        super().__init__(
-            f"{chosen if isinstance(node, ir.Top) else f'input {node.table!r} is missing'}, "
-            "and this needs the links"
-        )
+        if isinstance(node, ir.Top):
+            cause = f"`{node.table}` chooses from a call's q and k"
+        else:
+            cause = f"input {node.table!r} is missing"
+        super().__init__(f"{cause}, and this needs the links")
 
 
 class CallQueries(NamedTuple):
-    slots: int
-    first: int  # the keys so far, less the queries; 0 in a `cross` file
+    """Where all of a call's queries lie, even if a batch lists only some of them."""
+
+    slots: int  # the length of q
+    first: int  # the column of its first slot: the keys so far, less the queries; 0 in a `cross` file
 
     @staticmethod
     def of(batch: Batch) -> CallQueries:
@@ -33,7 +44,7 @@ class CallQueries(NamedTuple):
 
 
 def head_links(node: ir.Links, batch: Batch, head: int) -> Ints:
-    """(rows or 1, table rows, links)"""
+    """Returns one query head's part of the node's table: (batch or 1, table rows, links)."""
     if node.table not in batch.tables:
         raise TableNeeded(node)
     table = batch.tables[node.table]
@@ -41,7 +52,10 @@ def head_links(node: ir.Links, batch: Batch, head: int) -> Ints:
 
 
 def with_links(batch: Batch, tables: Mapping[str, Ints], batch_size: int) -> Batch:
-    """The batch with these tables too, of four axes. Its rows are set apart if a table tells them apart."""
+    """Returns the batch with these tables too, which have four axes.
+
+    If it listed one row for all and a table tells the rows apart, it now lists the tokens of every row.
+    """
     batch = replace(batch, tables={**batch.tables, **tables})
     if batch.rows == batch_size or all(len(table) == 1 for table in tables.values()):
         return batch
@@ -57,17 +71,17 @@ def with_links(batch: Batch, tables: Mapping[str, Ints], batch_size: int) -> Bat
 def table_rows(
     node: ir.Links, query_block: int | Ints, rows: int, queries: Tokens, call: CallQueries
 ) -> Ints:
-    """The row of each query in a table of that many. Raises ValueError if they are too few."""
+    """Returns each query's row in a table of that many. Raises ValueError if they are too few."""
     if has_call_rows(node, query_block, rows, call):
-        found = queries.values[OWN_SLOT] if OWN_SLOT in queries.values else queries.column - call.first
+        row = queries.values[OWN_SLOT] if OWN_SLOT in queries.values else queries.column - call.first
     else:
-        found = queries.column if node.by_slot else queries.position // query_block
-    check_rows(node, query_block, rows, int(found.max(initial=-1)) + 1, call)
-    return found
+        row = queries.column if node.by_slot else queries.position // query_block
+    check_rows(node, query_block, rows, int(row.max(initial=-1)) + 1, call)
+    return row
 
 
 def has_call_rows(node: ir.Links, query_block: int | Ints, rows: int, call: CallQueries) -> bool:
-    """Whether a table of that many rows has one for each slot of the call's queries."""
+    """Returns whether a table of that many rows has one for each slot of the call's queries."""
     return rows == call.slots and (node.by_slot or bool(call.first and np.equal(query_block, 1).all()))
 
 
@@ -110,6 +124,7 @@ def _check_own_rows(name: str, queries: Tokens, call: CallQueries) -> None:
 
 
 def check_rows(node: ir.Links, query_block: int | Ints, rows: int, needed: int, call: CallQueries) -> None:
+    """Raises ValueError if the table has fewer rows than `needed`."""
     if rows < needed:
         or_queries = call.first and has_call_rows(node, query_block, call.slots, call)
         raise ValueError(
@@ -118,17 +133,16 @@ def check_rows(node: ir.Links, query_block: int | Ints, rows: int, needed: int, 
         )
 
 
-def check_link_table(name: str, shape: Sequence[int], kind: str, batch_size: int, heads: int) -> None:
-    """`kind` is the name of its dtype."""
-    if kind == "bool":
+def check_link_table(name: str, shape: Sequence[int], dtype: str, batch_size: int, heads: int) -> None:
+    """Raises ValueError unless a table of links may have that shape, and the dtype of that name."""
+    if dtype == "bool":
         raise ValueError(
             f"input '{name}' has dtype bool; expected the numbers of the linked blocks, not a mask"
         )
-    if not kind.startswith(("int", "uint")) and all(shape):
-        raise ValueError(f"input '{name}' has dtype {kind}; expected integers")
-    if len(shape) != 2 and (
-        len(shape) != 4 or shape[0] not in (1, batch_size) or not shape[1] or heads % shape[1]
-    ):
+    if not dtype.startswith(("int", "uint")) and all(shape):
+        raise ValueError(f"input '{name}' has dtype {dtype}; expected integers")
+    fits_call = len(shape) == 4 and shape[0] in (1, batch_size) and shape[1] > 0 and heads % shape[1] == 0
+    if len(shape) != 2 and not fits_call:
         raise ValueError(
             f"input '{name}' has shape {tuple(shape)}; expected a table of links, (rows, r) or "
             f"(batch, heads, rows, r) with a batch of 1 or {batch_size} and heads that divide {heads}"

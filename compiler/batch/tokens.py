@@ -1,4 +1,27 @@
-"""Real tokens with their positions, and the one place that numbers them."""
+"""A call's real tokens with their numbers, and the one place that numbers them.
+
+A row of a batch may hold padding, and several documents packed end to end. A token then has several numbers.
+Here is a row of 8 with two documents, `a` and `b`, and padding, `_`. The last 3 are the call's queries:
+
+    token               _  a  a  a  _  b  b  b
+    attention_mask      0  1  1  1  0  1  1  1
+    document_ids        7  7  7  7  7  9  9  9
+
+    column              0  1  2  3  4  5  6  7    its place in the whole row, padding included
+    ordinal                0  1  2     3  4  5    how many real tokens of its row come before it
+    position               0  1  2     0  1  2    the same within its document: a pattern's `i` or `j`
+    length                 3  3  3     3  3  3    the real tokens of its document: a pattern's `n`
+    slot, as a key         1  2  3     5  6  7    its index in the tensor that stores it, here k
+    slot, as a query                   0  1  2    and here q
+
+A slot differs from the column wherever a tensor holds only part of the row: a short q, a KV cache that has
+dropped keys, or one rank's share. Padding is not listed at all, so nothing after this needs to test for it.
+
+>>> mask, ids = np.array([[0, 1, 1, 1, 0, 1, 1, 1]]) == 1, np.array([[7, 7, 7, 7, 7, 9, 9, 9]])
+>>> tokens = number_tokens(Arrays(8, mask, ids), rows=1)
+>>> tokens.column.tolist(), tokens.ordinal.tolist(), tokens.position.tolist()
+([1, 2, 3, 5, 6, 7], [0, 1, 2, 3, 4, 5], [0, 1, 2, 0, 1, 2])
+"""
 
 from __future__ import annotations
 
@@ -15,7 +38,8 @@ Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 
 MAX_TOKENS = 2**31 - 1  # plans index tokens with 32 bits
-# Among the values of queries that are placed apart from the keys: their slots in the call's whole q.
+# A key of `Tokens.values`, for queries that are placed apart from the keys (see `reading.py`). It holds their
+# slots in the call's whole q. No input can have this name.
 OWN_SLOT = "#slot"
 
 
@@ -37,23 +61,28 @@ class Tokens:
         return len(self.slot)
 
     def __getitem__(self, index: Any) -> Tokens:
-        """The tokens that a slice, mask or index array picks."""
+        """Returns the tokens that a slice, mask or index array picks."""
         columns = (column[index] for column in self.columns)
         return Tokens(*columns, values={name: value[index] for name, value in self.values.items()})  # type: ignore[misc]
 
     @staticmethod
     def concatenate(*parts: Tokens) -> Tokens:
+        """Returns the tokens of all the parts, in that order."""
         columns: Any = map(np.concatenate, zip(*(part.columns for part in parts), strict=True))
         values = {name: np.concatenate([part.values[name] for part in parts]) for name in parts[0].values}
         return Tokens(*columns, values=values)  # type: ignore[misc]
 
     @property
     def columns(self) -> tuple[Ints, ...]:
+        """Every field but `values`, in order: the columns of this table, not to be taken for `column`."""
         return self.row, self.slot, self.ordinal, self.document, self.position, self.length, self.column
 
     @property
     def nbytes(self) -> int:
-        return sum({id(each): each.nbytes for each in (*self.columns, *self.values.values())}.values())
+        arrays = {
+            id(array): array for array in (*self.columns, *self.values.values())
+        }  # fields may share one
+        return sum(array.nbytes for array in arrays.values())
 
 
 @stored.storable
@@ -63,9 +92,10 @@ class Batch:
 
     queries: Tokens
     keys: Tokens
-    # Inputs with other indices, in their own dtype. For `links`: (rows or 1, heads or fewer, rows, links).
+    # The inputs that are not per token, in their own dtype. A table of links has four axes:
+    # (batch or 1, heads or a divisor, table rows, links).
     tables: Mapping[str, Ints]
-    rows: int  # 1: every row of the batch is laid out like this one
+    rows: int  # of the batch; 1 if all are laid out alike, and then only the first is listed
     heads: int  # query heads
     query_slots: range = range(0)  # of the call's queries, if they are not just its keys
     extra_keys: int = 0  # slots of keys so far, less those of the call's queries; 0 in a `cross` file
@@ -78,7 +108,7 @@ class Batch:
 
 @dataclass(frozen=True, eq=False)
 class Arrays:
-    """What a layer reads of `length` slots besides q, k and v, checked. Each is (batch or 1, length)."""
+    """A call's arrays besides q, k and v, checked but not yet numbered. Each is (batch or 1, length)."""
 
     length: int
     real: Bools | None = None  # None: no padding
@@ -90,13 +120,17 @@ class Arrays:
 
     @property
     def per_token(self) -> tuple[Bools | Ints | None, ...]:
+        """All the arrays with an entry for each token."""
         return self.real, self.ids, *self.values.values()
 
     @property
     def rows(self) -> int:
-        """1 if all rows of the batch are alike."""
-        arrays = (*self.per_token, *(self.queries.per_token if self.queries else ()))
-        return next((len(x) for x in arrays if x is not None and len(x) != 1), self.table_rows)
+        """The batch size, or 1 if all rows of the batch are alike."""
+        of_queries = self.queries.per_token if self.queries else ()
+        for array in (*self.per_token, *of_queries):
+            if array is not None and len(array) != 1:
+                return len(array)
+        return self.table_rows
 
 
 class LastTokens(NamedTuple):
@@ -104,20 +138,23 @@ class LastTokens(NamedTuple):
 
     ordinal: Ints
     position: Ints
-    id: Ints
+    id: Ints  # its entry of `document_ids`
 
 
 def number_tokens(arrays: Arrays, rows: int, after: LastTokens | None = None) -> Tokens:
-    """The real tokens of that many rows. A row's start, or a change of id, starts a document.
+    """Returns the real tokens of that many rows. A row's start, or a change of id, starts a document.
 
     With `after`, each row's ordinals and positions go on from that token; `length` counts new tokens only.
     """
-    length, real, ids = arrays.length, arrays.real, arrays.ids
+    length = arrays.length
+    real = arrays.real
+    ids = arrays.ids
     shape = rows, length
     if length < 0 or rows * length > MAX_TOKENS:
         raise ValueError(f"got {rows} × {length:,} tokens; expected between 0 and {MAX_TOKENS:,} in all")
     if real is None:
-        row, slot = np.repeat(np.arange(rows), length), np.tile(np.arange(length), rows)
+        row = np.repeat(np.arange(rows), length)
+        slot = np.tile(np.arange(length), rows)
         ordinal = slot
     else:
         row, slot = map(np.ascontiguousarray, np.nonzero(np.broadcast_to(real, shape)))
@@ -136,6 +173,7 @@ def number_tokens(arrays: Arrays, rows: int, after: LastTokens | None = None) ->
     position = ordinal if ids is None else np.arange(len(row)) - np.repeat(starts, sizes)
     document = row if ids is None else np.repeat(np.arange(len(starts)), sizes)
     if after is not None:
+        # Only a row's first new document can go on from its last old one.
         continues = (position == ordinal) & (ids is None or token_ids == after.id[row])
         position = position + continues * (after.position[row] + 1)
         ordinal = ordinal + after.ordinal[row] + 1

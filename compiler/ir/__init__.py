@@ -1,7 +1,4 @@
-"""Predicates and scores over a query `i` and a key `j`, as immutable trees.
-
-They evaluate as in Python: left to right, with short circuits, and with `//` and `%` flooring.
-"""
+"""The intermediate representation: predicates and scores as immutable trees. `nodes.py` defines them."""
 
 from attnspec.compiler.ir.nodes import (
     CAP,

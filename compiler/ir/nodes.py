@@ -1,6 +1,15 @@
 """Predicates and scores over a query `i` and a key `j`, as immutable trees.
 
-They evaluate as in Python: left to right, with short circuits, and with `//` and `%` flooring.
+A **predicate** is a `Condition`: it says which pairs a layer sees. A **score** is an `Expr`: it gives a
+pair's logit. `dsl/` makes them, and the planner and the reference read them. They evaluate as in Python: left
+to right, with short circuits, and with `//` and `%` flooring.
+
+Pickles hold the names of these classes and of their fields, so neither may change.
+
+>>> from attnspec.compiler.ir.printer import expression_text
+>>> window = Compare("<", Arith("-", QUERY, KEY), Const(4))
+>>> expression_text(window), sorted(axes(window))
+('i - j < 4', ['i', 'j'])
 """
 
 from __future__ import annotations
@@ -46,12 +55,17 @@ class Condition(Node):
 
 @dataclass(frozen=True)
 class Const(Expr):
+    """An integer constant."""
+
     value: int
 
 
 @dataclass(frozen=True)
 class Var(Expr):
-    """`layer` is not among these: the parser puts each layer's number in its place."""
+    """The query's position `i`, the key's `j`, the head `h`, the document's length `n` or the batch row `b`.
+
+    `layer` is not among these: the parser puts each layer's number in its place.
+    """
 
     name: Literal["i", "j", "h", "n", "b"]
 
@@ -66,7 +80,7 @@ class Lookup(Expr):
 
 @dataclass(frozen=True)
 class Element(Expr):
-    """`name[a, b, …]`, for any other input. Its indices `b` and `h` are bare as well as a `Slot`."""
+    """`name[a, b, …]`: any other read of an input. `compiler/inputs.py` explains its bare indices."""
 
     name: str
     indices: tuple[Expr, ...]
@@ -74,7 +88,7 @@ class Element(Expr):
 
 @dataclass(frozen=True)
 class Slot(Expr):
-    """A bare `i` or `j` as an index: the token's place on the length axis, which is not its position."""
+    """A bare `i` or `j` as an index. It is the token's column, not its position: see `batch/tokens.py`."""
 
     axis: Axis
 
@@ -103,17 +117,21 @@ class Decimal(Expr):
 
 @dataclass(frozen=True)
 class Product(Expr):
-    """`qk`."""
+    """`qk`: the scaled product of the query and the key, after any softcap and ALiBi."""
 
 
 @dataclass(frozen=True)
 class Function(Expr):
+    """A real function, which only a score may hold."""
+
     name: Literal["exp", "log", "sqrt", "tanh", "sigmoid"]
     operand: Expr
 
 
 @dataclass(frozen=True)
 class Arith(Expr):
+    """`left op right`, or `op(left, right)` for `min` and `max`."""
+
     op: ArithOp
     left: Expr
     right: Expr
@@ -121,6 +139,8 @@ class Arith(Expr):
 
 @dataclass(frozen=True)
 class Abs(Expr):
+    """`abs(operand)`."""
+
     operand: Expr
 
 
@@ -136,11 +156,15 @@ class Select(Expr):
 
 @dataclass(frozen=True)
 class Truth(Condition):
+    """`true` or `false`: all pairs or none."""
+
     value: bool
 
 
 @dataclass(frozen=True)
 class Compare(Condition):
+    """`left op right`."""
+
     op: CompareOp
     left: Expr
     right: Expr
@@ -148,22 +172,28 @@ class Compare(Condition):
 
 @dataclass(frozen=True)
 class And(Condition):
+    """Holds where all terms do. It stops at the first false one, and with no terms it is true."""
+
     terms: tuple[Condition, ...]
 
 
 @dataclass(frozen=True)
 class Or(Condition):
+    """Holds where any term does. It stops at the first true one, and with no terms it is false."""
+
     terms: tuple[Condition, ...]
 
 
 @dataclass(frozen=True)
 class Not(Condition):
+    """Holds where the term does not."""
+
     term: Condition
 
 
 @dataclass(frozen=True)
 class Links(Condition):
-    """`j // block` is in row `i // query_block` of an input table. Sizes may use `h` and `n` only."""
+    """Holds if `j // block` is listed in row `i // query_block` of an input table. Sizes read no token."""
 
     table: str
     block: Expr
@@ -173,7 +203,10 @@ class Links(Condition):
 
 @dataclass(frozen=True)
 class Top(Links):
-    """Links by slot, whose table the call makes from q and k. It is named by the text of this node."""
+    """Links by slot to the `count` best blocks. The call makes their table from q and k.
+
+    No input has that table, so `table` is this node's own text, such as "top(2, block=64)".
+    """
 
     count: Expr = Const(0)  # it and `block` may use `h` only
 
@@ -190,7 +223,7 @@ class Random(Condition):
 
 @dataclass(frozen=True)
 class Ahead(Condition):
-    """`j > i` and the term. Only the pattern itself, or a term of its outermost `Or`."""
+    """Holds where `j > i` and the term does. It is the whole pattern, or a term of its outermost `Or`."""
 
     term: Condition
 
@@ -225,6 +258,7 @@ def restore_node(name: str, values: dict[str, Any]) -> Node:
 
 
 def children(node: Node) -> Iterator[Node]:
+    """Yields the nodes directly under this one, in the order of its fields."""
     for value in vars(node).values():
         if isinstance(value, Node):
             yield value
@@ -233,7 +267,7 @@ def children(node: Node) -> Iterator[Node]:
 
 
 def walk(node: Node) -> Iterator[Node]:
-    """The node and everything under it, parents first."""
+    """Yields the node and everything under it, parents first."""
     stack = [node]
     while stack:
         node = stack.pop()
@@ -242,6 +276,7 @@ def walk(node: Node) -> Iterator[Node]:
 
 
 def map_children(node: AnyNode, change: Callable[[Any], Node]) -> AnyNode:
+    """Returns the node with `change(child)` in the place of each child."""
     changed: dict[str, Any] = {}
     for field in fields(node):
         value = getattr(node, field.name)
@@ -253,20 +288,21 @@ def map_children(node: AnyNode, change: Callable[[Any], Node]) -> AnyNode:
 
 
 def substitute(node: AnyNode, old: Node, new: Any) -> AnyNode:
+    """Returns the tree with `new` for each `old`. If it is to be printed, use `rewriting.rewrite`."""
     return new if node == old else map_children(node, lambda child: substitute(child, old, new))
 
 
 def axes(node: Node) -> frozenset[str]:
-    """Which of "i" and "j" the node's value depends on."""
-    found: set[str] = set()
+    """Returns which of "i" and "j" the node's value depends on: whether it reads the query, and the key."""
+    sides: set[str] = set()
     for part in walk(node):
         if isinstance(part, Var) and part.name in "ij":
-            found.add(part.name)
+            sides.add(part.name)
         elif isinstance(part, Lookup | Slot):
-            found.add(part.axis)
+            sides.add(part.axis)
         elif isinstance(part, Links | Random | Ahead):
             return frozenset("ij")
-    return frozenset(found)
+    return frozenset(sides)
 
 
 def has_reals(node: Node, floating: Container[str]) -> bool:
@@ -284,31 +320,37 @@ def has_reals(node: Node, floating: Container[str]) -> bool:
 
 
 def as_element(lookup: Lookup) -> Element:
-    """`x[i]` written out, as `x[b, i]`."""
+    """Returns `x[i]` written out, as `x[b, i]`."""
     return Element(lookup.name, (ROW, Slot(lookup.axis)))
 
 
 def bare_name(index: Expr) -> str:
-    """Which of "b", "h", "i" and "j" a bare index is; "" for any other."""
-    return index.axis if isinstance(index, Slot) else "b" if index == ROW else "h" if index == HEAD else ""
+    """Returns which of "b", "h", "i" and "j" a bare index is, and "" for any other index."""
+    match index:
+        case Slot(name) | Var("b" | "h" as name):
+            return name
+    return ""
 
 
 def negate(term: Condition) -> Condition:
+    """Returns `not term`, without a double negation or a negated constant."""
     if isinstance(term, Truth):
         return Truth(not term.value)
     return term.term if isinstance(term, Not) else Not(term)
 
 
 def all_of(*terms: Condition) -> Condition:
+    """Returns the `And` of the terms, simplified as `_connect` says."""
     return _connect(And, TRUE, terms)
 
 
 def any_of(*terms: Condition) -> Condition:
+    """Returns the `Or` of the terms, simplified as `_connect` says."""
     return _connect(Or, FALSE, terms)
 
 
 def _connect(kind: type[And] | type[Or], neutral: Truth, terms: tuple[Condition, ...]) -> Condition:
-    """Flatten, and drop what a constant or a repeat settles. A dropped term no longer raises."""
+    """Joins terms flat, and drops what a constant or a repeat settles. A dropped term no longer raises."""
     flat = dict.fromkeys(
         part for term in terms for part in (term.terms if isinstance(term, kind) else (term,))
     )

@@ -1,4 +1,8 @@
-"""Predicates and scores as text that parses to the same."""
+"""Prints predicates, scores and lists of layers as text that parses to the same.
+
+That is more than a convenience: a layer travels as its text into the torch op and into pickles. A condition
+has two spellings: as a pattern, `local(8) | where(j < 4)`, and inside `where`, `i - j < 8 or j < 4`.
+"""
 
 from __future__ import annotations
 
@@ -9,43 +13,6 @@ from itertools import groupby
 from attnspec.compiler import ir
 
 _LONGEST_INNER_PERIOD = 64  # a search for every period at every layer would be quadratic
-
-
-def shortest_period(items: Sequence[str]) -> int:
-    """The least p with items[k] == items[k + p] throughout, from the Knuth-Morris-Pratt borders."""
-    borders = [0]
-    for item in items[1:]:
-        border = borders[-1]
-        while border and items[border] != item:
-            border = borders[border - 1]
-        borders.append(border + (items[border] == item))
-    return len(items) - borders[-1]
-
-
-def fold_repeats(statements: Sequence[str]) -> Iterator[str]:
-    start = 0
-    while start < len(statements):
-        period, count = _longest_repeat(statements, start)
-        unit = statements[start]
-        if period > 1:
-            unit = f"({'; '.join(fold_repeats(statements[start : start + period]))})"
-        yield unit if count == 1 else f"{unit} x{count}"
-        start += period * count
-
-
-def _longest_repeat(items: Sequence[str], start: int) -> tuple[int, int]:
-    """The period and the count of the repeat at `start` that covers the most items."""
-    periods = list(range(1, min(_LONGEST_INNER_PERIOD, (len(items) - start) // 2) + 1))
-    if start == 0:
-        periods.append(shortest_period(items))
-    best_period, best_count = 1, 1
-    for period in periods:
-        unit, count = items[start : start + period], 1
-        while items[start + count * period : start + (count + 1) * period] == unit:
-            count += 1
-        if count > 1 and period * count > best_period * best_count:
-            best_period, best_count = period, count
-    return best_period, best_count
 
 
 class _Binding(IntEnum):
@@ -64,27 +31,31 @@ class _Binding(IntEnum):
 
 
 def pattern_text(pattern: ir.Condition) -> str:
-    """A condition as a pattern: `where(h < 4) & strided(64)`."""
+    """Returns a condition as a pattern: `where(h < 4) & strided(64)`."""
     return _pattern(pattern, _Binding.OR)
 
 
 def layer_text(pattern: ir.Condition) -> str:
-    """As `pattern_text`, where no operator follows. A choice by head is written `a if h < 2 else b`."""
+    """Returns `pattern_text` for a whole layer, where a choice by head is written `a if h < 2 else b`."""
     match pattern:
-        case ir.Or([ir.And([test, _, *_] as then), ir.And([ir.Not(other), _, *_] as otherwise)]) if (
-            test == other and _fits_in_where(test) and not ir.axes(test) and not _fits_in_where(pattern)
-        ):
-            chosen, rest = (ir.And(x[1:]) if len(x) > 2 else x[1] for x in (tuple(then), tuple(otherwise)))
-            return f"{pattern_text(chosen)} if {_expression(test, _Binding.OR)} else {layer_text(rest)}"
+        # The parser made `test & a | ~test & b` of it.
+        case ir.Or([ir.And([test, *then]), ir.And([ir.Not(other), *otherwise])]) if then and otherwise:
+            is_by_head = test == other and _fits_in_where(test) and not ir.axes(test)
+            if is_by_head and not _fits_in_where(pattern):
+                chosen, rest = (
+                    ir.And(tuple(terms)) if terms[1:] else terms[0] for terms in (then, otherwise)
+                )
+                return f"{pattern_text(chosen)} if {_expression(test, _Binding.OR)} else {layer_text(rest)}"
     return pattern_text(pattern)
 
 
 def expression_text(node: ir.Node) -> str:
-    """A number or a condition as it would stand inside `where`: `h < 4 and (i - j) % 64 == 0`."""
+    """Returns a number or a condition as it would stand inside `where`: `h < 4 and (i - j) % 64 == 0`."""
     return _expression(node, _Binding.CONDITIONAL)
 
 
 def _fits_in_where(node: ir.Condition) -> bool:
+    """Returns whether the condition holds no call of a pattern, such as `local(8)`."""
     if isinstance(node, ir.And | ir.Or):
         return all(map(_fits_in_where, node.terms))
     if isinstance(node, ir.Not):
@@ -93,6 +64,7 @@ def _fits_in_where(node: ir.Condition) -> bool:
 
 
 def _pattern(node: ir.Condition, context: _Binding) -> str:
+    """Returns the node as a pattern, in parentheses if it binds less tightly than its `context`."""
     if _fits_in_where(node):
         return f"where({expression_text(node)})"
     if isinstance(node, ir.Not):
@@ -101,18 +73,23 @@ def _pattern(node: ir.Condition, context: _Binding) -> str:
         return expression_text(node)
     symbol, binding = (" & ", _Binding.AND) if isinstance(node, ir.And) else (" | ", _Binding.OR)
     parts = []
-    for plain, terms in groupby(node.terms, _fits_in_where):
-        for term in [type(node)(tuple(terms))] if plain else terms:
-            parts.append(_pattern(term, binding))
+    for is_plain, terms in groupby(node.terms, _fits_in_where):
+        if is_plain:  # neighbours share one `where`
+            parts.append(_pattern(type(node)(tuple(terms)), binding))
+        else:
+            for term in terms:
+                parts.append(_pattern(term, binding))
     return symbol.join(parts) if binding >= context else f"({symbol.join(parts)})"
 
 
 def _expression(node: ir.Node, context: int) -> str:
+    """Returns the node's text, in parentheses if it binds less tightly than its `context`."""
     text, binding = _bare_expression(node)
     return text if binding >= context else f"({text})"
 
 
 def _bare_expression(node: ir.Node) -> tuple[str, int]:
+    """Returns the node's text without outer parentheses, and how tightly it binds."""
     match node:
         case ir.Const(value) | ir.Decimal(value):
             return str(value), _Binding.SIGN if str(value)[0] == "-" else _Binding.ATOM
@@ -146,6 +123,7 @@ def _bare_expression(node: ir.Node) -> tuple[str, int]:
 
 
 def _atom(node: ir.Node) -> str:
+    """Returns the text of a node that never needs parentheses."""
     match node:
         case ir.Var(name) | ir.Slot(name):
             return name
@@ -186,8 +164,53 @@ def _atom(node: ir.Node) -> str:
 
 
 def top_text(count: ir.Expr, block: ir.Expr) -> str:
+    """Returns the text of a `top`, which is also the name of its table."""
     return f"top({expression_text(count)}{_keyword('block', block, ir.Const(1))})"
 
 
 def _keyword(name: str, value: ir.Expr, default: ir.Expr) -> str:
+    """Returns ", name=value", or nothing if the value is the default."""
     return "" if value == default else f", {name}={expression_text(value)}"
+
+
+def shortest_period(items: Sequence[str]) -> int:
+    """Returns the least p with items[k] == items[k + p] throughout, from the Knuth-Morris-Pratt borders."""
+    borders = [0]
+    for item in items[1:]:
+        border = borders[-1]
+        while border and items[border] != item:
+            border = borders[border - 1]
+        borders.append(border + (items[border] == item))
+    return len(items) - borders[-1]
+
+
+def fold_repeats(statements: Sequence[str]) -> Iterator[str]:
+    """Yields the statements in a short form, with repeats folded.
+
+    >>> list(fold_repeats(["a", "a", "b", "a", "a", "b", "c"]))
+    ['(a x2; b) x2', 'c']
+    """
+    start = 0
+    while start < len(statements):
+        period, count = _longest_repeat(statements, start)
+        unit = statements[start]
+        if period > 1:
+            unit = f"({'; '.join(fold_repeats(statements[start : start + period]))})"
+        yield unit if count == 1 else f"{unit} x{count}"
+        start += period * count
+
+
+def _longest_repeat(items: Sequence[str], start: int) -> tuple[int, int]:
+    """Returns the period and the count of the repeat at `start` that covers the most items."""
+    periods = list(range(1, min(_LONGEST_INNER_PERIOD, (len(items) - start) // 2) + 1))
+    if start == 0:
+        periods.append(shortest_period(items))
+    best_period, best_count = 1, 1
+    for period in periods:
+        unit = items[start : start + period]
+        count = 1
+        while items[start + count * period : start + (count + 1) * period] == unit:
+            count += 1
+        if count > 1 and period * count > best_period * best_count:
+            best_period, best_count = period, count
+    return best_period, best_count

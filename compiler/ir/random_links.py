@@ -1,4 +1,8 @@
-"""The links that `random` draws. Trained models depend on every bit of this; docs/random.md states it."""
+"""Draws the links of `random`: for each row of queries, a few distinct blocks of keys.
+
+They come from a hash of the seed, the layer, the head and the row, so every backend draws the same ones and
+nothing is stored. Trained models depend on every bit of this; docs/random.md states it.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ def draw(
     blocks: NDArray[np.int64],
     count: ArrayLike,
 ) -> NDArray[np.int64]:
-    """For each row, min(count, blocks) distinct blocks out of `blocks`: (links, rows), padded with -1."""
+    """Returns min(count, blocks) distinct numbers below `blocks` for each row: (links, rows), -1 for none."""
     count = np.minimum(count, blocks)
     links = int(count.max(initial=0))
     check_count(links)
@@ -29,7 +33,8 @@ def draw(
     for word in (seed, layer, head, row):
         state = _absorb(state, word)
     chosen = np.empty((links, len(row)), np.int64)
-    for step in range(links):  # Floyd's sampling
+    # Floyd's sampling: pick from 0 to `top`, which rises by one a step, and take `top` in place of a repeat.
+    for step in range(links):
         top = blocks - count + step
         pick = (_absorb(state, step) % (top + 1).astype(np.uint64)).astype(np.int64)
         taken = (chosen[:step] == pick).any(axis=0)
@@ -38,7 +43,7 @@ def draw(
 
 
 def seed_from_head(seed: NDArray[np.int64], layer: int, first_head: int) -> NDArray[np.int64]:
-    """The seeds under which head `h` draws what head `first_head + h` draws under the given ones.
+    """Returns the seeds under which head `h` draws what head `first_head + h` draws under the given ones.
 
     A head's number is added to the hash of the seed and the layer, in steps of `_GAMMA`. So this adds
     `first_head` steps to that hash and runs it backwards, and no kernel needs to know of a first head.
@@ -52,12 +57,13 @@ def seed_from_head(seed: NDArray[np.int64], layer: int, first_head: int) -> NDAr
 
 
 def check_count(links: int) -> None:
+    """Raises PatternError if that is too many links for a row."""
     if links > MAX_LINKS:
         raise PatternError(f"random would draw {links:,} links a row; the limit is {MAX_LINKS:,}")
 
 
 def _absorb(state: NDArray[np.uint64], word: ArrayLike) -> NDArray[np.uint64]:
-    """SplitMix64's output number `word`, counting from 0, for the seed `state`."""
+    """Returns SplitMix64's output number `word`, counting from 0, for the seed `state`."""
     x = state + (np.atleast_1d(np.asarray(word, np.int64)).astype(np.uint64) + np.uint64(1)) * _GAMMA
     x = (x ^ (x >> np.uint64(30))) * _MULTIPLIERS[0]
     x = (x ^ (x >> np.uint64(27))) * _MULTIPLIERS[1]
@@ -65,16 +71,17 @@ def _absorb(state: NDArray[np.uint64], word: ArrayLike) -> NDArray[np.uint64]:
 
 
 def _unmix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The sum `state + (word + 1) * _GAMMA` from which `_absorb` made `x`. Its steps can be undone."""
+    """Returns the sum `state + (word + 1) * _GAMMA` from which `_absorb` made `x`, by undoing its steps."""
     x = _undo_shift(x, 31) * _inverse(_MULTIPLIERS[1])
     x = _undo_shift(x, 27) * _inverse(_MULTIPLIERS[0])
     return _undo_shift(x, 30)
 
 
 def _undo_shift(x: NDArray[np.uint64], bits: int) -> NDArray[np.uint64]:
-    """The inverse of `x ^ (x >> bits)`, for 22 bits or more."""
+    """Returns the inverse of `x ^ (x >> bits)`, for 22 bits or more."""
     return x ^ (x >> np.uint64(bits)) ^ (x >> np.uint64(2 * bits))
 
 
 def _inverse(odd: np.uint64) -> np.uint64:
+    """Returns the number whose product with this one is 1, modulo 2**64."""
     return np.uint64(pow(int(odd), -1, 2**64))

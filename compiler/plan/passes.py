@@ -1,4 +1,25 @@
-"""Plans: what the planner makes, and what kernels and analyses read."""
+"""Plans: what the planner makes, and what kernels and analyses read.
+
+A **plan** holds the pairs that a layer sees on one batch, as a few passes. A **pass** is an order of queries,
+an order of keys, and a few intervals of that key order for each query. `strided(2)` on 5 tokens is one pass,
+with the even tokens before the odd ones:
+
+    place        0  1  2  3  4
+    queries      0  2  4  1  3        and the keys likewise
+    lo           0  0  0  3  3
+    hi           1  2  3  4  5        so query 4, at place 2, sees keys[0:3]: 0, 2 and 4
+
+>>> from attnspec import parse
+>>> from attnspec.compiler.batch import read_batch
+>>> from attnspec.compiler.planner import build_plan
+>>> layer = parse("strided(2)")[0]
+>>> (only,) = build_plan(layer, read_batch(layer, 5)).passes
+>>> only.keys.tolist(), only.lo.tolist(), only.hi.tolist()
+([0, 2, 4, 1, 3], [[0, 0, 0, 3, 3]], [[1, 2, 3, 4, 5]])
+
+A **place** is an index into one of those orders. Where intervals are not enough, a pass has a mask too:
+`Bands` or a `BitMask`. Keys that come with the call, as links, get a `LinkedPass`.
+"""
 
 from __future__ import annotations
 
@@ -16,68 +37,46 @@ from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.plan.bands import Bands, Piece
 from attnspec.compiler.plan.intervals import Indices, Intervals, index_chunks, spread_ranges
 
-
-class Draws(NamedTuple):
-    """The arguments of `random_links.draw`, for each query. The row is `position // query_block`."""
-
-    layer: int
-    seed: Ints
-    blocks: Ints
-    links: Ints  # at most `blocks`
-
-
-@dataclass(frozen=True, eq=False)
-class LinkedPass:
-    """Each query has a row of links, from a table or drawn. Link `x` stands for the keys of its document
-    with `position // block == x`. The query sees such a key, once, unless:
-
-    - it is in none of the query's intervals, which are as in a `Pass`, but may all be empty;
-    - or a pass of `outside` has the pair;
-    - or a pass of `earlier` has it, leaving aside that one's own `earlier`.
-
-    Queries and keys are all those of the batch, in its order.
-    """
-
-    heads: tuple[int, ...]  # ascending; the passes of `outside` and `earlier` cover them all
-    source: ir.Links | Draws
-    block: int
-    query_block: int
-    lo: Indices  # (intervals, queries), C order
-    hi: Indices
-    outside: tuple[Pass, ...]
-    earlier: tuple[LinkedPass, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return self.lo.nbytes + self.hi.nbytes
-
-
 _BYTES_AT_ONCE = 2**18
 _PAIRS_AT_ONCE = 2**21
+
+
+def byte_range(lo: Ints | Indices, hi: Ints | Indices) -> tuple[Ints, Ints]:
+    """Returns the bytes of a bit mask that hold the keys from `lo` up to `hi`: the first, and the end."""
+    return lo.astype(np.int64) >> 3, (hi.astype(np.int64) + 7) >> 3
 
 
 @stored.storable
 @dataclass(frozen=True, eq=False)
 class BitMask:
-    """Query `r` sees key `c` of its interval if bit `offset[r] + c` is set; a byte's low bit is first."""
+    """A bit for each pair within a pass's intervals: the last resort, for a pattern with no structure.
+
+    Query `r` sees key `c` of its interval if bit `offset[r] + c` is set. A byte's low bit is first.
+    """
 
     offset: Ints
     bits: NDArray[np.uint8]
 
     def test(self, query: Any, key: Any) -> Bools:
-        """In numpy or in torch. For pairs outside the query's interval the result means nothing."""
+        """Returns each pair's bit, in numpy or torch. Outside the query's interval it means nothing."""
         at = (self.offset[query] + key).clip(0, 8 * len(self.bits) - 1)
         return (self.bits[at >> 3] >> (at & 7)) & 1 != 0
 
     def pairs(self, query: Ints, lo: Ints, hi: Ints) -> Iterator[tuple[Ints, Ints]]:
-        """The set bits of these queries, whose intervals are `lo` and `hi`, as chunks of (query, key)."""
-        first, last = lo >> 3, (hi + 7) >> 3
+        """Yields the set bits of these queries, whose intervals are `lo` and `hi`, as (query, key) arrays."""
+        first, last = byte_range(lo, hi)
         for chunk in index_chunks(last - first, _BYTES_AT_ONCE):
             index, byte = spread_ranges(first[chunk], last[chunk])
             owner = query[chunk][index]
             bits = np.unpackbits(self.bits[(self.offset[owner] >> 3) + byte], bitorder="little")
-            if len(seen := np.flatnonzero(bits.view(bool))):
+            seen = np.flatnonzero(bits.view(bool))
+            if len(seen):
                 yield owner[seen >> 3], 8 * byte[seen >> 3] + (seen & 7)
+
+    @staticmethod
+    def packed(first: Ints, last: Ints, bits: NDArray[np.uint8]) -> BitMask:
+        """Returns the mask whose `bits` hold each query's bytes from `first` up to `last`, end to end."""
+        return BitMask(8 * (np.cumsum(last - first) - last), bits)
 
     @property
     def nbytes(self) -> int:
@@ -104,18 +103,20 @@ class Pass:
     order: str = "position"  # how the tokens were picked and sorted, for people
 
     def visible(self, query: Any, key: Any) -> Bools:
-        """Whether each query sees each key. Both are places in this pass's orders, and they broadcast."""
+        """Returns whether each query sees each key. Both are places, and they broadcast."""
         seen = Intervals(self.lo, self.hi).contains(query, key)
         return seen if self.mask is None else seen & self.mask.test(query, key)
 
     def places(self, batch: Batch) -> tuple[Indices, Indices]:
-        """For each of the batch's queries, and each of its keys, the place in this pass's order, or -1."""
-        queries, keys = (np.full(len(side), -1, np.int32) for side in (batch.queries, batch.keys))
-        queries[self.queries], keys[self.keys] = np.arange(len(self.queries)), np.arange(len(self.keys))
+        """Returns the place in this pass of each of the batch's queries, and of each key; -1 for none."""
+        queries = np.full(len(batch.queries), -1, np.int32)
+        queries[self.queries] = np.arange(len(self.queries))
+        keys = np.full(len(batch.keys), -1, np.int32)
+        keys[self.keys] = np.arange(len(self.keys))
         return queries, keys
 
     def exact_intervals(self, queries: Ints) -> Iterator[tuple[Ints, Ints, Ints]]:
-        """Just what those queries see, mask or no mask, as chunks of (query, lo, hi). None is empty.
+        """Yields just what those queries see, mask or no mask, as arrays (query, lo, hi). None is empty.
 
         With a mask the work follows the pairs. `without_bands` avoids that for bands.
         """
@@ -131,7 +132,7 @@ class Pass:
             yield np.broadcast_to(queries, lo.shape)[used], lo[used], hi[used]
 
     def without_bands(self, queries: Ints | None = None) -> Iterator[Pass]:
-        """The same pairs, each once, in passes with no bands: a few for each bit of a band's width.
+        """Yields the same pairs, each once, in passes with no bands: a few for each bit of a band's width.
 
         They would make poor tiles, but they let an analysis read intervals alone. With `queries`, which
         are ascending places in this pass's order, the pairs of the other queries may be left out.
@@ -144,6 +145,7 @@ class Pass:
             yield replace(self, queries=self.queries[query], keys=self.keys[keys], lo=lo, hi=hi, mask=None)
 
     def keys_per_query(self) -> Ints:
+        """Returns how many keys each query sees."""
         if self.mask is None:
             return (self.hi - self.lo).sum(axis=0, dtype=np.int64)
         if isinstance(self.mask, Bands):
@@ -157,23 +159,70 @@ class Pass:
 
     @cached_property
     def pairs(self) -> int:
-        """Pairs on each of its heads."""
+        """The number of pairs on each of its heads."""
         return int(self.keys_per_query().sum())
 
     @property
     def masked_pairs(self) -> int:
-        """Pairs that a bit mask covers."""
+        """The number of pairs that its bit mask covers, set or not; 0 without one."""
         return int((self.hi - self.lo).sum(dtype=np.int64)) if isinstance(self.mask, BitMask) else 0
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            each.nbytes for each in (self.queries, self.keys, self.lo, self.hi, self.mask) if each is not None
-        )
+        arrays = self.queries, self.keys, self.lo, self.hi
+        return sum(array.nbytes for array in arrays) + (self.mask.nbytes if self.mask else 0)
 
     def _pieces(self, bands: Bands, queries: Ints | None = None) -> Iterator[Piece]:
         queries = np.arange(len(self.queries)) if queries is None else queries
         return bands.pieces(queries, self.lo[0, queries], self.hi[0, queries])
+
+
+class Draws(NamedTuple):
+    """The arguments of `random_links.draw`, for each query. The row is `position // query_block`."""
+
+    layer: int
+    seed: Ints
+    blocks: Ints
+    links: Ints  # at most `blocks`
+
+
+@dataclass(frozen=True, eq=False)
+class LinkedPass:
+    """A pass whose keys come with the call, from `links`, `random` or `top`. It holds no link itself.
+
+    Each query has a row of links, from a table or drawn. Link `x` stands for the keys of its document with
+    `position // block == x`. The query sees such a key, once, unless:
+
+    - it is in none of the query's intervals, which are as in a `Pass`, but may all be empty;
+    - or a pass of `outside` has the pair;
+    - or a pass of `earlier` has it, leaving aside that one's own `earlier`.
+
+    So no pair counts twice, and a new table needs no new plan. Queries and keys are all the batch's.
+
+    Under `local(2) | links(t, block=2)`, query 6 has keys 5 and 6 from the window's pass, which leaves it
+    keys 0 to 4 here. If its row of `t` is [0, 2], it is linked to keys 0, 1, 4 and 5, and sees 0, 1 and 4.
+
+    >>> from attnspec import parse
+    >>> from attnspec.compiler.batch import read_batch
+    >>> from attnspec.compiler.planner.build import run_time_plan
+    >>> layer = parse("input t; local(2) | links(t, block=2)")[0]
+    >>> (linked,) = run_time_plan(layer, read_batch(layer, 7, for_kernels=True)).linked
+    >>> [(int(lo), int(hi)) for lo, hi in zip(linked.lo[:, 6], linked.hi[:, 6]) if lo < hi]
+    [(0, 5)]
+    """
+
+    heads: tuple[int, ...]  # ascending; the passes of `outside` and `earlier` cover them all
+    source: ir.Links | Draws
+    block: int
+    query_block: int
+    lo: Indices  # (intervals, queries), C order
+    hi: Indices
+    outside: tuple[Pass, ...]  # those that could not simply be cut out of the intervals
+    earlier: tuple[LinkedPass, ...]  # of the terms before this one
+
+    @property
+    def nbytes(self) -> int:
+        return self.lo.nbytes + self.hi.nbytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,14 +232,16 @@ class Plan:
     batch: Batch
     passes: tuple[Pass, ...]
     linked: tuple[LinkedPass, ...] = ()  # only in a plan for kernels
-    may_raise: bool = False  # whether the predicate does on this batch depends on a call's links
+    may_raise: bool = False  # if so, each call's links decide whether the predicate raises
 
     @property
     def pairs(self) -> int:
-        """Pairs of `passes`, over all the heads that were planned."""
-        return sum(each.pairs * len(each.heads) for each in self.passes)
+        """The number of pairs in `passes`, over all the heads that were planned."""
+        return sum(part.pairs * len(part.heads) for part in self.passes)
 
     @property
     def nbytes(self) -> int:
-        outside = (each for linked in self.linked for each in linked.outside)
-        return sum(each.nbytes for each in {*self.passes, *outside}) + sum(x.nbytes for x in self.linked)
+        outside = (part for linked in self.linked for part in linked.outside)
+        return sum(part.nbytes for part in {*self.passes, *outside}) + sum(
+            part.nbytes for part in self.linked
+        )

@@ -1,8 +1,19 @@
-"""A pass as tiles, for kernels that hold a tile of one side and stream the other past it.
+"""Cuts a pass into tiles, for kernels that hold a tile of one side and stream the other past it.
 
-The held side is the queries, or the keys in the transpose. Tiles are listed as runs, so
-a tiling is about as large as its edges. A tile is visited once, however many intervals reach it. With bands,
-what a held tile sees in part is gathered into a list, so that its edge tiles are filled.
+A pass (`passes.py`) gives each query a few intervals of an order of keys; a **place** is an index into such
+an order. The **held** side is the queries, or the keys in the transpose, which dK and dV use. A pair of tiles
+is **full** if every pair in it is seen, so that it needs no mask, and else an **edge** if any is. Causal
+attention on 8 tokens in tiles of 2:
+
+                 keys 0-1   2-3   4-5   6-7
+    queries 0-1      edge
+            2-3      full  edge
+            4-5      full  full  edge
+            6-7      full  full  full  edge
+
+Neighbouring tiles of one kind are listed as a **run**, so a tiling is about as large as its edges. A tile is
+visited once, however many intervals reach it. With bands, what a held tile sees in part is gathered into a
+list, so that its edge tiles are filled. Intervals too scattered for tiles become `Lists` of pairs instead.
 """
 
 from __future__ import annotations
@@ -49,7 +60,7 @@ class Runs(NamedTuple):
         return Runs(tile, start, stop, np.zeros_like(tile), np.ones_like(tile))
 
     def visits(self, size: int) -> Ints:
-        """How many tiles of that size each run holds."""
+        """Returns how many tiles of that size each run holds."""
         return -((self.start - self.stop) // size)
 
 
@@ -62,16 +73,18 @@ class Chunks(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tiling:
+    """The tiles of a pass, and which of them meet."""
+
     held: Tiles
     streamed: Tiles
     full: Runs  # whole tiles of the streamed side, with every pair seen
     edge: Runs  # the rest of the tiles that hold a pair
-    chunks: Chunks | None = (
-        None  # if given, each held tile has one edge run, and it is a stretch of this list
-    )
+    # With bands, each held tile has one edge run, and it is a stretch of this list.
+    chunks: Chunks | None = None
 
     @property
     def visits(self) -> int:
+        """The number of pairs of tiles that a kernel multiplies."""
         return sum(int(runs.visits(self.streamed.size).sum()) for runs in (self.full, self.edge))
 
 
@@ -88,34 +101,36 @@ class Lists:
 def tile_pass(
     part: Pass, batch: Batch, held_size: int, streamed_size: int, transpose: bool = False
 ) -> Tiling:
-    """Tiles that cover the pass's pairs. None holds two documents, and no run two pieces."""
+    """Returns tiles that cover the pass's pairs. No tile holds two documents, and no run two pieces."""
     sides = (batch.queries, part.queries), (batch.keys, part.keys)
-    held_side, (streamed_tokens, streamed_order) = sides[::-1] if transpose else sides
+    (held_tokens, held_order), (streamed_tokens, streamed_order) = sides[::-1] if transpose else sides
     if isinstance(part.mask, Bands):
-        held = cut(held_size, held_side[0].document[held_side[1]])
-        return _tile_bands(
-            part, batch, held, cut(streamed_size, streamed_tokens.document[streamed_order]), transpose
-        )
-    held = _cut_evenly(held_size, *held_side)
+        held = cut(held_size, held_tokens.document[held_order])
+        streamed = cut(streamed_size, streamed_tokens.document[streamed_order])
+        return _tile_bands(part, batch, held, streamed, transpose)
+    held = _cut_evenly(held_size, held_tokens, held_order)
 
     def against(streamed: Tiles) -> _Cells:
         return _transposed(_cells(part, streamed, held), held) if transpose else _cells(part, held, streamed)
 
     streamed = _cut_evenly(streamed_size, streamed_tokens, streamed_order)
     cells = against(streamed)
-    if (streamed.piece[cells.start] != streamed.piece[cells.stop - 1]).any():
+    if (streamed.piece[cells.start] != streamed.piece[cells.stop - 1]).any():  # a run spans two pieces
         streamed = cut(streamed_size, streamed_tokens.document[streamed_order])
         cells = against(streamed)
 
-    # A short tile is an edge, and a run of its own unless it is the last of an edge run.
+    # A short tile is an edge, and a run of its own unless it is the last of an edge run. So of each run,
+    # the places from `lead` to `tail` are full, and those before and after are edges.
     start, second, stop = (streamed.bounds[at] for at in (cells.start, cells.start + 1, cells.stop))
     lead = np.where(second - start < streamed_size, second, start)
-    full, first, last = np.unravel_index(cells.kind - 1, _kinds(part))
-    tail = np.where(full, stop - (stop - lead) % streamed_size, lead)
+    is_full, first, last = np.unravel_index(cells.kind - 1, _kinds(part))
+    tail = np.where(is_full, stop - (stop - lead) % streamed_size, lead)
 
     def runs(starts: list[Ints], stops: list[Ints]) -> Runs:
-        start, stop = np.stack(starts, axis=1), np.stack(stops, axis=1)
-        cell, _ = kept = np.nonzero(start < stop)
+        start = np.stack(starts, axis=1)
+        stop = np.stack(stops, axis=1)
+        kept = np.nonzero(start < stop)
+        cell = kept[0]
         order = np.argsort(cells.tile[cell], kind="stable")
         columns = cells.tile[cell], start[kept], stop[kept], first[cell], (last - first + 1)[cell]
         return Runs(*(column[order] for column in columns))
@@ -124,12 +139,12 @@ def tile_pass(
 
 
 def cut(size: int, group: Ints) -> Tiles:
-    """Tiles that keep groups apart."""
+    """Returns tiles over an order whose tokens are in these groups, such as documents. None holds two."""
     return _tiles(size, group[1:] != group[:-1])
 
 
 def scattered(part: Pass) -> Bools:
-    """The intervals that would leave tiles all but empty: short, and mostly apart from the next query's."""
+    """Returns which intervals would leave tiles all but empty: short, and mostly apart from the next's."""
     lo, hi = part.lo, part.hi
     short = (lo < hi) & (hi - lo <= _SHORT) & (part.mask is None)
     apart = short[:, :-1] & ((lo[:, 1:] >= hi[:, :-1]) | (hi[:, 1:] <= lo[:, :-1]))
@@ -137,7 +152,7 @@ def scattered(part: Pass) -> Bools:
 
 
 def without(part: Pass, dropped: Bools) -> Pass | None:
-    """The pass less some intervals, with the rest moved up so that those of one kind line up.
+    """Returns the pass less some intervals, with the rest moved up so that those of one kind line up.
 
     Unlike a planned pass, it may have queries that see nothing.
     """
@@ -152,11 +167,12 @@ def without(part: Pass, dropped: Bools) -> Pass | None:
 
 
 def list_pairs(part: Pass, batch: Batch, chosen: Bools, transpose: bool = False) -> Lists:
-    """The pairs of the chosen intervals, one by one. The pass has no mask."""
+    """Returns the pairs of the chosen intervals, one by one. The pass has no mask."""
     query, interval = np.nonzero(chosen.T)
     lo = part.lo[interval, query]
     source, rank = spread(part.hi[interval, query] - lo)
-    held, streamed = part.queries[query[source]], part.keys[lo[source] + rank]
+    held = part.queries[query[source]]
+    streamed = part.keys[lo[source] + rank]
     if transpose:
         order = np.argsort(streamed, kind="stable")
         held, streamed = streamed[order], held[order]
@@ -169,6 +185,7 @@ def list_pairs(part: Pass, batch: Batch, chosen: Bools, transpose: bool = False)
 
 def _tile_bands(part: Pass, batch: Batch, held: Tiles, streamed: Tiles, transpose: bool) -> Tiling:
     full, chunks, size = box_search.search(part, batch, held.bounds[:-1], streamed.size, transpose)
+    # Each held tile's first and last chunk.
     first = np.flatnonzero(np.diff(chunks.tile, prepend=-1))
     last = np.flatnonzero(np.diff(chunks.tile, append=-1))
     edge = chunks.tile[first], first * size, last * size + chunks.stop[last] - chunks.start[last]
@@ -177,7 +194,7 @@ def _tile_bands(part: Pass, batch: Batch, held: Tiles, streamed: Tiles, transpos
 
 
 class _Cells(NamedTuple):
-    """Runs of one kind, in tile numbers."""
+    """Runs of one kind: tile `tile` meets the other side's tiles from `start` up to `stop`."""
 
     tile: Ints
     start: Ints
@@ -186,27 +203,33 @@ class _Cells(NamedTuple):
 
 
 def _kinds(part: Pass) -> tuple[int, int, int]:
-    """Whether a tile is full, by the first interval that reaches it, by the last."""
+    """Returns the shape of all kinds: full or not, by the first interval that reaches a run, by the last."""
     return 2, len(part.lo), len(part.lo)
 
 
 def _cut_evenly(size: int, tokens: Tokens, order: Indices) -> Tiles:
-    """Tiles that keep documents apart, and have evenly spaced slots if that takes few more of them."""
-    document, gaps = tokens.document[order], np.diff(tokens.slot[order])
+    """Returns tiles that keep documents apart, with evenly spaced slots if that takes few more of them.
+
+    A kernel then computes a tile's addresses, and need not gather them.
+    """
+    document = tokens.document[order]
     breaks = document[1:] != document[:-1]
     plain = _tiles(size, breaks)
-    step = max(1, int(np.partition(gaps, len(gaps) // 2)[len(gaps) // 2])) if len(gaps) else 1
+    gaps = np.diff(tokens.slot[order])
+    middle = len(gaps) // 2
+    step = max(1, int(np.partition(gaps, middle)[middle])) if len(gaps) else 1  # the median gap
     breaks |= gaps != step
     # A pattern's blocks start at round positions, even in an order that leaves out the first few tokens.
-    missing = tokens.position[order[np.append(True, breaks)]] % size if step == 1 else 0
-    for each in missing, 0:
-        if len(even := _tiles(size, breaks, step, each)) <= _EXTRA_TILES * len(plain):
+    past_round = tokens.position[order[np.append(True, breaks)]] % size if step == 1 else 0
+    for missing in past_round, 0:
+        even = _tiles(size, breaks, step, missing)
+        if len(even) <= _EXTRA_TILES * len(plain):
             return even
     return plain
 
 
 def _tiles(size: int, breaks: Bools, step: int = 0, missing: Ints | int = 0) -> Tiles:
-    """A piece ends at each break. Its first tile is short by `missing`."""
+    """Returns the tiles of an order in which a piece ends at each break. Its first is short by `missing`."""
     starts = np.append(0, np.flatnonzero(breaks) + 1)
     stops = np.append(starts[1:], len(breaks) + 1)
     piece, rank = spread(-((starts - missing - stops) // size))
@@ -215,6 +238,7 @@ def _tiles(size: int, breaks: Bools, step: int = 0, missing: Ints | int = 0) -> 
 
 
 def _cells(part: Pass, queries: Tiles, keys: Tiles) -> _Cells:
+    """Returns the runs of key tiles that each query tile meets, in time linear in the queries."""
     # A place becomes twice its tile, plus one unless it starts the tile. That rounds either way by a shift.
     halves = np.append(np.repeat(2 * np.arange(len(keys), dtype=np.int32) + 1, np.diff(keys.bounds)), 0)
     halves[keys.bounds] = 2 * np.arange(len(keys) + 1)
@@ -232,6 +256,7 @@ def _cells(part: Pass, queries: Tiles, keys: Tiles) -> _Cells:
     lo, hi = lo.ravel()[at], hi.ravel()[at]
     interval, query = np.divmod(at, len(part.queries))
 
+    # One number line holds a stretch of `width` key tiles for each interval and each query tile.
     width = len(keys) + 1
     line = (interval * len(queries) + np.searchsorted(queries.bounds, query, "right") - 1) * width
     first_whole = (lo + 1) >> 1
@@ -251,6 +276,7 @@ def _cells(part: Pass, queries: Tiles, keys: Tiles) -> _Cells:
     np.minimum.at(first, piece, interval[source])
     np.maximum.at(last, piece, interval[source])
     at = np.flatnonzero(last >= 0)
+    # A tile is full if all the queries of its query tile cover it.
     covered = np.bincount(piece, total[source] >> 32)[at] == np.diff(queries.bounds)[edges[at] // width]
     kind = 1 + np.ravel_multi_index((covered & (part.mask is None), first[at], last[at]), _kinds(part))
     start, stop, kind = _sum_ranges(edges[at], edges[at + 1], kind)
@@ -259,7 +285,10 @@ def _cells(part: Pass, queries: Tiles, keys: Tiles) -> _Cells:
 
 
 def _transposed(cells: _Cells, keys: Tiles) -> _Cells:
-    """A column's runs start and stop where one query tile's runs differ from those of the one before."""
+    """Returns the runs of query tiles that each key tile meets, from those of the other direction.
+
+    A key tile's runs start and stop where one query tile's runs differ from those of the one before.
+    """
     width = len(keys) + 1
     line = cells.tile * width
     start, stop, change = _sum_ranges(
@@ -276,7 +305,11 @@ def _transposed(cells: _Cells, keys: Tiles) -> _Cells:
 
 
 def _sum_ranges(start: Ints, stop: Ints, weight: Ints) -> tuple[Ints, Ints, Ints]:
-    """The sum of weighted ranges, as the longest ranges over which it has one value that is not zero."""
+    """Adds up weighted ranges. Returns the longest ranges over which the sum has one value that is not 0.
+
+    >>> [column.tolist() for column in _sum_ranges(np.array([0, 2]), np.array([4, 6]), np.array([1, 1]))]
+    [[0, 2, 4], [2, 4, 6], [1, 2, 1]]
+    """
     at = np.concatenate([start, stop])
     order = np.argsort(at, kind="stable")
     at, total = at[order], np.cumsum(np.concatenate([weight, -weight])[order])

@@ -1,10 +1,25 @@
-"""What each indivisible part of a predicate is on a given batch: a range, filter, class, band or link."""
+"""Finds what each indivisible condition of a predicate, an **atom**, is on a given batch.
+
+The predicate is in normal form (`simplify/normalize.py`), so a comparison reads `key side OP query side`.
+The values on the batch decide its kind, and not the way it was written:
+
+    Intervals      j <= i - 4            the key side only rises or only falls, so a search finds the keys
+    QueryFilter    x[i] != 0             it reads the query alone
+    KeyFilter      j % 128 >= 120        it reads the key alone
+    SameClass      j % 8 == i % 8        an equality, whose keys lie together once they are sorted
+    Band           x[j] <= x[i] + 3      the key side goes up and down
+    LinkAtom       links(t)              a few blocks of keys for each query
+    Opaque         i * j < 50000         none of these
+
+`branching.py` combines the atoms into passes. Links are read here only for analyses, and where kernels cannot
+follow them at run time.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
@@ -28,14 +43,20 @@ from attnspec.compiler.simplify.evaluate import on_tokens
 
 _MAX_FILTER_RUNS = 3  # a key filter with no more runs than this in any document counts as a range
 
+MAX_TOTAL_LINKS = 2**26  # over all the queries of one head
+
 
 @dataclass(frozen=True, eq=False)
 class QueryFilter:
+    """Holds on all the pairs of the queries that pass."""
+
     passes: Bools
 
 
 @dataclass(frozen=True, eq=False)
 class KeyFilter:
+    """Holds on all the pairs of the keys that pass."""
+
     passes: Bools
 
 
@@ -53,8 +74,8 @@ class Dimension:
     """A key side that goes up and down, such as a coordinate. Each key's value is held as its rank."""
 
     name: str
-    distinct: Ints
-    rank: Ints
+    distinct: Ints  # its values, ascending
+    rank: Ints  # for each key, an index into those
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +86,7 @@ class Band:
     ranks: Intervals
 
 
-class Linked:
+class LinkAtom:
     """`links` or `random`: intervals too, but they differ by head and from one query to the next."""
 
 
@@ -73,11 +94,11 @@ class Opaque:
     """No structure that the planner knows."""
 
 
-Atom = Intervals | QueryFilter | KeyFilter | SameClass | Band | Linked | Opaque
+Atom = Intervals | QueryFilter | KeyFilter | SameClass | Band | LinkAtom | Opaque
 
 
 def atoms_of(node: ir.Condition, known: Container[ir.Condition] = ()) -> Iterator[ir.Condition]:
-    """The parts of a normalised predicate, taking whatever is `known` or reads one side as a whole."""
+    """Yields the atoms of a normal form. A part that is `known`, or that reads one side only, is one atom."""
     if node in known:
         yield node
     elif isinstance(node, ir.Not):
@@ -90,6 +111,7 @@ def atoms_of(node: ir.Condition, known: Container[ir.Condition] = ()) -> Iterato
 
 
 def is_opaque(atom: ir.Condition) -> bool:
+    """Returns whether the atom reads both the query and the key, and could not be solved for the key."""
     if isinstance(atom, ir.Links | ir.Random) or len(ir.axes(atom)) < 2:
         return False
     return not isinstance(atom, ir.Compare) or "i" in ir.axes(atom.left) or "j" in ir.axes(atom.right)
@@ -101,18 +123,20 @@ class KeyIndex:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         queries, keys = batch.queries, batch.keys
+        # Each document's first key, and for each query all the keys of its document.
         self.starts = np.searchsorted(keys.document, np.arange(queries.document[-1] + 2))
         self.whole = Intervals.between(self.starts[queries.document], self.starts[queries.document + 1])
-        self._continues = keys.document[1:] == keys.document[:-1]
+        self._continues = keys.document[1:] == keys.document[:-1]  # the next key is of the same document
         self._dimensions: dict[ir.Expr, Dimension] = {}
         self._gapless = not ((np.diff(keys.position) != 1) & self._continues).any()
 
     def classify(self, node: ir.Condition) -> Atom:
+        """Returns what an atom is on this batch."""
         queries, keys, tables = self.batch.queries, self.batch.keys, self.batch.tables
         if is_opaque(node):
             return Opaque()
         if isinstance(node, ir.Links | ir.Random):
-            return Linked()
+            return LinkAtom()
         if "j" not in ir.axes(node):
             return self._query_filter(on_tokens(node, queries, tables).astype(bool))
         if "i" not in ir.axes(node):
@@ -121,22 +145,25 @@ class KeyIndex:
         return self._join(node.op, node.left, on_tokens(node.right, queries, tables))
 
     def narrowed(self, intervals: Intervals, condition: ir.Condition) -> Intervals:
-        """Cut to the ranges among the terms of a conjunction."""
+        """Returns the intervals cut to those terms of an `And` that are intervals too."""
         for term in condition.terms if isinstance(condition, ir.And) else ():
             node = term.term if isinstance(term, ir.Not) else term
-            if isinstance(node, ir.Compare) and isinstance(atom := self.classify(node), Intervals):
+            atom = self.classify(node) if isinstance(node, ir.Compare) else None
+            if isinstance(atom, Intervals):
                 intervals &= atom if node is term else atom.complement(self.whole)
         return intervals
 
-    def search(self, values: Ints, document: Ints, target: Any, side: Any = "left") -> Ints:
-        """`searchsorted` within each document, for keys' `values` that never fall within one."""
+    def search(
+        self, values: Ints, document: Ints, target: Ints, side: Literal["left", "right"] = "left"
+    ) -> Ints:
+        """Returns `searchsorted` within each document, for keys' `values` that never fall within one."""
         keys = self.batch.keys
-        if self._gapless and np.may_share_memory(values, keys.position):
+        if self._gapless and np.may_share_memory(values, keys.position):  # a subtraction will do
             start, end = self.starts[document], self.starts[document + 1]
             first = keys.position[np.minimum(start, len(keys) - 1)]
             ahead = np.minimum(np.maximum(target, -1), 2**62) - first + (side == "right")
             return start + np.minimum(np.maximum(ahead, 0), end - start)
-        if values.min() < -(2**30) or values.max() > 2**30:
+        if values.min() < -(2**30) or values.max() > 2**30:  # ranks fit beside the document in 64 bits
             ranks, values, _ = shared_ranks(np.ravel(target), values)
             target = ranks.reshape(np.shape(target))
         # One search serves all documents, once each is lifted above the one before.
@@ -144,21 +171,23 @@ class KeyIndex:
         return np.searchsorted((keys.document << 32) + values, (document << 32) + target, side)
 
     def _join(self, op: str, key_side: ir.Expr, query: Ints) -> Atom:
-        queries, key = self.batch.queries, on_tokens(key_side, self.batch.keys, self.batch.tables)
-        rising = not ((key[1:] < key[:-1]) & self._continues).any()
+        """Classifies `key_side op query`, given each query's value. `op` is "==", "<" or "<="."""
+        document = self.batch.queries.document
+        key = on_tokens(key_side, self.batch.keys, self.batch.tables)
+        keys_rise = not ((key[1:] < key[:-1]) & self._continues).any()
         if op == "==":
-            if not rising or ((query[1:] < query[:-1]) & (np.diff(queries.document) == 0)).any():
-                query, key, count = shared_ranks(query, key)
-                small = np.min_scalar_type(count)  # a predicate may have dozens of these atoms
-                return SameClass(query.astype(small), key.astype(small), count)
-            return Intervals.between(
-                *(self.search(key, queries.document, query, side) for side in ("left", "right"))
-            )
-        if rising:
-            end = self.search(key, queries.document, query, "left" if op == "<" else "right")
+            if keys_rise and not ((query[1:] < query[:-1]) & (np.diff(document) == 0)).any():
+                start = self.search(key, document, query, "left")
+                return Intervals.between(start, self.search(key, document, query, "right"))
+            query, key, count = shared_ranks(query, key)
+            small = np.min_scalar_type(count)  # a predicate may have dozens of these atoms
+            return SameClass(query.astype(small), key.astype(small), count)
+        if keys_rise:
+            end = self.search(key, document, query, "left" if op == "<" else "right")
             return Intervals.between(self.whole.lo, end)
-        if not ((key[1:] > key[:-1]) & self._continues).any():  # ~ reverses the order, and cannot overflow
-            start = self.search(~key, queries.document, ~query, "right" if op == "<" else "left")
+        keys_fall = not ((key[1:] > key[:-1]) & self._continues).any()
+        if keys_fall:  # ~ reverses the order, and cannot overflow
+            start = self.search(~key, document, ~query, "right" if op == "<" else "left")
             return Intervals.between(start, self.whole.hi)
         if key_side not in self._dimensions:
             ranked = np.unique(key, return_inverse=True)
@@ -173,6 +202,7 @@ class KeyIndex:
         return QueryFilter(passes) if passes.any() else Intervals(self.whole.lo, self.whole.lo)
 
     def _key_filter(self, passes: Bools) -> Atom:
+        """Returns the keys that pass as intervals if they are a few runs, as `j < 4` is, else as a filter."""
         joined = passes[1:] & passes[:-1] & self._continues
         lo = np.flatnonzero(passes & ~np.append(False, joined))
         hi = np.flatnonzero(passes & ~np.append(joined, False)) + 1
@@ -186,11 +216,8 @@ class KeyIndex:
         return Intervals.between(*ends)[self.batch.queries.document]
 
 
-MAX_TOTAL_LINKS = 2**26  # over all the queries of one head
-
-
 def variant(node: ir.Links | ir.Random, batch: Batch, head: int) -> int:
-    """Heads with the same number have the same links."""
+    """Returns a number that two heads share only if they have the same links."""
     if isinstance(node, ir.Random):
         return head
     if node.table not in batch.tables:
@@ -199,15 +226,18 @@ def variant(node: ir.Links | ir.Random, batch: Batch, head: int) -> int:
 
 
 def link_intervals(node: ir.Links | ir.Random, layer: Layer, index: KeyIndex, head: int) -> Intervals:
+    """Returns each query's linked keys on that head, with an interval for each link."""
     queries, tables = index.batch.queries, index.batch.tables
     if isinstance(node, ir.Links):
-        table, rows_of = head_links(node, index.batch, head), on_tokens(node.query_block, queries, tables)
-        row = table_rows(node, block_size(rows_of), table.shape[1], queries, CallQueries.of(index.batch))
+        table = head_links(node, index.batch, head)
+        query_block = block_size(node.query_block, queries, tables)
+        row = table_rows(node, query_block, table.shape[1], queries, CallQueries.of(index.batch))
     else:
-        row = queries.position // block_size(on_tokens(node.block, queries, tables))
+        row = queries.position // block_size(node.block, queries, tables)
+    # Neighbouring queries with the same row have the same links, so the first of them leads for all.
     opens_row = np.append(True, (np.diff(row) != 0) | (np.diff(queries.document) != 0))
-    leaders, row = queries[opens_row], row[opens_row]
-    size = block_size(on_tokens(node.block, leaders, tables))
+    leaders = queries[opens_row]
+    row = row[opens_row]
     if isinstance(node, ir.Links):
         _check_total(table.shape[2], len(queries))
         blocks = table[leaders.row if len(table) > 1 else 0, row].T
@@ -218,6 +248,7 @@ def link_intervals(node: ir.Links | ir.Random, layer: Layer, index: KeyIndex, he
     if not len(blocks):
         return Intervals(index.whole.lo, index.whole.lo)
     blocks = np.sort(np.clip(blocks, -1, MAX_TOKENS), axis=0)
+    size = block_size(node.block, leaders, tables)
     position = index.batch.keys.position
     lo, hi = (index.search(position, leaders.document, edge * size) for edge in (blocks, blocks + 1))
     lo[1:] = np.maximum(lo[1:], hi[:-1])  # a repeated block counts once
@@ -227,11 +258,11 @@ def link_intervals(node: ir.Links | ir.Random, layer: Layer, index: KeyIndex, he
 def draw_arguments(
     node: ir.Random, layer: Layer, queries: Tokens, tables: Mapping[str, Ints]
 ) -> tuple[Ints, Ints, Ints]:
-    """For each query: the seed, the blocks that it draws from, and how many of them it takes."""
-    seed, count, size = (on_tokens(x, queries, tables) for x in (node.seed, node.count, node.block))
-    available = (queries.position if layer.causal else queries.length - 1) // block_size(size) + 1
-    seed = random_links.seed_from_head(seed, layer.number, node.first_head)
-    return seed, available, np.clip(count, 0, available)
+    """Returns each query's seed, the number of blocks that it draws from, and how many of them it takes."""
+    seed = random_links.seed_from_head(on_tokens(node.seed, queries, tables), layer.number, node.first_head)
+    last_key = queries.position if layer.causal else queries.length - 1
+    available = last_key // block_size(node.block, queries, tables) + 1
+    return seed, available, np.clip(on_tokens(node.count, queries, tables), 0, available)
 
 
 def _check_total(links: int, queries: int) -> None:
@@ -242,6 +273,6 @@ def _check_total(links: int, queries: int) -> None:
         )
 
 
-def block_size(given: Ints) -> Ints:
-    """A size below 1 is a fault, which is reported if a pair reaches it."""
-    return np.clip(given, 1, MAX_TOKENS)
+def block_size(size: ir.Expr, queries: Tokens, tables: Mapping[str, Ints]) -> Ints:
+    """Returns a block's size for each query. One below 1 is clamped: it is reported as a fault."""
+    return np.clip(on_tokens(size, queries, tables), 1, MAX_TOKENS)

@@ -1,15 +1,20 @@
-"""Splits a normalised predicate into disjoint parts, each a selection of tokens with intervals.
+"""Splits a predicate in normal form into disjoint branches, each a selection of tokens with intervals.
 
-Ranges combine directly into intervals. For any other atom, with P1 and P0 the predicate where that atom is
-true and false: P = (P0 & P1) + (P1 & ~P0, given the atom) + (P0 & ~P1, given its opposite).
-Bands are taken a dimension at a time in the same way, which leaves disjoint boxes.
+`atoms.py` says what the predicate's atoms are. Those that are **ranges** (`Intervals`) combine directly. Any
+other atom needs the tokens filtered or sorted, which a pass can do in only one way. So with P1 and P0 the
+predicate where that atom is true and false, it is split into three:
+
+    P = (P0 & P1) + (P1 & ~P0, given the atom) + (P0 & ~P1, given its opposite)
+
+`local(4) | strided(8)` thus has two branches: the window in the tokens' own order, and the rest of the past
+given `j % 8 == i % 8`. Bands are taken a dimension at a time in the same way, which leaves disjoint boxes.
+Formulas are the ints of a `diagram.Diagram`. `passes.py` turns each branch into passes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import cache, reduce
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +27,7 @@ from attnspec.compiler.planner.atoms import (
     Dimension,
     KeyFilter,
     KeyIndex,
-    Linked,
+    LinkAtom,
     Opaque,
     QueryFilter,
     SameClass,
@@ -32,7 +37,7 @@ from attnspec.compiler.planner.diagram import ALWAYS, NEVER, Diagram, TooComplex
 from attnspec.compiler.planner.selection import Selection
 from attnspec.compiler.planner.windows import gather_distances, gather_offsets, gather_tables
 
-MAX_PARTS = 64
+MAX_PARTS = 64  # branches of one predicate
 _MAX_ATOMS = 200
 _MAX_DIMENSIONS = 6  # of a box, beside the position
 _MAX_TRIES = 3000  # branches and selections looked at, empty ones included
@@ -40,136 +45,147 @@ _MAX_TRIES = 3000  # branches and selections looked at, empty ones included
 Assumptions = dict[ir.Condition, bool]
 
 
-class Part(NamedTuple):
-    given: Assumptions  # the atoms' values on this part. Links are yet to be applied
+class Branch(NamedTuple):
+    """Some of a predicate's pairs: those of the selection that are within the intervals and the bands."""
+
+    assumed: Assumptions  # the atoms' values on this branch. Links are yet to be applied
     selection: Selection
     intervals: Intervals
     bands: tuple[Band, ...]  # each with one interval; if there are any, `intervals` is just one as well
     residue: ir.Condition  # what its pairs must still satisfy
 
 
-def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Part]]:
-    """Ways to split the predicate, best first. Each but the last may raise TooComplex midway.
+def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Branch]]:
+    """Yields ways to split the predicate, best first. Each but the last may raise TooComplex midway.
 
-    Parts are made on demand, so that a predicate past a limit is refused before most of them exist.
+    Each way leaves more to the residue than the one before. Branches are made on demand, so that a predicate
+    past a limit is refused before most of them exist.
     """
     classify = cache(index.classify)
 
-    def brancher(formula: ir.Condition, known: Mapping[ir.Condition, Atom]) -> Iterator[_Brancher]:
-        if len(nodes := dict.fromkeys(atoms_of(formula, known))) <= _MAX_ATOMS:
-            yield _Brancher({node: known[node] if node in known else classify(node) for node in nodes}, index)
+    def ways(
+        known: Mapping[ir.Condition, Atom], *split_unequal: bool, given_up: tuple[type, ...] = ()
+    ) -> Iterator[Iterator[Branch]]:
+        """`known` parts are taken as single atoms, and atoms of the kinds `given_up` as opaque."""
+        nodes = dict.fromkeys(atoms_of(predicate, known))
+        if len(nodes) > _MAX_ATOMS:
+            return
+        atoms = {node: known[node] if node in known else classify(node) for node in nodes}
+        opaque = {node: Opaque() for node, atom in atoms.items() if isinstance(atom, given_up)}
+        if opaque or not given_up:
+            for split in split_unequal:
+                yield _Brancher(atoms | opaque, index).branches(predicate, split)
 
     predicate, windows = gather_offsets(predicate, index)
     windows |= gather_tables(predicate, index, windows)
-    yield from (each.parts(predicate, split_unequal=True) for each in brancher(predicate, windows))
+    yield from ways(windows, True)
     plain = {node: atom for node, atom in windows.items() if isinstance(atom, Intervals)}
     if len(plain) < len(windows):  # a band for each row was too many: take the box around them
-        yield from (each.parts(predicate, split_unequal=True) for each in brancher(predicate, plain))
+        yield from ways(plain, True)
     predicate, distances = gather_distances(predicate, index)
     known = {**distances, **plain}
-    for split_unequal in (True, False) if known else (False,):
-        yield from (each.parts(predicate, split_unequal) for each in brancher(predicate, known))
-    for each in brancher(predicate, known):
-        for given_up in Band, Band | KeyFilter | QueryFilter | SameClass | Linked:
-            if any(isinstance(atom, given_up) for atom in each.atoms.values()):
-                atoms = {
-                    node: Opaque() if isinstance(atom, given_up) else atom
-                    for node, atom in each.atoms.items()
-                }
-                yield from (
-                    _Brancher(atoms, index).parts(predicate, split_unequal)
-                    for split_unequal in ((True, False) if given_up is Band else (False,))
-                )
-    yield iter([Part({}, Selection.of(index.batch), index.narrowed(index.whole, predicate), (), predicate)])
+    if known:
+        yield from ways(known, True)
+    yield from ways(known, False)
+    yield from ways(known, True, False, given_up=(Band,))
+    yield from ways(known, False, given_up=(Band, KeyFilter, QueryFilter, SameClass, LinkAtom))
+    yield iter([Branch({}, Selection.of(index.batch), index.narrowed(index.whole, predicate), (), predicate)])
 
 
 class _Brancher:
+    """Splits formulas over these atoms. Opaque ones come first in its diagram, and ranges last."""
+
     def __init__(self, atoms: Mapping[ir.Condition, Atom], index: KeyIndex) -> None:
         self.atoms = atoms
         self.index = index
         self.order = sorted(atoms, key=lambda node: _precedence(atoms[node]))
         self.diagram = Diagram({node: level for level, node in enumerate(self.order)})
         self.tries = 0
-        self._intervals = {ALWAYS: index.whole}
+        self._intervals = {ALWAYS: index.whole}  # the results of `_evaluate`
         self._first_range = sum(not isinstance(atom, Intervals) for atom in atoms.values())
-        self._cases: dict[int, dict[int, Intervals]] = {}
+        self._cases: dict[int, dict[int, Intervals]] = {}  # the results of `_by_dimension`
 
-    def parts(self, predicate: ir.Condition, split_unequal: bool) -> Iterator[Part]:
+    def branches(self, predicate: ir.Condition, split_unequal: bool) -> Iterator[Branch]:
+        """Yields the branches. Without `split_unequal`, "the classes differ" is left to the residue."""
         everything = Selection.of(self.index.batch)
-        for tokens in everything.prefixes():  # a prefix shows at once if the parts are too many
+        for tokens in everything.prefixes():  # a prefix shows at once if the branches are too many
             self.tries = 0
-            for count, part in enumerate(self._parts(predicate, tokens, split_unequal)):
+            for count, branch in enumerate(self._branches_of(predicate, tokens, split_unequal)):
                 if count == MAX_PARTS:
                     raise TooComplex
                 if tokens is everything:
-                    yield part
+                    yield branch
 
-    def _parts(self, predicate: ir.Condition, tokens: Selection, split_unequal: bool) -> Iterator[Part]:
+    def _branches_of(
+        self, predicate: ir.Condition, tokens: Selection, split_unequal: bool
+    ) -> Iterator[Branch]:
+        # Where the predicate holds whatever its opaque atoms are, it needs no residue.
         opaque = sum(isinstance(atom, Opaque) for atom in self.atoms.values())
         must, can = self.diagram.quantify(self.diagram.read(predicate), opaque)
-        for formula, unsettled in ((must, ir.TRUE), (self.diagram.without(can, must), predicate)):
-            for given, selection, ranges in self._branches(formula, {}, tokens):
-                # Unequal classes multiply the parts, so they come once all else has narrowed the tokens.
+        for formula, unsettled in (must, ir.TRUE), (self.diagram.without(can, must), predicate):
+            for assumed, selection, ranges in self._cases_of(formula, {}, tokens):
+                residue = _assume(unsettled, assumed)
+                # Unequal classes multiply the branches, so they come once all else has narrowed the tokens.
                 unequal = [
-                    node for node in given if isinstance(self.atoms[node], SameClass) and not given[node]
+                    node for node in assumed if isinstance(self.atoms[node], SameClass) and not assumed[node]
                 ]
-                residue = ir.all_of(_assume(unsettled, given), *map(ir.Not, () if split_unequal else unequal))
-                if self._has_bands(ranges) and any(
-                    isinstance(self.atoms[node], Linked) and value for node, value in given.items()
-                ):  # the links are the fewer, so the bands are tested on them
+                if not split_unequal:
+                    residue = ir.all_of(residue, *map(ir.Not, unequal))
+                    unequal = []
+                is_linked = any(isinstance(self.atoms[node], LinkAtom) and assumed[node] for node in assumed)
+                if is_linked and self._has_bands(ranges):  # links are the fewer, so bands are tested on them
                     residue = ir.all_of(residue, self.diagram.write(ranges, self.order))
-                    ranges = self.diagram.quantify(ranges, self._first_range)[1]
+                    _, ranges = self.diagram.quantify(ranges, self._first_range)
                 for bands, intervals in self._boxes(ranges):
-                    seeing = np.logical_and.reduce(
-                        [intervals.occupied, *(band.ranks.occupied for band in bands)]
-                    )
-                    for case in self._exclude(
-                        selection.filter_queries(seeing), unequal if split_unequal else []
-                    ):
-                        yield Part(given, case, intervals, bands, residue)
+                    occupied = [intervals.occupied, *(band.ranks.occupied for band in bands)]
+                    seeing = selection.filter_queries(np.logical_and.reduce(occupied))
+                    for case in self._exclude(seeing, unequal):
+                        yield Branch(assumed, case, intervals, bands, residue)
 
-    def _branches(
-        self, formula: int, given: Assumptions, selection: Selection
+    def _cases_of(
+        self, formula: int, assumed: Assumptions, selection: Selection
     ) -> Iterator[tuple[Assumptions, Selection, int]]:
-        """Disjoint cases, each a formula of ranges and bands under some values of the other atoms."""
+        """Yields disjoint cases, each a formula of ranges and bands under some values of the other atoms."""
         if formula == NEVER:
             return
         self._count_try()
-        level, low, high = self.diagram[formula]
-        if formula == ALWAYS or isinstance(self.atoms[node := self.order[level]], Band | Intervals):
-            yield given, selection, formula
+        atom = self._first_atom(formula)
+        if atom is None or isinstance(atom, Band | Intervals):
+            yield assumed, selection, formula
             return
-        atom = self.atoms[node]
-        if (value := _constant_value(atom, selection)) is not None:  # as a stride of 4 has, given one of 8
-            yield from self._branches(high if value else low, given, selection)
+        level, low, high = self.diagram[formula]
+        value = _constant_value(atom, selection)
+        if value is not None:  # as a stride of 4 has, given one of 8
+            yield from self._cases_of(high if value else low, assumed, selection)
             return
         # A filter only deals out the tokens. Taking a common part first would leave the outside of a box.
         is_dealt = isinstance(atom, QueryFilter | KeyFilter) and self._has_bands(formula)
         common = NEVER if is_dealt else self.diagram.both(low, high)
-        yield from self._branches(common, given, selection)
+        yield from self._cases_of(common, assumed, selection)
         for value, rest in (True, high), (False, low):
             only = self.diagram.without(rest, common)
             if only != NEVER:
-                yield from self._branches(only, given | {node: value}, _narrow(selection, atom, value))
+                narrowed = _narrow(selection, atom, value)
+                yield from self._cases_of(only, assumed | {self.order[level]: value}, narrowed)
 
     def _has_bands(self, formula: int) -> bool:
         return any(isinstance(self.atoms[self.order[level]], Band) for level in self.diagram.levels(formula))
 
-    def _band(self, formula: int) -> Band | None:
-        """The first atom of the formula, if that is a band."""
-        atom = None if formula in (NEVER, ALWAYS) else self.atoms[self.order[self.diagram[formula].level]]
-        return atom if isinstance(atom, Band) else None
+    def _first_atom(self, formula: int) -> Atom | None:
+        return None if formula in (NEVER, ALWAYS) else self.atoms[self.order[self.diagram[formula].level]]
 
     def _boxes(
         self, formula: int, bands: tuple[Band, ...] = ()
     ) -> Iterator[tuple[tuple[Band, ...], Intervals]]:
-        """A formula of bands and ranges as disjoint boxes, each with its range of positions."""
+        """Yields a formula of bands and ranges as disjoint boxes, each with its range of positions."""
         if formula == NEVER:
             return
         self._count_try()
-        if (first := self._band(formula)) is None:
+        first = self._first_atom(formula)
+        if not isinstance(first, Band):
             intervals = self._evaluate(formula)
-            yield from product([bands], intervals.each() if bands else [intervals])
+            for positions in intervals.each() if bands else [intervals]:  # a box has a single interval
+                yield bands, positions
             return
         if len(bands) == _MAX_DIMENSIONS:
             raise TooComplex
@@ -177,13 +193,13 @@ class _Brancher:
         common = reduce(self.diagram.both, cases)
         yield from self._boxes(common, bands)
         for rest, ranks in cases.items():
-            for one in ranks.each() if rest != common else ():
+            for side in ranks.each() if rest != common else ():
                 yield from self._boxes(
-                    self.diagram.without(rest, common), (*bands, Band(first.dimension, one))
+                    self.diagram.without(rest, common), (*bands, Band(first.dimension, side))
                 )
 
     def _by_dimension(self, formula: int, dimension: Dimension) -> dict[int, Intervals]:
-        """What the formula may come to once the rank in its first dimension is known, and at which ranks."""
+        """Returns what the formula may come to once the rank in its first dimension is known, and where."""
         if formula in self._cases:
             return self._cases[formula]
         zeros = np.zeros_like(self.index.whole.lo)
@@ -191,15 +207,18 @@ class _Brancher:
         cases = {formula: whole}
         while True:
             node = min(cases, key=lambda node: self.diagram[node].level)
-            if (band := self._band(node)) is None or band.dimension is not dimension:
+            band = self._first_atom(node)
+            if not isinstance(band, Band) or band.dimension is not dimension:
                 return self._cases.setdefault(formula, cases)
             self._count_try()
-            reached, (_, low, high) = cases.pop(node), self.diagram[node]
+            reached = cases.pop(node)
+            _, low, high = self.diagram[node]
             for rest, ranks in (high, reached & band.ranks), (low, reached & band.ranks.complement(whole)):
                 if ranks.occupied.any():
                     cases[rest] = cases[rest].union(ranks, whole) if rest in cases else ranks
 
     def _exclude(self, selection: Selection, unequal: list[ir.Condition]) -> Iterator[Selection]:
+        """Yields disjoint selections that hold the pairs on which all those equalities are false."""
         self._count_try()
         if selection and not unequal:
             yield selection
@@ -210,10 +229,13 @@ class _Brancher:
                 yield from self._exclude(case, unequal[1:])
 
     def _evaluate(self, formula: int) -> Intervals:
+        """Returns the intervals of a formula of ranges alone."""
         if formula not in self._intervals:
             level, low, high = self.diagram[formula]
-            atom, whole = self.atoms[self.order[level]], self.index.whole
+            atom = self.atoms[self.order[level]]
+            whole = self.index.whole
             assert isinstance(atom, Intervals)
+            # It is `atom & high | ~atom & low`. Negating the atom puts the constants where they save work.
             if high == NEVER or low == ALWAYS:
                 atom, low, high = atom.complement(whole), high, low
             intervals = atom if high == ALWAYS else atom & self._evaluate(high)
@@ -230,7 +252,7 @@ class _Brancher:
 
 
 def _narrow(selection: Selection, atom: Atom, value: bool) -> Selection:
-    """To where the atom has that value. Links and unequal classes are left for later."""
+    """Returns the selection where the atom has that value. Links and unequal classes are left for later."""
     match atom:
         case QueryFilter(passes):
             return selection.filter_queries(passes == value)
@@ -242,17 +264,19 @@ def _narrow(selection: Selection, atom: Atom, value: bool) -> Selection:
 
 
 def _constant_value(atom: Atom, selection: Selection) -> bool | None:
-    """The atom's value, if it is the same on all the pairs of the selection."""
-    if not any(_narrow(each, atom, True) for each in selection.prefixes()):
+    """Returns the atom's value if it is the same on all the pairs of the selection, and else None."""
+    if not any(_narrow(prefix, atom, True) for prefix in selection.prefixes()):
         return False
     if isinstance(atom, SameClass):
-        return all(each.all_equal(atom.query, atom.key) for each in selection.prefixes()) or None
-    return None if any(_narrow(each, atom, False) for each in selection.prefixes()) else True
+        may_fail = not all(prefix.all_equal(atom.query, atom.key) for prefix in selection.prefixes())
+    else:
+        may_fail = any(_narrow(prefix, atom, False) for prefix in selection.prefixes())
+    return None if may_fail else True
 
 
 def _precedence(atom: Atom) -> tuple[int, float | str]:
-    """A part must exclude the later atoms, so those that are costly to exclude, or rare, come first."""
-    kind = [Opaque, Linked, SameClass, KeyFilter, QueryFilter, Band, Intervals].index(type(atom))
+    """Returns an atom's sort key. A branch must exclude the later atoms, so costly or rare ones lead."""
+    kind = [Opaque, LinkAtom, SameClass, KeyFilter, QueryFilter, Band, Intervals].index(type(atom))
     if isinstance(atom, Band):
         return kind, atom.dimension.name
     if isinstance(atom, KeyFilter | QueryFilter):
@@ -260,14 +284,15 @@ def _precedence(atom: Atom) -> tuple[int, float | str]:
     return kind, -atom.count if isinstance(atom, SameClass) else 0
 
 
-def _assume(node: ir.Condition, given: Assumptions) -> ir.Condition:
-    if node in given:
-        return ir.Truth(given[node])
+def _assume(node: ir.Condition, assumed: Assumptions) -> ir.Condition:
+    """Returns the condition with those atoms' values put in."""
+    if node in assumed:
+        return ir.Truth(assumed[node])
     match node:
         case ir.Not(term):
-            return ir.negate(_assume(term, given))
+            return ir.negate(_assume(term, assumed))
         case ir.And(terms):
-            return ir.all_of(*(_assume(term, given) for term in terms))
+            return ir.all_of(*(_assume(term, assumed) for term in terms))
         case ir.Or(terms):
-            return ir.any_of(*(_assume(term, given) for term in terms))
+            return ir.any_of(*(_assume(term, assumed) for term in terms))
     return node

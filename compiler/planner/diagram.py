@@ -1,4 +1,16 @@
-"""Binary decision diagrams: boolean formulas in a form where "never true" is plain to see."""
+"""Binary decision diagrams: boolean formulas in a form where "never true" is plain to see.
+
+`branching.py` splits predicates with them. An **atom** is a condition that is taken as a plain variable, and
+its **level** is its place in a fixed order. A formula tests its first atom, and goes on to one formula where
+that is false and another where it is true. Equal formulas are built only once, so they have the same number:
+
+>>> a, b = ir.Compare("<", ir.KEY, ir.QUERY), ir.Compare("<", ir.KEY, ir.Const(4))
+>>> diagram = Diagram({a: 0, b: 1})
+>>> diagram.read(ir.Or((a, ir.And((a, b))))) == diagram.read(a)
+True
+>>> diagram.read(ir.And((a, b, ir.Not(a)))) == NEVER
+True
+"""
 
 from __future__ import annotations
 
@@ -17,9 +29,11 @@ class TooComplex(Exception):
 
 
 class Decision(NamedTuple):
+    """A formula, as the test of its first atom."""
+
     level: int  # which atom it tests; lower levels come first
     low: int  # the formula where the atom is false
-    high: int
+    high: int  # and where it is true
 
 
 class Diagram:
@@ -28,14 +42,15 @@ class Diagram:
     def __init__(self, levels: Mapping[ir.Condition, int]) -> None:
         self._levels = levels
         self._nodes = [Decision(len(levels), NEVER, NEVER), Decision(len(levels), ALWAYS, ALWAYS)]
-        self._numbers: dict[Decision, int] = {}
-        self._choices: dict[tuple[int, int, int], int] = {}
+        self._numbers: dict[Decision, int] = {}  # the inverse of `_nodes`
+        self._choices: dict[tuple[int, int, int], int] = {}  # the results of `_choose`
         self._written = 0
 
     def __getitem__(self, formula: int) -> Decision:
         return self._nodes[formula]
 
     def read(self, node: ir.Condition) -> int:
+        """Returns the formula of a condition over the atoms."""
         if node in self._levels:
             return self._decide(self._levels[node], NEVER, ALWAYS)
         match node:
@@ -51,32 +66,32 @@ class Diagram:
         raise TypeError(f"{node!r} is not an atom")
 
     def write(self, formula: int, atoms: Sequence[ir.Condition]) -> ir.Condition:
-        """The inverse of `read`, given the atom of each level."""
+        """Returns the formula as a condition, given the atom of each level: the inverse of `read`."""
         if formula in (NEVER, ALWAYS):
             return ir.Truth(formula == ALWAYS)
         self._written += 1
         if self._written > _MAX_WRITTEN:
             raise TooComplex
         level, low, high = self[formula]
-        cases = (atoms[level], high, low), (ir.Not(atoms[level]), low, high)
-        return ir.any_of(
-            *(
-                ir.all_of(ir.TRUE if other == ALWAYS else test, self.write(rest, atoms))
-                for test, rest, other in cases
-            )
-        )
+        # a | ~a & x -> a | x
+        if_true = ir.all_of(ir.TRUE if low == ALWAYS else atoms[level], self.write(high, atoms))
+        if_false = ir.all_of(ir.TRUE if high == ALWAYS else ir.Not(atoms[level]), self.write(low, atoms))
+        return ir.any_of(if_true, if_false)
 
     def both(self, a: int, b: int) -> int:
+        """Returns `a and b`."""
         return self._choose(a, b, NEVER)
 
     def either(self, a: int, b: int) -> int:
+        """Returns `a or b`."""
         return self._choose(a, ALWAYS, b)
 
     def without(self, a: int, b: int) -> int:
+        """Returns `a and not b`."""
         return self._choose(b, NEVER, a)
 
     def quantify(self, formula: int, levels: int) -> tuple[int, int]:
-        """Where the formula holds for all values of the first `levels` atoms, and where for some."""
+        """Returns where the formula holds for all values of the first `levels` atoms, and where for some."""
         must, can = ALWAYS, NEVER
         for node in self._reached(formula, levels):
             if self[node].level >= levels:
@@ -84,19 +99,22 @@ class Diagram:
         return must, can
 
     def levels(self, formula: int) -> set[int]:
-        """Of the atoms that the formula depends on."""
+        """Returns the levels of the atoms that the formula depends on."""
         return {self[node].level for node in self._reached(formula, len(self._levels)) - {NEVER, ALWAYS}}
 
     def _reached(self, formula: int, levels: int) -> set[int]:
-        """The formulas that are met while the first `levels` atoms are decided."""
-        seen, stack = set(), [formula]
+        """Returns the formulas that are met while the first `levels` atoms are decided."""
+        seen = set()
+        stack = [formula]
         while stack:
-            if (node := stack.pop()) not in seen:
-                seen.add(node)
-                stack += self[node][1:] if self[node].level < levels else ()
+            node = stack.pop()
+            if node not in seen and self[node].level < levels:
+                stack += self[node].low, self[node].high
+            seen.add(node)
         return seen
 
     def _choose(self, test: int, then: int, otherwise: int) -> int:
+        """Returns `then if test else otherwise`, of which all other operations are made."""
         if test == ALWAYS or then == otherwise:
             return then
         if test == NEVER:
@@ -114,6 +132,7 @@ class Diagram:
         return self._choices[key]
 
     def _decide(self, level: int, low: int, high: int) -> int:
+        """Returns the one formula with this decision."""
         if low == high:
             return low
         decision = Decision(level, low, high)

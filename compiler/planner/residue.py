@@ -1,4 +1,10 @@
-"""Pairs that no structure settles: found by bisection where they form a few runs, else kept as bits."""
+"""Settles the **residue**: the part of a condition that no structure accounts for, such as `i * j < 50000`.
+
+`passes.py` hands over **candidates**, a pass whose pairs must still meet that condition. There are three
+ways, best first. Bisection halves each query's interval until interval arithmetic decides it, which gives
+intervals if the keys that pass form a few runs. Within a box, pairs are tested one by one. Failing those,
+the pass gets a bit mask. That takes quadratic time and memory, so it is warned of and limited.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +15,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.plan import BitMask, Pass
 from attnspec.compiler.plan.intervals import Intervals, index_chunks, join_touching, spread_ranges
+from attnspec.compiler.plan.passes import byte_range
 from attnspec.compiler.planner.windows import table_entries
 from attnspec.compiler.simplify.bounds import Range, verdict, widen
 from attnspec.compiler.simplify.evaluate import Pairs, evaluate
@@ -23,45 +31,6 @@ _TILE = 64  # queries, and keys
 _MAX_STRETCHES = 32  # of tiles in a row; each takes a pass
 _WORTHWHILE = 0.75  # of the pairs, that may be left
 _BYTES_AT_ONCE = 2**20
-
-
-def without_empty_tiles(whole: Pass) -> Iterator[Pass]:
-    """Pass `s` has the `s`-th stretch of each row of tiles."""
-    mask, count = whole.mask, len(whole.queries)
-    assert isinstance(mask, BitMask)
-    stretches = [_stretches(whole, mask, slice(first, first + _TILE)) for first in range(0, count, _TILE)]
-    ends = np.zeros((max(map(len, stretches)), 2, len(stretches)), np.int64)
-    for row, each in enumerate(stretches):
-        ends[: len(each), :, row] = each
-    lo, hi = np.clip(ends.repeat(_TILE, axis=2)[..., :count], whole.lo[0], whole.hi[0]).swapaxes(0, 1)
-    if (hi - lo).sum() > _WORTHWHILE * whole.masked_pairs:
-        yield whole
-        return
-    for all_lo, all_hi in zip(lo, hi, strict=True):
-        query = np.flatnonzero(all_lo < all_hi)
-        first, last = all_lo[query] >> 3, (all_hi[query] + 7) >> 3
-        start = mask.offset[query] >> 3
-        bits = [
-            mask.bits[spread_ranges(start[some] + first[some], start[some] + last[some])[1]]
-            for some in index_chunks(last - first, _BYTES_AT_ONCE)
-        ]
-        own_lo, own_hi = (each[None, query].astype(np.int32) for each in (all_lo, all_hi))
-        own_mask = BitMask(8 * (np.cumsum(last - first) - last), np.concatenate(bits))
-        yield replace(whole, queries=whole.queries[query], lo=own_lo, hi=own_hi, mask=own_mask)
-
-
-def _stretches(whole: Pass, mask: BitMask, queries: slice) -> Ints:
-    """(stretches, 2): where those queries' runs of tiles start and end, with the smallest gaps closed."""
-    first, last = whole.lo[0, queries] >> 3, (whole.hi[0, queries].astype(np.int64) + 7) >> 3
-    query, byte = spread_ranges(first, last)
-    tiles = byte[mask.bits[(mask.offset[queries] >> 3)[query] + byte] != 0] * 8 // _TILE
-    if not len(tiles):
-        return np.zeros((0, 2), np.int64)
-    tiles = np.flatnonzero(np.bincount(tiles - tiles.min())) + tiles.min()
-    gaps = np.diff(tiles) - 1
-    widest = np.argsort(-gaps, kind="stable")[: _MAX_STRETCHES - 1]
-    cuts = np.sort(widest[gaps[widest] > 0])
-    return np.stack([tiles[np.append(0, cuts + 1)], tiles[np.append(cuts, -1)] + 1], axis=1) * _TILE
 
 
 MAX_MASKED_PAIRS = 2**30  # in one plan
@@ -89,26 +58,29 @@ class Residue:
 
     @property
     def may_be_intervals(self) -> bool:
-        """A quick trial, on the last queries."""
+        """Whether a quick trial of bisection, on the last queries, gives intervals."""
         count = len(self.candidates.queries)
         last = np.arange(max(count - _TRIAL_QUERIES, 0), count)
         return self.condition == ir.TRUE or self._bisect(last) is not None
 
     def as_intervals(self) -> list[Pass] | None:
-        """None if that would take many intervals, or many steps."""
+        """Returns the exact pass by bisection, or None if that would take many intervals or many steps."""
         if self.condition == ir.TRUE:
             return [self.candidates]
         count = len(self.candidates.queries)
-        found = []
+        chunks = []
         for stop in range(count, 0, -_QUERIES_AT_ONCE):  # late queries see most, so they give up soonest
             runs = self._bisect(np.arange(max(stop - _QUERIES_AT_ONCE, 0), stop))
             if runs is None:
                 return None
-            found.append(runs)
-        return _with_runs(self.candidates, np.concatenate(found[::-1], axis=1))
+            chunks.append(runs)
+        return _with_runs(self.candidates, np.concatenate(chunks[::-1], axis=1))
 
     def pair_by_pair(self) -> list[Pass] | None:
-        """For candidates in any order. None if they are too many, or if those that pass are too scattered."""
+        """Returns the exact pass by testing each candidate, in whatever order the keys are.
+
+        Returns None if the candidates are too many, or if those that pass are too scattered.
+        """
         if self.condition == ir.TRUE:
             return [self.candidates]
         counts = self.candidates.keys_per_query()
@@ -116,33 +88,40 @@ class Residue:
             return None
         by_position = np.argsort(self.candidates.keys)
         place = np.argsort(by_position)
-        found = []
+        chunks = []
         for queries in index_chunks(counts, _LISTED_AT_ONCE):
-            seen = [np.zeros(0, np.int64)]
+            seen = [np.zeros(0, np.int64)]  # a pair is its query in the high half, and its key's new place
             for query, lo, hi in self.candidates.exact_intervals(queries):
                 index, key = spread_ranges(lo, hi)
                 seen.append(((query[index] << 32) + place[key])[self._holds(query[index], key)])
             pairs = np.sort(np.concatenate(seen))
-            found.append(join_touching(pairs >> 32, pairs & 0xFFFFFFFF, (pairs & 0xFFFFFFFF) + 1))
-            if np.bincount(found[-1][0] - queries[0]).max(initial=0) > _MAX_LISTED_RUNS:
+            key = pairs & 0xFFFFFFFF
+            runs = join_touching(pairs >> 32, key, key + 1)
+            if np.bincount(runs[0] - queries[0]).max(initial=0) > _MAX_LISTED_RUNS:
                 return None
+            chunks.append(runs)
         plain = replace(self.candidates, keys=self.candidates.keys[by_position], mask=None)
-        return _with_runs(plain, np.concatenate(found, axis=1))
+        return _with_runs(plain, np.concatenate(chunks, axis=1))
 
     def as_bits(self) -> Iterator[Pass]:
+        """Yields exact passes with bit masks. Each has just one interval for a query."""
         for all_lo, all_hi in zip(self.candidates.lo, self.candidates.hi, strict=True):
             query = np.flatnonzero(all_lo < all_hi)
             lo, hi = all_lo[query], all_hi[query]
-            first, last = (lo >> 3).astype(np.int64), (hi.astype(np.int64) + 7) >> 3
+            first, last = byte_range(lo, hi)
             bits = np.concatenate([*self._bytes(query, lo, hi, first, last)])
             if bits.any():
-                mask = BitMask(8 * (np.cumsum(last - first) - last), bits)
+                mask = BitMask.packed(first, last, bits)
                 queries = self.candidates.queries[query]
                 yield from without_empty_tiles(
                     replace(self.candidates, queries=queries, lo=lo[None], hi=hi[None], mask=mask)
                 )
 
-    def _bytes(self, query: Ints, lo: Any, hi: Any, first: Ints, last: Ints) -> Iterator[Any]:
+    def _bytes(self, query: Ints, lo: Ints, hi: Ints, first: Ints, last: Ints) -> Iterator[NDArray[np.uint8]]:
+        """Yields each query's bytes from `first` up to `last`, evaluated a rectangle at a time.
+
+        The queries are halved while their rectangle is large, or lies mostly outside their intervals.
+        """
         start, stop = first.min(), last.max()
         area = 8 * (stop - start) * len(query)
         if len(query) > 1 and area > max(min(_PAIRS_AT_ONCE, 16 * (last - first).sum()), 2**14):
@@ -155,6 +134,7 @@ class Residue:
         yield packed[(first[:, None] <= byte) & (byte < last[:, None])]
 
     def _holds(self, query: Ints, key: Ints) -> Bools:
+        """Returns the condition's value on pairs of places, which broadcast."""
         at = self.candidates.queries[query], self.candidates.keys[key]
         batch = self.batch
         pairs = Pairs(
@@ -163,8 +143,9 @@ class Residue:
         return np.broadcast_to(evaluate(self.condition, pairs), np.broadcast_shapes(query.shape, key.shape))
 
     def _bisect(self, queries: Ints) -> Ints | None:
-        """(query, lo, hi) for each run of keys on which the condition holds, in order."""
+        """Returns (query, lo, hi) for each run of keys on which the condition holds, in order, or None."""
         starts, ends = self.candidates.lo[:, queries], self.candidates.hi[:, queries]
+        # Stretches of keys, as rows of (query, lo, hi). Each round accepts, drops or halves every one.
         undecided = np.stack([np.broadcast_to(queries, starts.shape), starts, ends])[:, starts < ends]
         allowed = undecided.shape[1] + _MAX_UNDECIDED * len(queries)
         accepted, steps = [], 0
@@ -176,7 +157,9 @@ class Residue:
             pairs, longer = undecided[:, is_pair], undecided[:, ~is_pair]
             accepted.append(pairs[:, self._holds(pairs[0], pairs[1])])
             ranges = self._ranges(*longer)
-            surely, maybe = (np.broadcast_to(x, longer.shape[1]) for x in verdict(self.condition, ranges))
+            surely, maybe = (
+                np.broadcast_to(answer, longer.shape[1]) for answer in verdict(self.condition, ranges)
+            )
             accepted.append(longer[:, surely])
             query, lo, hi = longer[:, maybe & ~surely]
             undecided = np.concatenate([(query, lo, (lo + hi) // 2), (query, (lo + hi) // 2, hi)], axis=1)
@@ -186,6 +169,7 @@ class Residue:
         return runs if most <= max(_MAX_RUNS, len(self.candidates.lo)) else None
 
     def _ranges(self, query: Ints, lo: Ints, hi: Ints) -> dict[ir.Expr, Range]:
+        """Returns what interval arithmetic knows of the variables on each stretch of keys."""
         queries, keys = self.batch.queries, self.batch.keys
         token = self.candidates.queries[query]
         first, last = (keys.position[self.candidates.keys[end]].astype(float) for end in (lo, hi - 1))
@@ -194,17 +178,23 @@ class Residue:
         ranges[ir.LENGTH] = (queries.length[token].astype(float),) * 2
         pairs = Pairs(queries, keys, token, None, self.batch.tables)
         for node in self._of_queries:
-            ranges[node] = widen(*[evaluate(node, pairs)] * 2)
+            value = evaluate(node, pairs)
+            ranges[node] = widen(value, value)
         return ranges
 
     @cached_property
     def _of_queries(self) -> set[ir.Expr]:
-        """The inputs that the query alone settles, and the batch row."""
-        nodes = (x for x in ir.walk(self.condition) if isinstance(x, ir.Lookup | ir.Element) or x == ir.ROW)
-        return {x for x in nodes if isinstance(x, ir.Expr) and "j" not in ir.axes(x)}
+        """The condition's reads of inputs that the query alone settles, and its `b`."""
+        reads: set[ir.Expr] = set()
+        for node in ir.walk(self.condition):
+            match node:
+                case ir.Lookup() | ir.Element() | ir.Var("b") if "j" not in ir.axes(node):
+                    reads.add(node)
+        return reads
 
 
 def _with_runs(candidates: Pass, runs: Ints) -> list[Pass]:
+    """Returns the pass with the runs (query, lo, hi) for its intervals, or no pass if there are none."""
     kept, query = np.unique(runs[0], return_inverse=True)
     intervals = Intervals.collect(len(kept), query, runs[1], runs[2])
     queries = candidates.queries[kept]
@@ -212,22 +202,25 @@ def _with_runs(candidates: Pass, runs: Ints) -> list[Pass]:
 
 
 def resolve(residues: Iterable[Residue]) -> list[Pass]:
-    """The passes that the residues come to. Bit masks past the limits are refused before any slow work."""
-    passes: list[Pass] = []
-    promising, masked = [], _Masked()
+    """Returns the exact passes. Bit masks past the limits are refused before any slow work."""
+    promising = []
+    masked = _Masked()
     for residue in residues:
         if residue.may_be_intervals:
             promising.append(residue)
         else:
             masked.add(residue)
+    passes: list[Pass] = []
     for residue in promising:
-        if (intervals := residue.as_intervals()) is None:
+        exact = residue.as_intervals()
+        if exact is None:
             masked.add(residue)
-        passes += intervals or []
+        else:
+            passes += exact
     if masked.pairs > _QUIET_PAIRS:
         message = f"this pattern needs a bit mask over {masked.pairs:,} pairs: see `attnspec explain`"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return passes + [each for residue in masked.residues for each in residue.as_bits()]
+    return passes + [part for residue in masked.residues for part in residue.as_bits()]
 
 
 class _Masked:
@@ -242,9 +235,8 @@ class _Masked:
 
     def add(self, residue: Residue) -> None:
         self.residues.append(residue)
-        self.pairs += (
-            pairs := max(residue.candidates.pairs - table_entries(residue.condition, residue.batch), 0)
-        )
+        pairs = max(residue.candidates.pairs - table_entries(residue.condition, residue.batch), 0)
+        self.pairs += pairs
         self.steps += pairs * sum(1 for _ in ir.walk(residue.condition))
         if self.pairs > MAX_MASKED_PAIRS or self.steps > MAX_MASK_STEPS:
             limit = min(MAX_MASKED_PAIRS, MAX_MASK_STEPS * self.pairs // self.steps)
@@ -253,3 +245,50 @@ class _Masked:
                 f"condition of its size is {limit:,}: it is unstructured, or joins too many strides and "
                 "filters. Narrow it with a range, as in `local(4096) & where(…)`"
             )
+
+
+def without_empty_tiles(whole: Pass) -> Iterator[Pass]:
+    """Yields a pass with a bit mask cut into passes that skip its empty tiles, if that saves enough.
+
+    A row of tiles has a few stretches with any bit set. Pass `s` takes the `s`-th stretch of each row.
+    """
+    mask = whole.mask
+    assert isinstance(mask, BitMask)
+    count = len(whole.queries)
+    rows = [_stretches(whole, mask, slice(first, first + _TILE)) for first in range(0, count, _TILE)]
+    ends = np.zeros((max(map(len, rows)), 2, len(rows)), np.int64)
+    for row, stretches in enumerate(rows):
+        ends[: len(stretches), :, row] = stretches
+    by_query = ends.repeat(_TILE, axis=2)[..., :count]
+    all_lo, all_hi = np.clip(by_query, whole.lo[0], whole.hi[0]).swapaxes(0, 1)
+    if (all_hi - all_lo).sum() > _WORTHWHILE * whole.masked_pairs:
+        yield whole
+        return
+    for lo, hi in zip(all_lo, all_hi, strict=True):
+        query = np.flatnonzero(lo < hi)
+        first, last = byte_range(lo[query], hi[query])
+        start = mask.offset[query] >> 3
+        bits = [
+            mask.bits[spread_ranges(start[some] + first[some], start[some] + last[some])[1]]
+            for some in index_chunks(last - first, _BYTES_AT_ONCE)
+        ]
+        yield replace(
+            whole,
+            queries=whole.queries[query],
+            lo=lo[None, query].astype(np.int32),
+            hi=hi[None, query].astype(np.int32),
+            mask=BitMask.packed(first, last, np.concatenate(bits)),
+        )
+
+
+def _stretches(whole: Pass, mask: BitMask, queries: slice) -> Ints:
+    """Returns where those queries' runs of tiles start and end, (stretches, 2). The smallest gaps close."""
+    query, byte = spread_ranges(*byte_range(whole.lo[0, queries], whole.hi[0, queries]))
+    tiles = byte[mask.bits[(mask.offset[queries] >> 3)[query] + byte] != 0] * 8 // _TILE
+    if not len(tiles):
+        return np.zeros((0, 2), np.int64)
+    tiles = np.flatnonzero(np.bincount(tiles - tiles.min())) + tiles.min()
+    gaps = np.diff(tiles) - 1
+    widest = np.argsort(-gaps, kind="stable")[: _MAX_STRETCHES - 1]
+    cuts = np.sort(widest[gaps[widest] > 0])
+    return np.stack([tiles[np.append(0, cuts + 1)], tiles[np.append(cuts, -1)] + 1], axis=1) * _TILE

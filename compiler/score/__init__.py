@@ -1,4 +1,7 @@
-"""From a layer's score and a call's inputs to a program. Scores are no part of a plan's identity."""
+"""From a layer's score to a program that kernels run on each pair. No plan depends on a score.
+
+Start at `compile.py`. `lowering.py` turns the expression into the instructions that `program.py` defines.
+"""
 
 from attnspec.compiler.score.compile import (
     ALL_TOKENS,

@@ -1,8 +1,13 @@
-"""From a score's expression to instructions, with all that it can taken out of the work on each pair."""
+"""Turns a score's expression into instructions (`program.py`), with as little work on each pair as it can.
+
+An integer that one token settles, such as `y[i] * 13`, becomes a **vector**: the host computes it once for a
+batch, and the kernel only loads it. `i - j` becomes a `distance`, so that a kernel may compute a function of
+it once for each diagonal. Each method returns the number of the instruction that holds its node's value.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import lru_cache, partial, reduce
 from typing import Any
 
@@ -16,9 +21,18 @@ from attnspec.compiler.simplify.normalize import Sum
 
 SLOPES = "#slopes"  # ALiBi's table, under a name that no input can have
 
+_OPS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"}
+_OF_THE_CALL: Mapping[ir.Node, str] = {ir.ROW: "row", ir.HEAD: "head", FIRST_QUERY: "first"}
+_DISTANCE = Sum({ir.QUERY: 1, ir.KEY: -1})
+_LONGEST_PRODUCT = 64  # a power up to this is multiplied out
+_same_program = lru_cache(maxsize=4096)(Program)  # backends keep what they make of a program by its identity
+
 
 def compose(written: ir.Expr | None, softcap: bool, alibi: bool) -> ir.Expr:
-    """With a softcap, `qk` stands for the product over the cap: kernels fold that into the scale."""
+    """Returns the whole score as one expression: the softcap, then ALiBi, then what the file says.
+
+    With a softcap, `qk` stands for the product over the cap: kernels fold that into the scale.
+    """
     score: ir.Expr = ir.Arith("*", ir.Function("tanh", ir.PRODUCT), CAP) if softcap else ir.PRODUCT
     if alibi:
         distance = ir.Abs(ir.Arith("-", ir.QUERY, ir.KEY))
@@ -28,34 +42,33 @@ def compose(written: ir.Expr | None, softcap: bool, alibi: bool) -> ir.Expr:
     return score
 
 
-_OPS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"}
-_OF_THE_CALL: Mapping[ir.Node, str] = {ir.ROW: "row", ir.HEAD: "head", FIRST_QUERY: "first"}
-_DISTANCE = Sum({ir.QUERY: 1, ir.KEY: -1})
-_LONGEST_PRODUCT = 64  # a power up to this is multiplied out
-
-_same_program = lru_cache(maxsize=4096)(Program)  # backends keep what they make of a program by its identity
-
-
 class Lowering:
-    """For an expression in which each table is read at plain integers, and a `Lookup` reads the batch."""
+    """Lowers one expression, in which `with_shapes` has made each table's indices plain integers."""
 
     def __init__(self, floating: Container[str], known: Ranges, cached: Sequence[str] | None = None) -> None:
-        """With `cached`, the inputs that a cache has for each token, the vectors are just its fields."""
+        """`floating` names the real tables. `cached` names a cache's inputs, for a decoding step.
+
+        Such a step has no host to compute vectors, so they are just the fields that the cache stores.
+        """
         self.code = Builder()
         self.tables: list[str] = []
         self.vectors: dict[Varies, list[ir.Expr]] = {Varies.QUERY: [], Varies.KEY: []}
         self.wide = False
-        self._floating, self._known, self._has_host = floating, known, cached is None
+        self._floating = floating
+        self._known = known
+        self._has_host = cached is None
         if cached is not None:
             self.vectors[Varies.QUERY] = [*_fields("i", cached), ir.Lookup(OWN_SLOT, "i")]
             self.vectors[Varies.KEY] = _fields("j", cached)
 
     def program(self, score: int, grad_qk: int | None = None, hides: bool = False) -> Program:
+        """Returns the instructions so far as a program. Equal programs are the same object."""
         vectors = (tuple(self.vectors[side]) for side in (Varies.QUERY, Varies.KEY))
         code = tuple(self.code.instructions)
         return _same_program(code, score, grad_qk, tuple(self.tables), *vectors, self.wide, hides)
 
     def real(self, node: ir.Expr) -> int:
+        """Lowers a node to a real number."""
         emit = self.code.emit
         match node:
             case ir.Const(value) | ir.Decimal(value):
@@ -70,23 +83,19 @@ class Lowering:
                 return emit(name, self.real(operand))
             case ir.Arith("*", ir.Decimal(1.0), operand):
                 return self.real(operand)
-            # Only of what is rounded already: 41 * (1 / 41) is below 1, and a step after it would show that.
-            case ir.Arith("/", left, ir.Const(value) | ir.Decimal(value)) if 1e-30 < abs(
-                value
-            ) < 1e30 and ir.PRODUCT in ir.walk(left):
+            case ir.Arith("/", left, ir.Const(value) | ir.Decimal(value)) if _may_invert(left, value):
                 return emit("mul", self.real(left), self.code.constant(1 / value))
             case ir.Arith("//" | "%" as op, left, right):
                 dividend, divisor = self.real(left), self.real(right)
                 quotient = emit("floor", emit("div", dividend, divisor))
                 return quotient if op == "//" else emit("sub", dividend, emit("mul", quotient, divisor))
-            case ir.Arith("**", base, ir.Const(value) | ir.Decimal(value)) if 0 < abs(
-                value
-            ) <= _LONGEST_PRODUCT and value == int(value):
+            case ir.Arith("**", base, ir.Const(value) | ir.Decimal(value)) if _is_short_power(value):
                 power = self._power(self.real(base), abs(int(value)))
                 return power if value > 0 else emit("div", self.code.constant(1), power)
         return self._as_written(node, self.real)
 
     def _power(self, base: int, exponent: int) -> int:
+        """Multiplies out a positive power, by squaring."""
         if exponent == 1:
             return base
         root = self._power(base, exponent // 2)
@@ -94,20 +103,24 @@ class Lowering:
         return self.code.emit("mul", square, base) if exponent % 2 else square
 
     def _integer(self, node: ir.Expr) -> int:
+        """Lowers a node that holds no real number."""
         # A sum may wrap on the way, as long as the whole fits.
         self.wide |= not all(abs(end) < 2**31 for end in bounds(node, self._known))
         if isinstance(node, ir.Checked):
             return self._integer(node.index)
         if node in _OF_THE_CALL:
             return self.code.emit(_OF_THE_CALL[node], kind="int")
-        if isinstance(node, ir.Const) or (_side(node) and (self._has_host or not [*ir.children(node)])):
+        is_field = not any(ir.children(node))
+        if isinstance(node, ir.Const) or (_side(node) and (self._has_host or is_field)):
             return self._known_to_host(node)
         total = Sum.of(node)
-        if node in total.terms or any(abs(each) >= 2**31 for each in (total.constant, *total.terms.values())):
+        is_large = any(abs(number) >= 2**31 for number in (total.constant, *total.terms.values()))
+        if node in total.terms or is_large:  # it is no sum, or rearranging it could overflow
             return self._as_written(node, self._integer)
         return self._sum(total)
 
     def _known_to_host(self, node: ir.Expr) -> int:
+        """Lowers a constant, or a node that one token settles, which becomes a vector."""
         if isinstance(node, ir.Const):
             return self.code.constant(node.value, "int")
         side = _side(node) or Varies.QUERY
@@ -115,24 +128,30 @@ class Lowering:
         return self.code.emit(side.name.lower(), kind="int", varies=side, number=number)
 
     def _sum(self, total: Sum) -> int:
-        """(y[i] - y[j]) * 13 + x[i] - x[j] -> a vector of the queries plus a vector of the keys."""
-        emit, scaled = self.code.emit, []
+        """Lowers a sum by sides: `(y[i] - y[j]) * 13 + x[i] - x[j]` is one vector plus another."""
+        emit = self.code.emit
+        scaled = []  # (value, factor)
         if steps := _steps_of_distance(total):
             positions = map(self._known_to_host, (ir.QUERY, ir.KEY))
             scaled.append((emit("distance", *positions, varies=Varies.DISTANCE), steps))
             total -= _DISTANCE * steps
         for side in self.vectors if self._has_host else ():
-            if (own := total.pick(partial(_is_of, side)) + total.constant).terms:
-                scaled.append((self._known_to_host(own.expression()), 1))
-                total -= own
+            of_side = total.pick(partial(_is_of, side)) + total.constant
+            if of_side.terms:
+                scaled.append((self._known_to_host(of_side.expression()), 1))
+                total -= of_side
         scaled += [(self._integer(term), factor) for term, factor in total.terms.items()]
         parts = [
-            x if factor == 1 else emit("mul", x, self.code.constant(factor, "int")) for x, factor in scaled
+            value if factor == 1 else emit("mul", value, self.code.constant(factor, "int"))
+            for value, factor in scaled
         ]
-        parts += [self.code.constant(total.constant, "int")] if total.constant or not parts else []
+        if total.constant or not parts:
+            parts.append(self.code.constant(total.constant, "int"))
+        # What varies least is added first, so that the fewest additions are done for each pair.
         return reduce(partial(emit, "add"), sorted(parts, key=lambda part: self.code[part].varies))
 
-    def _as_written(self, node: ir.Expr, lower: Any) -> int:
+    def _as_written(self, node: ir.Expr, lower: Callable[[ir.Expr], int]) -> int:
+        """Lowers the node's own step with no rewriting, and its operands by `lower`."""
         emit = self.code.emit
         match node:
             case ir.Element(name, indices):
@@ -148,6 +167,7 @@ class Lowering:
         raise TypeError(f"cannot lower {node!r}")
 
     def _truth(self, node: ir.Condition) -> int:
+        """Lowers a condition. Every term is computed, since no instruction can raise."""
         emit = self.code.emit
         match node:
             case ir.Truth(value):
@@ -163,30 +183,41 @@ class Lowering:
             case ir.Compare(">" | ">=" as op, left, right):
                 return self._truth(ir.Compare("<" if op == ">" else "<=", right, left))
             case ir.Compare(op, left, right):
-                lower, gap = (
-                    self.real if has_reals(node, self._floating) else self._integer,
-                    ir.Arith("-", left, right),
-                )
-                is_small = lower == self._integer and all(
-                    abs(end) < 2**62 for end in bounds(gap, self._known)
-                )
+                is_real = has_reals(node, self._floating)
+                lower = self.real if is_real else self._integer
+                gap = ir.Arith("-", left, right)
+                is_small = not is_real and all(abs(end) < 2**62 for end in bounds(gap, self._known))
                 if is_small and _steps_of_distance(Sum.of(gap)):  # j <= i -> j - i <= 0
                     left, right = gap, ir.Const(0)
                 return emit({"<": "lt", "<=": "le", "==": "eq"}[op], lower(left), lower(right), kind="bool")
         raise TypeError(f"cannot lower {node!r}")
 
 
+def _may_invert(dividend: ir.Expr, divisor: float) -> bool:
+    """Returns whether a division may become a product with the reciprocal.
+
+    The dividend must be rounded already, as `qk` is: 41 * (1 / 41) is below 1, which a `//` would show.
+    """
+    return 1e-30 < abs(divisor) < 1e30 and ir.PRODUCT in ir.walk(dividend)
+
+
+def _is_short_power(exponent: float) -> bool:
+    return 0 < abs(exponent) <= _LONGEST_PRODUCT and exponent == int(exponent)
+
+
 def _fields(axis: ir.Axis, inputs: Sequence[str]) -> list[ir.Expr]:
+    """Returns what a cache stores for each token, in its order: position, column, ordinal, then inputs."""
     return [ir.Var(axis), ir.Slot(axis), *(ir.Lookup(name, axis) for name in ("#ordinal", *inputs))]
 
 
 def _side(node: ir.Expr) -> Varies | None:
-    """The side whose tokens settle it, if it is the same on every head and in every call on a batch."""
-    if len(axes := ir.axes(node)) == 2 or any(
-        isinstance(part, ir.Element) or (not isinstance(part, ir.Arith) and part in _OF_THE_CALL)
-        for part in ir.walk(node)
-    ):
+    """Returns the side whose token settles the node, the same on every head and in every call; or None."""
+    axes = ir.axes(node)
+    if len(axes) == 2:
         return None
+    for part in ir.walk(node):
+        if isinstance(part, ir.Element) or (isinstance(part, ir.Var | ir.Parameter) and part in _OF_THE_CALL):
+            return None
     return Varies.KEY if "j" in axes else Varies.QUERY
 
 
@@ -195,11 +226,13 @@ def _is_of(side: Varies, term: ir.Expr) -> bool:
 
 
 def _steps_of_distance(total: Sum) -> int:
+    """Returns k if the sum holds `k * (i - j)`, and else 0."""
     steps = total.terms.get(ir.QUERY, 0)
     return steps if total.terms.get(ir.KEY) == -steps else 0
 
 
 def _place(items: list[Any], item: Any) -> int:
+    """Returns the item's index in the list, and appends it first if it is new."""
     if item not in items:
         items.append(item)
     return items.index(item)

@@ -1,8 +1,8 @@
-"""A score as straight-line code, which each backend runs on a tile of pairs.
+"""A score as straight-line code, which each backend runs on a tile of pairs; and that code's derivative.
 
 An instruction's value is named by its place in the list. A program also runs on the pairs of a tile that
 are not seen, so nothing in it may trap: indices are clamped, integers wrap, and dividing one by 0 gives
-any value. On the pairs that are seen, `faults.py` has ruled those out.
+any value. On the pairs that are seen, `compile.py` has ruled those out. `lowering.py` emits these:
 
     qk                  q · k times the call's factor: the scale, over the softcap if there is one
     gradient            of the loss, by the score
@@ -32,6 +32,9 @@ from attnspec.compiler import ir
 
 Kind = Literal["int", "real", "bool"]
 
+# These keep finite operands finite, short of overflow.
+_TAME = frozenset("qk cap real add sub mul min max abs floor tanh sigmoid tanh_slope select".split())  # noqa: SIM905
+
 
 class Varies(IntEnum):
     """What a value changes with, among the pairs of one head and batch row."""
@@ -44,6 +47,8 @@ class Varies(IntEnum):
 
 
 class Instruction(NamedTuple):
+    """One step of a program. Its operands are the places of earlier instructions."""
+
     op: str
     kind: Kind
     varies: Varies
@@ -53,10 +58,13 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """One for the backward pass has the forward one's instructions, then `gradient`, then the rest."""
+    """A score's instructions, and what they read.
+
+    One for the backward pass has the forward one's instructions, then `gradient`, then the rest.
+    """
 
     instructions: tuple[Instruction, ...]
-    score: int
+    score: int  # the place of the result
     # The gradient of q · k times the scale. Like the score, it need not vary with the pair.
     grad_qk: int | None = None
     tables: tuple[str, ...] = ()
@@ -85,7 +93,7 @@ class Builder:
         varies: Varies | None = None,
         number: float = 0,
     ) -> int:
-        """By default it has the kind of its last operand, and varies as they do together."""
+        """Returns its place. By default it has its last operand's kind, and varies as they all do."""
         varies = self.joined(operands) if varies is None else varies
         instruction = Instruction(op, kind or self[operands[-1]].kind, varies, operands, number)
         if instruction not in self._places:
@@ -94,21 +102,21 @@ class Builder:
         return self._places[instruction]
 
     def joined(self, values: Iterable[int]) -> Varies:
-        ways = {self[each].varies for each in values} - {Varies.NEVER}
+        """Returns how a function of these values varies."""
+        ways = {self[value].varies for value in values} - {Varies.NEVER}
         return Varies.PAIR if len(ways) > 1 else max(ways, default=Varies.NEVER)
 
     def constant(self, number: float, kind: Kind = "real") -> int:
         return self.emit("constant", kind=kind, number=float(number) if kind == "real" else int(number))
 
 
-# These keep finite operands finite, short of overflow.
-_TAME = frozenset("qk cap real add sub mul min max abs floor tanh sigmoid tanh_slope select".split())  # noqa: SIM905
-
-
 def differentiate(code: Builder, score: int, learned: Container[float]) -> int:
-    """Returns the gradient of `qk`, and accumulates those of the tables with these numbers."""
+    """Appends the backward pass, by reverse-mode differentiation. Returns the place of `qk`'s gradient.
+
+    The gradients of the tables whose numbers are in `learned` are accumulated.
+    """
     forward = range(len(code.instructions))
-    active: set[int] = set()
+    active: set[int] = set()  # the values that depend on something that needs a gradient
     for value in forward:
         op, kind, _, operands, number = code[value]
         is_source = op == "qk" or (op == "load" and number in learned)
@@ -129,20 +137,24 @@ def differentiate(code: Builder, score: int, learned: Container[float]) -> int:
         for place, operand in enumerate(operands):
             if operand in active:
                 share = rules.share(value, place, gradients[value])
-                gradients[operand] = (
-                    code.emit("add", gradients[operand], share) if operand in gradients else share
-                )
+                if operand in gradients:
+                    share = code.emit("add", gradients[operand], share)
+                gradients[operand] = share
     return code.constant(0) if grad_qk is None else grad_qk
 
 
 class _Rules:
+    """Emits the derivative of each instruction."""
+
     def __init__(self, code: Builder) -> None:
         self.code = code
         self._tame: dict[int, bool] = {}
 
     def share(self, value: int, place: int, gradient: int) -> int:
-        """What the gradient of `value` gives its operand at that place."""
-        emit, constant, (op, _, _, operands, _) = self.code.emit, self.code.constant, self.code[value]
+        """Returns what the gradient of `value` gives its operand at that place."""
+        emit = self.code.emit
+        constant = self.code.constant
+        op, _, _, operands, _ = self.code[value]
         a, b = operands[0], operands[-1]
         match op, place:
             case ("add", _) | ("sub", 0):
@@ -167,9 +179,8 @@ class _Rules:
             case "select", _:
                 return self._where(a, gradient, place == 1)
             case "abs", _:
-                above, below = (
-                    emit("lt", *ends, kind="bool") for ends in ((constant(0), a), (a, constant(0)))
-                )
+                above = emit("lt", constant(0), a, kind="bool")
+                below = emit("lt", a, constant(0), kind="bool")
                 return emit("sub", self._where(above, gradient, True), self._where(below, gradient, True))
             case "exp", _:
                 return self._times(gradient, value)
@@ -184,14 +195,16 @@ class _Rules:
         raise TypeError(f"cannot differentiate {op}")
 
     def _where(self, test: int, gradient: int, wanted: bool) -> int:
+        """Returns the gradient where the test is as `wanted`, and 0 elsewhere."""
         zero = self.code.constant(0)
         return self.code.emit("select", test, *((gradient, zero) if wanted else (zero, gradient)))
 
     def _times(self, gradient: int, slope: int) -> int:
-        """A pair that is hidden, or a branch not taken, has a gradient of 0 and may have any slope."""
+        """Returns the product. It keeps a gradient of 0, as of a hidden pair, even if the slope is inf."""
         return self.code.emit("mul" if self._is_tame(slope) else "chain", gradient, slope)
 
     def _is_tame(self, value: int) -> bool:
+        """Returns whether the value is sure to be finite."""
         if value not in self._tame:
             op, kind, _, operands, number = self.code[value]
             is_finite_constant = op == "constant" and abs(number) < 1e30

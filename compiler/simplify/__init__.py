@@ -1,1 +1,1 @@
-"""What is known of a predicate before any plan: its normal form, bounds, faults and dead keys."""
+"""What can be known of a predicate before any plan: its bounds, faults, normal form and dead keys."""

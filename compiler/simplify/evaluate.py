@@ -1,7 +1,8 @@
-"""Evaluates predicates on arrays for the planner.
+"""Evaluates predicates and integer expressions on numpy arrays of pairs, for the planner.
 
-Nothing raises here: sums wrap, a division by zero gives 0, and an index is clamped. `faults` finds the pairs
-where that matters.
+Nothing raises here: sums wrap, a division by zero gives 0, and an index is clamped. `faults.py` finds the
+pairs where that matters. The head is not among the variables: callers put a number in its place first.
+The reference has an evaluator of its own, so that it can check this one.
 """
 
 from __future__ import annotations
@@ -35,29 +36,36 @@ _UFUNCS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Pairs:
-    """`queries[query]` against `keys[key]`; the two indices broadcast."""
+    """The pairs to evaluate on: `queries[query]` against `keys[key]`. The two indices broadcast."""
 
     queries: Tokens
     keys: Tokens
-    query: Any
+    query: Any  # any numpy index
     key: Any
     tables: Mapping[str, Ints]
     linked: Callable[[ir.Condition], Any] | None = None  # the value of `Links` and `Random` on these pairs
 
 
 def on_tokens(node: ir.Node, tokens: Tokens, tables: Mapping[str, Ints]) -> Ints:
-    """The value, for each token, of a node that reads only the query or only the key."""
+    """Returns the value, for each token, of a node that reads only the query or only the key."""
     everything = slice(None)
     pairs = Pairs(tokens, tokens, everything, everything, tables)
     return np.broadcast_to(evaluate(node, pairs), len(tokens))
 
 
 def constant(node: ir.Node, tables: Mapping[str, Ints] | None = None) -> int:
-    """The value of a node that reads no variable."""
-    return int(evaluate(node, Pairs(cast(Tokens, None), cast(Tokens, None), None, None, tables or {})))
+    """Returns the value of a node that reads no variable."""
+    no_tokens = cast(Tokens, None)
+    return int(evaluate(node, Pairs(no_tokens, no_tokens, None, None, tables or {})))
+
+
+def constant_on_head(node: ir.Expr, head: int) -> int:
+    """Returns the value of a node that reads no variable but `h`."""
+    return constant(ir.substitute(node, ir.HEAD, ir.Const(head)))
 
 
 def evaluate(node: ir.Node, pairs: Pairs) -> Any:
+    """Returns the node's value on the pairs, as a scalar or an array that broadcasts to them."""
     with np.errstate(all="ignore"):
         return _value(node, pairs)
 
@@ -83,10 +91,12 @@ def _value(node: ir.Node, pairs: Pairs) -> Any:
         case ir.Checked(index):
             return _value(index, pairs)
         case ir.Element(name, indices):
-            if not (table := pairs.tables[name]).size:
+            table = pairs.tables[name]
+            if not table.size:
                 return np.int64(0)
             at = (
-                np.clip(_value(x, pairs), 0, size - 1) for x, size in zip(indices, table.shape, strict=True)
+                np.clip(_value(index, pairs), 0, size - 1)
+                for index, size in zip(indices, table.shape, strict=True)
             )
             return table[tuple(at)].astype(np.int64)
         case ir.Lookup(name, "i"):

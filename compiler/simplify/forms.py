@@ -1,4 +1,10 @@
-"""A layer's predicate on one head, in normal form, with the faults that are still to be ruled out."""
+"""Fits a layer's predicate to one batch and one head, and brings it into normal form.
+
+The planner takes three steps. `on_batch` makes each index of an input a plain integer, once the shapes are
+known. `on_head` fills in what the head settles. `form_of` normalises (`normalize.py`), and lists the faults
+that are left to rule out (`faults.py`). That last step is slow, so it is cached by **extents**: the ranges of
+a batch's positions and inputs, rounded outward so that similar batches have the same.
+"""
 
 from __future__ import annotations
 
@@ -9,135 +15,149 @@ from typing import Any, NamedTuple
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, OWN_SLOT, Batch
 from attnspec.compiler.inputs import Use, covers_queries
+from attnspec.compiler.ir import AnyNode
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.simplify.bounds import Range, Ranges, any_element, widen
 from attnspec.compiler.simplify.evaluate import constant
 from attnspec.compiler.simplify.faults import Fault, possible_faults
 from attnspec.compiler.simplify.normalize import normalize
 
-QUERIES_ONLY = -1  # in a shape: an axis that `covers_queries`
+Extents = tuple[tuple[str, int, int], ...]  # an input's name, its least and its greatest; "" for positions
 
-_VARIABLES = ir.Var, ir.Slot, ir.Lookup
+QUERIES_ONLY = -1  # in a shape: an axis with entries for the call's queries alone
+
+_COUNTERS = ir.QUERY, ir.KEY, ir.ROW, ir.Slot("i"), ir.Slot("j")  # they share the positions' extent
+_ANY_EXTENT: Extents = (("", 0, MAX_TOKENS),)
+_ANY_POSITION: Ranges = {
+    **dict.fromkeys((*_COUNTERS, ir.HEAD), (0.0, float(MAX_TOKENS))),
+    ir.LENGTH: (1.0, float(MAX_TOKENS)),
+}
 
 
-def with_shapes(node: Any, shapes: Mapping[str, Sequence[int]], heads: int, own_slot: ir.Expr) -> Any:
-    """The node with each `Element` read at plain integers.
+def on_batch(node: AnyNode, layer: Layer, batch: Batch) -> AnyNode:
+    """Returns a part of the layer's pattern `with_shapes` of the batch's inputs."""
+    queries = len(batch.query_slots)
+    shapes = {}
+    for name in layer.inputs_for(Use.INDEX):
+        axes = zip(layer.input_specs[name].axes, batch.tables[name].shape, strict=True)
+        shapes[name] = [
+            QUERIES_ONLY if covers_queries(names, size, queries) else size for names, size in axes
+        ]
+    if not shapes:
+        return node
+    slot = slot_in_call(batch.queries.values, ir.Const(batch.query_slots.start))
+    return with_shapes(node, shapes, batch.heads, slot)
 
-    An axis that is `QUERIES_ONLY` is read at `own_slot`.
+
+def with_shapes(node: Any, shapes: Mapping[str, Sequence[int]], heads: int, query_slot: ir.Expr) -> Any:
+    """Returns the node with each `Element` read at plain integers, for inputs of these shapes.
+
+    With 8 heads and a shape of (2, 100), `t[h, i - j]` becomes `t[h // 4, Checked(i - j, 100)]`. An axis that
+    is `QUERIES_ONLY` is read at `query_slot`.
     """
 
     def plain(index: ir.Expr, size: int) -> ir.Expr:
         match ir.bare_name(index):
             case "":
-                return ir.Checked(with_shapes(index, shapes, heads, own_slot), size)
+                return ir.Checked(with_shapes(index, shapes, heads, query_slot), size)
             case "b" | "h" if size == 1:
                 return ir.Const(0)
             case "h" if size != heads:
                 return ir.Arith("//", index, ir.Const(heads // size))
             case "i" if size == QUERIES_ONLY:
-                return own_slot
+                return query_slot
         return index
 
     if isinstance(node, ir.Element):
         return ir.Element(node.name, tuple(map(plain, node.indices, shapes[node.name])))
-    return ir.map_children(node, lambda child: with_shapes(child, shapes, heads, own_slot))
-
-
-def on_batch(node: Any, layer: Layer, batch: Batch) -> Any:
-    """For a part of the layer's pattern."""
-    if not layer.inputs_for(Use.INDEX):
-        return node
-    axes, queries = layer.input_axes, len(batch.query_slots)
-    shapes = {
-        name: [
-            QUERIES_ONLY if covers_queries(names, size, queries) else size
-            for names, size in zip(axes[name], batch.tables[name].shape, strict=True)
-        ]
-        for name in layer.inputs_for(Use.INDEX)
-    }
-    slot = slot_in_call(batch.queries.values, ir.Const(batch.query_slots.start))
-    return with_shapes(node, shapes, batch.heads, slot)
+    return ir.map_children(node, lambda child: with_shapes(child, shapes, heads, query_slot))
 
 
 def slot_in_call(values: Container[str], first_query: ir.Expr) -> ir.Expr:
-    """A query's slot among the call's queries, in a batch whose tokens have those values."""
+    """Returns the expression for a query's slot in q, in a batch whose tokens have values of those names."""
     return ir.Lookup(OWN_SLOT, "i") if OWN_SLOT in values else ir.Arith("-", ir.Slot("i"), first_query)
 
 
 def on_head(node: Any, batch: Batch, head: int) -> Any:
-    """After `on_batch`. An entry that the head alone picks becomes its value, as if it were written there."""
+    """Returns a node from `on_batch` with numbers for `h`, and for each entry that the head alone picks.
+
+    So `local(w[h])` is planned as if the window were written there.
+    """
     if node == ir.HEAD:
         return ir.Const(head)
     node = ir.map_children(node, lambda child: on_head(child, batch, head))
-    is_fixed = isinstance(node, ir.Element) and not any(isinstance(x, _VARIABLES) for x in ir.walk(node))
-    return ir.Const(constant(node, batch.tables)) if is_fixed and not any(possible_faults(node, {})) else node
+    if not isinstance(node, ir.Element):
+        return node
+    is_fixed = not any(isinstance(part, ir.Var | ir.Slot | ir.Lookup) for part in ir.walk(node))
+    if is_fixed and not any(possible_faults(node, {})):
+        return ir.Const(constant(node, batch.tables))
+    return node
 
 
-_COUNTERS = ir.QUERY, ir.KEY, ir.ROW, ir.Slot("i"), ir.Slot("j")
-_ANY_POSITION: Ranges = dict.fromkeys((*_COUNTERS, ir.HEAD), (0.0, float(MAX_TOKENS))) | {
-    ir.LENGTH: (1.0, float(MAX_TOKENS))
-}
+class NormalForm(NamedTuple):
+    """A predicate on one head, and where it may raise. Both are normalised."""
 
-
-class Form(NamedTuple):
     predicate: ir.Condition
     faults: tuple[Fault, ...]
 
 
-@lru_cache(maxsize=1024)
-def identity(layer: Layer) -> Hashable:
-    """Layers with the same identity have the same plan on any batch."""
-    predicate = layer.predicate
-    # In normal form, a read that can fail may be gone, and an index may look bare.
-    if not layer.inputs_for(Use.INDEX) and not any(possible_faults(predicate, _ANY_POSITION)):
-        predicate = normalize(predicate, _ANY_POSITION)
-    return predicate, (layer.number, layer.causal) if layer.uses_random else layer.tops and (layer.causal,)
+@lru_cache(maxsize=4096)
+def form_of(predicate: ir.Condition, head: int, extents: Extents) -> NormalForm:
+    """Returns the predicate's normal form on that head, for any batch within the extents."""
+    known = ranges_of(extents)
+    predicate = ir.substitute(predicate, ir.HEAD, ir.Const(head))
+    faults = (
+        fault._replace(where=normalize(fault.where, known)) for fault in possible_faults(predicate, known)
+    )
+    return NormalForm(normalize(predicate, known), tuple(faults))
 
 
 def head_forms(layer: Layer, heads: int) -> list[ir.Condition]:
-    """The normal form of the layer's predicate on each head."""
+    """Returns the layer's predicate in normal form on each head, for any batch."""
     predicate = layer.predicate
     if ir.HEAD not in ir.walk(predicate):
         return [form_of(predicate, 0, _ANY_EXTENT).predicate] * heads
     return [form_of(predicate, head, _ANY_EXTENT).predicate for head in range(heads)]
 
 
-Extents = tuple[tuple[str, int, int], ...]  # "" stands for positions
-
-_ANY_EXTENT: Extents = (("", 0, MAX_TOKENS),)
+@lru_cache(maxsize=1024)
+def identity(layer: Layer) -> Hashable:
+    """Returns a key that two layers share only if they have the same plan on any batch."""
+    predicate = layer.predicate
+    # In normal form, a read that can fail may be gone, and an index may look bare.
+    if not layer.inputs_for(Use.INDEX) and not any(possible_faults(predicate, _ANY_POSITION)):
+        predicate = normalize(predicate, _ANY_POSITION)
+    # What `random` and `top` choose depends on more than the predicate.
+    if layer.uses_random:
+        return predicate, (layer.number, layer.causal)
+    return predicate, (layer.causal,) if layer.tops else ()
 
 
 def extents_of(batch: Batch, position_bits: int = 16) -> Extents:
-    """The range of positions and of each input, rounded outward so that similar batches share their work."""
+    """Returns the range of positions and of each input, rounded outward to powers of two."""
     sides = (batch.queries, batch.keys)
-    largest = max(
-        int(x.max(initial=batch.rows)) for side in sides for x in (side.length, side.position, side.column)
-    )
-    earliest = int(batch.queries.position.min(initial=0))
-    reach = 1 << max(largest.bit_length(), earliest.bit_length(), position_bits)
-    extents = [("", -reach if earliest < 0 else 0, reach)]
-    arrays = {name: [side.values[name] for side in sides] for name in batch.keys.values}
-    for name, each in (arrays | {name: [table] for name, table in batch.tables.items()}).items():
-        lowest, highest = min(int(x.min(initial=0)) for x in each), max(int(x.max(initial=0)) for x in each)
-        reach = 1 << max(lowest.bit_length(), highest.bit_length(), 16)
-        extents.append((name, -reach if lowest < 0 else 0, reach))
+    counters = (array for side in sides for array in (side.length, side.position, side.column))
+    largest = max(int(array.max(initial=batch.rows)) for array in counters)
+    extents = [("", *_rounded(int(batch.queries.position.min(initial=0)), largest, position_bits))]
+    inputs = {name: [side.values[name] for side in sides] for name in batch.keys.values}
+    inputs |= {name: [table] for name, table in batch.tables.items()}
+    for name, arrays in inputs.items():
+        lowest = min(int(array.min(initial=0)) for array in arrays)
+        highest = max(int(array.max(initial=0)) for array in arrays)
+        extents.append((name, *_rounded(lowest, highest, least_bits=16)))
     return tuple(extents)
 
 
+def _rounded(lowest: int, highest: int, least_bits: int) -> tuple[int, int]:
+    reach = 1 << max(lowest.bit_length(), highest.bit_length(), least_bits)
+    return -reach if lowest < 0 else 0, reach
+
+
 def ranges_of(extents: Extents) -> dict[ir.Expr, Range]:
+    """Returns the extents as interval arithmetic takes them."""
     known: dict[ir.Expr, Range] = {}
     for name, low, high in extents:
         variables = (ir.Lookup(name, "i"), ir.Lookup(name, "j"), any_element(name)) if name else _COUNTERS
         known |= dict.fromkeys(variables, widen(float(low), float(high)))
     known[ir.LENGTH] = (1.0, known[ir.QUERY][1])
     return known
-
-
-@lru_cache(maxsize=4096)
-def form_of(predicate: ir.Condition, head: int, extents: Extents) -> Form:
-    known = ranges_of(extents)
-    predicate = ir.substitute(predicate, ir.HEAD, ir.Const(head))
-    faults = (
-        fault._replace(where=normalize(fault.where, known)) for fault in possible_faults(predicate, known)
-    )
-    return Form(normalize(predicate, known), tuple(faults))

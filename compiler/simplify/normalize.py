@@ -1,7 +1,17 @@
 """Rewrites a predicate so that its comparisons read `key side OP query side` wherever they can.
 
+In that form the planner can sort the keys by their side and search for each query's. A term that reads both
+the query and the key, such as `abs(i - j)`, is **mixed**, and the rules below take such terms apart.
 Different spellings of a pattern come out the same. The result may differ from the predicate only on pairs
 where the predicate raises.
+
+>>> from attnspec import parse
+>>> from attnspec.compiler.ir.printer import expression_text
+>>> known = dict.fromkeys([ir.QUERY, ir.KEY], (0.0, 1e6))
+>>> for text in "abs(i - j) <= 3", "(i - j) % 8 == 0":
+...     print(expression_text(normalize(parse(f"where({text})")[0].pattern, known)))
+j <= i + 3 and not j <= i - 4
+j % 8 == i % 8
 """
 
 from __future__ import annotations
@@ -15,14 +25,20 @@ from attnspec.compiler.simplify.bounds import Ranges, bounds, verdict
 from attnspec.compiler.simplify.evaluate import constant
 from attnspec.compiler.simplify.faults import can_overflow
 
+_MAX_CASES = 64  # that one comparison may be split into
+_MAX_TERMS = 32  # of a sum, which is rebuilt as a chain this deep
+
 
 @dataclass(frozen=True)
 class Sum:
+    """Terms with integer coefficients, plus a constant: the form in which comparisons are rearranged."""
+
     terms: Mapping[ir.Expr, int]  # no coefficient is 0
     constant: int = 0
 
     @staticmethod
     def of(node: ir.Expr) -> Sum:
+        """Returns an expression as a sum. Whatever is not linear, such as `j // 4`, is one term."""
         match node:
             case ir.Const(value):
                 return Sum({}, value)
@@ -40,11 +56,15 @@ class Sum:
         terms = dict(self.terms)
         for term, coefficient in other.terms.items():
             terms[term] = terms.get(term, 0) + coefficient
-        return Sum({term: each for term, each in terms.items() if each}, self.constant + other.constant)
+        return Sum(
+            {term: coefficient for term, coefficient in terms.items() if coefficient},
+            self.constant + other.constant,
+        )
 
     def __mul__(self, factor: int) -> Sum:
         return Sum(
-            {term: each * factor for term, each in self.terms.items() if factor}, self.constant * factor
+            {term: coefficient * factor for term, coefficient in self.terms.items() if factor},
+            self.constant * factor,
         )
 
     def __neg__(self) -> Sum:
@@ -54,20 +74,21 @@ class Sum:
         return self + -other
 
     def pick(self, wanted: Callable[[ir.Expr], bool]) -> Sum:
-        """The wanted terms, without the constant."""
-        return Sum({term: each for term, each in self.terms.items() if wanted(term)})
+        """Returns the wanted terms, without the constant."""
+        return Sum({term: coefficient for term, coefficient in self.terms.items() if wanted(term)})
 
     @property
     def leads_negative(self) -> bool:
+        """Whether its first term, in a fixed order, is negative. Of a sum and its negation, just one is."""
         return bool(self.terms) and self.terms[min(self.terms, key=repr)] < 0
 
     def expression(self) -> ir.Expr:
-        """Equal sums give equal expressions."""
-        parts = [
-            (term if abs(each) == 1 else ir.Arith("*", ir.Const(abs(each)), term), each)
-            for term, each in sorted(self.terms.items(), key=lambda item: (item[1] < 0, repr(item[0])))
-        ]
-        if not parts or parts[0][1] < 0:
+        """Returns the sum as a tree, with the added terms first. Equal sums give equal trees."""
+        parts = []  # each with its sign
+        for term, coefficient in sorted(self.terms.items(), key=lambda item: (item[1] < 0, repr(item[0]))):
+            size = abs(coefficient)
+            parts.append((term if size == 1 else ir.Arith("*", ir.Const(size), term), coefficient))
+        if not parts or parts[0][1] < 0:  # `3 - j`
             parts.insert(0, (ir.Const(self.constant), 1))
         elif self.constant:
             parts.append((ir.Const(abs(self.constant)), self.constant))
@@ -77,16 +98,13 @@ class Sum:
         return total
 
 
-_MAX_CASES = 64  # that one comparison may be split into
-_MAX_TERMS = 32  # of a sum, which is rebuilt as a chain this deep
-
-
 def normalize(node: ir.Condition, known: Ranges) -> ir.Condition:
-    """`known` must bound the variables: a comparison is rearranged only where that cannot overflow."""
+    """Returns the normal form. A comparison is rearranged only if the ranges `known` rule out an overflow."""
     return _group(_simplify(node, known))
 
 
 def _simplify(node: ir.Condition, known: Ranges) -> ir.Condition:
+    """Returns the condition with built-ins expanded, constants folded and each comparison solved."""
     match node:
         case ir.Named(_, body):
             return _simplify(body, known)
@@ -104,7 +122,7 @@ def _simplify(node: ir.Condition, known: Ranges) -> ir.Condition:
 
 
 def _group(node: ir.Condition) -> ir.Condition:
-    """Sort terms, and gather those on the query alone, and those on the key alone, into one each."""
+    """Sorts terms, and gathers those on the query alone, and those on the key alone, into one each."""
     if isinstance(node, ir.Not):
         return ir.Not(_group(node.term))
     if not isinstance(node, ir.And | ir.Or):
@@ -118,6 +136,7 @@ def _group(node: ir.Condition) -> ir.Condition:
 
 
 def _fold(node: ir.Expr, known: Ranges) -> ir.Expr:
+    """Returns the expression with its constant parts computed."""
     if isinstance(node, ir.Select):
         test = _simplify(node.test, known)
         if isinstance(test, ir.Truth):
@@ -141,6 +160,7 @@ def _fold(node: ir.Expr, known: Ranges) -> ir.Expr:
 
 
 def _comparison(op: ir.CompareOp, left: ir.Expr, right: ir.Expr, known: Ranges) -> ir.Condition:
+    """Returns `left op right` solved for the key, or just turned round where solving could overflow."""
     if op == "!=":
         return ir.negate(_comparison("==", left, right, known))
     if op in (">", ">="):
@@ -150,16 +170,21 @@ def _comparison(op: ir.CompareOp, left: ir.Expr, right: ir.Expr, known: Ranges) 
     difference = Sum.of(left) - Sum.of(right)
     if len(difference.terms) <= _MAX_TERMS:
         solver = _Solver(known)
-        solved = solver.zero(difference) if op == "==" else solver.at_most_zero(difference + (op == "<"))
+        if op == "==":
+            solved = solver.zero(difference)
+        else:
+            solved = solver.at_most_zero(difference + 1 if op == "<" else difference)  # a < 0 -> a + 1 <= 0
         if not any(_unsafe(part, known) for part in ir.walk(solved)):
             return solved
-    if "j" in ir.axes(right) and "j" not in ir.axes(left):  # a < b -> not b <= a
-        flipped = ir.Compare("==" if op == "==" else "<=" if op == "<" else "<", right, left)
-        return flipped if op == "==" else ir.Not(flipped)
+    if "j" in ir.axes(right) and "j" not in ir.axes(left):
+        if op == "==":
+            return ir.Compare("==", right, left)
+        return ir.Not(ir.Compare("<=" if op == "<" else "<", right, left))  # a < b -> not b <= a
     return ir.Compare(op, left, right)
 
 
 def _unsafe(node: ir.Node, known: Ranges) -> bool:
+    """Returns whether a node that the solver made may leave 64 bits."""
     if isinstance(node, ir.Const):
         return not ir.INT64_MIN <= node.value <= ir.INT64_MAX
     return can_overflow(node, known)
@@ -170,17 +195,21 @@ def _is_mixed(node: ir.Node) -> bool:
 
 
 def _subject(total: Sum) -> Sum:
-    """The terms that go on the left: the key's, or if there are none the query's."""
+    """Returns the terms that go on the left: the key's, or if there are none the query's."""
     key = total.pick(lambda term: "j" in ir.axes(term))
     return key if key.terms else total.pick(lambda term: "i" in ir.axes(term))
 
 
 def _key_on_the_left(total: Sum) -> ir.Condition:
-    """total <= 0."""
+    """Returns `total <= 0` as `key side <= query side`, or as the negation of one."""
     key = _subject(total)
     if key.leads_negative:
         return ir.negate(ir.Compare("<=", (-key).expression(), (total - key - 1).expression()))
     return ir.Compare("<=", key.expression(), (key - total).expression())
+
+
+def _modulo(dividend: Sum, modulus: ir.Expr) -> ir.Expr:
+    return ir.Arith("%", dividend.expression(), modulus)
 
 
 def _square_root(term: ir.Expr) -> ir.Expr | None:
@@ -197,9 +226,10 @@ class _Solver:
 
     def __init__(self, known: Ranges) -> None:
         self.known = known
-        self.cases = 0
+        self.cases = 0  # tried so far; past `_MAX_CASES`, mixed terms are left whole
 
     def at_most_zero(self, total: Sum) -> ir.Condition:
+        """Returns `total <= 0` in normal form."""
         if not total.terms:
             return ir.Truth(total.constant <= 0)
         mixed = total.pick(_is_mixed).terms
@@ -218,12 +248,12 @@ class _Solver:
                 case ir.Arith("%", _, ir.Const(d)) if d > 0 and not rest.terms:
                     if coefficient < 0:
                         return ir.negate(self.at_most_zero(-total + 1))
-                    most = -rest.constant // coefficient
+                    most = -rest.constant // coefficient  # it now reads `a % d <= most`
                     if not 0 <= most < d - 1:
                         return ir.Truth(most >= 0)
                     if most == 0:  # a % m <= 0 -> a % m == 0
                         return self.zero(Sum({term: 1}))
-                    if most == d - 2:
+                    if most == d - 2:  # a % m <= m - 2 -> a % m != m - 1
                         return ir.negate(self.zero(Sum({term: 1}, 1 - d)))
         if mixed and (squares := self._squares(total)) is not None:
             return squares
@@ -232,6 +262,7 @@ class _Solver:
         return _key_on_the_left(total)
 
     def zero(self, total: Sum) -> ir.Condition:
+        """Returns `total == 0` in normal form."""
         if not total.terms:
             return ir.Truth(total.constant == 0)
         match [*total.terms.items()]:
@@ -250,76 +281,78 @@ class _Solver:
         return ir.Compare("==", key.expression(), (key - total).expression())
 
     def _by_cases(self, total: Sum, solve: Callable[[Sum], ir.Condition]) -> ir.Condition | None:
-        """abs(a) % m == 0 -> a % m == 0 if a >= 0, else -a % m == 0: a choice inside a term is lifted out."""
+        """Lifts a choice out of a mixed term, and solves both cases. Returns None if there is no choice.
+
+        abs(a) % m == 0 -> a % m == 0 if a >= 0, else -a % m == 0.
+        """
         self.cases += 1
+        if self.cases >= _MAX_CASES:
+            return None
         inside = (node for term in total.terms for node in ir.walk(term))
-        for node in filter(_is_mixed, inside) if self.cases < _MAX_CASES else ():
+        for node in filter(_is_mixed, inside):
             match node:
                 case ir.Abs(a):
-                    test, options = self.at_most_zero(-Sum.of(a)), (a, (-Sum.of(a)).expression())
+                    test = self.at_most_zero(-Sum.of(a))
+                    options = a, (-Sum.of(a)).expression()
                 case ir.Arith("min" | "max" as op, a, b):
-                    test, options = (
-                        self.at_most_zero(Sum.of(a) - Sum.of(b)),
-                        (a, b) if op == "min" else (b, a),
-                    )
+                    test = self.at_most_zero(Sum.of(a) - Sum.of(b))
+                    options = (a, b) if op == "min" else (b, a)
                 case ir.Select(test, a, b):
-                    options = (a, b)
-                case ir.Arith("%", a, modulus) if node in total.terms and self._wraps_once(
-                    Sum.of(a), modulus
-                ):
+                    options = a, b
+                case ir.Arith("%", a, modulus) if node in total.terms and self._wraps_once(a, modulus):
                     # (x - y) % m -> x % m - y % m, plus m where that is negative
                     key = _subject(Sum.of(a))
-                    x, y = (Sum.of(a) - key, -key) if key.leads_negative else (key, key - Sum.of(a))
-                    gap = Sum.of(ir.Arith("%", x.expression(), modulus)) - Sum.of(
-                        ir.Arith("%", y.expression(), modulus)
-                    )
-                    test, options = (
-                        self.at_most_zero(-gap),
-                        (gap.expression(), (gap + Sum.of(modulus)).expression()),
-                    )
+                    rest = Sum.of(a) - key
+                    x, y = (rest, -key) if key.leads_negative else (key, -rest)
+                    gap = Sum.of(_modulo(x, modulus)) - Sum.of(_modulo(y, modulus))
+                    test = self.at_most_zero(-gap)
+                    options = gap.expression(), (gap + Sum.of(modulus)).expression()
                 case _:
                     continue
-            yes, no = (solve(Sum.of(ir.substitute(total.expression(), node, each))) for each in options)
+            yes, no = (solve(Sum.of(ir.substitute(total.expression(), node, option))) for option in options)
             return yes if yes == no else ir.any_of(ir.all_of(test, yes), ir.all_of(ir.negate(test), no))
         return None
 
     def _extreme(self, rest: Sum, coefficient: int, options: list[Sum], largest: bool) -> ir.Condition:
-        """max(a, b) <= r -> a <= r and b <= r, and its three mirror images."""
+        """Solves for a `min` or a `max`: max(a, b) <= r -> a <= r and b <= r, and its three mirror images."""
         connect = ir.all_of if largest == (coefficient > 0) else ir.any_of
         return connect(*(self.at_most_zero(rest + option * coefficient) for option in options))
 
-    def _wraps_once(self, dividend: Sum, modulus: ir.Expr) -> bool:
-        return (
-            not dividend.pick(_is_mixed).terms and not ir.axes(modulus) and bounds(modulus, self.known)[0] > 0
-        )
+    def _wraps_once(self, dividend: ir.Expr, modulus: ir.Expr) -> bool:
+        """Returns whether the dividend is a query side plus a key side, over a fixed, positive modulus."""
+        if Sum.of(dividend).pick(_is_mixed).terms or ir.axes(modulus):
+            return False
+        return bounds(modulus, self.known)[0] > 0
 
     def _squares(self, total: Sum) -> ir.Condition | None:
-        """a**2 + b**2 <= r implies abs(a) <= isqrt(r), and the like: a box around a disc."""
+        """Adds the box around a disc: a**2 + b**2 <= r implies abs(a) <= isqrt(r). None for any other sum."""
         if any(_square_root(term) is None for term in total.terms):
             return None
-        if max(total.terms.values()) < 0:
-            return None if (opposite := self._squares(-total + 1)) is None else ir.negate(opposite)
-        roots = [(ir.Abs(root), each) for term, each in total.terms.items() if (root := _square_root(term))]
-        radius = Sum({root: isqrt(-each - 1) + 1 for root, each in roots if each < 0})  # as in `<= r[i] ** 2`
+        if max(total.terms.values()) < 0:  # the outside of a disc
+            inside = self._squares(-total + 1)
+            return None if inside is None else ir.negate(inside)
+        roots = [(ir.Abs(root), scale) for term, scale in total.terms.items() if (root := _square_root(term))]
+        # Squares on the other side, as in `<= r[i] ** 2`.
+        radius = Sum({root: isqrt(-scale - 1) + 1 for root, scale in roots if scale < 0})
         if radius.pick(_is_mixed).terms:
             return None
         if total.constant > 0 and not radius.terms:
             return ir.FALSE
         sides = (
-            self.at_most_zero(Sum({root: 1}, -isqrt(max(-total.constant, 0) // each)) - radius)
-            for root, each in roots
-            if each > 0
+            self.at_most_zero(Sum({root: 1}, -isqrt(max(-total.constant, 0) // scale)) - radius)
+            for root, scale in roots
+            if scale > 0
         )
         return ir.all_of(*sides, ir.TRUE if len(total.terms) == 1 else _key_on_the_left(total))
 
     def _congruence(self, dividend: Sum, modulus: ir.Expr, residue: int) -> ir.Condition:
-        """(i - j) % m == c -> j % m == (i - c) % m, for a c that a remainder can be."""
+        """Solves (i - j) % m == c -> j % m == (i - c) % m, for a c that a remainder can be."""
         total = dividend - residue
         if _subject(total).leads_negative:
             total = -total
         key = _subject(total)
-        sides = (ir.Arith("%", side.expression(), modulus) for side in (key, key - total))
+        same_class = ir.Compare("==", _modulo(key, modulus), _modulo(key - total, modulus))
         possible = ir.Compare("==", ir.Arith("%", ir.Const(residue), modulus), ir.Const(residue))
         surely, maybe = verdict(possible, self.known)
         in_range = ir.Truth(bool(maybe)) if surely == maybe else possible
-        return ir.all_of(in_range if residue else ir.TRUE, ir.Compare("==", *sides))
+        return ir.all_of(in_range if residue else ir.TRUE, same_class)
