@@ -384,7 +384,7 @@ def _load_statistics(words):
     statistics = ()
     for number in tl.static_range(STATISTICS):
         statistic = tl.load(words + _FIRST_STATISTIC + number).to(tl.float32, bitcast=True)
-        statistics += (statistic[None, :],)  # type: ignore[assignment]
+        statistics += (statistic[None, :],)
     return statistics
 
 
