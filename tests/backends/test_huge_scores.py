@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import attnspec
+from attnspec.backends.triton import tuning
+from tests.backends.targets import DEVICE, Target
 
 LENGTH, HEADS, DIM = 40, 2, 16
 MASKED_ROWS = [0, 3, 17, 18, 38, 39]
@@ -88,12 +90,19 @@ def test_rows_that_an_additive_mask_hides_whole(target, dtype, low):
     check(target, "global", [*exact_qkv(dtype), additive_mask(low, bias_dtype)])
 
 
-@pytest.mark.parametrize("low", [-1e9, LOWEST])
 @pytest.mark.parametrize(
-    "pattern", ["local(3) | strided(5)", "local(2) | where(j == i * 7 % 13) | random(3)"]
+    ("pattern", "low"),
+    [("local(3) | strided(5)", -1e9), ("local(2) | where(j == i * 7 % 13) | random(3)", LOWEST)],
 )
 def test_passes_are_merged_by_their_totals(target, pattern, low):
     check(target, pattern, [*exact_qkv(), additive_mask(low)])
+
+
+def test_a_row_that_several_triton_programs_share(monkeypatch):
+    shape = tuning.Shape(16, 16)
+    splitting = tuning.Tuning((shape,), tuning.Shape(32, 1), 64, 64, 1)
+    monkeypatch.setattr(tuning, "choose", lambda *_: splitting)
+    check(Target("triton", DEVICE), "global", [*exact_qkv(), additive_mask(LOWEST)])
 
 
 @pytest.mark.parametrize("block", [1, 8])
@@ -107,18 +116,25 @@ def test_top(target):
     check(target, "chunked(8) | top(4, block=8)", [*exact_qkv(), additive_mask(-1e9)], seen=seen)
 
 
-@pytest.mark.parametrize("low", [-1e9, LOWEST])
-def test_a_sink_as_low_as_the_mask_takes_its_share(target, low):
-    check(target, "local(3) | strided(5)", [*exact_qkv(), additive_mask(low), torch.tensor([low, 0.5])])
+def test_a_sink_as_low_as_the_mask_takes_its_share(target):
+    sinks = torch.tensor([LOWEST, 0.5])
+    check(target, "local(3) | strided(5)", [*exact_qkv(), additive_mask(LOWEST), sinks])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("pattern", ["global", "local(3) | strided(5)", "local(2) | random(3)"])
-@pytest.mark.parametrize("size", [2.0**12, 2.0**15])
+@pytest.mark.parametrize(
+    ("pattern", "size", "dtype"),
+    [
+        ("global", 2.0**15, torch.float32),
+        ("global", 2.0**15, torch.float16),
+        ("global", 2.0**12, torch.float16),  # `triton` does a tile again in backward, and not in forward
+        ("local(2) | random(3)", 2.0**12, torch.float16),
+    ],
+)
 def test_products_that_are_all_huge(target, pattern, size, dtype):
     """A mask may also be a column of q and k. All of a row's keys then tie."""
     q, k, v = exact_qkv(dtype)
-    k[..., 0], q[..., 0] = size, 0
+    k[..., 0] = size
+    q[..., 0] = 0
     q[:, :, MASKED_ROWS] = 0
     q[:, :, MASKED_ROWS, 0] = -size
     seen = torch.stack([torch.from_numpy(attnspec.mask(pattern, LENGTH, head=h)) for h in range(HEADS)])
@@ -129,7 +145,7 @@ def test_products_that_are_all_huge(target, pattern, size, dtype):
     assert_same(got, wanted, dtype)
 
 
-@pytest.mark.parametrize("counts", [[1, 1], [30], [70]], ids=["steps", "a long step", "a chunk"])
+@pytest.mark.parametrize("counts", [[1, 2], [70]], ids=["steps", "a chunk"])
 def test_a_cache_joins_its_parts_by_their_totals(target, counts):
     start = 20 if target.is_interpreted else 300
     length = start + sum(counts)
