@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from attnspec.runtime.batch import prepare
     from attnspec.runtime.cache import Cache
     from attnspec.sharding.stack import context_parallel
-    from attnspec.testing.runner import verify
+    from attnspec.testing.verify import verify
 
     __version__: str
 
@@ -46,7 +46,7 @@ _HOMES = {
     "reach": "analysis.influence",
     "reference": "analysis.oracle",
     "varlen": "module",
-    "verify": "testing.runner",
+    "verify": "testing.verify",
 }
 
 __all__ = [

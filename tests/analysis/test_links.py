@@ -11,8 +11,8 @@ from attnspec.analysis import counting
 from attnspec.analysis.lint import lint
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.planner import atoms as host_links
-from attnspec.testing.checks.expected import Expected
-from attnspec.testing.checks.subject import CallArguments
+from attnspec.testing.comparison import Expected
+from attnspec.testing.subject import CallArguments
 
 MOBA = "chunked(512) | top(3, block=512)"
 

@@ -12,9 +12,8 @@ import attnspec
 from attnspec import testing
 from attnspec.analysis.oracle import reference_gradients
 from attnspec.compiler import ir
-from attnspec.testing.checks import CHECKS, check_case
-from attnspec.testing.checks.laws import can_move
-from attnspec.testing.checks.subject import CallArguments
+from attnspec.testing.checks import CHECKS, can_move, check_case
+from attnspec.testing.subject import CallArguments
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 
@@ -88,9 +87,9 @@ def test_varlen_equals_the_keyword_form(drawn):
     layer, case = drawn
     assume(case.is_apart(layer))
     call = CallArguments.of(layer, case)
-    _, *sides = zip(*(pair for pair in case.pairs(layer) if pair.row == 0), strict=True)
+    _, *sides = zip(*(pair for pair in case.document_slots(layer) if pair.row == 0), strict=True)
     queries, keys = map(np.concatenate, sides)
-    packed = call.at(slice(1), keys, queries).only() if len(keys) else None
+    packed = call.at(slice(1), keys, queries).with_masks_only() if len(keys) else None
     assume(packed and can_move(call) and can_move(packed))
     # With as many queries as keys, an axis under `i` alone is taken for the queries' own.
     assume(layer.cross or len(queries) != len(keys) or all({"i"} not in x for x in layer.input_axes.values()))
@@ -122,7 +121,7 @@ def test_per_sample_gradients_are_the_rows_of_the_batchs(drawn):
     arrays = {name: x for name, x in call.keywords(CPU).items() if name != "sink_logits"}
 
     def loss(tensors, arrays):
-        return attend(call.only(), *tensors, **arrays)[0].sin().sum()
+        return attend(call.with_masks_only(), *tensors, **arrays)[0].sin().sum()
 
     def of_one(tensors, arrays):
         return loss([x[None] for x in tensors], {name: x[None] for name, x in arrays.items()})

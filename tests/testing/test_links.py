@@ -12,9 +12,9 @@ from attnspec import testing
 from attnspec.backends import links, registry
 from attnspec.backends.links import top
 from attnspec.runtime import plans
-from attnspec.testing import Case, Difference, check_case
-from attnspec.testing.checks import _expected, subject
-from attnspec.testing.runner.tasks import draw
+from attnspec.testing import Case, Difference, check_case, subject
+from attnspec.testing.checks import _expected
+from attnspec.testing.tasks import draw
 
 MOBA = "chunked(4) | top(2, block=4)"
 

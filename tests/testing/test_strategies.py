@@ -13,7 +13,7 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.inputs import Use
 from attnspec.dsl.primitives import FUNCTIONS
-from attnspec.testing.runner.tasks import draw
+from attnspec.testing.tasks import draw
 
 
 def test_patterns_span_the_language():
@@ -92,7 +92,9 @@ def test_a_cases_sequence_is_its_first_row(text, case):
 def test_own_queries_come_in_every_arrangement():
     layer = attnspec.parse("global")[0]
     cases = [case for case in draw(testing.cases(own_queries=True), 200, seed=0) if case.query_documents]
-    rows = [[(len(own), len(keys)) for row, own, keys in case.pairs(layer) if not row] for case in cases]
+    rows = [
+        [(len(own), len(keys)) for row, own, keys in case.document_slots(layer) if not row] for case in cases
+    ]
     signs = {(np.sign(own), np.sign(keys), np.sign(own - keys)) for row in rows for own, keys in row}
     assert signs >= {(0, 1, -1), (1, 0, 1), (1, 1, -1), (1, 1, 0), (1, 1, 1)}
     assert any(1 in dict(row) and max(row)[0] > 16 for row in rows)

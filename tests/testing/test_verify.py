@@ -11,10 +11,9 @@ from hypothesis import HealthCheck, given, settings
 import attnspec
 from attnspec.analysis.thresholds import constants, representative_heads
 from attnspec.backends import registry
-from attnspec.testing import Case, check_case, patterns
-from attnspec.testing.checks.subject import Subject
-from attnspec.testing.runner import tasks
-from attnspec.testing.runner.execution import run_tasks
+from attnspec.testing import Case, check_case, patterns, tasks
+from attnspec.testing.runner import run_tasks
+from attnspec.testing.subject import Subject
 
 
 def quick(text, **keywords):

@@ -62,18 +62,18 @@ def run_command(
     queries = queries or arrays.queries(layout) or seq
     keywords_for = common.given_or_synthetic(inputs, layout, seq, queries)
 
-    from attnspec.testing import boundaries, timing
-    from attnspec.testing.case import axis_length
+    from attnspec.testing import timing
+    from attnspec.testing.case import axis_length, tested_heads
 
     heads = (
         heads
         or layout.model.heads
         or max((axis_length(layer, arrays.inputs, "h") or 0 for layer in layers), default=0)
-        or max([4, *map(boundaries.tested_heads, layers)])
+        or max([4, *map(tested_heads, layers)])
     )
     kv_heads = kv_heads or math.gcd(heads, layout.model.kv_heads or heads)
     head_dim = head_dim or layout.model.head_dim or 64
-    subject, dtype_name = timing.choose(backend, dtype and dtype.value, head_dim)
+    subject, dtype_name = timing.choose_backend(backend, dtype and dtype.value, head_dim)
     case = timing.case_of(seq, heads, kv_heads, head_dim, dtype_name, queries)
     results = []
     with common.progress() as update:
@@ -139,7 +139,7 @@ def verify_command(
 
     from hypothesis.configuration import set_hypothesis_home_dir
 
-    from attnspec.testing.runner import EXAMPLES, verify
+    from attnspec.testing.verify import EXAMPLES, verify
 
     with tempfile.TemporaryDirectory() as scratch, common.progress() as update:
         set_hypothesis_home_dir(scratch)  # or it leaves a folder in the working directory

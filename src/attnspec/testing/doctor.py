@@ -24,10 +24,8 @@ from attnspec.dsl import as_layer
 from attnspec.module import compile
 from attnspec.runtime import dispatch, plans
 from attnspec.testing.case import Case
-from attnspec.testing.checks import check_numbers
-from attnspec.testing.checks.difference import Difference
-from attnspec.testing.checks.expected import Expected
-from attnspec.testing.checks.subject import DTYPES, CallArguments, Subject
+from attnspec.testing.comparison import Difference, Expected, check_numbers
+from attnspec.testing.subject import DTYPES, CallArguments, Subject
 
 _WINDOW = "local(100)"  # it runs the same compiled kernels as plain causal attention
 _SCORE = "input table; local(100) with score = qk + table[h, i - j]"

@@ -1,12 +1,17 @@
-"""Hypothesis strategies for pattern text, and for the shapes, padding, documents and inputs of a call."""
+"""Hypothesis strategies for pattern text, and for the shapes, padding, documents and inputs of a call.
+
+`attnspec.testing` exports them, and `tasks.py` draws the cases of `verify` from them. Text is made from
+**forms**: fragments of the language with blanks, so that "local({s})" may become "local(7)". The tables below
+list the forms by kind. A kind is drawn first and then one of its forms, so a kind that is listed twice is
+drawn twice as often.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
 
 from hypothesis import strategies as st
 
@@ -14,10 +19,13 @@ from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.compiler.batch import Bools, Ints
 from attnspec.compiler.layout import Layer
 from attnspec.dsl import as_layer
-from attnspec.testing import score_strategy
-from attnspec.testing.case import Case, DocumentStart, Padding, QueryDocument, ids_from, mask_without
+from attnspec.testing.case import Case, DocumentStart, Inputs, Padding, QueryDocument, ids_from, mask_without
 
-HEADS = ((1, 1), (2, 1), (6, 2), (2, 2), (3, 1), (3, 3))  # 6 on 2 shows a swap that 4 on 2 hides
+Forms = tuple[str, ...]  # of one kind
+
+# The numbers of query heads and of KV heads. 6 on 2 shows a swap that 4 on 2 hides.
+HEADS = ((1, 1), (2, 1), (6, 2), (2, 2), (3, 1), (3, 3))
+# The sizes of a key and of a value.
 HEAD_DIMS = (
     (16, 16),
     (8, 8),
@@ -33,7 +41,7 @@ HEAD_DIMS = (
 
 _SEEDS = st.integers(0, 9999)
 
-# Each {s} is a size from 1 up, {k} a count from 0 up, {m} a small modulus and {op} a comparison.
+# In a pattern, {s} is a size from 1 up, {k} a count from 0 up, {m} a small modulus and {op} a comparison.
 _BUILT_IN = (
     "local({s})",
     "global",
@@ -48,6 +56,7 @@ _BUILT_IN = (
     "causal",
     "full",
 )
+# Conditions for `where`, by the kind of plan that they lead to.
 _RANGES = (
     "i - j {op} {k}",
     "j {op} {k}",
@@ -88,6 +97,7 @@ _TAGGED = (
     "j + tag[j] {op} i",
     "abs(tag[i] - tag[j]) <= {k}",
 )
+# Calls that read the per-token input `tag`, or the links in `table`.
 _INPUTS = (
     "same(tag)",
     "global_tokens(tag)",
@@ -96,6 +106,7 @@ _INPUTS = (
     "links(table, block={s})",
     "links(table, block={s}, query_block={s})",
 )
+# Conditions, and then calls, on inputs with any indices.
 _INDEXED = (
     "i - j < width[h]",
     "(i - j) % step[h] == 0",
@@ -110,10 +121,12 @@ _INDEXED = (
     "i - j < {s} * (b + 1)",
 )
 _INDEXED_CALLS = ("local(width[h])", "strided(step[h])", "chunked(step[h])", "sinks(prefix[b])")
+# Windows on a line or on an axis of a grid; the grids; and patterns on their coordinates.
 _NEAREST = ("nearest({m})", "nearest({m}, dilation=2)", "nearest({m} + 1, stride=3)")
 _ALONG = ("local({m})", "window({m}, 0)", "chunked({m}, shift=1)", "strided({m})", "where(i + j {op} n)")
 _GRIDS = ("grid y={m} + 3, x={m} * 2", "grid t={m}, y={m}, x={m} + 1")
 _AXES = ("same(y)", "same(x)", "where(y[i] < 0 or y[j] < 0)", "where(abs(x[i] - x[j]) {op} y[i] - y[j])")
+# Links that kernels follow at run time, and what they may be confined to.
 _RANDOM = ("random({m})", "random({m}, block={s})", "random(1, block={m}, seed={k})")
 _TOPS = ("top({m}, block={m})", "top(1, block={s})", "top({k})", "top({m}, block={s})")
 _TOPS_PER_HEAD = ("top(h, block={m})", "top(2, block={m} + h % 2)")
@@ -125,7 +138,85 @@ _TABLES = (
     "links(table, block={s})",
 )
 _WITHIN = ("~local({s})", "~sinks({s})", "local({s} + 20)", "where(j {op} {k})", "where(j // {m} % 2 == 0)")
+# The spellings of each option.
 _OPTIONS = (("softcap=50", "softcap=1.5"), ("scale=0.25", "scale=1"), ("alibi",), ("sink_logits",))
+
+# In a score, {x} is a smaller expression, {t} a test, {s} a size from 1 up and {d} a decimal. The steps are
+# written so as to stay finite.
+_WHOLE_SCORES = (
+    "qk + {x}",
+    "{x}",
+    "qk * {x}",
+    "qk + {x} - {x}",
+    "qk + {x} if {t} else -inf",
+    "qk + {x} + (-inf if {t} else 0)",
+    "qk + log(max({x} + qk, 0))",
+)
+_SCORE_STEPS = (
+    "{x} + {x}",
+    "{x} - {x}",
+    "{x} * {x}",
+    "-{x}",
+    "abs({x})",
+    "min({x}, {x})",
+    "max({x}, {x})",
+    "clamp({x}, -{d}, {d})",
+    "tanh({x})",
+    "sigmoid({x})",
+    "exp(min({x}, 2))",
+    "log(0.5 + abs({x}))",
+    "sqrt(abs({x}) + {d})",
+    "{x} / {s}",
+    "{x} / (1 + abs({x}))",
+    "{d} / (qk + {x})",
+    "{x} // {d}",
+    "{x} % {d}",
+    "qk % (1 + abs({x}))",
+    "{x} ** 2",
+    "(1.5 + tanh({x})) ** -3",
+    "0.5 ** abs({x})",
+    "(0.5 + abs({x})) ** tanh({x})",
+    "{x} if {t} else {x}",
+)
+_SCORE_TESTS = (
+    "{x} < {x}",
+    "{x} >= {d}",
+    "{x} == {x}",
+    "qk > 0 and not {x} > 1",
+    "{x} != 0 or i == j",
+    "i - j < {s}",
+    "(i + j) % 3 != 1",
+    "h == 1 or j > {s}",
+)
+_SCORE_NUMBERS = (
+    "qk",
+    "qk",
+    "{d}",
+    "(i - j) / {s}",
+    "min(abs(i - j), 3)",
+    "i % 3",
+    "j // {s} % 2",
+    "log(i + 2)",
+    "2.0 ** -h",
+    "b",
+)
+# Inputs are floating, but for those that an index reads.
+_SCORE_READS = (
+    "relative[h, clamp(i - j, -7, 7) + 7]",
+    "far[abs(i - j)]",
+    "gate[b, h, i]",
+    "gate[b, h, j]",
+    "pair[b, h, i, j]",
+    "slope[h]",
+    "temperature[h, i]",
+    "weight[j]",
+    "weight[i]",
+    "coarse[b, i // {s}, j // {s}]",
+    "learned[h, bucket[min(abs(i - j), {s})]]",
+    "learned[h, code[i, j]] + code[i, j] // 2",
+    "mix[kind[i], kind[j]] * (kind[j] % 3)",
+    "relative[h, i - j] if 0 <= i - j < 9 else 0",
+)
 
 
 @st.composite
@@ -147,162 +238,223 @@ def patterns(
     max_terms: int = 4,
     max_size: int = 20,
 ) -> str:
-    """The text of a one-layer file that parses, and that evaluates without error at any length.
+    """Draws the text of a one-layer file that parses, and that evaluates without error at any length.
 
-    `causal=None` draws both directions. Each other switch, when off, leaves that part of the language
-    out: `inputs` (the per-token `tag` and the links `table`), `options` (`with …`), `per_head` (`h`;
-    `random` also differs by head), `unstructured` (conditions that are written to need a bit mask) and
-    `grids` (of up to 150 tokens). Windows, strides and blocks go up to about `max_size`.
+    That holds on the inputs that `inputs()` or a `Case` makes up. Each switch allows a part of the language.
 
-    `cross` gives a `cross` file. `indexed` adds `b` and inputs with any indices to the conditions, and
-    `scores` gives most layers a `with score`. Neither raises on the inputs of `inputs()` or of a `Case`.
-    `run_time` adds one or two terms that kernels follow: `top`, `random` or `links`, also by slot.
+    Args:
+        causal: The direction. None draws both.
+        cross: Makes it a `cross` file, which cannot be causal.
+        inputs: The per-token input `tag`, and tables of links.
+        options: `with softcap`, `scale`, `alibi` and `sink_logits`.
+        per_head: `h`. Note that `random` also differs by head.
+        random: Links from `random`.
+        ahead: `ahead`, in a causal file.
+        unstructured: Conditions that are written to need a bit mask.
+        grids: Grids of up to 150 tokens.
+        indexed: `b`, and inputs with any indices, in conditions.
+        scores: Gives most layers a `with score`.
+        run_time: Adds one or two terms that kernels follow: `top`, `random` or `links`, also by slot.
+        max_terms: The most terms that `|` and `&` join.
+        max_size: About the largest window, stride or block.
+
+    >>> from hypothesis import find
+    >>> find(patterns(causal=True), lambda text: True)
+    'local(1)'
     """
     if cross and causal:
         raise ValueError("got cross=True and causal=True; a cross file is not causal")
-    causal = not (cross or draw(st.booleans())) if causal is None else causal
-    conditions: list[tuple[str, ...]] = [_RANGES, _FILTERS, _CLASSES, _BANDS]
-    conditions += [_UNSTRUCTURED] * unstructured + [_PER_HEAD] * per_head
-    conditions += [_TAGGED] * inputs + [_LENGTH] * (not causal)
-    calls: list[tuple[str, ...]] = [_BUILT_IN, _BUILT_IN, _BUILT_IN]
-    calls += [_INPUTS] * inputs + [_RANDOM] * random + [_NEAREST] * (not causal)
-    if indexed:
-        forms = [
-            each if per_head else score_strategy.without_heads(each) for each in (_INDEXED, _INDEXED_CALLS)
-        ]
-        conditions += [forms[0]] * 4
-        calls += [forms[1]]
+    if causal is None:
+        causal = not (cross or draw(st.booleans()))
+    conditions = _allowed(
+        (True, [_RANGES, _FILTERS, _CLASSES, _BANDS]),
+        (unstructured, [_UNSTRUCTURED]),
+        (per_head, [_PER_HEAD]),
+        (inputs, [_TAGGED]),
+        (not causal, [_LENGTH]),
+        (indexed, 4 * [_usable(_INDEXED, per_head)]),
+    )
     if cross:  # an axis as long as the queries may be too short for an index from the keys
         conditions = [tuple(form for form in forms if "mark[" not in form) for forms in conditions]
-    blanks: dict[str, st.SearchStrategy[object]] = {
-        "s": st.integers(1, max_size),
-        "k": st.integers(0, max_size),
-        "m": st.integers(2, 5),
-        "op": st.sampled_from(["<", "<=", "==", "!=", ">=", ">"]),
-    }
-
-    def filled(kinds: Sequence[tuple[str, ...]]) -> str:
-        text, *rest = draw(st.sampled_from(draw(st.sampled_from(kinds)))).split("{")
-        for part in rest:
-            blank, _, after = part.partition("}")
-            text += f"{draw(blanks[blank])}{after}"
-        return text
-
-    grid = (
-        filled([_GRIDS]) + draw(st.sampled_from(["", " from 3"]))
-        if grids and draw(st.integers(0, 2)) == 2
-        else ""
+    calls = _allowed(
+        (True, 3 * [_BUILT_IN]),
+        (inputs, [_INPUTS]),
+        (random, [_RANDOM]),
+        (not causal, [_NEAREST]),
+        (indexed, [_usable(_INDEXED_CALLS, per_head)]),
     )
+    writer = _PatternWriter(draw, conditions, calls, max_size)
+    if grids and writer.one_in(3):
+        writer.grid = writer.fill(_GRIDS) + draw(st.sampled_from(["", " from 3"]))
 
-    def window() -> str:
-        axes = [axis for axis in "tyx" if f"{axis}=" in grid and draw(st.integers(0, 5)) < 5]
-        sides = (f"along({axis}, {filled([_NEAREST, _ALONG])})" for axis in axes)
-        return f"({' & '.join(sides)})" if axes else filled([_AXES])
-
-    def condition(terms: int) -> str:
-        if terms == 1:
-            return filled(conditions)
-        joint = draw(st.sampled_from(["or", "and", "and not", "or not"]))
-        return f"{filled(conditions)} {joint} ({condition(terms - 1)})"
-
-    def pattern(terms: int) -> str:
-        sign = "~" if draw(st.integers(0, 5)) == 5 else ""
-        if terms == 1 and grid and draw(st.integers(0, 2)) < 2:
-            return sign + (window() if draw(st.integers(0, 3)) < 3 else filled([_AXES]))
-        if terms == 1 and not draw(st.booleans()):
-            return sign + filled(calls)
-        if terms == 1 or draw(st.integers(0, 5)) == 5:
-            return f"{sign}where({condition(terms)})"
-        left = draw(st.integers(1, terms - 1))
-        return f"{sign}({pattern(left)} {draw(st.sampled_from('||&'))} {pattern(terms - left)})"
-
-    text = pattern(draw(st.integers(1, max_terms)))
+    text = writer.pattern(draw(st.integers(1, max_terms)))
     if run_time:
-        links: list[tuple[str, ...]] = [_TOPS, _TOPS]
-        links += [_TOPS_PER_HEAD] * per_head + [_TABLES] * 2 * inputs + [_RANDOM] * random
-        terms = [text] * (draw(st.integers(0, 4)) < 4)
-        for _ in range(draw(st.integers(1, 2))):
-            terms.append(filled(links) + (f" & {filled([_WITHIN])}" if draw(st.integers(0, 2)) == 2 else ""))
-        text = " | ".join(draw(st.permutations(terms)))
+        links = _allowed(
+            (True, 2 * [_TOPS]), (per_head, [_TOPS_PER_HEAD]), (inputs, 2 * [_TABLES]), (random, [_RANDOM])
+        )
+        text = writer.with_links(text, links)
     if not causal and "local" in text:
         text = text.replace("causal", "where(j <= i)")  # the language refuses the two together
-    if causal and ahead and draw(st.integers(0, 5)) == 5:
-        text += f" | ahead({pattern(draw(st.integers(1, 2)))})"
-    chosen = []
+    if causal and ahead and writer.one_in(6):
+        text += f" | ahead({writer.pattern(draw(st.integers(1, 2)))})"
+    settings = []
     if options and draw(st.booleans()):
-        chosen = [draw(st.sampled_from(spellings)) for spellings in _OPTIONS if draw(st.booleans())]
-    if scores and draw(st.integers(0, 4)) < 4:
-        chosen.append(f"score = {draw(score_strategy.scores(inputs=inputs, per_head=per_head))}")
-    text += f" with {', '.join(chosen)}" if chosen else ""
-    if cross:  # each side has inputs of its own, but for the tag of `same` and the like
+        settings = [draw(st.sampled_from(spellings)) for spellings in _OPTIONS if draw(st.booleans())]
+    if scores and not writer.one_in(5):
+        settings.append(f"score = {draw(_scores(inputs, per_head))}")
+    if settings:
+        text += f" with {', '.join(settings)}"
+    if cross:  # `x[i]` becomes `query_x[i]`: each side has its own inputs, except in `same` and the like
         text = re.sub(r"\b(\w\w+)\[((?:[bh], )*i)\]", r"query_\1[\2]", text)
+
+    lines = []
+    if not causal:
+        lines.append("cross" if cross else "bidirectional")
+    if writer.grid:
+        lines.append(writer.grid)
     names = [name for name in ("tag", "table", "picks") if name in text] + re.findall(r"(\w\w+)\[", text)
-    header = ["cross" if cross else "bidirectional"] * (not causal) + [grid] * bool(grid)
-    return "; ".join([*header, *(f"input {name}" for name in dict.fromkeys(names)), text])
+    return "; ".join([*lines, *(f"input {name}" for name in dict.fromkeys(names)), text])
+
+
+def _allowed(*choices: tuple[bool, list[Forms]]) -> list[Forms]:
+    """Returns the kinds of form whose switch is on."""
+    return [forms for is_on, kinds in choices if is_on for forms in kinds]
+
+
+def _usable(forms: Forms, per_head: bool) -> Forms:
+    """Returns the forms, but unless `per_head` only those with no `h`."""
+    return tuple(form for form in forms if per_head or not re.search(r"\bh\b", form))
+
+
+def _fill_blanks(form: str, text_for: Callable[[str], object]) -> str:
+    """Returns the form with each blank filled, from left to right. `text_for` takes the blank's name."""
+    return re.sub(r"{(\w+)}", lambda blank: str(text_for(blank[1])), form)
+
+
+@dataclass
+class _PatternWriter:
+    """Draws the parts of one pattern. Hypothesis shrinks each draw towards the simpler part."""
+
+    draw: st.DrawFn
+    conditions: list[Forms]  # the kinds that may stand in `where`
+    calls: list[Forms]
+    max_size: int
+    grid: str = ""  # the file's `grid` line, if it has one
+
+    def one_in(self, count: int) -> bool:
+        return self.draw(st.integers(0, count - 1)) == count - 1
+
+    def fill(self, *kinds: Forms) -> str:
+        """Returns a form of one of these kinds, with its blanks filled."""
+        blanks: dict[str, st.SearchStrategy[object]] = {
+            "s": st.integers(1, self.max_size),
+            "k": st.integers(0, self.max_size),
+            "m": st.integers(2, 5),
+            "op": st.sampled_from(["<", "<=", "==", "!=", ">=", ">"]),
+        }
+        form = self.draw(st.sampled_from(self.draw(st.sampled_from(kinds))))
+        return _fill_blanks(form, lambda blank: self.draw(blanks[blank]))
+
+    def pattern(self, terms: int) -> str:
+        sign = "~" if self.one_in(6) else ""
+        if terms == 1 and self.grid and not self.one_in(3):
+            return sign + (self.fill(_AXES) if self.one_in(4) else self.grid_window())
+        if terms == 1 and not self.draw(st.booleans()):
+            return sign + self.fill(*self.calls)
+        if terms == 1 or self.one_in(6):
+            return f"{sign}where({self.condition(terms)})"
+        left_terms = self.draw(st.integers(1, terms - 1))
+        left = self.pattern(left_terms)
+        operator = self.draw(st.sampled_from("||&"))
+        return f"{sign}({left} {operator} {self.pattern(terms - left_terms)})"
+
+    def condition(self, terms: int) -> str:
+        if terms == 1:
+            return self.fill(*self.conditions)
+        operator = self.draw(st.sampled_from(["or", "and", "and not", "or not"]))
+        return f"{self.fill(*self.conditions)} {operator} ({self.condition(terms - 1)})"
+
+    def grid_window(self) -> str:
+        """Returns a window along most of the grid's axes."""
+        axes = [axis for axis in "tyx" if f"{axis}=" in self.grid and not self.one_in(6)]
+        sides = [f"along({axis}, {self.fill(_NEAREST, _ALONG)})" for axis in axes]
+        return f"({' & '.join(sides)})" if sides else self.fill(_AXES)
+
+    def with_links(self, pattern: str, kinds: list[Forms]) -> str:
+        """Returns the union of one or two terms of links and, most times, the pattern."""
+        terms = [] if self.one_in(5) else [pattern]
+        for _ in range(self.draw(st.integers(1, 2))):
+            links = self.fill(*kinds)
+            terms.append(f"{links} & {self.fill(_WITHIN)}" if self.one_in(3) else links)
+        return " | ".join(self.draw(st.permutations(terms)))
+
+
+@st.composite
+def _scores(draw: st.DrawFn, inputs: bool, per_head: bool) -> str:
+    """Draws what may follow `with score =`, in parentheses."""
+
+    def fill(forms: Forms, depth: int) -> str:
+        """Returns one of the forms, whose blanks may nest `depth` more steps."""
+        form = draw(st.sampled_from(_usable(forms, per_head)))
+        return f"({_fill_blanks(form, lambda blank: text_for(blank, depth))})"
+
+    def text_for(blank: str, depth: int) -> object:
+        if blank == "s":
+            return draw(st.integers(1, 12))
+        if blank == "d":
+            return draw(st.sampled_from(["0.5", "0.3", "1.0", "2.5"]))
+        if blank == "t":
+            return fill(_SCORE_TESTS, min(depth, 1))
+        if depth and draw(st.integers(0, 3)):
+            return fill(_SCORE_STEPS, depth - 1)
+        return fill(_SCORE_READS if inputs and draw(st.booleans()) else _SCORE_NUMBERS, 0)
+
+    return fill(_WHOLE_SCORES, 2)
 
 
 def lengths(max_length: int = 80) -> st.SearchStrategy[int]:
-    """Lengths from 1 up, often beside a multiple of 16."""
+    """Draws lengths from 1 to `max_length`, often beside a multiple of 16, where a tile may end.
+
+    >>> from hypothesis import find
+    >>> find(lengths(), lambda length: length > 16)
+    17
+    """
     edges = [edge + step for edge in range(16, max_length, 16) for step in (-1, 0, 1)]
     anywhere = st.integers(1, max_length)
     return anywhere | st.sampled_from(edges) if edges else anywhere
 
 
-@st.composite
-def _padding(draw: st.DrawFn, batch: int, length: int) -> tuple[Padding, ...]:
-    spans = []
-    for row in range(batch if length else 0):
-        kind = draw(st.sampled_from(["left", "right", "none", "holes", "left", "both", "all"]))
-        if kind in ("left", "both"):
-            spans.append((row, 0, draw(st.integers(1, max(length * 2 // 3, 1)))))
-        if kind in ("right", "both"):
-            spans.append((row, length - draw(st.integers(1, max(length // 2, 1))), length))
-        if kind == "holes":
-            starts = draw(st.lists(st.integers(0, length - 1), min_size=1, max_size=4, unique=True))
-            spans += [(row, at, min(at + draw(st.integers(1, 5)), length)) for at in sorted(starts)]
-        if kind == "all":
-            spans.append((row, 0, length))
-    return tuple(spans)
-
-
-def _starts(batch: int, length: int) -> st.SearchStrategy[tuple[DocumentStart, ...]]:
-    if length < 2 or not batch:
-        return st.just(())
-    start = st.tuples(st.integers(0, batch - 1), st.integers(1, length - 1))
-    return st.lists(start, min_size=1, max_size=3 * batch).map(lambda starts: tuple(sorted(set(starts))))
-
-
-@st.composite
-def _query_documents(draw: st.DrawFn, case: Case) -> tuple[tuple[QueryDocument, ...], int]:
-    """Runs of queries in any order, some with no keys, and how many slots they take."""
-    runs, count = [], 1
-    for row in range(case.batch):
-        starts = [0, *(slot for at, slot in case.documents if at == row)]
-        sizes = [*(stop - start for start, stop in pairwise([*starts, case.length])), 2]
-        slot = 0
-        for number in draw(st.permutations(range(len(sizes)))):
-            keys = sizes[number]
-            size = draw(st.sampled_from([keys, 1, 0, keys + 3]) | st.integers(1, keys))
-            runs += [(row, slot, number)] * (size > 0)
-            slot += size
-        count = max(count, slot)
-    return tuple(runs), count
-
-
 def attention_masks(batch: int, length: int) -> st.SearchStrategy[Bools | None]:
-    """None, or (batch, length) with each row padded left, right, in holes, wholly or not at all."""
+    """Draws None, or a mask of (batch, length) with each row padded left, right, in holes, wholly or not.
+
+    >>> from hypothesis import find
+    >>> find(attention_masks(1, 3), lambda mask: mask is not None)
+    array([[False, True, True]])
+    """
     return st.none() | _padding(batch, length).map(lambda spans: mask_without(spans, batch, length))
 
 
 def document_ids(batch: int, length: int) -> st.SearchStrategy[Ints | None]:
-    """None, or (batch, length) with a few documents a row."""
-    return st.none() | _starts(batch, length).map(lambda starts: ids_from(starts, batch, length))
+    """Draws None, or ids of (batch, length) with a few documents in a row.
+
+    >>> from hypothesis import find
+    >>> find(document_ids(1, 3), lambda ids: ids is not None)
+    array([[0, 1, 1]])
+    """
+    return st.none() | _document_starts(batch, length).map(lambda starts: ids_from(starts, batch, length))
 
 
 def inputs(
     layer: Layer | str, batch: int, length: int, heads: int = 1, kv_heads: int = 1, queries: int | None = None
-) -> st.SearchStrategy[dict[str, Any]]:
-    """An array for each input that the layer's pattern or score reads, in any shape that it may have."""
+) -> st.SearchStrategy[Inputs]:
+    """Draws an array for each input that the layer reads, in any shape that a call of these sizes allows.
+
+    `length` counts the keys, and `queries` is as many if it is None.
+
+    >>> from hypothesis import find
+    >>> find(inputs("input part; same(part)", 2, 5), lambda arrays: True)["part"].shape
+    (2, 5)
+    """
     parsed = as_layer(layer)
     return _SEEDS.map(
         lambda seed: synthetic_inputs(
@@ -327,16 +479,31 @@ def cases(
     cross: bool = False,
     own_queries: bool = False,
 ) -> Case:
-    """A call that fits any layer. `heads` lists (query, KV) counts, and `head_dims` (key, value) sizes.
+    """Draws a `Case`: the shapes, dtype, padding and documents of a call that fits any layer.
 
-    `own_queries` gives some cases a `query_mask`, and with `documents` also `query_document_ids`. `cross`
-    draws the number of queries freely, and their padding and documents where the keys may have some.
+    Args:
+        max_length: The most keys.
+        max_batch: The most rows.
+        heads: The numbers of (query heads, KV heads) to draw from.
+        head_dims: The sizes of (keys, values) to draw from.
+        dtypes: The names of the dtypes to draw from.
+        padding: Whether some cases have an `attention_mask`.
+        documents: Whether some have `document_ids`.
+        fewer_queries: Whether some have only their last queries.
+        dropout: Whether some have dropout.
+        cross: Draws the number of queries freely, and their padding and documents if the keys may have some.
+        own_queries: Whether some have a `query_mask`, and with `documents` also `query_document_ids`.
+
+    >>> from hypothesis import find
+    >>> find(cases(), lambda case: True)
+    Case(length=1)
     """
 
     def sometimes(allowed: bool, one_in: int) -> bool:
         return allowed and draw(st.integers(1, one_in)) == one_in
 
-    length, batch = draw(lengths(max_length)), draw(st.integers(1, max_batch))
+    length = draw(lengths(max_length))
+    batch = draw(st.integers(1, max_batch))
     query_heads, kv_heads = draw(st.sampled_from(heads))
     head_dim, value_dim = draw(st.sampled_from(head_dims))
     case = Case(
@@ -349,15 +516,16 @@ def cases(
         value_dim=value_dim,
         dtype=draw(st.sampled_from(dtypes)),
         padding=draw(_padding(batch, length)) if sometimes(padding, 2) else (),
-        documents=draw(_starts(batch, length)) if sometimes(documents, 3) else (),
+        documents=draw(_document_starts(batch, length)) if sometimes(documents, 3) else (),
         dropout_p=draw(st.sampled_from([0.1, 0.5])) if sometimes(dropout, 4) else 0.0,
         strided=sometimes(True, 3),
         seed=draw(_SEEDS),
     )
     if not (cross or sometimes(own_queries, 2)):
         return case
+    # The queries are placed apart from the keys: by ids of their own, by a mask, or by both.
     if sometimes(documents, 2) or (cross and case.documents):
-        case = replace(case, documents=case.documents or draw(_starts(batch, length)))
+        case = replace(case, documents=case.documents or draw(_document_starts(batch, length)))
         runs, count = draw(_query_documents(case))
         case = replace(case, query_documents=runs or ((0, 0, 0),))
     else:
@@ -365,3 +533,48 @@ def cases(
     if sometimes(padding or not cross, 2) or not (cross or case.query_documents):
         case = replace(case, query_padding=draw(_padding(batch, count)))
     return replace(case, queries=None if count == length else count)
+
+
+@st.composite
+def _padding(draw: st.DrawFn, batch: int, length: int) -> tuple[Padding, ...]:
+    """Draws the spans of padding in each row."""
+    spans = []
+    for row in range(batch if length else 0):
+        kind = draw(st.sampled_from(["left", "right", "none", "holes", "left", "both", "all"]))
+        if kind in ("left", "both"):
+            spans.append((row, 0, draw(st.integers(1, max(length * 2 // 3, 1)))))
+        if kind in ("right", "both"):
+            spans.append((row, length - draw(st.integers(1, max(length // 2, 1))), length))
+        if kind == "holes":
+            starts = draw(st.lists(st.integers(0, length - 1), min_size=1, max_size=4, unique=True))
+            spans += [(row, start, min(start + draw(st.integers(1, 5)), length)) for start in sorted(starts)]
+        if kind == "all":
+            spans.append((row, 0, length))
+    return tuple(spans)
+
+
+def _document_starts(batch: int, length: int) -> st.SearchStrategy[tuple[DocumentStart, ...]]:
+    if length < 2 or not batch:
+        return st.just(())
+    start = st.tuples(st.integers(0, batch - 1), st.integers(1, length - 1))
+    return st.lists(start, min_size=1, max_size=3 * batch).map(lambda starts: tuple(sorted(set(starts))))
+
+
+@st.composite
+def _query_documents(draw: st.DrawFn, case: Case) -> tuple[tuple[QueryDocument, ...], int]:
+    """Draws a run of queries for most of the case's documents, in any order, and how many slots they take."""
+    runs = []
+    count = 1
+    for row in range(case.batch):
+        starts = [0, *(slot for its_row, slot in case.documents if its_row == row)]
+        sizes = [stop - start for start, stop in pairwise([*starts, case.length])]
+        sizes.append(2)  # a document that has no keys
+        slot = 0
+        for number in draw(st.permutations(range(len(sizes)))):
+            keys = sizes[number]
+            queries = draw(st.sampled_from([keys, 1, 0, keys + 3]) | st.integers(1, keys))
+            if queries:
+                runs.append((row, slot, number))
+            slot += queries
+        count = max(count, slot)
+    return tuple(runs), count

@@ -1,4 +1,8 @@
-"""One large call: its error against the reference, and its time beside dense attention."""
+"""`attnspec run`: one large call's error against the reference, and its time beside dense attention.
+
+`choose_backend` and `case_of` turn the command's options into a subject and a case, and `measure` makes the
+call. The reference takes only a sample of a long call's queries. `attnspec tune` uses `case_of` too.
+"""
 
 from __future__ import annotations
 
@@ -19,34 +23,39 @@ from attnspec.compiler.layout import Layer
 from attnspec.module import compile
 from attnspec.runtime import dispatch
 from attnspec.testing.case import Case
-from attnspec.testing.checks.difference import worst_entry
-from attnspec.testing.checks.expected import UNTELLING, Expected
-from attnspec.testing.checks.subject import DTYPES, CallArguments, Subject, interpreting
+from attnspec.testing.comparison import ILL_CONDITIONED, Expected, worst_entry
+from attnspec.testing.subject import DTYPES, CallArguments, Subject, interpreting
 
 _MAX_DENSE_FLOPS = {"cpu": 2e12, "cuda": 2e15}  # some seconds
-_REPEATS, _SECONDS_OF_REPEATS = 5, 1.0
+_MOST_REPEATS = 5
+_SECONDS_OF_REPEATS = 1.0
 
 
 @dataclass(frozen=True)
 class Measurement:
-    error: float
-    allowed: float
-    rows: int  # that were compared
+    """The error and the times of one layer's forward pass."""
+
+    error: float  # at the entry of the output that comes closest to its tolerance
+    allowed: float  # at that entry
+    rows: int  # how many queries were compared
     first_seconds: float  # with planning, and any compiling
-    seconds: float
-    dense_seconds: float | None
+    seconds: float  # the least of a few later calls
+    dense_seconds: float | None  # of torch's SDPA; None if that would take too long
 
     @property
     def ok(self) -> bool:
         return self.error <= self.allowed
 
     def as_dict(self) -> dict[str, Any]:
-        """For JSON, which has no NaN."""
+        """Returns plain data for JSON, which has no NaN or infinity."""
         return asdict(self) | {"error": self.error if math.isfinite(self.error) else None, "ok": self.ok}
 
 
-def choose(backend: str | None, dtype: str | None, head_dim: int = 1) -> tuple[Subject, str]:
-    """The backend on its device, and the dtype. Raises ValueError if it cannot run here."""
+def choose_backend(backend: str | None, dtype: str | None, head_dim: int = 1) -> tuple[Subject, str]:
+    """Returns the backend on its device, and the dtype's name. For None, each is the fastest here.
+
+    Raises ValueError if the backend cannot run here.
+    """
     dispatch.check_backend(backend or "auto")
     on_gpu = torch.cuda.is_available() and backend != "cpu" and not interpreting()
     device = torch.device("cuda" if on_gpu else "cpu")
@@ -62,15 +71,20 @@ def choose(backend: str | None, dtype: str | None, head_dim: int = 1) -> tuple[S
 def case_of(
     length: int, heads: int, kv_heads: int, head_dim: int, dtype: str, queries: int | None = None
 ) -> Case:
-    """Refuses sizes that no backend takes, before any tensor is made."""
-    if (longest := max(length, queries or 0)) > MAX_TOKENS:
+    """Returns a case of one row. Sizes that no backend takes raise ValueError, before any tensor is made."""
+    longest = max(length, queries or 0)
+    if longest > MAX_TOKENS:
         raise ValueError(f"got {longest:,} tokens; the limit is {MAX_TOKENS:,}")
-    keys = (1, kv_heads, length, head_dim)
-    arguments.check_shapes((1, heads, length, head_dim), keys, keys)
+    kv_shape = (1, kv_heads, length, head_dim)
+    arguments.check_shapes((1, heads, length, head_dim), kv_shape, kv_shape)
     return Case(length, queries, 1, heads, kv_heads, head_dim, head_dim, dtype, seed=1)
 
 
 def measure(subject: Subject, layer: Layer, case: Case, arrays: dict[str, Any]) -> Measurement:
+    """Runs the layer on random q, k and v, with `arrays` as its `inputs` and `document_ids`, in numpy.
+
+    Raises ValueError if the layer's score would let any output pass.
+    """
     call = CallArguments.of(layer, case, {"attention_mask": None, **arrays})
     module = compile(layer, backend=subject.name)[0]
     q, k, v = (tensor.to(subject.device) for tensor in (call.q, call.k, call.v))
@@ -87,24 +101,20 @@ def measure(subject: Subject, layer: Layer, case: Case, arrays: dict[str, Any]) 
         return scaled_dot_product_attention(q, k, v, is_causal=layer.causal, enable_gqa=True)
 
     out, first_seconds = _timed(sparse)
-    dense_flops = (
-        4
-        * case.heads
-        * case.head_dim
-        * case.query_count
-        * (case.length - layer.causal * case.query_count / 2)
-    )
-    dense_seconds = _fastest(dense) if dense_flops <= _MAX_DENSE_FLOPS[subject.device.type] else None
-    seconds = _fastest(sparse)
+    mean_keys = case.length - case.query_count / 2 if layer.causal else case.length
+    dense_flops = 4 * case.heads * case.head_dim * case.query_count * mean_keys
+    dense_seconds = _least_seconds(dense) if dense_flops <= _MAX_DENSE_FLOPS[subject.device.type] else None
+    seconds = _least_seconds(sparse)
     expected = Expected(call, gradients=False)
     got = out[:, :, expected.rows].cpu().double()
     _, error, allowed = worst_entry(got, expected.results["out"], expected.tolerances["out"])
-    if error <= allowed and not expected.is_telling:
-        raise ValueError(f"layer {layer.number} cannot be compared with the reference: {UNTELLING}")
+    if error <= allowed and not expected.is_well_conditioned:
+        raise ValueError(f"layer {layer.number} cannot be compared with the reference: {ILL_CONDITIONED}")
     return Measurement(error, allowed, len(expected.rows), first_seconds, seconds, dense_seconds)
 
 
 def _timed(run: Callable[[], Tensor]) -> tuple[Tensor, float]:
+    """Returns the function's result, and the seconds until its device had finished."""
     start = time.perf_counter()
     result = run()
     if result.is_cuda:
@@ -112,8 +122,8 @@ def _timed(run: Callable[[], Tensor]) -> tuple[Tensor, float]:
     return result, time.perf_counter() - start
 
 
-def _fastest(run: Callable[[], Tensor]) -> float:
+def _least_seconds(run: Callable[[], Tensor]) -> float:
     times: list[float] = []
-    while len(times) < _REPEATS and sum(times) < _SECONDS_OF_REPEATS:
+    while len(times) < _MOST_REPEATS and sum(times) < _SECONDS_OF_REPEATS:
         times.append(_timed(run)[1])
     return min(times)

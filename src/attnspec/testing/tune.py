@@ -20,10 +20,8 @@ from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer
 from attnspec.module import compile
 from attnspec.testing.case import Case
-from attnspec.testing.checks import check_numbers
-from attnspec.testing.checks.difference import Difference
-from attnspec.testing.checks.expected import UNTELLING, Expected
-from attnspec.testing.checks.subject import CallArguments, Subject
+from attnspec.testing.comparison import ILL_CONDITIONED, Difference, Expected, check_numbers
+from attnspec.testing.subject import CallArguments, Subject
 
 _LEAST_GAIN = 0.97  # a rival must take at most this share of the time, or the gain may be noise
 _RAGGED_LENGTH = 333  # it ends inside a tile of every size
@@ -71,15 +69,17 @@ class _Tuner:
 
         progress("the reference")
         self.expected = [Expected(call, lse=False)]
-        if not self.expected[0].is_telling:
-            raise ValueError(f"layer {call.layer.number} cannot be compared with the reference: {UNTELLING}")
+        if not self.expected[0].is_well_conditioned:
+            raise ValueError(
+                f"layer {call.layer.number} cannot be compared with the reference: {ILL_CONDITIONED}"
+            )
         # A winner will serve other batches too, so it is also checked with padding and documents.
         ragged = replace(
             call.case, length=_RAGGED_LENGTH, padding=((0, 0, 5),), documents=((0, _RAGGED_LENGTH // 2),)
         )
         with suppress(PatternError):  # the pattern may take only its own length, or only real inputs
             expected = Expected(CallArguments.of(call.layer, ragged.for_layer(call.layer)), lse=False)
-            _ = expected.results
+            expected.raise_faults()
             self.expected.append(expected)
 
         progress("the built-in shapes")
