@@ -163,6 +163,7 @@ _GROUPS = [
         "layout-far": replace(causal, layout="far", **_BIG),
         "strided-128": replace(strided, **_BIG),
         "fixed-128": replace(fixed, **_BIG),
+        "decode-strided-128": replace(strided, length=700, steps=(1, 3), **_BIG),
         "decode-128": replace(causal, heads=(8, 1), steps=_STEPS["steps"], **_BIG),
     },
     {"window-128": replace(window, **_BIG), "infinite-128": replace(window, infinite=100, **_BIG)},
