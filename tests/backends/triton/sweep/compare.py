@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
@@ -12,24 +13,33 @@ from tests.backends.triton.simulated import simulating
 from tests.backends.triton.sweep import dense
 from tests.backends.triton.sweep.cases import CASES
 
-# For each precision, its dtype and the most that `_row_error` may be: a few roundings.
+
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    digits_of: torch.dtype  # the products take inputs of this dtype without rounding them
+    tolerance: float  # of `_row_error`: two roundings, or in float32 what long sums gather
+
+    def randn(self, *shape):
+        return torch.randn(shape).to(self.digits_of).to(self.dtype)
+
+
 PRECISIONS = {
-    "bfloat16": (torch.bfloat16, 2 * 2**-8),
-    "float32": (torch.float32, 1e-5),
-    "float16": (torch.float16, 2 * 2**-11),
-    "tf32": (torch.float32, 8 * 2**-10),
+    "bfloat16": Precision(torch.bfloat16, torch.bfloat16, 2 * 2**-8),
+    "float32": Precision(torch.float32, torch.float32, 1e-5),
+    "float16": Precision(torch.float16, torch.float16, 2 * 2**-11),
+    "tf32": Precision(torch.float32, torch.float16, 2 * 2**-10),  # it truncates where float16 rounds
 }
 
 
 def check(name, capability, precision):
     """Raises if a result is wrong or a kernel misbehaves. Returns the names of the kernels that ran."""
     case = CASES[name]
-    dtype, tolerance = PRECISIONS[precision]
+    tolerance = PRECISIONS[precision].tolerance * case.slack
     torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
     with simulating(capability, case.processors) as device:
-        errors = _errors(case, dtype)
-    too_large = {result: error for result, error in errors.items() if not error <= tolerance * case.slack}
-    assert not too_large, f"{too_large} are past {tolerance * case.slack}"
+        errors = _errors(case, PRECISIONS[precision])
+    too_large = {result: error for result, error in errors.items() if not error <= tolerance}
+    assert not too_large, f"{too_large} are past {tolerance}"
     # A second run would hide a first that gave NaN for no reason.
     assert _redid_a_tile(device) == bool(case.infinite), "tiles are done again just where a value is infinite"
     return {*device.launches}
@@ -41,9 +51,9 @@ def _redid_a_tile(device):
     return bool(places & device.places)
 
 
-def _errors(case, dtype):
+def _errors(case, precision):
     torch.manual_seed(0)
-    tensors = _draw(case, dtype)
+    tensors = _draw(case, precision)
     real, ids = _padding_and_documents(case)
     exact = {name: x.double().requires_grad_() if x.is_floating_point() else x for name, x in tensors.items()}
     with torch.random.fork_rng([]):
@@ -66,7 +76,7 @@ def _errors(case, dtype):
 
     with _poisoning_empty_tensors():
         out, lse = _attend(case, tensors, real, ids)
-        grad_out = torch.randn(out.shape).to(dtype)
+        grad_out = precision.randn(*out.shape)
         grad_lse = torch.randn(lse.shape) * expected.lse.isfinite()
         leaves = [tensors[name] for name in learned]
         grads = torch.autograd.grad((out, lse), leaves, (grad_out, grad_lse)) if learned else ()
@@ -86,11 +96,11 @@ def _errors(case, dtype):
     return errors
 
 
-def _draw(case, dtype):
+def _draw(case, precision):
     (heads, kv_heads), (dim, value_dim) = case.heads, case.dims
-    q = torch.randn(case.batch, heads, case.queries or case.length, dim).to(dtype)
-    k = torch.randn(case.batch, kv_heads, case.length, dim).to(dtype)
-    v = torch.randn(case.batch, kv_heads, case.length, value_dim).to(dtype)
+    q = precision.randn(case.batch, heads, case.queries or case.length, dim)
+    k = precision.randn(case.batch, kv_heads, case.length, dim)
+    v = precision.randn(case.batch, kv_heads, case.length, value_dim)
     tensors = {"q": q, "k": k, "v": k[..., :value_dim] if case.latent else v}
     tensors |= {name: make() for name, make in case.inputs.items()}
     if case.sinks:
