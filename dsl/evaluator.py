@@ -180,6 +180,7 @@ class Evaluator:
         return (self._names.definitions if self._is_own(name, scope) else builtins()).get(name)
 
     def _call(self, node: syntax.FunctionCall, scope: Scope) -> Value:
+        """Evaluates a call: of a primitive, of a built-in, or of the file's own `def`."""
         name = node.function.text
         is_own = self._is_own(name, scope)
         definition = self._definition(name, scope)
@@ -357,6 +358,7 @@ class Evaluator:
         return values.connect(ir.And, tests) if len(tests) > 1 else tests[0]
 
     def _connective(self, node: syntax.Connective, scope: Scope) -> Value:
+        """Evaluates `&` or `|` of patterns, or `and` or `or` of conditions. A mixer may be a term of `|`."""
         connective: type[ir.And | ir.Or] = ir.And if node.operator in ("&", "and") else ir.Or
         operands = []
         mixers = []

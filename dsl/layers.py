@@ -203,7 +203,7 @@ class _LayerReader:
         self._by_source: dict[str, _Body] = {}  # by the text as it was written
         self._by_text: dict[str, ir.Condition] = {}  # by the text as it prints
         self._scores: dict[str, ir.Expr] = {}  # likewise
-        self._uses = _InputUses()
+        self._uses = _InputChecker()
         # Bounds on the printed layout, so that `check_printable` seldom has to print it.
         self._distinct_length = self._total_length = self._deepest = 0
 
@@ -274,6 +274,7 @@ class _LayerReader:
         return self._by_source[body.span.text]
 
     def _evaluate(self, body: Syntax, number: int | None) -> _Body:
+        """Evaluates and checks a layer's body. `number` is None unless the body uses `layer`."""
         value = self._evaluator.evaluate(body, number)
         if value.kind is MAMBA:
             return _Body(None, None, len("mamba"))
@@ -307,7 +308,7 @@ class _LayerReader:
             raise span.error(f"once names expand, {limits.TOO_LONG}")
 
 
-class _InputUses:
+class _InputChecker:
     """Checks that each input is a table of links, or else has one number of axes, throughout a file."""
 
     def __init__(self) -> None:

@@ -44,6 +44,8 @@ def settle(source: Source, lexemes: Iterable[lark.Token]) -> list[Token]:
 
 
 class _Reader:
+    """Takes lark's tokens one at a time, and collects those for the parser."""
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.tokens: list[Token] = []

@@ -92,6 +92,7 @@ class Names:
         return [name.text for name in used]
 
     def _declare(self, statement: Syntax) -> None:
+        """Notes the names that a statement defines."""
         if isinstance(statement, Definition):
             self._add(statement.name, statement.span)
             self.definitions[statement.name] = statement

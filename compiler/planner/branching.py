@@ -119,6 +119,7 @@ class _Brancher:
     def _branches_of(
         self, predicate: ir.Condition, tokens: Selection, split_unequal: bool
     ) -> Iterator[Branch]:
+        """Yields the branches on these tokens: by atoms' values, then boxes, then unequal classes."""
         # Where the predicate holds whatever its opaque atoms are, it needs no residue.
         opaque = sum(isinstance(atom, Opaque) for atom in self.atoms.values())
         must, can = self.diagram.quantify(self.diagram.read(predicate), opaque)

@@ -36,7 +36,6 @@ _FEW_RUNS = 16
 _KEYS_PER_RUN = 32  # with more runs than that, a bit mask is smaller
 _NARROW_GAP = 8  # keys. Many such gaps fill tiles well, which a bit mask then serves faster
 
-
 # For distances.
 _MAX_RUNS = 32
 
@@ -45,6 +44,7 @@ _MAX_OFFSETS = 2**24
 _MAX_STRETCHES = 3  # of a document's keys, each in the grid's order: text, an image, more text
 _MAX_BAND_ROWS = 64
 _KEYS_PER_BAND_ROW = 256  # a row takes a pass, which costs about as much as testing this many keys
+
 Coordinates = frozenset[ir.Expr]  # such as `x[j]` or `j % 14`: each as the key reads it
 
 
@@ -55,6 +55,7 @@ def gather_offsets(
     windows: dict[ir.Condition, Intervals | Band] = {}
 
     def gather(node: ir.Condition, within: Intervals) -> ir.Condition:
+        """`node` matters only `within` these keys, which tells how many rows of a band are worth it."""
         needed = _all_coordinates(atom for atom in atoms_of(node) if is_opaque(atom))
         if not needed or needed == {ir.KEY}:  # bisection does as well on positions
             return node

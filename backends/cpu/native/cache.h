@@ -1,4 +1,4 @@
-// A decoding step's arguments, as backends/cpu/decoding.py packs them. backends/cache.py and compiler/steps
+// A decoding step's arguments, as backends/cpu/decoding.py packs them. backends/cache.py and compiler/decode.py
 // have the meaning.
 #pragma once
 
