@@ -8,15 +8,20 @@ only the name has changed, or a class of this module that turns the old state in
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attnspec import stored
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.extras import after_import
+
+if TYPE_CHECKING:
+    from attnspec.compiler.batch import Ints, Tokens
 
 
 class _Fields:
@@ -37,6 +42,14 @@ class _BlockMask02:
         _become(self, "block mask", state | {"_layer": Layer(0, None)})
 
 
+class _BlockTable02:
+    """Release 0.2's did not note whether a call had brought a mask or ids, so one may have."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        del state["is_writing"]  # the cache's `failure` says whether a write was cut short
+        _become(self, "cache block table", {"has_had_arrays": True} | state)
+
+
 class _ShardedAttention01:
     """Release 0.1's sequence did not know its layers, so each layer makes it anew for those read so far."""
 
@@ -52,6 +65,141 @@ class _ShardedAttention01:
             each.sequence = sequence
 
 
+class _Pages01:
+    """Release 0.1's keys and values, in pages of (batch, KV heads, slots, head size)."""
+
+    def __init__(self, page_size: int, keys: Sequence[Any], values: Sequence[Any]) -> None:
+        self.keys = keys
+        self.values = values
+
+
+class _LayerCache01:
+    """Release 0.1 listed a layer's tokens in a ledger, and kept the same keys for all heads.
+
+    Their keys and values are copied to a new block table, as those of a prompt would be.
+    """
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        import numpy as np
+        import torch
+
+        from attnspec.backends.interface import Scoring
+        from attnspec.runtime.batch import NO_ARRAYS
+        from attnspec.runtime.cache.decode import bits_of
+        from attnspec.runtime.call import Call
+
+        _refuse_unread_tensors()
+        pattern = stored.call("pattern", state["text"], state["pattern"].layer.number)
+        k = torch.cat(state["pages"].keys, dim=2)
+        v = torch.cat(state["pages"].values, dim=2)
+        tokens = _ledger_tokens(state["ledger"], len(k), state["length"])
+        history = _last_tokens_by_column(tokens, len(k), state["floor"], state["length"])
+
+        store = stored.call("cache block table", [(pattern.layer, state["heads"])], k, v)
+        # A token without a slot has no key. It is listed only since it may look ahead, or is a row's last.
+        has_key = tokens.slot >= 0
+        inputs = {name: tokens.values[name] for name in store.inputs}
+        new = replace(tokens, slot=-1 - np.maximum(tokens.slot, 0), values=inputs)
+        listed = [new[has_key] if heads else new for heads in store.table_heads]
+        fill = store.filled(listed, history, (), k, v, state["length"])
+        fill()
+        store.advance(state["length"], depth=state["length"] - state["floor"])
+        store.input_bits = {name: bits_of(x.min(initial=0), x.max(initial=0)) for name, x in inputs.items()}
+        store.has_had_arrays = True
+
+        call = Call(pattern, k, k, v, NO_ARRAYS, Scoring(scale=1.0), "auto")  # only its pattern is read
+        _become(self, "cache layer", vars(stored.call("cache layer", call, store)))
+
+
+class _Pattern01:
+    """Release 0.1's named tuple of a layer and what followed from it."""
+
+    layer: Layer
+
+    def __new__(cls, layer: Layer, *derived: object) -> _Pattern01:
+        pattern = super().__new__(cls)
+        pattern.layer = layer
+        return pattern
+
+
+def _refuse_unread_tensors() -> None:
+    """Raises within `torch.load` of its old format, which fills the tensors only after all is unpickled."""
+    if any(frame.f_code.co_name == "_legacy_load" for frame, _ in traceback.walk_stack(None)):
+        raise ValueError(
+            "this cache of release 0.1 is in torch's old file format, in which its keys cannot be converted: "
+            "with that release, save it again without _use_new_zipfile_serialization=False"
+        )
+
+
+def _ledger_tokens(ledger: Any, rows: int, length: int) -> Tokens:
+    """Returns the tokens in a ledger's first `length` columns, with their document ids as `#document`."""
+    import numpy as np
+
+    from attnspec.compiler.batch import Tokens
+
+    old = vars(ledger.tokens)
+    values = dict(old["values"])
+    if not ledger.has_documents:  # tokens that came without an id had -1, and have 0 today
+        values["#document"] = np.zeros_like(old["row"])
+    tokens = Tokens(**old | {"column": values.pop("#column"), "values": values})
+    tokens = tokens[tokens.column < length]  # it may list later ones, foreseen or rolled back
+    if ledger.rows == rows:
+        return tokens
+    return Tokens.concatenate(*(replace(tokens, row=tokens.row + row) for row in range(rows)))  # all alike
+
+
+def _last_tokens_by_column(tokens: Tokens, rows: int, first: int, last: int) -> Ints:
+    """Returns a block table's `history` for lengths `first` to `last`. A ledger lists all that needs."""
+    import numpy as np
+
+    fields = np.stack([tokens.ordinal, tokens.position, tokens.values["#document"]], axis=1)
+    history = np.empty((last + 1 - first, rows, 3), np.int64)
+    for row in range(rows):
+        in_row = tokens.row == row
+        counts = np.searchsorted(tokens.column[in_row], np.arange(first, last + 1))
+        history[:, row] = np.vstack([[-1, -1, 0], fields[in_row]])[counts]
+    return history
+
+
+class _Cache01:
+    """Release 0.1's cache held its layers as trees, and did not follow the steps of its layers."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _become(self, "cache", _cache_fields(state))
+
+
+def _cache_fields(state: dict[str, Any]) -> dict[str, Any]:
+    layers = {
+        number: stored.call("parsed layer", str(Layout((layer,))), number)
+        for number, layer in state["_layers"].items()
+    }
+    called = [number for number in state["states"] if number in layers and layers[number].attends]
+    return {
+        "depth": state["depth"],
+        "states": state["states"],
+        "failure": None,
+        "_layers": layers,
+        "_in_use": dict.fromkeys(called),
+        "_step_start": min((state["states"][number].length for number in called), default=0),
+    }
+
+
+class _BuiltCache01:
+    """Release 0.1 counted the tokens of each row's document, where today's has the last one's position."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _refuse_unread_tensors()
+        fields = _cache_fields(state)
+        fields["layout"] = Layout(tuple(fields["_layers"].values()))
+        counts = state["states"].get(-1)
+        lengths = {layer.length for layer in state["states"].values()} | {counts.length if counts else 0}
+        if len(lengths) > 1:
+            fields["failure"] = "a call of the model"
+        if counts is not None:
+            counts._states = [(count[:, 0].cpu() - 1, ids[:, 0].cpu()) for count, ids in counts._states]
+        _become(self, "built cache", fields)
+
+
 def _become(instance: Any, kind: str, state: dict[str, Any]) -> Any:
     """Turns a stand-in into today's object with that state, in place, as other objects point to it."""
     instance.__class__ = stored.find(kind)
@@ -64,6 +212,12 @@ def _become(instance: Any, kind: str, state: dict[str, Any]) -> Any:
 
 _OLD_NAMES: dict[str, dict[str, Any]] = {
     # Release 0.1.
+    "attnspec.backends.interface": {"Pages": _Pages01},
+    "attnspec.cache": {"Cache": _Cache01},
+    "attnspec.cache.layer": {"LayerCache": _LayerCache01},
+    "attnspec.cache.ledger": {"Ledger": _Fields},
+    "attnspec.compiler.batch": {"Tokens": "tokens"},
+    "attnspec.dispatch": {"Pattern": _Pattern01},
     "attnspec.distributed.layer": {"ShardedAttention": _ShardedAttention01},
     "attnspec.distributed.sequence": {"SharedSequence": _Fields},
     "attnspec.distributed.stack": {"ShardedStack": "sharded stack"},
@@ -84,7 +238,7 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "attnspec.blocks.cache": {"BlocksCache": "built cache"},
     "attnspec.blocks.history": {"History": "built history"},
     "attnspec.blocks.mamba_mixer": {"Mixer": "built mamba", "TimeStepProjection": "built time step"},
-    "attnspec.blocks.model": {"Blocks": "built model"},
+    "attnspec.blocks.model": {"Blocks": "built model", "BlocksCache": _BuiltCache01},
     "attnspec.blocks.sizes": {"Sizes": "built sizes"},
     "attnspec.compiler.batch.tokens": {"Batch": "batch", "Tokens": "tokens"},
     "attnspec.compiler.plan": {"Pass": "pass", "BitMask": "bit mask"},
@@ -96,8 +250,9 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "attnspec.runtime.cache.contents": {"Needs": "cache needs", "_restored": "cache contents"},
     "attnspec.runtime.cache.layer": {"LayerCache": "cache layer"},
     "attnspec.runtime.cache.pool": {"Pool": "cache pool", "Slab": "cache slab"},
+    "attnspec.runtime.cache.sharing": {"SharedStep": "cache shared step"},
     "attnspec.runtime.cache.steps": {"StepBinder": "cache step binder"},
-    "attnspec.runtime.cache.store": {"Store": "cache block table"},
+    "attnspec.runtime.cache.store": {"Store": _BlockTable02},
     "attnspec.runtime.pattern": {"pattern_of": "pattern"},
     "attnspec.sharding.layer": {"ShardedAttention": "sharded attention"},
     "attnspec.sharding.sequence": {"_restore": "shared sequence"},

@@ -34,6 +34,7 @@ _HOMES = {
     "cache": "attnspec.runtime.cache.cache:Cache",
     "cache layer": "attnspec.runtime.cache.layer:LayerCache",
     "cache block table": "attnspec.runtime.cache.block_table:BlockTable",
+    "cache shared step": "attnspec.runtime.cache.block_table:SharedStep",
     "cache needs": "attnspec.runtime.cache.allocator:Needs",
     "cache pool": "attnspec.runtime.cache.allocator:Pool",
     "cache slab": "attnspec.runtime.cache.allocator:Slab",

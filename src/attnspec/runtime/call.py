@@ -87,7 +87,10 @@ def pattern_of(text: str, number: int) -> Pattern:
 
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_INPUT_DTYPES = (*_DTYPES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+_INPUT_DTYPES = (*_DTYPES, *INTEGER_DTYPES)
+
+Results = tuple[Tensor, Tensor]
 
 
 class Call(NamedTuple):

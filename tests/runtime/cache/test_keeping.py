@@ -210,3 +210,11 @@ def test_misuse(misuse, message):
     with pytest.raises(ValueError, match=message):
         misuse(layer, cache)
     assert cache.length == 8
+
+
+def test_a_pickle_of_layers_that_share_keys_names_no_module_that_may_move():
+    stack, x = attnspec.compile("global; global with kv_from=0"), torch.randn(1, 1, 3, 4)
+    cache = stack.new_cache()
+    for layer in stack:
+        layer(x, x, x, cache=cache)
+    assert b"attnspec.runtime" not in pickle.dumps(cache)

@@ -1,4 +1,11 @@
-"""A pool with its tables, and how the host lays them out anew: without dead keys, and with spare slots."""
+"""The memory of one block table, and `compact`, which drops its dead keys and makes room for new ones.
+
+Keys and values lie in a **pool** of slots. It grows and shrinks by **slabs**, each a whole number of pages,
+so growing moves no key. A key is **dead** once `simplify/liveness.py` proves that no later query can see it.
+`Contents` never change here: `compact` returns new ones. block_table.py defines the other terms.
+
+Tensors are made outside inference mode, since otherwise they could not be written to outside it.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +26,16 @@ from attnspec.compiler.batch import Bools, Ints, Tokens
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.simplify import liveness
-from attnspec.compiler.simplify.liveness import block_sizes
 from attnspec.runtime.batch import to_numpy
 
+MAX_STEP = 64  # tokens; a longer call is a chunk
+_LEAST_ROOM = 16
 _OWN_SLAB = 128  # slots; a row that needs so many gets a slab that can be freed when the row ends
 
 
 @stored.storable
 class Slab(NamedTuple):
-    """Pages for the KV heads of one table."""
+    """One allocation of pages, for the KV heads of one table."""
 
     table: int
     keys: Tensor  # (heads, slots, dim)
@@ -36,55 +44,72 @@ class Slab(NamedTuple):
 
 @stored.storable
 class Pool:
-    """Slots are numbered through the slabs. Adding or freeing one makes another pool."""
+    """Slabs, with their slots numbered through. Adding or freeing a slab makes another pool."""
 
     def __init__(self, slabs: Sequence[Slab]) -> None:
         self.slabs = tuple(slabs)
         self.sizes = np.array([slab.keys.shape[1] for slab in slabs], np.int64)
-        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.starts = _starts(self.sizes)
         self.size = int(self.sizes.sum())
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Pool:
         return Pool([Slab(table, change(k), None if v is None else change(v)) for table, k, v in self.slabs])
 
+    def with_own_values(self, value_dim: int) -> Pool:
+        return Pool([slab._replace(values=slab.keys[..., :value_dim].contiguous()) for slab in self.slabs])
+
     @property
     def nbytes(self) -> int:
         return sum(k.nbytes + (0 if v is None else v.nbytes) for _, k, v in self.slabs)
 
-    def tables(self) -> Ints:
-        """Each slot's."""
+    def slot_tables(self) -> Ints:
+        """Returns the table that each slot belongs to."""
         return np.repeat(np.array([slab.table for slab in self.slabs], np.int64), self.sizes)
 
     def pages(self) -> Ints:
-        """As in `CacheTables`."""
-        columns = [
-            (k.data_ptr(), v.data_ptr(), k.shape[2] * k.element_size(), v.shape[2] * v.element_size())
-            for k, v in ((x.keys, x.keys if x.values is None else x.values) for x in self.slabs)
-        ]
+        """Returns `CacheTables.pages`: each page's addresses, and the slots from one head to the next."""
+        addresses = np.zeros((2, len(self.slabs)), np.int64)
+        slot_bytes = np.zeros_like(addresses)
+        for number, (_, keys, values) in enumerate(self.slabs):
+            for side, tensor in enumerate((keys, keys if values is None else values)):
+                addresses[side, number] = tensor.data_ptr()
+                slot_bytes[side, number] = tensor.shape[2] * tensor.element_size()
         slab = np.repeat(np.arange(len(self.slabs)), self.sizes // PAGE_SIZE)
-        own, slot = np.array(columns, np.int64).reshape(-1, 4)[slab].T, np.arange(0, self.size, PAGE_SIZE)
-        return np.vstack([own[:2] + own[2:] * (slot - self.starts[slab]), self.sizes[slab]])
+        in_slab = np.arange(0, self.size, PAGE_SIZE) - self.starts[slab]
+        return np.vstack([addresses[:, slab] + slot_bytes[:, slab] * in_slab, self.sizes[slab]])
 
-    def trimmed(self, is_used: Bools, wanted: Sequence[int] | None) -> tuple[Pool, Ints]:
-        """Less the slabs with no slot in use, and each slot's new number, or -1.
+    def by_slab(self, slots: Ints) -> Iterator[tuple[Slab, Ints, Ints]]:
+        """Yields the slots in groups: a slab, the group's indices in `slots`, and its places in the slab."""
+        at_once = max(-(-len(slots) // 8), 512)  # copies go through a temporary, which is to be small
+        slab_of = np.searchsorted(self.starts, slots, "right") - 1
+        order = np.argsort(slab_of, kind="stable")
+        for run in np.split(order, np.flatnonzero(np.diff(slab_of[order])) + 1):
+            for start in range(0, len(run), at_once):
+                picked = run[start : start + at_once]
+                slab = slab_of[picked[0]]
+                yield self.slabs[slab], picked, slots[picked] - self.starts[slab]
 
-        If a table has far more free slots than are `wanted`, the keys of its emptiest slabs move to one.
+    def trimmed(self, is_used: Bools, wanted: Sequence[int]) -> tuple[Pool, Ints]:
+        """Returns the pool without the slabs that have no slot in use, and each slot's new number, or -1.
+
+        A table with far more free slots than `wanted[table]` has its emptiest slabs replaced by one full one.
+        With an empty `wanted`, no key moves.
         """
         if not self.slabs:
             return self, np.zeros(0, np.int64)
-        used, tables = np.add.reduceat(is_used, self.starts, dtype=np.int64), self.tables()[self.starts]
+        used = np.add.reduceat(is_used, self.starts, dtype=np.int64)  # of each slab's slots
+        slab_tables = np.array([slab.table for slab in self.slabs])
         groups = [
-            self._emptiest(np.flatnonzero((tables == x) & (used > 0)), used, n)
-            for x, n in enumerate(wanted or ())
+            self._emptiest(np.flatnonzero((slab_tables == table) & (used > 0)), used, free_slots)
+            for table, free_slots in enumerate(wanted)
         ]
         stays = used > 0
         for group in groups:
             stays[group] = False
-        slabs, is_kept = (
-            [x for x, kept in zip(self.slabs, stays, strict=True) if kept],
-            np.repeat(stays, self.sizes),
-        )
-        renumbered, size = np.where(is_kept, np.cumsum(is_kept) - 1, -1), int(is_kept.sum())
+        slabs = [self.slabs[number] for number in np.flatnonzero(stays)]
+        is_kept = np.repeat(stays, self.sizes)
+        renumbered = np.where(is_kept, np.cumsum(is_kept) - 1, -1)
+        size = int(is_kept.sum())
         for group in filter(len, groups):
             slots = np.flatnonzero(is_used & np.repeat(np.isin(np.arange(len(used)), group), self.sizes))
             renumbered[slots] = size + np.arange(len(slots))
@@ -93,83 +118,26 @@ class Pool:
         return Pool(slabs), renumbered
 
     def _emptiest(self, slabs: Ints, used: Ints, wanted: int) -> Ints:
-        """Those that hold the free slots which are not wanted, if these are worth moving keys for."""
+        """Returns the slabs that hold the unwanted free slots, if these are worth moving keys for."""
         free = self.sizes[slabs] - used[slabs]
         excess = free.sum() - wanted
-        if excess < idle_slots(int(used[slabs].sum())):
+        if excess < _idle_slots(int(used[slabs].sum())):
             return slabs[:0]
         order = np.argsort(-free / self.sizes[slabs], kind="stable")
         return slabs[order[: np.searchsorted(np.cumsum(free[order]), excess) + 1]]
 
     def _gathered(self, slots: Ints) -> Slab:
+        """Returns a new slab with copies of these slots, which ascend and are of one table."""
         table, keys, values = self.slabs[np.searchsorted(self.starts, slots[0], "right") - 1]
         size = int(_whole_pages(np.array(len(slots))))
         keys = keys.new_empty(len(keys), size, keys.shape[2])
         values = None if values is None else values.new_empty(len(keys), size, values.shape[2])
-        for slab, some, at in self.by_slab(slots):
-            places = to_device(at, keys.device)
+        for slab, picked, in_slab in self.by_slab(slots):
+            places = to_device(in_slab, keys.device)
             for target, source in (keys, slab.keys), (values, slab.values):
                 if target is not None and source is not None:
-                    target[:, some[0] : some[-1] + 1] = source.index_select(1, places)
+                    target[:, picked[0] : picked[-1] + 1] = source.index_select(1, places)
         return Slab(table, keys, values)
-
-    def with_own_values(self, value_dim: int) -> Pool:
-        return Pool([slab._replace(values=slab.keys[..., :value_dim].contiguous()) for slab in self.slabs])
-
-    def by_slab(self, slots: Ints) -> Iterator[tuple[Slab, Ints, Ints]]:
-        """Some of the slots that lie in one slab: their places in `slots`, and in the slab."""
-        at_once = max(-(-len(slots) // 8), 512)  # copies go through a temporary, which is to be small
-        number = np.searchsorted(self.starts, slots, "right") - 1
-        order = np.argsort(number, kind="stable")
-        for run in np.split(order, np.flatnonzero(np.diff(number[order])) + 1):
-            for start in range(0, len(run), at_once):
-                some = run[start : start + at_once]
-                yield self.slabs[number[some[0]]], some, slots[some] - self.starts[number[some[0]]]
-
-
-def idle_slots(keys: int) -> int:
-    """Fewer free slots than this are not worth moving keys for."""
-    return max(keys // 8, PAGE_SIZE)
-
-
-def slab_sizes(rows: Ints, more: int) -> tuple[list[int], Ints]:
-    """New slabs for a token in each of these rows, which ascend, and for `more` spare slots.
-
-    Also gives each token's slot among them.
-    """
-    counts = np.bincount(rows)
-    has_own = counts >= _OWN_SLAB
-    own_sizes = _whole_pages(counts) * has_own
-    shared = counts * ~has_own
-    first = np.where(has_own, np.cumsum(own_sizes) - own_sizes, own_sizes.sum() + np.cumsum(shared) - shared)
-    rest = shared.sum() + max(more - (own_sizes - counts)[has_own].sum(), 0)
-    sizes = [*own_sizes[has_own].tolist(), int(_whole_pages(rest))]
-    return [size for size in sizes if size], (first - np.cumsum(counts) + counts)[rows] + np.arange(len(rows))
-
-
-def _whole_pages(slots: Ints) -> Ints:
-    return -(-slots // PAGE_SIZE) * PAGE_SIZE
-
-
-def no_means(size: int, k: Tensor) -> Means:
-    values = k.new_zeros((*k.shape[:2], 1, k.shape[3]), dtype=statistics_dtype(k.dtype))
-    return Means(size, values, k.new_zeros(len(k), dtype=torch.int64))
-
-
-def resized(means: Means, start: Ints | None, end: Ints) -> Means:
-    """A copy for each row's blocks between those ordinals. With no `start`, it begins where it did."""
-    size, old, device = means.size, to_numpy(means.first), means.values.device
-    first = old if start is None else -(-start // size)
-    width = max(int(((end - 1) // size + 1 - first).max()), 1)
-    at = to_device(np.minimum((first - old)[:, None] + np.arange(width), means.values.shape[2] - 1), device)
-    values = means.values.gather(
-        2, at[:, None, :, None].expand(-1, means.values.shape[1], -1, means.values.shape[3])
-    )
-    return Means(size, values, to_device(first, device))
-
-
-MAX_STEP = 64  # tokens
-_LEAST_ROOM = 16
 
 
 @stored.storable
@@ -178,95 +146,111 @@ class Needs:
 
     def __init__(self, readers: Sequence[tuple[Layer, int]], kv_heads: int) -> None:
         classes = liveness.head_classes(readers, kv_heads)
-        self._forms, self._ahead = [*classes], liveness.ahead_forms(readers)
-        # The tokens that may still look ahead have a last table, with no head.
-        self.table_heads = [*classes.values(), *([[]] if self._ahead else [])]
+        self._forms = list(classes)  # for each table, the predicates that read its keys
+        self._ahead = liveness.ahead_forms(readers)
+        self.table_heads = list(classes.values())
+        if self._ahead:  # the tokens that may still look ahead have a last table, with no head
+            self.table_heads.append([])
         specs = [item for layer, _ in readers for item in layer.input_specs.items()]
-        self.inputs = tuple(
-            sorted({name for name, spec in specs if spec.is_per_token or Use.TOKEN in spec.uses})
-        )
-        self.block_sizes = block_sizes(readers)
+        names = {name for name, spec in specs if spec.is_per_token or Use.TOKEN in spec.uses}
+        self.inputs = tuple(sorted(names))  # those that are kept beside each key
+        self.block_sizes = liveness.block_sizes(readers)  # of the means that `top` chooses by
 
     def alive(self, table: int, tokens: Tokens, last: Ints, min_length: int) -> Tokens:
-        """Less what is of no use to each row's `last` token before column `min_length`, or to later ones."""
+        """Returns the table's tokens that may still be needed after a rollback to `min_length`.
+
+        `last` is the history at that length.
+        """
         position = last[tokens.row, layout.LAST_POSITION]
-        is_current = tokens.ordinal >= last[tokens.row, layout.LAST_ORDINAL] - position
+        is_in_last_document = tokens.ordinal >= last[tokens.row, layout.LAST_ORDINAL] - position
         if self.table_heads[table]:
             is_needed = liveness.may_be_seen(self._forms[table], tokens, position)
         else:
             is_needed = liveness.may_look_ahead(self._ahead, tokens, position + 1)
-        stays = (tokens.column >= min_length) | (is_current & is_needed)
+        stays = (tokens.column >= min_length) | (is_in_last_document & is_needed)
         return tokens if stays.all() else tokens[stays]
 
 
 @dataclass(frozen=True, eq=False)
 class Contents:
+    """A pool, with the tables that tell kernels what is in it."""
+
     pool: Pool
     tables: CacheTables
-    # (columns, batch, 3): `progress` of the last real token, for the columns up to `tables.start`
+    # (lengths, batch, 3): the ordinal, position and document id of each row's last real token, at each of the
+    # last few lengths up to `tables.start`. A row with no token has -1, -1 and 0.
     history: Ints
 
-    def __reduce__(self) -> tuple[Callable[..., Contents], tuple[Any, ...]]:
-        """As clones: sending a tensor to another process moves its memory."""
+    def __reduce__(self) -> tuple[Callable[..., Contents], tuple[object, ...]]:
+        """Pickles clones, since sending a tensor to another process moves its memory."""
         clone = self._map(Tensor.clone)
         return stored.call, ("cache contents", clone.pool, clone.tables, clone.history)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Contents:
-        given = {each.name: getattr(self.tables, each.name) for each in fields(self.tables)}
-        changed: dict[str, Any] = {name: change(x) for name, x in given.items() if isinstance(x, Tensor)}
+        values = {field.name: getattr(self.tables, field.name) for field in fields(self.tables)}
+        changed: dict[str, Any] = {name: change(x) for name, x in values.items() if isinstance(x, Tensor)}
         means = tuple(Means(size, change(x), change(first)) for size, x, first in self.tables.means)
         return Contents(self.pool.map(change), replace(self.tables, means=means, **changed), self.history)
 
 
 @torch.inference_mode(False)
 def _restored(pool: Pool, tables: CacheTables, history: Ints) -> Contents:
-    own = Contents(pool, tables, history)._map(lambda x: x.clone() if x.is_inference() else x)
-    pages = to_device(own.pool.pages(), tables.pages.device)
-    return replace(own, tables=replace(own.tables, pages=pages))
+    """Returns unpickled contents, with the addresses that their pages have now."""
+    contents = Contents(pool, tables, history)._map(lambda x: x.clone() if x.is_inference() else x)
+    pages = to_device(contents.pool.pages(), tables.pages.device)
+    return replace(contents, tables=replace(contents.tables, pages=pages))
 
 
 class Writes(NamedTuple):
-    """One table's new tokens."""
+    """Where one table's new tokens are to be copied."""
 
     row: Ints
-    source: Ints  # the slot in the call
+    source: Ints  # the slot in the call's k and v
     slot: Ints  # in the pool
 
 
 def lie_in_keys(v: Tensor, k: Tensor) -> bool:
-    """Whether the values are a view of the keys' leading columns, as in latent attention."""
+    """Returns whether the values are a view of the keys' leading columns, as in latent attention."""
     if v.shape[3] >= k.shape[3] or v.data_ptr() != k.data_ptr():
         return False
     return all(size == 1 or a == b for size, a, b in zip(v.shape, v.stride(), k.stride(), strict=True))
 
 
 def token_fields(tokens: Tokens, inputs: Sequence[str]) -> list[Ints]:
-    """In the order of `CacheTables.tokens`."""
+    """Returns the tokens' arrays in the order of `CacheTables.tokens`."""
     return [tokens.position, tokens.column, tokens.ordinal, *(tokens.values[name] for name in inputs)]
 
 
-@torch.inference_mode(False)  # such tensors could not be written to outside it
-def no_contents(needs: Needs, k: Tensor, v: Tensor) -> Contents:
-    heads, count = np.zeros((2, k.shape[1]), np.int64), len(needs.table_heads)
-    for table, own in enumerate(needs.table_heads):
-        heads[0, own], heads[1, own] = table, np.arange(len(own))
+@torch.inference_mode(False)
+def empty_contents(needs: Needs, k: Tensor, v: Tensor) -> Contents:
+    """Returns contents with no token and no room, for keys and values like these."""
+    rows, kv_heads, _, dim = k.shape
+    table_count = len(needs.table_heads)
+    heads = np.zeros((2, kv_heads), np.int64)
+    for table, group in enumerate(needs.table_heads):
+        heads[0, group] = table
+        heads[1, group] = np.arange(len(group))
     nothing = k.new_zeros(0, dtype=torch.int64)
+    one_block = rows, kv_heads, 1, dim
     tables = CacheTables(
         dtype=k.dtype,
-        dim=k.shape[3],
+        dim=dim,
         value_dim=v.shape[3],
         values_in_keys=lie_in_keys(v, k),
         pages=nothing,
         heads=to_device(heads, k.device),
         tokens=nothing.view(layout.FIRST_INPUT + len(needs.inputs), 0),
-        slots=nothing.view(count, len(k), 0).int(),
-        spare=nothing.view(count, len(k), 0).int(),
-        progress=nothing.new_zeros(1, len(k), layout.FIRST_ENTRIES + count),
+        slots=nothing.view(table_count, rows, 0).int(),
+        spare=nothing.view(table_count, rows, 0).int(),
+        progress=nothing.new_zeros(1, rows, layout.FIRST_ENTRIES + table_count),
         start=0,
         length=nothing.new_zeros(1),
-        means=tuple(no_means(size, k) for size in needs.block_sizes),
+        means=tuple(
+            Means(size, k.new_zeros(one_block, dtype=statistics_dtype(k.dtype)), nothing.new_zeros(rows))
+            for size in needs.block_sizes
+        ),
     )
-    return Contents(Pool(()), tables, np.tile([-1, -1, 0], (1, len(k), 1)))
+    return Contents(Pool(()), tables, np.tile([-1, -1, 0], (1, rows, 1)))
 
 
 @torch.inference_mode(False)
@@ -280,91 +264,158 @@ def compact(
     room: int,
     may_move: bool = True,
 ) -> tuple[Contents, list[Writes]]:
-    """New contents with at least that room. `old` does not change, and shares its slabs with them.
+    """Returns contents with the live ones of each table's `listed` tokens, and at least that `room`.
 
-    A new token is listed with `-1 - source` for a slot. `history` ends at column `length`.
+    They share slabs with `old`. A token that is not in the pool yet is listed with `-1 - source` for a slot,
+    and the caller copies its key as its table's `Writes` say. `history` ends at `length`. Unless it
+    `may_move`, every old key stays in its slab.
     """
-    rows, device = history.shape[1], old.tables.length.device
-    listed = [needs.alive(table, x, history[0], length + 1 - len(history)) for table, x in enumerate(listed)]
-    pool, slots, spare = _allocated(old, needs, listed, rows, room, may_move)
+    rows = history.shape[1]
+    device = old.tables.length.device
+    min_length = length + 1 - len(history)
+    listed = [needs.alive(table, tokens, history[0], min_length) for table, tokens in enumerate(listed)]
+    pool, slots, spare = _allocate(old, needs, listed, rows, room, may_move)
     room = spare.shape[2]
-    entries = np.stack([np.bincount(tokens.row, minlength=rows) for tokens in listed])
-    lists = np.zeros((len(listed), rows, int(entries.max()) + room), np.int32)
-    if max(lists.size, pool.size) >= 2**31:
+
+    entries = np.stack([np.bincount(tokens.row, minlength=rows) for tokens in listed])  # (tables, rows)
+    slot_lists = np.zeros((len(listed), rows, int(entries.max()) + room), np.int32)
+    if max(slot_lists.size, pool.size) >= 2**31:
         raise ValueError(f"a layer's cache lists at most {2**31 - 1:,} slots, over all rows and heads")
-    columns, writes = np.zeros((len(old.tables.tokens), pool.size), np.int64), []
-    for own, counts, tokens, slot in zip(lists, entries, listed, slots, strict=True):
-        own[np.arange(own.shape[1]) < counts[:, None]] = slot
-        for column, values in zip(columns, token_fields(tokens, needs.inputs), strict=True):
-            column[slot] = values
+    slot_fields = np.zeros((len(old.tables.tokens), pool.size), np.int64)
+    writes = []
+    for table, (tokens, slot) in enumerate(zip(listed, slots, strict=True)):
+        slot_lists[table][np.arange(slot_lists.shape[2]) < entries[table][:, None]] = slot
+        for field, values in zip(slot_fields, token_fields(tokens, needs.inputs), strict=True):
+            field[slot] = values
         is_new = tokens.slot < 0
         writes.append(Writes(tokens.row[is_new], -1 - tokens.slot[is_new], slot[is_new]))
+
     progress = np.zeros((room + 1, rows, old.tables.progress.shape[2]), np.int64)
     progress[0] = np.hstack([history[-1], entries.T])
-    start = history[0, :, layout.LAST_ORDINAL] - history[0, :, layout.LAST_POSITION]
-    end = history[-1, :, layout.LAST_ORDINAL] + 1 + room
+    # Means reach from the start of the oldest document that a rollback could resume, to the end of the room.
+    start_ordinals = history[0, :, layout.LAST_ORDINAL] - history[0, :, layout.LAST_POSITION]
+    end_ordinals = history[-1, :, layout.LAST_ORDINAL] + 1 + room
     tables = replace(
         old.tables,
         pages=to_device(pool.pages(), device),
-        tokens=to_device(columns, device),
-        slots=to_device(lists, device),
+        tokens=to_device(slot_fields, device),
+        slots=to_device(slot_lists, device),
         spare=to_device(spare.astype(np.int32), device),
         progress=to_device(progress, device),
         start=length,
         length=to_device(np.array([length]), device),
-        means=tuple(resized(each, start, end) for each in means),
+        means=tuple(resized_means(of_size, start_ordinals, end_ordinals) for of_size in means),
     )
     return Contents(pool, tables, history), writes
 
 
-def _allocated(
+def _allocate(
     old: Contents, needs: Needs, listed: Sequence[Tokens], rows: int, room: int, may_move: bool
 ) -> tuple[Pool, list[Ints], Ints]:
-    """A pool for these tokens, each table's slots in it, and the spare ones: (tables, rows, room or more)."""
+    """Returns a pool for the tokens, each table's slots in it, and spare ones: (tables, rows, >= room)."""
     is_used = np.zeros(old.pool.size, bool)
     for tokens in listed:
         is_used[tokens.slot[tokens.slot >= 0]] = True
-    table_of = old.pool.tables()
     new_counts = [int((tokens.slot < 0).sum()) for tokens in listed]
-    keys = sum(
-        len(heads) * (int((is_used & (table_of == table)).sum()) + new_counts[table])
-        for table, heads in enumerate(needs.table_heads)
-    )
+    old_counts = np.bincount(old.pool.slot_tables()[is_used], minlength=len(listed))
+    keys = int(np.dot(old_counts + new_counts, [len(heads) for heads in needs.table_heads]))
     room = max(room, _room_for(keys // (rows * old.tables.heads.shape[1])))
-    pool, renumbered = old.pool.trimmed(is_used, [x + rows * room for x in new_counts] if may_move else None)
-    used, table_of, is_used = renumbered[is_used], pool.tables(), np.zeros(pool.size, bool)
-    is_used[used], renumbered = True, np.append(renumbered, -1)
 
-    slabs, size, slots, spare = [*pool.slabs], pool.size, [], []
+    # Give back the slabs that are not needed.
+    wanted = [count + rows * room for count in new_counts] if may_move else []
+    pool, renumbered = old.pool.trimmed(is_used, wanted)
+    is_free = np.ones(pool.size, bool)
+    is_free[renumbered[is_used]] = False
+    slot_tables = pool.slot_tables()
+
+    # New tokens take free slots first, and then those of new slabs. What is left of both is spare.
+    slabs = list(pool.slabs)
+    size = pool.size
+    slots, spare = [], []
     for table, tokens in enumerate(listed):
-        new, free = np.flatnonzero(tokens.slot < 0), np.flatnonzero(~is_used & (table_of == table))
-        reused, free = free[: len(new)], free[len(new) :]
-        sizes, fresh = slab_sizes(tokens.row[new[len(reused) :]], rows * room - len(free))
+        is_new = tokens.slot < 0
+        free = np.flatnonzero(is_free & (slot_tables == table))
+        reused, free = np.split(free, [new_counts[table]])
+        sizes, fresh = _new_slabs(tokens.row[is_new][len(reused) :], rows * room - len(free))
         slabs += [_empty_slab(old.tables, table, len(needs.table_heads[table]), count) for count in sizes]
-        slots.append(renumbered[np.maximum(tokens.slot, -1)])
-        slots[-1][new] = np.concatenate([reused, size + fresh])
+        slot = np.empty(len(tokens), np.int64)
+        slot[~is_new] = renumbered[tokens.slot[~is_new]]
+        slot[is_new] = np.concatenate([reused, size + fresh])
+        slots.append(slot)
         spare.append(np.concatenate([free, size + np.delete(np.arange(sum(sizes)), fresh)]))
         size += sum(sizes)
     room = min(min(map(len, spare)) // rows, 2 * room)
-    return Pool(slabs), slots, np.stack([each[: rows * room].reshape(rows, room) for each in spare])
+    return Pool(slabs), slots, np.stack([free[: rows * room].reshape(rows, room) for free in spare])
+
+
+def _new_slabs(rows: Ints, spare: int) -> tuple[list[int], Ints]:
+    """Returns sizes of slabs for tokens in these ascending rows and for spare slots, and the tokens' slots.
+
+    Row 1 has tokens enough for a slab of its own, and the others share the last:
+
+    >>> sizes, slots = _new_slabs(np.repeat([0, 1, 2], [2, 130, 1]), spare=0)
+    >>> sizes, slots[[0, 1, 2, 131, 132]].tolist()
+    ([144, 16], [144, 145, 0, 129, 146])
+    """
+    counts = np.bincount(rows)
+    has_own = counts >= _OWN_SLAB
+    own_sizes = np.where(has_own, _whole_pages(counts), 0)
+    shared = np.where(has_own, 0, counts)
+    first_slots = np.where(has_own, _starts(own_sizes), own_sizes.sum() + _starts(shared))
+    left_in_own = (own_sizes - counts)[has_own].sum()
+    last_size = _whole_pages(shared.sum() + max(spare - left_in_own, 0))
+    sizes = [size for size in (*own_sizes.tolist(), int(last_size)) if size]
+    return sizes, (first_slots - _starts(counts))[rows] + np.arange(len(rows))
+
+
+def resized_means(means: Means, start: Ints | None, end: Ints) -> Means:
+    """Returns a copy for each row's blocks between those ordinals. With no `start`, it begins where it did.
+
+    A block's number is its last token's ordinal, divided by the size. No two blocks of a row share one, so a
+    call that fails or is rolled back leaves nothing to undo.
+    """
+    size = means.size
+    device = means.values.device
+    _, kv_heads, old_width, dim = means.values.shape
+    old_first = to_numpy(means.first)
+    first = old_first if start is None else -(-start // size)
+    width = max(int(((end - 1) // size + 1 - first).max()), 1)
+    sources = np.minimum((first - old_first)[:, None] + np.arange(width), old_width - 1)  # new ones: anything
+    index = to_device(sources, device)[:, None, :, None].expand(-1, kv_heads, -1, dim)
+    return Means(size, means.values.gather(2, index), to_device(first, device))
 
 
 def most_slots(keys: Sequence[int], length: int) -> int:
-    """At most, for one row of that length whose KV heads keep so many keys each: with the spare room.
+    """Returns the most slots, room included, of a row of that length whose KV heads keep so many keys.
 
     It holds after a prompt and the single tokens that follow, if no head ever kept more keys than now.
     """
     room = _room_for(sum(keys) // len(keys))
     left_over = max(MAX_STEP - room, 0) + PAGE_SIZE  # of the room that a long step has asked for
-    return sum(x + room + (min(idle_slots(x), left_over) if x < length else PAGE_SIZE) for x in keys)
+    idle = [min(_idle_slots(count), left_over) if count < length else PAGE_SIZE for count in keys]
+    return sum(keys) + room * len(keys) + sum(idle)
 
 
 def _room_for(keys: int) -> int:
-    """Laying out takes time in the number of keys, so a share of them to spare keeps a step's cost even."""
+    """Returns the room for that many keys. It grows with them, as the time of a compaction does."""
     return max(_LEAST_ROOM, min(keys // 10, 64), keys // 64)
+
+
+def _idle_slots(keys: int) -> int:
+    """Returns the fewest free slots that are worth moving keys for, among that many."""
+    return max(keys // 8, PAGE_SIZE)
 
 
 def _empty_slab(tables: CacheTables, table: int, heads: int, slots: int) -> Slab:
     keys = torch.empty(heads, slots, tables.dim, dtype=tables.dtype, device=tables.length.device)
     values = None if tables.values_in_keys else keys.new_empty(heads, slots, tables.value_dim)
     return Slab(table, keys, values)
+
+
+def _whole_pages(slots: Ints) -> Ints:
+    return -(-slots // PAGE_SIZE) * PAGE_SIZE
+
+
+def _starts(sizes: Ints) -> Ints:
+    """Returns where each of these begins if they lie end to end: [2, 3, 1] gives [0, 2, 5]."""
+    return np.cumsum(sizes) - sizes

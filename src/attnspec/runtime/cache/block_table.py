@@ -1,7 +1,15 @@
-"""The keys and values of one layer, and of those that read them: what is kept, and where.
+"""Which keys and values one layer holds, and where. Layers that read them through `kv_from` share it.
 
-Steps change the tables on the device. Now and then the host reads them, drops the keys that have died, and
-lays them out anew with more spare slots.
+Terms, here and in the rest of the cache:
+
+- A **column** counts all the tokens that a row has brought, padding included; `length` is the next one.
+- An **ordinal** counts a row's real tokens, and a **position** those of one document.
+- A **slot** is a place for one token's key and value in the pool of allocator.py.
+- A **table** lists each row's slots, for those KV heads whose patterns keep the same keys.
+- The **room** is the columns for which each row has a spare slot ready.
+
+Steps fill the room and change the tables on the device (`backends/cache.py` describes those). When it runs
+out, the host reads the tables and compacts them: it drops the keys that have died, and makes new room.
 """
 
 from __future__ import annotations
@@ -22,74 +30,40 @@ from attnspec.compiler.batch import Arrays, Ints, LastTokens, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.runtime.batch import to_numpy
-from attnspec.runtime.cache.allocator import Contents, Needs, compact, no_contents
+from attnspec.runtime.cache.allocator import Contents, Needs, compact, empty_contents
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import is_capturing
-
-
-class SharedStep:
-    """Values are compared on the CPU only: elsewhere that would be a synchronisation."""
-
-    def __init__(self, first: Call) -> None:
-        self._number, self._count = first.pattern.layer.number, first.k.shape[2]
-        self._first = {name: x if x is None else x.clone() for name, x in _compared(first).items()}
-        self._inputs: dict[str, Tensor] = {}
-
-    def join(self, call: Call, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        for name, x in _compared(call).items():
-            if call.k.shape[2] != self._count or _differ(x, self._first[name]):
-                raise ValueError(
-                    f"layer {call.pattern.layer.number} shares its keys with layer {self._number}, and got "
-                    f"another {name}. With kv_from, pass both the same k, v, attention_mask and document_ids"
-                )
-        self._inputs.update({name: x.clone() for name, x in inputs.items()})
-        return self._inputs
-
-
-def _compared(call: Call) -> dict[str, Tensor | None]:
-    k, v = (x.detach()[:, :, -1] for x in (call.k, call.v))
-    return {
-        "k": k,
-        "v": v,
-        "attention_mask": call.batch.attention_mask,
-        "document_ids": call.batch.document_ids,
-    }
-
-
-def _differ(a: Tensor | None, b: Tensor | None) -> bool:
-    if a is None or b is None:
-        return a is not b
-    if a.shape[1:] != b.shape[1:]:
-        return True
-    return a.is_cpu and b.is_cpu and not bool(((a == b) | (a != a) & (b != b)).all())
-
 
 _RETIRED = 2**62  # the length in tables that a CUDA graph may still point to: no step has room there
 
 
 @stored.storable
 class BlockTable:
-    """Nothing that is in use changes until `is_writing` is set."""
+    """The cached tokens of the layers that read one set of keys.
 
-    has_had_arrays = True  # a mask or ids, in any call; the pickles of earlier releases do not say
+    `added` and `reordered` do all that can fail, and return a function that makes the change.
+    """
 
     def __init__(self, readers: Sequence[tuple[Layer, int]], k: Tensor, v: Tensor) -> None:
-        """`readers` are the layers, each with its query heads."""
+        """`readers` are the layers, each with its number of query heads. k and v only give the sizes."""
         self.heads = {layer.number: heads for layer, heads in readers}
         self._needs = Needs(readers, k.shape[1])
-        self.table_heads, self.inputs = self._needs.table_heads, self._needs.inputs
-        self.contents = no_contents(self._needs, k, v)
-        self.input_bits = dict.fromkeys(self.inputs, 0)  # enough for each input's values
+        self.table_heads = self._needs.table_heads
+        self.inputs = self._needs.inputs
+        self.contents = empty_contents(self._needs, k, v)
+        self.input_bits = dict.fromkeys(self.inputs, 0)  # enough for each input's values so far
         self.taken: dict[int, int] = {}  # the tokens of this step, for each layer that has had them
         self._step: SharedStep
-        self.is_writing = False
-        self.has_had_arrays = False
-        self._length = self._min_length = self._depth = 0
+        self.has_had_arrays = False  # a mask or ids, in any call
+        self._length = 0
+        self._min_length = 0
+        self._depth = 0  # the tokens that may be rolled back, as of the last call
         self._reserved = 0  # the column up to which steps were promised room
-        self._is_captured = False
-        self._retired: list[Tensor] = []
+        self._is_captured = False  # whether a CUDA graph points to the tables
+        self._retired: list[Tensor] = []  # the lengths of earlier tables that a graph points to
 
     def __getstate__(self) -> dict[str, Any]:
+        """Returns the state without its ties to CUDA graphs."""
         return vars(self) | {
             "_length": self.length,
             "_min_length": self.min_length,
@@ -107,59 +81,85 @@ class BlockTable:
 
     @property
     def nbytes(self) -> int:
-        return self.contents.pool.nbytes + sum(each.values.nbytes for each in self.contents.tables.means)
+        return self.contents.pool.nbytes + sum(means.values.nbytes for means in self.contents.tables.means)
 
     @property
     def length(self) -> int:
-        """Once a step is in a CUDA graph, only the device knows it."""
-        if self._is_captured and not is_capturing(self.contents.tables.length):
-            self._length = int(self.contents.tables.length)
-            if self._length > self.end_of_room:
-                raise ValueError(
-                    "a CUDA graph was replayed past the room that cache.reserve made, and gave NaN: "
-                    "start a new cache"
-                )
-            self._min_length = max(self._min_length, self._length - self._depth)
+        """The columns so far."""
+        if self._is_captured:
+            self._catch_up_with_replays()
         return self._length
 
     @property
     def min_length(self) -> int:
-        self.length  # noqa: B018 (replays move both)
+        """The least length that it can be rolled back to."""
+        if self._is_captured:
+            self._catch_up_with_replays()
         return self._min_length
+
+    def _catch_up_with_replays(self) -> None:
+        """Reads the length from the device. Once a step is in a CUDA graph, only the device knows it."""
+        counter = self.contents.tables.length
+        if is_capturing(counter):
+            return
+        self._length = int(counter)
+        if self._length > self.end_of_room:
+            raise ValueError(
+                "a CUDA graph was replayed past the room that cache.reserve made, and gave NaN: "
+                "start a new cache"
+            )
+        self._min_length = max(self._min_length, self._length - self._depth)
 
     @property
     def end_of_room(self) -> int:
+        """The length that steps can reach with no help from the host."""
         return self.contents.tables.start + len(self.contents.tables.progress) - 1
 
     @property
     def end_of_slots(self) -> int:
-        """The end of the room, but that a capture does not change it."""
+        """The length at which the spare slots run out: `end_of_room`, before `keep_to_reserved` cuts that."""
         return self.contents.tables.start + self.contents.tables.spare.shape[2]
 
+    def has_room(self, tokens: int) -> bool:
+        return self.contents.tables.start <= self.length <= self.end_of_room - tokens
+
+    def make_room(self, tokens: int) -> None:
+        """Compacts the tables, with room for at least that many tokens and for all that were reserved."""
+        old = self.contents
+        room = max(tokens, self._reserved - self.length)
+        new, _ = compact(old, self._needs, self.listed(), self.history(), old.tables.means, self.length, room)
+        self._replace_contents(new)
+
     def reserve(self, tokens: int) -> None:
+        """Makes room for that many more tokens, which later compactions keep."""
         if not self.has_room(tokens):
             self.make_room(tokens)
         self._reserved = max(self._reserved, self.length + tokens)
 
     def keep_to_reserved(self) -> None:
-        """Before a capture. Inputs are checked only then, and need cover no more than was reserved."""
+        """Cuts the room down to what was reserved, before a CUDA graph is captured.
+
+        Inputs are checked only at the capture, against all the room. They need cover no more than that.
+        """
         tables = self.contents.tables
         if not self._is_captured and tables.start <= self._length < self._reserved < self.end_of_room:
             progress = tables.progress[: self._reserved - tables.start + 1]
             self.contents = replace(self.contents, tables=replace(tables, progress=progress))
 
-    def has_room(self, tokens: int) -> bool:
-        return self.contents.tables.start <= self.length <= self.end_of_room - tokens
+    def is_last_reader(self) -> bool:
+        """Returns whether only one layer has yet to take this step: the one that is being called."""
+        return len(self.taken) + 1 == len(self.heads)
 
     def join_step(self, call: Call, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """For a store that layers share: all their inputs so far in this step."""
+        """Checks a call of one of several readers, and returns all their inputs so far in this step."""
         if not self.taken:
             self._step = SharedStep(call)
         return self._step.join(call, inputs)
 
     def advance(self, tokens: int, depth: int) -> None:
-        """After a step, or a chunk that `add` has stored."""
-        self.is_writing, self._depth, counter = True, depth, self.contents.tables.length
+        """Counts tokens whose keys have been stored. The last `depth` tokens can be rolled back."""
+        counter = self.contents.tables.length
+        self._depth = depth
         self._length += tokens
         if is_capturing(counter):
             self._is_captured = True
@@ -170,76 +170,79 @@ class BlockTable:
 
     def rollback(self, tokens: int) -> None:
         self._length = self.length - tokens
-        counter = self.contents.tables.length
-        if self._is_captured and self._length < self.contents.tables.start:
+        tables = self.contents.tables
+        if self._is_captured and self._length < tables.start:  # the graph has no room for those columns
             with torch.inference_mode(False):
-                tables = replace(self.contents.tables, length=counter.clone())
-            self._commit(replace(self.contents, tables=tables))
-        self.contents.tables.length.fill_(self._length)
+                tables = replace(tables, length=tables.length.clone())
+            self._replace_contents(replace(self.contents, tables=tables))
+        tables.length.fill_(self._length)
 
     def has_ended_much(self, tokens: int) -> bool:
-        """Whether a step of that many has ended documents that fill much of the pool. It reads the device."""
+        """Returns whether a step of that many tokens has ended documents that fill much of the pool."""
         tables = self.contents.tables
-        ends = to_numpy(tables.progress)[self._length - tables.start :: tokens][:2]
-        before, after = (ends[..., layout.LAST_ORDINAL] - ends[..., layout.LAST_POSITION]).sum(1)
+        first = self._length - tables.start
+        progress = to_numpy(tables.progress)[[first, first + tokens]]  # before the step, and after it
+        in_ended_documents = progress[..., layout.LAST_ORDINAL] - progress[..., layout.LAST_POSITION]
+        before, after = in_ended_documents.sum(1)
         return after - before > max(self.contents.pool.size // 8, 64)
 
     def history(self) -> Ints:
-        """That of `Contents`, for the columns from `min_length` to `length`."""
-        length, start, before = self.length, self.contents.tables.start, self.contents.history
-        since = to_numpy(
-            self.contents.tables.progress[1 : max(length - start, 0) + 1, :, : layout.FIRST_ENTRIES]
-        )
-        first = start + 1 - len(before)
-        return np.concatenate([before, since])[self._min_length - first : length + 1 - first]
+        """Returns each row's last real token, as in `Contents.history`, from `min_length` to `length`."""
+        length = self.length
+        tables = self.contents.tables
+        on_host = self.contents.history
+        steps = max(length - tables.start, 0)
+        on_device = to_numpy(tables.progress[1 : steps + 1, :, : layout.FIRST_ENTRIES])
+        first = tables.start + 1 - len(on_host)
+        return np.concatenate([on_host, on_device])[self._min_length - first : length + 1 - first]
 
     def last_tokens(self) -> LastTokens:
         return LastTokens(*self.history()[-1].T)
 
     def listed(self) -> list[Tokens]:
-        """Each table's tokens. Documents have distinct labels that rise, but not in steps of 1."""
-        length, tables = self.length, self.contents.tables
+        """Returns each table's tokens, read from the device. Their documents have `document_labels`."""
+        length = self.length
+        tables = self.contents.tables
         entries = to_numpy(tables.progress[max(length - tables.start, 0), :, layout.FIRST_ENTRIES :]).T
-        columns, found = to_numpy(tables.tokens), []
+        fields = to_numpy(tables.tokens)
+        by_table = []
         for slots, counts in zip(to_numpy(tables.slots), entries, strict=True):
             slot = slots[np.arange(slots.shape[1]) < counts[:, None]].astype(np.int64)
             row = np.repeat(np.arange(len(counts)), counts)
-            position, column, ordinal, *values = columns.take(slot, 1)
+            position, column, ordinal, *values = fields.take(slot, 1)
             inputs = dict(zip(self.inputs, values, strict=True))
             documents = document_labels(row, ordinal, position)
+            # Causal patterns do not read a document's length, so the position stands in for it.
             tokens = Tokens(row, slot, ordinal, documents, position, position, column, inputs)
-            found.append(tokens if length >= tables.start else tokens[column < length])
-        return found
+            if length < tables.start:  # it was rolled back past the last compaction
+                tokens = tokens[column < length]
+            by_table.append(tokens)
+        return by_table
 
     def read(self, table: int, tokens: Tokens, places: Ints, k: Tensor, v: Tensor | None) -> None:
-        """Copy that table's heads of those tokens to their rows of k and v, at those places."""
+        """Copies that table's heads of those tokens to their rows of k and v, at those places."""
         heads = to_device(np.array(self.table_heads[table], np.int64), k.device)[:, None]
-        for slab, some, at in self.contents.pool.by_slab(tokens.slot):
-            row, place, slot = to_device(np.stack([tokens.row[some], places[some], at]), k.device)
-            k[row, heads, place] = keys = slab.keys.index_select(1, slot)
+        for slab, picked, in_slab in self.contents.pool.by_slab(tokens.slot):
+            row, place, slot = to_device(np.stack([tokens.row[picked], places[picked], in_slab]), k.device)
+            keys = slab.keys.index_select(1, slot)
+            k[row, heads, place] = keys
             if v is not None:
-                v[row, heads, place] = (
-                    keys[..., : v.shape[3]] if slab.values is None else slab.values.index_select(1, slot)
-                )
-
-    def make_room(self, tokens: int) -> None:
-        old, listed, history = self.contents, self.listed(), self.history()
-        room = max(tokens, self._reserved - self.length)
-        self._commit(compact(old, self._needs, listed, history, old.tables.means, self.length, room)[0])
+                values = keys[..., : v.shape[3]] if slab.values is None else slab.values.index_select(1, slot)
+                v[row, heads, place] = values
 
     def take_values_apart(self) -> None:
-        """For values that are no longer a view of their keys."""
+        """Gives the values memory of their own, where so far they were the keys' leading columns."""
         old = self.contents
         with torch.inference_mode(False):
             pool = old.pool.with_own_values(old.tables.value_dim)
-            pages, length = to_device(pool.pages(), self.device), old.tables.length.clone()
-        self._commit(
-            Contents(pool, replace(old.tables, values_in_keys=False, pages=pages, length=length), old.history)
-        )
+            pages = to_device(pool.pages(), self.device)
+            tables = replace(old.tables, values_in_keys=False, pages=pages, length=old.tables.length.clone())
+        self._replace_contents(Contents(pool, tables, old.history))
 
     def reordered(self, indices: Ints) -> Callable[[], None]:
-        """A function that reorders the rows. It allocates nothing, and no key is copied."""
-        old, tables = self.contents, self.contents.tables
+        """Returns a function that makes row `r` what row `indices[r]` was. No key is copied."""
+        old = self.contents
+        tables = old.tables
         with torch.inference_mode(False):
             rows = to_device(indices, self.device)
             means = tuple(Means(size, values[rows], first[rows]) for size, values, first in tables.means)
@@ -250,11 +253,12 @@ class BlockTable:
                 )
                 return lambda: self._move_rows(Contents(old.pool, moved, old.history[:, indices]))
         listed = [_take_rows(tokens, indices, self.batch_size) for tokens in self.listed()]
-        history, room = self.history()[:, indices], self._reserved - self.length
-        contents = compact(old, self._needs, listed, history, means, self.length, room, may_move=False)[0]
-        return lambda: self._commit(contents)
+        history = self.history()[:, indices]
+        room = self._reserved - self.length
+        new, _ = compact(old, self._needs, listed, history, means, self.length, room, may_move=False)
+        return lambda: self._replace_contents(new)
 
-    def add(
+    def added(
         self,
         listed: list[Tokens],
         new: Tokens,
@@ -263,41 +267,59 @@ class BlockTable:
         k: Tensor,
         v: Tensor,
         depth: int,
-    ) -> None:
-        """Store what stays alive of a chunk. The slots of `new` are those of k and v."""
-        history = _with_columns(self.history(), new, arrays)[-depth - 1 :]
-        new = replace(new, slot=-1 - new.slot)
+    ) -> Callable[[], None]:
+        """Returns a function that stores a chunk's live keys. The slots of `new` are those of k and v."""
+        history = _extended_history(self.history(), new, arrays)[-depth - 1 :]
+        new = replace(new, slot=-1 - new.slot)  # how `compact` knows a new token
         listed = [Tokens.concatenate(tokens, new) for tokens in listed]
-        listed = [x[np.argsort(x.row, kind="stable")] if self.batch_size > 1 else x for x in listed]
-        end = self.length + arrays.length
-        contents, writes = compact(
-            self.contents, self._needs, listed, history, means, end, self._reserved - end
-        )
-        in_use = {id(slab.keys) for slab in self.contents.pool.slabs}
-        waiting: list[tuple[Tensor, Tensor, Tensor]] = []  # to go over keys that have only now died
-        for heads, (row, source, slots) in zip(self.table_heads, writes, strict=True):
-            head = to_device(np.array(heads, np.int64), k.device)[:, None]
-            for slab, some, at in contents.pool.by_slab(slots) if heads else ():
-                rows, sources, places = to_device(np.stack([row[some], source[some], at]), k.device)
-                for target, x in (slab.keys, k), (slab.values, v):
-                    if target is not None and id(slab.keys) in in_use:
-                        waiting.append((target, places, x[rows, head, sources]))
-                    elif target is not None:
-                        target.index_copy_(1, places, x[rows, head, sources])
-        self.is_writing = True
-        for target, places, x in waiting:
-            target.index_copy_(1, places, x)
-        self._commit(contents)
+        if self.batch_size > 1:
+            listed = [tokens[np.argsort(tokens.row, kind="stable")] for tokens in listed]
+        return self.filled(listed, history, means, k, v, self.length + arrays.length)
+
+    def filled(
+        self, listed: Sequence[Tokens], history: Ints, means: Sequence[Means], k: Tensor, v: Tensor, end: int
+    ) -> Callable[[], None]:
+        """Returns a function that replaces the contents by the listed tokens, as `compact` takes them.
+
+        The new ones' keys and values are in k and v, and `end` is the length with them.
+        """
+        room = self._reserved - end
+        contents, writes = compact(self.contents, self._needs, listed, history, means, end, room)
+        old_slabs = {id(slab.keys) for slab in self.contents.pool.slabs}
+        # A new slab is filled at once. An old one's free slots may hold keys that die only with this change.
+        waiting: list[tuple[Tensor, Tensor, Tensor]] = []
+        for kv_heads, (row, source, slots) in zip(self.table_heads, writes, strict=True):
+            if not kv_heads:
+                continue
+            heads = to_device(np.array(kv_heads, np.int64), k.device)[:, None]
+            for slab, picked, in_slab in contents.pool.by_slab(slots):
+                rows, sources, places = to_device(np.stack([row[picked], source[picked], in_slab]), k.device)
+                for target, of_call in (slab.keys, k), (slab.values, v):
+                    if target is None:
+                        continue
+                    if id(slab.keys) in old_slabs:
+                        waiting.append((target, places, of_call[rows, heads, sources]))
+                    else:
+                        target.index_copy_(1, places, of_call[rows, heads, sources])
+
+        def change() -> None:
+            for target, places, vectors in waiting:
+                target.index_copy_(1, places, vectors)
+            self._replace_contents(contents)
+
+        return change
 
     def _move_rows(self, moved: Contents) -> None:
+        """Takes contents that differ from the present ones only in the order of their rows."""
         tables = self.contents.tables
         if self._is_captured:  # the graph has these tensors' addresses
-            for old, new in zip(_by_row(tables), _by_row(moved.tables), strict=True):
+            for old, new in zip(_tensors_with_rows(tables), _tensors_with_rows(moved.tables), strict=True):
                 old.copy_(new)
             moved = replace(moved, tables=tables)
         self.contents = moved
 
-    def _commit(self, contents: Contents) -> None:
+    def _replace_contents(self, contents: Contents) -> None:
+        """Takes new contents. A CUDA graph that points to the old ones finds no room there from now on."""
         if self._is_captured:
             self._retired.append(self.contents.tables.length)
             self._is_captured = False
@@ -305,25 +327,77 @@ class BlockTable:
         self.contents = contents
 
 
+@stored.storable
+class SharedStep:
+    """One step of layers that share their keys. The last one stores them for all, so all must bring the same.
+
+    Values are compared on the CPU only: elsewhere that would be a synchronisation.
+    """
+
+    def __init__(self, first: Call) -> None:
+        self._number = first.pattern.layer.number
+        self._count = first.k.shape[2]
+        self._first = {name: x if x is None else x.clone() for name, x in _compared_tensors(first).items()}
+        self._inputs: dict[str, Tensor] = {}
+
+    def join(self, call: Call, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Raises unless the call is like the first. Returns its inputs together with the earlier calls'."""
+        for name, tensor in _compared_tensors(call).items():
+            if call.k.shape[2] != self._count or _differ(tensor, self._first[name]):
+                raise ValueError(
+                    f"layer {call.pattern.layer.number} shares its keys with layer {self._number}, and got "
+                    f"another {name}. With kv_from, pass both the same k, v, attention_mask and document_ids"
+                )
+        self._inputs.update({name: tensor.clone() for name, tensor in inputs.items()})
+        return self._inputs
+
+
+def _compared_tensors(call: Call) -> dict[str, Tensor | None]:
+    """Returns what sharers must agree on. Of k and v, the last token stands for all."""
+    return {
+        "k": call.k.detach()[:, :, -1],
+        "v": call.v.detach()[:, :, -1],
+        "attention_mask": call.batch.attention_mask,
+        "document_ids": call.batch.document_ids,
+    }
+
+
+def _differ(a: Tensor | None, b: Tensor | None) -> bool:
+    """Returns whether they are known to differ. One row equals its copies, and NaN equals NaN."""
+    if a is None or b is None:
+        return a is not b
+    if a.shape[1:] != b.shape[1:]:
+        return True
+    return a.is_cpu and b.is_cpu and not bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
 def document_labels(row: Ints, ordinal: Ints, position: Ints) -> Ints:
+    """Returns a label for each token's document, from its row and first ordinal. They rise, with gaps."""
     return (row << 32) + ordinal - position
 
 
-def _by_row(tables: CacheTables) -> list[Tensor]:
-    return [tables.slots, tables.progress, *(x for _, values, first in tables.means for x in (values, first))]
+def _tensors_with_rows(tables: CacheTables) -> list[Tensor]:
+    """Returns the tensors that a reordering of the rows changes."""
+    tensors = [tables.slots, tables.progress]
+    for means in tables.means:
+        tensors += [means.values, means.first]
+    return tensors
 
 
 def _take_rows(tokens: Tokens, indices: Ints, rows: int) -> Tokens:
+    """Returns the tokens with row `r` as row `indices[r]` was, of that many rows."""
     starts = np.searchsorted(tokens.row, np.arange(rows + 1))
     row, picked = spread_ranges(starts[indices], starts[indices + 1])
     return replace(tokens[picked], row=row)
 
 
-def _with_columns(history: Ints, new: Tokens, arrays: Arrays) -> Ints:
+def _extended_history(history: Ints, new: Tokens, arrays: Arrays) -> Ints:
+    """Returns the history with a chunk's columns. At padding, a row's entry is that of the column before."""
     rows = history.shape[1]
     ids = history[-1, :, layout.LAST_ID, None] if arrays.ids is None else arrays.ids
     ids = np.broadcast_to(ids, (rows, arrays.length))[new.row, new.slot]
-    states = np.vstack([history[-1], np.stack([new.ordinal, new.position, ids], 1)])
-    latest = np.tile(np.arange(rows), (arrays.length, 1))
-    latest[new.slot, new.row] = rows + np.arange(len(new))
-    return np.concatenate([history, states[np.maximum.accumulate(latest)]])
+    # Each row's old last token, then the new tokens. A later token of a row has a higher index here.
+    entries = np.vstack([history[-1], np.stack([new.ordinal, new.position, ids], 1)])
+    index = np.tile(np.arange(rows), (arrays.length, 1))
+    index[new.slot, new.row] = rows + np.arange(len(new))
+    return np.concatenate([history, entries[np.maximum.accumulate(index)]])

@@ -1,11 +1,20 @@
-"""The KV cache of a stack. What it keeps is derived from each layer's pattern."""
+"""`Cache`: what all the layers of a stack remember, and the rules that keep those layers in step.
+
+A **step** is one batch of new tokens, which every layer must take before the next batch comes. The files,
+from the top down:
+
+- cache.py checks arguments and steps, and refuses a cache that an exception left half changed;
+- layer.py attends with one layer's cached keys, by way of decode.py (few tokens) or prefill.py (many);
+- block_table.py knows which keys a layer holds, and where;
+- allocator.py owns their memory, and drops the keys that no later query can see.
+"""
 
 from __future__ import annotations
 
 import copy
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, cast
 from weakref import WeakValueDictionary
 
@@ -19,13 +28,15 @@ from attnspec.compiler.layout import Layer, Layout
 from attnspec.runtime.batch import as_tensor, to_numpy
 from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.cache.layer import LayerCache, check_call
-from attnspec.runtime.call import Call, Pattern
+from attnspec.runtime.call import Call, Pattern, Results
 
+# A torch op takes no Python object, so under `torch.compile` it finds its cache here, by a number.
 _caches: WeakValueDictionary[int, Cache] = WeakValueDictionary()
 _numbers = itertools.count()
 
 
 def cache_of(handle: Tensor) -> Cache:
+    """Returns the cache whose `handle` that is."""
     return _caches[int(handle)]
 
 
@@ -38,7 +49,7 @@ class LayerState(Protocol):
 
     @property
     def min_length(self) -> int:
-        """The least length that it can go back to."""
+        """The least length that it can be rolled back to."""
 
     @property
     def batch_size(self) -> int: ...
@@ -47,14 +58,55 @@ class LayerState(Protocol):
     def nbytes(self) -> int: ...
 
     def reordered(self, indices: Ints) -> Callable[[], None]:
-        """A function that reorders its rows. Until that is called, nothing has changed."""
+        """Returns a function that reorders its rows. Until that is called, nothing has changed."""
 
     def rollback(self, tokens: int) -> None: ...
 
 
+class _Transaction:
+    """Marks a cache as failed on entry, and clears the mark only if the block ends with no exception."""
+
+    __slots__ = ("cache", "what")  # every decoding step makes one, and `contextmanager` is slower
+
+    def __init__(self, cache: Cache, what: str) -> None:
+        self.cache = cache
+        self.what = what
+
+    def __enter__(self) -> None:
+        self.cache.failure = self.what
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        if error_type is None:
+            self.cache.failure = None
+
+
 @stored.storable
 class Cache:
-    """Pass it as `cache=` to each layer's call, with the new tokens only."""
+    """A KV cache for the layers of one stack. It keeps only the keys that a later query may still see.
+
+    `stack.new_cache(rollback)` makes one. Pass it as `cache=` to each layer's call, with the new tokens only.
+    After any exception it is as it was before that call, or it refuses further use.
+
+    Args:
+        layout: The stack's layers.
+        rollback: How many tokens `rollback` must be able to take back.
+
+    Raises:
+        ValueError: If the layers are bidirectional or cross layers, or `rollback` is negative.
+
+    >>> import attnspec
+    >>> stack = attnspec.compile("local(4)")
+    >>> cache = stack.new_cache(rollback=1)
+    >>> x = torch.randn(1, 2, 10, 8)
+    >>> prompt, token = x[:, :, :9], x[:, :, 9:]
+    >>> _ = stack[0](prompt, prompt, prompt, cache=cache)
+    >>> out = stack[0](token, token, token, cache=cache)
+    >>> torch.allclose(out, stack[0](x, x, x)[:, :, 9:], atol=1e-5)
+    True
+    >>> cache.rollback(1)
+    >>> cache.length
+    9
+    """
 
     def __init__(self, layout: Layout, rollback: int = 0) -> None:
         if layout.cross:
@@ -63,17 +115,20 @@ class Cache:
             raise ValueError("a bidirectional layer cannot use a cache: its earlier tokens see later ones")
         if operator.index(rollback) < 0:
             raise ValueError(f"rollback is {rollback}; expected a number of tokens, 0 or more")
-        self.depth = operator.index(rollback)  # a change holds for the tokens that come after it
-        self.states: dict[int, LayerState] = {}  # by layer number, once the layer has been called
+        # How many tokens can be rolled back. A change holds for the tokens that come after it.
+        self.depth = operator.index(rollback)
+        self.states: dict[int, LayerState] = {}  # by layer number, once the layer holds tokens
         self.failure: str | None = None  # what left it half changed
         self._layers = {layer.number: layer for layer in layout}
-        # The layers that have been called, if only to fail, and those that share their keys.
+        # The layers that must take each step: those that have been called, if only to fail, with their
+        # patterns; and those that share their keys, with None until they are called.
         self._in_use: dict[int, Pattern | None] = {}
         self._step_start = 0  # the length before the newest step
         self._register()
 
     def _register(self) -> None:
-        _caches[number := next(_numbers)] = self
+        number = next(_numbers)
+        _caches[number] = self
         self.handle = torch.tensor([number], device="cpu")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -81,7 +136,7 @@ class Cache:
         self._register()
 
     def __copy__(self) -> Self:
-        """Two caches cannot share pages: each writes over what it no longer needs."""
+        """Returns a deep copy. Two caches cannot share pages: each writes over what it no longer needs."""
         return copy.deepcopy(self)
 
     @property
@@ -94,8 +149,12 @@ class Cache:
         """Bytes of the tensors that it holds, spare room included."""
         return sum(state.nbytes for state in self.states.values())
 
-    def reorder(self, indices: Any) -> None:
-        """Make row `r` what row `indices[r]` was. Rows may repeat or go, so the batch may change size."""
+    def reorder(self, indices: Tensor | np.ndarray | Sequence[int]) -> None:
+        """Makes row `r` what row `indices[r]` was. Rows may repeat or go, so the batch may change size.
+
+        Raises:
+            ValueError: If `indices` is not a vector of the cache's rows.
+        """
         self.check_usable()
         rows = to_numpy(as_tensor(indices))
         if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu":
@@ -105,15 +164,19 @@ class Cache:
         for state in self.states.values():
             if rows.min() < 0 or rows.max() >= state.batch_size:
                 raise ValueError(f"got indices {rows.tolist()}; expected rows 0 to {state.batch_size - 1}")
-        self._check_shared_steps_are_over("cannot reorder")
+        if any(store.taken for store in self._stores()):  # layers that share keys are within a step
+            self._check_step_is_over("cannot reorder")
         changes = [state.reordered(rows.astype(np.int64)) for state in self.states.values()]
-        self.failure = "reorder"
-        for change in changes:
-            change()
-        self.failure = None
+        with self.transaction("reorder"):
+            for change in changes:
+                change()
 
     def reserve(self, tokens: int) -> None:
-        """Make room for that many more tokens in each row, so that their steps need nothing of the host."""
+        """Makes room for that many more tokens in each row, so that their steps need nothing of the host.
+
+        Raises:
+            ValueError: If the cache is empty or within a step, or `tokens` is negative or too large.
+        """
         self.check_usable()
         self._check_step_is_over("cannot reserve room")
         if not 0 <= operator.index(tokens) <= MAX_TOKENS - self.length:
@@ -126,7 +189,11 @@ class Cache:
             store.reserve(operator.index(tokens))
 
     def rollback(self, tokens: int) -> None:
-        """Forget the last `tokens` of every row."""
+        """Forgets the last `tokens` of every row.
+
+        Raises:
+            ValueError: If the cache is within a step, or was not made to go back so far.
+        """
         self.check_usable()
         self._check_step_is_over("cannot roll back")
         available = min((state.length - state.min_length for state in self.states.values()), default=0)
@@ -135,83 +202,99 @@ class Cache:
                 f"cannot roll back {tokens} tokens, only 0 to {available}: the cache holds {self.length}, "
                 f"and new_cache(rollback={self.depth}) reaches {self.depth} back from its greatest length"
             )
-        self.failure = "rollback"
-        for state in self.states.values():
-            state.rollback(operator.index(tokens))
-        self.failure = None
+        with self.transaction("rollback"):
+            for state in self.states.values():
+                state.rollback(operator.index(tokens))
+
+    def transaction(self, what: str) -> _Transaction:
+        """Returns a context in which to change the cache. After an exception in it, the cache is unusable.
+
+        So do all that may fail before it. `what` names the change, for the error of `check_usable`.
+        """
+        return _Transaction(self, what)
 
     def check_usable(self) -> None:
+        """Raises ValueError if a transaction has failed."""
         if self.failure is not None:
             raise ValueError(
                 f"an exception in {self.failure} left this cache half changed: start a new cache"
             )
 
     def replace_layer(self, layer: Layer) -> None:
-        """Expect another pattern under that layer's number. It has no effect once the layer holds tokens."""
+        """Expects another pattern under that layer's number. It has no effect once the layer holds tokens."""
         if layer.number not in self.states:
             self._layers[layer.number] = layer
 
     def admit(self, pattern: Pattern) -> None:
-        """Before anything in a layer's call can fail: from now on, no step is over without that layer."""
+        """Checks that the layer is of this cache's stack, and notes that every step must now include it.
+
+        Call it before anything else in the layer's call can fail, or that failure would go unnoticed.
+        """
         self.check_usable()
         layer = pattern.layer
-        if self._in_use.get(layer.number) is not pattern and layer.attends:
-            if self._layers.get(layer.number) != layer:
-                raise ValueError(
-                    f"this cache is from another stack: it has no layer {layer.number} `{layer}`"
-                )
-            self._in_use = dict.fromkeys(x.number for x in self._sharers(layer)) | self._in_use
-            self._in_use[layer.number] = pattern
+        if self._in_use.get(layer.number) is pattern or not layer.attends:
+            return
+        if self._layers.get(layer.number) != layer:
+            raise ValueError(f"this cache is from another stack: it has no layer {layer.number} `{layer}`")
+        for sharer in self._sharers(layer):
+            self._in_use.setdefault(sharer.number, None)
+        self._in_use[layer.number] = pattern
 
-    def attend(self, call: Call, uncached: Callable[[Call], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-        """The call of a layer that has been admitted. `uncached` gives its result if no token came before."""
+    def attend(self, call: Call, uncached: Callable[[Call], Results]) -> Results:
+        """Returns the results of an admitted layer's call, and caches its tokens.
+
+        `uncached` gives the results of a call that no token came before.
+        """
         number = call.pattern.layer.number
+        count = call.q.shape[2]
         check_call(call)
         state = cast(LayerCache, self.states.get(number) or LayerCache(call, self._store_for(call)))
-        start = state.length
-        self._check_in_step(number, start, call.q.shape[2])
-        try:
-            out, lse = state.attend(call, uncached, self.depth)
-            if state.length:
-                self.states[number] = state
-            state.store.is_writing = False
-            return out, lse
-        except BaseException:
-            if state.store in self._stores() and (state.store.is_writing or state.length != start):
-                self.failure = f"a call of layer {number}"
-            raise
+        self._check_in_step(number, state.length, count)
+        results, write_keys = state.attend(call, uncached, self.depth)
+        if not call.q.numel():
+            return results
+        with self.transaction(f"a call of layer {number}"):
+            if write_keys is not None:
+                write_keys()
+            state.advance(count, self.depth)
+            self.states[number] = state
+            return results
 
     def _sharers(self, layer: Layer) -> list[Layer]:
-        """The layers with the same keys, itself included."""
+        """Returns the layers that have the same keys through `kv_from`, this one included."""
 
-        def owner(each: Layer) -> int | None:
-            return each.model.kv_from if each.model.kv_from in self._layers else each.number
+        def owner(reader: Layer) -> int | None:
+            return reader.model.kv_from if reader.model.kv_from in self._layers else reader.number
 
-        return [each for each in self._layers.values() if owner(each) == owner(layer)]
+        return [other for other in self._layers.values() if owner(other) == owner(layer)]
 
     def _stores(self) -> set[BlockTable]:
         return {state.store for state in self.states.values() if isinstance(state, LayerCache)}
 
     def _store_for(self, call: Call) -> BlockTable:
-        layer, heads = call.pattern.layer, call.q.shape[1]
+        """Returns the block table that the call's layer shares with another, or else a new one."""
+        layer = call.pattern.layer
         for store in self._stores():
             if layer.number in store.heads:
                 return store
-        sharers = self._sharers(layer)
-        counts = [heads if x.model.heads == layer.model.heads else x.model.heads or heads for x in sharers]
-        return BlockTable([*zip(sharers, counts, strict=True)], call.k, call.v)
-
-    def _check_shared_steps_are_over(self, refusal: str) -> None:
-        if any(store.taken for store in self._stores()):
-            self._check_step_is_over(refusal)
+        readers = []
+        for sharer in self._sharers(layer):
+            heads = call.q.shape[1]  # unless its file gives this sharer a number of its own
+            if sharer.model.heads not in (None, layer.model.heads):
+                heads = cast(int, sharer.model.heads)
+            readers.append((sharer, heads))
+        return BlockTable(readers, call.k, call.v)
 
     def _lengths(self) -> dict[int, int]:
+        """Returns the length of each layer in use, by its number."""
         return {number: self.states[number].length if number in self.states else 0 for number in self._in_use}
 
     def _check_in_step(self, number: int, start: int, count: int) -> None:
-        """A step that failed and is done again would otherwise give its tokens to the first layers twice."""
-        lengths = self._lengths()
-        end = max(lengths.values())
+        """Raises unless the layer's tokens begin a new step after a whole one, or lie within the newest.
+
+        A step that failed and is done again would otherwise give its tokens to the first layers twice.
+        """
+        end = max(self._lengths().values())
         if start == end:
             self._check_step_is_over(f"layer {number} cannot take more tokens")
             self._step_start = start
@@ -223,9 +306,11 @@ class Cache:
             )
 
     def _check_step_is_over(self, refusal: str) -> None:
+        """Raises, beginning with `refusal`, unless all the layers in use have the same length."""
         lengths = self._lengths()
         end = max(lengths.values(), default=0)
-        if behind := [number for number, length in lengths.items() if length < end]:
+        behind = [number for number, length in lengths.items() if length < end]
+        if behind:
             raise ValueError(
                 f"{refusal}: layer {min(behind)} has not taken the last step, as happens after an "
                 "exception. Go on from that layer, or start a new cache"

@@ -1,9 +1,14 @@
-"""A short call, which the backend takes by itself: it writes the new keys and finds each query's."""
+"""Plans for steps: short cached calls, in which a backend finds each query's keys with no help from the host.
+
+`compiler/decode` makes a plan from a layer's pattern and from bounds on all that the pattern reads: the
+positions, and the values of its inputs. The bounds are powers of two, so one plan serves many steps. Here
+plans are kept, and bound to each call's tensors. layer.py hands the result to the backend's `decode`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,126 +27,175 @@ from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.call import Call, Pattern
 
 _LEAST_BITS = 12  # so that small values share their programs
+_MOST_PLANS = 16  # for a layer; an input that grows at every step would make ever more
+
+
+class _Bounds(NamedTuple):
+    """All that a step's plan depends on, beside its layer and block table."""
+
+    position_bits: int
+    batch_size: int
+    has_softcap: bool
+    pattern_tables: tuple[Table, ...]  # the inputs that the pattern indexes
+    score_tables: tuple[Table, ...]
+    heads_per_list: tuple[int, ...]  # for each term of links, how many heads share a list of them
+    input_bits: tuple[int, ...]  # for each input that is cached with the keys
 
 
 class _Compiled(NamedTuple):
+    """A step's plan and its score's program, without their tensors."""
+
     plan: StepPlan
     score: Program
-    query_blocks: frozenset[tuple[int, int]]  # each with its term
+    query_blocks: frozenset[tuple[int, int]]  # a term of links, and the queries that share a row of its table
 
 
 class StepBinder:
-    """One layer's plan for steps. It is made again only when a size or a value needs more bits."""
+    """Keeps one layer's plans for steps. A new one is made only when a size or a value needs more bits."""
 
     def __init__(self, pattern: Pattern, store: BlockTable) -> None:
-        self._pattern, self._store = pattern, store
+        self._pattern = pattern
+        self._store = store
         layer = pattern.layer
         self._indexed = layer.inputs_for(Use.INDEX)
         self._terms = [term.links for term in layer.link_terms]
         # An input that is read both by token and by another index comes whole, and is cut on the host.
         self._is_possible = all(pattern.inputs[name].is_per_token for name in layer.inputs_for(Use.TOKEN))
-        self._compiled: dict[Any, _Compiled | None] = {}
+        self._compiled: dict[Hashable, _Compiled | None] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return stored.call, ("cache step binder", self._pattern, self._store)
 
     def compile(self, call: Call, inputs: Mapping[str, Tensor], end: int, may_wait: bool) -> _Compiled | None:
-        """For columns up to `end`, with these inputs for each token. None if only the planner can do it.
+        """Returns a plan for columns up to `end`, or None if only the planner can take the call.
 
-        Off the CPU, values are looked at only if those of their dtype could overflow, and it `may_wait`.
+        `inputs` are those with an integer for each token. Off the CPU, values are bounded by their dtype.
+        Only if that could overflow, and it `may_wait` for the device, are the values themselves read.
         """
         if not self._is_possible:
             return None
-        found = self._compile(call, inputs, end, looks=False)
-        return self._compile(call, inputs, end, looks=True) if found is None and may_wait else found
+        compiled = self._find(call, inputs, end, reads_values=False)
+        if compiled is None and may_wait:
+            compiled = self._find(call, inputs, end, reads_values=True)
+        return compiled
 
     def bind(self, compiled: _Compiled, call: Call) -> BoundStep:
-        q, scoring, plan = call.q, call.scoring, compiled.plan
-        tables = (
-            links.placed(x.table, scoring.links[x.table], q) if isinstance(x, ir.Links) else None
-            for x in plan.terms
-        )
+        """Returns the plan with the call's tables, as the backend takes it."""
+        q = call.q
+        scoring = call.scoring
+        plan = compiled.plan
+        link_tables = [
+            links.placed(term.table, scoring.links[term.table], q) if isinstance(term, ir.Links) else None
+            for term in plan.terms
+        ]
         inputs = {**scoring.inputs, **call.batch.inputs}  # a check of the score reads its tables
-        conditions = tuple([with_tables(each, inputs, q, scoring) for each in plan.conditions])
+        conditions = [with_tables(condition, inputs, q, scoring) for condition in plan.conditions]
         score = with_tables(compiled.score, scoring.inputs, q, scoring)
-        return BoundStep(plan, score, conditions, tuple(tables), self._pattern.layer.number)
+        return BoundStep(plan, score, tuple(conditions), tuple(link_tables), self._pattern.layer.number)
 
     def needs_check(self, compiled: _Compiled, call: Call, end: int) -> bool:
-        """Whether the kernel may find something for the host to look at."""
+        """Returns whether the kernel may find a fault for the host to report, in columns up to `end`."""
         for term, query_block in compiled.query_blocks:
             node = compiled.plan.terms[term]
             if isinstance(node, ir.Links) and not isinstance(node, ir.Top):
                 rows = call.scoring.links[node.table].shape[-2]
-                if rows * query_block < end and (rows != call.q.shape[2] or query_block != 1):
+                has_row_for_each_query = rows == call.q.shape[2] and query_block == 1
+                if rows * query_block < end and not has_row_for_each_query:  # the table may be too short
                     return True
         return bool(compiled.plan.checks)
 
-    def _compile(self, call: Call, inputs: Mapping[str, Tensor], end: int, looks: bool) -> _Compiled | None:
-        scoring, store, (batch_size, heads, count, _) = call.scoring, self._store, call.q.shape
-        bits = store.input_bits
+    def _find(
+        self, call: Call, inputs: Mapping[str, Tensor], end: int, reads_values: bool
+    ) -> _Compiled | None:
+        """Returns the plan for the call's bounds, which is made if it is new."""
+        scoring = call.scoring
+        batch_size, heads, count, _ = call.q.shape
+        bits = self._store.input_bits
         if inputs:
-            bits = bits | {name: max(bits[name], _bits(x, looks)) for name, x in inputs.items()}
+            bits = bits | {name: max(bits[name], _bits(x, reads_values)) for name, x in inputs.items()}
 
-        def describe(name: str, x: Tensor) -> Table:
-            extent = None if x.is_floating_point() else _extent(_bits(x, looks))
-            return Table(name, table_shape(x, self._pattern.input_axes[name], count), extent)
+        def describe(name: str, table: Tensor) -> Table:
+            extent = None if table.is_floating_point() else _extent(_bits(table, reads_values))
+            return Table(name, table_shape(table, self._pattern.input_axes[name], count), extent)
 
-        of_pattern = tuple([describe(name, call.batch.inputs[name]) for name in self._indexed])
-        of_score = tuple([describe(name, x) for name, x in scoring.inputs.items()])
-        sharing = tuple([_sharing(node, scoring.links, heads) for node in self._terms])
-        reach = max(end.bit_length(), _LEAST_BITS)
-        key = reach, batch_size, bool(scoring.softcap), of_pattern, of_score, sharing, *bits.values()
-        if key not in self._compiled:
-            extents = (
-                ("", 0, 2**reach),
-                (OWN_SLOT, 0, 2**reach),
-                *((x, *_extent(n)) for x, n in bits.items()),
-            )
-            score = compile_score(
-                scoring.score,
-                bool(scoring.softcap),
-                scoring.alibi,
-                batch_size,
-                heads,
-                of_score,
-                extents,
-                None,
-                store.inputs,
-            )
-            of_heads = store.contents.tables.heads.shape[1]
-            table_of = {head: table for table, own in enumerate(store.table_heads) for head in own}
-            tables = tuple(table_of[head * of_heads // heads] for head in range(heads))
-            described = tuple({x.name: x for x in (*of_pattern, *of_score)}.values())
-            faults = tuple(fault.where for fault in score.faults)
-            where = Heads(tables, len(store.table_heads) - 1, sharing)
-            plan = plan_step(self._pattern.layer, where, batch_size, described, extents, store.inputs, faults)
-            if len(self._compiled) > 16:  # as with an input that grows at every step
+        # A plain tuple in the order of `_Bounds`: it is quicker to make, and every step makes one.
+        bounds = (
+            max(end.bit_length(), _LEAST_BITS),
+            batch_size,
+            bool(scoring.softcap),
+            tuple([describe(name, call.batch.inputs[name]) for name in self._indexed]),
+            tuple([describe(name, table) for name, table in scoring.inputs.items()]),
+            tuple([_heads_per_list(node, scoring.links, heads) for node in self._terms]),
+            tuple(bits.values()),
+        )
+        if bounds not in self._compiled:
+            if len(self._compiled) > _MOST_PLANS:
                 self._compiled.clear()
-            blocks = (
-                (x.term, x.query_block) for group in (plan.groups if plan else ()) for x in group.linked
-            )
-            self._compiled[key] = _Compiled(plan, score.program, frozenset(blocks)) if plan else None
-        if (found := self._compiled[key]) is not None:
-            store.input_bits = bits
-        return found
+            self._compiled[bounds] = self._compile(call, _Bounds(*bounds))
+        compiled = self._compiled[bounds]
+        if compiled is not None:
+            self._store.input_bits = bits
+        return compiled
 
-
-def _bits(x: Tensor, looks: bool) -> int:
-    if not (looks or x.is_cpu):
-        return max(8 * x.element_size() - x.dtype.is_signed, _LEAST_BITS)
-    ends = x.flatten().tolist() if x.numel() <= 64 else torch.stack(x.aminmax()).tolist()
-    return bits_of(min(ends, default=0), max(ends, default=0))
+    def _compile(self, call: Call, bounds: _Bounds) -> _Compiled | None:
+        store = self._store
+        heads = call.q.shape[1]
+        input_bits = zip(store.input_bits, bounds.input_bits, strict=True)
+        extents = (
+            ("", 0, 2**bounds.position_bits),  # positions have no name
+            (OWN_SLOT, 0, 2**bounds.position_bits),
+            *((name, *_extent(bits)) for name, bits in input_bits),
+        )
+        score = compile_score(
+            call.scoring.score,
+            bounds.has_softcap,
+            call.scoring.alibi,
+            bounds.batch_size,
+            heads,
+            bounds.score_tables,
+            extents,
+            None,
+            store.inputs,
+        )
+        kv_heads = store.contents.tables.heads.shape[1]
+        table_of = {kv_head: table for table, group in enumerate(store.table_heads) for kv_head in group}
+        head_tables = tuple(table_of[head * kv_heads // heads] for head in range(heads))
+        by_name = {table.name: table for table in (*bounds.pattern_tables, *bounds.score_tables)}
+        plan = plan_step(
+            self._pattern.layer,
+            Heads(head_tables, len(store.table_heads) - 1, bounds.heads_per_list),
+            bounds.batch_size,
+            tuple(by_name.values()),
+            extents,
+            store.inputs,
+            tuple(fault.where for fault in score.faults),
+        )
+        if not plan:
+            return None
+        blocks = {(linked.term, linked.query_block) for group in plan.groups for linked in group.linked}
+        return _Compiled(plan, score.program, frozenset(blocks))
 
 
 def bits_of(least: int, most: int) -> int:
+    """Returns a number of bits, without the sign, that holds all the integers from `least` to `most`."""
     return max(int(least).bit_length(), int(most).bit_length(), _LEAST_BITS)
+
+
+def _bits(integers: Tensor, reads_values: bool) -> int:
+    """Returns bits enough for the tensor: for its values where they may be read, and else for its dtype."""
+    if not (reads_values or integers.is_cpu):
+        return max(8 * integers.element_size() - integers.dtype.is_signed, _LEAST_BITS)
+    # For a few values, Python is quicker than a torch op.
+    values = (integers.flatten() if integers.numel() <= 64 else torch.stack(integers.aminmax())).tolist()
+    return bits_of(min(values, default=0), max(values, default=0))
 
 
 def _extent(bits: int) -> tuple[int, int]:
     return -(2**bits), 2**bits
 
 
-def _sharing(node: ir.Links | ir.Random, tables: Mapping[str, Tensor], heads: int) -> int:
+def _heads_per_list(node: ir.Links | ir.Random, tables: Mapping[str, Tensor], heads: int) -> int:
+    """Returns how many consecutive query heads get the same links from that term."""
     if isinstance(node, ir.Random | ir.Top):
         return 1
     table = tables[node.table]

@@ -1,10 +1,18 @@
-"""One attention layer's calls with a cache. A short one is a step, and any other a chunk."""
+"""One attention layer's calls with a cache: their checks, and the choice among three ways to run them.
+
+- The first call has no cached keys, so it runs as a plain one.
+- A short call is a **step**: the backend stores and reads the keys by itself (decode.py).
+- Any other is a **chunk**, which goes through the planner (prefill.py). So does a step that the backend
+  cannot take, or in which it finds something for the host to check.
+
+A call changes nothing that is in use. `Cache.attend` commits it afterwards, so one that fails can be redone.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
@@ -33,15 +41,15 @@ from attnspec.runtime.batch import snapshot, to_numpy
 from attnspec.runtime.cache.allocator import MAX_STEP, lie_in_keys
 from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.cache.decode import StepBinder, bits_of
-from attnspec.runtime.cache.prefill import Chunk, Results
-from attnspec.runtime.call import Call
+from attnspec.runtime.cache.prefill import Chunk
+from attnspec.runtime.call import INTEGER_DTYPES, Call, Results
 from attnspec.runtime.tracing import has_memory, is_capturing, needs_gradient, refuse_transforms
 
-_INTEGERS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool
+Inputs = Mapping[str, Tensor]  # those with an integer for each token, which are cached beside its key
 
 
 def check_call(call: Call) -> None:
-    """What any cached call must be."""
+    """Raises unless the call is one that some cache could take."""
     q, k = call.q, call.k
     call.batch.refuse_query_arrays("a cached call")
     refuse_transforms("a cached call")
@@ -56,29 +64,20 @@ def check_call(call: Call) -> None:
         )
 
 
-def _as_first_call(call: Call) -> Call:
-    """As a plain one, whose inputs end where its keys do."""
-
-    def cut(name: str, x: Tensor) -> Tensor:
-        for axis in slot_axes(call.pattern.input_axes.get(name, ())):
-            x = x.narrow(axis, 0, min(x.shape[axis], call.k.shape[2]))
-        return x
-
-    batch = call.batch
-    if batch.handle is None or any(cut(name, x).shape != x.shape for name, x in batch.inputs.items()):
-        batch = snapshot(batch.arrays, {name: cut(name, x) for name, x in batch.inputs.items()})
-    inputs = {name: cut(name, x) for name, x in call.scoring.inputs.items()}
-    return call._replace(batch=batch, scoring=call.scoring._replace(inputs=inputs))
-
-
 @stored.storable
 class LayerCache:
-    """A `LayerState`. Layers that share a store each attend by themselves, and the last one moves it on."""
+    """The `LayerState` of an attention layer.
+
+    Layers that share keys through `kv_from` share one block table, `store`. Each attends by itself, and the
+    last of them to take a step stores its keys.
+    """
 
     def __init__(self, call: Call, store: BlockTable) -> None:
-        self.pattern, self.store, self.number = call.pattern, store, call.pattern.layer.number
+        self.pattern = call.pattern
+        self.store = store
+        self.number = call.pattern.layer.number
         self.batch_inputs = call.batch_inputs
-        self._acts_for_all = self.number == min(store.heads)
+        self._acts_for_all = self.number == min(store.heads)  # a shared table is counted and changed once
         self._binder = StepBinder(call.pattern, store)
 
     @property
@@ -104,14 +103,21 @@ class LayerCache:
         if self._acts_for_all:
             self.store.rollback(tokens)
 
-    def attend(self, call: Call, uncached: Callable[[Call], Results], depth: int) -> Results:
-        store, count = self.store, call.q.shape[2]
+    def attend(
+        self, call: Call, uncached: Callable[[Call], Results], depth: int
+    ) -> tuple[Results, Callable[[], None] | None]:
+        """Returns the call's results, and a function that stores its keys, or None if none is needed.
+
+        The caller commits the call by running that function and then `advance`. `uncached` runs a first
+        call, and `depth` is the number of tokens that may be rolled back.
+        """
+        store = self.store
         if is_capturing(call.q):
             store.keep_to_reserved()
         self._check(call)
         if not call.q.numel():
-            self._read(call, {})
-            return call.empty_results()
+            self._read_arrays(call, {})  # for its checks
+            return call.empty_results(), None
         inputs = {name: call.batch.inputs[name] for name in self.batch_inputs if name in store.inputs}
         if len(store.heads) > 1:
             inputs = store.join_step(call, inputs)
@@ -119,63 +125,82 @@ class LayerCache:
             call = call._replace(scoring=call.scoring._replace(first_query=store.length))
         if call.batch.arrays:
             store.has_had_arrays = True
-        is_last = len(store.taken) + 1 == len(store.heads)
+
+        chunk: Chunk | None
         if store.length == 0:
-            results = self._first(call, inputs, uncached, depth if is_last else None)
+            results, chunk = self._attend_first(call, inputs, uncached)
         elif needs_gradient(*call.differentiable):
-            results = _Untrainable.apply(
-                lambda: self._continue(call, inputs, depth if is_last else None), *call.differentiable
-            )
+            with torch.no_grad():
+                results, chunk = self._attend_later(call, inputs)
+            results = _Untrainable.apply(results, *call.differentiable)
         else:
-            results = self._continue(call, inputs, depth if is_last else None)
-        store.is_writing = True
-        if is_last:
-            store.advance(count, depth)
-        store.taken = {} if is_last else store.taken | {self.number: count}
-        return results
+            results, chunk = self._attend_later(call, inputs)
+        if chunk is None or not store.is_last_reader():
+            return results, None
+        with _as_given(call):
+            return results, chunk.prepare_to_store(call.k, call.v, depth)
+
+    def advance(self, tokens: int, depth: int) -> None:
+        """Counts a call's tokens as cached. A shared table moves on once all its layers have had them."""
+        store = self.store
+        if store.is_last_reader():
+            store.advance(tokens, depth)
+            store.taken = {}
+        else:
+            store.taken = store.taken | {self.number: tokens}
 
     def _check(self, call: Call) -> None:
-        store, tables, (batch_size, heads, count, dim) = self.store, self.store.contents.tables, call.q.shape
-        given = batch_size, heads, call.k.shape[1], dim, call.v.shape[3], call.v.dtype, call.v.device
-        sizes = store.heads[self.number], tables.heads.shape[1], tables.dim, tables.value_dim
-        if given != (held := (store.batch_size, *sizes, tables.dtype, store.device)):
-            raise ValueError(
-                f"(batch, heads, KV heads, head size, value size, dtype, device) is {given}; "
-                f"the cache holds {held}"
-                + ". Layers that share keys and differ in heads need `with heads=N`"
-                * (len(store.heads) > 1)
+        """Raises unless the call can follow the cached tokens."""
+        store = self.store
+        tables = store.contents.tables
+        batch_size, heads, count, dim = call.q.shape
+        of_call = batch_size, heads, call.k.shape[1], dim, call.v.shape[3], call.v.dtype, call.v.device
+        head_sizes = store.heads[self.number], tables.heads.shape[1], tables.dim, tables.value_dim
+        of_cache = store.batch_size, *head_sizes, tables.dtype, store.device
+        if of_call != of_cache:
+            message = (
+                f"(batch, heads, KV heads, head size, value size, dtype, device) is {of_call}; "
+                f"the cache holds {of_cache}"
             )
+            if len(store.heads) > 1:
+                message += ". Layers that share keys and differ in heads need `with heads=N`"
+            raise ValueError(message)
         if call.scoring.dropout_p and store.length:
             raise ValueError("dropout does not apply to cached tokens: call .eval(), or leave out dropout_p")
         if store.length + count > MAX_TOKENS:
             raise ValueError(f"a cache counts at most {MAX_TOKENS:,} tokens")
-        if readers := self.pattern.table_readers:
+        readers = self.pattern.table_readers
+        if readers:
             all_queries = CallQueries(count, store.length)
-            check_one_reading(readers, call.table_rows(), all_queries, lambda: self._queries(call))
+            check_one_reading(readers, call.table_rows(), all_queries, lambda: self._number_queries(call))
         if self.pattern.input_axes:
-            if changed := sorted({*call.batch_inputs} ^ {*self.batch_inputs}):
+            changed = sorted({*call.batch_inputs} ^ {*self.batch_inputs})
+            if changed:
                 raise ValueError(
                     f"inputs {changed} are integers in one cached call and floating point in another"
                 )
+            # A CUDA graph may be replayed until the room is used up, with no check then.
             end = store.end_of_room if is_capturing(call.q) else store.length + count
             call.check_input_shapes(count, end, cached=True)
 
-    def _queries(self, call: Call) -> Tokens:
-        """Numbers the call's tokens. That waits for the device only if a mask or ids have ever been given."""
-        store, count = self.store, call.q.shape[2]
+    def _number_queries(self, call: Call) -> Tokens:
+        """Returns the call's tokens. That waits for the device only if a mask or ids have ever been given."""
+        store = self.store
         if store.has_had_arrays or call.batch.arrays:
             _refuse_capture(call, "beside a mask or ids, a table with only its own rows needs by_slot=true")
-            rows, last = store.batch_size, store.last_tokens()
+            rows = store.batch_size
+            last = store.last_tokens()
         else:
+            rows = 1
             newest = np.array([store.length - 1])
-            rows, last = 1, LastTokens(ordinal=newest, position=newest, id=np.zeros(1, np.int64))
-        tokens = number_tokens(call.batch.documents(store.batch_size, count), rows, last)
+            last = LastTokens(ordinal=newest, position=newest, id=np.zeros(1, np.int64))
+        tokens = number_tokens(call.batch.documents(store.batch_size, call.q.shape[2]), rows, last)
         return replace(tokens, column=store.length + tokens.slot)
 
-    def _read(self, call: Call, inputs: Mapping[str, Tensor]) -> Arrays:
-        """`inputs` may have those of other layers with the same store."""
-        store, (batch_size, heads, count, _) = self.store, call.q.shape
-        keywords = call.batch.keywords(self.batch_inputs)
+    def _read_arrays(self, call: Call, inputs: Inputs) -> Arrays:
+        """Returns the call's arrays, checked and on the host. `inputs` may have other sharers' too."""
+        store = self.store
+        batch_size, heads, count, _ = call.q.shape
         arrays = read_arrays(
             self.pattern.layer,
             count,
@@ -183,119 +208,168 @@ class LayerCache:
             batch_size=batch_size,
             cached=store.length,
             for_kernels=True,
-            **keywords,
+            **call.batch.keywords(self.batch_inputs),
         )
         values = {
-            name: per_token(name, to_numpy(x), (batch_size, count))
-            for name, x in inputs.items()
+            name: per_token(name, to_numpy(tensor), (batch_size, count))
+            for name, tensor in inputs.items()
             if name not in arrays.values
         }
         values.update(arrays.values)
-        for name, x in values.items():
-            store.input_bits[name] = max(store.input_bits[name], bits_of(x.min(initial=0), x.max(initial=0)))
+        for name, array in values.items():
+            bits = bits_of(array.min(initial=0), array.max(initial=0))
+            store.input_bits[name] = max(store.input_bits[name], bits)
         return replace(arrays, values=values)
 
-    def _first(
-        self, call: Call, inputs: Mapping[str, Tensor], uncached: Callable[[Call], Results], depth: int | None
-    ) -> Results:
+    def _chunk(self, call: Call, arrays: Arrays) -> Chunk:
+        with _as_given(call):
+            return Chunk(self.store, arrays, call)
+
+    def _attend_first(
+        self, call: Call, inputs: Inputs, uncached: Callable[[Call], Results]
+    ) -> tuple[Results, Chunk | None]:
+        """Returns the results of a call with no cached token, and the chunk to store, if any."""
         _refuse_capture(call, "it is the first")
-        arrays = self._read(call, inputs)
-        results = uncached(_as_first_call(call))
-        if depth is not None:
-            self._match_values(call)
-            self._keep(call, arrays, depth)
-        return results
+        arrays = self._read_arrays(call, inputs)
+        results = uncached(_as_plain_call(call))
+        if not self.store.is_last_reader():
+            return results, None
+        self._match_values(call)
+        return results, self._chunk(call, arrays)
 
-    def _keep(self, call: Call, arrays: Arrays, depth: int) -> None:
-        with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
-            Chunk(self.store, arrays, call).keep(call.k, call.v, depth)
-
-    def _continue(self, call: Call, inputs: Mapping[str, Tensor], depth: int | None) -> Results:
-        """`depth` is None unless the keys are to be stored."""
+    def _attend_later(self, call: Call, inputs: Inputs) -> tuple[Results, Chunk | None]:
+        """Returns the results of a call after cached tokens, and the chunk to store, if any."""
+        store = self.store
         if call.q.is_neg() or call.k.is_neg() or call.v.is_neg():
             call = call._replace(q=call.q.resolve_neg(), k=call.k.resolve_neg(), v=call.v.resolve_neg())
         self._match_values(call)
-        count, backend = call.q.shape[2], cast(Decoder, call.backend)
-        takes_steps = hasattr(backend, "decode") and not flops.is_counting()
-        if takes_steps and count <= MAX_STEP and (results := self._step(backend, call, inputs)):
-            may_end = call.q.is_cpu and call.batch.document_ids is not None
-            if may_end and depth is not None and self.store.has_ended_much(count):
-                self._keep(call, self._read(call, inputs), depth)
-            return results
+        count = call.q.shape[2]
+        backend = cast(Decoder, call.backend)
+        can_decode = hasattr(backend, "decode") and not flops.is_counting()
+        results = self._step(backend, call, inputs) if can_decode and count <= MAX_STEP else None
+        if results is not None:
+            # The step has stored its keys. Storing them again, as a chunk, frees the documents that it ended.
+            may_end_documents = call.q.is_cpu and call.batch.document_ids is not None
+            if may_end_documents and store.is_last_reader() and store.has_ended_much(count):
+                return results, self._chunk(call, self._read_arrays(call, inputs))
+            return results, None
+
         _refuse_capture(
             call,
             f"it needs the planner. A step does not if it has up to {MAX_STEP} tokens on the triton backend, "
             "and its arrays have integers too narrow to overflow, such as int32",
         )
-        with torch.autocast(call.q.device.type, enabled=False):
-            chunk = Chunk(self.store, self._read(call, inputs), call)
-            call, step = self._with_choices(call, chunk.candidates), None
-            if takes_steps and count > MAX_STEP and (len(call.q) > 1 or count <= backend.MOST_DECODED):
-                compiled = self._binder.compile(call, {}, self.store.length + count, may_wait=True)
+        with _as_given(call):
+            chunk = Chunk(store, self._read_arrays(call, inputs), call)
+            call = self._with_choices(call, chunk.candidates)
+            step = None  # for those rows of the chunk that have few real tokens
+            if can_decode and count > MAX_STEP and (len(call.q) > 1 or count <= backend.MOST_DECODED):
+                compiled = self._binder.compile(call, {}, store.length + count, may_wait=True)
                 step = compiled and self._binder.bind(compiled, call)
-            results = chunk.attend(call, step)
-            if depth is not None:
-                chunk.keep(call.k, call.v, depth)
-        return results
+            return chunk.attend(call, step), chunk
 
-    def _step(self, backend: Decoder, call: Call, inputs: Mapping[str, Tensor]) -> Results | None:
-        """None if the host must look."""
-        store, q, count, is_captured = self.store, call.q, call.q.shape[2], is_capturing(call.q)
-        real, ids = call.batch.attention_mask, call.batch.document_ids
-        if real is not None and (real.dtype != torch.bool or real.device != q.device):
-            _refuse_capture(
-                call, "attention_mask is checked on the host unless it is boolean and on q's device"
-            )
-            mask = real_tokens(to_numpy(real), (len(q), count))
-            real = None if mask.all() else torch.from_numpy(mask)
-        arrays = [real, ids, *map(inputs.get, store.inputs)]
-        whole = [call.batch.inputs[name] for name in self.batch_inputs if name not in inputs]
-        for x in arrays:
-            if x is not None and (
-                x.dtype not in _INTEGERS or x.shape not in ((len(q), count), (1, count)) or not has_memory(x)
-            ):
+    def _step(self, backend: Decoder, call: Call, inputs: Inputs) -> Results | None:
+        """Has the backend append the keys and attend. Returns None if the planner must take the call."""
+        store = self.store
+        q = call.q
+        count = q.shape[2]
+        is_captured = is_capturing(q)
+        # The mask, the ids and each cached input, or None. The backend reads them unchecked.
+        token_arrays = [_boolean_mask(call), call.batch.document_ids, *map(inputs.get, store.inputs)]
+        for array in token_arrays:
+            if array is not None and not _is_token_array(array, len(q), count):
                 return None
-        end = store.end_of_room if is_captured else store.length + count
-        if any(x.dtype not in _INTEGERS for x in whole):
+        whole_inputs = [call.batch.inputs[name] for name in self.batch_inputs if name not in inputs]
+        if any(tensor.dtype not in INTEGER_DTYPES for tensor in whole_inputs):
             return None
+
+        end = store.end_of_room if is_captured else store.length + count
         # One plan for all the room, so that a capture finds the kernels and tables of the step before it.
-        if (
-            compiled := self._binder.compile(call, inputs, max(end, store.end_of_slots), not is_captured)
-        ) is None:
+        compiled = self._binder.compile(call, inputs, max(end, store.end_of_slots), may_wait=not is_captured)
+        if compiled is None:
             return None
         needs_check = self._binder.needs_check(compiled, call, end)
         if is_captured:
-            given = *arrays, *whole, *call.scoring.inputs.values(), *call.scoring.links.values()
-            if any(x is not None and x.device != q.device for x in given):
+            tensors = (
+                *token_arrays,
+                *whole_inputs,
+                *call.scoring.inputs.values(),
+                *call.scoring.links.values(),
+            )
+            if any(tensor is not None and tensor.device != q.device for tensor in tensors):
                 _refuse_capture(call, "an array is not on q's device")
             if needs_check:
                 _refuse_capture(call, "the host must check that no index is out of range, or the like")
         if not store.has_room(count):
             _refuse_capture(call, "the cache has no room: call cache.reserve first")
             store.make_room(count)
+
         tables = store.contents.tables
-        real, ids, *values = (x if x is None else x.resolve_neg().to(q.device) for x in arrays)
+        real, ids, *values = (x if x is None else x.resolve_neg().to(q.device) for x in token_arrays)
         new = backend.append(tables, call.k, call.v, real, ids, values)
         if tables.means:
-            among = zip(tables.means, new.candidates, strict=True)
-            call = self._with_choices(call, {x.size: Candidates(x.values, *ranges) for x, ranges in among})
-        out, lse, found = backend.decode(
-            tables, self._binder.bind(compiled, call), q, new, call.scoring, q.dtype
-        )
-        return None if needs_check and found else (out, lse)
+            candidates = {
+                means.size: Candidates(means.values, *ranges)
+                for means, ranges in zip(tables.means, new.candidates, strict=True)
+            }
+            call = self._with_choices(call, candidates)
+        step = self._binder.bind(compiled, call)
+        out, lse, found_fault = backend.decode(tables, step, q, new, call.scoring, q.dtype)
+        return None if needs_check and found_fault else (out, lse)
 
     def _match_values(self, call: Call) -> None:
+        """Gives the cached values memory of their own, if the call's are no longer a view of its keys."""
         if self.store.contents.tables.values_in_keys and not lie_in_keys(call.v, call.k):
             _refuse_capture(call, "v is no longer a view of k")
             self.store.take_values_apart()
 
     def _with_choices(self, call: Call, candidates: Mapping[int, Candidates]) -> Call:
+        """Returns the call with the blocks that each `top` chooses. `candidates` go by block size."""
         keys = max(self.store.end_of_slots, self.store.length + call.q.shape[2])
-        arguments = call.backend, call.q.detach(), keys, candidates.__getitem__
-        return call.with_choices([top.choose(node, *arguments) for node in self.pattern.tops])
+        q = call.q.detach()
+        return call.with_choices(
+            [top.choose(node, call.backend, q, keys, candidates.__getitem__) for node in self.pattern.tops]
+        )
+
+
+def _as_given(call: Call) -> torch.autocast:
+    """Returns a context in which torch's ops keep the dtypes that they are given, in spite of autocast."""
+    return torch.autocast(call.q.device.type, enabled=False)
+
+
+def _as_plain_call(call: Call) -> Call:
+    """Returns a first call as one without a cache. A cached call's inputs may go on past its keys."""
+
+    def cut(name: str, tensor: Tensor) -> Tensor:
+        for axis in slot_axes(call.pattern.input_axes.get(name, ())):
+            tensor = tensor.narrow(axis, 0, min(tensor.shape[axis], call.k.shape[2]))
+        return tensor
+
+    batch = call.batch
+    of_batch = {name: cut(name, tensor) for name, tensor in batch.inputs.items()}
+    if batch.handle is None or any(of_batch[name].shape != batch.inputs[name].shape for name in of_batch):
+        batch = snapshot(batch.arrays, of_batch)
+    of_score = {name: cut(name, tensor) for name, tensor in call.scoring.inputs.items()}
+    return call._replace(batch=batch, scoring=call.scoring._replace(inputs=of_score))
+
+
+def _boolean_mask(call: Call) -> Tensor | None:
+    """Returns the call's attention mask as booleans. Any other kind is checked, and None if all ones."""
+    mask = call.batch.attention_mask
+    if mask is None or (mask.dtype == torch.bool and mask.device == call.q.device):
+        return mask
+    _refuse_capture(call, "attention_mask is checked on the host unless it is boolean and on q's device")
+    real = real_tokens(to_numpy(mask), (len(call.q), call.q.shape[2]))
+    return None if real.all() else torch.from_numpy(real)
+
+
+def _is_token_array(array: Tensor, rows: int, count: int) -> bool:
+    """Returns whether a kernel can read one integer for each new token from it."""
+    return array.dtype in INTEGER_DTYPES and array.shape in ((rows, count), (1, count)) and has_memory(array)
 
 
 def _refuse_capture(call: Call, reason: str) -> None:
+    """Raises if a CUDA graph is being captured, since what follows needs the host."""
     if is_capturing(call.q):
         raise ValueError(f"this cached call cannot be captured in a CUDA graph: {reason}")
 
@@ -304,9 +378,9 @@ class _Untrainable(torch.autograd.Function):
     """Lets a cached call run outside `no_grad`, and refuses only if its gradient is really asked for."""
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[[], Results], *tracked: Tensor | None) -> Results:
-        return run()
+    def forward(ctx: Any, results: Results, *tracked: Tensor | None) -> Results:
+        return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
         raise NotImplementedError("gradients do not flow through cached tokens: train without a cache")

@@ -1,4 +1,8 @@
-"""A call that the planner takes: the new tokens on themselves, then on the cached keys a piece at a time."""
+"""A cached call that goes through the planner: a chunk of a prompt, or a step that no backend could take.
+
+The new tokens attend to themselves first. Then the cached keys are copied out of their pages a piece at a
+time, and the result for each piece is merged in by its log-sum-exp. block_table.py defines the terms.
+"""
 
 from __future__ import annotations
 
@@ -16,44 +20,56 @@ from attnspec.backends.interface import Candidates, statistics_dtype
 from attnspec.backends.links.top import write_means
 from attnspec.backends.lse import merge_into
 from attnspec.backends.upload import to_device
-from attnspec.compiler.batch import Arrays, Batch, Ints, Tokens, number_tokens
+from attnspec.compiler.batch import Arrays, Batch, Bools, Ints, Tokens, number_tokens
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import flops
 from attnspec.runtime.batch import to_numpy
-from attnspec.runtime.cache.allocator import resized, token_fields
+from attnspec.runtime.cache.allocator import resized_means, token_fields
 from attnspec.runtime.cache.block_table import BlockTable, document_labels
-from attnspec.runtime.call import Call
+from attnspec.runtime.call import Call, Results
 
-Results = tuple[Tensor, Tensor]
-
-_PIECES, _LEAST_PIECE = 8, 256  # a piece is copied, so it is a small share of the longest row's keys
+# A piece is copied, so it is a small share of the longest row's keys, unless those are few.
+_PIECES = 8
+_LEAST_PIECE = 256
 
 
 class Chunk:
+    """The new tokens of one call, numbered on from the cached ones. Making one changes nothing."""
+
     def __init__(self, store: BlockTable, arrays: Arrays, call: Call) -> None:
-        self.store, self.arrays, self.layer, self.heads = store, arrays, call.pattern.layer, call.q.shape[1]
-        self.listed, last = store.listed(), store.last_tokens()
-        zeros = np.zeros((1, arrays.length), np.int64)
+        self.store = store
+        self.arrays = arrays
+        self.layer = call.pattern.layer
+        self.heads = call.q.shape[1]
+        self.listed = store.listed()  # each table's cached tokens
+
+        last = store.last_tokens()
+        zeros = np.zeros((1, arrays.length), np.int64)  # for an input that only another sharer reads
         values = {name: arrays.values.get(name, zeros) for name in store.inputs}
         new = number_tokens(replace(arrays, values=values), store.batch_size, last)
         labels = document_labels(new.row, new.ordinal, new.position)
         self.new = replace(new, document=labels, column=new.slot + store.length)
-        end = last.ordinal + 1 + np.bincount(new.row, minlength=store.batch_size)
+
+        # For each block size of `top`: the mean keys with the new blocks', and what each query chooses from.
         self.means: list[Means] = []
         self.candidates: dict[int, Candidates] = {}
+        end_ordinals = last.ordinal + 1 + np.bincount(new.row, minlength=store.batch_size)
         for old in store.contents.tables.means:
-            means, self.candidates[old.size] = extended(old, self.new, call.k.detach(), end, self._last_keys)
+            means = resized_means(old, None, end_ordinals)
+            self._write_means(means, call.k.detach())
             self.means.append(means)
+            self.candidates[old.size] = self._candidates_among(means)
 
-    def keep(self, k: Tensor, v: Tensor, depth: int) -> None:
-        self.store.add(self.listed, self.new, self.arrays, self.means, k.detach(), v.detach(), depth)
+    def prepare_to_store(self, k: Tensor, v: Tensor, depth: int) -> Callable[[], None]:
+        """Returns a function that stores the live keys. Until it is called, nothing has changed."""
+        return self.store.added(self.listed, self.new, self.arrays, self.means, k.detach(), v.detach(), depth)
 
     def attend(self, call: Call, step: BoundStep | None) -> Results:
-        """With a `step`, rows that bring few tokens read their cached keys where they lie."""
+        """Returns the call's results. With a `step`, rows that bring few tokens read cached keys in place."""
         self._refuse_late_keys()
         out, lse = self._forward(call, self.new, self.new, call.k, call.v)
-        call = call._replace(scoring=call.scoring._replace(sink_logits=None))
+        call = call._replace(scoring=call.scoring._replace(sink_logits=None))  # the sinks count only once
         queries = self.new
         if step is not None:
             is_short = np.bincount(queries.row)[queries.row] <= cast(Decoder, call.backend).MOST_DECODED
@@ -64,79 +80,137 @@ class Chunk:
         return out.to(call.q.dtype), lse
 
     def _forward(self, call: Call, queries: Tokens, keys: Tokens, k: Tensor, v: Tensor) -> Results:
+        """Returns the results of those queries on those keys, in a dtype wide enough to merge in."""
         work = Workload(self.layer, self._batch(queries, keys))
         with flops.counted(work, call.q, v, call.scoring):
             return call.backend.forward(work, call.q, k, v, call.scoring, statistics_dtype(call.q.dtype))
 
     def _batch(self, queries: Tokens, keys: Tokens) -> Batch:
-        labels = np.union1d(*(x.document[np.diff(x.document, prepend=-1) != 0] for x in (queries, keys)))
-        queries, keys = (replace(x, document=np.searchsorted(labels, x.document)) for x in (queries, keys))
+        """Returns both sides for the planner, with their documents numbered from 0."""
+        labels = np.union1d(_distinct(queries.document), _distinct(keys.document))
+        queries = replace(queries, document=np.searchsorted(labels, queries.document))
+        keys = replace(keys, document=np.searchsorted(labels, keys.document))
         start = self.store.length
-        slots = range(start, start + self.arrays.length)
-        return Batch(queries, keys, self.arrays.tables, self.store.batch_size, self.heads, slots, start)
+        columns = range(start, start + self.arrays.length)
+        return Batch(queries, keys, self.arrays.tables, self.store.batch_size, self.heads, columns, start)
 
     def _decode(self, call: Call, step: BoundStep, queries: Tokens, out: Tensor, lse: Tensor) -> bool:
-        """False if the host must look at these queries after all."""
-        store, q = self.store, call.q
-        rank = np.arange(len(queries)) - np.searchsorted(queries.row, queries.row)
+        """Merges those queries' results on the cached keys into `out` and `lse`, by the backend's `decode`.
+
+        Returns False, with nothing merged, if it found a fault for the planner to report.
+        """
+        store = self.store
+        q = call.q
+        # Each row's queries move to its front, with padding after them.
+        rank = _ranks_in_rows(queries)
         fields = np.zeros((layout.FIRST_INPUT + len(store.inputs) + 1, len(q), rank.max() + 1), np.int64)
         fields[layout.ORDINAL] = layout.PADDING
         fields[:, queries.row, rank] = *token_fields(queries, store.inputs), queries.slot
         entries = np.stack([np.bincount(tokens.row, minlength=len(q)) for tokens in self.listed])
         new = NewTokens(to_device(fields, q.device), to_device(entries, q.device), q.new_empty(0))
-        few = q.gather(2, new.queries[-1, :, None, :, None].expand(-1, q.shape[1], -1, q.shape[3]))
-        tables, backend = store.contents.tables, cast(Decoder, call.backend)
-        part, part_lse, found = backend.decode(tables, step, few, new, call.scoring, out.dtype)
-        if found:
+        short_q = q.gather(2, new.queries[-1, :, None, :, None].expand(-1, q.shape[1], -1, q.shape[3]))
+        part, part_lse, found_fault = cast(Decoder, call.backend).decode(
+            store.contents.tables, step, short_q, new, call.scoring, out.dtype
+        )
+        if found_fault:
             return False
-        row, slot, at = to_device(np.stack([queries.row, queries.slot, rank]), q.device)
-        own = out[row, :, slot], lse[row, :, slot]
-        merge_into(*own, part[row, :, at], part_lse[row, :, at])
-        out[row, :, slot], lse[row, :, slot] = own
+        row, slot, place = to_device(np.stack([queries.row, queries.slot, rank]), q.device)
+        merged = out[row, :, slot]
+        merged_lse = lse[row, :, slot]
+        merge_into(merged, merged_lse, part[row, :, place], part_lse[row, :, place])
+        out[row, :, slot] = merged
+        lse[row, :, slot] = merged_lse
         return True
 
     def _pieces(self, queries: Tokens, call: Call) -> Iterator[tuple[Tokens, Tensor, Tensor]]:
-        """The cached keys of the queries' documents. A head that has dropped one gets zeros, unseen."""
+        """Yields the cached tokens of the queries' documents, in pieces, with copies of their k and v.
+
+        A piece has a key if any head has kept it. A head that has dropped it gets zeros, and cannot see them.
+        """
         documents = np.unique(queries.document)
-        listed = {
-            table: x[np.isin(x.document, documents)]
-            for table, x in enumerate(self.listed)
+        by_table = {
+            table: tokens[np.isin(tokens.document, documents)]
+            for table, tokens in enumerate(self.listed)
             if self.store.table_heads[table]
         }
-        every = Tokens.concatenate(*listed.values())
-        order, first = np.unique((every.row << 32) + every.ordinal, return_index=True)
-        every = every[first]
-        rank = np.arange(len(every)) - np.searchsorted(every.row, every.row)
+        union = Tokens.concatenate(*by_table.values())
+        union_ids, first = np.unique(_token_ids(union), return_index=True)
+        union = union[first]
+        union_rank = _ranks_in_rows(union)
         ranks = {
-            table: rank[np.searchsorted(order, (x.row << 32) + x.ordinal)] for table, x in listed.items()
+            table: union_rank[np.searchsorted(union_ids, _token_ids(tokens))]
+            for table, tokens in by_table.items()
         }
-        longest = int(rank.max(initial=-1)) + 1
+        has_gaps = any(len(tokens) < len(union) for tokens in by_table.values())
+        allocate = call.k.new_zeros if has_gaps else call.k.new_empty
+
+        longest = int(union_rank.max(initial=-1)) + 1
         size = max(-(-longest // _PIECES), self.arrays.length, _LEAST_PIECE)
-        for start in range(0, longest, size):
-            make = call.k.new_zeros if any(len(x) < len(every) for x in listed.values()) else call.k.new_empty
-            k, v = (make((*x.shape[:2], min(size, longest - start), x.shape[3])) for x in (call.k, call.v))
-            for table, tokens in listed.items():
-                some = ranks[table] // size == start // size
-                self.store.read(table, tokens[some], ranks[table][some] - start, k, v)
-            yield replace(every, slot=rank - start)[rank // size == start // size], k, v
+        for piece, start in enumerate(range(0, longest, size)):
+            shape = *call.k.shape[:2], min(size, longest - start)
+            k = allocate((*shape, call.k.shape[3]))
+            v = allocate((*shape, call.v.shape[3]))
+            for table, tokens in by_table.items():
+                in_piece = ranks[table] // size == piece
+                self.store.read(table, tokens[in_piece], ranks[table][in_piece] - start, k, v)
+            yield replace(union, slot=union_rank - start)[union_rank // size == piece], k, v
+
+    def _write_means(self, means: Means, k: Tensor) -> None:
+        """Writes the mean key of each block that a new token ends. A block may begin among cached tokens."""
+        new = self.new
+        size = means.size
+        last = np.flatnonzero((new.position + 1) % size == 0)  # of each such block, among the new tokens
+        if not len(last):
+            return
+        row = new.row[last]
+        number = new.ordinal[last] // size - to_numpy(means.first)[row]
+        cached_keys = np.maximum(np.searchsorted(new.row, row) - (last + 1 - size), 0)
+        # (blocks, size): where each key lies in k. A block's first `cached_keys` entries mean nothing.
+        slots = new.slot.take(last[:, None] + np.arange(1 - size, 1), mode="clip")
+
+        def write(blocks: Bools, keys: Tensor, places: Ints) -> None:
+            rows, numbers, key_slots = (to_device(x, k.device) for x in (row[blocks], number[blocks], places))
+            write_means(means.values, rows, numbers, keys, key_slots)
+
+        began_earlier = cached_keys > 0  # at most one block in a row did
+        write(~began_earlier, k, slots[~began_earlier])
+        if began_earlier.any():
+            counts = np.bincount(row[began_earlier], cached_keys[began_earlier], len(k)).astype(np.int64)
+            keys = self._last_keys(counts, size)
+            block, place = np.nonzero(began_earlier[:, None] & (np.arange(size) >= cached_keys[:, None]))
+            rows, places, sources = (to_device(x, k.device) for x in (row[block], place, slots[block, place]))
+            keys[rows, :, places] = k[rows, :, sources]
+            write(began_earlier, keys, np.tile(np.arange(size), (began_earlier.sum(), 1)))
+
+    def _candidates_among(self, means: Means) -> Candidates:
+        """Returns what each new query chooses from: the whole blocks of its document before its own."""
+        new = self.new
+        first_block = -((new.position - new.ordinal) // means.size)  # its document's start, rounded up
+        ranges = np.zeros((2, self.store.batch_size, self.arrays.length), np.int32)
+        ranges[0, new.row, new.slot] = first_block - to_numpy(means.first)[new.row]
+        ranges[1, new.row, new.slot] = new.position // means.size
+        return Candidates(means.values, *to_device(ranges, self.store.device))
 
     def _last_keys(self, counts: Ints, slots: int) -> Tensor:
+        """Returns (batch, KV heads, slots, dim), with each row's last `counts[row]` cached keys in front."""
         tables = self.store.contents.tables
         shape = len(counts), tables.heads.shape[1], slots, tables.dim
         k = torch.zeros(shape, dtype=tables.dtype, device=self.store.device)
         for table, tokens in enumerate(self.listed):
-            place = (
-                np.arange(len(tokens)) - np.searchsorted(tokens.row, tokens.row, "right") + counts[tokens.row]
-            )
+            from_end = np.arange(len(tokens)) - np.searchsorted(
+                tokens.row, tokens.row, "right"
+            )  # -1: the last
+            place = from_end + counts[tokens.row]
             self.store.read(table, tokens[place >= 0], place[place >= 0], k, None)
         return k
 
     def _refuse_late_keys(self) -> None:
-        """Raise if a new key is one that `ahead` would have shown to a query of an earlier call."""
+        """Raises if a new key is one that `ahead` would have shown to a query of an earlier call."""
         if not self.layer.looks_ahead:
             return
-        queries = self.listed[-1]
-        if passes := build_plan(self.layer.ahead_only, self._batch(queries, self.new)).passes:
+        queries = self.listed[-1]  # the last table lists the tokens that may still look ahead
+        passes = build_plan(self.layer.ahead_only, self._batch(queries, self.new)).passes
+        if passes:
             query = passes[0].queries[np.argmax(passes[0].keys_per_query())]
             raise ValueError(
                 f"layer {self.layer.number}: this call brings a key that the query at position "
@@ -144,34 +218,16 @@ class Chunk:
             )
 
 
-def extended(
-    means: Means, new: Tokens, k: Tensor, end: Ints, read_last: Callable[[Ints, int], Tensor]
-) -> tuple[Means, Candidates]:
-    """With the blocks that these tokens end, and what those choose from.
+def _ranks_in_rows(tokens: Tokens) -> Ints:
+    """Returns each token's place among those of its row: rows [0, 0, 2] give [0, 1, 0]."""
+    return np.arange(len(tokens)) - np.searchsorted(tokens.row, tokens.row)
 
-    `read_last` takes a count for each row, and gives that many of its last cached keys in so many slots.
-    """
-    means = resized(means, None, end)
-    size, first, device = means.size, to_numpy(means.first), k.device
-    last = np.flatnonzero((new.position + 1) % size == 0)
-    row, number = new.row[last], new.ordinal[last] // size - first[new.row[last]]
-    cached = np.maximum(np.searchsorted(new.row, row) - (last + 1 - size), 0)  # of the block's keys
-    slots = new.slot.take(last[:, None] + np.arange(1 - size, 1), mode="clip") if len(last) else last[:, None]
 
-    def write(blocks: np.ndarray, keys: Tensor, places: Ints) -> None:
-        rows, numbers, slots = (to_device(x, device) for x in (row[blocks], number[blocks], places))
-        write_means(means.values, rows, numbers, keys, slots)
+def _token_ids(tokens: Tokens) -> Ints:
+    """Returns a number for each token that is the same in every table, and rises with row and ordinal."""
+    return (tokens.row << 32) + tokens.ordinal
 
-    write(cached == 0, k, slots[cached == 0])
-    if (begun := cached > 0).any():
-        keys = read_last(np.bincount(row[begun], cached[begun], len(k)).astype(np.int64), size)
-        block, place = np.nonzero(begun[:, None] & (np.arange(size) >= cached[:, None]))
-        rows, places, sources = (to_device(x, device) for x in (row[block], place, slots[block, place]))
-        keys[rows, :, places] = k[rows, :, sources]
-        write(begun, keys, np.tile(np.arange(size), (begun.sum(), 1)))
-    ranges = np.zeros((2, len(k), k.shape[2]), np.int32)
-    ranges[:, new.row, new.slot] = (
-        -((new.position - new.ordinal) // size) - first[new.row],
-        new.position // size,
-    )
-    return means, Candidates(means.values, *to_device(ranges, device))
+
+def _distinct(rising: Ints) -> Ints:
+    """Returns each value once, without the sort that `np.unique` would do."""
+    return rising[np.diff(rising, prepend=-1) != 0]
