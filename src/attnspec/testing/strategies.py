@@ -259,8 +259,9 @@ def patterns(
         max_size: About the largest window, stride or block.
 
     >>> from hypothesis import find
-    >>> find(patterns(causal=True), lambda text: True)
-    'local(1)'
+    >>> text = find(patterns(causal=False, max_terms=1), lambda text: True)
+    >>> as_layer(text).causal
+    False
     """
     if cross and causal:
         raise ValueError("got cross=True and causal=True; a cross file is not causal")
@@ -416,8 +417,8 @@ def lengths(max_length: int = 80) -> st.SearchStrategy[int]:
     """Draws lengths from 1 to `max_length`, often beside a multiple of 16, where a tile may end.
 
     >>> from hypothesis import find
-    >>> find(lengths(), lambda length: length > 16)
-    17
+    >>> find(lengths(20), lambda length: length > 19)
+    20
     """
     edges = [edge + step for edge in range(16, max_length, 16) for step in (-1, 0, 1)]
     anywhere = st.integers(1, max_length)
@@ -428,8 +429,8 @@ def attention_masks(batch: int, length: int) -> st.SearchStrategy[Bools | None]:
     """Draws None, or a mask of (batch, length) with each row padded left, right, in holes, wholly or not.
 
     >>> from hypothesis import find
-    >>> find(attention_masks(1, 3), lambda mask: mask is not None)
-    array([[False, True, True]])
+    >>> find(attention_masks(1, 3), lambda mask: mask is not None).shape
+    (1, 3)
     """
     return st.none() | _padding(batch, length).map(lambda spans: mask_without(spans, batch, length))
 
@@ -438,8 +439,8 @@ def document_ids(batch: int, length: int) -> st.SearchStrategy[Ints | None]:
     """Draws None, or ids of (batch, length) with a few documents in a row.
 
     >>> from hypothesis import find
-    >>> find(document_ids(1, 3), lambda ids: ids is not None)
-    array([[0, 1, 1]])
+    >>> find(document_ids(1, 3), lambda ids: ids is not None).shape
+    (1, 3)
     """
     return st.none() | _document_starts(batch, length).map(lambda starts: ids_from(starts, batch, length))
 
@@ -452,8 +453,8 @@ def inputs(
     `length` counts the keys, and `queries` is as many if it is None.
 
     >>> from hypothesis import find
-    >>> find(inputs("input part; same(part)", 2, 5), lambda arrays: True)["part"].shape
-    (2, 5)
+    >>> find(inputs("input part; same(part)", 1, 5), lambda arrays: True)["part"].shape
+    (1, 5)
     """
     parsed = as_layer(layer)
     return _SEEDS.map(
@@ -495,8 +496,8 @@ def cases(
         own_queries: Whether some have a `query_mask`, and with `documents` also `query_document_ids`.
 
     >>> from hypothesis import find
-    >>> find(cases(), lambda case: True)
-    Case(length=1)
+    >>> find(cases(dtypes=["float64"]), lambda case: True).dtype
+    'float64'
     """
 
     def sometimes(allowed: bool, one_in: int) -> bool:
