@@ -11,9 +11,16 @@ from torch import Tensor
 
 from attnspec.backends.cache import BoundStep, CacheTables, NewTokens
 from attnspec.backends.cpu import decoding
-from attnspec.backends.cpu.problem import CPU, NO_GRADIENTS, NO_LINKS, empty_results, pack_problem, view
+from attnspec.backends.cpu.problem import (
+    CPU,
+    NO_GRADIENTS,
+    NO_LINKS,
+    NativePlan,
+    empty_results,
+    pack_problem,
+    view,
+)
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
-from attnspec.backends.cpu.tables import NativePlan
 from attnspec.backends.interface import Candidates, Gradients, Scoring
 from attnspec.backends.links import bind_links
 from attnspec.backends.score import bind, token_vectors, zero_gradients

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import struct
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from attnspec.backends.cpu.score import DTYPES
 from attnspec.backends.interface import Scoring
+from attnspec.backends.links import BoundLinks
 from attnspec.backends.scoring import dropout_gain, dropout_threshold
+from attnspec.compiler.batch import Batch
+from attnspec.compiler.plan import BitMask, Draws, Indices, LinkedPass, Pass, Plan
 
 CPU = torch.device("cpu")
 NO_LINKS, NO_GRADIENTS = (0,) * 2, (0,) * 8
@@ -64,3 +71,78 @@ def link_table(table: Tensor | None, heads: int) -> tuple[int, ...]:
     batch_stride, *strides = table.stride()
     sizes = table.element_size(), heads // table_heads
     return width, table.data_ptr(), *sizes, batch_stride * (batch_size > 1), *strides
+
+
+_FAN_OUT = 16  # native/schedule.cpp
+
+
+class NativePlan:
+    """`address` points at a `Plan` struct, which is valid while this object lives."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._arrays: list[Any] = []
+        self.nbytes = 0
+        queries, keys = plan.batch.queries, plan.batch.keys
+        self.key_slots = int(keys.slot.max(initial=-1)) + 1
+        passes = [self._pass(each) for each in plan.passes]
+        columns = queries.row, queries.slot, queries.ordinal, queries.document
+        tokens = map(self._hold, (*columns, keys.slot, keys.position, keys.document))
+        self.address = self._hold([plan.batch.rows == 1, *tokens, len(keys), len(passes), self._hold(passes)])
+        self._linked = {each: self._linked_pass(each, plan.batch) for each in plan.linked}
+
+    def links(self, bound: Sequence[BoundLinks], heads: int) -> array[int]:
+        """A `Links` struct for each."""
+        words, order = array("q"), [links.each for links in bound]
+        for each, table, rows, first_row, sharing, earlier in bound:
+            address, most_drawn = self._linked[each]
+            first_earlier = order.index(earlier[0].each) if earlier else 0
+            words.extend((address, rows.address, first_row, sharing, first_earlier, len(earlier)))
+            width, *others = link_table(table, heads)
+            words.extend((width or most_drawn, *others))
+        return words
+
+    def _linked_pass(self, each: LinkedPass, batch: Batch) -> tuple[int, int]:
+        """Its address, and the most links that a row draws."""
+        order = np.arange(len(batch.queries), dtype=np.int32)
+        allowed = self._pass(Pass(each.heads, order, order[:0], each.lo, each.hi))
+        outside = [
+            [*self._pass(x), *(self._hold(places, np.int32) for places in x.places(batch))]
+            for x in each.outside
+        ]
+        draws, most = [0] * 4, 0
+        if isinstance(each.source, Draws):
+            draws, most = [each.source.layer, *map(self._hold, each.source[1:])], int(each.source.links.max())
+        return self._hold(
+            [*allowed, each.block, each.query_block, len(outside), self._hold(outside), *draws]
+        ), most
+
+    def _pass(self, each: Pass) -> list[int]:
+        lo, hi, bits, bands = each.lo, each.hi, [0, 0], [0] * 5
+        if isinstance(each.mask, BitMask):
+            bits = [self._hold(each.mask.offset), self._hold(each.mask.bits, np.uint8)]
+        elif each.mask:
+            lo, hi = np.vstack([lo, each.mask.lo]), np.vstack([hi, each.mask.hi])
+            values = np.vstack([np.arange(len(each.keys), dtype=np.int32), each.mask.value])
+            tree = list(_bounding_boxes(values))
+            self.nbytes += sum(x.nbytes for x in (lo, hi, values, *tree))
+            levels = [self._hold(level, np.int32) for level in tree]
+            bands = [*values.shape, len(levels), self._hold(values, np.int32), self._hold(levels)]
+        arrays = (self._hold(x, np.int32) for x in (each.heads, each.queries, each.keys, lo, hi))
+        return [len(each.heads), len(each.queries), len(each.lo), *arrays, *bits, *bands]
+
+    def _hold(self, values: Any, dtype: Any = np.int64) -> int:
+        array = np.ascontiguousarray(values, dtype)
+        self._arrays.append(array)
+        self.nbytes += 0 if array is values else array.nbytes  # the plan counts its own arrays
+        return array.ctypes.data
+
+
+def _bounding_boxes(values: Indices) -> Iterator[Indices]:
+    """The levels of a tree over the keys, leaves first: (nodes, dimensions, least and most)."""
+    least = most = values.T
+    while True:
+        starts = np.arange(0, len(least), _FAN_OUT)
+        least, most = np.minimum.reduceat(least, starts), np.maximum.reduceat(most, starts)
+        yield np.stack([least, most], axis=2)
+        if len(starts) <= _FAN_OUT:
+            return

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.links import BoundLinks
+from attnspec.backends.links.binding import BoundLinks
 from attnspec.backends.upload import Table
 from attnspec.compiler.plan import Draws, Pass
 from attnspec.compiler.planner.build import Workload

@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import attnspec
 from attnspec.backends.cpu import backend as cpu
-from attnspec.backends.cpu.tables import NativePlan
+from attnspec.backends.cpu.problem import NativePlan
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.planner.build import run_time_plan
