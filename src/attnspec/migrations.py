@@ -200,6 +200,38 @@ class _BuiltCache01:
         _become(self, "built cache", fields)
 
 
+class _Hooks02:
+    """A body's hooks had flags where they now have adapters. Release 0.1's lack most fields."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from attnspec.hf import checkpoint
+
+        streaming = state["streaming"]
+        cross_layout = state.get("cross_layout")
+        fields = {name: state[name] for name in ("config", "stacks", "signature", "cache_name")} | {
+            "layout": str(state["layout"]),
+            "cross_layout": cross_layout and str(cross_layout),
+            "cross": state.get("cross"),
+            "adapters": [] if streaming is None else [streaming],
+            "encoder_decoder_inputs": state.get("other_inputs"),
+            "takes_keywords": state.get("takes_keywords", False),
+            "is_text": state.get("is_text", True),
+            "layer_list": None,
+        }
+        hooks = _become(self, "hf body hooks", fields)
+        hooks.add_adapters(*(state.get(flag, False) for flag in ("has_spans", "has_images", "is_latent")))
+        if "is_text" not in state and hooks.config._attn_implementation == checkpoint.NAME:
+            # Release 0.1 left no trace of the pattern in the config.
+            checkpoint.write(hooks.config, checkpoint.StoredPattern(hooks.layout, streaming is not None))
+
+
+class _PatternCache02:
+    """Release 0.2 cached every latent as one, so no layer was expanded to keys and values."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _become(self, "hf cache", {"expanded": set()} | state)
+
+
 def _become(instance: Any, kind: str, state: dict[str, Any]) -> Any:
     """Turns a stand-in into today's object with that state, in place, as other objects point to it."""
     instance.__class__ = stored.find(kind)
@@ -258,10 +290,10 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "attnspec.sharding.sequence": {"_restore": "shared sequence"},
     "attnspec.sharding.stack": {"ShardedStack": "sharded stack"},
     "attnspec.hf.big_bird": {"PatternedBigBirdAttention": "hf big_bird attention"},
-    "attnspec.hf.cache": {"PatternCache": "hf cache", "_Layer": "hf cache layer"},
+    "attnspec.hf.cache": {"PatternCache": _PatternCache02, "_Layer": "hf cache layer"},
     "attnspec.hf.calls": {
-        "Hooks": "hf hooks",
-        "Calls": "hf hooks",
+        "Hooks": _Hooks02,
+        "Calls": _Hooks02,
         "after_head": "hf after head",
         "before_head": "hf before head",
     },

@@ -8,7 +8,7 @@ import torch
 import transformers as tf
 
 import attnspec.hf
-from tests.hf.models import VISION, assert_close, eager, generated, patterned, tokens
+from tests.hf.models import CONFIGS, VISION, assert_close, eager, generated, patterned, tokens
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -195,3 +195,52 @@ def test_documents_that_cannot_be_followed_raise():
     vit = attnspec.hf.apply(tf.ViTModel(tf.ViTConfig(**VISION)))
     with pytest.raises(ValueError, match="takes no text to pack"):
         vit(torch.randn(1, 3, 12, 12), document_ids=numbers)
+
+
+@pytest.mark.parametrize("name", ["document_ids", "seq_idx"])
+def test_ids_cannot_follow_documents_that_positions_started(name):
+    model, ids, slots = patterned("llama", "global"), tokens(1, 8), torch.arange(8)[None]
+    cache = model(ids[:, :6], position_ids=slots[:, :6] % 4).past_key_values
+    rest = {"position_ids": slots[:, 6:] % 4, "cache": cache}
+    with pytest.raises(ValueError, match=f"pass {name} in every call"):
+        model(ids[:, 6:], **rest, **{name: slots[:, 6:] // 4})
+    assert_close(model(ids[:, 6:], **rest).logits, model(ids[:, 4:]).logits[:, 2:])
+
+
+@pytest.mark.parametrize("assistant", ["stock", "same pattern", "no inputs", "early exit"])
+def test_assisted_generation_with_documents_and_inputs(assistant):
+    text = "input part; same(part) | local(2)"
+    model, ids, slots = patterned("llama", text), tokens(1, 9), torch.arange(9)[None]
+    given = {"document_ids": slots // 5, "attnspec_inputs": {"part": slots // 2}, "max_new_tokens": 6}
+    options = {
+        "stock": lambda: {"assistant_model": eager("llama")},
+        "same pattern": lambda: {"assistant_model": patterned("llama", text)},
+        "no inputs": lambda: {"assistant_model": patterned("llama", "local(3)")},
+        "early exit": lambda: {"assistant_early_exit": 1},
+    }[assistant]()
+    assert torch.equal(model.generate(ids, **given, **options), model.generate(ids, **given))
+    assert model.config.num_hidden_layers == 2
+
+
+def test_generate_takes_seq_idx_and_refuses_bounds():
+    model, ids, numbers = patterned("llama", "local(4)"), tokens(1, 9), torch.arange(9)[None] // 7
+    assert_close(generated(model, ids, seq_idx=numbers), generated(model, ids, document_ids=numbers))
+    with pytest.raises(ValueError, match="generate does not take cu_seq_lens_q"):
+        model.generate(ids, cu_seq_lens_q=torch.tensor([0, 7, 9]), max_new_tokens=2)
+
+
+def test_trainer_keeps_the_column_of_documents(tmp_path):
+    model, ids, numbers = patterned("llama", "global"), tokens(2, 8), (torch.arange(8) // 4).expand(2, -1)
+    data = [{"input_ids": x, "labels": x, "document_ids": y} for x, y in zip(ids, numbers, strict=True)]
+    trainer = tf.Trainer(model, tf.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True))
+    expected = model(ids, labels=ids, document_ids=numbers).loss.item()
+    assert expected != pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-3)
+    assert trainer.evaluate(data)["eval_loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_documents_of_multiple_choices():
+    model = attnspec.hf.apply(tf.BertForMultipleChoice(CONFIGS["bert"]()).eval())
+    ids, numbers = tokens(2, 3, 8), tokens(2, 3, 8).sort().values // 40
+    assert_close(
+        model(ids, document_ids=numbers).logits, model(ids, document_ids=numbers.flatten(0, 1)).logits
+    )

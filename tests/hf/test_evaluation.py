@@ -14,8 +14,7 @@ from typer.testing import CliRunner
 
 import attnspec.hf
 from attnspec.cli import build_app
-from attnspec.hf.evaluate import corpus, metrics, reading, recall, setup
-from attnspec.hf.evaluate import measure as measuring
+from attnspec.hf.evaluate import corpus, measure, metrics, recall
 from tests.hf import models
 from tests.hf.models import SOURCE
 
@@ -113,9 +112,9 @@ def test_bad_input(run, arguments, cause):
 
 
 def test_a_model_with_mamba_layers_keeps_its_state(monkeypatch, no_grad):
-    monkeypatch.setattr(reading, "CHUNK", 4)
+    monkeypatch.setattr(measure, "CHUNK", 4)
     model, ids = models.eager("jamba"), models.tokens(1, 24)
-    (found,) = measuring.measure(model, [], ids.tolist(), [], lambda *_: None, rounds=1)
+    (found,) = measure.measure(model, [], ids.tolist(), [], lambda *_: None, rounds=1)
     assert found.perplexity == pytest.approx(math.exp(model(ids, labels=ids).loss), rel=1e-4)
 
 
@@ -134,10 +133,10 @@ def test_a_folder_gives_its_visible_text_files_in_order(tmp_path, tokenizer):
 
 
 def test_large_predictions_are_compared_at_even_steps(monkeypatch, no_grad):
-    monkeypatch.setattr(measuring, "_KEPT_NUMBERS", 20 * models.VOCAB)
-    monkeypatch.setattr(reading, "CHUNK", 7)
+    monkeypatch.setattr(measure, "_KEPT_NUMBERS", 20 * models.VOCAB)
+    monkeypatch.setattr(measure, "CHUNK", 7)
     model, ids, narrow = models.eager("llama"), models.tokens(1, 100), attnspec.parse("local(3)")
-    found = measuring.measure(model, [("", narrow)], ids.tolist(), [], lambda *_: None, rounds=1)[1]
+    found = measure.measure(model, [("", narrow)], ids.tolist(), [], lambda *_: None, rounds=1)[1]
     before, after = (
         x[0, ::5].log_softmax(1) for x in (model(ids).logits, models.masked_logits("llama", "local(3)", ids))
     )
@@ -147,8 +146,8 @@ def test_large_predictions_are_compared_at_even_steps(monkeypatch, no_grad):
 def test_contenders_take_turns():
     heard, ids = [], models.tokens(1, 8).tolist()
     patterns = [("narrow", attnspec.parse("local(3)"))]
-    measuring.measure(models.eager("llama"), patterns, ids, [], lambda name, _: heard.append(name), rounds=3)
-    assert [name for name, _ in groupby(heard)] == [measuring.OWN, "narrow"] * 3
+    measure.measure(models.eager("llama"), patterns, ids, [], lambda name, _: heard.append(name), rounds=3)
+    assert [name for name, _ in groupby(heard)] == [measure.OWN, "narrow"] * 3
 
 
 def test_intervals_hold_the_truth_about_95_times_in_100():
@@ -210,8 +209,8 @@ class Copier(torch.nn.Module):
 @pytest.mark.parametrize(("reach", "expected"), [(511, [1, 0, 0]), (512, [1, 1, 0]), (1024, [1, 1, 1])])
 def test_recall_ends_exactly_where_a_model_stops_seeing(reach, expected):
     sample = encode(SOURCE)[:1500]
-    (quiz,) = setup.quizzes([sample], None, recall.powers_of_two(1500), 4, encode)
-    (found,) = measuring.measure(Copier(reach), [], [sample[:8]], [quiz], lambda *_: None, rounds=1)
+    (quiz,) = corpus.quizzes([sample], None, recall.powers_of_two(1500), 4, encode)
+    (found,) = measure.measure(Copier(reach), [], [sample[:8]], [quiz], lambda *_: None, rounds=1)
     assert found.recall == dict(zip([256, 512, 1024], expected, strict=True))
     assert (found.recalled, found.facts) == (4 * sum(expected), 12)
 

@@ -19,8 +19,7 @@ from attnspec.compiler.inputs import Use
 from attnspec.hf import loading
 from attnspec.hf.evaluate import recall
 from attnspec.hf.fitter import job, profile
-from attnspec.hf.fitter.allocation import allocate
-from attnspec.hf.fitter.choices import Choices
+from attnspec.hf.fitter.choices import Choices, allocate
 from tests.hf import models
 from tests.hf.dense import stock
 from tests.hf.models import SOURCE
@@ -246,13 +245,13 @@ def test_a_model_without_logits_or_with_too_few_tokens_is_refused(tokenizer):
 def test_measured_samples_are_not_fitted_on():
     config = models.CONFIGS["llama"]()
     text = "".join(map(chr, np.random.default_rng(0).integers(32, 127, 3 * 200)))
-    made = job.Job(config, Letters(), "float32", text, [0.6], seq=200, facts=0)
+    made = job.FitJob(config, Letters(), "float32", text, [0.6], seq=200, facts=0)
     assert len(made.samples) == 1 and len({tuple(x.tokens) for x in made.fitting_quizzes}) == 2
     assert all(x.tokens not in made.samples for x in made.fitting_quizzes)
     with pytest.raises(ValueError, match="pass a folder as"):
-        job.Job(config, Letters(), "float32", "src/", [0.6], glob="*.py")
+        job.FitJob(config, Letters(), "float32", "src/", [0.6], glob="*.py")
     with pytest.raises(ValueError, match="too little text"):
-        job.Job(config, Letters(), "float32", str(Path(__file__)), [0.6], seq=200)
+        job.FitJob(config, Letters(), "float32", str(Path(__file__)), [0.6], seq=200)
 
 
 @pytest.mark.parametrize(

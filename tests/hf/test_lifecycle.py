@@ -5,12 +5,14 @@ import gc
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 import transformers as tf
 
 import attnspec.hf
+from attnspec.hf import context
 from tests.hf import models
 from tests.hf.models import assert_close, eager, generated, padded, patterned, tokens
 
@@ -81,6 +83,19 @@ def test_a_model_is_freed_without_the_garbage_collector():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_an_interrupted_call_leaves_no_context_open():
+    model, ids = patterned("llama", "local(4)").train(), tokens(1, 8)
+    model.gradient_checkpointing_enable()
+    layer = model.model.layers[1]
+    for call in model, model.forward:
+        with (
+            mock.patch.object(layer, "forward", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            call(ids, cache=attnspec.hf.new_cache(model))
+        assert layer.gradient_checkpointing and context.current_step() is None
 
 
 def test_threads_share_a_model():

@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from attnspec.hf import step_maker
+from attnspec.hf import patterns
 from tests.hf.models import assert_close, eager, generated, padded, patterned, tokens
 
 N = 14
@@ -15,7 +15,7 @@ def test_a_table_stays_out_of_the_prepared_batch():
     i, j = torch.arange(N)[:, None], torch.arange(N)
     for table in torch.randint(N, (2, 2, 1, N, 3)):
         seen = ((table[..., None] == j).any(3) | (i - j < 2)) & (j <= i)
-        with mock.patch.object(step_maker, "prepare", wraps=step_maker.prepare) as spy:
+        with mock.patch.object(patterns, "prepare", wraps=patterns.prepare) as spy:
             got = model(ids, attnspec_inputs={"t": table}, use_cache=False).logits
         assert spy.call_args.kwargs["inputs"] == {}
         assert_close(got, eager("llama")(ids, attention_mask=torch.where(seen, 0, -torch.inf)).logits)

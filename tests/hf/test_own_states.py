@@ -122,3 +122,22 @@ def test_a_latent_whose_projection_is_no_matrix(change):
     assert_close(ours(text[:, 8:], cache=filled).logits, own(text).logits[:, 8:])
     with pytest.raises(ValueError, match="kv_b_proj is not one matrix"):
         ours(text[:, :1], cache=cache)
+
+
+@pytest.mark.parametrize("change", ["global hook", "values", "rotary keys"])
+def test_a_latent_that_is_expanded_in_another_way(change, request):
+    model, text = attnspec.hf.apply(stock("deepseek_v3"), "local(5)"), ids(2, 9)
+    layer, before = model.model.layers[1].self_attn, model(text).logits
+    expand = layer.expand_kv
+    if change == "global hook":
+        hook = torch.nn.modules.module.register_module_forward_hook(
+            lambda module, _, out: out + 0.3 if module is layer.kv_b_proj else None
+        )
+        request.addfinalizer(hook.remove)
+    elif change == "values":
+        layer.expand_kv = lambda latent, rotary: (expand(latent, rotary)[0], expand(latent, rotary)[1] + 0.5)
+    else:
+        layer.expand_kv = lambda latent, rotary: expand(latent, -rotary)
+    expected = model(text, use_cache=False).logits
+    assert (expected - before).abs().max() > 0.01
+    assert_close(model(text).logits, expected)

@@ -13,7 +13,8 @@ import transformers as tf
 from peft.utils.hotswap import hotswap_adapter
 
 import attnspec.hf
-from tests.hf.models import assert_close, eager, generated, patterned, tokens
+from attnspec.hf import loading
+from tests.hf.models import GROUPED, assert_close, eager, generated, patterned, tokens
 from tests.hf.test_cache import fail_in
 from tests.hf.test_lifecycle import PATTERNS
 
@@ -152,6 +153,64 @@ def test_an_adapter_brings_its_pattern(adapted, tmp_path, no_grad):
         peft.PeftModel.from_pretrained(patterned("llama", "local(3)"), folder)
     attnspec.hf.remove(existing).save_pretrained(folder)
     assert "attnspec" not in (tmp_path / "adapter" / "adapter_config.json").read_text()
+
+
+@pytest.mark.parametrize("pattern", [None, "local(5)"])
+def test_an_adapter_overrules_its_bases_stored_pattern(pattern, tmp_path, no_grad):
+    load, folder = tf.AutoModelForCausalLM.from_pretrained, str(tmp_path / "adapter")
+    patterned("llama", "local(2)").save_pretrained(tmp_path / "base")
+    base = load(tmp_path / "base")
+    base = attnspec.hf.apply(base, pattern) if pattern else attnspec.hf.remove(base)
+    model = peft.get_peft_model(base, lora()).eval()
+    model.save_pretrained(folder)
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+    for other in loaded, load(folder):
+        assert_close(other(IDS).logits, model(IDS).logits)
+    assert attnspec.hf.from_config(loading.load_config(folder)) == attnspec.hf.from_config(base.config)
+
+    # A pattern that the user has applied stays, and so does one that an adapter has been loaded under.
+    with pytest.raises(ValueError, match="was saved under"):
+        peft.PeftModel.from_pretrained(attnspec.hf.apply(load(tmp_path / "base"), "local(2)"), folder)
+    peft.get_peft_model(load(tmp_path / "base"), lora()).save_pretrained(tmp_path / "other")
+    with pytest.raises(ValueError, match="was saved under"):
+        peft.PeftModel.from_pretrained(load(tmp_path / "base"), tmp_path / "other").load_adapter(
+            folder, "second"
+        )
+
+
+def test_an_adapter_that_fails_to_load_leaves_no_pattern(adapted, tmp_path):
+    model = tf.LlamaForCausalLM(tf.LlamaConfig(**GROUPED | {"hidden_size": 24}))
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        peft.PeftModel.from_pretrained(model, tmp_path / "adapter")
+    assert str(attnspec.hf.from_config(model.config)[0]) == "global"
+
+
+@pytest.mark.parametrize("kept", [[1], [1, 0]])
+def test_layers_that_change_need_their_pattern_anew(kept, tmp_path, no_grad):
+    model = patterned("llama", "local(2); global")
+    model.model.layers = torch.nn.ModuleList(model.model.layers[number] for number in kept)
+    model.config.num_hidden_layers = len(kept)
+    for use in lambda: model(IDS, use_cache=False), lambda: model.save_pretrained(tmp_path):
+        with pytest.raises(ValueError, match="have changed since it got its pattern"):
+            use()
+    for number, layer in enumerate(model.model.layers):
+        layer.self_attn.layer_idx = number
+    attnspec.hf.apply(model, "local(3)").save_pretrained(tmp_path)
+    assert_close(tf.AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, model(IDS).logits)
+
+
+def test_an_adapter_that_replicates_layers(tmp_path, no_grad):
+    config = peft.LoraConfig(
+        target_modules=["q_proj"], layer_replication=[(0, 2), (1, 2)], task_type="CAUSAL_LM"
+    )
+    model = peft.get_peft_model(patterned("llama", "local(2); global"), config).eval()
+    with pytest.raises(ValueError, match="apply again"):
+        model(IDS, use_cache=False)
+    attnspec.hf.apply(model, "local(2); global; local(3)").save_pretrained(tmp_path)
+    injected = eager("llama")
+    injected.load_adapter(str(tmp_path))
+    for loaded in peft.PeftModel.from_pretrained(eager("llama"), tmp_path), injected:
+        assert_close(loaded(IDS).logits, model(IDS).logits)
 
 
 def test_a_merged_model_outlives_its_wrapper(no_grad):

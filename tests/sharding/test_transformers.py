@@ -104,6 +104,37 @@ def test_tensor_parallelism_equals_one_process(on_ranks, family, changes, option
     on_ranks(4, check_split_heads, tmp_path, options, texts)
 
 
+def check_stages_and_head_counts(group, folder):
+    os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE="4")
+    warnings.simplefilter("ignore")
+    torch.set_grad_enabled(False)
+    load, ids = tf.AutoModelForCausalLM.from_pretrained, tokens(1, 12)
+    whole, staged = load(folder), load(folder, distributed_config=DistributedConfig(pp_size=4))
+    for options in (
+        {"layout": "local(2); local(4); global"},
+        {},
+        {"layout": "sinks(1) | local(3)", "streaming": True},
+    ):
+        attnspec.hf.apply(whole, **options), attnspec.hf.apply(staged, **options)
+        assert attnspec.hf.from_config(staged.config) == attnspec.hf.from_config(whole.config)
+        assert_close(staged(ids).logits, whole(ids).logits)
+        assert_close(generated(staged, ids, max_new_tokens=4), generated(whole, ids, max_new_tokens=4))
+
+    split = attnspec.hf.apply(
+        load(folder, distributed_config=DistributedConfig(tp_size=4)), "input w; local(w[h])"
+    )
+    with pytest.raises(ValueError, match="8 query heads, its 4 KV heads, or 1"):
+        split(ids, attnspec_inputs={"w": torch.tensor([2, 5])})
+    torch.set_grad_enabled(True)
+
+
+def test_pipeline_stages_equal_one_process_and_a_ranks_own_heads_are_refused(on_ranks, tmp_path):
+    config = CONFIGS["llama"]()
+    config.num_hidden_layers = 4
+    tf.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    on_ranks(4, check_stages_and_head_counts, tmp_path)
+
+
 def check_heads_of_unknown_rank(group):
     """Some libraries cut the weights themselves, and leave no note of which part a rank has."""
     model, ids = tf.LlamaForCausalLM(CONFIGS["llama"]()), tokens(1, 8)

@@ -86,20 +86,20 @@ def command(
     results.check_picture(picture)
 
     from attnspec.hf import checkpoint, loading
-    from attnspec.hf.evaluate import corpus, measure, recall, setup
+    from attnspec.hf.evaluate import corpus, measure, recall
 
     config = loading.load_config(name)
     if not patterns and (streaming or settings or checkpoint.read(config) is None):
         raise ValueError("expected pattern files or -e 'TEXT'; got neither")
-    setup.own_pattern(config, patterns)
+    corpus.own_pattern(config, patterns)
     tokenizer = loading.load_tokenizer(name)
-    samples = corpus.read_samples(source, glob, tokenizer, setup.settle_length(config, length), sample_count)
+    samples = corpus.read_samples(source, glob, tokenizer, corpus.settle_length(config, length), sample_count)
     seq = len(samples[0])
     if length is not None and seq < length:
         raise ValueError(f"{source} has {seq:,} tokens; --seq asks for {length:,}")
     encode = partial(corpus.encode, tokenizer)
-    quizzes = setup.quizzes(samples, distances, recall.powers_of_two(seq), facts or 0, encode)
-    setup.check_tokens(config, [*samples, *(quiz.tokens for quiz in quizzes)])
+    quizzes = corpus.quizzes(samples, distances, recall.powers_of_two(seq), facts or 0, encode)
+    corpus.check_tokens(config, [*samples, *(quiz.tokens for quiz in quizzes)])
     if facts and not quizzes:
         typer.echo(f"note: no recall is measured: {seq:,} tokens have no room for the facts", err=True)
 

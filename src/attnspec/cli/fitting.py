@@ -67,7 +67,7 @@ def command(
     if picture is not None and picture.resolve() in map(Path.resolve, paths):
         raise ValueError(f"-o and --plot both name {picture}")
     config = loading.load_config(name)
-    job = fitter.Job(
+    job = fitter.FitJob(
         config,
         loading.load_tokenizer(name),
         dtype.value,

@@ -12,9 +12,9 @@ from attnspec.cli import common
 from attnspec.extras import require
 
 if TYPE_CHECKING:
-    from attnspec.hf.evaluate.metrics import Figures
+    from attnspec.hf.evaluate.metrics import Metrics
 
-_Columns = list[tuple[str, str, str]]  # the heading, the field of `Figures` and of its intervals, the format
+_Columns = list[tuple[str, str, str]]  # the heading, the field of `Metrics` and of its intervals, the format
 
 _QUALITY = [
     ("perplexity", "perplexity", ",.2f"),
@@ -31,13 +31,13 @@ _SPEED = [
 def check_picture(path: Path | None) -> None:
     if path is not None:
         require("matplotlib")
-        from attnspec.hf.evaluate import plot
+        from attnspec.hf.evaluate import metrics
 
-        plot.check_destination(path)
+        metrics.check_picture_path(path)
 
 
 def setting(
-    model: str, device: str, dtype: str, samples: Sequence[list[int]], own: Figures, streaming: bool = False
+    model: str, device: str, dtype: str, samples: Sequence[list[int]], own: Metrics, streaming: bool = False
 ) -> dict[str, Any]:
     return {
         "model": model,
@@ -50,18 +50,18 @@ def setting(
     }
 
 
-def show(setting: dict[str, Any], results: list[Figures], as_json: bool, picture: Path | None) -> None:
+def show(setting: dict[str, Any], results: list[Metrics], as_json: bool, picture: Path | None) -> None:
     if as_json:
         common.print_json(setting | {"results": [asdict(each) for each in results]})
     else:
         _print_tables(setting, results)
     if picture is not None:
-        from attnspec.hf.evaluate import plot
+        from attnspec.hf.evaluate import metrics
 
-        plot.save(picture, results)
+        metrics.save_picture(picture, results)
 
 
-def _print_tables(setting: dict[str, Any], results: list[Figures]) -> None:
+def _print_tables(setting: dict[str, Any], results: list[Metrics]) -> None:
     title = (
         f"{setting['model']}, {setting['dtype']} on {setting['device']}: "
         f"{counted(setting['samples'], 'sample')} of {setting['seq']:,} tokens"
@@ -90,13 +90,13 @@ def _print_tables(setting: dict[str, Any], results: list[Figures]) -> None:
     )
 
 
-def _cells(figures: Figures, columns: _Columns) -> list[str]:
+def _cells(figures: Metrics, columns: _Columns) -> list[str]:
     return [
         _cell(getattr(figures, name), getattr(figures.intervals, name), form) for _, name, form in columns
     ]
 
 
-def _recall_cells(figures: Figures) -> list[str]:
+def _recall_cells(figures: Metrics) -> list[str]:
     cells = [_cell(share, figures.intervals.recall[at], ".0%") for at, share in figures.recall.items()]
     return [*cells, _cell(figures.recalled / figures.facts, figures.intervals.total_recall, ".0%")]
 
@@ -107,7 +107,7 @@ def _cell(value: float, interval: Any, form: str) -> str:
     return format(value, form) + f"\n{low.removesuffix('%')}{between}{high}" * (interval[0] < interval[1])
 
 
-def _print_table(title: str, headings: list[Any], results: list[Figures], rows: list[list[str]]) -> None:
+def _print_table(title: str, headings: list[Any], results: list[Metrics], rows: list[list[str]]) -> None:
     common.say(title, style="bold")
     table = common.table("attention", *(f">{heading}" for heading in headings))
     for each, row in zip(results, rows, strict=True):

@@ -1,18 +1,20 @@
-"""Patterns in transformers models: `from_config` reads a model's own, `fit` finds one, `apply` runs it."""
+"""Patterns in transformers models: `from_config` reads a model's own, `fit` finds one, `apply` runs it.
+
+`patch.py` describes what `apply` does, and `context.py` a call of a patterned model. Importing this package
+wraps methods of transformers and PEFT, so that they save, load and generate with a pattern: see `compat.py`.
+"""
 
 from attnspec.extras import require
 
 require("transformers")
 
-from attnspec.hf import generation, refusals, saving  # noqa: E402
-from attnspec.hf.cache import PatternCache  # noqa: E402
-from attnspec.hf.fitter import fit  # noqa: E402
-from attnspec.hf.fitter.job import Fitted  # noqa: E402
+from attnspec.hf import generation, saving  # noqa: E402
+from attnspec.hf.fitter.job import Fitted, fit  # noqa: E402
 from attnspec.hf.importer.layout import from_config  # noqa: E402
+from attnspec.hf.kv_cache import PatternCache  # noqa: E402
 from attnspec.hf.patch import apply, new_cache, remove  # noqa: E402
 
 saving.install()
 generation.install()
-refusals.install()
 
 __all__ = ["Fitted", "PatternCache", "apply", "fit", "from_config", "new_cache", "remove"]

@@ -4,7 +4,8 @@
 
 With cross-attention, the model's parts ("encoder", "decoder", "cross") take the place of "pattern".
 The entry is in the config of the text layers. transformers keeps a key that it does not know and runs the
-model as if it were absent, so the config also names implementations that only `attnspec.hf` accepts.
+model as if it were absent. So the config also gets **guards**: it names implementations that only
+`attnspec.hf` accepts. `saving.py` makes transformers and PEFT read and write all this.
 """
 
 from __future__ import annotations
@@ -12,21 +13,27 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedConfig
+
 from attnspec import dsl
 from attnspec.compiler.layout import Layout
 
-NAME = "attnspec"
+NAME = "attnspec"  # of the entry, and of our attention implementation
+REMOVED = (
+    False  # an adapter's entry, if its base model's checkpoint has a pattern that it was trained without
+)
 
 # Loading with `attn_implementation=…` overrides the first, and then fails on the second.
-GUARDS = ("attn_implementation", "experts_implementation")
-# Their value, which transformers prints in its error. Release 0.2 wrote `NAME`.
+_GUARDS = ("attn_implementation", "experts_implementation")
+# Their value, which transformers prints in its error. Checkpoints of release 0.2 have `NAME` there.
 ADVICE = f"{NAME}: these weights need their attention pattern, so `import attnspec.hf` before you load them"
-
 
 _PARTS = frozenset({"encoder", "decoder", "cross"})
 
 
-class Stored(NamedTuple):
+class StoredPattern(NamedTuple):
+    """What a config's entry says."""
+
     layout: Any  # a Layout, or a dict with one for each part
     streaming: bool
 
@@ -34,20 +41,25 @@ class Stored(NamedTuple):
     def has_parts(self) -> bool:
         return isinstance(self.layout, dict)
 
+    @property
+    def by_part(self) -> dict[str, Layout]:
+        """The layouts by their parts' names. A single one is a decoder's if it is causal."""
+        if self.has_parts:
+            return self.layout
+        return {"decoder" if self.layout.causal else "encoder": self.layout}
+
     def to_json(self) -> dict[str, Any]:
         layouts: dict[str, Layout] = self.layout if self.has_parts else {"pattern": self.layout}
         return {name: str(layout) for name, layout in layouts.items()} | {"streaming": self.streaming}
 
     @staticmethod
-    def from_json(entry: object) -> Stored:
+    def from_json(entry: object) -> StoredPattern:
+        """Returns what the entry says, and raises ValueError if it is damaged."""
         texts = dict(entry) if isinstance(entry, dict) else {}
         streaming = texts.pop("streaming", None)
         has_names = texts.keys() == {"pattern"} or (texts and texts.keys() <= _PARTS)
-        if (
-            not has_names
-            or type(streaming) is not bool
-            or any(type(text) is not str for text in texts.values())
-        ):
+        has_texts = all(type(text) is str for text in texts.values())
+        if not (has_names and has_texts and type(streaming) is bool):
             raise ValueError(
                 f'the stored "{NAME}" entry is damaged, or from a later release: got {entry!r:.200}; '
                 'expected {"pattern": TEXT, "streaming": true or false}'
@@ -56,57 +68,58 @@ class Stored(NamedTuple):
             layouts = {name: dsl.parse(text) for name, text in texts.items()}
         except ValueError as error:
             raise ValueError(f'the stored "{NAME}" pattern is damaged: {error}') from None
-        return Stored(layouts.get("pattern", layouts), streaming)
+        return StoredPattern(layouts.get("pattern", layouts), streaming)
 
 
-def text_config_with_pattern(config: Any) -> Any:
-    """The config of the text layers if it holds a pattern, or else None."""
+def text_config_with_pattern(config: PreTrainedConfig) -> PreTrainedConfig | None:
+    """Returns the config of the text layers, if it has an entry."""
     # `get_text_config` raises for some models, and those without a pattern must be left alone.
-    if any(NAME in vars(part) for part in _nested(config)) and NAME in vars(text := config.get_text_config()):
-        return text
-    return None
+    if not any(NAME in vars(nested) for nested in _with_nested(config)):
+        return None
+    text = config.get_text_config()
+    return text if NAME in vars(text) else None
 
 
-def read(config: Any, part: str | None = None) -> Stored | None:
-    """With `part`, only that one's layout."""
+def read(config: PreTrainedConfig, part: str | None = None) -> StoredPattern | None:
+    """Returns the config's pattern, if it has one. With `part`, it has only that part's layout."""
     text = text_config_with_pattern(config)
-    stored = None if text is None else Stored.from_json(vars(text)[NAME])
-    if stored is None or part is None:
+    if text is None:
+        return None
+    stored = StoredPattern.from_json(vars(text)[NAME])
+    if part is None:
         return stored
-    layouts = (
-        stored.layout
-        if stored.has_parts
-        else {"decoder" if stored.layout.causal else "encoder": stored.layout}
-    )
-    return Stored(layouts[part], stored.streaming) if part in layouts else None
+    return StoredPattern(stored.by_part[part], stored.streaming) if part in stored.by_part else None
 
 
-def write(config: Any, stored: Stored) -> None:
+def write(config: PreTrainedConfig, stored: StoredPattern) -> None:
+    """Puts the entry and its guards into the config."""
     text = config.get_text_config()
     vars(text)[NAME] = stored.to_json()
-    for part in _nested(config):
-        if guard := _guard(part, text):
-            vars(part).update(dict.fromkeys(GUARDS, guard))
+    for nested in _with_nested(config):
+        if guard := _guard(nested, text):
+            vars(nested).update(dict.fromkeys(_GUARDS, guard))
 
 
-def erase(config: Any) -> None:
-    for part in _nested(config):
-        for key in (NAME, *GUARDS):
-            vars(part).pop(key, None)
+def erase(config: PreTrainedConfig) -> None:
+    """Takes any entry and its guards out of the config."""
+    for nested in _with_nested(config):
+        for key in (NAME, *_GUARDS):
+            vars(nested).pop(key, None)
 
 
-def _guard(config: Any, text: Any) -> Any:
-    """A composite config sets its parts' implementations by their names: the vision tower keeps its own."""
+def _guard(config: PreTrainedConfig, text: PreTrainedConfig) -> str | dict[str, Any]:
+    """Returns a guard's value. A composite config names the way to the text's, so a tower keeps its own."""
     if config is text:
         return ADVICE
-    return {name: guard for name, part in _parts(config).items() if (guard := _guard(part, text))}
+    guards = {name: _guard(child, text) for name, child in _children(config).items()}
+    return {name: guard for name, guard in guards.items() if guard}
 
 
-def _parts(config: Any) -> dict[str, Any]:
-    return {name: part for name, part in vars(config).items() if hasattr(part, "sub_configs")}
+def _children(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
+    return {name: child for name, child in vars(config).items() if hasattr(child, "sub_configs")}
 
 
-def _nested(config: Any) -> Iterator[Any]:
+def _with_nested(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
     yield config
-    for part in _parts(config).values():
-        yield from _nested(part)
+    for child in _children(config).values():
+        yield from _with_nested(child)

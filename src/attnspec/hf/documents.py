@@ -1,25 +1,32 @@
-"""Where the documents of a packed row start, from the arguments of a model's call.
+"""Reads a row's padding, and where its documents start, from the arguments of a model's call.
 
 If `document_ids` or `seq_idx` is given, a document starts at each change of it, and nowhere else. Otherwise
 one starts where `position_ids` go back to 0 or to where the row began, and at each inner bound of
 `cu_seq_lens_q`. Any other fall of the positions could as well be a branch of a tree, so it raises.
+
+    position_ids   0 1 2 0 1 9      the model's own, which may jump ahead
+    document_id    0 0 0 1 1 1
+    position       0 1 2 0 1 2      a pattern's `i` and `j`
+
+A **column** is a place in a row, counted from the first cached token. It holds a **real** token or padding.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from attnspec import stored
-from attnspec.compiler.batch import Arrays, Bools, Ints, LastTokens, number_tokens, per_token
-from attnspec.hf import inputs
+from attnspec.compiler.batch import Arrays, Bools, Ints, LastTokens, number_tokens, per_token, real_tokens
+from attnspec.runtime.batch import to_numpy
 
 _MARKERS = "position_ids", "seq_idx", "cu_seq_lens_q", "document_ids"
-_UNKNOWN = np.iinfo(np.int64).max
+_UNKNOWN = np.iinfo(np.int64).max  # a row has had no token yet, or no label
+_UNLABELLED = _UNKNOWN - 1  # the label of a document that positions or bounds have started
 _UNIT = 2**16  # position ids are kept in fixed point, as interpolated ones have fractions
 
 
@@ -37,65 +44,106 @@ class Progress(NamedTuple):
     position: Ints  # a pattern's `i` for the last real token; -1 before the first
 
     def then(self, later: Progress, keep: int) -> Progress:
-        """The last `keep` columns of both."""
+        """Returns the last `keep` columns of this progress followed by the later one."""
         rows = max(len(self.position), len(later.position))
         both = (np.broadcast_to(x, (len(x), rows, x.shape[2])) for x in map(np.stack, (self, later)))
         return Progress(*np.concatenate(list(both), 2)[..., -keep:].copy())
 
 
+# Before the first token.
 START = Progress(*np.array([-_UNIT, _UNKNOWN, _UNKNOWN, 0, -1])[:, None, None])
 
 
 class Text(NamedTuple):
     """What a call's arguments say of its tokens. A mask is None if there is no padding."""
 
-    mask: Any  # of the new tokens
-    document_ids: Any  # None if no document starts among them
+    mask: Bools | Tensor | None  # of the new tokens
+    document_ids: Ints | Tensor | None  # None if no document starts among them
     positions: Tensor  # in their documents, and -1 for padding: (batch or 1, new tokens)
     real: Bools | None = None  # the mask with the cached tokens
     progress: Progress = START
 
 
+class CachedText(Protocol):
+    """What `read` needs of a cache."""
+
+    progress: Progress
+
+    @property
+    def length(self) -> int: ...
+
+    def check_call(self, batch_size: int, real: Bools | None) -> None: ...
+
+
 def read(
-    arguments: Mapping[str, Any], shape: tuple[int, int], cache: Any, no_packing: str | None, no_gaps: bool
+    arguments: Mapping[str, Any],
+    shape: tuple[int, int],
+    cache: CachedText | None,
+    no_packing: str | None,
+    no_gaps: bool,
 ) -> Text:
-    """`no_packing` is the error for several documents. With `no_gaps`, padding may not lie within one."""
-    start, so_far = (0, START) if cache is None else (cache.length, cache.progress)
-    real = inputs.real_tokens(arguments.get("attention_mask"), shape[0], start + shape[1])
-    if start:
+    """Returns what the arguments say of (rows, new tokens) that follow those of the cache.
+
+    If `no_packing` is given, several documents raise it. With `no_gaps`, padding between tokens raises.
+    """
+    start = 0 if cache is None else cache.length
+    real = _real_columns(arguments.get("attention_mask"), shape[0], start + shape[1])
+    if cache is not None and start:
         cache.check_call(shape[0], real)
     if no_gaps and real is not None and (np.diff(real.view(np.int8), prepend=0) > 0).sum(1).max() > 1:
         raise ValueError(
             "attention_mask has padding between tokens. This model's bias counts columns, and a pattern "
             "counts real tokens: pad at the ends only"
         )
-    new = None if real is None or real[:, start:].all() else real[:, start:]
-    progress, ids = advance(so_far, start, _with_text_positions(arguments), new, shape)
+    mask = None if real is None or real[:, start:].all() else real[:, start:]
+    so_far = START if cache is None else cache.progress
+    progress, ids = _advance(so_far, start, _with_text_positions(arguments), mask, shape)
     if ids is not None and no_packing:
         raise ValueError(no_packing)
-    return Text(
-        new,
-        ids,
-        torch.from_numpy(np.where(True if new is None else new, progress.position, -1)),
-        real,
-        progress,
-    )
+    positions = np.where(True if mask is None else mask, progress.position, -1)
+    return Text(mask, ids, torch.from_numpy(positions), real, progress)
 
 
-def traced(
+def read_traced(
     arguments: Mapping[str, Any], shape: tuple[int, int], cache: object, no_packing: str | None, no_gaps: bool
 ) -> Text:
-    """As `read`, for a tracer: values are looked at in an op."""
-    mask, markers = arguments.get("attention_mask"), [arguments.get(name) for name in _MARKERS]
-    if mask is None and all(x is None for x in markers):
+    """Returns what `read` does, under a tracer and so without a cache. Values are looked at in an op."""
+    mask = arguments.get("attention_mask")
+    markers = [arguments.get(name) for name in _MARKERS]
+    has_markers = any(marker is not None for marker in markers)
+    if mask is None and not has_markers:
         return Text(None, None, torch.arange(shape[1], device="cpu")[None])
     if mask is not None:
-        inputs.check_mask(mask, *shape)
+        _check_mask(mask, *shape)
     *others, labels = markers
     real, ids, positions = torch.ops.attnspec.documents(mask, *others, *shape, no_packing, no_gaps, labels)
-    return Text(None if mask is None else real, None if all(x is None for x in markers) else ids, positions)
+    return Text(None if mask is None else real, ids if has_markers else None, positions)
 
 
+def _real_columns(mask: Tensor | None, batch_size: int, length: int) -> Bools | None:
+    """Returns which of `length` columns, the cached ones included, are real, or None for all."""
+    if mask is None:
+        return None
+    _check_mask(mask, batch_size, length)
+    real = real_tokens(to_numpy(mask), (batch_size, length))
+    return None if real.all() else real
+
+
+def _check_mask(mask: object, batch_size: int, length: int) -> None:
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        got = f"a {mask.ndim}-D tensor" if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
+        raise ValueError(
+            f"attention_mask is {got}; expected a 2-D padding mask. The pattern says which pairs are seen. "
+            "If a model around these layers made that mask, call attnspec.hf.apply on that model instead"
+        )
+    if mask.shape != (batch_size, length):
+        raise ValueError(
+            f"attention_mask has shape {tuple(mask.shape)}; expected (batch, cached + new tokens) = "
+            f"{(batch_size, length)}"
+        )
+
+
+# It returns the mask, the document ids and the positions, each (batch_size, length).
 torch.library.define(
     "attnspec::documents",
     "(Tensor? attention_mask, Tensor? position_ids, Tensor? seq_idx, Tensor? cu_seq_lens_q, "
@@ -109,8 +157,8 @@ torch.library.define(
 def _documents(*arguments: Any) -> tuple[Tensor, ...]:
     rows, length, no_packing, no_gaps = arguments[4:8]
     # The dispatcher leaves out a last argument that has its default.
-    given = dict(zip(("attention_mask", *_MARKERS), (*arguments[:4], *arguments[8:]), strict=False))
-    text = read(given, (rows, length), None, no_packing, no_gaps)
+    tensors = dict(zip(("attention_mask", *_MARKERS), (*arguments[:4], *arguments[8:]), strict=False))
+    text = read(tensors, (rows, length), None, no_packing, no_gaps)
     results = True if text.mask is None else text.mask, text.progress.document_id, text.positions.numpy()
     return tuple(torch.from_numpy(np.broadcast_to(x, (rows, length)).copy()) for x in results)
 
@@ -123,43 +171,43 @@ def _empty_documents(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _with_text_positions(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    """An image's axes fall and rise within a document. Qwen-VL puts the text's before its three."""
-    positions = arguments.get("position_ids")
+    """Returns the arguments with only the text's positions. An image's fall and rise within a document."""
+    positions: Any = arguments.get("position_ids")
     if getattr(positions, "ndim", 0) != 3:
         return arguments
-    return {
-        **arguments,
-        "position_ids": arguments["position_ids"][0] if len(arguments["position_ids"]) == 4 else None,
-    }
+    # Qwen-VL puts the text's before its three axes.
+    return {**arguments, "position_ids": positions[0] if len(positions) == 4 else None}
 
 
-def advance(
+def _advance(
     so_far: Progress, start: int, arguments: Mapping[str, Any], real: Bools | None, shape: tuple[int, int]
 ) -> tuple[Progress, Ints | None]:
-    """The progress over the columns from `start`, and their document ids if a document starts among them."""
+    """Returns the progress over the columns from `start`, and their document ids if a document starts."""
     before = Progress(*(x[:, -1:] for x in so_far))
     is_real = np.ones((1, shape[1]), bool) if real is None else real
-    count = is_real.cumsum(1)
+    count = is_real.cumsum(1)  # of this call's real tokens, up to each column
     may_start = is_real & (before.position + count > 0)  # a row's first token opens no second document
 
     if arguments.get("position_ids") is None:
-        given = before.position_id + count * _UNIT
+        position_ids = before.position_id + count * _UNIT
     else:
         scaled = _array(arguments["position_ids"], torch.float64) * _UNIT
-        given = per_token("position_ids", scaled.astype(np.int64), shape)
-    position_id = _carried(given, is_real, before.position_id)
-    first_id = _carried(given, is_real & ~may_start, before.first_position_id)[:, 1:]
+        position_ids = per_token("position_ids", scaled.astype(np.int64), shape)
+    latest_id = _carried(position_ids, is_real, before.position_id)
+    first_id = _carried(position_ids, is_real & ~may_start, before.first_position_id)[:, 1:]
 
     label, starts = _labelled_starts(arguments, before.label, is_real, may_start, shape)
     if starts is None:
         starts = _inner_bounds(arguments.get("cu_seq_lens_q"), is_real, shape)
-        previous = position_id[:, :-1]
-        is_origin = (given == 0) | (given == first_id)
-        goes_back = (given < previous) | ((given == previous) & is_origin)
-        goes_back = goes_back & may_start & ~((count == 1) & _counts_anew(before, start, given))
-        _refuse_other_falls(goes_back & ~is_origin & ~starts, previous, given, start)
+        previous = latest_id[:, :-1]
+        is_origin = (position_ids == 0) | (position_ids == first_id)
+        goes_back = (position_ids < previous) | ((position_ids == previous) & is_origin)
+        goes_back = goes_back & may_start & ~((count == 1) & _counts_anew(before, start, position_ids))
+        _refuse_other_falls(goes_back & ~is_origin & ~starts, previous, position_ids, start)
         starts = starts | goes_back
+        label = np.where(starts.cumsum(1) > 0, _UNLABELLED, label)
 
+    # Each token's position in its document is counted as a layer will count it.
     ids = before.document_id + starts.cumsum(1)
     last = (
         np.broadcast_to(x[:, 0], len(ids)) for x in (before.position, before.position, before.document_id)
@@ -168,7 +216,7 @@ def advance(
     positions = np.zeros_like(ids)
     positions[tokens.row, tokens.slot] = tokens.position
     positions = _carried(positions, is_real, before.position)[:, 1:]
-    progress = Progress(*np.broadcast_arrays(position_id[:, 1:], first_id, label, ids, positions))
+    progress = Progress(*np.broadcast_arrays(latest_id[:, 1:], first_id, label, ids, positions))
     return progress, ids if starts.any() else None
 
 
@@ -189,6 +237,11 @@ def _labelled_starts(
     """Returns each column's label, and where `document_ids` or `seq_idx` change: None if neither is given."""
 
     def changes(name: str, first: Any) -> tuple[Ints, Bools]:
+        if np.any(before == _UNLABELLED):
+            raise ValueError(
+                f"got {name}, but position_ids or cu_seq_lens_q started the cached tokens' last document, so "
+                f"nothing says whether these ids continue it: pass {name} in every call of this cache"
+            )
         labels = _carried(per_token(name, _array(arguments[name]), shape), is_real, first)
         return labels[:, 1:], (labels[:, 1:] != labels[:, :-1]) & (labels[:, :-1] != _UNKNOWN) & may_start
 
@@ -211,21 +264,21 @@ def _inner_bounds(ends: Tensor | None, is_real: Bools, shape: tuple[int, int]) -
     return (numbers != previous) & (previous >= 0) & is_real
 
 
-def _counts_anew(before: Progress, start: int, given: Ints) -> Bools:
+def _counts_anew(before: Progress, start: int, position_ids: Ints) -> Bools:
     """Returns where a position only counts the same row in another way than the cached tokens' did.
 
     A model's own ids count columns, and those of `generate` real tokens. So after two columns of padding and
     three tokens, 4 is followed by 3. Both kinds begin at 0, or both at 1.
     """
     origin = before.position_id - (start - 1) * _UNIT
-    follows = given == origin + (before.position + 1) * _UNIT
+    follows = position_ids == origin + (before.position + 1) * _UNIT
     return np.isin(origin, (0, _UNIT)) & follows & (before.document_id == 0)
 
 
-def _refuse_other_falls(falls: Bools, previous: Ints, given: Ints, start: int) -> None:
+def _refuse_other_falls(falls: Bools, previous: Ints, position_ids: Ints, start: int) -> None:
     if falls.any():
         row, column = np.argwhere(falls)[0]
-        old, new = (np.broadcast_to(x, falls.shape)[row, column] / _UNIT for x in (previous, given))
+        old, new = (np.broadcast_to(x, falls.shape)[row, column] / _UNIT for x in (previous, position_ids))
         raise ValueError(
             f"position_ids fall from {old:.10g} to {new:.10g} in row {row}, column {start + column}, which "
             "is neither 0 nor where the row began. That may start a document or a branch of a tree. Pass "
@@ -235,7 +288,7 @@ def _refuse_other_falls(falls: Bools, previous: Ints, given: Ints, start: int) -
 
 
 def _sequence_numbers(ends: Ints, real: Bools) -> Ints:
-    """The bounds run through all rows, and count either every column or the real tokens only."""
+    """Returns each column's sequence. Bounds run through all rows, and count columns or real tokens."""
     is_list = ends.ndim == 1 and ends.dtype.kind in "iu" and len(ends) > 1
     if not is_list or ends[0] or (ends[1:] < ends[:-1]).any() or ends[-1] not in (real.size, real.sum()):
         raise ValueError(

@@ -1,23 +1,34 @@
-"""What `generate` needs of a patterned model: its cache, and its inputs for each step."""
+"""What `generate` needs of a patterned model, and the features of generating that no pattern can serve.
+
+`generate` gets a pattern's inputs and `document_ids` once, for the whole prompt. It then calls the model on
+a few tokens at a time, perhaps with several beams for each prompt. So `hooks.py` marks those arguments as
+whole, and each call cuts out its part with the functions here.
+"""
 
 from __future__ import annotations
 
+import inspect
 from collections import UserDict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin
+from transformers import GenerationConfig
 
 from attnspec.compiler.batch import by_lower_case_name
 from attnspec.compiler.inputs import Use, is_per_token, slot_axes
-from attnspec.extras import after_import, wrap
-from attnspec.hf.cache import PatternCache, self_attention_cache
+from attnspec.hf import compat
+from attnspec.hf.context import Arguments, Function
+from attnspec.hf.kv_cache import PatternCache, self_attention_cache
 from attnspec.module import Stack
 from attnspec.runtime.batch import as_tensor
 
+DOCUMENT_LABELS = "document_ids", "seq_idx"
 _OUR_KEYWORDS = "attnspec_inputs", "document_ids"
+_NEEDED = compat.PREPARE_CACHE, compat.VALIDATE_KEYWORDS, compat.MASK_LENGTH
+_REMEDY = "call attnspec.hf.remove(model) first"
 
 
 class WholeInputs(UserDict[str, Any]):
@@ -25,15 +36,55 @@ class WholeInputs(UserDict[str, Any]):
 
 
 class WholeDocuments:
-    """`document_ids` as `generate` got them. The tokens that it adds belong to each row's last document."""
+    """`document_ids` or `seq_idx` as `generate` got them. New tokens belong to each row's last document."""
 
-    def __init__(self, ids: Any) -> None:
+    def __init__(self, name: str, ids: Any) -> None:
         self.ids = as_tensor(ids)
         if self.ids.ndim != 2 or not self.ids.numel():
-            raise ValueError(f"document_ids has shape {tuple(self.ids.shape)}; expected (batch, length)")
+            raise ValueError(f"{name} has shape {tuple(self.ids.shape)}; expected (batch, length)")
 
     def of_step(self, rows: int, start: int, count: int) -> Tensor:
+        """Returns the ids of `count` tokens from `start` on, for that many rows."""
         return _tokens_of_step(_rows_for_beams(self.ids, 0, rows), start, count)
+
+
+def mark_as_whole(arguments: Arguments) -> None:
+    """Marks our keywords among the arguments of `generate`. An assistant gets them marked already."""
+    if arguments.get("cu_seq_lens_q") is not None:
+        raise ValueError(
+            "generate does not take cu_seq_lens_q, which covers the tokens of one call: pass document_ids="
+        )
+    if arguments.get("attnspec_inputs") is not None:
+        arguments["attnspec_inputs"] = WholeInputs(arguments["attnspec_inputs"])
+    for name in DOCUMENT_LABELS:
+        if not isinstance(arguments.get(name), WholeDocuments | None):
+            arguments[name] = WholeDocuments(name, arguments[name])
+
+
+def inputs_of_step(
+    inputs: Mapping[str, Any], stack: Stack, rows: int, start: int, count: int, cuts_tokens: bool = True
+) -> dict[str, Tensor]:
+    """Returns the part of whole inputs that a call on `count` tokens from `start` on takes.
+
+    Without `cuts_tokens`, as for cross-attention, only rows are repeated for beams.
+    """
+    axes_of = {name: axes for module in stack for name, axes in module.pattern.input_axes.items()}
+    link_tables = {name for module in stack for name in module.layer.inputs_for(Use.LINKS)}
+    parts = {name: as_tensor(x) for name, x in by_lower_case_name(inputs).items() if x is not None}
+    for name, x in parts.items():
+        has_rows_of_links = name in link_tables and x.ndim == 4
+        axes = axes_of.get(name, (frozenset("b"),) if has_rows_of_links else ())
+        for axis, indices in enumerate(axes[: x.ndim]):
+            if indices == {"b"}:
+                x = _rows_for_beams(x, axis, rows)
+        if cuts_tokens and x.ndim == len(axes):
+            if is_per_token(axes) and not x.is_floating_point() and x.shape[1]:
+                x = _tokens_of_step(x, start, count)  # the cache holds those of earlier tokens
+            else:
+                for axis in slot_axes(axes):
+                    x = x.narrow(axis, 0, min(x.shape[axis], start + count))
+        parts[name] = x
+    return parts
 
 
 def _rows_for_beams(x: Tensor, axis: int, rows: int) -> Tensor:
@@ -48,50 +99,73 @@ def _tokens_of_step(x: Tensor, start: int, count: int) -> Tensor:
     return x[:, torch.arange(start, start + count, device=x.device).clamp(max=x.shape[1] - 1)]
 
 
-def inputs_of_step(
-    inputs: Mapping[str, Any], stack: Stack, rows: int, start: int, count: int, are_keys: bool = True
-) -> dict[str, Any]:
-    """For tokens `start` to `start + count`. Unless those `are_keys`, only rows are repeated for beams."""
-    reads = {name: axes for module in stack for name, axes in module.pattern.input_axes.items()}
-    tables = {name for module in stack for name in module.layer.inputs_for(Use.LINKS)}
-    named = {name: as_tensor(x) for name, x in by_lower_case_name(inputs).items() if x is not None}
-    for name, x in named.items():
-        axes = reads.get(name, (frozenset("b"),) if name in tables and x.ndim == 4 else ())
-        for axis, names in enumerate(axes[: x.ndim]):
-            if names == {"b"}:
-                x = _rows_for_beams(x, axis, rows)
-        if are_keys and x.ndim == len(axes):
-            if is_per_token(axes) and not x.is_floating_point() and x.shape[1]:
-                x = _tokens_of_step(x, start, count)
-            else:
-                for axis in slot_axes(axes):
-                    x = x.narrow(axis, 0, min(x.shape[axis], start + count))
-        named[name] = x
-    return named
+def check_settings(settings: GenerationConfig, mask: Tensor | None) -> None:
+    """Raises if `generate` is to use another kind of cache, or a prompt is padded on the right."""
+    if settings.cache_implementation not in (None, "dynamic"):
+        raise ValueError(
+            f"got cache_implementation={settings.cache_implementation!r}, but the pattern needs "
+            "its own cache: pass cache_implementation=None"
+        )
+    # It would number the new tokens on from the padding's position, so that positions would fall.
+    if isinstance(mask, Tensor) and not settings.is_assistant and not mask[:, -1].all():
+        raise ValueError("a prompt ends in padding: for `generate`, pad on the left (padding_side='left')")
 
 
-def install() -> None:
-    """Makes `generate` take a patterned model's keywords and leave its cache alone."""
-    wrap(GenerationMixin, "_validate_model_kwargs", _take_inputs)
-    after_import(
-        "transformers.models.whisper.generation_whisper",
-        lambda module: wrap(module.WhisperGenerationMixin, "_postprocess_outputs", _without_cache),
+def leave_a_token_to_run(cache: PatternCache, prompt_length: int | None) -> None:
+    """Takes the prompt's last token out of a cache that holds it: the first new token needs its logits."""
+    if prompt_length is None or prompt_length > cache.length:
+        return
+    if prompt_length == cache.length:
+        with suppress(ValueError):  # the cache has no token reserved
+            cache.crop(-1)
+            return
+    raise ValueError(
+        f"the cache already holds {cache.length} tokens, and the whole prompt has {prompt_length}: "
+        "give `generate` the cached tokens and at least one more"
     )
-
-
-def _take_inputs(validate: Any, model: Any, model_kwargs: dict[str, Any]) -> None:
-    """Around the step of `generate` that refuses a keyword which `forward` does not name."""
-    if model_kwargs.keys() & _OUR_KEYWORDS and is_patterned(model):
-        model_kwargs = {name: x for name, x in model_kwargs.items() if name not in _OUR_KEYWORDS}
-    validate(model, model_kwargs)
 
 
 def is_patterned(model: nn.Module) -> bool:
     return any("attnspec_patch" in vars(module) for module in model.modules())
 
 
-def _without_cache(split_by_row: Any, model: Any, seek_outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around the step of Whisper's `generate` that would cut the cache's keys into rows."""
+def install() -> None:
+    """Wraps methods of transformers and PEFT with the functions below. Without a pattern, nothing changes."""
+    compat.VALIDATE_KEYWORDS.wrap(_allow_our_keywords)
+    compat.BEGIN_ASSISTING.wrap(_spare_the_assistant)
+    compat.WHISPER_SPLIT_OUTPUTS.wrap(_hide_the_cache)
+    compat.GENERATE.wrap(_refuse_to_generate, unless_there_are=_NEEDED)
+    compat.CONTINUOUS_BATCHING.wrap(_refuse_continuous_batching)
+    compat.PEFT_PROMPT.wrap(_refuse_prefix_tuning)
+    compat.WHISPER_GENERATE.wrap(_refuse_word_timestamps)
+
+
+def _allow_our_keywords(validate: Function, model: nn.Module, model_kwargs: Arguments) -> None:
+    """Wraps the step of `generate` that refuses a keyword which `forward` does not name."""
+    if model_kwargs.keys() & _OUR_KEYWORDS and is_patterned(model):
+        model_kwargs = {name: x for name, x in model_kwargs.items() if name not in _OUR_KEYWORDS}
+    validate(model, model_kwargs)
+
+
+def _spare_the_assistant(original: Function, drafter: Any, *args: Any, **kwargs: Any) -> None:
+    """Keeps from an assistant those of our keywords that it has no use for. It only drafts tokens."""
+    original(drafter, *args, **kwargs)
+    arguments = drafter.assistant_kwargs
+    patches = [x.attnspec_patch for x in drafter.assistant_model.modules() if "attnspec_patch" in vars(x)]
+    for name, value in list(arguments.items()):
+        if isinstance(value, WholeInputs | WholeDocuments) and not patches:
+            del arguments[name]
+        elif isinstance(value, WholeInputs):
+            declared = {
+                x for patch in patches for layout in patch.calls.layouts.values() for x in layout.inputs
+            }
+            arguments[name] = {key: x for key, x in by_lower_case_name(value).items() if key in declared}
+
+
+def _hide_the_cache(
+    split_by_row: Function, model: nn.Module, seek_outputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Wraps the step of Whisper's `generate` that would cut the cache's keys into rows."""
     if isinstance(seek_outputs, dict):
         kept = {
             name: x
@@ -102,27 +176,39 @@ def _without_cache(split_by_row: Any, model: Any, seek_outputs: Any, *args: Any,
     return split_by_row(model, seek_outputs, *args, **kwargs)
 
 
-def check_settings(generation_config: Any, mask: Any) -> None:
-    if generation_config.cache_implementation not in (None, "dynamic"):
+def _refuse_to_generate(original: Function, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if is_patterned(model):
+        compat.require("generating under a pattern", *_NEEDED)
+    return original(model, *args, **kwargs)
+
+
+def _refuse_continuous_batching(original: Function, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if is_patterned(model):
         raise ValueError(
-            f"got cache_implementation={generation_config.cache_implementation!r}, but the pattern needs "
-            "its own cache: pass cache_implementation=None"
+            "generate_batch and continuous batching are not supported under a pattern: they bring their own "
+            f"attention and paged cache. Use generate on a padded batch, or {_REMEDY}"
         )
-    # It would number the new tokens on from the padding's position, so that positions would fall.
-    if isinstance(mask, Tensor) and not generation_config.is_assistant and not mask[:, -1].all():
-        raise ValueError("a prompt ends in padding: for `generate`, pad on the left (padding_side='left')")
+    return original(model, *args, **kwargs)
 
 
-def leave_a_token_to_run(cache: PatternCache, prompt_length: int | None) -> None:
-    """The first new token needs the logits of the prompt's last, which no cache holds."""
-    if prompt_length is None or prompt_length > cache.length:
-        return
-    try:
-        if prompt_length == cache.length:
-            return cache.crop(-1)
-    except ValueError:
-        pass
-    raise ValueError(
-        f"the cache already holds {cache.length} tokens, and the whole prompt has {prompt_length}: "
-        "give `generate` the cached tokens and at least one more"
-    )
+def _refuse_prefix_tuning(original: Function, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Prompt tuning gives embeddings, which are tokens like any other. Prefix tuning gives keys."""
+    prompt = original(model, *args, **kwargs)
+    if not isinstance(prompt, Tensor) and is_patterned(model):
+        raise ValueError(
+            "prefix tuning is not supported under a pattern: it trains keys in the cache, and no gradient "
+            f"flows through a pattern's cache. Use prompt tuning or LoRA, or {_REMEDY}"
+        )
+    return prompt
+
+
+def _refuse_word_timestamps(original: Function, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """For these timestamps Whisper switches the model to eager attention, and never switches it back."""
+    if is_patterned(model):
+        compat.require("Whisper's generate under a pattern", compat.WHISPER_SPLIT_OUTPUTS)
+        if inspect.signature(original).bind(model, *args, **kwargs).arguments.get("return_token_timestamps"):
+            raise ValueError(
+                "word timestamps (return_token_timestamps=True) are not supported under a pattern: they need "
+                f"attention weights, which attnspec never forms. Use return_timestamps=True, or {_REMEDY}"
+            )
+    return original(model, *args, **kwargs)

@@ -1,139 +1,184 @@
-"""From the caller's files to what each part of a model runs."""
+"""From the patterns that a caller gives `apply` to the layout that each part of the model runs.
+
+A part is a model's encoder, decoder or cross-attention (`discover.py`). `fit_to_parts` cycles each pattern
+to its part's layers: that layout is what a checkpoint stores. `to_run` then adds what the model brings under
+any pattern. A model's **own** layout is the one that `importer/` reads from its config.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedConfig
 
 from attnspec import dsl
 from attnspec.compiler import ir
 from attnspec.compiler.ir.rewriting import rewrite
-from attnspec.compiler.layout import Layer, Layout, Model
+from attnspec.compiler.layout import Grid, Layer, Layout, Model
 from attnspec.dsl import reading
-from attnspec.hf import alibi, patches
 from attnspec.hf.adapters import relative_bias, spans
+from attnspec.hf.attention import GRID_ADVICE
 from attnspec.hf.discover import CROSS, DECODER, ENCODER, Part, main_input
 from attnspec.hf.families.registry import family_of
 from attnspec.hf.importer.layout import own_layout
 
-Source = Layout | Layer | str
+PatternSource = Layout | Layer | str
 
+# Inputs that `to_run` adds to a layout, and that `patterns.py` fills in for each call.
 QUERY_POSITION = "attnspec_query_position"
 IS_REAL = "attnspec_is_real"
-_DIRECTIONS = {ENCODER: "bidirectional", DECODER: "", CROSS: "cross"}
 
 
-def name_files(
-    parts: Mapping[str, Part], layout: Source | None, named: Mapping[str, Source | None], model: str
-) -> dict[str, Source]:
-    """The files of a call of `apply`, by the parts that they are for."""
-    files = {name: file for name, file in named.items() if file is not None}
-    if missing := [name for name in files if name not in parts]:
+def sources_by_part(
+    parts: Mapping[str, Part],
+    positional: PatternSource | None,
+    by_keyword: Mapping[str, PatternSource | None],
+    model: str,
+) -> dict[str, PatternSource]:
+    """Returns the patterns of a call of `apply`, by the parts that they are for. `model` is for errors."""
+    sources = {name: source for name, source in by_keyword.items() if source is not None}
+    if missing := [name for name in sources if name not in parts]:
         raise ValueError(f"got {missing[0]}=, but the parts of {model} are {list(parts)}")
-    if layout is None:
-        return files
+    if positional is None:
+        return sources
     if ENCODER in parts and DECODER in parts:
         raise ValueError(f"{model} is an encoder-decoder: give its patterns as encoder=, decoder= and cross=")
-    if (first := next(iter(parts))) in files:
+    first = next(iter(parts))
+    if first in sources:
         raise ValueError(f"got a pattern twice: as the second argument, and as {first}=")
-    return {first: layout} | files
+    return {first: positional} | sources
 
 
-def fit(
-    parts: Mapping[str, Part], files: Mapping[str, Source], config: Any, has_spans: bool
+def fit_to_parts(
+    parts: Mapping[str, Part], sources: Mapping[str, PatternSource], config: PreTrainedConfig, has_spans: bool
 ) -> dict[str, Layout]:
-    """Each part's file, or else its own pattern, cycled to its layers."""
+    """Returns each part's pattern, or else its own, cycled to its layers.
 
-    own, layouts = partial(_own, parts, config), {}
+    With `has_spans`, a decoder's images or prefix see each other as in its own, unless the pattern decides.
+    """
+    fitted = {}
     for name, part in parts.items():
-        file = files[name] if name in files else "cross; global" if name == CROSS else own(name, True)
         model = type(part.body).__name__
-        if isinstance(file, Layout) and name not in files and file.causal != (name == DECODER):
-            raise ValueError(f"{model} is not supported: whether it is causal depends on its arguments")
-        layout = reading.to_model(file, part.attends, name == DECODER, model, cross=name == CROSS)
-        for layer in layout:
-            if layer.options.sink_logits and getattr(part.attention[layer.number], "sinks", None) is None:
-                raise ValueError(f"layer {layer.number} is declared `with sink_logits`, but {model} has none")
-        if has_spans and name == DECODER and name in files and spans.input_of(layout) is None:
-            layout = spans.with_spans_of(own(name), layout)
-        layouts[name] = layout
-    return layouts
+        if name in sources:
+            source = sources[name]
+        elif name == CROSS:
+            source = "cross; global"
+        else:
+            source = _own(parts, config, name, is_to_run=True)
+            if source.causal != (name == DECODER):
+                raise ValueError(f"{model} is not supported: whether it is causal depends on its arguments")
+
+        attends = [number in part.attention for number in range(part.depth)]
+        if elsewhere := part.elsewhere:  # only the config can tell what those layers are
+            own = _own(parts, config, name)
+            for number in elsewhere:
+                attends[number] = own[number].attends
+        layout = reading.to_model(source, attends, name == DECODER, model, cross=name == CROSS)
+        for number, module in part.attention.items():
+            if layout[number].options.sink_logits and getattr(module, "sinks", None) is None:
+                raise ValueError(f"layer {number} is declared `with sink_logits`, but {model} has none")
+        if has_spans and name == DECODER and name in sources and spans.input_of(layout) is None:
+            layout = spans.with_spans_of(_own(parts, config, name), layout)
+        fitted[name] = layout
+    return fitted
 
 
-def check_against_own(parts: Mapping[str, Part], fitted: Mapping[str, Layout], config: Any) -> None:
-    """What a file says of the model must be so: where its patches start, and which layers have mixers."""
+def check_against_own(
+    parts: Mapping[str, Part], fitted: Mapping[str, Layout], config: PreTrainedConfig
+) -> None:
+    """Raises unless a layout is right on where the model's patches start, and which layers have mixers."""
     for name, layout in fitted.items():
-        body, mixing = parts[name].body, [layer for layer in layout if layer.mixer and layer.attends]
-        model, grid = type(body).__name__, layout.grid if main_input(body) == "pixel_values" else None
-        if not (mixing or grid):
+        model = type(parts[name].body).__name__
+        with_mixers = [layer for layer in layout if layer.mixer and layer.attends]
+        grid = layout.grid if main_input(parts[name].body) == "pixel_values" else None
+        if not (with_mixers or grid):
             continue
         own = _own(parts, config, name)
-        if grid:
-            patches.check_start(grid, own.grid, model)
-        for layer in mixing:
+        if grid and own.grid and len(grid.shape) == len(own.grid.shape) and grid.start != own.grid.start:
+            raise ValueError(
+                f"`{grid}` starts at token {grid.start}, but {model}'s patches at {own.grid.start}: "
+                f"write `from {own.grid.start}`"
+            )
+        for layer in with_mixers:
             if own[layer.number].mixer is None:
                 raise ValueError(f"layer {layer.number} is `{layer}`, but {model} has no mixer there")
 
 
-def _own(parts: Mapping[str, Part], config: Any, name: str, is_to_run: bool = False) -> Layout:
-    return own_layout(config, name if config.is_encoder_decoder or CROSS in parts else None, is_to_run)
+def check_image_fits(grid: Grid | None, pixels: object, config: PreTrainedConfig) -> None:
+    """Raises unless the image has the grid's rows and columns. A count cannot tell 14×20 from 20×14."""
+    size = getattr(config, "patch_size", None)
+    if grid is None or size is None or not isinstance(pixels, Tensor) or pixels.ndim != len(grid.shape) + 2:
+        return
+    height, width = (size, size) if isinstance(size, int) else size[-2:]
+    rows = pixels.shape[-2] // height
+    columns = pixels.shape[-1] // width
+    if len(grid.shape) > 1 and grid.shape[-2:] != (rows, columns):
+        raise ValueError(f"got {rows} rows of {columns} patches for `{grid}`: {GRID_ADVICE}")
+
+
+def _own(parts: Mapping[str, Part], config: PreTrainedConfig, name: str, is_to_run: bool = False) -> Layout:
+    has_several_parts = config.is_encoder_decoder or CROSS in parts
+    return own_layout(config, name if has_several_parts else None, is_to_run)
 
 
 def dense(layout: Layout) -> Layout:
-    """With `global` for each pattern, and no score: it runs on any tokens, and needs no input."""
-    direction = _DIRECTIONS[CROSS if layout.cross else DECODER if layout.causal else ENCODER]
-    everything = dsl.as_layer(f"{direction}\nglobal").pattern
+    """Returns the layout with `global` for each pattern, and no score: it runs on any tokens."""
+    direction = "" if layout.causal else "bidirectional"
+    everything = dsl.as_layer(f"{'cross' if layout.cross else direction}\nglobal").pattern
     layers = (
-        replace(x, pattern=x.pattern and everything, options=replace(x.options, score=None), grid=None)
-        for x in layout
+        replace(
+            layer, pattern=layer.pattern and everything, options=replace(layer.options, score=None), grid=None
+        )
+        for layer in layout
     )
     return Layout(tuple(layers))
 
 
 def to_run(layout: Layout, part: Part) -> Layout:
-    """With what the model brings whatever the file says: its bias, and which layers share their keys."""
+    """Returns the layout with what the model brings under any pattern, such as its bias and shared keys."""
     owners = _key_owners(part)
-    layers = [replace(layer, model=Model(kv_from=owners.get(layer.number))) for layer in layout]
-    # A grid that is left is checked against each image, and `global` fits them all.
-    pairs = zip(layers, dense(layout), strict=True)
-    layers = [
-        replace(x, grid=None) if (x.pattern, x.options) == (y.pattern, y.options) else x for x, y in pairs
-    ]
-    if layout.cross:
-        layers = [_with_query_positions(layer) for layer in layers]
-    elif (reach := relative_bias.reach_of(part.attention.values())) is not None:
-        layers = [relative_bias.with_bias(layer, reach) for layer in layers]
-    if family_of(part.body.config.model_type).reads_padding:
-        real = ir.Compare("!=", ir.Lookup(IS_REAL, "j"), ir.Const(0))
-        layers = [
-            replace(x, pattern=x.pattern and ir.all_of(x.pattern, real), inputs=(*x.inputs, IS_REAL))
-            for x in layers
-        ]
+    reach = relative_bias.reach_of(part.attention.values())
+    reads_padding = family_of(part.body.config.model_type).reads_padding
+    layers = []
+    for layer, dense_layer in zip(layout, dense(layout), strict=True):
+        layer = replace(layer, model=Model(kv_from=owners.get(layer.number)))
+        if (layer.pattern, layer.options) == (dense_layer.pattern, dense_layer.options):
+            layer = replace(layer, grid=None)  # a grid is checked against each image, and `global` fits all
+        if layout.cross:
+            layer = _with_query_positions(layer)
+        elif reach is not None:
+            layer = relative_bias.with_bias(layer, reach)
+        if reads_padding:
+            is_real = ir.Compare("!=", ir.Lookup(IS_REAL, "j"), ir.Const(0))
+            pattern = layer.pattern and ir.all_of(layer.pattern, is_real)
+            layer = replace(layer, pattern=pattern, inputs=(*layer.inputs, IS_REAL))
+        layers.append(layer)
     return Layout(tuple(layers))
 
 
 def _key_owners(part: Part) -> dict[int, int]:
-    """For each layer that projects no keys, the last one of its type that does."""
+    """Returns, for each layer that projects no keys, the last one of its type that does."""
     types = getattr(part.body.config, "layer_types", None) or [None] * part.depth
     modes = getattr(part.body.config, "kv_sharing_modes", None) or [None] * part.depth
-    owners, last = {}, {}
+    owners = {}
+    last_of_type = {}
     for number, module in part.attention.items():
         if modes[number] != "reuse" and not getattr(module, "is_kv_shared_layer", False):
-            last[types[number]] = number
-        elif types[number] in last:
-            owners[number] = last[types[number]]
+            last_of_type[types[number]] = number
+        elif types[number] in last_of_type:
+            owners[number] = last_of_type[types[number]]
     return owners
 
 
 def _with_query_positions(layer: Layer) -> Layer:
-    """A cross call counts its queries from 0, but a decoder's go on from its cached tokens."""
+    """Returns a cross layer that reads `i` from an input, as a decoder's go on from its cached tokens."""
 
     def position(node: ir.Node) -> ir.Node | None:
         return ir.Lookup(QUERY_POSITION, "i") if node == ir.QUERY else None
 
-    layer = alibi.as_score(layer)
+    layer = relative_bias.alibi_as_score(layer)
     pattern = layer.pattern and rewrite(layer.pattern, position)
     score = layer.options.score and rewrite(layer.options.score, position)
     options = replace(layer.options, score=score)

@@ -1,4 +1,7 @@
-"""Models by name or folder, for the commands. Code that comes with a checkpoint is never run."""
+"""Loads configs, tokenizers and models by name or folder for the commands, with errors of one line.
+
+A name may stand for a PEFT adapter. Code that comes with a checkpoint is never run.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, logging
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    logging,
+)
 from transformers.utils import find_adapter_config_file, has_file
 
 from attnspec.extras import require
 from attnspec.hf import checkpoint
 
 
-def load_config(name: str) -> Any:
+def load_config(name: str) -> PreTrainedConfig:
+    """Returns the model's config. That of an adapter is its base model's, with the adapter's pattern."""
     # transformers would look such a path up on the Hub, and complain of its form as a name.
     if name.startswith((".", "/")) and not Path(name).exists():
         raise ValueError(f"{name}: no such folder; expected a model's folder, or its name on the Hub")
@@ -25,14 +37,18 @@ def load_config(name: str) -> Any:
         base = _base(name, adapter)
     with _loading(f"the config of {name}" if base == name else f"{base}, the base model of {name}"):
         config = AutoConfig.from_pretrained(base, trust_remote_code=False)
-    if adapter and adapter.get(checkpoint.NAME):
-        checkpoint.write(config, checkpoint.Stored.from_json(adapter[checkpoint.NAME]))
+    entry = (adapter or {}).get(checkpoint.NAME)
+    if entry is checkpoint.REMOVED:
+        checkpoint.erase(config)
+    elif entry:
+        checkpoint.write(config, checkpoint.StoredPattern.from_json(entry))
     config.name_or_path = name
     return config
 
 
 @contextmanager
 def _loading(what: str) -> Iterator[None]:
+    """Turns any error into a ValueError that says `what` could not be loaded."""
     try:
         yield
     except Exception as error:  # a family's classes, and each file format, may raise anything
@@ -43,23 +59,24 @@ def _loading(what: str) -> Iterator[None]:
 
 
 def _adapter(name: str) -> dict[str, Any] | None:
-    """The config of a PEFT adapter, if that is what the name stands for."""
+    """Returns the config of a PEFT adapter, if that is what the name stands for."""
     file = None if Path(name).is_file() else find_adapter_config_file(name)
     return json.loads(Path(file).read_bytes()) if file else None
 
 
 def _base(name: str, adapter: dict[str, Any] | None, own_file: str = "config.json") -> str:
-    """Where that file is: an adapter may leave it to the model that it was trained on."""
+    """Returns the name that has `own_file`: an adapter may leave it to the model that it was trained on."""
     if adapter is None or has_file(name, own_file):
         return name
-    if not (base := adapter.get("base_model_name_or_path")):
+    base = adapter.get("base_model_name_or_path")
+    if not base:
         raise ValueError("it is an adapter, and its base_model_name_or_path names no model")
     return base
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' warnings, which are about running a model."""
+    """Silences transformers' warnings, which are about running a model."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -69,17 +86,19 @@ def quietly() -> Iterator[None]:
 
 
 def one_line(error: Exception) -> str:
+    """Returns the error's message on one line, after its type if that is not a usual one."""
     message = " ".join(str(error).split())
     return message if type(error) in (ValueError, OSError) else f"{type(error).__name__}: {message}"
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     with _loading(f"the tokenizer of {name}"):
         source = _base(name, _adapter(name), "tokenizer_config.json")
         return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
-def load_language_model(name: str, config: Any, device: str, dtype: str) -> Any:
+def load_language_model(name: str, config: PreTrainedConfig, device: str, dtype: str) -> PreTrainedModel:
+    """Returns the causal language model, on that device and in eval mode."""
     try:
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError) as error:

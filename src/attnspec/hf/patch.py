@@ -1,4 +1,9 @@
-"""Putting a pattern into a model, and taking it out again."""
+"""Putting a pattern into a transformers model, and taking it out again.
+
+`apply` finds the model's **bodies**, which are its stacks of layers (`discover.py`), fits the caller's
+layouts to them (`layouts.py`), and tries the model out (`trial.py`). Then it **patches** each body: it names
+our attention implementation in the config, numbers the attention modules, and adds hooks (`hooks.py`).
+"""
 
 from __future__ import annotations
 
@@ -10,54 +15,76 @@ from typing import Any, TypeVar
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
-from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from attnspec import stored
 from attnspec.compiler.layout import Layout
-from attnspec.hf import checkpoint, discover, entry, heads, interface, layouts, recomputing, trial
+from attnspec.hf import checkpoint, compat, context, discover, layouts, trial
 from attnspec.hf.adapters import relative_bias, spans
-from attnspec.hf.calls import Hooks
+from attnspec.hf.checkpoint import StoredPattern
 from attnspec.hf.discover import CROSS, DECODER, ENCODER, Part, outermost
 from attnspec.hf.families.registry import family_of
-from attnspec.hf.layouts import Source
+from attnspec.hf.hooks import Hooks, after_head, before_head, before_inner
+from attnspec.hf.layouts import PatternSource
 from attnspec.module import Stack
 
-Model = TypeVar("Model", bound=nn.Module)
+AnyModel = TypeVar("AnyModel", bound=nn.Module)
+Attribute = tuple[nn.Module, str, Any]  # a module, and the name and value of an attribute that we give it
+
+# An attribute of a model that was built with a stored pattern. It is True until somebody chooses a pattern.
+_LOADED = "attnspec_has_loaded_pattern"
 
 
 @stored.storable
 @dataclass(frozen=True)
 class _Patch:
-    """What `remove` needs. It lives on the model's body."""
+    """What `remove` needs to restore a body. It is that body's attribute `attnspec_patch`."""
 
     calls: Hooks
     hooks: list[RemovableHandle]
-    implementation: str | None
-    classes: list[tuple[nn.Module, type[nn.Module]]]
-    attributes: list[tuple[nn.Module, str, Any]]
+    implementation: str | None  # of attention, before ours
+    classes: list[tuple[nn.Module, type[nn.Module]]]  # modules that have a subclass of ours, and their own
+    attributes: list[Attribute]
 
 
 def apply(
-    model: Model,
-    layout: Source | None = None,
+    model: AnyModel,
+    layout: PatternSource | None = None,
     *,
-    encoder: Source | None = None,
-    decoder: Source | None = None,
-    cross: Source | None = None,
+    encoder: PatternSource | None = None,
+    decoder: PatternSource | None = None,
+    cross: PatternSource | None = None,
     streaming: bool = False,
     backend: str | Sequence[str] = "auto",
-) -> Model:
-    """Make the model attend by the layout, cycled to its depth, in place. Returns the model.
+) -> AnyModel:
+    """Makes a transformers model attend by a pattern, in place of any earlier one, and returns that model.
 
-    An encoder-decoder takes one for each part. What is left out gets the model's own pattern. With
-    `streaming`, rotary positions count cache slots, as in StreamingLLM. A pattern that the model has
-    already is replaced. If this raises, the model is as it was.
+    Args:
+        model: A transformers model, or a wrapper around one, such as PEFT's. It is changed in place.
+        layout: A layout, a layer or their text, which is cycled to the model's depth. None gives the
+            model its own pattern.
+        encoder, decoder, cross: The same for each part of an encoder-decoder.
+        streaming: Whether rotary positions count cache slots, as in StreamingLLM.
+        backend: A backend's name, or one for each layer.
+
+    Raises:
+        TypeError: If `model` holds no transformers model.
+        ValueError: If the model can take no pattern, or not this one. It is then as it was.
+
+    >>> from transformers import GPT2Config, GPT2Model
+    >>> from attnspec.hf import from_config
+    >>> model = apply(GPT2Model(GPT2Config(n_layer=3, n_head=2, n_embd=8)), "local(4); global")
+    >>> [str(layer) for layer in from_config(model.config)]
+    ['local(4)', 'global', 'local(4)']
+    >>> str(from_config(remove(model).config)[0])
+    'global'
     """
     parts = discover.find_parts(model)
-    top, named = outermost(model), {ENCODER: encoder, DECODER: decoder, CROSS: cross}
-    files = layouts.name_files(parts, layout, named, type(top).__name__)
-    fitted = layouts.fit(parts, files, top.config, _has_spans(model, parts))
-    layouts.check_against_own(parts, {name: fitted[name] for name in files}, top.config)
+    top = outermost(model)
+    by_keyword = {ENCODER: encoder, DECODER: decoder, CROSS: cross}
+    sources = layouts.sources_by_part(parts, layout, by_keyword, type(top).__name__)
+    fitted = layouts.fit_to_parts(parts, sources, top.config, _has_spans(model, parts))
+    layouts.check_against_own(parts, {name: fitted[name] for name in sources}, top.config)
     hooks = _new_hooks(model, parts, fitted, bool(streaming), backend)
 
     def patch_for_trial() -> None:
@@ -68,27 +95,135 @@ def apply(
     trial.try_model(model, parts, patch_for_trial, lambda: remove(model))
     _copy_configs(model)
     _patch(model, parts, hooks)
-    checkpoint.write(top.config, _stored(hooks.values()))
+    keep_pattern(model)
+    checkpoint.write(top.config, _as_stored(hooks.values()))
     return model
 
 
-def apply_stored(model: nn.Module, stored: checkpoint.Stored) -> None:
-    """For a model that is being built. It keeps its config, which the model around it shares."""
+def remove(model: AnyModel) -> AnyModel:
+    """Gives the model its own attention back, if it has a pattern, and returns it. `apply` has an example."""
+    if _hooks_in(model):
+        _copy_configs(model)
+        _unpatch(model)
+        keep_pattern(model)
+        for module in model.modules():
+            config = vars(module).get("config")
+            if isinstance(config, PreTrainedConfig):
+                checkpoint.erase(config)
+    return model
+
+
+def new_cache(model: nn.Module, rollback: int = 0) -> Cache:
+    """Returns an empty `PatternCache` for a model; for an encoder-decoder, an `EncoderDecoderCache` of one.
+
+    Args:
+        model: A model that has a pattern. Any other raises ValueError.
+        rollback: How many tokens `crop` must be able to take back.
+
+    >>> from transformers import GPT2Config, GPT2Model
+    >>> new_cache(apply(GPT2Model(GPT2Config(n_layer=1, n_head=2, n_embd=8)), "local(4)"), rollback=2)
+    PatternCache(length=0, nbytes=0)
+    """
+    all_hooks = _hooks_in(model).values()
+    if not all_hooks:
+        raise ValueError("this model has no pattern: call attnspec.hf.apply first")
+    decoder = max(all_hooks, key=lambda hooks: hooks.layout.causal)
+    return decoder.with_cross_cache(decoder.new_cache(rollback), {})
+
+
+def apply_stored(model: nn.Module, pattern: StoredPattern) -> None:
+    """Gives a model that is being built its checkpoint's pattern, and runs nothing.
+
+    The model keeps its config object, which the model around it shares.
+    """
     parts = discover.find_parts(model)
-    if stored.has_parts:  # it may be the encoder alone, or the decoder
-        files = {name: layout for name, layout in stored.layout.items() if name in parts}
-    else:
-        files = {DECODER if stored.layout.causal else ENCODER: stored.layout}
-        files = files if files.keys() <= parts.keys() else {next(iter(parts)): stored.layout}
-    config = outermost(model).config
-    fitted = layouts.fit(parts, files, config, has_spans=False)
-    _patch(model, parts, _new_hooks(model, parts, fitted, stored.streaming, "auto"))
-    checkpoint.write(config, stored)
+    # It may be the encoder alone, or the decoder.
+    sources = {name: layout for name, layout in pattern.by_part.items() if name in parts}
+    if not sources and not pattern.has_parts:
+        sources = {next(iter(parts)): pattern.layout}  # to be refused for its direction
+    top = outermost(model)
+    fitted = layouts.fit_to_parts(parts, sources, top.config, has_spans=False)
+    _patch(model, parts, _new_hooks(model, parts, fitted, pattern.streaming, "auto"))
+    vars(top)[_LOADED] = True
+    checkpoint.write(top.config, pattern)
+
+
+def was_loaded_with_pattern(model: nn.Module) -> bool:
+    """Returns whether the model's checkpoint has a pattern, whatever the model runs now."""
+    return any(_LOADED in vars(module) for module in model.modules())
+
+
+def has_only_loaded_pattern(model: nn.Module) -> bool:
+    """Returns whether the model has its pattern only from its checkpoint. An adapter's may replace that."""
+    marks = [vars(module)[_LOADED] for module in model.modules() if _LOADED in vars(module)]
+    return bool(marks) and all(marks)
+
+
+def keep_pattern(model: nn.Module) -> None:
+    """Notes that the model's attention has been chosen, so that no adapter's pattern replaces it."""
+    for module in model.modules():
+        if _LOADED in vars(module):
+            vars(module)[_LOADED] = False
+
+
+def find(model: nn.Module) -> StoredPattern | None:
+    """Returns the pattern that the model runs, if it has one."""
+    all_hooks = _hooks_in(model).values()
+    return _as_stored(all_hooks) if all_hooks else None
+
+
+def decoder_stack(model: nn.Module) -> Stack:
+    """Returns the modules that a patterned model's causal layers attend by."""
+    return next(hooks.stacks[0] for hooks in _hooks_in(model).values() if hooks.layout.causal)
+
+
+def record_in_config(model: nn.Module) -> StoredPattern | None:
+    """Makes the config say what the model runs, and returns that. Raises if no checkpoint could say it.
+
+    The config may be out of date, if `apply` or `remove` was given a model within this one.
+    """
+    top = outermost(model)
+    pattern = find(model)
+    for body, hooks in _hooks_in(model).items():
+        hooks.check_layers(body)
+    if pattern is not None:
+        bodies = {part.body for part in discover.find_parts(model).values()}
+        if _hooks_in(model).keys() - bodies:
+            raise ValueError(
+                f"{type(top).__name__} cannot store the pattern of a tower: call attnspec.hf.remove on that "
+                "tower, or save it by itself"
+            )
+    if top is not None and checkpoint.read(top.config) != pattern:
+        top.config = copy.deepcopy(top.config)  # other models may share it
+        checkpoint.erase(top.config)
+    if pattern is not None:
+        checkpoint.write(top.config, pattern)
+    return pattern
+
+
+def hook_head(module: nn.Module, is_outermost: bool = True) -> None:
+    """Adds the hooks of a model around a body. It holds their handles, as it may die before the body."""
+    before = before_head if is_outermost else before_inner
+    vars(module)["attnspec_hooks"] = context.install_hooks(module, before, after_head, is_first=True)
+
+
+def _hooks_in(model: nn.Module) -> dict[nn.Module, Hooks]:
+    """Returns the hooks of each patched body."""
+    return {x: vars(x)["attnspec_patch"].calls for x in model.modules() if "attnspec_patch" in vars(x)}
+
+
+def _as_stored(all_hooks: Collection[Hooks]) -> StoredPattern:
+    by_part = {name: layout for hooks in all_hooks for name, layout in hooks.layouts.items()}
+    streaming = any(hooks.is_streaming for hooks in all_hooks)
+    return StoredPattern(by_part if len(by_part) > 1 else next(iter(by_part.values())), streaming)
 
 
 def _has_spans(model: nn.Module, parts: Mapping[str, Part]) -> bool:
-    bodies = [parts[DECODER].body] if DECODER in parts else []
-    return any(discover.mentions(x, spans.IDS) for x in (*discover.models_around(model, *bodies), *bodies))
+    """Returns whether the decoder's masks may have images or a prefix, whose tokens all see each other."""
+    if DECODER not in parts:
+        return False
+    body = parts[DECODER].body
+    return any(discover.mentions(x, spans.IDS) for x in (*discover.models_around(model, body), body))
 
 
 def _new_hooks(
@@ -98,159 +233,107 @@ def _new_hooks(
     streaming: bool,
     backend: str | Sequence[str],
 ) -> dict[str, Hooks]:
-    """For the encoder and the decoder, whose hooks serve cross-attention too."""
+    """Returns hooks for the encoder and for the decoder, whose own serve cross-attention too.
+
+    Whatever refuses a pattern does so here, before the model is changed.
+    """
     hooks = {}
-    for name in (name for name in parts if name != CROSS):
+    for name, part in parts.items():
+        if name == CROSS:
+            continue
+        family = family_of(part.body.config.model_type)
+        needed = [compat.ATTENTION_IMPLEMENTATION, *family.private_names]
+        if family.subclasses and getattr(outermost(model), "hf_device_map", None):
+            needed.append(compat.HOOKED_FORWARD)
+        compat.require(f"a pattern in {type(part.body).__name__}", *needed)
         cross = (parts[CROSS], fitted[CROSS]) if name == DECODER and CROSS in parts else None
-        hooks[name] = Hooks(parts[name], fitted[name], backend, streaming, _has_spans(model, parts), cross)
+        hooks[name] = Hooks(part, fitted[name], backend, streaming, _has_spans(model, parts), cross)
         if ENCODER in parts and DECODER in parts:
-            hooks[name].other_inputs = frozenset(x for layout in fitted.values() for x in layout.inputs)
-        _new_attributes(parts[name], hooks[name])  # it may refuse the pattern
+            declared = frozenset(input_name for layout in fitted.values() for input_name in layout.inputs)
+            hooks[name].encoder_decoder_inputs = declared
+        _self_attention_attributes(part, hooks[name])
     return hooks
 
 
 def _patch(model: nn.Module, parts: Mapping[str, Part], hooks: Mapping[str, Hooks]) -> None:
     _unpatch(model)
-    bodies = {name: parts[name].body for name in hooks}
+    bodies = [parts[name].body for name in hooks]
     # Bodies may share a config, so each notes its implementation before any is changed.
-    implementations = {name: body.config._attn_implementation for name, body in bodies.items()}
-    for name, body in bodies.items():
-        calls = hooks[name]
-        calls.config = body.config
-        patch = _Patch(calls, [], implementations[name], [], _new_attributes(parts[name], calls))
-        _set_implementation(body, interface.NAME)
-        for number, module in parts[CROSS].attention.items() if calls.cross is not None else ():
-            patch.attributes.extend([(module, "attnspec_layer", number), (module, "attnspec_cross", True)])
-            if hasattr(module, "has_relative_attention_bias"):
-                patch.hooks.append(
-                    module.register_forward_pre_hook(relative_bias.skip_zeros, with_kwargs=True)
-                )
-        for module, attribute, value in patch.attributes:
-            vars(module)[attribute] = value
-        subclasses = family_of(body.config.model_type).subclasses
-        for module in body.modules():
-            if (path := subclasses.get(type(module).__name__)) is not None:
-                patch.classes.append((module, type(module)))
-                _set_class(module, pkgutil.resolve_name(path))
-        patch.hooks.extend(entry.install(body, calls.before, calls.after, is_first=False))
-        body.attnspec_patch = patch
-    for module in dict.fromkeys([model, *discover.models_around(model, *bodies.values())]):
+    implementations = [getattr(body.config, compat.ATTENTION_IMPLEMENTATION.name) for body in bodies]
+    for name, implementation in zip(hooks, implementations, strict=True):
+        _patch_body(parts[name], parts.get(CROSS) if name == DECODER else None, hooks[name], implementation)
+    for module in dict.fromkeys([model, *discover.models_around(model, *bodies)]):
         # Any other wrapper may be of one of torch's own classes, which are not ours to change.
-        if module not in bodies.values() and (isinstance(module, PreTrainedModel) or _is_peft(module)):
+        if module not in bodies and (isinstance(module, PreTrainedModel) or _is_peft(module)):
             hook_head(module, is_outermost=module in (model, outermost(model)))
     for module in model.modules():
         if isinstance(module, GenerationMixin) and DECODER in hooks:
-            vars(module)["_prepare_cache_for_generation"] = hooks[DECODER].prepare_generation
+            vars(module)[compat.PREPARE_CACHE.name] = hooks[DECODER].prepare_generation
 
 
-def remove(model: Model) -> Model:
-    """Give the model its own attention back, if it had a pattern. Returns the model."""
-    if find(model) is not None:
-        _copy_configs(model)
-        _unpatch(model)
-        for module in model.modules():
-            if isinstance(config := vars(module).get("config"), PreTrainedConfig):
-                checkpoint.erase(config)
-    return model
-
-
-def hook_head(module: nn.Module, is_outermost: bool = True) -> None:
-    """For a module around the body. It holds its own handles, as a wrapper may die before the body."""
-    before = heads.before_head if is_outermost else heads.before_inner
-    vars(module)["attnspec_hooks"] = entry.install(module, before, heads.after_head, is_first=True)
-
-
-def _is_peft(module: nn.Module) -> bool:
-    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
-
-
-def find(model: nn.Module) -> checkpoint.Stored | None:
-    """What the model runs, if it has a pattern."""
-    return _stored(hooks) if (hooks := _hooks_in(model).values()) else None
-
-
-def decoder_stack(model: nn.Module) -> Stack:
-    """The modules that a patterned model's causal layers attend by."""
-    return next(calls.stacks[0] for calls in _hooks_in(model).values() if calls.layout.causal)
-
-
-def _hooks_in(model: nn.Module) -> dict[nn.Module, Hooks]:
-    return {
-        module: patch.calls for module in model.modules() if (patch := vars(module).get("attnspec_patch"))
-    }
-
-
-def _stored(hooks: Collection[Hooks]) -> checkpoint.Stored:
-    named = {name: layout for calls in hooks for name, layout in calls.layouts.items()}
-    streaming = any(calls.streaming is not None for calls in hooks)
-    return checkpoint.Stored(named if len(named) > 1 else next(iter(named.values())), streaming)
-
-
-def record_in_config(model: nn.Module) -> checkpoint.Stored | None:
-    """Make the config say what the model runs. It may not, if `apply` or `remove` was given an inner part."""
-    top, stored = outermost(model), find(model)
-    if stored is not None and _hooks_in(model).keys() - {x.body for x in discover.find_parts(model).values()}:
-        raise ValueError(
-            f"{type(top).__name__} cannot store the pattern of a tower: call attnspec.hf.remove on that "
-            "tower, or save it by itself"
-        )
-    if top is not None and checkpoint.read(top.config) != stored:
-        top.config = copy.deepcopy(top.config)  # other models may share it
-        checkpoint.erase(top.config)
-    if stored is not None:
-        checkpoint.write(top.config, stored)
-    return stored
+def _patch_body(part: Part, cross: Part | None, hooks: Hooks, implementation: str | None) -> None:
+    body = part.body
+    hooks.config = body.config  # it has been copied since the hooks were made
+    patch = _Patch(hooks, [], implementation, [], _self_attention_attributes(part, hooks))
+    _set_implementation(body, checkpoint.NAME)
+    for number, module in () if cross is None else cross.attention.items():
+        patch.attributes.extend([(module, "attnspec_layer", number), (module, "attnspec_cross", True)])
+        if hasattr(module, "has_relative_attention_bias"):
+            patch.hooks.append(module.register_forward_pre_hook(relative_bias.skip_zeros, with_kwargs=True))
+    for module, name, value in patch.attributes:
+        vars(module)[name] = value
+    subclasses = family_of(body.config.model_type).subclasses
+    for module in body.modules():
+        if type(module).__name__ in subclasses:
+            patch.classes.append((module, type(module)))
+            _set_class(module, pkgutil.resolve_name(subclasses[type(module).__name__]))
+    patch.hooks.extend(context.install_hooks(body, hooks.before, hooks.after, is_first=False))
+    body.attnspec_patch = patch
 
 
 def _unpatch(model: nn.Module) -> None:
     for module in model.modules():
-        recomputing.undo(module)
-        entry.uninstall(module)
-        for hook in vars(module).pop("attnspec_hooks", ()):
-            hook.remove()
-        if isinstance(getattr(vars(module).get("_prepare_cache_for_generation"), "__self__", None), Hooks):
-            del vars(module)["_prepare_cache_for_generation"]
-        if (patch := vars(module).pop("attnspec_patch", None)) is None:
+        context.uninstall(module)
+        for handle in vars(module).pop("attnspec_hooks", ()):
+            handle.remove()
+        if isinstance(getattr(vars(module).get(compat.PREPARE_CACHE.name), "__self__", None), Hooks):
+            del vars(module)[compat.PREPARE_CACHE.name]
+        patch = vars(module).pop("attnspec_patch", None)
+        if patch is None:
             continue
-        for hook in patch.hooks:
-            hook.remove()
-        for part, kind in patch.classes:
-            _set_class(part, kind)
-        for part, name, _ in patch.attributes:
-            del vars(part)[name]
+        for handle in patch.hooks:
+            handle.remove()
+        for changed, stock_class in patch.classes:
+            _set_class(changed, stock_class)
+        for changed, name, _ in patch.attributes:
+            vars(changed).pop(name, None)  # the trial does not restore a layer that has left the model
         _set_implementation(module, patch.implementation)
 
 
-def new_cache(model: nn.Module, rollback: int = 0) -> Any:
-    """An empty cache for a patterned model, which `crop` can take up to `rollback` tokens back from.
-
-    It is a `PatternCache`; for an encoder-decoder, an `EncoderDecoderCache` around one.
-    """
-    if not (hooks := _hooks_in(model).values()):
-        raise ValueError("this model has no pattern: call attnspec.hf.apply first")
-    return max(hooks, key=lambda calls: calls.layout.causal).new_cache(rollback)
-
-
-def _set_class(module: Any, kind: type[nn.Module]) -> None:
-    module.__class__ = kind
-    if "_old_forward" in vars(module):  # accelerate's device hook holds the method that it wraps
-        module._old_forward = kind.forward.__get__(module)
+def _self_attention_attributes(part: Part, hooks: Hooks) -> list[Attribute]:
+    """Returns what each attention module gets: its layer's number, and whatever its family needs."""
+    family_function = family_of(part.body.config.model_type).attributes
+    of_family = family_function and pkgutil.resolve_name(family_function)(part.body.config, hooks.stacks[0])
+    by_module: dict[nn.Module, dict[str, Any]] = {}
+    for number, module in part.attention.items():
+        is_shared = module in by_module  # then a step counts its calls
+        by_module[module] = {"attnspec_layer": None if is_shared else number}
+        by_module[module] |= of_family[number] if of_family else relative_bias.attributes(module)
+    return [(module, name, value) for module, values in by_module.items() for name, value in values.items()]
 
 
-def _new_attributes(found: Part, calls: Hooks) -> list[tuple[nn.Module, str, Any]]:
-    path = family_of(found.body.config.model_type).attributes
-    own = path and pkgutil.resolve_name(path)(found.body.config, calls.stacks[0])
-    attributes: dict[nn.Module, dict[str, Any]] = {}
-    for place, module in found.attention.items():
-        number = None if module in attributes else place  # a step counts a shared one's calls
-        attributes[module] = {"attnspec_layer": number} | (
-            own[place] if own else relative_bias.attributes(module)
-        )
-    return [(module, name, value) for module, each in attributes.items() for name, value in each.items()]
+def _is_peft(module: nn.Module) -> bool:
+    return any(base.__module__.startswith("peft.") for base in type(module).__mro__)
+
+
+def _set_class(module: Any, module_class: type[nn.Module]) -> None:
+    module.__class__ = module_class
+    if compat.HOOKED_FORWARD.name in vars(module):
+        vars(module)[compat.HOOKED_FORWARD.name] = module_class.forward.__get__(module)
 
 
 def _copy_configs(model: nn.Module) -> None:
-    """Models built from one config object share it, and it names the implementation and the pattern."""
+    """Gives the model configs of its own, as others that were built from the same object share them."""
     copies: dict[int, Any] = {}
     for module in model.modules():
         for name, value in list(vars(module).items()):
@@ -258,8 +341,9 @@ def _copy_configs(model: nn.Module) -> None:
                 vars(module)[name] = copy.deepcopy(value, copies)
 
 
-def _set_implementation(body: Any, name: str | None) -> None:
-    """A tower inside the body keeps its own."""
+def _set_implementation(body: PreTrainedModel, name: str | None) -> None:
+    """Names the attention implementation of the body's layers. A tower inside the body keeps its own."""
     for module in body.modules():
-        if type(config := vars(module).get("config")) is type(body.config):
-            config._attn_implementation = {"": name}
+        config = vars(module).get("config")
+        if type(config) is type(body.config):
+            setattr(config, compat.ATTENTION_IMPLEMENTATION.name, {"": name})

@@ -3,6 +3,8 @@
 A pattern speaks of the whole model's heads, and a kernel counts those that it gets from 0. So a rank runs
 the layer rewritten for its own heads. With heads 4 to 7 of 8, `local(w[h]) | where(h == 5)` becomes
 `local(w[h]) | where(h + 4 == 5)`, and gets `w[4:8]`.
+
+A model may be split after `apply`, so this is no `Adapter`: `attention.py` asks `find_heads` in each call.
 """
 
 from __future__ import annotations
@@ -19,8 +21,9 @@ from torch import Tensor, nn
 from attnspec.compiler import ir
 from attnspec.compiler.ir.rewriting import rewrite
 from attnspec.compiler.layout import Layer
-from attnspec.hf import alibi
-from attnspec.module import Attention
+from attnspec.hf.adapters import relative_bias
+from attnspec.module import Attention, Stack
+from attnspec.runtime.cache import Cache
 from attnspec.runtime.call import pattern_of
 
 _HEAD_COUNT_NAMES = "num_heads", "num_attention_heads", "n_heads"
@@ -32,6 +35,7 @@ class RankHeads(NamedTuple):
     first: int | None  # None if the model does not say
     held: int
     total: int
+    kv_total: int  # the KV heads of the whole layer
     groups: tuple[dist.ProcessGroup, ...] = ()  # along these lie the ranks with the other heads
 
 
@@ -44,37 +48,49 @@ class HeadInput(NamedTuple):
 
 
 class RankLayer(NamedTuple):
+    """A layer that is rewritten for one rank's heads, and its inputs."""
+
     attention: Attention
     inputs: tuple[HeadInput, ...]
 
 
-def find_heads(module: Any, count: int) -> RankHeads | None:
+def find_heads(module: nn.Module, held: int, kv_held: int) -> RankHeads | None:
     """Returns which heads an attention module holds, given how many arrived. None if it has them all."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
-    total = all_heads(module)
-    if count >= total or total % count:
+    total = _stated_count(module, *_HEAD_COUNT_NAMES)
+    if held >= total or total % held:
         return None
-    for part in module.modules():
+    ranks = total // held
+    kv_total = kv_held * ranks
+    if kv_held == 1:  # several ranks may hold the same one
+        kv_total = _stated_count(module, "num_key_value_heads") or kv_total
+
+    # The rank's place is that along the axis of the device mesh which cuts a projection's rows.
+    for submodule in module.modules():
         # A projection that FSDP shards by itself has gone back to its shard, along the mesh's first axes.
-        is_resharded = part is not module and hasattr(part, "reshard")
-        for weight in part.parameters(recurse=False):
+        is_resharded = submodule is not module and hasattr(submodule, "reshard")
+        for weight in submodule.parameters(recurse=False):
             axes = [axis for axis, x in enumerate(getattr(weight, "placements", ())) if not x.is_replicate()]
-            if not (axes := axes[1:] if is_resharded else axes):
+            if is_resharded:
+                axes = axes[1:]
+            if not axes:
                 continue
-            mesh, axis = weight.device_mesh, axes[-1]
-            if weight.placements[axis].is_shard(0) and mesh.size(axis) == total // count:
+            sharded: Any = weight
+            mesh, axis = sharded.device_mesh, axes[-1]
+            if sharded.placements[axis].is_shard(0) and mesh.size(axis) == ranks:
                 # Any later axis holds replicas of the same heads, which share out their gradient.
                 groups = tuple(mesh.get_group(later) for later in range(axis, mesh.ndim))
-                return RankHeads(mesh.get_local_rank(axis) * count, count, total, groups)
-    return RankHeads(None, count, total)
+                return RankHeads(mesh.get_local_rank(axis) * held, held, total, kv_total, groups)
+    return RankHeads(None, held, total, kv_total)
 
 
-def all_heads(module: nn.Module) -> int:
-    """Returns the query heads of the whole layer, or 0 if neither the module nor its config names them."""
+def _stated_count(module: nn.Module, *names: str) -> int:
+    """Returns the number that the module or its config has under one of the names, or else 0."""
     for holder in module, getattr(module, "config", None):
-        for name in _HEAD_COUNT_NAMES:
-            if isinstance(count := getattr(holder, name, None), int):
+        for name in names:
+            count = getattr(holder, name, None)
+            if isinstance(count, int):
                 return count
     return 0
 
@@ -101,8 +117,15 @@ def rank_layer(attention: Attention, first: int) -> RankLayer:
     return _cached_rank_layer(*arguments)
 
 
+def prepare_cache(cache: Cache, stack: Stack, number: int, first: int) -> None:
+    """Tells a new cache the patterns of a rank's heads, for a layer and for those that read its keys."""
+    for attention in stack:
+        if number in (attention.layer.number, attention.layer.model.kv_from):
+            cache.replace_layer(rank_layer(attention, first).attention.layer)
+
+
 def _rank_layer(text: str, number: int, backend: str, first: int) -> RankLayer:
-    layer = alibi.as_score(pattern_of(text, number).layer)
+    layer = relative_bias.alibi_as_score(pattern_of(text, number).layer)
     inputs = _head_inputs(layer)
 
     def shifted(node: ir.Node) -> ir.Node | None:
@@ -121,7 +144,7 @@ def _rank_layer(text: str, number: int, backend: str, first: int) -> RankLayer:
         layer,
         pattern=rewrite(layer.pattern, shifted),
         options=replace(layer.options, score=score),
-        inputs=tuple(dict.fromkeys([*layer.inputs, *(each.name for each in inputs.values())])),
+        inputs=tuple(dict.fromkeys([*layer.inputs, *(x.name for x in inputs.values())])),
     )
     return RankLayer(Attention(layer, backend), tuple(inputs.values()))
 
@@ -130,6 +153,7 @@ _cached_rank_layer = lru_cache(maxsize=1024)(_rank_layer)
 
 
 def _head_axes(read: ir.Element) -> tuple[int, ...]:
+    """Returns the axes that a bare `h` indexes."""
     return tuple(axis for axis, index in enumerate(read.indices) if index == ir.HEAD)
 
 
@@ -150,28 +174,30 @@ def _head_inputs(layer: Layer) -> dict[tuple[str, tuple[int, ...]], HeadInput]:
     return inputs
 
 
-def cut_inputs(layer: RankLayer, heads: RankHeads, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def cut_inputs(layer: RankLayer, heads: RankHeads, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns a rewritten layer's inputs from the whole one's, which get their gradients from all ranks."""
-    whole = {name: _with_summed_gradient(x, heads) for name, x in given.items()}
-    inputs = dict(whole)
+    whole = {name: _with_summed_gradient(x, heads) for name, x in inputs.items()}
+    cut = dict(whole)
     for name, source, axes in layer.inputs:
         if source in whole:
-            inputs[name] = _cut(source, whole[source], axes, heads)
+            cut[name] = _cut(source, whole[source], axes, heads)
     specs = layer.attention.pattern.inputs
     for name in [name for name in whole if name in specs and specs[name].is_links]:
-        if whole[name].ndim == 4:  # a table of links: (batch, heads, rows, links)
-            inputs[name] = _cut(name, whole[name], (1,), heads)
-    return inputs
+        table = whole[name]
+        if table.ndim == 4:  # (batch, heads, rows, links), where any divisor of the heads will do
+            divides = table.shape[1] > 0 and heads.total % table.shape[1] == 0
+            cut[name] = _cut(name, table, (1,), heads._replace(kv_total=table.shape[1]) if divides else heads)
+    return cut
 
 
 def _cut(name: str, x: Tensor, axes: tuple[int, ...], heads: RankHeads) -> Tensor:
-    """Each of those axes has an entry for each query head, for each KV head, or one for all."""
+    """Returns the rank's part of axes with an entry for each query head, each KV head, or one for all."""
     assert heads.first is not None
     for axis in (axis for axis in axes if axis < x.ndim):  # the layer reports a missing axis
-        if not x.shape[axis] or heads.total % x.shape[axis]:
+        if x.shape[axis] not in (1, heads.total, heads.kv_total):
             raise ValueError(
                 f"input '{name}' has shape {tuple(x.shape)}, and `h` reads axis {axis}; expected the whole "
-                f"model's {heads.total} query heads, its KV heads, or 1"
+                f"model's {heads.total} query heads, its {heads.kv_total} KV heads, or 1"
             )
         group = heads.total // x.shape[axis]
         if heads.held % group and group % heads.held:  # the rank's heads end within a group

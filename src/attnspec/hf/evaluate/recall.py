@@ -1,4 +1,11 @@
-"""Facts planted in a text, and asked for at its end: `amber_otter = 48213`, then `assert amber_otter ==`."""
+"""Plants facts in a sample of text, and asks for them at its end, to measure how far back a model recalls.
+
+    amber_otter = 48213        the fact, `distance` tokens before its question
+    …
+    assert amber_otter == 48213
+
+The model reads all of it, and recalls the fact if it predicts each token of the second 48213.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +23,7 @@ _THINGS = (
     "apple basket bridge candle copper desert dragon engine feather forest garden ginger hammer helmet "
     "island jacket kettle lemon mirror needle orchid pillow quartz river saddle temple umbrella valley yacht"
 )
+# What each character of a wording's `value` is drawn from. Any other stands for itself.
 _DRAWS: dict[str, Sequence[str]] = {
     "9": "123456789",
     "0": "0123456789",
@@ -29,9 +37,11 @@ Encode = Callable[[str], list[int]]
 
 
 class Wording(NamedTuple):
+    """One way to state a fact and ask for it. A colour and an animal fill the braces."""
+
     fact: str
     question: str
-    value: str  # each of `_DRAWS` in it is drawn anew
+    value: str  # its form: see `_DRAWS`
 
 
 # `fit` chooses by one set and is measured by the other.
@@ -59,19 +69,23 @@ FITTING = (
 
 @dataclass(frozen=True)
 class Question:
+    """Where a quiz asks for one fact."""
+
     distance: int  # `i - j`, from the token that must predict the answer to that answer in the fact
     answer: range  # where the answer stands in the tokens
 
 
 @dataclass(frozen=True)
 class Quiz:
+    """A sample with facts and questions written over some of its tokens."""
+
     tokens: list[int]
     questions: list[Question]
     planted: frozenset[int]  # the places that are no longer the sample's
 
 
 class NoRoom(ValueError):
-    pass
+    """The facts do not fit into the sample."""
 
 
 def plant(
@@ -82,21 +96,28 @@ def plant(
     seed: int,
     wordings: Sequence[Wording] = MEASURING,
 ) -> Quiz:
-    """The sample at the same length, with `facts` facts at each distance written over its text."""
-    if (count := facts * len(distances)) > len(_NAMES):
+    """Returns the sample at the same length, with `facts` facts at each distance written over its text."""
+    count = facts * len(distances)
+    if count > len(_NAMES):
         raise NoRoom(f"got {count} facts for one sample; the limit is {len(_NAMES)}")
-    generator, line_end = random.Random(seed), encode("\n")
-    tokens, questions, is_taken = list(sample), [], np.zeros(len(sample), bool)
-    is_taken[0] = True
+    generator = random.Random(seed)
+    line_end = encode("\n")
+    tokens = list(sample)
+    questions = []
+    is_taken = np.zeros(len(sample), bool)
+    is_taken[0] = True  # it may be the BOS token
     farthest_first = sorted([*distances] * facts, reverse=True)
     for number, name in enumerate(generator.sample(_NAMES, count)):
-        distance, wording = farthest_first[number], wordings[(seed + number) % len(wordings)]
+        distance = farthest_first[number]
+        wording = wordings[(seed + number) % len(wordings)]
         value = encode(" " + "".join(generator.choice(_DRAWS.get(x, x)) for x in wording.value))
         fact = encode("\n" + wording.fact.format(*name)) + value + line_end
         question = encode("\n" + wording.question.format(*name)) + value
         gap = 1 + distance - len(line_end)  # between their ends
-        is_free = _free_before(is_taken, len(question))
-        ends = gap + np.flatnonzero(is_free[gap:] & _free_before(is_taken, len(fact))[: len(is_free[gap:])])
+        # The question ends as late as leaves room for it, and for the fact `gap` tokens before.
+        fits_question = _free_before(is_taken, len(question))[gap:]
+        fits_fact = _free_before(is_taken, len(fact))[: len(fits_question)]
+        ends = gap + np.flatnonzero(fits_question & fits_fact)
         if gap < len(question) or not len(ends):
             problem = (
                 "too near its question" if gap < len(question) else "too far, or too many for one sample"
@@ -113,12 +134,13 @@ def plant(
 
 
 def _free_before(is_taken: np.ndarray, count: int) -> np.ndarray:
-    """For each place up to the length, whether the `count` places before it are free."""
+    """Returns, for each place up to the length, whether the `count` places before it are free."""
     taken = np.concatenate([np.arange(-count, 0), [0], np.cumsum(is_taken)])
     return taken[count:] == taken[:-count]
 
 
 def powers_of_two(length: int) -> list[int]:
+    """Returns the default distances: 1500 gives [256, 512, 1024]."""
     return [2**power for power in range(_NEAREST.bit_length() - 1, length.bit_length())]
 
 
@@ -130,12 +152,12 @@ def distances_with_room(
     seed: int = 0,
     wordings: Sequence[Wording] = MEASURING,
 ) -> list[int]:
-    """Those of `wanted` that can be planted together, taken in order. Seeds count up from `seed`."""
+    """Returns those of `wanted` that can be planted together, taken in order. Seeds count up from `seed`."""
     distances: list[int] = []
     for distance in wanted:
         try:
-            for own_seed, sample in enumerate(samples, seed):
-                plant(sample, [*distances, distance], facts, encode, own_seed, wordings)
+            for sample_seed, sample in enumerate(samples, seed):
+                plant(sample, [*distances, distance], facts, encode, sample_seed, wordings)
         except NoRoom:
             continue
         distances.append(distance)

@@ -1,4 +1,9 @@
-"""BigBird, which does not call transformers' attention interface, and draws random blocks of its own."""
+"""BigBird, which does not call transformers' attention interface, so `apply` gives it this subclass.
+
+Under any other pattern than its own, a layer attends by the call's step as usual (see `attention.py`). Under
+its own, it must give transformers' very pairs, with the random blocks that the model draws in each call.
+Those go into two tables by (head, query block, key block), which a pattern of ours reads.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import PreTrainedConfig
 from transformers.models.big_bird.modeling_big_bird import BigBirdAttention
 
 from attnspec import dsl, stored
 from attnspec.compiler.layout import Layer
+from attnspec.hf import compat
+from attnspec.hf.attention import STEP_KEYWORD, LayerCall, expect_step
 from attnspec.hf.importer.layout import own_layout
-from attnspec.hf.step import KEYWORD, expect_step
 from attnspec.module import Attention, Stack
 
 _LENGTHS_OF_THE_PAPER = (1024, 3072, 4096)  # transformers draws for these in another way
@@ -22,15 +29,16 @@ _LENGTHS_OF_THE_PAPER = (1024, 3072, 4096)  # transformers draws for these in an
 
 @stored.storable
 class PatternedBigBirdAttention(BigBirdAttention):
-    """It is the module around the projections: on a short text, the model replaces the one that has them."""
+    """Replaces the module around the projections: on a short text, the model swaps the one that has them."""
 
     attnspec_blocks: Attention | None = None  # in a layer that has the model's own pattern
-    attnspec_full: Attention
+    attnspec_full: Attention  # and for texts too short for blocks
 
     def forward(
         self, hidden_states: Tensor, *, from_mask: Tensor | None = None, **others: Any
     ) -> tuple[Tensor, None]:
-        step, inner = expect_step(others.get(KEYWORD)), self.self
+        step = expect_step(others.get(STEP_KEYWORD))
+        inner = self.self
         # The model pads to whole blocks. Only its own pattern counts those columns.
         tokens = hidden_states if self.attnspec_blocks is not None else hidden_states[:, : step.count]
         q, k, v = (
@@ -40,7 +48,8 @@ class PatternedBigBirdAttention(BigBirdAttention):
         is_sparse = from_mask is not None  # the model's block-sparse attention has no dropout
         dropout = self.config.attention_probs_dropout_prob if self.training and not is_sparse else 0.0
         if self.attnspec_blocks is None:
-            out = step.attend(self.attnspec_layer, q, k, v, scale=q.shape[3] ** -0.5, dropout_p=dropout)
+            scoring = {"scale": q.shape[3] ** -0.5, "dropout_p": dropout}
+            out = step.attend(LayerCall(self.attnspec_layer, q, k, v, scoring))
         elif "document_ids" in step.batch.arrays:
             raise ValueError("BigBird's own pattern cannot pack documents into a row: give it another")
         elif from_mask is None:  # the model has gone over to full attention
@@ -52,13 +61,14 @@ class PatternedBigBirdAttention(BigBirdAttention):
         return self.output(out, hidden_states), None
 
 
-def layer_attributes(config: Any, layers: Stack) -> list[dict[str, Attention]]:
-    """For each layer that has the model's own pattern, the attributes that run transformers' very pairs."""
+def layer_attributes(config: PreTrainedConfig, layers: Stack) -> list[dict[str, Attention]]:
+    """Returns the attributes of each layer's module. Only those with the model's own pattern need any."""
     if config.add_cross_attention:
         raise ValueError("BigBird is not supported with add_cross_attention")
     if config.attention_type != "block_sparse" or config.is_decoder:
         return [{} for _ in layers]
-    own, pair = own_layout(config, None)[0], f"h, i // {config.block_size}, j // {config.block_size}"
+    own = own_layout(config, None)[0]
+    pair = f"h, i // {config.block_size}, j // {config.block_size}"
     blocks, full = dsl.parse(f"""
         bidirectional
         input real, seen, log_count
@@ -74,11 +84,14 @@ def layer_attributes(config: Any, layers: Stack) -> list[dict[str, Attention]]:
             "attnspec_full": Attention(replace(full, number=layer.number), backend),
         }
 
-    return [attributes(each.layer, each.backend) for each in layers]
+    return [attributes(module.layer, module.backend) for module in layers]
 
 
 def _tables(inner: Any, length: int, device: torch.device) -> dict[str, Tensor]:
-    """A block may be gathered several times, and then weighs more: in eval mode, every draw is block 0."""
+    """Returns whether each block of pairs is seen, and the log of how often the model gathers it.
+
+    A block that is gathered twice weighs double in the softmax. In eval mode, every draw is block 0.
+    """
     drawn = torch.from_numpy(_draw(inner, length)).long()
     block = torch.arange(length // inner.block_size, device="cpu")
     is_end = (block == 0) | (block == block[-1])
@@ -89,13 +102,16 @@ def _tables(inner: Any, length: int, device: torch.device) -> dict[str, Tensor]:
 
 
 def _draw(inner: Any, length: int) -> np.ndarray:
-    """The random blocks as the model draws them, from numpy's global seed: (heads, inner blocks, draws)."""
-    size, count, heads = inner.block_size, inner.num_random_blocks, inner.num_attention_heads
+    """Returns the random blocks as the model draws them from numpy's seed: (heads, inner blocks, draws)."""
+    size = inner.block_size
+    count = inner.num_random_blocks
+    heads = inner.num_attention_heads
     if inner.training:
         np.random.seed(inner.seed)
     if length in _LENGTHS_OF_THE_PAPER:
         sizes = inner.max_seqlen, inner.max_seqlen, size, size, count
-        rows = [inner._bigbird_block_rand_mask(*sizes, last_idx=1024) for _ in range(heads)]
+        rows = [getattr(inner, compat.BIG_BIRD_DRAW.name)(*sizes, last_idx=1024) for _ in range(heads)]
         return np.stack(rows)[:, : length // size - 2]
-    plan = inner._get_rand_attn_plan(length, size, count)
-    return np.stack(inner._bigbird_block_rand_mask_with_head(length, length, size, size, heads, *plan))
+    plan = getattr(inner, compat.BIG_BIRD_PLAN.name)(length, size, count)
+    draw = getattr(inner, compat.BIG_BIRD_DRAW_BY_PLAN.name)
+    return np.stack(draw(length, length, size, size, heads, *plan))

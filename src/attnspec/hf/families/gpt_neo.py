@@ -1,4 +1,4 @@
-"""GPT-Neo, which does not call transformers' attention interface."""
+"""GPT-Neo does not call transformers' attention interface, so `apply` gives its modules this subclass."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from transformers.models.gpt_neo.modeling_gpt_neo import GPTNeoSelfAttention
 
 from attnspec import stored
 from attnspec.hf.adapters.tensor_parallel import find_heads
-from attnspec.hf.step import expect_step
+from attnspec.hf.attention import LayerCall, expect_step
 
 
 @stored.storable
 class PatternedGPTNeoAttention(GPTNeoSelfAttention):
+    """Attends by the call's step, which arrives in the mask's place (see `attention.py`)."""
+
     def _attn(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: object) -> tuple[Tensor, None]:
-        dropout = self.attn_dropout.p if self.training else 0.0
-        step = expect_step(attention_mask)
-        heads = find_heads(self, query.shape[1])
-        out = step.attend(self.attnspec_layer, query, key, value, heads=heads, scale=1.0, dropout_p=dropout)
-        return out, None
+        # GPT-Neo does not scale its products.
+        scoring = {"scale": 1.0, "dropout_p": self.attn_dropout.p if self.training else 0.0}
+        heads = find_heads(self, query.shape[1], key.shape[1])
+        call = LayerCall(self.attnspec_layer, query, key, value, scoring, heads)
+        return expect_step(attention_mask).attend(call), None

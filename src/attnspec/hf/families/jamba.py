@@ -1,4 +1,8 @@
-"""Jamba's Mamba mixer. transformers' own starts every scan from an empty state, whatever its cache holds."""
+"""Jamba's Mamba mixer, for calls of several tokens after cached ones, as in a prefill by chunks.
+
+transformers' own starts every scan from an empty state, whatever its cache holds. So `apply` gives the
+mixers this subclass.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 from transformers.models.jamba.modeling_jamba import JambaMambaMixer
 
 from attnspec import stored
@@ -13,11 +18,17 @@ from attnspec import stored
 
 @stored.storable
 class ContinuingJambaMixer(JambaMambaMixer):
+    """Takes tokens that follow cached ones one at a time, as a single step does read the state."""
+
     def forward(
-        self, hidden_states: Tensor, cache: Any = None, attention_mask: Tensor | None = None, **others: Any
+        self,
+        hidden_states: Tensor,
+        cache: Cache | None = None,
+        attention_mask: Tensor | None = None,
+        **others: Any,
     ) -> Tensor:
-        """Tokens that follow cached ones go one at a time, as a single step does read the state."""
-        mix, cache = super().forward, others.pop("cache_params", cache)
+        mix = super().forward
+        cache = others.pop("cache_params", cache)  # its name in some versions of transformers
         if cache is None or not cache.has_previous_state(self.layer_idx):
             return mix(hidden_states, cache, attention_mask, **others)
         tokens = hidden_states.split(1, 1)

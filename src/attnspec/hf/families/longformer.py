@@ -1,4 +1,8 @@
-"""Longformer, whose global tokens attend through projections of their own: two calls a layer."""
+"""Longformer, which does not call transformers' attention interface, so `apply` gives it this subclass.
+
+Its global tokens (**hubs**) attend through projections of their own. So each layer is split in two, by
+whether the query is a hub, and takes two calls.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +12,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.models.longformer.modeling_longformer import LongformerSelfAttention
 
 from attnspec import dsl, stored
 from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.hf.inputs import HUB
+from attnspec.hf.families.registry import HUB
 from attnspec.module import Attention, Stack
 
 
 @stored.storable
 class PatternedLongformerAttention(LongformerSelfAttention):
-    attnspec_rows: tuple[Attention, Attention]
+    attnspec_rows: tuple[Attention, Attention]  # the layer for ordinary queries, and that for hubs
 
     def forward(
         self,
@@ -53,12 +58,13 @@ class PatternedLongformerAttention(LongformerSelfAttention):
         return (out,)
 
 
-def layer_attributes(config: Any, layers: Stack) -> list[dict[str, Any]]:
-    return [{"attnspec_rows": _split_rows(each.layer, each.backend)} for each in layers]
+def layer_attributes(config: PreTrainedConfig, layers: Stack) -> list[dict[str, tuple[Attention, Attention]]]:
+    """Returns the attributes that each layer's module needs."""
+    return [{"attnspec_rows": _split_rows(module.layer, module.backend)} for module in layers]
 
 
 def _split_rows(layer: Layer, backend: str) -> tuple[Attention, Attention]:
-    """The layer's pairs whose query is an ordinary token, and those whose query is a global one."""
+    """Returns the layer's pairs whose query is an ordinary token, and those whose query is a global one."""
     if others := sorted(set(layer.input_specs) - {HUB}):
         raise ValueError(f"Longformer takes one input, `{HUB}`, its global_attention_mask; got {others}")
     assert layer.pattern is not None

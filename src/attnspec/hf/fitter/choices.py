@@ -1,11 +1,18 @@
-"""What each KV head may become, what that takes of the cache, and how a choice is written as a file."""
+"""The windows that `fit` may give each KV head, what they take of the cache, and how it picks among them.
+
+A **head** here is what the cache keeps apart: a KV head, or a layer's latent. Each may keep the model's own
+pattern, or be narrowed to a few sinks and a window. An **owner** is a layer that caches keys; layers that
+read its keys make its choice. `profile.py` says what the model loses by each window on each head.
+"""
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attnspec import dsl
 from attnspec.analysis.costs import cost, kept_keys
@@ -20,46 +27,51 @@ from attnspec.runtime.cache.allocator import most_slots
 SINKS = 4
 _NARROWEST = 32  # a narrower window would be mostly spare room
 
-# For each layer that caches keys, an index into `Choices.windows` for each of its heads. One past the last
-# window stands for the model's own pattern.
+# For each owner, an index into `Choices.windows` for each of its heads. One past the last window stands for
+# the model's own pattern.
 Choice = dict[int, Ints]
+# For each owner, what the model loses by each index on each head: (heads, windows + 1).
+Losses = Mapping[int, NDArray[np.float64]]
 
 
 class Choices:
-    """A head here is what the cache keeps apart: a KV head, or a layer's latent.
-
-    Layers that read another's keys make its choice.
-    """
+    """The choices for a model whose own layout is `own`, on texts of `length` tokens, and their sizes."""
 
     def __init__(self, own: Layout, length: int, dtype: object, own_bytes: int | None = None) -> None:
         """`own_bytes` are those of the model's own cache, if its sizes do not give them."""
-        self.own, self.length, self.dtype = own, length, dtype
-        first = max(min(_NARROWEST, length // 16), 2).bit_length() - 1
-        self.windows = [2**power for power in range(first, (2 * length // 3).bit_length())]
+        self.own = own
+        self.length = length
+        self.dtype = dtype
+        # The windows are the powers of two up to two thirds of the length.
+        first_power = max(min(_NARROWEST, length // 16), 2).bit_length() - 1
+        self.windows = [2**power for power in range(first_power, (2 * length // 3).bit_length())]
         self._sizes = Sizes.of_layers(own, dtype)
         self.owners = {layer.number: own.kv_owner(layer).number for layer in own if layer.attends}
         self.heads = {
-            x: 1 if self._sizes[x].latent_dim else self._sizes[x].kv_heads or 1 for x in self.owners.values()
+            owner: 1 if self._sizes[owner].latent_dim else self._sizes[owner].kv_heads or 1
+            for owner in self.owners.values()
         }
+        # For each index, the layout in which all heads have it.
         self.uniform = [self.layout(self.all_at(index)) for index in range(len(self.windows) + 1)]
         kept = [self._kept(layout) for layout in self.uniform]
-        # (heads, windows + 1)
-        self.keys = {owner: np.stack([each[owner] for each in kept], 1) for owner in self.heads}
-        if (counted := cost(own, length, dtype=dtype).cache_bytes) is None or not self.heads:
-            raise ValueError("this model has no attention layers, or a cache of unknown size")
-        # transformers keeps one key fewer than a window has.
-        windowed = sum(int((x[:, -1] < length).sum()) * self.key_bytes(at) for at, x in self.keys.items())
-        self.own_bytes: int = own_bytes or counted - windowed
-        # Such as mixers' states.
-        self._other_bytes = counted - sum(
-            int(x[:, -1].sum()) * self.key_bytes(at) for at, x in self.keys.items()
-        )
+        # For each owner, the keys that each head keeps under each index: (heads, windows + 1).
+        self.keys = {owner: np.stack([by_owner[owner] for by_owner in kept], 1) for owner in self.heads}
 
-    def with_kv_heads(self, given: Mapping[int, int]) -> Choices:
-        """For layers whose attention gets that many. Some repeat the heads that their own cache holds."""
+        counted = cost(own, length, dtype=dtype).cache_bytes
+        if counted is None or not self.heads:
+            raise ValueError("this model has no attention layers, or a cache of unknown size")
+        own_keys = [(keys[:, -1], self.key_bytes(owner)) for owner, keys in self.keys.items()]
+        # transformers keeps one key fewer than a window has.
+        not_kept = sum(int((keys < length).sum()) * size for keys, size in own_keys)
+        self.own_bytes: int = own_bytes or counted - not_kept
+        # What no choice changes, such as mixers' states.
+        self._other_bytes = counted - sum(int(keys.sum()) * size for keys, size in own_keys)
+
+    def with_kv_heads(self, kv_heads: Mapping[int, int]) -> Choices:
+        """Returns the choices if each layer attends with that many. Some repeat those that they cache."""
         layers = tuple(
-            replace(x, model=replace(x.model, kv_heads=given[x.number]))
-            if x.attends and not sizes.latent_dim and given[x.number] != sizes.kv_heads
+            replace(x, model=replace(x.model, kv_heads=kv_heads[x.number]))
+            if x.attends and not sizes.latent_dim and kv_heads[x.number] != sizes.kv_heads
             else x
             for x, sizes in zip(self.own, self._sizes, strict=True)
         )
@@ -68,13 +80,15 @@ class Choices:
         return Choices(Layout(layers), self.length, self.dtype, self.own_bytes)
 
     def all_at(self, index: int) -> Choice:
+        """Returns the choice in which every head has that index."""
         return {owner: np.full(heads, index) for owner, heads in self.heads.items()}
 
     def key_bytes(self, owner: int) -> int:
+        """Returns the bytes that one token takes on one of the owner's heads."""
         return (self._sizes[owner].cached_bytes or 0) // self.heads[owner]
 
     def _kept(self, layout: Layout) -> dict[int, Ints]:
-        """The keys on each head."""
+        """Returns how many keys each head of each owner keeps under the layout."""
         kept = kept_keys(layout, self.length)
         return {owner: np.broadcast_to(kept[owner].by_head, heads) for owner, heads in self.heads.items()}
 
@@ -82,20 +96,25 @@ class Choices:
         return most_slots(keys.tolist(), self.length) * self.key_bytes(owner)
 
     def layer_bytes(self, owner: int, chosen: Ints) -> int:
+        """Returns the bytes of the owner's cache if its heads have those indices."""
         return self._bytes_for(owner, self.keys[owner][np.arange(len(chosen)), chosen])
 
     def most_bytes(self, choice: Choice) -> int:
-        """Of the real cache, with its spare room."""
-        return self._other_bytes + sum(self.layer_bytes(*each) for each in choice.items())
+        """Returns the most bytes that the real cache takes, with its spare room."""
+        return self._other_bytes + sum(self.layer_bytes(owner, chosen) for owner, chosen in choice.items())
 
     def uniform_window(self, budget: float) -> tuple[int, Layout]:
-        """The widest window that all heads can have within so many bytes, or else the narrowest choice."""
-        low, high = self.windows[0], self.length - SINKS
+        """Returns the widest window for all heads that fits, or else the narrowest, and its layout."""
+        low = self.windows[0]
+        high = self.length - SINKS
         while low < high:
             middle = (low + high + 1) // 2
             kept = self._kept(self._with_window(middle))
-            size = self._other_bytes + sum(self._bytes_for(*each) for each in kept.items())
-            low, high = (middle, high) if size <= budget else (low, middle - 1)
+            size = self._other_bytes + sum(self._bytes_for(owner, keys) for owner, keys in kept.items())
+            if size <= budget:
+                low = middle
+            else:
+                high = middle - 1
         return low, self._with_window(low)
 
     def _with_window(self, window: int) -> Layout:
@@ -105,37 +124,85 @@ class Choices:
         return dsl.parse(self.text(choice))
 
     def text(self, choice: Choice) -> str:
+        """Returns the pattern file of a choice."""
         return self._file(choice, self.windows)
 
     def _file(self, choice: Choice, windows: Sequence[int]) -> str:
-        own, model = self.own, self.own.model
+        own = self.own
+        model = own.model
         # The lines before the first layer: sizes, inputs and any grid.
         lines = str(Layout((replace(own[0], model=model),))).splitlines()[:-1]
         lines += ["", f"def recent(w) = sinks({SINKS}) | local(w)"]
         groups = {self._group(number) for number, owner in self.owners.items() if len({*choice[owner]}) > 1}
-        is_named = len(groups) == 1 and groups != {1}
-        lines += [f"let kv = h // {size}  # the KV head" for size in groups if is_named]
+        names_kv_head = len(groups) == 1 and groups != {1}
+        if names_kv_head:
+            lines.append(f"let kv = h // {min(groups)}  # the KV head")
         statements = []
         for layer in own:
             if not layer.attends:
                 statements.append(layer.statement(model))
                 continue
-            size, chosen = self._group(layer.number), choice[self.owners[layer.number]]
-            head = "h" if size == 1 else "kv" if is_named else f"h // {size}"
+            size = self._group(layer.number)
+            chosen = choice[self.owners[layer.number]]
+            head = "h"
+            if size != 1:
+                head = "kv" if names_kv_head else f"h // {size}"
+            # What follows the pattern: a mixer, and the options.
             rest = replace(layer, pattern=ir.TRUE).statement(model).removeprefix(pattern_text(ir.TRUE))
             statements.append(_narrowed(layer, _by_head(chosen, windows, head)) + rest)
         width = min(max(map(len, statements)), 100)
-        return (
-            "\n".join([*lines, "", *(f"{x:{width}}  # layer {at}" for at, x in enumerate(statements))]) + "\n"
-        )
+        numbered = [f"{statement:{width}}  # layer {number}" for number, statement in enumerate(statements)]
+        return "\n".join([*lines, "", *numbered]) + "\n"
 
     def _group(self, number: int) -> int:
-        """The query heads of a layer that make one choice."""
+        """Returns how many of a layer's query heads share each choice."""
         return (self._sizes[number].heads or 1) // self.heads[self.owners[number]]
 
 
+def allocate(choices: Choices, losses: Losses, budget: float) -> Choice:
+    """Returns a choice within a budget of bytes.
+
+    From the narrowest windows, it takes the widening with the most gain for a byte, until none fits.
+    """
+    chosen = choices.all_at(0)
+    spare = budget - choices.most_bytes(chosen)
+    queue: list[tuple[float, int, int, int]] = []  # (change of the loss for a byte, owner, head, index)
+
+    def offer(owner: int, head: int, below: int) -> None:
+        """Queues the head's best widening to an index under `below`. Of equal ones, that is the widest."""
+        now = chosen[owner][head]
+        keys = choices.keys[owner][head]
+        loss = losses[owner][head]
+        added = (keys - keys[now]) * choices.key_bytes(owner)
+        # A wider choice that keeps no more keys is free.
+        rates = [
+            ((loss[index] - loss[now]) / added[index] if added[index] else -np.inf, -index)
+            for index in range(now + 1, below)
+        ]
+        if rates:
+            rate, index = min(rates)
+            heapq.heappush(queue, (rate, owner, head, -index))
+
+    count = len(choices.windows) + 1
+    for owner, heads in choices.heads.items():
+        for head in range(heads):
+            offer(owner, head, count)
+    while queue:
+        _, owner, head, index = heapq.heappop(queue)
+        wider = chosen[owner].copy()
+        wider[head] = index
+        added = choices.layer_bytes(owner, wider) - choices.layer_bytes(owner, chosen[owner])
+        if added <= spare:
+            chosen[owner] = wider
+            spare -= added
+            offer(owner, head, count)
+        else:
+            offer(owner, head, index)  # a smaller step may still fit
+    return chosen
+
+
 def _by_head(chosen: Ints, windows: Sequence[int], head: str) -> str:
-    """Such as `global if kv == 1 else recent(256) if kv in (0, 3) else recent(32)`."""
+    """Returns a text such as `global if kv == 1 else recent(256) if kv in (0, 3) else recent(32)`."""
     parts = []
     for index in sorted({*chosen.tolist()}, reverse=True):
         heads = np.flatnonzero(chosen == index).tolist()
@@ -145,7 +212,7 @@ def _by_head(chosen: Ints, windows: Sequence[int], head: str) -> str:
 
 
 def _narrowed(layer: Layer, limit: str) -> str:
-    """The layer's own pattern cut to `limit`. Its terms for images and prefixes stay whole."""
+    """Returns the layer's own pattern cut to `limit`, as text. Terms for images and prefixes stay whole."""
     whole = [x for x in layer.terms if isinstance(x, ir.Ahead) or Layer(0, x).inputs_for(Use.TOKEN)]
     plain = ir.any_of(*(term for term in layer.terms if term not in whole))
     own = pattern_text(plain)

@@ -1,4 +1,9 @@
-"""One run of `fit`. All that can be refused is refused before the model's weights are needed."""
+"""`fit`: finds a window for each KV head of a trained model, within a budget for its cache.
+
+It reads samples of the user's text and plants facts in them (`evaluate/`), estimates what each window would
+cost each head (`profile.py`), and spends the budget (`choices.py`). Then it measures the result on samples
+that it has not fitted on. A budget is a **share** of the model's own cache, such as 0.35.
+"""
 
 from __future__ import annotations
 
@@ -8,31 +13,39 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, Unpack, overload
 
 from tqdm.auto import tqdm
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from attnspec import dsl, stored
 from attnspec.analysis.wording import bytes_text, counted
 from attnspec.compiler.layout import Layout
 from attnspec.hf import checkpoint, patch
-from attnspec.hf.evaluate import corpus, measure, recall, setup
-from attnspec.hf.evaluate.metrics import Figures
-from attnspec.hf.fitter.allocation import allocate
-from attnspec.hf.fitter.choices import SINKS, Choice, Choices
+from attnspec.hf.evaluate import corpus, measure, recall
+from attnspec.hf.evaluate.metrics import Metrics
+from attnspec.hf.fitter.choices import SINKS, Choice, Choices, allocate
 from attnspec.hf.fitter.profile import Profiler, kv_heads
 
-PASSES, SAMPLES = 6, 2
+PASSES = 6  # of fitting
+SAMPLES = 2  # to measure on
 MAX_BUDGETS = 16
 SHORTEST = 64  # tokens
 _SPREAD = 4  # the samples are drawn from so many times as much text
-_PLANTED_SHARE, _MOST_FACTS = 0.35, 48  # of a sample that is fitted on
+_PLANTED_SHARE = 0.35  # of the tokens of a sample that is fitted on
+_MOST_FACTS = 48  # in such a sample
 _HELD = 0.9  # of the model's own recall
-_FEW_FACTS = 5
+_FEW_FACTS = 5  # a model that recalls fewer says nothing of a pattern
 # The first passes move all heads part of the way to the narrowest window, to find those that matter at all.
 # Later ones run near a sparse pattern, where a head matters more if others that did its work are gone.
-_FIRST_PASSES, _FIRST_SHARE = 2, 0.4
-_LATER_BUDGET, _LATER_SHARE = 0.22, 0.85
+_FIRST_PASSES = 2
+_FIRST_SHARE = 0.4
+_LATER_BUDGET = 0.22
+_LATER_SHARE = 0.85
+
+NO_STREAMING = (
+    "fit cannot count positions as StreamingLLM does, which needs one window for all heads of a layer"
+)
 
 
 @stored.storable
@@ -42,12 +55,13 @@ class Fitted:
 
     text: str
     cache: float  # the budget, as a share of the model's own cache
-    figures: Figures
-    original: Figures  # of the model as it is
-    uniform: Figures  # of one window on every head, with no more cache
+    figures: Metrics
+    original: Metrics  # of the model as it is
+    uniform: Metrics  # of one window on every head, with no more cache
 
     @property
     def layout(self) -> Layout:
+        """The file, parsed, as `apply` takes it."""
         return dsl.parse(self.text)
 
     @property
@@ -59,7 +73,9 @@ class Fitted:
 
     @property
     def verdict(self) -> str:
-        own, original = self.figures, self.original
+        """Two sentences on how its recall, perplexity and cache compare with the model's own."""
+        own = self.figures
+        original = self.original
         counts = f"{own.recalled} of {own.facts} facts, where the model as it is recalls {original.recalled}"
         if not own.facts:
             recalled = "Recall was not measured."
@@ -70,20 +86,115 @@ class Fitted:
         else:
             recalled = f"Recall held: {counts}."
         share = own.cache_bytes / original.cache_bytes
-        over = ", which is over the budget" * (self.cache < min(share, 1))
+        over = ", which is over the budget" if self.cache < min(share, 1) else ""
         return f"{recalled} Perplexity is {own.perplexity_change:+.1%}, in {share:.1%} of the cache{over}."
 
     def save(self, path: str | Path) -> None:
+        """Writes the pattern file."""
         Path(path).write_text(self.text, encoding="utf-8")
 
 
-class Job:
+class _Options(TypedDict, total=False):
+    """The keywords of `fit`, for its overloads."""
+
+    glob: str
+    seq: int | None
+    passes: int
+    samples: int
+    facts: int | None
+    distances: Sequence[int] | None
+    rounds: int
+    seed: int
+    progress: bool
+
+
+Budget = float | str
+
+
+@overload
+def fit(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    text: corpus.TextSource,
+    cache: Budget,
+    **options: Unpack[_Options],
+) -> Fitted: ...
+@overload
+def fit(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    text: corpus.TextSource,
+    cache: list[Budget] | tuple[Budget, ...],
+    **options: Unpack[_Options],
+) -> list[Fitted]: ...
+def fit(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    text: corpus.TextSource,
+    cache: Budget | Sequence[Budget],
+    *,
+    glob: str = "*",
+    seq: int | None = None,
+    passes: int = PASSES,
+    samples: int = SAMPLES,
+    facts: int | None = None,
+    distances: Sequence[int] | None = None,
+    rounds: int = measure.ROUNDS,
+    seed: int = 0,
+    progress: bool = True,
+) -> Fitted | list[Fitted]:
+    """Returns a pattern whose cache is within a share of the model's own; for a list of shares, one for each.
+
+    The model ends as it was: give the result's `layout` to `apply`. docs/fit.md has an example.
+
+    Args:
+        model, tokenizer: A trained causal language model of transformers, and its tokenizer.
+        text: A `Path` to a file or a folder, the text itself, or a list of these.
+        cache: The budget, such as 0.35 or "35%".
+        glob: The names of the files to read in a folder.
+        seq: The tokens in a sample. By default the model's trained length, up to 4,096.
+        passes: How many forward and backward passes to fit by.
+        samples: How many samples to measure the result on.
+        facts: How many facts to plant at each distance in each of those. 0 leaves recall out.
+        distances: How far each fact is from its question. By default 1, 2, 4 and 6 eighths of `seq`.
+        rounds: How many times to measure the speed, at least.
+        seed: It chooses the samples and the facts.
+        progress: Whether to show progress bars.
+
+    Raises:
+        ValueError: If the model is no causal one, the text is too short, or a budget cannot be met.
+    """
+    budgets = [cache] if isinstance(cache, str) or not isinstance(cache, Sequence) else cache
+    job = FitJob(
+        model.config,
+        tokenizer,
+        model.dtype,
+        text,
+        budgets,
+        glob=glob,
+        seq=seq,
+        passes=passes,
+        samples=samples,
+        facts=facts,
+        distances=distances,
+        rounds=rounds,
+        seed=seed,
+        progress=progress,
+    )
+    names = [f"fitted to {percent(share)}" for share in job.shares]
+    fitted, _ = job.measure(model, job.fit(model), names)
+    return fitted if budgets is cache else fitted[0]
+
+
+class FitJob:
+    """One run of `fit`. Making one refuses all that can be refused, before the model's weights are needed."""
+
     def __init__(
         self,
-        config: Any,
-        tokenizer: Any,
+        config: PreTrainedConfig,
+        tokenizer: PreTrainedTokenizerBase,
         dtype: object,
-        text: corpus.Source,
+        text: corpus.TextSource,
         budgets: Sequence[float | str],
         *,
         glob: str = "*",
@@ -97,7 +208,7 @@ class Job:
         others: Sequence[tuple[str, Layout]] = (),
         progress: bool = True,
     ) -> None:
-        """`others` are measured too."""
+        """The options are those of `fit`. `others` are labelled patterns, which are measured too."""
         self.shares = read_budgets(budgets)
         for name, value, least in (
             ("seq", SHORTEST if seq is None else seq, SHORTEST),
@@ -109,15 +220,20 @@ class Job:
         ):
             if type(value) is not int or value < least:
                 raise ValueError(f"got {name}={value!r}; expected a whole number, {least} or more")
-        self.others, self.rounds, self.shows_progress = others, rounds, progress
-        own = setup.own_pattern(config, others)
-        if (stored := checkpoint.read(config)) is not None and stored.streaming:
+        self.others = others
+        self.rounds = rounds
+        self.shows_progress = progress
+        own = corpus.own_pattern(config, others)
+        applied = checkpoint.read(config)
+        if applied is not None and applied.streaming:
             raise ValueError(NO_STREAMING)
-        self.length = length = setup.settle_length(config, seq)
+        self.length = length = corpus.settle_length(config, seq)
 
-        found = corpus.read_samples(text, glob, tokenizer, length, _SPREAD * (passes + samples))
-        if len(found) < 2:
-            hint = ". A str is the text itself: pass a file as a pathlib.Path" * isinstance(text, str)
+        available = corpus.read_samples(text, glob, tokenizer, length, _SPREAD * (passes + samples))
+        if len(available) < 2:
+            hint = (
+                ". A str is the text itself: pass a file as a pathlib.Path" if isinstance(text, str) else ""
+            )
             raise ValueError(
                 f"too little text: fit needs two samples of {length:,} tokens, one to fit on and one to "
                 f"measure, and does best with {passes + samples}; {corpus.name_of(text, glob)} has less{hint}"
@@ -126,19 +242,20 @@ class Job:
         self._check_budgets()
 
         # The measured samples come from the end, so that few of them share a file with the others.
-        cut = len(found) - max(len(found) * samples // (passes + samples), 1)
-        generator, encode = random.Random(seed), partial(corpus.encode, tokenizer)
-        fitted_on = generator.sample(found[:cut], min(passes, cut))
-        self.samples = generator.sample(found[cut:], min(samples, len(found) - cut))
+        cut = len(available) - max(len(available) * samples // (passes + samples), 1)
+        generator = random.Random(seed)
+        encode = partial(corpus.encode, tokenizer)
+        fitted_on = generator.sample(available[:cut], min(passes, cut))
+        self.samples = generator.sample(available[cut:], min(samples, len(available) - cut))
         eighths = [length * count // 8 for count in (6, 4, 2, 1)]
-        each = max(min(6, length // 256), 1) if facts is None else facts
+        facts_per_distance = max(min(6, length // 256), 1) if facts is None else facts
         distances = distances or (eighths if facts else None)  # a count that is asked for drops none
-        self.quizzes = setup.quizzes(self.samples, distances, eighths, each, encode, seed)
+        self.quizzes = corpus.quizzes(self.samples, distances, eighths, facts_per_distance, encode, seed)
         self.fitting_quizzes = [
-            _with_facts(fitted_on[at % len(fitted_on)], at, encode, generator, facts != 0)
-            for at in range(passes)
+            _with_facts(fitted_on[number % len(fitted_on)], number, encode, generator, facts != 0)
+            for number in range(passes)
         ]
-        setup.check_tokens(config, [*self.samples, *(x.tokens for x in self.quizzes + self.fitting_quizzes)])
+        corpus.check_tokens(config, [*self.samples, *(x.tokens for x in self.quizzes + self.fitting_quizzes)])
         self._origin = (
             f"Fitted by `attnspec fit` to {config.name_or_path or f'a {config.model_type} model'}",
             f"on {corpus.name_of(text, glob)}",
@@ -146,11 +263,12 @@ class Job:
         )
 
     def _bytes(self, share: float) -> float:
-        """All of the cache is the model's own pattern, whatever room ours has to spare."""
+        """Returns a budget in bytes. All of the cache means the model's own pattern, whatever ours takes."""
         return math.inf if share == 1 else share * self.choices.own_bytes
 
     def _check_budgets(self) -> None:
-        least, own = self.choices.most_bytes(self.choices.all_at(0)), self.choices.own_bytes
+        least = self.choices.most_bytes(self.choices.all_at(0))
+        own = self.choices.own_bytes
         if least > self._bytes(min(self.shares)):
             needed = f"{math.ceil(1000 * least / own) / 10:g}%" if least <= own else "more than all of it"
             raise ValueError(
@@ -159,15 +277,16 @@ class Job:
                 f"head it takes {needed}, spare room included"
             )
 
-    def fit(self, model: Any) -> list[str]:
-        """A file's text for each budget, from one profile. The model ends as it was."""
+    def fit(self, model: PreTrainedModel) -> list[str]:
+        """Returns a file's text for each budget, from one profile. The model ends as it was."""
         with measure.restoring(model):
-            for _, layout in self.others:
+            for _, layout in self.others:  # any refusal comes before the minutes of fitting
                 patch.apply(model, layout)
             patch.apply(model, self.choices.own)
             self.choices = choices = self.choices.with_kv_heads(kv_heads(model, self.samples[0][:8]))
             self._check_budgets()
-            profiler, least = Profiler(model, choices), choices.most_bytes(choices.all_at(0))
+            profiler = Profiler(model, choices)
+            least = choices.most_bytes(choices.all_at(0))
             passes = tqdm(self.fitting_quizzes, "fitting", unit="pass", disable=not self.shows_progress)
             for number, quiz in enumerate(passes):
                 if number < _FIRST_PASSES:
@@ -178,6 +297,7 @@ class Job:
         return [self._file(x, allocate(choices, profiler.losses, self._bytes(x))) for x in self.shares]
 
     def _file(self, share: float, choice: Choice) -> str:
+        """Returns the choice's file, under comments that say where it came from."""
         budget = (
             f"At that length its cache is within {percent(share)} of the model's own, spare room included."
             if share < 1
@@ -189,9 +309,9 @@ class Job:
         return "".join(comments) + self.choices.text(choice)
 
     def measure(
-        self, model: Any, texts: Sequence[str], names: Sequence[str]
-    ) -> tuple[list[Fitted], list[Figures]]:
-        """Each file with its figures, and all the figures: the model's own first, and `others` last."""
+        self, model: PreTrainedModel, texts: Sequence[str], names: Sequence[str]
+    ) -> tuple[list[Fitted], list[Metrics]]:
+        """Returns each file with its metrics, and all metrics: the model's own first, and `others` last."""
         patterns = []
         for name, text, share in zip(names, texts, self.shares, strict=True):
             window, uniform = self.choices.uniform_window(self._bytes(share))
@@ -204,16 +324,12 @@ class Job:
             figures = measure.measure(
                 model, patterns, self.samples, self.quizzes, lambda _, count: bar.update(count), self.rounds
             )
+        # After the model's own, each file's metrics are followed by those of its uniform window.
         fitted = [
-            Fitted(text, share, figures[1 + 2 * at], figures[0], figures[2 + 2 * at])
-            for at, (text, share) in enumerate(zip(texts, self.shares, strict=True))
+            Fitted(text, share, figures[1 + 2 * number], figures[0], figures[2 + 2 * number])
+            for number, (text, share) in enumerate(zip(texts, self.shares, strict=True))
         ]
         return fitted, figures
-
-
-NO_STREAMING = (
-    "fit cannot count positions as StreamingLLM does, which needs one window for all heads of a layer"
-)
 
 
 def percent(share: float) -> str:
@@ -221,6 +337,11 @@ def percent(share: float) -> str:
 
 
 def read_budgets(budgets: Iterable[float | str]) -> list[float]:
+    """Returns budgets as shares, or raises ValueError.
+
+    >>> read_budgets(["35%", 0.5])
+    [0.35, 0.5]
+    """
     shares = []
     for budget in budgets:
         try:
@@ -243,15 +364,19 @@ def read_budgets(budgets: Iterable[float | str]) -> list[float]:
 def _with_facts(
     sample: list[int], number: int, encode: recall.Encode, generator: random.Random, plants: bool
 ) -> recall.Quiz:
-    """They lie far from their questions, so that a head that fetches them needs all its keys."""
-    length, seed = len(sample), generator.getrandbits(32)
+    """Returns the quiz of fitting pass `number`, with no facts unless it `plants`.
+
+    Facts lie far from their questions, so that a head that fetches them needs all its keys.
+    """
+    length = len(sample)
+    seed = generator.getrandbits(32)
     # With few wordings in a sample, only its name tells a fact from the others.
-    wordings = [recall.FITTING[(2 * number + at) % len(recall.FITTING)] for at in range(2)]
+    wordings = [recall.FITTING[(2 * number + offset) % len(recall.FITTING)] for offset in range(2)]
     size = sum(
         len(encode(f"{x.fact} {x.value}\n{x.question} {x.value}\n".format(*["amber", "otter"] * 2)))
         for x in wordings
     )
-    count = min(math.ceil(_PLANTED_SHARE * length * len(wordings) / size), _MOST_FACTS) * plants
+    count = min(math.ceil(_PLANTED_SHARE * length * len(wordings) / size), _MOST_FACTS) if plants else 0
     wanted = [generator.randrange(length // 4, length * 7 // 8) for _ in range(count)]
     distances = recall.distances_with_room([sample], wanted, 1, encode, seed, wordings)
     return recall.plant(sample, distances, 1, encode, seed, wordings)

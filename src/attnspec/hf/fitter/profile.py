@@ -1,4 +1,6 @@
-"""What each head would lose by each window, from one forward and one backward pass over a quiz.
+"""Estimates what a model would lose by each window on each head, for `fit`.
+
+`choices.py` defines the heads and windows, and a quiz is a text with facts planted in it.
 
 A window changes a head's output by some `d`, and the loss by about `g·d + (g·d)² / 2` at each token, where
 `g` is the loss's gradient there. The square stands for the curvature, as in the Fisher information. So one
@@ -7,7 +9,6 @@ backward pass prices every window on every head, and nothing larger than a layer
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,12 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from attnspec.hf import patch, recomputing
+from attnspec.hf import context, discover, patch
 from attnspec.hf.evaluate.recall import Quiz
-from attnspec.hf.fitter.allocation import Losses
-from attnspec.hf.fitter.choices import Choice, Choices
+from attnspec.hf.fitter.choices import Choice, Choices, Losses
 from attnspec.module import Attention, compile
 
 _FACT_WEIGHT = 0.05  # a nat on each fact counts as this many on each token of text
@@ -30,49 +31,55 @@ _MOST_LOGITS = 2**27
 
 
 @torch.no_grad()
-def kv_heads(model: Any, tokens: list[int]) -> dict[int, int]:
-    """Those that each layer of a patterned model attends with."""
-    found = {}
+def kv_heads(model: PreTrainedModel, tokens: list[int]) -> dict[int, int]:
+    """Returns how many KV heads each layer of a patterned model attends with, from a call on those tokens."""
+    counts = {}
+
+    def note(module: Attention, qkv: tuple[Tensor, ...]) -> None:
+        counts[module.layer.number] = qkv[1].shape[1]
+
     with ExitStack() as undo:
-        for each in patch.decoder_stack(model):
-            hook = each.register_forward_pre_hook(
-                lambda x, qkv: found.update({x.layer.number: qkv[1].shape[1]})
-            )
-            undo.enter_context(hook)
+        for module in patch.decoder_stack(model):
+            undo.enter_context(module.register_forward_pre_hook(note))
         out = model(torch.tensor([tokens], device=model.device), use_cache=False, return_dict=True)
     if "logits" not in out or out.logits.shape[:-1] != (1, len(tokens)):
         raise ValueError(
             f"fit needs logits for each token and no others, which {type(model).__name__} does not give"
         )
-    return found
+    return counts
 
 
 class Profiler:
-    """For a model that has been given its own pattern."""
+    """Sums up `losses` over quizzes, for a model that `apply` has given its own pattern."""
 
-    def __init__(self, model: Any, choices: Choices) -> None:
-        self.model, self.choices = model, choices
+    def __init__(self, model: PreTrainedModel, choices: Choices) -> None:
+        self.model = model
+        self.choices = choices
         self.windows = [compile(layout) for layout in choices.uniform[:-1]]
         self.losses: Losses = {owner: np.zeros(keys.shape) for owner, keys in choices.keys.items()}
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def add(self, quiz: Quiz, choice: Choice, share: float) -> None:
-        """Heads' outputs are moved by that share towards those under `choice`.
+        """Adds one forward and backward pass, in which outputs move by `share` towards those under `choice`.
 
         Under its own pattern a model is sure of what it copies, and so has almost no gradient there.
         """
-        chosen, anchor = compile(self.choices.layout(choice)), torch.zeros((), requires_grad=True)
+        chosen = compile(self.choices.layout(choice))
+        anchor = torch.zeros(
+            (), requires_grad=True
+        )  # its gradient draws the backward pass through each layer
         ids = torch.tensor(quiz.tokens, device=self.model.device)
         is_planted = torch.zeros(len(ids), dtype=torch.bool)
         is_planted[sorted(quiz.planted)] = True
-        is_planted |= is_planted.roll(-1)
+        is_planted |= is_planted.roll(-1)  # and the tokens that predict those
         text = (~is_planted[:-1]).nonzero()[:, 0]
-        text = text[:: max(-(-len(text) * self.model.config.get_text_config().vocab_size // _MOST_LOGITS), 1)]
+        logits = len(text) * self.model.config.get_text_config().vocab_size
+        text = text[:: max(-(-logits // _MOST_LOGITS), 1)]  # evenly spaced ones, if all are too many
         answers = torch.tensor(
             [t - 1 for question in quiz.questions for t in question.answer], dtype=torch.int64
         )
-        # For text, the first term averages to 0 and is mostly noise.
+        # Each token's weights of the two terms. For text, the first averages to 0 and is mostly noise.
         linear = is_planted * _FACT_WEIGHT / max(len(quiz.questions), 1)
         square = torch.where(is_planted, linear, 1 / max(len(text), 1)) / 2
 
@@ -88,11 +95,12 @@ class Profiler:
                 undo.enter_context(layer.register_forward_hook(mix, with_kwargs=True))
             loss = self._loss(ids, torch.cat([text, answers]).to(ids.device))
             torch.autograd.grad(loss, anchor, allow_unused=True)
-        if not all(np.isfinite(each).all() for each in self.losses.values()):
+        if not all(np.isfinite(losses).all() for losses in self.losses.values()):
             raise ValueError(f"the model's gradients are not finite in {self.model.dtype}: try a wider dtype")
 
     def _loss(self, ids: Tensor, places: Tensor) -> Tensor:
-        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+        """Returns the summed loss of the predictions made at those places."""
+        if discover.argument_named(self.model, "logits_to_keep"):
             logits = self.model(ids[None], use_cache=False, return_dict=True, logits_to_keep=places).logits[0]
         else:
             logits = self.model(ids[None], use_cache=False, return_dict=True).logits[0, places]
@@ -110,6 +118,7 @@ class Profiler:
         own: Tensor,
         *tensors: Tensor,
     ) -> None:
+        """Adds each window's effect on layer `number`, whose output was `own` for `tensors` q, k and v."""
         losses = self.losses[self.choices.owners[number]]
         for index, stack in enumerate(self.windows):
             change = stack[number](*tensors, **keywords).float() - own
@@ -137,13 +146,13 @@ class _OnGradient(torch.autograd.Function):
 
 
 @contextmanager
-def _checkpointed(model: Any) -> Iterator[None]:
-    """transformers checkpoints a layer only in training mode, which would turn dropout on."""
+def _checkpointed(model: PreTrainedModel) -> Iterator[None]:
+    """Checkpoints each layer within the block. transformers would only in training mode, with dropout on."""
     layers = {x: vars(x).get("forward") for x in model.modules() if isinstance(x, GradientCheckpointingLayer)}
     try:
         for layer in layers:
             layer.forward = partial(
-                recomputing.under_one_step, partial(checkpoint, use_reentrant=False), layer.forward
+                context.under_one_step, partial(checkpoint, use_reentrant=False), layer.forward
             )
         yield
     finally:

@@ -1,4 +1,10 @@
-"""From a transformers config to a layout."""
+"""Reads a model's pattern and sizes from its transformers config, as a layout.
+
+A config's keys may go unread, so `trace.py` runs the model's own code without weights. `masks.py` turns each
+layer's mask into a pattern, `sizes.py` gives its sizes and mixers, and this module writes them as one file.
+A few families compute attention themselves, and are read from their configs. A model's **own** pattern is
+the one that it has before any `apply`.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +19,15 @@ from transformers import PreTrainedConfig
 from attnspec import dsl
 from attnspec.compiler.layout import Grid, Layout, Model
 from attnspec.dsl import limits, reading
-from attnspec.hf import checkpoint, own_mixers, recording
-from attnspec.hf.importer import masks, trace
-from attnspec.hf.importer import sizes as own_sizes
-from attnspec.hf.importer.trace import Part
-from attnspec.hf.inputs import HUB
+from attnspec.hf import checkpoint
+from attnspec.hf.attention import INDICES
+from attnspec.hf.discover import argument_named
+from attnspec.hf.families.registry import HUB
+from attnspec.hf.importer import masks, sizes, trace
+from attnspec.hf.importer.trace import AttentionCall, TracedPart
 from attnspec.hf.loading import one_line
-from attnspec.hf.recording import INDICES, AttentionCall
 
-_MODELS_OWN = {"position_ids", "position_bias"}  # as rotary positions, they stay whatever the pattern
+_MODELS_OWN = {"position_ids", "position_bias"}  # like rotary positions, they stay whatever the pattern
 _TEXT_SIZES = (
     *("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
     *("sliding_window", "layer_types"),
@@ -39,16 +45,29 @@ _UNMASKED = {
 
 
 def from_config(config: PreTrainedConfig, part: str | None = None) -> Layout:
-    """The pattern that models with this config run, their own or an applied one, and their sizes.
+    """Returns the pattern that models with this config run, their own or an applied one, with their sizes.
 
-    `str` of it is a pattern file. An encoder-decoder needs `part`: "encoder", "decoder" or "cross".
-    A vision-language model gives its text layers, or with "vision" its vision tower.
+    Args:
+        config: A transformers config. No weights are needed.
+        part: "encoder", "decoder" or "cross" for a model with cross-attention, which must have one. For a
+            vision-language model, "vision" gives its tower, and None its text layers.
+
+    Raises:
+        TypeError: If `config` is no transformers config.
+        ValueError: If the model has no such part, or no pattern can describe its attention.
+
+    `str` of the result is a pattern file, and it can be indexed by layer:
+
+    >>> from transformers import MistralConfig
+    >>> layout = from_config(MistralConfig(num_hidden_layers=2, sliding_window=16))
+    >>> len(layout), str(layout[0]), layout.model.kv_heads
+    (2, 'local(16)', 8)
     """
     return read_layout(config, part, is_to_run=True)
 
 
-def read_layout(config: Any, part: str | None, is_to_run: bool) -> Layout:
-    """As `from_config`. With `is_to_run` it raises if the model's own pattern has two readings.
+def read_layout(config: PreTrainedConfig, part: str | None, is_to_run: bool) -> Layout:
+    """Returns what `from_config` does. Only with `is_to_run` does an own pattern with two readings raise.
 
     A caller that brings another pattern wants only the sizes, and need not care.
     """
@@ -69,27 +88,29 @@ def read_layout(config: Any, part: str | None, is_to_run: bool) -> Layout:
     return dsl.parse(str(reading.with_sizes_of(own, applied.layout, config.model_type)))
 
 
-def own_layout(config: Any, part: str | None = None, is_to_run: bool = False) -> Layout:
-    """As `read_layout`, whatever has been applied."""
+def own_layout(config: PreTrainedConfig, part: str | None = None, is_to_run: bool = False) -> Layout:
+    """Returns the model's own pattern, whatever has been applied. The arguments are `read_layout`'s."""
     try:
         _check_text_sizes_are_read(config)
-        depths = (getattr(each, "num_hidden_layers", None) for each in (config, config.get_text_config()))
+        depths = (getattr(x, "num_hidden_layers", None) for x in (config, config.get_text_config()))
         if any(isinstance(depth, int) and depth > limits.LAYERS for depth in depths):
             raise ValueError(limits.TOO_MANY_LAYERS)
-        return (part is None and _known(config.get_text_config())) or _recorded(config, part, is_to_run)
+        by_keys = _from_keys(config.get_text_config()) if part is None else None
+        return by_keys or _from_trace(config, part, is_to_run)
     except Exception as error:  # the model's own code may raise anything
         raise ValueError(f"cannot import this {config.model_type} model: {one_line(error)}") from error
 
 
-def _check_text_sizes_are_read(config: Any) -> None:
+def _check_text_sizes_are_read(config: PreTrainedConfig) -> None:
     """Raises if the text model's sizes stand beside its config, which then has its class's defaults."""
-    text, stated = config.get_text_config(), vars(config)
+    text = config.get_text_config()
+    stated = vars(config)
     if text is config or not {"num_hidden_layers", "num_attention_heads"} <= stated.keys():
         return
-    sizes = {name: getattr(text, name, None) for name in _TEXT_SIZES if name in stated}
-    if lost := [name for name, size in sizes.items() if size != stated[name]]:
+    read = {name: getattr(text, name, None) for name in _TEXT_SIZES if name in stated}
+    if lost := [name for name, size in read.items() if size != stated[name]]:
         defaults = type(text)()
-        if all(size == getattr(defaults, name, None) for name, size in sizes.items()):
+        if all(size == getattr(defaults, name, None) for name, size in read.items()):
             raise ValueError(
                 f"its config has {', '.join(lost)} at the top, but transformers reads the text model's "
                 "sizes from a nested config such as `text_config`, and would run its defaults: "
@@ -97,7 +118,7 @@ def _check_text_sizes_are_read(config: Any) -> None:
             )
 
 
-def _check_part(config: Any, part: str | None) -> None:
+def _check_part(config: PreTrainedConfig, part: str | None) -> None:
     parts: tuple[str | None, ...] = (None, "vision") if getattr(config, "vision_config", None) else (None,)
     if config.is_encoder_decoder:
         parts = ("encoder", "decoder", "cross", *parts[1:])
@@ -105,42 +126,49 @@ def _check_part(config: Any, part: str | None) -> None:
         parts = ("decoder", "cross")
     if part in parts:
         return
-    names = " or ".join(repr(each) for each in parts if each)
+    names = " or ".join(repr(name) for name in parts if name)
     if part is None:
         raise ValueError(
             f"this {config.model_type} model has cross-attention, and a pattern for each of its parts: "
             f"give part (--part) as {names}"
         )
-    expected = ", or ".join(filter(None, (names, "none" * (None in parts))))
+    expected = names
+    if None in parts:
+        expected = f"{names}, or none" if names else "none"
     raise ValueError(f"this {config.model_type} model has no part {part!r}; expected {expected}")
 
 
-def _known(config: Any) -> Layout | None:
-    family, count = config.model_type, getattr(config, "num_hidden_layers", 0)
-    inputs = []
+def _from_keys(config: PreTrainedConfig) -> Layout | None:
+    """Returns the layout of a family that computes attention itself, or None for any other."""
+    family = config.model_type
+    depth = getattr(config, "num_hidden_layers", 0)
     if family == "gpt_neo":
         patterns = {"global": "global", "local": f"local({config.window_size})"}
-        causal, layers = True, [f"{patterns[kind]} with scale=1" for kind in config.attention_layers]
+        header = []
+        statements = [f"{patterns[kind]} with scale=1" for kind in config.attention_layers]
     elif family == "longformer":
         windows = config.attention_window
-        windows = [windows] * count if isinstance(windows, int) else windows
-        causal, inputs, layers = False, [HUB], [f"local({w}) | global_tokens({HUB})" for w in windows]
+        windows = [windows] * depth if isinstance(windows, int) else windows
+        header = ["bidirectional", f"input {HUB}"]
+        statements = [f"local({window}) | global_tokens({HUB})" for window in windows]
     elif family == "big_bird":
-        causal, layers = config.is_decoder, [_big_bird(config)] * count
+        header = [] if config.is_decoder else ["bidirectional"]
+        statements = [_big_bird(config)] * depth
     elif family in _UNMASKED:
-        causal, layers = _UNMASKED[family][0], [_UNMASKED[family][1]] * count
+        causal, statement = _UNMASKED[family]
+        header = [] if causal else ["bidirectional"]
+        statements = [statement] * depth
     else:
         return None
-    heads, width = config.num_attention_heads, config.hidden_size
-    sizes = Model(heads=heads, head_dim=width // heads, d_model=width)
+    heads = config.num_attention_heads
+    shared = Model(heads=heads, head_dim=config.hidden_size // heads, d_model=config.hidden_size)
     modules = trace.build(config, "eager").modules()
-    stacks: list[Any] = [each for each in modules if isinstance(each, nn.ModuleList) and len(each) == count]
-    weights = own_sizes.layer_params(list(max(stacks, key=own_sizes.params)))
-    header = [*([] if causal else ["bidirectional"]), *(f"input {name}" for name in inputs)]
-    return _layout(header, layers, [replace(sizes, layer_params=each) for each in weights])
+    lists: list[Any] = [x for x in modules if isinstance(x, nn.ModuleList) and len(x) == depth]
+    weights = sizes.layer_params(list(max(lists, key=trace.count_weights)))
+    return _layout(header, statements, [replace(shared, layer_params=count) for count in weights])
 
 
-def _big_bird(config: Any) -> str:
+def _big_bird(config: PreTrainedConfig) -> str:
     if config.attention_type == "original_full":
         return "global"
     if config.is_decoder:
@@ -151,55 +179,65 @@ def _big_bird(config: Any) -> str:
     return f"global_tokens({b}) | where({near_or_last}) | random({config.num_random_blocks}, block={b})"
 
 
-def _recorded(config: Any, name: str | None, is_to_run: bool) -> Layout:
-    """Keys of a config may go unread, so run the model's own code and see what it does."""
-    part = trace.run_part(config, name)
-    text = _config_of(part, config)
-    statements, inputs, causal = _attention_statements(part, name == "cross")
-    layers = []
+def _from_trace(config: PreTrainedConfig, name: str | None, is_to_run: bool) -> Layout:
+    """Returns the layout of the part `name`, from a run of the model's own code."""
+    part = trace.trace_part(config, name)
+    layer_config = _config_of(part, config)
+    patterns, inputs, causal = _attention_patterns(part, name == "cross")
+    statements = []
     for number, module in enumerate(part.layers):
         cached = part.cache_layers[number] if number < len(part.cache_layers) else None
-        if number not in statements:
-            mixer = own_mixers.in_place_of_attention(number, module, cached, part.run.cache, text)
-            layers.append(str(mixer or "mamba"))
+        if number not in patterns:
+            mixer = sizes.mixer_without_attention(number, module, cached, part.run.cache, layer_config)
+            statements.append(str(mixer or "mamba"))
             continue
         # The cache also follows a stray key of the config, which says nothing of how the model was trained.
-        window = hasattr(type(text), "sliding_window") and getattr(cached, "sliding_window", None)
-        if is_to_run and causal and statements[number] == "global" and window:
+        window = hasattr(type(layer_config), "sliding_window") and getattr(cached, "sliding_window", None)
+        if is_to_run and causal and patterns[number] == "global" and window:
             raise ValueError(
                 f"layer {number}'s own pattern has two readings: its mask is `global`, and its cache keeps "
                 f"only `local({window})`. Give a file that says which you mean"
             )
-        mixer = own_mixers.beside_attention(module, cached)
-        layers.append(statements[number] + (f" | {mixer}" if mixer else "") + _options(part.calls[number]))
+        mixer = sizes.mixer_beside_attention(module, cached)
+        pattern = f"{patterns[number]} | {mixer}" if mixer else patterns[number]
+        statements.append(pattern + _options(part.calls[number]))
 
-    found = own_sizes.layer_sizes(part.calls, part.cache_layers, text)
-    # Other layers take the first's heads, so that a file's `model` line can give them.
-    other = (
-        replace(found[min(found)], index_topk=None, index_dim=None, index_heads=None)
-        if found
-        else Model(d_model=text.hidden_size)
-    )
-    weights = own_sizes.layer_params(part.layers, part.left_out)
-    sizes = [replace(found.get(k, other), layer_params=count) for k, count in enumerate(weights)]
-    header = [] if causal else ["cross" if name == "cross" else "bidirectional"]
-    header += [str(grid)] if name in (None, "encoder") and (grid := _grid(part)) else []
-    return _layout([*header, *(f"input {each}" for each in sorted(inputs))], layers, sizes)
+    header = []
+    if not causal:
+        header.append("cross" if name == "cross" else "bidirectional")
+    grid = _grid(part) if name in (None, "encoder") else None
+    if grid:
+        header.append(str(grid))
+    header += [f"input {input_name}" for input_name in sorted(inputs)]
+    return _layout(header, statements, _sizes_of_all_layers(part, layer_config))
 
 
-def _config_of(part: Part, whole: Any) -> Any:
-    """Each half of an encoder-decoder may have its own."""
+def _sizes_of_all_layers(part: TracedPart, config: PreTrainedConfig) -> list[Model]:
+    of_attention = sizes.layer_sizes(part.calls, part.cache_layers, config)
+    if of_attention:  # other layers take the first's heads, so that a file's `model` line can give them
+        first = of_attention[min(of_attention)]
+        of_others = replace(first, index_topk=None, index_dim=None, index_heads=None)
+    else:
+        of_others = Model(d_model=config.hidden_size)
+    weights = sizes.layer_params(part.layers, part.left_out)
+    return [replace(of_attention.get(n, of_others), layer_params=count) for n, count in enumerate(weights)]
+
+
+def _config_of(part: TracedPart, whole: PreTrainedConfig) -> PreTrainedConfig:
+    """Returns the config of the part's layers. Each half of an encoder-decoder may have its own."""
     configs = (getattr(call.module, "config", None) for call in part.calls.values())
-    return next((each for each in configs if hasattr(each, "hidden_size")), whole.get_text_config())
+    return next((config for config in configs if hasattr(config, "hidden_size")), whole.get_text_config())
 
 
-def _attention_statements(part: Part, cross: bool) -> tuple[dict[int, str], set[str], bool]:
-    """Each attention layer's pattern, the inputs that the layers read, and whether they are causal."""
+def _attention_patterns(part: TracedPart, cross: bool) -> tuple[dict[int, str], set[str], bool]:
+    """Returns each attention layer's pattern, the inputs that they read, and whether they are causal."""
     calls = part.calls
     indexed = {number for number, call in calls.items() if call.keywords.get(INDICES) is not None}
-    read = cache(masks.text_pattern)
-    plain = {number: read(call.mask_function) for number, call in calls.items() if number not in indexed}
-    directions = {each.causal for each in plain.values()}
+    read_mask = cache(masks.text_pattern)  # layers share their mask functions
+    masked = {
+        number: read_mask(call.mask_function) for number, call in calls.items() if number not in indexed
+    }
+    directions = {mask.causal for mask in masked.values()}
     directions |= {masks.indices_are_causal(calls[number]) for number in indexed}
     if len(directions) > 1:
         raise ValueError("some of its layers are causal and others are not")
@@ -207,34 +245,38 @@ def _attention_statements(part: Part, cross: bool) -> tuple[dict[int, str], set[
     if cross and causal:
         raise ValueError("its cross-attention has a causal mask")
 
-    statements = {number: each.text for number, each in plain.items()}
-    statements |= dict.fromkeys(indexed, f"links({INDICES}, by_slot=true)")
+    patterns = {number: mask.text for number, mask in masked.items()}
+    patterns |= dict.fromkeys(indexed, f"links({INDICES}, by_slot=true)")
     inputs = {INDICES} if indexed else set()
-    types_name = recording.argument_named(part.model, "mm_token_type_ids", "token_type_ids")
-    if causal and plain and types_name and len(calls) == len(part.run.calls):
-        types = masks.token_types(max(each.width for each in plain.values()))
-        ids = trace.tokens(len(types))
-        typed = recording.record(part.model, input_ids=ids, **{types_name: types[None]}).calls
-        for number, call in zip(calls, typed, strict=True):
-            if number in plain:
-                name, terms = masks.span_terms(plain[number], call.mask_function, types)
-                statements[number] += terms
-                inputs |= {name} if name else set()
-    return statements, inputs, causal
+    # A second run, with token types, shows whether images or a prefix change the masks.
+    types_name = argument_named(part.model, "mm_token_type_ids", "token_type_ids")
+    if causal and masked and types_name and len(calls) == len(part.run.calls):
+        types = masks.token_types(max(mask.width for mask in masked.values()))
+        typed = trace.record(part.model, input_ids=trace.tokens(len(types)), **{types_name: types[None]})
+        for number, call in zip(calls, typed.calls, strict=True):
+            if number in masked:
+                name, terms = masks.span_terms(masked[number], call.mask_function, types)
+                patterns[number] += terms
+                if name:
+                    inputs.add(name)
+    return patterns, inputs, causal
 
 
-def _grid(part: Part) -> Grid | None:
-    """That of an image's patches, if they stand together among the tokens."""
+def _grid(part: TracedPart) -> Grid | None:
+    """Returns the grid of an image's patches, if they stand together among the tokens."""
     if part.model.main_input_name != "pixel_values" or not (part.run.convolved and part.calls):
         return None
-    shape, n = tuple(part.run.convolved[-1][2:]), part.calls[min(part.calls)].q.shape[2]
+    shape = tuple(part.run.convolved[-1][2:])
     patches = math.prod(shape)
-    joins = [each for each in part.run.joined if sum(each) == n and each.count(patches) == 1]
-    starts = {0} if patches == n else {sum(each[: each.index(patches)]) for each in joins}
+    tokens = part.calls[min(part.calls)].q.shape[2]
+    # Lengths of [1, 196] were joined where a class token precedes the patches: they start at 1.
+    joins = [lengths for lengths in part.run.joined if sum(lengths) == tokens and lengths.count(patches) == 1]
+    starts = {0} if patches == tokens else {sum(lengths[: lengths.index(patches)]) for lengths in joins}
     return Grid(("t", "y", "x")[-len(shape) :], shape, starts.pop()) if len(starts) == 1 else None
 
 
 def _options(call: AttentionCall) -> str:
+    """Returns the `with …` of the call's layer, or an empty text."""
     tensors = {
         key
         for key, value in call.keywords.items()
@@ -255,7 +297,8 @@ def _options(call: AttentionCall) -> str:
     return " with " + ", ".join(options) if options else ""
 
 
-def _layout(header: list[str], layers: list[str], sizes: list[Model]) -> Layout:
-    layout = dsl.parse("\n".join([*header, *layers]))
-    sized = (replace(layer, model=own) for layer, own in zip(layout, sizes, strict=True))
+def _layout(header: list[str], statements: list[str], layer_sizes: list[Model]) -> Layout:
+    """Returns the layout of those lines, with each layer's sizes, as its own text would give it."""
+    layout = dsl.parse("\n".join([*header, *statements]))
+    sized = (replace(layer, model=model) for layer, model in zip(layout, layer_sizes, strict=True))
     return dsl.parse(str(Layout(tuple(sized))))

@@ -1,4 +1,9 @@
-"""A config's model without weights: building it, calling it, and telling its stacks of layers apart."""
+"""Builds a config's model without weights, runs it, and records what its layers ask of attention.
+
+The model is built on the meta device, with an attention function that only notes its calls. `trace_part`
+picks out the calls of one **part** (an encoder, a decoder or its cross-attention) and numbers them by layer.
+`masks.py` and `sizes.py` read the result.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +11,28 @@ import copy
 import inspect
 import re
 from collections import Counter
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedConfig, PreTrainedModel
 
-from attnspec.hf import checkpoint, own_mixers, recording
-from attnspec.hf.importer import sizes
+from attnspec.hf import checkpoint, compat
+from attnspec.hf.attention import INDICES
+from attnspec.hf.discover import argument_named, sample_shapes
 from attnspec.hf.loading import one_line
-from attnspec.hf.recording import INDICES, NO_INTERFACE, AttentionCall, Recording
 
+NO_INTERFACE = "does not use transformers' attention interface"
+_IMPLEMENTATION = "attnspec_recording"
+_DTYPE = torch.bfloat16  # so that a state in float32 shows itself
 _AUTO_CLASSES = (
     "AutoModel",
     "AutoModelForImageTextToText",
@@ -30,13 +43,61 @@ _AUTO_CLASSES = (
 _MAKES_MASK = re.compile(r"(create|update|prepare|build|make)_\w*mask")
 _TOKEN = 7  # no special one
 # Enough to see every shape; the masks are functions, which reach any length. Lengths tell the parts apart.
-_TOKENS, _DECODER_TOKENS, _FRAMES, _SAMPLES = 8, 3, 128, 16000
+_TOKENS = 8
+_DECODER_TOKENS = 3
 _WHOLE_BLOCKS = 384  # tokens, for an indexer that keeps one key for each block
+# For each input other than text, the keys of which a config must have one, for its shape to be known.
+_SHAPE_KEYS = {
+    "pixel_values": ("image_size",),
+    "input_features": ("num_mel_bins", "input_feat_per_channel"),
+    "input_values": ("model_type",),  # a waveform may have any length
+}
+
+MaskFunction = Callable[..., Tensor]  # transformers' own: (row, head, query, key) to whether it is seen
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionCall:
+    """One recorded call of attention. q, k and v have shapes and no values."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    keywords: dict[str, Any]
+    module: nn.Module
+    within: tuple[nn.Module, ...]  # the members of module lists that were running, outermost first
+
+    @property
+    def mask_function(self) -> MaskFunction:
+        """The function that says which pairs the call sees, at any length."""
+        if self.mask is None:
+            causal = self.keywords.get("is_causal", getattr(self.module, "is_causal", False))
+            return _causal if causal else _unmasked
+        is_one_row = not self.mask.is_meta and self.mask.shape[-2] == 1 and self.mask.is_floating_point()
+        if is_one_row and not self.mask.any():
+            return _unmasked  # it is for padding only: one row for all queries
+        function = getattr(self.mask, "mask_function", None)
+        if function is None:
+            raise ValueError("its layers compute masks of their own")
+        return function
+
+
+@dataclass
+class Recording:
+    """What one call of a model did."""
+
+    calls: list[AttentionCall] = field(default_factory=list)
+    cache: Cache | None = None  # the one that it returned
+    # Before the first call: the shape of each convolution's output, and the lengths of sequences joined.
+    convolved: list[torch.Size] = field(default_factory=list)
+    joined: list[list[int]] = field(default_factory=list)
+    running: list[nn.Module] = field(default_factory=list)  # members of module lists, just now
 
 
 @dataclass(frozen=True)
-class Part:
-    """One stack of layers, as a run of the model showed it."""
+class TracedPart:
+    """One part of a model, as a run showed it."""
 
     model: nn.Module
     run: Recording
@@ -46,31 +107,63 @@ class Part:
     left_out: list[nn.Module]  # attention in those layers that is another part's
 
 
-def build(config: Any, implementation: str) -> nn.Module:
+def build(config: PreTrainedConfig, implementation: str) -> PreTrainedModel:
+    """Returns the config's model on the meta device, without any pattern that has been applied."""
+    compat.require("reading a pattern from a config", compat.BUILD_MODEL, compat.MODEL_CLASSES)
     config = copy.deepcopy(config)
     checkpoint.erase(config)
     options = {"attn_implementation": implementation, "experts_implementation": "eager"}
     try:
         with torch.device("meta"):
-            model = _model_class(config)._from_config(config, dtype=recording.DTYPE, **options)
+            from_config = getattr(_model_class(config), compat.BUILD_MODEL.name)
+            model = from_config(config, dtype=_DTYPE, **options)
     except KeyError as error:  # from a table of the model's own attention classes
         if error.args == (implementation,):
             raise ValueError(f"it {NO_INTERFACE}") from error
         raise
-    sizes.skip_experts(model)
+    _skip_experts(model)
     return model.eval()
 
 
-def tokens(count: int) -> torch.Tensor:
+def _skip_experts(model: nn.Module) -> None:
+    """Makes experts only note how many of them a token picks. Routing needs values, and changes no shape."""
+
+    def forward(experts: nn.Module, hidden: Tensor, *routing: Any, **_: Any) -> Tensor:
+        for picks in routing:
+            if isinstance(picks, Tensor) and picks.ndim == 2 and not picks.is_floating_point():
+                vars(experts)["top_k"] = picks.shape[1]
+        return hidden
+
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            vars(module)["forward"] = partial(forward, module)
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def mixer_states(cache_layer: object) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the states of convolutions in one layer of a cache, and the recurrent ones."""
+
+    def tensors(name: str) -> list[Tensor]:
+        held = getattr(cache_layer, name, None)
+        return [x for x in (held.values() if isinstance(held, dict) else [held]) if x is not None]
+
+    return tensors("conv_states"), tensors("recurrent_states")
+
+
+def tokens(count: int) -> Tensor:
+    """Returns `input_ids` for one row."""
     return torch.full((1, count), _TOKEN)
 
 
-def run_part(config: Any, name: str | None) -> Part:
-    """`name` is "encoder", "decoder" or "cross", or None for the only stack or that of the text."""
-    has_two = config.is_encoder_decoder or getattr(config, "add_cross_attention", False)
-    config = config if has_two else _mask_maker(config)
-    model = build(config, recording.IMPLEMENTATION)
-    if recording.argument_named(model, "decoder_input_ids"):
+def trace_part(config: PreTrainedConfig, name: str | None) -> TracedPart:
+    """Runs the model, and returns the part of that name. None stands for its only one, or its text layers."""
+    has_cross_attention = config.is_encoder_decoder or getattr(config, "add_cross_attention", False)
+    config = config if has_cross_attention else _mask_maker(config)
+    model = build(config, _IMPLEMENTATION)
+    if argument_named(model, "decoder_input_ids"):
         # A model of one half keeps the config of the whole.
         name = name or ("decoder" if getattr(config, "is_decoder", False) else "encoder")
     try:
@@ -80,28 +173,31 @@ def run_part(config: Any, name: str | None) -> Part:
             raise ValueError(f"it {NO_INTERFACE}") from error
         raise
     cache_layers = _cache_layers(run, name)
-    streams = (x for layer in cache_layers for x in getattr(layer, "compressed_states", {}).values())
-    if any(stream.shape[1] != _TOKENS for stream in streams) and any(
-        INDICES in x.keywords for x in run.calls
-    ):
+    index_keys = (x for layer in cache_layers for x in getattr(layer, "compressed_states", {}).values())
+    pools_index_keys = any(keys.shape[1] != _TOKENS for keys in index_keys)
+    if pools_index_keys and any(INDICES in call.keywords for call in run.calls):
         run = _run(model, _arguments(model, config, _WHOLE_BLOCKS))
         cache_layers = _cache_layers(run, name)
 
     calls = [call for call in run.calls if name in (None, _part_of(call))]
     if name in ("decoder", "cross") and any(x.k.shape[2] == _TOKENS + _DECODER_TOKENS for x in run.calls):
         raise ValueError("its decoder attends to its own tokens and to the encoder's in one softmax")
-    if not calls and not any(map(own_mixers.has_state, cache_layers)):
-        raise ValueError(f"{f'its {name} part' if name else 'it'} {NO_INTERFACE}")
+    if not calls and not any(any(mixer_states(layer)) for layer in cache_layers):
+        subject = f"its {name} part" if name else "it"
+        raise ValueError(f"{subject} {NO_INTERFACE}")
     _check_shapes(calls, name == "cross")
     if name == "cross":
-        return Part(model, run, dict(enumerate(calls)), [call.module for call in calls], cache_layers, [])
+        return TracedPart(
+            model, run, dict(enumerate(calls)), [call.module for call in calls], cache_layers, []
+        )
     depth = None if name else getattr(config.get_text_config(), "num_hidden_layers", None)
-    layers = _stack(model, calls, depth)
+    layers = _layer_list(model, calls, depth)
     others = [call.module for call in run.calls if call not in calls]
-    return Part(model, run, _numbered(calls, layers), layers, cache_layers, others)
+    return TracedPart(model, run, _numbered(calls, layers), layers, cache_layers, others)
 
 
 def _run(model: nn.Module, arguments: dict[str, Any]) -> Recording:
+    """Returns `record`'s result, or raises a ValueError that blames the arguments."""
     for name, parameter in inspect.signature(model.forward).parameters.items():
         is_required = (
             parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
@@ -109,7 +205,7 @@ def _run(model: nn.Module, arguments: dict[str, Any]) -> Recording:
         if is_required and name not in arguments:
             raise ValueError(f"it takes {name}, whose shape its config does not give")
     try:
-        return recording.record(model, **arguments)
+        return record(model, **arguments)
     except Exception as error:  # the model's own code may raise anything
         name = next(iter(arguments))
         raise ValueError(
@@ -117,18 +213,19 @@ def _run(model: nn.Module, arguments: dict[str, Any]) -> Recording:
         ) from error
 
 
-def _arguments(model: nn.Module, config: Any, count: int) -> dict[str, Any]:
+def _arguments(model: nn.Module, config: PreTrainedConfig, count: int) -> dict[str, Any]:
+    """Returns arguments for a call on `count` tokens, or on one image or sound."""
     encoder = getattr(config, "encoder", None) or getattr(config, "encoder_config", config)
     arguments = _main_input(model, encoder, count)
-    if recording.argument_named(model, "decoder_input_ids"):
+    if argument_named(model, "decoder_input_ids"):
         arguments["decoder_input_ids"] = tokens(_DECODER_TOKENS)
     elif getattr(config, "add_cross_attention", False) and "input_ids" in arguments:
         width = getattr(config, "cross_attention_hidden_size", None) or config.hidden_size
-        states = torch.empty(1, count, width, dtype=recording.DTYPE, device="meta")
+        states = torch.empty(1, count, width, dtype=_DTYPE, device="meta")
         arguments = {"input_ids": tokens(_DECODER_TOKENS), "encoder_hidden_states": states}
     # An encoder-decoder that does not name the argument would pass it on to its encoder.
     names = ("use_cache",) if config.is_encoder_decoder else ("use_cache", "cache", "past_key_values")
-    return arguments | ({"use_cache": True} if recording.argument_named(model, *names) else {})
+    return arguments | ({"use_cache": True} if argument_named(model, *names) else {})
 
 
 def _knows_interface(module: nn.Module) -> bool:
@@ -136,6 +233,7 @@ def _knows_interface(module: nn.Module) -> bool:
 
 
 def _cache_layers(run: Recording, name: str | None) -> list[Any]:
+    """Returns the layers of the part's cache."""
     cache = run.cache
     if isinstance(cache, transformers.EncoderDecoderCache):
         cache = cache.cross_attention_cache if name == "cross" else cache.self_attention_cache
@@ -152,24 +250,29 @@ def _check_shapes(calls: list[AttentionCall], cross: bool) -> None:
 
 
 def _part_of(call: AttentionCall) -> str:
+    """Returns the part that made the call, which its lengths tell."""
     if call.q.shape[2] != _DECODER_TOKENS:
         return "encoder"
     return "decoder" if call.k.shape[2] == _DECODER_TOKENS else "cross"
 
 
-def _stack(model: nn.Module, calls: list[AttentionCall], depth: int | None) -> list[Any]:
-    """The list of modules that the calls came from. `depth` is the config's, which shared layers may fill."""
-    lists = [list(each) for each in model.modules() if isinstance(each, nn.ModuleList)]
-    lists = [each for each in lists if all(any(x in each for x in call.within) for call in calls)]
-    fitting = [each for each in lists if len(each) == (depth or len(calls))]
+def _layer_list(model: nn.Module, calls: list[AttentionCall], depth: int | None) -> list[Any]:
+    """Returns the list of modules that the calls came from. `depth` is the config's, if it counts this part.
+
+    Where no list fits, as when layers share their modules, it has None for each layer.
+    """
+    lists = [list(module) for module in model.modules() if isinstance(module, nn.ModuleList)]
+    lists = [layers for layers in lists if all(any(x in layers for x in call.within) for call in calls)]
+    fitting = [layers for layers in lists if len(layers) == (depth or len(calls))]
     if fitting:
-        return max(fitting, key=lambda each: sum(map(sizes.params, filter(None, each))))
+        return max(fitting, key=lambda layers: sum(map(count_weights, filter(None, layers))))
     if calls and len(calls) == (depth or len(calls)):
         return [None] * len(calls)
     raise ValueError(f"it calls attention {len(calls)} times for its {depth} layers")
 
 
 def _numbered(calls: list[AttentionCall], layers: list[Any]) -> dict[int, AttentionCall]:
+    """Returns the calls by the numbers of the layers that made them."""
     if len(calls) == len(layers) and all(
         x in (None, *call.within) for x, call in zip(layers, calls, strict=True)
     ):
@@ -181,61 +284,155 @@ def _numbered(calls: list[AttentionCall], layers: list[Any]) -> dict[int, Attent
     return dict(zip(numbers, calls, strict=True))
 
 
-def _main_input(model: Any, config: Any, count: int) -> dict[str, Any]:
+def _main_input(model: PreTrainedModel, config: PreTrainedConfig, count: int) -> dict[str, Tensor]:
     name = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
-    shape: tuple[int, ...]
-    if name == "pixel_values" and (size := getattr(config, "image_size", None)):
-        frames = [config.num_frames] if getattr(config, "num_frames", None) else []
-        sides = (size, size) if isinstance(size, int) else size
-        shape = (1, *frames, getattr(config, "num_channels", 3), *sides)
-    elif name == "input_features" and hasattr(config, "num_mel_bins"):
-        # Whisper's kind takes a fixed number of frames, channels first; the others any number.
-        is_fixed = hasattr(config, "max_source_positions")
-        shape = (
-            (1, config.num_mel_bins, 2 * config.max_source_positions)
-            if is_fixed
-            else (1, _FRAMES, config.num_mel_bins)
-        )
-    elif name == "input_features" and hasattr(config, "input_feat_per_channel"):
-        shape = (1, _FRAMES, config.input_feat_per_channel * config.input_channels)
-    elif name == "input_values":
-        is_spectrogram = hasattr(config, "num_mel_bins") and hasattr(config, "max_length")
-        shape = (1, config.max_length, config.num_mel_bins) if is_spectrogram else (1, _SAMPLES)
-    elif recording.argument_named(model, "input_ids"):
+    # Only a shape that the config gives will do, since the layout's grid is read from it.
+    if any(getattr(config, key, None) is not None for key in _SHAPE_KEYS.get(name, ())):
+        return {name: torch.empty(sample_shapes(name, config)[0], dtype=_DTYPE, device="meta")}
+    if argument_named(model, "input_ids"):
         return {"input_ids": tokens(count)}
-    else:
-        raise ValueError(f"it takes {name}, whose shape its config does not give")
-    return {name: torch.empty(shape, dtype=recording.DTYPE, device="meta")}
+    raise ValueError(f"it takes {name}, whose shape its config does not give")
 
 
-def _model_class(config: Any) -> Any:
+def _model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
     for auto in _AUTO_CLASSES:
+        by_config = getattr(getattr(transformers, auto), compat.MODEL_CLASSES.name)
         with suppress(ValueError):  # a table may name a class that the package does not export
-            if found := getattr(transformers, auto)._model_mapping.get(type(config), None):
-                return found[0] if isinstance(found, tuple) else found
+            if classes := by_config.get(type(config), None):
+                return classes[0] if isinstance(classes, tuple) else classes
     # The tower of a larger model may be in no table, but its class stands in the file beside its config's.
     code = import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
-    for name, found in vars(code).items():
+    for name, candidate in vars(code).items():
         is_model = name.endswith("Model") and not name.endswith("PreTrainedModel")
-        if is_model and getattr(found, "config_class", None) is type(config):
-            return found
+        if is_model and getattr(candidate, "config_class", None) is type(config):
+            return candidate
     raise ValueError(f"transformers has no model of its own for a {type(config).__name__}")
 
 
-def _mask_maker(config: Any) -> Any:
-    """The config of the outermost model that makes masks. Other towers need not be built."""
+def _mask_maker(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Returns the config of the outermost model that makes masks. Other towers need not be built."""
     text = config.get_text_config()
-    parts = [getattr(config, name, None) for name in config.sub_configs]
-    for part in (config, *(part for part in parts if part is not None and part.get_text_config() is text)):
-        if part is not text and _makes_masks(part):
-            return part
+    children = [getattr(config, name, None) for name in config.sub_configs]
+    around_text = [child for child in children if child is not None and child.get_text_config() is text]
+    for candidate in (config, *around_text):
+        if candidate is not text and _makes_masks(candidate):
+            return candidate
     return text
 
 
-def _makes_masks(config: Any) -> bool:
+def _makes_masks(config: PreTrainedConfig) -> bool:
     try:
         model = _model_class(config)
     except ValueError:
         return False
     names = (*inspect.unwrap(model.forward).__code__.co_names, *vars(model))
     return any(map(_MAKES_MASK.search, names))
+
+
+_current: ContextVar[Recording] = ContextVar("recording")
+
+
+def record(model: nn.Module, **arguments: Any) -> Recording:
+    """Calls a model that `trace_part` has built, and returns what it did."""
+    recording = Recording()
+    if argument_named(model, "lang_ids"):  # picks an adapter, and has no default
+        arguments["lang_ids"] = torch.zeros(1, dtype=torch.int64)
+    listed = {member for module in model.modules() if isinstance(module, nn.ModuleList) for member in module}
+    with ExitStack() as stack, torch.no_grad(), torch.device("cpu"), _ShapesOnly(recording):
+        stack.callback(_current.reset, _current.set(recording))
+        for member in listed - {None}:
+            stack.enter_context(member.register_forward_pre_hook(partial(_enter, recording)))
+            stack.enter_context(member.register_forward_hook(partial(_leave, recording)))
+        outputs = model(**arguments)
+    values = outputs.values() if isinstance(outputs, dict) else ()
+    recording.cache = next((value for value in values if isinstance(value, Cache)), None)
+    return recording
+
+
+def _enter(recording: Recording, module: nn.Module, *_: Any) -> None:
+    recording.running.append(module)
+
+
+def _leave(recording: Recording, *_: Any) -> None:
+    recording.running.pop()
+
+
+class _ShapesOnly(TorchFunctionMode):
+    """Keeps what depends on weights on the meta device. The rest, such as positions and masks, has values."""
+
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function == Tensor.device.__get__:
+            return torch.device("cpu")  # so that the model makes those there
+        if not any(tensor.is_meta for tensor in _tensors((*args, *kwargs.values()))):
+            return function(*args, **kwargs)
+        if function in (torch.topk, Tensor.topk):  # a router or an indexer needs some choice
+            return function(torch.zeros(args[0].shape, dtype=args[0].dtype), *args[1:], **kwargs)
+        if function is Tensor.to or function is Tensor.type_as:
+            # Only the type changes: the tensor must stay on the meta device.
+            targets = (getattr(x, "dtype", x) for x in (*args[1:], *kwargs.values()))
+            dtype = next((x for x in targets if isinstance(x, torch.dtype)), args[0].dtype)
+            return args[0] if hasattr(args[0], "mask_function") else args[0].to(dtype)
+        if function is Tensor.__getitem__ and args[0].is_meta:  # the values of an index may set the shape
+            part = function(*args)
+            is_whole = part.shape == args[0].shape and not _tensors(args[1])
+            return args[0] if is_whole else part  # a mask must keep its function
+        kwargs = {key: "meta" if key == "device" else _to_meta(value) for key, value in kwargs.items()}
+        result = function(*_to_meta(args), **kwargs)
+        if not self._recording.calls:
+            self._note_tokens(function, args, result)
+        return result
+
+    def _note_tokens(self, function: Any, args: Any, result: Any) -> None:
+        """Notes how an image becomes patches, and which other tokens are joined to them."""
+        if function in (torch.conv2d, torch.conv3d):
+            self._recording.convolved.append(result.shape)
+        elif function in (torch.cat, torch.concat) and result.ndim == 3 and args:
+            self._recording.joined.append([part.shape[1] for part in args[0] if part.ndim == 3])
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if type(value) in (tuple, list):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _to_meta(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_to_meta, value))
+    return value.to("meta") if isinstance(value, Tensor) else value
+
+
+def _causal(row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    return j <= i
+
+
+def _unmasked(row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    return torch.ones_like(i, dtype=torch.bool)
+
+
+def _mask(*, q_length: int, kv_length: int, mask_function: MaskFunction, **_: Any) -> Tensor:
+    """Returns a mask that takes no memory. Whatever the model makes from it lacks the function."""
+    mask = torch.empty(1, 1, q_length, kv_length, dtype=_DTYPE, device="meta")
+    vars(mask)["mask_function"] = mask_function
+    return mask
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **keywords: Any
+) -> tuple[Tensor, None]:
+    recording = _current.get()
+    call = AttentionCall(query, key, value, attention_mask, keywords, module, tuple(recording.running))
+    if recording.calls and (last := recording.calls[-1]).q is query and last.k is key:
+        # The same scores on more values, as in differential attention.
+        call = replace(recording.calls.pop(), v=torch.cat([last.v, value], dim=3))
+    recording.calls.append(call)
+    return value.new_empty(len(query), query.shape[2], query.shape[1], value.shape[3]), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(_IMPLEMENTATION, _mask)

@@ -1,0 +1,391 @@
+"""attnspec's KV cache, in the shape that transformers' models and `generate` expect.
+
+A `PatternCache` keeps no keys itself. It has one of attnspec's caches (a **store**) for each compiled stack,
+which the layers' attention fills. What a model caches besides keys and values, such as a mixer's state or an
+indexer's keys, stays in transformers' own cache layers: its **own states**.
+
+A `torch.compile` graph cannot fill a store. Its layers get a `TracedCache`, and it returns a `DeferredCache`.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedConfig
+from transformers.cache_utils import (
+    CacheLayerMixin,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionCacheLayerMixin,
+)
+
+from attnspec import stored
+from attnspec.compiler.batch import Bools
+from attnspec.hf import documents
+from attnspec.hf.attention import Step, cached_tokens
+from attnspec.hf.context import current_step
+from attnspec.module import Stack
+from attnspec.runtime.cache import Cache as Store
+from attnspec.runtime.tracing import outside_graph
+
+CACHE_NAMES = ("cache", "past_key_values")  # models take one or both, by transformers' version
+DRAFT_TOKENS = 256  # what assisted generation may take back at once
+
+StockLayers = dict[int, CacheLayerMixin]  # layers of transformers' own cache, by their numbers
+
+
+def self_attention_cache(cache: Any) -> Any:
+    """Returns the decoder's half of an encoder-decoder's cache, and anything else as it is."""
+    return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+
+
+def is_empty_dynamic(cache: Any) -> bool:
+    """Returns whether it is transformers' default cache, with nothing in it yet."""
+    return type(cache) is DynamicCache and not cache.offloading and all(map(_is_empty, cache.layers))
+
+
+def _is_empty(layer: Any) -> bool:
+    if isinstance(layer, CacheLayerMixin):
+        return not layer.is_initialized or not layer.get_seq_length()
+    # A mixer's length is a tensor, which a tracer cannot read.
+    return not any(getattr(layer, "has_previous_state", {}).values())
+
+
+def stateful_layers(config: PreTrainedConfig) -> StockLayers:
+    """Returns those layers of the model's own empty cache that hold more than keys and values."""
+    if getattr(config, "layer_types", None) is None:
+        return {}
+    with torch.device("cpu"):  # a model that is being loaded is built on the meta device
+        layers = DynamicCache(config=config).layers
+    return {
+        number: layer
+        for number, layer in enumerate(layers)
+        if isinstance(layer, DynamicLayer | LinearAttentionCacheLayerMixin)
+        and type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer)
+    }
+
+
+@stored.storable
+class PatternCache(DynamicCache):
+    """A transformers cache that keeps only the keys which the pattern may still need.
+
+    A patterned model makes one itself, and so does `attnspec.hf.new_cache`. After an exception it is as it
+    was, or raises ValueError on any use until `reset()`.
+    """
+
+    def __init__(
+        self,
+        stacks: Sequence[Stack],
+        signature: str,
+        rollback: int = 0,
+        own_layers: StockLayers | None = None,
+    ) -> None:
+        self.stacks = stacks
+        self.signature = signature  # the pattern's text, so that a model with another can refuse the cache
+        self.own_layers = own_layers or {}  # these stay empty, to be copied
+        # One token is reserved for `generate`, but not in the model's own states, whose past is large.
+        self._start(1 if rollback == 0 and not own_layers else rollback)
+        Cache.__init__(self, layers=self.layers)
+
+    def _start(self, rollback: int) -> None:
+        self.unfinished: str | None = "reset()"  # what has begun to change it, and has not ended
+        self.caller: int | None = None  # the id of the outermost module whose call is using it
+        self.stores = tuple(stack.new_cache(rollback) for stack in self.stacks)
+        self.own = OwnStates(self.own_layers, rollback)
+        attending = [module.layer.number for module in self.stacks[0] if module.layer.attends]
+        self.layers = [
+            self.own.layers.get(number)
+            or _LayerLength(self.stores[0], number if number in attending else attending[0])
+            for number in range(len(self.stacks[0]))
+        ]
+        self.real: Bools | None = None  # the padding mask so far; None without padding
+        self.progress = documents.START
+        self.expanded: set[int] = set()  # layers that hold keys and values, even if they have a latent
+        self.unfinished = None
+
+    def __repr__(self) -> str:
+        return f"PatternCache(length={self.length}, nbytes={self.nbytes})"
+
+    @property
+    def length(self) -> int:
+        """The tokens cached for each row, padding included."""
+        return self.stores[0].length
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of keys, values and the model's own states, spare room included."""
+        return sum(store.nbytes for store in self.stores) + self.own.nbytes
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.length > 0
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Returns just the new keys and values: the layer's call of attention, which follows, stores them."""
+        step = current_step()
+        if not isinstance(step, Step) or step.caches is not self.stores:
+            raise ValueError("a PatternCache works only in a model that attnspec.hf.apply has been called on")
+        if layer_idx in self.own.layers:
+            _count_tokens(self.own.layers[layer_idx], keys)
+        step.to_cache = keys, values
+        return keys, values
+
+    def take_own_states(self, layers: StockLayers) -> None:
+        """Makes these layers, which a compiled call has filled, its own states."""
+        self.own.layers = layers
+        for number, layer in layers.items():
+            self.layers[number] = layer
+
+    def check_usable(self) -> None:
+        if self.unfinished is not None:
+            raise ValueError(
+                f"this cache cannot be used: {self.unfinished} was interrupted or failed half way, and may "
+                "have changed part of it. Start a new cache, or reset() this one"
+            )
+
+    def check_call(self, batch_size: int, real: Bools | None) -> None:
+        """Raises unless a new call has the cached rows, and its mask has the cached padding."""
+        if batch_size != len(self._rows()):
+            raise ValueError(f"got a batch of {batch_size}; the cache holds {len(self._rows())} rows")
+        then, now = (np.True_ if mask is None else mask[:, : self.length] for mask in (self.real, real))
+        if not (then == now).all():
+            raise ValueError(
+                "attention_mask must mark the cached tokens as their own call did: padding cannot change"
+            )
+
+    def begin_call(self, real: Bools | None, progress: documents.Progress) -> None:
+        """Notes a call's padding and documents. The cache refuses any other use until `end_call`."""
+        self.unfinished = "an earlier call of the model"
+        self.own.advance(progress.position.shape[1])
+        self.real = real
+        self.progress = self.progress.then(progress, keep=self.stores[0].depth + 1)
+
+    def end_call(self, caller: int, succeeded: bool) -> None:
+        """Ends the call, if `caller` is the module that claimed the cache."""
+        if self.caller == caller:
+            self.caller = None
+            if succeeded:
+                self.unfinished = None
+
+    def _change_stores(self, name: str, change: Callable[[Store], None]) -> None:
+        """Begins the change called `name`. The caller clears `unfinished` when it has done the rest."""
+        self.check_usable()
+        self.unfinished = name
+        try:
+            change(self.stores[0])
+        except ValueError:  # a bad argument, which a store refuses before it changes
+            self.unfinished = None
+            raise
+        for store in self.stores[1:]:
+            change(store)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Makes row r a copy of what row `beam_idx[r]` was, as beam search needs."""
+        rows = beam_idx.cpu().numpy()
+        self._change_stores("reorder_cache()", lambda store: store.reorder(rows))
+        self.own.reorder(beam_idx)
+        self.real = None if self.real is None else self.real[rows]
+        self.progress = documents.Progress(*(x if len(x) == 1 else x[rows] for x in self.progress))
+        self.unfinished = None
+
+    def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
+        if self.length:
+            self.reorder_cache(self._rows()[torch.as_tensor(indices, device="cpu")])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.length:
+            self.reorder_cache(self._rows().repeat_interleave(repeats))
+
+    def _rows(self) -> Tensor:
+        return torch.arange(next(iter(self.stores[0].states.values())).batch_size, device="cpu")
+
+    def activate_past_recording(self, recurrent_states_to_keep: int | None = None, **kwargs: Any) -> None:
+        """Reserves enough to take back an assistant's drafts. `generate` calls this."""
+        for store in self.stores:
+            store.depth = max(store.depth, DRAFT_TOKENS)
+        self.own.record(self.stores[0].depth, recurrent_states_to_keep or 0)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """`crop(-k)` forgets the last k tokens, as far as `new_cache(model, rollback=…)` has reserved."""
+        if tokens_to_remove > 0:
+            raise ValueError(f"got crop({tokens_to_remove}); expected crop(-k), to forget the last k tokens")
+        count = -int(tokens_to_remove)
+        self.check_usable()
+        self.own.check_crop(count)
+        self._change_stores("crop()", lambda store: store.rollback(count))
+        self.own.crop(count)
+        self.progress = documents.Progress(*(x[:, : x.shape[1] - count] for x in self.progress))
+        if not self.length:
+            self.reset()
+        self.unfinished = None
+
+    def reset(self) -> None:
+        """Empties the cache, which is then usable whatever had failed."""
+        self._start(self.stores[0].depth)
+
+
+@stored.storable
+class _LayerLength(CacheLayerMixin):
+    """Stands for a layer of transformers' cache, and only tells the model how many tokens it has seen."""
+
+    is_sliding = False
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, store: Store, number: int) -> None:
+        # The base's `__init__` would only set the properties below.
+        self.store = store
+        self.number = number
+
+    @property
+    def keys(self) -> None:
+        """None while the layer is empty, as in transformers. After that it raises, and so does `values`."""
+        if self.get_seq_length():
+            raise ValueError(
+                "a PatternCache has no `keys` or `values` to read or change: each head keeps only the keys "
+                "that its pattern still needs, in pages. `nbytes` and `length` give its size"
+            )
+
+    values = keys
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.get_seq_length() > 0
+
+    def get_seq_length(self) -> int:
+        return cached_tokens(self.store, self.number)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError("a PatternCache takes keys only through its model's attention")
+
+    lazy_initialization = update
+
+
+@stored.storable
+class OwnStates:
+    """The layers of a cache that stay transformers' own, and how far they can be rolled back."""
+
+    def __init__(self, empty: StockLayers, rollback: int) -> None:
+        self.layers = copy.deepcopy(empty)
+        self.depth = 0  # the tokens that may be taken back in all
+        self.kept = 0  # and of one call: a recurrent layer keeps a state for each
+        self.reach = 0  # and just now: a layer forgets its past whenever it is cropped
+        self.is_recording = False
+        if rollback:
+            self.record(rollback, rollback)
+
+    @property
+    def nbytes(self) -> int:
+        return bytes_in([vars(layer) for layer in self.layers.values()])
+
+    def record(self, depth: int, kept: int) -> None:
+        """Makes the layers keep their past from now on."""
+        for layer in self.layers.values():
+            layer.activate_past_recording(recurrent_states_to_keep=kept)
+        self.depth = depth
+        self.kept = kept
+        self.reach = 0
+        self.is_recording = True
+
+    def advance(self, tokens: int) -> None:
+        """Drops the past beyond `depth` before a call. A layer that records would keep it all."""
+        for layer in self.layers.values() if self.is_recording else ():
+            for index, size in getattr(layer, "conv_kernel_size", {}).items():
+                if size is not None:
+                    layer.conv_states[index] = layer.conv_states[index][..., -size - self.depth :]
+            for history in getattr(layer, "recurrent_states_history", {}).values():
+                del history[: -self.depth]
+        self.reach = min(self.reach + tokens, self.depth) if tokens <= max(self.kept, 1) else self.kept
+
+    def check_crop(self, tokens: int) -> None:
+        if self.layers and tokens > self.reach:
+            raise ValueError(
+                f"cannot roll back {tokens} tokens, only 0 to {self.reach}: this model's own states go "
+                "back as far as new_cache(model, rollback=…) says, and not past a crop or reordering"
+            )
+
+    def crop(self, tokens: int) -> None:
+        if self.is_recording:
+            for layer in self.layers.values():
+                layer.crop(-tokens)
+        self.reach = 0
+
+    def reorder(self, rows: Tensor) -> None:
+        self.crop(0)  # a layer leaves its past in the old order
+        for layer in self.layers.values():
+            layer.reorder_cache(rows)
+
+
+def bytes_in(value: object) -> int:
+    """Returns the bytes of all tensors in nested dicts, lists and tuples."""
+    if isinstance(value, dict | list | tuple):
+        return sum(map(bytes_in, value.values() if isinstance(value, dict) else value))
+    return value.nbytes if isinstance(value, Tensor) else 0
+
+
+def _count_tokens(layer: CacheLayerMixin, keys: Tensor) -> None:
+    """Gives one of transformers' layers a byte in place of each key, so that it knows its length."""
+    marks = keys.new_empty((keys.shape[0], 1, keys.shape[2], 1), dtype=torch.uint8)
+    layer.update(marks, marks)
+
+
+class TracedCache(DynamicCache):
+    """What the layers get within a compiled graph. It holds the model's own states, and only counts keys."""
+
+    def __init__(self, config: PreTrainedConfig, depth: int, own_layers: Collection[int]) -> None:
+        stock = DynamicCache(config=config).layers if own_layers else []
+        self.own = {number: stock[number] for number in own_layers}
+        Cache.__init__(self, layers=[self.own[n] if n in self.own else DynamicLayer() for n in range(depth)])
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
+        if layer_idx < len(self.layers):
+            _count_tokens(self.layers[layer_idx], keys)
+        step = current_step()
+        assert isinstance(step, Step)
+        step.to_cache = keys, values
+        return keys, values
+
+
+@stored.storable
+class DeferredCache(PatternCache):
+    """What a compiled call returns. When it is first used, it becomes the cache that `fill()` makes."""
+
+    def __init__(self, fill: Callable[[], PatternCache]) -> None:
+        self._fill = fill
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "_fill" not in vars(self) or torch.compiler.is_compiling():
+            raise AttributeError(name)
+        self.__dict__ = vars(outside_graph(self._fill)) | vars(self)
+        del self._fill
+        return getattr(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        _ = self.stores  # this fills it: a recorded call is no stored format
+        return self.__dict__
+
+
+def with_deferred_cache(traced: Cache, fill: Callable[[], PatternCache], output: Any) -> Any:
+    """Returns a body's output with a `DeferredCache` for the `TracedCache` that `traced` is or holds."""
+    cache = DeferredCache(fill)
+    if isinstance(traced, EncoderDecoderCache):
+        traced.self_attention_cache = cache
+        return output
+    if isinstance(output, tuple):
+        return tuple(cache if isinstance(x, TracedCache) else x for x in output)
+    return type(output)(**{name: cache if isinstance(x, TracedCache) else x for name, x in output.items()})
