@@ -170,13 +170,6 @@ class Layer:
         """The axes of each input that it reads by index, which leaves out tables of links."""
         return {name: spec.axes for name, spec in self.input_specs.items() if spec.axes}
 
-    token_inputs = property(lambda self: frozenset(self.inputs_for(Use.TOKEN)))
-    table_inputs = property(lambda self: frozenset(self.inputs_for(Use.LINKS)))
-    indexed_inputs = property(lambda self: frozenset(self.inputs_for(Use.INDEX)))
-    planned_inputs = property(lambda self: self.inputs_for(Use.PLAN))
-    input_names = property(lambda self: self.inputs_for(Use.PATTERN))
-    score_inputs = property(lambda self: self.inputs_for(Use.SCORE))
-
     @property
     def table_readers(self) -> tuple[ir.Links, ...]:
         """Each use of `links` in this layer."""

@@ -44,10 +44,6 @@ class Pattern:
         self.input_axes = layer.input_axes
         # Sorted by name: the torch op takes the inputs in this order, which exported programs fix.
         self.inputs = dict(sorted(layer.input_specs.items()))
-        self.input_names = tuple(self.inputs)
-        self.pattern_inputs = layer.inputs_for(Use.PLAN)
-        self.score_inputs = layer.inputs_for(Use.SCORE)
-        self.token_inputs = tuple(name for name, spec in self.inputs.items() if spec.is_per_token)
         self.tops = layer.tops
         self.table_readers = layer.table_readers
         self.link_inputs = layer.inputs_for(Use.FOLLOWED_LINKS)
