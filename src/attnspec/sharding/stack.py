@@ -149,7 +149,8 @@ class ShardedAttention(nn.Module):
         sequence, whole = self.sequence, self.sequence.whole(call.batch, shared)
         # Every rank has the same arguments by now, so all raise or none does.
         batch_size, heads = call.q.shape[:2]
-        keywords = whole.keywords(call.batch_inputs) | {"heads": heads, "batch_size": batch_size}
+        keywords = whole.keywords(call.batch_inputs)
+        keywords.update(heads=heads, batch_size=batch_size)
         batch = read_batch(self.layer, sequence.assignment.n, for_kernels=True, **keywords)
         tables = {
             name: link_table(name, to_numpy(whole.inputs[name]), batch_size, heads) for name in prepared

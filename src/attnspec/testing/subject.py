@@ -86,7 +86,7 @@ class CallArguments:
     def batch(self) -> Batch:
         """Returns the call's real tokens with their positions, as the compiler numbers them."""
         case = self.case
-        sizes = {"queries": case.query_count, "heads": case.heads, "batch_size": case.batch}
+        sizes: dict[str, Any] = {"queries": case.query_count, "heads": case.heads, "batch_size": case.batch}
         return read_batch(self.layer, case.length, **sizes, **self.arrays)
 
     @property
