@@ -1,4 +1,8 @@
-"""Checks of a call's shapes and numbers, shared by the module and the numpy reference."""
+"""Checks of a call's shapes and numbers: q, k and v, sink logits, dropout, the scale and the softcap.
+
+The torch layers and the numpy reference both use them, so they need no torch, and give the same errors.
+Each raises ValueError with the cause.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ MAX_HEAD_DIM = 576  # of the cpu and triton kernels
 
 
 def check_shapes(q: Sequence[int], k: Sequence[int], v: Sequence[int]) -> None:
+    """Raises unless these are the shapes of a q, a k and a v that can attend together."""
     if len(q) != 4 or len(k) != 4 or len(v) != 4:
         problem = "each must be (batch, heads, length, head_dim)"
     elif q[0] != k[0] or q[0] != v[0]:
@@ -31,6 +36,7 @@ def check_shapes(q: Sequence[int], k: Sequence[int], v: Sequence[int]) -> None:
 
 
 def check_sink_logits(options: Options, shape: Sequence[int] | None, heads: int) -> None:
+    """Raises unless there is a sink logit for each head, or none where the layer declares none."""
     if shape is None and options.sink_logits:
         raise ValueError(f"this layer is declared `with sink_logits`: pass sink_logits of shape ({heads},)")
     if shape is not None and tuple(shape) != (heads,):
@@ -45,12 +51,12 @@ def check_dropout(dropout_p: float) -> None:
 
 
 def settle_scale(options: Options, scale: float | None) -> float | None:
-    """The scale of the file or of the call; None for the default."""
+    """Returns the scale that the file or the call gives, or None for the default."""
     return _settle("scale", options.scale, scale)
 
 
 def settle_softcap(options: Options, softcap: float | None) -> float:
-    """The softcap of the file or of the call; 0 for none."""
+    """Returns the softcap that the file or the call gives, or 0 for none."""
     softcap = _settle("softcap", options.softcap, softcap)
     if softcap is not None and not 1e-20 <= softcap <= 1e20:  # kernels divide by it in float32
         raise ValueError(
@@ -60,6 +66,9 @@ def settle_softcap(options: Options, softcap: float | None) -> float:
 
 
 def _settle(name: str, declared: float | None, given: float | None) -> float | None:
+    """Returns the value that the file has `declared` or the call has `given`. If both have one, they must
+    agree.
+    """
     if given is None:
         return declared
     if not isinstance(given, (int, float)) and getattr(given, "requires_grad", False):

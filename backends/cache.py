@@ -1,8 +1,12 @@
-"""A KV cache as kernels see it, and what a backend offers that can take a step in it by itself.
+"""A KV cache as kernels see it, and what a backend offers that can take a decoding step in it by itself.
 
-Keys lie in one pool of pages. KV heads that keep the same keys share a table, which lists each row's slots,
-oldest first. Rows may list the same slot. A step writes to spare slots only, and all that it knows of the
-earlier ones is on the device, so it can be done again, and replayed from a CUDA graph.
+`runtime/cache/` owns these tensors, and the `cpu` and `triton` backends read and append to them.
+`compiler/batch/tokens.py` defines a token's column, ordinal and position. Here a slot is a place in the
+pool.
+
+Keys lie in one pool of pages. KV heads that keep the same keys share a table, which lists each row's
+slots, oldest first. Rows may list the same slot. A step writes to spare slots only, and all that it knows
+of the earlier ones is on the device, so it can be done again, and replayed from a CUDA graph.
 """
 
 from __future__ import annotations
@@ -43,7 +47,10 @@ class Means(NamedTuple):
 @stored.storable
 @dataclass(frozen=True, eq=False)
 class CacheTables:
-    """Tensors are contiguous, on the keys' device, and of int64 unless they say otherwise."""
+    """All that a kernel needs to find one layer's cached keys, and room for new ones.
+
+    Tensors are contiguous, on the keys' device, and of int64 unless they say otherwise.
+    """
 
     dtype: torch.dtype
     dim: int
@@ -65,12 +72,16 @@ class CacheTables:
 
 
 class NewTokens(NamedTuple):
+    """A step's tokens as `Decoder.append` has numbered them, for `Decoder.decode`."""
+
     queries: Tensor  # (fields + 1, batch, tokens)
     entries: Tensor  # (tables, batch): how many slots each row lists
     candidates: Tensor  # (means, 2, batch, tokens), int32: `first` and `available` of `Candidates`
 
 
 class BoundStep(NamedTuple):
+    """A layer's plan for decoding steps, with the tables that this call brings."""
+
     plan: StepPlan
     score: BoundScore
     conditions: tuple[BoundScore, ...]  # the plan's, with their tables
@@ -83,7 +94,10 @@ class BoundStep(NamedTuple):
 
 
 class Decoder(Protocol):
-    """Neither function waits for the device, or copies to it what is not kept for the next step."""
+    """The functions of a backend that decodes without a plan: `append`, and then `decode`.
+
+    Neither waits for the device, or copies to it what is not kept for the next step.
+    """
 
     MOST_DECODED: int  # queries a row; past that, planning and copying their keys is quicker than `decode`
 

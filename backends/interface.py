@@ -1,9 +1,12 @@
-"""What a backend offers, and what it may assume.
+"""What a backend offers to the runtime, and what it may assume.
+
+A backend runs a `Workload`: one layer on one batch, with the plan that lists its pairs. Each folder beside
+this file has a module `backend` with the functions of `Backend`.
 
 Arguments arrive checked. q is (batch, heads, queries, dim), k is (batch, kv_heads, keys, dim) and v is
 (batch, kv_heads, keys, value_dim), with one dtype and device, any strides, no empty axis, and head sizes
-within `registry.MAX_HEAD_DIMS`. There may be more queries than keys.
-Slots that the workload does not list may hold NaN. Results are contiguous.
+within `registry.MAX_HEAD_DIMS`. There may be more queries than keys. Slots that the workload does not list
+may hold NaN. Results are contiguous.
 """
 
 from __future__ import annotations
@@ -42,7 +45,10 @@ class Scoring(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """For `top`: a query's block `x` is `means[row, kv_head, first + x]`, if `x < available`."""
+    """The blocks of keys that `top` chooses from, each as its mean key.
+
+    A query's block `x` is `means[row, kv_head, first + x]`, if `x < available`.
+    """
 
     means: Tensor  # (batch, kv_heads, blocks, dim), contiguous, of `statistics_dtype`, with no empty axis
     first: Tensor  # (batch or 1, queries), int32, on q's device, with any strides
@@ -50,6 +56,8 @@ class Candidates(NamedTuple):
 
 
 class Gradients(NamedTuple):
+    """What `Backend.backward` returns: the gradients of q, k and v, and of a score's learned inputs."""
+
     q: Tensor
     k: Tensor
     v: Tensor
@@ -59,13 +67,15 @@ class Gradients(NamedTuple):
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of the log-sum-exp, and of sums."""
+    """Returns the dtype of the log-sum-exp and of sums, for tensors of that dtype."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 class Backend(Protocol):
+    """The functions of a backend's module."""
+
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why it cannot run such tensors here, with the remedy; None if it can."""
+        """Returns why the backend cannot run such tensors here, with the remedy, or None if it can."""
 
     def forward(
         self, work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype

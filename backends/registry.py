@@ -1,4 +1,6 @@
-"""The backends by name, each loaded on first use."""
+"""The backends by name. Each is imported on first use, so that a program which needs no Triton never loads
+it.
+"""
 
 from __future__ import annotations
 
@@ -15,4 +17,5 @@ MAX_HEAD_DIMS = {"triton": MAX_HEAD_DIM, "cpu": MAX_HEAD_DIM}  # the others take
 
 @cache
 def load(name: str) -> Backend:
+    """Returns the `backend` module of that folder, which has the functions of `interface.Backend`."""
     return cast(Backend, import_module(f"attnspec.backends.{name}.backend"))

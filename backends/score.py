@@ -1,4 +1,11 @@
-"""A call's score as a program with its tables: the one way in which a backend comes by one, checked."""
+"""Gives a backend a call's score: the program that turns `q · k` into a logit, and the tables that it
+reads.
+
+The score covers the softcap, ALiBi and the file's `with score`. `compiler/score/` compiles it to a
+straight-line `Program`; this module describes the call's input tensors to that compiler, checks that no
+pair which is seen indexes them out of range, and puts them on q's device. It is the one way in which a
+backend comes by a score.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +37,8 @@ _PLAIN = [
 
 
 class BoundScore(NamedTuple):
+    """A score's program, with the tensors that it reads in this call."""
+
     program: Program
     # On q's device, with any strides and no empty axis. Integers have the program's width.
     tables: tuple[Tensor, ...]
@@ -43,7 +52,10 @@ class BoundScore(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TokenVectors:
-    """A program's vectors: (vectors, tokens), with the batch's tokens in their order."""
+    """The integers that a program reads of one token alone, computed once for a batch.
+
+    Each is (vectors, tokens), with the batch's tokens in their order.
+    """
 
     queries: Ints
     keys: Ints
@@ -58,7 +70,10 @@ class TokenVectors:
 
 
 def bind(work: Workload, q: Tensor, scoring: Scoring, backward: bool = False) -> BoundScore:
-    """Raises if the score would on a pair that is seen, as at an index out of range."""
+    """Returns the call's score, with the instructions for its gradients too if `backward`.
+
+    Raises if the score would on a pair that is seen, as at an index out of range.
+    """
     score, inputs = scoring.score, scoring.inputs
     if not (score or scoring.softcap or scoring.alibi):
         return BoundScore(_PLAIN[backward], (), scoring.scale)
@@ -81,6 +96,7 @@ def bind(work: Workload, q: Tensor, scoring: Scoring, backward: bool = False) ->
 
 
 def with_tables(program: Program, inputs: Mapping[str, Tensor], q: Tensor, scoring: Scoring) -> BoundScore:
+    """Returns a compiled program with the inputs that it reads, on q's device."""
     tables = [
         _slopes(q.shape[1], q.dtype, q.device).use() if name == SLOPES else _placed(inputs[name], program, q)
         for name in program.tables
@@ -102,7 +118,11 @@ def token_vectors(work: Workload, program: Program) -> TokenVectors:
 
 
 def zero_gradients(scoring: Scoring, q: Tensor) -> dict[str, Tensor]:
-    """To sum into. Few pairs read one entry of a dense bias, and any number may read one of another table."""
+    """Returns a tensor of zeros for each learned input, to sum its gradient into.
+
+    Few pairs read one entry of a dense bias. Any number may read one of another table, so that gets
+    float64.
+    """
     gradients = {}
     for name in scoring.learned:
         assert scoring.score
@@ -113,7 +133,10 @@ def zero_gradients(scoring: Scoring, q: Tensor) -> dict[str, Tensor]:
 
 
 def table_shape(x: Tensor, axes: InputAxes, queries: int) -> tuple[int, ...]:
-    """Without the lengths that no program needs, so that a growing input finds the last step's program."""
+    """Returns an input's shape without the lengths that no program needs.
+
+    An input that grows with each decoding step then finds the last step's program.
+    """
     return tuple(
         [
             (QUERIES_ONLY if covers_queries(names, size, queries) else ALL_TOKENS)
@@ -125,6 +148,7 @@ def table_shape(x: Tensor, axes: InputAxes, queries: int) -> tuple[int, ...]:
 
 
 def _describe(name: str, x: Tensor, axes: InputAxes, queries: int) -> Table:
+    """Returns what the compiler needs of an input: its shape, and for integers their range."""
     if x.is_floating_point():
         return Table(name, table_shape(x, axes, queries), None)
     ends = torch.stack(x.aminmax()).tolist() if x.numel() else (0, 0)
@@ -132,6 +156,7 @@ def _describe(name: str, x: Tensor, axes: InputAxes, queries: int) -> Table:
 
 
 def _check(compiled: Compiled, work: Workload, q: Tensor, scoring: Scoring) -> None:
+    """Raises if the score has a fault on a pair that the workload lists."""
     assert scoring.score
     if compiled not in work.checked:
         tables = {name: scoring.inputs[name].numpy(force=True) for name in compiled.fault_tables}
@@ -145,6 +170,7 @@ def _check(compiled: Compiled, work: Workload, q: Tensor, scoring: Scoring) -> N
 
 
 def _placed(x: Tensor, program: Program, q: Tensor) -> Tensor:
+    """Returns an input as kernels read it: on q's device, with no empty axis."""
     x = x.detach() if x.numel() else x.new_zeros([max(size, 1) for size in x.shape])
     integers = torch.int64 if program.wide else torch.int32
     return x if x.is_floating_point() else upload.to_device(x, q.device, integers)

@@ -1,4 +1,8 @@
-"""The definitions of ALiBi's slopes and of dropout, which every backend follows."""
+"""The definitions of ALiBi's slopes and of dropout, which every backend follows. They need no torch.
+
+Dropout stores no mask. Whether a pair is kept is a hash of a seed and the pair's place, so backward and
+every backend can compute it again, and a token's result does not depend on the padding beside it.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +15,25 @@ DROPOUT_BITS = 24
 
 
 def alibi_slopes(heads: int) -> NDArray[np.float64]:
-    """The paper's slopes. Heads past a power of two take every other slope of the next power."""
+    """Returns the ALiBi paper's slope for each head.
+
+    Heads past a power of two take every other slope of the next power.
+
+    >>> alibi_slopes(3).tolist()
+    [0.0625, 0.00390625, 0.25]
+    """
     power = 1 << max(heads.bit_length() - 1, 0)
     exponents = np.concatenate([np.arange(1, power + 1), np.arange(heads - power) + 0.5])
     return 2.0 ** (-8 * exponents[:heads] / power)
 
 
 def dropout_threshold(dropout_p: float) -> int:
+    """Returns the number below which a hash of `DROPOUT_BITS` bits drops its pair."""
     return round(dropout_p * 2**DROPOUT_BITS)
 
 
 def dropout_gain(dropout_p: float) -> float:
-    """What a kept weight is multiplied by."""
+    """Returns what a kept weight is multiplied by."""
     return 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
 
 
@@ -37,6 +48,7 @@ def dropout_keeps(seed: Any, dropout_p: float, row: Any, head: Any, ordinal: Any
 
 
 def _mix(x: Any) -> Any:
+    """Returns a 32-bit hash of the low 32 bits of `x`."""
     # Both multipliers are below 2**31, so no product leaves int64.
     x = x & 0xFFFFFFFF
     x = (x ^ (x >> 16)) * 0x21F0AAAD & 0xFFFFFFFF

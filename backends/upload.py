@@ -46,7 +46,7 @@ class Table:
         self._arrived, self._streams = stream.record_event(), {stream}
 
     def use(self) -> Tensor:
-        """The tensor, for a launch on the current stream."""
+        """Returns the tensor, made safe for a launch on the current stream."""
         if self._on_gpu:
             if torch.cuda.is_current_stream_capturing():
                 _captured.add(self)
@@ -62,7 +62,7 @@ def _is_gpu(device: torch.device) -> bool:
 
 
 def _send(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Through pinned memory of its own, which torch keeps until the copy is done."""
+    """Copies `x` through pinned memory of its own, which torch keeps until the copy is done."""
     pinned = torch.empty(x.shape, dtype=dtype or x.dtype, device="cpu", pin_memory=True)
     return pinned.copy_(x).to(device, non_blocking=True)
 
@@ -73,8 +73,11 @@ def _refuse_capture(problem: str, remedy: str) -> None:
 
 
 def _on_another_thread(make: Callable[[], Tensor]) -> Tensor:
-    """torch.compile's CUDA graphs warm up with this thread's allocations sent to a pool of their own, where
-    nothing but the graph's outputs may stay alive."""
+    """Returns `make()`, called on a new thread.
+
+    torch.compile's CUDA graphs warm up with this thread's allocations sent to a pool of their own, where
+    nothing but the graph's outputs may stay alive.
+    """
     made: Future[Tensor] = Future()
 
     def run() -> None:

@@ -1,4 +1,9 @@
-"""The `blocksparse` backend: flash attention over a plan's tiles, in plain torch ops."""
+"""The `blocksparse` backend: flash attention over a plan's tiles, in plain torch ops, on any device.
+
+It is the fallback where no kernel fits. `steps.py` yields a bounded number of tiles at a time. For each
+such step, this module gathers the rows of q, k and v, multiplies them in a batch, and adds the result to
+an online softmax. `backends/interface.py` says what `forward` and `backward` take and return.
+"""
 
 from __future__ import annotations
 
@@ -52,23 +57,24 @@ def backward(
     if grad_lse is not None:
         delta -= grad_lse
     arguments = work, q, k, v, scoring, bind(work, q, scoring, backward=True), lse, delta, grad_out
-    dq, dk, dv, *of_inputs = _run(partial(_backward, *arguments), q.device, 3)
-    return Gradients(dq.to(grad_dtype), dk.to(grad_dtype), dv.to(grad_dtype), delta, tuple(of_inputs))
+    dq, dk, dv, *input_gradients = _run(partial(_backward, *arguments), q.device, 3)
+    return Gradients(dq.to(grad_dtype), dk.to(grad_dtype), dv.to(grad_dtype), delta, tuple(input_gradients))
 
 
 def _run(
     compute: Callable[[bool], tuple[Tensor, ...]], device: torch.device, sums: int
 ) -> tuple[Tensor, ...]:
-    """`compute(exact)`, whose first `sums` results are sums over pairs.
+    """Returns `compute(exact)`, whose first `sums` results are sums over pairs.
 
-    A plain product lets in the inf or NaN of a hidden pair, and then is not finite. Only on a CPU can
-    that be found out without waiting for the device.
+    A plain product lets in the inf or NaN of a hidden pair, and then is not finite; the exact one is
+    slower. Only on a CPU can the plain one be tried first, since looking at its result would wait for any
+    other device.
     """
     casts = torch.amp.is_autocast_available(device.type)
     with torch.no_grad(), torch.autocast(device.type, enabled=False) if casts else nullcontext():
         if device.type == "cpu":
             results = compute(False)
-            if all(each.sum().isfinite() for each in results[:sums]):
+            if all(result.sum().isfinite() for result in results[:sums]):
                 return results
         return compute(True)
 
@@ -76,12 +82,16 @@ def _run(
 def _forward(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, score: BoundScore, exact: bool
 ) -> tuple[Tensor, ...]:
-    wide, shape = statistics_dtype(q.dtype), q.shape[:3]
+    """Returns the output and the log-sum-exp, by a softmax that keeps each row's top score and total so
+    far.
+    """
+    sum_dtype = statistics_dtype(q.dtype)
+    shape = q.shape[:3]
     q_rows, k_rows, v_rows = map(_rows, (q, k, v))
     # A finite start, so that a row with nothing in it never meets inf - inf.
-    top = q.new_full((len(q_rows),), torch.finfo(wide).min, dtype=wide)
+    top = q.new_full((len(q_rows),), torch.finfo(sum_dtype).min, dtype=sum_dtype)
     total = torch.zeros_like(top)
-    out = q.new_zeros((len(q_rows), v.shape[3]), dtype=wide)
+    out = q.new_zeros((len(q_rows), v.shape[3]), dtype=sum_dtype)
     scorer = Scorer(work, score, scoring, top)
     for step in steps(work, q, k, v, scoring):
         rows = step.query_rows
@@ -123,16 +133,17 @@ def _backward(
     grad_out: Tensor,
     exact: bool,
 ) -> tuple[Tensor, ...]:
-    wide = statistics_dtype(q.dtype)
+    """Returns the gradients of q, k, v and the learned inputs. It computes each step's weights again."""
+    sum_dtype = statistics_dtype(q.dtype)
     top, log_total = lse.view(-1, 2).split(1, 1)
-    top = top.clamp(min=torch.finfo(wide).min)
+    top = top.clamp(min=torch.finfo(sum_dtype).min)
     row_delta = delta.view(-1, 1)
     q_rows, k_rows, v_rows, grad_rows = map(_rows, (q, k, v, grad_out))
-    dq, dk, dv = (rows.new_zeros(rows.shape, dtype=wide) for rows in (q_rows, k_rows, v_rows))
-    of_inputs = zero_gradients(scoring, q)
+    dq, dk, dv = (rows.new_zeros(rows.shape, dtype=sum_dtype) for rows in (q_rows, k_rows, v_rows))
+    input_gradients = zero_gradients(scoring, q)
 
     def add_to_input(name: str, places: Tensor, terms: Tensor) -> None:
-        if (total := of_inputs[name]).numel():
+        if (total := input_gradients[name]).numel():
             _add(total.view(-1), places, terms.to(total.dtype))
 
     scorer = Scorer(work, score, scoring, lse)
@@ -158,11 +169,14 @@ def _backward(
         _add(dv, step.key_rows, _product(kept, grads, step, exact, transpose=True))
     dq *= scoring.scale
     dk *= scoring.scale
-    return dq.view(q.shape), dk.view(k.shape), dv.view(v.shape), *of_inputs.values()
+    return dq.view(q.shape), dk.view(k.shape), dv.view(v.shape), *input_gradients.values()
 
 
 def _product(weights: Tensor, rows: Tensor, step: Step, exact: bool, transpose: bool = False) -> Tensor:
-    """Each query's weighted sum of `rows`, or each key's. If `exact`, hidden pairs are left out of it."""
+    """Returns each query's weighted sum of `rows`, or with `transpose` each key's.
+
+    If `exact`, hidden pairs are left out of it, whatever their rows hold.
+    """
     if not exact or step.hidden is None:
         return (weights.mT if transpose else weights) @ rows
     hidden = step.hidden.expand(step.shape).reshape(weights.shape)
@@ -177,18 +191,19 @@ def _product(weights: Tensor, rows: Tensor, step: Step, exact: bool, transpose: 
 
 
 def _rows(tensor: Tensor) -> Tensor:
+    """Returns the tensor as (batch × heads × tokens, dim), which a step's rows index."""
     return tensor.contiguous().view(-1, tensor.shape[3])
 
 
 def _gather(source: Tensor, rows: Tensor, step: Step) -> Tensor:
-    """A copy of the rows, as (tiles × head groups, rows of each, dim), in the dtype of sums."""
+    """Returns a copy of the rows, as (tiles × head groups, rows of each, dim), in the dtype of sums."""
     tiles, groups = step.shape[:2]
     picked = source.index_select(0, rows).to(statistics_dtype(source.dtype))
     return picked.view(tiles * groups, -1, source.shape[1])
 
 
 def _add(target: Tensor, rows: Tensor, terms: Tensor) -> None:
-    """Add to rows that may repeat, in a fixed order: each op is deterministic on its own device only."""
+    """Adds to rows that may repeat, in a fixed order: each op is deterministic on its own device only."""
     terms = terms.view(len(rows), *target.shape[1:])
     if target.device.type == "cpu":
         target.index_add_(0, rows, terms)
@@ -204,7 +219,9 @@ def _exp(scores: Tensor, log_total: Tensor | None = None) -> Tensor:
 
 
 def _hide(scores: Tensor, step: Step, by_score: bool) -> Step:
-    """Set the hidden pairs' scores to -inf. With `by_score`, the step then hides all that have that score."""
+    """Sets the hidden pairs' scores to -inf. With `by_score`, the returned step hides all that have that
+    score.
+    """
     by_head = scores.view(step.shape)
     if step.hidden is not None:
         by_head.masked_fill_(step.hidden, -math.inf)
@@ -212,7 +229,7 @@ def _hide(scores: Tensor, step: Step, by_score: bool) -> Step:
 
 
 def _dropout(step: Step, scoring: Scoring, weights: Tensor) -> Tensor:
-    """What each weight is multiplied by."""
+    """Returns what dropout multiplies each weight by."""
     pair = step.batch_row, step.head, step.query_ordinal, step.key_position
     keeps = dropout_keeps(scoring.seed, scoring.dropout_p, *pair)
     return keeps.to(weights.dtype).mul_(dropout_gain(scoring.dropout_p)).view(weights.shape)

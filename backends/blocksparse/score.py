@@ -1,4 +1,9 @@
-"""A score's program on one step, in torch ops. Values broadcast, so each is only as large as it varies."""
+"""Runs a score's program (`compiler/score/program.py`) for the `blocksparse` backend, with a torch op for
+each instruction.
+
+It works on one step of tiles at a time. Values broadcast, so one that depends on the query alone takes no
+memory for each pair.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 
 
 class Scorer:
-    """`forward` and then `backward`, for one step after another."""
+    """Turns a step's products into scores in `forward`, and then their gradients back in `backward`."""
 
     def __init__(self, work: Workload, score: BoundScore, scoring: Scoring, like: Tensor) -> None:
         """`like` has the device and the dtype to compute in."""

@@ -1,7 +1,10 @@
-"""Walking a plan's tiles on a device, a bounded number at a time.
+"""Walks a plan's tiles for the `blocksparse` backend, a bounded number at a time.
 
-A head group is one batch row and KV head, with the query heads that share it. A step is some tiles on some
-head groups. Its tensors broadcast to (tiles, groups, query heads of a group, height, width).
+A tile is some queries by some keys: `tiles.py` cuts them from a planned pass, and
+`backends/links/tiles.py` from links that come with the call. A head group is one batch row and KV head,
+with the query heads that share it. A step is some tiles on some head groups, as the rows of q and k to
+gather and the pairs to hide. Its tensors broadcast to (tiles, groups, query heads of a group, height,
+width).
 """
 
 from __future__ import annotations
@@ -28,6 +31,10 @@ CPU_STEP_SIZE, DEVICE_STEP_SIZE = 2**20, 2**25
 
 
 class Step(NamedTuple):
+    """Some tiles on some head groups. The fields after `hidden` tell dropout and scores where each pair
+    is.
+    """
+
     query_rows: Tensor  # flat, into q seen as (batch × heads × queries, dim)
     key_rows: Tensor  # flat, into k or v seen likewise
     hidden: Tensor | None  # the pairs to leave out
@@ -45,6 +52,7 @@ class Step(NamedTuple):
 
 
 def steps(work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Iterator[Step]:
+    """Yields steps that hold each pair of the workload once."""
     budget = CPU_STEP_SIZE if q.device.type == "cpu" else DEVICE_STEP_SIZE
     yield from _planned_steps(work, q, k, v, budget)
     for links in bind_links(work, q, k, scoring):
@@ -52,12 +60,17 @@ def steps(work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> 
 
 
 def _linked_steps(links: DeviceLinks, q: Tensor, v: Tensor, budget: int) -> Iterator[Step]:
+    """Yields the steps of one linked pass. `budget` is the number of elements in a step."""
     (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = q.shape, v.shape
-    work, asking, asked = links.work, links.work.batch.queries, links.work.batch.keys
-    query_columns = on_device(work, (Step, "queries"), lambda: (asking.slot, asking.ordinal), q.device)
-    key_columns = on_device(work, (Step, "keys"), lambda: (asked.slot, asked.position), q.device)
+    work = links.work
+    query_tokens = work.batch.queries
+    key_tokens = work.batch.keys
+    query_columns = on_device(
+        work, (Step, "queries"), lambda: (query_tokens.slot, query_tokens.ordinal), q.device
+    )
+    key_columns = on_device(work, (Step, "keys"), lambda: (key_tokens.slot, key_tokens.position), q.device)
     for tiles in link_tiles(links, batch, dim + value_dim, budget):
-        row, head, query, key, seen = (each[:, None] for each in tiles)
+        row, head, query, key, seen = (field[:, None] for field in tiles)
         (query_slot, ordinal), (key_slot, position) = query_columns[:, query], key_columns[:, key]
         query_rows = (row * heads + head) * queries + query_slot
         key_rows = (row * kv_heads + head[:, :, :1] // (heads // kv_heads)) * keys + key_slot
@@ -65,21 +78,22 @@ def _linked_steps(links: DeviceLinks, q: Tensor, v: Tensor, budget: int) -> Iter
 
 
 def _planned_steps(work: Workload, q: Tensor, k: Tensor, v: Tensor, budget: int) -> Iterator[Step]:
+    """Yields the steps of the plan's fixed passes. `budget` is the number of elements in a step."""
     (batch, heads, queries, dim), (_, kv_heads, keys, value_dim) = q.shape, v.shape
     per_kv_head = heads // kv_heads
     tiled = work.derive((__name__, k.device, per_kv_head), lambda: _Tiled(work.plan, per_kv_head, k.device))
     copies = batch if work.batch.rows == 1 else 1  # batch rows that share each tile
-    for each in tiled.passes:
-        groups, group_size = each.heads.shape
-        group_heads = each.heads.repeat(copies, 1).view(1, -1, group_size, 1, 1)
+    for pass_ in tiled.passes:
+        groups, group_size = pass_.heads.shape
+        group_heads = pass_.heads.repeat(copies, 1).view(1, -1, group_size, 1, 1)
         group_rows = torch.arange(copies * groups, device=q.device).view(1, -1, 1, 1, 1) // groups
-        for height, width, masked, tiles in each.stacks:
+        for height, width, masked, tiles in pass_.stacks:
             size = group_size * height * width + (group_size * height + width) * (dim + value_dim)
             groups_at_once = min(max(budget // size, 1), copies * groups)
-            for some in tiles.split(max(budget // (size * groups_at_once), 1), dim=1):
-                query, key, hidden = each.places(some, height, width, masked)
-                tile_row, query_slot, ordinal, query_token = each.queries[:, query]
-                key_slot, key_position, key_token = each.keys[:, key]
+            for some_tiles in tiles.split(max(budget // (size * groups_at_once), 1), dim=1):
+                query, key, hidden = pass_.places(some_tiles, height, width, masked)
+                tile_row, query_slot, ordinal, query_token = pass_.queries[:, query]
+                key_slot, key_position, key_token = pass_.keys[:, key]
                 some_groups = zip(
                     group_rows.split(groups_at_once, 1), group_heads.split(groups_at_once, 1), strict=True
                 )
@@ -93,6 +107,8 @@ def _planned_steps(work: Workload, q: Tensor, k: Tensor, v: Tensor, budget: int)
 
 @dataclass(frozen=True, eq=False)
 class _TiledPass:
+    """A pass and its `Tiling`, in tensors on a device."""
+
     heads: Tensor  # (groups, query heads of one KV head)
     queries: Tensor  # (4, queries): batch row, slot, ordinal, token
     keys: Tensor  # (3, keys): slot, position, token
@@ -137,20 +153,20 @@ class _Tiled:
             self.nbytes += array.nbytes
             return torch.tensor(array, device=device)
 
-        def tiled(each: Pass) -> _TiledPass:
-            queries, keys, mask = plan.batch.queries, plan.batch.keys, each.mask
+        def tiled(pass_: Pass) -> _TiledPass:
+            queries, keys, mask = plan.batch.queries, plan.batch.keys, pass_.mask
             query_columns = queries.row, queries.slot, queries.ordinal, np.arange(len(queries))
-            tiling = tile(each, plan.batch)
+            tiling = tile(pass_, plan.batch)
             return _TiledPass(
-                move(head_groups(each.heads, per_kv_head)),
-                move(np.stack([column[each.queries] for column in query_columns])),
-                move(np.stack([keys.slot[each.keys], keys.position[each.keys], each.keys])),
-                move(each.lo),
-                move(each.hi),
+                move(head_groups(pass_.heads, per_kv_head)),
+                move(np.stack([column[pass_.queries] for column in query_columns])),
+                move(np.stack([keys.slot[pass_.keys], keys.position[pass_.keys], pass_.keys])),
+                move(pass_.lo),
+                move(pass_.hi),
                 None if mask is None else type(mask)(*(move(getattr(mask, x.name)) for x in fields(mask))),
                 move(tiling.run_end),
                 move(tiling.run_shift),
                 [(*shape, move(np.ascontiguousarray(tiles))) for *shape, tiles in tiling.stacks],  # type: ignore[misc]
             )
 
-        self.passes = [tiled(each) for each in plan.passes if len(each.queries)]
+        self.passes = [tiled(pass_) for pass_ in plan.passes if len(pass_.queries)]

@@ -1,9 +1,13 @@
-"""Cutting a pass into tiles for batched matrix products.
+"""Cuts a pass into tiles for the `blocksparse` backend's batched matrix products. It needs numpy only.
 
-A block is a few consecutive queries of one batch row. Its keys are the union of their intervals with
-the gaps closed, so a tile holds no key that lies between two windows. All blocks' keys, laid end to end,
-are the key list; a tile is a block and a range of it. The list is stored as runs, never key by key.
-With bands, a block's keys are those in the box around its queries; the ones that all of them see are first.
+A pass (`compiler/plan`) gives each query a few intervals of keys. A block is a few consecutive queries of
+one batch row. Its keys are the union of their intervals with the gaps closed, so a tile holds no key that
+lies between two windows. All blocks' keys, laid end to end, are the key list; a tile is a block and a
+range of it. The list is stored as runs, never key by key. A block that sees keys 0 to 3 and 90 to 99 has
+two runs, and 14 places in the list.
+
+With bands, a block's keys are those in the box around its queries; the ones that all of them see are
+first.
 """
 
 from __future__ import annotations
@@ -26,7 +30,7 @@ _BOX_WIDTH = 16
 _KEY_COST, _QUERY_COST = 16, 32
 
 
-class Stack(NamedTuple):
+class TileStack(NamedTuple):
     """Tiles that are padded to one shape."""
 
     height: int
@@ -37,14 +41,19 @@ class Stack(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tiling:
-    """Place `p` of the key list is key `p + run_shift[r]`, for the first run `r` with `p < run_end[r]`."""
+    """A pass's tiles, and its key list.
 
-    stacks: tuple[Stack, ...]
+    Place `p` of that list is key `p + run_shift[r]`, for the first run `r` with `p < run_end[r]`.
+    """
+
+    stacks: tuple[TileStack, ...]
     run_end: Ints
     run_shift: Ints
 
 
 class _Runs(NamedTuple):
+    """Ranges of keys from `lo` up to `hi`, each for one block."""
+
     block: Ints
     lo: Ints
     hi: Ints
@@ -60,10 +69,11 @@ class _Blocks(NamedTuple):
     shared: Ints | None = None  # with bands: how many of a block's first keys all its queries see
 
 
-def tile(each: Pass, batch: Batch) -> Tiling:
-    blocks = _box_blocks if isinstance(each.mask, Bands) else _interval_blocks
-    first_query, heights, runs, shared = blocks(each, batch)
-    last_query = np.append(first_query[1:], len(each.queries)) - 1
+def tile(pass_: Pass, batch: Batch) -> Tiling:
+    """Returns tiles that hold each of the pass's pairs once."""
+    blocks = _box_blocks if isinstance(pass_.mask, Bands) else _interval_blocks
+    first_query, heights, runs, shared = blocks(pass_, batch)
+    last_query = np.append(first_query[1:], len(pass_.queries)) - 1
     run_end = np.cumsum(runs.hi - runs.lo)
     run_shift = runs.hi - run_end
 
@@ -77,9 +87,9 @@ def tile(each: Pass, batch: Batch) -> Tiling:
 
     height = heights[block]
     full = np.zeros(len(block), bool) if shared is None else last < (block_end - keys + shared)[block]
-    if each.mask is None:
+    if pass_.mask is None:
         first_key, last_key = (at + run_shift[np.searchsorted(run_end, at, "right")] for at in (first, last))
-        for lo, hi in zip(each.lo, each.hi, strict=True):
+        for lo, hi in zip(pass_.lo, pass_.hi, strict=True):
             common_lo, common_hi = np.maximum.reduceat(lo, first_query), np.minimum.reduceat(hi, first_query)
             full |= (common_lo[block] <= first_key) & (last_key < common_hi[block])
         full |= height == 1
@@ -87,20 +97,23 @@ def tile(each: Pass, batch: Batch) -> Tiling:
     return Tiling(_stacks(tiles, height, full), run_end, run_shift)
 
 
-def _interval_blocks(each: Pass, batch: Batch) -> _Blocks:
-    batch_row = batch.queries.row[each.queries]
+def _interval_blocks(pass_: Pass, batch: Batch) -> _Blocks:
+    """Returns the blocks of a pass without bands, each of the height that costs least there."""
+    batch_row = batch.queries.row[pass_.queries]
     rank = np.arange(len(batch_row)) - np.searchsorted(batch_row, batch_row)
-    heights = _cheapest_heights(each, rank)
+    heights = _cheapest_heights(pass_, rank)
     starts_block = rank % heights == 0
-    return _Blocks(np.flatnonzero(starts_block), heights[starts_block], _union(each, starts_block))
+    return _Blocks(np.flatnonzero(starts_block), heights[starts_block], _union(pass_, starts_block))
 
 
-def _box_blocks(each: Pass, batch: Batch) -> _Blocks:
-    """Of one height: the tallest that costs no more than the next."""
+def _box_blocks(pass_: Pass, batch: Batch) -> _Blocks:
+    """Returns the blocks of a pass with bands, of one height: the tallest that costs no more than the
+    next.
+    """
     tried: list[tuple[int, _Blocks]] = []
     for height in _BOX_HEIGHTS:
-        first_query = cut(height, batch.queries.document[each.queries]).bounds[:-1]
-        full, chunks, _ = box_search.search(each, batch, first_query, _BOX_WIDTH)
+        first_query = cut(height, batch.queries.document[pass_.queries]).bounds[:-1]
+        full, chunks, _ = box_search.search(pass_, batch, first_query, _BOX_WIDTH)
         both = np.concatenate([full, chunks.joined()], axis=1)
         runs = _Runs(*both[:, np.argsort(both[0], kind="stable")])
         cost = int(_cost(runs.keys_per_block(len(first_query)), height).sum())
@@ -112,33 +125,35 @@ def _box_blocks(each: Pass, batch: Batch) -> _Blocks:
 
 
 def _cost(keys: Ints, height: int) -> Ints:
+    """Returns the work of blocks with so many keys, in units of one pair."""
     return keys * (height + _KEY_COST) + -(-keys // MAX_WIDTH) * height * _QUERY_COST
 
 
-def _cheapest_heights(each: Pass, rank: Ints) -> Ints:
+def _cheapest_heights(pass_: Pass, rank: Ints) -> Ints:
     """Each query's block height: tall where neighbours share keys, and down to 1 where they scatter."""
     tallest = np.cumsum(rank % HEIGHTS[0] == 0) - 1
     costs = []
     for height in HEIGHTS:
         starts_block = rank % height == 0
-        keys = _union(each, starts_block).keys_per_block(int(starts_block.sum()))
+        keys = _union(pass_, starts_block).keys_per_block(int(starts_block.sum()))
         costs.append(np.bincount(tallest[starts_block], _cost(keys, height)))
     return np.array(HEIGHTS)[np.argmin(costs, axis=0)][tallest]
 
 
-def _union(each: Pass, starts_block: Bools) -> _Runs:
+def _union(pass_: Pass, starts_block: Bools) -> _Runs:
     """The keys of each block, as ascending runs that do not touch."""
-    stride = len(each.keys) + 1  # puts each block's intervals past those of the block before
+    stride = len(pass_.keys) + 1  # puts each block's intervals past those of the block before
     base = (np.cumsum(starts_block) - 1) * stride
-    used = each.lo < each.hi
-    lo, hi = (np.sort((bound + base)[used], kind="stable") for bound in (each.lo, each.hi))
+    used = pass_.lo < pass_.hi
+    lo, hi = (np.sort((bound + base)[used], kind="stable") for bound in (pass_.lo, pass_.hi))
     gap = lo[1:] > hi[:-1]  # as many intervals have ended as have begun
     lo, hi = lo[np.append(True, gap)], hi[np.append(gap, True)]
     block = lo // stride
     return _Runs(block, lo - block * stride, hi - block * stride)
 
 
-def _stacks(tiles: Ints, height: Ints, full: Bools) -> tuple[Stack, ...]:
+def _stacks(tiles: Ints, height: Ints, full: Bools) -> tuple[TileStack, ...]:
+    """Sorts tiles into stacks of about one size. `full` marks those in which every pair is seen."""
     rows, keys = tiles[1] - tiles[0] + 1, tiles[3] - tiles[2] + 1
     width_class = np.ceil(2 * np.log2(np.maximum(keys, 4))).astype(np.int64)  # pads by √2 at most
     kind = (height * 64 + width_class) * 2 + (full & (rows == height) & (keys == MAX_WIDTH))
@@ -147,5 +162,5 @@ def _stacks(tiles: Ints, height: Ints, full: Bools) -> tuple[Stack, ...]:
     for members in np.split(order, np.flatnonzero(np.diff(kind[order])) + 1):
         tall, wide = int(rows[members].max()), int(keys[members].max())
         exact = full[members] & (rows[members] == tall) & (keys[members] == wide)
-        stacks.append(Stack(tall, wide, not exact.all(), tiles[:, members]))
+        stacks.append(TileStack(tall, wide, not exact.all(), tiles[:, members]))
     return tuple(stacks)

@@ -1,4 +1,9 @@
-"""The threaded SIMD kernel in native/, on CPU tensors. It computes in float32."""
+"""The `cpu` backend: calls the threaded SIMD kernel in native/ on CPU tensors. It computes in float32.
+
+The extension does not link to torch, so it gets addresses and sizes, packed as C structs by `problem.py`,
+`score.py` and `decoding.py`. Whatever a struct points to must stay alive until the kernel returns. The
+functions here are those of `interface.Backend`, and of `cache.Decoder` for decoding steps.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +59,7 @@ def forward(
     return out if out_dtype is torch.float32 else out.to(out_dtype), lse
 
 
-MOST_DECODED = 192
+MOST_DECODED = 192  # see `Decoder`
 
 
 def append(
@@ -100,7 +105,8 @@ def backward(
 
 
 def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
-    (q, q_view), (batch, heads, queries, dim) = view(q), q.shape
+    q, q_view = view(q)
+    batch, heads, queries, dim = q.shape
     means, first, available = (x.contiguous() for x in candidates)
     table = torch.empty(batch, heads, queries, count, dtype=torch.int32, device=CPU)
     choice = _CHOICE.pack(
@@ -124,16 +130,20 @@ def _run(
     gradients: tuple[int, ...] = NO_GRADIENTS,
     sums: Mapping[str, Tensor] | None = None,
 ) -> None:
+    """Runs forward, or backward if it gets the addresses of `gradients` and the learned inputs' `sums`."""
     plan = work.derive(NativePlan, lambda: NativePlan(work.plan))
-    (batch, heads, _, _), (_, kv_heads, key_slots, _) = q.shape, k.shape
+    batch, heads, _, _ = q.shape
+    _, kv_heads, key_slots, _ = k.shape
     if plan.key_slots > key_slots or work.batch.heads != heads or work.batch.rows not in (1, batch):
         raise ValueError(
             f"the plan was made for other tensors than q {tuple(q.shape)} and k {tuple(k.shape)}"
         )
-    (q, q_view), (k, k_view), (v, v_view) = view(q), view(k), view(v)
+    q, q_view = view(q)
+    k, k_view = view(k)
+    v, v_view = view(v)
     score = bind(work, q, scoring, backward=sums is not None)
     program = native_program(score.program)
-    reads: tuple[int, ...] = (0,) * 7
+    reads: tuple[int, ...] = (0,) * 7  # the struct's fields for what a score reads
     if not score.is_plain:
         tables = NativeTables(score, sums or {}, scoring.score.axes if scoring.score else {})
         vectors = token_vectors(work, score.program)
@@ -143,7 +153,8 @@ def _run(
     if bound := bind_links(work, q, k, scoring):
         links = plan.links(bound, heads)
         linking = links.buffer_info()[0], len(bound)
-    views, reads = (*q_view, *k_view, *v_view), (program.address, *reads)
+    views = (*q_view, *k_view, *v_view)
+    reads = (program.address, *reads)
     problem = pack_problem(
         plan.address,
         q,

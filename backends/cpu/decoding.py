@@ -1,4 +1,9 @@
-"""A decoding step's arguments in the memory layout of native/cache.h."""
+"""Packs a decoding step's arguments into the C structs of native/cache.h, and calls the `cpu` kernel.
+
+A step is `append`, which writes the new keys to the cache's tables, and then `decode`, which attends to
+them with no plan. `backends/cache.py` defines both. Every field is eight bytes wide, in the header's
+order. This runs for every token, so what does not change between steps is packed once and kept.
+"""
 
 from __future__ import annotations
 
@@ -24,20 +29,25 @@ Run = Callable[[bytes], None]
 
 
 class _Structs:
-    """Memory that is valid while this object lives."""
+    """Holds the memory of some structs, which is valid while this object lives."""
 
     def __init__(self) -> None:
         self._held: list[Any] = []
 
     def hold(self, words: Iterable[int], kind: str = "q") -> int:
+        """Returns the address of the words, as an array of that type code."""
         self._held.append(held := array(kind, words))
         return held.buffer_info()[0]
 
 
 class _NativeCache(_Structs):
+    """The `address` of a struct that describes the cache's tables."""
+
     def __init__(self, cache: CacheTables) -> None:
         super().__init__()
-        pages, heads, (tables, batch, capacity) = cache.pages, cache.heads, cache.slots.shape
+        pages = cache.pages
+        heads = cache.heads
+        tables, batch, capacity = cache.slots.shape
         means = (
             x
             for size, values, first in cache.means
@@ -57,6 +67,8 @@ class _NativeCache(_Structs):
 
 
 class _NativeGroups(_Structs):
+    """The groups of heads of a step's plan, with their ranges of keys, as structs."""
+
     def __init__(self, plan: StepPlan) -> None:
         super().__init__()
         words = [word for group in (*plan.groups, *plan.checks) for word in self._group(group)]
@@ -78,13 +90,17 @@ def _native(cache: CacheTables) -> _NativeCache:
 
 
 def append(run: Run, cache: CacheTables, k: Tensor, v: Tensor, arrays: Sequence[Tensor | None]) -> NewTokens:
-    (k, k_view), (v, v_view), (batch, _, count, _) = view(k), view(v), k.shape
+    """Runs `Decoder.append`. `arrays` are the mask, the document ids and then the inputs."""
+    k, k_view = view(k)
+    v, v_view = view(v)
+    batch, _, count, _ = k.shape
     new = NewTokens(
         torch.empty(cache.tokens.shape[0] + 1, batch, count, dtype=torch.int64, device=CPU),
         torch.empty(cache.slots.shape[0], batch, dtype=torch.int64, device=CPU),
         _NO_MEANS.new_empty(len(cache.means), 2, batch, count) if cache.means else _NO_MEANS,
     )
-    arrays, words = [None if x is None else x.long() for x in arrays], array("q")
+    arrays = [None if x is None else x.long() for x in arrays]
+    words = array("q")  # each array's address and strides
     for x in arrays:
         words.extend((0, 0, 0) if x is None else (x.data_ptr(), x.stride(0) * (x.shape[0] > 1), x.stride(1)))
     sizes = 1, DTYPES[k.dtype], count, _native(cache).address
@@ -95,12 +111,16 @@ def append(run: Run, cache: CacheTables, k: Tensor, v: Tensor, arrays: Sequence[
 def decode(
     run: Run, cache: CacheTables, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring
 ) -> tuple[Tensor, Tensor, bool]:
-    (q, q_view), native, (batch, heads, count, _) = view(q), _native(cache), q.shape
+    """Runs `Decoder.decode`. Returns the output, the log-sum-exp, and whether a check has found a pair."""
+    q, q_view = view(q)
+    native = _native(cache)
+    batch, heads, count, _ = q.shape
     out, lse = empty_results(q, cache.value_dim)
     scores = step.score, *step.conditions
     held = [(native_program(x.program), NativeTables(x, {}, {})) for x in scores]
     programs = array("q", [each.address for pair in held for each in pair])
-    terms, found = array("q"), array("q", [0])
+    terms = array("q")  # a struct for each term of links
+    found = array("q", [0])  # the kernel sets it if a check finds a pair
     for term, table in zip(step.plan.terms, step.links, strict=True):
         rows = -1 if table is None else table.shape[2]
         terms.extend(
@@ -109,11 +129,20 @@ def decode(
     slots = cache.tokens.shape[1]
     vectors = new.queries.data_ptr(), cache.tokens.data_ptr(), batch * count, slots
     score = *programs[:2], len(step.score.tables), 0, *vectors
-    views, groups = (*q_view, *native.views), _native_groups(step.plan)
+    views = (*q_view, *native.views)
+    groups = _native_groups(step.plan)
     problem = pack_problem(
         0, q, cache.heads.shape[1], slots, views, scoring, step.score.factor, out, lse, score
     )
-    addresses = programs.buffer_info()[0] + 16, terms.buffer_info()[0]
-    own = native.address, new.entries.data_ptr(), *groups.fields, *addresses, step.layer, scoring.queries
-    run(problem + _STEP.pack(*own, found.buffer_info()[0]))
+    conditions = programs.buffer_info()[0] + 2 * programs.itemsize  # they follow the score's two addresses
+    addresses = conditions, terms.buffer_info()[0]
+    step_fields = (
+        native.address,
+        new.entries.data_ptr(),
+        *groups.fields,
+        *addresses,
+        step.layer,
+        scoring.queries,
+    )
+    run(problem + _STEP.pack(*step_fields, found.buffer_info()[0]))
     return out, lse, bool(found[0])

@@ -1,4 +1,8 @@
-"""A call's arguments in the memory layout of native/problem.h."""
+"""Packs a call's arguments and its plan into the C structs of native/problem.h, for the `cpu` kernel.
+
+Every field is eight bytes wide, so a struct is a list of integers and floats in the header's order. Change
+both together. A plan is packed once and kept with its workload; a `Problem` is packed for each call.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +29,7 @@ _PROBLEM = struct.Struct("=10q 12q 4d 5q 8q 2q q 8q")
 
 
 def empty_results(q: Tensor, value_dim: int) -> tuple[Tensor, Tensor]:
+    """Returns an unfilled output and log-sum-exp, in float32."""
     batch, heads, queries, _ = q.shape
     out = torch.empty(batch, heads, queries, value_dim, dtype=torch.float32, device=CPU)
     return out, torch.empty(batch, heads, queries, 2, dtype=torch.float32, device=CPU)
@@ -52,7 +57,10 @@ def pack_problem(
     links: tuple[int, ...] = NO_LINKS,
     gradients: tuple[int, ...] = NO_GRADIENTS,
 ) -> bytes:
-    """The tuples are runs of the struct's fields: `views` of q, k and v, and `score` from `programs` on."""
+    """Returns the `Problem` struct. `plan` is an address.
+
+    The tuples are runs of the struct's fields: `views` of q, k and v, and `score` from `programs` on.
+    """
     batch, heads, queries, dim = q.shape
     return _PROBLEM.pack(
         *(plan, torch.get_num_threads(), DTYPES[q.dtype], batch, heads, kv_heads, queries, key_slots),
@@ -64,7 +72,7 @@ def pack_problem(
 
 
 def link_table(table: Tensor | None, heads: int) -> tuple[int, ...]:
-    """The fields of `Links` from `width` on."""
+    """Returns the fields of a `Links` struct from `width` on. No table stands for links that are drawn."""
     if table is None:
         return (0,) * 8
     batch_size, table_heads, _, width = table.shape
@@ -77,60 +85,65 @@ _FAN_OUT = 16  # native/schedule.cpp
 
 
 class NativePlan:
-    """`address` points at a `Plan` struct, which is valid while this object lives."""
+    """A plan as C structs. `address` points at the `Plan`, which is valid while this object lives."""
 
     def __init__(self, plan: Plan) -> None:
         self._arrays: list[Any] = []
         self.nbytes = 0
         queries, keys = plan.batch.queries, plan.batch.keys
         self.key_slots = int(keys.slot.max(initial=-1)) + 1
-        passes = [self._pass(each) for each in plan.passes]
+        passes = [self._pass(pass_) for pass_ in plan.passes]
         columns = queries.row, queries.slot, queries.ordinal, queries.document
         tokens = map(self._hold, (*columns, keys.slot, keys.position, keys.document))
         self.address = self._hold([plan.batch.rows == 1, *tokens, len(keys), len(passes), self._hold(passes)])
-        self._linked = {each: self._linked_pass(each, plan.batch) for each in plan.linked}
+        self._linked = {pass_: self._linked_pass(pass_, plan.batch) for pass_ in plan.linked}
 
     def links(self, bound: Sequence[BoundLinks], heads: int) -> array[int]:
-        """A `Links` struct for each."""
+        """Returns a `Links` struct for each of the call's linked passes."""
         words, order = array("q"), [links.each for links in bound]
-        for each, table, rows, first_row, sharing, earlier in bound:
-            address, most_drawn = self._linked[each]
+        for pass_, table, rows, first_row, sharing, earlier in bound:
+            address, most_drawn = self._linked[pass_]
             first_earlier = order.index(earlier[0].each) if earlier else 0
             words.extend((address, rows.address, first_row, sharing, first_earlier, len(earlier)))
             width, *others = link_table(table, heads)
             words.extend((width or most_drawn, *others))
         return words
 
-    def _linked_pass(self, each: LinkedPass, batch: Batch) -> tuple[int, int]:
-        """Its address, and the most links that a row draws."""
+    def _linked_pass(self, pass_: LinkedPass, batch: Batch) -> tuple[int, int]:
+        """Packs a linked pass. Returns its address, and the most links that a row draws."""
         order = np.arange(len(batch.queries), dtype=np.int32)
-        allowed = self._pass(Pass(each.heads, order, order[:0], each.lo, each.hi))
+        allowed = self._pass(Pass(pass_.heads, order, order[:0], pass_.lo, pass_.hi))
         outside = [
             [*self._pass(x), *(self._hold(places, np.int32) for places in x.places(batch))]
-            for x in each.outside
+            for x in pass_.outside
         ]
         draws, most = [0] * 4, 0
-        if isinstance(each.source, Draws):
-            draws, most = [each.source.layer, *map(self._hold, each.source[1:])], int(each.source.links.max())
+        if isinstance(pass_.source, Draws):
+            draws, most = (
+                [pass_.source.layer, *map(self._hold, pass_.source[1:])],
+                int(pass_.source.links.max()),
+            )
         return self._hold(
-            [*allowed, each.block, each.query_block, len(outside), self._hold(outside), *draws]
+            [*allowed, pass_.block, pass_.query_block, len(outside), self._hold(outside), *draws]
         ), most
 
-    def _pass(self, each: Pass) -> list[int]:
-        lo, hi, bits, bands = each.lo, each.hi, [0, 0], [0] * 5
-        if isinstance(each.mask, BitMask):
-            bits = [self._hold(each.mask.offset), self._hold(each.mask.bits, np.uint8)]
-        elif each.mask:
-            lo, hi = np.vstack([lo, each.mask.lo]), np.vstack([hi, each.mask.hi])
-            values = np.vstack([np.arange(len(each.keys), dtype=np.int32), each.mask.value])
+    def _pass(self, pass_: Pass) -> list[int]:
+        """Returns the fields of a `Pass` struct."""
+        lo, hi, bits, bands = pass_.lo, pass_.hi, [0, 0], [0] * 5
+        if isinstance(pass_.mask, BitMask):
+            bits = [self._hold(pass_.mask.offset), self._hold(pass_.mask.bits, np.uint8)]
+        elif pass_.mask:
+            lo, hi = np.vstack([lo, pass_.mask.lo]), np.vstack([hi, pass_.mask.hi])
+            values = np.vstack([np.arange(len(pass_.keys), dtype=np.int32), pass_.mask.value])
             tree = list(_bounding_boxes(values))
             self.nbytes += sum(x.nbytes for x in (lo, hi, values, *tree))
             levels = [self._hold(level, np.int32) for level in tree]
             bands = [*values.shape, len(levels), self._hold(values, np.int32), self._hold(levels)]
-        arrays = (self._hold(x, np.int32) for x in (each.heads, each.queries, each.keys, lo, hi))
-        return [len(each.heads), len(each.queries), len(each.lo), *arrays, *bits, *bands]
+        arrays = (self._hold(x, np.int32) for x in (pass_.heads, pass_.queries, pass_.keys, lo, hi))
+        return [len(pass_.heads), len(pass_.queries), len(pass_.lo), *arrays, *bits, *bands]
 
     def _hold(self, values: Any, dtype: Any = np.int64) -> int:
+        """Returns the address of the values as an array, which this object keeps alive."""
         array = np.ascontiguousarray(values, dtype)
         self._arrays.append(array)
         self.nbytes += 0 if array is values else array.nbytes  # the plan counts its own arrays

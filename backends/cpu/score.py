@@ -1,4 +1,9 @@
-"""A score's program and tables in the memory layout of native/program.h."""
+"""Packs a score's program and its tables into the C structs of native/program.h, for the `cpu` kernel.
+
+The kernel interprets a program (`compiler/score/program.py`) on a block of pairs, whose vector lanes hold
+either queries or, in decoding, keys. So each program is packed in both forms, and each of its values is
+given a register.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +49,7 @@ class NativeProgram:
 
     def _header(self, program: Program, keys_across: bool) -> list[int]:
         code, score, grad_qk = _with_own_results(program)
-        lasting = [*takewhile(lambda each: keys_across and not _is_by_lane(each), code)]
+        lasting = [*takewhile(lambda instruction: keys_across and not _is_by_lane(instruction), code)]
         registers = _allocate(code, kept={score, grad_qk, *range(len(lasting))})
         words = np.zeros((len(code), 6 + _MAX_AXES), np.int64)
         for row, (op, kind, varies, operands, number), register in zip(words, code, registers, strict=True):
@@ -52,7 +57,7 @@ class NativeProgram:
             row[: 5 + len(operands)] = _OPS.index(op), _KINDS.index(kind), varies, register, bits, *operands
         self._code.append(words)
         counts = len(code), _forward_count(code), max(registers) + 1
-        flags = {each.op for each in code} <= {"qk", "gradient"}, program.wide, program.hides
+        flags = {instruction.op for instruction in code} <= {"qk", "gradient"}, program.wide, program.hides
         return [words.ctypes.data, *counts, score, grad_qk, len(lasting), *flags]
 
 
@@ -80,7 +85,8 @@ class NativeTables:
 
 
 def _forward_count(code: Sequence[Instruction]) -> int:
-    return [*(each.op for each in code), "gradient"].index("gradient")
+    """Returns how many instructions come before those of backward."""
+    return [*(instruction.op for instruction in code), "gradient"].index("gradient")
 
 
 def _is_by_lane(instruction: Instruction) -> bool:
@@ -88,7 +94,9 @@ def _is_by_lane(instruction: Instruction) -> bool:
 
 
 def _keys_across(program: Program) -> Program:
-    """With keys across the lanes and a row for each head. What no key changes comes first."""
+    """Returns the program for keys across the lanes and a row for each head. What no key changes comes
+    first.
+    """
     code = Builder()
     shapes = {
         "key": _BY_LANE,
@@ -99,10 +107,10 @@ def _keys_across(program: Program) -> Program:
     }
     old, forward = program.instructions, _forward_count(program.instructions)
     places: dict[int, int] = {}
-    by_key = [place >= forward or each.varies > Varies.QUERY for place, each in enumerate(old)]
+    by_key = [place >= forward or instruction.varies > Varies.QUERY for place, instruction in enumerate(old)]
     for place in sorted(range(len(old)), key=by_key.__getitem__):
         op, kind, _, operands, number = old[place]
-        new = [places[each] for each in operands]
+        new = [places[operand] for operand in operands]
         varies = code.joined(new[1:]) if op == "accumulate" else shapes.get(op)
         places[place] = code.emit(
             "sub" if op == "distance" else op, *new, kind=kind, varies=varies, number=number
@@ -114,11 +122,17 @@ def _keys_across(program: Program) -> Program:
 
 
 def _with_own_results(program: Program) -> tuple[list[Instruction], int, int]:
-    """The kernel takes both results for each pair, and writes over the scores before backward goes on."""
+    """Returns the instructions and the places of the score and of `qk`'s gradient, copied where needed.
+
+    The kernel takes both results for each pair, and writes over the scores before backward goes on.
+    """
     code, score, grad_qk = list(program.instructions), program.score, program.grad_qk
-    if code[score].varies != Varies.PAIR or any(score in each.operands for each in code):
+    if code[score].varies != Varies.PAIR or any(score in instruction.operands for instruction in code):
         end = _forward_count(code)
-        code = [each._replace(operands=tuple(x + (x >= end) for x in each.operands)) for each in code]
+        code = [
+            instruction._replace(operands=tuple(x + (x >= end) for x in instruction.operands))
+            for instruction in code
+        ]
         code.insert(end, Instruction("copy", "real", Varies.PAIR, (score,)))
         score, grad_qk = end, None if grad_qk is None else grad_qk + (grad_qk >= end)
     if grad_qk is not None and code[grad_qk].varies != Varies.PAIR:
@@ -129,15 +143,15 @@ def _with_own_results(program: Program) -> tuple[list[Instruction], int, int]:
 
 def _allocate(code: list[Instruction], kept: set[int]) -> list[int]:
     """A register for each value; `qk` has the first. A result may overwrite an operand of its layout."""
-    last_use = {operand: place for place, each in enumerate(code) for operand in each.operands}
+    last_use = {operand: place for place, instruction in enumerate(code) for operand in instruction.operands}
     free: dict[tuple[Varies, bool], list[int]] = defaultdict(list)
     registers: list[int] = []
     count = 1
-    for place, each in enumerate(code):
-        for operand in {x for x in each.operands if last_use[x] == place} - kept:
+    for place, instruction in enumerate(code):
+        for operand in {x for x in instruction.operands if last_use[x] == place} - kept:
             free[code[operand].varies, code[operand].kind == "int"].append(registers[operand])
-        pool = free[each.varies, each.kind == "int"]
-        if each.op in ("qk", "accumulate"):
+        pool = free[instruction.varies, instruction.kind == "int"]
+        if instruction.op in ("qk", "accumulate"):
             registers.append(0)
         elif pool:
             registers.append(pool.pop())

@@ -1,4 +1,4 @@
-"""A plan's linked passes with a call's tables: the one way in which a backend comes by them, checked."""
+"""Follows links that come with a call, as in `links`, `random` and `top`: what the backends share of that."""
 
 from attnspec.backends.links.binding import BoundLinks, Rows, bind_links, check_table, on_host, placed
 

@@ -1,4 +1,9 @@
-"""A plan's linked passes with a call's tables: the one way in which a backend comes by them, checked."""
+"""Joins a plan's linked passes to a call's tables of links, and checks them. Every backend starts here.
+
+A linked pass says which keys a query may still be shown, and holds no link. The links are a table that
+comes with the call, with a row of block numbers for each query or block of queries, or are drawn by
+`random`. This module finds the row that each query reads, and puts the table where kernels can read it.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,10 @@ from attnspec.compiler.planner.build import Workload
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """One object for each workload and way of numbering, so what is derived from it can be kept."""
+    """The row of a table of links that each query reads.
+
+    There is one object for each workload and way of numbering, so what is derived from it can be kept.
+    """
 
     of_query: Ints
     needed: int  # the rows that a table must have
@@ -48,6 +56,8 @@ class Rows:
 
 
 class BoundLinks(NamedTuple):
+    """A linked pass, `each`, with the table that it follows in this call."""
+
     each: LinkedPass
     # (batch or 1, heads or fewer, rows, links) on q's device, of int32 or int64, with any strides, any values
     # and no empty axis. None where the links are drawn.
@@ -106,7 +116,7 @@ def check_table(name: str, table: Tensor, q: Tensor) -> None:
 
 
 def placed(name: str, table: Tensor, q: Tensor) -> Tensor:
-    """The table as kernels read it. One that is so already is not copied."""
+    """Returns the table as kernels read it. One that is so already is not copied."""
     check_table(name, table, q)
     if table.dtype not in (torch.int32, torch.int64) or table.device != q.device or table.is_neg():
         table = to_device(

@@ -1,7 +1,11 @@
-"""A linked pass in torch ops, on any device. Nothing here waits for it.
+"""Follows a linked pass in torch ops, on any device, and never waits for that device.
 
-`row`, `head`, `query` and `key` are int64 tensors that broadcast: the batch row, the query head, and tokens
-of the workload's batch.
+A linked pass shows each query the blocks of keys that its row of links names, less the pairs that other
+passes have. `DeviceLinks` gives those blocks, their keys, and the test of a pair; `tiles.py` builds tiles
+from them.
+
+`row`, `head`, `query` and `key` are int64 tensors that broadcast: the batch row, the query head, and
+tokens of the workload's batch.
 """
 
 from __future__ import annotations
@@ -34,9 +38,9 @@ def on_device(work: Workload, key: Hashable, make: Any, device: torch.device) ->
 
 def link_sizes(work: Workload, links: BoundLinks) -> tuple[int, int]:
     """The most keys that a block has, and the links in a row."""
-    each, block_keys = links.each, min(links.each.block, _positions(work))
-    if isinstance(each.source, Draws):
-        return block_keys, int(work.derive((each, "count"), each.source.links.max))
+    pass_, block_keys = links.each, min(links.each.block, _positions(work))
+    if isinstance(pass_.source, Draws):
+        return block_keys, int(work.derive((pass_, "count"), pass_.source.links.max))
     assert links.table is not None
     return block_keys, links.table.shape[3]
 
@@ -46,9 +50,11 @@ def _positions(work: Workload) -> int:
 
 
 class DeviceLinks:
+    """One linked pass with its table, and the plan's arrays on a device."""
+
     def __init__(self, work: Workload, links: BoundLinks, device: torch.device) -> None:
         self.work, self.links, self.each, self.device = work, links, links.each, device
-        self.earlier = [DeviceLinks(work, each, device) for each in links.earlier]
+        self.earlier = [DeviceLinks(work, earlier, device) for earlier in links.earlier]
         keys = work.batch.keys
         self.document = self._array("document", lambda: work.batch.queries.document)
         self.places = self._array("places", lambda: (keys.document << 32) + keys.position)
@@ -61,16 +67,16 @@ class DeviceLinks:
         table, rows = self.links.table, self.links.rows
         number = self._array(rows, lambda: rows.of_query)[query] - self.links.first_row
         if table is None:
-            found = self._drawn(head, query, number)
+            blocks = self._drawn(head, query, number)
         else:
-            found = table[
+            blocks = table[
                 row * (len(table) > 1), head * table.shape[1] // self.work.batch.heads, number
             ].long()
-        found = found.masked_fill((found < 0) | (found > self.no_block), self.no_block).sort().values
+        blocks = blocks.masked_fill((blocks < 0) | (blocks > self.no_block), self.no_block).sort().values
         if table is not None:
-            found[..., 1:].masked_fill_(found[..., 1:] == found[..., :-1], self.no_block)
-            found = found.sort().values[..., : self.width]
-        return found
+            blocks[..., 1:].masked_fill_(blocks[..., 1:] == blocks[..., :-1], self.no_block)
+            blocks = blocks.sort().values[..., : self.width]
+        return blocks
 
     def keys_of(self, query: Tensor, block: Tensor) -> tuple[Tensor, Tensor]:
         """Where that block of the query's document starts and ends among the keys."""
@@ -91,25 +97,28 @@ class DeviceLinks:
 
     def _is_open(self, query: Tensor, key: Tensor) -> Tensor:
         is_open = self._in_intervals(self.each, query, key)
-        for each in self.each.outside:
-            is_open &= ~self._holds(each, query, key)
+        for pass_ in self.each.outside:
+            is_open &= ~self._holds(pass_, query, key)
         return is_open
 
-    def _in_intervals(self, each: Any, query: Tensor, key: Tensor) -> Tensor:
-        lows, highs = self._array((each, "lo"), lambda: each.lo), self._array((each, "hi"), lambda: each.hi)
+    def _in_intervals(self, pass_: Any, query: Tensor, key: Tensor) -> Tensor:
+        lows, highs = (
+            self._array((pass_, "lo"), lambda: pass_.lo),
+            self._array((pass_, "hi"), lambda: pass_.hi),
+        )
         inside = (lows[0, query] <= key) & (key < highs[0, query])
         for lo, hi in zip(lows[1:], highs[1:], strict=True):
             inside |= (lo[query] <= key) & (key < hi[query])
         return inside
 
-    def _holds(self, each: Pass, query: Tensor, key: Tensor) -> Tensor:
-        query = self._array((each, "queries"), lambda: each.places(self.work.batch)[0])[query].long()
-        key = self._array((each, "keys"), lambda: each.places(self.work.batch)[1])[key].long()
-        holds = (query >= 0) & self._in_intervals(each, query, key)
-        if (mask := each.mask) is None:
+    def _holds(self, pass_: Pass, query: Tensor, key: Tensor) -> Tensor:
+        query = self._array((pass_, "queries"), lambda: pass_.places(self.work.batch)[0])[query].long()
+        key = self._array((pass_, "keys"), lambda: pass_.places(self.work.batch)[1])[key].long()
+        holds = (query >= 0) & self._in_intervals(pass_, query, key)
+        if (mask := pass_.mask) is None:
             return holds
         arrays: Any = (
-            self._array((each, "mask", x.name), lambda: getattr(mask, x.name))  # noqa: B023
+            self._array((pass_, "mask", x.name), lambda: getattr(mask, x.name))  # noqa: B023
             for x in fields(mask)
         )
         return holds & torch.as_tensor(type(mask)(*arrays).test(query, key))
@@ -135,6 +144,7 @@ class DeviceLinks:
 
 
 def _absorb(state: Tensor, word: Tensor) -> Tensor:
+    """Returns SplitMix64's hash of a state and a word, as `random_links` defines it, in signed integers."""
     x = state + (word + 1) * (0x9E3779B97F4A7C15 - 2**64)
     x = (x ^ _shifted(x, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     x = (x ^ _shifted(x, 27)) * (0x94D049BB133111EB - 2**64)
@@ -142,4 +152,5 @@ def _absorb(state: Tensor, word: Tensor) -> Tensor:
 
 
 def _shifted(x: Tensor, bits: int) -> Tensor:
+    """Returns `x >> bits` as for an unsigned integer."""
     return (x >> bits) & (2 ** (64 - bits) - 1)

@@ -1,6 +1,8 @@
-"""The pairs of a linked pass as tiles, a bounded number at a time.
+"""Cuts the pairs of a linked pass into tiles, a bounded number at a time, for the `blocksparse` backend.
 
-Large blocks are gathered once for several queries that link to them. Else a tile is one query with its keys.
+A linked pass shows each query the blocks of keys that its row of links names (`tensors.py`). Where blocks
+are large, a tile is one block with several queries that link to it, so that its keys are gathered once.
+Else a tile is one query with all its keys. A unit is one query on one group of heads in one batch row.
 """
 
 from __future__ import annotations
@@ -21,8 +23,12 @@ _HEIGHT = 32  # queries and heads in a tile of one block
 _LEAST_BLOCK = 8  # for such tiles
 
 
-class Tiles(NamedTuple):
-    """Each broadcasts to (tiles, heads of a KV head, height, width). Even unseen pairs are of real tokens."""
+class LinkTiles(NamedTuple):
+    """Some tiles: where each pair is, and whether it is seen.
+
+    Each field broadcasts to (tiles, heads of a KV head, height, width). Even unseen pairs are of real
+    tokens.
+    """
 
     row: Tensor
     head: Tensor
@@ -32,17 +38,24 @@ class Tiles(NamedTuple):
 
 
 def head_groups(heads: tuple[int, ...], sharing: int, most: int = _MAX_GROUP) -> Ints:
-    """The heads in rows of equal length, each row with one `head // sharing`."""
+    """Returns the heads in rows of equal length, each row with one `head // sharing`.
+
+    >>> head_groups((0, 1, 4, 5), sharing=4).tolist()
+    [[0, 1], [4, 5]]
+    """
     array = np.array(heads, np.int64)
     common = int(np.gcd.reduce(np.bincount(array // sharing)))
     return array.reshape(-1, max(size for size in range(1, min(most, common) + 1) if common % size == 0))
 
 
-def link_tiles(links: DeviceLinks, batch_size: int, dims: int, budget: int) -> Iterator[Tiles]:
-    """A step has about `budget` scores and gathered numbers, where a token has `dims` of the latter."""
-    work, each, device = links.work, links.each, links.device
+def link_tiles(links: DeviceLinks, batch_size: int, dims: int, budget: int) -> Iterator[LinkTiles]:
+    """Yields tiles that hold each of the pass's pairs once.
+
+    Each yield has about `budget` scores and gathered numbers, where a token has `dims` of the latter.
+    """
+    work, linked, device = links.work, links.each, links.device
     sharing, queries = links.links.sharing, len(work.batch.queries)
-    groups = on_device(work, (each, sharing), lambda: head_groups(each.heads, sharing), device)
+    groups = on_device(work, (linked, sharing), lambda: head_groups(linked.heads, sharing), device)
     rows = on_device(work, "row", lambda: work.batch.queries.row, device)
     last_keys = on_device(work, "last keys", lambda: _last_keys(work.batch), device)
     total = (batch_size if work.batch.rows == 1 else 1) * len(groups) * queries
@@ -77,14 +90,16 @@ def link_tiles(links: DeviceLinks, batch_size: int, dims: int, budget: int) -> I
                 # A spare place repeats a key of the query's own batch row: other rows' padding may hold NaN.
                 key = key.clamp_(max=last_keys[where[2][:, :, :1]])
                 seen &= links.allows(where[0], where[1][:, :1], where[2], key)
-                yield Tiles(*where, key, seen)
+                yield LinkTiles(*where, key, seen)
 
 
 def _last_keys(batch: Batch) -> Ints:
+    """Returns the last key of each query's document."""
     return np.maximum(np.searchsorted(batch.keys.document, batch.queries.document, "right") - 1, 0)
 
 
 def _count_blocks(links: DeviceLinks) -> int:
+    """Returns how many blocks of keys the batch has, over all its documents."""
     keys, size = links.work.batch.keys, links.each.block
 
     def count() -> np.int64:

@@ -1,4 +1,9 @@
-"""The table of `top`: the mean key of each block, and each query's best blocks."""
+"""Makes the table of links that `top(k, block)` stands for.
+
+Each query links to the `k` blocks of keys whose mean has the largest product with it. This module computes
+the means, has a backend choose among them, and offers that choice in torch ops to backends with no kernel
+for it. Attention then follows the table as it does any other.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,10 @@ _CPU_STEP_SIZE, _DEVICE_STEP_SIZE = 2**18, 2**24
 
 
 def empty_table(node: ir.Top, q: Tensor, keys: int) -> Tensor:
-    """With a block to spare, or a tracer would guard on whether the table is one link wide."""
+    """Returns an unfilled table: (batch, heads, queries, links) of int32.
+
+    It has a block to spare, or a tracer would guard on whether the table is one link wide.
+    """
     width = 0
     for count, block in heads_by_sizes(node, int(q.shape[1])):
         width = torch.sym_max(width, torch.sym_min(count, keys // block + 2))
@@ -30,22 +38,28 @@ def empty_table(node: ir.Top, q: Tensor, keys: int) -> Tensor:
 def choose(
     node: ir.Top, backend: Backend, q: Tensor, keys: int, candidates: Callable[[int], Candidates]
 ) -> Tensor:
-    """(batch, heads, queries, links), padded with -1. `candidates` takes a block size."""
+    """Returns each query's best blocks, (batch, heads, queries, links), padded with -1.
+
+    `candidates(size)` gives the blocks of that size, since heads may differ in it.
+    """
     table = empty_table(node, q, keys).fill_(-1)
     for (count, block), heads in heads_by_sizes(node, q.shape[1]).items():
-        if not (table.numel() and count and (among := candidates(block)).means.numel()):
+        if not (table.numel() and count and (offered := candidates(block)).means.numel()):
             continue
         count = min(count, table.shape[3])
-        found = backend.top_blocks(q, among, count)
+        result = backend.top_blocks(q, offered, count)
         if len(heads) == q.shape[1]:
-            return found
+            return result
         for head in heads:
-            table[:, head, :, :count] = found[:, head]
+            table[:, head, :, :count] = result[:, head]
     return table
 
 
 def all_blocks(work: Workload, k: Tensor, queries: int, size: int) -> Candidates:
-    """For a workload that has all its documents' keys, and that many slots of queries."""
+    """Returns the blocks of `size` keys, for a workload that has all its documents' keys.
+
+    `queries` is the number of q's slots.
+    """
     batch, causal = work.batch, work.layer.causal
     blocks = work.derive((Blocks, size), lambda: Blocks(batch, size, causal, queries))
     where, slots, ranges = (
@@ -65,18 +79,18 @@ def write_means(means: Tensor, row: Tensor | None, number: Tensor, k: Tensor, sl
     per_block = slots.shape[1] * k.shape[1] * k.shape[3] * (len(k) if row is None else 1)
     step = max((_CPU_STEP_SIZE if k.is_cpu else _DEVICE_STEP_SIZE) // max(per_block, 1), 1)
     for start in range(0, len(slots), step):
-        some = slice(start, start + step)
-        is_real = slots[some] >= 0
+        part = slice(start, start + step)
+        is_real = slots[part] >= 0
         if row is None:
-            keys = k.index_select(2, slots[some].clamp(min=0).flatten()).unflatten(2, is_real.shape)
+            keys = k.index_select(2, slots[part].clamp(min=0).flatten()).unflatten(2, is_real.shape)
         else:
-            keys = k[row[some, None], :, slots[some]].permute(2, 0, 1, 3)
+            keys = k[row[part, None], :, slots[part]].permute(2, 0, 1, 3)
         sums = keys.masked_fill_(~is_real[..., None], 0).sum(-2, dtype=_wide(k))
-        found = (sums / is_real.sum(1, keepdim=True)).to(means.dtype)
+        result = (sums / is_real.sum(1, keepdim=True)).to(means.dtype)
         if row is None:
-            means[:, :, number[some]] = found
+            means[:, :, number[part]] = result
         else:
-            means[row[some], :, number[some]] = found.transpose(0, 1)
+            means[row[part], :, number[part]] = result.transpose(0, 1)
 
 
 def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
@@ -88,9 +102,9 @@ def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
     per_query = len(q) * q.shape[1] * means.shape[2] * (q.shape[3] if wide.dtype == means.dtype else 1)
     step = max(budget // per_query, 1)
     for start in range(0, q.shape[2], step):
-        some = slice(start, start + step)
-        lo, size = first[:, None, some, None].long(), available[:, None, some, None]
-        grouped = q[:, :, some].to(wide.dtype).reshape(*means.shape[:2], -1, q.shape[3])
+        part = slice(start, start + step)
+        lo, size = first[:, None, part, None].long(), available[:, None, part, None]
+        grouped = q[:, :, part].to(wide.dtype).reshape(*means.shape[:2], -1, q.shape[3])
         # Equal blocks must tie, and a matmul may sum each in another order. Rounding back hides that.
         if wide.dtype == means.dtype:
             products = (grouped[:, :, :, None] * wide[:, :, None]).sum(-1)
@@ -103,18 +117,19 @@ def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
         )
         products.masked_fill_(products.isnan(), torch.inf).masked_fill_(block >= size, -torch.inf)
         best = products.sort(descending=True, stable=True).indices[..., :count]
-        table[:, :, some, : best.shape[3]] = best.masked_fill_(best >= size, -1)
+        table[:, :, part, : best.shape[3]] = best.masked_fill_(best >= size, -1)
     return table
 
 
 def by_slot(batch: Batch, slots: int, *columns: Ints) -> np.ndarray:
-    """(columns, rows, slots) of int32, from values for each query. Padding has 0."""
-    found = np.zeros((len(columns), batch.rows, slots), np.int32)
-    found[:, batch.queries.row, batch.queries.slot] = columns
-    return found
+    """Returns values for each query as (columns, rows, slots) of int32. Padding has 0."""
+    result = np.zeros((len(columns), batch.rows, slots), np.int32)
+    result[:, batch.queries.row, batch.queries.slot] = columns
+    return result
 
 
 def _wide(x: Tensor) -> torch.dtype:
+    """Returns the widest float that the tensor's device has."""
     return torch.float32 if x.device.type == "mps" else torch.float64
 
 

@@ -1,6 +1,8 @@
 """Attention in numpy and float64, straight from the predicate as parsed, a few rows at a time.
 
-Everything else is checked against this, so it shares nothing with the simplifier or the planner.
+Everything else is checked against this, so it shares nothing with the simplifier or the planner. `mask.py`
+says which pairs are seen and `score.py` evaluates the file's score; this module adds the softmax, dropout
+and the gradients. It takes time in all the pairs of a document.
 """
 
 from __future__ import annotations
@@ -39,6 +41,8 @@ def mask_blocks(layer: Layer, batch: Batch, head: int) -> Iterator[tuple[Tokens,
 
 @dataclass(frozen=True)
 class _Block:
+    """Some queries of one batch row and head, with the keys that any of them sees."""
+
     query: tuple[Any, ...]  # indexes q
     key: tuple[Any, ...]  # indexes k and v
     seen: Bools
@@ -50,6 +54,8 @@ class _Block:
 
 @dataclass(frozen=True)
 class Attention:
+    """One call of one layer: its arguments in float64, with `forward` and `backward` on them."""
+
     layer: Layer
     batch: Batch
     q: Floats
@@ -80,23 +86,24 @@ class Attention:
         self, lse: NDArray[np.floating], delta: Floats, grad_out: Floats
     ) -> tuple[Floats, Floats, Floats, dict[str, Floats]]:
         """The gradients of q, k, v and the floating inputs, given each row's `row_delta`."""
-        of_inputs = {name: np.zeros(x.shape) for name, x in self.inputs.items() if x.dtype.kind == "f"}
+        input_gradients = {name: np.zeros(x.shape) for name, x in self.inputs.items() if x.dtype.kind == "f"}
         grad_q, grad_k, grad_v = (np.zeros(x.shape) for x in (self.q, self.k, self.v))
         for block in self._blocks():
-            weights, own_lse = self._softmax(block)
-            weights *= _share(rounded_lse(own_lse, lse.dtype), lse[block.query])[:, None]
+            weights, block_lse = self._softmax(block)
+            weights *= _share(rounded_lse(block_lse, lse.dtype), lse[block.query])[:, None]
             grad_weights = grad_out[block.query] @ self.v[block.key].T * block.kept
             grad_qk = np.where(block.seen, weights * (grad_weights - delta[block.query][:, None]), 0)
             if block.written:
-                shares = block.written.propagate(as_evaluated(self.score), grad_qk, of_inputs)
+                shares = block.written.propagate(as_evaluated(self.score), grad_qk, input_gradients)
                 grad_qk = np.broadcast_to(shares, grad_qk.shape)
             grad_dots = grad_qk * block.slope
             grad_q[block.query] = _product(grad_dots, block.seen, self.k[block.key])
             grad_k[block.key] += _product(grad_dots.T, block.seen.T, self.q[block.query])
             grad_v[block.key] += _product((weights * block.kept).T, block.seen.T, grad_out[block.query])
-        return grad_q, grad_k, grad_v, of_inputs
+        return grad_q, grad_k, grad_v, input_gradients
 
     def sink_gradient(self, lse: Floats, delta: Floats) -> Floats | None:
+        """Returns the gradient of the sink logits, or None if there are none."""
         if self.sink_logits is None:
             return None
         top, log_total = lse[..., 0], lse[..., 1]
@@ -121,6 +128,7 @@ class Attention:
         return weights[:, :-1] / total[:, None], np.column_stack([top, np.log(total)])
 
     def _blocks(self) -> Iterator[_Block]:
+        """Yields blocks that hold each query of each row and head once."""
         batch_size, heads = self.q.shape[:2]
         for head in range(heads):
             kv_head = head // (heads // self.k.shape[1])

@@ -1,4 +1,9 @@
-"""The reference as a backend: tensors to numpy and back."""
+"""The numpy reference as a backend, for `backend="reference"`: it turns tensors into float64 arrays, and
+back.
+
+It never looks at the workload's plan, so it can check the backends that do. `backends/interface.py` says
+what these functions take and return.
+"""
 
 from __future__ import annotations
 

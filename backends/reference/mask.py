@@ -1,4 +1,9 @@
-"""The meaning of a predicate: Python's evaluation, on a block of pairs at once."""
+"""The meaning of a pattern's predicate: what Python would evaluate, on a block of pairs at once.
+
+This is the standard for the planner, and shares no code with it. It walks the tree as parsed, with a numpy
+array for each node. Python stops at a short circuit, so a division by zero or an index out of range raises
+only on pairs that evaluation really reaches.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,7 @@ OPERATORS: dict[str, Any] = {
 
 
 def visible(layer: Layer, batch: Batch, queries: Tokens, keys: Tokens, head: int) -> Bools:
-    """(queries, keys), for tokens of one document."""
+    """Returns which queries see which keys, as (queries, keys) booleans, for tokens of one document."""
     shape = (len(queries), len(keys))
     if not all(shape):
         return np.zeros(shape, bool)
@@ -44,7 +49,10 @@ def visible(layer: Layer, batch: Batch, queries: Tokens, keys: Tokens, head: int
 
 @dataclass(frozen=True)
 class Block:
-    """`reached` marks the pairs on which Python would evaluate a node; only those can raise."""
+    """Evaluates nodes on some queries by some keys, for one head and batch row.
+
+    Each method takes `reached`, the pairs on which Python would evaluate the node; only those can raise.
+    """
 
     layer: Layer
     batch: Batch
@@ -54,6 +62,7 @@ class Block:
     row: int
 
     def holds(self, node: ir.Condition, reached: Any) -> Any:
+        """Returns a condition's truth, as booleans that broadcast to (queries, keys)."""
         match node:
             case ir.Truth(value):
                 return np.bool_(value)
@@ -92,6 +101,7 @@ class Block:
         raise TypeError(f"cannot evaluate {node!r}")
 
     def value(self, node: ir.Expr, reached: Any) -> Any:
+        """Returns an integer expression's value, as int64 that broadcasts to (queries, keys)."""
         match node:
             case ir.Const(value):
                 return np.full((1, 1), value, np.int64)
@@ -126,7 +136,10 @@ class Block:
         raise TypeError(f"cannot evaluate {node!r}")
 
     def indices(self, node: ir.Element, shape: tuple[int, ...], reached: Any) -> tuple[Any, ...]:
-        """Within the shape on the pairs that reach the node, and 0 where they would not be."""
+        """Returns the indices at which the node reads its input.
+
+        They are within the shape on the pairs that reach the node, and 0 where they would not be.
+        """
         found = []
         for axis, (index, size) in enumerate(zip(node.indices, shape, strict=True)):
             if index == ir.Slot("i"):

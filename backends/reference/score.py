@@ -1,4 +1,8 @@
-"""The meaning of `with score`, and its derivatives, on a block of pairs at once."""
+"""The meaning of a file's `with score = …`, and its derivatives, on a block of pairs at once.
+
+This is the standard for the compiled score programs, and shares no code with them. It extends `mask.py`'s
+evaluation of integers to real numbers, in float64, and differentiates by walking the same tree.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,10 @@ _REAL_OPERATORS: dict[str, Any] = OPERATORS | {
 
 @dataclass(frozen=True)
 class ScoreBlock(Block):
-    """Integers are evaluated as in a pattern. `inputs` are those that the batch has no vector for."""
+    """Evaluates a score on some queries by some keys. Integers are evaluated as in a pattern.
+
+    `inputs` are the tables that it reads, other than the batch's vectors for each token.
+    """
 
     inputs: Mapping[str, Any]
     qk: Any
@@ -56,6 +63,7 @@ class ScoreBlock(Block):
         return self.real(node, reached) if self._is_real(node) else super().value(node, reached)
 
     def real(self, node: ir.Expr, reached: Any) -> Any:
+        """Returns an expression's value in float64."""
         if not self._is_real(node):
             return self.value(node, reached).astype(float)
         if read := self._entry(node, reached):
@@ -123,6 +131,6 @@ class ScoreBlock(Block):
 
 
 def _times(gradient: Any, slope: Any) -> Any:
-    """What does not reach the result has no gradient, whatever its slope."""
+    """Returns `gradient * slope`, which is 0 where the gradient is, even if the slope is inf or NaN."""
     is_passed_over = np.asarray(slope).dtype == bool and ~slope
     return np.where((gradient == 0) | is_passed_over, 0.0, gradient * slope)

@@ -1,3 +1,4 @@
+// The kernel, compiled for x86-64 processors with AVX2. kernel.h lists what this file must define.
 #if defined(__x86_64__)
 #include <immintrin.h>
 

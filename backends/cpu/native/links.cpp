@@ -1,3 +1,4 @@
+// Turns each query's links, from a table or drawn, into ordinary passes for the kernel. See links.h.
 #include "links.h"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Cuts a plan's passes into tasks for threads, and a task into tiles with their runs of keys. See schedule.h.
 #include "schedule.h"
 
 #include <algorithm>

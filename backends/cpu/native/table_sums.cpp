@@ -1,3 +1,4 @@
+// Sums the gradients of a score's tables in an order that no thread's timing changes. See table_sums.h.
 #include "table_sums.h"
 
 #include <algorithm>

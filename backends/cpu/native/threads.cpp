@@ -1,3 +1,4 @@
+// Runs numbered tasks on several threads. See threads.h.
 #include "threads.h"
 
 #include <dlfcn.h>
