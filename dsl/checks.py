@@ -15,9 +15,7 @@ from attnspec.dsl import hints, values
 from attnspec.dsl.syntax import FunctionCall, Span, Syntax, one_of
 from attnspec.dsl.values import CONDITION, INPUT, INTEGER, LIST, MAMBA, MIXER, PATTERN, Kind, Value
 
-_THOUSANDS = re.compile(r"\d{1,3}(, ?\d{3})+")
-
-
+_THOUSANDS = re.compile(r"\d{1,3}(, ?\d{3})+")  # a number such as 1,024, which parses as two arguments
 # By the kind that is expected and the kind that came. `{}` is the text that was written.
 _FIXES = {
     (PATTERN, CONDITION): "write 'where({})'",

@@ -29,9 +29,11 @@ from attnspec.compiler.planner.diagram import TooComplex
 from attnspec.compiler.planner.residue import Residue, resolve
 from attnspec.compiler.planner.selection import Selection
 
-_SMALLEST_TILE, _LARGEST_TILE = 16, 128
+# The k-d order suits tiles of these sizes, and of the powers of two between.
+_SMALLEST_TILE = 16
+_LARGEST_TILE = 128
 
-_TRIAL_QUERIES = 16
+_TRIAL_QUERIES = 16  # that `_holds_a_pair` looks at first
 
 
 class BoxSide(NamedTuple):

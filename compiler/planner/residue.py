@@ -27,12 +27,6 @@ from attnspec.compiler.planner.windows import table_entries
 from attnspec.compiler.simplify.bounds import Range, verdict, widen
 from attnspec.compiler.simplify.evaluate import Pairs, evaluate
 
-_TILE = 64  # queries, and keys
-_MAX_STRETCHES = 32  # of tiles in a row; each takes a pass
-_WORTHWHILE = 0.75  # of the pairs, that may be left
-_BYTES_AT_ONCE = 2**20
-
-
 MAX_MASKED_PAIRS = 2**30  # in one plan
 MAX_MASK_STEPS = 2**35  # those pairs, times the size of their condition
 
@@ -45,6 +39,12 @@ _TRIAL_QUERIES = 32
 _QUERIES_AT_ONCE = 4096
 _PAIRS_AT_ONCE = 2**18
 _LISTED_AT_ONCE = 2**22
+
+# For cutting the empty tiles out of a bit mask.
+_TILE = 64  # queries, and keys
+_MAX_STRETCHES = 32  # of tiles in a row; each takes a pass
+_WORTHWHILE = 0.75  # the cut must leave at most this share of the pairs
+_BYTES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
