@@ -185,8 +185,10 @@ def test_rows_for_the_queries_only(target):
     arrays, i, j, alike = tokens(50, packed=True)
     t, q = wild_table(ROWS, 2, 9, 4, blocks=12), q[:, :, -9:]
     seen = linked(t, torch.arange(9).expand(ROWS, -1), j, 4, 2) & (alike & (j <= i))[:, :, -9:]
-    ours = attend(target, "links(t, block=4, query_block=1)", q, k, v, t=t, **arrays)
+    ours = attend(target, "links(t, block=4, by_slot=true)", q, k, v, t=t, **arrays)
     assert_same(ours, dense(q, k, v, seen), (k, v))
+    with pytest.raises(ValueError, match="unclear which row is whose"):
+        attend(target, "links(t, block=4, query_block=1)", q, k, v, t=t, **arrays)
     with pytest.raises(ValueError, match="has 8 rows; expected at least 45, or one for each of the call's 9"):
         attend(target, "links(t, block=4, query_block=1)", q, k, v, t=t[:, :, 1:], **arrays)
 
