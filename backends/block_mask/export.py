@@ -191,11 +191,16 @@ class BlockMask:
                 plane = plane + batch * heads_per_row
             return _sees(all_tables, plane, query, key)
 
-        partial_counts, partial_columns = self._columns_by_row(self.partial, rows)
-        full_counts, full_columns = self._columns_by_row(self.full, rows)
-        arrays = partial_counts, partial_columns, full_counts, full_columns
+        partial_counts, partial_columns, full_counts, full_columns = (
+            torch.as_tensor(array, device=device)
+            for tiles in (self.partial, self.full)
+            for array in self._columns_by_row(tiles, rows)
+        )
         return flex_attention.BlockMask.from_kv_blocks(
-            *(torch.as_tensor(array, device=device) for array in arrays),  # type: ignore[misc]
+            partial_counts,
+            partial_columns,
+            full_counts,
+            full_columns,
             BLOCK_SIZE=self.block,
             mask_mod=mask_mod,
             seq_lengths=(self.queries, self.n),

@@ -176,17 +176,20 @@ def cost(
         layout, stand_ins, layer_sizes, layer_pairs, layer_keys, strict=True
     ):
         if not layer.attends:
-            weight_flops = sizes.weight_flops(sequence.queries, sequence.queries)
-            layers.append(Figures(0, 0.0, 0, weight_flops, 0, sizes.state_bytes(layer), 0, False))
+            layers.append(_mixer_figures(layer, sizes, sequence.queries))
             continue
         figures = _attention_figures(sizes, sequence, layout.cross, pair_count, keys)
-        figures = replace(figures, at_most=stand_in.number in counts.bounded)
-        figures = _plus(figures, 0, sizes.state_bytes(layer))  # of a mixer beside the attention
+        if stand_in.number in counts.bounded:
+            figures = replace(figures, at_most=True)
+        if layer.mixer:  # beside the attention
+            figures = _plus(figures, choice_flops=0, cache_bytes=sizes.state_bytes(layer))
         if stand_in.number in top_products:
-            figures = _plus(figures, product(top_products[stand_in.number], sizes.flops_per_product), 0)
+            top_flops = product(top_products[stand_in.number], sizes.flops_per_product)
+            figures = _plus(figures, choice_flops=top_flops, cache_bytes=0)
         if sizes.index_dim:  # an indexer scores every pair and keeps a key for every token
             index_flops = product(global_pairs, 2, sizes.index_heads, sizes.index_dim)
-            figures = _plus(figures, index_flops, global_keys.tokens * sizes.index_dim * sizes.itemsize)
+            index_bytes = global_keys.tokens * sizes.index_dim * sizes.itemsize
+            figures = _plus(figures, choice_flops=index_flops, cache_bytes=index_bytes)
         layers.append(figures)
 
     all_global = [
@@ -322,6 +325,20 @@ def _attention_figures(
         weight_flops=sizes.weight_flops(sequence.queries, sequence.n if cross else sequence.queries),
         cache_tokens=keys.tokens,
         cache_bytes=keys.nbytes(sizes),
+        choice_flops=0,
+        at_most=False,
+    )
+
+
+def _mixer_figures(layer: Layer, sizes: Sizes, tokens: int) -> Figures:
+    """Returns the figures of a layer without attention, which has only weights and a state."""
+    return Figures(
+        pairs=0,
+        density=0.0,
+        attention_flops=0,
+        weight_flops=sizes.weight_flops(tokens, tokens),
+        cache_tokens=0,
+        cache_bytes=sizes.state_bytes(layer),
         choice_flops=0,
         at_most=False,
     )

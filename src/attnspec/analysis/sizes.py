@@ -25,7 +25,7 @@ _MAMBA_VALUES_PER_CHANNEL = 2 * (16 + 4)
 
 def product(*factors: Fraction | int | None) -> int | None:
     """Returns the product as a whole number, or None if any factor is unknown."""
-    result = Fraction(1)
+    result: Fraction | int = 1
     for factor in factors:
         if factor is None:
             return None

@@ -75,8 +75,8 @@ def cost_command(
     if ranks and not layout.cross and (queries is not None or arrays.query_document_ids is not None):
         raise ValueError("--ranks splits a whole sequence, so it takes no --queries or query_document_ids")
 
-    keywords = options.keywords() | arrays.documents | {"queries": queries}
-    rank_keywords = options.keywords() | {"document_ids": arrays.document_ids}
+    keywords: dict[str, Any] = options.keywords() | arrays.documents | {"queries": queries}
+    rank_keywords: dict[str, Any] = options.keywords() | {"document_ids": arrays.document_ids}
     del rank_keywords["layer_params"]  # weights play no part in what ranks exchange
     costs = []
     predictions = {}

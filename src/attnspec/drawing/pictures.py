@@ -219,8 +219,8 @@ def _chart(
     x_name: str, tick_text: Callable[[float], str], wide: bool = False
 ) -> Iterator[tuple[Figure, Axes]]:
     """Yields an empty chart for the report. `tick_text` labels its vertical axis."""
-    size = (5.3, 3) if wide else (3.5, 2.4)
-    with _figure(*size, "constrained") as figure:
+    width, height = (5.3, 3) if wide else (3.5, 2.4)
+    with _figure(width, height, "constrained") as figure:
         axes = figure.add_subplot(xlabel=x_name, axisbelow=True)
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.tick_params(axis="y", length=0)

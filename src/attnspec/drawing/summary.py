@@ -61,9 +61,7 @@ class Summary:
     layout: Layout
     costs: list[Cost]  # by length, ascending
     query: int  # the token whose reach is traced: the last, or outside a causal file the middle one
-    hops: (
-        Ints  # from each token to it; empty if queries and keys are not the same tokens, or links are unknown
-    )
+    hops: Ints  # from each token to it; empty if the queries are not the keys, or links are unknown
     panels: list[Panel]
     notes: list[str]
     keys_by_head: KeysByHead  # of the last or the middle query; empty if no layer's heads differ
