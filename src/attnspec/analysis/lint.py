@@ -46,7 +46,7 @@ _REMEDY = "no query sees a later key. If it should, use `bidirectional` or `ahea
 _TreePath = tuple[int, ...]  # from a pattern's root to one of its nodes: which child to take at each level
 
 
-class Finding(NamedTuple):
+class LintWarning(NamedTuple):
     """One warning about a layer."""
 
     kind: str  # "empty", "no effect", "cut", "bit mask" or "unchecked"
@@ -55,14 +55,14 @@ class Finding(NamedTuple):
 
 def lint(
     layer: Layer, heads: int | None = None, length: int | None = None, queries: int | None = None
-) -> list[Finding]:
+) -> list[LintWarning]:
     """Returns the warnings for a layer. `length` defaults to the grid's, or to one past the pattern's sizes.
 
     A pattern that fails whatever its inputs hold raises its PatternError.
 
     >>> from attnspec import parse
     >>> lint(parse("local(8) | local(4)")[0], length=32)
-    [Finding(kind='no effect', message='`local(4)` has no effect at 32 tokens')]
+    [LintWarning(kind='no effect', message='`local(4)` has no effect at 32 tokens')]
     """
     if queries is not None and length is None:
         raise ValueError("got a number of queries, but none of keys: give --seq too")
@@ -159,7 +159,7 @@ class _Trial:
             for entry in (0, length):
                 yield inputs | {name: np.full(inputs[name].shape, entry, np.int32) for name in indexed}
 
-    def empty_rows(self) -> Iterator[Finding]:
+    def empty_rows(self) -> Iterator[LintWarning]:
         """Finds the queries that see nothing, whatever the inputs hold and whatever `top` chooses."""
         plans = self.long_plans or self.short_plans
         if not plans:
@@ -187,25 +187,27 @@ class _Trial:
             message += ", …"
         if self.layer.cross and self.queries is None:
             message += " (with as many keys; see --queries)"
-        yield Finding("empty", message)
+        yield LintWarning("empty", message)
 
-    def bit_masks(self) -> Iterator[Finding]:
+    def bit_masks(self) -> Iterator[LintWarning]:
         """Finds a condition that the planner can only test pair by pair."""
         if _has_bit_mask([*self.short_plans, *self.long_plans]):
-            yield Finding(
+            yield LintWarning(
                 "bit mask",
                 "a condition with no structure needs a bit mask: time and memory follow the pairs that it "
                 "is tested on, not those that it keeps",
             )
 
-    def terms(self, pattern: ir.Condition) -> Iterator[Finding]:
+    def terms(self, pattern: ir.Condition) -> Iterator[LintWarning]:
         """Finds the terms that have no effect, and those that causality cuts in whole or in part."""
         if not self.long_plans and self._error:
-            yield Finding("unchecked", f"its terms are not checked: no made-up input would do. {self._error}")
+            yield LintWarning(
+                "unchecked", f"its terms are not checked: no made-up input would do. {self._error}"
+            )
             return
         if not (self.is_long_enough and self.long_plans):
             cause = f"{self.long_length:,} tokens did not settle them; try --seq"
-            yield Finding("unchecked", f"its terms are not checked: {cause}")
+            yield LintWarning("unchecked", f"its terms are not checked: {cause}")
             return
         causal = self.layer.causal
         if not isinstance(pattern, ir.Or):
@@ -215,7 +217,9 @@ class _Trial:
         affordable = self._affordable_terms(pattern)
         terms = list(islice(_terms(pattern), affordable + 1))
         if len(terms) > affordable:
-            yield Finding("unchecked", f"only its last {counted(affordable, 'term')} can be checked quickly")
+            yield LintWarning(
+                "unchecked", f"only its last {counted(affordable, 'term')} can be checked quickly"
+            )
 
         dropped: list[_TreePath] = []
         for path, term, neutral in terms[:affordable]:
@@ -233,7 +237,7 @@ class _Trial:
         if causal:
             for leaf in islice(dict.fromkeys(_leaves(pattern)), MAX_TERMS):
                 if self._reaches_ahead(leaf):
-                    yield Finding("cut", f"causality cuts part of `{pattern_text(leaf)}`: {_REMEDY}")
+                    yield LintWarning("cut", f"causality cuts part of `{pattern_text(leaf)}`: {_REMEDY}")
 
     def _affordable_terms(self, pattern: ir.Condition) -> int:
         """Returns how many terms to try. Each try plans the layer again, and so makes its bit masks again."""
@@ -242,7 +246,7 @@ class _Trial:
         steps_per_term = bits * sum(1 for _ in ir.walk(pattern))
         return min(max(MAX_MASK_STEPS // max(steps_per_term, 1), 1), MAX_TERMS)
 
-    def _useless_term(self, term: ir.Condition) -> Finding:
+    def _useless_term(self, term: ir.Condition) -> LintWarning:
         """Returns the warning for a term with no effect. It blames causality if all its keys lie ahead."""
         is_under_causality = self.layer.causal and not isinstance(term, ir.Ahead)
         if (
@@ -250,10 +254,10 @@ class _Trial:
             and self._is_empty(term, causal=True)
             and not self._is_empty(term, causal=False)
         ):
-            return Finding("cut", f"causality cuts all of `{pattern_text(term)}`: {_REMEDY}")
+            return LintWarning("cut", f"causality cuts all of `{pattern_text(term)}`: {_REMEDY}")
         length = self.longest_length if self.longest_plans else self.long_length
         inputs = ", on made-up inputs" if self.layer.inputs_for(Use.PATTERN) else ""
-        return Finding("no effect", f"`{pattern_text(term)}` has no effect at {length:,} tokens{inputs}")
+        return LintWarning("no effect", f"`{pattern_text(term)}` has no effect at {length:,} tokens{inputs}")
 
     def _reaches_ahead(self, leaf: ir.Condition) -> bool:
         """Returns whether it goes out of its way to say which later keys it sees, as `window(3, 4)` does."""

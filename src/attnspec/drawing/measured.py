@@ -23,7 +23,7 @@ class Estimate(NamedTuple):
     high: float
 
 
-class Result(NamedTuple):
+class MeasuredPattern(NamedTuple):
     """How the model did with one pattern."""
 
     name: str
@@ -39,7 +39,7 @@ class Measured(NamedTuple):
     model: str
     seq: int
     samples: int
-    results: list[Result]  # the model as it is comes first
+    results: list[MeasuredPattern]  # the model as it is comes first
 
 
 def read_measured(path: Path) -> Measured:
@@ -61,14 +61,14 @@ def read_measured(path: Path) -> Measured:
     return measured
 
 
-def _result(data: dict[str, Any]) -> Result:
+def _result(data: dict[str, Any]) -> MeasuredPattern:
     def estimate(value: float, interval_name: str) -> Estimate:
         return Estimate(*map(_finite, (value, *data["intervals"][interval_name])))
 
     cache_bytes = _finite(data["cache_bytes"])
     if cache_bytes < 1:
         raise ValueError(f"a cache has {cache_bytes:g} bytes")
-    return Result(
+    return MeasuredPattern(
         str(data["name"]),
         cache_bytes,
         estimate(data["recalled"] / data["facts"], "total_recall") if data["facts"] else None,
