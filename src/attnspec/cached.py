@@ -1,4 +1,8 @@
-"""A call with a cache. Under `torch.compile` it is one op, which finds the cache by a number."""
+"""A layer's call with a cache, as torch sees it. `runtime/cache/` does the work.
+
+Such a call changes Python objects, which no tracer can follow. Under `torch.compile` it is one op, which
+finds the cache by the number in its `handle`. Where that op cannot serve, the call is a graph break.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from torch import Tensor
 from attnspec import op
 from attnspec.runtime import tracing
 from attnspec.runtime.cache import Cache, cache_of
-from attnspec.runtime.call import Call, Pattern, empty_results
+from attnspec.runtime.call import Call, Pattern, Results, empty_results
 
 # It counts as writing to the handle, so a compiler neither drops nor reorders it. A graph that inductor
 # captured would not know when the cache has no more room.
@@ -22,8 +26,11 @@ torch.library.define(
 )
 
 
-def attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> tuple[Tensor, Tensor]:
-    """Returns the output, and the log-sum-exp in pairs."""
+def attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> Results:
+    """Returns the results of the call that `read` gives.
+
+    The arguments are read only once the cache knows of the layer, so that it notices if they are refused.
+    """
     if not isinstance(cache, Cache):
         raise TypeError(f"cache is a {type(cache).__name__}; expected one from stack.new_cache()")
     if torch.compiler.is_compiling() and not (tracing.is_exporting() or tracing.is_transformed()):
@@ -35,19 +42,20 @@ def attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> tuple[Te
     return tracing.outside_graph(_attend, cache, pattern, read)
 
 
-def _attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> tuple[Tensor, Tensor]:
+def _attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> Results:
     cache.admit(pattern)
     return cache.attend(read(), op.attend)
 
 
 @torch.library.impl("attnspec::cached", "default")
-def _cached(handle: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _cached(handle: Tensor, *arguments: Any) -> Results:
+    """Runs the op. After the cache's handle come the fields of `op.Arguments`."""
     call = op.Arguments(*arguments).call(cached=True)
     out, lse = _attend(cache_of(handle), call.pattern, lambda: call)
     return out.contiguous(), lse  # as its fake says, though SDPA may have taken a first call
 
 
 @torch.library.register_fake("attnspec::cached")
-def _empty_results(handle: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    given = op.Arguments(*arguments)
-    return empty_results(given.q, given.v)
+def _empty_results(handle: Tensor, *arguments: Any) -> Results:
+    named = op.Arguments(*arguments)
+    return empty_results(named.q, named.v)

@@ -1,10 +1,14 @@
-"""The PyTorch modules that a layout compiles to."""
+"""Attention as users call it: `compile` and its modules, and the functions `attention`, `varlen` and `merge`.
+
+`Attention.forward` checks its arguments into a `Call` (`runtime/call.py`), and then picks a route: cached.py
+with a cache, transforms.py under `torch.func`, `runtime/sdpa.py` for a plain call, and otherwise op.py.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,43 +18,17 @@ from attnspec.backends.lse import whole_lse
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
 from attnspec.runtime import dispatch, plans, sdpa, tracing
-from attnspec.runtime.batch import PreparedBatch, as_tensor, sequence_ids, shared_padding
+from attnspec.runtime.batch import Array, PreparedBatch, as_tensor, sequence_ids, shared_padding
 from attnspec.runtime.cache import Cache
 from attnspec.runtime.call import Call, Pattern, pattern_of, read_call
 
 
-def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp over all the parts' keys, which must be disjoint. It has gradients.
-
-    Each log-sum-exp has its output's shape without the last axis. Where it is -inf the output is not read.
-    """
-    outs, lses = list(outs), list(lses)
-    shapes = [tuple(x.shape) for x in outs], [tuple(x.shape) for x in lses]
-    if not outs or shapes != ([shapes[0][0]] * len(outs), [shapes[0][0][:-1]] * len(outs)):
-        raise ValueError(
-            f"got outputs of {shapes[0]} and log-sum-exps of {shapes[1]}; expected one or more outputs of "
-            "one shape, each with a log-sum-exp of that shape less its last axis"
-        )
-    dtype = reduce(torch.promote_types, [x.dtype for x in outs])
-    stacked = torch.stack(lses)
-    stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
-    outs = [out.masked_fill((lse == -torch.inf)[..., None], 0) for out, lse in zip(outs, lses, strict=True)]
-    unseen = (stacked == -torch.inf).all(0)
-    stacked = stacked.masked_fill(unseen, 0)  # else such a row's weights and gradients would be NaN
-    # Not `logsumexp`, whose gradient gives each part a weight of 1 where all are near -1e9.
-    top = stacked.detach().amax(0)
-    shifted = stacked - top
-    lse = top + shifted.logsumexp(0)
-    weights = shifted.softmax(0)[..., None]
-    total = outs[0] * weights[0]
-    for out, weight in zip(outs[1:], weights[1:], strict=True):
-        total = total.addcmul(out, weight)
-    return total.to(dtype), lse.masked_fill(unseen, -torch.inf)
-
-
 @stored.storable
 class Attention(nn.Module):
-    """One layer. It has no parameters; one without attention only keeps its place."""
+    """One layer of a layout, in the place of `scaled_dot_product_attention`. `compile` makes them.
+
+    It has no parameters. A layer without attention, such as `mamba`, only keeps its place in the stack.
+    """
 
     def __init__(self, layer: Layer, backend: str = "auto") -> None:
         super().__init__()
@@ -60,6 +38,7 @@ class Attention(nn.Module):
 
     def _adopt(self, pattern: Pattern) -> None:
         self.pattern = pattern
+        # These keep the layer's last plan alive. A compiled graph may call it under another number.
         numbers = {pattern.layer.number, pattern.traced_number}
         self._last_plans = [plans.keep_last(pattern.text, number) for number in numbers]
 
@@ -87,11 +66,11 @@ class Attention(nn.Module):
         k: Tensor,
         v: Tensor,
         *,
-        attention_mask: Tensor | None = None,
-        document_ids: Tensor | None = None,
-        query_mask: Tensor | None = None,
-        query_document_ids: Tensor | None = None,
-        inputs: Mapping[str, Tensor] | None = None,
+        attention_mask: Array | None = None,
+        document_ids: Array | None = None,
+        query_mask: Array | None = None,
+        query_document_ids: Array | None = None,
+        inputs: Mapping[str, Array] | None = None,
         batch: PreparedBatch | None = None,
         scale: float | None = None,
         softcap: float | None = None,
@@ -100,7 +79,36 @@ class Attention(nn.Module):
         return_lse: bool = False,
         cache: Cache | None = None,
     ) -> Any:
-        """The output (batch, heads, queries, value_dim), and with `return_lse` the log-sum-exp too."""
+        """Returns the output, (batch, heads, queries, value_dim), and with `return_lse` the log-sum-exp too.
+
+        Args:
+            q: (batch, heads, queries, head_dim), with any strides.
+            k: (batch, kv_heads, length, head_dim). `kv_heads` divides `heads`.
+            v: (batch, kv_heads, length, value_dim). All three have one floating dtype and one device.
+            attention_mask: (batch, length): 1 for a real token, 0 for padding.
+            document_ids: (batch, length) integers: each change starts a document.
+            query_mask: (batch, queries): the queries' own padding.
+            query_document_ids: (batch, queries): the queries' own documents.
+            inputs: A tensor for each `input` that the layer reads. A floating one gets a gradient.
+            batch: The masks, ids and integer inputs from `attnspec.prepare`, in place of those keywords.
+            scale: The factor of q·k; by default `head_dim ** -0.5`. If the file gives one, they must agree.
+            softcap: Scores become `softcap * tanh(score / softcap)`. The same rule holds.
+            sink_logits: (heads,): a logit that joins each softmax, and has no value.
+            dropout_p: The probability of dropping a weight. A layer in eval mode drops none.
+            return_lse: Also return the log-sum-exp, (batch, heads, queries). It is differentiable.
+            cache: From `Stack.new_cache`. Then q, k, v and the arrays have the new tokens only.
+
+        Raises:
+            ValueError: If the arguments do not fit each other, the pattern or the backend.
+            TypeError: If an argument is of the wrong type.
+
+        With equal scores, each query gets the mean of the values that it sees:
+
+        >>> layer = compile("local(2)")[0]
+        >>> zeros, v = torch.zeros(1, 1, 4, 1), torch.tensor([2.0, 4, 6, 8]).view(1, 1, 4, 1)
+        >>> layer(zeros, zeros, v, document_ids=torch.tensor([[0, 0, 1, 1]])).flatten()
+        tensor([2., 3., 6., 7.])
+        """
 
         def read() -> Call:
             return read_call(
@@ -130,7 +138,8 @@ class Attention(nn.Module):
         else:
             call = read()
             if not return_lse and sdpa.may_attend(call):
-                if (fused := sdpa.attend(call)) is not None:
+                fused = sdpa.attend(call)
+                if fused is not None:
                     return fused
                 # With the backend named, the op does not ask SDPA again.
                 call = call._replace(backend_name=dispatch.fastest(call.q.device, call.q.dtype, q.shape[3]))
@@ -140,7 +149,14 @@ class Attention(nn.Module):
 
 @stored.storable
 class Stack(nn.ModuleList):
-    """One `Attention` for each layer of a layout."""
+    """A list with one `Attention` for each layer of a layout. `compile` makes it; call its layers one by one.
+
+    >>> stack = compile("local(64); global")
+    >>> [str(module.layer) for module in stack]
+    ['local(64)', 'global']
+    >>> stack.new_cache().length
+    0
+    """
 
     if TYPE_CHECKING:
 
@@ -152,17 +168,36 @@ class Stack(nn.ModuleList):
         return Layout(tuple(module.layer for module in self))
 
     def new_cache(self, rollback: int = 0) -> Cache:
-        """An empty KV cache, which can take back up to `rollback` tokens."""
+        """Returns an empty KV cache for all the layers, which can take back up to `rollback` tokens.
+
+        Raises:
+            ValueError: If the layers are bidirectional or cross layers, or `rollback` is negative.
+        """
         return Cache(self.layout, rollback)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a stack is not called whole: call a layer of it, as in stack[0](q, k, v)")
 
 
 def compile(
     layout: Layout | Layer | str, backend: str | Sequence[str] = "auto", layers: int | None = None
 ) -> Stack:
-    """A module for each layer. `layers` cycles the listed layers to that depth, as `layers N` does."""
+    """Returns a `Stack`: a module for each layer of the layout. Plans are made later, at the first calls.
+
+    Args:
+        layout: A parsed layout, one layer, or the text of a pattern file.
+        backend: "auto", "cpu", "triton", "blocksparse" or "reference"; or one such name for each layer.
+        layers: Cycles the listed layers to this depth, as the statement `layers N` does.
+
+    Raises:
+        PatternError: If the text does not parse.
+        ValueError: If a backend is unknown, or there is not one for each layer.
+
+    >>> stack = compile("local(16); global", layers=4)
+    >>> x = torch.randn(1, 2, 100, 8)
+    >>> len(stack), stack[2](x, x, x).shape
+    (4, torch.Size([1, 2, 100, 8]))
+    """
     layout = as_layout(layout) if layers is None else cycled(layout, layers)
     names = [backend] * len(layout) if isinstance(backend, str) else list(backend)
     if len(names) != len(layout):
@@ -173,13 +208,54 @@ def compile(
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, pattern: Layout | Layer | str, *, backend: str = "auto", **keywords: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Layout | Layer | str,
+    *,
+    backend: str = "auto",
+    attention_mask: Array | None = None,
+    document_ids: Array | None = None,
+    query_mask: Array | None = None,
+    query_document_ids: Array | None = None,
+    inputs: Mapping[str, Array] | None = None,
+    batch: PreparedBatch | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    cache: Cache | None = None,
 ) -> Any:
-    """One layer, one call. It takes the keywords of `Attention.forward`, and always applies `dropout_p`."""
-    return module_of(pattern, backend).forward(q, k, v, **keywords)
+    """Returns the output of one layer for one call, and with `return_lse` its log-sum-exp too.
+
+    `pattern` is a layer, or a layout or text with one layer, and `backend` is as for `compile`. The other
+    arguments, the shapes and the errors are those of `Attention.forward`, but `dropout_p` always applies.
+
+    >>> zeros, v = torch.zeros(1, 1, 4, 1), torch.tensor([2.0, 4, 6, 8]).view(1, 1, 4, 1)
+    >>> attention(zeros, zeros, v, "local(1) | sinks(1)").flatten()
+    tensor([2., 3., 4., 5.])
+    """
+    return _module_for(pattern, backend).forward(
+        q,
+        k,
+        v,
+        attention_mask=attention_mask,
+        document_ids=document_ids,
+        query_mask=query_mask,
+        query_document_ids=query_document_ids,
+        inputs=inputs,
+        batch=batch,
+        scale=scale,
+        softcap=softcap,
+        sink_logits=sink_logits,
+        dropout_p=dropout_p,
+        return_lse=return_lse,
+        cache=cache,
+    )
 
 
-def module_of(pattern: Layout | Layer | str, backend: str) -> Attention:
+def _module_for(pattern: Layout | Layer | str, backend: str) -> Attention:
     """Returns the module that serves single calls of that layer, under `torch.compile` too."""
     if torch.compiler.is_compiling():
         from attnspec.runtime.dynamo import made_once
@@ -189,6 +265,7 @@ def module_of(pattern: Layout | Layer | str, backend: str) -> Attention:
 
 
 def _module(pattern: Layout | Layer | str, backend: str) -> Attention:
+    """Returns a new module for single calls."""
     module = Attention(as_layer(pattern), backend)
     module._last_plans = []  # it outlives its caller, so it may keep no plan
     return module
@@ -197,6 +274,7 @@ def _module(pattern: Layout | Layer | str, backend: str) -> Attention:
 _cached_module = lru_cache(maxsize=256)(_module)
 
 
+# Keywords that `varlen` does not take, and what it says of each.
 _INSTEAD = {
     **dict.fromkeys(("document_ids", "query_document_ids", "batch"), "the cu_seqlens give the documents"),
     **dict.fromkeys(("causal", "window_size", "alibi_slopes"), "the pattern says that"),
@@ -212,32 +290,119 @@ def varlen(
     k: Tensor,
     v: Tensor,
     pattern: Layout | Layer | str,
-    cu_seqlens_q: Any,
-    cu_seqlens_k: Any,
-    **keywords: Any,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    *,
+    backend: str = "auto",
+    attention_mask: Array | None = None,
+    query_mask: Array | None = None,
+    inputs: Mapping[str, Array] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sink_logits: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    **refused: object,
 ) -> Any:
-    """Attention on (tokens, heads, head_dim) tensors. Sequence `s` has tokens `cu_seqlens[s]` up to the next.
+    """Returns attention on sequences of any lengths that lie end to end, as FlashAttention takes them.
 
-    It takes the keywords of `attention`, for a batch of one row. The log-sum-exp is (tokens, heads).
+    q, k, v and the output are (tokens, heads, head_dim), and the log-sum-exp is (tokens, heads). Sequence `s`
+    has the tokens from `cu_seqlens[s]` up to `cu_seqlens[s + 1]`. The keywords are those of `attention`, for
+    a batch of one row.
+
+    Raises:
+        ValueError: If the `cu_seqlens` do not rise from 0 to the number of tokens, or as `attention` does.
+        TypeError: For any other keyword. For one of FlashAttention's, it says what to write instead.
+
+    >>> zeros, v = torch.zeros(4, 1, 1), torch.tensor([2.0, 4, 6, 8]).view(4, 1, 1)
+    >>> varlen(zeros, zeros, v, "global", [0, 3, 4], [0, 3, 4]).flatten()
+    tensor([2., 3., 4., 8.])
     """
     if not all(isinstance(x, Tensor) and x.ndim == 3 for x in (q, k, v)):
-        found = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in (q, k, v)]
-        raise ValueError(f"got q, k and v of {found}; expected tensors of (tokens, heads, head_dim)")
-    if name := next((name for name in keywords if name in _INSTEAD), None):
-        raise TypeError(f"varlen takes no {name}: {_INSTEAD[name]}")
-    if keywords.get("cache") is not None:
-        raise ValueError("varlen takes no cache: call a layer with the new tokens and their document_ids")
-    starts = as_tensor(cu_seqlens_q), as_tensor(cu_seqlens_k)
-    if starts[0] is None or starts[1] is None:
+        shapes = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in (q, k, v)]
+        raise ValueError(f"got q, k and v of {shapes}; expected tensors of (tokens, heads, head_dim)")
+    _refuse_keywords(refused)
+    if cu_seqlens_q is None or cu_seqlens_k is None:
         raise TypeError("varlen needs cu_seqlens_q and cu_seqlens_k: for self-attention, pass one twice")
-    query_ids, key_ids = sequence_ids(*starts, q.shape[0], k.shape[0])
-    module = module_of(pattern, keywords.pop("backend", "auto"))
-    mask = keywords.get("attention_mask")
-    if mask is not None and keywords.get("query_mask") is None and not module.layer.cross:
+    query_ids, key_ids = sequence_ids(
+        as_tensor(cu_seqlens_q), as_tensor(cu_seqlens_k), q.shape[0], k.shape[0]
+    )
+    module = _module_for(pattern, backend)
+    if attention_mask is not None and query_mask is None and not module.layer.cross:
         # Queries that have ids of their own would all count as real, and so move to other positions.
-        keywords["query_mask"] = shared_padding(as_tensor(mask), query_ids, key_ids)
+        query_mask = shared_padding(as_tensor(attention_mask), query_ids, key_ids)
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    results = module.forward(q, k, v, query_document_ids=query_ids, document_ids=key_ids, **keywords)
-    if isinstance(results, tuple):
+    results = module.forward(
+        q,
+        k,
+        v,
+        document_ids=key_ids,
+        query_document_ids=query_ids,
+        attention_mask=attention_mask,
+        query_mask=query_mask,
+        inputs=inputs,
+        scale=scale,
+        softcap=softcap,
+        sink_logits=sink_logits,
+        dropout_p=dropout_p,
+        return_lse=return_lse,
+    )
+    if return_lse:
         return tuple(x[0].transpose(0, 1).contiguous() for x in results)
     return results[0].transpose(0, 1).contiguous()
+
+
+def _refuse_keywords(keywords: Mapping[str, object]) -> None:
+    """Raises for the keywords that `varlen` does not have. `cache=None` says nothing, and passes."""
+    for name, value in keywords.items():
+        if name in _INSTEAD:
+            raise TypeError(f"varlen takes no {name}: {_INSTEAD[name]}")
+        if name != "cache":
+            raise TypeError(f"varlen() got an unexpected keyword argument {name!r}")
+        if value is not None:
+            raise ValueError("varlen takes no cache: call a layer with the new tokens and their document_ids")
+
+
+def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Returns the output and the log-sum-exp over all keys, from those over disjoint parts of the keys.
+
+    It has gradients. (The cache and the backends merge in place, without them, in `backends/lse.py`.)
+
+    Args:
+        outs: Each part's output, all of one shape.
+        lses: Each part's log-sum-exp, of that shape less its last axis. Where it is -inf, its output is
+            not read.
+
+    Raises:
+        ValueError: If there is no part, or the shapes do not fit.
+
+    A part with three times the weight of another:
+
+    >>> out, lse = merge(torch.tensor([[0.0], [4.0]]), torch.tensor([1.0, 3.0]).log())
+    >>> out, lse.exp()
+    (tensor([3.]), tensor(4.))
+    """
+    outs, lses = list(outs), list(lses)
+    out_shapes = [tuple(out.shape) for out in outs]
+    lse_shapes = [tuple(lse.shape) for lse in lses]
+    count = len(outs)
+    if not outs or out_shapes != [out_shapes[0]] * count or lse_shapes != [out_shapes[0][:-1]] * count:
+        raise ValueError(
+            f"got outputs of {out_shapes} and log-sum-exps of {lse_shapes}; expected one or more outputs of "
+            "one shape, each with a log-sum-exp of that shape less its last axis"
+        )
+    dtype = reduce(torch.promote_types, [out.dtype for out in outs])
+    stacked = torch.stack(lses)
+    stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+    outs = [out.masked_fill((lse == -torch.inf)[..., None], 0) for out, lse in zip(outs, lses, strict=True)]
+    unseen = (stacked == -torch.inf).all(0)
+    stacked = stacked.masked_fill(unseen, 0)  # else such a row's weights and gradients would be NaN
+    # Not `logsumexp`, whose gradient gives each part a weight of 1 where all are near -1e9.
+    top = stacked.detach().amax(0)
+    shifted = stacked - top
+    lse = top + shifted.logsumexp(0)
+    weights = shifted.softmax(0)[..., None]
+    total = outs[0] * weights[0]
+    for out, weight in zip(outs[1:], weights[1:], strict=True):
+        total = total.addcmul(out, weight)
+    return total.to(dtype), lse.masked_fill(unseen, -torch.inf)

@@ -1,4 +1,9 @@
-"""Attention under `torch.func`, whose transforms take no registered op's autograd: the same ops, wrapped."""
+"""Attention under the transforms of `torch.func`, such as `grad` and `vmap`.
+
+Those cannot use the autograd that op.py registers. So each of its three ops is wrapped here in an
+`autograd.Function` with a rule for `vmap`. Their tensors come as one flat list, in the order of
+`op.Arguments.tensors`, and all else as one `_Settings`.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,7 @@ from torch import Tensor
 from attnspec import op
 from attnspec.backends.lse import whole_gradient
 from attnspec.runtime.batch import ARRAY_NAMES
-from attnspec.runtime.call import Call
+from attnspec.runtime.call import Call, Results
 from attnspec.runtime.tracing import NO_FORWARD_MODE
 
 _RESULTS = 4  # out, lse and their gradients, which come first among backward's tensors
@@ -25,21 +30,27 @@ class _Settings:
 
     arguments: op.Arguments
     rows_are_alike: bool  # nothing but the masks and ids depends on a row's place in the batch
-    learned: tuple[int, ...] = ()
+    learned: tuple[int, ...] = ()  # the places of the inputs that need a gradient
 
 
-def attend(call: Call) -> tuple[Tensor, Tensor]:
+def attend(call: Call) -> Results:
+    """Returns the results of a call that runs under a transform."""
     if torch.is_grad_enabled():  # torch.func would miss that a table was filled again before backward
         links = {name: table.clone() for name, table in call.scoring.links.items()}
         call = call._replace(scoring=call.scoring._replace(links=links))
-    given, pattern = op.Arguments.of(call), call.pattern
-    rows_are_alike = not (given.inputs or given.dropout_p or pattern.reads_row or pattern.score_reads_row)
-    settings = _Settings(given.without_tensors(), rows_are_alike)
-    choices = _Choose.apply(settings, *given.tensors()) if pattern.tops else ()
-    return _Attention.apply(settings, *given.tensors(), *choices)
+    arguments = op.Arguments.of(call)
+    pattern = call.pattern
+    rows_are_alike = not (
+        arguments.inputs or arguments.dropout_p or pattern.reads_row or pattern.score_reads_row
+    )
+    settings = _Settings(arguments.without_tensors(), rows_are_alike)
+    choices = _Choose.apply(settings, *arguments.tensors()) if pattern.tops else ()
+    return _Attention.apply(settings, *arguments.tensors(), *choices)
 
 
 class _Choose(torch.autograd.Function):
+    """The op that chooses blocks for `top`. It has no gradient."""
+
     @staticmethod
     def forward(settings: _Settings, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         return tuple(op.choose(*settings.arguments.with_tensors(tensors)))
@@ -58,6 +69,8 @@ class _Choose(torch.autograd.Function):
 
 
 class _Attention(torch.autograd.Function):
+    """The attention op."""
+
     @staticmethod
     def forward(settings: _Settings, *tensors: Tensor | None) -> tuple[Tensor, Tensor]:
         return op.attention(*settings.arguments.with_tensors(tensors))
@@ -71,10 +84,11 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
         wanted = ctx.needs_input_grad[1 + len(op.TENSORS) :]
-        settings = replace(ctx.settings, learned=tuple(place for place, each in enumerate(wanted) if each))
+        learned = tuple(place for place, is_wanted in enumerate(wanted) if is_wanted)
+        settings = replace(ctx.settings, learned=learned)
         results = _Backward.apply(settings, out, lse, grad_out, whole_gradient(grad_lse), *tensors)
-        given = settings.arguments.with_tensors(tensors)
-        return None, *op.as_gradients(given, lse, results, settings.learned).tensors()
+        arguments = settings.arguments.with_tensors(tensors)
+        return None, *op.as_gradients(arguments, lse, results, settings.learned).tensors()
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -86,15 +100,17 @@ class _Attention(torch.autograd.Function):
 
 
 class _Backward(torch.autograd.Function):
+    """The backward op. It is a function of its own since `vmap` of `grad` maps over backward too."""
+
     @staticmethod
     def forward(settings: _Settings, *tensors: Tensor | None) -> tuple[Tensor, ...]:
-        given = settings.arguments.with_tensors(tensors[_RESULTS:])
-        *results, of_inputs = op.attention_backward(*tensors[:_RESULTS], *given, learned=settings.learned)
+        arguments = settings.arguments.with_tensors(tensors[_RESULTS:])
+        *results, of_inputs = op.attention_backward(*tensors[:_RESULTS], *arguments, learned=settings.learned)
         return *results, *of_inputs
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """It has no derivative to save anything for."""
+        """Saves nothing, as there is no second derivative."""
 
     backward = jvp = staticmethod(op.refuse_second_derivative)
 
@@ -112,7 +128,11 @@ def _map(
     tensors: Sequence[Any],
     names: Sequence[str],
 ) -> tuple[Tensor, ...]:
-    """As one call with more batch rows where that means the same, and else a call for each sample."""
+    """Returns the results of `apply` for each of `count` samples, stacked on a new first axis.
+
+    `dims` has each tensor's axis of samples, or None where all share it, and `names` names the tensors before
+    the inputs. The samples become more batch rows of one call where that means the same.
+    """
     run = partial(apply, settings)
     if not settings.rows_are_alike or dims[names.index("sink_logits")] is not None:
         if not count:
@@ -122,9 +142,10 @@ def _map(
             for sample in range(count)
         ]
         return tuple(map(torch.stack, zip(*samples, strict=True)))
-    rows = tensors[0].shape[1 if dims[0] == 0 else 0]
+    rows = tensors[0].shape[1 if dims[0] == 0 else 0]  # of one sample
 
     def fold(name: str, x: Tensor | None, dim: int | None) -> Tensor | None:
+        """Returns the tensor with its samples' rows end to end, unless it serves all rows as it is."""
         if x is None or name == "sink_logits" or (name in ARRAY_NAMES and dim is None and len(x) == 1):
             return x
         if name == "handle":  # it stands for the arrays as they were
@@ -132,5 +153,6 @@ def _map(
         x = x[None] if dim is None else x.movedim(dim, 0)
         return x.expand(count, rows if name in ARRAY_NAMES else -1, *x.shape[2:]).flatten(0, 1)
 
+    # Where rows are alike, the only inputs are the choices of `top`.
     names = (*names, *["choice"] * (len(tensors) - len(names)))
     return tuple(result.unflatten(0, (count, rows)) for result in run(*map(fold, names, tensors, dims)))

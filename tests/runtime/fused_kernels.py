@@ -1,8 +1,8 @@
-"""A stand-in for `torch.ops.aten` that records the calls to SDPA's kernels."""
+"""A stand-in for `sdpa.kernels` that records the calls to SDPA's kernels."""
 
 from typing import NamedTuple
 
-import torch
+from attnspec.runtime import compat
 
 
 class KernelCall(NamedTuple):
@@ -21,9 +21,8 @@ class RecordedKernels:
 
     def __getattr__(self, name):
         def run(*arguments, **keywords):
-            results = getattr(torch.ops.aten, name)(*arguments, **keywords)
-            short_name = name.removeprefix("_scaled_dot_product_").replace("_attention", "")
-            self.calls.append(KernelCall(short_name, arguments, results))
+            results = getattr(compat.sdpa_kernels, name)(*arguments, **keywords)
+            self.calls.append(KernelCall(name, arguments, results))
             return results
 
         return run

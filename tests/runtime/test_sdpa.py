@@ -175,7 +175,7 @@ def test_tensors_in_the_layout_of_transformers_are_not_copied(way):
         torch.compiler.reset()
         attend = torch.compile(attend, backend=way, fullgraph=True, dynamic=True)
     grad_out = torch.randn(2, 9, 4, 8, dtype=torch.float64)
-    with patch.object(sdpa, "aten", RecordedKernels()) as kernels:
+    with patch.object(sdpa, "kernels", RecordedKernels()) as kernels:
         out = attend(*qkv)
         grads = torch.autograd.grad(out, qkv, grad_out)
     forward, backward = kernels.calls

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import attnspec
 from attnspec.backends.triton import backend as triton
-from attnspec.runtime import dispatch, plans, sdpa
+from attnspec.runtime import compat, dispatch, plans, sdpa
 from attnspec.runtime.call import read_call
 from tests.runtime.fused_kernels import RecordedKernels
 
@@ -19,9 +19,9 @@ FULL = "bidirectional; global"
 
 @pytest.fixture
 def kernels(monkeypatch):
-    monkeypatch.setattr(sdpa, "aten", RecordedKernels())
+    monkeypatch.setattr(sdpa, "kernels", RecordedKernels())
     monkeypatch.setattr(sdpa, "_cudnn_shapes", set())
-    return sdpa.aten
+    return sdpa.kernels
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def gpu(monkeypatch, kernels):
     monkeypatch.setattr(sdpa, "_HAS_SOUND_CUDNN_BACKWARD", True)
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda _: gpu.has_flash)
     monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda _: True)
-    monkeypatch.setattr(torch, "_fused_sdp_choice", lambda *_, **__: gpu.pick.value)
+    monkeypatch.setattr(compat, "sdpa_choice", lambda *_, **__: gpu.pick.value)
     monkeypatch.setattr(dispatch, "fastest", lambda *_: gpu.backend)
     monkeypatch.setattr(triton, "mend_forward", gpu.mend.forward)
     monkeypatch.setattr(triton, "mend_backward", gpu.mend.backward)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from attnspec.diffusers.latents import Latents
+from attnspec.runtime import compat
 
 
 class Call(NamedTuple):
@@ -65,4 +66,4 @@ class Calls:
 
 def is_recomputing() -> bool:
     """Whether this runs within a backward pass, as a checkpointed layer does the second time."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+    return not torch.compiler.is_compiling() and compat.running_backward_pass() != -1

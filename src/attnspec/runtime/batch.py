@@ -1,6 +1,9 @@
-"""`attnspec.prepare`: a step's padding, documents and inputs, copied to the host once.
+"""A batch's arrays: its padding, documents and integer inputs, copied to the host and hashed once.
 
-A prepared batch is only tensors, so tracers and autograd carry it as they do any other argument.
+Plans depend on these arrays, so plans.py finds them by that hash. A prepared batch is only tensors, so
+tracers and autograd carry it like any other argument. Tracers see no values, so what reads some is an op.
+
+The last part makes such arrays from FlashAttention's `cu_seqlens`, for `attnspec.varlen`.
 """
 
 from __future__ import annotations
@@ -8,6 +11,7 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,12 +24,14 @@ from attnspec.compiler.batch import real_tokens
 from attnspec.runtime import refills
 from attnspec.runtime.tracing import is_transformed, needs_dispatcher
 
+Array = Tensor | np.ndarray | Sequence[Any]  # what users may give for a mask, ids or an input
+
 ARRAY_NAMES = "attention_mask", "document_ids", "query_mask", "query_document_ids"
 
 
 @stored.storable
 class PreparedBatch:
-    """Pass it to each layer as `batch=`.
+    """A step's masks, document ids and integer inputs. `prepare` makes one, for each layer's `batch=`.
 
     `handle` is a hash of the arrays, then one byte: whether plans may outlive the batch. `plans` finds them
     by that hash, and keeps them for as long as the handle's memory lives. It is None if there is no array,
@@ -45,27 +51,28 @@ class PreparedBatch:
     def document_ids(self) -> Tensor | None:
         return self.arrays.get("document_ids")
 
-    def refuse_query_arrays(self, taker: str) -> None:
+    def refuse_query_arrays(self, what: str) -> None:
+        """Raises if the queries have arrays of their own. `what` names the kind of call that takes none."""
         if "query_mask" in self.arrays or "query_document_ids" in self.arrays:
             raise ValueError(
-                f"{taker} takes no query_mask or query_document_ids: its queries and keys are the same "
+                f"{what} takes no query_mask or query_document_ids: its queries and keys are the same "
                 "tokens, which attention_mask and document_ids describe"
             )
 
     def positions(self, batch_size: int, length: int) -> Tensor:
-        """Each slot's `i`, and -1 at padding: (batch_size or 1, length), on the CPU."""
-        arrays = self.attention_mask, self.document_ids
-        if arrays[0] is None and arrays[1] is None:
+        """Returns each slot's `i`, and -1 at padding: (batch_size or 1, length), on the CPU."""
+        if self.attention_mask is None and self.document_ids is None:
             return torch.arange(length, device="cpu")[None]
-        return torch.ops.attnspec.positions(*arrays, batch_size, length)
+        return torch.ops.attnspec.positions(self.attention_mask, self.document_ids, batch_size, length)
 
     def documents(self, batch_size: int, length: int) -> host.Arrays:
+        """Returns the keys' padding and documents in numpy, checked against those sizes."""
         return host.read_documents(
-            length, batch_size, *map(to_numpy, (self.attention_mask, self.document_ids))
+            length, batch_size, to_numpy(self.attention_mask), to_numpy(self.document_ids)
         )
 
     def keywords(self, input_names: Sequence[str]) -> dict[str, Any]:
-        """The arrays in numpy, for `read_batch`."""
+        """Returns the arrays and those inputs in numpy, as keywords for `read_batch`."""
         inputs = {name: to_numpy(self.inputs[name]) for name in input_names}
         return {name: to_numpy(x) for name, x in self.arrays.items()} | {"inputs": inputs}
 
@@ -80,33 +87,52 @@ NO_ARRAYS = PreparedBatch({}, {}, None)
 
 def prepare(
     *,
-    attention_mask: Any = None,
-    document_ids: Any = None,
-    query_mask: Any = None,
-    query_document_ids: Any = None,
-    inputs: Mapping[str, Any] | None = None,
+    attention_mask: Array | None = None,
+    document_ids: Array | None = None,
+    query_mask: Array | None = None,
+    query_document_ids: Array | None = None,
+    inputs: Mapping[str, Array] | None = None,
 ) -> PreparedBatch:
-    """A snapshot of a step's arrays, for all its layers and their backward pass. Its plans die with it."""
+    """Returns a snapshot of a step's arrays, for all its layers and their backward pass to take as `batch=`.
+
+    Arrays that come as keywords are copied to the host and hashed in every layer; these are only once. Later
+    writes to the arrays change nothing. The batch's plans are freed with it.
+
+    Args:
+        attention_mask: (batch, length): 1 for a real token, 0 for padding.
+        document_ids: (batch, length) integers: each change starts a document.
+        query_mask: (batch, queries): the queries' own padding.
+        query_document_ids: (batch, queries): the queries' own documents.
+        inputs: Integer inputs of the pattern, by name. Floating ones come with each call.
+
+    Raises:
+        ValueError: If the shapes do not fit, a mask holds more than 0 and 1, or an input is not of integers.
+
+    >>> batch = prepare(attention_mask=[[0, 1, 1, 1, 1]], document_ids=[[7, 7, 7, 9, 9]])
+    >>> batch.positions(batch_size=1, length=5).tolist()
+    [[-1, 0, 1, 0, 1]]
+    """
     return snapshot(
         by_name(attention_mask, document_ids, query_mask, query_document_ids), inputs, shares_plans=False
     )
 
 
-def by_name(*arrays: Any) -> dict[str, Any]:
-    """Those that are given, of the first of `ARRAY_NAMES`."""
+def by_name(*arrays: Array | None) -> dict[str, Any]:
+    """Returns the arrays that are not None by their names. They come in the order of `ARRAY_NAMES`."""
     return {name: x for name, x in zip(ARRAY_NAMES, arrays, strict=False) if x is not None}
 
 
 def snapshot(
     arrays: Mapping[str, Any], inputs: Mapping[str, Any] | None, shares_plans: bool = True
 ) -> PreparedBatch:
-    """As `prepare`, by default for arrays that came as keywords, and may come again in the next call."""
+    """Returns a batch of copies. With `shares_plans`, its plans are kept for a later, equal batch."""
     named = host.by_lower_case_name(inputs)
-    given = {**arrays, **{f"input {name!r}": as_input(name, named[name]) for name in sorted(named)}}
-    if given and not is_transformed():
-        copies, handle = _copy(given, shares_plans)
+    labelled = {**arrays, **{f"input {name!r}": as_input(name, named[name]) for name in sorted(named)}}
+    if labelled and not is_transformed():
+        copies, handle = _copy(labelled, shares_plans)
     else:  # torch.func's tensors have no memory to read, so the op hashes them
-        copies, handle = {name: as_tensor(x).clone() for name, x in given.items()}, None
+        copies = {name: as_tensor(x).clone() for name, x in labelled.items()}
+        handle = None
     inputs = {name: copies[f"input {name!r}"] for name in named}
     return PreparedBatch({name: copies[name] for name in arrays}, inputs, handle)
 
@@ -117,7 +143,7 @@ def read_keywords(
     inputs: Mapping[str, Any] | None,
     cached: bool = False,
 ) -> PreparedBatch:
-    """The batch of a call, which has `batch=` and perhaps more inputs, or else the plain keywords.
+    """Returns the batch of a call, which has `batch=` and perhaps more inputs, or else the plain keywords.
 
     A `cached` call leaves the arrays where they are.
     """
@@ -141,12 +167,13 @@ def read_keywords(
 
 
 def check_given_once(inputs: Iterable[str], prepared: Container[str]) -> None:
-    if twice := [name for name in inputs if name in prepared]:
+    twice = [name for name in inputs if name in prepared]
+    if twice:
         raise ValueError(f"got inputs {twice} both in batch= and in inputs=")
 
 
 def as_tensor(value: Any, what: str = "an array") -> Any:
-    """A tensor or None as it is; anything else on the host, whatever the default device."""
+    """Returns a tensor or None as it is, and anything else as a CPU tensor. `what` names it in errors."""
     if value is None or isinstance(value, Tensor):
         return value
     if isinstance(value, np.ndarray) and not torch.compiler.is_compiling():
@@ -155,7 +182,8 @@ def as_tensor(value: Any, what: str = "an array") -> Any:
     return torch.as_tensor(np.array(value), device="cpu")
 
 
-def as_input(name: str, value: Any) -> Tensor:
+def as_input(name: str, value: object) -> Tensor:
+    """Returns the value of a named input as a tensor, or raises TypeError."""
     try:
         return value if isinstance(value, Tensor) else as_tensor(np.asarray(value), f"input '{name}'")
     except (TypeError, ValueError):
@@ -165,12 +193,14 @@ def as_input(name: str, value: Any) -> Tensor:
 
 
 def to_numpy(tensor: Tensor | None) -> Any:
+    """Returns the tensor's values on the host, or None for None. Numpy lacks bfloat16, which is widened."""
     if tensor is None:
         return None
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _copy(arrays: Mapping[str, Any], shares_plans: bool) -> tuple[dict[str, Tensor], Tensor]:
+    """Returns copies of the arrays on the CPU, and their handle."""
     tensors = [as_tensor(x, name).detach() for name, x in arrays.items()]
     run = torch.ops.attnspec.snapshot if needs_dispatcher(*tensors) else _snapshot
     *copies, handle = run(tensors, "\n".join(arrays), shares_plans)
@@ -191,14 +221,15 @@ torch.library.define(
 
 
 def _snapshot(arrays: Sequence[Tensor], names: str, shares_plans: bool) -> list[Tensor]:
+    """Returns a copy of each array on the CPU, and last the handle that `PreparedBatch` describes."""
     copies = [x.to("cpu", copy=True, memory_format=torch.contiguous_format) for x in arrays]
     contents = dict(zip(names.split("\n"), map(to_numpy, copies), strict=True))
     if not shares_plans:  # a layer would check them too, but far from the line that is at fault
         _check(contents)
     digest = hashlib.sha256(repr([(name, x.shape, x.dtype.char) for name, x in contents.items()]).encode())
-    for given, (name, array) in zip(arrays, contents.items(), strict=True):
+    for original, (name, array) in zip(arrays, contents.items(), strict=True):
         digest.update(array)
-        refills.watch(name, given, lambda: zlib.crc32(array))  # noqa: B023
+        refills.watch(name, original, partial(zlib.crc32, array))
     return [*copies, torch.tensor([*digest.digest(), shares_plans], dtype=torch.uint8, device="cpu")]
 
 
@@ -206,12 +237,13 @@ torch.library.impl("attnspec::snapshot", "default", _snapshot)
 
 
 def _check(contents: dict[str, Any]) -> None:
+    """Raises for arrays that no layer could take: the keys', the queries', and then the inputs."""
     for names in ARRAY_NAMES[:2], ARRAY_NAMES[2:]:
         shapes = {name: x.shape for name, x in contents.items() if name in names}
         if any(len(shape) != 2 for shape in shapes.values()):
             raise ValueError(f"got the shapes {shapes}; expected (batch, length)")
         if shapes:
-            rows, length = max(shapes.values(), key=lambda shape: shape[0] != 1)
+            rows, length = max(shapes.values(), key=lambda shape: shape[0] != 1)  # one row fits any
             host.read_documents(length, rows, contents.get(names[0]), contents.get(names[1]), names)
     for name, array in contents.items():
         if name not in ARRAY_NAMES and array.dtype.kind not in "bi":
@@ -242,18 +274,18 @@ def _empty_positions(mask: Any, ids: Any, batch_size: int, length: int) -> Tenso
 def sequence_ids(
     cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, queries: int, keys: int
 ) -> tuple[Tensor, Tensor]:
-    """Each token's sequence on both sides: (1, tokens), on the CPU."""
+    """Returns the number of each query's sequence and of each key's: (1, tokens), on the CPU."""
     is_watched = is_transformed() or needs_dispatcher(cu_seqlens_q, cu_seqlens_k)
-    return (torch.ops.attnspec.sequence_ids if is_watched else _sequence_ids)(
-        cu_seqlens_q, cu_seqlens_k, queries, keys
-    )
+    run = torch.ops.attnspec.sequence_ids if is_watched else _sequence_ids
+    return run(cu_seqlens_q, cu_seqlens_k, queries, keys)
 
 
 def shared_padding(attention_mask: Tensor, query_ids: Tensor, key_ids: Tensor) -> Tensor:
     """Returns the `query_mask` of queries that share the padding of their sequence's last keys."""
     arrays = attention_mask.detach(), query_ids, key_ids
     is_watched = is_transformed() or needs_dispatcher(*arrays)
-    return (torch.ops.attnspec.shared_padding if is_watched else _shared_padding)(*arrays)
+    run = torch.ops.attnspec.shared_padding if is_watched else _shared_padding
+    return run(*arrays)
 
 
 # Exported programs store these names and schemas.
@@ -279,17 +311,25 @@ def _sequence_ids(of_queries: Tensor, of_keys: Tensor, queries: int, keys: int) 
     return ids
 
 
-def _ids(name: str, given: Tensor, tokens: int) -> Tensor:
-    if given.ndim != 1 or not len(given) or given.is_floating_point() or given.dtype == torch.bool:
+def _ids(name: str, cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """Returns each token's sequence, from checked bounds: [0, 2, 2, 3] gives [[0, 0, 2]]."""
+    if (
+        cu_seqlens.ndim != 1
+        or not len(cu_seqlens)
+        or cu_seqlens.is_floating_point()
+        or cu_seqlens.dtype == torch.bool
+    ):
         raise ValueError(
-            f"{name} has shape {tuple(given.shape)} and {given.dtype}; expected a vector of integers"
+            f"{name} has shape {tuple(cu_seqlens.shape)} and {cu_seqlens.dtype}; "
+            "expected a vector of integers"
         )
-    starts = given.to("cpu", torch.int64)
-    refills.watch(name, given, lambda: tuple(starts.tolist()))
+    starts = cu_seqlens.to("cpu", torch.int64)
+    refills.watch(name, cu_seqlens, lambda: tuple(starts.tolist()))
     lengths = starts.diff()
     if starts[0] != 0:
         raise ValueError(f"{name} starts at {starts[0]}; expected 0, and then the running sum of the lengths")
-    if len(falls := (lengths < 0).nonzero()):
+    falls = (lengths < 0).nonzero()
+    if len(falls):
         at = int(falls[0])
         raise ValueError(
             f"{name} falls from {starts[at]} to {starts[at + 1]}; expected a running sum of lengths"
@@ -311,8 +351,10 @@ def _empty_ids(of_queries: Tensor, of_keys: Tensor, queries: int, keys: int) -> 
 
 
 def _shared_padding(attention_mask: Tensor, query_ids: Tensor, key_ids: Tensor) -> Tensor:
-    of_queries, of_keys = to_numpy(query_ids)[0], to_numpy(key_ids)[0]
+    of_queries = to_numpy(query_ids)[0]
+    of_keys = to_numpy(key_ids)[0]
     real = real_tokens(to_numpy(attention_mask), (1, len(of_keys)))[0]
+    # For each query, where its sequence begins and ends on both sides.
     first_key, key_end = (np.searchsorted(of_keys, of_queries, side) for side in ("left", "right"))
     first_query, query_end = (np.searchsorted(of_queries, of_queries, side) for side in ("left", "right"))
     # The slot of the key under each query. A sequence with more queries than keys has none under its first.

@@ -1,4 +1,9 @@
-"""A layer's arguments, checked and resolved once. Plain, cached and sharded calls all start from a `Call`."""
+"""A layer's arguments, checked once into a `Call`. Plain, cached and sharded calls all start there.
+
+A call's `inputs` go two ways. Those that decide the plan, and integers for each token, belong to its
+`PreparedBatch` (batch.py), which is on the host. Tables of scores and of run-time links belong to its
+`Scoring`, and stay where they are.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +24,14 @@ from attnspec.compiler.batch import MAX_TOKENS, by_lower_case_name, check_input_
 from attnspec.compiler.inputs import CallSizes, Use, check_shape
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.score import Score
-from attnspec.compiler.simplify.bounds import verdict
+from attnspec.compiler.simplify.bounds import Range, verdict
 from attnspec.compiler.simplify.faults import possible_faults
 from attnspec.compiler.simplify.forms import identity
 from attnspec.dsl import as_layout
 from attnspec.runtime import dispatch, refills
 from attnspec.runtime.batch import (
     NO_ARRAYS,
+    Array,
     PreparedBatch,
     as_input,
     as_tensor,
@@ -35,8 +41,17 @@ from attnspec.runtime.batch import (
 )
 from attnspec.runtime.tracing import refuse_tangents
 
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+_INPUT_DTYPES = (*_DTYPES, *INTEGER_DTYPES)
+
+# The output, and the log-sum-exp as the pairs of `backends/lse.py`: (batch, heads, queries, 2).
+Results = tuple[Tensor, Tensor]
+
 
 class Pattern:
+    """A layer, with what each of its calls would otherwise work out again."""
+
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
         self.text = str(Layout((layer,)))  # what the torch op takes, and what a pickle holds
@@ -47,7 +62,8 @@ class Pattern:
         self.tops = layer.tops
         self.table_readers = layer.table_readers
         self.link_inputs = layer.inputs_for(Use.FOLLOWED_LINKS)
-        self.op_inputs = (*self.inputs, *(top.table for top in self.tops))
+        self.op_inputs = (*self.inputs, *(top.table for top in self.tops))  # the choices of `top` come last
+        # Whether the pattern, and whether the score, reads the batch row `b`.
         self.reads_row = layer.pattern is not None and ir.ROW in ir.walk(layer.pattern)
         self.score_reads_row = layer.options.score is not None and ir.ROW in ir.walk(layer.options.score)
         # Layers that differ in nothing but their number can share one compiled graph.
@@ -55,7 +71,7 @@ class Pattern:
 
     @cached_property
     def identity(self) -> str:
-        """Patterns with the same identity have the same plans. A string hashes once; a tree every time."""
+        """A key that patterns with the same plans share. It is a string, as a tree would hash every time."""
         return repr((identity(self.layer), self.layer.inputs_for(Use.PLAN), self.link_inputs, self.tops))
 
     @cached_property
@@ -64,8 +80,7 @@ class Pattern:
         pattern = self.layer.pattern
 
         def masks_something(length: int) -> bool:
-            known: dict = dict.fromkeys((ir.QUERY, ir.KEY), (0.0, length - 1.0))
-            known[ir.LENGTH] = 1.0, float(length)
+            known = position_ranges(length)
             return pattern is None or not verdict(pattern, known)[0] or any(possible_faults(pattern, known))
 
         if self.layer.looks_ahead or self.layer.inputs_for(Use.INDEX):
@@ -76,20 +91,21 @@ class Pattern:
         return stored.call, ("pattern", self.text, self.layer.number)
 
 
+def position_ranges(length: int) -> dict[ir.Expr, Range]:
+    """Returns the ranges of `i`, `j` and `n` in documents of up to that length."""
+    return {ir.QUERY: (0.0, length - 1.0), ir.KEY: (0.0, length - 1.0), ir.LENGTH: (1.0, float(length))}
+
+
 @lru_cache(maxsize=4096)
 def pattern_of(text: str, number: int) -> Pattern:
+    """Returns the pattern of a file with one layer, as the layer of that number."""
     (layer,) = as_layout(text)
     return Pattern(replace(layer, number=number))
 
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
-_INPUT_DTYPES = (*_DTYPES, *INTEGER_DTYPES)
-
-Results = tuple[Tensor, Tensor]
-
-
 class Call(NamedTuple):
+    """One call of one layer, with checked arguments. `read_call` makes it."""
+
     pattern: Pattern
     q: Tensor
     k: Tensor
@@ -104,6 +120,7 @@ class Call(NamedTuple):
 
     @property
     def differentiable(self) -> tuple[Tensor | None, ...]:
+        """The tensors that may get a gradient."""
         return self.q, self.k, self.v, self.scoring.sink_logits, *self.scoring.inputs.values()
 
     @property
@@ -118,7 +135,7 @@ class Call(NamedTuple):
         return tuple(names)
 
     def with_choices(self, tables: Sequence[Tensor]) -> Call:
-        """With a table for each of the pattern's `tops`."""
+        """Returns the call with the blocks that were chosen: a table of links for each of its `tops`."""
         chosen = {top.table: table for top, table in zip(self.pattern.tops, tables, strict=True)}
         return self._replace(scoring=self.scoring._replace(links={**self.scoring.links, **chosen}))
 
@@ -130,15 +147,16 @@ class Call(NamedTuple):
 
     def table_rows(self) -> dict[str, int]:
         """Checks the caller's tables of links, and returns the number of rows in each."""
-        given = {**self.batch.inputs, **self.scoring.links}
-        tables = {node.table: given[node.table] for node in self.pattern.table_readers}
+        inputs = {**self.batch.inputs, **self.scoring.links}
+        tables = {node.table: inputs[node.table] for node in self.pattern.table_readers}
         for name, table in tables.items():
             links.check_table(name, table, self.q)
         return {name: table.shape[-2] for name, table in tables.items()}
 
     def check_input_shapes(self, queries: int, keys: int, cached: bool = False) -> None:
-        """Of all but the batch's arrays for each token, with that many tokens in all."""
-        (batch_size, heads), kv_heads = self.q.shape[:2], self.k.shape[1]
+        """Checks the inputs' shapes against that many tokens. The batch checks those for each token."""
+        batch_size, heads = self.q.shape[:2]
+        kv_heads = self.k.shape[1]
         sizes = CallSizes(batch_size, heads, queries, keys, kv_heads, cached, self.pattern.layer.cross)
         for name, axes in self.pattern.input_axes.items():
             if name in self.scoring.inputs:
@@ -146,7 +164,7 @@ class Call(NamedTuple):
             elif not self.pattern.inputs[name].is_per_token:
                 check_shape(name, axes, self.batch.inputs[name].shape, sizes)
 
-    def empty_results(self) -> tuple[Tensor, Tensor]:
+    def empty_results(self) -> Results:
         return empty_results(self.q, self.v)
 
 
@@ -159,17 +177,18 @@ def read_call(
     *,
     training: bool,
     cached: bool = False,
-    attention_mask: Any = None,
-    document_ids: Any = None,
-    query_mask: Any = None,
-    query_document_ids: Any = None,
-    inputs: Mapping[str, Any] | None = None,
+    attention_mask: Array | None = None,
+    document_ids: Array | None = None,
+    query_mask: Array | None = None,
+    query_document_ids: Array | None = None,
+    inputs: Mapping[str, Array] | None = None,
     batch: PreparedBatch | None = None,
     scale: float | None = None,
     softcap: float | None = None,
-    sink_logits: Any = None,
+    sink_logits: Array | None = None,
     dropout_p: float = 0.0,
 ) -> Call:
+    """Returns the `Call` for the arguments of `Attention.forward`, or raises with what is wrong in them."""
     layer = pattern.layer
     if layer.pattern is None:
         raise ValueError(f"layer {layer.number} is {layer.kind}: it takes no q, k, v. See attnspec.build")
@@ -180,16 +199,17 @@ def read_call(
     arguments.check_dropout(dropout_p)
     sinks = as_tensor(sink_logits)
     refuse_tangents(q, k, v, sinks)
-    named: dict[str, Any] = {}
-    arrays = attention_mask, document_ids, query_mask, query_document_ids
+    named: dict[str, Any] = {}  # all the inputs, however they came
     if attention_mask is document_ids is query_mask is query_document_ids is inputs is batch is None:
-        batch = NO_ARRAYS
+        batch = NO_ARRAYS  # the most common call is spared the work below
     else:
         named = by_lower_case_name(inputs)
-        read = {name: as_input(name, x) for name, x in named.items() if name in pattern.inputs}
-        given, batch = batch, read_keywords(batch, by_name(*arrays), for_batch(pattern, read), cached)
-        check_given_once(read, () if given is None else given.inputs)
-        named = {**named, **read, **batch.inputs}
+        used = {name: as_input(name, x) for name, x in named.items() if name in pattern.inputs}
+        arrays = by_name(attention_mask, document_ids, query_mask, query_document_ids)
+        prepared = batch
+        batch = read_keywords(prepared, arrays, for_batch(pattern, used), cached)
+        check_given_once(used, () if prepared is None else prepared.inputs)
+        named = {**named, **used, **batch.inputs}
     if named or pattern.inputs:
         check_input_names(layer, pattern.inputs, named)
     dropout_p = float(dropout_p) if training else 0.0
@@ -210,7 +230,7 @@ def read_call(
 
 
 def for_batch(pattern: Pattern, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those that belong to a batch, and so to its plans. Tables of scores and of run-time links do not."""
+    """Returns the inputs that belong to a batch, and so to its plans, unlike tables of scores or links."""
     return {
         name: x
         for name, x in inputs.items()
@@ -223,6 +243,7 @@ def _is_token_vector(pattern: Pattern, name: str, x: Tensor) -> bool:
 
 
 def _score_input(name: str, x: Tensor, q: Tensor) -> Tensor:
+    """Returns a table that the score reads, once it is sure that kernels can."""
     if x.layout != torch.strided or x.is_nested or x.dtype not in _INPUT_DTYPES:
         raise ValueError(
             f"input '{name}' is a {x.layout} tensor of {x.dtype}; expected a dense one of signed integers, "
@@ -244,6 +265,7 @@ def read_scoring(
     dropout_p: float,
     seed: Tensor | None,
 ) -> Scoring:
+    """Returns how the call's pairs become weights, with the tables among `inputs`, all checked."""
     options = pattern.layer.options
     arguments.check_sink_logits(options, None if sink_logits is None else sink_logits.shape, q.shape[1])
     if sink_logits is not None:
@@ -264,11 +286,23 @@ def read_scoring(
     }
     links = {name: inputs[name] for name in pattern.link_inputs}
     links.update({top.table: inputs[top.table] for top in pattern.tops if top.table in inputs})
-    settings = scale, softcap, options.alibi, sink_logits, dropout_p, seed
-    return Scoring(*settings, pattern.score, tables, k.shape[2] - q.shape[2], (), links, q.shape[2])
+    return Scoring(
+        scale,
+        softcap,
+        options.alibi,
+        sink_logits,
+        dropout_p,
+        seed,
+        score=pattern.score,
+        inputs=tables,
+        first_query=k.shape[2] - q.shape[2],
+        links=links,
+        queries=q.shape[2],
+    )
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Raises unless they are dense tensors of shapes that fit, with one floating dtype and one device."""
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         raise TypeError(f"got q, k and v of {[type(x).__name__ for x in (q, k, v)]}; expected tensors")
     for x in (q, k, v):
@@ -286,15 +320,16 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """A seed for dropout from torch's generator. It stays on the device, so drawing it never waits."""
+    """Returns a seed for dropout from torch's generator. It is on the device, so drawing never waits."""
     return torch.randint(2**62, (1,), device=device)
 
 
-def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def empty_results(q: Tensor, v: Tensor) -> Results:
+    """Returns uninitialised results of the right shapes."""
     rows = q.shape[:3]
     return q.new_empty((*rows, v.shape[3])), q.new_empty((*rows, 2), dtype=statistics_dtype(q.dtype))
 
 
 def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """As SDPA casts: every float but float64."""
+    """Returns the tensor as autocast would give it to SDPA, which casts every float but float64."""
     return x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64 else x

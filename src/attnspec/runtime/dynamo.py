@@ -1,4 +1,8 @@
-"""What `torch.compile` must not look into. Imported only once Dynamo is, which is slow to load."""
+"""Functions that Dynamo, `torch.compile`'s tracer, runs without looking into them.
+
+Their decorators import Dynamo, which is slow to load. So callers, such as tracing.py, import this module only
+once Dynamo is running.
+"""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -6,17 +10,20 @@ from typing import Any
 
 import torch
 
-_made = SimpleNamespace()
+_made = SimpleNamespace()  # the results of `made_once`
 
 
 def made_once(make: Callable[..., Any], *arguments: Any) -> Any:
-    """`make(*arguments)`, run while tracing. Dynamo takes a name as a constant, but not a module."""
+    """Returns `make(*arguments)`, which runs once, while Dynamo traces.
+
+    Dynamo takes a string as a constant, but not a module. So the result is kept here under a new name.
+    """
     return getattr(_made, _make(make, *arguments))
 
 
 @torch.compiler.assume_constant_result
 def constant(function: Callable[..., bool], *arguments: Any) -> bool:
-    """`function(*arguments)`, run while tracing."""
+    """Returns `function(*arguments)`, which runs while Dynamo traces and becomes a constant of the graph."""
     return function(*arguments)
 
 
@@ -32,9 +39,11 @@ def _make(make: Callable[..., Any], *arguments: Any) -> str:
     "Leave out fullgraph=True, or pass no cache: the call still returns one, unless use_cache=False"
 )
 def untraced_model_call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Does what `untraced` does. Under `fullgraph=True`, its error tells a transformers user what to do."""
     return function(*arguments)
 
 
 @torch.compiler.disable
 def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns `function(*arguments)`, which runs as plain Python at every call: a graph break."""
     return function(*arguments)

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from attnspec.runtime import compat
 from attnspec.runtime.tracing import has_memory
 
 _MOST_CHANGES = 256  # remembered for one array; a pipeline has far fewer batches in flight
@@ -27,7 +28,7 @@ _MOST_VIEWS = 1024  # remembered of one allocation, such as a data set that batc
 
 @dataclass
 class _Period:
-    """From one node to another, calls found these contents in an array."""
+    """A stretch of autograd's node numbers, both ends included, in which an array had these contents."""
 
     first: int
     last: int
@@ -40,6 +41,7 @@ _histories = WeakIdKeyDictionary()
 
 
 def changed_error(what: str) -> RuntimeError:
+    """Returns the error for an array, named by `what`, that a second run found changed."""
     return RuntimeError(
         f"{what} changed before activation checkpointing read it again. Pass a tensor that stays as it is "
         "until backward. For masks and ids, attnspec.prepare outside the checkpoint will do too"
@@ -48,21 +50,24 @@ def changed_error(what: str) -> RuntimeError:
 
 def watch(what: str, array: Tensor | np.ndarray, read_contents: Callable[[], Hashable]) -> None:
     """Notes that a call reads the array. Raises if the call is a rerun, and first found other contents."""
+    if not compat.CAN_DATE_CALLS:
+        return
     # Torch turns off both kinds of gradient inside the forward of an `autograd.Function`.
-    is_in_function = not torch._C._is_fwd_grad_enabled()
-    running = torch._C._current_autograd_node()  # None outside a backward pass
+    is_in_function = not compat.is_forward_grad_enabled()
+    running = compat.running_node()  # None outside a backward pass
     is_training = is_in_function or running is not None or torch.is_grad_enabled()
     if torch.is_inference_mode_enabled() or not is_training:
         return
     contents = read_contents()
-    # The node of the function around the call, or else the next one to be made.
-    now = torch.autograd._get_sequence_nr() - is_in_function
+    now = compat.next_node_number()
+    if is_in_function:  # the call is dated by that function's node, which has just been made
+        now -= 1
     with _lock:
         periods = _periods_of(array)
         if running is None:
             while periods and periods[-1].first > now:  # from another thread, which counts for itself
                 periods.pop()
-        elif periods and contents not in _contents_at(periods, running._sequence_nr()):
+        elif periods and contents not in _contents_at(periods, compat.node_number(running)):
             raise changed_error(what)
         elif not is_in_function:  # only a checkpoint within a checkpoint is run a third time
             return
@@ -73,7 +78,7 @@ def watch(what: str, array: Tensor | np.ndarray, read_contents: Callable[[], Has
 
 
 def watch_versions(inputs: Mapping[str, Tensor]) -> None:
-    """As `watch`, for inputs that stay on their device: a `_Version` stands for their contents.
+    """Does what `watch` does, for inputs that stay on their device: a `_Version` stands for their contents.
 
     Weights are left out, since sharded training rightly gathers them into the same memory again.
     """
@@ -86,7 +91,7 @@ class _Version:
     """Stands for a tensor's contents: torch's count of writes, and a checksum if numpy shares it."""
 
     def __init__(self, x: Tensor) -> None:
-        self.writes = x._version
+        self.writes = compat.write_count(x)
         self.checksum = None
         if x.is_cpu and not x.untyped_storage().resizable():  # torch marks memory that numpy shares
             self.checksum = zlib.crc32(x.contiguous().flatten().view(torch.uint8).numpy())
@@ -101,6 +106,7 @@ class _Version:
 
 
 def _periods_of(array: Tensor | np.ndarray) -> deque[_Period]:
+    """Returns the array's history. Tensors that are the same view of the same memory share one."""
     memory: object
     view: Hashable
     if isinstance(array, Tensor):
@@ -118,9 +124,9 @@ def _periods_of(array: Tensor | np.ndarray) -> deque[_Period]:
 
 
 def _contents_at(periods: deque[_Period], node: int) -> list[Hashable]:
-    """What the calls of that node's checkpoint may have found in the array."""
-    during = [each for each in periods if each.first <= node <= each.last]
+    """Returns what the calls of that node's checkpoint may have found in the array."""
+    during = [period for period in periods if period.first <= node <= period.last]
     # A checkpoint's node may come before its calls or after them, so between periods either will do.
-    before = [each for each in periods if each.last < node]
-    after = [each for each in periods if each.first > node]
-    return [each.contents for each in during or before[-1:] + after[:1]]
+    before = [period for period in periods if period.last < node]
+    after = [period for period in periods if period.first > node]
+    return [period.contents for period in during or before[-1:] + after[:1]]

@@ -6,6 +6,9 @@ known fault. That happens inside our op too, so compiled, exported and cached ca
 Those kernels multiply a hidden value by a weight of 0, so an infinity there would reach queries that do not
 see it. They also have their own answers for a row with no finite score, and keep the log-sum-exp in one
 float. The `triton` backend finds such results on the GPU and makes them again. Without it, the host looks.
+
+op.py offers each call to `forward` and `backward`, which return None to decline. A call that needs no
+gradient and no log-sum-exp can skip the op and its plan, through `may_attend` and `attend`.
 """
 
 from __future__ import annotations
@@ -23,10 +26,10 @@ from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton import winners
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.planner.build import Workload
-from attnspec.runtime import tracing
+from attnspec.runtime import compat, tracing
 from attnspec.runtime.call import Call, pattern_of
 
-aten = torch.ops.aten
+kernels = compat.sdpa_kernels
 
 _MAX_GRID = 65535  # batch rows or heads in a fused CUDA kernel
 _HALF = (torch.float16, torch.bfloat16)
@@ -74,9 +77,8 @@ def keeps_layout(call: Call) -> bool:
 def laid_out_as(x: Tensor, like: Tensor) -> Tensor:
     """Returns `x` with the strides of `empty_like(like)`. It is copied only if it has others."""
     strides = torch.empty_like(like, device="meta").stride()
-    if all(
-        own == wanted or size == 1 for own, wanted, size in zip(x.stride(), strides, x.shape, strict=True)
-    ):
+    axes = zip(x.stride(), strides, x.shape, strict=True)
+    if all(stride == wanted or size == 1 for stride, wanted, size in axes):
         return x
     return x.new_empty_strided(x.shape, strides).copy_(x)
 
@@ -106,7 +108,8 @@ def backward(
     if call.backend is not triton and is_coarse(lse):
         return None
     # cuDNN takes these to lie as q does.
-    out, grad_out = laid_out_as(out, q), laid_out_as(grad_out, q)
+    out = laid_out_as(out, q)
+    grad_out = laid_out_as(grad_out, q)
     if not _has_plain_rows(grad_out):
         grad_out = grad_out.clone()
     grads = _run_backward(kernel, call, out, whole_lse(lse), grad_out)
@@ -116,46 +119,50 @@ def backward(
 
 
 def _run_forward(kernel: SDPBackend, call: Call) -> tuple[Tensor, Tensor]:
+    """Returns the kernel's output, and its log-sum-exp in one float. The zeros below are dropout."""
     q, k, v = call.q, call.k, call.v
-    causal, scale = _is_causal(call), call.scoring.scale
+    causal = _is_causal(call)
+    scale = call.scoring.scale
     with torch.autocast("cpu" if q.is_cpu else "cuda", enabled=False):
         if q.is_cpu:
-            results = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
+            results = kernels.flash_for_cpu(q, k, v, 0.0, causal, scale=scale)
         elif kernel == SDPBackend.CUDNN_ATTENTION:
-            results = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)
+            results = kernels.cudnn(q, k, v, None, True, 0.0, causal, scale=scale)
         else:
-            results = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)
+            results = kernels.flash(q, k, v, 0.0, causal, scale=scale)
     return results[0], results[1]
 
 
 def _run_backward(
     kernel: SDPBackend, call: Call, out: Tensor, lse: Tensor, grad_out: Tensor
 ) -> Sequence[Tensor]:
-    q, causal, scale = call.q, _is_causal(call), call.scoring.scale
-    given = grad_out, q, call.k, call.v, out
+    """Returns the kernel's gradients of q, k and v. `lse` has one float a row."""
+    q = call.q
+    causal = _is_causal(call)
+    scale = call.scoring.scale
+    tensors = grad_out, q, call.k, call.v, out
     if q.is_cpu:
-        return aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *given, lse, 0.0, causal, scale=scale
-        )
-    sizes = None, None, q.shape[2], call.k.shape[2], 0.0, causal
+        return kernels.flash_for_cpu_backward(*tensors, lse, 0.0, causal, scale=scale)
+    sizes = None, None, q.shape[2], call.k.shape[2], 0.0, causal  # no cu_seqlens, and no dropout
     seed = q.new_empty(2, dtype=torch.int64)  # of dropout, and so not read
     if kernel == SDPBackend.CUDNN_ATTENTION:
-        return aten._scaled_dot_product_cudnn_attention_backward(
-            *given, lse[..., None], seed[0], seed[1], None, *sizes, scale=scale
-        )
+        return kernels.cudnn_backward(*tensors, lse[..., None], seed[0], seed[1], None, *sizes, scale=scale)
     seed = seed.view(torch.uint64)
-    return aten._scaled_dot_product_flash_attention_backward(*given, lse, *sizes, seed, seed[0], scale=scale)
+    return kernels.flash_backward(*tensors, lse, *sizes, seed, seed[0], scale=scale)
 
 
 def _suits(call: Call, work: Workload) -> bool:
-    q, batch = call.q, work.batch
+    """Returns whether SDPA's kernels would mean the same for the call, and be faster."""
+    q = call.q
+    batch = work.batch
     if not (_is_faster(call) and _is_plain(call)):
         return False
     # Arrays that say nothing, such as a mask of ones, are as good as none.
-    return not call.batch.arrays or (
-        (len(batch.queries), len(batch.keys)) == (batch.rows * q.shape[2], batch.rows * call.k.shape[2])
-        and bool(work.derive("one document a row", lambda: _has_one_document_a_row(work)))
-    )
+    if not call.batch.arrays:
+        return True
+    if len(batch.queries) != batch.rows * q.shape[2] or len(batch.keys) != batch.rows * call.k.shape[2]:
+        return False  # there is padding
+    return bool(work.derive("one document a row", lambda: _has_one_document_a_row(work)))
 
 
 def _has_one_document_a_row(work: Workload) -> np.bool_:
@@ -164,8 +171,9 @@ def _has_one_document_a_row(work: Workload) -> np.bool_:
 
 
 def _is_faster(call: Call) -> bool:
+    """Returns whether the choice is ours, and SDPA is expected to be faster on such tensors."""
     q = call.q
-    if call.backend_name != "auto" or q.shape[3] != call.v.shape[3]:
+    if call.backend_name != "auto" or q.shape[3] != call.v.shape[3] or not compat.HAS_SDPA_KERNELS:
         return False
     return q.dtype in _HALF if q.is_cuda else q.is_cpu and q.dtype in _CPU_DTYPES
 
@@ -193,11 +201,12 @@ def _is_plain(call: Call) -> bool:
 
 
 def _is_causal(call: Call) -> bool:
+    """Returns the kernels' `is_causal` for the call."""
     return call.pattern.layer.causal and call.q.shape[2] > 1  # the last query sees every key
 
 
 def _kernel(call: Call, backward: bool = False) -> SDPBackend | None:
-    """Returns the fused kernel to use. None may break the determinism that was asked for."""
+    """Returns the fused kernel to use, or None if none takes the call safely and is expected to win."""
     q = call.q
     if not all(map(_has_plain_rows, (q, call.k, call.v))):
         return None
@@ -215,8 +224,9 @@ def _kernel(call: Call, backward: bool = False) -> SDPBackend | None:
     if not usable or _is_beaten(call, backward):
         return None
     if usable[:1] == [SDPBackend.CUDNN_ATTENTION] and not _gets_cudnn_graph(call):
-        # A graph for each shape still beats `blocksparse`.
-        usable = usable[1:] if len(usable) > 1 or call.backend is triton else usable
+        has_other_fast_kernel = len(usable) > 1 or call.backend is triton
+        if has_other_fast_kernel:  # else a graph for each shape still beats `blocksparse`
+            usable = usable[1:]
     return usable[0] if usable else None
 
 
@@ -230,14 +240,15 @@ def _is_beaten(call: Call, backward: bool) -> bool:
 def _usable_kernels(call: Call, backward: bool) -> list[SDPBackend]:
     """Returns those of flash and cuDNN that are enabled and take the call, with SDPA's own pick first."""
     cuda = torch.backends.cuda
-    causal, grouped = _is_causal(call), call.q.shape[1] != call.k.shape[1]
+    causal = _is_causal(call)
+    grouped = call.q.shape[1] != call.k.shape[1]
     with torch.set_grad_enabled(backward):  # some head sizes have no backward
         q, k, v = (x.detach().requires_grad_() if backward else x for x in (call.q, call.k, call.v))
         problem = cuda.SDPAParams(q, k, v, None, 0.0, causal, grouped)
         flash = [SDPBackend.FLASH_ATTENTION] if cuda.can_use_flash_attention(problem) else []
         if not cuda.can_use_cudnn_attention(problem):
             return flash
-        pick = SDPBackend(torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=grouped))
+        pick = SDPBackend(compat.sdpa_choice(q, k, v, is_causal=causal, enable_gqa=grouped))
     if pick == SDPBackend.CUDNN_ATTENTION:
         return [pick, *flash]
     return flash if call.backend is triton else [*flash, SDPBackend.CUDNN_ATTENTION]
@@ -253,7 +264,10 @@ def _gets_cudnn_graph(call: Call) -> bool:
 
 
 def _has_plain_rows(x: Tensor) -> bool:
-    """SDPA goes wrong on rows that overlap, and on a GPU on those that are not aligned. It checks neither."""
+    """Returns whether the vectors on the last axis are dense, do not overlap, and on a GPU are aligned.
+
+    SDPA's kernels go wrong otherwise, and do not check.
+    """
     *strides, step = x.stride()
     strides = [stride for stride, size in zip(strides, x.shape, strict=False) if size > 1]
     if step != 1 or any(0 < stride < x.shape[3] for stride in strides):
@@ -269,5 +283,6 @@ def _passes_host_check(call: Call, tensors: Sequence[Tensor]) -> bool:
 
 
 def _are_finite(tensors: Sequence[Tensor]) -> bool:
+    """Returns whether each tensor's sum is finite, which needs no temporary. An overflow counts as not."""
     sums = (x.detach().sum(dtype=torch.float32 if x.dtype == torch.float16 else None) for x in tensors)
     return all(bool(total.isfinite()) for total in sums)

@@ -1,8 +1,11 @@
-"""Whether torch is looking at a call: autograd, a tracer, a mode or the profiler."""
+"""Whether torch is looking at a call: autograd, a tracer, a dispatch mode, `torch.func` or the profiler.
+
+A call that nothing looks at goes straight to its kernel. Any other must go through the registered op of
+op.py, where those can see it. Here too are ways to hide code from Dynamo, `torch.compile`'s tracer.
+"""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,23 +14,20 @@ import torch.onnx
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from attnspec.runtime import compat
+
 NO_FORWARD_MODE = "attnspec attention has no forward-mode derivative"
-_PLAIN = Tensor, torch.nn.Parameter
-_PROXY = torch._C._TorchDispatchModeKey.PROXY  # the mode of `make_fx`
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
 def is_traced() -> bool:
-    """Whether a tracer or a dispatch mode sees each op."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    """Returns whether a tracer or a dispatch mode sees each op."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or compat.count_dispatch_modes() > 0
 
 
 def is_recorded() -> bool:
-    """Whether a tracer is making a program of the ops. A mode that only watches them does not count."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._get_dispatch_mode(_PROXY) is not None
-    )
+    """Returns whether a tracer is making a program of the ops. A mode that only watches does not count."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or compat.may_be_in_make_fx()
 
 
 def is_exporting() -> bool:
@@ -39,7 +39,42 @@ def _asks_if_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def constant(function: Callable[..., bool], *arguments: Any) -> bool:
+def is_transformed() -> bool:
+    """Returns whether this runs under `grad`, `vmap` or another transform of `torch.func`."""
+    return compat.is_transformed()
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Returns whether ops on the tensor go into a CUDA graph, and do not run."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Returns whether a kernel can read the tensor by its address: it is not fake, meta or a subclass."""
+    return type(tensor) in _PLAIN_TYPES and not tensor.is_meta
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def needs_dispatcher(*tensors: Tensor | None) -> bool:
+    """Returns whether an op on these tensors must go through torch's dispatcher.
+
+    That takes as long as a small call does, so otherwise the op's function is called directly.
+    """
+    if is_traced() or compat.is_profiling() or torch.overrides.has_torch_function(tensors):
+        return True
+    tracks_gradients = torch.is_grad_enabled()
+    for x in tensors:
+        if x is None:
+            continue
+        if type(x) not in _PLAIN_TYPES or x.is_meta or x.is_neg() or (tracks_gradients and x.requires_grad):
+            return True
+    return False
+
+
+def constant(function: Callable[..., bool], *arguments: object) -> bool:
     """Returns `function(*arguments)`, which Dynamo runs while it traces and does not look into."""
     if torch.compiler.is_dynamo_compiling():
         from attnspec.runtime import dynamo
@@ -48,56 +83,27 @@ def constant(function: Callable[..., bool], *arguments: Any) -> bool:
     return function(*arguments)
 
 
-def has_memory(x: Tensor) -> bool:
-    """Whether a kernel can read the tensor by its address."""
-    return type(x) in _PLAIN and not x.is_meta
-
-
-def is_capturing(x: Tensor) -> bool:
-    """Whether ops on it go into a CUDA graph, and do not run."""
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
-def needs_dispatcher(*tensors: Tensor | None) -> bool:
-    """Torch's dispatcher takes as long as a small call, so an op is called directly unless this holds."""
-    if is_traced() or torch.autograd._profiler_enabled() or torch.overrides.has_torch_function(tensors):
-        return True
-    tracks = torch.is_grad_enabled()
-    for x in tensors:
-        if x is not None and (
-            type(x) not in _PLAIN or x.is_meta or x.is_neg() or (tracks and x.requires_grad)
-        ):
-            return True
-    return False
-
-
-def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, as a graph break under `torch.compile`."""
+def outside_graph(function: Callable[..., Any], *arguments: object) -> Any:
+    """Returns `function(*arguments)`, which is a graph break under `torch.compile`."""
     # Dynamo may have given up on this frame, and would still trace the ones that it calls.
-    if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
+    if torch.compiler.is_compiling() or compat.is_dynamo_imported():
         from attnspec.runtime.dynamo import untraced
 
         return untraced(function, *arguments)
     return function(*arguments)
 
 
-def is_transformed() -> bool:
-    """Whether it runs under `grad`, `vmap` or another transform of `torch.func`."""
-    return torch._C._are_functorch_transforms_active()
-
-
-def refuse_transforms(taker: str) -> None:
+def refuse_transforms(what: str) -> None:
+    """Raises under a transform of `torch.func`. `what` names the kind of call that takes none."""
     if is_transformed():
-        raise NotImplementedError(f"{taker} takes no torch.func transform")
+        raise NotImplementedError(f"{what} takes no torch.func transform")
 
 
 def refuse_tangents(*tensors: Tensor | None) -> None:
-    """A registered op would drop one in silence. Under a transform, `transforms.py` refuses it."""
-    for x in () if forward_ad._current_level < 0 or is_transformed() else tensors:
+    """Raises if a tensor has a forward-mode tangent, which a registered op would drop in silence."""
+    if not compat.may_have_tangents() or is_transformed():  # under a transform, transforms.py refuses it
+        return
+    for x in tensors:
         if x is not None and forward_ad.unpack_dual(x).tangent is not None:
             raise NotImplementedError(NO_FORWARD_MODE)
 
