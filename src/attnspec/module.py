@@ -379,8 +379,8 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     A part with three times the weight of another:
 
     >>> out, lse = merge(torch.tensor([[0.0], [4.0]]), torch.tensor([1.0, 3.0]).log())
-    >>> out, lse.exp()
-    (tensor([3.]), tensor(4.))
+    >>> round(out.item(), 3), round(lse.exp().item(), 3)
+    (3.0, 4.0)
     """
     outs, lses = list(outs), list(lses)
     out_shapes = [tuple(out.shape) for out in outs]

@@ -94,7 +94,7 @@ class _Version:
         self.writes = compat.write_count(x)
         self.checksum = None
         if x.is_cpu and not x.untyped_storage().resizable():  # torch marks memory that numpy shares
-            self.checksum = zlib.crc32(x.contiguous().flatten().view(torch.uint8).numpy())
+            self.checksum = zlib.crc32(x.contiguous().flatten().view(torch.uint8).numpy().data)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Version) or self.writes != other.writes:
