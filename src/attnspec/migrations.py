@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from attnspec import stored
-from attnspec.compiler.layout import Layer, Layout
+from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.extras import after_import
 
 if TYPE_CHECKING:
@@ -226,10 +226,64 @@ class _Hooks02:
 
 
 class _PatternCache02:
-    """Release 0.2 cached every latent as one, so no layer was expanded to keys and values."""
+    """Release 0.2 cached every latent as one, so no layer was expanded to keys and values.
+
+    Release 0.1's had the same name, and fewer fields.
+    """
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "is_packed" in state:
+            state = _pattern_cache_fields(state)
         _become(self, "hf cache", {"expanded": set()} | state)
+
+
+def _pattern_cache_fields(state: dict[str, Any]) -> dict[str, Any]:
+    """Returns today's fields of a transformers model's cache from those of release 0.1."""
+    from attnspec.module import compile
+
+    stores = state["stores"]
+    for store in stores:  # today a model's layers run without the file's `model` statement
+        store._layers = {number: replace(layer, model=Model()) for number, layer in store._layers.items()}
+    mamba = {
+        number: layer for number, layer in enumerate(state["layers"]) if stores[0]._layers[number].is_mamba
+    }
+    empty_mamba = {number: type(layer)(layer.number_of_states) for number, layer in mamba.items()}
+    own = stored.call("hf own states", {}, 0)
+    own.layers = mamba
+    if any(layer.record_past for layer in mamba.values()):
+        own.record(stores[0].depth, 0)
+    if not mamba:  # one token is reserved for `generate` from now on
+        for store in stores:
+            store.depth = max(store.depth, 1)
+    kept = {name: value for name, value in state.items() if name not in ("is_packed", "_mamba")}
+    return kept | {
+        "stacks": [compile(Layout(tuple(store._layers.values()))) for store in stores],
+        "own_layers": empty_mamba,
+        "own": own,
+        "unfinished": None,
+        "caller": None,
+        "real": None if state["real"] is None else state["real"].numpy(force=True),
+        "progress": _progress_of(stores[0]),
+        "expanded": set(stores[0].states),  # it cached keys and values, and never a latent
+    }
+
+
+def _progress_of(store: Any) -> Any:
+    """Returns where each row stands. Release 0.1 kept no position ids, so they count from 0 in a document."""
+    import numpy as np
+
+    from attnspec.hf.documents import _UNIT, _UNKNOWN, START
+
+    if not store.length:
+        return START
+    _, position, document_id = next(iter(store.states.values())).store.history().T
+    return START._replace(
+        position_id=position * _UNIT,
+        first_position_id=np.where(position < 0, _UNKNOWN, 0),
+        label=np.full_like(position, _UNKNOWN),
+        document_id=document_id,
+        position=position,
+    )
 
 
 def _become(instance: Any, kind: str, state: dict[str, Any]) -> Any:
@@ -290,7 +344,11 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "attnspec.sharding.sequence": {"_restore": "shared sequence"},
     "attnspec.sharding.stack": {"ShardedStack": "sharded stack"},
     "attnspec.hf.big_bird": {"PatternedBigBirdAttention": "hf big_bird attention"},
-    "attnspec.hf.cache": {"PatternCache": _PatternCache02, "_Layer": "hf cache layer"},
+    "attnspec.hf.cache": {
+        "PatternCache": _PatternCache02,
+        "_Layer": "hf cache layer",
+        "_AttentionLayer": "hf cache layer",
+    },
     "attnspec.hf.calls": {
         "Hooks": _Hooks02,
         "Calls": _Hooks02,

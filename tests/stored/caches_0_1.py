@@ -24,7 +24,7 @@ STACKS = {
     "unused": ("local(3)", (), ()),
     "ahead": ("input tag\nlocal(2) | ahead(same(tag) & where(tag[i] > 0))", ("inputs",), (12,)),
 }
-MODELS = ("built",)
+MODELS = ("built", "llama", "llama streaming", "llama packed", "jamba")
 
 
 def stack_calls(name):

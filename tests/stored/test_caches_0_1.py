@@ -69,9 +69,11 @@ def test_a_models_cache(name):
     model = samples.make_model(name)
     assert_close(samples.run_model(name, model, cache, samples.later_spans(name)), outputs)
     if name != "built":
+        from attnspec import hf
+
         cache.reset()
         spans = [slice(0, 9), slice(9, 10), *samples.later_spans(name)]
-        fresh = samples.run_model(name, model, attnspec.hf.new_cache(model, 3), spans)
+        fresh = samples.run_model(name, model, hf.new_cache(model, 3), spans)
         assert_close(samples.run_model(name, model, cache, spans), fresh)
 
 

@@ -203,7 +203,8 @@ def _compare_with_eager(
         expected = eager(module, q, k, v, None, **options)[0]
     except Exception:  # it has none, or one that needs its own shapes or dtype
         return
-    ours = attention(q, k, v, "cross; global", backend="reference", **scoring | {"dropout_p": 0.0})
+    without_dropout: dict[str, Any] = scoring | {"dropout_p": 0.0}
+    ours = attention(q, k, v, "cross; global", backend="reference", **without_dropout)
     if not _are_close(ours.transpose(1, 2), expected):
         raise ValueError("its eager attention computes more than a softmax of scaled and capped products")
 
