@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 import attnspec
-from attnspec.cli import check, common, doctor, draw, evaluating, explain, figures, fitting, models, run, tune
+from attnspec.cli import check, common, doctor, draw, evaluating, explain, figures, models, run, tune
 
 # In the order of `--help`.
 COMMANDS: list[tuple[str, Callable[..., None]]] = [
@@ -28,8 +28,8 @@ COMMANDS: list[tuple[str, Callable[..., None]]] = [
     ("compare", check.compare_command),
     ("report", draw.report_command),
     ("import", models.import_command),
-    ("eval", evaluating.command),
-    ("fit", fitting.command),
+    ("eval", evaluating.eval_command),
+    ("fit", evaluating.fit_command),
     ("tune", tune.command),
     ("doctor", doctor.command),
 ]

@@ -1,38 +1,53 @@
-"""`attnspec eval`, and the options that `fit` shares with it."""
+"""`attnspec eval` and `attnspec fit`: the commands that run a real language model on a text.
+
+`eval` measures the model with its own attention and with each pattern (`hf/evaluate/`). `fit` first searches
+for a pattern within a budget for the KV cache (`hf/fitter/`), and then measures it in the same way, so the two
+share their options and their tables. **Recall** is measured by planting made-up facts in the text, and asking
+for each some distance later. `hf/` is imported late, since it needs torch and transformers.
+"""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from attnspec.cli import common, results
+from attnspec.analysis.wording import counted
+from attnspec.cli import common
 from attnspec.compiler.batch import MAX_TOKENS
-from attnspec.compiler.layout import Layout
+from attnspec.extras import require
+
+if TYPE_CHECKING:
+    from attnspec.hf.evaluate.metrics import Metrics
+
+_MAX_PASSES = 10_000  # of each kind over the text
 
 
-class Dtype(StrEnum):
+class ModelDtype(StrEnum):
+    """The choices of `--dtype`, for a model's weights and its cache."""
+
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"
 
 
-MAX_PASSES = 10_000  # of each kind over the text
-
-Model = Annotated[
+_Model = Annotated[
     str,
     typer.Option("--model", metavar="MODEL", help="A name on the Hub, or a folder; a LoRA adapter's too."),
 ]
-Source = Annotated[Path, typer.Option("--text", metavar="PATH", help="A text file, or a folder of them.")]
-Files = Annotated[list[Path] | None, typer.Argument(metavar="FILE...", help="Pattern files to measure.")]
-Texts = Annotated[
+_Source = Annotated[Path, typer.Option("--text", metavar="PATH", help="A text file, or a folder of them.")]
+_Files = Annotated[list[Path] | None, typer.Argument(metavar="FILE...", help="Pattern files to measure.")]
+_Texts = Annotated[
     list[str] | None, typer.Option("-e", metavar="TEXT", help="A pattern to measure. May be repeated.")
 ]
-Glob = Annotated[str, typer.Option("--glob", metavar="NAMES", help="Which of a folder's files to read.")]
-Length = Annotated[
+_Glob = Annotated[str, typer.Option("--glob", metavar="NAMES", help="Which of a folder's files to read.")]
+_Length = Annotated[
     int | None,
     common.number_option(
         "--seq",
@@ -41,39 +56,60 @@ Length = Annotated[
         limit=MAX_TOKENS,
     ),
 ]
-Samples = Annotated[
-    int, common.number_option("--samples", help="Samples to measure, at most.", limit=MAX_PASSES)
+_Samples = Annotated[
+    int, common.number_option("--samples", help="Samples to measure, at most.", limit=_MAX_PASSES)
 ]
-Rounds = Annotated[int, common.number_option("--rounds", help="Timed passes, at least.", limit=MAX_PASSES)]
-Distances = Annotated[
+_Rounds = Annotated[int, common.number_option("--rounds", help="Timed passes, at least.", limit=_MAX_PASSES)]
+_Distances = Annotated[
     list[int] | None, common.number_option("--distance", help="To a planted fact. May be repeated.")
 ]
-Facts = Annotated[
+_Facts = Annotated[
     int | None,
     common.number_option("--facts", help="For each distance and sample; 0 for no recall.", minimum=0),
 ]
-Streaming = Annotated[bool, typer.Option("--streaming", help="Count positions as StreamingLLM does.")]
-Device = Annotated[str, typer.Option("--device", metavar="NAME", help="Such as cpu or cuda.")]
-Precision = Annotated[Dtype, typer.Option("--dtype", help="Of the weights and the cache.")]
-Picture = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Draw to .png, .svg or .pdf.")]
+_Device = Annotated[str, typer.Option("--device", metavar="NAME", help="Such as cpu or cuda.")]
+_Dtype = Annotated[ModelDtype, typer.Option("--dtype", help="Of the weights and the cache.")]
+_Picture = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Draw to .png, .svg or .pdf.")]
 
 
-def command(
-    name: Model,
-    source: Source,
-    files: Files = None,
-    texts: Texts = None,
+class _Column(NamedTuple):
+    """One column of a table of results."""
+
+    heading: str
+    field: str  # of `Metrics`, and of its intervals
+    number_format: str
+
+
+_QUALITY = (
+    _Column("perplexity", "perplexity", ",.2f"),
+    _Column("its change", "perplexity_change", "+.1%"),
+    _Column("KL, nats", "kl", ".3f"),
+    _Column("same top token", "top1_agreement", ".1%"),
+)
+_SPEED = (
+    _Column("prefill\ntokens/s", "prefill_tokens_per_second", ",.0f"),
+    _Column("decoding\ntokens/s", "decoding_tokens_per_second", ",.1f"),
+)
+
+
+def eval_command(
+    name: _Model,
+    source: _Source,
+    files: _Files = None,
+    texts: _Texts = None,
     settings: common.Settings = None,
-    glob: Glob = "*",
-    length: Length = None,
-    sample_count: Samples = 1,
-    distances: Distances = None,
-    facts: Facts = 4,
-    rounds: Rounds = 3,
-    streaming: Streaming = False,
-    device: Device = "cpu",
-    dtype: Precision = Dtype.float32,
-    picture: Picture = None,
+    glob: _Glob = "*",
+    length: _Length = None,
+    sample_count: _Samples = 1,
+    distances: _Distances = None,
+    facts: _Facts = 4,
+    rounds: _Rounds = 3,
+    streaming: Annotated[
+        bool, typer.Option("--streaming", help="Count positions as StreamingLLM does.")
+    ] = False,
+    device: _Device = "cpu",
+    dtype: _Dtype = ModelDtype.float32,
+    picture: _Picture = None,
     as_json: common.Json = False,
 ) -> None:
     """Measure a language model with its own attention and with each pattern.
@@ -81,17 +117,17 @@ def command(
     A model that was saved with a pattern has that as its own, and needs no other.
     It reports perplexity, agreement with the model as it is, recall of planted facts, speed and cache size.
     """
-    patterns = read_patterns(files, texts, settings)
-    source.stat()  # a typo in the path should not wait for a download
-    results.check_picture(picture)
+    patterns = common.read_layouts(files, texts, settings, _on_one_line)
+    _check_paths(source, picture)
 
     from attnspec.hf import checkpoint, loading
     from attnspec.hf.evaluate import corpus, measure, recall
 
+    # Everything that can be refused is settled before the weights load.
     config = loading.load_config(name)
     if not patterns and (streaming or settings or checkpoint.read(config) is None):
         raise ValueError("expected pattern files or -e 'TEXT'; got neither")
-    corpus.own_pattern(config, patterns)
+    corpus.own_pattern(config, patterns)  # raises if a pattern does not fit the model
     tokenizer = loading.load_tokenizer(name)
     samples = corpus.read_samples(source, glob, tokenizer, corpus.settle_length(config, length), sample_count)
     seq = len(samples[0])
@@ -101,23 +137,236 @@ def command(
     quizzes = corpus.quizzes(samples, distances, recall.powers_of_two(seq), facts or 0, encode)
     corpus.check_tokens(config, [*samples, *(quiz.tokens for quiz in quizzes)])
     if facts and not quizzes:
-        typer.echo(f"note: no recall is measured: {seq:,} tokens have no room for the facts", err=True)
+        common.note(f"no recall is measured: {seq:,} tokens have no room for the facts")
 
     model = loading.load_language_model(name, config, device, dtype.value)
-    done, total = 0, measure.tokens_to_read(len(patterns), samples, quizzes, rounds)
+    total = measure.tokens_to_read(len(patterns), samples, quizzes, rounds)
+    done = 0
     with common.progress() as update:
 
         def advance(label: str, tokens: int) -> None:
             nonlocal done
-            update(label, done := done + tokens, total)
+            done += tokens
+            update(label, done, total)
 
-        figures = measure.measure(model, patterns, samples, quizzes, advance, rounds, streaming)
-    setting = results.setting(name, device, dtype.value, samples, figures[0], streaming)
-    results.show(setting, figures, as_json, picture)
+        results = measure.measure(model, patterns, samples, quizzes, advance, rounds, streaming)
+    setting = _setting(name, device, dtype, samples, results[0], streaming)
+    _show(setting, results, as_json, picture)
 
 
-def read_patterns(
-    files: list[Path] | None, texts: list[str] | None, settings: list[str] | None
-) -> list[tuple[str, Layout]]:
-    patterns = [(str(file), common.read_layout(file, None, settings)) for file in files or ()]
-    return patterns + [(" ".join(x.split()), common.read_layout(None, x, settings)) for x in texts or ()]
+def fit_command(
+    name: _Model,
+    source: _Source,
+    budgets: Annotated[
+        list[str],
+        typer.Option(
+            "--cache", metavar="SHARE", help="Of the model's own cache, such as 35%. May be repeated."
+        ),
+    ],
+    files: _Files = None,
+    output: Annotated[
+        Path,
+        typer.Option(
+            "-o", "--output", metavar="FILE", help="The file to write. Several budgets add -35 and so on."
+        ),
+    ] = Path("fitted.attn"),
+    length: _Length = None,
+    glob: _Glob = "*",
+    passes: Annotated[
+        int, common.number_option("--passes", help="Samples to fit on.", limit=_MAX_PASSES)
+    ] = 6,
+    seed: Annotated[
+        int, common.number_option("--seed", help="Draws the samples and the facts.", minimum=0)
+    ] = 0,
+    texts: _Texts = None,
+    settings: common.Settings = None,
+    sample_count: _Samples = 2,
+    distances: _Distances = None,
+    facts: _Facts = None,
+    rounds: _Rounds = 3,
+    streaming: Annotated[bool, typer.Option("--streaming", hidden=True)] = False,  # only to say why not
+    device: _Device = "cpu",
+    dtype: _Dtype = ModelDtype.float32,
+    picture: _Picture = None,
+    as_json: common.Json = False,
+) -> None:
+    """Find the pattern that a trained model loses least by, within a budget for its KV cache.
+
+    Each KV head keeps the model's own pattern, or gets a window with sinks. No weight changes. The file is
+    then measured as by `eval`, on other samples, beside the model as it is and one window for all heads.
+    """
+    other_patterns = common.read_layouts(files, texts, settings, _on_one_line)
+    if settings and not other_patterns:
+        raise ValueError("--set overrides a file's `let`, and no file was given")
+    _check_paths(source, picture)
+
+    from attnspec.hf import loading
+    from attnspec.hf.fitter import job as fitter
+
+    if streaming:
+        raise ValueError(fitter.NO_STREAMING)
+    paths = _destinations(output, fitter.read_budgets(budgets), [source, *(files or ())])
+    if picture is not None and picture.resolve() in map(Path.resolve, paths):
+        raise ValueError(f"-o and --plot both name {picture}")
+    config = loading.load_config(name)
+    job = fitter.FitJob(
+        config,
+        loading.load_tokenizer(name),
+        dtype.value,
+        source,
+        budgets,
+        glob=glob,
+        seq=length,
+        passes=passes,
+        samples=sample_count,
+        facts=facts,
+        distances=distances,
+        rounds=rounds,
+        seed=seed,
+        others=other_patterns,
+    )
+    model = loading.load_language_model(name, config, device, dtype.value)
+    fitted_texts = job.fit(model)
+    for path, text in zip(paths, fitted_texts, strict=True):  # at once, in case measuring is interrupted
+        path.write_text(text, encoding="utf-8")
+        typer.echo(f"wrote {path}", err=True)
+
+    fits, results = job.measure(model, fitted_texts, [str(path) for path in paths])
+    verdicts = [
+        {"file": str(path), "cache": fit.cache, "recall_lost": fit.recall_lost, "verdict": fit.verdict}
+        for path, fit in zip(paths, fits, strict=True)
+    ]
+    setting = _setting(name, device, dtype, job.samples, results[0], streaming)
+    _show(setting | {"seed": seed, "fitted": verdicts}, results, as_json, picture)
+    if not as_json:
+        for path, fit in zip(paths, fits, strict=True):
+            common.say(f"\n{path}: {fit.verdict}", style="bold red" if fit.recall_lost else "bold")
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _check_paths(source: Path, picture: Path | None) -> None:
+    """Raises for a bad `--text` or `--plot`, so that a typo does not wait for a download."""
+    source.stat()
+    if picture is not None:
+        require("matplotlib")
+        from attnspec.hf.evaluate import metrics
+
+        metrics.check_picture_path(picture)
+
+
+def _destinations(output: Path, shares: list[float], inputs: list[Path]) -> list[Path]:
+    """Returns the file to write for each budget. Fitting takes minutes, so a bad path is refused first."""
+    if output.is_dir():
+        raise ValueError(f"got -o {output}, a folder; expected a file's name")
+    paths = [output]
+    if len(shares) > 1:
+        paths = [output.with_stem(f"{output.stem}-{100 * share:g}") for share in shares]
+    for path in paths:
+        if not path.parent.is_dir():
+            raise ValueError(f"{path}: there is no folder {path.parent}")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"{path}: cannot be written")
+        if path.exists() and any(map(path.samefile, inputs)):
+            raise ValueError(f"{path} is an input of this command: give -o another name")
+    return paths
+
+
+def _setting(
+    model: str,
+    device: str,
+    dtype: ModelDtype,
+    samples: Sequence[list[int]],
+    original: Metrics,
+    streaming: bool,
+) -> dict[str, Any]:
+    """Returns what was measured and how, as `--json` prints it. `original` is of the model as it is."""
+    return {
+        "model": model,
+        "device": device,
+        "dtype": dtype.value,
+        "seq": len(samples[0]),
+        "samples": len(samples),
+        "facts_per_distance": original.facts // max(len(original.recall), 1),
+        "streaming": streaming,
+    }
+
+
+def _show(setting: dict[str, Any], results: list[Metrics], as_json: bool, picture: Path | None) -> None:
+    """Prints the results, of which the model's own come first, and draws any `--plot`."""
+    if as_json:
+        common.print_json(setting | {"results": [asdict(result) for result in results]})
+    else:
+        _print_tables(setting, results)
+    if picture is not None:
+        from attnspec.hf.evaluate import metrics
+
+        metrics.save_picture(picture, results)
+
+
+def _print_tables(setting: dict[str, Any], results: list[Metrics]) -> None:
+    """Prints quality, perplexity by position, recall, and speed and cache. Each has a row for each result."""
+    original = results[0]
+
+    def print_table(title: str, headings: Iterable[object], rows: Iterable[list[str]]) -> None:
+        common.say(title, style="bold")
+        table = common.table("attention", *(f">{heading}" for heading in headings))
+        for result, row in zip(results, rows, strict=True):
+            table.add_row(result.name, *row)
+        common.out.print(table)
+
+    title = f"{setting['model']}, {setting['dtype']} on {setting['device']}: "
+    title += f"{counted(setting['samples'], 'sample')} of {setting['seq']:,} tokens"
+    if setting["streaming"]:
+        title += ", patterns as StreamingLLM"
+    print_table(
+        title, (column.heading for column in _QUALITY), (_cells(result, _QUALITY) for result in results)
+    )
+    print_table(
+        "\nperplexity of the tokens up to each position, from the one before",
+        original.perplexity_by_position,
+        ([f"{value:.1f}" for value in result.perplexity_by_position.values()] for result in results),
+    )
+    if original.facts:
+        title = f"\nrecall by distance, of {counted(setting['facts_per_distance'], 'fact')} at each"
+        print_table(title, [*original.recall, "all"], map(_recall_cells, results))
+    rows = (
+        [
+            *_cells(result, _SPEED),
+            f"{result.cache_bytes / 2**20:,.1f}",
+            f"{result.cache_bytes / original.cache_bytes:.1%}",
+        ]
+        for result in results
+    )
+    print_table(
+        "\nspeed and cache", [*(column.heading for column in _SPEED), "cache\nMiB", "of its\nown"], rows
+    )
+    common.say(
+        "\nUnder a figure is its 95% interval; under a speed, the slowest round and the fastest.", style="dim"
+    )
+
+
+def _cells(result: Metrics, columns: Iterable[_Column]) -> list[str]:
+    return [
+        _cell(getattr(result, field), getattr(result.intervals, field), number_format)
+        for _, field, number_format in columns
+    ]
+
+
+def _recall_cells(result: Metrics) -> list[str]:
+    """Returns the share of facts recalled at each distance, and then over all."""
+    intervals = result.intervals
+    cells = [_cell(share, intervals.recall[distance], ".0%") for distance, share in result.recall.items()]
+    return [*cells, _cell(result.recalled / result.facts, intervals.total_recall, ".0%")]
+
+
+def _cell(value: float, interval: Sequence[float], number_format: str) -> str:
+    """Returns the value, and on a second line its interval, unless that is a single point."""
+    low, high = interval
+    text = format(value, number_format)
+    if low < high:
+        between = " to " if number_format.startswith("+") else "–"  # a dash would read as a sign
+        text += f"\n{format(low, number_format).removesuffix('%')}{between}{high:{number_format}}"
+    return text
