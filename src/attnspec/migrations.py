@@ -39,6 +39,7 @@ class _BlockMask02:
     """Release 0.2's did not know its layer, and had one mask for all batch rows: as if it read no `b`."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state.pop("_lookups", None)  # tables that it made on first use
         _become(self, "block mask", state | {"_layer": Layer(0, None)})
 
 

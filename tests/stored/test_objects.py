@@ -71,6 +71,12 @@ def test_a_layout_opens_without_torch():
     subprocess.run([sys.executable, "-c", program, HERE / "0.2/layout.pkl"], check=True)
 
 
+def test_a_block_mask_that_was_stored_after_use_opens():
+    tiles = pickle.loads((HERE / "0.2/used_block_mask.pkl").read_bytes())
+    again = WithStableNamesOnly(io.BytesIO(pickle.dumps(tiles))).load()
+    assert (again.to_dense() == attnspec.mask("local(2) | strided(3)", 6)).all()
+
+
 def test_a_stored_block_mask_goes_to_flex_attention():
     from torch.nn.attention.flex_attention import create_mask
 

@@ -1,9 +1,9 @@
 """`attnspec eval` and `attnspec fit`: the commands that run a real language model on a text.
 
 `eval` measures the model with its own attention and with each pattern (`hf/evaluate/`). `fit` first searches
-for a pattern within a budget for the KV cache (`hf/fitter/`), and then measures it in the same way, so the two
-share their options and their tables. **Recall** is measured by planting made-up facts in the text, and asking
-for each some distance later. `hf/` is imported late, since it needs torch and transformers.
+for a pattern within a budget for the KV cache (`hf/fitter/`), and then measures it in the same way, so the
+two share their options and their tables. **Recall** is measured by planting made-up facts in the text, and
+asking for each some distance later. `hf/` is imported late, since it needs torch and transformers.
 """
 
 from __future__ import annotations
@@ -127,7 +127,7 @@ def eval_command(
     config = loading.load_config(name)
     if not patterns and (streaming or settings or checkpoint.read(config) is None):
         raise ValueError("expected pattern files or -e 'TEXT'; got neither")
-    corpus.own_pattern(config, patterns)  # raises if a pattern does not fit the model
+    corpus.own_pattern(config, patterns)  # raises unless the model is causal and can run the patterns
     tokenizer = loading.load_tokenizer(name)
     samples = corpus.read_samples(source, glob, tokenizer, corpus.settle_length(config, length), sample_count)
     seq = len(samples[0])

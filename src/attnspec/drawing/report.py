@@ -35,7 +35,7 @@ _TOKENS = _Measure("Cached tokens, all layers", "cache_tokens", lambda n: wordin
 
 
 class _Metric(NamedTuple):
-    """A figure of a measured `MeasuredPattern` that is charted against the cache."""
+    """A figure of `MeasuredPattern` that is charted against the cache."""
 
     title: str
     field: str
