@@ -6,7 +6,7 @@ TORCH ?= $(if $(shell command -v nvidia-smi),,torch==2.13.0 "triton==3.7.1; sys_
 NATIVE := setup.py $(wildcard backends/cpu/native/*)
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile --quiet
 
-.PHONY: demo test lint sweep versions asan families bench gpu
+.PHONY: demo quick test lint sweep versions asan families bench gpu
 
 .venv/installed: pyproject.toml $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -26,6 +26,14 @@ lint: .venv/installed
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --durations 10
+
+# The inner loop, in under a minute: the language, the compiler, and a sample of the cpu backend, the runtime
+# and the commands, with a tenth of hypothesis's examples.
+QUICK := tests/dsl tests/compiler tests/backends/test_agreement.py tests/runtime/test_calls.py \
+	tests/runtime/cache/test_decoding.py tests/cli/test_commands.py tests/cli/test_check.py
+quick: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --hypothesis-profile quick \
+		-m "not slow" -k "not (triton or blocksparse)" $(QUICK)
 
 # The compiled kernels on the simulator: every case on sm_80, sm_86 and sm_90, in every dtype.
 # A round, such as `make sweep-0`, runs each case once. `make -j sweep` runs rounds side by side.

@@ -15,6 +15,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("explore", settings.get_profile("seeded"), derandomize=False)
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=10)
 settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:

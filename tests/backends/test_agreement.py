@@ -14,6 +14,7 @@ from attnspec.analysis.oracle import reference_gradients
 from attnspec.compiler import ir
 from attnspec.testing.checks import CHECKS, can_move, check_case
 from attnspec.testing.subject import CallArguments
+from tests.modes import examples
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 
@@ -21,11 +22,11 @@ DTYPES = ("float32", "float16", "bfloat16", "float64")
 def test_random_patterns(kernel):
     dtypes = [name for name in DTYPES if kernel.takes(getattr(torch, name))]
     # The interpreter is slow to run a case, and a GPU to compile for one.
-    examples = {"triton": 15, "blocksparse": 40, "cpu": 120}[kernel.backend]
+    count = {"triton": 15, "blocksparse": 40, "cpu": 120}[kernel.backend]
     small = {"max_length": 34, "max_batch": 2, "heads": [(1, 1), (2, 1)]}
     sizes = small if kernel.is_interpreted else {"max_length": 150}
 
-    @settings(max_examples=examples)
+    @settings(max_examples=examples(count))
     @given(testing.patterns(), testing.cases(**sizes, dtypes=dtypes, dropout=True))
     def agrees(text, case):
         check_case(kernel.backend, text, case, checks=("mask", "values", "gradients"), device=kernel.device)
@@ -36,12 +37,12 @@ def test_random_patterns(kernel):
 def test_random_scores_and_indexed_inputs(kernel):
     """With the laws, so also through a cache, but for the slow interpreter."""
     dtypes = [name for name in DTYPES if kernel.takes(getattr(torch, name))]
-    examples = {"triton": 8, "blocksparse": 30, "cpu": 70}[kernel.backend]
+    count = {"triton": 8, "blocksparse": 30, "cpu": 70}[kernel.backend]
     small = {"max_length": 20, "max_batch": 2, "heads": [(1, 1), (2, 1)], "head_dims": [(16, 16), (24, 7)]}
     checks = ("values", "gradients") if kernel.is_interpreted else CHECKS
     texts = testing.patterns(indexed=True, scores=True, max_terms=2)
 
-    @settings(max_examples=examples)
+    @settings(max_examples=examples(count))
     @given(texts, testing.cases(**small if kernel.is_interpreted else {}, dtypes=dtypes, dropout=True))
     def agrees(text, case):
         check_case(kernel.backend, text, case, checks=checks, device=kernel.device)
@@ -61,7 +62,7 @@ def two_sequences(draw, switches=None, **sizes):
 def test_random_queries_apart_from_their_keys(kernel):
     small = {"max_length": 16, "max_batch": 2, "heads": [(2, 1)], "head_dims": [(16, 16)]}
 
-    @settings(max_examples={"triton": 3, "blocksparse": 20, "cpu": 50}[kernel.backend])
+    @settings(max_examples=examples({"triton": 3, "blocksparse": 20, "cpu": 50}[kernel.backend]))
     @given(two_sequences(**small if kernel.is_interpreted else {}, dropout=True))
     def agrees(drawn):
         checks = ("values", "gradients") if kernel.is_interpreted else CHECKS
@@ -80,7 +81,7 @@ def attend(call, *tensors, **keywords):
     return attnspec.attention(*tensors or (call.q, call.k, call.v), call.layer, return_lse=True, **keywords)
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(40))
 @given(two_sequences(SMOOTH, **EXACT))
 def test_varlen_equals_the_keyword_form(drawn):
     """On the first row's documents end to end, with the sequences that have no queries or no keys."""
@@ -99,7 +100,7 @@ def test_varlen_equals_the_keyword_form(drawn):
     torch.testing.assert_close(got, tuple(x[0][:, queries].transpose(0, 1) for x in attend(call)))
 
 
-@settings(max_examples=25)
+@settings(max_examples=examples(25))
 @given(two_sequences(SMOOTH | {"ahead": False}, **EXACT), st.integers(0, 20))
 def test_keys_split_in_two_merge_to_the_whole(drawn, cut):
     call = CallArguments.of(*drawn)
@@ -114,7 +115,7 @@ def test_keys_split_in_two_merge_to_the_whole(drawn, cut):
     torch.testing.assert_close(*results)
 
 
-@settings(max_examples=25)
+@settings(max_examples=examples(25))
 @given(two_sequences(SMOOTH | {"indexed": False, "inputs": False}, **EXACT))
 def test_per_sample_gradients_are_the_rows_of_the_batchs(drawn):
     call = CallArguments.of(*drawn)

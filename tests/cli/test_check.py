@@ -69,6 +69,7 @@ def test_no_false_alarm(cli, text):
         ("local(4) | where(i // 1k // 1k > 2)", "unchecked", "--seq"),
     ],
 )
+@pytest.mark.slow
 def test_warns(cli, text, kind, words):
     (warning,) = cli("check", "-e", text, "--json")["warnings"]
     assert warning["kind"] == kind and words in warning["message"]

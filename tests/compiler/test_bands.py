@@ -43,6 +43,7 @@ def random_pattern(rng, depth):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("listed", [True, False], ids=["pair by pair", "by classes"])
+@pytest.mark.slow
 def test_bands_cover_each_allowed_pair_exactly_once(seed, listed, monkeypatch):
     if not listed:
         monkeypatch.setattr(residue, "_MAX_LISTED_PAIRS", 0)
@@ -154,6 +155,7 @@ SHAPES = [
 @pytest.mark.parametrize("start", ["bidirectional;", ""])
 @pytest.mark.parametrize("n, queries", [(100, 100), (330, 330), (190, 7)])
 @pytest.mark.parametrize("keys_per_row", [1, 256], ids=["rows as bands", "boxes"])
+@pytest.mark.slow
 def test_windows_of_any_shape(shape, start, n, queries, keys_per_row, monkeypatch):
     monkeypatch.setattr(windows, "_KEYS_PER_BAND_ROW", keys_per_row)
     layer = attnspec.parse(f"{start} grid t=4, y=5, x=7 from 3; {shape}")[0]

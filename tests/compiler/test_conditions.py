@@ -11,6 +11,7 @@ import attnspec
 from attnspec.compiler.batch import read_sequence
 from attnspec.compiler.simplify.liveness import head_classes, may_be_seen
 from tests.compiler.coverage import plan_of, times_covered
+from tests.modes import examples
 
 SMALL = st.integers(-3, 9).map("({})".format)
 HUGE = st.sampled_from([2**31, 2**53 + 1, 2**59, 2**62, 2**63 - 1, -(2**62)]).map("({})".format)
@@ -72,7 +73,7 @@ def tokens(values):
     return st.lists(values, min_size=1, max_size=24).flatmap(lambda x: st.sampled_from([x, sorted(x)]))
 
 
-@settings(max_examples=250)
+@settings(max_examples=examples(250))
 @given(st.data(), st.booleans(), st.booleans())
 def test_conditions_evaluate_as_in_python(data, causal, huge):
     condition = data.draw(conditions(*[HUGE] * huge, *[st.just("n")] * (not causal)))

@@ -11,9 +11,10 @@ from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner import branching, residue
 from attnspec.compiler.planner.selection import Selection
 from tests.compiler.coverage import plan_of, times_covered
+from tests.modes import examples
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 @given(testing.patterns(options=False, max_terms=6), testing.cases(max_length=150, heads=[(1, 1), (4, 2)]))
 def test_passes_cover_each_allowed_pair_exactly_once(text, case):
     layer = attnspec.parse(text)[0]

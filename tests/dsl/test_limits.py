@@ -84,6 +84,7 @@ PAST = {
 
 
 @pytest.mark.parametrize("case", WITHIN)
+@pytest.mark.slow
 def test_within_the_limits(case):
     layout = parse(WITHIN[case])
     assert parse(str(layout)) == layout == pickle.loads(pickle.dumps(layout))

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,9 @@ from attnspec.runtime.batch import PreparedBatch, by_name, read_keywords
 from attnspec.runtime.cache import Cache
 from attnspec.runtime.tracing import outside_graph
 from attnspec.sharding.stack import ShardedStack
+
+if TYPE_CHECKING:
+    from attnspec.blocks.mamba import ResettableMambaMixer
 
 Tables = Mapping[str, Tensor]
 
@@ -292,8 +296,8 @@ class Blocks(nn.Module):
             if module.layer.is_mamba:
                 history = None
                 if cache is not None:
-                    empty_state = partial(block.mixer.empty_state, hidden)  # type: ignore[union-attr, arg-type]
-                    history = cache.mamba_history(module.layer.number, empty_state)
+                    mixer = cast("ResettableMambaMixer", block.mixer)
+                    history = cache.mamba_history(module.layer.number, partial(mixer.empty_state, hidden))
                 hidden = block(hidden, positions, history)
             else:
                 inputs = read_by(module.pattern, tables)

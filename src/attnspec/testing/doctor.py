@@ -1,5 +1,6 @@
-"""What this machine has, and a few calls on each of its devices that are held to the reference.
+"""`attnspec doctor`: what this machine has, and a few calls on each device that are held to the reference.
 
+Each step returns a line of text, or raises, and becomes a `Finding` that the command prints.
 Compiling takes most of the time on a GPU. So the checks share their sizes, and most share their kernels.
 """
 
@@ -62,8 +63,10 @@ def examine() -> Iterator[Finding]:
     models: set[str] = set()
     for device in devices():
         target = _Target(device)
-        yield (description := _attempt(str(device), target.describe))
-        yield (choice := _attempt(f"{device} backend", target.choose_backend))
+        description = _attempt(str(device), target.describe)
+        yield description
+        choice = _attempt(f"{device} backend", target.choose_backend)
+        yield choice
         if not (description.ok and choice.ok):
             continue
         # Each further GPU of one model runs the same code, so one check shows that it works.
@@ -74,10 +77,12 @@ def examine() -> Iterator[Finding]:
 
 
 def devices() -> list[torch.device]:
-    found = [torch.device("cpu")]
-    if accelerator := torch.accelerator.current_accelerator(check_available=True):
-        found += [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
-    return found
+    """Returns the CPU, and then each device of this machine's accelerator."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return [torch.device("cpu")]
+    count = torch.accelerator.device_count()
+    return [torch.device("cpu"), *(torch.device(accelerator.type, index) for index in range(count))]
 
 
 def _attempt(name: str, step: Callable[[], str]) -> Finding:
@@ -106,7 +111,7 @@ def _torch_build() -> str:
 
 
 class _Target:
-    """One device, and the checks that suit it."""
+    """One device, and the checks that suit it. Each check raises if it fails, and else says what it saw."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -250,6 +255,7 @@ class _Target:
         return compile(text, backend=self.backend)[0]
 
     def _compare(self, text: str, attend: Callable[..., Tensor], case: Case, gradients: bool = False) -> None:
+        """Raises `Difference` unless `attend` gives the reference's results for the pattern in `text`."""
         expected = Expected(CallArguments.of(as_layer(text), case), gradients=gradients, lse=False)
         check_numbers(Subject(self.backend, self.device, attend), expected)
 

@@ -317,7 +317,7 @@ def patterns(
     return "; ".join([*lines, *(f"input {name}" for name in dict.fromkeys(names)), text])
 
 
-def _allowed(*choices: tuple[bool, list[Forms]]) -> list[Forms]:
+def _allowed(*choices: tuple[bool, Sequence[Forms]]) -> list[Forms]:
     """Returns the kinds of form whose switch is on."""
     return [forms for is_on, kinds in choices if is_on for forms in kinds]
 

@@ -1,4 +1,10 @@
-"""Finds the fastest tile shapes for one layer by timing them, and holds each winner to the reference."""
+"""`attnspec tune`: times tile shapes for one layer on the triton backend, and checks each winner's results.
+
+A **shape** is the size of a kernel's tiles, with its warps and stages. `backends/triton/tuning.py` has the
+built-in ones, and `winners.py` beside it stores those that beat them. Each kernel has a **race**, in which
+**rivals** are timed against the best so far. A last race decides whether `auto` should hand the call to
+torch's SDPA. No rival wins unless it agrees with the reference.
+"""
 
 from __future__ import annotations
 
@@ -39,6 +45,8 @@ class Race:
 
 @dataclass
 class Outcome:
+    """What tuning one layer found. `key` says which calls the winner is stored for."""
+
     key: Key
     winner: Winner = field(default_factory=Winner)
     races: list[Race] = field(default_factory=list)
@@ -48,7 +56,10 @@ class Outcome:
 def tune_layer(
     layer: Layer, case: Case, arrays: dict[str, Any], device: torch.device, progress: Callable[[str], None]
 ) -> Outcome:
-    """Raises `Difference` if even the built-in shapes are wrong. `arrays` are as for `timing.measure`."""
+    """Runs every race for the layer, and returns the winners. `arrays` are as for `timing.measure`.
+
+    Raises `Difference` if even the built-in shapes are wrong.
+    """
     tuner = _Tuner(CallArguments.of(layer, case, {"attention_mask": None, **arrays}), device, progress)
     for kernel in winners.KERNELS:
         tuner.race_shapes(kernel)
@@ -61,8 +72,12 @@ def shape_text(shape: Shape) -> str:
 
 
 class _Tuner:
+    """Holds one call's tensors and expected results, and gathers the races in `outcome`."""
+
     def __init__(self, call: CallArguments, device: torch.device, progress: Callable[[str], None]) -> None:
-        self.call, self.device, self.progress = call, device, progress
+        self.call = call
+        self.device = device
+        self.progress = progress
         self.layers = {name: compile(call.layer, backend=name)[0] for name in ("triton", "auto")}
         self.leaves = [tensor.to(device, copy=True).requires_grad_() for tensor in (call.q, call.k, call.v)]
         self.keywords = call.keywords(device)
@@ -131,7 +146,8 @@ class _Tuner:
         dim = max(case.head_dim, case.value_dim)
         choice = tuning.choose(kernel, tuning.describe(self.device), dim, self.call.q.itemsize, case.length)
         times: dict[Shape, float] = {}
-        shapes, center = [*choice.shapes], None
+        shapes = [*choice.shapes]
+        center = None
         while True:
             for shape in shapes:
                 if winners.is_possible(shape) and shape not in times:
@@ -139,7 +155,8 @@ class _Tuner:
             fastest = min(times, key=times.__getitem__, default=choice.shapes[0])
             if fastest == center:
                 return times
-            shapes, center = [*_neighbours(fastest)], fastest
+            shapes = [*_neighbours(fastest)]
+            center = fastest
 
     def _time_shape(self, kernel: Kernel, direction: Direction, shape: Shape) -> float:
         name = f"{kernel} with {shape_text(shape)}"
@@ -173,6 +190,7 @@ class _Tuner:
         return lambda: torch.autograd.grad(out, self.leaves, grad_out, retain_graph=True)
 
     def _is_right(self, name: str, winner: Winner, backend: str = "triton") -> bool:
+        """Returns whether the winner runs and agrees with the reference. A wrong one is noted as a fault."""
         self.progress(f"checking {name}")
         try:
             with winners.trying(winner):

@@ -10,6 +10,7 @@ import attnspec
 from attnspec import testing
 from attnspec.compiler.inputs import Use
 from tests.backends.targets import TARGETS
+from tests.modes import examples
 from tests.runtime.cache.decoder import Decoder, kept
 
 pytestmark = pytest.mark.parametrize("target", TARGETS, ids=str)
@@ -32,7 +33,7 @@ def patterns(draw):
 
 
 def test_random_patterns_chunkings_reorders_and_rollbacks(target):
-    @settings(max_examples={"cpu": 60, "triton": 3}.get(target.backend, 8))
+    @settings(max_examples=examples({"cpu": 60, "triton": 3}.get(target.backend, 8)))
     @given(patterns(), st.integers(0, 2**32))
     def decodes(text, seed):
         rng, layer = np.random.default_rng(seed), attnspec.parse(text)[0]
