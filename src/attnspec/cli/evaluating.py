@@ -358,6 +358,7 @@ def _cells(result: Metrics, columns: Iterable[_Column]) -> list[str]:
 def _recall_cells(result: Metrics) -> list[str]:
     """Returns the share of facts recalled at each distance, and then over all."""
     intervals = result.intervals
+    assert intervals.total_recall is not None  # it is None only where no facts were planted
     cells = [_cell(share, intervals.recall[distance], ".0%") for distance, share in result.recall.items()]
     return [*cells, _cell(result.recalled / result.facts, intervals.total_recall, ".0%")]
 
