@@ -56,7 +56,7 @@ def test_a_step_neither_waits_nor_uploads_and_has_the_same_few_launches(text, la
         with never_waiting() as names:
             got = steps.call(steps.layer, new, cache=steps.cache)
         steps.check(new, got)
-        assert names in (launches, None)
+        assert names in ([*launches, "sum"], None)  # the sum is for return_lse: it joins the pairs
 
 
 def test_a_step_that_needs_room_does_wait():
