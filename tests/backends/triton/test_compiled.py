@@ -20,6 +20,15 @@ from tests.simulator.device import SHARED_MEMORY
 
 TENSOR_MEMORY = 512  # columns, on sm_100
 TILED = "forward_kernel|grad_q_kernel|grad_kv_kernel"
+# In the loops over full tiles and over edge tiles, by head size: the most that a tested Triton gives.
+INSTRUCTIONS = {
+    ("forward_kernel", 128): (364, 490),
+    ("grad_q_kernel", 128): (367, 493),
+    ("grad_kv_kernel", 128): (477, 628),
+    ("forward_kernel", 64): (534, 724),
+    ("grad_q_kernel", 64): (303, 425),
+    ("grad_kv_kernel", 64): (396, 537),
+}
 LATENT = 576, 512
 LARGE_HEADS = (320, 320), (384, 384), (512, 512), LATENT, (576, 576)
 EVERY_OPTION = {"softcap": 2.0, "alibi": True, "sinks": True, "dropout_p": 0.3}
@@ -131,10 +140,12 @@ def test_hopper_loops_have_wgmma_pipelined_loads_and_no_spills(run, pattern, dim
     launches = [each for each in launches if each.ir]
     assert len(launches) == 3
     assert_fit(launches, 90)
-    for full, edge in map(assert_fast_on_hopper, launches):
+    for launch in launches:
+        full, edge = assert_fast_on_hopper(launch)
         assert full.count("FSEL") < 8 <= edge.count("FSEL"), "only edge tiles are masked"
         if (pattern, shape) == ("global", 0):
-            assert len(edge.splitlines()) <= 1.4 * len(full.splitlines())
+            for loop, most in zip((full, edge), INSTRUCTIONS[launch.name, dim], strict=True):
+                assert len(loop.splitlines()) <= 1.02 * most, launch.name
     if (pattern, shape) == ("global", 0):
         assert {(each.variant["held"], each.variant["streamed"]) for each in launches} == {(128, 64)}
 
