@@ -9,8 +9,8 @@ from hypothesis import given, settings
 
 import attnspec
 from attnspec import testing
-from attnspec.backends import links, registry
-from attnspec.backends.links import top
+from attnspec.backends import registry
+from attnspec.backends.links import binding, top
 from attnspec.runtime import plans
 from attnspec.testing import Case, Difference, check_case, subject
 from attnspec.testing.checks import _expected
@@ -121,8 +121,8 @@ def test_a_wild_value_that_links_fails(monkeypatch, fault):
 
 
 def test_the_cache_law_brings_only_new_rows(monkeypatch):
-    bind = links.has_call_rows
-    monkeypatch.setattr(links, "has_call_rows", lambda node, *rest: node.by_slot and bind(node, *rest))
+    bind = binding.has_call_rows
+    monkeypatch.setattr(binding, "has_call_rows", lambda node, *rest: node.by_slot and bind(node, *rest))
     case = Case(40, batch=2)
     assert "future" in check_case("cpu", "input t; links(t)", case, checks=["values", "future"])
     with pytest.raises(ValueError, match="rows; expected at least"):

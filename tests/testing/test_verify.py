@@ -102,7 +102,10 @@ def test_triton_needs_no_set_up_and_changes_nothing(tmp_path):
         "report = attnspec.verify('local(4)', ['triton'], examples=1, seed=0)\n"
         "assert report.ok and 'gradients' in report.covered[0].checks, report\n"
         "assert 'bfloat16' not in report.covered[0].dtypes and 'bfloat16' in report.not_covered[0]\n"
-        "assert 'TRITON_INTERPRET' not in os.environ and 'attnspec.backends.triton' not in sys.modules\n"
+        "assert 'TRITON_INTERPRET' not in os.environ\n"
+        # A module that holds kernels fixes at its import whether they are interpreted.
+        "ours = [module for name, module in sys.modules.items() if name.startswith('attnspec.')]\n"
+        "assert not [module for module in ours if 'tl' in vars(module)]\n"
     )
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     subprocess.run(
