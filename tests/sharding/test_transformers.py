@@ -117,7 +117,9 @@ def check_stages_and_head_counts(group, folder):
     ):
         attnspec.hf.apply(whole, **options), attnspec.hf.apply(staged, **options)
         assert attnspec.hf.from_config(staged.config) == attnspec.hf.from_config(whole.config)
-        assert_close(staged(ids).logits, whole(ids).logits)
+        cache = attnspec.hf.new_cache(staged)
+        chunks = [staged(chunk, cache=cache).logits for chunk in ids.split(8, 1)]
+        assert_close(torch.cat(chunks, 1), whole(ids).logits)
         assert_close(generated(staged, ids, max_new_tokens=4), generated(whole, ids, max_new_tokens=4))
 
     split = attnspec.hf.apply(

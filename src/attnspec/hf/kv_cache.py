@@ -260,6 +260,9 @@ class _LayerLength(CacheLayerMixin):
         return self.get_seq_length() > 0
 
     def get_seq_length(self) -> int:
+        if self.number == 0 and 0 not in self.store.states:
+            # A model counts its positions on from layer 0's, which may run in another stage of a pipeline.
+            return self.store.length
         return cached_tokens(self.store, self.number)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
