@@ -1,6 +1,7 @@
 """Whole graphs that return a cache, and caches that the caller did not make, or made for no encoder."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -45,6 +46,13 @@ def test_a_whole_graphs_cache_goes_on_as_one_pass_does(build, no_grad):
     cache = whole_graph(model)(text[:, :11], attention_mask=mask[:, :11]).cache
     got = model(text[:, 11:], attention_mask=mask, cache=cache).logits
     assert_close(got, model(**batch, use_cache=False).logits[:, 11:])
+
+
+def test_a_whole_graphs_cache_is_pickled_before_its_first_use(no_grad):
+    model, text = models.patterned("llama", "local(4)"), models.tokens(1, 9)
+    data = pickle.dumps(whole_graph(model)(text[:, :7]).cache)
+    assert b"attnspec.hf" not in data
+    assert_close(model(text[:, 7:], cache=pickle.loads(data)).logits, model(text).logits[:, 7:])
 
 
 def test_a_whole_graphs_cache_has_the_encoders_keys(no_grad):

@@ -46,11 +46,10 @@ _TOKEN = 7  # no special one
 _TOKENS = 8
 _DECODER_TOKENS = 3
 _WHOLE_BLOCKS = 384  # tokens, for an indexer that keeps one key for each block
-# For each input other than text, the keys of which a config must have one, for its shape to be known.
+# For images and spectrograms, the keys of which a config must have one, for its shape to be known.
 _SHAPE_KEYS = {
     "pixel_values": ("image_size",),
     "input_features": ("num_mel_bins", "input_feat_per_channel"),
-    "input_values": ("model_type",),  # a waveform may have any length
 }
 
 MaskFunction = Callable[..., Tensor]  # transformers' own: (row, head, query, key) to whether it is seen
@@ -287,7 +286,8 @@ def _numbered(calls: list[AttentionCall], layers: list[Any]) -> dict[int, Attent
 def _main_input(model: PreTrainedModel, config: PreTrainedConfig, count: int) -> dict[str, Tensor]:
     name = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
     # Only a shape that the config gives will do, since the layout's grid is read from it.
-    if any(getattr(config, key, None) is not None for key in _SHAPE_KEYS.get(name, ())):
+    is_stated = any(getattr(config, key, None) is not None for key in _SHAPE_KEYS.get(name, ()))
+    if is_stated or name == "input_values":  # a waveform may have any length
         return {name: torch.empty(sample_shapes(name, config)[0], dtype=_DTYPE, device="meta")}
     if argument_named(model, "input_ids"):
         return {"input_ids": tokens(count)}
