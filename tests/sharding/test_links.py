@@ -13,7 +13,7 @@ import attnspec
 from attnspec.cli import build_app
 from attnspec.compiler.planner import atoms as host_links
 from attnspec.sharding import predict, sequence
-from attnspec.sharding import stack as sharded_layer
+from attnspec.sharding import stack as sharded_stack
 from tests.sharding.test_traffic import SIZES
 
 N = 61
@@ -110,8 +110,8 @@ def later_steps(group, has_batch):
         step(3)
     with (
         mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
-        mock.patch.object(sharded_layer, "make_schedule", None),
-        mock.patch.object(sharded_layer, "to_numpy", None),
+        mock.patch.object(sharded_stack, "make_schedule", None),
+        mock.patch.object(sharded_stack, "to_numpy", None),
         mock.patch.object(sequence, "snapshot", None),
     ):
         step(3)

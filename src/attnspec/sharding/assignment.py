@@ -1,4 +1,10 @@
-"""One assignment of tokens to ranks for a whole stack."""
+"""Decides which rank holds which tokens. One assignment serves all the layers of a stack.
+
+A rank's tokens are its **share**. The simplest assignment gives each rank one stretch of the sequence, so a
+window needs few keys of other ranks. Under a causal `global`, though, the last rank would have far more
+(query, key) pairs than the first. A zigzag evens that out, and sends more keys. `assign` estimates the pairs
+from the pattern alone, so every rank comes to the same choice.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attnspec import stored
 from attnspec.analysis.counting import most_linked_keys, with_all_links, without_links
 from attnspec.analysis.sequence import same_pattern
 from attnspec.compiler import ir
@@ -19,18 +26,29 @@ from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.planner import build_plan
 
-BALANCED = 1.1  # the slowest rank's work over the mean
+Floats = NDArray[np.float64]
 
-# More sweeps cut more windows, and so send more keys. Each must make some layer this much faster.
+_BALANCED = 1.1  # the slowest rank may have this many times the mean pairs
+# By number of sweeps: how much faster they must make some layer. More sweeps cut more windows, and send more.
 _GAIN_NEEDED = {2: 1.1, 8: 1.25, 32: 1.25}
-_MIN_CHUNK = 128  # of the finer zigzags: below this, kernels' tiles are part empty
-_SAMPLES, _SAMPLES_PER_RANK = 4096, 64
+_MIN_CHUNK = 128  # tokens, in the finer zigzags: below this, kernels' tiles are part empty
+_SAMPLES = 4096  # queries whose pairs are counted
+_SAMPLES_PER_RANK = 64  # at least
 _ASSUMED_HEADS = 32
+_GOLDEN_RATIO = 0.6180339887  # steps of this size line up with no period of a pattern
 
 
+@stored.storable
 @dataclass(frozen=True)
 class Assignment:
-    """The sequence is cut into chunks, which are given to the ranks in sweeps: up, down, up and so on."""
+    """Cuts `n` tokens into chunks, and deals those out to the ranks in sweeps: up, down, up and so on.
+
+    >>> Assignment(8, ranks=2).owners().tolist()
+    [0, 0, 0, 0, 1, 1, 1, 1]
+    >>> zigzag = Assignment(8, ranks=2, sweeps=2)
+    >>> zigzag.owners().tolist(), zigzag.positions(0).tolist()
+    ([0, 0, 1, 1, 1, 1, 0, 0], [0, 1, 6, 7])
+    """
 
     n: int
     ranks: int
@@ -42,34 +60,42 @@ class Assignment:
 
     @cached_property
     def shares(self) -> Ints:
-        """Tokens for each rank. The first `n % ranks` have one more."""
+        """The number of tokens of each rank. The first `n % ranks` have one more than the others."""
         return (self.n + np.arange(self.ranks)[::-1]) // self.ranks
 
     @cached_property
     def chunk_owners(self) -> Ints:
+        """The rank of each chunk."""
         owners = np.tile(np.arange(self.ranks), (self.sweeps, 1))
         owners[1::2] = self.ranks - 1 - owners[1::2]
         return owners.ravel()
 
     @cached_property
     def edges(self) -> Ints:
-        """Where each chunk starts, and the last one ends. A chunk may be empty."""
+        """Where each chunk starts, and then where the last one ends. A chunk may be empty."""
         sweep = np.repeat(np.arange(self.sweeps), self.ranks)
-        return np.append(0, np.cumsum((self.shares[self.chunk_owners] + sweep) // self.sweeps))
+        sizes = (self.shares[self.chunk_owners] + sweep) // self.sweeps  # a rank's add up to its share
+        return np.append(0, np.cumsum(sizes))
 
     def owners(self) -> NDArray[np.int32]:
-        """Each token's rank."""
+        """Returns the rank of each token."""
         return np.repeat(self.chunk_owners.astype(np.int32), np.diff(self.edges))
 
     def positions(self, rank: int) -> Ints:
-        """A rank's tokens, ascending."""
+        """Returns the indices of a rank's tokens in the whole sequence, ascending."""
         chunks = np.flatnonzero(self.chunk_owners == rank)
         return np.concatenate([np.arange(self.edges[chunk], self.edges[chunk + 1]) for chunk in chunks])
 
 
 def assign(layout: Layout, n: int, ranks: int) -> Assignment:
-    """The simplest assignment that balances every layer, or else the last that was worth its traffic."""
-    n, ranks = operator.index(n), operator.index(ranks)
+    """Returns the simplest assignment that balances every layer, or else the finest one worth its traffic.
+
+    >>> from attnspec import parse
+    >>> assign(parse("local(16)"), 4096, 4).name, assign(parse("global"), 4096, 4).name
+    ('contiguous', 'zigzag')
+    """
+    n = operator.index(n)
+    ranks = operator.index(ranks)
     if not 0 <= n <= MAX_TOKENS:
         raise ValueError(f"n is {n:,}; expected the length of the whole sequence, from 0 to {MAX_TOKENS:,}")
     if ranks < 1:
@@ -86,66 +112,80 @@ def assign(layout: Layout, n: int, ranks: int) -> Assignment:
 
 @lru_cache(maxsize=64)
 def _choose(layout: Layout, n: int, ranks: int) -> Assignment:
+    """Tries more and more sweeps, until the ranks are balanced or the chunks get too small."""
     groups = same_pattern(layout)
-    repeats = np.array([len(layers) for layers in groups])
-    bins = np.linspace(0, n, min(n, max(_SAMPLES, _SAMPLES_PER_RANK * ranks)) + 1).round().astype(np.int64)
-    totals = [_work_before(layers[0], bins) for layers in groups]
+    layers_in_group = np.array([len(layers) for layers in groups])
+    bins = min(n, max(_SAMPLES, _SAMPLES_PER_RANK * ranks))
+    bin_edges = np.linspace(0, n, bins + 1).round().astype(np.int64)
+    running_totals = [_pairs_before(layers[0], bin_edges) for layers in groups]
 
-    def slowest(assignment: Assignment) -> NDArray[np.float64]:
-        chunks = (np.diff(np.interp(assignment.edges, bins, total)) for total in totals)
-        return np.array([np.bincount(assignment.chunk_owners, work).max() for work in chunks])
+    def slowest(assignment: Assignment) -> Floats:
+        """Returns, for each group of layers, the pairs of the rank that has most."""
+        by_chunk = (np.diff(np.interp(assignment.edges, bin_edges, total)) for total in running_totals)
+        return np.array([np.bincount(assignment.chunk_owners, pairs).max() for pairs in by_chunk])
 
     best = Assignment(n, ranks)
-    mean = np.array([total[-1] / ranks for total in totals])
+    mean = np.array([total[-1] / ranks for total in running_totals])
     for sweeps, gain in _GAIN_NEEDED.items():
         before = slowest(best)
-        if (before <= BALANCED * mean).all() or (sweeps > 2 and n < _MIN_CHUNK * sweeps * ranks):
+        is_too_fine = sweeps > 2 and n < _MIN_CHUNK * sweeps * ranks
+        if is_too_fine or (before <= _BALANCED * mean).all():
             break
-        after = slowest(candidate := Assignment(n, ranks, sweeps))
-        if (before > gain * after).any() and repeats @ after < repeats @ before:
+        candidate = Assignment(n, ranks, sweeps)
+        after = slowest(candidate)
+        # Some layer must gain enough, and the stack as a whole must gain too.
+        if (before > gain * after).any() and layers_in_group @ after < layers_in_group @ before:
             best = candidate
     return best
 
 
-def _without_tables(node: Any) -> Any:
-    is_unknown = isinstance(node, ir.Compare) and any(isinstance(part, ir.Element) for part in ir.walk(node))
-    return ir.TRUE if is_unknown else ir.map_children(node, _without_tables)
+def _pairs_before(layer: Layer, bin_edges: Ints) -> Floats:
+    """Estimates one head's pairs of all the queries before each edge, from one query in each bin."""
+    if layer.inputs_for(Use.INDEX):
+        layer = replace(layer, pattern=_without_tables(layer.pattern))
+    sizes = np.diff(bin_edges)
+    offsets = np.arange(1, len(sizes) + 1) * _GOLDEN_RATIO % 1 * sizes
+    batch = _assumed_batch(layer, int(bin_edges[-1]), bin_edges[:-1] + offsets.astype(np.int64))
 
-
-def _work_before(layer: Layer, bins: Ints) -> NDArray[np.float64]:
-    """Pairs a head before each of `bins`' edges, estimated from one query in each bin.
-
-    The batch is not known yet, so it is taken for one document whose inputs for each token are all 0, and
-    whose other inputs hide nothing.
-    """
-    layer = replace(layer, pattern=_without_tables(layer.pattern)) if layer.inputs_for(Use.INDEX) else layer
-    n, sizes = int(bins[-1]), np.diff(bins)
-    slot, zero = np.arange(n), np.broadcast_to(np.int64(0), n)
-    values = dict.fromkeys(layer.inputs_for(Use.TOKEN), zero)
-    keys = Tokens(zero, slot, slot, zero, slot, np.broadcast_to(np.int64(n), n), slot, values)
-    # Steps of the golden ratio line up with no period of a pattern.
-    sample = bins[:-1] + (np.arange(1, len(sizes) + 1) * 0.6180339887 % 1 * sizes).astype(np.int64)
-    tables = dict.fromkeys(layer.inputs_for(Use.LINKS), zero[None, None, :, None])
-    tables |= {
-        name: np.ones([1] * len(layer.input_axes[name]), np.int64) for name in layer.inputs_for(Use.INDEX)
-    }
-    heads = (layer.model.heads or _ASSUMED_HEADS) if ir.HEAD in ir.walk(layer.predicate) else 1
-    batch = Batch(keys[sample], keys, tables, 1, heads)
-
-    def pairs(assumed: Layer) -> NDArray[np.float64]:
-        work = np.zeros(len(sample))
-        for each in build_plan(assumed, batch).passes:
-            work[each.queries] += each.keys_per_query() * len(each.heads) / heads
-        return work
+    def pairs_by_query(assumed: Layer) -> Floats:
+        pairs = np.zeros(len(sizes))
+        for part in build_plan(assumed, batch).passes:
+            pairs[part.queries] += part.keys_per_query() * len(part.heads) / batch.heads
+        return pairs
 
     try:
-        work = pairs(with_all_links(layer, layer.tops))
+        pairs = pairs_by_query(with_all_links(layer, layer.tops))
         if layer.tops:
-            work = np.minimum(
-                work,
-                pairs(without_links(layer, layer.tops))
-                + most_linked_keys(layer.tops, batch.queries, heads, {}),
-            )
-    except PatternError:  # perhaps only on what was assumed; if not, the call will say so
-        work = np.zeros(len(sample))
-    return np.append(0, np.cumsum(work * sizes))
+            chosen = most_linked_keys(layer.tops, batch.queries, batch.heads, {})
+            pairs = np.minimum(pairs, pairs_by_query(without_links(layer, layer.tops)) + chosen)
+    except PatternError:  # perhaps only on the assumed batch; if on the real one too, the call will say so
+        pairs = np.zeros(len(sizes))
+    return np.append(0, np.cumsum(pairs * sizes))
+
+
+def _assumed_batch(layer: Layer, n: int, queries: Ints) -> Batch:
+    """Returns a stand-in for the batch, which is not known yet: one document, whose tokens' inputs are 0."""
+    index = np.arange(n)
+    zeros = np.broadcast_to(np.int64(0), n)
+    keys = Tokens(
+        row=zeros,
+        slot=index,
+        ordinal=index,
+        document=zeros,
+        position=index,
+        length=np.broadcast_to(np.int64(n), n),
+        column=index,
+        values=dict.fromkeys(layer.inputs_for(Use.TOKEN), zeros),
+    )
+    tables = dict.fromkeys(layer.inputs_for(Use.LINKS), zeros[None, None, :, None])
+    for name in layer.inputs_for(Use.INDEX):
+        tables[name] = np.ones([1] * len(layer.input_axes[name]), np.int64)
+    heads = (layer.model.heads or _ASSUMED_HEADS) if ir.HEAD in ir.walk(layer.predicate) else 1
+    return Batch(keys[queries], keys, tables, rows=1, heads=heads)
+
+
+def _without_tables(node: Any) -> Any:
+    """Returns the node with every comparison that reads a table taken as true, so that it hides nothing."""
+    if isinstance(node, ir.Compare) and any(isinstance(part, ir.Element) for part in ir.walk(node)):
+        return ir.TRUE
+    return ir.map_children(node, _without_tables)

@@ -1,4 +1,9 @@
-"""A process group, with the collectives and the point-to-point transfers that sharding uses."""
+"""Wraps a torch.distributed process group. All the communication of context parallelism goes through here.
+
+A rank that raises alone would leave the others waiting, and ranks that make different calls would mix up
+their keys. So every step starts with an **agreement**: each rank checks its own arguments, the ranks compare
+a hash of the **facts** that must be the same, and then either all go on or all raise.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,6 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,29 +19,31 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from attnspec.backends.upload import to_device
 
-_FAILED = -1  # no digest is negative
+_FAILED = -1  # what a rank that has raised sends in place of a digest, which is never negative
 _OUT_OF_STEP = (
     "attnspec: the ranks of a context-parallel group make different calls, or one has failed. "
     "A group with a CPU backend, as in 'cpu:gloo,cuda:nccl', says how they differ"
 )
 
+Facts = dict[str, object]  # each under the words that an error message uses for it; compared by `repr`
+Report = Facts | str  # a rank's facts, or the text of its error
 PeerTensor = tuple[int, Tensor]  # the other rank, and a contiguous tensor
 
 
-def digest(*parts: Any) -> int:
-    """63 bits of a hash of some buffers, the same in every process."""
-    state = hashlib.sha256()
-    for part in parts:
-        state.update(part)
-    return int.from_bytes(state.digest()[:8]) >> 1
+def digest(data: bytes) -> int:
+    """Returns 63 bits of a hash that is the same in every process."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8]) >> 1
 
 
 @dataclass
-class ConsistencyCheck:
-    facts: dict[str, Any]  # must be the same on all ranks
-    own: int = 0  # a number of this rank's own, which the others get too
-    everyones: tuple[int, ...] = ()  # those numbers, once the check has passed
-    # If the ranks have agreed on such a step before, `own` is not sent, and the host waits for no device.
+class Agreement:
+    """What the body of `RankGroup.agreement` fills in, and what it learns from the other ranks."""
+
+    facts: Facts
+    number: int = 0  # this rank's own, which may differ from the others'
+    all_numbers: tuple[int, ...] = ()  # every rank's `number`, once they have agreed
+    # Whether the ranks have agreed on such a step before. Then `number` is not sent, and the host does not
+    # wait for the device.
     is_repeat: bool = False
 
 
@@ -46,15 +52,18 @@ class Transfer:
 
     def __init__(self, operations: list[dist.P2POp]) -> None:
         self._operations = operations
-        self._works = dist.batch_isend_irecv(operations) if operations else []
+        self._requests = dist.batch_isend_irecv(operations) if operations else []
 
     def wait(self) -> None:
-        for work in self._works:
-            work.wait()
-        self._operations, self._works = [], []
+        for request in self._requests:
+            request.wait()
+        self._operations = []
+        self._requests = []
 
 
-class Group:
+class RankGroup:
+    """The ranks that share a sequence. All of them must call the methods that communicate, in one order."""
+
     def __init__(self, group: dist.ProcessGroup | DeviceMesh | None) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError(
@@ -70,10 +79,18 @@ class Group:
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise ValueError(f"group is {group!r}; expected a process group that this rank is a member of")
         self.process_group = group
-        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self.rank = dist.get_rank(group)
+        self.size = dist.get_world_size(group)
+        # By type of device, as in {"cpu": "gloo", "cuda": "nccl"}.
         self.backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
+    @property
+    def control_device(self) -> torch.device:
+        """Where small messages are sent from: the host if the group can, and else this rank's device."""
+        return torch.device("cpu" if "cpu" in self.backends else next(iter(self.backends)))
+
     def check_device(self, device: torch.device) -> None:
+        """Raises if the group cannot send tensors that are on that device."""
         backend = self.backends.get(device.type)
         if self.size > 1 and (backend is None or (backend == "gloo" and device.type != "cpu")):
             raise ValueError(
@@ -82,46 +99,48 @@ class Group:
             )
 
     @contextmanager
-    def agreement(self, step: str, is_repeat: bool = False) -> Iterator[ConsistencyCheck]:
-        """If the body raises on any rank, or the ranks' facts differ, every rank raises.
+    def agreement(self, step: str, is_repeat: bool = False) -> Iterator[Agreement]:
+        """Makes every rank raise if the body raises on any of them, or if their facts differ.
 
         Whatever the step, the collective is the same, so ranks that are at different steps find that out.
         The body must not communicate.
         """
-        check = ConsistencyCheck({"what they are doing": step}, is_repeat=is_repeat)
+        agreement = Agreement({"what they are doing": step}, is_repeat=is_repeat)
         try:
-            yield check
+            yield agreement
         except Exception as error:
+            # Take part in the two collectives below, from which the other ranks learn of the error.
             self._all_have(_FAILED)
             self._gather_reports(f"{type(error).__name__}: {error}")
             raise
-        do_agree = self._all_have(digest(repr((check.facts, check.is_repeat)).encode()))
-        if check.is_repeat and not do_agree.is_cpu:
+        facts = agreement.facts | {"whether they have made such a call before": agreement.is_repeat}
+        do_agree = self._all_have(digest(repr(facts).encode()))
+        if agreement.is_repeat and not do_agree.is_cpu:
             torch._assert_async(do_agree, _OUT_OF_STEP)
         elif not do_agree:
-            report = check.facts | {"whether they have made such a call before": check.is_repeat}
-            raise ValueError(_explain(self._gather_reports(report)))
-        if not check.is_repeat:
-            check.everyones = tuple(torch.stack(self.gather(self._on_control_device(check.own))).tolist())
+            raise ValueError(_explain(self._gather_reports(facts)))
+        if not agreement.is_repeat:
+            numbers = self.gather(self._on_control_device(agreement.number))
+            agreement.all_numbers = tuple(torch.stack(numbers).tolist())
 
-    def gather(self, own: Tensor) -> list[Tensor]:
-        """Every rank's tensor. All have one shape."""
-        as_bytes = own.contiguous().view(-1).view(torch.uint8)  # neither gloo nor NCCL takes every dtype
-        everyone = [torch.empty_like(as_bytes) for _ in range(self.size)]
-        dist.all_gather(everyone, as_bytes, self.process_group)
-        return [part.view(own.dtype).view(own.shape) for part in everyone]
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        """Returns every rank's tensor. All must have one shape."""
+        as_bytes = tensor.contiguous().view(-1).view(torch.uint8)  # neither gloo nor NCCL takes every dtype
+        parts = [torch.empty_like(as_bytes) for _ in range(self.size)]
+        dist.all_gather(parts, as_bytes, self.process_group)
+        return [part.view(tensor.dtype).view(tensor.shape) for part in parts]
 
     def add_up(self, tensor: Tensor) -> None:
-        """Overwrite it with the sum of every rank's."""
+        """Overwrites the tensor with the sum of every rank's."""
         dist.all_reduce(tensor, group=self.process_group)
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Overwrite it with that of the group's rank 0."""
+        """Overwrites the tensor with that of the group's rank 0."""
         if self.size > 1:
             dist.broadcast(tensor, group=self.process_group, group_src=0)
 
     def send_and_receive(self, sends: Sequence[PeerTensor], receives: Sequence[PeerTensor]) -> Transfer:
-        """Start one batch. Messages between two ranks match by their order, as NCCL has no tags."""
+        """Starts a batch of messages. Those between two ranks match by their order, as NCCL has no tags."""
         return Transfer(
             [
                 dist.P2POp(operation, tensor, group=self.process_group, group_peer=peer)
@@ -130,34 +149,31 @@ class Group:
             ]
         )
 
-    @property
-    def control_device(self) -> torch.device:
-        """The host if the group can send from there, and else this rank's current device."""
-        return torch.device("cpu" if "cpu" in self.backends else next(iter(self.backends)))
-
     def _all_have(self, number: int) -> Tensor:
         """Returns whether every rank gave the same number, as a boolean on the control device."""
-        ends = self._on_control_device([number, -number])
-        dist.all_reduce(ends, dist.ReduceOp.MAX, self.process_group)
-        greatest, minus_least = ends
+        extremes = self._on_control_device([number, -number])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.process_group)
+        greatest, minus_least = extremes
         return greatest == -minus_least
 
     def _on_control_device(self, numbers: int | list[int]) -> Tensor:
         return to_device(torch.tensor(numbers, device="cpu"), self.control_device)
 
-    def _gather_reports(self, own: str | dict[str, Any]) -> list[Any]:
-        reports: list[Any] = [None] * self.size
-        dist.all_gather_object(reports, own, self.process_group)
+    def _gather_reports(self, report: Report) -> list[Report]:
+        reports = [report] * self.size
+        dist.all_gather_object(reports, report, self.process_group)
         return reports
 
 
-def _explain(reports: list[Any]) -> str:
-    """Each report is a rank's facts, or the text of its error."""
+def _explain(reports: list[Report]) -> str:
+    """Returns a message about the first rank that failed, or else about the first fact that differs."""
+    all_facts = []
     for rank, report in enumerate(reports):
         if isinstance(report, str):
             return f"rank {rank} of the group failed with {report}"
-    first = reports[0]
-    rank, other = next((rank, other) for rank, other in enumerate(reports) if repr(other) != repr(first))
+        all_facts.append(report)
+    first = all_facts[0]
+    rank, other = next((rank, facts) for rank, facts in enumerate(all_facts) if repr(facts) != repr(first))
     name = next(name for name in first | other if repr(first.get(name)) != repr(other.get(name)))
-    ours, theirs = first.get(name), other.get(name)
-    return f"ranks disagree about {name}: rank 0 has {ours!r}, and rank {rank} has {theirs!r}"
+    values = f"rank 0 has {first.get(name)!r}, and rank {rank} has {other.get(name)!r}"
+    return f"ranks disagree about {name}: {values}"

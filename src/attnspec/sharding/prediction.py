@@ -1,14 +1,20 @@
-"""Each rank's pairs, memory and traffic, worked out in one process."""
+"""Predicts each rank's work, memory and traffic under context parallelism, in one process and without torch.
+
+It uses the same assignment of tokens (`assignment.py`) and the same rounds (`traffic.py`) as a real run, so
+the bytes are exact. Work is counted in (query, key) **pairs**. Some links are **unknown** until a call: those
+of `top`, and of a table that is not given. Keys then travel as if everything were linked, and the pairs are
+an upper bound.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from attnspec.analysis.costs import indexer_widths, run_time_tables, table_widths
 from attnspec.analysis.counting import most_linked_keys, unknown_links, with_all_links, without_links
@@ -20,21 +26,22 @@ from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.plan import Pass
 from attnspec.dsl import as_layout
-from attnspec.sharding.assignment import Assignment, assign
-from attnspec.sharding.traffic import Seen, demand, in_flight, kv_heads_of, seen_in
+from attnspec.sharding.assignment import Assignment, Floats, assign
+from attnspec.sharding.traffic import Seen, count_demand, kv_heads_of, most_in_flight, seen_by_ranks
 
 MAX_RANKS = 4096  # the counts take ranks² memory
-QUICK_DRAWS = 2**22  # queries, over all the heads and layers that use `random`
+QUICK_DRAWS = 2**22  # past this many queries, over all heads and layers with `random`, an estimate samples
 
 _QUERIES_AT_ONCE = 2**21
 _MAX_VALUES = 2**55  # in the queries of all layers; a rank's bytes are a small multiple of that
 
-Floats = NDArray[np.float64]
-
 
 @dataclass(frozen=True, eq=False)
 class RankFigures:
-    """One forward pass over one sequence, with an entry for each rank. Bytes are None without sizes."""
+    """The cost of one forward pass over one sequence. Each array has an entry for each rank.
+
+    Bytes are None where the model's sizes are not known.
+    """
 
     pairs: Floats  # the mean over heads
     sent_keys: Floats  # each with its value; the mean over KV heads
@@ -43,16 +50,18 @@ class RankFigures:
     sent_bytes: Ints | None
     received_bytes: Ints | None
     memory_bytes: Ints | None  # q, k, v, output and log-sum-exp, and keys and values in flight
-    at_most: bool  # `pairs` is the most that links which come with a call could lead to
+    at_most: bool  # whether `pairs` is only an upper bound, because some links are unknown
 
     @property
     def imbalance(self) -> float:
-        """The slowest rank's pairs over the mean."""
+        """The slowest rank's pairs, divided by the mean."""
         return float(self.pairs.max() / self.pairs.mean()) if self.pairs.any() else 1.0
 
     def as_dict(self) -> dict[str, Any]:
-        columns = {each.name: getattr(self, each.name) for each in fields(RankFigures)}
-        return {name: np.asarray(column).tolist() for name, column in columns.items()}
+        """Returns the figures as plain data, for JSON."""
+        return {
+            figure.name: np.asarray(getattr(self, figure.name)).tolist() for figure in fields(RankFigures)
+        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +74,7 @@ class Prediction(RankFigures):
 
     @property
     def all_gather_keys(self) -> int:
-        """What all ranks together would receive if each layer gathered every key."""
+        """How many keys all ranks together would receive, if each layer gathered every key."""
         return len(self.layers) * self.assignment.n * (self.assignment.ranks - 1)
 
     def as_dict(self) -> dict[str, Any]:
@@ -81,12 +90,14 @@ class Prediction(RankFigures):
 
 
 class _Counts(NamedTuple):
+    """One layer's pairs and keys, for each rank. The first three are as in `RankFigures`."""
+
     pairs: Floats
     sent: Floats
     received: Floats
-    arriving: Ints  # at one time
+    arriving: Ints  # the most keys at one time
     leaving: Ints
-    is_bound: bool
+    is_upper_bound: bool
 
 
 def predict(
@@ -104,11 +115,25 @@ def predict(
     dtype: object = "bfloat16",
     estimate: bool = False,
 ) -> Prediction:
-    """What `attnspec.context_parallel` would do with `n` tokens. A size replaces the file's in all layers.
+    """Returns what `attnspec.context_parallel` would compute, hold and send on each rank.
 
-    With `estimate`, one KV head of one layer stands for all that `random` draws for, where all would be slow.
-    A table of links in `inputs` counts as given to `prepare`. One that is left out comes with each call, and
-    `links` may give the links in a row of it.
+    Args:
+        layout: The pattern, or its text.
+        n: The length of the whole sequence.
+        ranks: How many ranks share it, at most 4,096.
+        inputs: The pattern's inputs. A table of links here counts as given to `attnspec.prepare`.
+        links: For a table that is left out, and so comes with each call: the number of links in a row.
+        document_ids: (n,), for a sequence of packed documents.
+        heads, kv_heads, head_dim, d_model: Sizes that replace the file's, in all layers.
+        dtype: The dtype of q, k and v, or its name.
+        estimate: Where counting all of `random`'s draws is slow, let one KV head of one layer stand for all.
+
+    Raises:
+        ValueError: For a `cross` file, a `mamba` layer or a mixer, and for sizes out of range.
+
+    >>> prediction = predict("local(4)", 16, ranks=2)
+    >>> prediction.pairs.tolist(), prediction.sent_keys.tolist()
+    ([26.0, 32.0], [3.0, 0.0])
     """
     layout = as_layout(layout)
     if layout.cross:
@@ -117,119 +142,148 @@ def predict(
         )
     if ranks > MAX_RANKS:
         raise ValueError(f"got {ranks:,} ranks; the limit of a prediction is {MAX_RANKS:,}")
-    named, widths = by_lower_case_name(inputs), by_lower_case_name(links)
-    widths = table_widths(
-        layout,
-        dict.fromkeys(run_time_tables(layout) - {*named}, MAX_TOKENS)
-        | indexer_widths(layout, named)
-        | widths,
-        named,
+    widths = _links_in_a_row(layout, inputs, links)
+    layer_sizes = Sizes.of_layers(
+        layout, dtype, heads=heads, kv_heads=kv_heads, head_dim=head_dim, d_model=d_model
     )
-    given = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "d_model": d_model}
-    layer_sizes = Sizes.of_layers(layout, dtype, **given)
     assignment = assign(layout, n, ranks)
-    width = max(
-        max((x.heads or x.kv_heads or 0) * max(x.head_dim or 0, x.value_dim or 0), x.d_model or 0)
-        for x in layer_sizes
-    )
-    if len(layout) * assignment.n * width > _MAX_VALUES:
-        raise ValueError("the model is too large for a prediction, which counts bytes in 64 bits")
-    sequence, firsts = TokenSequence(n, heads, inputs, document_ids), first_alike(layout)
-    drawn = {first.number: first for first in firsts if first.uses_random}
-    draws = sum(n * distinct_heads(layer, heads, inputs) for layer in drawn.values())
-    sampled = estimate and draws > QUICK_DRAWS
-    if sampled:
+    _check_bytes_fit(layer_sizes, assignment.n)
+    sequence = TokenSequence(n, heads, inputs, document_ids)
+
+    # Layers with the same plan are counted once: `stand_ins` has, for each layer, the one that is counted.
+    stand_ins = first_alike(layout)
+    drawing = {layer.number: layer for layer in stand_ins if layer.uses_random}
+    draws = sum(n * distinct_heads(layer, heads, inputs) for layer in drawing.values())
+    is_sampled = estimate and draws > QUICK_DRAWS
+    if is_sampled:
         by_pattern: dict[object, Layer] = {}
-        firsts = [by_pattern.setdefault((first.pattern, first.model.heads), first) for first in firsts]
+        stand_ins = [by_pattern.setdefault((layer.pattern, layer.model.heads), layer) for layer in stand_ins]
+
     counted: dict[tuple[int, int], _Counts] = {}
     layers = []
-    for first, sizes in zip(firsts, layer_sizes, strict=True):
-        unknown = unknown_links(first, widths)
-        widest = with_all_links(first, unknown)
+    for layer, sizes in zip(stand_ins, layer_sizes, strict=True):
+        unknown = unknown_links(layer, widths)
+        widest = with_all_links(layer, unknown)
         batch = sequence.batch(widest)
-        key = first.number, min(sizes.kv_heads or batch.heads, batch.heads)
+        distinct_kv_heads = min(sizes.kv_heads or batch.heads, batch.heads)
+        key = layer.number, distinct_kv_heads
         if key not in counted:
-            most = None
+            most_pairs = None
             if unknown:
-                linked = most_linked_keys(unknown, batch.keys, distinct_heads(first, heads, inputs), widths)
-                most = _most_pairs(without_links(first, unknown), batch, linked)
-            counted[key] = _count(widest, batch, key[1], assignment, sampled and first.uses_random, most)
+                most_pairs = most_linked_keys(
+                    unknown, batch.keys, distinct_heads(layer, heads, inputs), widths
+                )
+                for part in _passes(without_links(layer, unknown), batch):
+                    most_pairs[part.queries] += part.keys_per_query() * len(part.heads) / batch.heads
+            may_sample = is_sampled and layer.uses_random
+            counted[key] = _count(widest, batch, distinct_kv_heads, assignment, may_sample, most_pairs)
         layers.append((counted[key], sizes))
     return Prediction(
         **vars(_figures(layers, assignment)),
         assignment=assignment,
-        exact=not sampled,
+        exact=not is_sampled,
         layers=tuple(_figures([layer], assignment) for layer in layers),
     )
 
 
-def _most_pairs(fixed: Layer, batch: Batch, linked: Floats) -> Floats:
-    """For each query: its pairs in the `fixed` layer, and that many more."""
-    most = linked.copy()
-    for each in _passes(fixed, batch):
-        most[each.queries] += each.keys_per_query() * len(each.heads) / batch.heads
-    return most
+def _links_in_a_row(layout: Layout, inputs: Inputs | None, links: Mapping[str, int] | None) -> dict[str, int]:
+    """Returns the width of each table that is not given: the caller's, or the file's, or else no limit."""
+    given_inputs = by_lower_case_name(inputs)
+    widths = dict.fromkeys(run_time_tables(layout).difference(given_inputs), MAX_TOKENS)
+    widths |= indexer_widths(layout, given_inputs)
+    widths |= by_lower_case_name(links)
+    return table_widths(layout, widths, given_inputs)
+
+
+def _check_bytes_fit(layer_sizes: Sequence[Sizes], n: int) -> None:
+    for sizes in layer_sizes:
+        heads = sizes.heads or sizes.kv_heads or 0
+        width = max(heads * (sizes.head_dim or 0), heads * (sizes.value_dim or 0), sizes.d_model or 0)
+        if len(layer_sizes) * n * width > _MAX_VALUES:
+            raise ValueError("the model is too large for a prediction, which counts bytes in 64 bits")
 
 
 def _count(
-    layer: Layer, batch: Batch, kv_heads: int, assignment: Assignment, sampled: bool, most: Floats | None
+    layer: Layer,
+    batch: Batch,
+    kv_heads: int,
+    assignment: Assignment,
+    may_sample: bool,
+    most_pairs: Floats | None,
 ) -> _Counts:
-    """Keys travel as for `layer`, and a query has at most `most` pairs."""
-    all_kv_heads = kv_heads
-    if sampled and not layer.inputs_for(Use.LINKS) and ir.HEAD not in ir.walk(layer.predicate):
-        batch, kv_heads = replace(batch, heads=batch.heads // kv_heads), 1
-    owners, pairs = assignment.owners(), np.zeros(assignment.ranks)
-    left = None if most is None else most * batch.heads
+    """Counts one layer. `most_pairs` caps each query's pairs, and has no effect on the keys that travel."""
+    stands_for = 1  # how many KV heads each counted one stands for
+    if may_sample and not layer.inputs_for(Use.LINKS) and ir.HEAD not in ir.walk(layer.predicate):
+        batch = replace(batch, heads=batch.heads // kv_heads)
+        stands_for = kv_heads
+        kv_heads = 1
+    owners = assignment.owners()
+    pairs = np.zeros(assignment.ranks)
+    pairs_left = None if most_pairs is None else most_pairs * batch.heads
     seen: list[Seen] = []
-    readers: list[list[int]] = [[] for _ in range(kv_heads)]  # the passes that read each KV head
-    for each in _passes(layer, batch):
-        rank = owners[each.queries]
-        found: Any = each.keys_per_query() * len(each.heads)
-        if left is not None:
-            found = np.minimum(found, left[each.queries])
-            left[each.queries] -= found
-        pairs += np.bincount(rank, found, assignment.ranks)
-        for kv_head in kv_heads_of(each, batch.heads, kv_heads):
-            readers[kv_head].append(len(seen))
-        seen.append(seen_in(each, rank, assignment.n))
-    on_any_head = demand(seen, assignment)
-    moved = np.zeros_like(on_any_head)
-    for numbers, alike in Counter(map(tuple, readers)).items():
-        some = [seen[number] for number in numbers]
-        moved += alike * (on_any_head if len(some) == len(seen) else demand(some, assignment))
-    sent, received = moved.sum(axis=0) / kv_heads, moved.sum(axis=1) / kv_heads
-    # At worst, heads that were left out need other keys altogether.
-    on_any_head = np.minimum(on_any_head * (all_kv_heads // kv_heads), assignment.shares)
-    return _Counts(pairs / batch.heads, sent, received, *in_flight(on_any_head, assignment), most is not None)
+    passes_by_kv_head: list[list[int]] = [[] for _ in range(kv_heads)]  # indices into `seen`
+    for part in _passes(layer, batch):
+        rank = owners[part.queries]
+        pairs_by_query: np.ndarray = part.keys_per_query() * len(part.heads)
+        if pairs_left is not None:
+            pairs_by_query = np.minimum(pairs_by_query, pairs_left[part.queries])
+            pairs_left[part.queries] -= pairs_by_query
+        pairs += np.bincount(rank, pairs_by_query, assignment.ranks)
+        for kv_head in kv_heads_of(part, batch.heads, kv_heads):
+            passes_by_kv_head[kv_head].append(len(seen))
+        seen.append(seen_by_ranks(part, rank, assignment.n))
+
+    # A key travels only for the KV heads that see it, but takes room on arrival if any head does.
+    on_any_head = count_demand(seen, assignment)
+    over_all_heads = np.zeros_like(on_any_head)
+    for indices, repeats in Counter(map(tuple, passes_by_kv_head)).items():
+        if len(indices) == len(seen):
+            over_all_heads += repeats * on_any_head
+        else:
+            over_all_heads += repeats * count_demand([seen[index] for index in indices], assignment)
+    sent = over_all_heads.sum(axis=0) / kv_heads
+    received = over_all_heads.sum(axis=1) / kv_heads
+    # At worst, the heads that a sample left out need other keys altogether.
+    arriving, leaving = most_in_flight(np.minimum(on_any_head * stands_for, assignment.shares), assignment)
+    return _Counts(pairs / batch.heads, sent, received, arriving, leaving, most_pairs is not None)
 
 
 def _passes(layer: Layer, batch: Batch) -> Iterator[Pass]:
-    """A part of the queries at a time, to bound memory, unless each part would sort all the keys anew."""
+    """Yields the layer's passes, without bands. It plans some queries at a time, to bound the memory."""
     n = len(batch.keys)
-    nodes = ir.walk(layer.predicate)
-    reads_keys = layer.inputs_for(Use.TOKEN | Use.INDEX)
-    sorts = reads_keys or any(isinstance(node, ir.Arith) and node.op == "%" for node in nodes)
-    step = max(n, 1) if sorts else _QUERIES_AT_ONCE
+    has_modulo = any(isinstance(node, ir.Arith) and node.op == "%" for node in ir.walk(layer.predicate))
+    # Such a pattern may sort all the keys, which is too slow to repeat for each part.
+    sorts_keys = has_modulo or layer.inputs_for(Use.TOKEN | Use.INDEX)
+    step = max(n, 1) if sorts_keys else _QUERIES_AT_ONCE
     for start in range(0, n, step):
         for plan in plans(layer, replace(batch, queries=batch.keys[start : start + step])):
-            plain = (part for each in plan.passes for part in each.without_bands())
-            yield from (replace(each, queries=each.queries + start) for each in plain)
+            for part in plan.passes:
+                for plain in part.without_bands():
+                    yield replace(plain, queries=plain.queries + start)
 
 
 def _figures(layers: list[tuple[_Counts, Sizes]], assignment: Assignment) -> RankFigures:
-    """Training keeps every layer's tensors, and only one layer has keys in flight."""
-    counts, sizes = zip(*layers, strict=True)
-    pairs, sent, received, arriving, leaving, is_bound = map(np.array, zip(*counts, strict=True))
-    held = assignment.shares + arriving.max(axis=0)
-    keys = pairs.sum(axis=0), sent.sum(axis=0), received.sum(axis=0), held
-    if not all(each.kv_bytes for each in sizes):
-        return RankFigures(*keys, None, None, None, bool(is_bound.any()))
-    kv_bytes = np.array([[each.kv_bytes] for each in sizes])
-    memory = None
-    if all(each.query_bytes for each in sizes):
-        token_bytes = sum(each.query_bytes + each.kv_bytes * (each.kv_from is None) for each in sizes)
-        memory = assignment.shares * token_bytes + ((arriving + leaving) * kv_bytes).max(axis=0)
-    sent_bytes, received_bytes = (
-        np.rint(x * kv_bytes).astype(np.int64).sum(axis=0) for x in (sent, received)
+    """Returns the totals of these layers, with bytes as far as their sizes are known."""
+    counts, layer_sizes = zip(*layers, strict=True)
+    # Each is (layers, ranks).
+    pairs, sent, received, arriving, leaving, is_upper_bound = map(np.array, zip(*counts, strict=True))
+    sent_bytes = received_bytes = memory_bytes = None
+    if all(sizes.kv_bytes for sizes in layer_sizes):
+        kv_bytes = np.array([[sizes.kv_bytes] for sizes in layer_sizes])
+        sent_bytes = np.rint(sent * kv_bytes).astype(np.int64).sum(axis=0)
+        received_bytes = np.rint(received * kv_bytes).astype(np.int64).sum(axis=0)
+        if all(sizes.query_bytes for sizes in layer_sizes):
+            # Training keeps every layer's tensors, but only one layer at a time has keys in flight.
+            token_bytes = sum(sizes.query_bytes for sizes in layer_sizes)
+            token_bytes += sum(sizes.kv_bytes for sizes in layer_sizes if sizes.kv_from is None)
+            memory_bytes = assignment.shares * token_bytes + ((arriving + leaving) * kv_bytes).max(axis=0)
+    return RankFigures(
+        pairs.sum(axis=0),
+        sent.sum(axis=0),
+        received.sum(axis=0),
+        assignment.shares + arriving.max(axis=0),
+        sent_bytes,
+        received_bytes,
+        memory_bytes,
+        bool(is_upper_bound.any()),
     )
-    return RankFigures(*keys, sent_bytes, received_bytes, memory, bool(is_bound.any()))
