@@ -7,57 +7,9 @@ any of them. That never fails an import: a feature calls `require` when it is us
 
 from __future__ import annotations
 
-import inspect
-import pkgutil
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from attnspec.extras import Member, require_members
 
-from attnspec import extras
-
-
-class Member(NamedTuple):
-    """A method or an attribute of another library."""
-
-    owner: str  # "module:Class", or "module:" for a function
-    name: str
-    # An attribute that only instances have. `owner` is then a function whose code reads or sets it.
-    is_on_instances: bool = False
-
-    def exists(self) -> bool:
-        """Returns whether the installed version has it. This imports the owner's module."""
-        try:
-            owner = pkgutil.resolve_name(self.owner)
-        except (ImportError, AttributeError):
-            return False
-        if self.is_on_instances:
-            return self.name in inspect.unwrap(owner).__code__.co_names
-        return hasattr(owner, self.name)
-
-    def wrap(self, wrapper: Callable[..., Any], unless_there_are: tuple[Member, ...] = ()) -> None:
-        """Once the method's module is imported, makes each call `wrapper(original, *args, **kwargs)`.
-
-        A missing method is left alone. So is this one if all of `unless_there_are` exist: such a wrapper
-        serves only to refuse a feature that has lost them.
-        """
-
-        def install(_: object) -> None:
-            is_needless = bool(unless_there_are) and all(other.exists() for other in unless_there_are)
-            if self.exists() and not is_needless:
-                extras.wrap(pkgutil.resolve_name(self.owner), self.name, wrapper)
-
-        extras.after_import(self.owner.partition(":")[0], install)
-
-
-def require(feature: str, *members: Member) -> None:
-    """Raises ValueError, which names the feature, if one of the members is missing."""
-    for member in members:
-        if not member.exists():
-            library = member.owner.partition(":")[0].partition(".")[0]
-            raise ValueError(
-                f"{feature} is not available with this version of {library}, which has no `{member.name}` "
-                f"in {member.owner}: upgrade attnspec, or install an earlier {library}"
-            )
-
+require = require_members
 
 _CONFIG = "transformers:PreTrainedConfig"
 _MODEL = "transformers:PreTrainedModel"
