@@ -11,7 +11,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -287,6 +287,70 @@ def _progress_of(store: Any) -> Any:
     )
 
 
+class _DiffusersProcessor02:
+    """Release 0.2's processors held a diffusers model's pattern. `_DiffusersHook02` takes it from them."""
+
+    def __init__(self, original: object, layer: Any) -> None:
+        self.original = original
+        self.layer = layer
+
+    def __call__(self, *args: object, **kwargs: object) -> None:
+        raise ValueError("this part of a model was pickled by release 0.2 without the model: pickle it whole")
+
+
+class _DiffusersHook02:
+    """The forward hook with which release 0.2 checked the calls of a diffusers model."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.module_names = state.get("patterned")  # None once the model has been upgraded
+        _upgrade_diffusers_models()
+
+    def upgrade(self, model: Any) -> None:
+        from attnspec.diffusers import patch
+
+        names, self.module_names = self.module_names, None
+        layers = {}
+
+        def take_layer(processor: Any) -> Any:
+            if not isinstance(processor, _DiffusersProcessor02):
+                return processor
+            layers[processor.layer.name] = processor.layer
+            return processor.original
+
+        # Fusing the projections had put the processors aside.
+        put_aside = getattr(model, "original_attn_processors", None) or {}
+        put_aside.update({name: take_layer(processor) for name, processor in put_aside.items()})
+        for module in map(model.get_submodule, names):
+            module.processor = take_layer(module.processor)
+        if layers.keys() >= set(names):
+            patch.install(model, [layers[name] for name in names], check_grid=True)
+            vars(model).pop("attnspec_hook").remove()
+        else:
+            vars(model)["attnspec"] = self  # marks the pattern as lost, until `apply` or `remove`
+
+    def __call__(self, model: Any, *_: object) -> None:
+        if vars(model).get("attnspec") is self:
+            raise ValueError(
+                "the model was pickled after its processors were replaced, and its pattern with them: "
+                "call attnspec.diffusers.apply again, or `remove`"
+            )
+        vars(model).pop("attnspec_hook").remove()
+
+
+@cache
+def _upgrade_diffusers_models() -> None:
+    """Makes each diffusers model that is unpickled from now on look for an old hook, once it is whole."""
+    from attnspec.diffusers import compat
+
+    def set_state(original: Any, model: Any, state: dict[str, Any]) -> None:
+        original(model, state)
+        for hook in list(model._forward_pre_hooks.values()):
+            if isinstance(hook, _DiffusersHook02) and hook.module_names is not None:
+                hook.upgrade(model)
+
+    compat.UNPICKLE_MODEL.wrap(set_state)
+
+
 def _become(instance: Any, kind: str, state: dict[str, Any]) -> Any:
     """Turns a stand-in into today's object with that state, in place, as other objects point to it."""
     instance.__class__ = stored.find(kind)
@@ -330,6 +394,9 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "attnspec.compiler.batch.tokens": {"Batch": "batch", "Tokens": "tokens"},
     "attnspec.compiler.plan": {"Pass": "pass", "BitMask": "bit mask"},
     "attnspec.compiler.plan.bands": {"Bands": "bands"},
+    "attnspec.diffusers.layer": {"ImageLayer": "diffusers layer", "Order": "diffusers text order"},
+    "attnspec.diffusers.patch": {"_CheckCall": _DiffusersHook02},
+    "attnspec.diffusers.processor": {"wrap": _DiffusersProcessor02},
     "attnspec.masks.export": {"BlockMask": _BlockMask02},
     "attnspec.masks.lookup": {"Lookup": _Unused},
     "attnspec.runtime.batch": {"PreparedBatch": "prepared batch"},

@@ -91,6 +91,15 @@ _HOMES = {
     "hf bias by distance": "attnspec.hf.adapters.relative_bias:_by_distance",
     "hf skip zeros": "attnspec.hf.adapters.relative_bias:skip_zeros",
     "hf entry": "attnspec.hf.context:Entry",
+    "diffusers patch": "attnspec.diffusers.patch:ModelPatch",
+    "diffusers module patch": "attnspec.diffusers.processor:ModulePatch",
+    "diffusers processor": "attnspec.diffusers.processor:stand_in_for",
+    "diffusers forward": "attnspec.diffusers.patch:_checked_forward",
+    "diffusers layer": "attnspec.diffusers.layer:ImageLayer",
+    "diffusers text order": "attnspec.diffusers.layer:TextOrder",
+    "diffusers calls": "attnspec.diffusers.calls:CallHistory",
+    "diffusers call": "attnspec.diffusers.calls:ModelCall",
+    "diffusers latents": "attnspec.diffusers.latents:Latents",
     "ir node": "attnspec.compiler.ir:restore_node",
 }
 _KINDS = {home: kind for kind, home in _HOMES.items()}

@@ -1,18 +1,22 @@
 """Checkpoints and pickles hold the pattern."""
 
+import copy
 import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import diffusers as df
 import pytest
 import torch
 
+from attnspec import migrations
 from attnspec.diffusers import apply, remove, saving
 from tests.diffusers.models import arguments, stock
 from tests.diffusers.test_guidance import generate, pag_pipeline
 from tests.diffusers.test_patterns import LAYERS, WITH_TEXT, assert_close, patterned
+from tests.stored.test_objects import saved_again
 
 NO_TEXT_ENCODER = {"tokenizer": None, "text_encoder": None}
 
@@ -142,9 +146,38 @@ def test_a_process_that_has_not_imported_attnspec(tmp_path):
 def test_a_pickle_of_release_0_2(name, tmp_path):
     stored = torch.load(Path(__file__).parent / "stored/sd3-0.2.pt", weights_only=False)
     model, given = stored[name], stored["arguments"]
+    assert_close(saved_again(model)(*given)[0], stored["patterned"])
     assert_close(model(*given)[0], stored["patterned"])
     with pytest.raises(ValueError, match="Set the grid"):
         model.forward(given[0].mT, *given[1:])
     model.save_pretrained(tmp_path)
     assert_close(type(model).from_pretrained(tmp_path)(*given)[0], stored["patterned"])
     assert_close(remove(model)(*given)[0], stored["dense"])
+
+
+@pytest.mark.parametrize("mend", [remove, lambda model: apply(model, "bidirectional; global")])
+@torch.no_grad()
+def test_a_pickle_of_release_0_2_whose_processors_were_replaced(mend):
+    """It is made from the stored one, by replacing them just before the model is upgraded."""
+    upgrade = migrations._DiffusersHook02.upgrade
+
+    def replace_and_upgrade(hook, model):
+        model.set_attn_processor(df.models.attention_processor.JointAttnProcessor2_0())
+        upgrade(hook, model)
+
+    with mock.patch.object(migrations._DiffusersHook02, "upgrade", replace_and_upgrade):
+        stored = torch.load(Path(__file__).parent / "stored/sd3-0.2.pt", weights_only=False)
+    model, given = copy.deepcopy(stored["model"]), stored["arguments"]
+    with pytest.raises(ValueError, match="pickled after its processors were replaced"):
+        model(*given)
+    model = copy.deepcopy(mend(model))
+    assert_close(model(*given)[0], stored["dense"])
+    assert_close(saved_again(model)(*given)[0], stored["dense"])
+
+
+@torch.no_grad()
+def test_a_pickle_names_only_stable_functions():
+    model, given = patterned("kontext"), arguments("kontext")
+    model.fuse_qkv_projections()
+    wanted = model(**given)[0]
+    assert_close(saved_again(model)(**given)[0], wanted)

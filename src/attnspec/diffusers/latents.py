@@ -1,6 +1,9 @@
-"""Reads the shape of the latents from a model's arguments, and checks the grid against it.
+"""Reads the shape of the latents from a model's arguments, and checks the pattern's grid against it.
 
-A count of tokens is not enough: it cannot tell 32×64 from 64×32, nor more of the image from text.
+The **latents** are the image or video that a model is given, and each of their patches becomes a token. A
+pattern's **grid**, such as `grid t=4, y=8, x=12`, must be their size in patches. A count of tokens is not
+enough to check that: it cannot tell 32×64 from 64×32, nor more of the image from text. **References** are
+further images or key frames, whose tokens follow. `patch.py` calls `check` before each call of the model.
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnspec import dsl
+from attnspec import dsl, stored
 from attnspec.compiler.layout import Grid
 
 # The names that diffusers gives to an argument with each token's time, y and x.
@@ -25,6 +28,7 @@ _UNREADABLE = (
 )
 
 
+@stored.storable
 class Latents(NamedTuple):
     """What a model's arguments say of the tokens that its layers will get."""
 
@@ -35,33 +39,39 @@ class Latents(NamedTuple):
 
 
 def check(grid: Grid, config: Mapping[str, Any], arguments: dict[str, Any]) -> Latents:
-    """Raises unless the latents, `arguments["hidden_states"]`, are on the grid.
+    """Returns what is known of the latents, `arguments["hidden_states"]`. Raises unless the grid fits.
 
-    Coordinates among the arguments are replaced by equal ones, which the model must use.
+    It replaces any coordinates in `arguments` by an equal copy, which the model must use.
+
+    >>> grid = dsl.as_layer("bidirectional; grid y=4, x=6; global").grid
+    >>> check(grid, {}, {"hidden_states": torch.zeros(1, 39, 8), "img_shapes": [[(1, 4, 6), (1, 3, 5)]]})
+    Latents(is_counted=True, references=15)
     """
     latents = arguments["hidden_states"]
-    if isinstance(latents, Tensor) and latents.ndim == 3:
+    if isinstance(latents, Tensor) and latents.ndim == 3:  # (batch, tokens, channels)
         return _check_flat(grid, config, arguments)
     settings = {**config, **arguments}
     if "patch_size" in settings:
         if isinstance(latents, Tensor) and latents.ndim > 3:
             return _check_unflattened(grid, settings, latents.shape[1:])
         if isinstance(latents, list) and all(isinstance(row, Tensor) for row in latents):
+            # A list has a tensor for each row. They are counted only if every row is, and False is least.
             return min(_check_unflattened(grid, settings, row.shape) for row in latents)
     return _unreadable(grid)
 
 
 def _check_unflattened(grid: Grid, settings: Mapping[str, Any], shape: Sequence[int]) -> Latents:
-    """`shape` is one row's: its channels and any frames, in either order, and then its height and width."""
+    """Checks one row's `shape`: channels and any frames, in either order, and then height and width."""
     if "in_channels" not in settings:  # they might as well come last
         return _unreadable(grid)
     *leading, height, width = shape
     patch = _patch_size(settings)
-    rows, columns = height // patch[1], width // patch[2]
+    rows = height // patch.height
+    columns = width // patch.width
     if len(leading) == 1:
         frames = 1
     elif len(leading) == 2 and leading[0] == settings["in_channels"]:
-        frames = leading[1] // patch[0]
+        frames = leading[1] // patch.frames
     else:  # the frames come first, or the model adds channels of its own
         frames = None
     # Some models give their layers one frame at a time.
@@ -73,32 +83,31 @@ def _check_unflattened(grid: Grid, settings: Mapping[str, Any], shape: Sequence[
 
 
 def _check_flat(grid: Grid, config: Mapping[str, Any], arguments: dict[str, Any]) -> Latents:
-    """Latents that the pipeline has made into tokens come with their coordinates, or with their shape."""
+    """Checks latents that the pipeline has made into tokens, by their coordinates or their stated shape."""
     tokens = arguments["hidden_states"].shape[1]
-    size = prod(grid.shape)
     patch = _patch_size(config)
-    frames = (arguments.get("num_frames") or 0) // patch[0]
+    frames = (arguments.get("num_frames") or 0) // patch.frames
     names = [name for name in COORDINATES if isinstance(arguments.get(name), Tensor)]
     if names:
         name = names[0]
         arguments[name] = _check_coordinates(arguments[name], name, tokens, frames, str(grid))
-    elif shapes := arguments.get("img_shapes"):
-        for row in _as_list_of_shapes(shapes):
+    elif arguments.get("img_shapes"):
+        for row in _as_list_of_shapes(arguments["img_shapes"]):
             _check_images(grid, _as_list_of_shapes(row))
     elif frames and arguments.get("height") and arguments.get("width"):
-        _compare(grid, [frames], arguments["height"] // patch[1], arguments["width"] // patch[2])
+        _compare(grid, [frames], arguments["height"] // patch.height, arguments["width"] // patch.width)
     else:
         return _unreadable(grid)
-    return Latents(is_counted=True, references=max(tokens - size, 0))
+    return Latents(is_counted=True, references=max(tokens - prod(grid.shape), 0))
 
 
 def _as_list_of_shapes(shapes: Sequence[Any]) -> Sequence[Any]:
-    """One shape may stand for all rows, and for a row's list of images."""
+    """Wraps a lone shape in a list. One may stand for all rows, and for a row's list of images."""
     return shapes if isinstance(shapes[0], list | tuple) else [shapes]
 
 
 def _check_images(grid: Grid, shapes: Sequence[Sequence[int]]) -> None:
-    """The grid holds the first image, and may hold any of its size that follow it."""
+    """Checks shapes of (frames, rows, columns). The grid holds the first, and may hold more of its size."""
     rows, columns = shapes[0][1:]
     alike = takewhile(lambda shape: shape[1] == rows and shape[2] == columns, shapes)
     _compare(grid, list(accumulate(shape[0] for shape in alike)), rows, columns)
@@ -106,7 +115,7 @@ def _check_images(grid: Grid, shapes: Sequence[Sequence[int]]) -> None:
 
 @torch.library.custom_op("attnspec::check_coordinates", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
 def _check_coordinates(coordinates: Tensor, name: str, tokens: int, frames: int, grid_text: str) -> Tensor:
-    """Checks the argument of that name. `frames` is the number that the caller has stated, or 0.
+    """Checks the coordinates in the argument `name`. `frames` is the number that the caller states, or 0.
 
     This is an op, so that a compiled model reads the values too. It returns a copy, or it would be dead code.
     """
@@ -131,7 +140,12 @@ def _(coordinates: Tensor, name: str, tokens: int, frames: int, grid_text: str) 
 
 
 def _check_points(grid: Grid, points: Tensor, stated_frames: int) -> None:
-    """`points` has each token's time, y and x. Its first rectangle is the image, or the first frame."""
+    """Finds the latents' shape from each token's (time, y, x), and compares the grid with it.
+
+    Take (0,0,0) (0,0,1) (0,0,2) (0,1,0) (0,1,1) (0,1,2). In the first three points only x moves, so there are
+    3 columns. Cut into lines of 3, the first two lines differ only in y, so there are 2 rows. Frames follow
+    in the same way. `stated_frames` caps their number, unless it is 0.
+    """
     columns = _leading_run(points, along=2)
     lines = _in_groups(points, columns)
     rows = _leading_run(lines, along=1)
@@ -155,24 +169,27 @@ def _check_image_is_first(grid: Grid, times: Tensor) -> None:
 
 
 def _leading_run(groups: Tensor, along: int) -> int:
-    """How many groups of points, from the first on, each step forward along that axis and no other."""
+    """Returns how many groups of points, from the first on, step forward along that axis and no other."""
     steps = groups.diff(dim=0).reshape(len(groups) - 1, groups[0].numel() // 3, 3)
     others = [axis for axis in range(3) if axis != along]
     # A step may be 0, since 16 bits cannot tell large coordinates apart.
-    return 1 + _count_leading(((steps[..., along] >= 0) & (steps[..., others] == 0).all(2)).all(1))
+    is_forward = (steps[..., along] >= 0) & (steps[..., others] == 0).all(2)
+    return 1 + _count_leading(is_forward.all(1))
 
 
 def _in_groups(points: Tensor, size: int) -> Tensor:
+    """Cuts the first axis into whole groups of that size, and drops the rest."""
     count = len(points) // size
     return points[: count * size].unflatten(0, (count, size))
 
 
 def _count_leading(flags: Tensor) -> int:
+    """Returns how many flags are true before the first false one."""
     return int(flags.cumprod(0).sum())
 
 
 def _compare(grid: Grid, frames: Collection[int] | None, rows: int, columns: int) -> None:
-    """`frames` lists the numbers of frames that the grid may have, or is None to allow any."""
+    """Raises unless the grid has those rows and columns, and one of those numbers of frames (None: any)."""
     if len(grid.shape) > 1 and (rows, columns) != grid.shape[-2:]:
         if rows * columns <= 1:  # no image is that small, so the arguments are laid out in another way
             raise ValueError(_UNREADABLE.format(grid=grid))
@@ -189,15 +206,23 @@ def _compare(grid: Grid, frames: Collection[int] | None, rows: int, columns: int
         )
 
 
-def _patch_size(settings: Mapping[str, Any]) -> tuple[int, ...]:
-    """A patch's frames, height and width."""
+class _PatchSize(NamedTuple):
+    frames: int
+    height: int
+    width: int
+
+
+def _patch_size(settings: Mapping[str, Any]) -> _PatchSize:
+    """Reads `patch_size`, which may be one number, (height, width), or (frames, height, width)."""
     size = settings.get("patch_size") or 1
     frames = settings.get("patch_size_t") or settings.get("f_patch_size") or 1
-    return (frames, size, size) if isinstance(size, int) else (frames, *size)[-3:]
+    if isinstance(size, int):
+        return _PatchSize(frames, size, size)
+    return _PatchSize(*(frames, *size)[-3:])
 
 
 def _unreadable(grid: Grid) -> Latents:
-    """A grid of one axis has no shape to get wrong, so it is enough that the layers count their tokens."""
+    """Raises for latents of unknown shape, unless the grid has one axis: then the layers' count is enough."""
     if len(grid.shape) > 1:
         raise ValueError(_UNREADABLE.format(grid=grid))
     return Latents()

@@ -1,8 +1,11 @@
-"""Putting a pattern into a diffusers transformer, and taking it out again.
+"""Puts a pattern into a diffusers transformer, and takes it out again.
 
-diffusers and accelerate replace a module's `processor` and a model's `forward`, and later put back what they
-saved. So the pattern lies in neither. It is an attribute of the modules, and whatever is assigned to those
-two names is wrapped for as long as the attribute is there.
+Two things must change. Each module of self-attention needs a stand-in for its **processor**, the object that
+holds its code (`processor.py`). And the model's `forward` needs a check of each call (`latents.py`).
+
+But diffusers and accelerate replace `processor` and `forward` themselves, and later put back what they saved.
+So the pattern lies in neither. It is an attribute of the model and of those modules, and for as long as that
+attribute is there, whatever is assigned to the two names gets wrapped.
 """
 
 from __future__ import annotations
@@ -10,36 +13,35 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from types import MethodType
 from typing import Any, TypeVar
 
 from diffusers import ModelMixin
 from torch import Tensor, nn
 
-from attnspec import dsl
+from attnspec import dsl, stored
 from attnspec.compiler.batch import by_lower_case_name
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.diffusers import latents
+from attnspec.diffusers import compat, latents
 from attnspec.diffusers.blocks import find_blocks
-from attnspec.diffusers.calls import Call, Calls
-from attnspec.diffusers.layer import ImageLayer, Order, Side
-from attnspec.diffusers.processor import ATTRIBUTE, Patterned, PatternProcessor, unwrap, wrap
+from attnspec.diffusers.calls import CallHistory, ModelCall
+from attnspec.diffusers.layer import ImageLayer, Side, TextOrder
+from attnspec.diffusers.processor import ATTRIBUTE, ModulePatch, PatternProcessor, original_of, stand_in_for
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_watched: set[type] = set()
 
-
+@stored.storable
 @dataclass
-class Patch:
-    """A model's pattern."""
+class ModelPatch:
+    """A model's pattern, with what is needed to read the arguments of its calls."""
 
     layers: list[ImageLayer]  # one for each module of self-attention, so a block may have several
     check_grid: bool
-    parameters: list[str]  # the names of those of `forward`
-    defaults: dict[str, int]  # a model may take its patch size as an argument
-    calls: Calls = field(default_factory=Calls)
+    parameters: list[str]  # the names of the parameters of `forward`, in order
+    defaults: dict[str, int]  # their integer defaults, as a model may take its patch size as an argument
+    calls: CallHistory = field(default_factory=CallHistory)
 
 
 def apply(
@@ -52,11 +54,33 @@ def apply(
     check_grid: bool = True,
     backend: str = "auto",
 ) -> Model:
-    """Make the model's blocks attend by the layout, cycled to their number, in place. Returns the model.
+    """Makes a diffusers transformer attend by a pattern, in place, and returns it.
 
-    `blocks` names the model's lists of blocks, and `text` the side of the image on which it joins the text,
-    where that is not found. `check_grid=False` vouches for the grid, where the model's arguments do not show
-    the latents' size. An earlier pattern is replaced. If this raises, the model is as it was.
+    An earlier pattern is replaced. If this raises, the model is as it was.
+
+    Args:
+        model: The transformer, such as `pipeline.transformer`.
+        layout: A `bidirectional` pattern, or its text. Its layers are cycled to the number of blocks. Its
+            grid, if it has one, is the latents' size in patches.
+        blocks: The names of the model's lists of blocks. By default, all that see the latents.
+        text: The side of the image on which the model has its text. It is needed only if no block joins them.
+        inputs: The pattern's inputs by name, which are the same in every call.
+        check_grid: False vouches for the grid, for a model whose arguments do not show the latents' size.
+        backend: As in `attnspec.compile`.
+
+    Raises:
+        TypeError: If the model is not one of diffusers'.
+        ValueError: If the pattern does not fit the model. A call with latents of another size raises too.
+
+    >>> import diffusers, torch
+    >>> model = diffusers.DiTTransformer2DModel(num_attention_heads=2, attention_head_dim=8, num_layers=2)
+    >>> model = apply(model, "bidirectional; grid y=4, x=4; same(y) | same(x)")
+    >>> step = label = torch.tensor([1])
+    >>> model(torch.randn(1, 4, 8, 8), step, label).sample.shape  # in patches of 2×2
+    torch.Size([1, 4, 8, 8])
+    >>> model(torch.randn(1, 4, 6, 6), step, label)
+    Traceback (most recent call last):
+    ValueError: `grid y=4, x=4` ends in 4 rows of 4 tokens, but the latents have 3 rows of 3. ...
     """
     if not isinstance(model, ModelMixin):
         raise TypeError(
@@ -66,11 +90,12 @@ def apply(
         raise ValueError(f"text is {text!r}; expected 'first', 'last' or None")
     if not isinstance(check_grid, bool):
         raise ValueError(f"check_grid is {check_grid!r}; expected True or False")
+    compat.require_for_patterns()
     names_by_block = find_blocks(model, blocks)
     layout = dsl.cycled(layout, len(names_by_block))
     inputs = by_lower_case_name(inputs)
     _check_layout(layout, inputs)
-    order = Order(text)
+    order = TextOrder(text)
     layers = [
         ImageLayer(name, layer, backend, inputs, order)
         for layer, names in zip(layout, names_by_block, strict=True)
@@ -78,48 +103,55 @@ def apply(
     ]
     for layer in layers:
         _check_processor(model, layer.name)
-    _install(model, layers, check_grid)
+    install(model, layers, check_grid)
     return model
 
 
 def remove(model: Model) -> Model:
-    """Give the model its own attention back, if it had a pattern. Returns the model."""
+    """Gives a model its own attention back, in place, and returns it. One without a pattern is left alone.
+
+    >>> import diffusers
+    >>> model = diffusers.DiTTransformer2DModel(num_attention_heads=2, attention_head_dim=8, num_layers=1)
+    >>> attention = model.transformer_blocks[0].attn1
+    >>> processor = attention.processor
+    >>> model = remove(apply(model, "bidirectional; local(4)"))
+    >>> attention.processor is processor
+    True
+    """
     for module in model.modules():
         if vars(module).pop(ATTRIBUTE, None) is not None:
             _rewrap(module)
-        if (old_hook := vars(module).pop("attnspec_hook", None)) is not None:
-            old_hook.remove()
     return model
 
 
-def find(model: object) -> Patch | None:
+def find(model: object) -> ModelPatch | None:
+    """Returns the model's pattern, if it has one."""
     patch = vars(model).get(ATTRIBUTE)
-    return patch if isinstance(patch, Patch) else None
+    return patch if isinstance(patch, ModelPatch) else None
 
 
 def restore(model: nn.Module) -> None:
     """Finishes a model that has been unpickled or copied, perhaps in a process that is new to its classes."""
-    if (patch := find(model)) is not None:
+    patch = find(model)
+    if patch is not None:
         for module in (model, *(model.get_submodule(layer.name) for layer in patch.layers)):
-            _watch(type(module))
+            _watch_assignments(type(module))
         _rewrap(model)  # a shallow copy has the original's `forward`
-    for hook in list(model._forward_pre_hooks.values()):
-        if isinstance(hook, _CheckCall):
-            hook.upgrade(model)
 
 
-def _install(model: nn.Module, layers: list[ImageLayer], check_grid: bool) -> None:
+def install(model: nn.Module, layers: list[ImageLayer], check_grid: bool) -> None:
+    """Gives the model those layers in place of any earlier pattern. They have been checked already."""
     _, *parameters = inspect.signature(type(model).forward).parameters.values()
     names = [parameter.name for parameter in parameters]
     defaults = {p.name: p.default for p in parameters if isinstance(p.default, int)}
-    patch = Patch(layers, check_grid, names, defaults)
-    states: dict[nn.Module, Patch | Patterned] = {model: patch}
+    patch = ModelPatch(layers, check_grid, names, defaults)
+    patches: dict[nn.Module, ModelPatch | ModulePatch] = {model: patch}
     for layer in layers:
-        states[model.get_submodule(layer.name)] = Patterned(layer, patch.calls)
+        patches[model.get_submodule(layer.name)] = ModulePatch(layer, patch.calls)
     remove(model)
-    for module, state in states.items():
-        vars(module)[ATTRIBUTE] = state
-        _watch(type(module))
+    for module, its_patch in patches.items():
+        vars(module)[ATTRIBUTE] = its_patch
+        _watch_assignments(type(module))
         _rewrap(module)
 
 
@@ -129,32 +161,30 @@ def _rewrap(module: nn.Module) -> None:
     setattr(module, name, getattr(module, name))
 
 
-def _watch(kind: type) -> None:
+@cache  # so that it changes each class once
+def _watch_assignments(module_class: type) -> None:
     """Makes a class of modules wrap what is assigned to `processor` and `forward`, if they have a pattern."""
-    if kind in _watched:
-        return
-    _watched.add(kind)
-    set_attribute: Callable[..., None] = kind.__setattr__
+    set_attribute: Callable[..., None] = module_class.__setattr__
 
     def __setattr__(module: nn.Module, name: str, value: Any) -> None:
         if name == "forward" and isinstance(module, ModelMixin):
             _set_forward(module, value)
             return
         if name == "processor":
-            value = unwrap(value)
+            value = original_of(value)
             # A processor with weights must stay a submodule. The next call refuses it.
             if ATTRIBUTE in vars(module) and not isinstance(value, nn.Module):
-                value = wrap(value)
+                value = stand_in_for(value)
         set_attribute(module, name, value)
 
-    kind.__setattr__ = __setattr__  # type: ignore[method-assign, assignment]
+    module_class.__setattr__ = __setattr__  # type: ignore[method-assign, assignment]
 
 
-def _set_forward(model: nn.Module, forward: Any) -> None:
+def _set_forward(model: nn.Module, forward: Callable[..., Any]) -> None:
     """Gives the model that `forward`, behind the check of each call if it has a pattern."""
     of_class = MethodType(type(model).forward, model)
     if isinstance(forward, partial) and forward.func is _checked_forward:
-        forward = forward.args[1] or of_class
+        forward = forward.args[1] or of_class  # it is wrapped already, perhaps for the model's original
     custom = None if forward == of_class else forward
     if find(model) is not None:
         vars(model)["forward"] = update_wrapper(partial(_checked_forward, model, custom), forward)
@@ -164,16 +194,18 @@ def _set_forward(model: nn.Module, forward: Any) -> None:
         vars(model)["forward"] = custom
 
 
+@stored.StorableFunction
 def _checked_forward(model: Any, forward: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     """Checks a call, and runs `forward`. None stands for the class's, which users may replace at any time."""
     patch = getattr(model, ATTRIBUTE, None)
     if patch is not None:  # a hook may hold on to this function after `remove`
-        given = dict(zip(patch.parameters, args, strict=False)) | kwargs
+        passed = dict(zip(patch.parameters, args, strict=False)) | kwargs
+        # The latents come first, and most models call them `hidden_states`.
         first = args[0] if args else kwargs.get("hidden_states", kwargs.get(patch.parameters[0]))
-        arguments = patch.defaults | given | {"hidden_states": first}
+        arguments = patch.defaults | passed | {"hidden_states": first}
         _begin_call(model, patch, arguments)
         # The check of coordinates returns a copy, and a compiler would drop it if that were not used.
-        for name in given.keys() & latents.COORDINATES:
+        for name in passed.keys() & latents.COORDINATES:
             if name in kwargs:
                 kwargs[name] = arguments[name]
             else:
@@ -184,17 +216,20 @@ def _checked_forward(model: Any, forward: Callable[..., Any] | None, /, *args: A
     return forward(*args, **kwargs)
 
 
-def _begin_call(model: Any, patch: Patch, arguments: dict[str, Any]) -> None:
+def _begin_call(model: Any, patch: ModelPatch, arguments: dict[str, Any]) -> None:
+    """Raises unless the pattern fits this call, and notes for the layers what the arguments show."""
     for layer in patch.layers:
         _check_processor(model, layer.name)
         if not isinstance(model.get_submodule(layer.name).processor, PatternProcessor):
             raise ValueError(
                 f"{layer.name} was replaced, and its pattern with it: call attnspec.diffusers.apply again"
             )
-    if model._parallel_config is not None:
+    if compat.is_parallel(model):
         raise ValueError("a pattern does not run under diffusers' enable_parallelism")
-    first, text = arguments["hidden_states"], arguments.get("encoder_hidden_states")
-    call = Call(latents.Latents(is_counted=True), len(first) if isinstance(first, Tensor | list) else None)
+    image = arguments["hidden_states"]
+    text = arguments.get("encoder_hidden_states")
+    rows = len(image) if isinstance(image, Tensor | list) else None
+    call = ModelCall(latents.Latents(is_counted=True), rows)  # with `check_grid=False`, the user vouches
     grid = patch.layers[0].grid
     if grid is not None and patch.check_grid:
         call = call._replace(latents=latents.check(grid, model.config, arguments))
@@ -219,24 +254,3 @@ def _check_layout(layout: Layout, inputs: Mapping[str, Tensor]) -> None:
     for layer in layout:
         if not layer.attends or layer.mixer or layer.options.sink_logits:
             raise ValueError(f"layer {layer.number} is `{layer}`, but the model's has plain attention only")
-
-
-class _CheckCall:
-    """The hook that a model has in a pickle of release 0.2, where the processors hold the pattern."""
-
-    patterned: list[str]
-
-    def upgrade(self, model: Any) -> None:
-        # Fusing the projections had put those processors aside.
-        saved = getattr(model, "original_attn_processors", None) or {}
-        processors = [*saved.values(), *(model.get_submodule(name).processor for name in self.patterned)]
-        old_layers = [getattr(processor, "old_layer", None) for processor in processors]
-        by_name = {layer.name: layer for layer in old_layers if layer is not None}
-        if by_name.keys() >= set(self.patterned):
-            _install(model, [by_name[name] for name in self.patterned], check_grid=True)
-
-    def __call__(self, *_: object) -> None:
-        raise ValueError(
-            "the model was pickled after its processors were replaced, and its pattern with them: "
-            "call attnspec.diffusers.apply again, or `remove`"
-        )
