@@ -87,6 +87,14 @@ running_backward_pass = _find(
 )
 
 
+# Has a function called when the running backward pass ends.
+after_backward_pass = _find(
+    "torch.autograd:Variable._execution_engine.queue_callback",
+    "sharded layers may miss ranks that run reentrant checkpoints in different orders",
+    lambda function: None,
+)
+
+
 def may_be_in_make_fx() -> bool:
     """Returns whether `make_fx` is recording the ops, or True if that cannot be known."""
     return _PROXY_MODE is None or _dispatch_mode_of is None or _dispatch_mode_of(_PROXY_MODE) is not None

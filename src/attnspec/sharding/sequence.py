@@ -31,6 +31,7 @@ from attnspec.compiler.batch import Ints, integers, real_tokens
 from attnspec.compiler.inputs import slot_axes
 from attnspec.compiler.layout import Layout
 from attnspec.dsl import as_layout
+from attnspec.runtime import compat
 from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, snapshot, to_numpy
 from attnspec.sharding.assignment import Assignment, assign
 from attnspec.sharding.group import Agreement, Facts, RankGroup, digest
@@ -272,33 +273,33 @@ class CallLog:
     def add(self) -> int:
         """Logs a call that the ranks have agreed on, and returns its number."""
         self.count += 1
-        if torch._C._current_autograd_node() is None:
+        if compat.running_node() is None:
             self._end_backward_pass()  # one that raised has not said so itself
             # Torch turns off forward-mode gradients inside an `autograd.Function`, such as a checkpoint.
-            if not torch._C._is_fwd_grad_enabled():
+            if compat.CAN_DATE_CALLS and not compat.is_forward_grad_enabled():
                 self._add_first_run()
         elif self._backward_pass is None:
-            self._backward_pass = torch._C._current_graph_task_id()
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_backward_pass)
+            self._backward_pass = compat.running_backward_pass()
+            compat.after_backward_pass(self._end_backward_pass)
         return self.count
 
     def being_run_again(self) -> int | None:
         """Returns the number of the first call of the reentrant checkpoint whose backward runs, if any."""
-        node = torch._C._current_autograd_node()
-        if node is None:
+        node = compat.running_node()
+        if node is None or not self._first_runs:
             return None
         # A checkpoint inside another has a backward pass of its own. Its node may have been numbered by
         # another thread, and the outer checkpoint has been compared already.
-        if self._backward_pass not in (None, torch._C._current_graph_task_id()):
+        if self._backward_pass not in (None, compat.running_backward_pass()):
             return None
-        index = bisect_right(self._first_runs, node._sequence_nr(), key=attrgetter("next_node"))
+        index = bisect_right(self._first_runs, compat.node_number(node), key=attrgetter("next_node"))
         return self._first_runs[index].number if index < len(self._first_runs) else None
 
     def _add_first_run(self) -> None:
         if threading.current_thread() is not self._thread:  # each thread numbers its nodes from 0
             self._thread = threading.current_thread()
             self._first_runs.clear()
-        self._first_runs.append(_FirstRun(torch.autograd._get_sequence_nr(), self.count))
+        self._first_runs.append(_FirstRun(compat.next_node_number(), self.count))
 
     def _end_backward_pass(self) -> None:
         self._backward_pass = None
