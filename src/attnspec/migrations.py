@@ -302,13 +302,13 @@ class _DiffusersHook02:
     """The forward hook with which release 0.2 checked the calls of a diffusers model."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.module_names = state.get("patterned")  # None once the model has been upgraded
+        self.module_names = state.get("patterned", [])  # empty once the model has been upgraded
         _upgrade_diffusers_models()
 
     def upgrade(self, model: Any) -> None:
         from attnspec.diffusers import patch
 
-        names, self.module_names = self.module_names, None
+        names, self.module_names = self.module_names, []
         layers = {}
 
         def take_layer(processor: Any) -> Any:
@@ -345,7 +345,7 @@ def _upgrade_diffusers_models() -> None:
     def set_state(original: Any, model: Any, state: dict[str, Any]) -> None:
         original(model, state)
         for hook in list(model._forward_pre_hooks.values()):
-            if isinstance(hook, _DiffusersHook02) and hook.module_names is not None:
+            if isinstance(hook, _DiffusersHook02) and hook.module_names:
                 hook.upgrade(model)
 
     compat.UNPICKLE_MODEL.wrap(set_state)

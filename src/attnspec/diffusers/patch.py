@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial, update_wrapper
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from diffusers import ModelMixin
 from torch import Tensor, nn
@@ -135,7 +135,7 @@ def restore(model: nn.Module) -> None:
     patch = find(model)
     if patch is not None:
         for module in (model, *(model.get_submodule(layer.name) for layer in patch.layers)):
-            _watch_assignments(type(module))
+            _watch_assignments(cast(type, type(module)))
         _rewrap(model)  # a shallow copy has the original's `forward`
 
 
@@ -151,7 +151,7 @@ def install(model: nn.Module, layers: list[ImageLayer], check_grid: bool) -> Non
     remove(model)
     for module, its_patch in patches.items():
         vars(module)[ATTRIBUTE] = its_patch
-        _watch_assignments(type(module))
+        _watch_assignments(cast(type, type(module)))
         _rewrap(module)
 
 

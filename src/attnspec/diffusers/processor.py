@@ -39,7 +39,8 @@ class ModulePatch(NamedTuple):
 
 def stand_in_for(original: Processor) -> PatternProcessor:
     """Returns a processor that runs the original under the pattern of whichever module calls it."""
-    return _stand_in_class(original.__class__)(original)
+    original_class: type = original.__class__
+    return _stand_in_class(original_class)(original)
 
 
 def original_of(processor: Processor) -> Processor:

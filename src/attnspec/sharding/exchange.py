@@ -64,7 +64,7 @@ class ShardedCall:
 
     def backward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor, *results: Any) -> Gradients:
         """Returns one part's gradients, unrounded. `results` are out, lse, grad_out and grad_lse."""
-        arguments = *results, statistics_dtype(q.dtype)
+        arguments: tuple[Any, ...] = *results, statistics_dtype(q.dtype)
         with flops.counted(work, q, v, self.scoring, backward=True):
             return self.backend.backward(work, q, k, v, self._scoring(work), *arguments)
 

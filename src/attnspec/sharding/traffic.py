@@ -68,7 +68,7 @@ def run_edges(flags: Bools) -> Ints:
     return np.flatnonzero(np.diff(flags, prepend=False, append=False))
 
 
-def flags_from_edges(edges: Ints, size: int) -> Bools:
+def flags_from_edges(edges: Integers, size: int) -> Bools:
     """Returns the `size` flags that have these `run_edges`."""
     return np.repeat(np.arange(len(edges) + 1) % 2 == 1, np.diff(edges, prepend=0, append=size))
 
