@@ -1,10 +1,16 @@
-"""Tensors and `Scoring` in the form that kernels take."""
+"""Turns a call's tensors and options into the arguments that Triton kernels take.
+
+Training (`launch.py`, `linked.py`) and decoding (`decoding.py`) share these. A kernel's compile-time options
+are a `Variant`, and its run-time numbers for the scale, dropout and score are a `Weighting`. The **score** is
+the formula for a pair's logit. It is **linear** if it is only a positive multiple of q·k; any other is
+compiled to Triton functions by `generate.py`.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,29 +24,45 @@ from attnspec.backends.triton.operations import Input, encode_unspecialized
 from attnspec.backends.triton.scores import LOG2_E, Weighting
 from attnspec.backends.triton.tables import Packer
 from attnspec.backends.triton.tuning import Shape, piece_width
-from attnspec.backends.triton.walk import Sizes, Strided, Variant
+from attnspec.backends.triton.walk import CallSizes, Strided, Variant
 from attnspec.backends.upload import Table
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.planner.build import Workload
 
-MAX_PROGRAMS = 2**31 - 1
-OPTIONS: dict[str, Any] = {  # of every launch
+MAX_PROGRAMS = 2**31 - 1  # CUDA's limit on a grid's first axis
+OPTIONS: dict[str, int] = {  # of every launch
     "enable_fp_fusion": True,  # off by default from Triton 3.10
     "sanitize_overflow": False,  # dropout's hash wraps, and so may a score's integers
 }
 
 
-def strides(x: Tensor) -> list[int]:
-    # An axis of one may have any stride, and Triton would compile for each kind.
-    return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+class CallArguments(NamedTuple):
+    """The arguments that every forward and backward kernel takes, in their order."""
+
+    heads: int  # of Q
+    group: int  # query heads for each KV head
+    q_length: int
+    k_length: int
+    weighting: Weighting
+    q: Strided
+    k: Strided
+    v: Strided
 
 
-def strided(x: Tensor) -> Strided:
-    (batch, head, slot, column), size = strides(x), x.itemsize
-    return Strided(x, batch * size, head * size, slot * size, column)
+def strides(tensor: Tensor) -> list[int]:
+    """Returns the strides, with 0 for an axis of one: it may have any, and Triton compiles for each kind."""
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def strided(tensor: Tensor) -> Strided:
+    """Returns a (batch, heads, slots, columns) tensor with its strides, the first three in bytes."""
+    batch, head, slot, column = strides(tensor)
+    size = tensor.itemsize
+    return Strided(tensor, batch * size, head * size, slot * size, column)
 
 
 def grid(programs: int, *more: int) -> tuple[int, ...]:
+    """Returns a launch's grid. Raises ValueError if its first axis is too long for CUDA."""
     if programs > MAX_PROGRAMS:
         raise ValueError(
             f"the call needs {programs:,} tiles; a launch takes {MAX_PROGRAMS:,}: split the batch"
@@ -49,8 +71,10 @@ def grid(programs: int, *more: int) -> tuple[int, ...]:
 
 
 def variant(q: Tensor, value_dim: int, scoring: Scoring, score: BoundScore) -> Variant:
-    """The fields that do not depend on the plan."""
-    dim, program, linear = q.shape[3], score.program, _is_linear(score)
+    """Returns a call's compile-time options. Those that depend on the plan are left at their defaults."""
+    dim = q.shape[3]
+    program = score.program
+    linear = _is_linear(score)
     tf32 = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return Variant(
         dim=dim,
@@ -70,7 +94,7 @@ def variant(q: Tensor, value_dim: int, scoring: Scoring, score: BoundScore) -> V
 
 
 def redone(first: Variant, size: int) -> Variant:
-    """For a tile whose result was not finite."""
+    """Returns the options for doing a tile again, `size` tokens a side, after its result was not finite."""
     return first._replace(
         held=min(size, first.held),
         streamed=size,
@@ -81,7 +105,8 @@ def redone(first: Variant, size: int) -> Variant:
     )
 
 
-def launch_options(shape: Shape) -> dict[str, Any]:
+def launch_options(shape: Shape) -> dict[str, int]:
+    """Returns the keywords of Triton's launch for a kernel with that tile shape."""
     return {"num_warps": shape.warps, "num_stages": shape.stages, **OPTIONS}
 
 
@@ -90,9 +115,11 @@ def _is_linear(score: BoundScore) -> bool:
 
 
 def weighting(
-    work: Workload, scoring: Scoring, score: BoundScore, sizes: Sizes, device: torch.device
+    work: Workload, scoring: Scoring, score: BoundScore, sizes: CallSizes, device: torch.device
 ) -> Weighting:
-    batch, program, p = work.batch, score.program, scoring.dropout_p
+    """Returns a planned call's `Weighting`. Its arrays by token are uploaded once, and kept with `work`."""
+    batch = work.batch
+    program = score.program
 
     def for_dropout() -> _Vectors:
         return _by_slot(batch, batch.queries.ordinal[None], batch.keys.position[None], False, sizes, device)
@@ -101,41 +128,48 @@ def weighting(
         vectors = token_vectors(work, program)
         return _by_slot(batch, vectors.queries, vectors.keys, program.wide, sizes, device)
 
-    given = score_weighting(scoring, score)
-    if p:
+    result = score_weighting(scoring, score)
+    if scoring.dropout_p:
         ordinals, positions = work.derive((_Vectors, device, sizes), for_dropout).use()
-        given = given._replace(seed=scoring.seed, query_ordinals=ordinals, key_positions=positions)
+        result = result._replace(seed=scoring.seed, query_ordinals=ordinals, key_positions=positions)
     if program.query_vectors or program.key_vectors:
         of_queries, of_keys = work.derive((_Vectors, program, device, sizes), for_score).use()
-        given = given._replace(query_vectors=of_queries, key_vectors=of_keys)
-    return given
+        result = result._replace(query_vectors=of_queries, key_vectors=of_keys)
+    return result
 
 
 def score_weighting(scoring: Scoring, score: BoundScore) -> Weighting:
-    """The fields that do not depend on the tokens."""
-    factor, p = score.factor * LOG2_E.value if _is_linear(score) else score.factor, scoring.dropout_p
-    given = Weighting(
-        float(scoring.scale), float(factor), float(dropout_threshold(p)), float(dropout_gain(p))
+    """Returns a `Weighting` with only the fields that do not depend on the tokens."""
+    factor = score.factor
+    if _is_linear(score):
+        factor *= LOG2_E.value  # the kernels' exponentials are in base 2
+    plain = Weighting(
+        scale=float(scoring.scale),
+        factor=float(factor),
+        threshold=float(dropout_threshold(scoring.dropout_p)),
+        gain=float(dropout_gain(scoring.dropout_p)),
     )
     if score.is_plain:
-        return given
+        return plain
     tables = tuple(map(_input, score.tables)) or None
-    return given._replace(
+    return plain._replace(
         cap=float(scoring.softcap), first=encode_unspecialized(scoring.first_query), tables=tables
     )
 
 
-def _input(x: Tensor) -> Input:
-    in_bytes = [encode_unspecialized(stride * x.itemsize) for stride in strides(x)]
-    return Input(x, tuple([encode_unspecialized(size - 1) for size in x.shape]), tuple(in_bytes))
+def _input(table: Tensor) -> Input:
+    """Returns a table that a score reads, with each axis's last index and its stride in bytes."""
+    lasts = [encode_unspecialized(size - 1) for size in table.shape]
+    in_bytes = [encode_unspecialized(stride * table.itemsize) for stride in strides(table)]
+    return Input(table, tuple(lasts), tuple(in_bytes))
 
 
 @dataclass(frozen=True, eq=False)
 class _Vectors:
-    """Integers for each query and for each key, as (plan rows, vectors, slots)."""
+    """Integers for each query and for each key, such as positions, as (plan rows, vectors, slots)."""
 
     table: Table
-    starts: tuple[int, ...]
+    starts: tuple[int, ...]  # the words of the table at which the queries' and the keys' begin
     dtype: torch.dtype
 
     @property
@@ -143,14 +177,20 @@ class _Vectors:
         return self.table.nbytes
 
     def use(self) -> tuple[Tensor, ...]:
+        """Returns the queries' vectors and the keys', on the device."""
         words = self.table.use()
         return tuple(words[start:].view(self.dtype) for start in self.starts)
 
 
 def _by_slot(
-    batch: Batch, of_queries: Ints, of_keys: Ints, wide: bool, sizes: Sizes, device: torch.device
+    batch: Batch, of_queries: Ints, of_keys: Ints, wide: bool, sizes: CallSizes, device: torch.device
 ) -> _Vectors:
-    packer, starts = Packer(), []
+    """Uploads (vectors, tokens) arrays, with each token's entry moved to its slot in the call's tensors.
+
+    They have 64 bits if `wide`, and else 32. Padding gets zeros.
+    """
+    packer = Packer()
+    starts = []
     for tokens, vectors, length in (
         (batch.queries, of_queries, sizes.queries),
         (batch.keys, of_keys, sizes.keys),

@@ -1,4 +1,8 @@
-"""The `triton` backend. Triton may be missing, and is slow to import, so the kernels load on first use."""
+"""The `triton` backend's entry points, which implement `Backend` (`interface.py`) and `Decoder` (`cache.py`).
+
+Triton may be missing, and is slow to import. So each function here imports the module that does the work on
+its first call, and only hands its arguments on.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from attnspec.compiler.planner.build import Workload
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Returns why the backend cannot run on that device and dtype, or None if it can."""
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return f"it takes float16, bfloat16 and float32, not {dtype}: use backend='blocksparse'"
     try:
@@ -38,7 +43,8 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
         return f"it runs on NVIDIA GPUs, which {device} is not: use backend='blocksparse'"
     if walk.INTERPRETED or walk.LIBRARY_INTERPRETED:
         return "Triton's interpreter is for CPU tensors: unset TRITON_INTERPRET to run on a GPU"
-    if (capability := describe(device).capability) < 80:
+    capability = describe(device).capability
+    if capability < 80:
         return (
             f"it needs compute capability 8.0, and {device} has {capability / 10}: use backend='blocksparse'"
         )
@@ -46,10 +52,11 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def _failure_to_start() -> str | None:
-    """Has Triton build its link to the driver now, since the first launch would crash where it cannot."""
+    """Returns why Triton cannot build its link to the driver, or None. The first launch would crash there."""
     import triton
 
     try:
+        # Reading this property builds the link.
         triton.runtime.driver.active  # noqa: B018
     except (RuntimeError, OSError, CalledProcessError) as error:
         return (
@@ -62,6 +69,7 @@ def _failure_to_start() -> str | None:
 def forward(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
+    """Returns the output and the log-sum-exp, as `Backend.forward` does."""
     from attnspec.backends.triton import launch
 
     return launch.forward(work, q, k, v, scoring, out_dtype)
@@ -79,25 +87,27 @@ def backward(
     grad_lse: Tensor | None,
     grad_dtype: torch.dtype,
 ) -> Gradients:
+    """Returns the gradients, as `Backend.backward` does."""
     from attnspec.backends.triton import launch
 
     return launch.backward(work, q, k, v, scoring, out, lse, grad_out, grad_lse, grad_dtype)
 
 
-def mend_forward(
+def recompute_nonfinite(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor
 ) -> None:
-    """Overwrite another kernel's results if they are not all finite, or if its log-sum-exp `is_coarse`.
+    """Overwrites the results of SDPA's kernel with ours, if they are not all finite or `is_coarse(lse)`.
 
-    The GPU decides, so nothing waits. The results' first three axes may lie in memory in any order.
-    It is for a workload in which every query sees a key, every key is seen, and there are no links.
+    SDPA lets an inf or NaN reach queries that do not see it, and keeps a log-sum-exp in one float. The GPU
+    decides whether to recompute, so nothing waits. The results' first three axes may lie in memory in any
+    order. It is for a workload in which every query sees a key, every key is seen, and there are no links.
     """
     from attnspec.backends.triton import launch
 
-    launch.mend_forward(work, q, k, v, scoring, out, lse)
+    launch.recompute_nonfinite(work, q, k, v, scoring, out, lse)
 
 
-def mend_backward(
+def recompute_nonfinite_gradients(
     work: Workload,
     q: Tensor,
     k: Tensor,
@@ -108,13 +118,13 @@ def mend_backward(
     grad_out: Tensor,
     grads: Sequence[Tensor],
 ) -> None:
-    """Likewise the gradients of q, k and v."""
+    """Overwrites SDPA's gradients of q, k and v with ours, if they are not finite or `is_coarse(lse)`."""
     from attnspec.backends.triton import launch
 
-    launch.mend_backward(work, q, k, v, scoring, out, lse, grad_out, grads)
+    launch.recompute_nonfinite_gradients(work, q, k, v, scoring, out, lse, grad_out, grads)
 
 
-MOST_DECODED = 64
+MOST_DECODED = 64  # tokens a row in a decoding step; a longer call is planned
 
 
 def append(
@@ -125,6 +135,7 @@ def append(
     ids: Tensor | None,
     inputs: Sequence[Tensor | None],
 ) -> NewTokens:
+    """Writes a step's tokens to the cache and numbers them, as `Decoder.append` does."""
     from attnspec.backends.triton import decoding
 
     return decoding.append(cache, k, v, real, ids, inputs)
@@ -133,12 +144,14 @@ def append(
 def decode(
     cache: CacheTables, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor | bool]:
+    """Attends from a step's queries to the cache, as `Decoder.decode` does."""
     from attnspec.backends.triton import decoding
 
     return decoding.decode(cache, step, q, new, scoring, out_dtype)
 
 
 def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
+    """Returns each query's `count` best blocks of keys, for the pattern `top`."""
     from attnspec.backends.triton import top
 
     return top.top_blocks(q, candidates, count)

@@ -1,14 +1,27 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Device code that addresses a KV cache, and the kernels that write a step's tokens to it."""
+"""Device code that addresses a paged KV cache, and the kernels that write a decoding step's tokens to it.
 
-from typing import Any, NamedTuple
+`backends/cache.py` describes the cache. Keys and values lie in a pool of pages, and a **slot** is a place in
+the pool. KV heads that keep the same keys share a **table**, which lists each batch row's slots, oldest
+first. New tokens go to **spare** slots, which the host has set aside for a **room** of so many more columns.
+
+A token's **fields** are three numbers and then its integer inputs. Its **column** counts all of its row's
+tokens, padding too; its **ordinal** counts only the real ones; its **position** counts those of its document.
+**Progress** has each row's last such numbers after each column. So a step finds all that it needs on the
+device, and a CUDA graph can replay it.
+
+`decoding.py` launches `append_kernel`, and then `means_kernel` if the pattern has `top`.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from attnspec.backends import cache as layout
 from attnspec.backends.triton.operations import decode_unspecialized
-from attnspec.backends.triton.walk import Rows, Strided, load_rows, repeat
+from attnspec.backends.triton.walk import SlotRows, Strided, load_rows, repeat
 
 # Device code reads only those globals that are `constexpr`.
 PAGE_SIZE, PADDING, NO_ROOM = map(tl.constexpr, (layout.PAGE_SIZE, layout.PADDING, layout.NO_ROOM))
@@ -18,40 +31,40 @@ _LAST_ID, _FIRST_ENTRIES = map(tl.constexpr, (layout.LAST_ID, layout.FIRST_ENTRI
 _FIRST_INPUT = tl.constexpr(layout.FIRST_INPUT)
 
 
-class Cache(NamedTuple):
-    """`CacheTables` as kernels take it. The numbers are from `encode_unspecialized`."""
-
-    pages: Any
-    heads: Any
-    tokens: Any
-    slots: Any
-    spare: Any
-    progress: Any
-    length: Any
-    page_count: Any
-    kv_heads: Any
-    fields: Any
-    tables: Any
-    batch: Any
-    capacity: Any
-    room: Any
-    spare_slots: Any  # of a row, in a table
-    start: Any
-
-
-class New(NamedTuple):
-    """`NewTokens`, with the tokens of a row from `encode_unspecialized`.
-
-    A token's number is `row * tokens + token`.
+class CacheArguments(NamedTuple):
+    """A `CacheTables`, which gives the shapes, as kernels take it. The integers are from
+    `encode_unspecialized`.
     """
 
-    queries: Any
-    entries: Any
-    tokens: Any
+    pages: Tensor
+    heads: Tensor
+    tokens: Tensor
+    slots: Tensor
+    spare: Tensor
+    progress: Tensor
+    length: Tensor
+    page_count: int
+    kv_heads: int
+    fields: int  # of a token
+    tables: int
+    batch: int
+    capacity: int  # slots that a row of a table can list
+    room: int  # columns from `start` that may be written
+    spare_slots: int  # of a row, in a table
+    start: int  # the room's first column
+
+
+class StepTokens(NamedTuple):
+    """A step's `NewTokens` as kernels take it. A token's **number** is `row * tokens + token`."""
+
+    queries: Tensor  # (fields + 1, batch, tokens): each token's fields, and its index in the call
+    entries: Tensor  # (tables, batch): how many slots each row lists after the step
+    tokens: int  # of a row, from `encode_unspecialized`
 
 
 @triton.jit
 def query_field(cache, new, field, number):
+    """Returns a pointer to a field of the new token with that number."""
     return (
         new.queries
         + (decode_unspecialized(cache.batch) * decode_unspecialized(new.tokens)).to(tl.int64) * field
@@ -61,11 +74,13 @@ def query_field(cache, new, field, number):
 
 @triton.jit
 def key_field(cache, field):
+    """Returns a pointer to a field of the cached tokens, to be indexed by slot."""
     return cache.tokens + decode_unspecialized(cache.page_count).to(tl.int64) * PAGE_SIZE * field
 
 
 @triton.jit
 def listed_slots(cache, table, row):
+    """Returns a pointer to the slots that a table lists for a batch row."""
     return cache.slots + (table * decode_unspecialized(cache.batch) + row) * decode_unspecialized(
         cache.capacity
     )
@@ -73,19 +88,24 @@ def listed_slots(cache, table, row):
 
 @triton.jit
 def place_of_head(cache, kv_head):
+    """Returns a KV head's index among the heads that share its table."""
     return tl.load(cache.heads + decode_unspecialized(cache.kv_heads) + kv_head)
 
 
 @triton.jit
 def find_pages(cache, slots, valid):
-    """The column of `CacheTables.pages` for each slot."""
+    """Returns, for each slot's page, the addresses of its keys and values, and its slots per head."""
     page, count = cache.pages + slots // PAGE_SIZE, decode_unspecialized(cache.page_count)
     return tl.load(page, valid, 0), tl.load(page + count, valid, 0), tl.load(page + 2 * count, valid, 0)
 
 
 @triton.jit
 def paged(address, head_slots, place, slots, POINTER: tl.constexpr, STRIDE: tl.constexpr):
-    """Each slot's page, on the head at that place, as if it were a whole tensor that started at slot 0."""
+    """Returns a `Strided` in which row `slots[x]` is that slot's key or value, on the head at that place.
+
+    Each slot has a base pointer of its own, set back as if its page were part of one tensor that started at
+    slot 0. So `load_rows` reads a paged cache as it reads a tensor. STRIDE is a row's elements.
+    """
     pages = place * (head_slots // PAGE_SIZE) - slots // PAGE_SIZE
     start = tl.multiple_of(address.to(POINTER), 16) + pages * (PAGE_SIZE * STRIDE)
     return Strided(start[:, None], 0, 0, STRIDE * (POINTER.element_ty.primitive_bitwidth // 8), 1)
@@ -93,6 +113,7 @@ def paged(address, head_slots, place, slots, POINTER: tl.constexpr, STRIDE: tl.c
 
 @triton.jit
 def _progress(cache, column, row):
+    """Returns a pointer to a batch row's progress after so many columns."""
     fields = _FIRST_ENTRIES + decode_unspecialized(cache.tables)
     return (
         cache.progress
@@ -102,7 +123,10 @@ def _progress(cache, column, row):
 
 @triton.jit
 def _read(array, row, token, wanted, otherwise):
-    """An array is None, or a tensor with its two strides, from `encode_unspecialized`."""
+    """Loads some tokens' entries in a (batch, tokens) array, as int64, or `otherwise` where there is none.
+
+    An array is None, or a tensor with its two strides, from `encode_unspecialized`.
+    """
     values = tl.full(token.shape, 0, tl.int64) + otherwise
     if array is not None:
         at = row.to(tl.int64) * decode_unspecialized(array[1]) + token.to(tl.int64) * decode_unspecialized(
@@ -126,7 +150,12 @@ def append_kernel(
     VALUE_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One token on one KV head; the first head's program also lists it. `v` is None if it lies in `k`."""
+    """Copies one token's key and value, on one KV head, to its spare slot. The first head also lists it.
+
+    `real` is the attention mask, `ids` the documents and `inputs` the integer inputs, all as `_read` takes
+    them. `v` is None if it lies in `k`. If the room is too small, the cache is left alone, and the token gets
+    the ordinal NO_ROOM.
+    """
     tokens, kv_heads = decode_unspecialized(new.tokens), decode_unspecialized(cache.kv_heads)
     number, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     row, token = number // tokens, number % tokens
@@ -140,7 +169,7 @@ def append_kernel(
         if is_real:
             slots = tl.load(_in_table(cache, spare, tl.load(cache.heads + kv_head)) + tl.arange(0, 1))
             keys, values, head_slots = find_pages(cache, slots, slots >= 0)
-            source = (row, kv_head, Rows(token, tl.arange(0, 1), None))
+            source = (row, kv_head, SlotRows(token, tl.arange(0, 1), None))
             target = (head_slots, place_of_head(cache, kv_head), slots)
             _copy(k, source, keys, target, DIM, BLOCK)
             if v is not None:
@@ -152,44 +181,56 @@ def append_kernel(
 
 @triton.jit
 def _in_table(cache, spare, table):
+    """Moves a pointer to a spare slot of table 0 to the same one of another table."""
     return spare + tl.cast(table, tl.int64) * decode_unspecialized(cache.batch) * decode_unspecialized(
         cache.spare_slots
     )
 
 
 @triton.jit
-def _copy(x, source, address, target, DIM: tl.constexpr, BLOCK: tl.constexpr):
+def _copy(tensor, source, address, target, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    """Copies one row of K or V. `source` is its batch row, head and `SlotRows`; `paged` takes the rest."""
     head_slots, place, slots = target
     columns = tl.arange(0, BLOCK)[None, :]
     start = (
-        paged(address, head_slots, place, slots, x.data.dtype, DIM).data + slots.to(tl.int64)[:, None] * DIM
+        paged(address, head_slots, place, slots, tensor.data.dtype, DIM).data
+        + slots.to(tl.int64)[:, None] * DIM
     )
-    tl.store(start + columns, load_rows(x, source[0], source[1], source[2], DIM, BLOCK), columns < DIM)
+    tl.store(start + columns, load_rows(tensor, source[0], source[1], source[2], DIM, BLOCK), columns < DIM)
 
 
 @triton.jit
 def _list_token(cache, new, number, length, spare, is_real, real, ids, inputs, TOKENS: tl.constexpr):
-    """Its numbers follow from the row's progress before the step and the call's tokens up to itself."""
+    """Numbers a new token, and writes its fields, its row's progress, and its entry in each table.
+
+    The numbers follow from the row's progress before the step and from the call's tokens up to this one, so
+    no program waits for another.
+    """
     row, token = number // decode_unspecialized(new.tokens), number % decode_unspecialized(new.tokens)
     before, after = _progress(cache, length, row), _progress(cache, length + token + 1, row)
     earlier = tl.arange(0, TOKENS)
     counts = (earlier <= token) & (_read(real, row, earlier, earlier <= token, 1) != 0)
     added, latest = tl.sum(counts.to(tl.int32), 0), tl.max(tl.where(counts, earlier, -1), 0)
+    # The position goes on from the last step's, unless a document has begun since.
     old_id = tl.load(before + _LAST_ID)
-    own_id = _read(ids, row, latest, latest >= 0, old_id)
-    other = tl.max(tl.where(counts & (_read(ids, row, earlier, counts, old_id) != own_id), earlier, -1), 0)
-    position = tl.where((other < 0) & (own_id == old_id), tl.load(before + _LAST_POSITION), -1)
-    position += tl.sum((counts & (earlier > other)).to(tl.int32), 0)
+    document_id = _read(ids, row, latest, latest >= 0, old_id)
+    last_of_other_document = tl.max(
+        tl.where(counts & (_read(ids, row, earlier, counts, old_id) != document_id), earlier, -1), 0
+    )
+    position = tl.where(
+        (last_of_other_document < 0) & (document_id == old_id), tl.load(before + _LAST_POSITION), -1
+    )
+    position += tl.sum((counts & (earlier > last_of_other_document)).to(tl.int32), 0)
     ordinal = tl.load(before + _LAST_ORDINAL) + added
     tl.store(after + _LAST_ORDINAL, ordinal)
     tl.store(after + _LAST_POSITION, position)
-    tl.store(after + _LAST_ID, own_id)
+    tl.store(after + _LAST_ID, document_id)
 
     fields = (position, length + token, ordinal)
     tl.static_assert((POSITION == 0) & (COLUMN == 1) & (ORDINAL == 2) & (_FIRST_INPUT == 3))
     if inputs is not None:
-        for each in tl.static_range(len(inputs)):
-            fields += (_read(inputs[each], row, token, is_real, 0),)  # type: ignore[assignment]
+        for input_number in tl.static_range(len(inputs)):
+            fields += (_read(inputs[input_number], row, token, is_real, 0),)  # type: ignore[assignment]
     for field in tl.static_range(len(fields)):
         value = tl.where(is_real, fields[field], PADDING if field == ORDINAL else 0)
         tl.store(query_field(cache, new, field, number), value)
@@ -225,7 +266,12 @@ def means_kernel(
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """What a token chooses from, and some columns of the mean of the block that it ends, on one KV head."""
+    """Updates what `top` chooses from, for one new token on one KV head: the means of blocks of `size` keys.
+
+    It writes to `candidates` the first block of the token's document and the number of whole blocks before
+    it. If the token ends a block, it also stores COLUMNS columns of that block's mean key. `k` only gives the
+    dtype.
+    """
     kv_heads = decode_unspecialized(cache.kv_heads)
     number, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     row = number // decode_unspecialized(new.tokens)

@@ -1,13 +1,24 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Device code that finds a new query's keys in a cache, as places in its row of a table.
+"""Device code that finds the cached keys that a new query sees, in a decoding step.
 
-Its candidates are numbered from 0: those in its ranges, then a whole block for each link of each term.
+The cache lists each batch row's slots, oldest first, and may have dropped some keys. A **place** is an index
+into that list. A token's **position** counts from the start of its document, and its **ordinal** from that of
+its row. `cache_kernels.py` describes `cache` and `new`, and the `number` of a new token.
+
+The step's plan (`compiler/decode.py`) has **groups** of query heads that see the same keys. A group's keys
+come in **parts**. Part 0 is a few **ranges** of positions, such as a window and sinks. Each later part is a
+**term** of `links`, `random` or `top`, whose **links** are blocks of keys. A part may also have a
+**condition** that each key must meet: a generated function, whose name is in NAMES.
+
+A query's **candidates** are numbered from 0: those in its ranges, then a whole block for each link of each
+term. `decoding_kernels.py` shares them among programs. `S` is the `Search` that a kernel is compiled for.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from attnspec.backends.triton.cache_kernels import (
     COLUMN,
@@ -21,7 +32,7 @@ from attnspec.backends.triton.cache_kernels import (
 from attnspec.backends.triton.link_lists import draw
 from attnspec.backends.triton.operations import decode_unspecialized, floor_divide
 from attnspec.backends.triton.scores import generated
-from attnspec.backends.triton.walk import Program, Rows, Sizes, Visit, repeat
+from attnspec.backends.triton.walk import CallSizes, ProgramTile, SlotRows, Visit, repeat
 from attnspec.compiler.decode import MAX_RANGES
 
 # A group's record, of int64: its table, its first head, the two `Bound`s of each range, then its terms.
@@ -33,47 +44,51 @@ _NO_LINK = tl.constexpr(2**63 - 1)
 
 
 class Search(NamedTuple):
-    """What finding keys is compiled for."""
+    """The compile-time options of the search for keys."""
 
     ranges: int  # the most that a group has
-    terms: int
+    terms: int  # of links
     ahead: int  # the tokens of a row, padded, if a query may see later ones; else 0
     scanned: int = 0  # candidates that are tested at a time; 0 if all of them are seen
 
 
-class Links(NamedTuple):
+class CachedLinks(NamedTuple):
     """A term's lists, one for each group and query. A link is a range of places, as `lo << 32 | hi`."""
 
-    lists: Any  # ascending, with repeats
-    counts: Any
-    width: Any  # from `encode_unspecialized`
+    lists: Tensor  # ascending, with repeats
+    counts: Tensor  # of the links in each list
+    width: int  # of `lists`, from `encode_unspecialized`
 
 
 class Query(NamedTuple):
-    number: Any
-    row: Any
-    head: Any  # any of its group's
-    position: Any
-    document: Any  # the ordinal of that one's first token
-    end: Any  # of the positions that it may see
-    listed: Any
-    entries: Any
+    """What the search knows of one new token, on one group of heads."""
+
+    number: tl.tensor  # among the step's tokens
+    row: tl.tensor  # of the batch
+    head: tl.tensor  # any of its group's
+    position: tl.tensor
+    document: tl.tensor  # the ordinal of its document's first token
+    end: tl.tensor  # of the positions that it may see
+    listed: tl.tensor  # a pointer to its row's slots
+    entries: tl.tensor  # how many those are
 
 
 @triton.jit
 def group_record(groups, group, S: tl.constexpr):
+    """Returns a pointer to a group's record."""
     return groups + group * (FIRST_TERM + S.terms * TERM_WORDS)
 
 
 @triton.jit
 def is_real(cache, new, number):
+    """Returns whether a new token is neither padding nor without room in the cache."""
     return tl.load(query_field(cache, new, ORDINAL, number)) >= 0
 
 
 @triton.jit
 def vector_sizes(cache, new):
-    """For a program whose vectors are the fields of the new tokens and of the cache."""
-    return Sizes(
+    """Returns the `CallSizes` by which a generated function finds the fields of new and cached tokens."""
+    return CallSizes(
         0,
         decode_unspecialized(cache.batch) * decode_unspecialized(new.tokens),
         decode_unspecialized(cache.page_count) * PAGE_SIZE,
@@ -82,6 +97,7 @@ def vector_sizes(cache, new):
 
 @triton.jit
 def real_query(cache, new, record, number, S: tl.constexpr):
+    """Returns the `Query` for a new token that is real, on the group that has this record."""
     tokens, table = decode_unspecialized(new.tokens), tl.load(record + TABLE)
     row, position = number // tokens, tl.load(query_field(cache, new, POSITION, number))
     document, end = tl.load(query_field(cache, new, ORDINAL, number)) - position, position + 1
@@ -97,6 +113,7 @@ def real_query(cache, new, record, number, S: tl.constexpr):
 
 @triton.jit
 def _ordinals(cache, query, places, wanted):
+    """Loads the ordinals of the keys at those places of the query's row."""
     return tl.load(key_field(cache, ORDINAL) + tl.load(query.listed + places, wanted, 0), wanted, 0)
 
 
@@ -107,7 +124,7 @@ def _clamp(x, most):
 
 @triton.jit
 def _places(cache, query, positions):
-    """Of the first key from each position on.
+    """Returns, for each position, the place of the first key at or after it, by a binary search.
 
     Ordinals ascend, which bounds a place from either end of the row. A bound is exact if no key is missing on
     its side, so the search tries those two first, and has nothing to do in a row without gaps.
@@ -127,23 +144,27 @@ def _places(cache, query, positions):
 
 @triton.jit
 def find_ranges(cache, query, record, S: tl.constexpr):
-    """The first place and the size of each, so that none overlap, and their total."""
+    """Returns the query's ranges as (first place, size), trimmed so that none overlap, and their total size.
+
+    Each end of a range is four words a, b, c, d, and lies at the position `(query.position + a) // b * c +
+    d`.
+    """
     lane = tl.arange(0, _BOUNDS)
     bound = record + FIRST_BOUND + 4 * lane
     quotient = floor_divide(query.position + tl.load(bound), tl.load(bound + 1))
     places = _places(cache, query, quotient * tl.load(bound + 2) + tl.load(bound + 3))
     count: tl.constexpr = S.ranges  # Triton 3.6 takes no field as the bound
     ends = ()
-    for each in tl.static_range(2 * count):
-        ends += (tl.sum(tl.where(lane == each, places, 0), 0),)  # type: ignore[assignment]
+    for end in tl.static_range(2 * count):
+        ends += (tl.sum(tl.where(lane == end, places, 0), 0),)  # type: ignore[assignment]
     ranges, total = (), tl.full((), 0, tl.int32)
-    for own in tl.static_range(count):
-        first = ends[2 * own]  # type: ignore[var-annotated]
+    for this in tl.static_range(count):
+        first = ends[2 * this]  # type: ignore[var-annotated]
         for other in tl.static_range(count):
-            if other != own:  # of two that overlap, the one that starts later gives way
-                is_earlier = ends[2 * other] < ends[2 * own] + (other < own)
+            if other != this:  # of two that overlap, the one that starts later gives way
+                is_earlier = ends[2 * other] < ends[2 * this] + (other < this)
                 first = tl.where(is_earlier, tl.maximum(first, ends[2 * other + 1]), first)
-        size = tl.maximum(ends[2 * own + 1] - first, 0)
+        size = tl.maximum(ends[2 * this + 1] - first, 0)
         ranges += ((first, size),)  # type: ignore[assignment]
         total += size
     return ranges, total
@@ -151,17 +172,21 @@ def find_ranges(cache, query, record, S: tl.constexpr):
 
 @triton.jit
 def place_in_ranges(ranges, candidates):
+    """Returns the places of candidates, which are numbered through the ranges one after another.
+
+    With the ranges (0, 2) and (10, 3), candidates 0 to 4 are at places 0, 1, 10, 11 and 12.
+    """
     places = ranges[0][0] + candidates
-    for each in tl.static_range(1, len(ranges)):
-        candidates -= ranges[each - 1][1]
-        places = tl.where(candidates >= 0, ranges[each][0] + candidates, places)
+    for number in tl.static_range(1, len(ranges)):
+        candidates -= ranges[number - 1][1]
+        places = tl.where(candidates >= 0, ranges[number][0] + candidates, places)
     return places
 
 
 @triton.jit
 def own_links(cache, new, links, record, group, query, S: tl.constexpr):
-    """For each term: the query's list, its length, and the candidates of a link."""
-    found = ()
+    """Returns, for each term: a pointer to the query's list, its length, and the candidates of one link."""
+    by_term = ()
     at = (
         group.to(tl.int64) * decode_unspecialized(cache.batch) * decode_unspecialized(new.tokens)
         + query.number
@@ -171,14 +196,15 @@ def own_links(cache, new, links, record, group, query, S: tl.constexpr):
         block = tl.minimum(tl.load(record + FIRST_TERM + term * TERM_WORDS + BLOCK), query.entries).to(
             tl.int32
         )
-        own = links[term].lists + at * decode_unspecialized(links[term].width)
-        found += ((own, tl.load(links[term].counts + at), block),)  # type: ignore[assignment]
-    return found
+        query_list = links[term].lists + at * decode_unspecialized(links[term].width)
+        by_term += ((query_list, tl.load(links[term].counts + at), block),)  # type: ignore[assignment]
+    return by_term
 
 
 @triton.jit
-def _is_linked(own, places):
-    links, count = own[0], own[1]
+def _is_linked(term_links, places):
+    """Returns whether each place lies in a link of one term, by a binary search of the query's list."""
+    links, count = term_links[0], term_links[1]
     last = tl.full(places.shape, 0, tl.int32)  # the last link that starts at or before each place
     left = count
     while left > 1:
@@ -190,12 +216,16 @@ def _is_linked(own, places):
 
 @triton.jit
 def _meets(keys, slots, wanted, PART: tl.constexpr, NAMES: tl.constexpr, V: tl.constexpr):
-    """Those of the wanted keys that meet a part's condition. One without a name always holds."""
+    """Returns which of the wanted keys meet a part's condition. One without a name always holds."""
     query, conditions, sizes = keys[0], keys[3], keys[4]
     if NAMES[PART] != "":
-        own, dots = tl.full((1,), 0, tl.int32) + query.number, tl.full((1, slots.shape[0]), 0, tl.float32)
-        program = Program(0, 0, 0, tl.full((), 0, tl.int32), query.row, query.head, 0, own, 0)
-        visit = Visit(query.head, Rows(0, slots, wanted), None)
+        query_number, dots = (
+            tl.full((1,), 0, tl.int32) + query.number,
+            tl.full((1, slots.shape[0]), 0, tl.float32),
+        )
+        # A condition is generated as a score is, so it is called on a tile of one query.
+        program = ProgramTile(0, 0, 0, tl.full((), 0, tl.int32), query.row, query.head, 0, query_number, 0)
+        visit = Visit(query.head, SlotRows(0, slots, wanted), None)
         holds = getattr(generated, NAMES[PART])(dots, conditions[PART], sizes, program, visit, V)
         wanted &= tl.reshape(holds, slots.shape) != 0
     return wanted
@@ -203,9 +233,10 @@ def _meets(keys, slots, wanted, PART: tl.constexpr, NAMES: tl.constexpr, V: tl.c
 
 @triton.jit
 def scan(keys, start, stop, PART: tl.constexpr, NAMES: tl.constexpr, S: tl.constexpr, V: tl.constexpr):
-    """The slots of some candidates, numbered within their part, and which of them count there.
+    """Returns the slots of up to `S.scanned` candidates of one part, from `start`, and which of them count.
 
-    Part 0 is the ranges, and the terms follow, each with a condition. A key counts in the first that has it.
+    Candidates are numbered within their part. A key counts only in the first part that has it. `keys` is the
+    `Query`, its ranges, its `own_links`, each part's arguments for its condition, and the `vector_sizes`.
     """
     query, ranges, links = keys[0], keys[1], keys[2]
     lane = tl.arange(0, S.scanned)
@@ -213,22 +244,27 @@ def scan(keys, start, stop, PART: tl.constexpr, NAMES: tl.constexpr, S: tl.const
     if PART == 0:
         places = place_in_ranges(ranges, start.to(tl.int32) + lane)
     else:
-        own, _, block = links[PART - 1]
+        query_list, _, block = links[PART - 1]
         offset = (start % block).to(tl.int32) + lane
         number = (start // block).to(tl.int32) + offset // block
-        link = tl.load(own + number, valid, 0)
+        link = tl.load(query_list + number, valid, 0)
         places = (link >> 32).to(tl.int32) + offset % block
-        valid &= (places < link.to(tl.int32)) & (link != tl.load(own + number - 1, valid & (number > 0), 0))
+        # Leave out places past the link's end, and a link that repeats the one before.
+        valid &= (places < link.to(tl.int32)) & (
+            link != tl.load(query_list + number - 1, valid & (number > 0), 0)
+        )
     slots = tl.load(query.listed + places, valid, 0)
     seen = _meets(keys, slots, valid, PART, NAMES, V)
     for part in tl.static_range(PART):
         if part == 0:
-            has = places < 0
-            for each in tl.static_range(len(ranges)):
-                has |= (ranges[each][0] <= places) & (places - ranges[each][0] < ranges[each][1])
+            is_in_part = places < 0
+            for range_number in tl.static_range(len(ranges)):
+                is_in_part |= (ranges[range_number][0] <= places) & (
+                    places - ranges[range_number][0] < ranges[range_number][1]
+                )
         else:
-            has = _is_linked(links[part - 1], places)
-        seen &= ~_meets(keys, slots, seen & has, part, NAMES, V)
+            is_in_part = _is_linked(links[part - 1], places)
+        seen &= ~_meets(keys, slots, seen & is_in_part, part, NAMES, V)
     return slots, seen
 
 
@@ -245,7 +281,11 @@ def check_kernel(
     S: tl.constexpr,
     V: tl.constexpr,
 ):
-    """Sets `found` if a query has a pair in one of some consecutive checks."""
+    """Sets `found` if a query has a pair in one of some consecutive checks.
+
+    A check has a record as a group does, but its pairs are those on which the step cannot stand, as where the
+    pattern would raise. `splits` programs share the candidates of each query and check.
+    """
     sizes, index = vector_sizes(cache, new), tl.program_id(0)
     split, number = index % splits, index // splits % sizes.queries
     record = group_record(groups, first_check + index // splits // sizes.queries, S)
@@ -276,7 +316,12 @@ def cached_links_kernel(
     WIDTH: tl.constexpr,
     S: tl.constexpr,
 ):
-    """One query's list on one group, not yet sorted. Without a table the links are drawn, all at once."""
+    """Writes one query's list of links for one term, on one group, as ranges of places. It is not yet sorted.
+
+    The blocks come from the user's `table`, a tensor with its four strides, which has `rows` rows and a head
+    for every `sharing` query heads. `BoundStep` says which row a query reads; `found` is set if that one is
+    missing. Without a table the links are drawn, all at once.
+    """
     queries, width = (
         decode_unspecialized(cache.batch) * decode_unspecialized(new.tokens),
         decode_unspecialized(links.width),
@@ -313,7 +358,7 @@ def cached_links_kernel(
             exists = (blocks >= 0) & (blocks <= (query.end - 1) // block)
             positions = tl.where(exists, blocks, -1).to(tl.int64) * block
             lo, hi = _places(cache, query, positions), _places(cache, query, positions + block)
-            own = links.lists + tl.program_id(0).to(tl.int64) * width
-            tl.store(own + link, tl.where(lo < hi, lo.to(tl.int64) << 32 | hi, _NO_LINK), link < width)
+            query_list = links.lists + tl.program_id(0).to(tl.int64) * width
+            tl.store(query_list + link, tl.where(lo < hi, lo.to(tl.int64) << 32 | hi, _NO_LINK), link < width)
             count += tl.sum((lo < hi).to(tl.int32), 0)
     tl.store(links.counts + tl.program_id(0), count)

@@ -1,4 +1,15 @@
-"""The cheapest way to cover each pass: tiles of some shape, lists of single pairs, or some of each."""
+"""Chooses the cheapest way to cover a pass's pairs: tiles of some shape, lists of single pairs, or some of
+each.
+
+A **pass** (`compiler/plan/passes.py`) is a part of a pattern in which each query sees a few intervals of
+keys. Tiles run on tensor cores, but also compute pairs that are not seen. Lists waste nothing, but each pair
+costs far more. `compiler/plan/tiling.py` makes both, and this file weighs them by `tuning.py`'s costs.
+`schedule.py` turns the covers into a kernel's tables.
+
+A program keeps a tile of the **held** side, and the other is **streamed** past it, one **visit** for each
+tile. Queries are held, or with `transpose` keys are, for dK and dV. A **run** is a stretch of streamed tiles,
+which are **full**, with every pair seen, or else **edges**.
+"""
 
 from __future__ import annotations
 
@@ -53,15 +64,19 @@ class Cover:
 
     @property
     def computed(self) -> int:
-        """The pairs that a kernel works on for each head, seen or not."""
+        """The number of pairs that a kernel works on for each head, seen or not."""
         visits = sum(int(runs.visits(self.shape.streamed).sum()) for runs in (self.full, self.edge))
         return visits * self.shape.held * self.shape.streamed
 
 
 def cover(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: bool) -> Iterator[Cover]:
-    """Covers that hold each of the pass's pairs once. `copies` batch rows will run each."""
-    listed = scattered(part)
-    if rest := (without(part, listed) if listed.any() else part):
+    """Yields up to two covers, tiles and lists, that hold each of the pass's pairs once.
+
+    `copies` batch rows will run each.
+    """
+    listed = scattered(part)  # which of each query's intervals go into lists
+    rest = without(part, listed) if listed.any() else part
+    if rest:
         tiled, worth_it = _tiled(rest, batch, tuning, copies, transpose)
         if worth_it:
             yield tiled
@@ -72,11 +87,14 @@ def cover(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: bool
 
 
 def _tiled(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: bool) -> tuple[Cover, bool]:
-    """The best tiles, and whether they beat lists."""
+    """Returns the cheapest cover by tiles, and whether it is to be used rather than lists."""
     pairs = part.masked_pairs or part.pairs
-    tried: list[tuple[int, Shape, Tiling]] = []
+    tried: list[tuple[int, Shape, Tiling]] = []  # each with its cost
     is_simple = len(part.lo) == 1 and not isinstance(part.mask, BitMask)
-    for shape in (tuning.widest, *tuning.shapes[1:]) if tuning.widest and is_simple else tuning.shapes:
+    shapes = tuning.shapes
+    if tuning.widest and is_simple:
+        shapes = (tuning.widest, *shapes[1:])
+    for shape in shapes:
         if any(cost * shape.held * shape.streamed <= pairs * shape.cost for cost, _, _ in tried):
             break  # it would lose even if it wasted nothing
         tiling = tile_pass(part, batch, shape.held, shape.streamed, transpose)
@@ -90,30 +108,43 @@ def _tiled(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: boo
     held, streamed = (part.keys, part.queries) if transpose else (part.queries, part.keys)
     step = tiling.streamed.step
     walk = Walk.STRIDED if step else Walk.GATHERED
-    runs = tiling.full, tiling.edge
     mask = whole_bands(part, batch) if isinstance(part.mask, Bands) else part.mask
     best = Cover(
-        part.heads,
-        shape,
-        walk,
-        held,
-        streamed,
-        tiling.held,
-        step,
-        *runs,
-        part.lo,
-        part.hi,
-        mask,
-        tiling.chunks,
+        heads=part.heads,
+        shape=shape,
+        walk=walk,
+        held=held,
+        streamed=streamed,
+        tiles=tiling.held,
+        step=step,
+        full=tiling.full,
+        edge=tiling.edge,
+        lo=part.lo,
+        hi=part.hi,
+        mask=mask,
+        chunks=tiling.chunks,
     )
-    return best, small or part.mask is not None or cost <= 2 * pairs * tuning.listed_pair_cost
+    needs_tiles = part.mask is not None  # lists take no mask
+    return best, small or needs_tiles or cost <= 2 * pairs * tuning.listed_pair_cost
 
 
 def _listed(part: Pass, batch: Batch, chosen: Bools, shape: Shape, transpose: bool) -> Cover:
+    """Returns the cover that lists the pairs of the chosen intervals, with one list for each held token."""
     lists = list_pairs(part, batch, chosen, transpose)
-    tiles = cut(shape.held, (batch.keys if transpose else batch.queries).row[lists.held])
+    held_tokens = batch.keys if transpose else batch.queries
+    tiles = cut(shape.held, held_tokens.row[lists.held])
+    # A tile takes as many visits as its longest list has pairs, and that list is its first.
     longest = (lists.hi - lists.lo)[tiles.bounds[:-1]]
-    edge = Runs.of_one_interval(np.arange(len(tiles)), np.zeros_like(longest), longest)
-    runs = Runs(*np.zeros((5, 0), np.int64)), edge
-    bounds = lists.lo[None], lists.hi[None]
-    return Cover(part.heads, shape, Walk.LISTED, lists.held, lists.streamed, tiles, 0, *runs, *bounds)
+    return Cover(
+        heads=part.heads,
+        shape=shape,
+        walk=Walk.LISTED,
+        held=lists.held,
+        streamed=lists.streamed,
+        tiles=tiles,
+        step=0,
+        full=Runs(*np.zeros((5, 0), np.int64)),  # none
+        edge=Runs.of_one_interval(np.arange(len(tiles)), np.zeros_like(longest), longest),
+        lo=lists.lo[None],
+        hi=lists.hi[None],
+    )

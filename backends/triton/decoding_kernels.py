@@ -1,10 +1,20 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Decoding. A tile's rows are the heads of one query that share a KV head, so they share its loads too."""
+"""The attention kernels of a decoding step, as in Flash-Decoding, on a paged cache.
 
-from typing import Any, NamedTuple
+A tile's rows are the heads of one query that share a KV head and see the same keys, so they share its loads
+too. The keys that the query may see are its **candidates**: a few ranges, and then the blocks of each term of
+links. `cached_keys.py` finds them, and defines `groups`, `links`, `conditions`, NAMES and `S`.
+
+`decode_kernel` divides the candidates into equal **splits**, one for each program, and leaves each one's
+output in `Parts`. `join_kernel` then joins those by their log-sum-exps. The online softmax is that of
+`kernels.py`, with its options `V`, and `REDO` for a result that is not finite. `decoding.py` launches both.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from attnspec.backends.triton.cache_kernels import (
     NO_ROOM,
@@ -28,30 +38,34 @@ from attnspec.backends.triton.edges import NEG_INF
 from attnspec.backends.triton.kernels import attend, empty_softmax, is_final, normalise
 from attnspec.backends.triton.operations import decode_unspecialized
 from attnspec.backends.triton.results import join, load_lse, load_matrix, store_head, store_lse, uniform_lse
-from attnspec.backends.triton.walk import Program, Rows, Visit, load_head, repeat
+from attnspec.backends.triton.walk import ProgramTile, SlotRows, Visit, load_head, repeat
 
-JOINED_PARTS = tl.constexpr(16)
+JOINED_PARTS = tl.constexpr(16)  # at a time
 # A tile's record, of int32. Its heads are consecutive in `members`.
 GROUP, KV_HEAD, FIRST_MEMBER, MEMBER_COUNT, TILE_WORDS = map(tl.constexpr, range(5))
 
 
-class Tiles(NamedTuple):
-    """The first tiles have many keys, and the others far fewer. Numbers are from `encode_unspecialized`."""
+class HeadTiles(NamedTuple):
+    """A step's tiles of query heads, and how many programs each gets. Integers are from
+    `encode_unspecialized`.
 
-    records: Any
-    members: Any
-    of_heads: Any  # each query head's tile
-    heads: Any
-    long_tiles: Any
-    long_splits: Any  # programs for each of those, on one query
-    short_splits: Any
+    The first tiles are long: they have many keys. The others have far fewer, and so fewer splits.
+    """
+
+    records: Tensor  # (tiles, TILE_WORDS)
+    members: Tensor  # the query heads, tile by tile
+    of_heads: Tensor  # each query head's tile
+    heads: int
+    long_tiles: int
+    long_splits: int  # programs for each long tile, on one query
+    short_splits: int
 
 
 class Parts(NamedTuple):
     """The results of the programs: (batch, heads, tokens, long_splits), and then the head size or a pair."""
 
-    outputs: Any
-    lse: Any
+    outputs: Tensor
+    lse: Tensor
 
 
 @triton.jit
@@ -72,7 +86,11 @@ def decode_kernel(
     V: tl.constexpr,
     REDO: tl.constexpr,
 ):
-    """One split of one query's candidates, on one tile. A row's queries are neighbours in the grid."""
+    """Attends from one tile of one query's heads to one split of its candidates, and stores that part.
+
+    The grid goes over tiles, then splits, then queries, so a row's queries are neighbours in it. `buffers` is
+    scratch memory for `_attend_split`. VALUE_STRIDE is the elements from one cached value to the next.
+    """
     sizes, tokens = vector_sizes(cache, new), decode_unspecialized(new.tokens)
     number, index = tl.program_id(0) % sizes.queries, tl.program_id(0) // sizes.queries
     long_tiles, long_splits = decode_unspecialized(tiles.long_tiles), decode_unspecialized(tiles.long_splits)
@@ -88,27 +106,28 @@ def decode_kernel(
         record = group_record(groups, group, S)
         query = real_query(cache, new, record, number, S)
         ranges, total = find_ranges(cache, query, record, S)
-        own = own_links(cache, new, links, record, group, query, S)
+        query_links = own_links(cache, new, links, record, group, query, S)
         ends = (total.to(tl.int64),)  # of each part's candidates
-        for term in tl.static_range(len(own)):
-            ends += (ends[term] + own[term][1].to(tl.int64) * own[term][2],)  # type: ignore[assignment]
-        share = (ends[len(own)] + splits * V.streamed - 1) // (splits * V.streamed) * V.streamed
+        for term in tl.static_range(len(query_links)):
+            ends += (ends[term] + query_links[term][1].to(tl.int64) * query_links[term][2],)  # type: ignore[assignment]
+        # Each split takes an equal share of the candidates, in whole tiles.
+        share = (ends[len(query_links)] + splits * V.streamed - 1) // (splits * V.streamed) * V.streamed
         start, stop = (
-            tl.minimum(split * share, ends[len(own)]),
-            tl.minimum((split + 1) * share, ends[len(own)]),
+            tl.minimum(split * share, ends[len(query_links)]),
+            tl.minimum((split + 1) * share, ends[len(query_links)]),
         )
 
         rows, member_count = tl.arange(0, V.held), tl.load(tile + MEMBER_COUNT)
         head = tl.load(tiles.members + tl.load(tile + FIRST_MEMBER) + tl.minimum(rows, member_count - 1))
         zeros, place = tl.full((V.held,), 0, tl.int32), place_of_head(cache, tl.load(tile + KV_HEAD))
         queries = load_head(
-            q, query.row, head[:, None], Rows(number % tokens, zeros, None), V.dim, V.dim_block
+            q, query.row, head[:, None], SlotRows(number % tokens, zeros, None), V.dim, V.dim_block
         )
-        program = Program(
+        program = ProgramTile(
             0, 0, 0, tl.full((), 0, tl.int32), query.row, place, 0, zeros + number, rows < member_count
         )
         context = (cache, program, sizes, weighting, q, queries, head)
-        keys, span = (query, ranges, own, conditions, sizes), (start, stop, ends, buffers)
+        keys, span = (query, ranges, query_links, conditions, sizes), (start, stop, ends, buffers)
         output, lse = _attend_split(context, keys, span, VALUE_STRIDE, NAMES, S, V)
         if V.hides and not is_final(output, V):  # only a score can hide a key that was loaded
             output, lse = _attend_split(context, keys, span, VALUE_STRIDE, NAMES, S, REDO)
@@ -122,10 +141,15 @@ def decode_kernel(
 def _attend_split(
     context, keys, span, VALUE_STRIDE: tl.constexpr, NAMES: tl.constexpr, S: tl.constexpr, V: tl.constexpr
 ):
-    """Where not all candidates are seen, those that are go through a buffer, so that tiles are full."""
+    """Returns the output and the log-sum-exp over a split's candidates.
+
+    Where not all candidates are seen, they are tested first. The slots of those that pass are packed into the
+    program's buffer, and are attended to whenever it fills, so that tiles are full.
+    """
     start, stop, ends, buffers = span
     state = empty_softmax(V)
     if S.scanned == 0:
+        # There are only ranges, with no condition. `keys` starts with the query and its ranges.
         source = (keys[0].listed, keys[1], stop.to(tl.int32))
         state = _attend_keys(state, context, source, start.to(tl.int32), VALUE_STRIDE, V)
     else:
@@ -145,31 +169,36 @@ def _attend_split(
             source = (buffer, ((0, filled),), filled)
             state = _attend_keys(state, context, source, tl.full((), 0, tl.int32), VALUE_STRIDE, V)
             tl.debug_barrier()
+    # That item of the context is the weighting.
     return normalise(state, context[3], V)
 
 
 @triton.jit
 def _attend_keys(state, context, source, start, VALUE_STRIDE: tl.constexpr, V: tl.constexpr):
-    """`source` is a list of slots, some ranges in it, and how many keys of those to stop at."""
+    """Adds keys to the online softmax, a tile at a time, from the one numbered `start`.
+
+    `source` is a list of slots, some ranges in it, and the number of the key among those to stop at.
+    """
     cache, program, sizes, weighting, q, queries, head = context
-    found = _find(cache, source, start, V)
+    next_tile = _find(cache, source, start, V)
     for _ in repeat(
         (source[2] - start + V.streamed - 1) // V.streamed,
         num_stages=1 if V.exact else None,
         disable_licm=V.exact,
     ):
-        slots, valid, key_pages, value_pages, head_slots = found
+        slots, valid, key_pages, value_pages, head_slots = next_tile
         k = paged(key_pages, head_slots, program.head, slots, q.data.dtype, V.dim)
         v = paged(value_pages, head_slots, program.head, slots, q.data.dtype, VALUE_STRIDE)
-        visit = Visit(head[:, None], Rows(0, slots, valid), valid[None, :])
+        visit = Visit(head[:, None], SlotRows(0, slots, valid), valid[None, :])
         state = attend(state, (sizes, weighting, queries, k, v, program.head), program, visit, V)
         start += V.streamed
-        found = _find(cache, source, start, V)  # now, since a load that waits for another costs a stage
+        next_tile = _find(cache, source, start, V)  # now, since a load that waits for another costs a stage
     return state
 
 
 @triton.jit
 def _find(cache, source, start, V: tl.constexpr):
+    """Returns the slots of the tile of keys from `start`, which exist, and what `find_pages` gives."""
     listed, ranges, stop = source
     numbers = start + tl.arange(0, V.streamed)
     valid = numbers < stop
@@ -180,7 +209,10 @@ def _find(cache, source, start, V: tl.constexpr):
 
 @triton.jit
 def join_kernel(cache, new, tiles, parts, sinks, out, lse, DIM: tl.constexpr, BLOCK: tl.constexpr):
-    """One head of one query, from its parts."""
+    """Joins the parts of one head of one query, and the head's sink, into `out` and `lse`.
+
+    Padding gives zeros, and a token that had no room in the cache gives NaN.
+    """
     index, tokens, heads = (
         tl.program_id(0).to(tl.int64),
         decode_unspecialized(new.tokens),
@@ -200,6 +232,7 @@ def join_kernel(cache, new, tiles, parts, sinks, out, lse, DIM: tl.constexpr, BL
         more_lse = load_lse(parts.lse, index * depth + part, part < count)
         more = load_matrix(parts.outputs, index * depth + part, more_lse[0] != NEG_INF, DIM, BLOCK)
         values, joined = join(values, joined, more, more_lse, True)
+    # The loop kept JOINED_PARTS results side by side. Join those into one.
     top = tl.max(joined[0], 0)
     weights = tl.exp((joined[0] - tl.where(top == NEG_INF, 0.0, top)) + joined[1])
     total = tl.sum(weights, 0)

@@ -1,7 +1,15 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Device code that tells which pairs of an edge tile count, as (held, streamed).
+"""Device code that masks an edge tile: one in which only some pairs of a query and a key are seen.
 
-Call it after the tile's products: before them its results would hold registers meanwhile.
+Values for pairs have the shape (held, streamed): the tokens that the program keeps, by those of the tile that
+it visits. `walk.py` defines `program`, `visit` and the options `V`. A **place** is a token's index in the
+order in which the plan lists its side. The plan says which pairs are seen in one of three ways:
+
+- **Intervals:** each query has one or more `(lo, hi)`, and sees the keys at places `lo <= key < hi`.
+- **Bands:** each key is a point and each query a box, in a few dimensions, as for a window on an image.
+- **A bit mask:** each query has one interval, and a bit for each key in it.
+
+Call these functions after the tile's products: before them, their results would hold registers meanwhile.
 """
 
 import triton
@@ -16,7 +24,7 @@ NEG_INF = tl.constexpr(float("-inf"))
 
 @triton.jit
 def hide_unseen(values, program, visit, V: tl.constexpr):
-    """The values, and -inf for the pairs that do not count."""
+    """Returns the values, with -inf for the pairs that are not seen. A full tile's are unchanged."""
     if visit.edge is None:
         if visit.seen is not None:
             values = tl.where(visit.seen, values, NEG_INF)
@@ -35,7 +43,7 @@ def hide_unseen(values, program, visit, V: tl.constexpr):
 
 @triton.jit
 def seen_pairs(program, visit, V: tl.constexpr):
-    """Whether each pair counts."""
+    """Returns whether each pair of the tile is seen, or just True if the tile is full."""
     seen = True if visit.seen is None else visit.seen
     if visit.edge is not None:
         seen = hide_unseen(tl.full((V.held, V.streamed), 0.0, tl.float32), program, visit, V) == 0
@@ -45,7 +53,7 @@ def seen_pairs(program, visit, V: tl.constexpr):
 # In plain Triton, LLVM packs these conditions into words and unpacks them, at several instructions a pair.
 @triton.jit
 def _keep_if(values, word, ZERO: tl.constexpr):
-    """Where the word is zero, or else where it is not."""
+    """Keeps the values where the word is zero, if ZERO, or else where it is not. The others become -inf."""
     if not COMPILED:
         kept = tl.where((word == 0) == ZERO, values, NEG_INF)
     else:
@@ -56,6 +64,7 @@ def _keep_if(values, word, ZERO: tl.constexpr):
 
 @triton.jit
 def _keep_between(values, lo, key, hi, others):
+    """Returns `values` where `lo <= key < hi`, and `others` elsewhere."""
     if not COMPILED:
         kept = tl.where((lo <= key) & (key < hi), values, others)
     else:
@@ -72,12 +81,16 @@ def _keep_between(values, lo, key, hi, others):
 
 @triton.constexpr_function
 def _selecting(test):
+    """Returns PTX that gives its first operand if `test` sets the predicate `p`, and else -inf."""
     return "{ .reg .pred p; " + test + " selp.f32 $0, $1, 0fFF800000, p; }"  # that number is -inf
 
 
 @triton.jit
 def _keep_for_keys(values, program, visit, V: tl.constexpr):
-    """Where a program holds keys, a thread has few of them and many queries, so bits would not pay."""
+    """Masks by intervals where the program holds keys, by comparing each key with each query's ends.
+
+    A thread then has few keys and many queries, so turning intervals into bits would not pay.
+    """
     places, keys = visit.edge.start + tl.arange(0, V.streamed), program.places[:, None]
     bounds, real = _pairs(visit.edge.bounds) + places, places < visit.edge.stop
     lo, hi = _ends(load_vector(bounds, real, V)[None, :])
@@ -93,7 +106,11 @@ def _keep_for_keys(values, program, visit, V: tl.constexpr):
 
 @triton.jit
 def _outside_bands(program, rows, V: tl.constexpr):
-    """Zero for the pairs that count. `bands.py` says how the words are packed."""
+    """Returns a word for each pair, which is zero just if the key's point lies in the query's box.
+
+    `bands.py` packs several dimensions into a word, each with a guard bit on top. `point + lo` sets the guard
+    if the point has reached the box's start, and `point + hi` if it has reached its end.
+    """
     table, record = program.table, program.record
     held = table + tl.load(record + fields.HELD_BANDS)
     streamed = table + tl.load(record + fields.STREAMED_BANDS)
@@ -115,24 +132,27 @@ def _outside_bands(program, rows, V: tl.constexpr):
 
 @triton.jit
 def _pairs(bounds):
-    """A query's `lo` and `hi` come in one load."""
+    """Casts a pointer to int32 `(lo, hi)` pairs to one to int64, so that both ends come in one load."""
     return bounds.to(tl.pointer_type(tl.int64))
 
 
 @triton.jit
 def _ends(pair):
+    """Splits an int64 that was loaded through `_pairs` into `lo` and `hi`."""
     return pair.to(tl.int32), (pair >> 32).to(tl.int32)
 
 
 @triton.jit
 def _in_interval(values, program, edge, V: tl.constexpr):
-    """Not zero for the pairs that count. An interval becomes a bit for each key.
+    """Returns a word for each pair, which is not zero just if the key is in the query's one interval.
 
-    On tensor cores a thread's keys differ only in `bit`, which is a constant to it. So it makes one mask for
-    each of its queries, and one instruction tests several bits. Any other layout only takes longer.
+    The interval becomes a bit for each key. On tensor cores a thread's keys differ only in `bit`, which is a
+    constant to it. So it makes one mask for each of its queries, and one instruction tests several bits. Any
+    other layout gives the same result, and only takes longer.
     """
     lo, hi = _ends(like_pairs(tl.load(_pairs(edge.bounds) + program.places)[:, None], values))
     key = tl.arange(0, V.streamed)[None, :]
+    # Bits 1 and 2 of a key's column pick its thread. The other four of the low six vary within a thread.
     bit, first = key & 0b111001, edge.start + (key & ~0b111001)
     count = tl.maximum(tl.minimum(edge.stop - first, 63), 0)
     bits = _bits_from(lo - first, count) & ~_bits_from(hi - first, count)
@@ -141,18 +161,22 @@ def _in_interval(values, program, edge, V: tl.constexpr):
 
 @triton.jit
 def _bit(bits, number):
-    """Not zero if that one of the 64 is set. Only the number's last six bits count."""
+    """Returns a word that is not zero if that bit of the 64 is set. Only the number's last six bits count."""
     return tl.where(number & 32 == 0, bits.to(tl.int32), (bits >> 32).to(tl.int32)) & (1 << (number & 31))
 
 
 @triton.jit
 def _bits_from(first, most):
+    """Returns 64 bits of which those from `first` up are set, after `first` is clamped to [0, most]."""
     return tl.full((1, 1), -1, tl.int64) << tl.minimum(tl.maximum(first, 0), most).to(tl.int64)
 
 
 @triton.jit
 def _in_intervals(program, visit, V: tl.constexpr):
-    """Each query's intervals become a bit for each key, so a pair has one test however many they are."""
+    """Returns a word for each pair, which is not zero just if the key is in one of the query's intervals.
+
+    They become one bit for each key, so a pair has one test however many they are.
+    """
     edge, key = visit.edge, tl.arange(0, V.streamed)[None, :]
     bounds, stride = (
         _pairs(edge.bounds) + program.places,
@@ -170,7 +194,7 @@ def _in_intervals(program, visit, V: tl.constexpr):
 
 @triton.jit
 def _as_bits(bounds, first, last):
-    """An interval's keys among the 64 from `first`, short of `last`."""
+    """Returns a bit for each of the 64 keys from `first`: set if it is in the interval and before `last`."""
     lo, hi = _ends(tl.load(bounds))
     lo = tl.maximum(lo - first, 0)
     count = tl.minimum(tl.minimum(hi, last) - first, 64) - lo
@@ -180,6 +204,10 @@ def _as_bits(bounds, first, last):
 
 @triton.jit
 def _in_bit_mask(program, edge, V: tl.constexpr):
+    """Returns whether each pair is seen: the key is in the query's interval, and its bit is set.
+
+    A query's bit for a key is bit `offsets[query] + key` of the mask.
+    """
     places = edge.start + tl.arange(0, V.streamed)
     if V.transpose:
         query, key = places[None, :], program.places[:, None]

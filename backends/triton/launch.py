@@ -1,11 +1,20 @@
-"""Forward and backward: the tensors that kernels write, their arguments, and their launches."""
+"""Runs forward and backward: allocates what the kernels write, gathers their arguments, and launches them.
+
+A call's plan has two kinds of work. Its **planned passes** are known on the host: `schedule.py` lists their
+tiles, and the kernels in `kernels.py` run them. Its **linked passes** follow links that are chosen on the
+device: `linked.py` launches those afterwards, and they join their results with the earlier ones, which
+therefore stay in float32 until the end.
+
+As in FlashAttention-2, backward first finds each query's delta, `out · grad_out`, and then has one kernel for
+dQ and one for dK and dV. A log-sum-exp is a pair of floats (`backends/lse.py`).
+"""
 
 from __future__ import annotations
 
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -19,6 +28,7 @@ from attnspec.backends.score import BoundScore, bind
 from attnspec.backends.triton import kernels, tuning, winners
 from attnspec.backends.triton.arguments import (
     OPTIONS,
+    CallArguments,
     grid,
     launch_options,
     redone,
@@ -37,8 +47,11 @@ from attnspec.backends.triton.schedule import Launch, Problem, Schedule, build_s
 from attnspec.backends.triton.sums import as_floats, empty_sums, units_for
 from attnspec.backends.triton.tables import on_device
 from attnspec.backends.triton.tuning import Kernel, Machine, Tuning, padded
-from attnspec.backends.triton.walk import Sizes, Strided, Variant
+from attnspec.backends.triton.walk import CallSizes, Strided, Variant
 from attnspec.compiler.planner.build import Workload
+
+# What backward's kernels read for each query: its output's gradient, and `delta_kernel`'s statistics.
+_RowInputs = tuple[Strided, Tensor]
 
 _KERNELS = {
     "forward": kernels.forward_kernel,
@@ -50,15 +63,16 @@ _KERNELS = {
 def forward(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
+    """Returns the attention output and each query's log-sum-exp."""
     lse = q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
     with on_device(q.device):
-        call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring))
-        out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=torch.float32 if call.linked else out_dtype)
-        call.run("forward", (), (out,), lse)
-        for each in call.linked:
-            total = call.total(each, out, out_dtype, lse)
-            for chunk in each.chunks():
-                each.over_rows("forward", chunk, call.variant, total)
+        launcher = _Launcher(work, q, k, v, scoring, bind(work, q, scoring))
+        out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=torch.float32 if launcher.linked else out_dtype)
+        launcher.run("forward", (), (out,), lse)
+        for linked in launcher.linked:
+            total = launcher.total(linked, out, out_dtype, lse)
+            for chunk in linked.chunks():
+                linked.over_rows("forward", chunk, launcher.variant, total)
             out = total.final
     return out.to(out_dtype), lse
 
@@ -75,37 +89,40 @@ def backward(
     grad_lse: Tensor | None,
     grad_dtype: torch.dtype,
 ) -> Gradients:
+    """Returns the gradients of q, k and v, and of the score's learned inputs."""
     with on_device(q.device):
         inputs, delta = _row_inputs(out, lse, grad_out.to(q.dtype), grad_lse)
-        call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
-        dtype = torch.float32 if call.linked else grad_dtype
+        launcher = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
+        dtype = torch.float32 if launcher.linked else grad_dtype
         grad_q, grad_k, grad_v = (x.new_empty(x.shape, dtype=dtype) for x in (q, k, v))
-        call.run("grad_q", inputs, (grad_q,))
-        call.run("grad_kv", inputs, (grad_k, grad_v))
-        for each in call.linked:
-            total = call.total(each, grad_q, grad_dtype)
-            for chunk in each.chunks():
-                each.over_rows("grad_q", chunk, call.variant, *inputs, total)
-                each.over_keys(chunk, call.variant, inputs, grad_k, grad_v)
+        launcher.run("grad_q", inputs, (grad_q,))
+        launcher.run("grad_kv", inputs, (grad_k, grad_v))
+        for linked in launcher.linked:
+            total = launcher.total(linked, grad_q, grad_dtype)
+            for chunk in linked.chunks():
+                linked.over_rows("grad_q", chunk, launcher.variant, *inputs, total)
+                linked.over_keys(chunk, launcher.variant, inputs, grad_k, grad_v)
             grad_q = total.final
-        of_tables = call.table_gradients(inputs)
-    given = ((name, scoring.inputs[name]) for name in scoring.learned)
-    learned = (
-        of_tables[name] if name in of_tables and x.numel() else lse.new_zeros(x.shape) for name, x in given
-    )
+        of_tables = launcher.table_gradients(inputs)
+    learned = []
+    for name in scoring.learned:
+        table = scoring.inputs[name]
+        has_gradient = name in of_tables and table.numel() > 0
+        learned.append(of_tables[name] if has_gradient else lse.new_zeros(table.shape))
     grad_q, grad_k, grad_v = (x.to(grad_dtype) for x in (grad_q, grad_k, grad_v))
     return Gradients(grad_q, grad_k, grad_v, delta, tuple(learned))
 
 
-def mend_forward(
+def recompute_nonfinite(
     work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor
 ) -> None:
+    """Launches our forward kernel over SDPA's results. It exits at once, unless they must be recomputed."""
     with on_device(q.device):
-        call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring))
-        call.run("forward", (), (out,), lse, _trial(out, is_coarse(lse)))
+        launcher = _Launcher(work, q, k, v, scoring, bind(work, q, scoring))
+        launcher.run("forward", (), (out,), lse, _trial(out, is_coarse(lse)))
 
 
-def mend_backward(
+def recompute_nonfinite_gradients(
     work: Workload,
     q: Tensor,
     k: Tensor,
@@ -116,31 +133,33 @@ def mend_backward(
     grad_out: Tensor,
     grads: Sequence[Tensor],
 ) -> None:
+    """Launches our backward kernels over SDPA's gradients. Each exits at once, unless its own are bad."""
     with on_device(q.device):
         inputs, _ = _row_inputs(out, lse, grad_out, None)
-        call = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
+        launcher = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
         coarse = is_coarse(lse)
-        call.run("grad_q", inputs, (grads[0],), trial=_trial(grads[0], coarse))
-        call.run(
-            "grad_kv", inputs, (grads[1], grads[2]), trial=_trial(grads[1], coarse) + _trial(grads[2], coarse)
+        grad_q, grad_k, grad_v = grads[:3]
+        launcher.run("grad_q", inputs, (grad_q,), trial=_trial(grad_q, coarse))
+        launcher.run(
+            "grad_kv", inputs, (grad_k, grad_v), trial=_trial(grad_k, coarse) + _trial(grad_v, coarse)
         )
 
 
 def _trial(result: Tensor, coarse: Tensor) -> Tensor:
-    """Returns a number that is finite if another kernel's result may stand."""
+    """Returns one number on the device, which is finite just if SDPA's result may stand."""
     return result.sum(dtype=torch.float32).masked_fill_(coarse, math.nan)
 
 
 def _row_inputs(
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None
-) -> tuple[tuple[Strided, Tensor], Tensor]:
-    """Returns what backward reads for each query, its output's gradient and its statistics, and its delta."""
+) -> tuple[_RowInputs, Tensor]:
+    """Runs `delta_kernel`, and returns what the backward kernels read for each query, and its delta."""
     if grad_out.stride(3) != 1:  # as after `out.sum()`; loads along it could not be pipelined
         grad_out = grad_out.contiguous()
     _, heads, length, dim = out.shape
     delta = lse.new_empty(out.shape[:3])
     statistics = lse.new_empty((*delta.shape, kernels.STATISTICS.value))
-    rows = 4096 // padded(dim)
+    rows = 4096 // padded(dim)  # for each program
     kernels.delta_kernel[grid(-(-delta.numel() // rows))](
         *(strided(out), lse, strided(grad_out), grad_lse, delta, statistics, delta.numel(), heads, length),
         *(rows, dim, padded(dim)),
@@ -150,51 +169,69 @@ def _row_inputs(
 
 
 class _Launcher:
-    """What the kernels of one forward or backward call share."""
+    """Launches the kernels of one forward or backward call, and holds the arguments that they share."""
 
     def __init__(
         self, work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, score: BoundScore
     ) -> None:
-        self.work, self.q, self.v, self.scoring, self.score = work, q, v, scoring, score
-        self.sizes = Sizes(q.shape[1], q.shape[2], k.shape[2])
+        self.work = work
+        self.q = q
+        self.v = v
+        self.scoring = scoring
+        self.score = score
+        self.sizes = CallSizes(q.shape[1], q.shape[2], k.shape[2])
         self.machine = tuning.describe(q.device)
-        self.group = q.shape[1] // k.shape[1]
-        self.copies = len(q) // work.batch.rows
+        self.group = q.shape[1] // k.shape[1]  # query heads for each KV head
+        self.copies = len(q) // work.batch.rows  # batch rows that share each row of the plan
         self.variant = variant(q, v.shape[3], scoring, score)
-        self.arguments = (
-            *(q.shape[1], self.group, q.shape[2], k.shape[2]),
-            *(weighting(work, scoring, score, self.sizes, q.device), strided(q), strided(k), strided(v)),
+        self.arguments = CallArguments(
+            heads=q.shape[1],
+            group=self.group,
+            q_length=q.shape[2],
+            k_length=k.shape[2],
+            weighting=weighting(work, scoring, score, self.sizes, q.device),
+            q=strided(q),
+            k=strided(k),
+            v=strided(v),
         )
         self.winner = winners.find(work, _mean_document(work), q, k, v, scoring)
-        self.linked = [
-            LinkedLauncher(work, links, q, {x: self._tuning(x) for x in get_args(Kernel)}, self.arguments)
-            for links in bind_links(work, q, k, scoring)
-            if link_sizes(work, links)[1]
-        ]
+        self.linked: list[LinkedLauncher] = []
+        for links in bind_links(work, q, k, scoring):
+            _, links_per_query = link_sizes(work, links)
+            if links_per_query:
+                tunings = {kernel: self._tuning(kernel) for kernel in get_args(Kernel)}
+                self.linked.append(LinkedLauncher(work, links, q, tunings, self.arguments))
 
     def total(
-        self, each: LinkedLauncher, carry: Tensor, dtype: torch.dtype, lse: Tensor | None = None
+        self, linked: LinkedLauncher, carry: Tensor, dtype: torch.dtype, lse: Tensor | None = None
     ) -> Total:
-        """The last linked pass rounds the result as it stores it, if it stores every row."""
-        rounds = each is self.linked[-1] and each.is_complete and dtype != carry.dtype
+        """Returns where a linked pass reads the float32 result so far, `carry`, and stores the new one.
+
+        The last one rounds to `dtype` as it stores, if it stores every row.
+        """
+        rounds = linked is self.linked[-1] and linked.is_complete and dtype != carry.dtype
         return Total(carry, torch.empty_like(carry, dtype=dtype) if rounds else carry, lse)
 
     def run(
         self,
         kernel: Kernel,
-        inputs: tuple[Any, ...],
+        inputs: _RowInputs | tuple[()],
         outputs: tuple[Tensor, ...],
         lse: Tensor | None = None,
         trial: Tensor | None = None,
     ) -> None:
-        """Fill `outputs`, and `lse` in the forward pass, from the fixed passes. `trial` is `Result`'s."""
+        """Fills `outputs`, and `lse` in forward, from the planned passes, with tuned tiles if there are any.
+
+        With a `trial`, the kernels do nothing if that number is finite.
+        """
         problem = self._problem(kernel)
-        if shape := self.winner.shapes.get(kernel):
+        shape = self.winner.shapes.get(kernel)
+        if shape:
             tuned = problem._replace(tuning=problem.tuning._replace(shapes=(shape,), widest=None))
             try:
                 return self._run(kernel, tuned, inputs, outputs, lse, trial)
             except OutOfResources as error:  # another batch can need another variant of the kernel
-                if winners.trial is not None:
+                if winners.trial is not None:  # `attnspec tune` is trying this very shape
                     raise
                 message = (
                     f"attnspec is using built-in tiles for a call that the tuned ones do not fit: {error}"
@@ -206,11 +243,12 @@ class _Launcher:
         self,
         kernel: Kernel,
         problem: Problem,
-        inputs: tuple[Any, ...],
+        inputs: _RowInputs | tuple[()],
         outputs: tuple[Tensor, ...],
         lse: Tensor | None,
         trial: Tensor | None,
     ) -> None:
+        """Runs each launch of the problem's schedule, and after it the merging of the tiles that it split."""
         schedule = self._schedule(problem)
         sinks = None if lse is None else self.scoring.sink_logits
         if not schedule.complete:
@@ -220,41 +258,46 @@ class _Launcher:
             if lse is not None:
                 fill_unseen(lse, sinks)
         table = schedule.table.use()
-        part_rows = self.copies * max((each.parts * each.shape.held for each in schedule.launches), default=0)
+        part_rows = max((launch.parts * launch.shape.held for launch in schedule.launches), default=0)
+        part_rows *= self.copies
         unused = table.view(torch.float32)  # None in its place would be one more kernel to compile
         results = [
             _result(output, lse, sinks, schedule.carries, part_rows, unused)._replace(trial=trial)
             for output in outputs
         ]
         for launch in schedule.launches:
-            shape, programs, merges, parts = launch.shape, launch.programs, launch.merges, launch.parts
             compiled_for = _for_launch(self.variant, launch, problem.transpose, self.machine)
             redo = redone(compiled_for, problem.tuning.redo)
-            _KERNELS[kernel][grid(programs.number * self.copies)](
-                *(table, *programs, parts, *self.arguments, *inputs, *results, compiled_for, redo),
-                **launch_options(shape),
+            _KERNELS[kernel][grid(launch.programs.number * self.copies)](
+                *(table, *launch.programs, launch.parts),
+                *(*self.arguments, *inputs, *results),
+                *(compiled_for, redo),
+                **launch_options(launch.shape),
             )
-            for result in results if parts else ():
-                _, heads, length, dim = result.final.shape
-                blocks = grid(merges.number * self.copies, -(-shape.held // MERGED_ROWS.value))
-                merge_kernel[blocks](
-                    table,
-                    *merges,
-                    parts,
-                    heads,
-                    length,
-                    shape.held,
-                    result,
-                    dim,
-                    padded(dim),
-                    num_warps=tuning.joining_warps(dim),
-                    **OPTIONS,
-                )
+            if launch.parts:
+                for result in results:
+                    self._merge(table, launch, result)
 
-    def table_gradients(self, inputs: tuple[Any, ...]) -> dict[str, Tensor]:
-        """Of the learned tables that the score has a gradient for."""
-        program, tables = self.score.program, self.score.tables
-        targets = [int(each.number) for each in program.instructions if each.op == "accumulate"]
+    def _merge(self, table: Tensor, launch: Launch, result: Result) -> None:
+        """Joins the partial results of the programs that shared a tile."""
+        _, heads, length, dim = result.final.shape
+        tile = launch.shape.held
+        merge_kernel[grid(launch.merges.number * self.copies, -(-tile // MERGED_ROWS.value))](
+            *(table, *launch.merges, launch.parts),
+            *(heads, length, tile, result, dim, padded(dim)),
+            num_warps=tuning.joining_warps(dim),
+            **OPTIONS,
+        )
+
+    def table_gradients(self, inputs: _RowInputs) -> dict[str, Tensor]:
+        """Returns the gradients of the score's learned tables, by name, if it has any.
+
+        Every pair is visited twice, so that the sums do not depend on their order: see `sums.py`.
+        """
+        program = self.score.program
+        tables = self.score.tables
+        # The table that each of a pair's terms goes to. A score may read one table several times.
+        targets = [int(step.number) for step in program.instructions if step.op == "accumulate"]
         if not targets:
             return {}
         schedule = self._schedule(self._problem("grad_tables"))
@@ -262,13 +305,14 @@ class _Launcher:
         long_places = any(tables[number].numel() >= 2**31 for number in targets)
         adding = self.variant._replace(accumulate=accumulating_function(program, long_places))
         sums = {number: empty_sums(tables[number]) for number in set(targets)}
-        pairs = schedule.pairs * self.copies + sum(each.pairs for each in self.linked)
-        for units in 0.0, units_for(pairs * max(map(targets.count, sums))):
-            sums = {number: each._replace(units=units) for number, each in sums.items()}
-            by_table = tuple(map(sums.get, range(len(tables))))
-            for each in self.linked:
-                for chunk in each.chunks():
-                    each.over_rows("grad_tables", chunk, adding, *inputs, by_table)
+        pairs = schedule.pairs * self.copies + sum(linked.pairs for linked in self.linked)
+        most_terms = pairs * max(targets.count(number) for number in sums)
+        for units in (0.0, units_for(most_terms)):  # first the exponents, and then the totals
+            sums = {number: of_table._replace(units=units) for number, of_table in sums.items()}
+            by_table = tuple(sums.get(number) for number in range(len(tables)))
+            for linked in self.linked:
+                for chunk in linked.chunks():
+                    linked.over_rows("grad_tables", chunk, adding, *inputs, by_table)
             for launch in schedule.launches:
                 kernels.grad_tables_kernel[grid(launch.programs.number * self.copies)](
                     *(table, *launch.programs, *self.arguments, *inputs),
@@ -276,22 +320,32 @@ class _Launcher:
                     _for_launch(adding, launch, False, self.machine),
                     **launch_options(launch.shape),
                 )
-        return {program.tables[number]: as_floats(each) for number, each in sums.items()}
+        return {program.tables[number]: as_floats(of_table) for number, of_table in sums.items()}
 
     def _schedule(self, problem: Problem) -> Schedule:
+        """Returns the problem's schedule, which is built once and kept with the workload."""
         return self.work.derive(problem, lambda: build_schedule(self.work.plan, problem))
 
     def _tuning(self, kernel: Kernel) -> Tuning:
-        q, dim = self.q, max(self.q.shape[3], self.v.shape[3])
+        dim = max(self.q.shape[3], self.v.shape[3])
+        length = max(self.sizes.queries, self.sizes.keys)
         program = self.score.program
-        reads = bool(program.tables or program.query_vectors or program.key_vectors)
-        return tuning.choose(kernel, self.machine, dim, q.element_size(), max(self.sizes[1:]), reads)
+        score_reads = bool(program.tables or program.query_vectors or program.key_vectors)
+        return tuning.choose(kernel, self.machine, dim, self.q.element_size(), length, score_reads)
 
     def _problem(self, kernel: Kernel) -> Problem:
-        q, sizes, choice = self.q, self.sizes, self._tuning(kernel)
-        if kernel == "grad_kv":
-            return Problem(choice, True, self.group, sizes.keys, self.copies, q.device)
-        return Problem(choice, False, 1, sizes.queries, self.copies, q.device)
+        """Returns what a kernel's schedule depends on. That for dK and dV holds keys; the others hold
+        queries.
+        """
+        holds_keys = kernel == "grad_kv"
+        return Problem(
+            tuning=self._tuning(kernel),
+            transpose=holds_keys,
+            group=self.group if holds_keys else 1,
+            length=self.sizes.keys if holds_keys else self.sizes.queries,
+            copies=self.copies,
+            device=self.q.device,
+        )
 
 
 def _mean_document(work: Workload) -> int:
@@ -301,6 +355,7 @@ def _mean_document(work: Workload) -> int:
 
 
 def _for_launch(general: Variant, launch: Launch, transpose: bool, machine: Machine) -> Variant:
+    """Returns the call's compile-time options, completed with those of one launch."""
     return general._replace(
         held=launch.shape.held,
         streamed=launch.shape.streamed,
@@ -317,15 +372,20 @@ def _for_launch(general: Variant, launch: Launch, transpose: bool, machine: Mach
 def _result(
     final: Tensor, lse: Tensor | None, sinks: Tensor | None, carries: bool, part_rows: int, unused: Tensor
 ) -> Result:
+    """Returns an output with the float32 buffers that its kernels need, and `unused` in the
+    place of the others.
+
+    With `carries`, several launches add to the same rows. `part_rows` are for programs that share a tile.
+    """
     carry = carry_lse = parts = part_lse = unused
     if carries:
-        carry = (
-            final if final.dtype == torch.float32 and final.is_contiguous() else unused.new_empty(final.shape)
-        )
+        can_carry = final.dtype == torch.float32 and final.is_contiguous()
+        carry = final if can_carry else unused.new_empty(final.shape)
         carry_lse = unused.new_full((*final.shape[:3], 2), -math.inf)
     if part_rows:
-        parts, part_lse = unused.new_empty((part_rows, final.shape[3])), unused.new_empty((part_rows, 2))
+        parts = unused.new_empty((part_rows, final.shape[3]))
+        part_lse = unused.new_empty((part_rows, 2))
     row_strides = None
-    if not final.is_contiguous():  # another kernel's result, which lies as its input does
+    if not final.is_contiguous():  # SDPA's result, which lies as its input does
         row_strides = tuple(encode_unspecialized(stride // final.shape[3]) for stride in strides(final)[:3])
     return Result(final, lse, sinks, carry, carry_lse, parts, part_lse, row_strides=row_strides)

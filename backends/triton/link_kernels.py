@@ -1,13 +1,29 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""The kernels of a linked pass. They add to the float32 results of the launches before them.
+"""The forward and backward kernels of a linked pass, whose blocks of keys are chosen at run time.
 
-A row is a query on a head. A program takes a segment, which is a few items, and works on their rows.
+The patterns `links`, `random` and `top` give each query a list of **links**, each a block of keys. These
+kernels run after those of the planned passes, and join their float32 results. Each tile's arithmetic is that
+of `kernels.py`; only the finding of tiles differs. `link_lists.py` makes the lists, and `linked.py` launches
+all.
+
+- A **row** is a query on a head. An **item** is the few rows that share one list of links.
+- A **span** is a few consecutive blocks. A **bucket** is a block or a span on one KV head of one batch row.
+- An **entry** is an item, or where links are sorted, an item with one bucket that it links to.
+- A **segment** is a few consecutive entries, of one bucket if they are sorted. One or more programs take it.
+
+Forward and dQ hold a segment's rows, and stream the keys that they link to. dK and dV hold a span's keys, and
+stream the rows of a segment that links to it. A linked key is seen only if it is also in one of the query's
+**intervals**, which leave out the future and what other passes have covered.
+
+`F` is the `Form` that a kernel is compiled for. `V` is its `Variant` (`walk.py`), and `REDO` the slower one
+for a tile whose result is not finite. `group` query heads share a KV head.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from attnspec.backends.triton.kernels import (
     STATISTICS,
@@ -28,17 +44,19 @@ from attnspec.backends.triton.link_lists import (
     NO_LINK,
     ROW,
     WORDS,
+    Sorted,
     in_intervals,
     intervals_at,
 )
+from attnspec.backends.triton.link_tables import LinkLayout
 from attnspec.backends.triton.operations import decode_unspecialized
 from attnspec.backends.triton.results import join, load_lse, load_matrix, store_head, store_lse, store_matrix
 from attnspec.backends.triton.scores import products
 from attnspec.backends.triton.walk import (
     LISTED,
-    Program,
-    Rows,
-    Sizes,
+    CallSizes,
+    ProgramTile,
+    SlotRows,
     Visit,
     load_head,
     repeat,
@@ -46,6 +64,7 @@ from attnspec.backends.triton.walk import (
     zero_head,
 )
 
+# Triton would compile again when one of these is 1, or a multiple of 16.
 _COUNTS = ["heads", "group", "q_length", "k_length"]
 # How `linked_rows_kernel` describes a row. Its intervals follow.
 _SLOT, _HEAD, _FIRST_STATISTIC = map(tl.constexpr, range(3))
@@ -61,48 +80,50 @@ class Form(NamedTuple):
     lanes: int  # places for one block in a streamed tile of keys; a power of two
 
 
-class Lists(NamedTuple):
-    """One launch's work. The numbers are from `encode_unspecialized`."""
+class LinkLists(NamedTuple):
+    """The work of one launch. The integers are from `encode_unspecialized`."""
 
-    layout: Any
-    records: Any
-    links: Any  # (items, width)
-    counts: Any  # of each item's links, up to the last that is used
-    sorted: Any  # its fields are None where segments are consecutive items
-    width: Any
-    block: Any  # the most keys that a block has
-    span: Any
-    spans: Any
-    entries: Any  # in a turn; items, if they are not sorted
-    buckets: Any
-    turn: Any
-    cut: Any  # entries in a segment, at most
-    tiles: Any  # programs for a segment
+    layout: LinkLayout
+    records: Tensor  # (items, link_lists.WORDS)
+    links: Tensor  # (items, width): blocks, or `NO_LINK`
+    counts: Tensor | None  # of each item's links, up to the last that is used
+    sorted: Sorted  # its fields are None where segments are consecutive items
+    width: int
+    block: int  # the most keys that a block has
+    span: int  # blocks in a span
+    spans: int  # on one KV head
+    entries: int  # in a turn; items, if they are not sorted
+    buckets: int
+    turn: int  # where forward and dQ go by sorted blocks, launch `t` takes each item's link `t`
+    cut: int  # entries in a segment, at most
+    tiles: int  # programs for a segment
 
 
 class Total(NamedTuple):
-    """Contiguous tensors, of float32 but for `final`, which may be `carry`."""
+    """A result that a launch adds to. Its tensors are contiguous, and of float32 but for `final`."""
 
-    carry: Any
-    final: Any
-    lse: Any = None
-    parts: Any = None  # of dK or dV: (cuts, tiles, tile, dim)
+    carry: Tensor  # the result so far
+    final: Tensor  # where the new one goes; it may be `carry`
+    lse: Tensor | None = None  # None for a gradient
+    parts: Tensor | None = None  # of dK or dV: (cuts, tiles, tile, dim)
 
 
 class _Held(NamedTuple):
-    """What a tile of rows has beside its `Program`."""
+    """What a tile of rows has beside its `ProgramTile`."""
 
-    index: Any  # in the log-sum-exp
-    kv_head: Any
-    links: Any  # like `count`, one for the tile, or else for each row
-    count: Any
+    index: tl.tensor  # each row's, in the log-sum-exp
+    kv_head: tl.tensor
+    links: tl.tensor  # a pointer to the list: one for the tile, or in a LISTED walk one for each row
+    count: tl.tensor  # the length of that list, or of those
 
 
 @triton.jit
 def _segment(lists, number):
-    """Its entries and its bucket. Sorted entries are cut at each multiple of `cut` and at each new bucket.
+    """Returns the first entry, the end and the bucket of the segment with that number.
 
-    Segments that start at such a multiple, within a bucket, come first: they are the long ones.
+    Sorted entries are cut at each multiple of `cut` and at each new bucket. Segments that start at such a
+    multiple, within a bucket, are numbered first: they are the long ones. One for each bucket follows. So
+    with a cut of 4, buckets of entries 0-5 and 6-7 give the segments: empty, 4-5, then 0-3, 6-7.
     """
     entries, cut = decode_unspecialized(lists.entries), decode_unspecialized(lists.cut)
     cuts = (entries + cut - 1) // cut
@@ -123,12 +144,16 @@ def _segment(lists, number):
 
 @triton.jit
 def _item(lists, entry):
+    """Returns the item of an entry."""
     return entry if lists.sorted.items is None else tl.load(lists.sorted.items + entry)
 
 
 @triton.jit
 def _rows(lists, start, stop, rows, F: tl.constexpr):
-    """A segment's rows: entries, queries, heads, and which exist. The others repeat one that does."""
+    """Returns, for those rows of a segment, the entry, the query, the head, and whether the row exists.
+
+    A row that does not exist repeats one that does.
+    """
     size: tl.constexpr = F.queries * F.heads
     entry = tl.minimum(start + rows // size, stop - 1)
     record = lists.records + _item(lists, entry) * WORDS
@@ -141,7 +166,7 @@ def _rows(lists, start, stop, rows, F: tl.constexpr):
 
 @triton.jit
 def _add_to(total, index, real, values, lse, DIM: tl.constexpr):
-    """Join the values, which are in pieces, with the earlier results."""
+    """Joins the values, which are in pieces of columns, with rows `index` of a `Total`, and stores them."""
     earlier_lse = lse if total.lse is None else load_lse(total.lse, index, real)
     for piece in tl.static_range(len(values)):
         earlier = load_matrix(
@@ -156,7 +181,11 @@ def _add_to(total, index, real, values, lse, DIM: tl.constexpr):
 
 @triton.jit
 def _run(body: tl.constexpr, lists, arguments, F: tl.constexpr, V: tl.constexpr, REDO: tl.constexpr):
-    """Run `body` on the program's tile, if it has one, and again with exact sums if that is not finite."""
+    """Runs `body` on the program's tile, if it has one, and again with exact sums if that is not finite.
+
+    `body` returns whether it stored its result. It gets the segment as its range of entries, and then its
+    span's range of keys, for dK and dV.
+    """
     tiles = decode_unspecialized(lists.tiles)
     start, stop, bucket = _segment(lists, tl.program_id(0) // tiles)
     first = tl.program_id(0) % tiles * V.held
@@ -168,12 +197,13 @@ def _run(body: tl.constexpr, lists, arguments, F: tl.constexpr, V: tl.constexpr,
         stored = body(lists, segment, first + tl.arange(0, V.held), arguments, F, V)
         if REDO is not None and not stored:
             for block in repeat(V.held // REDO.held, disable_licm=True):
-                some = first + block * REDO.held + tl.arange(0, REDO.held)
-                body(lists, segment, some, arguments, F, REDO)
+                some_rows = first + block * REDO.held + tl.arange(0, REDO.held)
+                body(lists, segment, some_rows, arguments, F, REDO)
 
 
 @triton.jit
 def _hold_rows(lists, segment, rows, sizes, group, F: tl.constexpr, V: tl.constexpr):
+    """Returns the `ProgramTile` and the `_Held` for a tile of a segment's rows."""
     start, stop = segment[0], segment[1]
     entry, query, head, real = _rows(lists, start, stop, rows, F)
     item = _item(lists, entry if V.walk == LISTED else start)
@@ -184,7 +214,7 @@ def _hold_rows(lists, segment, rows, sizes, group, F: tl.constexpr, V: tl.conste
         batch, kv_head = batch[:, None], kv_head[:, None]
     links = lists.links + item * decode_unspecialized(lists.width) + decode_unspecialized(lists.turn)
     count = tl.load(lists.counts + item) if lists.sorted.items is None else tl.full((), 1, tl.int32)
-    program = Program(0, record, 0, tl.load(record + ROW), batch, head[:, None], query, slots, real)
+    program = ProgramTile(0, record, 0, tl.load(record + ROW), batch, head[:, None], query, slots, real)
     return program, _Held(index, kv_head, links, count)
 
 
@@ -192,7 +222,10 @@ def _hold_rows(lists, segment, rows, sizes, group, F: tl.constexpr, V: tl.conste
 def _walk_links(
     accumulate: tl.constexpr, state, context, program, held, lists, F: tl.constexpr, V: tl.constexpr
 ):
-    """As `walk`. A tile has several small blocks, or a part of a large one."""
+    """Folds `state = accumulate(state, context, program, visit, V)` over the keys that the rows link to.
+
+    A streamed tile has several small blocks, each in `lanes` places, or one of the `steps` of a large one.
+    """
     lanes: tl.constexpr = min(F.lanes, V.streamed)
     steps = (decode_unspecialized(lists.block) + lanes - 1) // lanes
     count = tl.max(held.count, 0) if V.walk == LISTED else held.count
@@ -210,7 +243,7 @@ def _walk_links(
             seen = in_intervals(intervals, keys, 1)
         if V.walk == LISTED:  # a key that is not seen is not loaded
             valid = tl.reshape(seen, key.shape)
-        state = accumulate(state, context, program, Visit(program.head, Rows(0, slots, valid), seen), V)
+        state = accumulate(state, context, program, Visit(program.head, SlotRows(0, slots, valid), seen), V)
         link += tl.where(step + 1 == steps, V.streamed // lanes, 0)
         step = tl.where(step + 1 == steps, 0, step + 1)
         key, slots = _find_keys(lists, held, link, step, lanes, F, V)
@@ -219,7 +252,7 @@ def _walk_links(
 
 @triton.jit
 def _find_keys(lists, held, link, step, LANES: tl.constexpr, F: tl.constexpr, V: tl.constexpr):
-    """Their numbers, with -1 for none, and their slots."""
+    """Returns the keys of the streamed tile at that link and step: their numbers, or -1, and their slots."""
     place = tl.arange(0, V.streamed)
     if V.streamed > LANES:
         link += place // LANES
@@ -251,14 +284,18 @@ def linked_forward_kernel(
     V: tl.constexpr,
     REDO: tl.constexpr,
 ):
-    _run(_forward, lists, (Sizes(heads, q_length, k_length), group, weighting, q, k, v, total), F, V, REDO)
+    """Attends from one tile of rows to their linked keys, and joins the output with `total`."""
+    _run(
+        _forward, lists, (CallSizes(heads, q_length, k_length), group, weighting, q, k, v, total), F, V, REDO
+    )
 
 
 @triton.jit
 def _forward(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
+    """Attends from those rows, stores the result if it is final, and returns whether it was."""
     sizes, group, weighting, q, k, v, total = arguments
     program, held = _hold_rows(lists, segment, rows, sizes, group, F, V)
-    queries = load_head(q, program.batch, program.head, Rows(0, program.slots, None), V.dim, V.dim_block)
+    queries = load_head(q, program.batch, program.head, SlotRows(0, program.slots, None), V.dim, V.dim_block)
     context = (sizes, weighting, queries, k, v, held.kv_head)
     state = _walk_links(attend, empty_softmax(V), context, program, held, lists, F, V)
     output, lse = normalise(state, weighting, V)
@@ -285,10 +322,11 @@ def linked_grad_q_kernel(
     V: tl.constexpr,
     REDO: tl.constexpr,
 ):
+    """Adds one tile of rows' links to dQ. `rest` is the queries' statistics, and dQ's `Total`."""
     _run(
         _grad_q,
         lists,
-        (Sizes(heads, q_length, k_length), group, weighting, q, k, v, grad_out, rest),
+        (CallSizes(heads, q_length, k_length), group, weighting, q, k, v, grad_out, rest),
         F,
         V,
         REDO,
@@ -297,6 +335,7 @@ def linked_grad_q_kernel(
 
 @triton.jit
 def _grad_q(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
+    """Sums dQ for those rows, stores it if it is final, and returns whether it was."""
     sizes, group, weighting, q, k, v, grad_out, rest = arguments
     statistics, grad_q = rest
     program, held = _hold_rows(lists, segment, rows, sizes, group, F, V)
@@ -328,10 +367,14 @@ def linked_grad_tables_kernel(
     V: tl.constexpr,
     REDO: tl.constexpr,
 ):
+    """Adds one tile of rows' terms to the gradients of the score's tables, as `sums.py` describes.
+
+    `rest` is the queries' statistics, and each table's `Sums`.
+    """
     _run(
         _grad_tables,
         lists,
-        (Sizes(heads, q_length, k_length), group, weighting, q, k, v, grad_out, rest),
+        (CallSizes(heads, q_length, k_length), group, weighting, q, k, v, grad_out, rest),
         F,
         V,
         REDO,
@@ -340,6 +383,7 @@ def linked_grad_tables_kernel(
 
 @triton.jit
 def _grad_tables(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
+    """Adds those rows' terms. What it returns is a dummy, since nothing is done again."""
     sizes, group, weighting, q, k, v, grad_out, rest = arguments
     statistics, sums = rest
     program, held = _hold_rows(lists, segment, rows, sizes, group, F, V)
@@ -352,7 +396,10 @@ def _grad_tables(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constex
 def linked_rows_kernel(
     lists, heads, q_length, items, statistics, described, F: tl.constexpr, ROWS: tl.constexpr
 ):
-    """Put all that dK and dV need of a row side by side. In their loop, a chain of loads would spill."""
+    """Gathers into `described` all that dK and dV need of each row: slot, head, statistics and intervals.
+
+    In their loop, the chain of loads that finds these would spill registers.
+    """
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     item, query, head, real = _rows(lists, 0, items, rows, F)
     slots, wanted = tl.load(lists.layout.query_slots + query), rows < items * (F.queries * F.heads)
@@ -371,16 +418,17 @@ def linked_rows_kernel(
 
 @triton.jit
 def _find_rows(lists, described, start, count, visit, F: tl.constexpr, V: tl.constexpr):
-    """A tile of a segment's rows: entries, where they are described, slots and heads."""
+    """Returns a tile of a segment's `count` rows: entries, offsets in `described`, slots and heads."""
     size: tl.constexpr = F.queries * F.heads
     rows = (visit * V.streamed + tl.arange(0, V.streamed)).to(tl.uint32)
     entry = start + tl.minimum((rows // size).to(tl.int32), count // size - 1)
-    found = (_item(lists, entry) * size + (rows % size).to(tl.int32)) * (ROW_WORDS + 2 * F.intervals)
-    return entry, found, tl.load(described + found + _SLOT), tl.load(described + found + _HEAD)
+    offsets = (_item(lists, entry) * size + (rows % size).to(tl.int32)) * (ROW_WORDS + 2 * F.intervals)
+    return entry, offsets, tl.load(described + offsets + _SLOT), tl.load(described + offsets + _HEAD)
 
 
 @triton.jit
 def _load_statistics(words):
+    """Loads the statistics of described rows, shaped to broadcast over the held keys."""
     statistics = ()
     for number in tl.static_range(STATISTICS):
         statistic = tl.load(words + _FIRST_STATISTIC + number).to(tl.float32, bitcast=True)
@@ -390,6 +438,7 @@ def _load_statistics(words):
 
 @triton.jit
 def _span_keys(lists, bucket, wanted):
+    """Returns the first key of a bucket's span and the end of its keys, or zeros if it is not wanted."""
     span = decode_unspecialized(lists.span)
     ends = lists.layout.blocks + 2 * span * (bucket % decode_unspecialized(lists.spans))
     return tl.load(ends, wanted, 0), tl.load(ends + 2 * span - 1, wanted, 0)
@@ -397,12 +446,12 @@ def _span_keys(lists, bucket, wanted):
 
 @triton.jit
 def _hold_keys(lists, segment, rows, sizes, group):
-    """Also each key's row in dK and dV."""
+    """Returns the `ProgramTile` for a tile of a span's keys, and each key's row in dK and dV."""
     start, _, first, end = segment
     record, key = lists.records + _item(lists, start) * WORDS, tl.minimum(first + rows, end - 1)
     batch, head = tl.load(record + BATCH), tl.load(lists.layout.heads + tl.load(record + MEMBERS)) // group
     slots = tl.load(lists.layout.key_slots + key)
-    program = Program(0, record, 0, tl.load(record + ROW), batch, head, key, slots, first + rows < end)
+    program = ProgramTile(0, record, 0, tl.load(record + ROW), batch, head, key, slots, first + rows < end)
     return program, (batch.to(tl.int64) * (sizes.heads // group) + head) * sizes.keys + slots
 
 
@@ -423,28 +472,34 @@ def linked_grad_kv_kernel(
     V: tl.constexpr,
     REDO: tl.constexpr,
 ):
-    """A program holds keys of a span. A bucket's first segment adds to the result; the others leave parts."""
-    sizes, tile = Sizes(heads, q_length, k_length), tl.full((), V.held, tl.int32)
+    """Sums dK and dV for one tile of a span's keys, over the rows of one segment.
+
+    A bucket's first segment adds to the result. The others leave parts for `linked_merge_kernel`. `rest` is
+    what `linked_rows_kernel` wrote, and the `Total`s of dK and dV.
+    """
+    sizes, tile = CallSizes(heads, q_length, k_length), tl.full((), V.held, tl.int32)
     # Triton 3.6 forgets the strides of 1 that come before a tuple's last plain tensor.
     _run(_grad_kv, lists, (tile, sizes, group, weighting, q, k, v, grad_out, rest), F, V, REDO)
 
 
 @triton.jit
 def _grad_kv(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
+    """Sums dK and dV for those keys, stores them if they are final, and returns whether they were."""
     tile, sizes, group, weighting, q, k, v, grad_out, rest = arguments
     described, grad_k, grad_v = rest
     start, stop = segment[0], segment[1]
     program, index = _hold_keys(lists, segment, rows, sizes, group)
-    keys = load_head(k, program.batch, program.head, Rows(0, program.slots, None), V.dim, V.dim_block)
+    keys = load_head(k, program.batch, program.head, SlotRows(0, program.slots, None), V.dim, V.dim_block)
     values = load_head(
-        v, program.batch, program.head, Rows(0, program.slots, None), V.value_dim, V.value_block
+        v, program.batch, program.head, SlotRows(0, program.slots, None), V.value_dim, V.value_block
     )
     if lists.sorted.bits is not None:
+        # An entry may link to only some of the span's blocks. Each key has the bit of its own block.
         bit = tl.load(lists.layout.key_blocks + program.places) % decode_unspecialized(lists.span)
         bit = (tl.full((V.held,), 1, tl.int64) << bit.to(tl.int64))[:, None]
     state = (zero_head(V.held, V.dim, V.dim_block), zero_head(V.held, V.value_dim, V.value_block))
     count = (stop - start) * (F.queries * F.heads)
-    entry, found, slots, head = _find_rows(lists, described, start, count, 0, F, V)
+    entry, offsets, slots, head = _find_rows(lists, described, start, count, 0, F, V)
     # It is never 0. Unless ptxas knows that, it may serialise the loop's wgmma.
     visits = tl.maximum((count + V.streamed - 1) // V.streamed, 1)
     for number in repeat(visits, num_stages=1 if V.exact else None, disable_licm=V.exact):
@@ -452,17 +507,17 @@ def _grad_kv(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
         seen = True
         if F.intervals > 0:
             seen = in_intervals(
-                intervals_at(described + found + ROW_WORDS, real, F.intervals), program.places[:, None], 0
+                intervals_at(described + offsets + ROW_WORDS, real, F.intervals), program.places[:, None], 0
             )
         if lists.sorted.bits is not None:
             seen &= (tl.load(lists.sorted.bits + entry, real, 0)[None, :] & bit) != 0
-        visit = Visit(head[None, :], Rows(0, slots, None), seen)
+        visit = Visit(head[None, :], SlotRows(0, slots, None), seen)
         queries = load_head(q, program.batch, head[:, None], visit.rows, V.dim, V.dim_block)
         gradients = load_head(grad_out, program.batch, head[:, None], visit.rows, V.value_dim, V.value_block)
-        streamed = (queries, gradients, _load_statistics(described + found))
+        streamed = (queries, gradients, _load_statistics(described + offsets))
         dots = products(keys, queries, V), products(values, gradients, V)
         state = add_grad_kv(state, dots, streamed, weighting, sizes, program, visit, V)
-        entry, found, slots, head = _find_rows(lists, described, start, count, number + 1, F, V)
+        entry, offsets, slots, head = _find_rows(lists, described, start, count, number + 1, F, V)
 
     final = is_final(state[0], V) & is_final(state[1], V)
     if final:
@@ -472,6 +527,7 @@ def _grad_kv(lists, segment, rows, arguments, F: tl.constexpr, V: tl.constexpr):
             decode_unspecialized(lists.tiles),
         )
         if number.to(tl.int64) * decode_unspecialized(lists.cut) < decode_unspecialized(lists.entries):
+            # The segment starts within its bucket; see `_segment`.
             part = number.to(tl.int64) * tiles * tile + rows
             store_head(grad_k.parts, part, program.real, key_total, V.dim)
             store_head(grad_v.parts, part, program.real, value_total, V.value_dim)
@@ -494,7 +550,7 @@ def linked_merge_kernel(
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Add a bucket's parts to dK or dV, in order. A program has a few keys of its span."""
+    """Adds a bucket's parts to dK or dV, in order. A program takes ROWS keys of its span."""
     cut, size = decode_unspecialized(lists.cut), decode_unspecialized(lists.tiles) * tile
     bucket, rows = (
         tl.program_id(0) // (size // ROWS),
@@ -504,7 +560,7 @@ def linked_merge_kernel(
     parts = (stop - 1) // cut - start // cut
     first, end = _span_keys(lists, bucket, parts > 0)
     if first < end:
-        sizes = Sizes(heads, q_length, k_length)
+        sizes = CallSizes(heads, q_length, k_length)
         program, index = _hold_keys(lists, (start, stop, first, end), rows, sizes, group)
         values = tl.full((ROWS, BLOCK), 0.0, tl.float32)
         for part in repeat(parts):

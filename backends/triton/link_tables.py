@@ -1,9 +1,19 @@
-"""What kernels need of a linked pass that no table changes: its rows of queries and its blocks of keys."""
+"""Builds the arrays of a linked pass that stay the same whatever its links are: its queries and its blocks of
+keys.
+
+In a **linked pass** (`links`, `random`, `top`), each query has a row of **links**, which are chosen at run
+time. Link `x` stands for the **block** of keys in the query's document with `position // block == x`. The
+query sees those of them that are also in one of its **intervals** of keys.
+
+A **unit** is a few consecutive queries that have one row of links. Blocks are numbered through the whole
+batch, and a **span** is a few consecutive ones in one document. `linked.py` builds these tables once for each
+batch, and the kernels for links read them as a `LinkLayout`.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,26 +29,26 @@ from attnspec.compiler.plan.tiling import spread
 _LOW_BITS = 2**32 - 1
 
 
-class Layout(NamedTuple):
-    """Tensors of int32. A unit is a few consecutive queries that have one row of links."""
+class LinkLayout(NamedTuple):
+    """The arrays on the device, of int32. Queries and keys are numbered among the batch's real tokens."""
 
-    units: Any  # (units, 7): first and last query, batch row, row of links, range of links, link 0's block
-    draws: Any  # (units, 3) of int64: the seed, the blocks to draw from, and how many to take
-    heads: Any  # (groups, heads): those of a group have one KV head and the same links
-    query_slots: Any
-    bounds: Any  # (queries, intervals, 2): where an interval of keys starts, and its length
-    blocks: Any  # (blocks, 2): where each starts and stops among the keys
-    block_slots: Any  # of each block's first key
-    key_slots: Any
-    key_blocks: Any
+    units: Tensor  # (units, 7): first and last query, batch row, row of links, range of links, link 0's block
+    draws: Tensor  # (units, 3) of int64: the seed, the blocks to draw from, and how many to take
+    heads: Tensor  # (groups, heads): those of a group have one KV head and the same links
+    query_slots: Tensor  # each query's index along Q's sequence axis
+    bounds: Tensor  # (queries, intervals, 2): where an interval of keys starts, and its length
+    blocks: Tensor  # (blocks, 2): where each starts and stops among the keys
+    block_slots: Tensor  # of each block's first key
+    key_slots: Tensor
+    key_blocks: Tensor  # each key's block
 
 
 @dataclass(frozen=True, eq=False)
 class LinkTables:
-    """Blocks are numbered through the whole batch. A span is a few of them, and lies in one document."""
+    """A `LinkLayout` packed into one table, with the sizes that the host needs for its launches."""
 
     table: Table
-    places: tuple[slice, ...]
+    places: tuple[slice, ...]  # the table's words for each field of `LinkLayout`
     units: int
     spans: int
     intervals: int
@@ -48,63 +58,86 @@ class LinkTables:
     def nbytes(self) -> int:
         return self.table.nbytes
 
-    def use(self) -> Layout:
+    def use(self) -> LinkLayout:
+        """Returns the arrays, as views of the table on the device."""
         words = self.table.use()
-        found: list[Tensor] = [words[place] for place in self.places]
-        return Layout(found[0], found[1].view(torch.int64), *found[2:])
+        units, draws, *others = (words[place] for place in self.places)
+        return LinkLayout(units, draws.view(torch.int64), *others)
 
 
 def link_tables(
     batch: Batch, links: BoundLinks, groups: Ints, unit: int, block: int, span: int, device: torch.device
 ) -> LinkTables:
-    """A unit has at most `unit` queries, a block has `block` positions, and a span has `span` blocks."""
-    each, queries, keys, row = links.each, batch.queries, batch.keys, links.rows.of_query
-    runs = np.flatnonzero(np.append(True, (np.diff(row) != 0) | (np.diff(queries.document) != 0)))
-    run, rank = spread(-(-np.diff(runs, append=len(row)) // unit))
-    first = runs[run] + unit * rank
-    last, document = np.append(first[1:], len(row)) - 1, queries.document[first]
+    """Builds and uploads a linked pass's tables. `groups` is `LinkLayout.heads`.
 
-    # Only the blocks between a unit's first and last allowed keys count, and only such blocks get a number.
-    is_used = each.lo < each.hi
-    lo = np.minimum.reduceat(np.where(is_used, each.lo, len(keys) - 1).min(axis=0), first)
-    hi = np.maximum.reduceat(np.where(is_used, each.hi, 0).max(axis=0), first)
-    lo, hi = (
-        np.where(hi > 0, x, 0) for x in (keys.position[lo] // block, keys.position[hi - 1] // block + 1)
-    )
+    A unit has at most `unit` queries, a block has `block` positions, and a span has `span` blocks.
+    """
+    linked = links.each
+    queries = batch.queries
+    keys = batch.keys
+    link_row = links.rows.of_query
+
+    # Cut each run of queries that have one document and one row of links into units.
+    runs = np.flatnonzero(np.append(True, (np.diff(link_row) != 0) | (np.diff(queries.document) != 0)))
+    run, rank = spread(-(-np.diff(runs, append=len(link_row)) // unit))
+    first = runs[run] + unit * rank
+    last = np.append(first[1:], len(link_row)) - 1
+    document = queries.document[first]
+
+    # Only the links from `lo` to `hi` count, which hold a unit's first and last allowed keys.
+    is_used = linked.lo < linked.hi
+    first_key = np.minimum.reduceat(np.where(is_used, linked.lo, len(keys) - 1).min(axis=0), first)
+    end_key = np.maximum.reduceat(np.where(is_used, linked.hi, 0).max(axis=0), first)
+    sees_any = end_key > 0
+    lo = np.where(sees_any, keys.position[first_key] // block, 0)
+    hi = np.where(sees_any, keys.position[end_key - 1] // block + 1, 0)
+
+    # Only such blocks get a number: in each document, those from `least` to `most`, padded to whole spans.
     least, most = np.zeros((2, max(keys.document[-1], document[-1]) + 1), np.int64)
     np.maximum.at(most, document, hi)
     least[:] = most
     np.minimum.at(least, document[hi > 0], lo[hi > 0])
     counts = -(-(most - least) // span) * span
-    base = np.cumsum(counts) - counts - least
+    base = np.cumsum(counts) - counts - least  # link `x` of document `d` is block `base[d] + x`
+
+    # Find each block's first and last keys, by a search for (document, position) as one integer.
     owner, rank = spread(counts)
     ends = np.minimum((least[owner] + rank + np.arange(2)[:, None]) * block, _LOW_BITS)
     blocks = np.searchsorted((keys.document << 32) + keys.position, (owner.astype(np.int64) << 32) + ends)
 
-    bounds = _bounds(each)
-    arrays = Layout(
-        np.stack([first, last, queries.row[first], row[first], lo, hi, base[document]], axis=1),
-        np.stack([x[first] for x in each.source[1:]], axis=1)
-        if isinstance(each.source, Draws)
-        else np.zeros(1),
-        groups,
-        queries.slot,
-        bounds,
-        blocks.T,
-        keys.slot.take(blocks[0], mode="clip"),
-        keys.slot,
-        keys.position // block + base[keys.document],
+    draws = np.zeros(1)  # never read, where a table gives the links
+    if isinstance(linked.source, Draws):
+        draws = np.stack([of_queries[first] for of_queries in linked.source[1:]], axis=1)
+    bounds = _bounds(linked)
+    arrays = {
+        "units": np.stack([first, last, queries.row[first], link_row[first], lo, hi, base[document]], axis=1),
+        "draws": draws,
+        "heads": groups,
+        "query_slots": queries.slot,
+        "bounds": bounds,
+        "blocks": blocks.T,
+        "block_slots": keys.slot.take(blocks[0], mode="clip"),
+        "key_slots": keys.slot,
+        "key_blocks": keys.position // block + base[keys.document],
+    }
+    packer = Packer()
+    places = []
+    for name in LinkLayout._fields:
+        dtype = np.dtype(np.int64 if name == "draws" else np.int32)
+        start = packer.add(arrays[name], dtype)
+        places.append(slice(start, start + arrays[name].size * dtype.itemsize // 4))
+    return LinkTables(
+        table=packer.upload(device),
+        places=tuple(places),
+        units=len(first),
+        spans=len(owner) // span,
+        intervals=bounds.shape[1],
+        used_blocks=int((blocks[0] < blocks[1]).sum()),
     )
-    packer, places = Packer(), []
-    for name, array in arrays._asdict().items():
-        start = packer.add(array, np.int64 if name == "draws" else np.int32)
-        places.append(slice(start, start + array.size * (1 + (name == "draws"))))
-    sizes = len(first), len(owner) // span, bounds.shape[1], int((blocks[0] < blocks[1]).sum())
-    return LinkTables(packer.upload(device), tuple(places), *sizes)
 
 
-def _bounds(each: LinkedPass) -> Ints:
-    """Each query's empty intervals go last, and those that no query needs are dropped."""
-    lengths = np.maximum(each.hi - each.lo, 0)
+def _bounds(linked: LinkedPass) -> Ints:
+    """Returns `LinkLayout.bounds`. Empty intervals go last, and those that no query needs are cut."""
+    lengths = np.maximum(linked.hi - linked.lo, 0)
     order = np.argsort(lengths == 0, axis=0, kind="stable")[: np.count_nonzero(lengths, axis=0).max()]
-    return np.stack([np.take_along_axis(x, order, 0).T for x in (each.lo, lengths)], axis=2)
+    return np.stack([np.take_along_axis(x, order, 0).T for x in (linked.lo, lengths)], axis=2)

@@ -1,13 +1,18 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Device code for the instructions of a score that take more than one expression.
+"""Device code for those instructions of a score that take more than one expression.
 
-Every value has two axes, and is only as large as it varies.
+A score is the user's formula for a pair's logit, such as `qk + table[h, i - j]`. `generate.py` writes it as a
+Triton function, which calls the ones here by name. Every value has two axes, (held tokens, streamed tokens),
+and a size of 1 along any that it does not vary on. `walk.py` defines those sides, `program`, `visit` and `V`.
+
+All kernels also use `encode_unspecialized` and `decode_unspecialized`, to take integers inside tuples.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from attnspec.backends.triton.scores import INFINITY, LOG2_E, of_tokens
 from attnspec.backends.triton.walk import COMPILED, LISTED
@@ -16,11 +21,11 @@ _PIPELINED_VECTORS = tl.constexpr(2)  # each takes a little shared memory
 
 
 class Input(NamedTuple):
-    """A score's table. Its numbers are from `encode_unspecialized`."""
+    """A table that a score reads. Its numbers are from `encode_unspecialized`."""
 
-    data: Any
-    lasts: Any  # each axis's last index
-    strides: Any  # in bytes
+    data: Tensor
+    lasts: tuple[int, ...]  # each axis's last index
+    strides: tuple[int, ...]  # in bytes
 
 
 def encode_unspecialized(number: int) -> int:
@@ -33,17 +38,22 @@ def encode_unspecialized(number: int) -> int:
 
 @triton.jit
 def decode_unspecialized(number):
+    """Returns the number that the host gave to `encode_unspecialized`."""
     return ~number >> 1
 
 
 @triton.jit
 def spread(number, DTYPE: tl.constexpr):
+    """Returns a scalar as a (1, 1) tensor of that dtype."""
     return tl.full((1, 1), 0, DTYPE) + tl.cast(number, DTYPE)
 
 
 @triton.jit
 def vector(start, program, visit, NUMBER: tl.constexpr, HELD: tl.constexpr, V: tl.constexpr):
-    """Each token's entry in a vector that goes by slot."""
+    """Loads each HELD, or else streamed, token's entry in a vector that goes by slot, such as its position.
+
+    NUMBER is the vector's among its side's. Only the first few are prefetched, to spare shared memory.
+    """
     if NUMBER < _PIPELINED_VECTORS:
         values = of_tokens(start, program, visit, HELD, V)
     else:
@@ -58,7 +68,7 @@ def vector(start, program, visit, NUMBER: tl.constexpr, HELD: tl.constexpr, V: t
 
 @triton.jit
 def like_pairs(values, dots):
-    """The values, in the registers of the threads that have their pairs' products.
+    """Returns the values unchanged, but in the registers of the threads that have their pairs' products.
 
     Left to itself, Triton may compute a long expression elsewhere and move it through shared memory.
     The test is always true, which LLVM finds out only after that has been decided.
@@ -68,17 +78,19 @@ def like_pairs(values, dots):
 
 @triton.jit
 def clamped(table, AXIS: tl.constexpr, index):
+    """Returns the index, clamped into that axis of an `Input`. Pairs that are not seen may have any index."""
     return tl.maximum(tl.minimum(index, decode_unspecialized(table.lasts[AXIS])), 0)
 
 
 @triton.jit
 def offset(table, AXIS: tl.constexpr, index):
+    """Returns the bytes from an `Input`'s start to the clamped index along that axis."""
     return clamped(table, AXIS, index).to(tl.int64) * decode_unspecialized(table.strides[AXIS]).to(tl.int64)
 
 
 @triton.jit
 def read(addresses, DTYPE: tl.constexpr):
-    """A load that each thread does for its own pairs, and that Triton takes for arithmetic.
+    """Loads from integer addresses, each thread for its own pairs, in a way that Triton takes for arithmetic.
 
     With `tl.load`, a tile of entries would pass through shared memory, in as many buffers as K has.
     """
@@ -95,6 +107,10 @@ def read(addresses, DTYPE: tl.constexpr):
 
 @triton.jit
 def floor_divide(a, b):
+    """Returns `a // b` rounded down, as in Python, where Triton's rounds toward zero.
+
+    It never divides by 0, which gives `a`, nor by -1, which could overflow.
+    """
     divisor = tl.where((b == 0) | (b == -1), 1, b)
     rest = a % divisor
     return tl.where(b == -1, -a, a // divisor - ((rest != 0) & ((rest ^ divisor) < 0)).to(a.dtype))
@@ -102,6 +118,7 @@ def floor_divide(a, b):
 
 @triton.jit
 def whole_power(base, exponent):
+    """Returns `base ** exponent` for integers, by repeated squaring. The exponent is not negative."""
     exponent = tl.where(exponent > 63, 62 + (exponent & 1), exponent)  # then only -1, 0 and 1 fit
     power = tl.full((1, 1), 1, base.dtype)
     for bit in tl.static_range(6):
@@ -112,6 +129,7 @@ def whole_power(base, exponent):
 
 @triton.jit
 def real_power(base, exponent):
+    """Returns `base ** exponent` for floats. A finite negative base needs a whole exponent, or gives NaN."""
     size = tl.abs(base)
     power = tl.where((exponent == 0) | (size == 1), 1.0, tl.exp2(exponent * tl.log2(size)))
     signed = tl.where(tl.floor(exponent * 0.5) * 2 == exponent, power, -power)
@@ -121,7 +139,7 @@ def real_power(base, exponent):
 
 @triton.jit
 def tanh(x):
-    """Exact to float32's last digits near zero too, where a large cap puts every score."""
+    """Returns tanh to float32's last digits: by its series near zero, where a large cap puts all scores."""
     decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
     far = (1.0 - decay) / (1.0 + decay)
     square = x * x
@@ -131,7 +149,7 @@ def tanh(x):
 
 @triton.jit
 def fast_tanh(x):
-    """One instruction, within 2**-11 of the result. Plain PyTorch rounds a score in 16 bits by as much."""
+    """Returns tanh in one instruction, within 2**-11. Plain PyTorch rounds a score in 16 bits by as much."""
     if not COMPILED:
         result = tanh(x)
     else:

@@ -1,47 +1,60 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Device code that stores a tile's result, and joins it with the shares of other programs and launches.
 
-Outputs join by their log-sum-exp and gradients by adding, always in the same order and with no atomics.
-A log-sum-exp is a pair, as `backends.lse` describes: a tuple in registers, and two neighbours in memory.
+A result is the attention output, dQ, dK or dV. A program may have only a share of it, for two reasons:
+
+- A tile with a long loop is split among several programs, as in Flash-Decoding. Each leaves a **part** in a
+  buffer, and `merge_kernel` joins them.
+- A pattern may need several launches for the same tokens. Each leaves the result so far in a float32
+  **carry**, which the next joins with its own.
+
+The program's record (`fields.py`) says which applies. Outputs join by their log-sum-exp and gradients by
+adding, always in the same order and with no atomics. A log-sum-exp is a pair, the top score and the log of
+the total (`backends/lse.py`): a tuple in registers, and two neighbours in memory. Values come as a tuple of
+**pieces**, each with some of the head's columns. `walk.py` defines `program`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from attnspec.backends.triton import fields
 from attnspec.backends.triton.edges import NEG_INF
 from attnspec.backends.triton.operations import decode_unspecialized
 from attnspec.backends.triton.walk import repeat, start_program
 
-MERGED_ROWS = tl.constexpr(16)
+MERGED_ROWS = tl.constexpr(16)  # by one program of `merge_kernel`
 
 
 class Result(NamedTuple):
-    """Tensors that are contiguous and of float32, but for `final`."""
+    """Where one result of a kernel goes. Its tensors are contiguous and of float32, but for `final`."""
 
-    final: Any
-    lse: Any  # None for a gradient
-    sinks: Any
-    carry: Any  # shaped as `final`: the result so far, for a later launch
-    carry_lse: Any  # its top is -inf where `carry` holds nothing
-    parts: Any  # (copies, parts, tile, dim): the shares of a tile that was split
-    part_lse: Any
-    trial: Any = None  # the sum of what another kernel left in `final`; if it is finite, that stands
+    final: Tensor  # what the caller gets
+    lse: Tensor | None  # None for a gradient
+    sinks: Tensor | None  # a logit for each head, which takes weight and has no value
+    carry: Tensor  # shaped as `final`: the result so far, for a later launch
+    carry_lse: Tensor  # its top is -inf where `carry` holds nothing
+    parts: Tensor  # (copies, parts, tile, dim): the shares of a tile that was split
+    part_lse: Tensor
+    trial: Tensor | None = None  # the sum of what SDPA's kernel left in `final`; if it is finite, that stands
     # Of `final`'s batch, head and slot, in rows and from `encode_unspecialized`; None if contiguous.
-    row_strides: Any = None
+    row_strides: tuple[int, ...] | None = None
 
 
 class Extent(NamedTuple):
-    heads: Any
-    length: Any
-    parts: Any
-    tile: Any
+    """The sizes that locate a row in a `Result`'s tensors."""
+
+    heads: int  # of the held side
+    length: int  # its slots
+    parts: int  # of the launch, for one batch row
+    tile: int  # rows in a part
 
 
 @triton.jit
 def is_wanted(result):
+    """Returns whether the kernel has work to do. It has none if it follows SDPA's, whose result is finite."""
     wanted = True
     if result.trial is not None:
         wanted = not tl.abs(tl.load(result.trial)) < float("inf")
@@ -56,6 +69,7 @@ def load_lse(pairs, index, wanted):
 
 @triton.jit
 def store_lse(pairs, index, wanted, lse):
+    """Stores the wanted rows' log-sum-exps."""
     tl.store(pairs + 2 * index, lse[0], wanted)
     tl.store(pairs + 2 * index + 1, lse[1], wanted)
 
@@ -68,7 +82,10 @@ def uniform_lse(ROWS: tl.constexpr, top):
 
 @triton.jit
 def finish(result, extent, program, rows, values, lse, DIM: tl.constexpr):
-    """Store a program's values, which are in pieces. For a gradient `lse` is zeros."""
+    """Stores a program's values: as the result, or as a part if it shares its tile.
+
+    For a gradient, `lse` is zeros.
+    """
     part = tl.load(program.record + fields.PART)
     if part < 0:
         for piece in tl.static_range(len(values)):
@@ -83,13 +100,14 @@ def finish(result, extent, program, rows, values, lse, DIM: tl.constexpr):
 def merge_kernel(
     table, at, programs, parts, heads, length, tile, result, DIM: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """Join the shares of each split tile. The grid's second axis goes over the tile's rows."""
+    """Joins the parts of one split tile, and stores the result. The grid's second axis goes over its rows."""
     if is_wanted(result):
         _merge(table, at, programs, Extent(heads, length, parts, tile), result, DIM, BLOCK)
 
 
 @triton.jit
 def _merge(table, at, programs, extent, result, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    """Joins and stores MERGED_ROWS rows of a split tile, whose parts are consecutive."""
     rows = tl.program_id(1) * MERGED_ROWS + tl.arange(0, MERGED_ROWS)
     program = start_program(table, at, programs, rows)
     first = tl.load(program.record + fields.PART)
@@ -105,6 +123,11 @@ def _merge(table, at, programs, extent, result, DIM: tl.constexpr, BLOCK: tl.con
 
 @triton.jit
 def join(values, lse, more, more_lse, SOFTMAX: tl.constexpr):
+    """Returns the values and the log-sum-exp of two shares together.
+
+    With SOFTMAX they are normalised outputs, and each is weighted by its share of the total. Else they are
+    gradients, and are added.
+    """
     top, log_total = tl.maximum(lse[0], more_lse[0], tl.PropagateNan.ALL), lse[1]
     if SOFTMAX:
         shift = tl.where(top == NEG_INF, 0.0, top)
@@ -120,7 +143,11 @@ def join(values, lse, more, more_lse, SOFTMAX: tl.constexpr):
 
 @triton.jit
 def _store_result(result, extent, program, values, lse, DIM: tl.constexpr, START: tl.constexpr):
-    """The columns from START. Each piece reads the earlier log-sum-exp, so only the last may write it."""
+    """Stores the result's columns from START, joined with the carry of earlier launches or with the sink.
+
+    Each piece reads the earlier log-sum-exp, so only the last may write it. The sink counts once: in the
+    first launch that reaches the row.
+    """
     last: tl.constexpr = START + values.shape[1] >= DIM
     index = (program.batch.to(tl.int64) * extent.heads + program.head) * extent.length + program.slots
     sink = NEG_INF
@@ -148,6 +175,7 @@ def _store_result(result, extent, program, values, lse, DIM: tl.constexpr, START
 
 @triton.jit
 def _final_rows(result, program, index):
+    """Returns the held tokens' rows in `result.final`. They are `index` if that is contiguous."""
     if result.row_strides is not None:
         index = program.slots.to(tl.int64) * decode_unspecialized(result.row_strides[2])
         index += program.head.to(tl.int64) * decode_unspecialized(result.row_strides[1])
@@ -157,23 +185,27 @@ def _final_rows(result, program, index):
 
 @triton.jit
 def _part_rows(extent, program, part, rows):
+    """Returns where those rows of a part lie in `Result.parts`."""
     return (program.copy.to(tl.int64) * extent.parts + part) * extent.tile + rows
 
 
 @triton.jit
 def load_matrix(matrix, index, wanted, DIM: tl.constexpr, BLOCK: tl.constexpr, START: tl.constexpr = 0):
+    """Loads BLOCK columns, from START, of rows `index` of a contiguous matrix. Unwanted rows are zeros."""
     columns = tl.arange(START, START + BLOCK)[None, :]
     return tl.load(matrix + (index[:, None] * DIM + columns), wanted[:, None] & (columns < DIM), 0.0)
 
 
 @triton.jit
 def store_head(matrix, index, wanted, pieces, DIM: tl.constexpr):
+    """Stores whole rows, which are in pieces, as rows `index` of a contiguous matrix of DIM columns."""
     for piece in tl.static_range(len(pieces)):
         store_matrix(matrix, index, wanted, pieces[piece], DIM, piece * pieces[0].shape[1])
 
 
 @triton.jit
 def store_matrix(matrix, index, wanted, values, DIM: tl.constexpr, START: tl.constexpr):
+    """Stores the columns from START of the wanted rows, rounded to the matrix's dtype."""
     columns = tl.arange(START, START + values.shape[1])[None, :]
     pointers = matrix + (index[:, None] * DIM + columns)
     tl.store(pointers, values.to(matrix.dtype.element_ty), wanted[:, None] & (columns < DIM))

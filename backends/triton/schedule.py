@@ -1,4 +1,18 @@
-"""A plan as kernel launches, each a table with a record for every program."""
+"""Turns a plan into the launches of one kernel, and the table that tells each program what to do.
+
+A plan is a few **passes**, each a set of pairs of a query and a key. `covering.py` cuts each into tiles, as a
+`Cover`. A **program** (thread block) keeps one tile of the **held** side, queries or for dK and dV keys, and
+**visits** tiles of the **streamed** side, which are listed in **runs**. It reads all this from its
+**record**, whose words `fields.py` names. `build_schedule` takes these steps, and `launch.py` runs the
+result:
+
+1. It packs each cover's arrays into one table.
+2. It puts covers into one launch if they need the same compiled kernel and write different heads.
+3. It marks the covers that write the same tokens as another launch, so that the kernels join their results.
+4. It splits a tile with very many visits into **shares**, for several programs. Each of those leaves a
+**part**, which a merging kernel joins.
+5. It sorts the programs so that the longest start first.
+"""
 
 from __future__ import annotations
 
@@ -31,23 +45,29 @@ class Problem(NamedTuple):
 
 
 class Programs(NamedTuple):
-    at: int
+    """Some consecutive records in the table."""
+
+    at: int  # the word at which they start
     number: int
 
 
 class Launch(NamedTuple):
+    """One launch of a kernel: what it is compiled for, and its programs."""
+
     shape: Shape
     walk: Walk
     masked: bool  # by bits
-    band_words: int
+    band_words: int  # that a token's packed bands take; 0 without bands
     overlaps: bool  # some tile is reached by several intervals
     programs: Programs
     merges: Programs  # one for each tile that several programs share
-    parts: int
+    parts: int  # programs that share a tile, and so need a buffer for their result
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
+    """All that one kernel needs to run a plan. It is built once, and kept for later calls."""
+
     table: Table
     launches: tuple[Launch, ...]
     complete: bool  # every slot of every head gets a result
@@ -60,31 +80,37 @@ class Schedule:
 
 
 def build_schedule(plan: Plan, problem: Problem) -> Schedule:
+    """Returns the launches that cover the plan's passes, with their table on the device."""
     batch = plan.batch
     packer = Packer()
     jobs = [
-        _Job(each, batch, problem, packer)
+        _PackedCover(pass_cover, batch, problem, packer)
         for part in plan.passes
-        for each in cover(part, batch, problem.tuning, problem.copies, problem.transpose)
+        for pass_cover in cover(part, batch, problem.tuning, problem.copies, problem.transpose)
     ]
     groups = _share_launches(jobs)
-    slots, heads = batch.rows * problem.length, batch.heads // problem.group
+    slots = batch.rows * problem.length
     if len(groups) > 1:
         _mark_overlaps(groups, slots, fields.RESUMES)
         _mark_overlaps(groups[::-1], slots, fields.CONTINUES)
     launches = tuple(_launch(group, problem, packer) for group in groups)
-    carries = any(job.tiles[0, fields.CONTINUES] for job in jobs)
-    pairs = sum(job.total_visits * job.variant[0].held * job.variant[0].streamed for job in jobs)
-    return Schedule(packer.upload(problem.device), launches, _is_complete(jobs, slots, heads), carries, pairs)
+    return Schedule(
+        table=packer.upload(problem.device),
+        launches=launches,
+        complete=_is_complete(jobs, slots, batch.heads // problem.group),
+        carries=any(job.tiles[0, fields.CONTINUES] for job in jobs),
+        pairs=sum(job.total_visits * job.shape.held * job.shape.streamed for job in jobs),
+    )
 
 
-class _Job:
+class _PackedCover:
     """A cover with its arrays packed, and with the part of each record that depends on the tile alone."""
 
     def __init__(self, cover: Cover, batch: Batch, problem: Problem, packer: Packer) -> None:
         held, streamed = (batch.keys, batch.queries) if problem.transpose else (batch.queries, batch.keys)
         held_slots, streamed_slots = held.slot[cover.held], streamed.slot[cover.streamed]
 
+        # Programs run on `self.heads`. In the transpose those are KV heads, whose members are query heads.
         members = np.array(cover.heads)
         self.heads, first, self.member_counts = np.unique(
             members // problem.group, return_index=True, return_counts=True
@@ -93,12 +119,14 @@ class _Job:
 
         self.sequences = _sequences(cover, streamed_slots, packer)
         self.overlaps = any((runs.intervals > 1).any() for runs in (cover.full, cover.edge))
-        visits = np.diff([each.before_tile for each in self.sequences]).sum(axis=0)
+        visits = np.diff([sequence.before_tile for sequence in self.sequences]).sum(axis=0)
         sizes = np.diff(cover.tiles.bounds)
-        self.busy = np.flatnonzero(visits)
+        self.busy = np.flatnonzero(visits)  # the held tiles that meet anything
         self.visits = visits[self.busy]
+        # The slots that get a result, counted on through the batch's rows.
         self.written = (held.row[cover.held] * problem.length + held_slots)[np.repeat(visits > 0, sizes)]
 
+        # A record for each busy tile. `records` fills in the words that go by share and by head.
         start = cover.tiles.bounds[self.busy]
         self.tiles = np.zeros((len(start), fields.WORDS), np.int32)
         self.tiles[:, fields.ROW] = held.row[cover.held[start]]
@@ -117,10 +145,15 @@ class _Job:
             band_words = self._add_bands(cover.mask, streamed[cover.streamed], problem.transpose, packer)
         if cover.chunks is not None:
             self.tiles[:, fields.CHUNK_BITS] = cover.chunks.size.bit_length() - 1
+        self.shape = cover.shape
+        # What its kernel is compiled for: the first fields of `Launch`.
         self.variant = cover.shape, cover.walk, isinstance(cover.mask, BitMask), band_words
 
     def _add_bands(self, mask: Bands, streamed: Tokens, transpose: bool, packer: Packer) -> int:
-        """The streamed side's go by slot, so that a kernel reads them as it reads K. Gives their words."""
+        """Packs the bands into the table, and returns how many words a token's take.
+
+        The streamed side's go by slot, so that a kernel reads them as it reads K.
+        """
         points, boxes, guards = bands.pack(mask)
         of_held, of_streamed = (points, boxes) if transpose else (boxes, points)
         length = int(streamed.slot.max()) + 1
@@ -134,15 +167,17 @@ class _Job:
 
     @property
     def total_visits(self) -> int:
+        """The number of visits of all tiles, on all query heads."""
         return int(self.visits.sum() * self.member_counts.sum())
 
     def records(self, longest: int, shortest: int, first_part: int) -> tuple[Indices, Ints]:
-        """A record for each share of each tile on each head, and the rank of each among its tile's shares.
+        """Returns a record for each share of each tile on each head, and its rank among its tile's shares.
 
-        Shares make about `longest` visits at most, and are not cut below `shortest`.
+        Shares make about `longest` visits at most, and are not cut below `shortest`. Their parts are numbered
+        from `first_part`.
         """
-        each = max(longest // int(self.member_counts.max()), shortest)
-        shares = -(-self.visits // each)
+        visits_per_share = max(longest // int(self.member_counts.max()), shortest)
+        shares = -(-self.visits // visits_per_share)
         tile, rank = spread(shares)
         records = self.tiles[tile]
         for sequence, field in zip(self.sequences, fields.SEQUENCES, strict=True):
@@ -154,6 +189,7 @@ class _Job:
         by_head[:, :, fields.HEAD] = self.heads
         by_head[:, :, fields.MEMBERS] = self.members
         by_head[:, :, fields.MEMBER_COUNT] = self.member_counts
+        # The parts of one tile on one head are consecutive, as the merging kernel needs.
         shared = shares[tile] > 1
         part = first_part + np.arange(shared.sum() * len(self.heads)).reshape(len(self.heads), -1)
         by_head[:, :, fields.PART] = -1
@@ -162,7 +198,11 @@ class _Job:
 
 
 class _Sequence:
-    """Packed runs, as one sequence of visits."""
+    """A cover's runs of one kind, packed into the table, with their visits numbered one after another.
+
+    `before_run` and `before_tile` count the visits before each run and each held tile, and end with the
+    total.
+    """
 
     def __init__(self, runs: Runs, slot: Ints | int, at: Ints | int, cover: Cover, packer: Packer) -> None:
         words = np.zeros((len(runs.tile) + 1, fields.RUN_WORDS), np.int32)  # programs read one run ahead
@@ -173,9 +213,14 @@ class _Sequence:
         self.before_tile = self.before_run[np.searchsorted(runs.tile, np.arange(len(cover.tiles) + 1))]
 
     def share(self, tile: Ints, rank: Ints, shares: Ints) -> Ints:
-        """The run, skip and visits of one of each tile's equal shares."""
-        first, visits = self.before_tile[tile], np.diff(self.before_tile)[tile]
-        start, stop = first + visits * rank // shares, first + visits * (rank + 1) // shares
+        """Returns the record's three words for share `rank` of each tile's equal `shares`.
+
+        They are where its first run is, the visits of that run to skip, and its number of visits.
+        """
+        first = self.before_tile[tile]
+        visits = np.diff(self.before_tile)[tile]
+        start = first + visits * rank // shares
+        stop = first + visits * (rank + 1) // shares
         run = np.searchsorted(self.before_run, start, "right") - 1
         return np.stack(
             [self.at + fields.RUN_WORDS * run, start - self.before_run[run], stop - start], axis=1
@@ -183,28 +228,29 @@ class _Sequence:
 
 
 def _sequences(cover: Cover, streamed_slots: Ints, packer: Packer) -> list[_Sequence]:
-    """One for each of `fields.SEQUENCES`."""
+    """Packs a cover's runs as three sequences: full tiles, edges of one interval, and edges of several."""
     several = cover.edge.intervals > 1
-    full, edge, overlaps = (
-        cover.full,
-        *(Runs(*np.compress(kept, cover.edge, 1)) for kept in (~several, several)),
-    )
+    edge = Runs(*np.compress(~several, cover.edge, axis=1))
+    overlaps = Runs(*np.compress(several, cover.edge, axis=1))
     if cover.chunks is not None:
+        # Bands have no intervals. An edge run counts from 0, and points to its own stretch of the chunks.
         chunks = packer.add(cover.chunks.first) + edge.start // cover.chunks.size
         edge = edge._replace(start=np.zeros_like(edge.start), stop=edge.stop - edge.start)
         return [
-            _Sequence(runs, 0, at, cover, packer) for runs, at in ((full, 0), (edge, chunks), (overlaps, 0))
+            _Sequence(runs, 0, at, cover, packer)
+            for runs, at in ((cover.full, 0), (edge, chunks), (overlaps, 0))
         ]
-    bounds, stride = packer.add(np.stack([cover.lo, cover.hi], axis=-1)), 2 * cover.lo.shape[1]
+    bounds = packer.add(np.stack([cover.lo, cover.hi], axis=-1))
+    interval_words = 2 * cover.lo.shape[1]
     return [
-        _Sequence(runs, streamed_slots[runs.start], bounds + stride * runs.interval, cover, packer)
-        for runs in (full, edge, overlaps)
+        _Sequence(runs, streamed_slots[runs.start], bounds + interval_words * runs.interval, cover, packer)
+        for runs in (cover.full, edge, overlaps)
     ]
 
 
-def _share_launches(jobs: list[_Job]) -> list[list[_Job]]:
-    """Jobs for one kernel that write to different heads go together. The largest launch is last."""
-    groups: list[tuple[list[_Job], set[int]]] = []
+def _share_launches(jobs: list[_PackedCover]) -> list[list[_PackedCover]]:
+    """Groups the jobs into launches, the largest last. A group needs one kernel, and shares no head."""
+    groups: list[tuple[list[_PackedCover], set[int]]] = []
     for job in jobs:
         heads = set(job.heads.tolist())
         for group, taken in groups:
@@ -217,8 +263,8 @@ def _share_launches(jobs: list[_Job]) -> list[list[_Job]]:
     return sorted((group for group, _ in groups), key=lambda group: sum(len(job.written) for job in group))
 
 
-def _mark_overlaps(groups: list[list[_Job]], slots: int, field: int) -> None:
-    """Flag each job that writes a slot of a head that a group before its own writes."""
+def _mark_overlaps(groups: list[list[_PackedCover]], slots: int, field: int) -> None:
+    """Sets that field for each job that writes a slot of a head that a group before its own writes."""
     written: dict[frozenset[int], Bools] = defaultdict(lambda: np.zeros(slots, bool))
     for group in groups:
         for job in group:  # they share no head, so none sees another's writes
@@ -229,7 +275,8 @@ def _mark_overlaps(groups: list[list[_Job]], slots: int, field: int) -> None:
             written[job_heads][job.written] = True
 
 
-def _is_complete(jobs: list[_Job], slots: int, heads: int) -> bool:
+def _is_complete(jobs: list[_PackedCover], slots: int, heads: int) -> bool:
+    """Returns whether every slot of every head is sure to get a result. If not, outputs are zeroed first."""
     written: dict[bytes, Bools] = {}
     done = np.zeros(heads, bool)
     for job in jobs:
@@ -239,26 +286,30 @@ def _is_complete(jobs: list[_Job], slots: int, heads: int) -> bool:
     return bool(done.all())
 
 
-def _launch(jobs: list[_Job], problem: Problem, packer: Packer) -> Launch:
+def _launch(jobs: list[_PackedCover], problem: Problem, packer: Packer) -> Launch:
+    """Packs the records of jobs that run together, and returns their launch."""
     # A tile is split if it would run on after the others, or if there are too few to fill the machine.
-    total, workers = sum(job.total_visits for job in jobs), problem.tuning.workers
+    total = sum(job.total_visits for job in jobs)
+    workers = problem.tuning.workers
     mean = total // sum(len(job.visits) * len(job.heads) for job in jobs)
     longest = min(max(4 * mean, total // workers), total * problem.copies // workers)
 
-    programs, merges, parts = [], [], 0
+    programs = []
+    merges = []
+    parts = 0
     for job in jobs:
         records, rank = job.records(longest, problem.tuning.shortest_split, parts)
         shared = records[:, fields.PART] >= 0
         parts += int(shared.sum())
         merges.append(records[shared & (rank == 0)])
-        programs.append(
-            records if problem.transpose else records[::-1]
-        )  # a causal row grows; a column shrinks
+        # In causal attention the last queries have the most work, and the first keys.
+        programs.append(records if problem.transpose else records[::-1])
     records = np.concatenate(programs)
     # Longest first, but only to a power of two: neighbours stay together, and share what is in the L2 cache.
     visits = records[:, [fields.FULL_VISITS, fields.EDGE_VISITS, fields.OVERLAP_VISITS]].sum(axis=1)
     visits *= records[:, fields.MEMBER_COUNT]
-    records = records[np.argsort(-np.frexp(visits)[1].astype(np.int8), kind="stable")]
+    _, exponents = np.frexp(visits)
+    records = records[np.argsort(-exponents.astype(np.int8), kind="stable")]
 
     def packed(records: Indices) -> Programs:
         return Programs(packer.add(records), len(records))

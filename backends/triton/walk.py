@@ -1,117 +1,147 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Device code that all tiled kernels share: a program's tile, and its walk over the streamed side."""
+"""Device code that all tiled kernels share: finding a program's tile, loading rows, and the loop over tiles.
 
-from typing import Any, NamedTuple
+As in FlashAttention, a **program** (a thread block) keeps one tile of tokens in registers and loops over
+tiles of the other side. The side that it keeps is **held**, and the other is **streamed**. Forward and dQ
+hold queries; dK and dV hold keys, which is called the **transpose**. One turn of the loop is a **visit**.
+
+Unlike in FlashAttention, the host has listed the tiles to visit (`schedule.py`). The lists lie in one int32
+`table`, where each program has a **record** whose words `fields.py` names. The terms there are:
+
+- A **slot** is an index along a tensor's sequence axis. A **place** is an index into the order in which the
+  plan lists a side's tokens, which may leave some out.
+- A **run** is a stretch of consecutive streamed tiles. A tile is **full** if all its pairs are seen, and else
+  an **edge**, which needs a mask (`edges.py`).
+- A head's columns are held as a tuple of **pieces**, since a Triton tensor is a power of two wide.
+
+`walk` is the loop. Its body is an argument, so forward and backward share it. In all kernels, `V` is the
+`Variant` that they are compiled for.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from attnspec.backends.triton import fields
 from attnspec.backends.triton.covering import Walk
 
 
 class Variant(NamedTuple):
-    """All that a kernel is compiled for, beside its dtypes and the alignment of its tensors."""
+    """The compile-time options of a kernel: all that it depends on beside dtypes and alignment."""
 
-    dim: int
+    dim: int  # the head size of Q and K
     dim_block: int  # the columns of a piece of the head; see `load_head`
-    value_dim: int
+    value_dim: int  # these two are the same for V
     value_block: int
-    precision: str
+    precision: str  # of `tl.dot` in float32: "ieee" or "tf32"
     dropout: bool
-    linear: bool  # scores are a positive multiple of the products
+    linear: bool  # scores are a positive multiple of the products, as in plain attention
     hides: bool  # a score may be any number, and -inf hides its pair
     # A weight's exponent is one multiply-add. It is for tiles in 16 bits that can be done again with `exact`.
     fuses: bool
-    fast_tanh: bool  # the softcap's is the hardware's
-    exact_scale: bool  # it is a power of two, so a product with it needs no rounding
-    # Where they are not linear, the names of their functions in `scores.generated`.
+    fast_tanh: bool  # the softcap uses the hardware's approximate tanh
+    exact_scale: bool  # the scale is a power of two, so a product with it needs no rounding
+    # Where scores are not linear, the names of their functions in `scores.generated`.
     score: str = ""
     gradient: str = ""
     accumulate: str = ""
-    held: int = 0
-    streamed: int = 0
+    held: int = 0  # tokens in the held tile
+    streamed: int = 0  # tokens in a streamed tile
     walk: int = int(Walk.GATHERED)
-    masked: bool = False  # by bits
-    band_words: int = 0
-    overlaps: bool = False  # several intervals may reach a tile
-    transpose: bool = False
-    loads_values: bool = True  # else they are the first pieces of the keys
+    masked: bool = False  # the pass has a mask with a bit for each pair
+    band_words: int = 0  # words that a token's packed bands take; 0 without bands
+    overlaps: bool = False  # several of a query's intervals may reach one tile
+    transpose: bool = False  # programs hold keys
+    loads_values: bool = True  # else the values are the first pieces of the keys
     copies: int = 1  # see `load_vector`
     exact: bool = False  # unseen pairs are left out of sums: a weight of 0 would let in their inf and NaN
     cuts: int = 1  # a tile of the schedule is this many times `streamed`; more than 1 only with `exact`
 
 
 class Strided(NamedTuple):
-    """All strides but the last are in bytes: Triton then knows just when rows are aligned for wide loads."""
+    """A (batch, heads, slots, columns) tensor with the stride of each axis.
 
-    data: Any
-    batch: Any
-    head: Any
-    slot: Any
-    column: Any
+    All strides but the last are in bytes: Triton then knows just when rows are aligned for wide loads.
+    """
 
-
-class Sizes(NamedTuple):
-    heads: Any
-    queries: Any
-    keys: Any
+    data: Tensor
+    batch: int
+    head: int
+    slot: int
+    column: int
 
 
-class Program(NamedTuple):
-    table: Any
-    record: Any
-    copy: Any  # which of the batch rows that share the plan
-    row: Any  # in the plan
-    batch: Any  # in the tensors
-    head: Any
-    places: Any  # in the held order. A short tile repeats its last token, so it loads only real ones
-    slots: Any
-    real: Any  # false for those repeats
+class CallSizes(NamedTuple):
+    """The number of query heads, and the lengths of Q and K in slots."""
+
+    heads: int
+    queries: int
+    keys: int
 
 
-class Rows(NamedTuple):
-    first: Any  # they are at `first + slots`; where `slots` stays the same, so do most terms of an address
-    slots: Any
-    valid: Any  # which of them exist; None if all do
-    step: Any = None  # if `slots` are its multiples
+class ProgramTile(NamedTuple):
+    """Where a running program's held tile lies. The last three fields have an entry for each token."""
+
+    table: tl.tensor  # a pointer to the schedule's words
+    record: tl.tensor  # a pointer to this program's own
+    copy: tl.tensor  # which of the batch rows that share the plan
+    row: tl.tensor  # the batch row in the plan
+    batch: tl.tensor  # the batch row in the tensors
+    head: tl.tensor  # a query head, or in the transpose a KV head
+    places: tl.tensor  # in the held order. A short tile repeats its last token, so it loads only real ones
+    slots: tl.tensor
+    real: tl.tensor  # false for those repeats
+
+
+class SlotRows(NamedTuple):
+    """Some slots of a tensor to load, which are at `first + slots`."""
+
+    first: tl.tensor  # a scalar. Where `slots` stays the same in a loop, so do most terms of an address
+    slots: tl.tensor
+    valid: tl.tensor | None  # which of them exist; None if all do
+    step: tl.tensor | None = None  # if `slots` are 0, step, 2 * step and so on
 
 
 class Edge(NamedTuple):
-    """Where to find which pairs of an edge tile count."""
+    """What `edges.py` needs to tell which pairs of an edge tile are seen."""
 
-    bounds: Any
-    start: Any
-    stop: Any
+    bounds: tl.tensor  # a pointer to each query's interval of keys, as (lo, hi)
+    start: tl.tensor  # the streamed tile's first place
+    stop: tl.tensor  # the place at which its run ends
 
 
 class Visit(NamedTuple):
-    """A tile of the streamed side."""
+    """One tile of the streamed side, as the body of the loop gets it."""
 
-    head: Any  # a query head
-    rows: Any
-    seen: Any  # which pairs count; None on a full tile, and with an `edge`
-    edge: Any = None
-    intervals: Any = None  # that reach the edge; None for one
+    head: tl.tensor  # a query head
+    rows: SlotRows
+    seen: tl.tensor | None  # which pairs count; None on a full tile, and with an `edge`
+    edge: Edge | None = None
+    intervals: tl.tensor | None = None  # how many reach the edge; None for one
 
 
 BYTES = tl.constexpr(tl.pointer_type(tl.int8))
 
 
 @triton.jit
-def load_rows(x, batch, head, at, DIM: tl.constexpr, BLOCK: tl.constexpr, START: tl.constexpr = 0):
-    """Some `Rows` of a (batch, heads, length, DIM) tensor. Those that do not exist are zeros, unread."""
+def load_rows(tensor, batch, head, wanted, DIM: tl.constexpr, BLOCK: tl.constexpr, START: tl.constexpr = 0):
+    """Loads BLOCK columns, from START, of some `SlotRows` of a `Strided` tensor whose head size is DIM.
+
+    Rows and columns that do not exist are zeros, and are not read.
+    """
     columns = tl.arange(START, START + BLOCK)[None, :]
-    start = x.data.to(BYTES) + batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head
-    start += tl.cast(at.first, tl.int64) * x.slot
-    if at.step is None:
-        rows = start + at.slots.to(tl.int64)[:, None] * x.slot
+    start = tensor.data.to(BYTES) + batch.to(tl.int64) * tensor.batch + head.to(tl.int64) * tensor.head
+    start += tl.cast(wanted.first, tl.int64) * tensor.slot
+    if wanted.step is None:
+        rows = start + wanted.slots.to(tl.int64)[:, None] * tensor.slot
     else:  # a thread's rows are multiples of 16 apart, so it needs registers for one offset only
-        row, stride = tl.arange(0, at.slots.shape[0])[:, None], at.step.to(tl.int64) * x.slot
+        row, stride = tl.arange(0, wanted.slots.shape[0])[:, None], wanted.step.to(tl.int64) * tensor.slot
         rows = start + (row & ~15) * stride + (row & 15) * stride
-    pointers = rows.to(x.data.dtype) + columns.to(tl.int64) * x.column
-    if at.valid is not None:
-        values = tl.load(pointers, at.valid[:, None] & (columns < DIM), 0.0)
+    pointers = rows.to(tensor.data.dtype) + columns.to(tl.int64) * tensor.column
+    if wanted.valid is not None:
+        values = tl.load(pointers, wanted.valid[:, None] & (columns < DIM), 0.0)
     elif DIM < START + BLOCK:
         values = tl.load(pointers, columns < DIM, 0.0)
     else:
@@ -121,7 +151,7 @@ def load_rows(x, batch, head, at, DIM: tl.constexpr, BLOCK: tl.constexpr, START:
 
 @triton.jit
 def load_vector(pointers, valid, V: tl.constexpr, other=0):
-    """A value for each token of a streamed tile, and `other` for those that do not exist.
+    """Loads one value for each token of a streamed tile, and `other` for those that do not exist.
 
     Of a vector with fewer entries than there are threads, Triton 3.6 has each thread fetch all that it will
     use. With as many copies as make an entry a thread, each fetches one.
@@ -131,6 +161,7 @@ def load_vector(pointers, valid, V: tl.constexpr, other=0):
     else:
         pointers = tl.broadcast_to(pointers[None, :], (V.copies, V.streamed))
         values = tl.load(pointers) if valid is None else tl.load(pointers, valid[None, :], other)
+        # Drop the copies again, half of them at a time.
         values = tl.trans(values)
         for halving in tl.static_range(4):
             if V.copies >> halving > 1:
@@ -141,20 +172,22 @@ def load_vector(pointers, valid, V: tl.constexpr, other=0):
 
 @triton.constexpr_function
 def _width(dim, block, start):
+    """Returns the width of the piece that starts at column `start`: `block`, or less at the head's end."""
     return min(block, max(16, 1 << (dim - start - 1).bit_length()))
 
 
 @triton.jit
-def load_head(x, batch, head, at, DIM: tl.constexpr, BLOCK: tl.constexpr):
-    """The rows as a tuple of pieces, each a power of two wide: BLOCK, or less for the last."""
+def load_head(tensor, batch, head, wanted, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    """Loads whole rows as a tuple of pieces, each a power of two wide: BLOCK, or less for the last."""
     pieces = ()
     for start in tl.static_range(0, DIM, BLOCK):
-        pieces += (load_rows(x, batch, head, at, DIM, _width(DIM, BLOCK, start), start),)  # type: ignore[assignment]
+        pieces += (load_rows(tensor, batch, head, wanted, DIM, _width(DIM, BLOCK, start), start),)  # type: ignore[assignment]
     return pieces
 
 
 @triton.jit
 def zero_head(ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    """Returns a float32 accumulator of zeros, in the same pieces as `load_head` gives."""
     pieces = ()
     for start in tl.static_range(0, DIM, BLOCK):
         pieces += (tl.full((ROWS, _width(DIM, BLOCK, start)), 0.0, tl.float32),)  # type: ignore[assignment]
@@ -163,16 +196,19 @@ def zero_head(ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def scaled(pieces, factor):
+    """Returns the pieces, each multiplied by the factor."""
     result = ()
     for piece in tl.static_range(len(pieces)):
         result += (pieces[piece] * factor,)
     return result
 
 
-# They differ if TRITON_INTERPRET changed after Triton was imported, and then nothing runs.
-INTERPRETED, LIBRARY_INTERPRETED = (not isinstance(each, triton.JITFunction) for each in (load_rows, tl.sum))
+# Whether our functions, and Triton's own, run in its interpreter. They differ if TRITON_INTERPRET changed
+# after Triton was imported, and then nothing runs.
+INTERPRETED = not isinstance(load_rows, triton.JITFunction)
+LIBRARY_INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 
-# Triton 3.6's interpreter cannot turn a run-time value into the bound of a `range`.
+# `repeat(count)` is `tl.range`. Triton 3.6's interpreter cannot turn a run-time value into a range's bound.
 repeat = (
     (lambda count, **_: range(count if isinstance(count, int) else count.handle.data.item()))
     if INTERPRETED
@@ -180,15 +216,21 @@ repeat = (
 )
 
 # Device code reads only those globals that are `constexpr`.
-STRIDED, LISTED = tl.constexpr(int(Walk.STRIDED)), tl.constexpr(int(Walk.LISTED))
+STRIDED = tl.constexpr(int(Walk.STRIDED))
+LISTED = tl.constexpr(int(Walk.LISTED))
 COMPILED = tl.constexpr(not INTERPRETED)
-# Triton's cache on disk follows such globals, and not a module's attributes.
+# Triton's cache on disk follows such globals, and not a module's attributes. `start_program` mentions this
+# one, so that a change to `fields.py` compiles the kernels again.
 _LAYOUT = tl.constexpr(str([(name, word) for name, word in vars(fields).items() if name.isupper()]))
 
 
 @triton.jit
 def start_program(table, at, programs, rows):
-    """The grid has one axis, the only one without a limit of 65,535. `rows` number tokens of the tile."""
+    """Reads the running program's record, and returns its `ProgramTile` for those `rows` of its tile.
+
+    The launch has `programs` records, from word `at` of the table. Each runs once for every batch row that
+    shares the plan. The grid has one axis, the only one without a limit of 65,535.
+    """
     tl.static_assert(_LAYOUT != "")
     copy = tl.program_id(0) // programs
     record = table + at + (tl.program_id(0) % programs) * fields.WORDS
@@ -197,12 +239,16 @@ def start_program(table, at, programs, rows):
     places = tl.load(record + fields.HELD_START) + tl.minimum(rows, count - 1)
     slots = tl.load(table + tl.load(record + fields.HELD_SLOTS) + places)
     head = tl.load(record + fields.HEAD)
-    return Program(table, record, copy, row, row + copy, head, places, slots, rows < count)
+    return ProgramTile(table, record, copy, row, row + copy, head, places, slots, rows < count)
 
 
 @triton.jit
 def walk(accumulate: tl.constexpr, state, context, program, V: tl.constexpr):
-    """Fold `state = accumulate(state, context, program, visit, V)` over the program's visits."""
+    """Folds `state = accumulate(state, context, program, visit, V)` over the program's visits.
+
+    Each kind of tile has a loop of its own, so that full tiles pay for no mask. `context` is whatever
+    `accumulate` needs that stays the same.
+    """
     if V.walk == LISTED:
         state = _walk_lists(accumulate, state, context, program, V)
     elif V.exact:  # one loop to compile, for every kind of tile
@@ -229,6 +275,12 @@ def _walk_tiles(
     EDGE: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ):
+    """Folds `accumulate` over one kind of tile: full ones, EDGE ones, or edges with OVERLAPS.
+
+    The record's words from `field` on are the first run, the tiles of it to skip, and the number of visits. A
+    run's words are its start, stop, first slot, bounds and number of intervals. In the transpose, each tile
+    is visited once for every **member**: a query head that reads the program's KV head.
+    """
     # One flat loop over runs, tiles and heads, since the pipeline of loads drains at the end of every loop.
     # Each pass of it ends by finding the next tile: a load that waits for another costs a stage.
     table, record = program.table, program.record
@@ -259,7 +311,7 @@ def _walk_tiles(
 
     visits = tl.load(cursor + 2) * per_tile
     for visit in repeat(visits, num_stages=1 if V.exact else None, disable_licm=V.exact):
-        rows = Rows(
+        rows = SlotRows(
             slot, slots, in_tile < stop - start if EDGE else None, step if V.walk == STRIDED else None
         )
         if EDGE:
@@ -268,12 +320,14 @@ def _walk_tiles(
             tile = Visit(head, rows, None)
         state = accumulate(state, context, program, tile, V)
 
+        # Find the next visit: the next member, else the run's next tile, else the next run.
         advance = V.streamed
         if V.transpose:
             member = tl.where(member + 1 == member_count, 0, member + 1)
             head = tl.load(members + member)
             advance = tl.where(member == 0, V.streamed, 0)
         ended = start + advance >= stop
+        # A tile of the schedule takes `cuts` visits, even where the last of them are empty.
         if V.cuts > 1:
             ended &= (visit + 1) % per_tile == 0
         run += tl.where(ended, fields.RUN_WORDS, 0)
@@ -292,6 +346,11 @@ def _walk_tiles(
 
 @triton.jit
 def _gather_slots(slot_table, start, stop, table, chunks, chunk_bits, V: tl.constexpr, EDGE: tl.constexpr):
+    """Looks up the slots of the streamed tile whose first place is `start`.
+
+    An edge run of bands is not a stretch of places, but of a list of **chunks**, each of 2**chunk_bits
+    consecutive places. Word `chunks` of the table starts the list of their first places.
+    """
     places = start + tl.arange(0, V.streamed)
     valid = places < stop
     if EDGE and V.band_words > 0:
@@ -304,6 +363,7 @@ def _gather_slots(slot_table, start, stop, table, chunks, chunk_bits, V: tl.cons
 
 @triton.jit
 def _walk_lists(accumulate: tl.constexpr, state, context, program, V: tl.constexpr):
+    """Folds `accumulate` over single pairs: in each visit, every held token takes the next of its list."""
     table, record = program.table, program.record
     bounds = table + tl.load(table + tl.load(record + fields.EDGE_RUN) + 3) + 2 * program.places
     first = tl.load(bounds) + tl.load(record + fields.EDGE_SKIP)
@@ -315,5 +375,7 @@ def _walk_lists(accumulate: tl.constexpr, state, context, program, V: tl.constex
         for link in repeat(tl.load(record + fields.EDGE_VISITS)):
             valid = first + link < stop
             slots = tl.load(slot_table + first + link, valid, 0)
-            state = accumulate(state, context, program, Visit(head, Rows(0, slots, valid), valid[:, None]), V)
+            state = accumulate(
+                state, context, program, Visit(head, SlotRows(0, slots, valid), valid[:, None]), V
+            )
     return state

@@ -1,5 +1,9 @@
 """What `attnspec tune` found fastest on this GPU, and the file that keeps it for later runs.
 
+A **winner** is the best tile shapes for one kind of call, and whether our kernels then beat PyTorch's SDPA.
+`launch.py` and `runtime/sdpa.py` look one up for each call; without one, `tuning.py`'s built-in shapes hold.
+The tuner (`testing/tune.py`) times a candidate by making ordinary calls inside `trying`.
+
 There is one JSON file for each GPU model and Triton version. A process reads it once.
 """
 
@@ -14,7 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, cast, get_args
+from typing import Literal, NamedTuple, Protocol, cast, get_args
 from weakref import WeakKeyDictionary
 
 import torch
@@ -47,15 +51,15 @@ class Winner(NamedTuple):
 
 
 class Key(NamedTuple):
-    """A winner serves calls like this whose length rounds up to `length`, or to more."""
+    """What a winner is stored under. It serves such calls whose length rounds up to `length`, or to more."""
 
-    call: str
+    call: str  # the pattern, dtype, head sizes and options, as text
     length: int  # the queries of a mean document, rounded up to a power of two
 
 
 @dataclass
 class Trial:
-    """While it lasts, every call takes `winner`. It notes what those calls were."""
+    """A candidate that the tuner is timing. Every call takes its `winner`, and notes its own key here."""
 
     winner: Winner
     key: Key | None = None
@@ -63,6 +67,8 @@ class Trial:
 
 
 class HasLayer(Protocol):
+    """Anything that lasts from call to call and knows its pattern's layer, such as a `Workload`."""
+
     @property
     def layer(self) -> Layer: ...
 
@@ -76,6 +82,7 @@ _pattern_texts: WeakKeyDictionary[HasLayer, str] = WeakKeyDictionary()
 
 @contextmanager
 def trying(winner: Winner) -> Iterator[Trial]:
+    """Makes every call in the process use that winner, whatever is stored, until the block ends."""
     global trial
     trial = Trial(winner)
     try:
@@ -107,15 +114,18 @@ def beats_sdpa(
 
 
 def is_possible(shape: Shape) -> bool:
+    """Returns whether a shape is one that may be tried and stored."""
     return all(value in allowed for value, allowed in zip(shape, _SHAPE_VALUES, strict=True))
 
 
 def path_for(machine: Machine) -> Path:
+    """Returns the file of winners for that GPU's model and the installed Triton."""
     import triton
 
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = os.environ.get("ATTNSPEC_TUNING_DIR") or os.path.join(caches, "attnspec")
-    return Path(folder, re.sub(r"[^\w.+]+", "-", f"{machine.name} triton {triton.__version__}") + ".json")
+    stem = re.sub(r"[^\w.+]+", "-", f"{machine.name} triton {triton.__version__}")
+    return Path(folder, stem + ".json")
 
 
 def read(path: Path) -> Winners:
@@ -151,12 +161,13 @@ def save(path: Path, key: Key, winner: Winner) -> None:
         try:
             winners = read(path)
         except ValueError as error:
-            winners, damaged = {}, error
+            winners = {}
+            damaged = error
         winners.setdefault(key.call, {})[key.length] = winner
         lines = [
-            json.dumps({"call": call, "length": length, **each._asdict()})
+            json.dumps({"call": call, "length": length, **stored._asdict()})
             for call, by_length in winners.items()
-            for length, each in by_length.items()
+            for length, stored in by_length.items()
         ]
         content = ("[\n" + ",\n".join(lines) + "\n]\n").encode()
         if len(content) > MAX_BYTES:
@@ -175,6 +186,7 @@ def save(path: Path, key: Key, winner: Winner) -> None:
 
 @cache
 def _stored(machine: Machine) -> Winners:
+    """Returns a machine's winners. If its file cannot be read, it warns once and returns none."""
     if not machine.name:
         return {}
     try:
@@ -184,7 +196,8 @@ def _stored(machine: Machine) -> Winners:
         return {}
 
 
-def _from_entry(entry: Any, place: str) -> tuple[Key, Winner]:
+def _from_entry(entry: object, place: str) -> tuple[Key, Winner]:
+    """Returns one entry of the file's JSON. Raises ValueError, naming its `place`, if it is malformed."""
     if not isinstance(entry, dict) or {name: type(value) for name, value in entry.items()} != _FIELDS:
         expected = ", ".join(f"{name} ({kind.__name__})" for name, kind in _FIELDS.items())
         raise ValueError(f"{place} must have just the fields {expected}")

@@ -34,8 +34,8 @@ def gpu(monkeypatch, kernels):
     monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda _: True)
     monkeypatch.setattr(compat, "sdpa_choice", lambda *_, **__: gpu.pick.value)
     monkeypatch.setattr(dispatch, "fastest", lambda *_: gpu.backend)
-    monkeypatch.setattr(triton, "mend_forward", gpu.mend.forward)
-    monkeypatch.setattr(triton, "mend_backward", gpu.mend.backward)
+    monkeypatch.setattr(triton, "recompute_nonfinite", gpu.mend.forward)
+    monkeypatch.setattr(triton, "recompute_nonfinite_gradients", gpu.mend.backward)
     return gpu
 
 

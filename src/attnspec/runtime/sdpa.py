@@ -51,7 +51,7 @@ def may_attend(call: Call) -> bool:
         return False
     if call.batch.handle is not None or tracing.needs_gradient(*call.differentiable):
         return False
-    return call.q.is_cpu or not _is_causal(call)  # a GPU's causal result may need mending
+    return call.q.is_cpu or not _is_causal(call)  # a GPU's causal result may have to be recomputed
 
 
 def attend(call: Call) -> Tensor | None:
@@ -91,7 +91,7 @@ def forward(call: Call, work: Workload) -> tuple[Tensor, Tensor] | None:
     out, whole = _run_forward(kernel, call)
     lse = pair_lse(whole.reshape(call.q.shape[:3])).contiguous()
     if call.backend is triton:
-        triton.mend_forward(work, call.q, call.k, call.v, call.scoring, out, lse)
+        triton.recompute_nonfinite(work, call.q, call.k, call.v, call.scoring, out, lse)
     elif is_coarse(lse):
         return None
     return out, lse
@@ -114,7 +114,7 @@ def backward(
         grad_out = grad_out.clone()
     grads = _run_backward(kernel, call, out, whole_lse(lse), grad_out)
     if call.backend is triton:
-        triton.mend_backward(work, q, k, v, call.scoring, out, lse, grad_out, grads)
+        triton.recompute_nonfinite_gradients(work, q, k, v, call.scoring, out, lse, grad_out, grads)
     return grads
 
 

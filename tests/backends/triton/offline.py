@@ -142,8 +142,8 @@ def train(
         if mends:
             launches.clear()
             out = out.transpose(1, 2).contiguous().transpose(1, 2)
-            backend.mend_forward(*arguments, out, lse)
-            backend.mend_backward(*arguments, out, lse, out, grads[:3])
+            backend.recompute_nonfinite(*arguments, out, lse)
+            backend.recompute_nonfinite_gradients(*arguments, out, lse, out, grads[:3])
     return launches
 
 

@@ -203,8 +203,8 @@ def test_another_kernels_results_stand_unless_one_is_not_finite(monkeypatch, wor
         given[place] = given[place].transpose(1, 2).contiguous().transpose(1, 2)
     if spoilt is not None:
         given[spoilt][0, 0, 7, 3] = torch.nan
-    triton.mend_forward(*arguments, *given[:2])
-    triton.mend_backward(*arguments, *right[:2], case.grad_out, given[2:])
+    triton.recompute_nonfinite(*arguments, *given[:2])
+    triton.recompute_nonfinite_gradients(*arguments, *right[:2], case.grad_out, given[2:])
     mended = {None: (), 0: (0, 1), 2: (2,), 3: (3, 4), 4: (3, 4)}[spoilt]
     torch.testing.assert_close(given, [x + (place not in mended) for place, x in enumerate(right)])
 
