@@ -20,11 +20,11 @@ from attnspec.backends.interface import Scoring
 from attnspec.backends.score import BoundScore, token_vectors
 from attnspec.backends.scoring import dropout_gain, dropout_threshold
 from attnspec.backends.triton.generate import gradient_function, score_function
-from attnspec.backends.triton.operations import Input, encode_unspecialized
-from attnspec.backends.triton.scores import LOG2_E, Weighting
+from attnspec.backends.triton.kernels.operations import Input, encode_unspecialized
+from attnspec.backends.triton.kernels.scores import LOG2_E, Weighting
+from attnspec.backends.triton.kernels.walk import CallSizes, Strided, Variant
 from attnspec.backends.triton.tables import Packer
 from attnspec.backends.triton.tuning import Shape, piece_width
-from attnspec.backends.triton.walk import CallSizes, Strided, Variant
 from attnspec.backends.upload import Table
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.planner.build import Workload

@@ -23,7 +23,7 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return f"it takes float16, bfloat16 and float32, not {dtype}: use backend='blocksparse'"
     try:
-        from attnspec.backends.triton import walk
+        from attnspec.backends.triton.kernels import walk
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "triton":
             raise

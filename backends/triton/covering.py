@@ -1,5 +1,4 @@
-"""Chooses the cheapest way to cover a pass's pairs: tiles of some shape, lists of single pairs, or some of
-each.
+"""Chooses the cheapest way to cover a pass's pairs: tiles of some shape, lists of single pairs, or both.
 
 A **pass** (`compiler/plan/passes.py`) is a part of a pattern in which each query sees a few intervals of
 keys. Tiles run on tensor cores, but also compute pairs that are not seen. Lists waste nothing, but each pair

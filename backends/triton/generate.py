@@ -8,9 +8,9 @@ one that computes it. Here each instruction becomes one line:
     x1 = tl.full((1, 1), 2.0, tl.float32)
     x2 = x0 + x1
 
-The lines may call the helpers in `operations.py` and `sums.py`. A function is stored in the module
-`generated`, and kernels get its name as a compile-time option. Its source holds numbers, and nothing that a
-user has named.
+The lines may call the helpers in `kernels/operations.py` and `kernels/sums.py`. A function is stored in the
+module `generated`, and kernels get its name as a compile-time option. Its source holds numbers, and nothing
+that a user has named.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from attnspec.backends.triton import operations, sums
-from attnspec.backends.triton.scores import generated
+from attnspec.backends.triton.kernels import operations, sums
+from attnspec.backends.triton.kernels.scores import generated
 from attnspec.compiler.score.program import Instruction, Program, Varies
 
 # The jit functions that generated code may call.

@@ -1,8 +1,8 @@
 """Runs forward and backward: allocates what the kernels write, gathers their arguments, and launches them.
 
 A call's plan has two kinds of work. Its **planned passes** are known on the host: `schedule.py` lists their
-tiles, and the kernels in `kernels.py` run them. Its **linked passes** follow links that are chosen on the
-device: `linked.py` launches those afterwards, and they join their results with the earlier ones, which
+tiles, and the kernels in `kernels/attention.py` run them. Its **linked passes** follow links that are chosen
+on the device: `linked.py` launches those afterwards, and they join their results with the earlier ones, which
 therefore stay in float32 until the end.
 
 As in FlashAttention-2, backward first finds each query's delta, `out · grad_out`, and then has one kernel for
@@ -25,7 +25,7 @@ from attnspec.backends.links import bind_links
 from attnspec.backends.links.tensors import link_sizes
 from attnspec.backends.lse import fill_unseen, is_coarse
 from attnspec.backends.score import BoundScore, bind
-from attnspec.backends.triton import kernels, tuning, winners
+from attnspec.backends.triton import tuning, winners
 from attnspec.backends.triton.arguments import (
     OPTIONS,
     CallArguments,
@@ -39,24 +39,25 @@ from attnspec.backends.triton.arguments import (
 )
 from attnspec.backends.triton.covering import Walk
 from attnspec.backends.triton.generate import accumulating_function
-from attnspec.backends.triton.link_kernels import Total
+from attnspec.backends.triton.kernels import attention
+from attnspec.backends.triton.kernels.link_attention import Total
+from attnspec.backends.triton.kernels.operations import encode_unspecialized
+from attnspec.backends.triton.kernels.results import MERGED_ROWS, Result, merge_kernel
+from attnspec.backends.triton.kernels.sums import as_floats, empty_sums, units_for
+from attnspec.backends.triton.kernels.walk import CallSizes, Strided, Variant
 from attnspec.backends.triton.linked import LinkedLauncher
-from attnspec.backends.triton.operations import encode_unspecialized
-from attnspec.backends.triton.results import MERGED_ROWS, Result, merge_kernel
 from attnspec.backends.triton.schedule import Launch, Problem, Schedule, build_schedule
-from attnspec.backends.triton.sums import as_floats, empty_sums, units_for
 from attnspec.backends.triton.tables import on_device
 from attnspec.backends.triton.tuning import Kernel, Machine, Tuning, padded
-from attnspec.backends.triton.walk import CallSizes, Strided, Variant
 from attnspec.compiler.planner.build import Workload
 
 # What backward's kernels read for each query: its output's gradient, and `delta_kernel`'s statistics.
 _RowInputs = tuple[Strided, Tensor]
 
 _KERNELS = {
-    "forward": kernels.forward_kernel,
-    "grad_q": kernels.grad_q_kernel,
-    "grad_kv": kernels.grad_kv_kernel,
+    "forward": attention.forward_kernel,
+    "grad_q": attention.grad_q_kernel,
+    "grad_kv": attention.grad_kv_kernel,
 }
 
 
@@ -158,9 +159,9 @@ def _row_inputs(
         grad_out = grad_out.contiguous()
     _, heads, length, dim = out.shape
     delta = lse.new_empty(out.shape[:3])
-    statistics = lse.new_empty((*delta.shape, kernels.STATISTICS.value))
+    statistics = lse.new_empty((*delta.shape, attention.STATISTICS.value))
     rows = 4096 // padded(dim)  # for each program
-    kernels.delta_kernel[grid(-(-delta.numel() // rows))](
+    attention.delta_kernel[grid(-(-delta.numel() // rows))](
         *(strided(out), lse, strided(grad_out), grad_lse, delta, statistics, delta.numel(), heads, length),
         *(rows, dim, padded(dim)),
         **OPTIONS,
@@ -314,7 +315,7 @@ class _Launcher:
                 for chunk in linked.chunks():
                     linked.over_rows("grad_tables", chunk, adding, *inputs, by_table)
             for launch in schedule.launches:
-                kernels.grad_tables_kernel[grid(launch.programs.number * self.copies)](
+                attention.grad_tables_kernel[grid(launch.programs.number * self.copies)](
                     *(table, *launch.programs, *self.arguments, *inputs),
                     by_table,
                     _for_launch(adding, launch, False, self.machine),
@@ -334,9 +335,7 @@ class _Launcher:
         return tuning.choose(kernel, self.machine, dim, self.q.element_size(), length, score_reads)
 
     def _problem(self, kernel: Kernel) -> Problem:
-        """Returns what a kernel's schedule depends on. That for dK and dV holds keys; the others hold
-        queries.
-        """
+        """Returns what a kernel's schedule depends on. dK and dV hold keys, and the others queries."""
         holds_keys = kernel == "grad_kv"
         return Problem(
             tuning=self._tuning(kernel),
@@ -372,8 +371,7 @@ def _for_launch(general: Variant, launch: Launch, transpose: bool, machine: Mach
 def _result(
     final: Tensor, lse: Tensor | None, sinks: Tensor | None, carries: bool, part_rows: int, unused: Tensor
 ) -> Result:
-    """Returns an output with the float32 buffers that its kernels need, and `unused` in the
-    place of the others.
+    """Returns an output with the float32 buffers that its kernels need, and `unused` for the others.
 
     With `carries`, several launches add to the same rows. `part_rows` are for programs that share a tile.
     """

@@ -1,5 +1,4 @@
-"""Builds the arrays of a linked pass that stay the same whatever its links are: its queries and its blocks of
-keys.
+"""Builds the arrays of a linked pass that do not depend on its links: its queries and its blocks of keys.
 
 In a **linked pass** (`links`, `random`, `top`), each query has a row of **links**, which are chosen at run
 time. Link `x` stands for the **block** of keys in the query's document with `position // block == x`. The

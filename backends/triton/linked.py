@@ -4,9 +4,10 @@ The patterns `links`, `random` and `top` give each query a list of **links**, ea
 never reads them. Shapes alone decide the launches, so a new table of links causes no wait and no compiling.
 
 A **row** is a query on a head, and an **item** is the few rows that share one list. A **span** is a few
-consecutive blocks, and a **plane** is one KV head of one batch row. For each chunk of items, `link_lists.py`
-makes the lists and sorts them into **buckets**, one for each block or span of each plane. The kernels in
-`link_kernels.py` then add to the results so far. `launch.py` calls this after the planned passes.
+consecutive blocks, and a **plane** is one KV head of one batch row. For each chunk of items,
+`kernels/link_lists.py` makes the lists and sorts them into **buckets**, one for each block or span of each
+plane. The kernels in `kernels/link_attention.py` then add to the results so far. `launch.py` calls this after
+the planned passes.
 """
 
 from __future__ import annotations
@@ -20,24 +21,25 @@ from torch import Tensor
 from attnspec.backends.links import BoundLinks
 from attnspec.backends.links.tensors import DeviceLinks, link_sizes
 from attnspec.backends.links.tiles import head_groups
-from attnspec.backends.triton import link_kernels, link_lists, tuning
+from attnspec.backends.triton import tuning
 from attnspec.backends.triton.arguments import OPTIONS, CallArguments, grid, launch_options, redone, strides
 from attnspec.backends.triton.covering import Walk
-from attnspec.backends.triton.link_kernels import Form, LinkLists, Total
-from attnspec.backends.triton.link_lists import NO_LINK, WORDS, Sorted
+from attnspec.backends.triton.kernels import link_attention, link_lists
+from attnspec.backends.triton.kernels.link_attention import Form, LinkLists, Total
+from attnspec.backends.triton.kernels.link_lists import NO_LINK, WORDS, Sorted
+from attnspec.backends.triton.kernels.operations import encode_unspecialized
+from attnspec.backends.triton.kernels.results import MERGED_ROWS
+from attnspec.backends.triton.kernels.walk import Strided, Variant
 from attnspec.backends.triton.link_tables import LinkTables, link_tables
-from attnspec.backends.triton.operations import encode_unspecialized
-from attnspec.backends.triton.results import MERGED_ROWS
 from attnspec.backends.triton.tuning import Kernel, Shape, Tuning, padded
-from attnspec.backends.triton.walk import Strided, Variant
 from attnspec.compiler.plan import Draws
 from attnspec.compiler.planner.build import Workload
 
 _KERNELS = {
-    "forward": link_kernels.linked_forward_kernel,
-    "grad_q": link_kernels.linked_grad_q_kernel,
-    "grad_kv": link_kernels.linked_grad_kv_kernel,
-    "grad_tables": link_kernels.linked_grad_tables_kernel,
+    "forward": link_attention.linked_forward_kernel,
+    "grad_q": link_attention.linked_grad_q_kernel,
+    "grad_kv": link_attention.linked_grad_kv_kernel,
+    "grad_tables": link_attention.linked_grad_tables_kernel,
 }
 # The links in a chunk, and its keys where each must be tested. These bound the memory that lists take.
 _LINKS_AT_ONCE = 2**24
@@ -110,7 +112,7 @@ class LinkedLauncher:
         self.is_tested = queries == 1 and (linked.block == 1 or self.tests is not None)
         intervals = 0 if self.is_tested else self.tables.intervals
         self.form = Form(queries, heads, intervals, lanes=_power_of_two(self.block))
-        self.words = link_kernels.ROW_WORDS.value + 2 * intervals  # that describe a row
+        self.words = link_attention.ROW_WORDS.value + 2 * intervals  # that describe a row
         self.items = len(q) // batch.rows * len(self.groups) * self.tables.units
 
         # The rows that a block of one KV head gets in a turn, if links fall evenly.
@@ -208,7 +210,7 @@ class LinkedLauncher:
         rows = min(MERGED_ROWS.value, shape.held)
         for total in totals:
             dim = total.carry.shape[3]
-            link_kernels.linked_merge_kernel[grid(buckets * tiles * shape.held // rows)](
+            link_attention.linked_merge_kernel[grid(buckets * tiles * shape.held // rows)](
                 *(lists, call.heads, call.group, call.q_length, call.k_length),
                 *(shape.held, total, rows, dim, padded(dim)),
                 num_warps=tuning.joining_warps(dim),
@@ -220,7 +222,7 @@ class LinkedLauncher:
         items = len(chunk.records)
         _, heads, q_length, _ = statistics.shape
         described = chunk.records.new_empty((items * self.rows, self.words))
-        link_kernels.linked_rows_kernel[grid(-(-len(described) // _DESCRIBED_ROWS))](
+        link_attention.linked_rows_kernel[grid(-(-len(described) // _DESCRIBED_ROWS))](
             *(self._lists(chunk, items), heads, q_length, items, statistics, described),
             *(self.form._replace(lanes=1), _DESCRIBED_ROWS),
             **OPTIONS,

@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from attnspec.backends.triton import bands, fields
+from attnspec.backends.triton import fields
 from attnspec.backends.triton.covering import Cover, Walk, cover
 from attnspec.backends.triton.tables import Packer
 from attnspec.backends.triton.tuning import Shape, Tuning
@@ -31,6 +31,49 @@ from attnspec.backends.upload import Table
 from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
 from attnspec.compiler.plan import Bands, BitMask, Indices, Plan
 from attnspec.compiler.plan.tiling import Runs, spread
+
+
+class PackedBands(NamedTuple):
+    """Bands as the words that `pack_bands` makes."""
+
+    points: Ints  # (keys, words)
+    boxes: Ints  # (queries, 2 × words): `lo` and `hi` of each word
+    guards: Ints  # (words,): the guard bits of each
+
+
+def pack_bands(bands: Bands) -> PackedBands:
+    """Packs bands into 32-bit words, so that `kernels/edges.py` tests several dimensions with two additions.
+
+    With **bands**, each key is a point in a few dimensions, such as an image's row and column, and each query
+    sees a box: `lo <= value < hi` in every dimension.
+
+    A dimension of `b` bits takes `b + 1`: the top one is its **guard**. A key's field holds its value, and a
+    query's two hold `2**b - lo` and `2**b - hi`. So a sum sets the guard just where the value has reached
+    that end, and carries no further. A field with all `b` bits set is outside every box, and a box of zeros
+    is empty.
+
+    For example, with 3 bits the guard is 8, and the box from 2 to 5 is stored as 6 and 3. The value 4 is
+    inside: 4 + 6 sets the guard, and 4 + 3 does not.
+    """
+    ends = bands.value.max(axis=1) + 1
+    used: list[int] = []  # bits of each word
+    dimensions = len(ends)
+    points = np.zeros((dimensions, bands.value.shape[1]), np.int64)
+    boxes = np.zeros((dimensions, 2, bands.lo.shape[1]), np.int64)
+    guards = np.zeros(dimensions, np.int64)
+    # The widest dimension goes first, and each into the first word that has room.
+    for dimension in np.argsort(-ends):
+        bits = int(ends[dimension]).bit_length()
+        word = next((word for word, taken in enumerate(used) if taken + bits < 32), len(used))
+        if word == len(used):
+            used.append(0)
+        box = np.minimum([bands.lo[dimension], bands.hi[dimension]], ends[dimension], dtype=np.int64)
+        points[word] |= bands.value[dimension].astype(np.int64) << used[word]
+        boxes[word] |= (2**bits - box) << used[word]
+        guards[word] |= 2**bits << used[word]
+        used[word] += bits + 1
+    words = len(used)
+    return PackedBands(points[:words].T, boxes[:words].reshape(2 * words, -1).T, guards[:words])
 
 
 class Problem(NamedTuple):
@@ -104,11 +147,15 @@ def build_schedule(plan: Plan, problem: Problem) -> Schedule:
 
 
 class _PackedCover:
-    """A cover with its arrays packed, and with the part of each record that depends on the tile alone."""
+    """A cover with its arrays packed, and the words of each record that depend on the tile alone.
+
+    The functions below call one a **job**.
+    """
 
     def __init__(self, cover: Cover, batch: Batch, problem: Problem, packer: Packer) -> None:
         held, streamed = (batch.keys, batch.queries) if problem.transpose else (batch.queries, batch.keys)
-        held_slots, streamed_slots = held.slot[cover.held], streamed.slot[cover.streamed]
+        held_slots = held.slot[cover.held]
+        streamed_slots = streamed.slot[cover.streamed]
 
         # Programs run on `self.heads`. In the transpose those are KV heads, whose members are query heads.
         members = np.array(cover.heads)
@@ -154,7 +201,7 @@ class _PackedCover:
 
         The streamed side's go by slot, so that a kernel reads them as it reads K.
         """
-        points, boxes, guards = bands.pack(mask)
+        points, boxes, guards = pack_bands(mask)
         of_held, of_streamed = (points, boxes) if transpose else (boxes, points)
         length = int(streamed.slot.max()) + 1
         by_slot = np.zeros((streamed.row.max() + 1, length, of_streamed.shape[1]), np.uint32)

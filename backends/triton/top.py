@@ -14,10 +14,10 @@ from torch import Tensor
 from attnspec.backends.interface import Candidates
 from attnspec.backends.links import top
 from attnspec.backends.triton.arguments import OPTIONS, grid, strided
-from attnspec.backends.triton.scores import INFINITY
+from attnspec.backends.triton.kernels.scores import INFINITY
+from attnspec.backends.triton.kernels.walk import BYTES, COMPILED, repeat
 from attnspec.backends.triton.tables import on_device
 from attnspec.backends.triton.tuning import padded
-from attnspec.backends.triton.walk import BYTES, COMPILED, repeat
 
 _MOST_LINKS = 64  # a tile of blocks takes a round for each; sorting is faster for more
 # The sides of a tile of products, and the columns of the head that one step sums.

@@ -19,14 +19,14 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 def kernel_class():
     """Returns the class whose `run` launches a kernel: the interpreter has its own."""
-    from attnspec.backends.triton import kernels
+    from attnspec.backends.triton.kernels import attention
 
-    return type(kernels.forward_kernel)
+    return type(attention.forward_kernel)
 
 
 def kernel_names():
     """Returns the name of every kernel in the backend's source."""
-    sources = Path(tuning.__file__).parent.glob("*.py")
+    sources = Path(tuning.__file__).parent.rglob("*.py")
     return {name for path in sources for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.M)}
 
 

@@ -12,7 +12,7 @@ from tests.backends.triton.steps import Steps
 
 pytest.importorskip("triton")
 
-from attnspec.backends.triton.step_tables import Splits
+from attnspec.backends.triton.decoding import Splits
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:.*interpreter")
 

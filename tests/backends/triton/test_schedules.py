@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from attnspec.backends.reference.attention import mask_blocks
-from attnspec.backends.triton import bands, fields, tuning
+from attnspec.backends.triton import fields, tuning
 from attnspec.backends.triton.covering import Walk, cover
-from attnspec.backends.triton.schedule import Problem, build_schedule
+from attnspec.backends.triton.schedule import Problem, build_schedule, pack_bands
 from attnspec.backends.triton.tables import Packer
 from attnspec.compiler.plan import Bands, box_search
 from attnspec.compiler.planner import build_plan
@@ -218,7 +218,7 @@ def test_packed_bands_tell_the_same_pairs(tops, words):
         for more in (0, 1, 1)
     )
     mask = Bands(*(each.astype(np.int32) for each in (value, *np.sort(ends, axis=0))))
-    points, boxes, guards = (each.astype(np.uint32) for each in bands.pack(mask))
+    points, boxes, guards = (each.astype(np.uint32) for each in pack_bands(mask))
     points = np.vstack([points, ~guards])  # what stands for a key past the end of a run
     outside = (~(points + boxes[:, None, ::2]) | (points + boxes[:, None, 1::2])) & guards
     seen = mask.test(np.arange(200)[:, None], np.arange(200))

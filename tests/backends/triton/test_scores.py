@@ -16,7 +16,8 @@ from tests.modes import INTERPRETS
 
 pytest.importorskip("triton")
 
-from attnspec.backends.triton import arguments, generate, scores
+from attnspec.backends.triton import arguments, generate
+from attnspec.backends.triton.kernels import scores
 
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN:RuntimeWarning")
 
@@ -178,7 +179,7 @@ def test_values_lengths_and_names_share_generated_functions():
 def test_the_tolerance_holds_at_the_worst_that_the_hardwares_tanh_may_give(monkeypatch, cap, error):
     from triton.runtime.interpreter import InterpretedFunction
 
-    from attnspec.backends.triton import operations
+    from attnspec.backends.triton.kernels import operations
 
     run, calls = InterpretedFunction.__call__, []
 

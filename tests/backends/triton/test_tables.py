@@ -106,7 +106,7 @@ def test_a_table_past_32_bit_offsets_is_refused(monkeypatch):
 
 
 def test_refusals_name_the_cause(monkeypatch):
-    walk = pytest.importorskip("attnspec.backends.triton.walk", exc_type=ImportError)
+    walk = pytest.importorskip("attnspec.backends.triton.kernels.walk", exc_type=ImportError)
     cpu = torch.device("cpu")
     monkeypatch.setattr(tuning, "stand_in", tuning.INTERPRETER)
     monkeypatch.setattr(walk, "INTERPRETED", True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import attnspec
-from attnspec.backends.triton import scores
+from attnspec.backends.triton.kernels import scores
 from attnspec.runtime.call import draw_seed
 from tests.backends.triton.simulated import simulating
 from tests.backends.triton.sweep import dense

@@ -1,6 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""The forward and backward kernels of planned passes: FlashAttention-2, over the tiles that the host has
-listed.
+"""The forward and backward kernels: FlashAttention-2, over the tiles that the host has listed.
 
 A program keeps a **held** tile in registers, and the other side is **streamed** past it, one **visit** for
 each tile. `walk.py` has that loop, and defines `program`, `visit` and the compile-time options `V`. This file
@@ -26,9 +25,9 @@ import triton
 import triton.language as tl
 
 from attnspec.backends.triton import fields
-from attnspec.backends.triton.edges import NEG_INF, hide_unseen, seen_pairs
-from attnspec.backends.triton.results import Extent, finish, is_wanted, load_lse, uniform_lse
-from attnspec.backends.triton.scores import (
+from attnspec.backends.triton.kernels.edges import NEG_INF, hide_unseen, seen_pairs
+from attnspec.backends.triton.kernels.results import Extent, finish, is_wanted, load_lse, uniform_lse
+from attnspec.backends.triton.kernels.scores import (
     INFINITY,
     LN_2,
     LOG2_E,
@@ -39,7 +38,7 @@ from attnspec.backends.triton.scores import (
     score,
     survivors,
 )
-from attnspec.backends.triton.walk import (
+from attnspec.backends.triton.kernels.walk import (
     LISTED,
     CallSizes,
     SlotRows,

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnspec.backends import scoring
-from attnspec.backends.triton.walk import COMPILED, LISTED, load_vector
+from attnspec.backends.triton.kernels.walk import COMPILED, LISTED, load_vector
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))

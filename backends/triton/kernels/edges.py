@@ -16,8 +16,8 @@ import triton
 import triton.language as tl
 
 from attnspec.backends.triton import fields
-from attnspec.backends.triton.operations import like_pairs
-from attnspec.backends.triton.walk import COMPILED, load_vector, repeat
+from attnspec.backends.triton.kernels.operations import like_pairs
+from attnspec.backends.triton.kernels.walk import COMPILED, load_vector, repeat
 
 NEG_INF = tl.constexpr(float("-inf"))
 
@@ -108,8 +108,8 @@ def _keep_for_keys(values, program, visit, V: tl.constexpr):
 def _outside_bands(program, rows, V: tl.constexpr):
     """Returns a word for each pair, which is zero just if the key's point lies in the query's box.
 
-    `bands.py` packs several dimensions into a word, each with a guard bit on top. `point + lo` sets the guard
-    if the point has reached the box's start, and `point + hi` if it has reached its end.
+    `schedule.pack_bands` puts several dimensions into a word, each with a guard bit on top. `point + lo` sets
+    the guard if the point has reached the box's start, and `point + hi` if it has reached its end.
     """
     table, record = program.table, program.record
     held = table + tl.load(record + fields.HELD_BANDS)

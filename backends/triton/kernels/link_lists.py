@@ -1,13 +1,12 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Turns a call's links into lists on the device: read or drawn, cleaned, and sorted. Nothing here waits for
-it.
+"""Turns a call's links into lists on the device: read or drawn, cleaned, and sorted. The host never waits.
 
 A **link** is a block of keys that a query attends to, from a table (`links`, `top`) or drawn (`random`). A
 **unit** is a few consecutive queries that have the same links. An **item** is a unit on a group of heads that
 share them too, in one batch row: so it has one list of blocks. A **span** is a few consecutive blocks.
 
 `linked.py` calls `links_kernel` for the lists, and sorts each. `by_turns` and `by_spans` then invert them,
-from the blocks of each item to the items of each block. The kernels in `link_kernels.py` read the results.
+from the blocks of each item to the items of each block. The kernels in `link_attention.py` read the results.
 `link_tables.py` describes the `layout`, which is all that does not depend on the links.
 """
 
@@ -19,8 +18,8 @@ import triton.language as tl
 from torch import Tensor
 
 from attnspec.backends.links.tensors import DeviceLinks
+from attnspec.backends.triton.kernels.walk import repeat
 from attnspec.backends.triton.link_tables import LinkLayout
-from attnspec.backends.triton.walk import repeat
 
 NO_LINK = tl.constexpr(2**31 - 1)  # it sorts after every block
 # An item's record: its first and last query, where its heads are, its row in the plan and in the tensors, and

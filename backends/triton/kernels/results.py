@@ -21,9 +21,9 @@ import triton.language as tl
 from torch import Tensor
 
 from attnspec.backends.triton import fields
-from attnspec.backends.triton.edges import NEG_INF
-from attnspec.backends.triton.operations import decode_unspecialized
-from attnspec.backends.triton.walk import repeat, start_program
+from attnspec.backends.triton.kernels.edges import NEG_INF
+from attnspec.backends.triton.kernels.operations import decode_unspecialized
+from attnspec.backends.triton.kernels.walk import repeat, start_program
 
 MERGED_ROWS = tl.constexpr(16)  # by one program of `merge_kernel`
 

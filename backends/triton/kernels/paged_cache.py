@@ -20,8 +20,8 @@ import triton.language as tl
 from torch import Tensor
 
 from attnspec.backends import cache as layout
-from attnspec.backends.triton.operations import decode_unspecialized
-from attnspec.backends.triton.walk import SlotRows, Strided, load_rows, repeat
+from attnspec.backends.triton.kernels.operations import decode_unspecialized
+from attnspec.backends.triton.kernels.walk import SlotRows, Strided, load_rows, repeat
 
 # Device code reads only those globals that are `constexpr`.
 PAGE_SIZE, PADDING, NO_ROOM = map(tl.constexpr, (layout.PAGE_SIZE, layout.PADDING, layout.NO_ROOM))
@@ -32,8 +32,9 @@ _FIRST_INPUT = tl.constexpr(layout.FIRST_INPUT)
 
 
 class CacheArguments(NamedTuple):
-    """A `CacheTables`, which gives the shapes, as kernels take it. The integers are from
-    `encode_unspecialized`.
+    """A `CacheTables` as kernels take it. That class gives the tensors' shapes.
+
+    The integers are from `encode_unspecialized`.
     """
 
     pages: Tensor

@@ -7,7 +7,7 @@ links. `cached_keys.py` finds them, and defines `groups`, `links`, `conditions`,
 
 `decode_kernel` divides the candidates into equal **splits**, one for each program, and leaves each one's
 output in `Parts`. `join_kernel` then joins those by their log-sum-exps. The online softmax is that of
-`kernels.py`, with its options `V`, and `REDO` for a result that is not finite. `decoding.py` launches both.
+`attention.py`, with its options `V`, and `REDO` for a result that is not finite. `decoding.py` launches both.
 """
 
 from typing import NamedTuple
@@ -16,15 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnspec.backends.triton.cache_kernels import (
-    NO_ROOM,
-    ORDINAL,
-    find_pages,
-    paged,
-    place_of_head,
-    query_field,
-)
-from attnspec.backends.triton.cached_keys import (
+from attnspec.backends.triton.kernels.attention import attend, empty_softmax, is_final, normalise
+from attnspec.backends.triton.kernels.cached_keys import (
     find_ranges,
     group_record,
     is_real,
@@ -34,11 +27,25 @@ from attnspec.backends.triton.cached_keys import (
     scan,
     vector_sizes,
 )
-from attnspec.backends.triton.edges import NEG_INF
-from attnspec.backends.triton.kernels import attend, empty_softmax, is_final, normalise
-from attnspec.backends.triton.operations import decode_unspecialized
-from attnspec.backends.triton.results import join, load_lse, load_matrix, store_head, store_lse, uniform_lse
-from attnspec.backends.triton.walk import ProgramTile, SlotRows, Visit, load_head, repeat
+from attnspec.backends.triton.kernels.edges import NEG_INF
+from attnspec.backends.triton.kernels.operations import decode_unspecialized
+from attnspec.backends.triton.kernels.paged_cache import (
+    NO_ROOM,
+    ORDINAL,
+    find_pages,
+    paged,
+    place_of_head,
+    query_field,
+)
+from attnspec.backends.triton.kernels.results import (
+    join,
+    load_lse,
+    load_matrix,
+    store_head,
+    store_lse,
+    uniform_lse,
+)
+from attnspec.backends.triton.kernels.walk import ProgramTile, SlotRows, Visit, load_head, repeat
 
 JOINED_PARTS = tl.constexpr(16)  # at a time
 # A tile's record, of int32. Its heads are consecutive in `members`.
@@ -46,10 +53,10 @@ GROUP, KV_HEAD, FIRST_MEMBER, MEMBER_COUNT, TILE_WORDS = map(tl.constexpr, range
 
 
 class HeadTiles(NamedTuple):
-    """A step's tiles of query heads, and how many programs each gets. Integers are from
-    `encode_unspecialized`.
+    """A step's tiles of query heads, and how many programs each gets.
 
-    The first tiles are long: they have many keys. The others have far fewer, and so fewer splits.
+    The first tiles are long: they have many keys. The others have far fewer, and so fewer splits. The
+    integers are from `encode_unspecialized`.
     """
 
     records: Tensor  # (tiles, TILE_WORDS)

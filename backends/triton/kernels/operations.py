@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnspec.backends.triton.scores import INFINITY, LOG2_E, of_tokens
-from attnspec.backends.triton.walk import COMPILED, LISTED
+from attnspec.backends.triton.kernels.scores import INFINITY, LOG2_E, of_tokens
+from attnspec.backends.triton.kernels.walk import COMPILED, LISTED
 
 _PIPELINED_VECTORS = tl.constexpr(2)  # each takes a little shared memory
 

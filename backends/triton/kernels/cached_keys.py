@@ -3,7 +3,7 @@
 
 The cache lists each batch row's slots, oldest first, and may have dropped some keys. A **place** is an index
 into that list. A token's **position** counts from the start of its document, and its **ordinal** from that of
-its row. `cache_kernels.py` describes `cache` and `new`, and the `number` of a new token.
+its row. `paged_cache.py` describes `cache` and `new`, and the `number` of a new token.
 
 The step's plan (`compiler/decode.py`) has **groups** of query heads that see the same keys. A group's keys
 come in **parts**. Part 0 is a few **ranges** of positions, such as a window and sinks. Each later part is a
@@ -11,7 +11,7 @@ come in **parts**. Part 0 is a few **ranges** of positions, such as a window and
 **condition** that each key must meet: a generated function, whose name is in NAMES.
 
 A query's **candidates** are numbered from 0: those in its ranges, then a whole block for each link of each
-term. `decoding_kernels.py` shares them among programs. `S` is the `Search` that a kernel is compiled for.
+term. `decode_attention.py` shares them among programs. `S` is the `Search` that a kernel is compiled for.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnspec.backends.triton.cache_kernels import (
+from attnspec.backends.triton.kernels.link_lists import draw
+from attnspec.backends.triton.kernels.operations import decode_unspecialized, floor_divide
+from attnspec.backends.triton.kernels.paged_cache import (
     COLUMN,
     ORDINAL,
     PAGE_SIZE,
@@ -29,10 +31,8 @@ from attnspec.backends.triton.cache_kernels import (
     listed_slots,
     query_field,
 )
-from attnspec.backends.triton.link_lists import draw
-from attnspec.backends.triton.operations import decode_unspecialized, floor_divide
-from attnspec.backends.triton.scores import generated
-from attnspec.backends.triton.walk import CallSizes, ProgramTile, SlotRows, Visit, repeat
+from attnspec.backends.triton.kernels.scores import generated
+from attnspec.backends.triton.kernels.walk import CallSizes, ProgramTile, SlotRows, Visit, repeat
 from attnspec.compiler.decode import MAX_RANGES
 
 # A group's record, of int64: its table, its first head, the two `Bound`s of each range, then its terms.
@@ -283,8 +283,8 @@ def check_kernel(
 ):
     """Sets `found` if a query has a pair in one of some consecutive checks.
 
-    A check has a record as a group does, but its pairs are those on which the step cannot stand, as where the
-    pattern would raise. `splits` programs share the candidates of each query and check.
+    A check has a record as a group does, but its pairs are those on which the pattern may have to raise, so
+    that the host must look. `splits` programs share the candidates of each query and check.
     """
     sizes, index = vector_sizes(cache, new), tl.program_id(0)
     split, number = index % splits, index // splits % sizes.queries

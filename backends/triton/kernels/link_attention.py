@@ -3,8 +3,8 @@
 
 The patterns `links`, `random` and `top` give each query a list of **links**, each a block of keys. These
 kernels run after those of the planned passes, and join their float32 results. Each tile's arithmetic is that
-of `kernels.py`; only the finding of tiles differs. `link_lists.py` makes the lists, and `linked.py` launches
-all.
+of `attention.py`; only the finding of tiles differs. `link_lists.py` makes the lists, and `linked.py`
+launches all.
 
 - A **row** is a query on a head. An **item** is the few rows that share one list of links.
 - A **span** is a few consecutive blocks. A **bucket** is a block or a span on one KV head of one batch row.
@@ -25,7 +25,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnspec.backends.triton.kernels import (
+from attnspec.backends.triton.kernels.attention import (
     STATISTICS,
     add_grad_kv,
     add_grad_q,
@@ -36,7 +36,7 @@ from attnspec.backends.triton.kernels import (
     is_final,
     normalise,
 )
-from attnspec.backends.triton.link_lists import (
+from attnspec.backends.triton.kernels.link_lists import (
     BATCH,
     FIRST,
     LAST,
@@ -48,11 +48,17 @@ from attnspec.backends.triton.link_lists import (
     in_intervals,
     intervals_at,
 )
-from attnspec.backends.triton.link_tables import LinkLayout
-from attnspec.backends.triton.operations import decode_unspecialized
-from attnspec.backends.triton.results import join, load_lse, load_matrix, store_head, store_lse, store_matrix
-from attnspec.backends.triton.scores import products
-from attnspec.backends.triton.walk import (
+from attnspec.backends.triton.kernels.operations import decode_unspecialized
+from attnspec.backends.triton.kernels.results import (
+    join,
+    load_lse,
+    load_matrix,
+    store_head,
+    store_lse,
+    store_matrix,
+)
+from attnspec.backends.triton.kernels.scores import products
+from attnspec.backends.triton.kernels.walk import (
     LISTED,
     CallSizes,
     ProgramTile,
@@ -63,6 +69,7 @@ from attnspec.backends.triton.walk import (
     scaled,
     zero_head,
 )
+from attnspec.backends.triton.link_tables import LinkLayout
 
 # Triton would compile again when one of these is 1, or a multiple of 16.
 _COUNTS = ["heads", "group", "q_length", "k_length"]
