@@ -128,10 +128,11 @@ def storable(cls: Class) -> Class:
     kind = _KINDS[f"{cls.__module__}:{cls.__qualname__}"]
 
     def reduce(instance: object) -> tuple[Any, ...]:
-        _, (_, *arguments), *state = object.__reduce_ex__(instance, 2)
+        usual: Any = object.__reduce_ex__(instance, 2)
+        _, (_, *arguments), *state = usual  # a function, the class with its arguments, and the state
         return new, (kind, *arguments), *state
 
-    copyreg.pickle(cls, reduce)  # type: ignore[arg-type]
+    copyreg.pickle(cls, reduce)
     return cls
 
 
