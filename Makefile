@@ -25,6 +25,10 @@ lint: .venv/installed
 	PYTHONPATH=src $(BIN)/lint-imports
 
 test: lint
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --sample --durations 10
+
+# As `make test`, with all the cases of the costly tests in place of every third.
+test-all: lint
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --durations 10
 
 # The inner loop, in under a minute: the language, the compiler, and a sample of the cpu backend, the runtime

@@ -1,11 +1,16 @@
 import os
+import re
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from importlib.util import find_spec
 from multiprocessing import get_context
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.backends.triton.interpreter import patching_once_a_launch
 from tests.modes import INTERPRETS, SIMULATED
 
 if INTERPRETS:
@@ -22,6 +27,29 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+# Tests that take seconds for each of many parameters: Triton's interpreter and compiler, and whole families.
+COSTLY = re.compile(r"tests/(backends/triton/test_|backends/test_.*triton|diffusers/test_patterns)")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="run every third case of the costly tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--sample"):
+        return
+    cases, kept, left_out = Counter(), [], []
+    for item in items:
+        is_left_out = False
+        if COSTLY.match(item.nodeid):
+            function = item.nodeid.partition("[")[0]
+            is_left_out = cases[function] % 3 > 0
+            cases[function] += 1
+        (left_out if is_left_out else kept).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -35,6 +63,12 @@ def _simulator():
     from tests.backends.triton.simulated import simulating
 
     with simulating(SIMULATED):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quicker_interpreter():
+    with patching_once_a_launch() if INTERPRETS and find_spec("triton") else nullcontext():
         yield
 
 

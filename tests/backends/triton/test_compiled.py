@@ -12,7 +12,7 @@ from attnspec.backends.triton.covering import Walk
 from benchmarks.cases import CASES
 from benchmarks.links import LINK_CASES
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 from tests.backends.triton import offline
 from tests.backends.triton.calls import kernel_names
@@ -344,11 +344,13 @@ def test_large_heads_fit_on_other_walks(run, pattern, kernels):
     ("name", "kernels"),
     some([("moba", "linked_forward_kernel"), ("deepseek", "linked_grad_kv_kernel")], LINKED, ["link.*"]),
 )
-def test_linked_loops_on_hopper(run, name, kernels):
+def test_linked_loops_on_hopper(run, name, kernels, request):
     pattern, call = LINKED[name]
     launches = run(offline.train, pattern, compiled=kernels, **call)
     assert_fit(launches, 90)
     assert not any("atomic" in each.ir for each in launches)
+    if name == "deepseek" and triton.__version__.startswith("3.7."):
+        request.applymarker(pytest.mark.xfail(strict=True, reason="Triton 3.7 spills in this dK/dV loop"))
     for launch in (each for each in launches if each.ir and each.variant):
         if launch.variant["walk"] != Walk.LISTED:
             loop = launch.loops[0]

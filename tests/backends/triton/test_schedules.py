@@ -173,7 +173,7 @@ def draw_pattern(rng):
 
 @pytest.mark.parametrize("machine", MACHINES, ids=str)
 def test_each_pair_once_and_each_carry_written_before_it_is_read(machine):
-    rng = np.random.default_rng(machine)
+    rng = np.random.default_rng([machine.capability, machine.processors])
     for _ in range(15):
         text, length = draw_pattern(rng), int(rng.choice([300, 257, 130, 17]))
         ragged = {
@@ -188,7 +188,11 @@ def test_each_pair_once_and_each_carry_written_before_it_is_read(machine):
 
 @pytest.mark.parametrize("machine", MACHINES, ids=str)
 def test_each_pair_of_a_band_once(machine, monkeypatch):
-    text_rng, rng, banded = random.Random(str(machine)), np.random.default_rng(machine), 0
+    text_rng, rng, banded = (
+        random.Random(str(machine)),
+        np.random.default_rng([machine.capability, machine.processors]),
+        0,
+    )
     while banded < 8:
         text = f"input x, y; {rng.choice(['', 'bidirectional;'])} {random_pattern(text_rng, 2)}"
         length = int(rng.choice([300, 257, 130, 17]))
