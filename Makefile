@@ -6,7 +6,7 @@ TORCH ?= $(if $(shell command -v nvidia-smi),,torch==2.13.0 "triton==3.7.1; sys_
 NATIVE := setup.py $(wildcard backends/cpu/native/*)
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile --quiet
 
-.PHONY: demo quick test lint sweep versions asan families bench gpu
+.PHONY: test-all demo quick test lint sweep versions asan families bench gpu
 
 .venv/installed: pyproject.toml $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -57,7 +57,7 @@ class Arguments(NamedTuple):
     scale: float | None
     softcap: float
     dropout_p: float
-    handle: Tensor | None = None  # that of the `PreparedBatch`
+    handle: Tensor | None = None  # the `PreparedBatch`'s hash of its arrays
     query_mask: Tensor | None = None
     query_document_ids: Tensor | None = None
     # Whether the log-sum-exp is the pairs of `backends.lse`. Programs of 0.1 and 0.2 take one float a row.

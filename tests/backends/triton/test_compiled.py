@@ -12,7 +12,9 @@ from attnspec.backends.triton.covering import Walk
 from benchmarks.cases import CASES
 from benchmarks.links import LINK_CASES
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+import triton
 
 from tests.backends.triton import offline
 from tests.backends.triton.calls import kernel_names
