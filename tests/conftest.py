@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
@@ -88,3 +89,11 @@ def _compiling_process():
 
 run = pytest.fixture(_compiling_process, scope="module", name="run")
 run_once = pytest.fixture(_compiling_process, name="run_once")  # a new process for each test
+
+
+@pytest.fixture(autouse=True)
+def _new_accelerator_state():
+    """accelerate keeps one state for a process, and would refuse a later test another precision."""
+    yield
+    if (state := sys.modules.get("accelerate.state")) is not None:
+        state.AcceleratorState._reset_state(reset_partial_state=True)
