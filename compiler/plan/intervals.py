@@ -39,7 +39,7 @@ class Intervals:
 
     @staticmethod
     def collect(queries: int, query: Ints, lo: Ints, hi: Ints) -> Intervals:
-        """Returns them from a list of disjoint intervals, sorted by query and then by start."""
+        """Returns each query's intervals, from a flat list of disjoint ones sorted by query and start."""
         rank = np.arange(len(query)) - np.searchsorted(query, query)
         ends = np.zeros((2, rank.max(initial=0) + 1, queries), np.int32)
         ends[:, rank, query] = lo, hi
