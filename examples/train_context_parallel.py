@@ -73,6 +73,7 @@ def main():
             dist.all_reduce(total := loss.detach())
             if rank == 0:
                 print(f"step {step}: loss {total.item():.3f}")
+    dist.barrier()  # gloo may abort a rank that exits straight after its last all_reduce
     dist.destroy_process_group()
 
 
