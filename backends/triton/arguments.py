@@ -19,12 +19,14 @@ from torch import Tensor
 from attnspec.backends.interface import Scoring
 from attnspec.backends.score import BoundScore, token_vectors
 from attnspec.backends.scoring import dropout_gain, dropout_threshold
+from attnspec.backends.triton.covering import Walk
 from attnspec.backends.triton.generate import gradient_function, score_function
-from attnspec.backends.triton.kernels.operations import Input, encode_unspecialized
+from attnspec.backends.triton.kernels import attention
+from attnspec.backends.triton.kernels.operations import Input
 from attnspec.backends.triton.kernels.scores import LOG2_E, Weighting
-from attnspec.backends.triton.kernels.walk import CallSizes, Strided, Variant
+from attnspec.backends.triton.kernels.walk import CallSizes, Strided, Variant, encode_unspecialized
 from attnspec.backends.triton.tables import Packer
-from attnspec.backends.triton.tuning import Shape, piece_width
+from attnspec.backends.triton.tuning import Kernel, Shape, Tuning, piece_width
 from attnspec.backends.upload import Table
 from attnspec.compiler.batch import Batch, Ints
 from attnspec.compiler.planner.build import Workload
@@ -33,6 +35,12 @@ MAX_PROGRAMS = 2**31 - 1  # CUDA's limit on a grid's first axis
 OPTIONS: dict[str, int] = {  # of every launch
     "enable_fp_fusion": True,  # off by default from Triton 3.10
     "sanitize_overflow": False,  # dropout's hash wraps, and so may a score's integers
+}
+_KERNELS = {
+    "forward": attention.forward_kernel,
+    "grad_q": attention.grad_q_kernel,
+    "grad_kv": attention.grad_kv_kernel,
+    "grad_tables": attention.grad_tables_kernel,
 }
 
 
@@ -108,6 +116,28 @@ def redone(first: Variant, size: int) -> Variant:
 def launch_options(shape: Shape) -> dict[str, int]:
     """Returns the keywords of Triton's launch for a kernel with that tile shape."""
     return {"num_warps": shape.warps, "num_stages": shape.stages, **OPTIONS}
+
+
+def launch_tiles(
+    kernel: Kernel,
+    programs: int,
+    arguments: tuple[object, ...],
+    options: Variant,
+    shape: Shape,
+    choice: Tuning,
+) -> None:
+    """Launches one of the four attention kernels, on a planned or a linked pass, with tiles of that shape."""
+    is_listed = options.walk == Walk.LISTED
+    options = options._replace(
+        tile=shape.held,
+        held=shape.held,
+        streamed=shape.streamed,
+        transpose=kernel == "grad_kv",
+        fuses=options.fuses and not is_listed,
+    )
+    # Lists hold no pair that is not seen, and a table's gradient takes no sum over pairs.
+    redo = None if is_listed or kernel == "grad_tables" else redone(options, choice.redo)
+    _KERNELS[kernel][grid(programs)](*arguments, options, redo, **launch_options(shape))
 
 
 def _is_linear(score: BoundScore) -> bool:

@@ -49,7 +49,6 @@ from attnspec.backends.triton.kernels.cached_keys import (
     check_kernel,
 )
 from attnspec.backends.triton.kernels.decode_attention import HeadTiles, Parts, decode_kernel, join_kernel
-from attnspec.backends.triton.kernels.operations import encode_unspecialized
 from attnspec.backends.triton.kernels.paged_cache import (
     CacheArguments,
     StepTokens,
@@ -57,7 +56,7 @@ from attnspec.backends.triton.kernels.paged_cache import (
     means_kernel,
 )
 from attnspec.backends.triton.kernels.scores import Weighting
-from attnspec.backends.triton.kernels.walk import Variant
+from attnspec.backends.triton.kernels.walk import Variant, encode_unspecialized
 from attnspec.backends.triton.tables import Packer, on_device
 from attnspec.backends.triton.tuning import Shape, padded
 from attnspec.backends.upload import Table

@@ -2,8 +2,8 @@
 
 A call's plan has two kinds of work. Its **planned passes** are known on the host: `schedule.py` lists their
 tiles, and the kernels in `kernels/attention.py` run them. Its **linked passes** follow links that are chosen
-on the device: `linked.py` launches those afterwards, and they join their results with the earlier ones, which
-therefore stay in float32 until the end.
+on the device: `linked.py` launches the same kernels for those afterwards. They join their results with the
+earlier ones, which therefore stay in float32 until the end.
 
 As in FlashAttention-2, backward first finds each query's delta, `out · grad_out`, and then has one kernel for
 dQ and one for dK and dV. A log-sum-exp is a pair of floats (`backends/lse.py`).
@@ -30,35 +30,33 @@ from attnspec.backends.triton.arguments import (
     OPTIONS,
     CallArguments,
     grid,
-    launch_options,
-    redone,
+    launch_tiles,
     strided,
     strides,
     variant,
     weighting,
 )
-from attnspec.backends.triton.covering import Walk
 from attnspec.backends.triton.generate import accumulating_function
 from attnspec.backends.triton.kernels import attention
-from attnspec.backends.triton.kernels.link_attention import Total
-from attnspec.backends.triton.kernels.operations import encode_unspecialized
+from attnspec.backends.triton.kernels.link_walk import Total
 from attnspec.backends.triton.kernels.results import MERGED_ROWS, Result, merge_kernel
 from attnspec.backends.triton.kernels.sums import as_floats, empty_sums, units_for
-from attnspec.backends.triton.kernels.walk import CallSizes, Strided, Variant
+from attnspec.backends.triton.kernels.walk import (
+    STATISTICS,
+    CallSizes,
+    Strided,
+    TileLists,
+    Variant,
+    encode_unspecialized,
+)
 from attnspec.backends.triton.linked import LinkedLauncher
-from attnspec.backends.triton.schedule import Launch, Problem, Schedule, build_schedule
+from attnspec.backends.triton.schedule import Launch, Problem, Programs, Schedule, build_schedule
 from attnspec.backends.triton.tables import on_device
-from attnspec.backends.triton.tuning import Kernel, Machine, Tuning, padded
+from attnspec.backends.triton.tuning import Kernel, Tuning, padded
 from attnspec.compiler.planner.build import Workload
 
 # What backward's kernels read for each query: its output's gradient, and `delta_kernel`'s statistics.
 _RowInputs = tuple[Strided, Tensor]
-
-_KERNELS = {
-    "forward": attention.forward_kernel,
-    "grad_q": attention.grad_q_kernel,
-    "grad_kv": attention.grad_kv_kernel,
-}
 
 
 def forward(
@@ -120,7 +118,7 @@ def recompute_nonfinite(
     """Launches our forward kernel over SDPA's results. It exits at once, unless they must be recomputed."""
     with on_device(q.device):
         launcher = _Launcher(work, q, k, v, scoring, bind(work, q, scoring))
-        launcher.run("forward", (), (out,), lse, _trial(out, is_coarse(lse)))
+        launcher.run("forward", (), (out,), lse, _checked_sum(out, is_coarse(lse)))
 
 
 def recompute_nonfinite_gradients(
@@ -140,14 +138,20 @@ def recompute_nonfinite_gradients(
         launcher = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
         coarse = is_coarse(lse)
         grad_q, grad_k, grad_v = grads[:3]
-        launcher.run("grad_q", inputs, (grad_q,), trial=_trial(grad_q, coarse))
+        launcher.run("grad_q", inputs, (grad_q,), sdpa_sum=_checked_sum(grad_q, coarse))
         launcher.run(
-            "grad_kv", inputs, (grad_k, grad_v), trial=_trial(grad_k, coarse) + _trial(grad_v, coarse)
+            "grad_kv",
+            inputs,
+            (grad_k, grad_v),
+            sdpa_sum=_checked_sum(grad_k, coarse) + _checked_sum(grad_v, coarse),
         )
 
 
-def _trial(result: Tensor, coarse: Tensor) -> Tensor:
-    """Returns one number on the device, which is finite just if SDPA's result may stand."""
+def _checked_sum(result: Tensor, coarse: Tensor) -> Tensor:
+    """Returns the sum of SDPA's result, on the device. It is finite just if that result may stand.
+
+    `coarse` says that SDPA's log-sum-exp, which is one float, has lost too much for the weights to be right.
+    """
     return result.sum(dtype=torch.float32).masked_fill_(coarse, math.nan)
 
 
@@ -159,7 +163,7 @@ def _row_inputs(
         grad_out = grad_out.contiguous()
     _, heads, length, dim = out.shape
     delta = lse.new_empty(out.shape[:3])
-    statistics = lse.new_empty((*delta.shape, attention.STATISTICS.value))
+    statistics = lse.new_empty((*delta.shape, STATISTICS.value))
     rows = 4096 // padded(dim)  # for each program
     attention.delta_kernel[grid(-(-delta.numel() // rows))](
         *(strided(out), lse, strided(grad_out), grad_lse, delta, statistics, delta.numel(), heads, length),
@@ -219,18 +223,18 @@ class _Launcher:
         inputs: _RowInputs | tuple[()],
         outputs: tuple[Tensor, ...],
         lse: Tensor | None = None,
-        trial: Tensor | None = None,
+        sdpa_sum: Tensor | None = None,
     ) -> None:
         """Fills `outputs`, and `lse` in forward, from the planned passes, with tuned tiles if there are any.
 
-        With a `trial`, the kernels do nothing if that number is finite.
+        `sdpa_sum` is the sum of what SDPA's kernel has left in `outputs`. If it is finite, they stand.
         """
         problem = self._problem(kernel)
         shape = self.winner.shapes.get(kernel)
         if shape:
             tuned = problem._replace(tuning=problem.tuning._replace(shapes=(shape,), widest=None))
             try:
-                return self._run(kernel, tuned, inputs, outputs, lse, trial)
+                return self._run(kernel, tuned, inputs, outputs, lse, sdpa_sum)
             except OutOfResources as error:  # another batch can need another variant of the kernel
                 if winners.trial is not None:  # `attnspec tune` is trying this very shape
                     raise
@@ -238,7 +242,7 @@ class _Launcher:
                     f"attnspec is using built-in tiles for a call that the tuned ones do not fit: {error}"
                 )
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
-        self._run(kernel, problem, inputs, outputs, lse, trial)
+        self._run(kernel, problem, inputs, outputs, lse, sdpa_sum)
 
     def _run(
         self,
@@ -247,13 +251,13 @@ class _Launcher:
         inputs: _RowInputs | tuple[()],
         outputs: tuple[Tensor, ...],
         lse: Tensor | None,
-        trial: Tensor | None,
+        sdpa_sum: Tensor | None,
     ) -> None:
         """Runs each launch of the problem's schedule, and after it the merging of the tiles that it split."""
         schedule = self._schedule(problem)
         sinks = None if lse is None else self.scoring.sink_logits
         if not schedule.complete:
-            assert trial is None
+            assert sdpa_sum is None
             for output in outputs:
                 output.zero_()
             if lse is not None:
@@ -262,30 +266,41 @@ class _Launcher:
         part_rows = max((launch.parts * launch.shape.held for launch in schedule.launches), default=0)
         part_rows *= self.copies
         unused = table.view(torch.float32)  # None in its place would be one more kernel to compile
-        results = [
-            _result(output, lse, sinks, schedule.carries, part_rows, unused)._replace(trial=trial)
-            for output in outputs
-        ]
+        results = [_result(output, lse, sinks, schedule.carries, part_rows, unused) for output in outputs]
         for launch in schedule.launches:
-            compiled_for = _for_launch(self.variant, launch, problem.transpose, self.machine)
-            redo = redone(compiled_for, problem.tuning.redo)
-            _KERNELS[kernel][grid(launch.programs.number * self.copies)](
-                *(table, *launch.programs, launch.parts),
-                *(*self.arguments, *inputs, *results),
-                *(compiled_for, redo),
-                **launch_options(launch.shape),
-            )
+            lists = _lists(table, launch.programs, launch, sdpa_sum)
+            self._launch(kernel, launch, problem, self.variant, lists, *inputs, *results)
             if launch.parts:
                 for result in results:
-                    self._merge(table, launch, result)
+                    self._merge(_lists(table, launch.merges, launch, sdpa_sum), launch, result)
 
-    def _merge(self, table: Tensor, launch: Launch, result: Result) -> None:
+    def _launch(
+        self,
+        kernel: Kernel,
+        launch: Launch,
+        problem: Problem,
+        general: Variant,
+        lists: TileLists,
+        *rest: object,
+    ) -> None:
+        """Launches a kernel once. `general` is the call's options, and `rest` the arguments after V."""
+        compiled_for = general._replace(
+            walk=int(launch.walk),
+            masked=launch.masked,
+            band_words=launch.band_words,
+            overlaps=launch.overlaps,
+            copies=tuning.vector_copies(self.machine, launch.shape),
+        )
+        programs = launch.programs.number * self.copies
+        arguments = lists, *self.arguments, *rest
+        launch_tiles(kernel, programs, arguments, compiled_for, launch.shape, problem.tuning)
+
+    def _merge(self, lists: TileLists, launch: Launch, result: Result) -> None:
         """Joins the partial results of the programs that shared a tile."""
         _, heads, length, dim = result.final.shape
         tile = launch.shape.held
         merge_kernel[grid(launch.merges.number * self.copies, -(-tile // MERGED_ROWS.value))](
-            *(table, *launch.merges, launch.parts),
-            *(heads, length, tile, result, dim, padded(dim)),
+            *(lists, heads, length, tile, result, dim, padded(dim)),
             num_warps=tuning.joining_warps(dim),
             **OPTIONS,
         )
@@ -301,7 +316,8 @@ class _Launcher:
         targets = [int(step.number) for step in program.instructions if step.op == "accumulate"]
         if not targets:
             return {}
-        schedule = self._schedule(self._problem("grad_tables"))
+        problem = self._problem("grad_tables")
+        schedule = self._schedule(problem)
         table = schedule.table.use()
         long_places = any(tables[number].numel() >= 2**31 for number in targets)
         adding = self.variant._replace(accumulate=accumulating_function(program, long_places))
@@ -315,12 +331,8 @@ class _Launcher:
                 for chunk in linked.chunks():
                     linked.over_rows("grad_tables", chunk, adding, *inputs, by_table)
             for launch in schedule.launches:
-                attention.grad_tables_kernel[grid(launch.programs.number * self.copies)](
-                    *(table, *launch.programs, *self.arguments, *inputs),
-                    by_table,
-                    _for_launch(adding, launch, False, self.machine),
-                    **launch_options(launch.shape),
-                )
+                lists = _lists(table, launch.programs, launch, None)
+                self._launch("grad_tables", launch, problem, adding, lists, *inputs, by_table)
         return {program.tables[number]: as_floats(of_table) for number, of_table in sums.items()}
 
     def _schedule(self, problem: Problem) -> Schedule:
@@ -353,19 +365,10 @@ def _mean_document(work: Workload) -> int:
     return len(documents) // int(documents[-1] - documents[0] + 1) if len(documents) else 0
 
 
-def _for_launch(general: Variant, launch: Launch, transpose: bool, machine: Machine) -> Variant:
-    """Returns the call's compile-time options, completed with those of one launch."""
-    return general._replace(
-        held=launch.shape.held,
-        streamed=launch.shape.streamed,
-        walk=int(launch.walk),
-        fuses=general.fuses and launch.walk != Walk.LISTED,
-        masked=launch.masked,
-        band_words=launch.band_words,
-        overlaps=launch.overlaps,
-        transpose=transpose,
-        copies=tuning.vector_copies(machine, launch.shape),
-    )
+def _lists(table: Tensor, programs: Programs, launch: Launch, sdpa_sum: Tensor | None) -> TileLists:
+    """Returns the argument that tells a kernel its work: those records of the schedule's table."""
+    at, count, parts = map(encode_unspecialized, (programs.at, programs.number, launch.parts))
+    return TileLists(table, at, count, parts, sdpa_sum)
 
 
 def _result(

@@ -6,8 +6,8 @@ never reads them. Shapes alone decide the launches, so a new table of links caus
 A **row** is a query on a head, and an **item** is the few rows that share one list. A **span** is a few
 consecutive blocks, and a **plane** is one KV head of one batch row. For each chunk of items,
 `kernels/link_lists.py` makes the lists and sorts them into **buckets**, one for each block or span of each
-plane. The kernels in `kernels/link_attention.py` then add to the results so far. `launch.py` calls this after
-the planned passes.
+plane. The attention kernels then follow them (`kernels/link_walk.py`), and add to the results so far.
+`launch.py` calls this after the planned passes.
 """
 
 from __future__ import annotations
@@ -22,25 +22,18 @@ from attnspec.backends.links import BoundLinks
 from attnspec.backends.links.tensors import DeviceLinks, link_sizes
 from attnspec.backends.links.tiles import head_groups
 from attnspec.backends.triton import tuning
-from attnspec.backends.triton.arguments import OPTIONS, CallArguments, grid, launch_options, redone, strides
+from attnspec.backends.triton.arguments import OPTIONS, CallArguments, grid, launch_tiles, strides
 from attnspec.backends.triton.covering import Walk
-from attnspec.backends.triton.kernels import link_attention, link_lists
-from attnspec.backends.triton.kernels.link_attention import Form, LinkLists, Total
+from attnspec.backends.triton.kernels import link_lists, link_walk
 from attnspec.backends.triton.kernels.link_lists import NO_LINK, WORDS, Sorted
-from attnspec.backends.triton.kernels.operations import encode_unspecialized
+from attnspec.backends.triton.kernels.link_walk import LinkLists, Total
 from attnspec.backends.triton.kernels.results import MERGED_ROWS
-from attnspec.backends.triton.kernels.walk import Strided, Variant
+from attnspec.backends.triton.kernels.walk import Strided, Variant, encode_unspecialized
 from attnspec.backends.triton.link_tables import LinkTables, link_tables
 from attnspec.backends.triton.tuning import Kernel, Shape, Tuning, padded
 from attnspec.compiler.plan import Draws
 from attnspec.compiler.planner.build import Workload
 
-_KERNELS = {
-    "forward": link_attention.linked_forward_kernel,
-    "grad_q": link_attention.linked_grad_q_kernel,
-    "grad_kv": link_attention.linked_grad_kv_kernel,
-    "grad_tables": link_attention.linked_grad_tables_kernel,
-}
 # The links in a chunk, and its keys where each must be tested. These bound the memory that lists take.
 _LINKS_AT_ONCE = 2**24
 _TESTS_AT_ONCE = 2**22
@@ -110,9 +103,9 @@ class LinkedLauncher:
         self.layout = self.tables.use()
         # A link from one query to one key is tested as the lists are made, so kernels need no intervals.
         self.is_tested = queries == 1 and (linked.block == 1 or self.tests is not None)
-        intervals = 0 if self.is_tested else self.tables.intervals
-        self.form = Form(queries, heads, intervals, lanes=_power_of_two(self.block))
-        self.words = link_attention.ROW_WORDS.value + 2 * intervals  # that describe a row
+        self.queries = queries
+        self.intervals = 0 if self.is_tested else self.tables.intervals
+        self.words = link_walk.ROW_WORDS.value + 2 * self.intervals  # that describe a row
         self.items = len(q) // batch.rows * len(self.groups) * self.tables.units
 
         # The rows that a block of one KV head gets in a turn, if links fall evenly.
@@ -164,14 +157,15 @@ class LinkedLauncher:
         cut = max(shape.held // self.rows, 1) if self.listed or self.by_blocks else 1
         tiles = -(-cut * self.rows // shape.held)
         segments = -(-items // cut) + buckets
-        variant = general._replace(
-            walk=int(Walk.LISTED if self.listed else Walk.GATHERED), fuses=general.fuses and not self.listed
+        variant = self._variant(general)._replace(
+            walk=int(Walk.LISTED if self.listed else Walk.GATHERED),
+            lanes=min(_power_of_two(self.block), shape.streamed),
         )
         for turn in range(self.width if self.by_blocks else 1):
             lists = self._lists(
                 chunk, items, counts=counts, order=order, buckets=buckets, turn=turn, cut=cut, tiles=tiles
             )
-            self._launch(kernel, segments * tiles, lists, shape, variant, rest)
+            launch_tiles(kernel, segments * tiles, (lists, *self.arguments, *rest), variant, shape, choice)
 
     def over_keys(
         self, chunk: ItemChunk, general: Variant, inputs: tuple[Strided, Tensor], *outputs: Tensor
@@ -200,17 +194,15 @@ class LinkedLauncher:
         part_rows = cuts * tiles * shape.held
         totals = [Total(grad, grad, parts=grad.new_empty((part_rows, grad.shape[3]))) for grad in outputs]
         lists = self._lists(chunk, entries, order=order, buckets=buckets, cut=cut, tiles=tiles)
-        rest = (grad_out, self._describe(chunk, statistics), *totals)
-        self._launch(
-            "grad_kv", (cuts + buckets) * tiles, lists, shape, general._replace(transpose=True), rest
-        )
+        arguments = lists, *self.arguments, grad_out, self._describe(chunk, statistics), *totals
+        launch_tiles("grad_kv", (cuts + buckets) * tiles, arguments, self._variant(general), shape, choice)
         if cuts <= 1:
             return
         call = self.arguments
         rows = min(MERGED_ROWS.value, shape.held)
         for total in totals:
             dim = total.carry.shape[3]
-            link_attention.linked_merge_kernel[grid(buckets * tiles * shape.held // rows)](
+            link_walk.linked_merge_kernel[grid(buckets * tiles * shape.held // rows)](
                 *(lists, call.heads, call.group, call.q_length, call.k_length),
                 *(shape.held, total, rows, dim, padded(dim)),
                 num_warps=tuning.joining_warps(dim),
@@ -222,31 +214,18 @@ class LinkedLauncher:
         items = len(chunk.records)
         _, heads, q_length, _ = statistics.shape
         described = chunk.records.new_empty((items * self.rows, self.words))
-        link_attention.linked_rows_kernel[grid(-(-len(described) // _DESCRIBED_ROWS))](
+        link_walk.linked_rows_kernel[grid(-(-len(described) // _DESCRIBED_ROWS))](
             *(self._lists(chunk, items), heads, q_length, items, statistics, described),
-            *(self.form._replace(lanes=1), _DESCRIBED_ROWS),
+            *(self.queries, self.groups.shape[1], self.intervals, _DESCRIBED_ROWS),
             **OPTIONS,
         )
         return described
 
-    def _launch(
-        self,
-        kernel: Kernel,
-        programs: int,
-        lists: LinkLists,
-        shape: Shape,
-        variant: Variant,
-        rest: tuple[object, ...],
-    ) -> None:
-        """Launches one of the four attention kernels, with tiles of that shape."""
-        variant = variant._replace(held=shape.held, streamed=shape.streamed)
-        form = self.form._replace(lanes=1 if variant.transpose else min(self.form.lanes, shape.streamed))
-        is_exact = variant.walk == Walk.LISTED or kernel == "grad_tables"
-        redo = None if is_exact else redone(variant, self.tunings[kernel].redo)
-        # Triton 3.6 loses a stride of 1 in a tuple within a tuple, so the output's gradient goes by itself.
-        tensors = rest if kernel == "forward" else (rest[0], rest[1:])
-        _KERNELS[kernel][grid(programs)](
-            lists, *self.arguments, *tensors, form, variant, redo, **launch_options(shape)
+    def _variant(self, general: Variant) -> Variant:
+        """Returns the call's compile-time options, with the form of this pass's items."""
+        heads = self.groups.shape[1]
+        return general._replace(
+            linked=True, item_queries=self.queries, item_heads=heads, intervals=self.intervals
         )
 
     def _lists(

@@ -1,7 +1,7 @@
 """The device code: `@triton.jit` functions, and the tuples that they take as arguments.
 
-    attention.py         forward and backward over the tiles that the host has listed
-    link_attention.py    the same over links that are chosen at run time, which `link_lists.py` lists
+    attention.py         forward and backward
+    link_walk.py         how those follow links that are chosen at run time, which `link_lists.py` lists
     decode_attention.py  a decoding step, in `paged_cache.py`'s cache, on the keys that `cached_keys.py` finds
 
 They share the loop over tiles (`walk.py`), masks (`edges.py`), a tile's arithmetic (`scores.py`) and the

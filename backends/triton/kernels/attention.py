@@ -1,9 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""The forward and backward kernels: FlashAttention-2, over the tiles that the host has listed.
+"""The forward and backward kernels: FlashAttention-2, over the tiles that a pattern needs.
 
 A program keeps a **held** tile in registers, and the other side is **streamed** past it, one **visit** for
-each tile. `walk.py` has that loop, and defines `program`, `visit` and the compile-time options `V`. This file
-has the loop's bodies, which the kernels for links and for decoding use too. `launch.py` launches these:
+each tile. `walk.py` defines `program`, `visit` and the compile-time options `V`.
 
     forward_kernel       holds queries   the output and the log-sum-exp
     delta_kernel                         each query's numbers for the three below
@@ -11,9 +10,14 @@ has the loop's bodies, which the kernels for links and for decoding use too. `la
     grad_kv_kernel       holds keys      dK and dV
     grad_tables_kernel   holds queries   the gradients of the tables that a score reads
 
-Their common arguments are the schedule's `table`; the word it is `at` that the launch's records start; the
-number of those `programs`; the `parts`, which are buffers for programs that share a tile (`results.py`); the
-query `heads`; the `group` of them that has one KV head; and the scale and dropout, in `weighting`.
+Each serves both kinds of pass, which differ in how a program starts, walks and stores:
+
+    kind      its tiles are     `lists`       walks by         stores in
+    planned   listed by host    `TileLists`   `walk.py`        a `Result` (`results.py`)
+    linked    chosen on device  `LinkLists`   `link_walk.py`   a `Total`
+
+The other common arguments are the query `heads`; the `group` of them that has one KV head; and the scale and
+dropout, in `weighting`. Decoding shares the body of the forward loop, `attend`.
 
 Two things differ from FlashAttention. A log-sum-exp is a pair, the top score and the log of the total, since
 one float would lose the second beside a huge first. And a NaN or inf reaches only the queries that see it: a
@@ -25,8 +29,10 @@ import triton
 import triton.language as tl
 
 from attnspec.backends.triton import fields
+from attnspec.backends.triton.kernels import link_walk
 from attnspec.backends.triton.kernels.edges import NEG_INF, hide_unseen, seen_pairs
-from attnspec.backends.triton.kernels.results import Extent, finish, is_wanted, load_lse, uniform_lse
+from attnspec.backends.triton.kernels.link_walk import Held
+from attnspec.backends.triton.kernels.results import Extent, finish, load_lse, uniform_lse
 from attnspec.backends.triton.kernels.scores import (
     INFINITY,
     LN_2,
@@ -40,8 +46,12 @@ from attnspec.backends.triton.kernels.scores import (
 )
 from attnspec.backends.triton.kernels.walk import (
     LISTED,
+    STATISTICS,
     CallSizes,
     SlotRows,
+    decode_unspecialized,
+    find_record,
+    has_work,
     load_head,
     load_rows,
     load_vector,
@@ -53,31 +63,65 @@ from attnspec.backends.triton.kernels.walk import (
 )
 
 # Triton would compile again when one of these is 1, or a multiple of 16. Inside a tuple it always does.
-_COUNTS = ["at", "programs", "parts", "heads", "group", "q_length", "k_length"]
+_COUNTS = ["heads", "group", "q_length", "k_length"]
 _LOWEST = tl.constexpr(-3.4028234663852886e38)  # of float32
 _MOST_FUSED = tl.constexpr(2.0**23)  # past this a score's rounding error could take a weight out of 16 bits
 # The most that a log-sum-exp may lose in one float, if its weights are to be right in 16 bits.
 _MOST_LOST = tl.constexpr(2.0**-10)
 
-# Backward reads these floats for each query; see `delta_kernel`. The compiler drops loads that are not used.
-STATISTICS = tl.constexpr(4)
+
+@triton.jit
+def _run(body: tl.constexpr, lists, arguments, V: tl.constexpr, REDO: tl.constexpr):
+    """Runs `body` on the program's tile, if it has one, and again with exact sums if that is not finite.
+
+    `body` returns whether it stored its result. The second run takes a few rows at a time, so that it takes
+    no registers from the first. `REDO` is None where no unseen pair can take part in a sum.
+
+    A plain tensor comes first among the `arguments`: Triton 3.6 forgets the strides of 1 before it.
+    """
+    if V.linked:
+        segment, first, wanted = link_walk.find_tile(lists, V)
+    else:
+        segment, first, wanted = 0, 0, has_work(lists)
+    if wanted:
+        stored = body(lists, segment, first + tl.arange(0, V.held), arguments, V)
+        if REDO is not None and not stored:
+            count = V.held if V.linked else tl.load(find_record(lists)[0] + fields.HELD_COUNT)
+            for block in repeat((count + REDO.held - 1) // REDO.held, disable_licm=True):
+                body(lists, segment, first + block * REDO.held + tl.arange(0, REDO.held), arguments, REDO)
 
 
 @triton.jit
-def _run(body: tl.constexpr, table, at, programs, arguments, V: tl.constexpr, REDO: tl.constexpr):
-    """Runs `body` on the program's tile, and again with exact sums if its result is not finite.
+def _start(lists, segment, rows, sizes, group, V: tl.constexpr):
+    """Returns the `ProgramTile` and the `Held` for those rows of the program's tile."""
+    if V.linked:
+        program, held = link_walk.start_tile(lists, segment, rows, sizes, group, V)
+    else:
+        program = start_program(lists, rows)
+        index = (program.batch.to(tl.int64) * sizes.heads + program.head) * sizes.queries + program.slots
+        held = Held(index, program.head // group, 0, 0)
+    return program, held
 
-    `body` returns whether it stored its result. The second run takes a few rows at a time, so that it takes
-    no registers from the first.
-    """
-    rows = tl.arange(0, V.held)
-    program = start_program(table, at, programs, rows)
-    stored = body(program, rows, arguments, V)
-    if V.walk != LISTED and not stored:  # lists hold no pair that is not seen
-        count = tl.load(program.record + fields.HELD_COUNT)
-        for block in repeat((count + REDO.held - 1) // REDO.held, disable_licm=True):
-            some_rows = block * REDO.held + tl.arange(0, REDO.held)
-            body(start_program(table, at, programs, some_rows), some_rows, arguments, REDO)
+
+@triton.jit
+def _walk_keys(accumulate: tl.constexpr, state, context, lists, program, held, V: tl.constexpr):
+    """Folds `state = accumulate(state, context, program, visit, V)` over the keys of the held queries."""
+    if V.linked:
+        state = link_walk.walk_keys(accumulate, state, context, lists, program, held, V)
+    else:
+        state = walk(accumulate, state, context, program, V)
+    return state
+
+
+@triton.jit
+def _store(result, values, lse, place, DIM: tl.constexpr, V: tl.constexpr):
+    """Stores a tile's values, joined with those of earlier launches. For a gradient, `lse` is zeros."""
+    lists, program, held, rows, heads, length = place
+    if V.linked:
+        link_walk.store(result, values, lse, lists, program, held, rows, DIM, V)
+    else:
+        extent = Extent(heads, length, decode_unspecialized(lists.parts), V.tile)
+        finish(result, extent, program, rows, values, lse, DIM)
 
 
 @triton.jit
@@ -94,38 +138,24 @@ def is_final(values, V: tl.constexpr):
 
 @triton.jit(do_not_specialize=_COUNTS)
 def forward_kernel(
-    table,
-    at,
-    programs,
-    parts,
-    heads,
-    group,
-    q_length,
-    k_length,
-    weighting,
-    q,
-    k,
-    v,
-    out,
-    V: tl.constexpr,
-    REDO: tl.constexpr,
+    lists, heads, group, q_length, k_length, weighting, q, k, v, out, V: tl.constexpr, REDO: tl.constexpr
 ):
-    """Computes the output and the log-sum-exp of one tile of queries on one head, into the `Result` `out`."""
-    sizes, extent = CallSizes(heads, q_length, k_length), Extent(heads, q_length, parts, V.held)
-    if is_wanted(out):
-        _run(_forward, table, at, programs, (sizes, extent, group, weighting, q, k, v, out), V, REDO)
+    """Computes the output and the log-sum-exp of one tile of queries, into `out`."""
+    _run(_forward, lists, (CallSizes(heads, q_length, k_length), group, weighting, q, k, v, out), V, REDO)
 
 
 @triton.jit
-def _forward(program, rows, arguments, V: tl.constexpr):
+def _forward(lists, segment, rows, arguments, V: tl.constexpr):
     """Attends from those `rows` of the tile, stores the result if it is final, and returns whether it was."""
-    sizes, extent, group, weighting, q, k, v, out = arguments
+    sizes, group, weighting, q, k, v, out = arguments
+    program, held = _start(lists, segment, rows, sizes, group, V)
     queries = load_head(q, program.batch, program.head, SlotRows(0, program.slots, None), V.dim, V.dim_block)
-    context = (sizes, weighting, queries, k, v, program.head // group)
-    output, lse = normalise(walk(attend, empty_softmax(V), context, program, V), weighting, V)
+    context = (sizes, weighting, queries, k, v, held.kv_head)
+    state = _walk_keys(attend, empty_softmax(V), context, lists, program, held, V)
+    output, lse = normalise(state, weighting, V)
     final = is_final(output, V)
     if final:
-        finish(out, extent, program, rows, output, lse, V.value_dim)
+        _store(out, output, lse, (lists, program, held, rows, sizes.heads, sizes.queries), V.value_dim, V)
     return final
 
 
@@ -227,10 +257,7 @@ def delta_kernel(
 
 @triton.jit(do_not_specialize=_COUNTS)
 def grad_q_kernel(
-    table,
-    at,
-    programs,
-    parts,
+    lists,
     heads,
     group,
     q_length,
@@ -245,35 +272,28 @@ def grad_q_kernel(
     V: tl.constexpr,
     REDO: tl.constexpr,
 ):
-    """Computes dQ for one tile of queries on one head. `statistics` are from `delta_kernel`."""
-    sizes, extent = CallSizes(heads, q_length, k_length), Extent(heads, q_length, parts, V.held)
-    arguments = (sizes, extent, group, weighting, q, k, v, grad_out, statistics, grad_q)
-    if is_wanted(grad_q):
-        _run(_grad_q, table, at, programs, arguments, V, REDO)
+    """Computes dQ for one tile of queries. `statistics` are from `delta_kernel`."""
+    sizes = CallSizes(heads, q_length, k_length)
+    _run(_grad_q, lists, (statistics, sizes, group, weighting, q, k, v, grad_out, grad_q), V, REDO)
 
 
 @triton.jit
-def _grad_q(program, rows, arguments, V: tl.constexpr):
+def _grad_q(lists, segment, rows, arguments, V: tl.constexpr):
     """Sums dQ for those `rows` of the tile, stores it if it is final, and returns whether it was."""
-    sizes, extent, group, weighting, q, k, v, grad_out, statistics, grad_q = arguments
-    held = hold_queries(program, _index(program, sizes), q, grad_out, statistics, V)
-    context = (sizes, weighting, held, k, v, program.head // group)
-    total = walk(add_grad_q, zero_head(V.held, V.dim, V.dim_block), context, program, V)
+    statistics, sizes, group, weighting, q, k, v, grad_out, grad_q = arguments
+    program, held = _start(lists, segment, rows, sizes, group, V)
+    queries = _hold_queries(program, held.index, q, grad_out, statistics, V)
+    context = (sizes, weighting, queries, k, v, held.kv_head)
+    total = _walk_keys(_add_grad_q, zero_head(V.held, V.dim, V.dim_block), context, lists, program, held, V)
     final = is_final(total, V)
     if final:
-        zeros = uniform_lse(V.held, 0.0)
-        finish(grad_q, extent, program, rows, scaled(total, weighting.scale), zeros, V.dim)
+        place = (lists, program, held, rows, sizes.heads, sizes.queries)
+        _store(grad_q, scaled(total, weighting.scale), uniform_lse(V.held, 0.0), place, V.dim, V)
     return final
 
 
 @triton.jit
-def _index(program, sizes):
-    """Returns each held query's index in a contiguous (batch, heads, queries) tensor."""
-    return (program.batch.to(tl.int64) * sizes.heads + program.head) * sizes.queries + program.slots
-
-
-@triton.jit
-def hold_queries(program, index, q, grad_out, statistics, V: tl.constexpr):
+def _hold_queries(program, index, q, grad_out, statistics, V: tl.constexpr):
     """Loads what backward keeps of its held queries: Q, the output's gradient, and the statistics."""
     held = SlotRows(0, program.slots, None)
     batch, head = program.batch, program.head
@@ -286,7 +306,7 @@ def hold_queries(program, index, q, grad_out, statistics, V: tl.constexpr):
 
 
 @triton.jit
-def add_grad_q(total, context, program, visit, V: tl.constexpr):
+def _add_grad_q(total, context, program, visit, V: tl.constexpr):
     """Adds one tile of keys to the sum for dQ, which is not yet multiplied by the scale."""
     sizes, weighting, held, k, v, kv_head = context
     queries, gradients, statistics = held
@@ -300,9 +320,7 @@ def add_grad_q(total, context, program, visit, V: tl.constexpr):
 
 @triton.jit(do_not_specialize=_COUNTS)
 def grad_tables_kernel(
-    table,
-    at,
-    programs,
+    lists,
     heads,
     group,
     q_length,
@@ -315,20 +333,28 @@ def grad_tables_kernel(
     statistics,
     sums,
     V: tl.constexpr,
+    REDO: tl.constexpr,
 ):
     """Adds one tile of queries' terms to the gradients of the score's tables.
 
-    It is launched twice, as `sums.py` describes. No matrix product sums over pairs, so nothing is done again.
+    It is launched twice, as `sums.py` describes. No matrix product sums over pairs, so `REDO` is None.
     """
-    program = start_program(table, at, programs, tl.arange(0, V.held))
     sizes = CallSizes(heads, q_length, k_length)
-    held = hold_queries(program, _index(program, sizes), q, grad_out, statistics, V)
-    context = (sizes, weighting, held, k, v, program.head // group, sums)
-    walk(add_grad_tables, tl.full((), 0, tl.int32), context, program, V)
+    _run(_grad_tables, lists, (statistics, sizes, group, weighting, q, k, v, grad_out, sums), V, REDO)
 
 
 @triton.jit
-def add_grad_tables(nothing, context, program, visit, V: tl.constexpr):
+def _grad_tables(lists, segment, rows, arguments, V: tl.constexpr):
+    """Adds the terms of those `rows` of the tile. What it returns is a dummy."""
+    statistics, sizes, group, weighting, q, k, v, grad_out, sums = arguments
+    program, held = _start(lists, segment, rows, sizes, group, V)
+    queries = _hold_queries(program, held.index, q, grad_out, statistics, V)
+    context = (sizes, weighting, queries, k, v, held.kv_head, sums)
+    return _walk_keys(_add_grad_tables, tl.full((), 0, tl.int32), context, lists, program, held, V)
+
+
+@triton.jit
+def _add_grad_tables(nothing, context, program, visit, V: tl.constexpr):
     """Adds one tile of keys' terms to `sums`, in memory. The loop's state is only a dummy."""
     sizes, weighting, held, k, v, kv_head, sums = context
     queries, gradients, statistics = held
@@ -343,10 +369,7 @@ def add_grad_tables(nothing, context, program, visit, V: tl.constexpr):
 
 @triton.jit(do_not_specialize=_COUNTS)
 def grad_kv_kernel(
-    table,
-    at,
-    programs,
-    parts,
+    lists,
     heads,
     group,
     q_length,
@@ -362,41 +385,47 @@ def grad_kv_kernel(
     V: tl.constexpr,
     REDO: tl.constexpr,
 ):
-    """Computes dK and dV for one tile of keys on one KV head, from all query heads that read it."""
-    sizes, extent = CallSizes(heads, q_length, k_length), Extent(heads // group, k_length, parts, V.held)
-    arguments = (sizes, extent, weighting, q, k, v, grad_out, statistics, grad_k, grad_v)
-    if is_wanted(grad_k):
-        _run(_grad_kv, table, at, programs, arguments, V, REDO)
+    """Computes dK and dV for one tile of keys on one KV head, from all query heads that read it.
+
+    In a linked pass, `statistics` are what `linked_rows_kernel` has gathered.
+    """
+    sizes = CallSizes(heads, q_length, k_length)
+    _run(_grad_kv, lists, (statistics, sizes, group, weighting, q, k, v, grad_out, grad_k, grad_v), V, REDO)
 
 
 @triton.jit
-def _grad_kv(program, rows, arguments, V: tl.constexpr):
+def _grad_kv(lists, segment, rows, arguments, V: tl.constexpr):
     """Sums dK and dV for those `rows` of the tile, stores them if final, and returns whether they were."""
-    sizes, extent, weighting, q, k, v, grad_out, statistics, grad_k, grad_v = arguments
-    held = SlotRows(0, program.slots, None)
-    keys = load_head(k, program.batch, program.head, held, V.dim, V.dim_block)
-    values = load_head(v, program.batch, program.head, held, V.value_dim, V.value_block)
+    statistics, sizes, group, weighting, q, k, v, grad_out, grad_k, grad_v = arguments
+    program, held = _start(lists, segment, rows, sizes, group, V)
+    slots = SlotRows(0, program.slots, None)
+    keys = load_head(k, program.batch, program.head, slots, V.dim, V.dim_block)
+    values = load_head(v, program.batch, program.head, slots, V.value_dim, V.value_block)
     state = (zero_head(V.held, V.dim, V.dim_block), zero_head(V.held, V.value_dim, V.value_block))
-    context = (sizes, weighting, keys, values, q, grad_out, statistics)
-    key_total, value_total = walk(_visit_queries, state, context, program, V)
+    context = (statistics, sizes, weighting, keys, values, q, grad_out)
+    if V.linked:
+        key_total, value_total = link_walk.walk_rows(_add_grad_kv, state, context, lists, segment, program, V)
+    else:
+        key_total, value_total = walk(_visit_queries, state, context, program, V)
     final = is_final(key_total, V) & is_final(value_total, V)
     if final:
         zeros = uniform_lse(V.held, 0.0)
-        finish(grad_v, extent, program, rows, scaled(value_total, weighting.gain), zeros, V.value_dim)
-        finish(grad_k, extent, program, rows, scaled(key_total, weighting.scale), zeros, V.dim)
+        place = (lists, program, held, rows, sizes.heads // group, sizes.keys)
+        _store(grad_v, scaled(value_total, weighting.gain), zeros, place, V.value_dim, V)
+        _store(grad_k, scaled(key_total, weighting.scale), zeros, place, V.dim, V)
     return final
 
 
 @triton.jit
 def _visit_queries(state, context, program, visit, V: tl.constexpr):
     """Loads one tile of queries, and adds it to the sums for dK and dV."""
-    sizes, weighting, keys, values, q, grad_out, statistics = context
+    statistics, sizes, weighting, keys, values, q, grad_out = context
     queries = load_head(q, program.batch, visit.head, visit.rows, V.dim, V.dim_block)
     gradients = load_head(grad_out, program.batch, visit.head, visit.rows, V.value_dim, V.value_block)
     first = (program.batch.to(tl.int64) * sizes.heads + visit.head) * sizes.queries
     dots = products(keys, queries, V), products(values, gradients, V)
     streamed = (queries, gradients, _stream_statistics(statistics, first, visit.rows, V))
-    return add_grad_kv(state, dots, streamed, weighting, sizes, program, visit, V)
+    return _add_grad_kv(state, dots, streamed, weighting, sizes, program, visit, V)
 
 
 @triton.jit
@@ -411,7 +440,7 @@ def _stream_statistics(statistics, first, rows, V: tl.constexpr):
 
 
 @triton.jit
-def add_grad_kv(state, both_products, streamed, weighting, sizes, program, visit, V: tl.constexpr):
+def _add_grad_kv(state, both_products, streamed, weighting, sizes, program, visit, V: tl.constexpr):
     """Returns the sums for dK and dV with one more tile of queries.
 
     `both_products` are K·Qᵀ and V·dOᵀ. `streamed` has the tile's Q, dO and statistics.

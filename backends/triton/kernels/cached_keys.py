@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnspec.backends.triton.kernels.link_lists import draw
-from attnspec.backends.triton.kernels.operations import decode_unspecialized, floor_divide
+from attnspec.backends.triton.kernels.operations import floor_divide
 from attnspec.backends.triton.kernels.paged_cache import (
     COLUMN,
     ORDINAL,
@@ -32,7 +32,14 @@ from attnspec.backends.triton.kernels.paged_cache import (
     query_field,
 )
 from attnspec.backends.triton.kernels.scores import generated
-from attnspec.backends.triton.kernels.walk import CallSizes, ProgramTile, SlotRows, Visit, repeat
+from attnspec.backends.triton.kernels.walk import (
+    CallSizes,
+    ProgramTile,
+    SlotRows,
+    Visit,
+    decode_unspecialized,
+    repeat,
+)
 from attnspec.compiler.decode import MAX_RANGES
 
 # A group's record, of int64: its table, its first head, the two `Bound`s of each range, then its terms.

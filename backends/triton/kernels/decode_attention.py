@@ -28,7 +28,6 @@ from attnspec.backends.triton.kernels.cached_keys import (
     vector_sizes,
 )
 from attnspec.backends.triton.kernels.edges import NEG_INF
-from attnspec.backends.triton.kernels.operations import decode_unspecialized
 from attnspec.backends.triton.kernels.paged_cache import (
     NO_ROOM,
     ORDINAL,
@@ -45,7 +44,14 @@ from attnspec.backends.triton.kernels.results import (
     store_lse,
     uniform_lse,
 )
-from attnspec.backends.triton.kernels.walk import ProgramTile, SlotRows, Visit, load_head, repeat
+from attnspec.backends.triton.kernels.walk import (
+    ProgramTile,
+    SlotRows,
+    Visit,
+    decode_unspecialized,
+    load_head,
+    repeat,
+)
 
 JOINED_PARTS = tl.constexpr(16)  # at a time
 # A tile's record, of int32. Its heads are consecutive in `members`.

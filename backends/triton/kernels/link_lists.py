@@ -6,7 +6,7 @@ A **link** is a block of keys that a query attends to, from a table (`links`, `t
 share them too, in one batch row: so it has one list of blocks. A **span** is a few consecutive blocks.
 
 `linked.py` calls `links_kernel` for the lists, and sorts each. `by_turns` and `by_spans` then invert them,
-from the blocks of each item to the items of each block. The kernels in `link_attention.py` read the results.
+from the blocks of each item to the items of each block. The kernels' `link_walk.py` reads the results.
 `link_tables.py` describes the `layout`, which is all that does not depend on the links.
 """
 

@@ -4,8 +4,6 @@
 A score is the user's formula for a pair's logit, such as `qk + table[h, i - j]`. `generate.py` writes it as a
 Triton function, which calls the ones here by name. Every value has two axes, (held tokens, streamed tokens),
 and a size of 1 along any that it does not vary on. `walk.py` defines those sides, `program`, `visit` and `V`.
-
-All kernels also use `encode_unspecialized` and `decode_unspecialized`, to take integers inside tuples.
 """
 
 from typing import NamedTuple
@@ -15,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnspec.backends.triton.kernels.scores import INFINITY, LOG2_E, of_tokens
-from attnspec.backends.triton.kernels.walk import COMPILED, LISTED
+from attnspec.backends.triton.kernels.walk import COMPILED, LISTED, decode_unspecialized
 
 _PIPELINED_VECTORS = tl.constexpr(2)  # each takes a little shared memory
 
@@ -26,20 +24,6 @@ class Input(NamedTuple):
     data: Tensor
     lasts: tuple[int, ...]  # each axis's last index
     strides: tuple[int, ...]  # in bytes
-
-
-def encode_unspecialized(number: int) -> int:
-    """Returns the number as an odd, negative one, which kernels read with `decode_unspecialized`.
-
-    Inside a tuple, Triton would compile the kernel again for a 1 and for a multiple of 16.
-    """
-    return ~(2 * number)
-
-
-@triton.jit
-def decode_unspecialized(number):
-    """Returns the number that the host gave to `encode_unspecialized`."""
-    return ~number >> 1
 
 
 @triton.jit

@@ -20,8 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnspec.backends import cache as layout
-from attnspec.backends.triton.kernels.operations import decode_unspecialized
-from attnspec.backends.triton.kernels.walk import SlotRows, Strided, load_rows, repeat
+from attnspec.backends.triton.kernels.walk import SlotRows, Strided, decode_unspecialized, load_rows, repeat
 
 # Device code reads only those globals that are `constexpr`.
 PAGE_SIZE, PADDING, NO_ROOM = map(tl.constexpr, (layout.PAGE_SIZE, layout.PADDING, layout.NO_ROOM))

@@ -22,8 +22,7 @@ from torch import Tensor
 
 from attnspec.backends.triton import fields
 from attnspec.backends.triton.kernels.edges import NEG_INF
-from attnspec.backends.triton.kernels.operations import decode_unspecialized
-from attnspec.backends.triton.kernels.walk import repeat, start_program
+from attnspec.backends.triton.kernels.walk import decode_unspecialized, has_work, repeat, start_program
 
 MERGED_ROWS = tl.constexpr(16)  # by one program of `merge_kernel`
 
@@ -38,7 +37,6 @@ class Result(NamedTuple):
     carry_lse: Tensor  # its top is -inf where `carry` holds nothing
     parts: Tensor  # (copies, parts, tile, dim): the shares of a tile that was split
     part_lse: Tensor
-    trial: Tensor | None = None  # the sum of what SDPA's kernel left in `final`; if it is finite, that stands
     # Of `final`'s batch, head and slot, in rows and from `encode_unspecialized`; None if contiguous.
     row_strides: tuple[int, ...] | None = None
 
@@ -50,15 +48,6 @@ class Extent(NamedTuple):
     length: int  # its slots
     parts: int  # of the launch, for one batch row
     tile: int  # rows in a part
-
-
-@triton.jit
-def is_wanted(result):
-    """Returns whether the kernel has work to do. It has none if it follows SDPA's, whose result is finite."""
-    wanted = True
-    if result.trial is not None:
-        wanted = not tl.abs(tl.load(result.trial)) < float("inf")
-    return wanted
 
 
 @triton.jit
@@ -96,20 +85,18 @@ def finish(result, extent, program, rows, values, lse, DIM: tl.constexpr):
         store_lse(result.part_lse, index, program.real, lse)
 
 
-@triton.jit(do_not_specialize=["at", "programs", "parts", "heads", "length", "tile"])
-def merge_kernel(
-    table, at, programs, parts, heads, length, tile, result, DIM: tl.constexpr, BLOCK: tl.constexpr
-):
+@triton.jit(do_not_specialize=["heads", "length", "tile"])
+def merge_kernel(lists, heads, length, tile, result, DIM: tl.constexpr, BLOCK: tl.constexpr):
     """Joins the parts of one split tile, and stores the result. The grid's second axis goes over its rows."""
-    if is_wanted(result):
-        _merge(table, at, programs, Extent(heads, length, parts, tile), result, DIM, BLOCK)
+    if has_work(lists):
+        _merge(lists, Extent(heads, length, decode_unspecialized(lists.parts), tile), result, DIM, BLOCK)
 
 
 @triton.jit
-def _merge(table, at, programs, extent, result, DIM: tl.constexpr, BLOCK: tl.constexpr):
+def _merge(lists, extent, result, DIM: tl.constexpr, BLOCK: tl.constexpr):
     """Joins and stores MERGED_ROWS rows of a split tile, whose parts are consecutive."""
     rows = tl.program_id(1) * MERGED_ROWS + tl.arange(0, MERGED_ROWS)
-    program = start_program(table, at, programs, rows)
+    program = start_program(lists, rows)
     first = tl.load(program.record + fields.PART)
     values = tl.full((MERGED_ROWS, BLOCK), 0.0, tl.float32)
     lse = uniform_lse(MERGED_ROWS, NEG_INF)

@@ -47,7 +47,8 @@ class Variant(NamedTuple):
     score: str = ""
     gradient: str = ""
     accumulate: str = ""
-    held: int = 0  # tokens in the held tile
+    tile: int = 0  # tokens in a program's held tile
+    held: int = 0  # those that it holds at a time: all, unless it does the tile again
     streamed: int = 0  # tokens in a streamed tile
     walk: int = int(Walk.GATHERED)
     masked: bool = False  # the pass has a mask with a bit for each pair
@@ -58,6 +59,22 @@ class Variant(NamedTuple):
     copies: int = 1  # see `load_vector`
     exact: bool = False  # unseen pairs are left out of sums: a weight of 0 would let in their inf and NaN
     cuts: int = 1  # a tile of the schedule is this many times `streamed`; more than 1 only with `exact`
+    # The rest is for a linked pass; `link_walk.py` defines the terms.
+    linked: bool = False
+    item_queries: int = 0  # an item has `item_queries * item_heads` rows, and some queries may be missing
+    item_heads: int = 0
+    intervals: int = 0  # of a query; 0 where a link is one key, which all the item's rows see
+    lanes: int = 1  # places for one block in a streamed tile of keys; a power of two
+
+
+class TileLists(NamedTuple):
+    """The work of one launch on planned passes. The integers are from `encode_unspecialized`."""
+
+    table: Tensor  # the schedule's words
+    at: int  # the word at which the launch's records start
+    programs: int  # the number of those records
+    parts: int  # buffers for the programs that share a tile (`results.py`), for one batch row
+    sdpa_sum: Tensor | None = None  # of what SDPA's kernel has stored; if it is finite, that result stands
 
 
 class Strided(NamedTuple):
@@ -123,6 +140,22 @@ class Visit(NamedTuple):
 
 
 BYTES = tl.constexpr(tl.pointer_type(tl.int8))
+# Backward reads these floats for each query; see `delta_kernel`. The compiler drops loads that are not used.
+STATISTICS = tl.constexpr(4)
+
+
+def encode_unspecialized(number: int) -> int:
+    """Returns the number as an odd, negative one, which kernels read with `decode_unspecialized`.
+
+    Inside a tuple, Triton would compile the kernel again for a 1 and for a multiple of 16.
+    """
+    return ~(2 * number)
+
+
+@triton.jit
+def decode_unspecialized(number):
+    """Returns the number that the host gave to `encode_unspecialized`."""
+    return ~number >> 1
 
 
 @triton.jit
@@ -219,21 +252,38 @@ repeat = (
 STRIDED = tl.constexpr(int(Walk.STRIDED))
 LISTED = tl.constexpr(int(Walk.LISTED))
 COMPILED = tl.constexpr(not INTERPRETED)
-# Triton's cache on disk follows such globals, and not a module's attributes. `start_program` mentions this
+# Triton's cache on disk follows such globals, and not a module's attributes. `find_record` mentions this
 # one, so that a change to `fields.py` compiles the kernels again.
 _LAYOUT = tl.constexpr(str([(name, word) for name, word in vars(fields).items() if name.isupper()]))
 
 
 @triton.jit
-def start_program(table, at, programs, rows):
-    """Reads the running program's record, and returns its `ProgramTile` for those `rows` of its tile.
+def has_work(lists):
+    """Returns whether a launch has work to do. It has none if it follows SDPA's, whose result is finite."""
+    wanted = True
+    if lists.sdpa_sum is not None:
+        wanted = not tl.abs(tl.load(lists.sdpa_sum)) < float("inf")
+    return wanted
 
-    The launch has `programs` records, from word `at` of the table. Each runs once for every batch row that
-    shares the plan. The grid has one axis, the only one without a limit of 65,535.
+
+@triton.jit
+def find_record(lists):
+    """Returns a pointer to the running program's record, and which of the batch rows it runs for.
+
+    Each record runs once for every batch row that shares the plan. The grid has one axis, the only one
+    without a limit of 65,535.
     """
     tl.static_assert(_LAYOUT != "")
-    copy = tl.program_id(0) // programs
-    record = table + at + (tl.program_id(0) % programs) * fields.WORDS
+    programs = decode_unspecialized(lists.programs)
+    record = lists.table + decode_unspecialized(lists.at) + (tl.program_id(0) % programs) * fields.WORDS
+    return record, tl.program_id(0) // programs
+
+
+@triton.jit
+def start_program(lists, rows):
+    """Reads the running program's record, and returns its `ProgramTile` for those `rows` of its tile."""
+    table = lists.table
+    record, copy = find_record(lists)
     row = tl.load(record + fields.ROW)
     count = tl.load(record + fields.HELD_COUNT)
     places = tl.load(record + fields.HELD_START) + tl.minimum(rows, count - 1)

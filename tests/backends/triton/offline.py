@@ -26,7 +26,7 @@ META = torch.device("meta")
 
 @dataclass
 class Launch:
-    name: str
+    name: str  # the kernel's, after "linked_" if it is compiled for a linked pass
     grid: tuple
     key: str  # launches with one key share one compilation
     variant: dict
@@ -73,7 +73,8 @@ def pretend(capability, compiled, shape):
 
     def record(self, *args, grid, warmup, **kwargs):
         variant = dict(zip(self.arg_names, args, strict=False)).get("V")
-        launches.append(Launch(self.__name__, grid, "", variant._asdict() if variant else {}))
+        name = f"linked_{self.__name__}" if getattr(variant, "linked", False) else self.__name__
+        launches.append(Launch(name, grid, "", variant._asdict() if variant else {}))
         launches[-1].fuses = kwargs.get("enable_fp_fusion")
         self.device_caches[capability][0].clear()  # so that every launch reaches the hook
         if kernel := run(self, *args, grid=grid, warmup=True, **kwargs):

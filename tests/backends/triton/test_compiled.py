@@ -248,7 +248,8 @@ def test_every_kernel_compiles_for_blackwell(run, capability):
     pattern, call = STEPS["everything"]
     call = call | {"heads": (32, 8), "dims": (128, 128), "dtype": torch.bfloat16}
     launches += run(offline.decode, pattern, capability=capability, **call)
-    assert {each.name for each in launches if each.ir} == kernel_names()
+    linked = {f"linked_{name}_kernel" for name in ("forward", "grad_q", "grad_kv", "grad_tables")}
+    assert {each.name for each in launches if each.ir} == kernel_names() | linked
     assert_fit(launches, capability)
 
 

@@ -33,7 +33,9 @@ def test_a_learned_table_dropout_sinks_and_split_rows(train):
 
 
 def test_links(train):
-    assert {"links_kernel", "linked_forward_kernel", "linked_grad_kv_kernel"} < {*train("random(2)", 64, 16)}
+    assert {"links_kernel", "forward_kernel", "linked_rows_kernel", "grad_kv_kernel"} < {
+        *train("random(2)", 64, 16)
+    }
 
 
 def test_a_decoding_step(run, tmp_path_factory):
