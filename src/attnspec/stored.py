@@ -57,7 +57,7 @@ _HOMES = {
     "block mask": "attnspec.backends.block_mask.export:BlockMask",
     "cost": "attnspec.analysis.costs:Cost",
     "cost figures": "attnspec.analysis.costs:Figures",
-    "cost sizes": "attnspec.analysis.sizes:Sizes",
+    "cost sizes": "attnspec.analysis.costs:Sizes",
     "comparison": "attnspec.analysis.comparison:Comparison",
     "pair": "attnspec.analysis.comparison:Pair",
     "hop": "attnspec.analysis.influence:Hop",

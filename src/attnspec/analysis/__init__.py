@@ -2,5 +2,6 @@
 
 `sequence.py` sets up the tokens that every analysis looks at. `costs.py`, `influence.py`, `comparison.py`,
 `density.py` and `lint.py` each answer one question from the planner's plans, so none visits n² pairs.
-`oracle.py` does visit them: it is the slow definition that everything else is tested against.
+`synthetic.py` makes up the lengths and inputs that a user did not give, and `wording.py` words the results.
+`oracle.py` does visit all pairs: it is the slow definition that everything else is tested against.
 """

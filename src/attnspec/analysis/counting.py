@@ -6,10 +6,14 @@ need more:
 - **Unknown links** are those that only a call settles: `top`, which chooses from q and k, and `links` into a
   table that was not given. Their sizes give the fewest and the most pairs: see `most_pairs`.
 - **`random`** draws anew for each head of each layer. `_DrawCounter` counts a draw without planning it.
+
+An **indexer** is a small network in a layer, as in DeepSeek-V3.2, that scores all earlier tokens and writes
+the best `index_topk` of them into a table of links.
 """
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -21,11 +25,11 @@ from numpy.typing import NDArray
 
 from attnspec.analysis.sequence import TokenSequence, raise_faults, same_pattern, seeing
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Batch, Ints, Tokens
+from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens, by_lower_case_name
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.ir.rewriting import split_links
-from attnspec.compiler.layout import Layer
+from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.plan import Draws, LinkedPass, Pass, Plan
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.atoms import MAX_TOTAL_LINKS, KeyIndex, link_intervals
@@ -83,6 +87,51 @@ def planned_pairs(layer: Layer, batch: Batch, heads: Sequence[int]) -> int:
         build_plan(layer, replace(batch, queries=batch.queries[start : start + step]), heads).pairs
         for start in range(0, len(batch.queries), step)
     )
+
+
+def table_widths(
+    layout: Layout, links: Mapping[str, int] | None, given_inputs: Collection[str]
+) -> dict[str, int]:
+    """Returns the links in a row of each table that is not given: from `links`, or else from `index_topk`.
+
+    Raises ValueError if a table has neither its entries nor a width, or has both.
+    """
+    widths = indexer_widths(layout, given_inputs) | by_lower_case_name(links)
+    tables = run_time_tables(layout)
+    for name, width in widths.items():
+        if name in given_inputs:
+            raise ValueError(f"got both the table '{name}' and its number of links; expected one of them")
+        if name not in tables:
+            raise ValueError(
+                f"got a number of links for '{name}'; expected one of {sorted(tables)}, the tables that "
+                "only a top-level '|' term reads, alone or under '&' with ranges"
+            )
+        if not 0 <= operator.index(width) <= MAX_TOKENS:
+            raise ValueError(f"got {width:,} links for '{name}'; expected 0 to {MAX_TOKENS:,}")
+    if missing := sorted(tables - {*widths, *given_inputs}):
+        raise ValueError(
+            f"missing inputs: {', '.join(missing)}. Give each table (--inputs FILE), or for an upper bound "
+            f"the links in a row of it, as in links={{'{missing[0]}': 16}} (--links {missing[0]}=16)"
+        )
+    return {name: operator.index(width) for name, width in widths.items()}
+
+
+def indexer_widths(layout: Layout, given_inputs: Collection[str]) -> dict[str, int]:
+    """Returns the width of each table that is not given, if all the layers that read it have `index_topk`."""
+    distinct = [group[0] for group in same_pattern(layout, lambda layer: layer.model.index_topk)]
+    widths = {}
+    for name in run_time_tables(layout).difference(given_inputs):
+        top_ks = [layer.model.index_topk or 0 for layer in distinct if name in layer.inputs_for(Use.LINKS)]
+        if all(top_ks):
+            widths[name] = max(top_ks)
+    return widths
+
+
+def run_time_tables(layout: Layout) -> set[str]:
+    """Returns the tables of links that kernels follow at run time, and that no layer's plan depends on."""
+    distinct = [group[0] for group in same_pattern(layout)]
+    tables = {name for layer in distinct for name in layer.inputs_for(Use.LINKS)}
+    return tables.difference(*(layer.inputs_for(Use.PLAN) for layer in distinct))
 
 
 def unknown_links(layer: Layer, absent: Collection[str]) -> list[ir.Links]:

@@ -4,8 +4,8 @@ A **term** is an operand of `&` or `|`. It has no effect if the layer sees equal
 each term is tried by planning the layer both ways and counting. In `local(8) | local(4)` that finds
 `local(4)`. The same plans show queries that see nothing, and conditions that need a bit mask.
 
-There are no real tensors, so inputs are made up (`synthetic.py`), and the lengths are chosen to pass every
-size that the pattern names (`thresholds.py`).
+There are no real tensors, so `synthetic.py` makes up the inputs, and lengths that pass every size that the
+pattern names.
 """
 
 from __future__ import annotations
@@ -18,10 +18,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnspec.analysis import thresholds
+from attnspec.analysis import synthetic
 from attnspec.analysis.counting import candidates, unknown_links, with_stand_ins
 from attnspec.analysis.sequence import Inputs, without_score
-from attnspec.analysis.synthetic import MAX_ENTRIES, STYLES, synthetic_inputs
 from attnspec.analysis.wording import counted
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, read_batch
@@ -69,7 +68,7 @@ def lint(
     if layer.pattern is None:
         return []
     if not (heads and layer.depends_on_head):
-        heads = thresholds.representative_heads(layer)
+        heads = synthetic.representative_heads(layer)
     trial = _Trial(without_score(layer), heads, length, queries)
     return [*trial.empty_rows(), *trial.terms(layer.pattern), *trial.bit_masks()]
 
@@ -106,8 +105,8 @@ class _Trial:
         self.short_plans = self._plans(self._short_length)
         affordable = _LONGEST_WITH_BITS if _has_bit_mask(self.short_plans) else _LONGEST // heads
         self.longest_length = length or affordable
-        *_, second_size, largest_size = [1, 1, *thresholds.constants(layer)]
-        needed = max(2 * largest_size, thresholds.length_past_bounds(layer, heads))
+        *_, second_size, largest_size = [1, 1, *synthetic.constants(layer)]
+        needed = max(2 * largest_size, synthetic.length_past_bounds(layer, heads))
         strides_meet = min(2 * largest_size * second_size, 2**15)  # two strides meet again at their product
         wanted = max(2 * needed, strides_meet, _SHORT) + 11  # so that it is no multiple of a size
         if layer.grid:  # tokens past the grid show in the longest plans
@@ -144,10 +143,10 @@ class _Trial:
     def _made_up_inputs(self, length: int) -> Iterator[Inputs]:
         """Yields a set of inputs in each style, or one empty set if the pattern reads none."""
         layer = self.layer
-        limit = MAX_ENTRIES if self.is_length_given else _QUICK_ENTRIES
+        limit = synthetic.MAX_ENTRIES if self.is_length_given else _QUICK_ENTRIES
         try:
-            for seed in range(STYLES if layer.inputs_for(Use.PATTERN) else 1):
-                inputs = synthetic_inputs(
+            for seed in range(synthetic.STYLES if layer.inputs_for(Use.PATTERN) else 1):
+                inputs = synthetic.synthetic_inputs(
                     layer, 1, length, self.heads, self.heads, seed, queries=self.queries, max_entries=limit
                 )
                 yield inputs

@@ -10,8 +10,9 @@ group equal layers, and an analysis then works once for each group.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -257,6 +258,47 @@ def seeing(layer: Layer, pairs: ir.Condition) -> Layer:
         # A causal layer draws among earlier keys only, so it must stay causal. `Ahead` lets the rest through.
         return replace(layer, pattern=ir.Or((pairs, ir.Ahead(pairs))))
     return replace(layer, pattern=pairs, causal=False)
+
+
+def without_optional_inputs(layout: Layout, given_inputs: Collection[str]) -> tuple[Layout, tuple[str, ...]]:
+    """Returns the layout as it is when its missing optional inputs are 0 at every token, and their names.
+
+    An input is optional if `ahead` reads it, and each term that reads it is empty where it is 0.
+    Gemma 3's `image` is one: with no image, its layers are plain text layers.
+
+    >>> from attnspec import parse
+    >>> text = "input image; local(4) | ahead(same(image) & where(image[i] != 0))"
+    >>> layout, names = without_optional_inputs(parse(text), ())
+    >>> print(layout[0], names)
+    local(4) ('image',)
+    """
+    given_inputs = {str(name).lower() for name in given_inputs}
+    if set(layout.inputs) <= given_inputs:
+        return layout, ()
+    by_pattern_id = {id(layer.pattern): layer for layer in layout if layer.attends}
+    missing = {name for layer in by_pattern_id.values() for name in layer.ahead_only.inputs_for(Use.TOKEN)}
+    missing -= given_inputs
+    empty = identity(Layer(0, ir.FALSE, causal=False))
+
+    def at_zero(node: Any) -> Any:
+        is_missing = isinstance(node, ir.Lookup) and node.name in missing
+        return ir.Const(0) if is_missing else ir.map_children(node, at_zero)
+
+    def vanishes(term: ir.Condition) -> bool:
+        inner = term.term if isinstance(term, ir.Ahead) else term
+        if missing.isdisjoint(Layer(0, inner).inputs_for(Use.TOKEN)):
+            return False
+        return identity(Layer(0, at_zero(inner), causal=False)) == empty
+
+    reduced = {
+        pattern_id: ir.any_of(*(term for term in layer.terms if not vanishes(term)))
+        for pattern_id, layer in by_pattern_id.items()
+    }
+    still_read = {name for pattern in reduced.values() for name in Layer(0, pattern).inputs_for(Use.PATTERN)}
+    if not missing or missing & still_read:
+        return layout, ()
+    layers = (replace(layer, pattern=reduced.get(id(layer.pattern))) for layer in layout)
+    return Layout(tuple(layers)), tuple(sorted(missing))
 
 
 def without_score(layer: Layer) -> Layer:

@@ -23,9 +23,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from attnspec import dsl
-from attnspec.analysis.sizes import DTYPE_BYTES
-from attnspec.analysis.synthetic import synthetic_inputs
-from attnspec.analysis.thresholds import grid_length
+from attnspec.analysis.costs import DTYPE_BYTES
+from attnspec.analysis.synthetic import grid_length, synthetic_inputs
 from attnspec.cli.inputs import read_inputs, require_inputs
 from attnspec.compiler.batch import MAX_TOKENS, check_input_names
 from attnspec.compiler.inputs import Use

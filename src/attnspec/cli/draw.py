@@ -12,17 +12,15 @@ from typing import Annotated
 
 import typer
 
-from attnspec.analysis.costs import indexer_widths, run_time_tables, without_optional_inputs
-from attnspec.analysis.sequence import TokenSequence
-from attnspec.analysis.thresholds import representative_length
+from attnspec.analysis.counting import indexer_widths, run_time_tables
+from attnspec.analysis.sequence import TokenSequence, without_optional_inputs
+from attnspec.analysis.synthetic import representative_length
 from attnspec.analysis.wording import assumption_notes, lengths_text
 from attnspec.cli import common, models
 from attnspec.cli.inputs import InputArrays, read_inputs, require_inputs
 from attnspec.compiler.layout import Layout
-from attnspec.drawing import characters
-from attnspec.drawing.measured import read_measured
-from attnspec.drawing.panels import kinds, left_out, panels, position_of, query_views
-from attnspec.drawing.summary import Summary, summarize
+from attnspec.drawing.panels import GRID_LEGEND, LEGEND, kinds, left_out, panels, position_of, query_views
+from attnspec.drawing.summary import Summary, read_measured, summarize
 from attnspec.extras import require
 
 # Cells on a side.
@@ -116,9 +114,9 @@ def show_command(
             common.say(f"{kind.name}: {kind.first}\n", style="bold")
     has_colour = common.out.color_system is not None and not common.out.no_color
     for panel in drawn:
-        common.out.print(characters.draw(panel, passes, has_colour), end="\n\n", soft_wrap=True)
+        common.out.print(panel.text(passes, has_colour), end="\n\n", soft_wrap=True)
     if drawn:
-        common.say(characters.LEGEND)
+        common.say(LEGEND)
     if note := left_out(layout):
         common.say(note)
 
@@ -144,8 +142,8 @@ def _show_query(
         return
     for view in views:
         cells = size or (_TERMINAL_CELLS if len(view.frames) == 1 else _FRAME_CELLS)
-        common.out.print(characters.draw_view(view, cells, common.out.width), end="\n\n", soft_wrap=True)
-    common.say(characters.GRID_LEGEND)
+        common.out.print(view.text(cells, common.out.width), end="\n\n", soft_wrap=True)
+    common.say(GRID_LEGEND)
     if note := left_out(layout):
         common.say(note)
 

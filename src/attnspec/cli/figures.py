@@ -12,9 +12,10 @@ import numpy as np
 from rich.table import Table
 
 from attnspec.analysis import wording
-from attnspec.analysis.costs import Cost, Figures, cost, indexer_widths, table_widths, without_optional_inputs
+from attnspec.analysis.costs import Cost, Figures, cost
+from attnspec.analysis.counting import indexer_widths, table_widths
 from attnspec.analysis.influence import NEVER, Hop, check_traceable, trace
-from attnspec.analysis.sequence import TokenSequence, distinct_layers, group_indices
+from attnspec.analysis.sequence import TokenSequence, distinct_layers, group_indices, without_optional_inputs
 from attnspec.analysis.wording import counted, share_text
 from attnspec.cli import common, models
 from attnspec.cli.inputs import InputArrays, read_inputs, require_inputs

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from attnspec.analysis.sequence import same_pattern
-from attnspec.analysis.thresholds import grid_length
+from attnspec.analysis.synthetic import grid_length
 from attnspec.analysis.wording import layers_name
 from attnspec.backends.triton import tuning
 from attnspec.cli import common, models

@@ -13,12 +13,10 @@ import jinja2
 
 from attnspec.analysis import wording
 from attnspec.analysis.sequence import TokenSequence
-from attnspec.analysis.synthetic import synthetic_inputs
-from attnspec.analysis.thresholds import representative_length
+from attnspec.analysis.synthetic import representative_length, synthetic_inputs
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layout
-from attnspec.drawing import characters
-from attnspec.drawing.panels import drawn_kinds, kinds, left_out, panels
+from attnspec.drawing.panels import LEGEND, drawn_kinds, kinds, left_out, panels
 
 _LONGEST = 2**16  # tokens; a cell's output should not keep its reader waiting
 _MAX_ENTRIES = 2**24  # of a made-up input
@@ -57,5 +55,5 @@ def layout_html(layout: Layout) -> str:
 
         masks = {"panels": drawn, "to_png": pictures.pixels}
     else:
-        masks = {"texts": [*(characters.draw(panel).plain for panel in drawn), characters.LEGEND]}
+        masks = {"texts": [*(panel.text().plain for panel in drawn), LEGEND]}
     return render("notebook.html", layout=layout, kinds=kinds(layout), made_up=inputs, **masks)

@@ -1,9 +1,11 @@
-"""What the drawings of a layout show, before `characters.py` or `pictures.py` draws it.
+"""What the drawings of a layout show, and how they look in block characters. It needs no matplotlib.
 
 Layers that are written alike are one **kind**, and have one colour. Each kind with attention is drawn once:
 
 - as a `Panel`, which is its mask, with queries running down and keys across;
 - or, if the file has a `grid` of image or video tokens, as a `QueryView`: the keys that one query sees.
+
+Each has a `text` for the terminal. `pictures.py` draws them as images.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from rich.text import Text
 
 from attnspec.analysis.counting import unknown_links, without_links
 from attnspec.analysis.density import Raster, raster
@@ -46,6 +49,12 @@ _FILE_PALETTE = ("#f45fb0", "#19c3d6", "#8fcb1f", "#f5b800", "#a98bff", "#ff8272
 INK = "#1c2430"
 GREY = "#8b939e"  # for layers without attention, and for all-global
 _GOLDEN_TURN = 0.381966  # hues this far apart never repeat
+
+LEGEND = "█ every pair of the cell   ▓ over half   ▒ over 1 in 16   ░ some   · none"
+GRID_LEGEND = "[] the query   " + LEGEND.replace("pair", "key")
+
+_SHADES = ("· ", "░░", "▒▒", "▓▓", "██")  # two characters are about as wide as one is high
+_GAP = 2  # characters between two frames
 
 
 def file_colour(number: int) -> str:
@@ -132,6 +141,37 @@ class Panel:
         opacity = np.where(density > 0, 0.16 + 0.84 * np.sqrt(density), 0)
         return np.rint(255 - opacity[..., None] * (255 - colour)).astype(np.uint8)
 
+    def text(self, by_pass: bool = False, has_colour: bool = True) -> Text:
+        """Returns the mask under its title, with queries running down and keys across.
+
+        With `by_pass`, a cell shows which pass has most of its pairs: by colour, or else by number.
+        """
+        raster = self.raster
+        shades = _shades(raster.density)
+        text = Text(f"{self.kind.name}: {self.kind.first}\n", no_wrap=True)
+        text.stylize("bold")
+        text.append(f"{self.caption}\n")
+
+        margin = len(f"{raster.query_edges[-1]:,}")  # for the queries' numbers
+        first_key = f"{raster.key_edges[0]:,}"
+        last_key = f"{raster.key_edges[-1] - 1:,}"
+        room_for_last = 2 * shades.shape[1] - len(first_key) - 1
+        text.append(f"{' ' * margin} {first_key} {last_key.rjust(room_for_last)}", "dim")
+
+        for query, row, main_passes in zip(raster.query_edges[:-1], shades, raster.main_pass, strict=True):
+            text.append(f"\n{query:{margin},} ", "dim")
+            for shade, number in zip(row, main_passes, strict=True):
+                if not shade:
+                    text.append(_SHADES[0], "dim")
+                elif by_pass:
+                    text.append(_SHADES[shade] if has_colour else f"{number + 1:<2}", _pass_colour(number))
+                else:
+                    text.append(_SHADES[shade], self.kind.colour)
+        if by_pass:
+            for number, order in enumerate(raster.passes):
+                text.append(f"\npass {number + 1}: {order}", _pass_colour(number))
+        return text
+
 
 def panels(
     layout: Layout,
@@ -176,6 +216,16 @@ class Frame(NamedTuple):
 
         return sum_by_square(self.seen) / sum_by_square(np.ones_like(self.seen))
 
+    def lines(self, step: int, colour: str) -> list[Text]:
+        """Returns any label of the frame, and a line for each row of its cells."""
+        shades = _shades(self.shares(step))
+        cells = [[(_SHADES[shade], colour if shade else "dim") for shade in row] for row in shades]
+        if self.query:
+            row, column = self.query
+            cells[row // step][column // step] = "[]", "bold"
+        lines = [Text.assemble(*row) for row in cells]
+        return [Text(self.label), *lines] if self.label else lines
+
 
 @dataclass(frozen=True)
 class QueryView:
@@ -184,6 +234,24 @@ class QueryView:
     kind: LayerKind
     frames: list[Frame]  # those that hold the query or a key that it sees; at least one
     caption: str
+
+    def text(self, cells: int, width: int) -> Text:
+        """Returns the frames, each of at most `cells` a side, as many abreast as fit `width` characters."""
+        rows, columns = self.frames[0].seen.shape
+        step = -(-max(rows, columns) // cells)  # tokens along a cell's side
+        text = Text(no_wrap=True)
+        text.append(f"{self.kind.name}: {self.kind.first}\n", "bold")
+        text.append(self.caption)
+        if step > 1:
+            text.append(f"; a cell is {min(step, rows)}×{min(step, columns)} tokens")
+
+        frames = [frame.lines(step, self.kind.colour) for frame in self.frames]
+        pitch = max(len(line) for lines in frames for line in lines) + _GAP
+        abreast = max((width + _GAP) // pitch, 1)
+        for start in range(0, len(frames), abreast):
+            for *lines, last in zip(*frames[start : start + abreast], strict=True):
+                text += Text.assemble("\n", *(line + " " * (pitch - len(line)) for line in lines), last)
+        return text
 
 
 def position_of(grid: Grid, coordinates: Mapping[str, int]) -> int:
@@ -269,3 +337,12 @@ def _coordinates(grid: Grid, index: int) -> list[str]:
     """Returns where a token of the grid lies, such as ["y=1", "x=5"]."""
     point = np.unravel_index(index, grid.shape)
     return [f"{axis}={value}" for axis, value in zip(grid.axes, point, strict=True)]
+
+
+def _shades(share: NDArray[np.float64]) -> Ints:
+    """Returns each share's index into `_SHADES`, by the steps that LEGEND names."""
+    return np.searchsorted([0, 1 / 16, 1 / 2], share) + (share == 1)
+
+
+def _pass_colour(number: int) -> str:
+    return PALETTE[number % len(PALETTE)]

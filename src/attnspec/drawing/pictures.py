@@ -25,8 +25,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from attnspec.analysis.wording import layers_name, length_text
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Grid, Layout
-from attnspec.drawing.measured import Estimate
 from attnspec.drawing.panels import INK, PALETTE, Frame, LayerKind, Panel, QueryView, kinds, left_out
+from attnspec.drawing.summary import Estimate
 
 _FAINT = "#5b6573"
 _RULE = "#d5dae1"

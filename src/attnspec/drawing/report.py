@@ -14,9 +14,8 @@ from typing import NamedTuple
 
 from attnspec.analysis import wording
 from attnspec.drawing import markup, pictures
-from attnspec.drawing.measured import Measured
 from attnspec.drawing.panels import GREY, INK, LayerKind, Panel, file_colour, kinds
-from attnspec.drawing.summary import KeysByHead, KeysSeen, Summary
+from attnspec.drawing.summary import KeysByHead, KeysSeen, Measured, Summary
 
 
 class _Measure(NamedTuple):

@@ -16,10 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from attnspec.analysis.costs import indexer_widths, run_time_tables, table_widths
-from attnspec.analysis.counting import most_linked_keys, unknown_links, with_all_links, without_links
+from attnspec.analysis.costs import Sizes
+from attnspec.analysis.counting import (
+    indexer_widths,
+    most_linked_keys,
+    run_time_tables,
+    table_widths,
+    unknown_links,
+    with_all_links,
+    without_links,
+)
 from attnspec.analysis.sequence import Inputs, TokenSequence, distinct_heads, first_alike, plans
-from attnspec.analysis.sizes import Sizes
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, by_lower_case_name
 from attnspec.compiler.inputs import Use

@@ -23,7 +23,7 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
-from attnspec.analysis import oracle, thresholds
+from attnspec.analysis import oracle, synthetic
 from attnspec.analysis.synthetic import UNSORTED_STYLES, TooManyEntries
 from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.compiler.batch import TableNeeded
@@ -118,7 +118,7 @@ def native_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
         tasks += [Task(layer, replace(plain, length=150, seed=style)) for style in UNSORTED_STYLES]
     tasks += [Task(layer, case) for case in _grid_cases(layer, plain)]
     model = layer.model
-    if model.heads and model.heads <= thresholds.MAX_HEADS and (model.head_dim or 0) <= MAX_HEAD_DIM:
+    if model.heads and model.heads <= synthetic.MAX_HEADS and (model.head_dim or 0) <= MAX_HEAD_DIM:
         dim = model.head_dim or 64
         files_sizes = Case(40, None, 1, model.heads, model.kv_heads or model.heads, dim, dim, seed=plain.seed)
         tasks.append(Task(layer, files_sizes))

@@ -15,8 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnspec import dsl
-from attnspec.analysis.costs import cost, kept_keys
-from attnspec.analysis.sizes import Sizes
+from attnspec.analysis.costs import Sizes, cost, kept_keys
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.inputs import Use
