@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import attnspec.hf
 from attnspec.cli import build_app
-from attnspec.hf.evaluate import corpus, measure, metrics, recall
+from attnspec.hf.evaluate import corpus, measure
 from tests.hf import models
 from tests.hf.models import SOURCE
 
@@ -152,11 +152,11 @@ def test_contenders_take_turns():
 
 def test_intervals_hold_the_truth_about_95_times_in_100():
     """Also where neighbouring tokens are alike."""
-    means = [metrics._mean(torch.randn(2, 64).double().repeat_interleave(8, 1)) for _ in range(400)]
+    means = [measure._mean(torch.randn(2, 64).double().repeat_interleave(8, 1)) for _ in range(400)]
     assert 360 < sum(low < 0 < high for _, low, high in means) < 396
-    shares = [metrics.wilson((torch.rand(24) < 0.8).tolist()) for _ in range(400)]
+    shares = [measure.wilson((torch.rand(24) < 0.8).tolist()) for _ in range(400)]
     assert 360 < sum(low < 0.8 < high for low, high in shares) < 398
-    assert metrics.wilson([False] * 12) == pytest.approx((0, 0.25))
+    assert measure.wilson([False] * 12) == pytest.approx((0, 0.25))
 
 
 @pytest.mark.parametrize("pattern", [None, "local(4)"])
@@ -197,7 +197,7 @@ class Copier(torch.nn.Module):
         return tf.utils.ModelOutput(logits=logits, cache=SimpleNamespace(seen=seen, layers=[]))
 
     def guess(self, seen):
-        for wording in recall.MEASURING:
+        for wording in corpus.MEASURING:
             question = re.escape(wording.question).replace(r"\{\}", "([a-z]+)")
             if asked := re.fullmatch(question + "(.*)", seen.rpartition("\n")[2]):
                 fact = wording.fact.format(asked[1], asked[2]) + asked[3]
@@ -209,16 +209,16 @@ class Copier(torch.nn.Module):
 @pytest.mark.parametrize(("reach", "expected"), [(511, [1, 0, 0]), (512, [1, 1, 0]), (1024, [1, 1, 1])])
 def test_recall_ends_exactly_where_a_model_stops_seeing(reach, expected):
     sample = encode(SOURCE)[:1500]
-    (quiz,) = corpus.quizzes([sample], None, recall.powers_of_two(1500), 4, encode)
+    (quiz,) = corpus.quizzes([sample], None, corpus.powers_of_two(1500), 4, encode)
     (found,) = measure.measure(Copier(reach), [], [sample[:8]], [quiz], lambda *_: None, rounds=1)
     assert found.recall == dict(zip([256, 512, 1024], expected, strict=True))
     assert (found.recalled, found.facts) == (4 * sum(expected), 12)
 
 
-@pytest.mark.parametrize("wordings", [recall.MEASURING, recall.FITTING])
+@pytest.mark.parametrize("wordings", [corpus.MEASURING, corpus.FITTING])
 @pytest.mark.parametrize("seed", range(5))
 def test_each_fact_stands_whole_at_its_distance(wordings, seed):
-    quiz = recall.plant([0] * 2000, [70, 256, 300, 1024], 4, encode, seed, wordings)
+    quiz = corpus.plant([0] * 2000, [70, 256, 300, 1024], 4, encode, seed, wordings)
     assert len(quiz.tokens) == 2000 and len(quiz.questions) == 16
     assert quiz.planted == {at for at, token in enumerate(quiz.tokens) if token}
     for question in quiz.questions:

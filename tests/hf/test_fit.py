@@ -16,10 +16,8 @@ from typer.testing import CliRunner
 import attnspec.hf
 from attnspec.cli import build_app
 from attnspec.compiler.inputs import Use
-from attnspec.hf import loading
-from attnspec.hf.evaluate import recall
-from attnspec.hf.fitter import job, profile
-from attnspec.hf.fitter.choices import Choices, allocate
+from attnspec.hf.evaluate import corpus, fitting, windows
+from attnspec.hf.evaluate.windows import Choices, allocate
 from tests.hf import models
 from tests.hf.dense import stock
 from tests.hf.models import SOURCE
@@ -90,7 +88,7 @@ def test_a_seed_gives_one_file_whatever_other_budgets_come_with_it(run, folder):
     ],
 )
 def test_bad_input_is_refused_before_the_weights_load(run, monkeypatch, arguments, cause):
-    monkeypatch.delattr(loading, "load_language_model")
+    monkeypatch.delattr("attnspec.hf.checkpoint.load_language_model")
     result = run(*arguments)
     assert result.exit_code == 2
     assert cause in result.stderr
@@ -123,10 +121,10 @@ def test_the_one_head_that_matters_keeps_its_keys(layer, kv_head):
 def test_prices_equal_those_from_dense_attention():
     model, length, share = models.eager("llama"), 64, 0.5
     choices = Choices(attnspec.hf.from_config(model.config), length, "float32")
-    quiz = recall.Quiz(
-        models.tokens(length).tolist(), [recall.Question(30, range(60, 63))], frozenset({61, 62})
+    quiz = corpus.Quiz(
+        models.tokens(length).tolist(), [corpus.Question(30, range(60, 63))], frozenset({61, 62})
     )
-    profiler = profile.Profiler(models.patterned("llama"), choices)
+    profiler = windows.Profiler(models.patterned("llama"), choices)
     profiler.add(quiz, choices.all_at(1), share)
 
     i, j, seen = torch.arange(length)[:, None], torch.arange(length), []
@@ -147,7 +145,7 @@ def test_prices_equal_those_from_dense_attention():
         (gradient,) = torch.autograd.grad(loss, out, retain_graph=True)
         effect = (gradient * changes).sum(-1).view(-1, 2, 3, length).sum(2).detach()
         text, facts = effect[..., :60], effect[..., 60:63]
-        expected = text.square().mean(2) / 2 + profile._FACT_WEIGHT * (facts + facts.square() / 2).sum(2)
+        expected = text.square().mean(2) / 2 + windows._FACT_WEIGHT * (facts + facts.square() / 2).sum(2)
         np.testing.assert_allclose(profiler.losses[number], expected.T, rtol=1e-3, atol=1e-6)
 
 
@@ -245,13 +243,13 @@ def test_a_model_without_logits_or_with_too_few_tokens_is_refused(tokenizer):
 def test_measured_samples_are_not_fitted_on():
     config = models.CONFIGS["llama"]()
     text = "".join(map(chr, np.random.default_rng(0).integers(32, 127, 3 * 200)))
-    made = job.FitJob(config, Letters(), "float32", text, [0.6], seq=200, facts=0)
+    made = fitting.FitJob(config, Letters(), "float32", text, [0.6], seq=200, facts=0)
     assert len(made.samples) == 1 and len({tuple(x.tokens) for x in made.fitting_quizzes}) == 2
     assert all(x.tokens not in made.samples for x in made.fitting_quizzes)
     with pytest.raises(ValueError, match="pass a folder as"):
-        job.FitJob(config, Letters(), "float32", "src/", [0.6], glob="*.py")
+        fitting.FitJob(config, Letters(), "float32", "src/", [0.6], glob="*.py")
     with pytest.raises(ValueError, match="too little text"):
-        job.FitJob(config, Letters(), "float32", str(Path(__file__)), [0.6], seq=200)
+        fitting.FitJob(config, Letters(), "float32", str(Path(__file__)), [0.6], seq=200)
 
 
 @pytest.mark.parametrize(
@@ -263,7 +261,7 @@ def test_the_verdict(recalled, own, words):
         argparse.Namespace(recalled=x, facts=48, cache_bytes=size, perplexity_change=0.03)
         for x, size in ((recalled, 30), (own, 100))
     )
-    verdict = job.Fitted("global", 0.35, ours, theirs, ours).verdict
+    verdict = fitting.Fitted("global", 0.35, ours, theirs, ours).verdict
     assert words in verdict and f"{recalled} of 48" in verdict and "+3.0%, in 30.0%" in verdict
 
 

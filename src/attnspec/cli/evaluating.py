@@ -1,7 +1,7 @@
 """`attnspec eval` and `attnspec fit`: the commands that run a real language model on a text.
 
 `eval` measures the model with its own attention and with each pattern (`hf/evaluate/`). `fit` first searches
-for a pattern within a budget for the KV cache (`hf/fitter/`), and then measures it in the same way, so the
+for a pattern within a budget for the KV cache (`fitting.py`), and then measures it in the same way, so the
 two share their options and their tables. **Recall** is measured by planting made-up facts in the text, and
 asking for each some distance later. `hf/` is imported late, since it needs torch and transformers.
 """
@@ -24,7 +24,7 @@ from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.extras import require
 
 if TYPE_CHECKING:
-    from attnspec.hf.evaluate.metrics import Metrics
+    from attnspec.hf.evaluate.measure import Metrics
 
 _MAX_PASSES = 10_000  # of each kind over the text
 
@@ -120,26 +120,26 @@ def eval_command(
     patterns = common.read_layouts(files, texts, settings, _on_one_line)
     _check_paths(source, picture)
 
-    from attnspec.hf import checkpoint, loading
-    from attnspec.hf.evaluate import corpus, measure, recall
+    from attnspec.hf import checkpoint
+    from attnspec.hf.evaluate import corpus, measure
 
     # Everything that can be refused is settled before the weights load.
-    config = loading.load_config(name)
+    config = checkpoint.load_config(name)
     if not patterns and (streaming or settings or checkpoint.read(config) is None):
         raise ValueError("expected pattern files or -e 'TEXT'; got neither")
     corpus.own_pattern(config, patterns)  # raises unless the model is causal and can run the patterns
-    tokenizer = loading.load_tokenizer(name)
+    tokenizer = checkpoint.load_tokenizer(name)
     samples = corpus.read_samples(source, glob, tokenizer, corpus.settle_length(config, length), sample_count)
     seq = len(samples[0])
     if length is not None and seq < length:
         raise ValueError(f"{source} has {seq:,} tokens; --seq asks for {length:,}")
     encode = partial(corpus.encode, tokenizer)
-    quizzes = corpus.quizzes(samples, distances, recall.powers_of_two(seq), facts or 0, encode)
+    quizzes = corpus.quizzes(samples, distances, corpus.powers_of_two(seq), facts or 0, encode)
     corpus.check_tokens(config, [*samples, *(quiz.tokens for quiz in quizzes)])
     if facts and not quizzes:
         common.note(f"no recall is measured: {seq:,} tokens have no room for the facts")
 
-    model = loading.load_language_model(name, config, device, dtype.value)
+    model = checkpoint.load_language_model(name, config, device, dtype.value)
     total = measure.tokens_to_read(len(patterns), samples, quizzes, rounds)
     done = 0
     with common.progress() as update:
@@ -200,18 +200,18 @@ def fit_command(
         raise ValueError("--set overrides a file's `let`, and no file was given")
     _check_paths(source, picture)
 
-    from attnspec.hf import loading
-    from attnspec.hf.fitter import job as fitter
+    from attnspec.hf import checkpoint
+    from attnspec.hf.evaluate import fitting
 
     if streaming:
-        raise ValueError(fitter.NO_STREAMING)
-    paths = _destinations(output, fitter.read_budgets(budgets), [source, *(files or ())])
+        raise ValueError(fitting.NO_STREAMING)
+    paths = _destinations(output, fitting.read_budgets(budgets), [source, *(files or ())])
     if picture is not None and picture.resolve() in map(Path.resolve, paths):
         raise ValueError(f"-o and --plot both name {picture}")
-    config = loading.load_config(name)
-    job = fitter.FitJob(
+    config = checkpoint.load_config(name)
+    job = fitting.FitJob(
         config,
-        loading.load_tokenizer(name),
+        checkpoint.load_tokenizer(name),
         dtype.value,
         source,
         budgets,
@@ -225,7 +225,7 @@ def fit_command(
         seed=seed,
         others=other_patterns,
     )
-    model = loading.load_language_model(name, config, device, dtype.value)
+    model = checkpoint.load_language_model(name, config, device, dtype.value)
     fitted_texts = job.fit(model)
     for path, text in zip(paths, fitted_texts, strict=True):  # at once, in case measuring is interrupted
         path.write_text(text, encoding="utf-8")
@@ -252,9 +252,9 @@ def _check_paths(source: Path, picture: Path | None) -> None:
     source.stat()
     if picture is not None:
         require("matplotlib")
-        from attnspec.hf.evaluate import metrics
+        from attnspec.hf.evaluate import measure
 
-        metrics.check_picture_path(picture)
+        measure.check_picture_path(picture)
 
 
 def _destinations(output: Path, shares: list[float], inputs: list[Path]) -> list[Path]:
@@ -301,9 +301,9 @@ def _show(setting: dict[str, Any], results: list[Metrics], as_json: bool, pictur
     else:
         _print_tables(setting, results)
     if picture is not None:
-        from attnspec.hf.evaluate import metrics
+        from attnspec.hf.evaluate import measure
 
-        metrics.save_picture(picture, results)
+        measure.save_picture(picture, results)
 
 
 def _print_tables(setting: dict[str, Any], results: list[Metrics]) -> None:

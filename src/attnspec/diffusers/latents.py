@@ -4,11 +4,15 @@ The **latents** are the image or video that a model is given, and each of their 
 pattern's **grid**, such as `grid t=4, y=8, x=12`, must be their size in patches. A count of tokens is not
 enough to check that: it cannot tell 32×64 from 64×32, nor more of the image from text. **References** are
 further images or key frames, whose tokens follow. `patch.py` calls `check` before each call of the model.
+
+A layer gets the image, the references and any text as one sequence. To find the image in it, the layer must
+know how many tokens the references have, which only the model's arguments show. `CallHistory` tells it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, takewhile
 from math import prod
 from typing import Any, NamedTuple
@@ -18,6 +22,7 @@ from torch import Tensor
 
 from attnspec import dsl, stored
 from attnspec.compiler.layout import Grid
+from attnspec.runtime import compat
 
 # The names that diffusers gives to an argument with each token's time, y and x.
 COORDINATES = ("img_ids", "video_coords", "position_ids")
@@ -36,6 +41,69 @@ class Latents(NamedTuple):
     is_counted: bool = False
     # The tokens that follow the grid's in the latents: reference images and key frames.
     references: int = 0
+
+
+@stored.storable
+class ModelCall(NamedTuple):
+    """What a model's arguments show. None stands for something that they do not."""
+
+    latents: Latents = Latents()
+    rows: int | None = None  # the batch size
+    tokens: int | None = None  # of the image, the references and the text together
+
+
+@stored.storable
+@dataclass
+class CallHistory:
+    """A model's latest call, and how many tokens of references the earlier ones had.
+
+    Gradient checkpointing runs a layer again after its call has ended, and perhaps after other calls.
+    The layer then recognizes its call by the number of tokens.
+    """
+
+    latest: ModelCall = field(default_factory=ModelCall)
+    references_by_tokens: dict[int | None, set[int]] = field(default_factory=dict)
+
+    def begin(self, call: ModelCall) -> None:
+        self.latest = call
+        self._record(call.tokens)
+
+    def references_by_length(self, tokens: int) -> int:
+        """Returns the references' tokens, for a layer that cannot tell them from text and needs the count."""
+        if not self._may_be_earlier_call(tokens):
+            self._record(tokens)
+            return self.latest.latents.references
+        counts = self.references_by_tokens.get(tokens) or self._all_counts()
+        if len(counts) > 1:
+            raise ValueError(
+                f"a layer of {tokens} tokens runs again under gradient checkpointing, and cannot tell which "
+                "call it belongs to, as their references differ in size: pad the text to one length"
+            )
+        return min(counts)
+
+    def references_by_spare(self, tokens: int, spare: int) -> int:
+        """Returns the references' tokens, for a layer that has `spare` tokens which may be just those."""
+        if self._may_be_earlier_call(tokens) and spare in self._all_counts():
+            return spare
+        return self.latest.latents.references
+
+    def _may_be_earlier_call(self, tokens: int) -> bool:
+        # A compiled layer cannot see whether it is being run again.
+        return is_recomputing() or (torch.compiler.is_compiling() and tokens != self.latest.tokens)
+
+    def _all_counts(self) -> set[int]:
+        return {self.latest.latents.references}.union(*self.references_by_tokens.values())
+
+    def _record(self, tokens: int | None) -> None:
+        """Notes the latest call's references under that number of tokens, unless this is being compiled."""
+        # Both the model and its layers come here. Under checkpointing, at most one of them is compiled.
+        if not torch.compiler.is_compiling():
+            self.references_by_tokens.setdefault(tokens, set()).add(self.latest.latents.references)
+
+
+def is_recomputing() -> bool:
+    """Returns whether this runs within a backward pass, as a checkpointed layer does the second time."""
+    return not torch.compiler.is_compiling() and compat.running_backward_pass() != -1
 
 
 def check(grid: Grid, config: Mapping[str, Any], arguments: dict[str, Any]) -> Latents:

@@ -22,7 +22,7 @@ from attnspec import dsl, stored
 from attnspec.blocks.inputs import read_by
 from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.layout import Grid, Layer
-from attnspec.diffusers.calls import CallHistory, ModelCall, is_recomputing
+from attnspec.diffusers.latents import CallHistory, ModelCall, is_recomputing
 from attnspec.module import Attention
 
 Side = Literal["first", "last"]

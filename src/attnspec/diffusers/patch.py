@@ -1,7 +1,11 @@
 """Puts a pattern into a diffusers transformer, and takes it out again.
 
-Two things must change. Each module of self-attention needs a stand-in for its **processor**, the object that
-holds its code (`processor.py`). And the model's `forward` needs a check of each call (`latents.py`).
+A model keeps its **blocks** in one or more `ModuleList`s, and each block is one layer of the pattern. Within
+a block the pattern goes to the modules of self-attention over the **latents**, which are the image's or the
+video's tokens. diffusers does not mark those, so names tell them from attention over text or audio.
+
+Two things must change. Each of those modules needs a stand-in for its **processor**, the object that holds
+its code (`processor.py`). And the model's `forward` needs a check of each call (`latents.py`).
 
 But diffusers and accelerate replace `processor` and `forward` themselves, and later put back what they saved.
 So the pattern lies in neither. It is an attribute of the model and of those modules, and for as long as that
@@ -11,6 +15,7 @@ attribute is there, whatever is assigned to the two names gets wrapped.
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial, update_wrapper
@@ -24,10 +29,14 @@ from attnspec import dsl, stored
 from attnspec.compiler.batch import by_lower_case_name
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.diffusers import compat, latents
-from attnspec.diffusers.blocks import find_blocks
-from attnspec.diffusers.calls import CallHistory, ModelCall
+from attnspec.diffusers.latents import CallHistory, ModelCall
 from attnspec.diffusers.layer import ImageLayer, Side, TextOrder
 from attnspec.diffusers.processor import ATTRIBUTE, ModulePatch, PatternProcessor, original_of, stand_in_for
+
+# Lists of blocks that see no latents, or not all of them.
+_SIDE_BLOCKS = re.compile(r"refiner|text|txt|audio|temporal")
+# Modules within a block that attend to a sequence of their own, beside the latents'.
+_SIDE_MODULES = re.compile(r"audio")
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -91,7 +100,7 @@ def apply(
     if not isinstance(check_grid, bool):
         raise ValueError(f"check_grid is {check_grid!r}; expected True or False")
     compat.require_for_patterns()
-    names_by_block = find_blocks(model, blocks)
+    names_by_block = _find_blocks(model, blocks)
     layout = dsl.cycled(layout, len(names_by_block))
     inputs = by_lower_case_name(inputs)
     _check_layout(layout, inputs)
@@ -254,3 +263,31 @@ def _check_layout(layout: Layout, inputs: Mapping[str, Tensor]) -> None:
     for layer in layout:
         if not layer.attends or layer.mixer or layer.options.sink_logits:
             raise ValueError(f"layer {layer.number} is `{layer}`, but the model's has plain attention only")
+
+
+def _find_blocks(model: nn.Module, list_names: Sequence[str] | None) -> list[list[str]]:
+    """Returns the names of the modules of self-attention in each block that has any: [["blocks.0.attn1"], …].
+
+    `list_names` says which lists of blocks to search, in order. None stands for all that see the latents.
+    """
+    lists = {name: child for name, child in model.named_children() if isinstance(child, nn.ModuleList)}
+    if list_names is None:
+        list_names = [name for name in lists if not _SIDE_BLOCKS.search(name)]
+    elif isinstance(list_names, str) or len(set(list_names) & set(lists)) != len(list_names):
+        raise ValueError(f"blocks is {list_names!r}; expected a list of different names out of {list(lists)}")
+    blocks = [
+        [
+            f"{list_name}.{number}.{name}".removesuffix(".")  # a block may itself be the module
+            for name, module in block.named_modules()
+            if _is_self_attention(module) and not _SIDE_MODULES.search(name)
+        ]
+        for list_name in list_names
+        for number, block in enumerate(lists[list_name])
+    ]
+    if not any(blocks):
+        raise ValueError(f"{type(model).__name__} has no blocks with a processor of self-attention")
+    return [modules for modules in blocks if modules]
+
+
+def _is_self_attention(module: nn.Module) -> bool:
+    return hasattr(module, "processor") and not getattr(module, "is_cross_attention", False)

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnspec import stored
 from attnspec.diffusers import compat
-from attnspec.diffusers.calls import CallHistory
+from attnspec.diffusers.latents import CallHistory
 from attnspec.diffusers.layer import AttentionSite, ImageLayer
 
 # The attribute that holds an attention module's `ModulePatch`, and a model's `patch.ModelPatch`.

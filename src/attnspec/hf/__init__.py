@@ -9,7 +9,7 @@ from attnspec.extras import require
 require("transformers")
 
 from attnspec.hf import generation, saving  # noqa: E402
-from attnspec.hf.fitter.job import Fitted, fit  # noqa: E402
+from attnspec.hf.evaluate.fitting import Fitted, fit  # noqa: E402
 from attnspec.hf.importer.layout import from_config  # noqa: E402
 from attnspec.hf.kv_cache import PatternCache  # noqa: E402
 from attnspec.hf.patch import apply, new_cache, remove  # noqa: E402

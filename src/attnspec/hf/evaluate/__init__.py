@@ -1,1 +1,1 @@
-"""What a pattern costs a language model: perplexity, recall, speed and cache size."""
+"""Measures what a pattern costs a language model (`measure.py`), and finds a cheap one (`fitting.py`)."""

@@ -1,9 +1,9 @@
 """Reads a model's pattern and sizes from its transformers config, as a layout.
 
-A config's keys may go unread, so `trace.py` runs the model's own code without weights. `masks.py` turns each
-layer's mask into a pattern, `sizes.py` gives its sizes and mixers, and this module writes them as one file.
-A few families compute attention themselves, and are read from their configs. A model's **own** pattern is
-the one that it has before any `apply`.
+A config's keys may go unread, so `trace.py` runs the model's own code without weights. `layers.py` reads each
+layer's pattern, sizes and mixer from that run, and this module writes them as one file. A few families
+compute attention themselves, and are read from their configs. A model's **own** pattern is the one that it
+has before any `apply`.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ from attnspec.compiler.layout import Grid, Layout, Model
 from attnspec.dsl import limits, reading
 from attnspec.hf import checkpoint
 from attnspec.hf.attention import INDICES
+from attnspec.hf.checkpoint import one_line
 from attnspec.hf.discover import argument_named
 from attnspec.hf.families.registry import HUB
-from attnspec.hf.importer import masks, sizes, trace
+from attnspec.hf.importer import layers, trace
 from attnspec.hf.importer.trace import AttentionCall, TracedPart
-from attnspec.hf.loading import one_line
 
 _MODELS_OWN = {"position_ids", "position_bias"}  # like rotary positions, they stay whatever the pattern
 _TEXT_SIZES = (
@@ -164,7 +164,7 @@ def _from_keys(config: PreTrainedConfig) -> Layout | None:
     shared = Model(heads=heads, head_dim=config.hidden_size // heads, d_model=config.hidden_size)
     modules = trace.build(config, "eager").modules()
     lists: list[Any] = [x for x in modules if isinstance(x, nn.ModuleList) and len(x) == depth]
-    weights = sizes.layer_params(list(max(lists, key=trace.count_weights)))
+    weights = layers.layer_params(list(max(lists, key=trace.count_weights)))
     return _layout(header, statements, [replace(shared, layer_params=count) for count in weights])
 
 
@@ -188,7 +188,7 @@ def _from_trace(config: PreTrainedConfig, name: str | None, is_to_run: bool) -> 
     for number, module in enumerate(part.layers):
         cached = part.cache_layers[number] if number < len(part.cache_layers) else None
         if number not in patterns:
-            mixer = sizes.mixer_without_attention(number, module, cached, part.run.cache, layer_config)
+            mixer = layers.mixer_without_attention(number, module, cached, part.run.cache, layer_config)
             statements.append(str(mixer or "mamba"))
             continue
         # The cache also follows a stray key of the config, which says nothing of how the model was trained.
@@ -198,7 +198,7 @@ def _from_trace(config: PreTrainedConfig, name: str | None, is_to_run: bool) -> 
                 f"layer {number}'s own pattern has two readings: its mask is `global`, and its cache keeps "
                 f"only `local({window})`. Give a file that says which you mean"
             )
-        mixer = sizes.mixer_beside_attention(module, cached)
+        mixer = layers.mixer_beside_attention(module, cached)
         pattern = f"{patterns[number]} | {mixer}" if mixer else patterns[number]
         statements.append(pattern + _options(part.calls[number]))
 
@@ -213,13 +213,13 @@ def _from_trace(config: PreTrainedConfig, name: str | None, is_to_run: bool) -> 
 
 
 def _sizes_of_all_layers(part: TracedPart, config: PreTrainedConfig) -> list[Model]:
-    of_attention = sizes.layer_sizes(part.calls, part.cache_layers, config)
+    of_attention = layers.layer_sizes(part.calls, part.cache_layers, config)
     if of_attention:  # other layers take the first's heads, so that a file's `model` line can give them
         first = of_attention[min(of_attention)]
         of_others = replace(first, index_topk=None, index_dim=None, index_heads=None)
     else:
         of_others = Model(d_model=config.hidden_size)
-    weights = sizes.layer_params(part.layers, part.left_out)
+    weights = layers.layer_params(part.layers, part.left_out)
     return [replace(of_attention.get(n, of_others), layer_params=count) for n, count in enumerate(weights)]
 
 
@@ -233,12 +233,12 @@ def _attention_patterns(part: TracedPart, cross: bool) -> tuple[dict[int, str], 
     """Returns each attention layer's pattern, the inputs that they read, and whether they are causal."""
     calls = part.calls
     indexed = {number for number, call in calls.items() if call.keywords.get(INDICES) is not None}
-    read_mask = cache(masks.text_pattern)  # layers share their mask functions
+    read_mask = cache(layers.text_pattern)  # layers share their mask functions
     masked = {
         number: read_mask(call.mask_function) for number, call in calls.items() if number not in indexed
     }
     directions = {mask.causal for mask in masked.values()}
-    directions |= {masks.indices_are_causal(calls[number]) for number in indexed}
+    directions |= {layers.indices_are_causal(calls[number]) for number in indexed}
     if len(directions) > 1:
         raise ValueError("some of its layers are causal and others are not")
     causal = directions != {False}
@@ -251,11 +251,11 @@ def _attention_patterns(part: TracedPart, cross: bool) -> tuple[dict[int, str], 
     # A second run, with token types, shows whether images or a prefix change the masks.
     types_name = argument_named(part.model, "mm_token_type_ids", "token_type_ids")
     if causal and masked and types_name and len(calls) == len(part.run.calls):
-        types = masks.token_types(max(mask.width for mask in masked.values()))
+        types = layers.token_types(max(mask.width for mask in masked.values()))
         typed = trace.record(part.model, input_ids=trace.tokens(len(types)), **{types_name: types[None]})
         for number, call in zip(calls, typed.calls, strict=True):
             if number in masked:
-                name, terms = masks.span_terms(masked[number], call.mask_function, types)
+                name, terms = layers.span_terms(masked[number], call.mask_function, types)
                 patterns[number] += terms
                 if name:
                     inputs.add(name)

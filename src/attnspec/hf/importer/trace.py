@@ -2,7 +2,7 @@
 
 The model is built on the meta device, with an attention function that only notes its calls. `trace_part`
 picks out the calls of one **part** (an encoder, a decoder or its cross-attention) and numbers them by layer.
-`masks.py` and `sizes.py` read the result.
+`layers.py` reads the result.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreT
 
 from attnspec.hf import checkpoint, compat
 from attnspec.hf.attention import INDICES
+from attnspec.hf.checkpoint import one_line
 from attnspec.hf.discover import argument_named, sample_shapes
-from attnspec.hf.loading import one_line
 
 NO_INTERFACE = "does not use transformers' attention interface"
 _IMPLEMENTATION = "attnspec_recording"

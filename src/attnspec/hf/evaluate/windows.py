@@ -1,18 +1,27 @@
-"""The windows that `fit` may give each KV head, what they take of the cache, and how it picks among them.
+"""The windows that `fit` may give each KV head, their price in bytes and in loss, and how it picks them.
 
 A **head** here is what the cache keeps apart: a KV head, or a layer's latent. Each may keep the model's own
 pattern, or be narrowed to a few sinks and a window. An **owner** is a layer that caches keys; layers that
-read its keys make its choice. `profile.py` says what the model loses by each window on each head.
+read its keys make its choice. `Choices` counts the bytes, `Profiler` estimates the losses on quizzes
+(`corpus.py`), and `allocate` spends a budget.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from attnspec import dsl
 from attnspec.analysis.costs import Sizes, cost, kept_keys
@@ -21,10 +30,15 @@ from attnspec.compiler.batch import Ints
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer, Layout
+from attnspec.hf import context, discover, patch
+from attnspec.hf.evaluate.corpus import Quiz
+from attnspec.module import Attention, compile
 from attnspec.runtime.cache.allocator import most_slots
 
 SINKS = 4
 _NARROWEST = 32  # a narrower window would be mostly spare room
+_FACT_WEIGHT = 0.05  # a nat on each fact counts as this many on each token of text
+_MOST_LOGITS = 2**27
 
 # For each owner, an index into `Choices.windows` for each of its heads. One past the last window stands for
 # the model's own pattern.
@@ -222,3 +236,140 @@ def _narrowed(layer: Layer, limit: str) -> str:
     elif own != "global":
         limit = f"({own}) & {limit}" if isinstance(plain, ir.Or) else f"{own} & {limit}"
     return " | ".join([limit, *map(pattern_text, whole)])
+
+
+@torch.no_grad()
+def kv_heads(model: PreTrainedModel, tokens: list[int]) -> dict[int, int]:
+    """Returns how many KV heads each layer of a patterned model attends with, from a call on those tokens."""
+    counts = {}
+
+    def note(module: Attention, qkv: tuple[Tensor, ...]) -> None:
+        counts[module.layer.number] = qkv[1].shape[1]
+
+    with ExitStack() as undo:
+        for module in patch.decoder_stack(model):
+            undo.enter_context(module.register_forward_pre_hook(note))
+        out = model(torch.tensor([tokens], device=model.device), use_cache=False, return_dict=True)
+    if "logits" not in out or out.logits.shape[:-1] != (1, len(tokens)):
+        raise ValueError(
+            f"fit needs logits for each token and no others, which {type(model).__name__} does not give"
+        )
+    return counts
+
+
+class Profiler:
+    """Sums up `losses` over quizzes, for a model that `apply` has given its own pattern.
+
+    A window changes a head's output by some `d`, and the loss by about `g·d + (g·d)² / 2` at each token,
+    where `g` is the loss's gradient there. The square stands for the curvature, as in the Fisher information.
+    So one backward pass prices every window on every head, and forms nothing larger than a layer's output.
+    """
+
+    def __init__(self, model: PreTrainedModel, choices: Choices) -> None:
+        self.model = model
+        self.choices = choices
+        self.windows = [compile(layout) for layout in choices.uniform[:-1]]
+        self.losses: Losses = {owner: np.zeros(keys.shape) for owner, keys in choices.keys.items()}
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def add(self, quiz: Quiz, choice: Choice, share: float) -> None:
+        """Adds one forward and backward pass, in which outputs move by `share` towards those under `choice`.
+
+        Under its own pattern a model is sure of what it copies, and so has almost no gradient there.
+        """
+        chosen = compile(self.choices.layout(choice))
+        anchor = torch.zeros(
+            (), requires_grad=True
+        )  # its gradient draws the backward pass through each layer
+        ids = torch.tensor(quiz.tokens, device=self.model.device)
+        is_planted = torch.zeros(len(ids), dtype=torch.bool)
+        is_planted[sorted(quiz.planted)] = True
+        is_planted |= is_planted.roll(-1)  # and the tokens that predict those
+        text = (~is_planted[:-1]).nonzero()[:, 0]
+        logits = len(text) * self.model.config.get_text_config().vocab_size
+        text = text[:: max(-(-logits // _MOST_LOGITS), 1)]  # evenly spaced ones, if all are too many
+        answers = torch.tensor(
+            [t - 1 for question in quiz.questions for t in question.answer], dtype=torch.int64
+        )
+        # Each token's weights of the two terms. For text, the first averages to 0 and is mostly noise.
+        linear = is_planted * _FACT_WEIGHT / max(len(quiz.questions), 1)
+        square = torch.where(is_planted, linear, 1 / max(len(text), 1)) / 2
+
+        def mix(layer: Attention, tensors: Any, keywords: dict[str, Any], own: Tensor) -> Tensor:
+            number = layer.layer.number
+            mixed = own.lerp(chosen[number](*tensors, **keywords), share)
+            price = partial(self._price, number, keywords, linear, square)
+            return _OnGradient.apply(price, anchor, mixed, own, *tensors)
+
+        with ExitStack() as undo:
+            undo.enter_context(_checkpointed(self.model))
+            for layer in patch.decoder_stack(self.model):
+                undo.enter_context(layer.register_forward_hook(mix, with_kwargs=True))
+            loss = self._loss(ids, torch.cat([text, answers]).to(ids.device))
+            torch.autograd.grad(loss, anchor, allow_unused=True)
+        if not all(np.isfinite(losses).all() for losses in self.losses.values()):
+            raise ValueError(f"the model's gradients are not finite in {self.model.dtype}: try a wider dtype")
+
+    def _loss(self, ids: Tensor, places: Tensor) -> Tensor:
+        """Returns the summed loss of the predictions made at those places."""
+        if discover.argument_named(self.model, "logits_to_keep"):
+            logits = self.model(ids[None], use_cache=False, return_dict=True, logits_to_keep=places).logits[0]
+        else:
+            logits = self.model(ids[None], use_cache=False, return_dict=True).logits[0, places]
+        return torch.nn.functional.cross_entropy(
+            logits.float(), ids[places + 1].to(logits.device), reduction="sum"
+        )
+
+    def _price(
+        self,
+        number: int,
+        keywords: dict[str, Any],
+        linear: Tensor,
+        square: Tensor,
+        gradient: Tensor,
+        own: Tensor,
+        *tensors: Tensor,
+    ) -> None:
+        """Adds each window's effect on layer `number`, whose output was `own` for `tensors` q, k and v."""
+        losses = self.losses[self.choices.owners[number]]
+        for index, stack in enumerate(self.windows):
+            change = stack[number](*tensors, **keywords).float() - own
+            effect = (gradient * change).sum(3).view(len(losses), -1, len(linear)).sum(1).cpu()
+            losses[:, index] += (effect * linear + effect.square() * square).sum(1).numpy()
+
+
+class _OnGradient(torch.autograd.Function):
+    """Gives `out`, and in backward calls a function with its gradient and the other tensors.
+
+    A tensor's hook would hold those itself, and so keep what checkpointing is to drop.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hear: Callable[..., None], anchor: Tensor, out: Tensor, *others: Tensor) -> Tensor:
+        ctx.hear = hear
+        ctx.save_for_backward(*others)
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        others = ctx.saved_tensors
+        ctx.hear(gradient, *others)
+        return None, None, gradient, *(None for _ in others)
+
+
+@contextmanager
+def _checkpointed(model: PreTrainedModel) -> Iterator[None]:
+    """Checkpoints each layer within the block. transformers would only in training mode, with dropout on."""
+    layers = {x: vars(x).get("forward") for x in model.modules() if isinstance(x, GradientCheckpointingLayer)}
+    try:
+        for layer in layers:
+            layer.forward = partial(
+                context.under_one_step, partial(checkpoint, use_reentrant=False), layer.forward
+            )
+        yield
+    finally:
+        for layer, forward in layers.items():
+            vars(layer).pop("forward", None)
+            if forward is not None:
+                layer.forward = forward

@@ -1,8 +1,8 @@
 """`fit`: finds a window for each KV head of a trained model, within a budget for its cache.
 
-It reads samples of the user's text and plants facts in them (`evaluate/`), estimates what each window would
-cost each head (`profile.py`), and spends the budget (`choices.py`). Then it measures the result on samples
-that it has not fitted on. A budget is a **share** of the model's own cache, such as 0.35.
+It reads samples of the user's text and plants facts in them (`corpus.py`), estimates what each window would
+cost each head, and spends the budget (`windows.py`). Then it measures the result on samples that it has not
+fitted on (`measure.py`). A budget is a **share** of the model's own cache, such as 0.35.
 """
 
 from __future__ import annotations
@@ -22,10 +22,9 @@ from attnspec import dsl, stored
 from attnspec.analysis.wording import bytes_text, counted
 from attnspec.compiler.layout import Layout
 from attnspec.hf import checkpoint, patch
-from attnspec.hf.evaluate import corpus, measure, recall
-from attnspec.hf.evaluate.metrics import Metrics
-from attnspec.hf.fitter.choices import SINKS, Choice, Choices, allocate
-from attnspec.hf.fitter.profile import Profiler, kv_heads
+from attnspec.hf.evaluate import corpus, measure
+from attnspec.hf.evaluate.measure import Metrics
+from attnspec.hf.evaluate.windows import SINKS, Choice, Choices, Profiler, allocate, kv_heads
 
 PASSES = 6  # of fitting
 SAMPLES = 2  # to measure on
@@ -362,8 +361,8 @@ def read_budgets(budgets: Iterable[float | str]) -> list[float]:
 
 
 def _with_facts(
-    sample: list[int], number: int, encode: recall.Encode, generator: random.Random, plants: bool
-) -> recall.Quiz:
+    sample: list[int], number: int, encode: corpus.Encode, generator: random.Random, plants: bool
+) -> corpus.Quiz:
     """Returns the quiz of fitting pass `number`, with no facts unless it `plants`.
 
     Facts lie far from their questions, so that a head that fetches them needs all its keys.
@@ -371,12 +370,12 @@ def _with_facts(
     length = len(sample)
     seed = generator.getrandbits(32)
     # With few wordings in a sample, only its name tells a fact from the others.
-    wordings = [recall.FITTING[(2 * number + offset) % len(recall.FITTING)] for offset in range(2)]
+    wordings = [corpus.FITTING[(2 * number + offset) % len(corpus.FITTING)] for offset in range(2)]
     size = sum(
         len(encode(f"{x.fact} {x.value}\n{x.question} {x.value}\n".format(*["amber", "otter"] * 2)))
         for x in wordings
     )
     count = min(math.ceil(_PLANTED_SHARE * length * len(wordings) / size), _MOST_FACTS) if plants else 0
     wanted = [generator.randrange(length // 4, length * 7 // 8) for _ in range(count)]
-    distances = recall.distances_with_room([sample], wanted, 1, encode, seed, wordings)
-    return recall.plant(sample, distances, 1, encode, seed, wordings)
+    distances = corpus.distances_with_room([sample], wanted, 1, encode, seed, wordings)
+    return corpus.plant(sample, distances, 1, encode, seed, wordings)
