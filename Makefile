@@ -75,7 +75,7 @@ asan: .venv/installed
 
 # Every family of transformers against its own attention, as a tiny random model.
 families: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.hf.sweep --page docs/families.md
+	OMP_NUM_THREADS=1 $(BIN)/python -m tools.families --page docs/families.md
 
 bench: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[bench]"

@@ -13,7 +13,8 @@ from diffusers.models.attention_processor import (
 )
 
 from attnspec.diffusers import apply, remove
-from tests.diffusers.models import HEIGHT, TEXT, WIDTH, arguments, grid, masked, stock
+from tests.diffusers.families import HEIGHT, TEXT, WIDTH
+from tests.diffusers.models import arguments, grid, masked, stock
 from tests.diffusers.test_patterns import LAYERS, TILES, assert_close, expected, gradients, patterned
 
 

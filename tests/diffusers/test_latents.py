@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from attnspec.diffusers import apply
-from tests.diffusers import models
-from tests.diffusers.models import FAMILIES, FRAMES, HEIGHT, ROWS, TEXT, WIDTH, arguments, grid, masked, stock
+from tests.diffusers import families, models
+from tests.diffusers.families import FAMILIES, FRAMES, HEIGHT, ROWS, TEXT, WIDTH
+from tests.diffusers.models import arguments, grid, masked, stock
 from tests.diffusers.test_patterns import LAYERS, assert_close, expected, patterned
 
 READABLE = sorted(set(FAMILIES) - {"kandinsky5"})
@@ -69,7 +70,7 @@ def test_arguments_that_do_not_show_the_size():
 
 @torch.no_grad()
 def test_a_reference_that_the_model_joins_itself():
-    model = df.Flux3Transformer2DModel(**models.FLUX, cond_in_channels=4, axes_dims_rope=(4, 4, 4, 4))
+    model = df.Flux3Transformer2DModel(**families.FLUX, cond_in_channels=4, axes_dims_rope=(4, 4, 4, 4))
     apply(model, f"{grid('flux2')}; same(y)", text="first")
     given = {name: x for name, x in arguments("flux2").items() if name != "guidance"}
     model(**given)
@@ -139,7 +140,7 @@ def test_a_key_frame_after_a_video():
 
 
 def kontext_call(text, height, width):
-    return arguments("kontext", text) | models.with_reference(text, height, width)
+    return arguments("kontext", text) | families.with_reference(text, height, width)
 
 
 @pytest.mark.parametrize("compiled", [None, "model", "blocks"])

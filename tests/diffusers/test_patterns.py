@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import attnspec.diffusers
-from tests.diffusers.models import FAMILIES, HEIGHT, TEXT, WIDTH, arguments, grid, masked, stock
+from tests.diffusers.families import FAMILIES, HEIGHT, TEXT, WIDTH
+from tests.diffusers.models import arguments, grid, masked, stock
 
 WITH_TEXT = "where(t[i] < 0 or t[j] < 0)"
 TILES = (

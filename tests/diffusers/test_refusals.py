@@ -4,7 +4,8 @@ import torch
 from diffusers.models.attention_processor import AttnProcessor, IPAdapterAttnProcessor2_0
 
 from attnspec.diffusers import apply
-from tests.diffusers.models import HEIGHT, WIDTH, arguments, grid, stock
+from tests.diffusers.families import HEIGHT, WIDTH
+from tests.diffusers.models import arguments, grid, stock
 
 FULL = "bidirectional; global"
 

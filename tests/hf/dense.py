@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from tests.hf.sweep import tiny
+from tools.families import tiny
 
 _built = cache(tiny.build)
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import attnspec.hf
 from tests.hf.dense import ids, seeing, stock
 from tests.hf.models import assert_close, generated
-from tests.hf.sweep import arguments
+from tools.families import arguments
 
 FILES = {
     "encoder": "bidirectional; local(4)",

@@ -3,7 +3,7 @@
 import pytest
 
 import attnspec.hf
-from tests.hf.sweep import compare, page
+from tools.families import compare, page
 
 TEXT, IMAGES = "text, generation", "text and images, generation"
 SAMPLE = {

@@ -1,4 +1,4 @@
-"""python -m tests.hf.sweep [FAMILY ...]"""
+"""python -m tools.families [FAMILY ...]"""
 
 import argparse
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import transformers as tf
 
-from tests.hf.sweep import compare, page, tiny
+from tools.families import compare, page, tiny
 
 
 def main():

@@ -4,7 +4,7 @@ import inspect
 
 import torch
 
-from tests.hf.sweep.sizes import AUDIO_FRAMES, FRAMES_PER_MASK_ENTRY, PATCHES, PLAIN_TOKENS, VOCAB
+from tools.families.sizes import AUDIO_FRAMES, FRAMES_PER_MASK_ENTRY, PATCHES, PLAIN_TOKENS, VOCAB
 
 ROWS, LENGTH, PADDING, DECODER_LENGTH = 2, 32, 5, 13
 

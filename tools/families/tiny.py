@@ -11,7 +11,7 @@ import torch
 import transformers as tf
 from transformers.models.auto import modeling_auto
 
-from tests.hf.sweep.sizes import (
+from tools.families.sizes import (
     DEPTH,
     HEAD_COUNT,
     HEAD_DIM,

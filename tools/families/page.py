@@ -6,14 +6,14 @@ from collections import Counter, defaultdict
 
 import transformers as tf
 
-from tests.hf.sweep import arguments, compare, sizes, tiny
+from tools.families import arguments, compare, sizes, tiny
 
 INTRODUCTION = """\
 # Model families
 
 Which families of transformers {version} take a pattern with [`attnspec.hf.apply`](models.md).
 `make families` writes this page, in about five minutes on one core.
-`python -m tests.hf.sweep llama t5 --traceback` tries the families that it names.
+`python -m tools.families llama t5 --traceback` tries the families that it names.
 
 Each family is its default config, cut down to a few layers with random weights. Windows, chunks and top-k
 are about {window} tokens. It runs a padded batch (of {length} tokens or more, if it takes text) and, where it

@@ -9,7 +9,7 @@ import transformers as tf
 
 import attnspec.hf
 from attnspec.module import Attention
-from tests.hf.sweep import arguments, tiny
+from tools.families import arguments, tiny
 
 EQUAL, REFUSED, DIFFERENT, FAILING, NOT_RUN = "equal", "refused", "different", "failing", "not run"
 OUTCOMES = (EQUAL, REFUSED, DIFFERENT, FAILING, NOT_RUN)

@@ -1,1 +1,0 @@
-"""Every family of transformers, as a tiny random model, with and without `attnspec.hf.apply`."""

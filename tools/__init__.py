@@ -1,0 +1,1 @@
+"""Programs for working on attnspec. They are not installed with it."""
