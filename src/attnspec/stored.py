@@ -41,7 +41,7 @@ _HOMES = {
     "cache step binder": "attnspec.runtime.cache.decode:StepBinder",
     "cache tables": "attnspec.backends.cache:CacheTables",
     "cache means": "attnspec.backends.cache:Means",
-    "assignment": "attnspec.sharding.assignment:Assignment",
+    "assignment": "attnspec.sharding.partition:Assignment",
     "sharded attention": "attnspec.sharding.stack:ShardedAttention",
     "sharded stack": "attnspec.sharding.stack:ShardedStack",
     "built model": "attnspec.blocks.model:Blocks",

@@ -15,7 +15,7 @@ from attnspec.cli import build_app
 from attnspec.compiler.batch import read_sequence
 from attnspec.compiler.planner import build_plan
 from attnspec.sharding import predict
-from attnspec.sharding.assignment import Assignment, assign
+from attnspec.sharding.partition import Assignment, assign
 from attnspec.testing.case import Case
 from attnspec.testing.strategies import patterns
 

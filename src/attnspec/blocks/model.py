@@ -2,7 +2,7 @@
 
 The model reads a call's padding, documents and inputs once, into a `PreparedBatch` that all layers share, and
 works out the **positions** that rotary embeddings and Mamba need: a token's position counts the real tokens
-before it in its document. The **tables** are the inputs that stay out of the batch: see `inputs.py`.
+before it in its document. The **tables** are the inputs that stay out of the batch (`split_inputs`).
 """
 
 from __future__ import annotations
@@ -21,7 +21,6 @@ from attnspec.backends import arguments
 from attnspec.backends.links import check_table
 from attnspec.backends.upload import to_device
 from attnspec.blocks.cache import BuiltCache
-from attnspec.blocks.inputs import read_by, split_inputs
 from attnspec.blocks.layers import AttentionBlock, BlockSizes, MambaBlock, Rotation, new_norm
 from attnspec.compiler.batch import read_arrays
 from attnspec.compiler.inputs import CallSizes, check_shape
@@ -29,6 +28,7 @@ from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.module import Stack, compile
 from attnspec.runtime.batch import PreparedBatch, by_name, read_keywords
 from attnspec.runtime.cache import Cache
+from attnspec.runtime.call import read_by, split_inputs
 from attnspec.runtime.tracing import outside_graph
 from attnspec.sharding.stack import ShardedStack
 
@@ -239,7 +239,7 @@ class Blocks(nn.Module):
     ) -> tuple[PreparedBatch, Tables]:
         """Returns the batch that all layers share, and the tables, from `forward`'s keywords."""
         prepared_inputs = batch.inputs if isinstance(batch, PreparedBatch) else {}
-        shared, tables = split_inputs(self.stack, inputs, prepared_inputs)
+        shared, tables = split_inputs([module.pattern for module in self.stack], inputs, prepared_inputs)
         return read_keywords(batch, by_name(attention_mask, document_ids), shared), tables
 
     def _read_sharded(

@@ -19,11 +19,11 @@ import torch
 from torch import Tensor
 
 from attnspec import dsl, stored
-from attnspec.blocks.inputs import read_by
 from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.layout import Grid, Layer
 from attnspec.diffusers.latents import CallHistory, ModelCall, is_recomputing
 from attnspec.module import Attention
+from attnspec.runtime.call import read_by
 
 Side = Literal["first", "last"]
 _MASK = "diffusers_mask"  # the input through which a score reads the model's own mask

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnspec.backends.upload import to_device
-from attnspec.blocks.inputs import read_by
 from attnspec.compiler.batch import Bools
 from attnspec.hf.adapters import relative_bias, tensor_parallel
 from attnspec.hf.adapters.tensor_parallel import RankHeads
@@ -27,6 +26,7 @@ from attnspec.hf.context import Adapter, Arguments, current_step
 from attnspec.module import Attention, Stack
 from attnspec.runtime.batch import PreparedBatch
 from attnspec.runtime.cache import Cache
+from attnspec.runtime.call import read_by
 from attnspec.runtime.tracing import outside_graph
 
 STEP_KEYWORD = "attnspec_step"  # the step goes down as a keyword too, for layers that get no mask of ours

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 
 from attnspec import dsl
-from attnspec.blocks.inputs import split_inputs
 from attnspec.compiler import ir
 from attnspec.compiler.batch import by_lower_case_name
 from attnspec.compiler.layout import Layout
@@ -35,6 +34,7 @@ from attnspec.hf.kv_cache import (
 )
 from attnspec.module import Stack, compile
 from attnspec.runtime.batch import prepare
+from attnspec.runtime.call import split_inputs
 
 
 class BodyPatterns:
@@ -342,7 +342,7 @@ def split_layer_inputs(
     declared: dict[str, Any] = {name: None for name in brought if name in stack[0].layer.inputs}
     if twice := [name for name in declared if name in inputs]:
         raise ValueError(f"got attnspec_inputs {twice}, which the model's layers bring themselves")
-    return split_inputs(stack, inputs, declared)
+    return split_inputs([module.pattern for module in stack], inputs, declared)
 
 
 def _number_of(layer: nn.Module) -> int | None:

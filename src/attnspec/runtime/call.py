@@ -238,6 +238,36 @@ def for_batch(pattern: Pattern, inputs: Mapping[str, Tensor]) -> dict[str, Tenso
     }
 
 
+def split_inputs(
+    patterns: Sequence[Pattern], inputs: Mapping[str, object] | None, prepared: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Returns those of a whole model's `inputs` that belong in the batch that its layers share, and the rest.
+
+    The rest are the **tables**, of which each layer gets those that it reads. Names are in lower case.
+    `prepared` has the inputs that are in the batch already. An input that is missing, unknown or given twice
+    raises ValueError.
+    """
+    tensors = {name: as_tensor(x) for name, x in by_lower_case_name(inputs).items() if x is not None}
+    check_given_once(tensors, prepared)
+    shared: dict[str, Tensor] = {}
+    for pattern in patterns:
+        check_input_names(pattern.layer, pattern.inputs, [*tensors, *prepared])
+        shared.update(for_batch(pattern, tensors))
+    for name, tensor in shared.items():
+        if tensor.is_floating_point() and tensor.numel():
+            raise ValueError(
+                f"input '{name}' has dtype {tensor.dtype}; expected integers or booleans, "
+                "since a pattern reads it. Only a score takes floating point"
+            )
+    tables = {name: tensor for name, tensor in tensors.items() if name not in shared}
+    return shared, tables
+
+
+def read_by(pattern: Pattern, inputs: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+    """Returns those of `inputs` that one layer reads, or None if it reads none of them."""
+    return {name: inputs[name] for name in pattern.inputs if name in inputs} or None
+
+
 def _is_token_vector(pattern: Pattern, name: str, x: Tensor) -> bool:
     return pattern.inputs[name].is_per_token and not x.is_floating_point()
 

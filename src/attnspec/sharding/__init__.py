@@ -1,6 +1,6 @@
 """Context parallelism: the ranks of a process group share one long sequence, and send each other keys.
 
-- `assignment` decides which rank holds which tokens, and `traffic` which keys travel, and when.
+- `partition` decides which rank holds which tokens, which keys travel, and when.
 - `prediction` adds those up in one process. Nothing so far needs torch.
 - `group` wraps torch.distributed, and `sequence` keeps what the ranks have agreed on.
 - `schedule` makes one rank's plan for one layer, and `exchange` runs it. Its docstring has a worked example.

@@ -1,9 +1,8 @@
 """Predicts each rank's work, memory and traffic under context parallelism, in one process and without torch.
 
-It uses the same assignment of tokens (`assignment.py`) and the same rounds (`traffic.py`) as a real run, so
-the bytes are exact. Work is counted in (query, key) **pairs**. Some links are **unknown** until a call: those
-of `top`, and of a table that is not given. Keys then travel as if everything were linked, and the pairs are
-an upper bound.
+It uses the same assignment of tokens and the same rounds (`partition.py`) as a real run, so the bytes are
+exact. Work is counted in (query, key) **pairs**. Some links are **unknown** until a call: those of `top`, and
+of a table that is not given. Keys then travel as if everything were linked, and the pairs are an upper bound.
 """
 
 from __future__ import annotations
@@ -33,8 +32,16 @@ from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.plan import Pass
 from attnspec.dsl import as_layout
-from attnspec.sharding.assignment import Assignment, Floats, assign
-from attnspec.sharding.traffic import Seen, count_demand, kv_heads_of, most_in_flight, seen_by_ranks
+from attnspec.sharding.partition import (
+    Assignment,
+    Floats,
+    Seen,
+    assign,
+    count_demand,
+    kv_heads_of,
+    most_in_flight,
+    seen_by_ranks,
+)
 
 MAX_RANKS = 4096  # the counts take ranks² memory
 QUICK_DRAWS = 2**22  # past this many queries, over all heads and layers with `random`, an estimate samples
@@ -218,7 +225,11 @@ def _count(
     may_sample: bool,
     most_pairs: Floats | None,
 ) -> _Counts:
-    """Counts one layer. `most_pairs` caps each query's pairs, and has no effect on the keys that travel."""
+    """Returns the pairs that each rank computes in one layer, and the keys that it sends and receives.
+
+    With `may_sample`, one KV head stands for all that differ only in their random draws. `most_pairs` caps
+    each query's pairs, and has no effect on the keys that travel.
+    """
     stands_for = 1  # how many KV heads each counted one stands for
     if may_sample and not layer.inputs_for(Use.LINKS) and ir.HEAD not in ir.walk(layer.predicate):
         batch = replace(batch, heads=batch.heads // kv_heads)

@@ -1,7 +1,7 @@
 """Plans what one rank sends, receives and computes in each round, for one layer on one batch.
 
 Each rank plans its own queries against the whole sequence, and so learns which keys it sees. It sends the
-owners a **request** for them. From the requests' sizes all ranks work out the same rounds (`traffic.py`).
+owners a **request** for them. From the requests' sizes all ranks work out the same rounds (`partition.py`).
 `exchange.py` then runs the schedule in every call, and has a worked example.
 
 A **column** is a token's index in the whole sequence. A **slot** is its index in a tensor that holds only
@@ -32,9 +32,16 @@ from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.planner.passes import passes_of
 from attnspec.compiler.simplify.forms import on_batch
 from attnspec.runtime.batch import to_numpy
-from attnspec.sharding.assignment import Assignment
 from attnspec.sharding.group import RankGroup
-from attnspec.sharding.traffic import Shift, flags_from_edges, kv_heads_of, plan_rounds, run_edges, seen_keys
+from attnspec.sharding.partition import (
+    Assignment,
+    Shift,
+    flags_from_edges,
+    kv_heads_of,
+    plan_rounds,
+    run_edges,
+    seen_keys,
+)
 
 # Which of a rank's keys another rank wants: (batch rows or 1, KV heads or 1, the owner's slots).
 Request = Bools

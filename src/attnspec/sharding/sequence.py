@@ -33,8 +33,8 @@ from attnspec.compiler.layout import Layout
 from attnspec.dsl import as_layout
 from attnspec.runtime import compat
 from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, snapshot, to_numpy
-from attnspec.sharding.assignment import Assignment, assign
 from attnspec.sharding.group import Agreement, Facts, RankGroup, digest
+from attnspec.sharding.partition import Assignment, assign
 from attnspec.sharding.schedule import Schedule
 
 _SCHEDULES_PER_PATTERN = 2  # that are kept for batches which `attnspec.prepare` did not make

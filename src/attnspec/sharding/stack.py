@@ -29,9 +29,9 @@ from attnspec.op import table_versions
 from attnspec.runtime.batch import PreparedBatch, to_numpy
 from attnspec.runtime.call import Call, read_call
 from attnspec.runtime.tracing import needs_gradient, outside_graph, refuse_transforms
-from attnspec.sharding.assignment import assign
 from attnspec.sharding.exchange import ExchangeAttention, ShardedCall, choose_top_blocks
 from attnspec.sharding.group import Agreement, Facts, RankGroup, digest
+from attnspec.sharding.partition import assign
 from attnspec.sharding.schedule import Schedule, make_schedule
 from attnspec.sharding.sequence import SharedBatch, SharedSequence, describe_shape, input_label
 
