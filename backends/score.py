@@ -1,7 +1,7 @@
 """Gives a backend a call's score: the program that turns `q · k` into a logit, and the tables that it
 reads.
 
-The score covers the softcap, ALiBi and the file's `with score`. `compiler/score/` compiles it to a
+The score covers the softcap, ALiBi and the file's `with score`. `compiler/score.py` compiles it to a
 straight-line `Program`; this module describes the call's input tensors to that compiler, checks that no
 pair which is seen indexes them out of range, and puts them on q's device. It is the one way in which a
 backend comes by a score.
@@ -25,9 +25,8 @@ from attnspec.backends.scoring import alibi_slopes
 from attnspec.compiler.batch import OWN_SLOT, Ints, TableNeeded
 from attnspec.compiler.inputs import InputAxes, covers_queries
 from attnspec.compiler.planner.build import Workload
-from attnspec.compiler.score import ALL_TOKENS, Compiled, Table, compile_score, rule_out_faults
-from attnspec.compiler.score.lowering import SLOPES
-from attnspec.compiler.score.program import Program
+from attnspec.compiler.program import Program
+from attnspec.compiler.score import ALL_TOKENS, SLOPES, Compiled, TableSpec, compile_score, rule_out_faults
 from attnspec.compiler.simplify.evaluate import on_tokens
 from attnspec.compiler.simplify.forms import QUERIES_ONLY
 
@@ -147,12 +146,12 @@ def table_shape(x: Tensor, axes: InputAxes, queries: int) -> tuple[int, ...]:
     )
 
 
-def _describe(name: str, x: Tensor, axes: InputAxes, queries: int) -> Table:
+def _describe(name: str, x: Tensor, axes: InputAxes, queries: int) -> TableSpec:
     """Returns what the compiler needs of an input: its shape, and for integers their range."""
     if x.is_floating_point():
-        return Table(name, table_shape(x, axes, queries), None)
+        return TableSpec(name, table_shape(x, axes, queries), None)
     ends = torch.stack(x.aminmax()).tolist() if x.numel() else (0, 0)
-    return Table(name, table_shape(x, axes, queries), (int(ends[0]), int(ends[1])))
+    return TableSpec(name, table_shape(x, axes, queries), (int(ends[0]), int(ends[1])))
 
 
 def _check(compiled: Compiled, work: Workload, q: Tensor, scoring: Scoring) -> None:

@@ -26,12 +26,11 @@ import numpy as np
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, OWN_SLOT
-from attnspec.compiler.ir.random_links import MAX_LINKS, seed_from_head
-from attnspec.compiler.ir.rewriting import split_links
+from attnspec.compiler.batch.links import MAX_LINKS, seed_from_head
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.score import Table, ranges_with_tables
-from attnspec.compiler.score.lowering import Lowering
-from attnspec.compiler.score.program import Program
+from attnspec.compiler.program import Program
+from attnspec.compiler.rewriting import split_links
+from attnspec.compiler.score import Lowering, TableSpec, ranges_with_tables
 from attnspec.compiler.simplify.bounds import Ranges
 from attnspec.compiler.simplify.evaluate import constant_on_head
 from attnspec.compiler.simplify.faults import possible_faults
@@ -122,7 +121,7 @@ def plan_step(
     layer: Layer,
     heads: Heads,
     batch_size: int,
-    tables: tuple[Table, ...],
+    tables: tuple[TableSpec, ...],
     extents: Extents,
     inputs: tuple[str, ...],
     score_faults: tuple[ir.Condition, ...],

@@ -5,7 +5,7 @@ score reads it by index, as in `x[i]` or `x[h, i - j]`, or a pattern takes it as
 A **bare** index is `b`, `h`, `i` or `j` alone. It fixes the size of its axis: the batch, the heads or the
 tokens. `x[i]` is short for `x[b, i]`.
 
-`Layer.input_specs` has one `InputSpec` for each name. `batch/arrays.py` checks a call's arrays against them.
+`Layer.input_specs` has one `InputSpec` for each name. `batch/reading.py` checks a call's arrays against them.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 from attnspec.compiler import ir
-from attnspec.compiler.ir.rewriting import split_links
+from attnspec.compiler.rewriting import split_links
 
 # For each axis, the `ir.bare_name` of every index that reads it: "b", "h", "i", "j", or "" if it is not bare.
 InputAxes = tuple[frozenset[str], ...]

@@ -1,7 +1,7 @@
 """A pattern file as plain data: its layers, their options and the model's sizes.
 
 `attnspec.parse` returns a `Layout`, and everything else starts from one. It is immutable and hashable, and it
-prints as a file that parses to the same. Patterns and scores within it are trees of `compiler/ir`.
+prints as a file that parses to the same. Patterns and scores within it are trees of `compiler/ir.py`.
 """
 
 from __future__ import annotations
@@ -16,14 +16,14 @@ from typing import Self, overload
 from attnspec import stored
 from attnspec.compiler import ir
 from attnspec.compiler.inputs import InputAxes, InputSpec, Use, describe_inputs
-from attnspec.compiler.ir.printer import (
+from attnspec.compiler.printer import (
     expression_text,
     fold_repeats,
     layer_text,
     pattern_text,
     shortest_period,
 )
-from attnspec.compiler.ir.rewriting import LinkTerm, split_links
+from attnspec.compiler.rewriting import LinkTerm, split_links
 
 
 @stored.storable

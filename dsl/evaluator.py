@@ -11,8 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from attnspec.compiler import ir
-from attnspec.compiler.ir import printer
+from attnspec.compiler import ir, printer
 from attnspec.compiler.layout import Grid
 from attnspec.dsl import checks, grids, limits, primitives, syntax, values
 from attnspec.dsl.checks import match_arguments, not_callable

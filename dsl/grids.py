@@ -12,8 +12,8 @@ from math import prod
 from typing import Any
 
 from attnspec.compiler import ir
-from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Grid
+from attnspec.compiler.printer import pattern_text
 from attnspec.dsl import limits, values
 from attnspec.dsl.syntax import GridSizes, Span
 from attnspec.dsl.values import PATTERN, Value

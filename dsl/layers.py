@@ -1,26 +1,33 @@
 """Builds a `Layout` from a file's statements.
 
 First lists and repeats are unrolled into the layers that the file **lists**, and those are cycled up to the
-count that `layers` asks for. Then `evaluator.py` gives each its pattern, and `settings.py` its options and
-sizes. Layers that read alike share one tree, which is evaluated once.
+count that `layers` asks for. Then `evaluator.py` gives each its pattern and its settings. Layers that read
+alike share one tree, which is evaluated once.
+
+A **setting** is a `KEY=VALUE`. It is a **size**, a field of `Model` such as `heads`, or an **option**, a
+field of `Options` such as `softcap`. `model` takes sizes, and `with` takes both.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import accumulate, cycle
 from typing import Any, NamedTuple
 
-from attnspec.compiler import ir
-from attnspec.compiler.ir import PatternError, printer
-from attnspec.compiler.ir.rewriting import split_links
+from attnspec.compiler import ir, printer
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout, Mixer, Model, Options
-from attnspec.dsl import checks, grids, limits, settings, syntax
+from attnspec.compiler.rewriting import split_links
+from attnspec.dsl import checks, grids, hints, limits, syntax
 from attnspec.dsl.evaluator import Evaluator
-from attnspec.dsl.names import Names, length_in_causal_file, own_names
-from attnspec.dsl.syntax import Item, Setting, Span, Syntax
-from attnspec.dsl.values import MAMBA, MIXER, PATTERN, Value
+from attnspec.dsl.names import Names, builtins, length_in_causal_file, own_names
+from attnspec.dsl.syntax import Item, Setting, Span, Syntax, one_of
+from attnspec.dsl.values import MAMBA, MIXER, PATTERN, REAL_OPERATIONS, Value
+
+SIZES = tuple(field.name for field in fields(Model))
+
 
 _DEEPEST_PRINTED_LIST = limits.LAYERS.bit_length()  # each level at least doubles the layers
 _LONGEST_PRINTED_SETTINGS = 580
@@ -72,7 +79,7 @@ def build_layout(
         if isinstance(statement, syntax.ModelSizes)
         for size in statement.sizes
     ]
-    settings.check_keys(sizes, Model)
+    check_keys(sizes, Model)
     reader = _LayerReader(names, evaluator, sizes)
 
     listed = _unroll(items, (), evaluator, names)
@@ -149,12 +156,12 @@ def _unroll(
                 "'bidirectional' stands alone, once, before the first layer", "move it there"
             )
         options = item.options + outer
-        settings.check_keys(options, Options, Model)
+        check_keys(options, Options, Model)
         if isinstance(item.body, syntax.LayerList):
             unit = _unroll(item.body.items, options, evaluator, names)
         else:
             unit = [_Listed(item.body, options)]
-        scoring = [option for option in item.options if option.key not in settings.SIZES]
+        scoring = [option for option in item.options if option.key not in SIZES]
         if scoring and all(_has_no_attention(entry.body, names) for entry in unit):
             kind = "mamba" if _is_word(unit[0].body, "mamba") else "mixer"
             raise scoring[0].span.error(f"a {kind} layer has no attention, so it takes no options")
@@ -214,14 +221,14 @@ class _LayerReader:
         sizes = dict(self._model_sizes)
         options: dict[str, Any] = {}
         for setting in entry.options:
-            if setting.key in settings.SIZES:
+            if setting.key in SIZES:
                 sizes[setting.key] = self._once(setting, number, self._size)
             elif pattern is not None and setting.key == "score":
                 options[setting.key], length = self._once(setting, number, self._score)
                 self._total_length += length
             elif pattern is not None:
                 options[setting.key] = self._once(setting, number, self._option)
-        model = settings.checked_model(sizes, (*self._model_settings, *entry.options))
+        model = checked_model(sizes, (*self._model_settings, *entry.options))
         return pattern, mixer, Options(**options), model
 
     def blank(self) -> tuple[None, Mixer, Options, Model]:
@@ -249,10 +256,10 @@ class _LayerReader:
         return self._settled[node] if node in self._settled else read(node, number)
 
     def _size(self, setting: Setting, number: int | None) -> int:
-        return settings.read_size(setting, self._evaluator, number)
+        return read_size(setting, self._evaluator, number)
 
     def _option(self, setting: Setting, number: int | None) -> float | bool:
-        return settings.read_option(setting, self._evaluator, number)
+        return read_option(setting, self._evaluator, number)
 
     def _score(self, setting: Setting, number: int | None) -> tuple[ir.Expr, int]:
         """Returns a score, shared with every equal one, and the length of its text."""
@@ -333,3 +340,81 @@ class _InputChecker:
 
 def _axes(node: ir.Node) -> int:
     return len(node.indices) if isinstance(node, ir.Element) else 2
+
+
+def check_keys(settings: Sequence[Setting], *records: type[Model] | type[Options]) -> None:
+    """Raises unless each key is a field of the records, comes once, and has a value unless it is a flag."""
+    what = "option" if Options in records else "model size"
+    is_flag = {field.name: field.default is False for record in records for field in fields(record)}
+    seen = set()
+    for setting in settings:
+        key = setting.key
+        if key not in is_flag:
+            is_layer = key in builtins() or key in ("mamba", "mixer")
+            fix = hints.SEPARATE_LAYERS if is_layer and key != "sinks" else one_of(key, is_flag)
+            raise setting.span.error(f"unknown {what} '{key}'", fix)
+        if key in seen:
+            raise setting.span.error(f"{what} '{key}' is given twice", "remove one")
+        if is_flag[key] and setting.value:
+            raise setting.span.error(f"'{key}' takes no value", f"write '{key}' alone, or leave it out")
+        if not is_flag[key] and not setting.value:
+            raise setting.span.error(f"'{key}' needs a value", f"write '{key}=...'")
+        seen.add(key)
+
+
+def checked_model(sizes: Mapping[str, int], settings: Sequence[Setting]) -> Model:
+    """Returns a layer's sizes, if they fit together. Errors point at the last of `settings` that set one."""
+
+    def span(*keys: str) -> Span:
+        return next(setting.span for setting in reversed(settings) if setting.key in keys)
+
+    model = Model(**sizes)
+    if model.heads and model.heads > limits.HEADS:
+        raise span("heads").error(f"more heads than the limit of {limits.HEADS:,}")
+    if model.heads and model.kv_heads and model.heads % model.kv_heads:
+        raise span("kv_heads").error(
+            f"kv_heads must divide heads, but {model.kv_heads} does not divide {model.heads}"
+        )
+    return model
+
+
+def read_size(setting: Setting, evaluator: Evaluator, layer: int | None) -> int:
+    """Returns a size's value in that layer."""
+    assert setting.value is not None
+    return evaluator.constant(setting.value, setting.key, layer, least=0 if setting.key == "kv_from" else 1)
+
+
+def read_option(setting: Setting, evaluator: Evaluator, layer: int | None) -> float | bool:
+    """Returns an option's value in that layer: a finite number, or True for a flag. It reads no `score`."""
+    value = _real(setting.value, evaluator, layer) if setting.value else True
+    if not math.isfinite(value):
+        raise setting.span.error(f"{setting.key} must be a finite number")
+    if setting.key == "softcap" and value <= 0:
+        raise setting.span.error(f"softcap must be above 0, but is {value:g}", "for no cap, leave it out")
+    return value
+
+
+def _real(node: Syntax, evaluator: Evaluator, layer: int | None, depth: int = 0) -> float:
+    """Returns an option's value, where decimals and `/` are allowed too: `144 ** -0.5`."""
+    if depth > limits.NESTING:
+        raise node.span.error(limits.TOO_NESTED)
+    if layer is not None:
+        evaluator.charge(1)
+    if isinstance(node, syntax.Number) and isinstance(node.value, float):
+        return node.value
+    if isinstance(node, syntax.Unary) and node.operator in ("+", "-"):
+        value = _real(node.operand, evaluator, layer, depth + 1)
+        return value if node.operator == "+" else -value
+    if not isinstance(node, syntax.Arithmetic):
+        number = evaluator.evaluate(node, layer).node
+        if isinstance(number, ir.Decimal):
+            return number.value
+        return float(evaluator.constant(node, "an option", layer))
+    value = _real(node.operands[0], evaluator, layer, depth + 1)
+    for symbol, operand in zip(node.operators, node.operands[1:], strict=True):
+        right = _real(operand, evaluator, layer, depth + 1)
+        try:
+            value = REAL_OPERATIONS[symbol](value, right)
+        except (ZeroDivisionError, OverflowError, ValueError):
+            raise node.span.error(f"{value:g} {symbol} {right:g} is not a finite number") from None
+    return value

@@ -14,8 +14,8 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
-from attnspec.compiler.ir.printer import top_text
 from attnspec.compiler.layout import Mixer
+from attnspec.compiler.printer import top_text
 from attnspec.dsl import checks, limits, values
 from attnspec.dsl.syntax import Span
 from attnspec.dsl.values import INPUT, INTEGER, MIXER, PATTERN, PendingError, Value

@@ -1,8 +1,8 @@
 """The IR under construction: what an expression stands for, and the operations that combine such values.
 
-`evaluator.py` turns each expression into a `Value`: a tree of `compiler/ir`, with what the parser must know
-of it. Constants are folded, and nothing that could raise is dropped. An error such as `1 // 0` is not raised
-at once but kept **pending**, since a short circuit above it may never evaluate it.
+`evaluator.py` turns each expression into a `Value`: a tree of `compiler/ir.py`, with what the parser must
+know of it. Constants are folded, and nothing that could raise is dropped. An error such as `1 // 0` is not
+raised at once but kept **pending**, since a short circuit above it may never evaluate it.
 """
 
 from __future__ import annotations

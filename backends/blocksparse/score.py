@@ -1,4 +1,4 @@
-"""Runs a score's program (`compiler/score/program.py`) for the `blocksparse` backend, with a torch op for
+"""Runs a score's program (`compiler/program.py`) for the `blocksparse` backend, with a torch op for
 each instruction.
 
 It works on one step of tiles at a time. Values broadcast, so one that depends on the query alone takes no
@@ -18,7 +18,7 @@ from attnspec.backends.interface import Scoring
 from attnspec.backends.score import BoundScore, token_vectors
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.planner.build import Workload
-from attnspec.compiler.score.program import Instruction
+from attnspec.compiler.program import Instruction
 
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in "add sub mul div abs floor lt le eq".split()},  # noqa: SIM905

@@ -1,6 +1,6 @@
 """Packs a score's program and its tables into the C structs of native/program.h, for the `cpu` kernel.
 
-The kernel interprets a program (`compiler/score/program.py`) on a block of pairs, whose vector lanes hold
+The kernel interprets a program (`compiler/program.py`) on a block of pairs, whose vector lanes hold
 either queries or, in decoding, keys. So each program is packed in both forms, and each of its values is
 given a register.
 """
@@ -21,7 +21,7 @@ from torch import Tensor
 from attnspec.backends.score import BoundScore
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.inputs import InputAxes
-from attnspec.compiler.score.program import Builder, Instruction, Program, Varies
+from attnspec.compiler.program import Builder, Instruction, Program, Varies
 
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 

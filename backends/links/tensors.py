@@ -124,7 +124,7 @@ class DeviceLinks:
         return holds & torch.as_tensor(type(mask)(*arrays).test(query, key))
 
     def _drawn(self, head: Tensor, query: Tensor, number: Tensor) -> Tensor:
-        """`random_links.draw`, in signed integers that wrap."""
+        """`draw_links`, in signed integers that wrap."""
         draws = self.each.source
         assert isinstance(draws, Draws)
         seed, blocks, count = self._array((self.each, "draws"), lambda: draws[1:])[:, query]
@@ -144,7 +144,7 @@ class DeviceLinks:
 
 
 def _absorb(state: Tensor, word: Tensor) -> Tensor:
-    """Returns SplitMix64's hash of a state and a word, as `random_links` defines it, in signed integers."""
+    """Returns SplitMix64's hash of a state and a word, as `draw_links` uses it, in signed integers."""
     x = state + (word + 1) * (0x9E3779B97F4A7C15 - 2**64)
     x = (x ^ _shifted(x, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     x = (x ^ _shifted(x, 27)) * (0x94D049BB133111EB - 2**64)

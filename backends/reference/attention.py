@@ -19,8 +19,8 @@ from attnspec.backends.reference.score import ScoreBlock
 from attnspec.backends.scoring import alibi_slopes, dropout_gain, dropout_keeps
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Bools, Tokens
-from attnspec.compiler.ir.rewriting import as_evaluated
 from attnspec.compiler.layout import Layer
+from attnspec.compiler.rewriting import as_evaluated
 
 Floats = NDArray[np.float64]
 

@@ -14,10 +14,19 @@ from typing import Any
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import OWN_SLOT, Batch, Bools, CallQueries, Tokens, head_links, table_rows
-from attnspec.compiler.ir import PatternError, random_links
-from attnspec.compiler.ir.printer import expression_text
+from attnspec.compiler.batch import (
+    OWN_SLOT,
+    Batch,
+    Bools,
+    CallQueries,
+    Tokens,
+    draw_links,
+    head_links,
+    table_rows,
+)
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer
+from attnspec.compiler.printer import expression_text
 
 OPERATORS: dict[str, Any] = {
     "+": operator.add,
@@ -94,7 +103,7 @@ class Block:
                 rows = self.queries.position // size
                 blocks = rows + 1 if self.layer.causal else (self.queries.length - 1) // size + 1
                 seed_value = self.value(seed, reached).item()
-                drawn = random_links.draw(
+                drawn = draw_links(
                     seed_value, self.layer.number, first_head + self.head, rows, blocks, links.item()
                 )
                 return self._linked(drawn, size)

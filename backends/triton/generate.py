@@ -1,7 +1,7 @@
 """Writes a score's program as the source of Triton functions, which the kernels call on each tile.
 
 A score is the formula for a pair's logit, such as `qk + table[h, i - j]`, with any softcap and ALiBi.
-`compiler/score/program.py` has lowered it to a list of instructions, in which a **value** is the index of the
+`compiler/program.py` has lowered it to a list of instructions, in which a **value** is the index of the
 one that computes it. Here each instruction becomes one line:
 
     x0 = dots * weighting.factor
@@ -28,7 +28,7 @@ import triton.language as tl
 
 from attnspec.backends.triton.kernels import operations, sums
 from attnspec.backends.triton.kernels.scores import generated
-from attnspec.compiler.score.program import Instruction, Program, Varies
+from attnspec.compiler.program import Instruction, Program, Varies
 
 # The jit functions that generated code may call.
 _HELPERS = {

@@ -28,8 +28,8 @@ from attnspec.backends.interface import Scoring
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.tuning import Kernel, Machine, Shape, padded
 from attnspec.compiler import ir
-from attnspec.compiler.ir.printer import expression_text, pattern_text
 from attnspec.compiler.layout import Layer
+from attnspec.compiler.printer import expression_text, pattern_text
 from attnspec.compiler.score import Score
 from attnspec.compiler.simplify.forms import identity
 

@@ -1,28 +1,30 @@
 """Which tokens a call holds, and where. Start at `tokens.py`, which draws the ways they are numbered."""
 
-from attnspec.compiler.batch.arrays import (
-    by_lower_case_name,
-    check_input_names,
-    integers,
-    link_table,
-    per_token,
-    read_arrays,
-    read_documents,
-    real_tokens,
-    tells_rows_apart,
-)
 from attnspec.compiler.batch.links import (
     CallQueries,
     TableNeeded,
     check_link_table,
     check_one_reading,
     check_rows,
+    draw_links,
     has_call_rows,
     head_links,
     table_rows,
     with_links,
 )
-from attnspec.compiler.batch.reading import read_batch, read_sequence
+from attnspec.compiler.batch.reading import (
+    by_lower_case_name,
+    check_input_names,
+    integers,
+    link_table,
+    per_token,
+    read_arrays,
+    read_batch,
+    read_documents,
+    read_sequence,
+    real_tokens,
+    tells_rows_apart,
+)
 from attnspec.compiler.batch.tokens import (
     MAX_TOKENS,
     OWN_SLOT,
@@ -51,6 +53,7 @@ __all__ = [
     "check_link_table",
     "check_one_reading",
     "check_rows",
+    "draw_links",
     "has_call_rows",
     "head_links",
     "integers",

@@ -1,6 +1,6 @@
 """Finds the tokens that each tile of a pass with bands meets, in a tree of bounding boxes.
 
-With bands (`bands.py`) a key is a point and a query is a box. A kernel **holds** a tile of one side, and
+With bands (`passes.py`) a key is a point and a query is a box. A kernel **holds** a tile of one side, and
 **streams** the other side past it (`tiling.py`). A node of the tree is an aligned stretch of the streamed
 side's order, with the box around its tokens. The search leaves a node as soon as a tile misses all of it or
 sees all of it, so its work follows the edges of the boxes.
@@ -13,9 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from attnspec.compiler.batch import Batch, Bools, Ints
-from attnspec.compiler.plan.bands import Bands
 from attnspec.compiler.plan.intervals import Indices, join_touching, spread_ranges
-from attnspec.compiler.plan.passes import Pass
+from attnspec.compiler.plan.passes import Bands, Pass
 
 _CHUNKS_PER_TOKEN = 24  # edges are cut as finely as this many chunks for each held token allow
 

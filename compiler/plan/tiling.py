@@ -25,9 +25,8 @@ import numpy as np
 
 from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
 from attnspec.compiler.plan import box_search
-from attnspec.compiler.plan.bands import Bands
 from attnspec.compiler.plan.intervals import Indices, spread, spread_ranges
-from attnspec.compiler.plan.passes import Pass
+from attnspec.compiler.plan.passes import Bands, Pass
 
 _SHORT = 16  # a longer interval fills enough of a tile, even alone
 _EXTRA_TILES = 1.25  # what evenly spaced slots are worth, and tiles that line up with blocks

@@ -35,10 +35,11 @@ from attnspec.compiler.batch import (
     head_links,
     table_rows,
 )
-from attnspec.compiler.ir import PatternError, random_links
-from attnspec.compiler.ir.printer import expression_text
+from attnspec.compiler.batch.links import draw_links, seed_from_head
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import Intervals, shared_ranks
+from attnspec.compiler.printer import expression_text
 from attnspec.compiler.simplify.evaluate import on_tokens
 
 _MAX_FILTER_RUNS = 3  # a key filter with no more runs than this in any document counts as a range
@@ -244,7 +245,7 @@ def link_intervals(node: ir.Links | ir.Random, layer: Layer, index: KeyIndex, he
     else:
         seed, available, count = draw_arguments(node, layer, leaders, tables)
         _check_total(int(count.max()), len(queries))
-        blocks = random_links.draw(seed, layer.number, head, row, available, count)
+        blocks = draw_links(seed, layer.number, head, row, available, count)
     if not len(blocks):
         return Intervals(index.whole.lo, index.whole.lo)
     blocks = np.sort(np.clip(blocks, -1, MAX_TOKENS), axis=0)
@@ -259,7 +260,7 @@ def draw_arguments(
     node: ir.Random, layer: Layer, queries: Tokens, tables: Mapping[str, Ints]
 ) -> tuple[Ints, Ints, Ints]:
     """Returns each query's seed, the number of blocks that it draws from, and how many of them it takes."""
-    seed = random_links.seed_from_head(on_tokens(node.seed, queries, tables), layer.number, node.first_head)
+    seed = seed_from_head(on_tokens(node.seed, queries, tables), layer.number, node.first_head)
     last_key = queries.position if layer.causal else queries.length - 1
     available = last_key // block_size(node.block, queries, tables) + 1
     return seed, available, np.clip(on_tokens(node.count, queries, tables), 0, available)

@@ -18,14 +18,15 @@ import numpy as np
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, TableNeeded
-from attnspec.compiler.ir import PatternError, random_links
-from attnspec.compiler.ir.printer import expression_text
-from attnspec.compiler.ir.rewriting import split_links
+from attnspec.compiler.batch.links import check_link_count
+from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Draws, LinkedPass, Pass, Plan
 from attnspec.compiler.plan.intervals import Intervals
 from attnspec.compiler.planner.atoms import KeyIndex, block_size, draw_arguments
 from attnspec.compiler.planner.passes import passes_of
+from attnspec.compiler.printer import expression_text
+from attnspec.compiler.rewriting import split_links
 from attnspec.compiler.simplify.evaluate import Pairs, evaluate
 from attnspec.compiler.simplify.faults import OUT_OF_RANGE, Fault
 from attnspec.compiler.simplify.forms import Extents, NormalForm, extents_of, form_of, on_batch, on_head
@@ -163,7 +164,7 @@ def _linked_passes(
         hi = np.where((block == sizes[0]) & (query_block == sizes[1]), allowed.hi, allowed.lo)
         if (allowed.lo < hi).any():
             if isinstance(source, Draws):
-                random_links.check_count(int(source.links.max()))
+                check_link_count(int(source.links.max()))
             yield LinkedPass(heads, source, *sizes, allowed.lo, hi, tuple(outside), ())
 
 

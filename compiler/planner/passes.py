@@ -1,9 +1,8 @@
 """Turns the branches of a predicate (`branching.py`) into passes (`compiler/plan/passes.py`).
 
 A branch's tokens are put in order, and its links are applied for each head. That gives **candidates**: a pass
-whose pairs must still meet the branch's residue, which `residue.py` settles. A branch with bands
-(`compiler/plan/bands.py`) gives each query a **box** of keys, and its tokens take the order of a k-d tree, so
-that those of one tile lie close together.
+whose pairs must still meet the branch's residue, which `residue.py` settles. A branch with bands gives each
+query a **box** of keys, and its tokens take the order of a k-d tree, so that those of one tile lie together.
 """
 
 from __future__ import annotations
@@ -17,17 +16,16 @@ import numpy as np
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints
-from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Bands, Indices, Pass
-from attnspec.compiler.plan.bands import aligned_blocks
 from attnspec.compiler.plan.intervals import Intervals
+from attnspec.compiler.plan.passes import aligned_blocks
 from attnspec.compiler.planner import atoms
 from attnspec.compiler.planner.atoms import KeyIndex
-from attnspec.compiler.planner.branching import MAX_PARTS, Branch, splits
+from attnspec.compiler.planner.branching import MAX_PARTS, Branch, Selection, splits
 from attnspec.compiler.planner.diagram import TooComplex
 from attnspec.compiler.planner.residue import Residue, resolve
-from attnspec.compiler.planner.selection import Selection
+from attnspec.compiler.printer import expression_text
 
 # The k-d order suits tiles of these sizes, and of the powers of two between.
 _SMALLEST_TILE = 16

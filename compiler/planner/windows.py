@@ -23,9 +23,9 @@ import numpy as np
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Bools, Tokens
-from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.plan.intervals import Intervals
 from attnspec.compiler.planner.atoms import MAX_TOTAL_LINKS, Band, Dimension, KeyIndex, atoms_of, is_opaque
+from attnspec.compiler.printer import expression_text
 from attnspec.compiler.simplify.evaluate import Pairs, evaluate, on_tokens
 from attnspec.compiler.simplify.normalize import Sum
 

@@ -35,7 +35,7 @@ def possible_faults(node: ir.Node, known: Ranges, floating: Container[str] | Non
     For a score, `floating` names the real inputs. For a predicate it is None.
 
     >>> from attnspec import parse
-    >>> from attnspec.compiler.ir.printer import expression_text
+    >>> from attnspec.compiler.printer import expression_text
     >>> pattern = parse("where(j < 5 or i % (j - 7) == 0)")[0].pattern
     >>> known = dict.fromkeys([ir.QUERY, ir.KEY], (0.0, 99.0))
     >>> [(fault.cause, expression_text(fault.where)) for fault in possible_faults(pattern, known)]

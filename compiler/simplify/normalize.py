@@ -6,7 +6,7 @@ Different spellings of a pattern come out the same. The result may differ from t
 where the predicate raises.
 
 >>> from attnspec import parse
->>> from attnspec.compiler.ir.printer import expression_text
+>>> from attnspec.compiler.printer import expression_text
 >>> known = dict.fromkeys([ir.QUERY, ir.KEY], (0.0, 1e6))
 >>> for text in "abs(i - j) <= 3", "(i - j) % 8 == 0":
 ...     print(expression_text(normalize(parse(f"where({text})")[0].pattern, known)))

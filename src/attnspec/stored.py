@@ -27,7 +27,7 @@ _HOMES = {
     "tokens": "attnspec.compiler.batch.tokens:Tokens",
     "pass": "attnspec.compiler.plan.passes:Pass",
     "bit mask": "attnspec.compiler.plan.passes:BitMask",
-    "bands": "attnspec.compiler.plan.bands:Bands",
+    "bands": "attnspec.compiler.plan.passes:Bands",
     "attention": "attnspec.module:Attention",
     "stack": "attnspec.module:Stack",
     "prepared batch": "attnspec.runtime.batch:PreparedBatch",

@@ -9,7 +9,7 @@ from attnspec import testing
 from attnspec.compiler import planner
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner import branching, residue
-from attnspec.compiler.planner.selection import Selection
+from attnspec.compiler.planner.branching import Selection
 from tests.compiler.coverage import plan_of, times_covered
 from tests.modes import examples
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import attnspec
-from attnspec.compiler.ir.random_links import draw
+from attnspec.compiler.batch import draw_links
 
 
 def absorb(state, word):
@@ -71,7 +71,7 @@ def test_links_are_pinned():
 
 def test_draws_are_even_and_leave_global_generators_alone():
     before = np.random.get_state()[1].copy()
-    links = draw(0, 0, 0, np.arange(60_000), np.full(60_000, 10), 3)
+    links = draw_links(0, 0, 0, np.arange(60_000), np.full(60_000, 10), 3)
     assert (np.diff(np.sort(links, axis=0), axis=0) > 0).all()
     assert np.abs(np.bincount(links.ravel()) - 18_000).max() < 450  # four standard deviations
     assert (np.random.get_state()[1] == before).all()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from attnspec import Layout, PatternError, parse
 from attnspec.compiler import ir
-from attnspec.compiler.ir.printer import expression_text
+from attnspec.compiler.printer import expression_text
 from tests.dsl import texts
 
 

@@ -1,4 +1,4 @@
-// A score's program and its tables, as backends/cpu/score.py packs them. compiler/score/program.py has the
+// A score's program and its tables, as backends/cpu/score.py packs them. compiler/program.py has the
 // meaning.
 #pragma once
 

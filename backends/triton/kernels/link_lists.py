@@ -158,7 +158,7 @@ def draw(seed, layer, head, row, blocks, count, width, LINKS: tl.constexpr):
     """Draws `count` distinct blocks out of `blocks` for each seed, as (seeds, LINKS), padded with -1.
 
     This is Floyd's sampling: a pick that is already taken gives way to the top of its range. It must give the
-    very links of `random_links.draw`, which all backends share.
+    very links of `draw_links`, which all backends share.
     """
     state = _absorb(_absorb(_absorb(_absorb(tl.full(seed.shape, 0, tl.uint64), seed), layer), head), row)
     chosen = tl.full((seed.shape[0], LINKS), -1, tl.int32)

@@ -16,9 +16,8 @@ from numpy.typing import ArrayLike
 from attnspec import stored
 from attnspec.analysis.sequence import Inputs, TokenSequence, group_indices, plans, raise_faults, seeing
 from attnspec.compiler import ir
-from attnspec.compiler.batch import MAX_TOKENS, Batch, TableNeeded
+from attnspec.compiler.batch import MAX_TOKENS, Batch, TableNeeded, draw_links
 from attnspec.compiler.inputs import Use
-from attnspec.compiler.ir import random_links
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.compiler.plan import Plan
 from attnspec.compiler.plan.intervals import spread_ranges
@@ -192,7 +191,7 @@ def _random_as_tables(layer: Layer, batch: Batch, head: int) -> tuple[ir.Conditi
         block = min(max(block, 1), MAX_TOKENS)
         rows = np.arange(batch.queries.position.max() // block + 1)  # one for each block of queries
         key_blocks = rows + 1 if layer.causal else np.full(len(rows), -(-length // block))
-        drawn = random_links.draw(seed, layer.number, node.first_head + head, rows, key_blocks, max(count, 0))
+        drawn = draw_links(seed, layer.number, node.first_head + head, rows, key_blocks, max(count, 0))
         name = f"#{len(tables)}"  # no input can have such a name
         tables[name] = drawn.T[None, None]
         predicate = ir.substitute(predicate, node, ir.Links(name, ir.Const(block), ir.Const(block)))

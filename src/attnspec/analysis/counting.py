@@ -28,12 +28,12 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens, by_lower_case_name
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError
-from attnspec.compiler.ir.rewriting import split_links
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.plan import Draws, LinkedPass, Pass, Plan
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.atoms import MAX_TOTAL_LINKS, KeyIndex, link_intervals
 from attnspec.compiler.planner.build import run_time_plan
+from attnspec.compiler.rewriting import split_links
 from attnspec.compiler.simplify.evaluate import on_tokens
 from attnspec.compiler.simplify.liveness import heads_by_sizes
 

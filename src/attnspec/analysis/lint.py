@@ -26,11 +26,11 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, read_batch
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError
-from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import BitMask, Plan
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.build import run_time_plan
+from attnspec.compiler.printer import pattern_text
 
 MAX_TERMS = 100
 MAX_MASK_STEPS = 2**31  # pairs under a bit mask, times the pattern's size, over all the terms that are tried

@@ -27,9 +27,9 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints, read_batch
 from attnspec.compiler.inputs import CallSizes, InputAxes, Use, is_per_token
 from attnspec.compiler.ir import PatternError
-from attnspec.compiler.ir.rewriting import as_evaluated
 from attnspec.compiler.layout import Layer, Layout, Options
 from attnspec.compiler.planner import build_plan
+from attnspec.compiler.rewriting import as_evaluated
 from attnspec.compiler.simplify.bounds import Boxes, Range, Ranges, any_element, bounds, refine_boxes, verdict
 from attnspec.compiler.simplify.evaluate import constant
 from attnspec.compiler.simplify.faults import Guards, guarded_nodes, own_faults

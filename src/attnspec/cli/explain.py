@@ -27,11 +27,11 @@ from attnspec.cli.inputs import read_inputs, require_inputs
 from attnspec.compiler import ir, score
 from attnspec.compiler.batch import MAX_TOKENS, Batch, read_sequence
 from attnspec.compiler.inputs import Use, is_per_token
-from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Bands, BitMask, Draws, LinkedPass, Pass, tiling
 from attnspec.compiler.planner.build import run_time_plan
-from attnspec.compiler.score.program import Program, Varies
+from attnspec.compiler.printer import pattern_text
+from attnspec.compiler.program import Program, Varies
 
 _FREE_OPS = ("qk", "constant", "cap", "row", "head", "first")  # values that a kernel has anyway
 
@@ -251,7 +251,7 @@ def _score_program(layer: Layer, expression: ir.Expr, given_inputs: Inputs) -> P
         axes = layer.input_axes[name]
         if not (name in integers and is_per_token(axes)):  # those travel with the tokens instead
             shape = tuple(score.ALL_TOKENS if axis <= {"i", "j"} else 1 for axis in axes)
-            tables.append(score.Table(name, shape, extent=(0, 0) if name in integers else None))
+            tables.append(score.TableSpec(name, shape, extent=(0, 0) if name in integers else None))
     return score.compile_score(
         score.Score(layer),
         softcap=bool(layer.options.softcap),

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from attnspec import dsl, stored
-from attnspec.compiler.ir.printer import expression_text
 from attnspec.compiler.layout import Grid, Layer
+from attnspec.compiler.printer import expression_text
 from attnspec.diffusers.latents import CallHistory, ModelCall, is_recomputing
 from attnspec.module import Attention
 from attnspec.runtime.call import read_by

@@ -15,8 +15,8 @@ from transformers import PreTrainedConfig
 
 from attnspec import dsl
 from attnspec.compiler import ir
-from attnspec.compiler.ir.rewriting import rewrite
 from attnspec.compiler.layout import Grid, Layer, Layout, Model
+from attnspec.compiler.rewriting import rewrite
 from attnspec.dsl import reading
 from attnspec.hf.adapters import relative_bias, spans
 from attnspec.hf.attention import GRID_ADVICE

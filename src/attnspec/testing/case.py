@@ -26,7 +26,7 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import Bools, Ints
 from attnspec.compiler.inputs import InputAxes
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.score.lowering import has_reals
+from attnspec.compiler.score import has_reals
 
 Padding = tuple[int, int, int]  # batch row, first slot, slot after the last
 DocumentStart = tuple[int, int]  # batch row, slot

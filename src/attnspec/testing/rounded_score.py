@@ -17,7 +17,7 @@ In the last trial, a sum that the others push to both sides of zero is just zero
 A test on real numbers is **doubtful** on a pair if rounding may decide it. The trials are repeated for each
 combination of outcomes of a pair's doubtful tests.
 
-This extends the reference's walk over the expression as written, and shares nothing with `compiler/score`.
+This extends the reference's walk over the expression as written, and shares nothing with `compiler/score.py`.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from attnspec.backends.reference.score import ScoreBlock
 from attnspec.backends.scoring import alibi_slopes
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Bools, Ints, Tokens
-from attnspec.compiler.ir.rewriting import as_evaluated
+from attnspec.compiler.rewriting import as_evaluated
 from attnspec.testing.subject import Floats
 
 _PAIRS_AT_ONCE = 2**15

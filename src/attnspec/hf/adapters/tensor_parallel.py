@@ -19,8 +19,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from attnspec.compiler import ir
-from attnspec.compiler.ir.rewriting import rewrite
 from attnspec.compiler.layout import Layer
+from attnspec.compiler.rewriting import rewrite
 from attnspec.hf.adapters import relative_bias
 from attnspec.module import Attention, Stack
 from attnspec.runtime.cache import Cache

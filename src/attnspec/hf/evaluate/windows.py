@@ -28,8 +28,8 @@ from attnspec.analysis.costs import Sizes, cost, kept_keys
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.inputs import Use
-from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer, Layout
+from attnspec.compiler.printer import pattern_text
 from attnspec.hf import context, discover, patch
 from attnspec.hf.evaluate.corpus import Quiz
 from attnspec.module import Attention, compile

@@ -16,8 +16,8 @@ from transformers import PreTrainedConfig
 from transformers.models.longformer.modeling_longformer import LongformerSelfAttention
 
 from attnspec import dsl, stored
-from attnspec.compiler.ir.printer import pattern_text
 from attnspec.compiler.layout import Layer, Layout
+from attnspec.compiler.printer import pattern_text
 from attnspec.hf.families.registry import HUB
 from attnspec.module import Attention, Stack
 

@@ -21,8 +21,8 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import OWN_SLOT
 from attnspec.compiler.decode import Heads, StepPlan, plan_step
 from attnspec.compiler.inputs import Use
-from attnspec.compiler.score import Table, compile_score
-from attnspec.compiler.score.program import Program
+from attnspec.compiler.program import Program
+from attnspec.compiler.score import TableSpec, compile_score
 from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.call import Call, Pattern
 
@@ -36,8 +36,8 @@ class _Bounds(NamedTuple):
     position_bits: int
     batch_size: int
     has_softcap: bool
-    pattern_tables: tuple[Table, ...]  # the inputs that the pattern indexes
-    score_tables: tuple[Table, ...]
+    pattern_tables: tuple[TableSpec, ...]  # the inputs that the pattern indexes
+    score_tables: tuple[TableSpec, ...]
     heads_per_list: tuple[int, ...]  # for each term of links, how many heads share a list of them
     input_bits: tuple[int, ...]  # for each input that is cached with the keys
 
@@ -114,9 +114,9 @@ class StepBinder:
         if inputs:
             bits = bits | {name: max(bits[name], _bits(x, reads_values)) for name, x in inputs.items()}
 
-        def describe(name: str, table: Tensor) -> Table:
+        def describe(name: str, table: Tensor) -> TableSpec:
             extent = None if table.is_floating_point() else _extent(_bits(table, reads_values))
-            return Table(name, table_shape(table, self._pattern.input_axes[name], count), extent)
+            return TableSpec(name, table_shape(table, self._pattern.input_axes[name], count), extent)
 
         # A plain tuple in the order of `_Bounds`: it is quicker to make, and every step makes one.
         bounds = (

@@ -2,7 +2,7 @@
 
 An instruction's value is named by its place in the list. A program also runs on the pairs of a tile that
 are not seen, so nothing in it may trap: indices are clamped, integers wrap, and dividing one by 0 gives
-any value. On the pairs that are seen, `compile.py` has ruled those out. `lowering.py` emits these:
+any value. On the pairs that are seen, `score.py` has ruled those out. It emits these:
 
     qk                  q · k times the call's factor: the scale, over the softcap if there is one
     gradient            of the loss, by the score

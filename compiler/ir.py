@@ -6,7 +6,7 @@ to right, with short circuits, and with `//` and `%` flooring.
 
 Pickles hold the names of these classes and of their fields, so neither may change.
 
->>> from attnspec.compiler.ir.printer import expression_text
+>>> from attnspec.compiler.printer import expression_text
 >>> window = Compare("<", Arith("-", QUERY, KEY), Const(4))
 >>> expression_text(window), sorted(axes(window))
 ('i - j < 4', ['i', 'j'])
@@ -213,7 +213,7 @@ class Top(Links):
 
 @dataclass(frozen=True)
 class Random(Condition):
-    """Links drawn by `random_links.draw`. Its arguments may use `h` and `n` only."""
+    """Links drawn by `draw_links`. Its arguments may use `h` and `n` only."""
 
     count: Expr
     block: Expr

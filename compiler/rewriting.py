@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
-from attnspec.compiler.ir.printer import top_text
+from attnspec.compiler.printer import top_text
 
 
 def rewrite(node: Any, replacement: Callable[[ir.Node], ir.Node | None]) -> Any:
@@ -87,7 +87,7 @@ def split_links(node: ir.Condition) -> Split:
     Links stay in the fixed part if they stand under `~`, or under `&` with anything but ranges.
 
     >>> from attnspec import parse
-    >>> from attnspec.compiler.ir.printer import pattern_text
+    >>> from attnspec.compiler.printer import pattern_text
     >>> fixed, (term,) = split_links(parse("input t; local(4) | links(t) & ~sinks(2)")[0].pattern)
     >>> [pattern_text(part) for part in (fixed, term.links, term.within)]
     ['local(4)', 'links(t)', '~sinks(2)']
