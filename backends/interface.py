@@ -44,6 +44,29 @@ class Scoring(NamedTuple):
     queries: int = 0  # slots of q in the whole call
 
 
+class Problem(NamedTuple):
+    """What a backend is asked to compute: the pairs, the tensors, and how pairs become weights."""
+
+    work: Workload
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scoring: Scoring
+
+
+class Outputs(NamedTuple):
+    """Forward's results and their gradients, from which backward starts.
+
+    The results may be those of a softmax over more keys than the workload has. Backward then gives this
+    part's share of the gradients.
+    """
+
+    out: Tensor
+    lse: Tensor  # contiguous pairs
+    grad_out: Tensor  # padded rows may hold NaN
+    grad_lse: Tensor | None = None  # contiguous, with one float a row
+
+
 class Candidates(NamedTuple):
     """The blocks of keys that `top` chooses from, each as its mean key.
 
@@ -77,34 +100,17 @@ class Backend(Protocol):
     def refusal(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Returns why the backend cannot run such tensors here, with the remedy, or None if it can."""
 
-    def forward(
-        self, work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor]:
-        """The output, and the log-sum-exp as the pairs of `backends.lse`, in `statistics_dtype`.
+    def forward(self, problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Returns the output, and the log-sum-exp as the pairs of `backends.lse`, in `statistics_dtype`.
 
         `out_dtype` is q's, or `statistics_dtype` for a part that will be merged with others.
         A row that sees nothing, padding included, gives zeros, and its sink logit or else -inf.
         """
 
-    def backward(
-        self,
-        work: Workload,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scoring: Scoring,
-        out: Tensor,
-        lse: Tensor,
-        grad_out: Tensor,
-        grad_lse: Tensor | None,
-        grad_dtype: torch.dtype,
-    ) -> Gradients:
-        """The gradients, with the same bits on every run.
+    def backward(self, problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
+        """Returns the gradients, with the same bits on every run.
 
         `grad_dtype` is q's, or `statistics_dtype` for a part that will be summed with others.
-        `out` and `lse` may be those of a softmax over more keys than the workload has; the result is
-        then this part's share. `lse` and `grad_lse` are contiguous, and `grad_lse` has one float a row.
-        Padded rows of `grad_out` may hold NaN.
         """
 
     def top_blocks(self, q: Tensor, candidates: Candidates, count: int) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from attnspec.backends.blocksparse.score import Scorer
 from attnspec.backends.blocksparse.steps import Step, steps
-from attnspec.backends.interface import Gradients, Scoring, statistics_dtype
+from attnspec.backends.interface import Gradients, Outputs, Problem, Scoring, statistics_dtype
 from attnspec.backends.links.top import top_blocks as top_blocks
 from attnspec.backends.lse import fill_unseen, merge_into
 from attnspec.backends.score import BoundScore, bind, zero_gradients
@@ -32,26 +32,16 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return None if dtype in _DTYPES else f"it takes float16, bfloat16, float32 or float64; got {dtype}"
 
 
-def forward(
-    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    out, lse = _run(partial(_forward, work, q, k, v, scoring, bind(work, q, scoring)), q.device, 1)
+def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    work, q, _, _, scoring = problem
+    out, lse = _run(partial(_forward, *problem, bind(work, q, scoring)), q.device, 1)
     return out.to(out_dtype), lse
 
 
 @torch.no_grad()
-def backward(
-    work: Workload,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scoring: Scoring,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    grad_dtype: torch.dtype,
-) -> Gradients:
+def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
+    work, q, k, v, scoring = problem
+    out, lse, grad_out, grad_lse = outputs
     # Padded rows are zero in `out`, and may be NaN in `grad_out`.
     delta = (out.to(lse.dtype) * grad_out).masked_fill_(out == 0, 0).sum(-1).contiguous()
     if grad_lse is not None:

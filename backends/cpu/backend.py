@@ -26,10 +26,9 @@ from attnspec.backends.cpu.problem import (
     view,
 )
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
-from attnspec.backends.interface import Candidates, Gradients, Scoring
+from attnspec.backends.interface import Candidates, Gradients, Outputs, Problem, Scoring
 from attnspec.backends.links import bind_links
 from attnspec.backends.score import bind, token_vectors, zero_gradients
-from attnspec.compiler.planner.build import Workload
 
 try:
     from attnspec.backends.cpu import _kernel
@@ -51,11 +50,9 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return None if instruction_set else NOT_BUILT
 
 
-def forward(
-    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    out, lse = empty_results(q, v.shape[3])
-    _run(work, q, k, v, scoring, out, lse)
+def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    out, lse = empty_results(problem.q, problem.v.shape[3])
+    _run(problem, out, lse)
     return out if out_dtype is torch.float32 else out.to(out_dtype), lse
 
 
@@ -82,24 +79,15 @@ def decode(
     return out if out_dtype is torch.float32 else out.to(out_dtype), lse, found
 
 
-def backward(
-    work: Workload,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scoring: Scoring,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    grad_dtype: torch.dtype,
-) -> Gradients:
+def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
+    _, q, k, v, scoring = problem
+    out, lse, grad_out, grad_lse = outputs
     grad_q, grad_k, grad_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
     delta = lse.new_zeros(q.shape[:3]) if grad_lse is None else -grad_lse
     sums = zero_gradients(scoring, q)
     grad_out, grad_view = view(grad_out.to(q.dtype))
     gradients = (*grad_view, *(x.data_ptr() for x in (grad_q, grad_k, grad_v, delta)))
-    _run(work, q, k, v, scoring, out.float().contiguous(), lse, gradients=gradients, sums=sums)
+    _run(problem, out.float().contiguous(), lse, gradients=gradients, sums=sums)
     grad_q, grad_k, grad_v = (grad.to(grad_dtype) for grad in (grad_q, grad_k, grad_v))
     return Gradients(grad_q, grad_k, grad_v, delta, tuple(sums.values()))
 
@@ -120,17 +108,14 @@ def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
 
 
 def _run(
-    work: Workload,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scoring: Scoring,
+    problem: Problem,
     out: Tensor,
     lse: Tensor,
     gradients: tuple[int, ...] = NO_GRADIENTS,
     sums: Mapping[str, Tensor] | None = None,
 ) -> None:
     """Runs forward, or backward if it gets the addresses of `gradients` and the learned inputs' `sums`."""
+    work, q, k, v, scoring = problem
     plan = work.derive(NativePlan, lambda: NativePlan(work.plan))
     batch, heads, _, _ = q.shape
     _, kv_heads, key_slots, _ = k.shape
@@ -155,7 +140,7 @@ def _run(
         linking = links.buffer_info()[0], len(bound)
     views = (*q_view, *k_view, *v_view)
     reads = (program.address, *reads)
-    problem = pack_problem(
+    packed = pack_problem(
         plan.address,
         q,
         kv_heads,
@@ -170,4 +155,4 @@ def _run(
         gradients,
     )
     assert instruction_set
-    _kernel.run(instruction_set, problem)
+    _kernel.run(instruction_set, packed)

@@ -14,42 +14,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.interface import Gradients, Scoring
+from attnspec.backends.interface import Gradients, Outputs, Problem
 from attnspec.backends.links import on_host
 from attnspec.backends.links.top import top_blocks as top_blocks
 from attnspec.backends.reference.attention import Attention, rounded_lse
-from attnspec.compiler.planner.build import Workload
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def forward(
-    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    out, lse = _attention(work, q, k, v, scoring).forward()
+def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    q = problem.q
+    out, lse = _attention(problem).forward()
     rounded = rounded_lse(lse, np.float64 if q.dtype == torch.float64 else np.float32)
     return torch.from_numpy(out).to(q.device, out_dtype), torch.from_numpy(rounded).to(q.device)
 
 
-def backward(
-    work: Workload,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scoring: Scoring,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    grad_dtype: torch.dtype,
-) -> Gradients:
-    attention = _attention(work, q, k, v, scoring)
+def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
+    out, lse, grad_out, grad_lse = outputs
+    attention = _attention(problem)
     delta = attention.row_delta(_array(out), _array(grad_out), _array(grad_lse))
     *grads, of_inputs = attention.backward(lse.detach().cpu().numpy(), delta, _array(grad_out))
-    grad_q, grad_k, grad_v = (torch.from_numpy(grad).to(q.device, grad_dtype) for grad in grads)
-    learned = tuple(torch.from_numpy(of_inputs[name]).to(lse) for name in scoring.learned)
+    grad_q, grad_k, grad_v = (torch.from_numpy(grad).to(out.device, grad_dtype) for grad in grads)
+    learned = tuple(torch.from_numpy(of_inputs[name]).to(lse) for name in problem.scoring.learned)
     return Gradients(grad_q, grad_k, grad_v, torch.from_numpy(delta).to(lse).contiguous(), learned)
 
 
@@ -57,7 +45,8 @@ def _array(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.detach().cpu().double().numpy()
 
 
-def _attention(work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Attention:
+def _attention(problem: Problem) -> Attention:
+    work, q, k, v, scoring = problem
     return Attention(
         work.layer if scoring.score is None else replace(work.layer, number=scoring.score.layer_number),
         on_host(work, q, scoring) if scoring.links else work.batch,

@@ -1,6 +1,6 @@
 """The `triton` backend: kernels for NVIDIA GPUs, and the host code that schedules and launches them.
 
-    backend.py       the entry points, which import the rest on first use
+    backend.py       the entry points, and what the backend refuses
     launch.py        forward and backward, from `covering.py`'s tiles and `schedule.py`'s tables
     linked.py        the same for links that are chosen at run time
     decoding.py      a decoding step in a KV cache

@@ -20,11 +20,11 @@ import torch
 from torch import Tensor
 from triton import OutOfResources
 
-from attnspec.backends.interface import Gradients, Scoring
+from attnspec.backends.interface import Gradients, Outputs, Problem
 from attnspec.backends.links import bind_links
 from attnspec.backends.links.tensors import link_sizes
 from attnspec.backends.lse import fill_unseen, is_coarse
-from attnspec.backends.score import BoundScore, bind
+from attnspec.backends.score import bind
 from attnspec.backends.triton import tuning, winners
 from attnspec.backends.triton.arguments import (
     OPTIONS,
@@ -50,7 +50,7 @@ from attnspec.backends.triton.kernels.walk import (
     encode_unspecialized,
 )
 from attnspec.backends.triton.linked import LinkedLauncher
-from attnspec.backends.triton.schedule import Launch, Problem, Programs, Schedule, build_schedule
+from attnspec.backends.triton.schedule import Launch, Programs, Schedule, ScheduleSpec, build_schedule
 from attnspec.backends.triton.tables import on_device
 from attnspec.backends.triton.tuning import Kernel, Tuning, padded
 from attnspec.compiler.planner.build import Workload
@@ -59,13 +59,12 @@ from attnspec.compiler.planner.build import Workload
 _RowInputs = tuple[Strided, Tensor]
 
 
-def forward(
-    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out_dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
+def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Returns the attention output and each query's log-sum-exp."""
+    q, v = problem.q, problem.v
     lse = q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
     with on_device(q.device):
-        launcher = _Launcher(work, q, k, v, scoring, bind(work, q, scoring))
+        launcher = _Launcher(problem)
         out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=torch.float32 if launcher.linked else out_dtype)
         launcher.run("forward", (), (out,), lse)
         for linked in launcher.linked:
@@ -76,22 +75,12 @@ def forward(
     return out.to(out_dtype), lse
 
 
-def backward(
-    work: Workload,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scoring: Scoring,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    grad_dtype: torch.dtype,
-) -> Gradients:
+def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
     """Returns the gradients of q, k and v, and of the score's learned inputs."""
+    _, q, k, v, scoring = problem
     with on_device(q.device):
-        inputs, delta = _row_inputs(out, lse, grad_out.to(q.dtype), grad_lse)
-        launcher = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
+        inputs, delta = _row_inputs(outputs, q.dtype)
+        launcher = _Launcher(problem, backward=True)
         dtype = torch.float32 if launcher.linked else grad_dtype
         grad_q, grad_k, grad_v = (x.new_empty(x.shape, dtype=dtype) for x in (q, k, v))
         launcher.run("grad_q", inputs, (grad_q,))
@@ -107,36 +96,29 @@ def backward(
     for name in scoring.learned:
         table = scoring.inputs[name]
         has_gradient = name in of_tables and table.numel() > 0
-        learned.append(of_tables[name] if has_gradient else lse.new_zeros(table.shape))
+        learned.append(of_tables[name] if has_gradient else delta.new_zeros(table.shape))
     grad_q, grad_k, grad_v = (x.to(grad_dtype) for x in (grad_q, grad_k, grad_v))
     return Gradients(grad_q, grad_k, grad_v, delta, tuple(learned))
 
 
-def recompute_nonfinite(
-    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, out: Tensor, lse: Tensor
-) -> None:
-    """Launches our forward kernel over SDPA's results. It exits at once, unless they must be recomputed."""
-    with on_device(q.device):
-        launcher = _Launcher(work, q, k, v, scoring, bind(work, q, scoring))
+def recompute_nonfinite(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    """Overwrites the results of SDPA's kernel with ours, if they are not all finite or `is_coarse(lse)`.
+
+    SDPA lets an inf or NaN reach queries that do not see it, and keeps a log-sum-exp in one float. The GPU
+    decides whether to recompute, so nothing waits. The results' first three axes may lie in memory in any
+    order. It is for a workload in which every query sees a key, every key is seen, and there are no links.
+    """
+    with on_device(out.device):
+        launcher = _Launcher(problem)
         launcher.run("forward", (), (out,), lse, _checked_sum(out, is_coarse(lse)))
 
 
-def recompute_nonfinite_gradients(
-    work: Workload,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scoring: Scoring,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grads: Sequence[Tensor],
-) -> None:
+def recompute_nonfinite_gradients(problem: Problem, outputs: Outputs, grads: Sequence[Tensor]) -> None:
     """Launches our backward kernels over SDPA's gradients. Each exits at once, unless its own are bad."""
-    with on_device(q.device):
-        inputs, _ = _row_inputs(out, lse, grad_out, None)
-        launcher = _Launcher(work, q, k, v, scoring, bind(work, q, scoring, backward=True))
-        coarse = is_coarse(lse)
+    with on_device(problem.q.device):
+        inputs, _ = _row_inputs(outputs, problem.q.dtype)
+        launcher = _Launcher(problem, backward=True)
+        coarse = is_coarse(outputs.lse)
         grad_q, grad_k, grad_v = grads[:3]
         launcher.run("grad_q", inputs, (grad_q,), sdpa_sum=_checked_sum(grad_q, coarse))
         launcher.run(
@@ -155,10 +137,10 @@ def _checked_sum(result: Tensor, coarse: Tensor) -> Tensor:
     return result.sum(dtype=torch.float32).masked_fill_(coarse, math.nan)
 
 
-def _row_inputs(
-    out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None
-) -> tuple[_RowInputs, Tensor]:
+def _row_inputs(outputs: Outputs, dtype: torch.dtype) -> tuple[_RowInputs, Tensor]:
     """Runs `delta_kernel`, and returns what the backward kernels read for each query, and its delta."""
+    out, lse, grad_out, grad_lse = outputs
+    grad_out = grad_out.to(dtype)
     if grad_out.stride(3) != 1:  # as after `out.sum()`; loads along it could not be pipelined
         grad_out = grad_out.contiguous()
     _, heads, length, dim = out.shape
@@ -176,9 +158,9 @@ def _row_inputs(
 class _Launcher:
     """Launches the kernels of one forward or backward call, and holds the arguments that they share."""
 
-    def __init__(
-        self, work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, score: BoundScore
-    ) -> None:
+    def __init__(self, problem: Problem, backward: bool = False) -> None:
+        work, q, k, v, scoring = problem
+        score = bind(work, q, scoring, backward)
         self.work = work
         self.q = q
         self.v = v
@@ -229,10 +211,10 @@ class _Launcher:
 
         `sdpa_sum` is the sum of what SDPA's kernel has left in `outputs`. If it is finite, they stand.
         """
-        problem = self._problem(kernel)
+        spec = self._schedule_spec(kernel)
         shape = self.winner.shapes.get(kernel)
         if shape:
-            tuned = problem._replace(tuning=problem.tuning._replace(shapes=(shape,), widest=None))
+            tuned = spec._replace(tuning=spec.tuning._replace(shapes=(shape,), widest=None))
             try:
                 return self._run(kernel, tuned, inputs, outputs, lse, sdpa_sum)
             except OutOfResources as error:  # another batch can need another variant of the kernel
@@ -242,19 +224,19 @@ class _Launcher:
                     f"attnspec is using built-in tiles for a call that the tuned ones do not fit: {error}"
                 )
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
-        self._run(kernel, problem, inputs, outputs, lse, sdpa_sum)
+        self._run(kernel, spec, inputs, outputs, lse, sdpa_sum)
 
     def _run(
         self,
         kernel: Kernel,
-        problem: Problem,
+        spec: ScheduleSpec,
         inputs: _RowInputs | tuple[()],
         outputs: tuple[Tensor, ...],
         lse: Tensor | None,
         sdpa_sum: Tensor | None,
     ) -> None:
-        """Runs each launch of the problem's schedule, and after it the merging of the tiles that it split."""
-        schedule = self._schedule(problem)
+        """Runs each launch of the spec's schedule, and after it the merging of the tiles that it split."""
+        schedule = self._schedule(spec)
         sinks = None if lse is None else self.scoring.sink_logits
         if not schedule.complete:
             assert sdpa_sum is None
@@ -269,7 +251,7 @@ class _Launcher:
         results = [_result(output, lse, sinks, schedule.carries, part_rows, unused) for output in outputs]
         for launch in schedule.launches:
             lists = _lists(table, launch.programs, launch, sdpa_sum)
-            self._launch(kernel, launch, problem, self.variant, lists, *inputs, *results)
+            self._launch(kernel, launch, spec, self.variant, lists, *inputs, *results)
             if launch.parts:
                 for result in results:
                     self._merge(_lists(table, launch.merges, launch, sdpa_sum), launch, result)
@@ -278,7 +260,7 @@ class _Launcher:
         self,
         kernel: Kernel,
         launch: Launch,
-        problem: Problem,
+        spec: ScheduleSpec,
         general: Variant,
         lists: TileLists,
         *rest: object,
@@ -293,7 +275,7 @@ class _Launcher:
         )
         programs = launch.programs.number * self.copies
         arguments = lists, *self.arguments, *rest
-        launch_tiles(kernel, programs, arguments, compiled_for, launch.shape, problem.tuning)
+        launch_tiles(kernel, programs, arguments, compiled_for, launch.shape, spec.tuning)
 
     def _merge(self, lists: TileLists, launch: Launch, result: Result) -> None:
         """Joins the partial results of the programs that shared a tile."""
@@ -316,8 +298,8 @@ class _Launcher:
         targets = [int(step.number) for step in program.instructions if step.op == "accumulate"]
         if not targets:
             return {}
-        problem = self._problem("grad_tables")
-        schedule = self._schedule(problem)
+        spec = self._schedule_spec("grad_tables")
+        schedule = self._schedule(spec)
         table = schedule.table.use()
         long_places = any(tables[number].numel() >= 2**31 for number in targets)
         adding = self.variant._replace(accumulate=accumulating_function(program, long_places))
@@ -332,12 +314,12 @@ class _Launcher:
                     linked.over_rows("grad_tables", chunk, adding, *inputs, by_table)
             for launch in schedule.launches:
                 lists = _lists(table, launch.programs, launch, None)
-                self._launch("grad_tables", launch, problem, adding, lists, *inputs, by_table)
+                self._launch("grad_tables", launch, spec, adding, lists, *inputs, by_table)
         return {program.tables[number]: as_floats(of_table) for number, of_table in sums.items()}
 
-    def _schedule(self, problem: Problem) -> Schedule:
-        """Returns the problem's schedule, which is built once and kept with the workload."""
-        return self.work.derive(problem, lambda: build_schedule(self.work.plan, problem))
+    def _schedule(self, spec: ScheduleSpec) -> Schedule:
+        """Returns the spec's schedule, which is built once and kept with the workload."""
+        return self.work.derive(spec, lambda: build_schedule(self.work.plan, spec))
 
     def _tuning(self, kernel: Kernel) -> Tuning:
         dim = max(self.q.shape[3], self.v.shape[3])
@@ -346,10 +328,10 @@ class _Launcher:
         score_reads = bool(program.tables or program.query_vectors or program.key_vectors)
         return tuning.choose(kernel, self.machine, dim, self.q.element_size(), length, score_reads)
 
-    def _problem(self, kernel: Kernel) -> Problem:
+    def _schedule_spec(self, kernel: Kernel) -> ScheduleSpec:
         """Returns what a kernel's schedule depends on. dK and dV hold keys, and the others queries."""
         holds_keys = kernel == "grad_kv"
-        return Problem(
+        return ScheduleSpec(
             tuning=self._tuning(kernel),
             transpose=holds_keys,
             group=self.group if holds_keys else 1,

@@ -76,7 +76,7 @@ def pack_bands(bands: Bands) -> PackedBands:
     return PackedBands(points[:words].T, boxes[:words].reshape(2 * words, -1).T, guards[:words])
 
 
-class Problem(NamedTuple):
+class ScheduleSpec(NamedTuple):
     """What a schedule depends on beside the plan."""
 
     tuning: Tuning
@@ -122,25 +122,25 @@ class Schedule:
         return self.table.nbytes
 
 
-def build_schedule(plan: Plan, problem: Problem) -> Schedule:
+def build_schedule(plan: Plan, spec: ScheduleSpec) -> Schedule:
     """Returns the launches that cover the plan's passes, with their table on the device."""
     batch = plan.batch
     packer = Packer()
     jobs = [
-        _PackedCover(pass_cover, batch, problem, packer)
+        _PackedCover(pass_cover, batch, spec, packer)
         for part in plan.passes
-        for pass_cover in cover(part, batch, problem.tuning, problem.copies, problem.transpose)
+        for pass_cover in cover(part, batch, spec.tuning, spec.copies, spec.transpose)
     ]
     groups = _share_launches(jobs)
-    slots = batch.rows * problem.length
+    slots = batch.rows * spec.length
     if len(groups) > 1:
         _mark_overlaps(groups, slots, fields.RESUMES)
         _mark_overlaps(groups[::-1], slots, fields.CONTINUES)
-    launches = tuple(_launch(group, problem, packer) for group in groups)
+    launches = tuple(_launch(group, spec, packer) for group in groups)
     return Schedule(
-        table=packer.upload(problem.device),
+        table=packer.upload(spec.device),
         launches=launches,
-        complete=_is_complete(jobs, slots, batch.heads // problem.group),
+        complete=_is_complete(jobs, slots, batch.heads // spec.group),
         carries=any(job.tiles[0, fields.CONTINUES] for job in jobs),
         pairs=sum(job.total_visits * job.shape.held * job.shape.streamed for job in jobs),
     )
@@ -152,15 +152,15 @@ class _PackedCover:
     The functions below call one a **job**.
     """
 
-    def __init__(self, cover: Cover, batch: Batch, problem: Problem, packer: Packer) -> None:
-        held, streamed = (batch.keys, batch.queries) if problem.transpose else (batch.queries, batch.keys)
+    def __init__(self, cover: Cover, batch: Batch, spec: ScheduleSpec, packer: Packer) -> None:
+        held, streamed = (batch.keys, batch.queries) if spec.transpose else (batch.queries, batch.keys)
         held_slots = held.slot[cover.held]
         streamed_slots = streamed.slot[cover.streamed]
 
         # Programs run on `self.heads`. In the transpose those are KV heads, whose members are query heads.
         members = np.array(cover.heads)
         self.heads, first, self.member_counts = np.unique(
-            members // problem.group, return_index=True, return_counts=True
+            members // spec.group, return_index=True, return_counts=True
         )
         self.members = packer.add(members) + first
 
@@ -171,7 +171,7 @@ class _PackedCover:
         self.busy = np.flatnonzero(visits)  # the held tiles that meet anything
         self.visits = visits[self.busy]
         # The slots that get a result, counted on through the batch's rows.
-        self.written = (held.row[cover.held] * problem.length + held_slots)[np.repeat(visits > 0, sizes)]
+        self.written = (held.row[cover.held] * spec.length + held_slots)[np.repeat(visits > 0, sizes)]
 
         # A record for each busy tile. `records` fills in the words that go by share and by head.
         start = cover.tiles.bounds[self.busy]
@@ -189,7 +189,7 @@ class _PackedCover:
             self.tiles[:, fields.MASK_OFFSETS] = packer.add(cover.mask.offset, np.int64)
             self.tiles[:, fields.MASK_BITS] = packer.add(cover.mask.bits, np.uint8)
         elif cover.mask is not None:
-            band_words = self._add_bands(cover.mask, streamed[cover.streamed], problem.transpose, packer)
+            band_words = self._add_bands(cover.mask, streamed[cover.streamed], spec.transpose, packer)
         if cover.chunks is not None:
             self.tiles[:, fields.CHUNK_BITS] = cover.chunks.size.bit_length() - 1
         self.shape = cover.shape
@@ -333,24 +333,24 @@ def _is_complete(jobs: list[_PackedCover], slots: int, heads: int) -> bool:
     return bool(done.all())
 
 
-def _launch(jobs: list[_PackedCover], problem: Problem, packer: Packer) -> Launch:
+def _launch(jobs: list[_PackedCover], spec: ScheduleSpec, packer: Packer) -> Launch:
     """Packs the records of jobs that run together, and returns their launch."""
     # A tile is split if it would run on after the others, or if there are too few to fill the machine.
     total = sum(job.total_visits for job in jobs)
-    workers = problem.tuning.workers
+    workers = spec.tuning.workers
     mean = total // sum(len(job.visits) * len(job.heads) for job in jobs)
-    longest = min(max(4 * mean, total // workers), total * problem.copies // workers)
+    longest = min(max(4 * mean, total // workers), total * spec.copies // workers)
 
     programs = []
     merges = []
     parts = 0
     for job in jobs:
-        records, rank = job.records(longest, problem.tuning.shortest_split, parts)
+        records, rank = job.records(longest, spec.tuning.shortest_split, parts)
         shared = records[:, fields.PART] >= 0
         parts += int(shared.sum())
         merges.append(records[shared & (rank == 0)])
         # In causal attention the last queries have the most work, and the first keys.
-        programs.append(records if problem.transpose else records[::-1])
+        programs.append(records if spec.transpose else records[::-1])
     records = np.concatenate(programs)
     # Longest first, but only to a power of two: neighbours stay together, and share what is in the L2 cache.
     visits = records[:, [fields.FULL_VISITS, fields.EDGE_VISITS, fields.OVERLAP_VISITS]].sum(axis=1)

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from attnspec import cached, op, stored, transforms
+from attnspec.backends import registry
 from attnspec.backends.lse import whole_lse
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
-from attnspec.runtime import dispatch, plans, sdpa, tracing
+from attnspec.runtime import plans, sdpa, tracing
 from attnspec.runtime.batch import Array, PreparedBatch, as_tensor, sequence_ids, shared_padding
 from attnspec.runtime.cache import Cache
 from attnspec.runtime.call import Call, Pattern, pattern_of, read_call
@@ -32,7 +33,7 @@ class Attention(nn.Module):
 
     def __init__(self, layer: Layer, backend: str = "auto") -> None:
         super().__init__()
-        dispatch.check_backend(backend)
+        registry.check_backend(backend)
         self.backend = backend
         self._adopt(Pattern(layer))
 
@@ -142,7 +143,7 @@ class Attention(nn.Module):
                 if fused is not None:
                     return fused
                 # With the backend named, the op does not ask SDPA again.
-                call = call._replace(backend_name=dispatch.fastest(call.q.device, call.q.dtype, q.shape[3]))
+                call = call._replace(backend_name=registry.fastest(call.q.device, call.q.dtype, q.shape[3]))
             out, lse = op.attend(call)
         return (out, whole_lse(lse)) if return_lse else out
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from attnspec.backends.interface import statistics_dtype
+from attnspec.backends.interface import Outputs, Problem, statistics_dtype
 from attnspec.backends.links.top import empty_table
 from attnspec.backends.lse import fill_unseen, pair_lse, sink_gradient, whole_gradient, whole_lse
 from attnspec.runtime import compat, flops, plans, refills, sdpa, tracing
@@ -169,7 +169,9 @@ def _run(call: Call) -> Results:
     backend = call.backend
     q = call.q
     if q.numel() and call.k.numel():
-        return sdpa.forward(call, work) or backend.forward(work, q, call.k, call.v, call.scoring, q.dtype)
+        return sdpa.forward(call, work) or backend.forward(
+            Problem(work, q, call.k, call.v, call.scoring), q.dtype
+        )
     out, lse = call.empty_results()
     return out.zero_(), fill_unseen(lse, call.scoring.sink_logits)
 
@@ -242,7 +244,9 @@ def _backward(
             return *map(arguments.with_strides, of_qkv, (q, k, v)), lse.new_zeros(rows), []
     else:
         grad_lse = grad_lse.contiguous()
-    grads = call.backend.backward(work, q, k, v, scoring, out, lse, grad_out, grad_lse, q.dtype)
+    grads = call.backend.backward(
+        Problem(work, q, k, v, scoring), Outputs(out, lse, grad_out, grad_lse), q.dtype
+    )
     of_inputs = [grad.to(x.dtype) for grad, x in zip(grads.inputs, inputs, strict=True)]
     return *map(arguments.with_strides, grads[:3], (q, k, v)), grads.delta, of_inputs
 

@@ -24,7 +24,7 @@ class Target(NamedTuple):
         return self.backend == "triton" and INTERPRETS
 
     def takes(self, dtype):
-        return registry.load(self.backend).refusal(torch.device(self.device), dtype) is None
+        return registry.refusal(self.backend, torch.device(self.device), dtype) is None
 
     def randn(self, *shape, dtype=torch.float32, grad=False):
         return torch.randn(shape, device=self.device, dtype=dtype, requires_grad=grad)

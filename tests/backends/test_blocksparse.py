@@ -7,7 +7,7 @@ from hypothesis import given, settings
 
 import attnspec
 from attnspec.backends.blocksparse import backend, steps, tiles
-from attnspec.backends.interface import Scoring
+from attnspec.backends.interface import Outputs, Problem, Scoring
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.plan import box_search
 from attnspec.compiler.planner.build import Workload
@@ -98,8 +98,12 @@ def test_autocast_changes_nothing():
     q, k, v, grad = torch.randn(4, 1, 1, 50, 16)
 
     def results():
-        out, lse = backend.forward(work, q, k, v, scoring, torch.float32)
-        return out, lse, *backend.backward(work, q, k, v, scoring, out, lse, grad, None, q.dtype)[:4]
+        out, lse = backend.forward(Problem(work, q, k, v, scoring), torch.float32)
+        return (
+            out,
+            lse,
+            *backend.backward(Problem(work, q, k, v, scoring), Outputs(out, lse, grad), q.dtype)[:4],
+        )
 
     with torch.autocast("cpu", torch.bfloat16):
         under_autocast = results()
@@ -108,7 +112,9 @@ def test_autocast_changes_nothing():
 
 def test_half_precision_sums_in_float32():
     q, v = torch.zeros(1, 1, 1, 1).bfloat16(), torch.rand(1, 1, 5000, 1).bfloat16()
-    out, _ = backend.forward(workload("global", 5000, queries=1), q, v, v, Scoring(1.0), torch.float32)
+    out, _ = backend.forward(
+        Problem(workload("global", 5000, queries=1), q, v, v, Scoring(1.0)), torch.float32
+    )
     assert out.item() == pytest.approx(v.double().mean().item(), rel=1e-6)
 
 
@@ -117,5 +123,6 @@ def test_runs_on_a_device_that_holds_no_values():
     work = workload("where(i * j % 7 == 1) | strided(5) | random(2) | where((i - j) % 50 < 20)", 200, heads=2)
     q = torch.empty(1, 2, 200, 8, device="meta")
     scoring = Scoring(1.0, 5.0, True, q.new_empty(2), 0.1, q.new_empty(1, dtype=torch.int64))
-    out, lse = backend.forward(work, q, q, q, scoring, q.dtype)
-    assert backend.backward(work, q, q, q, scoring, out, lse, out, lse.sum(-1), q.dtype).k.shape == q.shape
+    problem = Problem(work, q, q, q, scoring)
+    out, lse = backend.forward(problem, q.dtype)
+    assert backend.backward(problem, Outputs(out, lse, out, lse.sum(-1)), q.dtype).k.shape == q.shape

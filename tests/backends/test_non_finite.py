@@ -6,6 +6,7 @@ import torch
 
 import attnspec
 from attnspec.backends import registry
+from attnspec.backends.interface import Outputs, Problem
 from attnspec.backends.reference.attention import mask_blocks
 from tests.backends.triton.calls import scoring, workload
 
@@ -42,8 +43,9 @@ def check_isolation(target, text, options, arguments, length, heads, token, name
     }
 
     def run(q, k, v, grad):
-        out, lse = backend.forward(work, q, k, v, options, q.dtype)
-        gradients = backend.backward(work, q, k, v, options, out, lse, grad, None, q.dtype)
+        problem = Problem(work, q, k, v, options)
+        out, lse = backend.forward(problem, q.dtype)
+        gradients = backend.backward(problem, Outputs(out, lse, grad), q.dtype)
         return {"out": out, "lse": lse, "dq": gradients.q, "dk": gradients.k, "dv": gradients.v}
 
     before = run(**clean)

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import attnspec
 from attnspec.backends import registry
+from attnspec.backends.interface import Outputs, Problem
 from tests.backends.triton.calls import scoring, workload
 
 
@@ -149,9 +150,9 @@ def test_a_sink_logit_of_minus_infinity_is_no_sink(target):
 
 def test_gradients_to_be_summed_are_not_rounded(target):
     backend, (q, k, v) = registry.load(target.backend), target.qkv(1, 1, 20, 8, dtype=torch.float16)
-    arguments = workload("local(4) | strided(3)", 20), q, k, v, scoring(1)
-    out, lse = backend.forward(*arguments, q.dtype)
-    wide, narrow = (backend.backward(*arguments, out, lse, out, None, x)[:3] for x in (lse.dtype, q.dtype))
+    problem = Problem(workload("local(4) | strided(3)", 20), q, k, v, scoring(1))
+    out, lse = backend.forward(problem, q.dtype)
+    wide, narrow = (backend.backward(problem, Outputs(out, lse, out), x)[:3] for x in (lse.dtype, q.dtype))
     for exact, rounded in zip(wide, narrow, strict=True):
         assert exact.dtype == torch.float32 and not torch.equal(exact, rounded.float())
         assert_close(exact.half(), rounded)

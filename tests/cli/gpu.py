@@ -12,10 +12,11 @@ from unittest.mock import MagicMock, patch
 import torch
 from typer.testing import CliRunner
 
+from attnspec.backends import registry
 from attnspec.backends.triton import tuning, winners
 from attnspec.backends.triton.tuning import Shape
 from attnspec.cli import build_app
-from attnspec.runtime import dispatch, plans, sdpa
+from attnspec.runtime import plans, sdpa
 from tests.backends.triton.calls import kernel_class
 from tests.backends.triton.graphs import _recording
 
@@ -42,7 +43,7 @@ def stand_in_gpu(folder):
 
     def start_afresh():
         winners._stored.cache_clear()
-        dispatch.fastest.cache_clear()
+        registry.fastest.cache_clear()
         plans.clear()
 
     with (
@@ -50,7 +51,7 @@ def stand_in_gpu(folder):
         patch.object(kernels, "run", noting),
         patch.dict(os.environ, ATTNSPEC_TUNING_DIR=str(folder)),
         # `auto` treats these tensors as it treats a GPU's.
-        patch.dict(dispatch.FASTEST, cpu="triton"),
+        patch.dict(registry.FASTEST, cpu="triton"),
         patch.object(sdpa, "_CPU_DTYPES", {torch.float16, torch.bfloat16}),
     ):
         start_afresh()

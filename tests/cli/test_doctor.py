@@ -9,9 +9,10 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from attnspec.backends import registry
 from attnspec.backends.cpu import backend as cpu
 from attnspec.backends.triton import tuning, winners
-from attnspec.runtime import dispatch, sdpa
+from attnspec.runtime import sdpa
 from attnspec.testing import doctor
 from tests.cli import gpu
 from tests.modes import INTERPRETS
@@ -23,9 +24,9 @@ GPU_CHECKS = ["two streams", "CUDA graph of a call", "CUDA graph of a step", "tu
 @pytest.fixture
 def only_the_cpu(monkeypatch):
     monkeypatch.setattr(doctor, "devices", lambda: [torch.device("cpu")])
-    dispatch.fastest.cache_clear()
+    registry.fastest.cache_clear()
     yield
-    dispatch.fastest.cache_clear()
+    registry.fastest.cache_clear()
 
 
 def by_name(report):
@@ -91,7 +92,7 @@ def test_each_gpu_is_checked_and_each_model_in_full(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: len(names))
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext(current.append(device.index)))
-    monkeypatch.setattr(dispatch, "fastest", lambda device, *_: dispatch.FASTEST[device.type])
+    monkeypatch.setattr(registry, "fastest", lambda device, *_: registry.FASTEST[device.type])
     monkeypatch.setattr(doctor._Target, "checks", lambda _: [(name, str) for name in CHECKS])
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.version, "hip", None)

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import attnspec
 from attnspec import op
+from attnspec.backends import registry
 from attnspec.backends.cpu import backend as cpu
-from attnspec.runtime import dispatch
 
 X = torch.randn(2, 4, 6, 8)
 
@@ -129,8 +129,8 @@ def test_compile():
 def test_without_the_kernel_auto_says_so_once(monkeypatch):
     expected = attnspec.attention(X, X, X, "local(3)")
     monkeypatch.setattr(cpu, "instruction_set", None)
-    monkeypatch.setattr(dispatch, "fastest", dispatch.fastest.__wrapped__)
-    dispatch._say_once.cache_clear()
+    monkeypatch.setattr(registry, "fastest", registry.fastest.__wrapped__)
+    registry._say_once.cache_clear()
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         for x in (X, X.half(), X):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import attnspec
 from attnspec import op
 from attnspec.backends import registry
-from attnspec.runtime import dispatch, sdpa
+from attnspec.runtime import sdpa
 from attnspec.runtime.call import read_call
 from tests.runtime.fused_kernels import RecordedKernels, addresses
 
@@ -232,14 +232,14 @@ def test_a_call_that_sdpa_declines_is_checked_once():
 @pytest.mark.parametrize("text", ["global", "bidirectional; global"])
 def test_products_too_large_for_sdpas_log_sum_exp(text, backend):
     """The CPU's fused kernel stands in for a GPU's, with and without Triton to mend its results."""
-    if reason := registry.load(backend).refusal(torch.device("cpu"), torch.float32):
+    if reason := registry.refusal(backend, torch.device("cpu"), torch.float32):
         pytest.skip(reason)
     q, k, v = (x.detach().float() for x in leaves(9))
     q[..., 1:], q[..., 0], k[..., 0] = 0, -(2.0**15), 2.0**15
     v.requires_grad_()
     with (
         patch.object(sdpa, "_CPU_DTYPES", {torch.float32}),
-        patch.object(dispatch, "fastest", lambda *_: backend),
+        patch.object(registry, "fastest", lambda *_: backend),
         called_ops() as called,
     ):
         (grad,) = torch.autograd.grad(attnspec.attention(q, k, v, text).sum(), v)

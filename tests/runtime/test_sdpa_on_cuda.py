@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import attnspec
-from attnspec.backends.triton import backend as triton
-from attnspec.runtime import compat, dispatch, plans, sdpa
+from attnspec.backends import registry
+from attnspec.runtime import compat, plans, sdpa
 from attnspec.runtime.call import read_call
 from tests.runtime.fused_kernels import RecordedKernels
 
@@ -27,13 +27,14 @@ def kernels(monkeypatch):
 @pytest.fixture
 def gpu(monkeypatch, kernels):
     """An H100 with Triton and torch 2.14, where SDPA picks cuDNN. A test may change any of that."""
+    triton = pytest.importorskip("attnspec.backends.triton.backend")
     gpu = SimpleNamespace(has_flash=True, pick=SDPBackend.CUDNN_ATTENTION, backend="triton", mend=Mock())
     monkeypatch.setattr(sdpa, "_is_faster", lambda call: True)
     monkeypatch.setattr(sdpa, "_HAS_SOUND_CUDNN_BACKWARD", True)
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda _: gpu.has_flash)
     monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda _: True)
     monkeypatch.setattr(compat, "sdpa_choice", lambda *_, **__: gpu.pick.value)
-    monkeypatch.setattr(dispatch, "fastest", lambda *_: gpu.backend)
+    monkeypatch.setattr(registry, "fastest", lambda *_: gpu.backend)
     monkeypatch.setattr(triton, "recompute_nonfinite", gpu.mend.forward)
     monkeypatch.setattr(triton, "recompute_nonfinite_gradients", gpu.mend.backward)
     return gpu
@@ -163,7 +164,7 @@ def test_one_query_on_a_gpu(kernels, keys):
 @pytest.mark.parametrize("has_triton", [True, False])
 def test_a_gpu_hands_over_with_and_without_triton(kernels, monkeypatch, has_triton):
     if not has_triton:
-        monkeypatch.setattr(dispatch, "fastest", lambda *_: "blocksparse")
+        monkeypatch.setattr(registry, "fastest", lambda *_: "blocksparse")
     q, k, v = projected(300, device="cuda")
     assert_trains_as_ours("global", (q, k, v), torch.randn_like(q))
     assert len(kernels.calls) == 2

@@ -111,9 +111,10 @@ TABLE_FAULTS = {
 def test_a_wild_value_that_links_fails(monkeypatch, fault):
     right = registry.load("cpu").forward
 
-    def forward(work, q, k, v, scoring, *rest):
+    def forward(problem, dtype):
+        scoring = problem.scoring
         tables = {name: TABLE_FAULTS[fault](table) for name, table in scoring.links.items()}
-        return right(work, q, k, v, scoring._replace(links=tables), *rest)
+        return right(problem._replace(scoring=scoring._replace(links=tables)), dtype)
 
     monkeypatch.setattr(registry.load("cpu"), "forward", forward)
     with pytest.raises(Difference, match="which the pattern hides"):

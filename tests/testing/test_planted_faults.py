@@ -87,10 +87,11 @@ def test_in_the_planner(monkeypatch, fault, length, words):
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize(("fault", "length", "words"), FAULTS)
 def test_in_a_kernel_wrapper(monkeypatch, backend, fault, length, words):
-    def forward(right, work, *arguments):
+    def forward(right, problem, dtype):
+        work = problem.work
         doctored = planner.Workload(work.layer, work.batch)
         doctored.plan = Plan(work.batch, tuple(fault(work.plan)))
-        return right(doctored, *arguments)
+        return right(problem._replace(work=doctored), dtype)
 
     plant(monkeypatch, backend, "forward", forward)
     assert_names_the_fault(the_failure("local(4)", backend), length, words)
@@ -129,8 +130,8 @@ def test_in_placing_the_queries_which_the_reference_shares(monkeypatch, fault, t
 
 
 def test_a_cross_file_is_tried_past_its_constants_in_the_queries(monkeypatch):
-    def last_rows_dropped(right, work, q, *arguments):
-        out, *rest = right(work, q, *arguments)
+    def last_rows_dropped(right, *arguments):
+        out, *rest = right(*arguments)
         out[:, :, 12_000:] = 0
         return out, *rest
 
@@ -177,8 +178,9 @@ def test_a_gradient_that_is_slightly_off(monkeypatch, name):
     ],
 )
 def test_an_option_that_is_ignored(monkeypatch, text, change):
-    def forward(right, work, q, k, v, scoring, dtype):
-        return right(work, q, k, v, scoring._replace(**change), dtype)
+    def forward(right, problem, dtype):
+        scoring = problem.scoring
+        return right(problem._replace(scoring=scoring._replace(**change)), dtype)
 
     plant(monkeypatch, "blocksparse", "forward", forward)
     assert not attnspec.verify(text, ["blocksparse"], examples=1, seed=0).ok
@@ -192,8 +194,9 @@ def plant_score(monkeypatch, backend, text):
     """The backend computes that layer's score in place of the right one."""
     wrong = Score(attnspec.parse(text)[0])
 
-    def forward(right, work, q, k, v, scoring, dtype):
-        return right(work, q, k, v, scoring._replace(score=scoring.score and wrong), dtype)
+    def forward(right, problem, dtype):
+        scoring = problem.scoring
+        return right(problem._replace(scoring=scoring._replace(score=scoring.score and wrong)), dtype)
 
     plant(monkeypatch, backend, "forward", forward)
 
@@ -240,18 +243,20 @@ def test_a_wrong_score(monkeypatch, right, wrong, length):
 
 @pytest.mark.parametrize("backend", ["blocksparse", "cpu"])
 def test_a_dropped_score(monkeypatch, backend):
-    def forward(right, work, q, k, v, scoring, dtype):
-        return right(work, q, k, v, scoring._replace(score=None, inputs={}), dtype)
+    def forward(right, problem, dtype):
+        scoring = problem.scoring
+        return right(problem._replace(scoring=scoring._replace(score=None, inputs={})), dtype)
 
     plant(monkeypatch, backend, "forward", forward)
     assert the_failure(T5, backend).difference.check == "values"
 
 
 def test_a_cache_that_reads_an_input_at_the_wrong_slot(monkeypatch):
-    def forward(right, work, q, k, v, scoring, dtype):
-        if q.shape[2] == 1:
+    def forward(right, problem, dtype):
+        scoring = problem.scoring
+        if problem.q.shape[2] == 1:
             scoring = scoring._replace(inputs={name: x.roll(1, -1) for name, x in scoring.inputs.items()})
-        return right(work, q, k, v, scoring, dtype)
+        return right(problem._replace(scoring=scoring), dtype)
 
     plant(monkeypatch, "blocksparse", "forward", forward)
     with pytest.raises(Difference, match="decoding with a cache"):
@@ -259,14 +264,17 @@ def test_a_cache_that_reads_an_input_at_the_wrong_slot(monkeypatch):
 
 
 def test_sums_in_half_precision(monkeypatch):
-    plant(monkeypatch, "blocksparse", "forward", lambda right, w, q, *rest: right(w, q.half().to(q), *rest))
+    def forward(right, problem, dtype):
+        return right(problem._replace(q=problem.q.half().to(problem.q)), dtype)
+
+    plant(monkeypatch, "blocksparse", "forward", forward)
     assert the_failure("global", "blocksparse").difference.check == "values"
 
 
 def test_padding_that_leaks(monkeypatch):
-    def forward(right, work, q, k, v, *rest):
-        out, lse = right(work, q, k, v, *rest)
-        return out + 0 * v.sum(), lse
+    def forward(right, problem, dtype):
+        out, lse = right(problem, dtype)
+        return out + 0 * problem.v.sum(), lse
 
     plant(monkeypatch, "blocksparse", "forward", forward)
     assert the_failure("global", "blocksparse").case.padding
@@ -277,7 +285,7 @@ def test_a_crash_is_a_failure(monkeypatch):
         monkeypatch,
         "blocksparse",
         "forward",
-        lambda right, w, q, *rest: right(w, q, *rest) if q.shape[2] < 17 else 1 / 0,
+        lambda right, problem, dtype: right(problem, dtype) if problem.q.shape[2] < 17 else 1 / 0,
     )
     failure = the_failure("global", "blocksparse")
     assert failure.case == Case(17) and "ZeroDivisionError" in failure.difference.message

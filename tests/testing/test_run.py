@@ -36,8 +36,9 @@ def test_given_inputs_set_the_heads(cli, tmp_path, monkeypatch):  # noqa: F811
 
     right = registry.load("cpu").forward
 
-    def forward(work, q, k, v, scoring, dtype):
-        return right(work, q, k, v, scoring._replace(score=None, inputs={}), dtype)
+    def forward(problem, dtype):
+        scoring = problem.scoring
+        return right(problem._replace(scoring=scoring._replace(score=None, inputs={})), dtype)
 
     monkeypatch.setattr(registry.load("cpu"), "forward", forward)
     assert not cli(*arguments, status=1)["ok"]

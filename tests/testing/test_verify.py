@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -114,8 +115,9 @@ def test_triton_needs_no_set_up_and_changes_nothing(tmp_path):
 
 
 def test_a_backend_that_cannot_run(monkeypatch):
-    for name in ("cpu", "triton"):
-        monkeypatch.setattr(registry.load(name), "refusal", lambda *arguments: "it was not built")
+    monkeypatch.setattr(registry.load("cpu"), "refusal", lambda *arguments: "it was not built")
+    if find_spec("triton"):
+        monkeypatch.setattr(registry.load("triton"), "refusal", lambda *arguments: "it was not built")
     with pytest.raises(ValueError, match="cpu backend cannot run here: it was not built"):
         quick("global")
     assert "the cpu backend: it was not built" in quick("global", backends=None).not_covered

@@ -50,8 +50,8 @@ def command(
 
     import torch
 
+    from attnspec.backends import registry
     from attnspec.backends.triton import winners
-    from attnspec.runtime import dispatch
     from attnspec.testing import Difference, timing
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -72,7 +72,7 @@ def command(
     cases = [case_of(group[0]) for group in groups]
     for case in cases:
         dim = max(case.head_dim, case.value_dim)
-        if refusal := dispatch.refusal("triton", device, getattr(torch, case.dtype), dim):
+        if refusal := registry.refusal("triton", device, getattr(torch, case.dtype), dim):
             raise ValueError(f"the triton backend cannot run here: {refusal}")
     arrays_for = common.given_or_synthetic(inputs, layout, length)
 

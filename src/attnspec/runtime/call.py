@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from attnspec import stored
-from attnspec.backends import arguments, links
+from attnspec.backends import arguments, links, registry
 from attnspec.backends.interface import Backend, Scoring, statistics_dtype
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, by_lower_case_name, check_input_names
@@ -28,7 +28,7 @@ from attnspec.compiler.simplify.bounds import Range, verdict
 from attnspec.compiler.simplify.faults import possible_faults
 from attnspec.compiler.simplify.forms import identity
 from attnspec.dsl import as_layout
-from attnspec.runtime import dispatch, refills
+from attnspec.runtime import refills
 from attnspec.runtime.batch import (
     NO_ARRAYS,
     Array,
@@ -116,7 +116,7 @@ class Call(NamedTuple):
 
     @property
     def backend(self) -> Backend:
-        return dispatch.choose_backend(self.backend_name, self.q, self.v)
+        return registry.choose_backend(self.backend_name, self.q, self.v)
 
     @property
     def differentiable(self) -> tuple[Tensor | None, ...]:

@@ -20,13 +20,14 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 from torch import Tensor
 
+from attnspec.backends import registry
 from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.backends.links import top
 from attnspec.compiler.batch import MAX_TOKENS, Batch, CallQueries, check_one_reading, read_batch
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.simplify.faults import possible_faults
-from attnspec.runtime import dispatch, tracing
+from attnspec.runtime import tracing
 from attnspec.runtime.call import Call, pattern_of, position_ranges
 
 _MAX_RECENT = 1024  # bounds the time that trimming takes
@@ -178,7 +179,7 @@ def can_be_captured(call: Call) -> bool:
 
 def _keeps_off_the_host(text: str, backend: str, device: torch.device, dtype: torch.dtype) -> bool:
     """Returns whether that backend runs that pattern with no look at any tensor's values from the host."""
-    if (dispatch.fastest(device, dtype) if backend == "auto" else backend) not in ("triton", "cpu"):
+    if (registry.fastest(device, dtype) if backend == "auto" else backend) not in ("triton", "cpu"):
         return False
     pattern = pattern_of(text, 0)
     if not (pattern.link_inputs or pattern.tops):

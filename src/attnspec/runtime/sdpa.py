@@ -20,9 +20,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from attnspec.backends import registry
 from attnspec.backends.cpu import backend as cpu
+from attnspec.backends.interface import Outputs, Problem
 from attnspec.backends.lse import is_coarse, pair_lse, whole_lse
-from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton import winners
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.planner.build import Workload
@@ -90,8 +91,10 @@ def forward(call: Call, work: Workload) -> tuple[Tensor, Tensor] | None:
         return None
     out, whole = _run_forward(kernel, call)
     lse = pair_lse(whole.reshape(call.q.shape[:3])).contiguous()
-    if call.backend is triton:
-        triton.recompute_nonfinite(work, call.q, call.k, call.v, call.scoring, out, lse)
+    if _has_triton(call):
+        from attnspec.backends.triton import backend as triton
+
+        triton.recompute_nonfinite(Problem(work, call.q, call.k, call.v, call.scoring), out, lse)
     elif is_coarse(lse):
         return None
     return out, lse
@@ -105,7 +108,7 @@ def backward(
     kernel = _kernel(call, backward=True) if _suits(call, work) else None
     if kernel is None or not _passes_host_check(call, [q, k, v, grad_out]):
         return None
-    if call.backend is not triton and is_coarse(lse):
+    if not _has_triton(call) and is_coarse(lse):
         return None
     # cuDNN takes these to lie as q does.
     out = laid_out_as(out, q)
@@ -113,8 +116,12 @@ def backward(
     if not _has_plain_rows(grad_out):
         grad_out = grad_out.clone()
     grads = _run_backward(kernel, call, out, whole_lse(lse), grad_out)
-    if call.backend is triton:
-        triton.recompute_nonfinite_gradients(work, q, k, v, call.scoring, out, lse, grad_out, grads)
+    if _has_triton(call):
+        from attnspec.backends.triton import backend as triton
+
+        triton.recompute_nonfinite_gradients(
+            Problem(work, q, k, v, call.scoring), Outputs(out, lse, grad_out), grads
+        )
     return grads
 
 
@@ -178,6 +185,11 @@ def _is_faster(call: Call) -> bool:
     return q.dtype in _HALF if q.is_cuda else q.is_cpu and q.dtype in _CPU_DTYPES
 
 
+def _has_triton(call: Call) -> bool:
+    """Returns whether "auto" gives the `triton` backend what SDPA does not take."""
+    return registry.fastest(call.q.device, call.q.dtype, call.q.shape[3]) == "triton"
+
+
 def _has_plain_scores(call: Call) -> bool:
     scoring = call.scoring
     has_options = scoring.score or scoring.softcap or scoring.alibi or scoring.dropout_p or scoring.links
@@ -224,7 +236,7 @@ def _kernel(call: Call, backward: bool = False) -> SDPBackend | None:
     if not usable or _is_beaten(call, backward):
         return None
     if usable[:1] == [SDPBackend.CUDNN_ATTENTION] and not _gets_cudnn_graph(call):
-        has_other_fast_kernel = len(usable) > 1 or call.backend is triton
+        has_other_fast_kernel = len(usable) > 1 or _has_triton(call)
         if has_other_fast_kernel:  # else a graph for each shape still beats `blocksparse`
             usable = usable[1:]
     return usable[0] if usable else None
@@ -232,7 +244,7 @@ def _kernel(call: Call, backward: bool = False) -> SDPBackend | None:
 
 def _is_beaten(call: Call, backward: bool) -> bool:
     """Returns whether `attnspec tune` timed our kernels as faster for such a call on this GPU."""
-    return call.backend is triton and winners.beats_sdpa(
+    return _has_triton(call) and winners.beats_sdpa(
         "backward" if backward else "forward", call.pattern, call.q, call.k, call.v, call.scoring
     )
 
@@ -251,7 +263,7 @@ def _usable_kernels(call: Call, backward: bool) -> list[SDPBackend]:
         pick = SDPBackend(compat.sdpa_choice(q, k, v, is_causal=causal, enable_gqa=grouped))
     if pick == SDPBackend.CUDNN_ATTENTION:
         return [pick, *flash]
-    return flash if call.backend is triton else [*flash, SDPBackend.CUDNN_ATTENTION]
+    return flash if _has_triton(call) else [*flash, SDPBackend.CUDNN_ATTENTION]
 
 
 def _gets_cudnn_graph(call: Call) -> bool:
@@ -279,7 +291,7 @@ def _has_plain_rows(x: Tensor) -> bool:
 
 def _passes_host_check(call: Call, tensors: Sequence[Tensor]) -> bool:
     """Returns whether the tensors are finite, or need not be. While a graph is captured, no host can look."""
-    return call.backend is triton or (not tracing.is_capturing(call.q) and _are_finite(tensors))
+    return _has_triton(call) or (not tracing.is_capturing(call.q) and _are_finite(tensors))
 
 
 def _are_finite(tensors: Sequence[Tensor]) -> bool:

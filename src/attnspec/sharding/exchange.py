@@ -28,7 +28,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.interface import Backend, Candidates, Gradients, Scoring, statistics_dtype
+from attnspec.backends.interface import (
+    Backend,
+    Candidates,
+    Gradients,
+    Outputs,
+    Problem,
+    Scoring,
+    statistics_dtype,
+)
 from attnspec.backends.links import top
 from attnspec.backends.links.tensors import on_device
 from attnspec.backends.lse import merge_into, sink_gradient, whole_gradient
@@ -60,13 +68,15 @@ class ShardedCall:
     def forward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Returns one part's output and log-sum-exp. They are rounded to q's dtype only after merging."""
         with flops.counted(work, q, v, self.scoring):
-            return self.backend.forward(work, q, k, v, self._scoring(work), statistics_dtype(q.dtype))
+            return self.backend.forward(
+                Problem(work, q, k, v, self._scoring(work)), statistics_dtype(q.dtype)
+            )
 
-    def backward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor, *results: Any) -> Gradients:
-        """Returns one part's gradients, unrounded. `results` are out, lse, grad_out and grad_lse."""
-        arguments: tuple[Any, ...] = *results, statistics_dtype(q.dtype)
+    def backward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor, outputs: Outputs) -> Gradients:
+        """Returns one part's gradients, unrounded."""
+        problem = Problem(work, q, k, v, self._scoring(work))
         with flops.counted(work, q, v, self.scoring, backward=True):
-            return self.backend.backward(work, q, k, v, self._scoring(work), *arguments)
+            return self.backend.backward(problem, outputs, statistics_dtype(q.dtype))
 
     def _scoring(self, work: Workload) -> Scoring:
         """Returns a part's scoring. The sink must join the softmax once, so only the local part has it."""
@@ -122,7 +132,7 @@ class ExchangeAttention(torch.autograd.Function):
         links = dict(zip(ctx.table_names, tables_and_inputs, strict=False))
         call = replace(call, scoring=call.scoring._replace(learned=learned, links=links))
         with torch.autocast(q.device.type, enabled=False):
-            grads_qkv, grads_learned = _backward(call, q, k, v, out, lse, grad_out, grad_lse)
+            grads_qkv, grads_learned = _backward(call, q, k, v, Outputs(out, lse, grad_out, grad_lse))
 
         grads_by_input: dict[str, Tensor | None] = dict.fromkeys(call.scoring.inputs)
         for name, gradient in zip(learned, grads_learned, strict=True):
@@ -156,20 +166,14 @@ def _forward(call: ShardedCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor
 
 
 def _backward(
-    call: ShardedCall,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
+    call: ShardedCall, q: Tensor, k: Tensor, v: Tensor, outputs: Outputs
 ) -> tuple[list[Tensor], Sequence[Tensor]]:
     """Returns the gradients of q, k and v, and what this rank's queries add to those of learned inputs."""
     fetcher = _Prefetcher(call, k, v)
     if not q.numel():
         return [torch.zeros_like(x) for x in (q, k, v)], [*zero_gradients(call.scoring, q).values()]
-    totals = call.backward(call.schedule.local, q, k, v, out, lse, grad_out, grad_lse)
+    totals = call.backward(call.schedule.local, q, k, v, outputs)
+    out, lse, grad_out, grad_lse = outputs
 
     def differentiate(step: Round, keys: Tensor, values: Tensor) -> _InFlight:
         """Computes a round's gradients, and starts those of its keys back along the way that they came."""
@@ -178,7 +182,7 @@ def _backward(
             rows = _query_index(step)
             results = out[rows], lse[rows].contiguous(), grad_out[rows]
             part_grad_lse = None if grad_lse is None else grad_lse[rows].contiguous()
-            part = call.backward(step.work, q[rows], keys, values, *results, part_grad_lse)
+            part = call.backward(step.work, q[rows], keys, values, Outputs(*results, part_grad_lse))
             totals.q[rows] += part.q
             for total, addend in zip(totals.inputs, part.inputs, strict=True):
                 total += addend

@@ -19,11 +19,12 @@ from torch import Tensor
 from torch.utils import collect_env
 
 from attnspec.analysis.wording import counted
+from attnspec.backends import registry
 from attnspec.backends.cpu import backend as cpu
 from attnspec.backends.triton import tuning, winners
 from attnspec.dsl import as_layer
 from attnspec.module import compile
-from attnspec.runtime import dispatch, plans
+from attnspec.runtime import plans
 from attnspec.testing.case import Case
 from attnspec.testing.comparison import Difference, Expected, check_numbers
 from attnspec.testing.subject import DTYPES, CallArguments, Subject
@@ -129,11 +130,11 @@ class _Target:
 
     def choose_backend(self) -> str:
         dtype = DTYPES[self.case.dtype]
-        self.backend = dispatch.fastest(self.device, dtype, self.case.head_dim)
-        best = dispatch.FASTEST.get(self.device.type, self.backend)
+        self.backend = registry.fastest(self.device, dtype, self.case.head_dim)
+        best = registry.FASTEST.get(self.device.type, self.backend)
         if best != self.backend:
             return (
-                f"{self.backend}, which is slower than {best}: {dispatch.refusal(best, self.device, dtype)}"
+                f"{self.backend}, which is slower than {best}: {registry.refusal(best, self.device, dtype)}"
             )
         return self.backend
 

@@ -90,7 +90,7 @@ def _nearest_taken(subject: Subject, case: Case) -> Case:
         return case
     if limit := registry.MAX_HEAD_DIMS.get(subject.name):
         case = replace(case, head_dim=min(case.head_dim, limit), value_dim=min(case.value_dim, limit))
-    is_refused = registry.load(subject.name).refusal(subject.device, DTYPES[case.dtype])
+    is_refused = registry.refusal(subject.name, subject.device, DTYPES[case.dtype])
     return replace(case, dtype="float32") if is_refused else case
 
 

@@ -17,11 +17,10 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from attnspec.backends import arguments
+from attnspec.backends import arguments, registry
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.layout import Layer
 from attnspec.module import compile
-from attnspec.runtime import dispatch
 from attnspec.testing.case import Case
 from attnspec.testing.comparison import ILL_CONDITIONED, Expected, worst_entry
 from attnspec.testing.subject import DTYPES, CallArguments, Subject, interpreting
@@ -56,14 +55,14 @@ def choose_backend(backend: str | None, dtype: str | None, head_dim: int = 1) ->
 
     Raises ValueError if the backend cannot run here.
     """
-    dispatch.check_backend(backend or "auto")
+    registry.check_backend(backend or "auto")
     on_gpu = torch.cuda.is_available() and backend != "cpu" and not interpreting()
     device = torch.device("cuda" if on_gpu else "cpu")
     dtype = dtype or ("bfloat16" if on_gpu else "float32")
     if backend == "auto":
         return Subject(backend, device), dtype
-    name = backend or dispatch.fastest(device, DTYPES[dtype], head_dim)
-    if refusal := dispatch.refusal(name, device, DTYPES[dtype], head_dim):
+    name = backend or registry.fastest(device, DTYPES[dtype], head_dim)
+    if refusal := registry.refusal(name, device, DTYPES[dtype], head_dim):
         raise ValueError(f"the {name} backend cannot run here: {refusal}")
     return Subject(name, device), dtype
 

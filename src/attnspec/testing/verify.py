@@ -184,7 +184,7 @@ def _subjects(backends: Sequence[str] | str | None) -> tuple[list[Subject], list
         if subject.is_interpreted and not interpreting():  # asking the backend would import Triton
             refusal = None if find_spec("triton") else "Triton is not installed"
         else:
-            refusal = registry.load(name).refusal(subject.device, torch.float32)
+            refusal = registry.refusal(name, subject.device, torch.float32)
         if refusal and backends is not None:
             raise ValueError(f"the {name} backend cannot run here: {refusal}")
         if refusal:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from attnspec.backends.interface import Scoring
+from attnspec.backends.interface import Outputs, Problem, Scoring
 from attnspec.backends.triton import tuning
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner.build import Workload
@@ -72,11 +72,16 @@ class KernelArguments:
     grad_lse: torch.Tensor
     scoring: Scoring
 
+    @property
+    def problem(self):
+        return Problem(self.work, self.q, self.k, self.v, self.scoring)
+
     def on(self, backend):
         """The output, the log-sum-exp, and each of `Gradients`."""
-        arguments = self.work, self.q, self.k, self.v, self.scoring
-        out, lse = backend.forward(*arguments, self.q.dtype)
-        *grads, of_inputs = backend.backward(*arguments, out, lse, self.grad_out, self.grad_lse, self.q.dtype)
+        out, lse = backend.forward(self.problem, self.q.dtype)
+        *grads, of_inputs = backend.backward(
+            self.problem, Outputs(out, lse, self.grad_out, self.grad_lse), self.q.dtype
+        )
         return out, lse.sum(-1), *grads, *of_inputs
 
 

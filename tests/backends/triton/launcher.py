@@ -15,8 +15,8 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 
 import attnspec
+from attnspec.backends import registry
 from attnspec.backends.triton import tuning
-from attnspec.runtime import dispatch
 from tests.simulator.device import without_ptxas
 from tests.simulator.launch import run_time_arguments
 
@@ -104,4 +104,4 @@ def choose_backend(folder, variables):
         patch.object(torch.cuda, "get_device_properties", lambda device: MagicMock(major=9, minor=0)),
         warnings.catch_warnings(record=True) as said,
     ):
-        return dispatch.fastest(torch.device("cuda"), torch.bfloat16), [str(each.message) for each in said]
+        return registry.fastest(torch.device("cuda"), torch.bfloat16), [str(each.message) for each in said]

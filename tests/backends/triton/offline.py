@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attnspec.backends.interface import Candidates
+from attnspec.backends.interface import Candidates, Outputs, Problem
 from attnspec.backends.triton import backend, tuning
 from attnspec.compiler import ir
 from tests.backends.triton.calls import score_options, scoring, workload
@@ -134,17 +134,17 @@ def train(
     work = workload(pattern, length, heads[0], for_kernels=True)
     names = [term.links.table for term in work.layer.link_terms if isinstance(term.links, ir.Links)]
     given = {name: torch.empty(links, dtype=torch.int32, device=META) for name in names}
-    arguments = work, q, k, v, _scoring(work, tables, 0, options)._replace(links=given, queries=length)
+    problem = Problem(work, q, k, v, _scoring(work, tables, 0, options)._replace(links=given, queries=length))
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     with pretend(capability, compiled, shape) as launches:
-        out, lse = backend.forward(*arguments, out_dtype or dtype)
+        out, lse = backend.forward(problem, out_dtype or dtype)
         grad_lse = lse[..., 0].contiguous() if options else None
-        grads = backend.backward(*arguments, out, lse, out, grad_lse, out_dtype or dtype)
+        grads = backend.backward(problem, Outputs(out, lse, out, grad_lse), out_dtype or dtype)
         if mends:
             launches.clear()
             out = out.transpose(1, 2).contiguous().transpose(1, 2)
-            backend.recompute_nonfinite(*arguments, out, lse)
-            backend.recompute_nonfinite_gradients(*arguments, out, lse, out, grads[:3])
+            backend.recompute_nonfinite(problem, out, lse)
+            backend.recompute_nonfinite_gradients(problem, Outputs(out, lse, out), grads[:3])
     return launches
 
 

@@ -9,8 +9,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnspec
+from attnspec.backends import registry
 from attnspec.backends.reference import backend as reference_backend
-from attnspec.backends.triton import backend as triton_backend
 from attnspec.runtime import plans, sdpa
 from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
@@ -174,11 +174,11 @@ def test_scores_and_their_tables_gradients(score, shape, dtype, dim):
     tables = {"t": torch.randn(shape, device="cuda", dtype=dtype)}
     text, sizes = f"input t; global with score = {score}", {"heads": (8, 2), "dims": (dim, dim)}
     case = call(text, 700, dtype=torch.bfloat16, options={"scale": dim**-0.5}, tables=tables, **sizes)
-    got = case.on(triton_backend)
+    got = case.on(registry.load("triton"))
     for ours, wanted in zip(got, case.on(reference_backend), strict=True):
         assert (ours.float() - wanted.float()).norm() < 0.02 * wanted.float().norm()  # bfloat16 keeps 8 bits
     for _ in range(5):
-        assert_same(case.on(triton_backend), got)
+        assert_same(case.on(registry.load("triton")), got)
 
 
 def test_a_new_value_of_a_table_neither_compiles_nor_waits(monkeypatch):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from attnspec.backends.interface import Outputs
 from attnspec.backends.reference import backend as reference_tensors
-from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.covering import Walk
 from attnspec.backends.triton.schedule import Schedule
@@ -15,7 +15,7 @@ from attnspec.backends.triton.tuning import Shape, Tuning
 from attnspec.compiler.plan import box_search
 from tests.backends.triton.calls import call
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("attnspec.backends.triton.backend")
 
 EVERY_OPTION = {"softcap": 2.0, "alibi": True, "sinks": True, "dropout_p": 0.3}
 PADDING = np.array([[0] * 5 + [1] * 21, [1] * 9 + [0] * 2 + [1] * 12 + [0] * 3])
@@ -151,8 +151,7 @@ def test_float16_keeps_float32_between_passes(monkeypatch):
     tune(monkeypatch)
     case = call("local(4) | strided(3)", 20, dtype=torch.float16)
     check(case, tolerance=5e-3)
-    arguments = case.work, case.q, case.k, case.v, case.scoring
-    wide, narrow = (triton.forward(*arguments, dtype)[0] for dtype in (torch.float32, torch.float16))
+    wide, narrow = (triton.forward(case.problem, dtype)[0] for dtype in (torch.float32, torch.float16))
     assert wide.dtype == torch.float32 and not torch.equal(wide, narrow.float())
     torch.testing.assert_close(wide.half(), narrow)
 
@@ -193,18 +192,15 @@ def test_calls_from_several_threads():
 def test_another_kernels_results_stand_unless_one_is_not_finite(monkeypatch, workers, spoilt):
     tune(monkeypatch, workers=workers, shortest_split=1)
     case = call("global", 40, heads=(4, 2))
-    arguments, right = (
-        (case.work, case.q, case.k, case.v, case.scoring),
-        [*triton.forward(case.work, case.q, case.k, case.v, case.scoring, torch.float32)],
-    )
-    right += triton.backward(*arguments, *right, case.grad_out, None, torch.float32)[:3]
+    right = [*triton.forward(case.problem, torch.float32)]
+    right += triton.backward(case.problem, Outputs(*right, case.grad_out), torch.float32)[:3]
     given = [x + 1 for x in right]
     for place in 0, 2, 3:  # as transformers lays them out
         given[place] = given[place].transpose(1, 2).contiguous().transpose(1, 2)
     if spoilt is not None:
         given[spoilt][0, 0, 7, 3] = torch.nan
-    triton.recompute_nonfinite(*arguments, *given[:2])
-    triton.recompute_nonfinite_gradients(*arguments, *right[:2], case.grad_out, given[2:])
+    triton.recompute_nonfinite(case.problem, *given[:2])
+    triton.recompute_nonfinite_gradients(case.problem, Outputs(*right[:2], case.grad_out), given[2:])
     mended = {None: (), 0: (0, 1), 2: (2,), 3: (3, 4), 4: (3, 4)}[spoilt]
     torch.testing.assert_close(given, [x + (place not in mended) for place, x in enumerate(right)])
 

@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from attnspec.backends.reference import backend as reference_tensors
-from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton.covering import Walk
 from tests.backends.triton.calls import call, fenced_table
 from tests.backends.triton.steps import Steps
 from tests.backends.triton.test_kernels import EVERY_OPTION, check, tune
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("attnspec.backends.triton.backend")
 
 LATENT = 576, 512
 

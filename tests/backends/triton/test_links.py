@@ -10,7 +10,6 @@ import torch
 from attnspec.backends.interface import Candidates
 from attnspec.backends.links import top
 from attnspec.backends.reference import backend as reference
-from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.tuning import Shape, Tuning
 from attnspec.compiler.planner.build import Workload
@@ -23,6 +22,7 @@ pytest.importorskip("triton")
 
 from triton.runtime import interpreter
 
+from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton import linked
 
 RAGGED = {"batch_size": 2, "attention_mask": PADDING, "document_ids": DOCUMENTS}
@@ -141,8 +141,7 @@ def test_a_tile_that_is_not_finite_is_redone(monkeypatch):
 def test_float16_is_rounded_once():
     case = with_table("input t; links(t) | local(2)", 9, (9, 3), 9, dtype=torch.float16)
     check(case, tolerance=5e-3)
-    arguments = case.work, case.q, case.k, case.v, case.scoring
-    wide, narrow = (triton.forward(*arguments, dtype)[0] for dtype in (torch.float32, torch.float16))
+    wide, narrow = (triton.forward(case.problem, dtype)[0] for dtype in (torch.float32, torch.float16))
     assert wide.dtype == torch.float32 and not torch.equal(wide, narrow.float())
     torch.testing.assert_close(wide.half(), narrow)
 

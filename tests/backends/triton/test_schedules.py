@@ -11,7 +11,7 @@ import torch
 from attnspec.backends.reference.attention import mask_blocks
 from attnspec.backends.triton import fields, tuning
 from attnspec.backends.triton.covering import Walk, cover
-from attnspec.backends.triton.schedule import Problem, build_schedule, pack_bands
+from attnspec.backends.triton.schedule import ScheduleSpec, build_schedule, pack_bands
 from attnspec.backends.triton.tables import Packer
 from attnspec.compiler.plan import Bands, box_search
 from attnspec.compiler.planner import build_plan
@@ -30,9 +30,9 @@ HEAD_TESTS, TOKEN_TESTS = ["h < 1", "h % 2 == 1", "h == 2"], ["i < 64", "i < 128
 class Words:
     """A schedule's table, which refuses a read of a word that was never packed."""
 
-    def __init__(self, plan, problem):
+    def __init__(self, plan, spec):
         with patch.object(Packer, "upload", autospec=True, side_effect=Packer.upload) as upload:
-            self.schedule = build_schedule(plan, problem)
+            self.schedule = build_schedule(plan, spec)
         self.words = self.schedule.table.use().numpy()
         self.packed = np.zeros(len(self.words), bool)
         for start, data in upload.call_args.args[0]._arrays:
@@ -104,12 +104,12 @@ def tiled_pairs(words, record, places, launch, transpose):
 
 def check(work, length, group, choice, transpose, wanted):
     batch = work.batch
-    problem = Problem(choice, transpose, group if transpose else 1, length, 1, torch.device("cpu"))
+    spec = ScheduleSpec(choice, transpose, group if transpose else 1, length, 1, torch.device("cpu"))
     plan = work.derive(build_plan, lambda: build_plan(work.layer, work.batch))  # with `random` planned too
-    words = Words(plan, problem)
+    words = Words(plan, spec)
     counts = np.zeros(wanted.shape, np.int8)
     # For each result: how many launches have a share of it, and how many of those are in the carry.
-    shares, carried = np.zeros((2, batch.rows, batch.heads // problem.group, length), int)
+    shares, carried = np.zeros((2, batch.rows, batch.heads // spec.group, length), int)
 
     def tile_of(record):
         places = record[fields.HELD_START] + np.arange(record[fields.HELD_COUNT])
@@ -121,7 +121,7 @@ def check(work, length, group, choice, transpose, wanted):
             places, slots = tile_of(record)
             assert len(places) <= launch.shape.held
             heads = words[record[fields.MEMBERS] + np.arange(record[fields.MEMBER_COUNT])]
-            assert (heads // problem.group == record[fields.HEAD]).all()
+            assert (heads // spec.group == record[fields.HEAD]).all()
             if launch.walk == Walk.LISTED:
                 pairs = listed_pairs(words, record, places)
             else:
@@ -251,5 +251,5 @@ def test_windows_on_grids_waste_few_pairs_in_small_tables(shape, window, ideal):
         choice, transpose = tuning.choose(kernel, tuning.H100, dim, 2, length), kernel == "grad_kv"
         (only,) = cover(part, work.batch, choice, 32, transpose)
         assert 1 <= only.computed / (length * np.prod(window)) <= 1.25 * ideal, (kernel, dim)
-    schedule = build_schedule(work.plan, Problem(choice, True, 1, length, 32, torch.device("cpu")))
+    schedule = build_schedule(work.plan, ScheduleSpec(choice, True, 1, length, 32, torch.device("cpu")))
     assert schedule.nbytes <= 128 * length

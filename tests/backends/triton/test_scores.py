@@ -6,7 +6,6 @@ import torch
 
 from attnspec.backends.reference import backend as reference_tensors
 from attnspec.backends.score import bind
-from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton.covering import Walk
 from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
@@ -17,6 +16,7 @@ from tests.modes import INTERPRETS
 pytest.importorskip("triton")
 
 from attnspec.backends.triton import arguments, generate
+from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton.kernels import scores
 
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN:RuntimeWarning")

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from attnspec.backends import upload
-from attnspec.backends.triton import backend as triton
 from attnspec.backends.triton import tables, tuning
 
 CUDA = torch.device("cuda", 1)
@@ -106,6 +105,7 @@ def test_a_table_past_32_bit_offsets_is_refused(monkeypatch):
 
 
 def test_refusals_name_the_cause(monkeypatch):
+    triton = pytest.importorskip("attnspec.backends.triton.backend")
     walk = pytest.importorskip("attnspec.backends.triton.kernels.walk", exc_type=ImportError)
     cpu = torch.device("cpu")
     monkeypatch.setattr(tuning, "stand_in", tuning.INTERPRETER)
@@ -130,7 +130,7 @@ def test_refusals_name_the_cause(monkeypatch):
 def test_without_triton_the_refusal_names_the_install_command():
     script = (
         "import sys; sys.modules['triton'] = None; import torch;"
-        "from attnspec.backends.triton import backend as triton;"
-        "print(triton.refusal(torch.device('cuda'), torch.float16))"
+        "from attnspec.backends import registry;"
+        "print(registry.refusal('triton', torch.device('cuda'), torch.float16))"
     )
     assert "pip install triton" in subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -12,11 +12,10 @@ from torch.utils._pytree import tree_leaves
 import attnspec
 from attnspec import op
 from attnspec.backends import upload
-from attnspec.backends.triton import backend
 from attnspec.runtime import plans
 from tests.backends.triton.calls import kernel_class
 
-pytest.importorskip("triton")
+backend = pytest.importorskip("attnspec.backends.triton.backend")
 
 GPU = "cuda" if torch.cuda.is_available() else "meta"
 LENGTH = 40

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from attnspec.backends import cache as layout
 from attnspec.backends.cache import BoundStep, Decoder, Means, NewTokens
-from attnspec.backends.interface import Candidates, statistics_dtype
+from attnspec.backends.interface import Candidates, Problem, statistics_dtype
 from attnspec.backends.links.top import write_means
 from attnspec.backends.lse import merge_into
 from attnspec.backends.upload import to_device
@@ -83,7 +83,9 @@ class Chunk:
         """Returns the results of those queries on those keys, in a dtype wide enough to merge in."""
         work = Workload(self.layer, self._batch(queries, keys))
         with flops.counted(work, call.q, v, call.scoring):
-            return call.backend.forward(work, call.q, k, v, call.scoring, statistics_dtype(call.q.dtype))
+            return call.backend.forward(
+                Problem(work, call.q, k, v, call.scoring), statistics_dtype(call.q.dtype)
+            )
 
     def _batch(self, queries: Tokens, keys: Tokens) -> Batch:
         """Returns both sides for the planner, with their documents numbered from 0."""
