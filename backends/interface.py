@@ -1,24 +1,88 @@
-"""What a backend offers to the runtime, and what it may assume.
+"""All that passes between the runtime and a backend: the functions, their arguments and their results.
 
 A backend runs a `Workload`: one layer on one batch, with the plan that lists its pairs. Each folder beside
-this file has a module `backend` with the functions of `Backend`.
+this file has a module `backend` with the functions of `Backend`. Those of `cpu` and `triton` are a `Decoder`
+too, which takes a decoding step in a KV cache without a plan.
 
 Arguments arrive checked. q is (batch, heads, queries, dim), k is (batch, kv_heads, keys, dim) and v is
 (batch, kv_heads, keys, value_dim), with one dtype and device, any strides, no empty axis, and head sizes
 within `registry.MAX_HEAD_DIMS`. There may be more queries than keys. Slots that the workload does not list
 may hold NaN. Results are contiguous.
+
+A row's log-sum-exp is a **pair** of floats: its top score, and the log of its total of `exp(score - top)`.
+One float cannot hold their sum. In float32, -1e9 + log(100) is -1e9, so a row that an additive mask hides
+whole would give each of its 100 keys a weight of 1. Backward and all merges subtract the top first, which is
+exact there. The pairs are the last axis of a tensor, and a row that saw nothing has (-inf, 0). Any other two
+floats with the same exact sum will do, if the first is at least the top score.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from attnspec import stored
+from attnspec.compiler.decode import StepPlan
 from attnspec.compiler.planner.build import Workload
+from attnspec.compiler.program import Program
 from attnspec.compiler.score import Score
+
+# Working with a log-sum-exp in pairs.
+
+_COARSE = 2.0**15  # from here on, a float32 may round by more than 16-bit weights do
+
+
+def pair_lse(lse: Tensor) -> Tensor:
+    """Returns pairs for a log-sum-exp that is already in one float."""
+    return torch.nn.functional.pad(lse[..., None], (0, 1))
+
+
+def whole_lse(pairs: Tensor) -> Tensor:
+    """Returns the log-sum-exp in one float, as callers get it."""
+    return pairs.sum(-1)
+
+
+def whole_gradient(grad_pairs: Tensor) -> Tensor:
+    """Returns the gradient of the log-sum-exp from that of its pairs, whose tops count as constants."""
+    return grad_pairs[..., 1].contiguous()
+
+
+def is_coarse(pairs: Tensor) -> Tensor:
+    """Returns whether some log-sum-exp is NaN, or too large for a kernel that keeps it in one float."""
+    return ~(torch.linalg.vector_norm(pairs, torch.inf) < _COARSE)
+
+
+def fill_unseen(pairs: Tensor, sink_logits: Tensor | None) -> Tensor:
+    """Fills (batch, heads, queries, 2) with the log-sum-exp of rows that see no key, and returns it."""
+    tops = pairs.zero_()[..., 0]
+    if sink_logits is None:
+        tops.fill_(-torch.inf)
+    else:
+        tops.copy_(sink_logits[:, None])
+    return pairs
+
+
+def sink_gradient(sink_logits: Tensor, pairs: Tensor, delta: Tensor) -> Tensor:
+    """Returns each head's sink's gradient: its weight times -delta, over all rows. -inf means no sink."""
+    top, log_total = pairs.unbind(-1)
+    weight = ((sink_logits[:, None] - top) - log_total).exp().masked_fill(top == -torch.inf, 0)
+    return -(weight * delta).sum((0, 2)).to(sink_logits.dtype)
+
+
+def merge_into(out: Tensor, pairs: Tensor, part: Tensor, part_pairs: Tensor) -> None:
+    """Joins a result over other keys to `out` and `pairs`, in place. A row that saw nothing must be zeros."""
+    top = torch.maximum(pairs[..., :1], part_pairs[..., :1])
+    shift = top.masked_fill(top == -torch.inf, 0)
+    weight, part_weight = (((x[..., :1] - shift) + x[..., 1:]).exp_() for x in (pairs, part_pairs))
+    total = weight + part_weight
+    total.masked_fill_(total == 0, 1)
+    out.mul_(weight / total).addcmul_(part, part_weight / total)
+    pairs[..., :1] = top
+    pairs[..., 1:] = total.log_()
 
 
 class Scoring(NamedTuple):
@@ -67,6 +131,16 @@ class Outputs(NamedTuple):
     grad_lse: Tensor | None = None  # contiguous, with one float a row
 
 
+class BoundScore(NamedTuple):
+    """A score's program, with the tensors that it reads in this call. `backends.score.bind` makes it."""
+
+    program: Program
+    # On q's device, with any strides and no empty axis. Integers have the program's width.
+    tables: tuple[Tensor, ...]
+    factor: float  # from q · k to the program's `qk`
+    is_plain: bool  # the score is `qk` itself
+
+
 class Candidates(NamedTuple):
     """The blocks of keys that `top` chooses from, each as its mean key.
 
@@ -101,7 +175,7 @@ class Backend(Protocol):
         """Returns why the backend cannot run such tensors here, with the remedy, or None if it can."""
 
     def forward(self, problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Returns the output, and the log-sum-exp as the pairs of `backends.lse`, in `statistics_dtype`.
+        """Returns the output, and the log-sum-exp in pairs of `statistics_dtype`.
 
         `out_dtype` is q's, or `statistics_dtype` for a part that will be merged with others.
         A row that sees nothing, padding included, gives zeros, and its sink logit or else -inf.
@@ -114,7 +188,126 @@ class Backend(Protocol):
         """
 
     def top_blocks(self, q: Tensor, candidates: Candidates, count: int) -> Tensor:
-        """(batch, heads, queries, count) of int32: the best blocks by product, in any order, then -1.
+        """Returns (batch, heads, queries, count) of int32: the best blocks, in any order, then -1.
 
         Equal means give equal products, a tie goes to the earlier block, and NaN counts as +inf.
+        """
+
+
+# A KV cache as kernels see it. `runtime/cache/` owns these tensors, and a `Decoder` reads and appends to
+# them. `compiler/batch/tokens.py` defines a token's column, ordinal and position.
+#
+# Keys lie in one pool of pages, and here a slot is a place in that pool. KV heads that keep the same keys
+# share a table, which lists each row's slots, oldest first. Rows may list the same slot. A step writes to
+# spare slots only, and all that it knows of the earlier ones is on the device, so it can be done again, and
+# replayed from a CUDA graph.
+
+PAGE_SIZE = 16  # slots
+
+# The fields of a token. Its inputs follow, and a query has its slot in the call after those. The vectors of a
+# step's programs are these, by number.
+POSITION, COLUMN, ORDINAL, FIRST_INPUT = range(4)
+PADDING, NO_ROOM = -1, -2  # in the place of a query's ordinal
+# The fields of `progress`: of the row's last real token (-1, -1 and 0 if none), then each table's entries.
+LAST_ORDINAL, LAST_POSITION, LAST_ID, FIRST_ENTRIES = range(4)
+
+
+@stored.storable
+class Means(NamedTuple):
+    """The mean key of each whole block, for `top`. A block whose last token has the ordinal `x` is at
+    `values[row, kv_head, x // size - first[row]]`. There is room for all that the spare slots can bring.
+    """
+
+    size: int
+    values: Tensor  # (batch, kv_heads, blocks, dim), of `statistics_dtype`
+    first: Tensor  # (batch,)
+
+
+@stored.storable
+@dataclass(frozen=True, eq=False)
+class CacheTables:
+    """All that a kernel needs to find one layer's cached keys, and room for new ones.
+
+    Tensors are contiguous, on the keys' device, and of int64 unless they say otherwise.
+    """
+
+    dtype: torch.dtype
+    dim: int
+    value_dim: int
+    values_in_keys: bool  # a value is its key's leading columns: it is not written, and its stride is `dim`
+    # (3, pages): the addresses of a page's first key and value, and the slots from one head to the next.
+    pages: Tensor
+    heads: Tensor  # (2, kv_heads): each one's table, and its place among that table's heads
+    # (fields, slots). Slot `s` is in page `s // PAGE_SIZE`; one that no row lists holds anything.
+    tokens: Tensor
+    slots: Tensor  # (tables, batch, capacity), int32. Ordinals ascend. A table may have no head
+    spare: Tensor  # (tables, batch, room), int32: the slot for a token in column `start + x`
+    # (room + 1, batch, fields): after `start + x` columns. It sets the room: `spare` may have more.
+    progress: Tensor
+    start: int
+    length: Tensor  # (1,): columns so far. The caller advances it
+    means: tuple[Means, ...]
+    derived: dict[Any, Any] = field(default_factory=dict, init=False)  # for a backend's own use
+
+
+class NewTokens(NamedTuple):
+    """A step's tokens as `Decoder.append` has numbered them, for `Decoder.decode`."""
+
+    queries: Tensor  # (fields + 1, batch, tokens)
+    entries: Tensor  # (tables, batch): how many slots each row lists
+    candidates: Tensor  # (means, 2, batch, tokens), int32: `first` and `available` of `Candidates`
+
+
+class BoundStep(NamedTuple):
+    """A layer's plan for decoding steps, with the tables that this call brings."""
+
+    plan: StepPlan
+    score: BoundScore
+    conditions: tuple[BoundScore, ...]  # the plan's, with their tables
+    # For each term, a table as in `BoundLinks`, but that it may be empty; None where links are drawn. A
+    # query's row is its slot in the call if the table has `Scoring.queries` rows, and `by_slot` or
+    # `query_block == 1`; else its column if `by_slot`; else `position // query_block`. A row that is not
+    # there counts as a check.
+    links: tuple[Tensor | None, ...]
+    layer: int  # for `random`
+
+
+class Decoder(Protocol):
+    """The functions of a backend that decodes without a plan: `append`, and then `decode`.
+
+    Neither waits for the device, or copies to it what is not kept for the next step.
+    """
+
+    MOST_DECODED: int  # queries a row; past that, planning and copying their keys is quicker than `decode`
+
+    def append(
+        self,
+        cache: CacheTables,
+        k: Tensor,
+        v: Tensor,
+        real: Tensor | None,
+        ids: Tensor | None,
+        inputs: Sequence[Tensor | None],
+    ) -> NewTokens:
+        """Numbers the tokens as `number_tokens` does, and writes the real ones to the cache.
+
+        It also lists them, and updates the progress and the means. The arrays are (batch or 1, tokens), of
+        any integers and strides; a missing input is 0.
+
+        If the room is too small, as only in a replay, it writes nothing, and each query is `NO_ROOM`.
+        """
+
+    def decode(
+        self,
+        cache: CacheTables,
+        step: BoundStep,
+        q: Tensor,
+        new: NewTokens,
+        scoring: Scoring,
+        out_dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor, Tensor | bool]:
+        """Returns what `Backend.forward` does without dropout, then whether a check has found a pair.
+
+        If one has, the results mean nothing. A query with `NO_ROOM` gives NaN, and reads nothing else of the
+        cache. The queries need not be listed.
         """

@@ -14,8 +14,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.backends.interface import Backend
+from attnspec.backends.rules import MAX_HEAD_DIM
 
 NAMES = ("triton", "cpu", "blocksparse", "reference")
 BACKENDS = ("auto", *NAMES)

@@ -12,16 +12,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from attnspec.backends import upload
-from attnspec.backends.interface import Scoring, statistics_dtype
+from attnspec.backends.interface import BoundScore, Scoring, statistics_dtype
 from attnspec.backends.links import on_host
-from attnspec.backends.scoring import alibi_slopes
+from attnspec.backends.rules import alibi_slopes
 from attnspec.compiler.batch import OWN_SLOT, Ints, TableNeeded
 from attnspec.compiler.inputs import InputAxes, covers_queries
 from attnspec.compiler.planner.build import Workload
@@ -33,20 +32,6 @@ from attnspec.compiler.simplify.forms import QUERIES_ONLY
 _PLAIN = [
     compile_score(None, False, False, 1, 1, (), (("", 0, 1),), learned).program for learned in (None, ())
 ]
-
-
-class BoundScore(NamedTuple):
-    """A score's program, with the tensors that it reads in this call."""
-
-    program: Program
-    # On q's device, with any strides and no empty axis. Integers have the program's width.
-    tables: tuple[Tensor, ...]
-    factor: float  # from q · k to the program's `qk`
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the score is `qk` itself."""
-        return self.program in _PLAIN
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +60,7 @@ def bind(work: Workload, q: Tensor, scoring: Scoring, backward: bool = False) ->
     """
     score, inputs = scoring.score, scoring.inputs
     if not (score or scoring.softcap or scoring.alibi):
-        return BoundScore(_PLAIN[backward], (), scoring.scale)
+        return BoundScore(_PLAIN[backward], (), scoring.scale, True)
     queries = q.shape[2] if scoring.first_query or OWN_SLOT in work.batch.queries.values else -1
     described = tuple([_describe(name, x, score.axes[name], queries) for name, x in inputs.items() if score])
     learned = scoring.learned if backward else None
@@ -100,7 +85,7 @@ def with_tables(program: Program, inputs: Mapping[str, Tensor], q: Tensor, scori
         _slopes(q.shape[1], q.dtype, q.device).use() if name == SLOPES else _placed(inputs[name], program, q)
         for name in program.tables
     ]
-    return BoundScore(program, tuple(tables), scoring.scale / (scoring.softcap or 1))
+    return BoundScore(program, tuple(tables), scoring.scale / (scoring.softcap or 1), program in _PLAIN)
 
 
 def token_vectors(work: Workload, program: Program) -> TokenVectors:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnspec.backends.blocksparse.steps import Step
-from attnspec.backends.interface import Scoring
-from attnspec.backends.score import BoundScore, token_vectors
+from attnspec.backends.blocksparse.tiles import Step
+from attnspec.backends.interface import BoundScore, Scoring
+from attnspec.backends.score import token_vectors
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.program import Instruction

@@ -2,7 +2,7 @@
 
 The extension does not link to torch, so it gets addresses and sizes, packed as C structs by `problem.py`,
 `score.py` and `decoding.py`. Whatever a struct points to must stay alive until the kernel returns. The
-functions here are those of `interface.Backend`, and of `cache.Decoder` for decoding steps.
+functions here are those of `interface.Backend`, and of `Decoder` for decoding steps.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attnspec.backends.cache import BoundStep, CacheTables, NewTokens
 from attnspec.backends.cpu import decoding
 from attnspec.backends.cpu.problem import (
     CPU,
@@ -26,7 +25,16 @@ from attnspec.backends.cpu.problem import (
     view,
 )
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
-from attnspec.backends.interface import Candidates, Gradients, Outputs, Problem, Scoring
+from attnspec.backends.interface import (
+    BoundStep,
+    CacheTables,
+    Candidates,
+    Gradients,
+    NewTokens,
+    Outputs,
+    Problem,
+    Scoring,
+)
 from attnspec.backends.links import bind_links
 from attnspec.backends.score import bind, token_vectors, zero_gradients
 

@@ -1,7 +1,7 @@
 """Packs a decoding step's arguments into the C structs of native/cache.h, and calls the `cpu` kernel.
 
 A step is `append`, which writes the new keys to the cache's tables, and then `decode`, which attends to
-them with no plan. `backends/cache.py` defines both. Every field is eight bytes wide, in the header's
+them with no plan. `backends/interface.py` defines both. Every field is eight bytes wide, in the header's
 order. This runs for every token, so what does not change between steps is packed once and kept.
 """
 
@@ -16,10 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnspec.backends.cache import BoundStep, CacheTables, NewTokens
 from attnspec.backends.cpu.problem import CPU, empty_results, link_table, pack_problem, view
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
-from attnspec.backends.interface import Scoring
+from attnspec.backends.interface import BoundStep, CacheTables, NewTokens, Scoring
 from attnspec.compiler.decode import Group, StepPlan
 
 _NEW_TOKENS, _STEP = struct.Struct("=4q 8q 4q"), struct.Struct("=11q")

@@ -18,7 +18,7 @@ from torch import Tensor
 from attnspec.backends.cpu.score import DTYPES
 from attnspec.backends.interface import Scoring
 from attnspec.backends.links import BoundLinks
-from attnspec.backends.scoring import dropout_gain, dropout_threshold
+from attnspec.backends.rules import dropout_gain, dropout_threshold
 from attnspec.compiler.batch import Batch
 from attnspec.compiler.plan import BitMask, Draws, Indices, LinkedPass, Pass, Plan
 

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.score import BoundScore
+from attnspec.backends.interface import BoundScore
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.inputs import InputAxes
 from attnspec.compiler.program import Builder, Instruction, Program, Varies

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.interface import Scoring
-from attnspec.backends.score import BoundScore, token_vectors
-from attnspec.backends.scoring import dropout_gain, dropout_threshold
+from attnspec.backends.interface import BoundScore, Scoring
+from attnspec.backends.rules import dropout_gain, dropout_threshold
+from attnspec.backends.score import token_vectors
 from attnspec.backends.triton.covering import Walk
 from attnspec.backends.triton.generate import gradient_function, score_function
 from attnspec.backends.triton.kernels import attention

@@ -1,4 +1,4 @@
-"""The `triton` backend's entry points, which implement `Backend` (`interface.py`) and `Decoder` (`cache.py`).
+"""The `triton` backend's entry points, which implement `Backend` and `Decoder` of `interface.py`.
 
 Importing this module imports Triton, which is slow and may be missing. So only `registry.load` does.
 """

@@ -2,7 +2,7 @@
 
 `append` writes the new keys and values to the cache (`kernels/paged_cache.py`). `decode` then attends as
 Flash-Decoding does: several programs split each query's keys, and a last kernel joins their parts
-(`kernels/decode_attention.py`). `backends/cache.py` describes the cache, and what both functions promise.
+(`kernels/decode_attention.py`). `backends/interface.py` describes the cache, and what both functions promise.
 
 A `StepPlan` (`compiler/decode.py`) has **groups** of query heads that see the same keys: a few **ranges** of
 positions, and for each **term** of `links`, `random` or `top` some blocks. A **condition** is a test that
@@ -27,9 +27,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.cache import BoundStep, CacheTables, NewTokens
-from attnspec.backends.interface import Scoring
-from attnspec.backends.score import BoundScore
+from attnspec.backends.interface import BoundScore, BoundStep, CacheTables, NewTokens, Scoring
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.arguments import (
     OPTIONS,

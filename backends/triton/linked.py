@@ -19,8 +19,7 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.links import BoundLinks
-from attnspec.backends.links.tensors import DeviceLinks, link_sizes
-from attnspec.backends.links.tiles import head_groups
+from attnspec.backends.links.tensors import DeviceLinks, head_groups, link_sizes
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.arguments import OPTIONS, CallArguments, grid, launch_tiles, strides
 from attnspec.backends.triton.covering import Walk

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from attnspec import cached, op, stored, transforms
 from attnspec.backends import registry
-from attnspec.backends.lse import whole_lse
+from attnspec.backends.interface import whole_lse
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
 from attnspec.runtime import plans, sdpa, tracing
@@ -367,7 +367,7 @@ def _refuse_keywords(keywords: Mapping[str, object]) -> None:
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Returns the output and the log-sum-exp over all keys, from those over disjoint parts of the keys.
 
-    It has gradients. (The cache and the backends merge in place, without them, in `backends/lse.py`.)
+    It has gradients. (The cache and the backends merge in place, without them, in `backends/interface.py`.)
 
     Args:
         outs: Each part's output, all of one shape.

@@ -17,11 +17,19 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from attnspec.backends.interface import Outputs, Problem, statistics_dtype
+from attnspec.backends.interface import (
+    Outputs,
+    Problem,
+    fill_unseen,
+    pair_lse,
+    sink_gradient,
+    statistics_dtype,
+    whole_gradient,
+    whole_lse,
+)
 from attnspec.backends.links.top import empty_table
-from attnspec.backends.lse import fill_unseen, pair_lse, sink_gradient, whole_gradient, whole_lse
-from attnspec.runtime import compat, flops, plans, refills, sdpa, tracing
-from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, snapshot
+from attnspec.runtime import compat, plans, sdpa, tracing
+from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, changed_error, snapshot
 from attnspec.runtime.call import (
     Call,
     Results,
@@ -60,7 +68,7 @@ class Arguments(NamedTuple):
     handle: Tensor | None = None  # the `PreparedBatch`'s hash of its arrays
     query_mask: Tensor | None = None
     query_document_ids: Tensor | None = None
-    # Whether the log-sum-exp is the pairs of `backends.lse`. Programs of 0.1 and 0.2 take one float a row.
+    # Whether the log-sum-exp is in pairs. Programs of 0.1 and 0.2 take one float a row.
     paired_lse: bool = False
     # Whether the output lies in memory as q does, and each gradient as its tensor. Else they are contiguous.
     keeps_layout: bool = False
@@ -333,7 +341,7 @@ def _differentiate(
     # Under activation checkpointing, the saved tensors are a second run's, and `ctx` is the first run's.
     digests = zip(ctx.digests, map(_digest, (arguments.handle, versions)), strict=True)
     if any(then and now and then != now for then, now in digests):
-        raise refills.changed_error("attention_mask, document_ids or an input")
+        raise changed_error("attention_mask, document_ids or an input")
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     if not arguments.paired_lse:  # one float a row may be too coarse, so the pairs are computed again
         arguments = arguments._replace(paired_lse=True)
@@ -390,8 +398,8 @@ def _count_flops(arguments: Arguments, backward: bool) -> int:
     else:
         unknown: dict[str, Any] = {} if has_values else dict.fromkeys((*ARRAY_NAMES, "handle"))
         call = arguments._replace(**unknown).call()
-        pairs = flops.pairs(plans.workload_of(call), q, arguments.v, call.scoring)
-    return pairs * flops.per_pair(q, arguments.v, backward)
+        pairs = tracing.count_pairs(plans.workload_of(call), q, arguments.v, call.scoring)
+    return pairs * tracing.flops_per_pair(q, arguments.v, backward)
 
 
 @register_flop_formula(torch.ops.attnspec.attention, get_raw=True)

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 
 import attnspec
-from attnspec.backends.blocksparse import backend, steps, tiles
+from attnspec.backends.blocksparse import backend, tiles
 from attnspec.backends.interface import Outputs, Problem, Scoring
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.plan import box_search
@@ -37,7 +37,7 @@ def test_equals_the_reference(text, case):
     ],
 )
 def test_rows_that_span_many_tiles_and_steps(text, monkeypatch):
-    monkeypatch.setattr(steps, "CPU_STEP_SIZE", 2**17)
+    monkeypatch.setattr(tiles, "CPU_STEP_SIZE", 2**17)
     case = Case(1300, batch=2, heads=2, padding=((1, 0, 77),), dtype="float64", dropout_p=0.1)
     check_case("blocksparse", text, case, checks=NUMBERS)
 
@@ -87,10 +87,10 @@ def test_work_follows_the_pairs(text, waste):
 def test_steps_are_large_and_bounded(text, batch, heads, n):
     q = torch.empty(1, 1, 1, 16).expand(batch, heads, n, 16)
     sizes = [
-        math.prod(step.shape) for step in steps.steps(workload(text, n, heads=heads), q, q, q, Scoring(1.0))
+        math.prod(step.shape) for step in tiles.steps(workload(text, n, heads=heads), q, q, q, Scoring(1.0))
     ]
-    assert max(sizes) <= steps.CPU_STEP_SIZE
-    assert np.mean(sizes) > steps.CPU_STEP_SIZE / 16
+    assert max(sizes) <= tiles.CPU_STEP_SIZE
+    assert np.mean(sizes) > tiles.CPU_STEP_SIZE / 16
 
 
 def test_autocast_changes_nothing():

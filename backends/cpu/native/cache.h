@@ -1,5 +1,5 @@
-// A decoding step's arguments, as backends/cpu/decoding.py packs them. backends/cache.py and compiler/decode.py
-// have the meaning.
+// A decoding step's arguments, as backends/cpu/decoding.py packs them. backends/interface.py and
+// compiler/decode.py have the meaning.
 #pragma once
 
 #include "problem.h"

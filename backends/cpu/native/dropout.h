@@ -1,4 +1,4 @@
-// Dropout, as backends/scoring.py defines it.
+// Dropout, as backends/rules.py defines it.
 
 template <class Word>
 ATTNSPEC_INLINE Word mix(Word x) {

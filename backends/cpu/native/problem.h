@@ -104,7 +104,7 @@ struct Plan {
     Index slot_of_key(Index token) const { return key_slot ? key_slot[token] : token; }  // as in a cache
 };
 
-// A row's log-sum-exp is the sum of these two. backends/lse.py says why they are kept apart.
+// A row's log-sum-exp is the sum of these two. backends/interface.py says why they are kept apart.
 struct LogSumExp {
     float top, log_total;
 };

@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 """Device code that addresses a paged KV cache, and the kernels that write a decoding step's tokens to it.
 
-`backends/cache.py` describes the cache. Keys and values lie in a pool of pages, and a **slot** is a place in
-the pool. KV heads that keep the same keys share a **table**, which lists each batch row's slots, oldest
+`backends/interface.py` describes the cache. Keys and values lie in a pool of pages, and a **slot** is a place
+in the pool. KV heads that keep the same keys share a **table**, which lists each batch row's slots, oldest
 first. New tokens go to **spare** slots, which the host has set aside for a **room** of so many more columns.
 
 A token's **fields** are three numbers and then its integer inputs. Its **column** counts all of its row's
@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnspec.backends import cache as layout
+from attnspec.backends import interface as layout
 from attnspec.backends.triton.kernels.walk import SlotRows, Strided, decode_unspecialized, load_rows, repeat
 
 # Device code reads only those globals that are `constexpr`.

@@ -6,7 +6,7 @@ A program keeps a **held** tile, and **visits** tiles of the **streamed** side; 
 columns. Values for pairs have the shape (held, streamed). In a LISTED walk each held token has a list of its
 own, and meets one token a visit: there they are (held, 1), and no tensor core is used.
 
-Dropout must keep the very pairs that `backends/scoring.py` defines, so its hash is repeated here.
+Dropout must keep the very pairs that `backends/rules.py` defines, so its hash is repeated here.
 """
 
 import math
@@ -17,13 +17,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attnspec.backends import scoring
+from attnspec.backends import rules
 from attnspec.backends.triton.kernels.walk import COMPILED, LISTED, load_vector
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
 INFINITY = tl.constexpr(float("inf"))
-_DROPOUT_SHIFT = tl.constexpr(32 - scoring.DROPOUT_BITS)
+_DROPOUT_SHIFT = tl.constexpr(32 - rules.DROPOUT_BITS)
 
 # `generate.py` fills it. Kernels find a function here by its name, so that a `Variant` stays plain data.
 generated = ModuleType("attnspec_generated")

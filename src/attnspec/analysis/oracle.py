@@ -17,9 +17,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from attnspec.analysis.sequence import Inputs, heads_around, query_count
-from attnspec.backends import arguments
-from attnspec.backends.reference.attention import Attention, Floats, mask_blocks
-from attnspec.backends.reference.top import top_table
+from attnspec.backends import rules
+from attnspec.backends.reference.attention import Attention, Floats, mask_blocks, top_table
 from attnspec.compiler.batch import (
     Batch,
     Bools,
@@ -210,11 +209,11 @@ def _read_call(
     """Checks the arguments of `reference`. Returns the call to run, and where each of `rows` is in it."""
     q, k, v = map(_floats, (q, k, v))
     sinks = None if sink_logits is None else _floats(sink_logits)
-    arguments.check_shapes(q.shape, k.shape, v.shape)
+    rules.check_shapes(q.shape, k.shape, v.shape)
     batch_size, heads, queries, head_dim = q.shape
     _, kv_heads, keys, _ = k.shape
-    arguments.check_sink_logits(layer.options, None if sinks is None else sinks.shape, heads)
-    arguments.check_dropout(dropout_p)
+    rules.check_sink_logits(layer.options, None if sinks is None else sinks.shape, heads)
+    rules.check_dropout(dropout_p)
     if dropout_p and dropout_seed is None:
         raise ValueError("the reference draws nothing itself: with dropout_p, pass dropout_seed")
 
@@ -241,7 +240,7 @@ def _read_call(
 
     batch, row_slots = sample_rows(whole, rows, queries)
     batch = with_links(batch, choices(layer, with_queries(whole, rows), q, k), batch_size)
-    scale = arguments.settle_scale(layer.options, scale)
+    scale = rules.settle_scale(layer.options, scale)
     attention = Attention(
         layer,
         batch,
@@ -249,7 +248,7 @@ def _read_call(
         k,
         v,
         head_dim**-0.5 if scale is None else scale,
-        arguments.settle_softcap(layer.options, softcap),
+        rules.settle_softcap(layer.options, softcap),
         layer.options.alibi,
         sinks,
         dropout_p,

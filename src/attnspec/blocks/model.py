@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec import stored
-from attnspec.backends import arguments
+from attnspec.backends import rules
 from attnspec.backends.links import check_table
 from attnspec.backends.upload import to_device
 from attnspec.blocks.cache import BuiltCache
@@ -164,7 +164,7 @@ class Blocks(nn.Module):
             raise ValueError(f"the head size is {sizes.head_dim}; rotary positions need an even one")
         if not 0 < rotary_base < math.inf:
             raise ValueError(f"rotary_base is {rotary_base}; expected a positive number")
-        arguments.check_dropout(dropout_p)
+        rules.check_dropout(dropout_p)
         self.sizes = sizes
         self.rotary_base = rotary_base
         self.dropout_p = dropout_p

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from attnspec import stored
-from attnspec.backends import arguments, links, registry
+from attnspec.backends import links, registry, rules
 from attnspec.backends.interface import Backend, Scoring, statistics_dtype
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, by_lower_case_name, check_input_names
@@ -28,7 +28,6 @@ from attnspec.compiler.simplify.bounds import Range, verdict
 from attnspec.compiler.simplify.faults import possible_faults
 from attnspec.compiler.simplify.forms import identity
 from attnspec.dsl import as_layout
-from attnspec.runtime import refills
 from attnspec.runtime.batch import (
     NO_ARRAYS,
     Array,
@@ -38,6 +37,7 @@ from attnspec.runtime.batch import (
     by_name,
     check_given_once,
     read_keywords,
+    watch_versions,
 )
 from attnspec.runtime.tracing import refuse_tangents
 
@@ -45,7 +45,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 _INPUT_DTYPES = (*_DTYPES, *INTEGER_DTYPES)
 
-# The output, and the log-sum-exp as the pairs of `backends/lse.py`: (batch, heads, queries, 2).
+# The output, and the log-sum-exp as the pairs of `backends/interface.py`: (batch, heads, queries, 2).
 Results = tuple[Tensor, Tensor]
 
 
@@ -143,7 +143,7 @@ class Call(NamedTuple):
         """Raises if a checkpoint runs the call again, and an input outside its batch has changed."""
         if self.scoring.inputs or self.scoring.links:
             tables = {name: self.scoring.links[name] for name in self.pattern.link_inputs}
-            refills.watch_versions({**self.scoring.inputs, **tables})
+            watch_versions({**self.scoring.inputs, **tables})
 
     def table_rows(self) -> dict[str, int]:
         """Checks the caller's tables of links, and returns the number of rows in each."""
@@ -196,7 +196,7 @@ def read_call(
     if torch.is_autocast_enabled(device):
         q, k, v = (_autocast(x, torch.get_autocast_dtype(device)) for x in (q, k, v))
     check_tensors(q, k, v)
-    arguments.check_dropout(dropout_p)
+    rules.check_dropout(dropout_p)
     sinks = as_tensor(sink_logits)
     refuse_tangents(q, k, v, sinks)
     named: dict[str, Any] = {}  # all the inputs, however they came
@@ -218,8 +218,8 @@ def read_call(
         q,
         k,
         named,
-        arguments.settle_scale(layer.options, scale),
-        arguments.settle_softcap(layer.options, softcap),
+        rules.settle_scale(layer.options, scale),
+        rules.settle_softcap(layer.options, softcap),
         sinks,
         dropout_p,
         draw_seed(q.device) if dropout_p else None,
@@ -297,13 +297,13 @@ def read_scoring(
 ) -> Scoring:
     """Returns how the call's pairs become weights, with the tables among `inputs`, all checked."""
     options = pattern.layer.options
-    arguments.check_sink_logits(options, None if sink_logits is None else sink_logits.shape, q.shape[1])
+    rules.check_sink_logits(options, None if sink_logits is None else sink_logits.shape, q.shape[1])
     if sink_logits is not None:
         if sink_logits.device != q.device:
             raise ValueError(f"sink_logits is on the {sink_logits.device} device; expected q's, {q.device}")
         sink_logits = sink_logits.to(statistics_dtype(q.dtype)).contiguous()
     if dropout_p:
-        arguments.check_dropout(dropout_p)
+        rules.check_dropout(dropout_p)
         if seed is None or (seed.numel(), seed.dtype, seed.device) != (1, torch.int64, q.device):
             raise ValueError("dropout needs a seed: one int64 on q's device")
     scale = int(q.shape[3]) ** -0.5 if scale is None else scale
@@ -338,7 +338,7 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
     for x in (q, k, v):
         if x.layout != torch.strided or x.is_nested:
             raise ValueError("got a sparse or nested tensor; expected dense q, k and v (see document_ids)")
-    arguments.check_shapes(q.shape, k.shape, v.shape)
+    rules.check_shapes(q.shape, k.shape, v.shape)
     dtype, device = q.dtype, q.device
     if dtype != k.dtype or dtype != v.dtype or dtype not in _DTYPES:
         raise ValueError(

@@ -21,8 +21,8 @@ import torch
 from torch import Tensor
 
 from attnspec.backends import registry
-from attnspec.backends.arguments import MAX_HEAD_DIM
 from attnspec.backends.links import top
+from attnspec.backends.rules import MAX_HEAD_DIM
 from attnspec.compiler.batch import MAX_TOKENS, Batch, CallQueries, check_one_reading, read_batch
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.planner.build import Workload

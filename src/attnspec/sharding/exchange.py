@@ -35,16 +35,18 @@ from attnspec.backends.interface import (
     Outputs,
     Problem,
     Scoring,
+    merge_into,
+    sink_gradient,
     statistics_dtype,
+    whole_gradient,
 )
 from attnspec.backends.links import top
 from attnspec.backends.links.tensors import on_device
-from attnspec.backends.lse import merge_into, sink_gradient, whole_gradient
 from attnspec.backends.score import zero_gradients
 from attnspec.backends.upload import to_device
 from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.simplify.liveness import heads_by_sizes
-from attnspec.runtime import flops
+from attnspec.runtime import tracing
 from attnspec.runtime.call import Call, empty_results
 from attnspec.sharding.group import RankGroup
 from attnspec.sharding.schedule import Message, Round, Schedule
@@ -67,7 +69,7 @@ class ShardedCall:
 
     def forward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Returns one part's output and log-sum-exp. They are rounded to q's dtype only after merging."""
-        with flops.counted(work, q, v, self.scoring):
+        with tracing.counted(work, q, v, self.scoring):
             return self.backend.forward(
                 Problem(work, q, k, v, self._scoring(work)), statistics_dtype(q.dtype)
             )
@@ -75,7 +77,7 @@ class ShardedCall:
     def backward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor, outputs: Outputs) -> Gradients:
         """Returns one part's gradients, unrounded."""
         problem = Problem(work, q, k, v, self._scoring(work))
-        with flops.counted(work, q, v, self.scoring, backward=True):
+        with tracing.counted(work, q, v, self.scoring, backward=True):
             return self.backend.backward(problem, outputs, statistics_dtype(q.dtype))
 
     def _scoring(self, work: Workload) -> Scoring:
@@ -84,7 +86,7 @@ class ShardedCall:
 
 
 class ExchangeAttention(torch.autograd.Function):
-    """Gives the output of this rank's queries, and their log-sum-exp in the pairs of `backends/lse.py`."""
+    """Gives this rank's output, and its log-sum-exp in pairs (`backends/interface.py`)."""
 
     @staticmethod
     def forward(
@@ -313,7 +315,7 @@ def choose_top_blocks(sequence: SharedSequence, whole: Workload, call: Call) -> 
     k = call.k.detach().resolve_neg()
     tops = call.pattern.tops
     block_sizes = {sizes.block for node in tops for sizes in heads_by_sizes(node, q.shape[1]) if sizes.links}
-    with torch.autocast(q.device.type, enabled=False), flops.uncounted():
+    with torch.autocast(q.device.type, enabled=False), tracing.uncounted():
         means = {size: _gather_means(sequence, whole, k, size) for size in sorted(block_sizes)}
         return [top.choose(node, call.backend, q, sequence.assignment.n, means.__getitem__) for node in tops]
 

@@ -18,9 +18,8 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from attnspec import module, stored
-from attnspec.backends.interface import Scoring
+from attnspec.backends.interface import Scoring, whole_lse
 from attnspec.backends.links import bind_links, check_table, placed
-from attnspec.backends.lse import whole_lse
 from attnspec.backends.score import bind
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import TableNeeded, link_table, read_batch, with_links

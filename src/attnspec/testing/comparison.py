@@ -20,7 +20,7 @@ from torch import Tensor
 from attnspec.analysis.oracle import choices, sample_rows, with_queries
 from attnspec.backends.interface import statistics_dtype
 from attnspec.backends.reference import attention as reference
-from attnspec.backends.scoring import dropout_gain, dropout_keeps
+from attnspec.backends.rules import dropout_gain, dropout_keeps
 from attnspec.compiler.batch import Bools, Ints, with_links
 from attnspec.compiler.inputs import Use
 from attnspec.testing import tolerance

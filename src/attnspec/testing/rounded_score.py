@@ -33,7 +33,7 @@ from torch import Tensor
 from attnspec.backends.reference.attention import Attention
 from attnspec.backends.reference.mask import OPERATORS
 from attnspec.backends.reference.score import ScoreBlock
-from attnspec.backends.scoring import alibi_slopes
+from attnspec.backends.rules import alibi_slopes
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Bools, Ints, Tokens
 from attnspec.compiler.rewriting import as_evaluated

@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 
 from attnspec.analysis import oracle, synthetic
 from attnspec.analysis.synthetic import UNSORTED_STYLES, TooManyEntries
-from attnspec.backends.arguments import MAX_HEAD_DIM
+from attnspec.backends.rules import MAX_HEAD_DIM
 from attnspec.compiler.batch import TableNeeded
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from attnspec.backends import arguments, registry
+from attnspec.backends import registry, rules
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.layout import Layer
 from attnspec.module import compile
@@ -75,7 +75,7 @@ def case_of(
     if longest > MAX_TOKENS:
         raise ValueError(f"got {longest:,} tokens; the limit is {MAX_TOKENS:,}")
     kv_shape = (1, kv_heads, length, head_dim)
-    arguments.check_shapes((1, heads, length, head_dim), kv_shape, kv_shape)
+    rules.check_shapes((1, heads, length, head_dim), kv_shape, kv_shape)
     return Case(length, queries, 1, heads, kv_heads, head_dim, head_dim, dtype, seed=1)
 
 

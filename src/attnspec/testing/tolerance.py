@@ -45,7 +45,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from attnspec.backends.interface import statistics_dtype
-from attnspec.backends.scoring import alibi_slopes
+from attnspec.backends.rules import alibi_slopes
 from attnspec.testing.rounded_score import HeadScore, ScorePath, ScoreSpreads
 from attnspec.testing.subject import CallArguments
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from attnspec import dsl, stored
 from attnspec.backends.interface import statistics_dtype
-from attnspec.backends.scoring import alibi_slopes
+from attnspec.backends.rules import alibi_slopes
 from attnspec.backends.upload import to_device
 from attnspec.compiler import ir
 from attnspec.compiler.layout import Layer

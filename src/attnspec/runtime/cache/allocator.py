@@ -18,9 +18,8 @@ import torch
 from torch import Tensor
 
 from attnspec import stored
-from attnspec.backends import cache as layout
-from attnspec.backends.cache import PAGE_SIZE, CacheTables, Means
-from attnspec.backends.interface import statistics_dtype
+from attnspec.backends import interface as layout
+from attnspec.backends.interface import PAGE_SIZE, CacheTables, Means, statistics_dtype
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Bools, Ints, Tokens
 from attnspec.compiler.inputs import Use

@@ -8,8 +8,8 @@ Terms, here and in the rest of the cache:
 - A **table** lists each row's slots, for those KV heads whose patterns keep the same keys.
 - The **room** is the columns for which each row has a spare slot ready.
 
-Steps fill the room and change the tables on the device (`backends/cache.py` describes those). When it runs
-out, the host reads the tables and compacts them: it drops the keys that have died, and makes new room.
+Steps fill the room and change the tables on the device (`backends/interface.py` describes those). When it
+runs out, the host reads the tables and compacts them: it drops the keys that have died, and makes new room.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ import torch
 from torch import Tensor
 
 from attnspec import stored
-from attnspec.backends import cache as layout
-from attnspec.backends.cache import CacheTables, Means
+from attnspec.backends import interface as layout
+from attnspec.backends.interface import CacheTables, Means
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Arrays, Ints, LastTokens, Tokens
 from attnspec.compiler.layout import Layer

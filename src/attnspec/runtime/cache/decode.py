@@ -15,7 +15,7 @@ from torch import Tensor
 
 from attnspec import stored
 from attnspec.backends import links
-from attnspec.backends.cache import BoundStep
+from attnspec.backends.interface import BoundStep
 from attnspec.backends.score import table_shape, with_tables
 from attnspec.compiler import ir
 from attnspec.compiler.batch import OWN_SLOT

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnspec.backends.scoring import dropout_keeps
+from attnspec.backends.rules import dropout_keeps
 
 _NO_SINK = -1e300  # -inf would give a row that sees nothing gradients of NaN
 
