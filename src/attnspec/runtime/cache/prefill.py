@@ -27,7 +27,7 @@ from attnspec.backends.interface import (
 )
 from attnspec.backends.links.top import write_means
 from attnspec.backends.upload import to_device
-from attnspec.compiler.batch import Arrays, Batch, Bools, Ints, Tokens, number_tokens
+from attnspec.compiler.batch import Arrays, Batch, Ints, Tokens, number_tokens
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import tracing
@@ -176,20 +176,12 @@ class Chunk:
         cached_keys = np.maximum(np.searchsorted(new.row, row) - (last + 1 - size), 0)
         # (blocks, size): where each key lies in k. A block's first `cached_keys` entries mean nothing.
         slots = new.slot.take(last[:, None] + np.arange(1 - size, 1), mode="clip")
-
-        def write(blocks: Bools, keys: Tensor, places: Ints) -> None:
-            rows, numbers, key_slots = (to_device(x, k.device) for x in (row[blocks], number[blocks], places))
-            write_means(means.values, rows, numbers, keys, key_slots)
-
-        began_earlier = cached_keys > 0  # at most one block in a row did
-        write(~began_earlier, k, slots[~began_earlier])
-        if began_earlier.any():
-            counts = np.bincount(row[began_earlier], cached_keys[began_earlier], len(k)).astype(np.int64)
-            keys = self._last_keys(counts, size)
-            block, place = np.nonzero(began_earlier[:, None] & (np.arange(size) >= cached_keys[:, None]))
-            rows, places, sources = (to_device(x, k.device) for x in (row[block], place, slots[block, place]))
-            keys[rows, :, places] = k[rows, :, sources]
-            write(began_earlier, keys, np.tile(np.arange(size), (began_earlier.sum(), 1)))
+        if cached_keys.any():  # at most one block in a row began earlier; its keys go in front of k
+            counts = np.bincount(row, cached_keys, len(k)).astype(np.int64)
+            k = torch.cat([self._last_keys(counts, size), k], 2)
+            slots = np.where(np.arange(size) < cached_keys[:, None], np.arange(size), size + slots)
+        rows, numbers, key_slots = (to_device(x, k.device) for x in (row, number, slots))
+        write_means(means.values, rows, numbers, k, key_slots)
 
     def _candidates_among(self, means: Means) -> Candidates:
         """Returns what each new query chooses from: the whole blocks of its document before its own."""
@@ -206,10 +198,8 @@ class Chunk:
         shape = len(counts), tables.heads.shape[1], slots, tables.dim
         k = torch.zeros(shape, dtype=tables.dtype, device=self.store.device)
         for table, tokens in enumerate(self.listed):
-            from_end = np.arange(len(tokens)) - np.searchsorted(
-                tokens.row, tokens.row, "right"
-            )  # -1: the last
-            place = from_end + counts[tokens.row]
+            row_end = np.searchsorted(tokens.row, tokens.row, "right")
+            place = np.arange(len(tokens)) - row_end + counts[tokens.row]
             self.store.read(table, tokens[place >= 0], place[place >= 0], k, None)
         return k
 
