@@ -140,6 +140,25 @@ class LastTokens(NamedTuple):
     position: Ints
     id: Ints  # its entry of `document_ids`
 
+    def after_each_slot(self, arrays: Arrays, tokens: Tokens) -> LastTokens:
+        """Returns the last real tokens after each slot of a call, as arrays of (rows, length).
+
+        `tokens` are those of `arrays`, numbered on from these. Padding repeats the entry before it:
+
+        >>> last = LastTokens(ordinal=np.array([4]), position=np.array([2]), id=np.array([7]))
+        >>> arrays = Arrays(4, real=np.array([[0, 1, 0, 1]]) == 1, ids=np.array([[0, 7, 0, 9]]))
+        >>> last.after_each_slot(arrays, number_tokens(arrays, 1, last)).position.tolist()
+        [[2, 3, 3, 0]]
+        """
+        rows = len(self.id)
+        ids = self.id[:, None] if arrays.ids is None else arrays.ids
+        token_ids = np.broadcast_to(ids, (rows, arrays.length))[tokens.row, tokens.slot]
+        # Each row's old last token, then the new tokens. A later token of a row has a higher index here.
+        entries = np.concatenate([np.array(self), [tokens.ordinal, tokens.position, token_ids]], 1)
+        index = np.repeat(np.arange(rows)[:, None], arrays.length, 1)
+        index[tokens.row, tokens.slot] = rows + np.arange(len(tokens))
+        return LastTokens(*entries.take(np.maximum.accumulate(index, 1), 1))
+
 
 def number_tokens(arrays: Arrays, rows: int, after: LastTokens | None = None) -> Tokens:
     """Returns the real tokens of that many rows. A row's start, or a change of id, starts a document.

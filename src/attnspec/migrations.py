@@ -25,14 +25,14 @@ if TYPE_CHECKING:
 
 
 class _Fields:
-    """Only receives an old object's fields, for the migration of the object that holds it."""
+    """Only receives an old object, for the migration of the one that holds it, if that needs it at all."""
 
+    arguments: tuple[Any, ...]  # of its constructor, such as a named tuple's fields
 
-class _Unused:
-    """Stands for an old named tuple that today's objects never read."""
-
-    def __new__(cls, *fields: object) -> _Unused:
-        return super().__new__(cls)
+    def __new__(cls, *arguments: object) -> _Fields:
+        old = super().__new__(cls)
+        old.arguments = arguments
+        return old
 
 
 class _BlockMask02:
@@ -57,21 +57,13 @@ class _ShardedAttention01:
     def __setstate__(self, state: dict[str, Any]) -> None:
         from attnspec.sharding.sequence import restore
 
-        layer = _become(self, "sharded attention", state)
         old = state["sequence"]
-        layers = vars(old).setdefault("layers", [])
-        layers.append(layer)
-        sequence = restore(old.team.group, Layout(tuple(each.layer for each in layers)), old.assignment)
-        for each in layers:
-            each.sequence = sequence
-
-
-class _Pages01:
-    """Release 0.1's keys and values, in pages of (batch, KV heads, slots, head size)."""
-
-    def __init__(self, page_size: int, keys: Sequence[Any], values: Sequence[Any]) -> None:
-        self.keys = keys
-        self.values = values
+        modules = vars(old).setdefault("modules", [])
+        modules.append(_become(self, "sharded attention", state))
+        layout = Layout(tuple(module.layer for module in modules))
+        sequence = restore(old.team.group, layout, old.assignment)
+        for module in modules:
+            module.sequence = sequence
 
 
 class _LayerCache01:
@@ -90,9 +82,11 @@ class _LayerCache01:
         from attnspec.runtime.call import Call
 
         _refuse_unread_tensors()
-        pattern = stored.call("pattern", state["text"], state["pattern"].layer.number)
-        k = torch.cat(state["pages"].keys, dim=2)
-        v = torch.cat(state["pages"].values, dim=2)
+        old_layer, *_ = state["pattern"].arguments
+        pattern = stored.call("pattern", state["text"], old_layer.number)
+        _, key_pages, value_pages = state["pages"].arguments  # each is (batch, KV heads, slots, head size)
+        k = torch.cat(key_pages, dim=2)
+        v = torch.cat(value_pages, dim=2)
         tokens = _ledger_tokens(state["ledger"], len(k), state["length"])
         history = _last_tokens_by_column(tokens, len(k), state["floor"], state["length"])
 
@@ -110,17 +104,6 @@ class _LayerCache01:
 
         call = Call(pattern, k, k, v, NO_ARRAYS, Scoring(scale=1.0), "auto")  # only its pattern is read
         _become(self, "cache layer", vars(stored.call("cache layer", call, store)))
-
-
-class _Pattern01:
-    """Release 0.1's named tuple of a layer and what followed from it."""
-
-    layer: Layer
-
-    def __new__(cls, layer: Layer, *derived: object) -> _Pattern01:
-        pattern = super().__new__(cls)
-        pattern.layer = layer
-        return pattern
 
 
 def _refuse_unread_tensors() -> None:
@@ -226,20 +209,34 @@ class _Hooks02:
             checkpoint.write(hooks.config, checkpoint.StoredPattern(hooks.layout, streaming is not None))
 
 
-class _PatternCache02:
-    """Release 0.2 cached every latent as one, so no layer was expanded to keys and values.
+class _OldPatternCache:
+    """A transformers model's cache once had `unfinished` for `failure`, and a `progress` for its `history`.
 
-    Release 0.1's had the same name, and fewer fields.
+    Release 0.2's cached every latent as one, so no layer was `expanded`. Release 0.1's had fewer fields yet.
     """
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        import numpy as np
+
+        from attnspec.hf.documents import START
+        from attnspec.runtime.cache import History
+
         if "is_packed" in state:
             state = _pattern_cache_fields(state)
-        _become(self, "hf cache", {"expanded": set()} | state)
+        progress = state.pop("progress")
+        failure = state.pop("unfinished")
+        store = state["stores"][0]
+        history = History((), store.depth)
+        if store.length and failure is None:
+            rows = next(iter(store.states.values())).batch_size
+            history = History.of_integers(np.ravel(START), rows, store.depth)
+            history.advance_integers(progress)
+            history.length = store.length  # `progress` has only the last columns
+        _become(self, "hf cache 2", {"expanded": set(), "failure": failure, "history": history} | state)
 
 
 def _pattern_cache_fields(state: dict[str, Any]) -> dict[str, Any]:
-    """Returns today's fields of a transformers model's cache from those of release 0.1."""
+    """Returns the fields that a transformers model's cache had after release 0.2, from release 0.1's."""
     from attnspec.module import compile
 
     stores = state["stores"]
@@ -363,12 +360,12 @@ def _become(instance: Any, kind: str, state: dict[str, Any]) -> Any:
 
 _OLD_NAMES: dict[str, dict[str, Any]] = {
     # Release 0.1.
-    "attnspec.backends.interface": {"Pages": _Pages01},
+    "attnspec.backends.interface": {"Pages": _Fields},
     "attnspec.cache": {"Cache": _Cache01},
     "attnspec.cache.layer": {"LayerCache": _LayerCache01},
     "attnspec.cache.ledger": {"Ledger": _Fields},
     "attnspec.compiler.batch": {"Tokens": "tokens"},
-    "attnspec.dispatch": {"Pattern": _Pattern01},
+    "attnspec.dispatch": {"Pattern": _Fields},
     "attnspec.distributed.layer": {"ShardedAttention": _ShardedAttention01},
     "attnspec.distributed.sequence": {"SharedSequence": _Fields},
     "attnspec.distributed.stack": {"ShardedStack": "sharded stack"},
@@ -398,7 +395,7 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "attnspec.diffusers.patch": {"_CheckCall": _DiffusersHook02},
     "attnspec.diffusers.processor": {"wrap": _DiffusersProcessor02},
     "attnspec.masks.export": {"BlockMask": _BlockMask02},
-    "attnspec.masks.lookup": {"Lookup": _Unused},
+    "attnspec.masks.lookup": {"Lookup": _Fields},
     "attnspec.runtime.batch": {"PreparedBatch": "prepared batch"},
     "attnspec.runtime.cache": {"Cache": "cache"},
     "attnspec.runtime.cache.contents": {"Needs": "cache needs", "_restored": "cache contents"},
@@ -413,7 +410,7 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "attnspec.sharding.stack": {"ShardedStack": "sharded stack"},
     "attnspec.hf.big_bird": {"PatternedBigBirdAttention": "hf big_bird attention"},
     "attnspec.hf.cache": {
-        "PatternCache": _PatternCache02,
+        "PatternCache": "hf cache",
         "_Layer": "hf cache layer",
         "_AttentionLayer": "hf cache layer",
     },

@@ -52,8 +52,8 @@ _HOMES = {
     "built mlp": "attnspec.blocks.layers:SwiGLU",
     "built mamba": "attnspec.blocks.mamba:ResettableMambaMixer",
     "built time step": "attnspec.blocks.mamba:TimeStepProjection",
-    "built cache": "attnspec.blocks.cache:BuiltCache",
-    "built history": "attnspec.blocks.cache:History",
+    "built cache": "attnspec.blocks.model:BuiltCache",
+    "built history": "attnspec.runtime.cache.cache:History",
     "block mask": "attnspec.backends.block_mask.export:BlockMask",
     "cost": "attnspec.analysis.costs:Cost",
     "cost figures": "attnspec.analysis.costs:Figures",
@@ -68,9 +68,9 @@ _HOMES = {
     "shared sequence": "attnspec.sharding.sequence:_restore",
     "hf body hooks": "attnspec.hf.hooks:Hooks",
     "hf patch": "attnspec.hf.patch:_Patch",
-    "hf cache": "attnspec.hf.kv_cache:PatternCache",
+    "hf cache 2": "attnspec.hf.kv_cache:PatternCache",
     "hf cache layer": "attnspec.hf.kv_cache:_LayerLength",
-    "hf deferred cache": "attnspec.hf.kv_cache:DeferredCache",
+    "hf deferred cache 2": "attnspec.hf.kv_cache:DeferredCache",
     "hf progress": "attnspec.hf.documents:Progress",
     "hf own states": "attnspec.hf.kv_cache:OwnStates",
     "hf latent": "attnspec.hf.adapters.latent:Latent",
@@ -101,6 +101,9 @@ _HOMES = {
     "diffusers call": "attnspec.diffusers.latents:ModelCall",
     "diffusers latents": "attnspec.diffusers.latents:Latents",
     "ir node": "attnspec.compiler.ir:restore_node",
+    # Kinds whose fields have changed since.
+    "hf cache": "attnspec.migrations:_OldPatternCache",
+    "hf deferred cache": "attnspec.migrations:_OldPatternCache",
 }
 _KINDS = {home: kind for kind, home in _HOMES.items()}
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from attnspec import stored
-from attnspec.blocks.cache import History
 from attnspec.extras import require
+from attnspec.runtime.cache import History
 
 Attend = Callable[..., Tensor]  # a compiled layer with the call's batch and cache bound: it takes q, k and v
 

@@ -19,7 +19,7 @@ from transformers.cache_utils import Cache, LinearAttentionLayer
 from transformers.models.mamba.modeling_mamba import MambaConfig, MambaMixer
 
 from attnspec import stored
-from attnspec.blocks.cache import History, State
+from attnspec.runtime.cache import History, State
 
 
 @stored.storable

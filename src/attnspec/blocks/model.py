@@ -13,6 +13,7 @@ from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,14 +21,13 @@ from attnspec import stored
 from attnspec.backends import rules
 from attnspec.backends.links import check_table
 from attnspec.backends.upload import to_device
-from attnspec.blocks.cache import BuiltCache
 from attnspec.blocks.layers import AttentionBlock, BlockSizes, MambaBlock, Rotation, new_norm
-from attnspec.compiler.batch import read_arrays
+from attnspec.compiler.batch import LastTokens, number_tokens, read_arrays
 from attnspec.compiler.inputs import CallSizes, check_shape
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.module import Stack, compile
 from attnspec.runtime.batch import PreparedBatch, by_name, read_keywords
-from attnspec.runtime.cache import Cache
+from attnspec.runtime.cache import MODEL_CALL, Cache, History, State, Transaction
 from attnspec.runtime.call import read_by, split_inputs
 from attnspec.runtime.tracing import outside_graph
 from attnspec.sharding.stack import ShardedStack
@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from attnspec.blocks.mamba import ResettableMambaMixer
 
 Tables = Mapping[str, Tensor]
+
+_LAST_TOKENS = -1  # its key among a cache's states: a number that no layer has
 
 
 def build(
@@ -148,6 +150,30 @@ def _layer_sizes(
     if heads % kv_heads:
         raise ValueError(f"kv_heads={kv_heads} does not divide heads={heads}")
     return BlockSizes(*map(int, (d_model, heads, kv_heads, head_dim, d_ff or 4 * d_model)))
+
+
+@stored.storable
+class BuiltCache(Cache):
+    """A `Cache` with two kinds of `History`: each Mamba layer's state, and each row's last real token."""
+
+    def __init__(self, layout: Layout, rollback: int) -> None:
+        super().__init__(layout, rollback)
+        self.layout = layout  # by which a model knows a cache of its own
+
+    def last_tokens(self, rows: int) -> History:
+        """Returns the history of the position and the document id of each row's last real token."""
+        if not self.length:  # a cache that was rolled back to nothing may take other rows
+            self.states = {_LAST_TOKENS: History.of_integers((-1, 0), rows, self.depth)}
+        history = cast(History, self.states[_LAST_TOKENS])
+        if history.batch_size != rows:
+            raise ValueError(f"got a batch of {rows}; the cache holds {history.batch_size} rows")
+        return history
+
+    def mamba_history(self, layer_number: int, empty_state: Callable[[], State]) -> History:
+        """Returns the history of a Mamba layer. On the layer's first call it starts from `empty_state()`."""
+        if layer_number not in self.states:
+            self.states[layer_number] = History(empty_state(), self.depth)
+        return cast(History, self.states[layer_number])
 
 
 @stored.storable
@@ -264,13 +290,17 @@ class Blocks(nn.Module):
 
     def _run_cached(self, hidden: Tensor, batch: PreparedBatch, tables: Tables, cache: BuiltCache) -> Tensor:
         """Runs the blocks on new tokens. An exception leaves the cache half changed, and so unusable."""
-        positions, last_tokens = cache.number_new_tokens(batch, *hidden.shape[:2])
-        try:
-            cache.last_tokens.advance(hidden.shape[1], last_tokens)
-            return self._run(hidden, batch, tables, positions, self.stack, cache)
-        except BaseException:
-            cache.failure = "a call of the model"
-            raise
+        rows, length, _ = hidden.shape
+        cache.check_usable()
+        arrays = batch.documents(rows, length)
+        history = cache.last_tokens(rows)
+        position, document_id = (part.numpy() for part in history.latest)
+        last = LastTokens(position, position, document_id)  # ordinals are not used, so any will do
+        later = last.after_each_slot(arrays, number_tokens(arrays, rows, last))
+        positions = later.position if arrays.real is None else np.where(arrays.real, later.position, -1)
+        with Transaction(cache, MODEL_CALL):
+            history.advance_integers([later.position, later.id])
+            return self._run(hidden, batch, tables, torch.from_numpy(positions), self.stack, cache)
 
     def _run(
         self,

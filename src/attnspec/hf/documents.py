@@ -20,7 +20,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec import stored
 from attnspec.compiler.batch import Arrays, Bools, Ints, LastTokens, number_tokens, per_token, real_tokens
 from attnspec.runtime.batch import to_numpy
 
@@ -30,11 +29,10 @@ _UNLABELLED = _UNKNOWN - 1  # the label of a document that positions or bounds h
 _UNIT = 2**16  # position ids are kept in fixed point, as interpolated ones have fractions
 
 
-@stored.storable
 class Progress(NamedTuple):
     """Where each row stands after each of some columns. Arrays are (batch or 1, columns).
 
-    A cache keeps the last columns, so that it does not matter how a text is cut into calls.
+    A cache keeps the last columns in a `History`, so that it does not matter how a text is cut into calls.
     """
 
     position_id: Ints  # of the last real token
@@ -42,12 +40,6 @@ class Progress(NamedTuple):
     label: Ints  # the last real token's `document_ids` or `seq_idx`
     document_id: Ints  # 0 for a row's first document
     position: Ints  # a pattern's `i` for the last real token; -1 before the first
-
-    def then(self, later: Progress, keep: int) -> Progress:
-        """Returns the last `keep` columns of this progress followed by the later one."""
-        rows = max(len(self.position), len(later.position))
-        both = (np.broadcast_to(x, (len(x), rows, x.shape[2])) for x in map(np.stack, (self, later)))
-        return Progress(*np.concatenate(list(both), 2)[..., -keep:].copy())
 
 
 # Before the first token.
@@ -67,7 +59,8 @@ class Text(NamedTuple):
 class CachedText(Protocol):
     """What `read` needs of a cache."""
 
-    progress: Progress
+    @property
+    def progress(self) -> Progress: ...
 
     @property
     def length(self) -> int: ...
@@ -96,8 +89,8 @@ def read(
             "counts real tokens: pad at the ends only"
         )
     mask = None if real is None or real[:, start:].all() else real[:, start:]
-    so_far = START if cache is None else cache.progress
-    progress, ids = _advance(so_far, start, _with_text_positions(arguments), mask, shape)
+    before = START if cache is None else cache.progress
+    progress, ids = _advance(before, start, _with_text_positions(arguments), mask, shape)
     if ids is not None and no_packing:
         raise ValueError(no_packing)
     positions = np.where(True if mask is None else mask, progress.position, -1)
@@ -180,10 +173,12 @@ def _with_text_positions(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _advance(
-    so_far: Progress, start: int, arguments: Mapping[str, Any], real: Bools | None, shape: tuple[int, int]
+    before: Progress, start: int, arguments: Mapping[str, Any], real: Bools | None, shape: tuple[int, int]
 ) -> tuple[Progress, Ints | None]:
-    """Returns the progress over the columns from `start`, and their document ids if a document starts."""
-    before = Progress(*(x[:, -1:] for x in so_far))
+    """Returns the progress over the columns from `start`, and their document ids if a document starts.
+
+    `before` is the progress at the one column before them.
+    """
     is_real = np.ones((1, shape[1]), bool) if real is None else real
     count = is_real.cumsum(1)  # of this call's real tokens, up to each column
     may_start = is_real & (before.position + count > 0)  # a row's first token opens no second document
@@ -209,13 +204,10 @@ def _advance(
 
     # Each token's position in its document is counted as a layer will count it.
     ids = before.document_id + starts.cumsum(1)
-    last = (
-        np.broadcast_to(x[:, 0], len(ids)) for x in (before.position, before.position, before.document_id)
-    )
-    tokens = number_tokens(Arrays(shape[1], real, ids), len(ids), LastTokens(*last))
-    positions = np.zeros_like(ids)
-    positions[tokens.row, tokens.slot] = tokens.position
-    positions = _carried(positions, is_real, before.position)[:, 1:]
+    position = np.broadcast_to(before.position[:, 0], len(ids))
+    last = LastTokens(position, position, np.broadcast_to(before.document_id[:, 0], len(ids)))
+    arrays = Arrays(shape[1], real, ids)
+    positions = last.after_each_slot(arrays, number_tokens(arrays, len(ids), last)).position
     progress = Progress(*np.broadcast_arrays(latest_id[:, 1:], first_id, label, ids, positions))
     return progress, ids if starts.any() else None
 

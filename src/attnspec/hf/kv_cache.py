@@ -31,6 +31,7 @@ from attnspec.hf.attention import Step, cached_tokens
 from attnspec.hf.context import current_step
 from attnspec.module import Stack
 from attnspec.runtime.cache import Cache as Store
+from attnspec.runtime.cache import History, Transaction
 from attnspec.runtime.tracing import outside_graph
 
 CACHE_NAMES = ("cache", "past_key_values")  # models take one or both, by transformers' version
@@ -93,7 +94,7 @@ class PatternCache(DynamicCache):
         Cache.__init__(self, layers=self.layers)
 
     def _start(self, rollback: int) -> None:
-        self.unfinished: str | None = "reset()"  # what has begun to change it, and has not ended
+        self.failure: str | None = "reset()"  # see `Transaction`
         self.caller: int | None = None  # the id of the outermost module whose call is using it
         self.stores = tuple(stack.new_cache(rollback) for stack in self.stacks)
         self.own = OwnStates(self.own_layers, rollback)
@@ -104,9 +105,9 @@ class PatternCache(DynamicCache):
             for number in range(len(self.stacks[0]))
         ]
         self.real: Bools | None = None  # the padding mask so far; None without padding
-        self.progress = documents.START
+        self.history = History((), rollback)  # of the fields of `documents.Progress`, from the first call on
         self.expanded: set[int] = set()  # layers that hold keys and values, even if they have a latent
-        self.unfinished = None
+        self.failure = None
 
     def __repr__(self) -> str:
         return f"PatternCache(length={self.length}, nbytes={self.nbytes})"
@@ -124,6 +125,13 @@ class PatternCache(DynamicCache):
     @property
     def is_initialized(self) -> bool:
         return self.length > 0
+
+    @property
+    def progress(self) -> documents.Progress:
+        """Where each row stands after the cached tokens."""
+        if not self.length:
+            return documents.START
+        return documents.Progress(*(part.numpy()[:, None] for part in self.history.latest))
 
     def update(
         self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any
@@ -144,56 +152,52 @@ class PatternCache(DynamicCache):
             self.layers[number] = layer
 
     def check_usable(self) -> None:
-        if self.unfinished is not None:
+        if self.failure is not None:
             raise ValueError(
-                f"this cache cannot be used: {self.unfinished} was interrupted or failed half way, and may "
+                f"this cache cannot be used: {self.failure} was interrupted or failed half way, and may "
                 "have changed part of it. Start a new cache, or reset() this one"
             )
 
     def check_call(self, batch_size: int, real: Bools | None) -> None:
         """Raises unless a new call has the cached rows, and its mask has the cached padding."""
-        if batch_size != len(self._rows()):
-            raise ValueError(f"got a batch of {batch_size}; the cache holds {len(self._rows())} rows")
+        if batch_size != self.history.batch_size:
+            raise ValueError(f"got a batch of {batch_size}; the cache holds {self.history.batch_size} rows")
         then, now = (np.True_ if mask is None else mask[:, : self.length] for mask in (self.real, real))
         if not (then == now).all():
             raise ValueError(
                 "attention_mask must mark the cached tokens as their own call did: padding cannot change"
             )
 
-    def begin_call(self, real: Bools | None, progress: documents.Progress) -> None:
-        """Notes a call's padding and documents. The cache refuses any other use until `end_call`."""
-        self.unfinished = "an earlier call of the model"
-        self.own.advance(progress.position.shape[1])
-        self.real = real
-        self.progress = self.progress.then(progress, keep=self.stores[0].depth + 1)
+    def begin_call(self, rows: int, text: documents.Text) -> None:
+        """Notes a call's padding and documents. The cache refuses any other use until `end_call`.
+
+        The two are a `Transaction` in halves, as the model's hooks cannot put a block around its call.
+        """
+        self.failure = "an earlier call of the model"
+        self.own.advance(text.positions.shape[1])
+        self.real = text.real
+        if not self.length:
+            self.history = History.of_integers(np.ravel(documents.START), rows, self.history.depth)
+        self.history.advance_integers(text.progress)
 
     def end_call(self, caller: int, succeeded: bool) -> None:
         """Ends the call, if `caller` is the module that claimed the cache."""
         if self.caller == caller:
             self.caller = None
             if succeeded:
-                self.unfinished = None
-
-    def _change_stores(self, name: str, change: Callable[[Store], None]) -> None:
-        """Begins the change called `name`. The caller clears `unfinished` when it has done the rest."""
-        self.check_usable()
-        self.unfinished = name
-        try:
-            change(self.stores[0])
-        except ValueError:  # a bad argument, which a store refuses before it changes
-            self.unfinished = None
-            raise
-        for store in self.stores[1:]:
-            change(store)
+                self.failure = None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Makes row r a copy of what row `beam_idx[r]` was, as beam search needs."""
-        rows = beam_idx.cpu().numpy()
-        self._change_stores("reorder_cache()", lambda store: store.reorder(rows))
-        self.own.reorder(beam_idx)
-        self.real = None if self.real is None else self.real[rows]
-        self.progress = documents.Progress(*(x if len(x) == 1 else x[rows] for x in self.progress))
-        self.unfinished = None
+        self.check_usable()
+        rows = self.stores[0].check_reorder(beam_idx)
+        with Transaction(self, "reorder_cache()"):
+            for store in self.stores:
+                store.reorder(rows)
+            self.own.reorder(beam_idx)
+            self.real = None if self.real is None else self.real[rows]
+            reorder_history = self.history.reordered(rows)
+            reorder_history()
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         if self.length:
@@ -204,12 +208,14 @@ class PatternCache(DynamicCache):
             self.reorder_cache(self._rows().repeat_interleave(repeats))
 
     def _rows(self) -> Tensor:
-        return torch.arange(next(iter(self.stores[0].states.values())).batch_size, device="cpu")
+        self.check_usable()
+        return torch.arange(self.history.batch_size, device="cpu")
 
     def activate_past_recording(self, recurrent_states_to_keep: int | None = None, **kwargs: Any) -> None:
         """Reserves enough to take back an assistant's drafts. `generate` calls this."""
         for store in self.stores:
             store.depth = max(store.depth, DRAFT_TOKENS)
+        self.history.depth = self.stores[0].depth
         self.own.record(self.stores[0].depth, recurrent_states_to_keep or 0)
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -219,12 +225,14 @@ class PatternCache(DynamicCache):
         count = -int(tokens_to_remove)
         self.check_usable()
         self.own.check_crop(count)
-        self._change_stores("crop()", lambda store: store.rollback(count))
-        self.own.crop(count)
-        self.progress = documents.Progress(*(x[:, : x.shape[1] - count] for x in self.progress))
-        if not self.length:
-            self.reset()
-        self.unfinished = None
+        self.stores[0].check_rollback(count)
+        with Transaction(self, "crop()"):
+            for store in self.stores:
+                store.rollback(count)
+            self.own.crop(count)
+            self.history.rollback(count)
+            if not self.length:
+                self.reset()
 
     def reset(self) -> None:
         """Empties the cache, which is then usable whatever had failed."""

@@ -219,7 +219,7 @@ class BodyPatterns:
         for mask in masks:
             read_mask(step, mask.request)
         if cache is not None:  # nothing can refuse the arguments any more
-            cache.begin_call(text.real, text.progress)
+            cache.begin_call(rows, text)
         return step
 
     def _read_text(

@@ -269,7 +269,9 @@ class BlockTable:
         depth: int,
     ) -> Callable[[], None]:
         """Returns a function that stores a chunk's live keys. The slots of `new` are those of k and v."""
-        history = _extended_history(self.history(), new, arrays)[-depth - 1 :]
+        history = self.history()
+        later = LastTokens(*history[-1].T).after_each_slot(arrays, new)
+        history = np.concatenate([history, np.array(later).T])[-depth - 1 :].copy()
         new = replace(new, slot=-1 - new.slot)  # how `compact` knows a new token
         listed = [Tokens.concatenate(tokens, new) for tokens in listed]
         if self.batch_size > 1:
@@ -389,15 +391,3 @@ def _take_rows(tokens: Tokens, indices: Ints, rows: int) -> Tokens:
     starts = np.searchsorted(tokens.row, np.arange(rows + 1))
     row, picked = spread_ranges(starts[indices], starts[indices + 1])
     return replace(tokens[picked], row=row)
-
-
-def _extended_history(history: Ints, new: Tokens, arrays: Arrays) -> Ints:
-    """Returns the history with a chunk's columns. At padding, a row's entry is that of the column before."""
-    rows = history.shape[1]
-    ids = history[-1, :, layout.LAST_ID, None] if arrays.ids is None else arrays.ids
-    ids = np.broadcast_to(ids, (rows, arrays.length))[new.row, new.slot]
-    # Each row's old last token, then the new tokens. A later token of a row has a higher index here.
-    entries = np.vstack([history[-1], np.stack([new.ordinal, new.position, ids], 1)])
-    index = np.tile(np.arange(rows), (arrays.length, 1))
-    index[new.slot, new.row] = rows + np.arange(len(new))
-    return np.concatenate([history, entries[np.maximum.accumulate(index)]])

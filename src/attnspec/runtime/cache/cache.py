@@ -14,7 +14,7 @@ from __future__ import annotations
 import copy
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, Self, cast
 from weakref import WeakValueDictionary
 
@@ -29,6 +29,10 @@ from attnspec.runtime.batch import as_tensor, to_numpy
 from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.cache.layer import LayerCache, check_call
 from attnspec.runtime.call import Call, Pattern, Results
+
+State = tuple[Tensor, ...]  # each tensor has the batch axis first
+
+MODEL_CALL = "a call of the model"  # the transaction within which a model calls its layers
 
 # A torch op takes no Python object, so under `torch.compile` it finds its cache here, by a number.
 _caches: WeakValueDictionary[int, Cache] = WeakValueDictionary()
@@ -63,21 +67,93 @@ class LayerState(Protocol):
     def rollback(self, tokens: int) -> None: ...
 
 
-class _Transaction:
-    """Marks a cache as failed on entry, and clears the mark only if the block ends with no exception."""
+@stored.storable
+class History:
+    """A state of fixed size, with its values after each of the `depth` tokens before the newest.
 
-    __slots__ = ("cache", "what")  # every decoding step makes one, and `contextmanager` is slower
+    It is a `LayerState`. Models keep in it a Mamba layer's state, or each row's last real token, from which
+    the next call's positions go on. States are replaced, and never written to.
 
-    def __init__(self, cache: Cache, what: str) -> None:
+    >>> history = History((torch.tensor([0]),), depth=1)
+    >>> history.advance(3, [(torch.tensor([20]),), (torch.tensor([30]),)])
+    >>> history.rollback(1)
+    >>> history.length, history.latest
+    (2, (tensor([20]),))
+    """
+
+    def __init__(self, initial: State, depth: int) -> None:
+        self.depth = depth
+        self.length = 0  # tokens taken so far, padding included
+        self._states = [initial]  # the oldest first
+
+    @classmethod
+    def of_integers(cls, initial: Iterable[int], rows: int, depth: int) -> Self:
+        """Returns the history of a few integers for each row, on the host. All rows start with `initial`."""
+        return cls(tuple(torch.full((rows,), int(value), device="cpu") for value in initial), depth)
+
+    @property
+    def latest(self) -> State:
+        return self._states[-1]
+
+    @property
+    def min_length(self) -> int:
+        """The least length that `rollback` can reach."""
+        return self.length - len(self._states) + 1
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.latest[0])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for state in self._states for part in state)
+
+    def advance(self, tokens: int, states: Sequence[State]) -> None:
+        """Takes that many tokens. `states` has the state after each one, or after the last `depth + 1`."""
+        self.length += tokens
+        self._states = [*self._states, *states][-self.depth - 1 :]
+
+    def advance_integers(self, after_each_token: Sequence[Ints]) -> None:
+        """Takes a call's tokens. There is an array of (rows or 1, tokens) for each integer of the state."""
+        states = np.stack([values.T[-self.depth - 1 :] for values in after_each_token], 1)
+        states = np.broadcast_to(states, (*states.shape[:2], self.batch_size)).copy()
+        self.advance(after_each_token[0].shape[1], [tuple(map(torch.from_numpy, state)) for state in states])
+
+    def reordered(self, indices: Ints) -> Callable[[], None]:
+        """Returns a function that reorders the rows. Until it is called, nothing has changed."""
+        rows = torch.from_numpy(indices)
+        states = [tuple(part[rows] for part in state) for state in self._states]
+        return lambda: setattr(self, "_states", states)
+
+    def rollback(self, tokens: int) -> None:
+        self.length -= tokens
+        del self._states[len(self._states) - tokens :]
+
+
+class _Changeable(Protocol):
+    failure: str | None  # what has begun to change it, and has not ended
+
+
+class Transaction:
+    """A context in which to change a cache. After an exception in it, the cache's `failure` is `what`.
+
+    The mark is set on entry, and taken back only at a clean exit, so Ctrl-C cannot slip past it. Do all that
+    may be refused before it. Transactions may nest.
+    """
+
+    __slots__ = ("cache", "outer", "what")  # every decoding step makes one, and `contextmanager` is slower
+
+    def __init__(self, cache: _Changeable, what: str) -> None:
         self.cache = cache
         self.what = what
+        self.outer = cache.failure
 
     def __enter__(self) -> None:
         self.cache.failure = self.what
 
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
         if error_type is None:
-            self.cache.failure = None
+            self.cache.failure = self.outer
 
 
 @stored.storable
@@ -155,6 +231,14 @@ class Cache:
         Raises:
             ValueError: If `indices` is not a vector of the cache's rows.
         """
+        rows = self.check_reorder(indices)
+        changes = [state.reordered(rows) for state in self.states.values()]
+        with Transaction(self, "reorder"):
+            for change in changes:
+                change()
+
+    def check_reorder(self, indices: Tensor | np.ndarray | Sequence[int]) -> Ints:
+        """Returns the indices in numpy, or raises what `reorder` would raise for them."""
         self.check_usable()
         rows = to_numpy(as_tensor(indices))
         if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu":
@@ -166,10 +250,7 @@ class Cache:
                 raise ValueError(f"got indices {rows.tolist()}; expected rows 0 to {state.batch_size - 1}")
         if any(store.taken for store in self._stores()):  # layers that share keys are within a step
             self._check_step_is_over("cannot reorder")
-        changes = [state.reordered(rows.astype(np.int64)) for state in self.states.values()]
-        with self.transaction("reorder"):
-            for change in changes:
-                change()
+        return rows.astype(np.int64)
 
     def reserve(self, tokens: int) -> None:
         """Makes room for that many more tokens in each row, so that their steps need nothing of the host.
@@ -194,6 +275,13 @@ class Cache:
         Raises:
             ValueError: If the cache is within a step, or was not made to go back so far.
         """
+        self.check_rollback(tokens)
+        with Transaction(self, "rollback"):
+            for state in self.states.values():
+                state.rollback(operator.index(tokens))
+
+    def check_rollback(self, tokens: int) -> None:
+        """Raises what `rollback` would raise for that many tokens."""
         self.check_usable()
         self._check_step_is_over("cannot roll back")
         available = min((state.length - state.min_length for state in self.states.values()), default=0)
@@ -202,19 +290,9 @@ class Cache:
                 f"cannot roll back {tokens} tokens, only 0 to {available}: the cache holds {self.length}, "
                 f"and new_cache(rollback={self.depth}) reaches {self.depth} back from its greatest length"
             )
-        with self.transaction("rollback"):
-            for state in self.states.values():
-                state.rollback(operator.index(tokens))
-
-    def transaction(self, what: str) -> _Transaction:
-        """Returns a context in which to change the cache. After an exception in it, the cache is unusable.
-
-        So do all that may fail before it. `what` names the change, for the error of `check_usable`.
-        """
-        return _Transaction(self, what)
 
     def check_usable(self) -> None:
-        """Raises ValueError if a transaction has failed."""
+        """Raises ValueError if a `Transaction` has failed."""
         if self.failure is not None:
             raise ValueError(
                 f"an exception in {self.failure} left this cache half changed: start a new cache"
@@ -230,7 +308,8 @@ class Cache:
 
         Call it before anything else in the layer's call can fail, or that failure would go unnoticed.
         """
-        self.check_usable()
+        if self.failure != MODEL_CALL:
+            self.check_usable()
         layer = pattern.layer
         if self._in_use.get(layer.number) is pattern or not layer.attends:
             return
@@ -253,7 +332,7 @@ class Cache:
         results, write_keys = state.attend(call, uncached, self.depth)
         if not call.q.numel():
             return results
-        with self.transaction(f"a call of layer {number}"):
+        with Transaction(self, f"a call of layer {number}"):
             if write_keys is not None:
                 write_keys()
             state.advance(count, self.depth)
