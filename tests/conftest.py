@@ -42,7 +42,7 @@ def pytest_collection_modifyitems(config, items):
     cases, kept, left_out = Counter(), [], []
     for item in items:
         is_left_out = False
-        if COSTLY.match(item.nodeid):
+        if COSTLY.match(item.nodeid) and not item.get_closest_marker("in_sample"):
             function = item.nodeid.partition("[")[0]
             is_left_out = cases[function] % 3 > 0
             cases[function] += 1

@@ -136,12 +136,12 @@ def train(
     given = {name: torch.empty(links, dtype=torch.int32, device=META) for name in names}
     problem = Problem(work, q, k, v, _scoring(work, tables, 0, options)._replace(links=given, queries=length))
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
-    with pretend(capability, compiled, shape) as launches:
+    with pretend(capability, "" if mends else compiled, shape) as launches:
         out, lse = backend.forward(problem, out_dtype or dtype)
         grad_lse = lse[..., 0].contiguous() if options else None
         grads = backend.backward(problem, Outputs(out, lse, out, grad_lse), out_dtype or dtype)
-        if mends:
-            launches.clear()
+    if mends:
+        with pretend(capability, compiled, shape) as launches:
             out = out.transpose(1, 2).contiguous().transpose(1, 2)
             backend.recompute_nonfinite(problem, out, lse)
             backend.recompute_nonfinite_gradients(problem, Outputs(out, lse, out), grads[:3])

@@ -235,6 +235,7 @@ def test_decoding_with_a_score_fits(run, capability, dim, dtype):
     assert_fit(run(offline.decode, RELATIVE, **call, **SCORES["relative"][1]), capability)
 
 
+@pytest.mark.in_sample
 @pytest.mark.parametrize("capability", [100, 120])
 def test_every_kernel_compiles_for_blackwell(run, capability):
     """The simulator does not run these GPUs' code."""
