@@ -26,7 +26,7 @@ from attnspec import stored
 from attnspec.backends import interface as layout
 from attnspec.backends.interface import CacheTables, Means
 from attnspec.backends.upload import to_device
-from attnspec.compiler.batch import Arrays, Ints, LastTokens, Tokens
+from attnspec.compiler.batch import Ints, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.runtime.batch import to_numpy
@@ -41,7 +41,7 @@ _RETIRED = 2**62  # the length in tables that a CUDA graph may still point to: n
 class BlockTable:
     """The cached tokens of the layers that read one set of keys.
 
-    `added` and `reordered` do all that can fail, and return a function that makes the change.
+    `filled` and `reordered` do all that can fail, and return a function that makes the change.
     """
 
     def __init__(self, readers: Sequence[tuple[Layer, int]], k: Tensor, v: Tensor) -> None:
@@ -196,9 +196,6 @@ class BlockTable:
         first = tables.start + 1 - len(on_host)
         return np.concatenate([on_host, on_device])[self._min_length - first : length + 1 - first]
 
-    def last_tokens(self) -> LastTokens:
-        return LastTokens(*self.history()[-1].T)
-
     def listed(self) -> list[Tokens]:
         """Returns each table's tokens, read from the device. Their documents have `document_labels`."""
         length = self.length
@@ -257,26 +254,6 @@ class BlockTable:
         room = self._reserved - self.length
         new, _ = compact(old, self._needs, listed, history, means, self.length, room, may_move=False)
         return lambda: self._replace_contents(new)
-
-    def added(
-        self,
-        listed: list[Tokens],
-        new: Tokens,
-        arrays: Arrays,
-        means: Sequence[Means],
-        k: Tensor,
-        v: Tensor,
-        depth: int,
-    ) -> Callable[[], None]:
-        """Returns a function that stores a chunk's live keys. The slots of `new` are those of k and v."""
-        history = self.history()
-        later = LastTokens(*history[-1].T).after_each_slot(arrays, new)
-        history = np.concatenate([history, np.array(later).T])[-depth - 1 :].copy()
-        new = replace(new, slot=-1 - new.slot)  # how `compact` knows a new token
-        listed = [Tokens.concatenate(tokens, new) for tokens in listed]
-        if self.batch_size > 1:
-            listed = [tokens[np.argsort(tokens.row, kind="stable")] for tokens in listed]
-        return self.filled(listed, history, means, k, v, self.length + arrays.length)
 
     def filled(
         self, listed: Sequence[Tokens], history: Ints, means: Sequence[Means], k: Tensor, v: Tensor, end: int

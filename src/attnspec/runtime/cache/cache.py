@@ -7,6 +7,8 @@ from the top down:
 - layer.py attends with one layer's cached keys, by way of decode.py (few tokens) or prefill.py (many);
 - block_table.py knows which keys a layer holds, and where;
 - allocator.py owns their memory, and drops the keys that no later query can see.
+
+The caches of built models and of transformers models use `History` and `Transaction` from here too.
 """
 
 from __future__ import annotations

@@ -188,7 +188,7 @@ class LayerCache:
         if store.has_had_arrays or call.batch.arrays:
             _refuse_capture(call, "beside a mask or ids, a table with only its own rows needs by_slot=true")
             rows = store.batch_size
-            last = store.last_tokens()
+            last = LastTokens(*store.history()[-1].T)
         else:
             rows = 1
             newest = np.array([store.length - 1])

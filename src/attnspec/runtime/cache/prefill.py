@@ -27,7 +27,7 @@ from attnspec.backends.interface import (
 )
 from attnspec.backends.links.top import write_means
 from attnspec.backends.upload import to_device
-from attnspec.compiler.batch import Arrays, Batch, Ints, Tokens, number_tokens
+from attnspec.compiler.batch import Arrays, Batch, Ints, LastTokens, Tokens, number_tokens
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import tracing
@@ -50,8 +50,9 @@ class Chunk:
         self.layer = call.pattern.layer
         self.heads = call.q.shape[1]
         self.listed = store.listed()  # each table's cached tokens
+        self.history = store.history()
 
-        last = store.last_tokens()
+        last = LastTokens(*self.history[-1].T)
         zeros = np.zeros((1, arrays.length), np.int64)  # for an input that only another sharer reads
         values = {name: arrays.values.get(name, zeros) for name in store.inputs}
         new = number_tokens(replace(arrays, values=values), store.batch_size, last)
@@ -70,7 +71,15 @@ class Chunk:
 
     def prepare_to_store(self, k: Tensor, v: Tensor, depth: int) -> Callable[[], None]:
         """Returns a function that stores the live keys. Until it is called, nothing has changed."""
-        return self.store.added(self.listed, self.new, self.arrays, self.means, k.detach(), v.detach(), depth)
+        store = self.store
+        later = LastTokens(*self.history[-1].T).after_each_slot(self.arrays, self.new)
+        history = np.concatenate([self.history, np.array(later).T])[-depth - 1 :].copy()
+        new = replace(self.new, slot=-1 - self.new.slot)  # how `compact` knows a new token
+        listed = [Tokens.concatenate(tokens, new) for tokens in self.listed]
+        if store.batch_size > 1:
+            listed = [tokens[np.argsort(tokens.row, kind="stable")] for tokens in listed]
+        end = store.length + self.arrays.length
+        return store.filled(listed, history, self.means, k.detach(), v.detach(), end)
 
     def attend(self, call: Call, step: BoundStep | None) -> Results:
         """Returns the call's results. With a `step`, rows that bring few tokens read cached keys in place."""
@@ -178,7 +187,7 @@ class Chunk:
         slots = new.slot.take(last[:, None] + np.arange(1 - size, 1), mode="clip")
         if cached_keys.any():  # at most one block in a row began earlier; its keys go in front of k
             counts = np.bincount(row, cached_keys, len(k)).astype(np.int64)
-            k = torch.cat([self._last_keys(counts, size), k], 2)
+            k = torch.cat([self._last_keys(counts, size, k), k], 2)
             slots = np.where(np.arange(size) < cached_keys[:, None], np.arange(size), size + slots)
         rows, numbers, key_slots = (to_device(x, k.device) for x in (row, number, slots))
         write_means(means.values, rows, numbers, k, key_slots)
@@ -192,11 +201,9 @@ class Chunk:
         ranges[1, new.row, new.slot] = new.position // means.size
         return Candidates(means.values, *to_device(ranges, self.store.device))
 
-    def _last_keys(self, counts: Ints, slots: int) -> Tensor:
+    def _last_keys(self, counts: Ints, slots: int, like: Tensor) -> Tensor:
         """Returns (batch, KV heads, slots, dim), with each row's last `counts[row]` cached keys in front."""
-        tables = self.store.contents.tables
-        shape = len(counts), tables.heads.shape[1], slots, tables.dim
-        k = torch.zeros(shape, dtype=tables.dtype, device=self.store.device)
+        k = like.new_zeros((*like.shape[:2], slots, like.shape[3]))
         for table, tokens in enumerate(self.listed):
             row_end = np.searchsorted(tokens.row, tokens.row, "right")
             place = np.arange(len(tokens)) - row_end + counts[tokens.row]
