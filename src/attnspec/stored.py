@@ -44,7 +44,7 @@ _HOMES = {
     "assignment": "attnspec.sharding.partition:Assignment",
     "sharded attention": "attnspec.sharding.stack:ShardedAttention",
     "sharded stack": "attnspec.sharding.stack:ShardedStack",
-    "built model": "attnspec.blocks.model:Blocks",
+    "built model": "attnspec.blocks.model:BuiltModel",
     "built sizes": "attnspec.blocks.layers:BlockSizes",
     "built attention block": "attnspec.blocks.layers:AttentionBlock",
     "built mamba block": "attnspec.blocks.layers:MambaBlock",

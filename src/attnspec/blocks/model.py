@@ -1,4 +1,4 @@
-"""`attnspec.build`, and `Blocks`, the model that it returns: a block of `layers.py` for each layer.
+"""`attnspec.build`, and `BuiltModel`, which it returns: a block of `layers.py` for each layer; and its cache.
 
 The model reads a call's padding, documents and inputs once, into a `PreparedBatch` that all layers share, and
 works out the **positions** that rotary embeddings and Mamba need: a token's position counts the real tokens
@@ -53,7 +53,7 @@ def build(
     dropout_p: float = 0.0,
     backend: str | Sequence[str] = "auto",
     layers: int | None = None,
-) -> Blocks:
+) -> BuiltModel:
     """Returns a trainable model with a Llama-style block for each layer, and no embedding or head.
 
     It takes hidden states of (batch, length, d_model), and returns the same shape.
@@ -87,7 +87,7 @@ def build(
     switches = list(rotary) if isinstance(rotary, Sequence) else [rotary] * len(stack)
     if len(switches) != len(stack) or any(switch not in (True, False) for switch in switches):
         raise ValueError(f"rotary is {rotary!r}; expected True, False, or a list of {len(stack)} of them")
-    return Blocks(stack, sizes, switches, rotary_base, dropout_p)
+    return BuiltModel(stack, sizes, switches, rotary_base, dropout_p)
 
 
 def _common_sizes(layout: Layout, *requested: int | None) -> BlockSizes:
@@ -177,7 +177,7 @@ class BuiltCache(Cache):
 
 
 @stored.storable
-class Blocks(nn.Module):
+class BuiltModel(nn.Module):
     """The model that `build` returns. `blocks` and a last `norm` hold the weights; `stack` has the layers."""
 
     def __init__(

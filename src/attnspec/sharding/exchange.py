@@ -49,7 +49,7 @@ from attnspec.compiler.simplify.liveness import heads_by_sizes
 from attnspec.runtime import tracing
 from attnspec.runtime.call import Call, empty_results
 from attnspec.sharding.group import RankGroup
-from attnspec.sharding.schedule import Message, Round, Schedule
+from attnspec.sharding.schedule import Message, RankSchedule, Round
 from attnspec.sharding.sequence import SharedSequence
 
 _NUMBERS_AT_ONCE = 2**22  # of k, when blocks are summed
@@ -60,7 +60,7 @@ class ShardedCall:
     """Everything about one call but q, k and v. A rank's **share** is the tokens that it holds."""
 
     sequence: SharedSequence
-    schedule: Schedule
+    schedule: RankSchedule
     backend: Backend
     scoring: Scoring  # its inputs cover the whole sequence
     share_axes: Mapping[str, int]  # the inputs that the caller gave as a share, each with that axis
@@ -69,10 +69,9 @@ class ShardedCall:
 
     def forward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Returns one part's output and log-sum-exp. They are rounded to q's dtype only after merging."""
+        problem = Problem(work, q, k, v, self._scoring(work))
         with tracing.counted(work, q, v, self.scoring):
-            return self.backend.forward(
-                Problem(work, q, k, v, self._scoring(work)), statistics_dtype(q.dtype)
-            )
+            return self.backend.forward(problem, statistics_dtype(q.dtype))
 
     def backward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor, outputs: Outputs) -> Gradients:
         """Returns one part's gradients, unrounded."""
@@ -157,7 +156,7 @@ def _forward(call: ShardedCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor
     def attend(step: Round, keys: Tensor, values: Tensor) -> None:
         if step.work is None:
             return
-        rows = _query_index(step)
+        rows = np.s_[:, :, step.queries]
         so_far = out[rows], lse[rows]
         merge_into(*so_far, *call.forward(step.work, q[rows], keys, values))
         out[rows], lse[rows] = so_far  # picking rows made copies
@@ -181,7 +180,7 @@ def _backward(
         """Computes a round's gradients, and starts those of its keys back along the way that they came."""
         blocks: Sequence[Tensor] = ()
         if step.work is not None:
-            rows = _query_index(step)
+            rows = np.s_[:, :, step.queries]
             results = out[rows], lse[rows].contiguous(), grad_out[rows]
             part_grad_lse = None if grad_lse is None else grad_lse[rows].contiguous()
             part = call.backward(step.work, q[rows], keys, values, Outputs(*results, part_grad_lse))
@@ -224,11 +223,6 @@ def _input_gradient(call: ShardedCall, name: str, gradient: Tensor) -> Tensor:
     return gradient.to(dtype)
 
 
-def _query_index(step: Round) -> tuple[slice | Tensor, ...]:
-    """Returns the index that picks a round's queries from a tensor of (batch, heads, queries, …)."""
-    return slice(None), slice(None), slice(None) if step.queries is None else step.queries
-
-
 def _as_block(k: Tensor, v: Tensor) -> Tensor:
     """Returns a **block**, the form that travels: (slots, batch, KV heads, key and value side by side)."""
     return torch.cat([k.permute(2, 0, 1, 3), v.permute(2, 0, 1, 3)], 3)
@@ -268,13 +262,10 @@ class _InFlight:
                 buffer = k.new_empty((len(message.cells), width))
                 self._to_spread.append((block, message.cells, buffer))
             incoming.append((message.peer, buffer))
-        outgoing = [
-            (
-                message.peer,
-                block.contiguous() if message.cells is None else block.flatten(0, 2)[message.cells],
-            )
-            for message, block in zip(sends, blocks, strict=True)
-        ]
+        outgoing = []
+        for message, block in zip(sends, blocks, strict=True):
+            wanted = block.contiguous() if message.cells is None else block.flatten(0, 2)[message.cells]
+            outgoing.append((message.peer, wanted))
         self._transfer = group.send_and_receive(outgoing, incoming)
 
     def wait(self) -> Tensor:

@@ -63,11 +63,11 @@ class Round(NamedTuple):
     sends: list[Message]
     receives: list[Message]  # their blocks, end to end, are the keys of `work`
     work: Workload | None = None  # None if nothing arrives
-    queries: Tensor | None = None  # the slots that are the queries of `work`; None for all
+    queries: Tensor | slice = slice(None)  # the slots that are the queries of `work`
 
 
 @dataclass(frozen=True, eq=False)
-class Schedule:
+class RankSchedule:
     """One rank's work: first `local`, and then the `rounds`. The other fields serve to check a call."""
 
     local: Workload  # this rank's queries on its own keys
@@ -85,7 +85,7 @@ class Schedule:
 
 def make_schedule(
     group: RankGroup, assignment: Assignment, layer: Layer, batch: Batch, k: Tensor
-) -> Schedule:
+) -> RankSchedule:
     """Returns this rank's schedule. All ranks must call it. Of `k` it reads only the shape and the device.
 
     `batch` is the whole sequence. For links that it has no table of, a rank asks for all they could reach.
@@ -119,7 +119,8 @@ def make_schedule(
         local = planner.workload(planner.queries, keys=planner.queries)
         own_queries = Workload(layer, replace(planner.batch, queries=planner.queries))
         agreement.number = int(bool(planner.unknown_links) and own_queries.plan.may_raise)
-    return Schedule(local, rounds, Workload(layer, batch), own_queries, may_raise=any(agreement.all_numbers))
+    may_raise = any(agreement.all_numbers)
+    return RankSchedule(local, rounds, Workload(layer, batch), own_queries, may_raise)
 
 
 def _slots_in_piece(request: Request, shift: Shift) -> Ints:
@@ -211,8 +212,8 @@ class _RankPlanner:
         cells = np.flatnonzero(np.broadcast_to(wanted, (len(slots), self.batch_size, self.kv_heads)))
         return Message(peer, self._on_device(slots), self._on_device(cells))
 
-    def work_on(self, columns: Ints) -> tuple[Workload, Tensor | None]:
-        """Returns the work on received keys, and the slots of its queries if it takes only a few of them."""
+    def work_on(self, columns: Ints) -> tuple[Workload, Tensor | slice]:
+        """Returns the work on received keys, and the slots of its queries: all, unless only a few see any."""
         keys = self._tokens(columns)
         work = self.workload(self.queries, keys)
         sees_any = np.zeros(len(self.own_columns), bool)
@@ -221,7 +222,7 @@ class _RankPlanner:
         for linked in work.plan.linked:
             sees_any[self.queries.slot[(linked.lo < linked.hi).any(axis=0)]] = True
         if sees_any.mean() > _MOSTLY:
-            return work, None
+            return work, slice(None)
         slots = np.flatnonzero(sees_any)
         return self.workload(self._tokens(self.own_columns[slots]), keys), self._on_device(slots)
 

@@ -35,7 +35,7 @@ from attnspec.runtime import compat
 from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, snapshot, to_numpy
 from attnspec.sharding.group import Agreement, Facts, RankGroup, digest
 from attnspec.sharding.partition import Assignment, assign
-from attnspec.sharding.schedule import Schedule
+from attnspec.sharding.schedule import RankSchedule
 
 _SCHEDULES_PER_PATTERN = 2  # that are kept for batches which `attnspec.prepare` did not make
 _MOST_CALLS = 2**16  # that are remembered; far fewer await a backward pass, even in a deep pipeline
@@ -49,7 +49,7 @@ class SharedBatch:
     identity: Hashable  # equal for two batches whose arrays are equal on all ranks
     whole: PreparedBatch | None = None  # with arrays for all tokens, once they have been gathered
     agreed_calls: set[str] = field(default_factory=set)  # the facts of the calls that were made with it
-    schedules: dict[Hashable, Schedule] = field(default_factory=dict)
+    schedules: dict[Hashable, RankSchedule] = field(default_factory=dict)
 
 
 class SharedSequence:
@@ -65,7 +65,7 @@ class SharedSequence:
         self._batches: WeakKeyDictionary[PreparedBatch, SharedBatch] = WeakKeyDictionary()
         self._batch_numbers = count()
         # For each pattern, with the least recently used first.
-        self._recent_schedules: dict[Hashable, OrderedDict[Hashable, Schedule]] = defaultdict(OrderedDict)
+        self._recent_schedules: dict[Hashable, OrderedDict[Hashable, RankSchedule]] = defaultdict(OrderedDict)
 
     def __deepcopy__(self, memo: object) -> Self:
         """Returns itself: copies of a model talk over one process group, so they count calls together."""
@@ -168,8 +168,8 @@ class SharedSequence:
         shared: SharedBatch,
         pattern: Hashable,
         sizes: Hashable,
-        make: Callable[[], Schedule],
-    ) -> Schedule:
+        make: Callable[[], RankSchedule],
+    ) -> RankSchedule:
         """Returns the schedule for that batch, pattern and sizes, and calls `make` only if none is kept.
 
         Making a schedule takes all ranks. So all must forget alike: by count, and never by size in bytes.

@@ -31,7 +31,7 @@ from attnspec.runtime.tracing import needs_gradient, outside_graph, refuse_trans
 from attnspec.sharding.exchange import ExchangeAttention, ShardedCall, choose_top_blocks
 from attnspec.sharding.group import Agreement, Facts, RankGroup, digest
 from attnspec.sharding.partition import assign
-from attnspec.sharding.schedule import Schedule, make_schedule
+from attnspec.sharding.schedule import RankSchedule, make_schedule
 from attnspec.sharding.sequence import SharedBatch, SharedSequence, describe_shape, input_label
 
 
@@ -284,14 +284,14 @@ class ShardedAttention(nn.Module):
         sinks = call.scoring.sink_logits
         return call.scoring._replace(sink_logits=None if sinks is None else sinks.detach(), inputs=inputs)
 
-    def _schedule(self, call: Call, shared: SharedBatch) -> Schedule:
+    def _schedule(self, call: Call, shared: SharedBatch) -> RankSchedule:
         """Returns the call's schedule, which the ranks make together unless they have kept it."""
         sequence = self.sequence
         batch_size, heads = call.q.shape[:2]
         # These tables of links are in the batch, and so on the host, where a plan can read them.
         known_tables = tuple(name for name in call.pattern.link_inputs if name in call.batch.inputs)
 
-        def make() -> Schedule:
+        def make() -> RankSchedule:
             # Every rank has the same arguments by now, so all raise or none does.
             whole = sequence.whole_batch(call.batch, shared)
             keywords = whole.keywords(call.batch_inputs)
@@ -308,7 +308,7 @@ class ShardedAttention(nn.Module):
         sizes = batch_size, heads, call.k.shape[1], call.q.device.type, call.batch_inputs, known_tables
         return sequence.schedule(call.batch, shared, pattern, sizes, make)
 
-    def _check_score(self, schedule: Schedule, q: Tensor, scoring: Scoring) -> None:
+    def _check_score(self, schedule: RankSchedule, q: Tensor, scoring: Scoring) -> None:
         """Raises on every rank if the score has an error on some pair, such as an index out of range."""
         # Each rank first checks the whole sequence by itself, which needs no communication.
         all_queries = q.new_empty(1).expand(*q.shape[:2], self.sequence.assignment.n, q.shape[3])
@@ -319,7 +319,7 @@ class ShardedAttention(nn.Module):
         with self.sequence.agreement(f"checking the score of layer {self.layer.number} on its links"):
             bind(schedule.own_queries, q, scoring)
 
-    def _check_links(self, schedule: Schedule, call: Call) -> None:
+    def _check_links(self, schedule: RankSchedule, call: Call) -> None:
         """Raises on every rank if a table has too few rows for one of them, or leads one to an error."""
         shapes = repr(self._table_facts(call))
         if shapes in schedule.checked_shapes and not schedule.may_raise:
