@@ -3,17 +3,20 @@
 A **body** is a stack of layers without a head or a vision tower, such as `LlamaModel`. A **part** is the
 self-attention or the cross-attention of one body, and takes one layout. `find_parts` refuses a model whose
 attention we cannot replace. It reads only modules and their code's names, since it runs while a checkpoint
-loads. (`importer/trace.py` describes models that have no such attention too, so it goes by a run instead.)
+loads. The importer also describes models that take no pattern, so it finds their attention modules by a run
+(`importer/trace.py`). Both give the modules their layers' numbers by `find_layers`.
 """
 
 from __future__ import annotations
 
 import inspect
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from attnspec.hf.families.registry import family_of
@@ -29,29 +32,31 @@ _FRAMES = 128  # of a spectrogram
 _SAMPLES = 16000  # of a waveform
 
 
+class Layers(NamedTuple):
+    """A model's list of layers, and where in it some attention modules lie."""
+
+    path: str | None  # of the list in the model. None if there is none, as when layers share their modules
+    modules: list[nn.Module | None]  # the layers, or None for each if there is no list
+    numbers: list[int]  # for each attention module, that of its layer
+
+
 @dataclass(frozen=True)
 class Part:
     """The self-attention or the cross-attention of one body."""
 
     body: PreTrainedModel
     attention: dict[int, nn.Module]  # by layer number
-    depth: int  # layers without attention included
+    layers: Layers
 
     @property
-    def layer_list(self) -> str | None:
-        """The path of the body's list of layers, or None if no list has each layer at its number."""
-        for path, layers in self.body.named_modules():
-            is_candidate = isinstance(layers, nn.ModuleList) and len(layers) == self.depth
-            if is_candidate and all(module in layers[n].modules() for n, module in self.attention.items()):
-                return path
-        return None
+    def depth(self) -> int:
+        """The number of layers, those without attention included."""
+        return len(self.layers.modules)
 
     @property
     def elsewhere(self) -> list[int]:
         """The layers that only hold a place, as pipeline parallelism runs them in another process."""
-        path = self.layer_list
-        layers = () if path is None else self.body.get_submodule(path)
-        return [number for number, layer in enumerate(layers) if isinstance(layer, nn.Identity)]
+        return [number for number, layer in enumerate(self.layers.modules) if isinstance(layer, nn.Identity)]
 
 
 def find_parts(model: nn.Module) -> dict[str, Part]:
@@ -79,15 +84,56 @@ def find_parts(model: nn.Module) -> dict[str, Part]:
     return encoder_parts | decoder_parts
 
 
+def find_layers(model: nn.Module, attention: Sequence[nn.Module], depth: int | None) -> Layers | None:
+    """Returns the model's `depth` layers that hold these attention modules, or None if it has none such.
+
+    The modules are in the order in which they run. A depth of None admits a list of any length.
+
+    >>> first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    >>> blocks = nn.ModuleList([nn.Sequential(first), nn.Identity(), nn.Sequential(second)])
+    >>> layers = find_layers(nn.ModuleDict({"blocks": blocks}), [first, second], depth=3)
+    >>> layers.path, layers.numbers
+    ('blocks', [0, 2])
+    """
+    lists = {
+        path: module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.ModuleList)
+        and depth in (None, len(module))
+        and set(attention) <= set(module.modules())
+    }
+    if not lists:
+        has_one_each = attention and len(attention) == depth
+        return Layers(None, [None] * len(attention), list(range(len(attention)))) if has_one_each else None
+    path = max(lists, key=lambda path: count_weights(lists[path]))  # and not, say, a list of norms
+    contents = [set() if layer is None else set(layer.modules()) for layer in lists[path]]
+    numbers = []
+    number = -1
+    for module in attention:
+        # A module that several layers share runs next in the first of them that has not had its turn.
+        holders = [place for place, held in enumerate(contents) if module in held]
+        number = next((place for place in holders if place > number), holders[0])
+        numbers.append(number)
+    return Layers(path, list(lists[path]), numbers)
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
 def outermost(model: nn.Module) -> PreTrainedModel:
     """Returns the transformers model that this is, or that it wraps. None if there is none."""
-    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    return next(_models_in(model), None)
 
 
 def models_around(model: nn.Module, *bodies: nn.Module) -> list[PreTrainedModel]:
     """Returns the transformers models that hold one of the bodies, the outermost first."""
-    heads = [x for x in model.modules() if isinstance(x, PreTrainedModel) and x not in bodies]
+    heads = [head for head in _models_in(model) if head not in bodies]
     return [head for head in heads if any(module in bodies for module in head.modules())]
+
+
+def _models_in(root: nn.Module) -> Iterator[PreTrainedModel]:
+    return (module for module in root.modules() if isinstance(module, PreTrainedModel))
 
 
 def argument_named(model: nn.Module, *names: str) -> str | None:
@@ -106,8 +152,8 @@ def mentions(module: nn.Module, name: str) -> bool:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     if code is None:
         return False
-    keywords = [word for x in code.co_consts for word in (x if isinstance(x, tuple) else [x])]
-    return name in (*code.co_names, *code.co_varnames, *keywords)
+    keywords = [word for constant in code.co_consts if isinstance(constant, tuple) for word in constant]
+    return name in (*code.co_names, *code.co_varnames, *code.co_consts, *keywords)
 
 
 def _parts_of_one_body(root: nn.Module, name: str) -> dict[str, Part]:
@@ -115,8 +161,11 @@ def _parts_of_one_body(root: nn.Module, name: str) -> dict[str, Part]:
     config = root.config.get_text_config() if isinstance(root, PreTrainedModel) else None
     if getattr(config, "alibi", False):
         raise ValueError(f"{name} is not supported with alibi=True: it adds its slopes to the mask")
-    models: list[Any] = [module for module in root.modules() if isinstance(module, PreTrainedModel)]
-    models = [model for model in models if type(model.config) is type(config) and _attention_modules(model)]
+    models = [
+        model
+        for model in _models_in(root)
+        if type(model.config) is type(config) and _attention_modules(model)
+    ]
     if not models:
         raise ValueError(f"{name} is not supported: it does not use transformers' attention interface")
     bodies = [model for model in models if main_input(model)]
@@ -149,26 +198,18 @@ def _decodes_only(body: PreTrainedModel) -> bool:
 def _numbered(body: PreTrainedModel, modules: dict[str, nn.Module], name: str) -> Part:
     """Returns the part that gives each of these attention modules its layer's number."""
     depth = getattr(body.config, "num_hidden_layers", None)
-    in_order = list(modules.values())
-    if depth == len(modules):
-        return Part(body, dict(enumerate(in_order)), depth)
+    attention = list(modules.values())
     if depth and getattr(body.config, "num_hidden_groups", None) == len(modules):  # layers share them in turn
-        return Part(
-            body, {number: in_order[number * len(modules) // depth] for number in range(depth)}, depth
+        attention = [attention[number * len(modules) // depth] for number in range(depth)]
+    layers = find_layers(body, attention, depth) if depth else None
+    if layers is None and _has_two_depths(body.config):
+        layers = find_layers(body, attention, None)
+    if layers is None or len(set(layers.numbers)) < len(attention):
+        raise ValueError(
+            f"{name} is not supported: it has {len(modules)} attention modules for {depth} layers; "
+            "expected at most one in each"
         )
-
-    # Some layers have no attention, so the number is that in a path such as "layers.5.self_attn".
-    places = [re.fullmatch(r"(\D+)\.(\d+)(\..*)?", path) for path in modules]
-    list_paths = {place[1] for place in places if place}
-    if all(places) and len(list_paths) == 1:
-        layers = body.get_submodule(list_paths.pop())
-        numbers = [int(place[2]) for place in places if place]
-        if len(set(numbers)) == len(modules) and (len(layers) == depth or _has_two_depths(body.config)):
-            return Part(body, dict(zip(numbers, in_order, strict=True)), len(layers))
-    raise ValueError(
-        f"{name} is not supported: it has {len(modules)} attention modules for {depth} layers; "
-        "expected at most one in each"
-    )
+    return Part(body, dict(zip(layers.numbers, attention, strict=True)), layers)
 
 
 def _has_two_depths(config: PreTrainedConfig) -> bool:
@@ -203,14 +244,32 @@ def _is_causal(body: PreTrainedModel, modules: list[nn.Module]) -> bool:
     return directions.pop()
 
 
-def sample_shapes(name: str, config: PreTrainedConfig) -> list[tuple[int, ...]]:
-    """Returns shapes for one image, video or sound as the argument `name`, the likeliest first.
+def sample_inputs(
+    name: str,
+    config: PreTrainedConfig,
+    ids: Tensor,
+    decoder_ids: Tensor | None,
+    dtype: torch.dtype,
+    device: torch.device | str,
+) -> Iterator[dict[str, Any]]:
+    """Yields guesses at the arguments of a model whose main input is called `name`, the likeliest first.
 
-    Configs name their sizes in many ways, so these are guesses, with common values for what is not stated.
+    A model of text gets `ids`. Any other gets one blank image, video or sound, with that type and device.
 
-    >>> sample_shapes("pixel_values", PreTrainedConfig(image_size=32))
+    >>> guesses = sample_inputs("pixel_values", PreTrainedConfig(image_size=32), None, None, None, "meta")
+    >>> [tuple(arguments["pixel_values"].shape) for arguments in guesses]
     [(1, 3, 32, 32), (1, 2, 3, 32, 32)]
     """
+    for_decoder = {} if decoder_ids is None else {"decoder_input_ids": decoder_ids}
+    if name == TEXT:
+        yield {name: ids} | for_decoder
+        return
+    for shape in _sample_shapes(name, config):
+        yield {name: torch.zeros(shape, dtype=dtype, device=device)} | for_decoder
+
+
+def _sample_shapes(name: str, config: PreTrainedConfig) -> list[tuple[int, ...]]:
+    """Returns the shapes to try. Configs name sizes in many ways, and common values stand in for the rest."""
 
     def setting(*keys: str, default: Any) -> Any:
         return next((getattr(config, key) for key in keys if getattr(config, key, None)), default)

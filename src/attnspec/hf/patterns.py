@@ -80,7 +80,7 @@ class BodyPatterns:
         parameters = inspect.signature(body.forward).parameters.values()
         self.takes_keywords = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         self.cache_name = discover.argument_named(body, *CACHE_NAMES)
-        self.layer_list = part.layer_list  # a path in the body
+        self.layer_list = part.layers.path  # a path in the body
         self.is_text = discover.main_input(body) == discover.TEXT
         self.own_layers = stateful_layers(body.config) if layout.causal else {}
 

@@ -87,12 +87,8 @@ def _sample_arguments(caller: nn.Module, parts: Mapping[str, Part]) -> Iterator[
     if name is None or not discover.argument_named(caller, name):
         return
     ids = torch.arange(3, 3 + _TOKENS, device=body.device)[None]
-    for_decoder = {"decoder_input_ids": ids} if ENCODER in parts and DECODER in parts else {}
-    if name == TEXT:
-        yield {name: ids} | for_decoder
-        return
-    for shape in discover.sample_shapes(name, body.config):
-        yield {name: torch.zeros(shape, dtype=body.dtype, device=body.device)} | for_decoder
+    decoder_ids = ids if ENCODER in parts and DECODER in parts else None
+    yield from discover.sample_inputs(name, body.config, ids, decoder_ids, body.dtype, body.device)
 
 
 def _with_and_without_mask(caller: nn.Module, arguments: Arguments) -> Iterator[Arguments]:

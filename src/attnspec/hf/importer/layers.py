@@ -24,7 +24,8 @@ from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.layout import Mixer, Model
 from attnspec.hf.adapters.spans import IMAGE, PREFIX
 from attnspec.hf.attention import INDICES
-from attnspec.hf.importer.trace import NO_INTERFACE, AttentionCall, MaskFunction, count_weights, mixer_states
+from attnspec.hf.discover import count_weights
+from attnspec.hf.importer.trace import NO_INTERFACE, AttentionCall, MaskFunction, mixer_states
 
 _WITHOUT_MIXER = ("mlp", "moe")  # transformers' `layer_types`
 _WIDEST_WITH_TYPES = 2**22  # that run has an array of twice as many tokens

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from attnspec import dsl
@@ -22,7 +22,7 @@ from attnspec.dsl import limits, reading
 from attnspec.hf import checkpoint
 from attnspec.hf.attention import INDICES
 from attnspec.hf.checkpoint import one_line
-from attnspec.hf.discover import argument_named
+from attnspec.hf.discover import CROSS, DECODER, ENCODER, argument_named, find_layers
 from attnspec.hf.families.registry import HUB
 from attnspec.hf.importer import layers, trace
 from attnspec.hf.importer.trace import AttentionCall, TracedPart
@@ -82,7 +82,7 @@ def read_layout(config: PreTrainedConfig, part: str | None, is_to_run: bool) -> 
     applied = checkpoint.read(config, part)
     own = own_layout(config, part, is_to_run and applied is None)
     if applied is not None and applied.has_parts:  # a model of one half may have cross-attention too
-        applied = checkpoint.read(config, "decoder" if own.causal else "encoder")
+        applied = checkpoint.read(config, DECODER if own.causal else ENCODER)
     if applied is None:
         return own
     return dsl.parse(str(reading.with_sizes_of(own, applied.layout, config.model_type)))
@@ -121,9 +121,9 @@ def _check_text_sizes_are_read(config: PreTrainedConfig) -> None:
 def _check_part(config: PreTrainedConfig, part: str | None) -> None:
     parts: tuple[str | None, ...] = (None, "vision") if getattr(config, "vision_config", None) else (None,)
     if config.is_encoder_decoder:
-        parts = ("encoder", "decoder", "cross", *parts[1:])
+        parts = (ENCODER, DECODER, CROSS, *parts[1:])
     elif getattr(config, "add_cross_attention", False):
-        parts = ("decoder", "cross")
+        parts = (DECODER, CROSS)
     if part in parts:
         return
     names = " or ".join(repr(name) for name in parts if name)
@@ -162,9 +162,9 @@ def _from_keys(config: PreTrainedConfig) -> Layout | None:
         return None
     heads = config.num_attention_heads
     shared = Model(heads=heads, head_dim=config.hidden_size // heads, d_model=config.hidden_size)
-    modules = trace.build(config, "eager").modules()
-    lists: list[Any] = [x for x in modules if isinstance(x, nn.ModuleList) and len(x) == depth]
-    weights = layers.layer_params(list(max(lists, key=trace.count_weights)))
+    built = find_layers(trace.build(config, "eager"), [], depth)
+    assert built is not None  # each of these families keeps its layers in a list
+    weights = layers.layer_params(built.modules)
     return _layout(header, statements, [replace(shared, layer_params=count) for count in weights])
 
 
@@ -183,7 +183,7 @@ def _from_trace(config: PreTrainedConfig, name: str | None, is_to_run: bool) -> 
     """Returns the layout of the part `name`, from a run of the model's own code."""
     part = trace.trace_part(config, name)
     layer_config = _config_of(part, config)
-    patterns, inputs, causal = _attention_patterns(part, name == "cross")
+    patterns, inputs, causal = _attention_patterns(part, name == CROSS)
     statements = []
     for number, module in enumerate(part.layers):
         cached = part.cache_layers[number] if number < len(part.cache_layers) else None
@@ -204,8 +204,8 @@ def _from_trace(config: PreTrainedConfig, name: str | None, is_to_run: bool) -> 
 
     header = []
     if not causal:
-        header.append("cross" if name == "cross" else "bidirectional")
-    grid = _grid(part) if name in (None, "encoder") else None
+        header.append("cross" if name == CROSS else "bidirectional")
+    grid = _grid(part) if name in (None, ENCODER) else None
     if grid:
         header.append(str(grid))
     header += [f"input {input_name}" for input_name in sorted(inputs)]

@@ -11,8 +11,8 @@ import copy
 import inspect
 import re
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,11 +24,12 @@ import transformers
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedConfig, PreTrainedModel
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
 from attnspec.hf import checkpoint, compat
 from attnspec.hf.attention import INDICES
 from attnspec.hf.checkpoint import one_line
-from attnspec.hf.discover import argument_named, sample_shapes
+from attnspec.hf.discover import CROSS, DECODER, ENCODER, TEXT, argument_named, find_layers, sample_inputs
 
 NO_INTERFACE = "does not use transformers' attention interface"
 _IMPLEMENTATION = "attnspec_recording"
@@ -65,17 +66,16 @@ class AttentionCall:
     mask: Tensor | None
     keywords: dict[str, Any]
     module: nn.Module
-    within: tuple[nn.Module, ...]  # the members of module lists that were running, outermost first
 
     @property
     def mask_function(self) -> MaskFunction:
         """The function that says which pairs the call sees, at any length."""
         if self.mask is None:
             causal = self.keywords.get("is_causal", getattr(self.module, "is_causal", False))
-            return _causal if causal else _unmasked
+            return causal_mask_function if causal else bidirectional_mask_function
         is_one_row = not self.mask.is_meta and self.mask.shape[-2] == 1 and self.mask.is_floating_point()
         if is_one_row and not self.mask.any():
-            return _unmasked  # it is for padding only: one row for all queries
+            return bidirectional_mask_function  # it is for padding only: one row for all queries
         function = getattr(self.mask, "mask_function", None)
         if function is None:
             raise ValueError("its layers compute masks of their own")
@@ -91,7 +91,9 @@ class Recording:
     # Before the first call: the shape of each convolution's output, and the lengths of sequences joined.
     convolved: list[torch.Size] = field(default_factory=list)
     joined: list[list[int]] = field(default_factory=list)
-    running: list[nn.Module] = field(default_factory=list)  # members of module lists, just now
+
+
+_current: ContextVar[Recording] = ContextVar("recording")  # that of the call which is running
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class TracedPart:
     model: nn.Module
     run: Recording
     calls: dict[int, AttentionCall]  # by layer number
-    layers: list[nn.Module | None]  # None where the model keeps no list of them
+    layers: Sequence[nn.Module | None]  # None where the model keeps no list of them
     cache_layers: list[Any]
     left_out: list[nn.Module]  # attention in those layers that is another part's
 
@@ -138,10 +140,6 @@ def _skip_experts(model: nn.Module) -> None:
             vars(module)["forward"] = partial(forward, module)
 
 
-def count_weights(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
-
-
 def mixer_states(cache_layer: object) -> tuple[list[Tensor], list[Tensor]]:
     """Returns the states of convolutions in one layer of a cache, and the recurrent ones."""
 
@@ -164,7 +162,7 @@ def trace_part(config: PreTrainedConfig, name: str | None) -> TracedPart:
     model = build(config, _IMPLEMENTATION)
     if argument_named(model, "decoder_input_ids"):
         # A model of one half keeps the config of the whole.
-        name = name or ("decoder" if getattr(config, "is_decoder", False) else "encoder")
+        name = name or (DECODER if getattr(config, "is_decoder", False) else ENCODER)
     try:
         run = _run(model, _arguments(model, config, _TOKENS))
     except ValueError as error:
@@ -172,27 +170,32 @@ def trace_part(config: PreTrainedConfig, name: str | None) -> TracedPart:
             raise ValueError(f"it {NO_INTERFACE}") from error
         raise
     cache_layers = _cache_layers(run, name)
-    index_keys = (x for layer in cache_layers for x in getattr(layer, "compressed_states", {}).values())
+    index_keys = (keys for layer in cache_layers for keys in getattr(layer, "compressed_states", {}).values())
     pools_index_keys = any(keys.shape[1] != _TOKENS for keys in index_keys)
     if pools_index_keys and any(INDICES in call.keywords for call in run.calls):
         run = _run(model, _arguments(model, config, _WHOLE_BLOCKS))
         cache_layers = _cache_layers(run, name)
 
     calls = [call for call in run.calls if name in (None, _part_of(call))]
-    if name in ("decoder", "cross") and any(x.k.shape[2] == _TOKENS + _DECODER_TOKENS for x in run.calls):
+    if name in (DECODER, CROSS) and _TOKENS + _DECODER_TOKENS in (call.k.shape[2] for call in run.calls):
         raise ValueError("its decoder attends to its own tokens and to the encoder's in one softmax")
     if not calls and not any(any(mixer_states(layer)) for layer in cache_layers):
         subject = f"its {name} part" if name else "it"
         raise ValueError(f"{subject} {NO_INTERFACE}")
-    _check_shapes(calls, name == "cross")
-    if name == "cross":
-        return TracedPart(
-            model, run, dict(enumerate(calls)), [call.module for call in calls], cache_layers, []
-        )
+    _check_shapes(calls, name == CROSS)
+    modules = [call.module for call in calls]
+    if name == CROSS:
+        return TracedPart(model, run, dict(enumerate(calls)), modules, cache_layers, [])
     depth = None if name else getattr(config.get_text_config(), "num_hidden_layers", None)
-    layers = _layer_list(model, calls, depth)
+    layers = find_layers(model, modules, depth or len(calls))
+    if layers is None:
+        raise ValueError(f"it calls attention {len(calls)} times for its {depth} layers")
+    for number, count in Counter(layers.numbers).items():
+        if count > 1:
+            raise ValueError(f"its layer {number} calls attention {count} times")
+    by_layer = dict(zip(layers.numbers, calls, strict=True))
     others = [call.module for call in run.calls if call not in calls]
-    return TracedPart(model, run, _numbered(calls, layers), layers, cache_layers, others)
+    return TracedPart(model, run, by_layer, layers.modules, cache_layers, others)
 
 
 def _run(model: nn.Module, arguments: dict[str, Any]) -> Recording:
@@ -215,13 +218,13 @@ def _run(model: nn.Module, arguments: dict[str, Any]) -> Recording:
 def _arguments(model: nn.Module, config: PreTrainedConfig, count: int) -> dict[str, Any]:
     """Returns arguments for a call on `count` tokens, or on one image or sound."""
     encoder = getattr(config, "encoder", None) or getattr(config, "encoder_config", config)
-    arguments = _main_input(model, encoder, count)
-    if argument_named(model, "decoder_input_ids"):
-        arguments["decoder_input_ids"] = tokens(_DECODER_TOKENS)
-    elif getattr(config, "add_cross_attention", False) and "input_ids" in arguments:
+    name = _main_input(model, encoder)
+    decoder_ids = tokens(_DECODER_TOKENS) if argument_named(model, "decoder_input_ids") else None
+    arguments = next(sample_inputs(name, encoder, tokens(count), decoder_ids, _DTYPE, "meta"))
+    if name == TEXT and decoder_ids is None and getattr(config, "add_cross_attention", False):
         width = getattr(config, "cross_attention_hidden_size", None) or config.hidden_size
         states = torch.empty(1, count, width, dtype=_DTYPE, device="meta")
-        arguments = {"input_ids": tokens(_DECODER_TOKENS), "encoder_hidden_states": states}
+        arguments = {TEXT: tokens(_DECODER_TOKENS), "encoder_hidden_states": states}
     # An encoder-decoder that does not name the argument would pass it on to its encoder.
     names = ("use_cache",) if config.is_encoder_decoder else ("use_cache", "cache", "past_key_values")
     return arguments | ({"use_cache": True} if argument_named(model, *names) else {})
@@ -235,8 +238,8 @@ def _cache_layers(run: Recording, name: str | None) -> list[Any]:
     """Returns the layers of the part's cache."""
     cache = run.cache
     if isinstance(cache, transformers.EncoderDecoderCache):
-        cache = cache.cross_attention_cache if name == "cross" else cache.self_attention_cache
-    return [] if name == "encoder" else list(getattr(cache, "layers", ()))
+        cache = cache.cross_attention_cache if name == CROSS else cache.self_attention_cache
+    return [] if name == ENCODER else list(getattr(cache, "layers", ()))
 
 
 def _check_shapes(calls: list[AttentionCall], cross: bool) -> None:
@@ -251,46 +254,19 @@ def _check_shapes(calls: list[AttentionCall], cross: bool) -> None:
 def _part_of(call: AttentionCall) -> str:
     """Returns the part that made the call, which its lengths tell."""
     if call.q.shape[2] != _DECODER_TOKENS:
-        return "encoder"
-    return "decoder" if call.k.shape[2] == _DECODER_TOKENS else "cross"
+        return ENCODER
+    return DECODER if call.k.shape[2] == _DECODER_TOKENS else CROSS
 
 
-def _layer_list(model: nn.Module, calls: list[AttentionCall], depth: int | None) -> list[Any]:
-    """Returns the list of modules that the calls came from. `depth` is the config's, if it counts this part.
-
-    Where no list fits, as when layers share their modules, it has None for each layer.
-    """
-    lists = [list(module) for module in model.modules() if isinstance(module, nn.ModuleList)]
-    lists = [layers for layers in lists if all(any(x in layers for x in call.within) for call in calls)]
-    fitting = [layers for layers in lists if len(layers) == (depth or len(calls))]
-    if fitting:
-        return max(fitting, key=lambda layers: sum(map(count_weights, filter(None, layers))))
-    if calls and len(calls) == (depth or len(calls)):
-        return [None] * len(calls)
-    raise ValueError(f"it calls attention {len(calls)} times for its {depth} layers")
-
-
-def _numbered(calls: list[AttentionCall], layers: list[Any]) -> dict[int, AttentionCall]:
-    """Returns the calls by the numbers of the layers that made them."""
-    if len(calls) == len(layers) and all(
-        x in (None, *call.within) for x, call in zip(layers, calls, strict=True)
-    ):
-        return dict(enumerate(calls))
-    numbers = [next(layers.index(x) for x in call.within if x in layers) for call in calls]
-    for number, count in Counter(numbers).items():
-        if count > 1:
-            raise ValueError(f"its layer {number} calls attention {count} times")
-    return dict(zip(numbers, calls, strict=True))
-
-
-def _main_input(model: PreTrainedModel, config: PreTrainedConfig, count: int) -> dict[str, Tensor]:
+def _main_input(model: PreTrainedModel, config: PreTrainedConfig) -> str:
+    """Returns the name of the argument to run the model on."""
     name = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
     # Only a shape that the config gives will do, since the layout's grid is read from it.
     is_stated = any(getattr(config, key, None) is not None for key in _SHAPE_KEYS.get(name, ()))
     if is_stated or name == "input_values":  # a waveform may have any length
-        return {name: torch.empty(sample_shapes(name, config)[0], dtype=_DTYPE, device="meta")}
-    if argument_named(model, "input_ids"):
-        return {"input_ids": tokens(count)}
+        return name
+    if argument_named(model, TEXT):
+        return TEXT
     raise ValueError(f"it takes {name}, whose shape its config does not give")
 
 
@@ -329,32 +305,20 @@ def _makes_masks(config: PreTrainedConfig) -> bool:
     return any(map(_MAKES_MASK.search, names))
 
 
-_current: ContextVar[Recording] = ContextVar("recording")
-
-
 def record(model: nn.Module, **arguments: Any) -> Recording:
     """Calls a model that `trace_part` has built, and returns what it did."""
     recording = Recording()
     if argument_named(model, "lang_ids"):  # picks an adapter, and has no default
         arguments["lang_ids"] = torch.zeros(1, dtype=torch.int64)
-    listed = {member for module in model.modules() if isinstance(module, nn.ModuleList) for member in module}
-    with ExitStack() as stack, torch.no_grad(), torch.device("cpu"), _ShapesOnly(recording):
-        stack.callback(_current.reset, _current.set(recording))
-        for member in listed - {None}:
-            stack.enter_context(member.register_forward_pre_hook(partial(_enter, recording)))
-            stack.enter_context(member.register_forward_hook(partial(_leave, recording)))
-        outputs = model(**arguments)
+    previous = _current.set(recording)
+    try:
+        with torch.no_grad(), torch.device("cpu"), _ShapesOnly(recording):
+            outputs = model(**arguments)
+    finally:
+        _current.reset(previous)
     values = outputs.values() if isinstance(outputs, dict) else ()
     recording.cache = next((value for value in values if isinstance(value, Cache)), None)
     return recording
-
-
-def _enter(recording: Recording, module: nn.Module, *_: Any) -> None:
-    recording.running.append(module)
-
-
-def _leave(recording: Recording, *_: Any) -> None:
-    recording.running.pop()
 
 
 class _ShapesOnly(TorchFunctionMode):
@@ -407,14 +371,6 @@ def _to_meta(value: Any) -> Any:
     return value.to("meta") if isinstance(value, Tensor) else value
 
 
-def _causal(row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-    return j <= i
-
-
-def _unmasked(row: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-    return torch.ones_like(i, dtype=torch.bool)
-
-
 def _mask(*, q_length: int, kv_length: int, mask_function: MaskFunction, **_: Any) -> Tensor:
     """Returns a mask that takes no memory. Whatever the model makes from it lacks the function."""
     mask = torch.empty(1, 1, q_length, kv_length, dtype=_DTYPE, device="meta")
@@ -426,7 +382,7 @@ def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **keywords: Any
 ) -> tuple[Tensor, None]:
     recording = _current.get()
-    call = AttentionCall(query, key, value, attention_mask, keywords, module, tuple(recording.running))
+    call = AttentionCall(query, key, value, attention_mask, keywords, module)
     if recording.calls and (last := recording.calls[-1]).q is query and last.k is key:
         # The same scores on more values, as in differential attention.
         call = replace(recording.calls.pop(), v=torch.cat([last.v, value], dim=3))
