@@ -155,9 +155,8 @@ def _check_flat(grid: Grid, config: Mapping[str, Any], arguments: dict[str, Any]
     tokens = arguments["hidden_states"].shape[1]
     patch = _patch_size(config)
     frames = (arguments.get("num_frames") or 0) // patch.frames
-    names = [name for name in COORDINATES if isinstance(arguments.get(name), Tensor)]
-    if names:
-        name = names[0]
+    name = next((name for name in COORDINATES if isinstance(arguments.get(name), Tensor)), None)
+    if name is not None:
         arguments[name] = _check_coordinates(arguments[name], name, tokens, frames, str(grid))
     elif arguments.get("img_shapes"):
         for row in _as_list_of_shapes(arguments["img_shapes"]):

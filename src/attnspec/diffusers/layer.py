@@ -18,9 +18,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from attnspec import dsl, stored
+from attnspec import stored
+from attnspec.compiler import ir
 from attnspec.compiler.layout import Grid, Layer
-from attnspec.compiler.printer import expression_text
 from attnspec.diffusers.latents import CallHistory, ModelCall, is_recomputing
 from attnspec.module import Attention
 from attnspec.runtime.call import read_by
@@ -68,8 +68,8 @@ class ImageLayer:
         self.order = order
         self.plain = Attention(layer, backend)
         # The model's own mask is added to the scores. These two read a mask of keys, and one of pairs.
-        self.masking_keys = Attention(_with_mask(layer, "b, h, j"), backend)
-        self.masking_pairs = Attention(_with_mask(layer, "b, h, i, j"), backend)
+        self.masking_keys = Attention(_with_mask(layer, ir.Slot("j")), backend)
+        self.masking_pairs = Attention(_with_mask(layer, ir.Slot("i"), ir.Slot("j")), backend)
         self.inputs = read_by(self.plain.pattern, inputs) or {}
         if missing := sorted(set(self.plain.pattern.inputs) - set(self.inputs)):
             raise ValueError(f"the pattern reads {missing}: pass them to `apply` as inputs={{name: tensor}}")
@@ -197,12 +197,11 @@ def _among_empty_rows(x: Tensor, rows: slice, batch: int) -> Tensor:
     return torch.nn.functional.pad(x, (0, 0) * (x.ndim - 1) + (rows.start, batch - rows.stop))
 
 
-def _with_mask(layer: Layer, indices: str) -> Layer:
-    """Returns the layer with a score that also adds the model's mask, read at those indices."""
-    score = "qk" if layer.options.score is None else expression_text(layer.options.score)
-    header = f"bidirectional\n{layer.grid or ''}\ninput {', '.join([*layer.inputs, _MASK])}"
-    masked = dsl.as_layer(f"{header}\nglobal with score = ({score}) + {_MASK}[{indices}]")
-    return replace(layer, inputs=masked.inputs, options=replace(layer.options, score=masked.options.score))
+def _with_mask(layer: Layer, *tokens: ir.Slot) -> Layer:
+    """Returns the layer with a score that also adds the model's mask, read by row, head and those tokens."""
+    mask = ir.Element(_MASK, (ir.ROW, ir.HEAD, *tokens))
+    options = replace(layer.options, score=ir.Arith("+", layer.options.score or ir.PRODUCT, mask))
+    return replace(layer, inputs=(*layer.inputs, _MASK), options=options)
 
 
 def _as_bias(mask: Tensor, keys: int) -> Tensor:

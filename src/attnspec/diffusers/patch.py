@@ -111,7 +111,7 @@ def apply(
         for name in names
     ]
     for layer in layers:
-        _check_processor(model, layer.name)
+        _checked_processor(model, layer.name)
     install(model, layers, check_grid)
     return model
 
@@ -152,7 +152,9 @@ def install(model: nn.Module, layers: list[ImageLayer], check_grid: bool) -> Non
     """Gives the model those layers in place of any earlier pattern. They have been checked already."""
     _, *parameters = inspect.signature(type(model).forward).parameters.values()
     names = [parameter.name for parameter in parameters]
-    defaults = {p.name: p.default for p in parameters if isinstance(p.default, int)}
+    defaults = {
+        parameter.name: parameter.default for parameter in parameters if isinstance(parameter.default, int)
+    }
     patch = ModelPatch(layers, check_grid, names, defaults)
     patches: dict[nn.Module, ModelPatch | ModulePatch] = {model: patch}
     for layer in layers:
@@ -228,8 +230,7 @@ def _checked_forward(model: Any, forward: Callable[..., Any] | None, /, *args: A
 def _begin_call(model: Any, patch: ModelPatch, arguments: dict[str, Any]) -> None:
     """Raises unless the pattern fits this call, and notes for the layers what the arguments show."""
     for layer in patch.layers:
-        _check_processor(model, layer.name)
-        if not isinstance(model.get_submodule(layer.name).processor, PatternProcessor):
+        if not isinstance(_checked_processor(model, layer.name), PatternProcessor):
             raise ValueError(
                 f"{layer.name} was replaced, and its pattern with it: call attnspec.diffusers.apply again"
             )
@@ -247,10 +248,12 @@ def _begin_call(model: Any, patch: ModelPatch, arguments: dict[str, Any]) -> Non
     patch.calls.begin(call)
 
 
-def _check_processor(model: nn.Module, name: str) -> None:
+def _checked_processor(model: nn.Module, name: str) -> object:
+    """Returns the processor of the module with that name. Raises if it has weights."""
     processor = model.get_submodule(name).processor
     if isinstance(processor, nn.Module):
         raise ValueError(f"{name} has a processor with weights, {type(processor).__name__}: not supported")
+    return processor
 
 
 def _check_layout(layout: Layout, inputs: Mapping[str, Tensor]) -> None:

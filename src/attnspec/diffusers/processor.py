@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -199,7 +199,8 @@ class _TakeOverAttention(TorchFunctionMode):
                 raise ValueError(f"{self.layer.name} attends {kind}; a pattern needs plain self-attention")
             site = AttentionSite(self.image_tokens if self.has_text else None, self.rows, self.rows_done)
             self.rows_done += query.shape[0]
-            attn_mask = _PatternAsMask(self.layer, self.calls, site, attn_mask)  # type: ignore[assignment]
+            attend = partial(self.layer.attend, mask=attn_mask, site=site, calls=self.calls)
+            attn_mask = _PatternAsMask(attend)  # type: ignore[assignment]
         return scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -212,19 +213,12 @@ class _PatternAsMask:
     attention, as perturbed-attention guidance does, acts as it does without a pattern.
     """
 
-    def __init__(
-        self, layer: ImageLayer, calls: CallHistory, site: AttentionSite, mask: Tensor | None
-    ) -> None:
-        self.layer = layer
-        self.calls = calls
-        self.site = site
-        self.mask = mask
+    def __init__(self, attend: Callable[..., Tensor]) -> None:
+        self.attend = attend
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Tensor:
         query, key, value, self, dropout_p, _ = args  # as `_TakeOverAttention._attend` passed them
-        return self.layer.attend(
-            query, key, value, self.mask, self.site, self.calls, scale=kwargs["scale"], dropout_p=dropout_p
-        )
+        return self.attend(query, key, value, scale=kwargs["scale"], dropout_p=dropout_p)

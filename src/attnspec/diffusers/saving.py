@@ -36,6 +36,8 @@ _NOTICE = "this model has an attention pattern: `import attnspec.diffusers` befo
 _GUARD = {"quant_method": _NOTICE}
 _FIELDS = {"pattern": str, "blocks": list, "text": str | None, "check_grid": bool, "inputs": str | None}
 
+Json = dict[str, Any]
+
 
 def install() -> None:
     """Wraps diffusers' methods. Each wrapper below gets the original method first."""
@@ -95,7 +97,7 @@ def _without_extras(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
-def _make_entry(model_patch: patch.ModelPatch) -> dict[str, Any]:
+def _make_entry(model_patch: patch.ModelPatch) -> Json:
     """Returns the arguments of `apply` that would make this pattern again, as plain data."""
     layers = model_patch.layers
     # A layer's name is like "blocks.3.attn1". A block's modules all have the same layer of the pattern.
@@ -111,7 +113,7 @@ def _make_entry(model_patch: patch.ModelPatch) -> dict[str, Any]:
     }
 
 
-def _apply_entry(model: nn.Module, entry: dict[str, Any]) -> None:
+def _apply_entry(model: nn.Module, entry: Json) -> None:
     compat.require_for_patterns()  # here, so that its error is not blamed on the entry
     try:
         inputs = None
@@ -123,7 +125,7 @@ def _apply_entry(model: nn.Module, entry: dict[str, Any]) -> None:
         raise ValueError(f'the stored "{_ENTRY}" pattern is damaged, or does not fit: {error}') from None
 
 
-def _lift_guard(config: dict[str, Any]) -> None:
+def _lift_guard(config: Json) -> None:
     """Gives a stored config its true quantization back, in place."""
     if _ENTRY in config and config.get(_QUANTIZATION) == _GUARD:
         require_members("loading a pattern", compat.BUILD_MODEL)
@@ -133,7 +135,7 @@ def _lift_guard(config: dict[str, Any]) -> None:
             config[_QUANTIZATION] = quantization
 
 
-def _checked(entry: object) -> dict[str, Any]:
+def _checked(entry: object) -> Json:
     """Returns the entry, or raises unless it has just the fields of the format, with their types."""
     if (
         not isinstance(entry, dict)

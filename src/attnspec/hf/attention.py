@@ -8,7 +8,7 @@ a layer that gradient checkpointing runs again gets the same one. `context.py` d
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ from attnspec.compiler.batch import Bools
 from attnspec.hf.adapters import relative_bias, tensor_parallel
 from attnspec.hf.adapters.tensor_parallel import RankHeads
 from attnspec.hf.checkpoint import NAME
-from attnspec.hf.context import Adapter, Arguments, current_step
+from attnspec.hf.context import Adapter, Arguments, Function, current_step
 from attnspec.module import Attention, Stack
 from attnspec.runtime.batch import PreparedBatch
 from attnspec.runtime.cache import Cache
@@ -106,9 +106,10 @@ class Step:
         """Returns the layer's output, (batch, heads, new tokens, value size)."""
         return self.layers_for(call)[0](call.q, call.k, call.v, **call.scoring)
 
-    def layers_for(self, call: LayerCall) -> list[Callable[..., Any]]:
+    def layers_for(self, call: LayerCall) -> list[Function]:
         """Returns the call's layer of each stack, as a function of q, k, v and the scoring."""
-        number, heads = call.number, call.heads
+        number = call.number
+        heads = call.heads
         if call.q.shape[2] != self.count or call.k.shape[2] != self.count:
             raise ValueError(
                 f"layer {number} has {call.q.shape[2]} queries and {call.k.shape[2]} keys for {self.count} "
@@ -121,7 +122,7 @@ class Step:
         if self.recorded is not None:
             keys = call.k.detach()  # they stand in for q too, which no cache needs
             self.recorded.append((call.q.shape[1], call.with_tensors(keys, keys, call.v.detach())))
-        layers: list[Callable[..., Any]] = []
+        layers: list[Function] = []
         for index, stack in enumerate(self.stacks):
             cache = None if self.caches is None else self.caches[index]
             if cache is not None and heads is not None and heads.first is not None and not self.start:
@@ -154,13 +155,15 @@ class PlainStep:
 
     def attend(self, call: LayerCall, padding: Tensor | None) -> Tensor:
         """Returns the layer's output. `padding` is the keys' mask."""
-        grid, keys = self.stack[call.number].layer.grid, call.k.shape[2]
+        module = self.stack[call.number]
+        grid = module.layer.grid
+        keys = call.k.shape[2]
         # A few tokens, such as registers, may follow the grid. A whole row more is another image size.
-        if grid and not self.stack[call.number].layer.cross and not 0 <= keys - grid.end < grid.shape[-1]:
+        if grid and not module.layer.cross and not 0 <= keys - grid.end < grid.shape[-1]:
             raise ValueError(
                 f"layer {call.number} has {keys} keys, but `{grid}` ends at {grid.end}: {GRID_ADVICE}"
             )
-        layer = _bind(self.stack[call.number], call, None, self.inputs)
+        layer = _bind(module, call, None, self.inputs)
         return layer(
             call.q, call.k, call.v, attention_mask=padding, query_mask=self.query_mask, **call.scoring
         )
@@ -194,9 +197,10 @@ def expect_step(mask: object) -> Step:
 
 def _bind(
     layer: Attention, call: LayerCall, batch: PreparedBatch | None, tables: Mapping[str, Tensor]
-) -> Callable[..., Any]:
+) -> Function:
     """Returns the layer for the call's heads, with its batch and its inputs filled in."""
-    q, heads = call.q, call.heads
+    q = call.q
+    heads = call.heads
     inputs = read_by(layer.pattern, tables) or {}
     if (layer.layer.options.alibi and heads is not None) or relative_bias.SLOPES in layer.layer.inputs:
         inputs[relative_bias.SLOPES] = relative_bias.slopes(q.shape[1] if heads is None else heads.total, q)
@@ -345,7 +349,8 @@ def read_mask(step: Step, request: MaskRequest) -> None:
 
 def looks_ahead(request: MaskRequest) -> Tensor:
     """Returns whether the model's own mask lets a new token see the next, as in a prefix or an image."""
-    first, device = request["q_offset"], request["device"]
+    first = request["q_offset"]
+    device = request["device"]
     rows = torch.arange(request["batch_size"], device=device)[:, None]
     i = torch.arange(first, first + request["q_length"] - 1, device=device)
     return request["mask_function"](rows, rows * 0, i, i + 1).any()

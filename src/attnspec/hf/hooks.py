@@ -44,7 +44,7 @@ def before_head(module: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> 
     """The hook of the outermost head, which alone can tell whether the caller passed a cache."""
     context = open_context(module)
     context.caller = CallerNotes()
-    context.caller.gave_no_cache = not any(isinstance(x, Cache) for x in (*args, *kwargs.values()))
+    context.caller.gave_no_cache = not any(isinstance(value, Cache) for value in (*args, *kwargs.values()))
     return _note_arguments(context, args, kwargs)
 
 
@@ -135,7 +135,7 @@ class Hooks(BodyPatterns):
         if masks and all(isinstance(mask, Step) for mask in masks):
             context.step = masks[0]  # the hooks of a model around this one have made it
             return None
-        dropped = {name: x for name, x in context.caller.keywords.items() if name in EASILY_DROPPED}
+        dropped = {name: value for name, value in context.caller.keywords.items() if name in EASILY_DROPPED}
         arguments = dropped | arguments
         self._refuse_what_is_unsupported(arguments)
         self.check_layers(context.module)
@@ -173,9 +173,10 @@ class Hooks(BodyPatterns):
             raise ValueError(f"input_ids has shape {tuple(tokens.shape)}; expected (batch, length)")
 
         # A head may have made the masks, in a dict with one for each type of layer.
-        mask, masks = arguments.get("attention_mask"), _masks_among(arguments)
-        heads_masks = [x for x in masks if isinstance(x, Mask)]
-        dense_masks = [x for x in masks if getattr(x, "ndim", 0) == 4]
+        passed_mask = arguments.get("attention_mask")
+        masks = _masks_among(arguments)
+        heads_masks = [mask for mask in masks if isinstance(mask, Mask)]
+        dense_masks = [mask for mask in masks if getattr(mask, "ndim", 0) == 4]
         if heads_masks:
             arguments["attention_mask"] = heads_masks[0].padding
         elif dense_masks:
@@ -193,9 +194,9 @@ class Hooks(BodyPatterns):
         if defers_cache:
             arguments.update(self._defer_cache(context, arguments_as_passed, tokens, step))
 
-        if heads_masks and isinstance(mask, dict):
+        if heads_masks and isinstance(passed_mask, dict):
             arguments["attention_mask"] = {
-                name: step if isinstance(x, Mask) else x for name, x in mask.items()
+                name: step if isinstance(mask, Mask) else mask for name, mask in passed_mask.items()
             }
         shares_keys = getattr(self.config, "num_kv_shared_layers", 0)
         if shares_keys and discover.argument_named(context.module, "logits_to_keep"):

@@ -30,6 +30,8 @@ PatternSource = Layout | Layer | str
 QUERY_POSITION = "attnspec_query_position"
 IS_REAL = "attnspec_is_real"
 
+_GLOBAL = dsl.as_layer("global").pattern
+
 
 def sources_by_part(
     parts: Mapping[str, Part],
@@ -125,14 +127,10 @@ def _own(parts: Mapping[str, Part], config: PreTrainedConfig, name: str, is_to_r
 
 def dense(layout: Layout) -> Layout:
     """Returns the layout with `global` for each pattern, and no score: it runs on any tokens."""
-    direction = "" if layout.causal else "bidirectional"
-    everything = dsl.as_layer(f"{'cross' if layout.cross else direction}\nglobal").pattern
-    layers = (
-        replace(
-            layer, pattern=layer.pattern and everything, options=replace(layer.options, score=None), grid=None
-        )
-        for layer in layout
-    )
+    layers = []
+    for layer in layout:
+        options = replace(layer.options, score=None)
+        layers.append(replace(layer, pattern=layer.pattern and _GLOBAL, options=options, grid=None))
     return Layout(tuple(layers))
 
 
@@ -142,9 +140,9 @@ def to_run(layout: Layout, part: Part) -> Layout:
     reach = relative_bias.reach_of(part.attention.values())
     reads_padding = family_of(part.body.config.model_type).reads_padding
     layers = []
-    for layer, dense_layer in zip(layout, dense(layout), strict=True):
+    for layer in layout:
         layer = replace(layer, model=Model(kv_from=owners.get(layer.number)))
-        if (layer.pattern, layer.options) == (dense_layer.pattern, dense_layer.options):
+        if layer.pattern in (None, _GLOBAL) and layer.options.score is None:
             layer = replace(layer, grid=None)  # a grid is checked against each image, and `global` fits all
         if layout.cross:
             layer = _with_query_positions(layer)

@@ -106,10 +106,8 @@ def remove(model: AnyModel) -> AnyModel:
         _copy_configs(model)
         _unpatch(model)
         keep_pattern(model)
-        for module in model.modules():
-            config = vars(module).get("config")
-            if isinstance(config, PreTrainedConfig):
-                checkpoint.erase(config)
+        for config in _configs_in(model):
+            checkpoint.erase(config)
     return model
 
 
@@ -150,20 +148,22 @@ def apply_stored(model: nn.Module, pattern: StoredPattern) -> None:
 
 def was_loaded_with_pattern(model: nn.Module) -> bool:
     """Returns whether the model's checkpoint has a pattern, whatever the model runs now."""
-    return any(_LOADED in vars(module) for module in model.modules())
+    return bool(_loaded_models(model))
 
 
 def has_only_loaded_pattern(model: nn.Module) -> bool:
     """Returns whether the model has its pattern only from its checkpoint. An adapter's may replace that."""
-    marks = [vars(module)[_LOADED] for module in model.modules() if _LOADED in vars(module)]
-    return bool(marks) and all(marks)
+    return {vars(loaded)[_LOADED] for loaded in _loaded_models(model)} == {True}
 
 
 def keep_pattern(model: nn.Module) -> None:
     """Notes that the model's attention has been chosen, so that no adapter's pattern replaces it."""
-    for module in model.modules():
-        if _LOADED in vars(module):
-            vars(module)[_LOADED] = False
+    for loaded in _loaded_models(model):
+        vars(loaded)[_LOADED] = False
+
+
+def _loaded_models(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if _LOADED in vars(module)]
 
 
 def find(model: nn.Module) -> StoredPattern | None:
@@ -209,7 +209,9 @@ def hook_head(module: nn.Module, is_outermost: bool = True) -> None:
 
 def _hooks_in(model: nn.Module) -> dict[nn.Module, Hooks]:
     """Returns the hooks of each patched body."""
-    return {x: vars(x)["attnspec_patch"].calls for x in model.modules() if "attnspec_patch" in vars(x)}
+    return {
+        body: vars(body)["attnspec_patch"].calls for body in model.modules() if "attnspec_patch" in vars(body)
+    }
 
 
 def _as_stored(all_hooks: Collection[Hooks]) -> StoredPattern:
@@ -223,7 +225,9 @@ def _has_spans(model: nn.Module, parts: Mapping[str, Part]) -> bool:
     if DECODER not in parts:
         return False
     body = parts[DECODER].body
-    return any(discover.mentions(x, spans.IDS) for x in (*discover.models_around(model, body), body))
+    return any(
+        discover.mentions(module, spans.IDS) for module in (*discover.models_around(model, body), body)
+    )
 
 
 def _new_hooks(
@@ -251,7 +255,7 @@ def _new_hooks(
         if ENCODER in parts and DECODER in parts:
             declared = frozenset(input_name for layout in fitted.values() for input_name in layout.inputs)
             hooks[name].encoder_decoder_inputs = declared
-        _self_attention_attributes(part, hooks[name])
+        _self_attention_attributes(part, hooks[name])  # only since a family may refuse the pattern there
     return hooks
 
 
@@ -276,7 +280,8 @@ def _patch_body(part: Part, cross: Part | None, hooks: Hooks, implementation: st
     hooks.config = body.config  # it has been copied since the hooks were made
     patch = _Patch(hooks, [], implementation, [], _self_attention_attributes(part, hooks))
     _set_implementation(body, checkpoint.NAME)
-    for number, module in () if cross is None else cross.attention.items():
+    cross_attention = {} if cross is None else cross.attention
+    for number, module in cross_attention.items():
         patch.attributes.extend([(module, "attnspec_layer", number), (module, "attnspec_cross", True)])
         if hasattr(module, "has_relative_attention_bias"):
             patch.hooks.append(module.register_forward_pre_hook(relative_bias.skip_zeros, with_kwargs=True))
@@ -332,6 +337,11 @@ def _set_class(module: Any, module_class: type[nn.Module]) -> None:
         vars(module)[compat.HOOKED_FORWARD.name] = module_class.forward.__get__(module)
 
 
+def _configs_in(model: nn.Module) -> list[PreTrainedConfig]:
+    configs = [vars(module).get("config") for module in model.modules()]
+    return [config for config in configs if isinstance(config, PreTrainedConfig)]
+
+
 def _copy_configs(model: nn.Module) -> None:
     """Gives the model configs of its own, as others that were built from the same object share them."""
     copies: dict[int, Any] = {}
@@ -343,7 +353,6 @@ def _copy_configs(model: nn.Module) -> None:
 
 def _set_implementation(body: PreTrainedModel, name: str | None) -> None:
     """Names the attention implementation of the body's layers. A tower inside the body keeps its own."""
-    for module in body.modules():
-        config = vars(module).get("config")
+    for config in _configs_in(body):
         if type(config) is type(body.config):
             setattr(config, compat.ATTENTION_IMPLEMENTATION.name, {"": name})

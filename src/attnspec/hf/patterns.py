@@ -183,7 +183,7 @@ class BodyPatterns:
         `tokens` are the ids or the embeddings. `masks` are those that a model around the body has made, from
         `token_types` types for each row.
         """
-        rows, count = tokens.shape[0], tokens.shape[1]
+        rows, count = tokens.shape[:2]
         start = 0 if cache is None else cache.length
         text = self._read_text(arguments, cache, rows, start, count)
 
@@ -230,9 +230,7 @@ class BodyPatterns:
             labels = arguments.get(name)
             if isinstance(labels, generation.WholeDocuments):
                 arguments[name] = labels.of_step(rows, start, count)
-            elif (
-                isinstance(labels, Tensor) and labels.ndim == 3 and labels.shape[0] * labels.shape[1] == rows
-            ):
+            elif isinstance(labels, Tensor) and labels.ndim == 3 and len(labels) * labels.shape[1] == rows:
                 arguments[name] = labels.flatten(0, 1)  # as a multiple-choice head has done with the ids
         read = documents.read_traced if torch.compiler.is_compiling() else documents.read
         no_gaps = not all(adapter.allows_gaps for adapter in self.adapters)
@@ -355,5 +353,7 @@ def _number_of(layer: nn.Module) -> int | None:
 
 def _counts_queries(pattern: Any) -> bool:
     """Returns whether the pattern has links whose rows go by a query's place in the call."""
-    nodes = ir.walk(pattern)
-    return any(isinstance(x, ir.Random) or (isinstance(x, ir.Links) and not x.by_slot) for x in nodes)
+    return any(
+        isinstance(node, ir.Random) or (isinstance(node, ir.Links) and not node.by_slot)
+        for node in ir.walk(pattern)
+    )

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,7 @@ Json = dict[str, Any]
 
 
 def install() -> None:
+    """Wraps the methods of transformers, PEFT and Trainer with the functions below."""
     compat.BEGIN_MODEL.wrap(_begin_model)
     compat.FINISH_MODEL.wrap(_finish_model)
     compat.LOAD_MODEL.wrap(_load_model)
@@ -94,22 +95,24 @@ def _load_model(original: Function, model_class: type, *args: Any, **kwargs: Any
     source = args[0] if args else kwargs.get("pretrained_model_name_or_path")
     if source is None or kwargs.get("config") is None or is_patterned(model):
         return loaded
-    if REMOVED in _adapter_entries(model):
+    if any(vars(config).get(NAME) is REMOVED for config in _adapter_configs(model)):
         return loaded
     options = {name: kwargs[name] for name in _HUB_OPTIONS if name in kwargs}
     try:
         file = cached_file(source, "config.json", **options)
     except OSError:  # the weights came without a config
         return loaded
-    for config in _configs_with_patterns(Path(file)) if file else ():
+    if file is None:
+        return loaded
+    for config in _configs_with_patterns(Path(file)):
         # A tower that is loaded by itself has a config of another type than the patterned layers.
         if config.get("model_type") == model.config.get_text_config().model_type:
             patch.apply_stored(model, StoredPattern.from_json(config[NAME]))
     return loaded
 
 
-def _adapter_entries(model: nn.Module) -> list[object]:
-    return [vars(config).get(NAME) for config in getattr(model, "peft_config", {}).values()]
+def _adapter_configs(model: nn.Module) -> Iterable[object]:
+    return getattr(model, "peft_config", {}).values()
 
 
 def _save_model(original: Function, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +124,7 @@ def _save_model(original: Function, model: nn.Module, *args: Any, **kwargs: Any)
         entry = stored.to_json()
     elif patch.was_loaded_with_pattern(model):
         entry = REMOVED  # or loading the adapter's base would bring that pattern back
-    for config in getattr(model, "peft_config", {}).values():
+    for config in _adapter_configs(model):
         if entry is None:
             vars(config).pop(NAME, None)
         else:
@@ -201,9 +204,8 @@ def _resume(original: Function, trainer: Any, resume_from_checkpoint: str, *args
 
 
 def _refuse_to_resume(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    resume = (
-        inspect.signature(original).bind(trainer, *args, **kwargs).arguments.get("resume_from_checkpoint")
-    )
+    arguments = inspect.signature(original).bind(trainer, *args, **kwargs).arguments
+    resume = arguments.get("resume_from_checkpoint")
     if resume:
         folders = Path(trainer.args.output_dir).glob("checkpoint-*") if resume is True else [Path(resume)]
         if any(_entries_in(folder, "config.json", _ADAPTER_CONFIG) for folder in folders):

@@ -14,7 +14,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -127,7 +126,9 @@ def _undone(model: nn.Module) -> Iterator[None]:
         if isinstance(value, dict) and ("hooks" in name or name in ("_buffers", "_modules"))
     ]
     devices = {weight.device for weight in model.parameters() if weight.device.type != "cpu"}
-    seeds = torch.random.fork_rng(list(devices), device_type=next((x.type for x in devices), "cuda"))
+    seeds = torch.random.fork_rng(
+        list(devices), device_type=next((device.type for device in devices), "cuda")
+    )
     try:
         with seeds, torch.no_grad(), quietly(), warnings.catch_warnings(action="ignore"):
             for module, _, _ in saved:
@@ -194,18 +195,20 @@ def _compare_with_eager(
         "softcap": scoring["softcap"],
         "s_aux": scoring["sink_logits"],
     }
-    options = {name: x for name, x in options.items() if x is not None and name != "position_bias"}
+    options = {
+        name: value for name, value in options.items() if value is not None and name != "position_bias"
+    }
     try:
         expected = eager(module, q, k, v, None, **options)[0]
     except Exception:  # it has none, or one that needs its own shapes or dtype
         return
-    without_dropout: dict[str, Any] = scoring | {"dropout_p": 0.0}
+    without_dropout: Arguments = scoring | {"dropout_p": 0.0}
     ours = attention(q, k, v, "cross; global", backend="reference", **without_dropout)
     if not _are_close(ours.transpose(1, 2), expected):
         raise ValueError("its eager attention computes more than a softmax of scaled and capped products")
 
 
-def _cache_agrees(caller: PreTrainedModel, arguments: dict[str, Any], parts: Mapping[str, Part]) -> bool:
+def _cache_agrees(caller: PreTrainedModel, arguments: Arguments, parts: Mapping[str, Part]) -> bool:
     """Returns whether the last token through a cache gives what one pass does, as far as can be told."""
     cache_name = discover.argument_named(caller, *CACHE_NAMES)
     if DECODER not in parts or cache_name is None:

@@ -71,13 +71,18 @@ def find_heads(module: nn.Module, held: int, kv_held: int) -> RankHeads | None:
         # A projection that FSDP shards by itself has gone back to its shard, along the mesh's first axes.
         is_resharded = submodule is not module and hasattr(submodule, "reshard")
         for weight in submodule.parameters(recurse=False):
-            axes = [axis for axis, x in enumerate(getattr(weight, "placements", ())) if not x.is_replicate()]
+            axes = [
+                axis
+                for axis, placement in enumerate(getattr(weight, "placements", ()))
+                if not placement.is_replicate()
+            ]
             if is_resharded:
                 axes = axes[1:]
             if not axes:
                 continue
             sharded: Any = weight
-            mesh, axis = sharded.device_mesh, axes[-1]
+            mesh = sharded.device_mesh
+            axis = axes[-1]
             if sharded.placements[axis].is_shard(0) and mesh.size(axis) == ranks:
                 # Any later axis holds replicas of the same heads, which share out their gradient.
                 groups = tuple(mesh.get_group(later) for later in range(axis, mesh.ndim))
@@ -164,8 +169,8 @@ def _head_inputs(layer: Layer) -> dict[tuple[str, tuple[int, ...]], HeadInput]:
     """
     reads: set[tuple[str, tuple[int, ...]]] = set()
     for tree in filter(None, (layer.pattern, layer.options.score)):
-        reads |= {(x.name, _head_axes(x)) for x in ir.walk(tree) if isinstance(x, ir.Element)}
-        reads |= {(x.name, ()) for x in ir.walk(tree) if isinstance(x, ir.Lookup)}
+        reads |= {(node.name, _head_axes(node)) for node in ir.walk(tree) if isinstance(node, ir.Element)}
+        reads |= {(node.name, ()) for node in ir.walk(tree) if isinstance(node, ir.Lookup)}
     inputs = {}
     for source, axes in sorted(reads):
         is_only_read = sum(name == source for name, _ in reads) == 1

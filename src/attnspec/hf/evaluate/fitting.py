@@ -73,10 +73,11 @@ class Fitted:
     @property
     def verdict(self) -> str:
         """Two sentences on how its recall, perplexity and cache compare with the model's own."""
-        own = self.figures
+        fitted = self.figures
         original = self.original
-        counts = f"{own.recalled} of {own.facts} facts, where the model as it is recalls {original.recalled}"
-        if not own.facts:
+        counts = f"{fitted.recalled} of {fitted.facts} facts"
+        counts += f", where the model as it is recalls {original.recalled}"
+        if not fitted.facts:
             recalled = "Recall was not measured."
         elif self.recall_lost is None:
             recalled = f"Recall cannot be judged: {counts}."
@@ -84,9 +85,10 @@ class Fitted:
             recalled = f"Recall was lost: {counts}. Try a larger budget."
         else:
             recalled = f"Recall held: {counts}."
-        share = own.cache_bytes / original.cache_bytes
+        share = fitted.cache_bytes / original.cache_bytes
         over = ", which is over the budget" if self.cache < min(share, 1) else ""
-        return f"{recalled} Perplexity is {own.perplexity_change:+.1%}, in {share:.1%} of the cache{over}."
+        change = fitted.perplexity_change
+        return f"{recalled} Perplexity is {change:+.1%}, in {share:.1%} of the cache{over}."
 
     def save(self, path: str | Path) -> None:
         """Writes the pattern file."""
@@ -254,7 +256,8 @@ class FitJob:
             _with_facts(fitted_on[number % len(fitted_on)], number, encode, generator, facts != 0)
             for number in range(passes)
         ]
-        corpus.check_tokens(config, [*self.samples, *(x.tokens for x in self.quizzes + self.fitting_quizzes)])
+        quiz_texts = [quiz.tokens for quiz in self.quizzes + self.fitting_quizzes]
+        corpus.check_tokens(config, self.samples + quiz_texts)
         self._origin = (
             f"Fitted by `attnspec fit` to {config.name_or_path or f'a {config.model_type} model'}",
             f"on {corpus.name_of(text, glob)}",
@@ -293,7 +296,9 @@ class FitJob:
                 else:
                     budget = least + _LATER_BUDGET * (choices.own_bytes - least)
                     profiler.add(quiz, allocate(choices, profiler.losses, budget), _LATER_SHARE)
-        return [self._file(x, allocate(choices, profiler.losses, self._bytes(x))) for x in self.shares]
+        return [
+            self._file(share, allocate(choices, profiler.losses, self._bytes(share))) for share in self.shares
+        ]
 
     def _file(self, share: float, choice: Choice) -> str:
         """Returns the choice's file, under comments that say where it came from."""
@@ -332,6 +337,7 @@ class FitJob:
 
 
 def percent(share: float) -> str:
+    """Returns a share as text: 0.35 gives "35%"."""
     return f"{100 * share:g}%"
 
 
@@ -371,10 +377,9 @@ def _with_facts(
     seed = generator.getrandbits(32)
     # With few wordings in a sample, only its name tells a fact from the others.
     wordings = [corpus.FITTING[(2 * number + offset) % len(corpus.FITTING)] for offset in range(2)]
-    size = sum(
-        len(encode(f"{x.fact} {x.value}\n{x.question} {x.value}\n".format(*["amber", "otter"] * 2)))
-        for x in wordings
-    )
+    size = 0  # of one fact and its question in each wording
+    for fact, question, value in wordings:
+        size += len(encode(f"{fact} {value}\n{question} {value}\n".format(*["amber", "otter"] * 2)))
     count = min(math.ceil(_PLANTED_SHARE * length * len(wordings) / size), _MOST_FACTS) if plants else 0
     wanted = [generator.randrange(length // 4, length * 7 // 8) for _ in range(count)]
     distances = corpus.distances_with_room([sample], wanted, 1, encode, seed, wordings)

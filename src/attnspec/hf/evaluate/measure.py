@@ -122,7 +122,7 @@ def measure(
             patch.apply(model, layout, streaming=streaming)
         switches: list[Callable[[], object]] = [
             restore,
-            *(partial(patch.apply, model, x, streaming=streaming) for _, x in patterns),
+            *(partial(patch.apply, model, layout, streaming=streaming) for _, layout in patterns),
         ]
         for number in range(max(rounds, len(texts))):
             tokens = texts[number] if number < len(texts) else samples[0]
@@ -175,8 +175,8 @@ def read(model: PreTrainedModel, tokens: list[int], on_chunk: Callable[[int, Ten
     steps = min(DECODING_STEPS, len(ids) // 2)
     prefill = len(ids) - steps
     # transformers' own mamba layers forget their state between chunks.
-    most = prefill if any(hasattr(module, "mamba") for module in model.modules()) else CHUNK
-    sizes = [min(most, prefill - start) for start in range(0, prefill, most)] + [1] * steps
+    chunk_size = prefill if any(hasattr(module, "mamba") for module in model.modules()) else CHUNK
+    sizes = [min(chunk_size, prefill - start) for start in range(0, prefill, chunk_size)] + [1] * steps
     name = argument_named(model, *CACHE_NAMES) or CACHE_NAMES[-1]
     cache = None
     losses = []
@@ -248,10 +248,10 @@ def _hear(
 
 def summarize(readings: Readings, original: Readings, quizzes: Sequence[Quiz]) -> Metrics:
     """Returns the metrics of a pattern's readings. `original` are those of the model as it is."""
-    losses = torch.stack([x.losses for x in readings.samples]).double()
-    original_losses = torch.stack([x.losses for x in original.samples]).double()
-    guesses = torch.stack([x.guesses for x in readings.samples])
-    original_guesses = torch.stack([x.guesses for x in original.samples])
+    losses = torch.stack([reading.losses for reading in readings.samples]).double()
+    original_losses = torch.stack([reading.losses for reading in original.samples]).double()
+    guesses = torch.stack([reading.guesses for reading in readings.samples])
+    original_guesses = torch.stack([reading.guesses for reading in original.samples])
     stretches = losses.tensor_split(min(_STRETCHES, losses.shape[1]), 1)
     ends = 1 + torch.tensor([stretch.shape[1] for stretch in stretches]).cumsum(0)
     perplexity, low, high = _mean(losses).exp().tolist()
@@ -264,15 +264,15 @@ def summarize(readings: Readings, original: Readings, quizzes: Sequence[Quiz]) -
         for question in quiz.questions:
             is_right = all(reading.guesses[t - 1] == quiz.tokens[t] for t in question.answer)
             answers.setdefault(question.distance, []).append(is_right)
-    every_answer = [x for outcomes in answers.values() for x in outcomes]
+    every_answer = [outcome for outcomes in answers.values() for outcome in outcomes]
     rounds = readings.samples + readings.quizzes + readings.repeats
-    prefill = [x.prefill_tokens_per_second for x in rounds]
-    decoding = [x.decoding_tokens_per_second for x in rounds]
+    prefill = [reading.prefill_tokens_per_second for reading in rounds]
+    decoding = [reading.decoding_tokens_per_second for reading in rounds]
     return Metrics(
         name=readings.name,
         perplexity=perplexity,
         perplexity_by_position={
-            int(end): x.mean().exp().item() for end, x in zip(ends, stretches, strict=True)
+            int(end): stretch.mean().exp().item() for end, stretch in zip(ends, stretches, strict=True)
         },
         perplexity_change=change,
         kl=kl,
@@ -282,7 +282,7 @@ def summarize(readings: Readings, original: Readings, quizzes: Sequence[Quiz]) -
         facts=len(every_answer),
         prefill_tokens_per_second=median(prefill),
         decoding_tokens_per_second=median(decoding),
-        cache_bytes=max(x.cache_bytes for x in rounds),
+        cache_bytes=max(reading.cache_bytes for reading in rounds),
         intervals=ErrorBars(
             perplexity=(low, high),
             perplexity_change=(least_change, most_change),
@@ -298,7 +298,7 @@ def summarize(readings: Readings, original: Readings, quizzes: Sequence[Quiz]) -
 
 def _mean(values: Tensor) -> Tensor:
     """Returns the mean of values that are (samples, tokens), and the two ends of its interval."""
-    blocks = torch.cat([x.mean(1) for x in values.tensor_split(min(_BLOCKS, values.shape[1]), 1)])
+    blocks = torch.cat([block.mean(1) for block in values.tensor_split(min(_BLOCKS, values.shape[1]), 1)])
     error = blocks.std() / len(blocks) ** 0.5 if len(blocks) > 1 else 0
     return values.mean() + error * torch.tensor([0, -_Z, _Z])
 

@@ -9,6 +9,7 @@ read its keys make its choice. `Choices` counts the bytes, `Profiler` estimates 
 from __future__ import annotations
 
 import heapq
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -31,6 +32,7 @@ from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.printer import pattern_text
 from attnspec.hf import context, discover, patch
+from attnspec.hf.context import Arguments
 from attnspec.hf.evaluate.corpus import Quiz
 from attnspec.module import Attention, compile
 from attnspec.runtime.cache.allocator import most_slots
@@ -82,15 +84,14 @@ class Choices:
 
     def with_kv_heads(self, kv_heads: Mapping[int, int]) -> Choices:
         """Returns the choices if each layer attends with that many. Some repeat those that they cache."""
-        layers = tuple(
-            replace(x, model=replace(x.model, kv_heads=kv_heads[x.number]))
-            if x.attends and not sizes.latent_dim and kv_heads[x.number] != sizes.kv_heads
-            else x
-            for x, sizes in zip(self.own, self._sizes, strict=True)
-        )
-        if layers == self.own.layers:
+        layers = []
+        for layer, sizes in zip(self.own, self._sizes, strict=True):
+            if layer.attends and not sizes.latent_dim and kv_heads[layer.number] != sizes.kv_heads:
+                layer = replace(layer, model=replace(layer.model, kv_heads=kv_heads[layer.number]))
+            layers.append(layer)
+        if tuple(layers) == self.own.layers:
             return self
-        return Choices(Layout(layers), self.length, self.dtype, self.own_bytes)
+        return Choices(Layout(tuple(layers)), self.length, self.dtype, self.own_bytes)
 
     def all_at(self, index: int) -> Choice:
         """Returns the choice in which every head has that index."""
@@ -118,22 +119,22 @@ class Choices:
 
     def uniform_window(self, budget: float) -> tuple[int, Layout]:
         """Returns the widest window for all heads that fits, or else the narrowest, and its layout."""
-        low = self.windows[0]
-        high = self.length - SINKS
-        while low < high:
-            middle = (low + high + 1) // 2
-            kept = self._kept(self._with_window(middle))
-            size = self._other_bytes + sum(self._bytes_for(owner, keys) for owner, keys in kept.items())
-            if size <= budget:
-                low = middle
-            else:
-                high = middle - 1
-        return low, self._with_window(low)
+
+        def is_too_large(window: int) -> bool:
+            kept = self._kept(self._with_window(window))
+            return (
+                self._other_bytes + sum(self._bytes_for(owner, keys) for owner, keys in kept.items()) > budget
+            )
+
+        wider = range(self.windows[0] + 1, self.length - SINKS + 1)
+        window = self.windows[0] + bisect_left(wider, True, key=is_too_large)
+        return window, self._with_window(window)
 
     def _with_window(self, window: int) -> Layout:
         return dsl.parse(self._file(self.all_at(0), [window]))
 
     def layout(self, choice: Choice) -> Layout:
+        """Returns the layout of a choice."""
         return dsl.parse(self.text(choice))
 
     def text(self, choice: Choice) -> str:
@@ -226,7 +227,9 @@ def _by_head(chosen: Ints, windows: Sequence[int], head: str) -> str:
 
 def _narrowed(layer: Layer, limit: str) -> str:
     """Returns the layer's own pattern cut to `limit`, as text. Terms for images and prefixes stay whole."""
-    whole = [x for x in layer.terms if isinstance(x, ir.Ahead) or Layer(0, x).inputs_for(Use.TOKEN)]
+    whole = [
+        term for term in layer.terms if isinstance(term, ir.Ahead) or Layer(0, term).inputs_for(Use.TOKEN)
+    ]
     plain = ir.any_of(*(term for term in layer.terms if term not in whole))
     own = pattern_text(plain)
     if " if " in limit and (own != "global" or whole or layer.mixer):
@@ -279,9 +282,8 @@ class Profiler:
         Under its own pattern a model is sure of what it copies, and so has almost no gradient there.
         """
         chosen = compile(self.choices.layout(choice))
-        anchor = torch.zeros(
-            (), requires_grad=True
-        )  # its gradient draws the backward pass through each layer
+        # The anchor's gradient draws the backward pass through each layer.
+        anchor = torch.zeros((), requires_grad=True)
         ids = torch.tensor(quiz.tokens, device=self.model.device)
         is_planted = torch.zeros(len(ids), dtype=torch.bool)
         is_planted[sorted(quiz.planted)] = True
@@ -296,11 +298,11 @@ class Profiler:
         linear = is_planted * _FACT_WEIGHT / max(len(quiz.questions), 1)
         square = torch.where(is_planted, linear, 1 / max(len(text), 1)) / 2
 
-        def mix(layer: Attention, tensors: Any, keywords: dict[str, Any], own: Tensor) -> Tensor:
+        def mix(layer: Attention, tensors: tuple[Tensor, ...], keywords: Arguments, output: Tensor) -> Tensor:
             number = layer.layer.number
-            mixed = own.lerp(chosen[number](*tensors, **keywords), share)
+            mixed = output.lerp(chosen[number](*tensors, **keywords), share)
             price = partial(self._price, number, keywords, linear, square)
-            return _OnGradient.apply(price, anchor, mixed, own, *tensors)
+            return _OnGradient.apply(price, anchor, mixed, output, *tensors)
 
         with ExitStack() as undo:
             undo.enter_context(_checkpointed(self.model))
@@ -324,17 +326,17 @@ class Profiler:
     def _price(
         self,
         number: int,
-        keywords: dict[str, Any],
+        keywords: Arguments,
         linear: Tensor,
         square: Tensor,
         gradient: Tensor,
-        own: Tensor,
+        output: Tensor,
         *tensors: Tensor,
     ) -> None:
-        """Adds each window's effect on layer `number`, whose output was `own` for `tensors` q, k and v."""
+        """Adds each window's effect on layer `number`, which gave `output` for `tensors` q, k and v."""
         losses = self.losses[self.choices.owners[number]]
         for index, stack in enumerate(self.windows):
-            change = stack[number](*tensors, **keywords).float() - own
+            change = stack[number](*tensors, **keywords).float() - output
             effect = (gradient * change).sum(3).view(len(losses), -1, len(linear)).sum(1).cpu()
             losses[:, index] += (effect * linear + effect.square() * square).sum(1).numpy()
 
@@ -361,7 +363,11 @@ class _OnGradient(torch.autograd.Function):
 @contextmanager
 def _checkpointed(model: PreTrainedModel) -> Iterator[None]:
     """Checkpoints each layer within the block. transformers would only in training mode, with dropout on."""
-    layers = {x: vars(x).get("forward") for x in model.modules() if isinstance(x, GradientCheckpointingLayer)}
+    layers = {
+        layer: vars(layer).get("forward")
+        for layer in model.modules()
+        if isinstance(layer, GradientCheckpointingLayer)
+    }
     try:
         for layer in layers:
             layer.forward = partial(

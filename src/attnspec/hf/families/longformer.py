@@ -7,7 +7,6 @@ whether the query is a hub, and takes two calls.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,15 +14,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.models.longformer.modeling_longformer import LongformerSelfAttention
 
-from attnspec import dsl, stored
-from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.printer import pattern_text
+from attnspec import stored
+from attnspec.compiler import ir
+from attnspec.compiler.layout import Layer
 from attnspec.hf.families.registry import HUB
 from attnspec.module import Attention, Stack
 
 
 @stored.storable
 class PatternedLongformerAttention(LongformerSelfAttention):
+    """Attends by the model's own masks of padding and hubs, and so needs no step."""
+
     attnspec_rows: tuple[Attention, Attention]  # the layer for ordinary queries, and that for hubs
 
     def forward(
@@ -67,15 +68,10 @@ def _split_rows(layer: Layer, backend: str) -> tuple[Attention, Attention]:
     """Returns the layer's pairs whose query is an ordinary token, and those whose query is a global one."""
     if others := sorted(set(layer.input_specs) - {HUB}):
         raise ValueError(f"Longformer takes one input, `{HUB}`, its global_attention_mask; got {others}")
-    assert layer.pattern is not None
-    plain, hubs = (
-        Attention(replace(rows, number=layer.number, options=layer.options), backend)
-        for rows in _split(pattern_text(layer.pattern), str(layer.grid or ""))
-    )
-    return plain, hubs
 
+    def rows_where(test: ir.CompareOp) -> Attention:
+        query = ir.Compare(test, ir.Lookup(HUB, "i"), ir.Const(0))
+        pattern = layer.pattern and ir.all_of(layer.pattern, query)
+        return Attention(replace(layer, pattern=pattern, inputs=(HUB,)), backend)
 
-@lru_cache(maxsize=64)
-def _split(pattern: str, grid: str) -> Layout:
-    rows = (f"({pattern}) & where({HUB}[i] {test} 0)" for test in ("==", "!="))
-    return dsl.parse("\n".join(["bidirectional", grid, f"input {HUB}", *rows]))
+    return rows_where("=="), rows_where("!=")

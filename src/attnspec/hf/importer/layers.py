@@ -169,7 +169,9 @@ def layer_sizes(
             else:
                 sizes = replace(sizes, latent_dim=keys[1] * keys[3] + values[1] * values[3])
         elif cached_shapes:
-            owners = [x for x in cached_shapes if calls[x].k is call.k and calls[x].v is call.v]
+            owners = [
+                other for other in cached_shapes if calls[other].k is call.k and calls[other].v is call.v
+            ]
             if not owners:
                 raise ValueError(f"its layer {number} neither caches keys nor reads another layer's")
             sizes = replace(sizes, kv_from=owners[0])
@@ -202,14 +204,13 @@ def layer_params(
     layers: Sequence[nn.Module | None], left_out: Collection[nn.Module] = ()
 ) -> list[int | None]:
     """Returns how many weights a token meets in each layer, less those of the modules `left_out`."""
-
-    def count(layer: nn.Module) -> int | None:
-        active = _active_params(layer)
-        return active and active - sum(
-            count_weights(module) for module in layer.modules() if module in left_out
-        )
-
-    return [None if layer is None else count(layer) or None for layer in layers]
+    counts = []
+    for layer in layers:
+        count = None if layer is None else _active_params(layer)
+        if layer is not None and count:
+            count -= sum(count_weights(module) for module in layer.modules() if module in left_out)
+        counts.append(count or None)
+    return counts
 
 
 def _active_params(layer: Any) -> int | None:
@@ -238,8 +239,8 @@ def mixer_beside_attention(layer: nn.Module | None, cached: object) -> Mixer | N
     if convolutions or recurrent:
         return _mixer(convolutions, recurrent)
     modules = () if layer is None else layer.modules()
-    widths = [x.dilation[0] * (x.kernel_size[0] - 1) + 1 for x in modules if isinstance(x, nn.Conv1d)]
-    span = _span(widths)
+    convs = [module for module in modules if isinstance(module, nn.Conv1d)]
+    span = _span([conv.dilation[0] * (conv.kernel_size[0] - 1) + 1 for conv in convs])
     return Mixer(span) if span > 1 else None
 
 
@@ -276,7 +277,8 @@ def _mixer(convolutions: list[Tensor], recurrent: list[Tensor]) -> Mixer:
     states = (*convolutions, *recurrent)
     in_float32 = sum(x.numel() for x in states if x.dtype == torch.float32)
     span = None if recurrent else _span([x.shape[-1] for x in convolutions])
-    return Mixer(span, sum(x.numel() for x in states) - in_float32 or None, in_float32 or None)
+    in_cache_dtype = sum(x.numel() for x in states) - in_float32
+    return Mixer(span, in_cache_dtype or None, in_float32 or None)
 
 
 def _span(widths: list[int]) -> int:

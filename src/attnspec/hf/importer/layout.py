@@ -92,7 +92,7 @@ def own_layout(config: PreTrainedConfig, part: str | None = None, is_to_run: boo
     """Returns the model's own pattern, whatever has been applied. The arguments are `read_layout`'s."""
     try:
         _check_text_sizes_are_read(config)
-        depths = (getattr(x, "num_hidden_layers", None) for x in (config, config.get_text_config()))
+        depths = (getattr(holder, "num_hidden_layers", None) for holder in (config, config.get_text_config()))
         if any(isinstance(depth, int) and depth > limits.LAYERS for depth in depths):
             raise ValueError(limits.TOO_MANY_LAYERS)
         by_keys = _from_keys(config.get_text_config()) if part is None else None
