@@ -18,6 +18,9 @@ from numpy.typing import NDArray
 
 from attnspec.compiler.layout import Options
 
+MAX_HEAD_DIM = 576  # of the cpu and triton kernels
+DROPOUT_BITS = 24
+
 
 def alibi_slopes(heads: int) -> NDArray[np.float64]:
     """Returns the ALiBi paper's slope for each head.
@@ -61,10 +64,6 @@ def _mix(x: Any) -> Any:
     return x ^ (x >> 15)
 
 
-MAX_HEAD_DIM = 576  # of the cpu and triton kernels
-DROPOUT_BITS = 24
-
-
 def check_shapes(q: Sequence[int], k: Sequence[int], v: Sequence[int]) -> None:
     """Raises unless these are the shapes of a q, a k and a v that can attend together."""
     if len(q) != 4 or len(k) != 4 or len(v) != 4:
@@ -101,33 +100,27 @@ def check_dropout(dropout_p: float) -> None:
         raise ValueError(f"dropout_p is {dropout_p}; expected a probability from 0 to 1")
 
 
-def settle_scale(options: Options, scale: float | None) -> float | None:
-    """Returns the scale that the file or the call gives, or None for the default."""
-    return _settle("scale", options.scale, scale)
-
-
-def settle_softcap(options: Options, softcap: float | None) -> float:
-    """Returns the softcap that the file or the call gives, or 0 for none."""
-    softcap = _settle("softcap", options.softcap, softcap)
+def settle_options(
+    options: Options, scale: float | None, softcap: float | None
+) -> tuple[float | None, float]:
+    """Returns the scale and the softcap that the file or the call gives. Without one, they are None and 0."""
+    scale = options.scale if scale is None else _agreed("scale", options.scale, scale)
+    softcap = options.softcap if softcap is None else _agreed("softcap", options.softcap, softcap)
     if softcap is not None and not 1e-20 <= softcap <= 1e20:  # kernels divide by it in float32
         raise ValueError(
             f"softcap is {softcap}; expected a positive number from 1e-20 to 1e20, or None for no cap"
         )
-    return softcap or 0.0
+    return scale, softcap or 0.0
 
 
-def _settle(name: str, declared: float | None, given: float | None) -> float | None:
-    """Returns the value that the file has `declared` or the call has `given`. If both have one, they must
-    agree.
-    """
-    if given is None:
-        return declared
-    if not isinstance(given, (int, float)) and getattr(given, "requires_grad", False):
+def _agreed(name: str, declared: float | None, value: float) -> float:
+    """Returns the call's `value` as a float. It must agree with what the file has `declared`, if anything."""
+    if not isinstance(value, (int, float)) and getattr(value, "requires_grad", False):
         raise TypeError(f"{name} must be a number; a tensor would get no gradient")
-    given = float(given)
-    if not -math.inf < given < math.inf:
-        raise ValueError(f"{name} is {given}; expected a finite number")
+    value = float(value)
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} is {value}; expected a finite number")
     # The tolerance lets 1 / sqrt(d) agree with d ** -0.5.
-    if declared is not None and abs(declared - given) > 1e-12 * abs(declared):
-        raise ValueError(f"the pattern says {name}={declared}, but the call says {name}={given}")
-    return given
+    if declared is not None and abs(declared - value) > 1e-12 * abs(declared):
+        raise ValueError(f"the pattern says {name}={declared}, but the call says {name}={value}")
+    return value

@@ -17,17 +17,9 @@ from torch import Tensor
 
 from attnspec.backends.blocksparse.score import Scorer
 from attnspec.backends.blocksparse.tiles import Step, steps
-from attnspec.backends.interface import (
-    BoundScore,
-    Gradients,
-    Outputs,
-    Problem,
-    Scoring,
-    fill_unseen,
-    merge_into,
-    statistics_dtype,
-)
+from attnspec.backends.interface import BoundScore, Gradients, Outputs, Problem, Scoring, statistics_dtype
 from attnspec.backends.links.top import top_blocks as top_blocks
+from attnspec.backends.lse import fill_unseen, merge_into
 from attnspec.backends.rules import dropout_gain, dropout_keeps
 from attnspec.backends.score import bind, zero_gradients
 from attnspec.compiler.planner.build import Workload

@@ -119,7 +119,7 @@ class Attention:
 
     @np.errstate(all="ignore")
     def forward(self) -> tuple[Floats, Floats]:
-        """Returns the output, and the log-sum-exp in the pairs of `backends/interface.py`."""
+        """Returns the output, and the log-sum-exp in the pairs of `backends/lse.py`."""
         out = np.zeros((*self.q.shape[:3], self.v.shape[3]))
         lse = np.zeros((*self.q.shape[:3], 2))
         lse[..., 0] = -np.inf if self.sink_logits is None else self.sink_logits[:, None]

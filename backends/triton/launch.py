@@ -6,7 +6,7 @@ on the device: `linked.py` launches the same kernels for those afterwards. They 
 earlier ones, which therefore stay in float32 until the end.
 
 As in FlashAttention-2, backward first finds each query's delta, `out · grad_out`, and then has one kernel for
-dQ and one for dK and dV. A log-sum-exp is a pair of floats (`backends/interface.py`).
+dQ and one for dK and dV. A log-sum-exp is a pair of floats (`backends/lse.py`).
 """
 
 from __future__ import annotations
@@ -20,9 +20,10 @@ import torch
 from torch import Tensor
 from triton import OutOfResources
 
-from attnspec.backends.interface import Gradients, Outputs, Problem, fill_unseen, is_coarse
+from attnspec.backends.interface import Gradients, Outputs, Problem
 from attnspec.backends.links import bind_links
 from attnspec.backends.links.tensors import link_sizes
+from attnspec.backends.lse import fill_unseen, is_coarse
 from attnspec.backends.score import bind
 from attnspec.backends.triton import tuning, winners
 from attnspec.backends.triton.arguments import (

@@ -7,7 +7,7 @@ with a cache, transforms.py under `torch.func`, `runtime/sdpa.py` for a plain ca
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from attnspec import cached, op, stored, transforms
 from attnspec.backends import registry
-from attnspec.backends.interface import whole_lse
+from attnspec.backends.lse import whole_lse
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
 from attnspec.runtime import plans, sdpa, tracing
 from attnspec.runtime.batch import Array, PreparedBatch, as_tensor, sequence_ids, shared_padding
 from attnspec.runtime.cache import Cache
-from attnspec.runtime.call import Call, Pattern, pattern_of, read_call
+from attnspec.runtime.call import Keywords, Pattern, pattern_of, read_call
 
 
 @stored.storable
@@ -110,28 +110,27 @@ class Attention(nn.Module):
         >>> layer(zeros, zeros, v, document_ids=torch.tensor([[0, 0, 1, 1]])).flatten()
         tensor([2., 3., 6., 7.])
         """
+        keywords = Keywords(
+            attention_mask,
+            document_ids,
+            query_mask,
+            query_document_ids,
+            inputs,
+            batch,
+            scale,
+            softcap,
+            sink_logits,
+            dropout_p,
+        )
+        return self._attend(q, k, v, keywords, return_lse, cache)
 
-        def read() -> Call:
-            return read_call(
-                self.pattern,
-                self.backend,
-                q,
-                k,
-                v,
-                attention_mask=attention_mask,
-                document_ids=document_ids,
-                query_mask=query_mask,
-                query_document_ids=query_document_ids,
-                inputs=inputs,
-                batch=batch,
-                scale=scale,
-                softcap=softcap,
-                sink_logits=sink_logits,
-                dropout_p=dropout_p,
-                training=self.training,
-                cached=cache is not None,
-            )
-
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, keywords: Keywords, return_lse: bool, cache: Cache | None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Reads the call, and sends it down the route that fits."""
+        read = partial(
+            read_call, self.pattern, self.backend, q, k, v, keywords, self.training, cache is not None
+        )
         if cache is not None:
             out, lse = cached.attend(cache, self.pattern, read)
         elif tracing.is_transformed():
@@ -237,23 +236,19 @@ def attention(
     >>> attention(zeros, zeros, v, "local(1) | sinks(1)").flatten()
     tensor([2., 3., 4., 5.])
     """
-    return _module_for(pattern, backend).forward(
-        q,
-        k,
-        v,
-        attention_mask=attention_mask,
-        document_ids=document_ids,
-        query_mask=query_mask,
-        query_document_ids=query_document_ids,
-        inputs=inputs,
-        batch=batch,
-        scale=scale,
-        softcap=softcap,
-        sink_logits=sink_logits,
-        dropout_p=dropout_p,
-        return_lse=return_lse,
-        cache=cache,
+    keywords = Keywords(
+        attention_mask,
+        document_ids,
+        query_mask,
+        query_document_ids,
+        inputs,
+        batch,
+        scale,
+        softcap,
+        sink_logits,
+        dropout_p,
     )
+    return _module_for(pattern, backend)._attend(q, k, v, keywords, return_lse, cache)
 
 
 def _module_for(pattern: Layout | Layer | str, backend: str) -> Attention:
@@ -367,7 +362,7 @@ def _refuse_keywords(keywords: Mapping[str, object]) -> None:
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Returns the output and the log-sum-exp over all keys, from those over disjoint parts of the keys.
 
-    It has gradients. (The cache and the backends merge in place, without them, in `backends/interface.py`.)
+    It has gradients. (The cache and the backends merge in place, without them, in `backends/lse.py`.)
 
     Args:
         outs: Each part's output, all of one shape.

@@ -17,25 +17,17 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from attnspec.backends.interface import (
-    Outputs,
-    Problem,
-    fill_unseen,
-    pair_lse,
-    sink_gradient,
-    statistics_dtype,
-    whole_gradient,
-    whole_lse,
-)
+from attnspec.backends.interface import Outputs, Problem, statistics_dtype
 from attnspec.backends.links.top import empty_table
+from attnspec.backends.lse import fill_unseen, pair_lse, sink_gradient, whole_gradient, whole_lse
 from attnspec.runtime import compat, plans, sdpa, tracing
 from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, changed_error, snapshot
 from attnspec.runtime.call import (
     Call,
     Results,
+    bind_inputs,
     check_tensors,
     empty_results,
-    for_batch,
     pattern_of,
     read_scoring,
 )
@@ -102,9 +94,15 @@ class Arguments(NamedTuple):
         names = pattern.inputs if len(self.inputs) == len(pattern.inputs) else pattern.op_inputs
         return dict(zip(names, self.inputs, strict=True))
 
+    def batch_inputs(self) -> dict[str, Tensor]:
+        """Returns the inputs that belong to the call's batch."""
+        if not self.inputs:
+            return {}
+        return bind_inputs(pattern_of(self.pattern, self.layer), self.named_inputs()).batch
+
     def batch(self, cached: bool = False) -> PreparedBatch:
         """Returns the call's batch. Arrays that came with no handle are copied, unless the call is cached."""
-        inputs = for_batch(pattern_of(self.pattern, self.layer), self.named_inputs())
+        inputs = self.batch_inputs()
         arrays = by_name(self.attention_mask, self.document_ids, self.query_mask, self.query_document_ids)
         if self.handle is None and not cached:
             return snapshot(arrays, inputs)
@@ -389,7 +387,7 @@ def _count_flops(arguments: Arguments, backward: bool) -> int:
     table of links counts as the most that one of its size could give.
     """
     q, k = arguments.q, arguments.k
-    inputs = for_batch(pattern_of(arguments.pattern, arguments.layer), arguments.named_inputs())
+    inputs = arguments.batch_inputs()
     arrays = *(getattr(arguments, name) for name in ARRAY_NAMES), *inputs.values()
     has_values = all(x is None or tracing.has_memory(x) for x in arrays)
     is_unknown = not has_values and (inputs or q.shape[2] > k.shape[2])

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from attnspec import op
-from attnspec.backends.interface import whole_gradient
+from attnspec.backends.lse import whole_gradient
 from attnspec.runtime.batch import ARRAY_NAMES
 from attnspec.runtime.call import Call, Results
 from attnspec.runtime.tracing import NO_FORWARD_MODE

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 import attnspec
 from attnspec import op, testing
 from attnspec.analysis.oracle import reference_gradients
-from attnspec.runtime.call import read_call
+from attnspec.runtime.call import Keywords, read_call
 from tests.backends.test_huge_scores import (
     BIASED,
     LENGTH,
@@ -32,8 +32,7 @@ class Masked(torch.nn.Module):
 
 
 def as_programs_of_0_2_call_it(q, k, v, bias, sinks):
-    keywords = {"inputs": {"m": bias}, "sink_logits": sinks, "training": False}
-    call = read_call(Masked().layer.pattern, "auto", q, k, v, **keywords)
+    call = read_call(Masked().layer.pattern, "auto", q, k, v, Keywords(inputs={"m": bias}, sink_logits=sinks))
     return op.attention(*op.Arguments.of(call)[: op.Arguments._fields.index("query_document_ids") + 1])
 
 

@@ -11,7 +11,7 @@ import attnspec
 from attnspec import op
 from attnspec.backends import registry
 from attnspec.runtime import sdpa
-from attnspec.runtime.call import read_call
+from attnspec.runtime.call import Keywords, read_call
 from tests.runtime.fused_kernels import RecordedKernels, addresses
 
 FORWARD = "aten::_scaled_dot_product_flash_attention_for_cpu"
@@ -189,9 +189,7 @@ def test_tensors_in_the_layout_of_transformers_are_not_copied(way):
 @pytest.mark.parametrize("first_real", [0, 1], ids=["SDPA's kernels", "ours"])
 def test_the_ops_results_lie_as_its_fake_says(first_real):
     mask = torch.arange(9).expand(2, 9) >= first_real
-    call = read_call(
-        attnspec.compile("global")[0].pattern, "auto", *leaves(9), attention_mask=mask, training=False
-    )
+    call = read_call(attnspec.compile("global")[0].pattern, "auto", *leaves(9), Keywords(attention_mask=mask))
     arguments = op.Arguments.of(call)
     assert arguments.keeps_layout
     out, lse = op.attention(*arguments)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import attnspec
 from attnspec.backends import registry
 from attnspec.runtime import compat, plans, sdpa
-from attnspec.runtime.call import read_call
+from attnspec.runtime.call import Keywords, read_call
 from tests.runtime.fused_kernels import RecordedKernels
 
 FULL = "bidirectional; global"
@@ -47,7 +47,7 @@ def projected(queries, keys=None, device="meta"):
 
 
 def call_of(text, queries, keys=None):
-    return read_call(attnspec.compile(text)[0].pattern, "auto", *projected(queries, keys), training=False)
+    return read_call(attnspec.compile(text)[0].pattern, "auto", *projected(queries, keys), Keywords())
 
 
 def hand_over(call, grad_out=None):

@@ -10,7 +10,7 @@ A result is the attention output, dQ, dK or dV. A program may have only a share 
 
 The program's record (`fields.py`) says which applies. Outputs join by their log-sum-exp and gradients by
 adding, always in the same order and with no atomics. A log-sum-exp is a pair, the top score and the log of
-the total (`backends/interface.py`): a tuple in registers, and two neighbours in memory. Values come as a
+the total (`backends/lse.py`): a tuple in registers, and two neighbours in memory. Values come as a
 tuple of **pieces**, each with some of the head's columns. `walk.py` defines `program`.
 """
 

@@ -240,7 +240,7 @@ def _read_call(
 
     batch, row_slots = sample_rows(whole, rows, queries)
     batch = with_links(batch, choices(layer, with_queries(whole, rows), q, k), batch_size)
-    scale = rules.settle_scale(layer.options, scale)
+    scale, softcap = rules.settle_options(layer.options, scale, softcap)
     attention = Attention(
         layer,
         batch,
@@ -248,7 +248,7 @@ def _read_call(
         k,
         v,
         head_dim**-0.5 if scale is None else scale,
-        rules.settle_softcap(layer.options, softcap),
+        softcap,
         layer.options.alibi,
         sinks,
         dropout_p,

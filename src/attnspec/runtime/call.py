@@ -2,7 +2,7 @@
 
 A call's `inputs` go two ways. Those that decide the plan, and integers for each token, belong to its
 `PreparedBatch` (batch.py), which is on the host. Tables of scores and of run-time links belong to its
-`Scoring`, and stay where they are.
+`Scoring`, and stay where they are. `bind_inputs` says which is which.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 _INPUT_DTYPES = (*_DTYPES, *INTEGER_DTYPES)
 
-# The output, and the log-sum-exp as the pairs of `backends/interface.py`: (batch, heads, queries, 2).
+# The output, and the log-sum-exp as the pairs of `backends/lse.py`: (batch, heads, queries, 2).
 Results = tuple[Tensor, Tensor]
 
 
@@ -168,25 +168,30 @@ class Call(NamedTuple):
         return empty_results(self.q, self.v)
 
 
+class Keywords(NamedTuple):
+    """The keywords of `Attention.forward` that make up a `Call`, in its order, as the caller gave them."""
+
+    attention_mask: Array | None = None
+    document_ids: Array | None = None
+    query_mask: Array | None = None
+    query_document_ids: Array | None = None
+    inputs: Mapping[str, Array] | None = None
+    batch: PreparedBatch | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    sink_logits: Array | None = None
+    dropout_p: float = 0.0
+
+
 def read_call(
     pattern: Pattern,
     backend: str,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    *,
-    training: bool,
+    keywords: Keywords,
+    training: bool = False,
     cached: bool = False,
-    attention_mask: Array | None = None,
-    document_ids: Array | None = None,
-    query_mask: Array | None = None,
-    query_document_ids: Array | None = None,
-    inputs: Mapping[str, Array] | None = None,
-    batch: PreparedBatch | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    sink_logits: Array | None = None,
-    dropout_p: float = 0.0,
 ) -> Call:
     """Returns the `Call` for the arguments of `Attention.forward`, or raises with what is wrong in them."""
     layer = pattern.layer
@@ -196,46 +201,65 @@ def read_call(
     if torch.is_autocast_enabled(device):
         q, k, v = (_autocast(x, torch.get_autocast_dtype(device)) for x in (q, k, v))
     check_tensors(q, k, v)
-    rules.check_dropout(dropout_p)
-    sinks = as_tensor(sink_logits)
+    if keywords.dropout_p != 0:
+        rules.check_dropout(keywords.dropout_p)
+    sinks = as_tensor(keywords.sink_logits)
     refuse_tangents(q, k, v, sinks)
+    attention_mask, document_ids, query_mask, query_document_ids, inputs, prepared = keywords[:6]
+    batch = NO_ARRAYS
     named: dict[str, Any] = {}  # all the inputs, however they came
-    if attention_mask is document_ids is query_mask is query_document_ids is inputs is batch is None:
-        batch = NO_ARRAYS  # the most common call is spared the work below
-    else:
+    # The most common call has none of these, and is spared the work.
+    if not (attention_mask is document_ids is query_mask is query_document_ids is inputs is prepared is None):
         named = by_lower_case_name(inputs)
         used = {name: as_input(name, x) for name, x in named.items() if name in pattern.inputs}
         arrays = by_name(attention_mask, document_ids, query_mask, query_document_ids)
-        prepared = batch
-        batch = read_keywords(prepared, arrays, for_batch(pattern, used), cached)
+        batch = read_keywords(prepared, arrays, bind_inputs(pattern, used).batch if used else {}, cached)
         check_given_once(used, () if prepared is None else prepared.inputs)
         named = {**named, **used, **batch.inputs}
     if named or pattern.inputs:
         check_input_names(layer, pattern.inputs, named)
-    dropout_p = float(dropout_p) if training else 0.0
-    scoring = read_scoring(
-        pattern,
-        q,
-        k,
-        named,
-        rules.settle_scale(layer.options, scale),
-        rules.settle_softcap(layer.options, softcap),
-        sinks,
-        dropout_p,
-        draw_seed(q.device) if dropout_p else None,
-    )
+    dropout_p = float(keywords.dropout_p) if training else 0.0
+    seed = draw_seed(q.device) if dropout_p else None
+    scale, softcap = rules.settle_options(layer.options, keywords.scale, keywords.softcap)
+    scoring = read_scoring(pattern, q, k, named, scale, softcap, sinks, dropout_p, seed)
     if scoring.inputs:
         refuse_tangents(*scoring.inputs.values())
     return Call(pattern, q, k, v, batch, scoring, backend)
 
 
-def for_batch(pattern: Pattern, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the inputs that belong to a batch, and so to its plans, unlike tables of scores or links."""
-    return {
-        name: x
-        for name, x in inputs.items()
-        if name in pattern.inputs and (pattern.inputs[name].is_planned or _is_token_vector(pattern, name, x))
-    }
+class BoundInputs(NamedTuple):
+    """A call's inputs by where they go. One that is read in several ways is in several places."""
+
+    batch: dict[str, Tensor]  # those that decide the plan, and integers for each token
+    score: dict[str, Tensor]  # the other tables that the score reads
+    links: dict[str, Tensor]  # the tables of links that kernels follow, the choices of `top` among them
+
+
+def bind_inputs(pattern: Pattern, inputs: Mapping[str, Tensor]) -> BoundInputs:
+    """Sorts the inputs that the layer reads by where they go, and leaves out the others.
+
+    >>> pattern = pattern_of("input part, t, bias; same(part) | links(t) with score = qk + bias[h]", 0)
+    >>> inputs = {"part": torch.zeros(1, 8).long(), "t": torch.zeros(1, 8, 2).long(), "bias": torch.ones(4)}
+    >>> [list(place) for place in bind_inputs(pattern, inputs)]
+    [['part'], ['bias'], ['t']]
+    """
+    bound = BoundInputs({}, {}, {})
+    for name in pattern.op_inputs:
+        if name not in inputs:
+            continue
+        x = inputs[name]
+        if name not in pattern.inputs:  # the choices of a `top`
+            bound.links[name] = x
+            continue
+        spec = pattern.inputs[name]
+        is_token_vector = spec.is_per_token and not x.is_floating_point()
+        if spec.is_planned or is_token_vector:
+            bound.batch[name] = x
+        if pattern.score is not None and name in pattern.score.axes and not is_token_vector:
+            bound.score[name] = x
+        if name in pattern.link_inputs:
+            bound.links[name] = x
+    return bound
 
 
 def split_inputs(
@@ -252,7 +276,7 @@ def split_inputs(
     shared: dict[str, Tensor] = {}
     for pattern in patterns:
         check_input_names(pattern.layer, pattern.inputs, [*tensors, *prepared])
-        shared.update(for_batch(pattern, tensors))
+        shared.update(bind_inputs(pattern, tensors).batch)
     for name, tensor in shared.items():
         if tensor.is_floating_point() and tensor.numel():
             raise ValueError(
@@ -268,12 +292,8 @@ def read_by(pattern: Pattern, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]
     return {name: inputs[name] for name in pattern.inputs if name in inputs} or None
 
 
-def _is_token_vector(pattern: Pattern, name: str, x: Tensor) -> bool:
-    return pattern.inputs[name].is_per_token and not x.is_floating_point()
-
-
-def _score_input(name: str, x: Tensor, q: Tensor) -> Tensor:
-    """Returns a table that the score reads, once it is sure that kernels can."""
+def _check_score_input(name: str, x: Tensor, q: Tensor) -> None:
+    """Raises unless kernels can read this table of a score."""
     if x.layout != torch.strided or x.is_nested or x.dtype not in _INPUT_DTYPES:
         raise ValueError(
             f"input '{name}' is a {x.layout} tensor of {x.dtype}; expected a dense one of signed integers, "
@@ -281,7 +301,6 @@ def _score_input(name: str, x: Tensor, q: Tensor) -> Tensor:
         )
     if x.is_floating_point() and x.device != q.device:
         raise ValueError(f"input '{name}' is on the {x.device} device; expected q's, {q.device}")
-    return x
 
 
 def read_scoring(
@@ -309,13 +328,9 @@ def read_scoring(
     scale = int(q.shape[3]) ** -0.5 if scale is None else scale
     if pattern.score is None and not (pattern.link_inputs or pattern.tops):
         return Scoring(scale, softcap, options.alibi, sink_logits, dropout_p, seed)
-    tables = {
-        name: _score_input(name, inputs[name], q)
-        for name in (pattern.score.axes if pattern.score else ())
-        if not _is_token_vector(pattern, name, inputs[name])
-    }
-    links = {name: inputs[name] for name in pattern.link_inputs}
-    links.update({top.table: inputs[top.table] for top in pattern.tops if top.table in inputs})
+    bound = bind_inputs(pattern, inputs)
+    for name in bound.score:
+        _check_score_input(name, bound.score[name], q)
     return Scoring(
         scale,
         softcap,
@@ -324,9 +339,9 @@ def read_scoring(
         dropout_p,
         seed,
         score=pattern.score,
-        inputs=tables,
+        inputs=bound.score,
         first_query=k.shape[2] - q.shape[2],
-        links=links,
+        links=bound.links,
         queries=q.shape[2],
     )
 

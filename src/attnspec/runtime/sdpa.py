@@ -22,7 +22,8 @@ from torch.nn.attention import SDPBackend
 
 from attnspec.backends import registry
 from attnspec.backends.cpu import backend as cpu
-from attnspec.backends.interface import Outputs, Problem, is_coarse, pair_lse, whole_lse
+from attnspec.backends.interface import Outputs, Problem
+from attnspec.backends.lse import is_coarse, pair_lse, whole_lse
 from attnspec.backends.triton import winners
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.planner.build import Workload

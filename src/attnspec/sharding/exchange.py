@@ -35,13 +35,11 @@ from attnspec.backends.interface import (
     Outputs,
     Problem,
     Scoring,
-    merge_into,
-    sink_gradient,
     statistics_dtype,
-    whole_gradient,
 )
 from attnspec.backends.links import top
 from attnspec.backends.links.tensors import on_device
+from attnspec.backends.lse import merge_into, sink_gradient, whole_gradient
 from attnspec.backends.score import zero_gradients
 from attnspec.backends.upload import to_device
 from attnspec.compiler.planner.build import Workload
@@ -85,7 +83,7 @@ class ShardedCall:
 
 
 class ExchangeAttention(torch.autograd.Function):
-    """Gives this rank's output, and its log-sum-exp in pairs (`backends/interface.py`)."""
+    """Gives this rank's output, and its log-sum-exp in pairs (`backends/lse.py`)."""
 
     @staticmethod
     def forward(

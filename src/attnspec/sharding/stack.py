@@ -18,15 +18,16 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from attnspec import module, stored
-from attnspec.backends.interface import Scoring, whole_lse
+from attnspec.backends.interface import Scoring
 from attnspec.backends.links import bind_links, check_table, placed
+from attnspec.backends.lse import whole_lse
 from attnspec.backends.score import bind
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import TableNeeded, link_table, read_batch, with_links
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.op import table_versions
 from attnspec.runtime.batch import PreparedBatch, to_numpy
-from attnspec.runtime.call import Call, read_call
+from attnspec.runtime.call import Call, Keywords, read_call
 from attnspec.runtime.tracing import needs_gradient, outside_graph, refuse_transforms
 from attnspec.sharding.exchange import ExchangeAttention, ShardedCall, choose_top_blocks
 from attnspec.sharding.group import Agreement, Facts, RankGroup, digest
@@ -224,7 +225,7 @@ class ShardedAttention(nn.Module):
         refuse_transforms("a context-parallel layer")
         attention = self.attention
         call = read_call(
-            attention.pattern, attention.backend, q, k, v, training=attention.training, **keywords
+            attention.pattern, attention.backend, q, k, v, Keywords(**keywords), attention.training
         )
         share = len(self.sequence.positions)
         if q.shape[2] != share or k.shape[2] != share:

@@ -22,10 +22,10 @@ from attnspec.backends.interface import (
     Means,
     NewTokens,
     Problem,
-    merge_into,
     statistics_dtype,
 )
 from attnspec.backends.links.top import write_means
+from attnspec.backends.lse import merge_into
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Arrays, Batch, Ints, LastTokens, Tokens, number_tokens
 from attnspec.compiler.planner import build_plan
