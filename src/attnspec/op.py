@@ -20,8 +20,8 @@ from torch.utils.flop_counter import register_flop_formula
 from attnspec.backends.interface import Outputs, Problem, statistics_dtype
 from attnspec.backends.links.top import empty_table
 from attnspec.backends.lse import fill_unseen, pair_lse, sink_gradient, whole_gradient, whole_lse
-from attnspec.runtime import compat, plans, sdpa, tracing
-from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, changed_error, snapshot
+from attnspec.runtime import compat, flops, plans, sdpa, tracing
+from attnspec.runtime.batch import ARRAY_NAMES, PreparedBatch, by_name, snapshot
 from attnspec.runtime.call import (
     Call,
     Results,
@@ -31,6 +31,7 @@ from attnspec.runtime.call import (
     pattern_of,
     read_scoring,
 )
+from attnspec.runtime.refills import changed_error
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? seed, Tensor? attention_mask, "
@@ -396,8 +397,8 @@ def _count_flops(arguments: Arguments, backward: bool) -> int:
     else:
         unknown: dict[str, Any] = {} if has_values else dict.fromkeys((*ARRAY_NAMES, "handle"))
         call = arguments._replace(**unknown).call()
-        pairs = tracing.count_pairs(plans.workload_of(call), q, arguments.v, call.scoring)
-    return pairs * tracing.flops_per_pair(q, arguments.v, backward)
+        pairs = flops.count_pairs(plans.workload_of(call), q, arguments.v, call.scoring)
+    return pairs * flops.per_pair(q, arguments.v, backward)
 
 
 @register_flop_formula(torch.ops.attnspec.attention, get_raw=True)

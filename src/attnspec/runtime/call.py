@@ -37,8 +37,8 @@ from attnspec.runtime.batch import (
     by_name,
     check_given_once,
     read_keywords,
-    watch_versions,
 )
+from attnspec.runtime.refills import watch_versions
 from attnspec.runtime.tracing import refuse_tangents
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)

@@ -44,7 +44,7 @@ from attnspec.backends.score import zero_gradients
 from attnspec.backends.upload import to_device
 from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.simplify.liveness import heads_by_sizes
-from attnspec.runtime import tracing
+from attnspec.runtime import flops
 from attnspec.runtime.call import Call, empty_results
 from attnspec.sharding.group import RankGroup
 from attnspec.sharding.schedule import Message, RankSchedule, Round
@@ -68,13 +68,13 @@ class ShardedCall:
     def forward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Returns one part's output and log-sum-exp. They are rounded to q's dtype only after merging."""
         problem = Problem(work, q, k, v, self._scoring(work))
-        with tracing.counted(work, q, v, self.scoring):
+        with flops.counted(work, q, v, self.scoring):
             return self.backend.forward(problem, statistics_dtype(q.dtype))
 
     def backward(self, work: Workload, q: Tensor, k: Tensor, v: Tensor, outputs: Outputs) -> Gradients:
         """Returns one part's gradients, unrounded."""
         problem = Problem(work, q, k, v, self._scoring(work))
-        with tracing.counted(work, q, v, self.scoring, backward=True):
+        with flops.counted(work, q, v, self.scoring, backward=True):
             return self.backend.backward(problem, outputs, statistics_dtype(q.dtype))
 
     def _scoring(self, work: Workload) -> Scoring:
@@ -304,7 +304,7 @@ def choose_top_blocks(sequence: SharedSequence, whole: Workload, call: Call) -> 
     k = call.k.detach().resolve_neg()
     tops = call.pattern.tops
     block_sizes = {sizes.block for node in tops for sizes in heads_by_sizes(node, q.shape[1]) if sizes.links}
-    with torch.autocast(q.device.type, enabled=False), tracing.uncounted():
+    with torch.autocast(q.device.type, enabled=False), flops.uncounted():
         means = {size: _gather_means(sequence, whole, k, size) for size in sorted(block_sizes)}
         return [top.choose(node, call.backend, q, sequence.assignment.n, means.__getitem__) for node in tops]
 

@@ -35,7 +35,7 @@ from attnspec.compiler.batch import (
     real_tokens,
 )
 from attnspec.compiler.inputs import slot_axes
-from attnspec.runtime import tracing
+from attnspec.runtime import flops
 from attnspec.runtime.batch import snapshot, to_numpy
 from attnspec.runtime.cache.allocator import MAX_STEP, lie_in_keys
 from attnspec.runtime.cache.block_table import BlockTable
@@ -244,7 +244,7 @@ class LayerCache:
         self._match_values(call)
         count = call.q.shape[2]
         backend = cast(Decoder, call.backend)
-        can_decode = hasattr(backend, "decode") and not tracing.is_counting()
+        can_decode = hasattr(backend, "decode") and not flops.is_counting()
         results = self._step(backend, call, inputs) if can_decode and count <= MAX_STEP else None
         if results is not None:
             # The step has stored its keys. Storing them again, as a chunk, frees the documents that it ended.

@@ -30,7 +30,7 @@ from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Arrays, Batch, Ints, LastTokens, Tokens, number_tokens
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.build import Workload
-from attnspec.runtime import tracing
+from attnspec.runtime import flops
 from attnspec.runtime.batch import to_numpy
 from attnspec.runtime.cache.allocator import resized_means, token_fields
 from attnspec.runtime.cache.block_table import BlockTable, document_labels
@@ -98,7 +98,7 @@ class Chunk:
     def _forward(self, call: Call, queries: Tokens, keys: Tokens, k: Tensor, v: Tensor) -> Results:
         """Returns the results of those queries on those keys, in a dtype wide enough to merge in."""
         work = Workload(self.layer, self._batch(queries, keys))
-        with tracing.counted(work, call.q, v, call.scoring):
+        with flops.counted(work, call.q, v, call.scoring):
             return call.backend.forward(
                 Problem(work, call.q, k, v, call.scoring), statistics_dtype(call.q.dtype)
             )
