@@ -20,19 +20,19 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import MAX_TOKENS, OWN_SLOT
+from attnspec.compiler.batch import OWN_SLOT
 from attnspec.compiler.batch.links import MAX_LINKS, seed_from_head
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.program import Program
 from attnspec.compiler.rewriting import split_links
 from attnspec.compiler.score import Lowering, TableSpec, ranges_with_tables
 from attnspec.compiler.simplify.bounds import Ranges
-from attnspec.compiler.simplify.evaluate import constant_on_head
+from attnspec.compiler.simplify.evaluate import block_on_head, constant_on_head
 from attnspec.compiler.simplify.faults import possible_faults
 from attnspec.compiler.simplify.forms import Extents, with_shapes
 from attnspec.compiler.simplify.normalize import Sum, normalize
@@ -65,7 +65,7 @@ class KeyRanges(NamedTuple):
     """Ranges that cover a query's keys. Each excludes its second bound. They may overlap or be empty."""
 
     ranges: tuple[tuple[Bound, Bound], ...]
-    is_exact: bool  # it holds no other keys
+    is_exact: bool  # they hold no other keys
 
 
 EVERYTHING = KeyRanges(((FIRST, BEYOND),), is_exact=True)
@@ -104,7 +104,7 @@ class StepPlan:
     # If one of these has a pair, on its first head, then the call may have to raise, and the host must look.
     checks: tuple[Group, ...]
     conditions: tuple[Program, ...]  # the `score` of each is 0 where it does not hold. They may read `h`
-    terms: tuple[ir.Links | ir.Random, ...]
+    terms: tuple[ir.AnyLinks, ...]
     looks_ahead: bool
 
 
@@ -141,9 +141,9 @@ def plan_step(
     faulty = ir.any_of(*(_with_any_links(where, True) for where in faults))
     late = _late_keys(layer)
     conditions = fixed, faulty, late, *(term.within for term in terms)
-    if any(_holds_any(condition, ir.Links, ir.Random, ir.Overflows) for condition in conditions):
+    if any(ir.contains(condition, ir.AnyLinks | ir.Overflows) for condition in conditions):
         return None  # no instruction computes those
-    if _holds_any(late, ir.Element) or not all(_is_fixed(term.links) for term in terms):
+    if ir.contains(late, ir.Element) or not all(_is_fixed(term.links) for term in terms):
         return None
 
     is_cut = not layer.looks_ahead
@@ -151,7 +151,7 @@ def plan_step(
     normal_form = cache(partial(normalize, known=known))
 
     def on_head(condition: ir.Condition, head: int) -> ir.Condition:
-        return normal_form(ir.substitute(condition, ir.HEAD, ir.Const(head)))
+        return normal_form(ir.at_head(condition, head))
 
     def group_of(condition: ir.Condition, head: int, table: int) -> Group:
         ranges, is_exact = cover(on_head(condition, head), is_cut)
@@ -188,30 +188,22 @@ def plan_step(
     )
 
 
-def _holds_any(tree: ir.Node, *kinds: type[ir.Node]) -> bool:
-    return any(isinstance(node, kinds) for node in ir.walk(tree))
-
-
 def _program(condition: ir.Condition, known: Ranges, inputs: Sequence[str]) -> Program:
     """Returns a program whose score is 1 where the condition holds, and else 0."""
     lowering = Lowering((), known, inputs)
     return lowering.program(lowering.real(ir.Select(condition, ir.Const(1), ir.Const(0))))
 
 
-def _is_fixed(links: ir.Links | ir.Random) -> bool:
+def _is_fixed(links: ir.AnyLinks) -> bool:
     """Returns whether the head alone settles its arguments."""
-    return ir.ROW not in ir.walk(links) and not _holds_any(links, ir.Element)
+    return ir.ROW not in ir.walk(links) and not ir.contains(links, ir.Element)
 
 
-def _linked(term: int, condition: int | None, links: ir.Links | ir.Random, layer: int, head: int) -> Linked:
+def _linked(term: int, condition: int | None, links: ir.AnyLinks, layer: int, head: int) -> Linked:
     """Returns a term with its arguments on that head. One out of range is clamped: a check reports it."""
-
-    def size(node: ir.Expr) -> int:
-        return min(max(constant_on_head(node, head), 1), MAX_TOKENS)
-
-    block = size(links.block)
+    block = block_on_head(links.block, head)
     if isinstance(links, ir.Links):
-        return Linked(term, condition, block, size(links.query_block), links=0, seed=0)
+        return Linked(term, condition, block, block_on_head(links.query_block, head), links=0, seed=0)
     count = max(constant_on_head(links.count, head), 0)
     (seed,) = seed_from_head(np.array([constant_on_head(links.seed, head)]), layer, links.first_head)
     return Linked(term, condition, block, block, count, int(seed))
@@ -234,19 +226,10 @@ def _late_keys(layer: Layer) -> ir.Condition:
 
     Its output has been returned already, so such a pair is an error.
     """
-
-    def swapped(node: Any) -> Any:
-        match node:
-            case ir.Var("i" | "j" as axis):
-                return ir.KEY if axis == "i" else ir.QUERY
-            case ir.Lookup(name, axis):
-                return ir.Lookup(name, "j" if axis == "i" else "i")
-        return ir.map_children(node, swapped)
-
     if not layer.looks_ahead:
         return ir.FALSE
     is_earlier = ir.Compare("<", ir.Slot("j"), ir.Arith("-", ir.Slot("i"), _SLOT_IN_CALL))
-    return ir.And((is_earlier, swapped(layer.ahead_only.predicate)))
+    return ir.And((is_earlier, ir.swap_sides(layer.ahead_only.predicate)))
 
 
 def cover(node: ir.Condition, is_cut: bool, holds: bool = True) -> KeyRanges:

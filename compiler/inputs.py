@@ -49,7 +49,7 @@ class InputSpec:
 
 
 def describe_inputs(
-    pattern: ir.Condition | None, predicate: ir.Condition | None, score: ir.Expr | None
+    pattern: ir.Condition, predicate: ir.Condition, score: ir.Expr | None
 ) -> dict[str, InputSpec]:
     """Returns a spec for each input that a layer reads. `predicate` is its pattern with causality applied.
 
@@ -69,14 +69,12 @@ def describe_inputs(
         uses[name] = uses.get(name, use) | use
         axes.setdefault(name, ())
     return {
-        name: InputSpec(
-            use, axes[name], bool(use & Use.LINKS), bool(use & Use.PLAN), is_per_token(axes[name])
-        )
+        name: InputSpec(use, axes[name], Use.LINKS in use, bool(use & Use.PLAN), is_per_token(axes[name]))
         for name, use in uses.items()
     }
 
 
-def _indexed_reads(pattern: ir.Condition | None, score: ir.Expr | None) -> Iterator[tuple[ir.Element, Use]]:
+def _indexed_reads(pattern: ir.Condition, score: ir.Expr | None) -> Iterator[tuple[ir.Element, Use]]:
     for tree, is_score in (pattern, False), (score, True):
         for node in ir.walk(tree) if tree else ():
             if isinstance(node, ir.Lookup):
@@ -85,17 +83,17 @@ def _indexed_reads(pattern: ir.Condition | None, score: ir.Expr | None) -> Itera
                 yield node, Use.SCORE if is_score else Use.INDEX
 
 
-def _tables_of_links(predicate: ir.Condition | None) -> Iterator[tuple[str, Use]]:
-    def tables_in(tree: ir.Node) -> list[str]:
-        # A `top` is an `ir.Links` too, but its table is no input.
-        return [node.table for node in ir.walk(tree) if type(node) is ir.Links]
+def _tables_of_links(predicate: ir.Condition) -> Iterator[tuple[str, Use]]:
+    if readers := table_readers(predicate):
+        fixed, terms = split_links(predicate)
+        yield from ((node.table, Use.LINKS) for node in readers)
+        yield from ((node.table, Use.PLANNED_LINKS) for node in table_readers(fixed))
+        yield from ((node.table, Use.FOLLOWED_LINKS) for term in terms for node in table_readers(term.links))
 
-    if predicate is None or not (tables := tables_in(predicate)):
-        return
-    fixed, terms = split_links(predicate)
-    yield from ((name, Use.LINKS) for name in tables)
-    yield from ((name, Use.PLANNED_LINKS) for name in tables_in(fixed))
-    yield from ((name, Use.FOLLOWED_LINKS) for term in terms for name in tables_in(term.links))
+
+def table_readers(tree: ir.Node) -> tuple[ir.Links, ...]:
+    """Returns each use of `links` in the tree. A `top` is an `ir.Links` too, but its table is no input."""
+    return tuple(node for node in ir.walk(tree) if type(node) is ir.Links)
 
 
 class CallSizes(NamedTuple):

@@ -15,7 +15,8 @@ Pickles hold the names of these classes and of their fields, so neither may chan
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from types import UnionType
 from typing import Any, Literal, Self, TypeVar
 
 from attnspec import stored
@@ -249,6 +250,9 @@ PRODUCT = Product()
 CAP = Parameter("cap")  # the softcap
 FIRST_QUERY = Parameter("first")  # the slot of the call's first query, among the keys
 
+OTHER_SIDE: dict[str, Axis] = {"i": "j", "j": "i"}
+
+AnyLinks = Links | Random  # `links`, `top` or `random`
 AnyNode = TypeVar("AnyNode", bound=Node)
 
 
@@ -257,13 +261,15 @@ def restore_node(name: str, values: dict[str, Any]) -> Node:
     return globals()[name](**values)
 
 
-def children(node: Node) -> Iterator[Node]:
-    """Yields the nodes directly under this one, in the order of its fields."""
+def children(node: Node) -> list[Node]:
+    """Returns the nodes directly under this one, in the order of its fields."""
+    nodes = []
     for value in vars(node).values():
         if isinstance(value, Node):
-            yield value
+            nodes.append(value)
         elif isinstance(value, tuple):
-            yield from value
+            nodes += value
+    return nodes
 
 
 def walk(node: Node) -> Iterator[Node]:
@@ -272,24 +278,50 @@ def walk(node: Node) -> Iterator[Node]:
     while stack:
         node = stack.pop()
         yield node
-        stack.extend(reversed([*children(node)]))
+        stack += reversed(children(node))
+
+
+def find(tree: Node, kind: type[AnyNode]) -> Iterator[AnyNode]:
+    """Yields the tree's nodes of that class, parents first."""
+    return (node for node in walk(tree) if isinstance(node, kind))
+
+
+def contains(tree: Node, kinds: type[Node] | UnionType) -> bool:
+    """Returns whether the tree has a node of that class, or of any class of a union."""
+    return any(isinstance(node, kinds) for node in walk(tree))
 
 
 def map_children(node: AnyNode, change: Callable[[Any], Node]) -> AnyNode:
     """Returns the node with `change(child)` in the place of each child."""
     changed: dict[str, Any] = {}
-    for field in fields(node):
-        value = getattr(node, field.name)
+    for name, value in vars(node).items():
         if isinstance(value, Node):
-            changed[field.name] = change(value)
+            changed[name] = change(value)
         elif isinstance(value, tuple):
-            changed[field.name] = tuple(map(change, value))
+            changed[name] = tuple(map(change, value))
     return replace(node, **changed) if changed else node
 
 
 def substitute(node: AnyNode, old: Node, new: Any) -> AnyNode:
     """Returns the tree with `new` for each `old`. If it is to be printed, use `rewriting.rewrite`."""
     return new if node == old else map_children(node, lambda child: substitute(child, old, new))
+
+
+def at_head(node: AnyNode, head: int) -> AnyNode:
+    """Returns the tree with that number for `h`."""
+    return substitute(node, HEAD, Const(head))
+
+
+def swap_sides(node: Any) -> Any:
+    """Returns the tree with the query in the key's place, and the key in the query's: `x[j]` gives `x[i]`."""
+    match node:
+        case Var("i" | "j" as axis):
+            return Var(OTHER_SIDE[axis])
+        case Lookup() | Slot():
+            return replace(node, axis=OTHER_SIDE[node.axis])
+        case Select(text=text) if text:  # it ends in "i]" or "j]"
+            node = replace(node, text=f"{text[:-2]}{OTHER_SIDE[text[-2]]}]")
+    return map_children(node, swap_sides)
 
 
 def axes(node: Node) -> frozenset[str]:
@@ -300,9 +332,14 @@ def axes(node: Node) -> frozenset[str]:
             sides.add(part.name)
         elif isinstance(part, Lookup | Slot):
             sides.add(part.axis)
-        elif isinstance(part, Links | Random | Ahead):
+        elif isinstance(part, AnyLinks | Ahead):
             return frozenset("ij")
     return frozenset(sides)
+
+
+def is_mixed(node: Node) -> bool:
+    """Returns whether the node reads both the query and the key."""
+    return len(axes(node)) == 2
 
 
 def has_reals(node: Node, floating: Container[str]) -> bool:
@@ -351,9 +388,8 @@ def any_of(*terms: Condition) -> Condition:
 
 def _connect(kind: type[And] | type[Or], neutral: Truth, terms: tuple[Condition, ...]) -> Condition:
     """Joins terms flat, and drops what a constant or a repeat settles. A dropped term no longer raises."""
-    flat = dict.fromkeys(
-        part for term in terms for part in (term.terms if isinstance(term, kind) else (term,))
-    )
+    parts = (part for term in terms for part in (term.terms if isinstance(term, kind) else (term,)))
+    flat = dict.fromkeys(parts)
     flat.pop(neutral, None)
     if negate(neutral) in flat:
         return negate(neutral)

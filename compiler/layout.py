@@ -7,15 +7,15 @@ prints as a file that parses to the same. Patterns and scores within it are tree
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from math import prod
 from typing import Self, overload
 
 from attnspec import stored
 from attnspec.compiler import ir
-from attnspec.compiler.inputs import InputAxes, InputSpec, Use, describe_inputs
+from attnspec.compiler.inputs import InputAxes, InputSpec, Use, describe_inputs, table_readers
 from attnspec.compiler.printer import (
     expression_text,
     fold_repeats,
@@ -71,7 +71,7 @@ class Mixer:
         return self.span == 1 or (self.state, self.float32_state) != (None, None)
 
     def __str__(self) -> str:
-        sizes = ", ".join(f"{key}={size}" for key, size in asdict(self).items() if size is not None)
+        sizes = ", ".join(f"{key}={size}" for key, size in vars(self).items() if size is not None)
         return f"mixer({sizes})" if sizes else "mixer"
 
 
@@ -159,7 +159,7 @@ class Layer:
     @cached_property
     def input_specs(self) -> Mapping[str, InputSpec]:
         """How it reads each input that its pattern or its score uses."""
-        return describe_inputs(self.pattern, self.predicate if self.attends else None, self.options.score)
+        return describe_inputs(self._tree, self.predicate if self.attends else ir.FALSE, self.options.score)
 
     def inputs_for(self, use: Use) -> tuple[str, ...]:
         """Returns the sorted names of the inputs that it reads in any of those ways."""
@@ -173,40 +173,41 @@ class Layer:
     @property
     def table_readers(self) -> tuple[ir.Links, ...]:
         """Each use of `links` in this layer."""
-        return tuple(node for node in self._nodes() if type(node) is ir.Links)
+        return table_readers(self._tree)
 
     @property
     def link_terms(self) -> tuple[LinkTerm, ...]:
         """The links that kernels follow at run time."""
-        has_links = any(isinstance(node, ir.Links | ir.Random) for node in self._nodes())
-        return split_links(self.predicate).terms if has_links else ()
+        return split_links(self.predicate).terms if ir.contains(self._tree, ir.AnyLinks) else ()
 
     @property
     def tops(self) -> tuple[ir.Top, ...]:
         """Each distinct use of `top`."""
-        return tuple(dict.fromkeys(node for node in self._nodes() if isinstance(node, ir.Top)))
+        return tuple(dict.fromkeys(ir.find(self._tree, ir.Top)))
 
     @property
     def uses_random(self) -> bool:
-        return any(isinstance(node, ir.Random) for node in self._nodes())
+        return ir.contains(self._tree, ir.Random)
 
     @property
     def looks_ahead(self) -> bool:
         """Whether it has an `ahead`, which lets a causal layer see some later keys."""
-        return any(isinstance(node, ir.Ahead) for node in self._nodes())
+        return ir.contains(self._tree, ir.Ahead)
 
     @property
     def depends_on_head(self) -> bool:
         """Whether heads may differ, leaving aside a table of links with a head axis."""
-        return self.uses_random or bool(self.tops) or ir.HEAD in self._nodes()
+        return ir.contains(self._tree, ir.Random | ir.Top) or ir.HEAD in ir.walk(self._tree)
 
     @property
     def heads_may_differ(self) -> bool:
         """Whether heads may differ, for some shape of its tables of links."""
         return self.depends_on_head or bool(self.table_readers)
 
-    def _nodes(self) -> Iterator[ir.Node]:
-        return iter(()) if self.pattern is None else ir.walk(self.pattern)
+    @property
+    def _tree(self) -> ir.Condition:
+        """The pattern, to search in. Without attention it is one that reads nothing."""
+        return self.pattern or ir.FALSE
 
     def __str__(self) -> str:
         """The layer's own statement without its sizes, such as `local(1024) with softcap=50`."""
@@ -324,16 +325,11 @@ class Layout:
         lines += [f"input {name}" for name in self.inputs]
 
         # Repeated layers share their pattern and their score, which may be large, so each is printed once.
-        keys = [
-            (
-                id(layer.pattern),
-                id(layer.options.score),
-                replace(layer.options, score=None),
-                layer.model,
-                layer.mixer,
-            )
-            for layer in self
-        ]
+        def likeness(layer: Layer) -> Hashable:
+            options = replace(layer.options, score=None)
+            return id(layer.pattern), id(layer.options.score), options, layer.model, layer.mixer
+
+        keys = [*map(likeness, self)]
         texts = {key: layer.statement(model) for key, layer in dict(zip(keys, self, strict=True)).items()}
         statements = [texts[key] for key in keys]
 
@@ -351,4 +347,4 @@ def _option_text(value: float | ir.Expr) -> str:
 
 def _size_texts(model: Model, unless: Model) -> list[str]:
     """Returns "key=size" for each size that differs from that of `unless`."""
-    return [f"{key}={size}" for key, size in asdict(model).items() if size != getattr(unless, key)]
+    return [f"{key}={size}" for key, size in vars(model).items() if size != getattr(unless, key)]

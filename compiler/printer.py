@@ -60,7 +60,7 @@ def _fits_in_where(node: ir.Condition) -> bool:
         return all(map(_fits_in_where, node.terms))
     if isinstance(node, ir.Not):
         return _fits_in_where(node.term)
-    return not isinstance(node, ir.Named | ir.Links | ir.Random | ir.Ahead)
+    return not isinstance(node, ir.Named | ir.AnyLinks | ir.Ahead)
 
 
 def _pattern(node: ir.Condition, context: _Binding) -> str:

@@ -70,7 +70,7 @@ def _biases_first(node: ir.Expr) -> ir.Expr:
 class LinkTerm(NamedTuple):
     """The pairs that are linked, and that also meet a condition."""
 
-    links: ir.Links | ir.Random
+    links: ir.AnyLinks
     within: ir.Condition  # ranges only, as `_is_range` defines them
 
 
@@ -92,7 +92,7 @@ def split_links(node: ir.Condition) -> Split:
     >>> [pattern_text(part) for part in (fixed, term.links, term.within)]
     ['local(4)', 'links(t)', '~sinks(2)']
     """
-    if isinstance(node, ir.Links | ir.Random):
+    if isinstance(node, ir.AnyLinks):
         return Split(ir.FALSE, (LinkTerm(node, ir.TRUE),))
     if isinstance(node, ir.Or):
         parts = [split_links(term) for term in node.terms]
@@ -110,7 +110,7 @@ def split_links(node: ir.Condition) -> Split:
 
 def _is_range(node: ir.Node) -> bool:
     """Returns whether query and key meet only in comparisons of sums, whose plan is linear in the length."""
-    if len(ir.axes(node)) < 2:
+    if not ir.is_mixed(node):
         return True
     match node:
         case ir.Links() | ir.Random() | ir.Element() | ir.Arith("%" | "**"):

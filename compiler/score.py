@@ -102,12 +102,12 @@ def compile_score(
         is_table = isinstance(node, ir.Lookup) and node.name in shapes
         return ir.as_element(node) if is_table else ir.map_children(node, from_tables)
 
-    expression = compose(score.expression if score else None, softcap, alibi)
+    expression = _compose(score.expression if score else None, softcap, alibi)
     _refuse_floating_indices(expression, floating)
     slot = slot_in_call([name for name, *_ in extents], FIRST_QUERY)
     expression = with_shapes(from_tables(expression), shapes, heads, slot)
     faults = tuple(dict.fromkeys(possible_faults(expression, known, floating)))
-    read = {node.name for fault in faults for node in ir.walk(fault.where) if isinstance(node, ir.Element)}
+    read = {node.name for fault in faults for node in ir.find(fault.where, ir.Element)}
 
     lowering = Lowering(floating, known, cached)
     value = lowering.real(expression)
@@ -158,8 +158,9 @@ def _as_row(batch: Batch, row: int) -> Batch:
 
 
 def _refuse_floating_indices(score: ir.Expr, floating: Container[str]) -> None:
-    for node in ir.walk(score):
-        for index in node.indices if isinstance(node, ir.Element) else ():
+    """Raises ValueError if an index reads one of the `floating` inputs."""
+    for node in ir.find(score, ir.Element):
+        for index in node.indices:
             reads = (part.name for part in ir.walk(index) if isinstance(part, ir.Lookup | ir.Element))
             if name := next((name for name in reads if name in floating), None):
                 raise ValueError(
@@ -168,7 +169,7 @@ def _refuse_floating_indices(score: ir.Expr, floating: Container[str]) -> None:
                 )
 
 
-def compose(written: ir.Expr | None, softcap: bool, alibi: bool) -> ir.Expr:
+def _compose(written: ir.Expr | None, softcap: bool, alibi: bool) -> ir.Expr:
     """Returns the whole score as one expression: the softcap, then ALiBi, then what the file says.
 
     With a softcap, `qk` stands for the product over the cap: kernels fold that into the scale.
@@ -253,7 +254,7 @@ class Lowering:
             return self._integer(node.index)
         if node in _OF_THE_CALL:
             return self.code.emit(_OF_THE_CALL[node], kind="int")
-        is_field = not any(ir.children(node))
+        is_field = not ir.children(node)
         if isinstance(node, ir.Const) or (_side(node) and (self._has_host or is_field)):
             return self._known_to_host(node)
         total = Sum.of(node)
@@ -318,9 +319,8 @@ class Lowering:
             case ir.Not(term):
                 return emit("not", self._truth(term))
             case ir.And(terms) | ir.Or(terms):
-                return reduce(
-                    partial(emit, "and" if isinstance(node, ir.And) else "or"), map(self._truth, terms)
-                )
+                join = partial(emit, "and" if isinstance(node, ir.And) else "or")
+                return reduce(join, map(self._truth, terms))
             case ir.Compare("!=", left, right):
                 return emit("not", self._truth(ir.Compare("==", left, right)))
             case ir.Compare(">" | ">=" as op, left, right):

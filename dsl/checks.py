@@ -49,14 +49,14 @@ def exactly(kind: Kind, value: Value, span: Span) -> Value:
 
 def scalar(expected: Kind, value: Value, span: Span) -> Value:
     """Returns an integer or a condition as it is, since Python takes either for the other."""
-    if value.kind is not INTEGER and value.kind is not CONDITION:
+    if value.kind not in (INTEGER, CONDITION):
         raise mismatch(expected, value, span)
     return value
 
 
 def integer(value: Value, span: Span) -> Value:
     """Returns the value as an integer. A condition counts as one, as in Python."""
-    return value if value.kind is INTEGER else values.as_integer(scalar(INTEGER, value, span))
+    return values.as_integer(scalar(INTEGER, value, span))
 
 
 def condition(value: Value, span: Span) -> Value:
@@ -122,8 +122,6 @@ def match_arguments(
     if len(call.arguments) > len(required):
         raise _too_many(call, required, optional)
     arguments = dict(zip(required, call.arguments, strict=False))
-    if len(arguments) == len(required) and not call.keywords:
-        return arguments
     known = dict.fromkeys([*required, *optional])
     for keyword in call.keywords:
         if keyword.key not in known:

@@ -7,7 +7,7 @@ file's **own** names hide them. A short text can expand without bound, so work i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -73,12 +73,9 @@ class Evaluator:
         self._start(node.span, layer)
         value = self._value(node, Scope(counted=layer is not None))
         value.raise_fault()
-        if self.grid and value.kind is MIXER:
-            parts = (_within_limits(grids.expand_axes(part, self.grid), node.span) for part in value.parts)
-            return replace(value, parts=tuple(parts))
-        if self.grid and value.kind is PATTERN:
-            return _within_limits(grids.expand_axes(value, self.grid), node.span)
-        return value
+        if value.kind is MIXER:
+            return replace(value, parts=tuple(self._on_grid(part, node.span) for part in value.parts))
+        return self._on_grid(value, node.span) if value.kind is PATTERN else value
 
     def constant(self, node: Syntax, what: str, layer: int | None = None, least: int | None = None) -> int:
         """Returns an expression that must be a constant integer. Errors call it `what`."""
@@ -89,7 +86,7 @@ class Evaluator:
         value = checks.integer(self.evaluate(node, layer), node.span)
         if value.size > limits.SCORE_SIZE:
             raise node.span.error(limits.SCORE_TOO_LARGE)
-        return _within_limits(grids.expand_axes(value, self.grid) if self.grid else value, node.span)
+        return self._on_grid(value, node.span)
 
     def charge(self, steps: int) -> None:
         """Counts work that the length of the text does not bound, and raises past a limit."""
@@ -99,6 +96,10 @@ class Evaluator:
             raise self._statement.error(limits.TOO_MANY_PATTERN_STEPS)
         if self._file_steps > limits.STEPS_PER_FILE:
             raise self._statement.error(limits.TOO_MANY_FILE_STEPS)
+
+    def _on_grid(self, value: Value, span: Span) -> Value:
+        """Returns a whole pattern or score with the axes of any grid expanded."""
+        return _within_limits(grids.expand_axes(value, self.grid) if self.grid else value, span)
 
     def _start(self, statement: Span, layer: int | None) -> None:
         """Begins a statement, at which errors about limits will point."""
@@ -116,8 +117,11 @@ class Evaluator:
             raise self._statement.error(limits.TOO_DEEP)
         value = _RULES[type(node)](self, node, scope)
         self._depth -= 1
-        is_small = value.size <= limits.PATTERN_DEPTH  # then it is within both limits
-        return value if is_small else _within_limits(value, scope.error_span(node))
+        return _within_limits(value, scope.error_span(node))
+
+    def _argument(self, node: Syntax, scope: Scope) -> Argument:
+        """Returns a node's value, and where an error about it should point, as `checks.py` takes them."""
+        return Argument(self._value(node, scope), scope.error_span(node))
 
     def _number(self, node: syntax.Number, scope: Scope) -> Value:
         if isinstance(node.value, float):
@@ -140,9 +144,8 @@ class Evaluator:
             return values.boolean(scope.along or not self._names.causal)
         if name == "layer":
             if self._layer is None:
-                raise node.span.error(
-                    "'layer' has no value here", "only a layer's pattern and options can use it"
-                )
+                fix = "only a layer's pattern and options can use it"
+                raise node.span.error("'layer' has no value here", fix)
             return values.integer(self._layer)
         is_own = self._is_own(name, scope)
         definition = self._definition(name, scope)
@@ -150,15 +153,12 @@ class Evaluator:
             return Value(INPUT, name)
         if not is_own and (word := primitives.hideable_word(name, node.span)):
             return word
-        if not is_own and name == "mixer":
-            return primitives.mixer()
         if definition is None or definition.parameters is not None:
             signature = ", ".join(definition.required if definition else _primitive_parameters(name))
             raise node.span.error(f"'{name}' has to be called", f"write '{name}({signature})'")
         if not is_own:
-            return self._builtin(
-                definition, name, Scope({}, scope.error_span(node), scope.counted, scope.along)
-            )
+            inner = Scope({}, scope.error_span(node), scope.counted, scope.along)
+            return self._builtin(definition, name, inner)
         if value := self._lets.get((name, scope.along)) or self._lets_in_layer.get((name, scope.along)):
             self.charge(value.size // _NODES_PER_STEP)
             return value
@@ -183,15 +183,13 @@ class Evaluator:
         name = node.function.text
         is_own = self._is_own(name, scope)
         definition = self._definition(name, scope)
-        if not (is_own or name in scope.parameters):
-            if name in PRIMITIVES:
-                return self._primitive(node, scope)
-            if name == "along":
-                return self._along(node, scope)
-            if name == "mixer":
-                return primitives.mixer(**self._arguments(node, (), primitives.MIXER_PARAMETERS, scope))
+        is_hidden = is_own or name in scope.parameters
+        if name in PRIMITIVES and not is_hidden:
+            return self._primitive(node, scope)
+        if name == "along" and not is_hidden:
+            return self._along(node, scope)
         if definition is None or definition.parameters is None or name in scope.parameters:
-            raise not_callable(node, hides=is_own or name in scope.parameters)
+            raise not_callable(node, hides=is_hidden)
         bound = {}
         arguments = {}
         for key, argument in match_arguments(node, definition.required, definition.defaults).items():
@@ -217,9 +215,8 @@ class Evaluator:
         arguments = match_arguments(node, _primitive_parameters("along"), ())
         if isinstance(arguments["axis"], syntax.IntegerList):
             raise arguments["axis"].span.error("'along' takes one axis", "write 'along(y, p) & along(x, p)'")
-        axis = checks.exactly(INPUT, self._value(arguments["axis"], scope), arguments["axis"].span)
-        pattern = self._value(arguments["pattern"], scope._replace(along=True))
-        pattern = checks.inner_pattern(pattern, arguments["pattern"].span)
+        axis = checks.exactly(INPUT, *self._argument(arguments["axis"], scope))
+        pattern = checks.inner_pattern(*self._argument(arguments["pattern"], scope._replace(along=True)))
         pattern.raise_fault()
         self.charge(pattern.size if scope.counted else 0)
         return grids.along(axis.node, pattern.node, self.grid, node.span)
@@ -258,7 +255,7 @@ class Evaluator:
     def _check_requirements(self, definition: Definition, scope: Scope, call: Span) -> None:
         """Raises if one of a definition's `requires` conditions is known to be false."""
         for requirement in definition.requirements:
-            holds = checks.condition(self._value(requirement, scope), scope.error_span(requirement))
+            holds = checks.condition(*self._argument(requirement, scope))
             holds.raise_fault()
             if holds.constant == 0:
                 used = dict.fromkeys(name.text for name in syntax.names_in(requirement))
@@ -268,15 +265,6 @@ class Evaluator:
                 if self._layer is not None:
                     facts.append(f"this is layer {self._layer}")
                 raise call.error(f"'{definition.name}' requires {requirement.span.brief}", ", ".join(facts))
-
-    def _arguments(
-        self, call: syntax.FunctionCall, required: Sequence[str], optional: Sequence[str], scope: Scope
-    ) -> dict[str, Argument]:
-        """Returns a primitive's arguments, evaluated, by their parameters."""
-        matched = match_arguments(call, required, optional)
-        return {
-            key: Argument(self._value(node, scope), scope.error_span(node)) for key, node in matched.items()
-        }
 
     def _primitive(self, node: syntax.FunctionCall, scope: Scope) -> Value:
         name = node.function.text
@@ -289,11 +277,9 @@ class Evaluator:
         if required is None:
             if node.keywords or len(node.arguments) < 2:
                 raise span.error(f"'{name}' takes two or more integers", f"write '{name}(a, b)'")
-            operands = []
-            for operand in node.arguments:
-                operands.append(Argument(self._value(operand, scope), scope.error_span(operand)))
-            return build(span, *operands)
-        arguments = self._arguments(node, required, optional, scope)
+            return build(span, *(self._argument(operand, scope) for operand in node.arguments))
+        matched = match_arguments(node, required, optional)
+        arguments = {key: self._argument(argument, scope) for key, argument in matched.items()}
         if name == "links" and self.grid and arguments["table"].value.node in self.grid.axes:
             raise arguments["table"].span.error("expected a table of links, but got an axis of the grid")
         return build(span, **arguments)
@@ -303,18 +289,15 @@ class Evaluator:
         if word in builtins() and not (word in scope.parameters or self._is_own(word, scope)):
             fix = f"write '{word}({node.indices[0].span.to(node.indices[-1].span).brief})'"
             raise node.span.error("a pattern's arguments go in parentheses", fix)
-        name = checks.exactly(INPUT, self._value(node.input, scope), scope.error_span(node.input)).node
-        indices = [
-            checks.integer(self._value(index, scope), scope.error_span(index)) for index in node.indices
-        ]
+        name = checks.exactly(INPUT, *self._argument(node.input, scope)).node
+        indices = [checks.integer(*self._argument(index, scope)) for index in node.indices]
         value = primitives.read_input(name, indices, scope.error_span(node))
         if self.grid and name in self.grid.axes and not isinstance(value.node, ir.Lookup):
             raise node.span.error("an axis is read at i or j only", f"write '{name}[i]' or '{name}[j]'")
         return value
 
     def _unary(self, node: syntax.Unary, scope: Scope) -> Value:
-        value = self._value(node.operand, scope)
-        span = scope.error_span(node.operand)
+        value, span = self._argument(node.operand, scope)
         if node.operator in ("~", "not"):
             return values.negate(values.as_condition(checks.operand(node.operator, value, span)))
         value = checks.integer(value, span)
@@ -327,23 +310,21 @@ class Evaluator:
         left = self._value(first, scope)
         for operator, operand in zip(node.operators, node.operands[1:], strict=True):
             right = self._value(operand, scope)
-            if not (left.kind is right.kind is INTEGER):
-                checks.check_arithmetic(operator, left, right, scope.site or before.span.find_after(operator))
-                left = checks.integer(left, scope.error_span(first))
-                right = checks.integer(right, scope.error_span(operand))
-            span = before.span.find_after(operator) if operator == "/" else first.span.to(operand.span)
+            of_operator = before.span.find_after(operator)
+            checks.check_arithmetic(operator, left, right, scope.site or of_operator)
+            left = checks.integer(left, scope.error_span(first))
+            right = checks.integer(right, scope.error_span(operand))
+            span = of_operator if operator == "/" else first.span.to(operand.span)
             left = values.arithmetic(operator, left, right, scope.site or span)
             before = operand
         return left
 
     def _comparison(self, node: syntax.ComparisonChain, scope: Scope) -> Value:
-        left = self._value(node.operands[0], scope)
-        span = scope.error_span(node.operands[0])
+        left, span = self._argument(node.operands[0], scope)
         tests = []
         for operator, operand in zip(node.operators, node.operands[1:], strict=True):
             left = checks.integer(left, span)
-            right = self._value(operand, scope)
-            span = scope.error_span(operand)
+            right, span = self._argument(operand, scope)
             if operator in ("in", "not in"):
                 # `(3)` is an integer, but means what `(3,)` does.
                 elements = right.parts if right.kind is LIST else (checks.integer(right, span),)
@@ -385,11 +366,11 @@ class Evaluator:
         return values.short_circuit(connective, operands)
 
     def _conditional(self, node: syntax.Conditional, scope: Scope) -> Value:
-        test = checks.condition(self._value(node.test, scope), scope.error_span(node.test))
+        test = checks.condition(*self._argument(node.test, scope))
         if test.constant is not None:
             return values.chosen(self._value(node.then if test.constant else node.otherwise, scope))
-        then = Argument(self._value(node.then, scope), scope.error_span(node.then))
-        otherwise = Argument(self._value(node.otherwise, scope), scope.error_span(node.otherwise))
+        then = self._argument(node.then, scope)
+        otherwise = self._argument(node.otherwise, scope)
         if PATTERN in (then.value.kind, otherwise.value.kind):
             return values.choose(test, checks.inner_pattern(*then), checks.inner_pattern(*otherwise))
         number = values.select(test, checks.integer(*then), checks.integer(*otherwise))

@@ -38,7 +38,7 @@ def read_grid(statement: GridSizes, constant: Callable[..., int]) -> Grid:
 def along(name: str, pattern: ir.Condition, grid: Grid | None, span: Span) -> Value:
     """Returns `along(name, pattern)`, where the name is an axis of the grid or an input."""
     check_window_is_whole(pattern, span)
-    if any(isinstance(node, ir.Links | ir.Random) for node in ir.walk(pattern)):
+    if ir.contains(pattern, ir.AnyLinks):
         fix = "their rows count tokens: give them a block of one frame or one row, outside 'along'"
         raise span.error("'links', 'random' and 'top' cannot stand inside 'along'", fix)
     inside: list[ir.Condition] = []
@@ -75,16 +75,15 @@ def expand_axes(value: Value, grid: Grid) -> Value:
             return ir.map_children(node, expand)
         position = ir.Var(node.axis)
         test = ir.all_of(*_inside(grid, position))
-        return ir.Select(
-            test, _coordinate(grid, node.name, position), ir.Const(-1), f"{node.name}[{node.axis}]"
-        )
+        coordinate = _coordinate(grid, node.name, position)
+        return ir.Select(test, coordinate, ir.Const(-1), f"{node.name}[{node.axis}]")
 
     return values.measured(value.kind, expand(value.node))
 
 
 def check_window_is_whole(pattern: ir.Condition, span: Span) -> None:
     """Refuses `causal` with `local` in a pattern that is read as bidirectional, where `local` is centred."""
-    called = {node.call.partition("(")[0] for node in ir.walk(pattern) if isinstance(node, ir.Named)}
+    called = {node.call.partition("(")[0] for node in ir.find(pattern, ir.Named)}
     if {"causal", "local"} <= called:
         raise span.error(
             "'causal' with 'local' in a bidirectional layer or in one 'along' would halve the window",

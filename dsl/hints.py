@@ -113,6 +113,6 @@ def _fix(texts: list[str], refused: int) -> str:
         return fix
     statement = " ".join([*texts[:refused], "»", *texts[refused:], ""])
     for regex, fix in _STATEMENT_FIXES:
-        if found := re.search(regex, statement):
-            return fix.format(*(group.replace(" ,", ",") for group in found.groups()))
+        if match := re.search(regex, statement):
+            return fix.format(*(group.replace(" ,", ",") for group in match.groups()))
     return ""

@@ -12,9 +12,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import cache
 from itertools import accumulate, cycle
-from typing import Any, NamedTuple
+from typing import Any
 
 from attnspec.compiler import ir, printer
 from attnspec.compiler.ir import PatternError
@@ -22,23 +23,16 @@ from attnspec.compiler.layout import Layer, Layout, Mixer, Model, Options
 from attnspec.compiler.rewriting import split_links
 from attnspec.dsl import checks, grids, hints, limits, syntax
 from attnspec.dsl.evaluator import Evaluator
-from attnspec.dsl.names import Names, builtins, length_in_causal_file, own_names
+from attnspec.dsl.names import Names, builtins, length_in_causal_file
 from attnspec.dsl.syntax import Item, Setting, Span, Syntax, one_of
 from attnspec.dsl.values import MAMBA, MIXER, PATTERN, REAL_OPERATIONS, Value
 
-SIZES = tuple(field.name for field in fields(Model))
-
-
+_SIZES = tuple(vars(Model()))
 _DEEPEST_PRINTED_LIST = limits.LAYERS.bit_length()  # each level at least doubles the layers
-_LONGEST_PRINTED_SETTINGS = 580
+_LONGEST_PRINTED_LINE = 1000  # characters, leaving aside a pattern and a score
+_HEADER_LINES = 4  # `bidirectional`, `model`, `grid` and `layers`
 
-
-class _Body(NamedTuple):
-    """What a layer's statement says before its `with`."""
-
-    pattern: ir.Condition | None  # shared with every equal one; None without attention
-    mixer: Mixer | None
-    text_length: int
+_Body = tuple[ir.Condition | None, Mixer | None]  # what a layer's statement says before its `with`
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,23 +58,15 @@ def build_layout(
     items = [statement for statement in statements if isinstance(statement, Item)]
     # `bidirectional` and `cross` parse as a first layer that is one word, with no options or repeats.
     first = items[0] if items and items[0].span == items[0].body.span else None
-    cross = first is not None and _is_word(first.body, "cross") and "cross" not in own_names(statements)
-    causal = not (cross or (first is not None and _is_word(first.body, "bidirectional")))
-    items = items if causal else items[1:]
-
-    names = Names(statements, overrides, causal)
+    opening = first.body.text if first and isinstance(first.body, syntax.Name) else ""
+    names = Names(statements, overrides, opening)
+    items = items if names.causal else items[1:]
     for statement in statements:
-        if not isinstance(statement, syntax.Definition) and (causal or statement is not first):
+        if not isinstance(statement, syntax.Definition) and (names.causal or statement is not first):
             names.used_by(statement)  # raises for an unknown name
     evaluator = Evaluator(names)
-    sizes = [
-        size
-        for statement in statements
-        if isinstance(statement, syntax.ModelSizes)
-        for size in statement.sizes
-    ]
-    check_keys(sizes, Model)
-    reader = _LayerReader(names, evaluator, sizes)
+    models = (statement for statement in statements if isinstance(statement, syntax.ModelSizes))
+    reader = _LayerReader(names, evaluator, [size for model in models for size in model.sizes])
 
     listed = _unroll(items, (), evaluator, names)
     if not listed:
@@ -92,14 +78,9 @@ def build_layout(
 
     check_room(len(listed), count, without_attention)
 
-    declared = tuple(names.inputs)
     period = cycle(listed)
     entries = [None if number in without_attention else next(period) for number in range(count)]
-    layers = []
-    for number, entry in enumerate(entries):
-        pattern, mixer, options, model = reader.read(entry, number) if entry else reader.blank()
-        layers.append(Layer(number, pattern, causal, options, declared, model, evaluator.grid, cross, mixer))
-    layout = Layout(tuple(layers))
+    layout = Layout(tuple(reader.read(entry, number) for number, entry in enumerate(entries)))
     if count > 1:  # a single layer may be the text of one from a longer file
         _check_kv_owners(layout, entries)
     reader.check_printable(layout, start)
@@ -152,16 +133,15 @@ def _unroll(
     listed: list[_Listed] = []
     for item in items:
         if _is_word(item.body, "bidirectional"):
-            raise item.span.error(
-                "'bidirectional' stands alone, once, before the first layer", "move it there"
-            )
+            message = "'bidirectional' stands alone, once, before the first layer"
+            raise item.span.error(message, "move it there")
         options = item.options + outer
-        check_keys(options, Options, Model)
+        _check_keys(options, Options, Model)
         if isinstance(item.body, syntax.LayerList):
             unit = _unroll(item.body.items, options, evaluator, names)
         else:
             unit = [_Listed(item.body, options)]
-        scoring = [option for option in item.options if option.key not in SIZES]
+        scoring = [option for option in item.options if option.key not in _SIZES]
         if scoring and all(_has_no_attention(entry.body, names) for entry in unit):
             kind = "mamba" if _is_word(unit[0].body, "mamba") else "mixer"
             raise scoring[0].span.error(f"a {kind} layer has no attention, so it takes no options")
@@ -192,87 +172,68 @@ def _stated_count(statements: Sequence[Syntax], evaluator: Evaluator) -> int | N
     return count
 
 
-def _nesting(text: str) -> int:
-    """Returns how deeply the text's brackets nest."""
-    return max(accumulate((char in "([") - (char in ")]") for char in text))
-
-
 class _LayerReader:
     """Evaluates listed layers: once each, or once for each number where they use `layer`."""
 
     def __init__(self, names: Names, evaluator: Evaluator, sizes: Sequence[Setting]) -> None:
+        """`sizes` are the settings of the `model` statement."""
+        _check_keys(sizes, Model)
         self._names = names
         self._evaluator = evaluator
         self._model_settings = sizes
-        self._model_sizes = {size.key: self._size(size, None) for size in sizes}
+        model = Model(**{size.key: self._setting(size, None) for size in sizes})
+        inputs = tuple(names.inputs)
+        self._blank = Layer(
+            0, None, names.causal, Options(), inputs, model, evaluator.grid, names.cross, Mixer()
+        )
+        self._uses_layer = cache(lambda node: not names.per_layer.isdisjoint(names.used_by(node)))
         self._settled: dict[Syntax, Any] = {}  # the values of nodes that do not use `layer`
-        self._per_layer: set[Syntax] = set()  # the nodes that do
         self._by_source: dict[str, _Body] = {}  # by the text as it was written
-        self._by_text: dict[str, ir.Condition] = {}  # by the text as it prints
-        self._scores: dict[str, ir.Expr] = {}  # likewise
-        self._uses = _InputChecker()
-        # Bounds on the printed layout, so that `check_printable` seldom has to print it.
-        self._distinct_length = self._total_length = self._deepest = 0
+        self._by_text: dict[str, Any] = {}  # patterns and scores, by the text as it prints
+        self._text_length = 0  # of all those
+        self._deepest = 0  # of their trees
+        self._first_reads: dict[str, ir.Node] = {}  # of each input
 
-    def read(self, entry: _Listed, number: int) -> tuple[ir.Condition | None, Mixer | None, Options, Model]:
-        """Returns the parts of a listed layer that has this number."""
-        pattern, mixer, length = self._once(entry.body, number, self._pattern)
-        self._total_length += length + _LONGEST_PRINTED_SETTINGS
-        sizes = dict(self._model_sizes)
-        options: dict[str, Any] = {}
+    def read(self, entry: _Listed | None, number: int) -> Layer:
+        """Returns the layer of that number. One that the file does not list is a `mixer`."""
+        if entry is None:
+            return replace(self._blank, number=number)
+        pattern, mixer = self._once(entry.body, number, self._body)
+        sizes = {}
+        options = {}
         for setting in entry.options:
-            if setting.key in SIZES:
-                sizes[setting.key] = self._once(setting, number, self._size)
-            elif pattern is not None and setting.key == "score":
-                options[setting.key], length = self._once(setting, number, self._score)
-                self._total_length += length
+            if setting.key in _SIZES:
+                sizes[setting.key] = self._once(setting, number, self._setting)
             elif pattern is not None:
-                options[setting.key] = self._once(setting, number, self._option)
-        model = checked_model(sizes, (*self._model_settings, *entry.options))
-        return pattern, mixer, Options(**options), model
-
-    def blank(self) -> tuple[None, Mixer, Options, Model]:
-        """Returns the parts of a layer without attention that the file does not list."""
-        return None, Mixer(), Options(), Model(**self._model_sizes)
+                options[setting.key] = self._once(setting, number, self._setting)
+        model = replace(self._blank.model, **sizes) if sizes else self._blank.model
+        _check_heads(model, (*self._model_settings, *entry.options))
+        return replace(
+            self._blank, number=number, pattern=pattern, options=Options(**options), model=model, mixer=mixer
+        )
 
     def check_printable(self, layout: Layout, start: Span) -> None:
         """Raises if the layout's own text would be past a limit, since a layout travels as that text."""
-        header = sum(len(f"input {name}\n") for name in layout.inputs) + len(str(layout.grid)) + 400
-        may_be_long = header + self._total_length > limits.TEXT_BYTES
-        if may_be_long or self._deepest + _DEEPEST_PRINTED_LIST >= limits.NESTING:
-            text = str(layout)
-            if len(text) > limits.TEXT_BYTES:
-                raise start.error(f"once names expand, {limits.TOO_LONG}")
-            if _nesting(text) > limits.NESTING:
-                raise start.error(f"once names expand, {limits.TOO_NESTED}")
+        lines = _HEADER_LINES + len(layout.inputs) + len(layout)
+        longest_line = _LONGEST_PRINTED_LINE + 2 * max(map(len, self._by_text), default=0)
+        is_shallow = self._deepest + _DEEPEST_PRINTED_LIST < limits.NESTING
+        if is_shallow and lines * longest_line <= limits.TEXT_BYTES:
+            return  # printing is slow, and would find nothing
+        text = str(layout)
+        if len(text) > limits.TEXT_BYTES:
+            raise start.error(f"once names expand, {limits.TOO_LONG}")
+        if max(accumulate((char in "([") - (char in ")]") for char in text)) > limits.NESTING:
+            raise start.error(f"once names expand, {limits.TOO_NESTED}")
 
     def _once(self, node: Any, number: int, read: Callable[[Any, int | None], Any]) -> Any:
-        """Returns `read(node, None)`, kept for later layers; or `read(node, number)` if it uses `layer`."""
-        if node not in self._settled and node not in self._per_layer:
-            if self._names.per_layer.isdisjoint(self._names.used_by(node)):
-                self._settled[node] = read(node, None)
-            else:
-                self._per_layer.add(node)
-        return self._settled[node] if node in self._settled else read(node, number)
+        """Returns `read(node, number)` if the node uses `layer`. Else it is `read(node, None)`, done once."""
+        if self._uses_layer(node):
+            return read(node, number)
+        if node not in self._settled:
+            self._settled[node] = read(node, None)
+        return self._settled[node]
 
-    def _size(self, setting: Setting, number: int | None) -> int:
-        return read_size(setting, self._evaluator, number)
-
-    def _option(self, setting: Setting, number: int | None) -> float | bool:
-        return read_option(setting, self._evaluator, number)
-
-    def _score(self, setting: Setting, number: int | None) -> tuple[ir.Expr, int]:
-        """Returns a score, shared with every equal one, and the length of its text."""
-        assert setting.value is not None
-        value = self._evaluator.score(setting.value, number)
-        self._evaluator.charge(value.size)
-        text = printer.expression_text(value.node)
-        if text not in self._scores:
-            self._scores[text] = value.node
-            self._check(value, text, setting.value.span)
-        return self._scores[text], len(text)
-
-    def _pattern(self, body: Syntax, number: int | None) -> _Body:
+    def _body(self, body: Syntax, number: int | None) -> _Body:
         """Returns `_evaluate`, done once for all the bodies that are written alike and do not use `layer`."""
         if number is not None:
             return self._evaluate(body, number)
@@ -283,66 +244,74 @@ class _LayerReader:
     def _evaluate(self, body: Syntax, number: int | None) -> _Body:
         """Evaluates and checks a layer's body. `number` is None unless the body uses `layer`."""
         value = self._evaluator.evaluate(body, number)
-        if value.kind is MAMBA:
-            return _Body(None, None, len("mamba"))
         mixer = value.node if value.kind is MIXER else None
-        if mixer and not value.parts:
-            return _Body(None, mixer, len(str(mixer)))
-        value = value.parts[0] if mixer else value
-        checks.exactly(PATTERN, value, body.span)
+        if value.kind is MAMBA or (mixer and not value.parts):
+            return None, mixer
+        value = checks.exactly(PATTERN, value.parts[0] if mixer else value, body.span)
         # Printing counts as work, unless the text is no longer than what was written.
         if number is not None or not self._names.definitions.keys().isdisjoint(self._names.used_by(body)):
             self._evaluator.charge(value.size)
-        text = printer.pattern_text(value.node)
-        if text not in self._by_text:
-            self._by_text[text] = value.node
-            self._check(value, text, body.span)
-            if "top(" in text:
-                _check_tops(Layer(0, value.node, self._names.causal), body.span)
-        return _Body(self._by_text[text], mixer, len(f"{text} | {mixer}" if mixer else text))
+        return self._shared(value, printer.pattern_text(value.node), body.span), mixer
 
-    def _check(self, value: Value, text: str, span: Span) -> None:
-        """Checks a pattern or a score that the file has not had before."""
+    def _setting(self, setting: Setting, number: int | None) -> Any:
+        """Returns a setting's value: True for a flag, an integer for a size, a score, or a finite number."""
+        key, node = setting.key, setting.value
+        if node is None:
+            return True
+        if key in _SIZES:
+            return self._evaluator.constant(node, key, number, least=0 if key == "kv_from" else 1)
+        if key == "score":
+            score = self._evaluator.score(node, number)
+            self._evaluator.charge(score.size)
+            return self._shared(score, printer.expression_text(score.node), node.span)
+        value = _real(node, self._evaluator, number)
+        if not math.isfinite(value):
+            raise setting.span.error(f"{key} must be a finite number")
+        if key == "softcap" and value <= 0:
+            raise setting.span.error(f"softcap must be above 0, but is {value:g}", "for no cap, leave it out")
+        return value
+
+    def _shared(self, value: Value, text: str, span: Span) -> Any:
+        """Returns the file's one copy of the pattern or score that prints as `text`. A new one is checked."""
+        if text in self._by_text:
+            return self._by_text[text]
+        tree = self._by_text[text] = value.node
+        self._deepest = max(self._deepest, value.depth)
         if not self._names.causal:
-            grids.check_window_is_whole(value.node, span)
-        elif ir.LENGTH in ir.walk(value.node):
+            grids.check_window_is_whole(tree, span)
+        elif ir.LENGTH in ir.walk(tree):
             raise length_in_causal_file(span, "put 'n' and 'nearest' inside 'along'")
         if self._names.inputs:
-            self._uses.add(value.node, span)
-        self._deepest = max(self._deepest, value.depth)
-        self._distinct_length += len(text)
-        if self._distinct_length > limits.TEXT_BYTES:
+            self._check_reads(tree, span)
+        self._text_length += len(text)
+        if self._text_length > limits.TEXT_BYTES:
             raise span.error(f"once names expand, {limits.TOO_LONG}")
+        if "top(" in text:
+            _check_tops(Layer(0, tree, self._names.causal), span)
+        return tree
 
-
-class _InputChecker:
-    """Checks that each input is a table of links, or else has one number of axes, throughout a file."""
-
-    def __init__(self) -> None:
-        self._first: dict[str, ir.Node] = {}
-
-    def add(self, whole: ir.Node, span: Span) -> None:
-        for node in ir.walk(whole):
+    def _check_reads(self, tree: ir.Node, span: Span) -> None:
+        """Checks that each input is a table of links, or else has one number of axes, throughout the file."""
+        for node in ir.walk(tree):
             if not isinstance(node, ir.Links | ir.Lookup | ir.Element):
                 continue
             name = node.table if isinstance(node, ir.Links) else node.name
-            first = self._first.setdefault(name, node)
+            first = self._first_reads.setdefault(name, node)
             if isinstance(first, ir.Links) != isinstance(node, ir.Links):
                 message = f"input '{name}' is used both as a table of links and per token or by index"
                 raise span.error(message, "declare two inputs")
-            if _axes(first) != _axes(node):
-                counts = " and ".join(
-                    f"{_axes(use)} in '{printer.expression_text(use)}'" for use in (first, node)
-                )
+            if _rank(first) != _rank(node):
+                counts = (f"{_rank(read)} in '{printer.expression_text(read)}'" for read in (first, node))
                 fix = f"give it one index for each axis; '{name}[i]' is short for '{name}[b, i]'"
-                raise span.error(f"input '{name}' has different numbers of axes: {counts}", fix)
+                raise span.error(f"input '{name}' has different numbers of axes: {' and '.join(counts)}", fix)
 
 
-def _axes(node: ir.Node) -> int:
-    return len(node.indices) if isinstance(node, ir.Element) else 2
+def _rank(read: ir.Node) -> int:
+    """Returns how many axes an input has, going by one read of it."""
+    return len(read.indices) if isinstance(read, ir.Element) else 2
 
 
-def check_keys(settings: Sequence[Setting], *records: type[Model] | type[Options]) -> None:
+def _check_keys(settings: Sequence[Setting], *records: type[Model] | type[Options]) -> None:
     """Raises unless each key is a field of the records, comes once, and has a value unless it is a flag."""
     what = "option" if Options in records else "model size"
     is_flag = {field.name: field.default is False for record in records for field in fields(record)}
@@ -362,36 +331,14 @@ def check_keys(settings: Sequence[Setting], *records: type[Model] | type[Options
         seen.add(key)
 
 
-def checked_model(sizes: Mapping[str, int], settings: Sequence[Setting]) -> Model:
-    """Returns a layer's sizes, if they fit together. Errors point at the last of `settings` that set one."""
-
-    def span(*keys: str) -> Span:
-        return next(setting.span for setting in reversed(settings) if setting.key in keys)
-
-    model = Model(**sizes)
+def _check_heads(model: Model, settings: Sequence[Setting]) -> None:
+    """Raises unless a layer's numbers of heads fit. Errors point at the last of `settings` that set one."""
+    spans = {setting.key: setting.span for setting in settings}
     if model.heads and model.heads > limits.HEADS:
-        raise span("heads").error(f"more heads than the limit of {limits.HEADS:,}")
+        raise spans["heads"].error(f"more heads than the limit of {limits.HEADS:,}")
     if model.heads and model.kv_heads and model.heads % model.kv_heads:
-        raise span("kv_heads").error(
-            f"kv_heads must divide heads, but {model.kv_heads} does not divide {model.heads}"
-        )
-    return model
-
-
-def read_size(setting: Setting, evaluator: Evaluator, layer: int | None) -> int:
-    """Returns a size's value in that layer."""
-    assert setting.value is not None
-    return evaluator.constant(setting.value, setting.key, layer, least=0 if setting.key == "kv_from" else 1)
-
-
-def read_option(setting: Setting, evaluator: Evaluator, layer: int | None) -> float | bool:
-    """Returns an option's value in that layer: a finite number, or True for a flag. It reads no `score`."""
-    value = _real(setting.value, evaluator, layer) if setting.value else True
-    if not math.isfinite(value):
-        raise setting.span.error(f"{setting.key} must be a finite number")
-    if setting.key == "softcap" and value <= 0:
-        raise setting.span.error(f"softcap must be above 0, but is {value:g}", "for no cap, leave it out")
-    return value
+        message = f"kv_heads must divide heads, but {model.kv_heads} does not divide {model.heads}"
+        raise spans["kv_heads"].error(message)
 
 
 def _real(node: Syntax, evaluator: Evaluator, layer: int | None, depth: int = 0) -> float:

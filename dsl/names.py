@@ -59,8 +59,8 @@ def _built_in_names() -> frozenset[str]:
 class Names:
     """A file's inputs, axes and definitions. Each is known throughout the file, wherever it stands."""
 
-    def __init__(self, statements: Iterable[Syntax], overrides: Mapping[str, Syntax], causal: bool) -> None:
-        self.causal = causal
+    def __init__(self, statements: Iterable[Syntax], overrides: Mapping[str, Syntax], opening: str) -> None:
+        """`opening` is the word that stands alone before the other layers, if any, such as "cross"."""
         self.own: dict[str, Span] = {}  # where each is defined
         self.inputs: list[str] = []
         self.grid: syntax.GridSizes | None = None
@@ -68,6 +68,8 @@ class Names:
         for statement in statements:
             self._declare(statement)
         self._override(overrides)
+        self.cross = opening == "cross" and "cross" not in self.own
+        self.causal = not self.cross and opening != "bidirectional"
 
         uses = {name: self._uses_of(definition) for name, definition in self.definitions.items()}
         if self.grid:
@@ -188,20 +190,6 @@ class Names:
         return isinstance(
             node, syntax.Arithmetic | syntax.ComparisonChain | syntax.LayerCount | syntax.Subscript
         )
-
-
-def own_names(statements: Iterable[Syntax]) -> set[str]:
-    """Returns a file's own names, unchecked, for use before it is known whether the file is causal."""
-    defined = set()
-    for statement in statements:
-        match statement:
-            case Definition(name=name):
-                defined.add(name)
-            case syntax.Inputs(names=names):
-                defined.update(declared.text for declared in names)
-            case syntax.GridSizes(axes=axes):
-                defined.update(axis.key for axis in axes)
-    return defined
 
 
 def length_in_causal_file(span: Span, fix: str) -> PatternError:

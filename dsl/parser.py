@@ -16,19 +16,7 @@ from typing import Any, NamedTuple
 import lark
 
 from attnspec.dsl import hints, limits, syntax
-from attnspec.dsl.syntax import (
-    DECLARATIONS,
-    END,
-    GRID,
-    TIMES,
-    Item,
-    Name,
-    Setting,
-    Source,
-    Span,
-    Syntax,
-    Token,
-)
+from attnspec.dsl.syntax import DECLARATIONS, END, GRID, TIMES, Name, Setting, Source, Span, Syntax, Token
 
 _CLOSERS = {"(": ")", "[": "]"}
 _OPERANDS = frozenset({"NAME", "INTEGER", "DECIMAL", "RPAR", "RSQB"})  # these can end an item
@@ -71,7 +59,7 @@ def _lark() -> lark.Lark:
 def _parse(source: Source, rule: str) -> Any:
     """Feeds the parser one token at a time, so that an error's hint can look at those around it."""
     parser = _lark().parse_interactive(source.text.translate(_LOWER_CASE), start=rule)
-    tokens = settle(source, parser.lexer_thread.lex(parser.parser_state))
+    tokens = _Reader(source).read(parser.lexer_thread.lex(parser.parser_state))
     if len(tokens) == 1 and rule == "expression":
         raise Span(source, 0, 0).error("expected a value, but the text is empty")
     for index, token in enumerate(tokens):
@@ -91,17 +79,6 @@ class _Bracket(NamedTuple):
     joins_lines: bool  # false in a list of layers, where a line end separates two layers
 
 
-def settle(source: Source, lexemes: Iterable[lark.Token]) -> list[Token]:
-    """Returns the tokens for the parser, with exactly one END between statements and balanced brackets."""
-    reader = _Reader(source)
-    try:
-        for lexeme in lexemes:
-            reader.take(lexeme)
-    except lark.UnexpectedCharacters as error:
-        raise hints.unexpected_character(source, error.pos_in_stream or 0, reader.follows_number) from None
-    return reader.finish()
-
-
 class _Reader:
     """Takes lark's tokens one at a time, and collects those for the parser."""
 
@@ -114,11 +91,20 @@ class _Reader:
         self._in_declaration = False
         self._layers = 0
 
-    @property
-    def follows_number(self) -> bool:
-        return self._pending_end is None and self.tokens[-1].type in ("INTEGER", "DECIMAL")
+    def read(self, lexemes: Iterable[lark.Token]) -> list[Token]:
+        """Returns the parser's tokens, with exactly one END between statements and balanced brackets."""
+        try:
+            for lexeme in lexemes:
+                self._take(lexeme)
+        except lark.UnexpectedCharacters as error:
+            follows_number = self._pending_end is None and self.tokens[-1].type in ("INTEGER", "DECIMAL")
+            raise hints.unexpected_character(self.source, error.pos_in_stream or 0, follows_number) from None
+        if self._brackets:
+            opener = self._brackets[-1].opener
+            raise opener.span.error(f"'{opener}' is never closed", f"add '{_CLOSERS[opener]}'")
+        return [*self.tokens, self._token("$END", "", len(self.source.text))]
 
-    def take(self, lexeme: lark.Token) -> None:
+    def _take(self, lexeme: lark.Token) -> None:
         if lexeme.type == "_END":
             self._note_end(lexeme)
             return
@@ -138,12 +124,6 @@ class _Reader:
         self.tokens.append(token)
         if len(self.tokens) - self._item_start > limits.STATEMENT_TOKENS:
             raise token.span.error(limits.TOO_LARGE)
-
-    def finish(self) -> list[Token]:
-        if self._brackets:
-            opener = self._brackets[-1].opener
-            raise opener.span.error(f"'{opener}' is never closed", f"add '{_CLOSERS[opener]}'")
-        return [*self.tokens, self._token("$END", "", len(self.source.text))]
 
     def _token(self, kind: str, text: str, start: int) -> Token:
         token = Token(kind, text)
@@ -217,8 +197,10 @@ class _Reader:
 class _Builder(lark.Transformer[Token, Any]):
     """Has a method for each rule of the grammar, which gets the rule's parts. An absent `[part]` is None."""
 
-    def file(self, *statements: Syntax) -> tuple[Syntax, ...]:
-        return statements
+    def file(self, *parts: Syntax) -> tuple[Syntax, ...]:
+        return parts
+
+    requirements = settings = parameters = file
 
     def layer_count(self, keyword: Token, count: Syntax) -> Syntax:
         return syntax.LayerCount(_spanning(keyword, count), count)
@@ -244,21 +226,13 @@ class _Builder(lark.Transformer[Token, Any]):
     ) -> Syntax:
         return syntax.Definition(name.span, name.text, parameters, body, requirements or ())
 
-    def requirements(self, *conditions: Syntax) -> tuple[Syntax, ...]:
-        return conditions
-
-    def settings(self, *settings: Setting) -> tuple[Setting, ...]:
-        return settings
-
-    parameters = settings
-
     def setting(self, name: Name, value: Syntax | None) -> Setting:
         return Setting(_spanning(name, value or name), name.text, value)
 
-    def item(self, body: Syntax, options: tuple[Setting, ...] | None, *counts: Syntax) -> Item:
+    def item(self, body: Syntax, options: tuple[Setting, ...] | None, *counts: Syntax) -> Syntax:
         options = options or ()
         last = (body, *options, *counts)[-1]
-        return Item(_spanning(body, last), body, options, counts)
+        return syntax.Item(_spanning(body, last), body, options, counts)
 
     def group(self, opener: Token, *rest: Any) -> Syntax:
         *items, closer = rest
@@ -308,9 +282,8 @@ class _Builder(lark.Transformer[Token, Any]):
         keywords = tuple(argument for argument in arguments if isinstance(argument, Setting))
         positional = tuple(argument for argument in arguments if not isinstance(argument, Setting))
         if keywords and positional and positional[-1].span.start > keywords[0].span.start:
-            raise positional[-1].span.error(
-                "an argument without a name follows one with a name", "move it first"
-            )
+            late = positional[-1].span
+            raise late.error("an argument without a name follows one with a name", "move it first")
         return syntax.FunctionCall(_spanning(function, closer), function, positional, keywords)
 
     def lookup(self, name: Name, *rest: Any) -> Syntax:

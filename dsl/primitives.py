@@ -1,15 +1,15 @@
 """The words and functions that the language cannot define for itself. `builtins.attn` defines the rest.
 
 `evaluator.py` evaluates a call's arguments, and these functions make a `Value` (`values.py`) of them. Each
-takes the `Span` at which its errors point. Beside the table `PRIMITIVES` there are reads of inputs, `mixer`,
-and what only a score may hold: decimals, `qk` and the real functions.
+takes the `Span` at which its errors point. Beside the table `PRIMITIVES` there are reads of inputs, and
+what only a score may hold: decimals, `qk` and the real functions.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -22,7 +22,6 @@ from attnspec.dsl.values import INPUT, INTEGER, MIXER, PATTERN, PendingError, Va
 
 _SLOTS = {ir.QUERY: ir.Slot("i"), ir.KEY: ir.Slot("j")}
 
-MIXER_PARAMETERS = tuple(field.name for field in fields(Mixer))
 # The real functions, each with how it is folded on a constant.
 FUNCTIONS: dict[str, Callable[[float], float]] = {
     "exp": math.exp,
@@ -73,15 +72,6 @@ def read_input(name: str, indices: Sequence[Value], span: Span) -> Value:
             return values.above(INTEGER, element, *indices, fault=values.first_fault(indices))
 
 
-def mixer(**arguments: Argument) -> Value:
-    """Returns `mixer(…)`: what stands in a layer in the place of attention, or beside it."""
-    sizes = {
-        key: checks.constant(*argument, f"'{key}'", least=1 if key == "span" else 0)
-        for key, argument in arguments.items()
-    }
-    return Value(MIXER, Mixer(**sizes))
-
-
 def beside_mixer(terms: Sequence[Value], mixers: Sequence[Value], span: Span) -> Value:
     """Returns `terms | mixer`: a mixer whose only part is the pattern."""
     if len(mixers) > 1:
@@ -100,7 +90,7 @@ def decimal(number: float, span: Span) -> Value:
 
 
 def hideable_word(name: str, span: Span) -> Value | None:
-    """Returns the value of `b`, `inf` or `qk`, which a file's own names may hide. None for any other name."""
+    """Returns the value of `b`, `inf`, `qk` or `mixer`, which a file's own names may hide; else None."""
     match name:
         case "b":
             return Value(INTEGER, ir.ROW)
@@ -109,6 +99,8 @@ def hideable_word(name: str, span: Span) -> Value | None:
         case "qk":
             why = PendingError(span, "'qk' has no value here", "only 'with score = ...' can use it")
             return Value(INTEGER, ir.PRODUCT, real=why)
+        case "mixer":
+            return _mixer(span)
     return None
 
 
@@ -148,9 +140,8 @@ def _top(span: Span, k: Argument, block: Argument | None = None) -> Value:
     size = _size("block", block, least=1, default=1)
     for node in (*ir.walk(count.node), *ir.walk(size.node)):
         if node in (ir.LENGTH, ir.ROW) or isinstance(node, ir.Element):
-            raise span.error(
-                "the arguments of 'top' cannot depend on n, b or an input", "they may use h and layer"
-            )
+            fix = "they may use h and layer"
+            raise span.error("the arguments of 'top' cannot depend on n, b or an input", fix)
     node = ir.Top(top_text(count.node, size.node), size.node, ir.Const(1), True, count.node)
     return values.above(PATTERN, node, count, size, values.integer(1))
 
@@ -187,6 +178,15 @@ def _size(name: str, argument: Argument | None, least: int, default: int = 0) ->
     return value
 
 
+def _mixer(call: Span, /, **arguments: Argument) -> Value:
+    """Returns `mixer(…)`: what stands in a layer in the place of attention, or beside it."""
+    sizes = {
+        key: checks.constant(*argument, f"'{key}'", least=1 if key == "span" else 0)
+        for key, argument in arguments.items()
+    }
+    return Value(MIXER, Mixer(**sizes))
+
+
 def _abs(span: Span, value: Argument) -> Value:
     return values.absolute(checks.integer(*value), span)
 
@@ -213,6 +213,7 @@ PRIMITIVES = {
     "links": Primitive(_links, ("table",), ("block", "query_block", "by_slot")),
     "top": Primitive(_top, ("k",), ("block",)),
     "random": Primitive(_random, ("r",), ("block", "seed", "first_head")),
+    "mixer": Primitive(_mixer, (), tuple(vars(Mixer()))),
     "abs": Primitive(_abs, ("value",)),
     "min": Primitive(partial(_extreme, "min"), None),
     "max": Primitive(partial(_extreme, "max"), None),

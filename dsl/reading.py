@@ -79,7 +79,7 @@ def load(path: str | os.PathLike[str], /, **lets: SupportsIndex | str) -> Layout
 def parse_number(text: str) -> int:
     """Returns an integer that is written as in the language: "4k", "1M", "32_768" or "2 ** 15"."""
     node = parser.parse_expression("<number>", text)
-    names = Names((), {}, causal=False)
+    names = Names((), {}, opening="bidirectional")
     names.used_by(node)  # raises for an unknown name
     return Evaluator(names).constant(node, "a number")
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 import lark
@@ -24,7 +24,7 @@ GRID = "GRID"
 DECLARATIONS = ("layers", "model", "input", "let", "def")  # with GRID, the statements that are no layer
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Source:
     """A text whose lines end in "\\n", and what errors call it."""
 
@@ -33,7 +33,7 @@ class Source:
     references: list[Name] = field(default_factory=list)  # each name that refers to something, in order
 
 
-@dataclass(slots=True)
+@dataclass
 class Span:
     """The characters of a source from `start` up to `end`."""
 
@@ -105,28 +105,28 @@ class Token(lark.Token):
     span: Span
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Syntax:
     """Any node of the tree."""
 
     span: Span
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Number(Syntax):
     """A literal, such as `4k` or `0.5`."""
 
     value: int | float
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Name(Syntax):
     """A name, where it is defined or where it is used."""
 
     text: str
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Setting(Syntax):
     """`key` or `key=value`: an option, a model's size, a parameter or an argument passed by name."""
 
@@ -134,7 +134,7 @@ class Setting(Syntax):
     value: Syntax | None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class FunctionCall(Syntax):
     """`function(arguments, keywords)`."""
 
@@ -143,7 +143,7 @@ class FunctionCall(Syntax):
     keywords: tuple[Setting, ...]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Subscript(Syntax):
     """`input[indices]`."""
 
@@ -151,7 +151,7 @@ class Subscript(Syntax):
     indices: tuple[Syntax, ...]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Unary(Syntax):
     """One of `+`, `-`, `~` and `not`, and its operand."""
 
@@ -159,7 +159,7 @@ class Unary(Syntax):
     operand: Syntax
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Arithmetic(Syntax):
     """`a - b + c`, from the left. Chains stay flat, so that a long one needs no deep recursion."""
 
@@ -167,7 +167,7 @@ class Arithmetic(Syntax):
     operators: tuple[str, ...]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class ComparisonChain(Syntax):
     """`a < b <= c`, which chains as in Python."""
 
@@ -175,7 +175,7 @@ class ComparisonChain(Syntax):
     operators: tuple[str, ...]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Connective(Syntax):
     """Operands joined by one of `&`, `|`, `and` and `or`."""
 
@@ -183,7 +183,7 @@ class Connective(Syntax):
     operands: tuple[Syntax, ...]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Conditional(Syntax):
     """`then if test else otherwise`."""
 
@@ -192,14 +192,14 @@ class Conditional(Syntax):
     otherwise: Syntax
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class IntegerList(Syntax):
     """`(0, 3)`, for the right of `in`."""
 
     elements: tuple[Syntax, ...]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Item(Syntax):
     """`body with options xN`: a layer, or a `LayerList` of them."""
 
@@ -208,28 +208,28 @@ class Item(Syntax):
     counts: tuple[Syntax, ...]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class LayerList(Syntax):
     """`(a; b)`: layers in parentheses."""
 
     items: tuple[Item, ...]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class LayerCount(Syntax):
     """The `layers` statement."""
 
     count: Syntax
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class ModelSizes(Syntax):
     """The `model` statement."""
 
     sizes: tuple[Setting, ...]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class GridSizes(Syntax):
     """The `grid` statement."""
 
@@ -237,14 +237,14 @@ class GridSizes(Syntax):
     start: Syntax | None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Inputs(Syntax):
     """The `input` statement."""
 
     names: tuple[Name, ...]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Definition(Syntax):
     """A `def`, or a `let`, whose `parameters` are None. The span is that of its name."""
 
@@ -252,8 +252,6 @@ class Definition(Syntax):
     parameters: tuple[Setting, ...] | None
     body: Syntax
     requirements: tuple[Syntax, ...] = ()
-    required: list[str] = field(init=False)
-    defaults: dict[str, Syntax] = field(init=False)
 
     def __post_init__(self) -> None:
         parameters = self.parameters or ()
@@ -273,7 +271,7 @@ def path_to(name: Name, node: Syntax) -> Iterator[Syntax]:
     """Yields the nodes from `node` down to the name within it, both included."""
     while node is not name:
         yield node
-        values = (getattr(node, member.name) for member in fields(node))
+        values = vars(node).values()
         parts = (part for value in values for part in (value if type(value) is tuple else (value,)))
         node = next(part for part in parts if isinstance(part, Syntax) and name in names_in(part))
     yield name

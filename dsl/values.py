@@ -43,7 +43,7 @@ class PendingError(NamedTuple):
     fix: str = ""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class Value:
     """What an expression stands for. Values are shared, so none changes once it is returned."""
 
@@ -70,11 +70,7 @@ class Value:
         """Returns the same tree as a value of that kind."""
         if kind is self.kind and number is self.number:
             return self
-        # `dataclasses.replace` would be slow, and this runs for most nodes.
-        return Value(
-            *(kind, self.node, self.size, self.depth, self.fault, self.parts),
-            *(number, self.ahead, self.constant, self.real),
-        )
+        return replace(self, kind=kind, number=number)
 
     def raise_fault(self) -> None:
         """Raises the pending error, unless this is a number that a score could yet take, as `2 ** -1` is."""
@@ -135,8 +131,7 @@ def above(kind: Kind, node: Any, *children: Value, fault: PendingError | None = 
     for child in children:
         size += child.size
         real = real or child.real
-        if child.depth > depth:
-            depth = child.depth
+        depth = max(depth, child.depth)
     return Value(kind, node, size + 1, depth + 1, fault, real=real)
 
 
@@ -264,8 +259,6 @@ def connect(connective: type[ir.And] | type[ir.Or], terms: Iterable[Value]) -> V
 
 def short_circuit(connective: type[ir.And] | type[ir.Or], operands: list[Value]) -> Value:
     """Returns Python's `and` or `or`, whose value as an integer is that of the operand that settles it."""
-    if len(operands) == 1 and operands[0].kind is CONDITION:
-        return operands[0]
     tests = [as_condition(operand) for operand in operands]
     whole = connect(connective, tests)
     if all(operand.kind is CONDITION and not operand.number for operand in operands):

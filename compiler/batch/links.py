@@ -51,13 +51,22 @@ class CallQueries(NamedTuple):
     def of(batch: Batch) -> CallQueries:
         return CallQueries(len(batch.query_slots), batch.extra_keys)
 
+    def slots_of(self, queries: Tokens) -> Ints:
+        """Returns the slot of each of these queries in the call's q."""
+        return queries.values.get(OWN_SLOT, queries.column - self.first)
+
+
+def table_head(node: ir.Links, batch: Batch, head: int) -> int:
+    """Returns the head of the node's table that a query head reads. Raises TableNeeded without the table."""
+    if node.table not in batch.tables:
+        raise TableNeeded(node)
+    return head * batch.tables[node.table].shape[1] // batch.heads
+
 
 def head_links(node: ir.Links, batch: Batch, head: int) -> Ints:
     """Returns one query head's part of the node's table: (batch or 1, table rows, links)."""
-    if node.table not in batch.tables:
-        raise TableNeeded(node)
-    table = batch.tables[node.table]
-    return table[:, head * table.shape[1] // batch.heads]
+    part = table_head(node, batch, head)
+    return batch.tables[node.table][:, part]
 
 
 def with_links(batch: Batch, tables: Mapping[str, Ints], batch_size: int) -> Batch:
@@ -82,7 +91,7 @@ def table_rows(
 ) -> Ints:
     """Returns each query's row in a table of that many. Raises ValueError if they are too few."""
     if has_call_rows(node, query_block, rows, call):
-        row = queries.values[OWN_SLOT] if OWN_SLOT in queries.values else queries.column - call.first
+        row = call.slots_of(queries)
     else:
         row = queries.column if node.by_slot else queries.position // query_block
     check_rows(node, query_block, rows, int(row.max(initial=-1)) + 1, call)
@@ -119,7 +128,7 @@ def check_one_reading(
 
 def _check_own_rows(name: str, queries: Tokens, call: CallQueries) -> None:
     """Checks a table that is read by position, and has as many rows as a later call has queries."""
-    slot = queries.values.get(OWN_SLOT, queries.column - call.first)
+    slot = call.slots_of(queries)
     if (queries.position == slot).all():
         return  # each query reads the same row either way
     could_be_whole = queries.position.max() < call.slots

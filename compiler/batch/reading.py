@@ -69,9 +69,8 @@ def read_batch(
         inputs=inputs,
     )
     batch = _place_tokens(layer, arrays, query_count, heads)
-    row_counts = {
-        name: batch.tables[name].shape[2] for name in batch.tables.keys() & layer.inputs_for(Use.LINKS)
-    }
+    link_names = batch.tables.keys() & layer.inputs_for(Use.LINKS)
+    row_counts = {name: batch.tables[name].shape[2] for name in link_names}
     call = CallQueries(query_count, batch.extra_keys)
     check_one_reading(layer.table_readers, row_counts, call, lambda: batch.queries)
     return batch
@@ -164,9 +163,8 @@ def read_arrays(
             if query_count != length:
                 of_keys = np.zeros((1, length), np.int64)  # no key reads it
         elif is_short:
-            of_keys = np.pad(
-                array, ((0, 0), (length - query_count, 0)), "edge" if query_count else "constant"
-            )
+            before_queries = (0, 0), (length - query_count, 0)
+            of_keys = np.pad(array, before_queries, "edge" if query_count else "constant")
         key_values[name] = per_token(what, of_keys, (batch_size, length))
 
     links_differ = any(len(tables[name]) != 1 for name in link_names)
@@ -234,12 +232,12 @@ def by_lower_case_name(inputs: Mapping[str, Any] | None) -> dict[str, Any]:
     return named
 
 
-def check_input_names(layer: Layer, needed: Collection[str], given: Collection[str]) -> None:
-    """Raises ValueError if a name is given that the file does not declare, or a needed one is not given."""
-    if unknown := [name for name in given if name not in layer.inputs]:
+def check_input_names(layer: Layer, needed: Collection[str], passed: Collection[str]) -> None:
+    """Raises ValueError if a name is passed that the file does not declare, or a needed one is not."""
+    if unknown := [name for name in passed if name not in layer.inputs]:
         raise ValueError(f"got inputs {unknown}, but the pattern declares {list(layer.inputs)}")
-    if missing := [name for name in needed if name not in given]:
-        raise ValueError(f"layer {layer.number} is missing inputs {missing}; got {sorted(given)}")
+    if missing := [name for name in needed if name not in passed]:
+        raise ValueError(f"layer {layer.number} is missing inputs {missing}; got {sorted(passed)}")
 
 
 def per_token(what: str, value: ArrayLike, shape: tuple[int, int]) -> Ints:
@@ -399,8 +397,7 @@ def _runs(tokens: Tokens, ids: Ints, name: str) -> tuple[Ints, list[tuple[int, i
 def _check_negative_positions(layer: Layer) -> None:
     """Raises ValueError if the layer would have to look something up at a query's position."""
     reads_queries = any("i" in names for axes in layer.input_axes.values() for names in axes)
-    has_links = any(isinstance(node, ir.Links | ir.Random) for node in ir.walk(layer.predicate))
-    if reads_queries or layer.grid or has_links:
+    if reads_queries or layer.grid or ir.contains(layer.predicate, ir.AnyLinks):
         raise ValueError(
             "a document has more queries than keys, so its first queries have negative positions, which "
             f"layer {layer.number} cannot read a grid, links or an input at. "

@@ -62,26 +62,26 @@ class Tokens:
 
     def __getitem__(self, index: Any) -> Tokens:
         """Returns the tokens that a slice, mask or index array picks."""
-        columns = (column[index] for column in self.columns)
-        return Tokens(*columns, values={name: value[index] for name, value in self.values.items()})  # type: ignore[misc]
+        numbers = (array[index] for array in self._numbers)
+        values = {name: array[index] for name, array in self.values.items()}
+        return Tokens(*numbers, values=values)  # type: ignore[misc]
 
     @staticmethod
     def concatenate(*parts: Tokens) -> Tokens:
         """Returns the tokens of all the parts, in that order."""
-        columns: Any = map(np.concatenate, zip(*(part.columns for part in parts), strict=True))
+        numbers: Any = map(np.concatenate, zip(*(part._numbers for part in parts), strict=True))
         values = {name: np.concatenate([part.values[name] for part in parts]) for name in parts[0].values}
-        return Tokens(*columns, values=values)  # type: ignore[misc]
+        return Tokens(*numbers, values=values)  # type: ignore[misc]
 
     @property
-    def columns(self) -> tuple[Ints, ...]:
-        """Every field but `values`, in order: the columns of this table, not to be taken for `column`."""
+    def _numbers(self) -> tuple[Ints, ...]:
+        """Every field but `values`, in order."""
         return self.row, self.slot, self.ordinal, self.document, self.position, self.length, self.column
 
     @property
     def nbytes(self) -> int:
-        arrays = {
-            id(array): array for array in (*self.columns, *self.values.values())
-        }  # fields may share one
+        # Several fields may share one array.
+        arrays = {id(array): array for array in (*self._numbers, *self.values.values())}
         return sum(array.nbytes for array in arrays.values())
 
 
@@ -102,8 +102,8 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        own_queries = 0 if self.queries is self.keys else self.queries.nbytes
-        return self.keys.nbytes + own_queries + sum(table.nbytes for table in self.tables.values())
+        of_queries = 0 if self.queries is self.keys else self.queries.nbytes
+        return self.keys.nbytes + of_queries + sum(table.nbytes for table in self.tables.values())
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,7 +53,7 @@ class Intervals:
     def __getitem__(self, queries: Any) -> Intervals:
         return Intervals(self.lo.take(queries, axis=1), self.hi.take(queries, axis=1))
 
-    def each(self) -> Iterator[Intervals]:
+    def one_by_one(self) -> Iterator[Intervals]:
         """Yields the first interval of every query, then the second, and so on."""
         return (Intervals(lo[None], hi[None]) for lo, hi in zip(self.lo, self.hi, strict=True))
 
@@ -73,9 +73,8 @@ class Intervals:
 
     def complement(self, whole: Intervals) -> Intervals:
         """Returns what is left of `whole`, a single interval that holds all of these."""
-        return Intervals(
-            np.concatenate([whole.lo, self.hi]), np.concatenate([self.lo, whole.hi])
-        )._drop_unused()
+        gaps = Intervals(np.concatenate([whole.lo, self.hi]), np.concatenate([self.lo, whole.hi]))
+        return gaps._drop_unused()
 
     def union(self, other: Intervals, whole: Intervals) -> Intervals:
         """Returns the keys of either. `whole` is a single interval that holds both."""
@@ -135,7 +134,7 @@ def spread(counts: Ints) -> tuple[Ints, Ints]:
     return index, np.arange(len(index)) - (np.cumsum(counts) - counts)[index]
 
 
-def spread_ranges(lo: Ints, hi: Ints) -> tuple[Ints, Ints]:
+def spread_ranges(lo: Ints | Indices, hi: Ints | Indices) -> tuple[Ints, Ints]:
     """Returns every number of every `range(lo, hi)`, as (the index of its range, the number)."""
     index, step = spread(hi - lo)
     return index, lo[index] + step

@@ -359,6 +359,5 @@ class Plan:
     @property
     def nbytes(self) -> int:
         outside = (part for linked in self.linked for part in linked.outside)
-        return sum(part.nbytes for part in {*self.passes, *outside}) + sum(
-            part.nbytes for part in self.linked
-        )
+        parts: set[Pass | LinkedPass] = {*self.passes, *self.linked, *outside}
+        return sum(part.nbytes for part in parts)

@@ -168,10 +168,9 @@ def without(part: Pass, dropped: Bools) -> Pass | None:
 def list_pairs(part: Pass, batch: Batch, chosen: Bools, transpose: bool = False) -> Lists:
     """Returns the pairs of the chosen intervals, one by one. The pass has no mask."""
     query, interval = np.nonzero(chosen.T)
-    lo = part.lo[interval, query]
-    source, rank = spread(part.hi[interval, query] - lo)
+    source, key = spread_ranges(part.lo[interval, query], part.hi[interval, query])
     held = part.queries[query[source]]
-    streamed = part.keys[lo[source] + rank]
+    streamed = part.keys[key]
     if transpose:
         order = np.argsort(streamed, kind="stable")
         held, streamed = streamed[order], held[order]
@@ -295,8 +294,8 @@ def _transposed(cells: _Cells, keys: Tiles) -> _Cells:
         np.concatenate([line + cells.stop, line + width + cells.stop]),
         np.concatenate([cells.kind, -cells.kind]),
     )
-    source, rank = spread(stop - start)
-    line, column = np.divmod(start[source] + rank, width)
+    source, point = spread_ranges(start, stop)
+    line, column = np.divmod(point, width)
     order = np.argsort(column, kind="stable")
     line, column, kind = line[order], column[order], np.cumsum(change[source[order]])
     at = np.flatnonzero(kind)

@@ -24,18 +24,8 @@ from typing import Literal
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import (
-    MAX_TOKENS,
-    Batch,
-    Bools,
-    CallQueries,
-    Ints,
-    TableNeeded,
-    Tokens,
-    head_links,
-    table_rows,
-)
-from attnspec.compiler.batch.links import draw_links, seed_from_head
+from attnspec.compiler.batch import MAX_TOKENS, Batch, Bools, Ints, Tokens
+from attnspec.compiler.batch.links import CallQueries, draw_links, head_links, seed_from_head, table_rows
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import Intervals, shared_ranks
@@ -104,7 +94,7 @@ def atoms_of(node: ir.Condition, known: Container[ir.Condition] = ()) -> Iterato
         yield node
     elif isinstance(node, ir.Not):
         yield from atoms_of(node.term, known)
-    elif isinstance(node, ir.And | ir.Or) and len(ir.axes(node)) == 2:
+    elif isinstance(node, ir.And | ir.Or) and ir.is_mixed(node):
         for term in node.terms:
             yield from atoms_of(term, known)
     elif not isinstance(node, ir.Truth):
@@ -113,7 +103,7 @@ def atoms_of(node: ir.Condition, known: Container[ir.Condition] = ()) -> Iterato
 
 def is_opaque(atom: ir.Condition) -> bool:
     """Returns whether the atom reads both the query and the key, and could not be solved for the key."""
-    if isinstance(atom, ir.Links | ir.Random) or len(ir.axes(atom)) < 2:
+    if isinstance(atom, ir.AnyLinks) or not ir.is_mixed(atom):
         return False
     return not isinstance(atom, ir.Compare) or "i" in ir.axes(atom.left) or "j" in ir.axes(atom.right)
 
@@ -136,7 +126,7 @@ class KeyIndex:
         queries, keys, tables = self.batch.queries, self.batch.keys, self.batch.tables
         if is_opaque(node):
             return Opaque()
-        if isinstance(node, ir.Links | ir.Random):
+        if isinstance(node, ir.AnyLinks):
             return LinkAtom()
         if "j" not in ir.axes(node):
             return self._query_filter(on_tokens(node, queries, tables).astype(bool))
@@ -217,16 +207,7 @@ class KeyIndex:
         return Intervals.between(*ends)[self.batch.queries.document]
 
 
-def variant(node: ir.Links | ir.Random, batch: Batch, head: int) -> int:
-    """Returns a number that two heads share only if they have the same links."""
-    if isinstance(node, ir.Random):
-        return head
-    if node.table not in batch.tables:
-        raise TableNeeded(node)
-    return head * batch.tables[node.table].shape[1] // batch.heads
-
-
-def link_intervals(node: ir.Links | ir.Random, layer: Layer, index: KeyIndex, head: int) -> Intervals:
+def link_intervals(node: ir.AnyLinks, layer: Layer, index: KeyIndex, head: int) -> Intervals:
     """Returns each query's linked keys on that head, with an interval for each link."""
     queries, tables = index.batch.queries, index.batch.tables
     if isinstance(node, ir.Links):

@@ -24,7 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Batch, Bools, Ints
+from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
 from attnspec.compiler.plan import Indices
 from attnspec.compiler.plan.intervals import Intervals, shared_ranks
 from attnspec.compiler.planner.atoms import (
@@ -59,6 +59,13 @@ class Side:
     tokens: Indices  # indices into the batch's, ascending
     classes: Ints
 
+    @staticmethod
+    def of(tokens: Tokens) -> Side:
+        return Side(np.arange(len(tokens), dtype=np.int32), tokens.document)
+
+    def first(self, count: int) -> Side:
+        return Side(self.tokens[:count], self.classes[:count])
+
     def keep(self, which: Bools) -> Side:
         return self if which.all() else Side(self.tokens[which], self.classes[which])
 
@@ -83,10 +90,7 @@ class Selection:
     @staticmethod
     def of(batch: Batch) -> Selection:
         """Returns all the pairs of each document."""
-        queries, keys = (
-            Side(np.arange(len(side), dtype=np.int32), side.document) for side in (batch.queries, batch.keys)
-        )
-        return Selection(queries, keys, untouched_keys=True)
+        return Selection(Side.of(batch.queries), Side.of(batch.keys), untouched_keys=True)
 
     def __bool__(self) -> bool:
         return len(self.queries.tokens) > 0 and len(self.keys.tokens) > 0
@@ -95,10 +99,7 @@ class Selection:
         """Yields its first tokens, more of them, then all. What shows on a few need not be sought on all."""
         for size in _PREFIXES:
             if 2 * size < max(len(self.queries.tokens), len(self.keys.tokens)):
-                queries, keys = (
-                    Side(side.tokens[:size], side.classes[:size]) for side in (self.queries, self.keys)
-                )
-                yield Selection(queries, keys)
+                yield Selection(self.queries.first(size), self.keys.first(size))
         yield self
 
     def filter_queries(self, passes: Bools) -> Selection:
@@ -149,9 +150,8 @@ class Selection:
         if not self.untouched_keys:
             places = (keys.classes << 32) + keys.tokens
             base = queries.classes << 32
-            intervals = Intervals.between(
-                *(np.searchsorted(places, base + end) for end in (intervals.lo, intervals.hi))
-            )
+            lo, hi = (np.searchsorted(places, base + end) for end in (intervals.lo, intervals.hi))
+            intervals = Intervals.between(lo, hi)
         occupied = intervals.occupied
         if occupied.all():
             return queries.tokens, keys.tokens, intervals.tidy()
@@ -298,7 +298,7 @@ class _Brancher:
         first = self._first_atom(formula)
         if not isinstance(first, Band):
             intervals = self._evaluate(formula)
-            for positions in intervals.each() if bands else [intervals]:  # a box has a single interval
+            for positions in intervals.one_by_one() if bands else [intervals]:  # a box has a single interval
                 yield bands, positions
             return
         if len(bands) == _MAX_DIMENSIONS:
@@ -307,10 +307,9 @@ class _Brancher:
         common = reduce(self.diagram.both, cases)
         yield from self._boxes(common, bands)
         for rest, ranks in cases.items():
-            for side in ranks.each() if rest != common else ():
-                yield from self._boxes(
-                    self.diagram.without(rest, common), (*bands, Band(first.dimension, side))
-                )
+            for side in ranks.one_by_one() if rest != common else ():
+                band = Band(first.dimension, side)
+                yield from self._boxes(self.diagram.without(rest, common), (*bands, band))
 
     def _by_dimension(self, formula: int, dimension: Dimension) -> dict[int, Intervals]:
         """Returns what the formula may come to once the rank in its first dimension is known, and where."""

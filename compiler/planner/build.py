@@ -119,7 +119,7 @@ def run_time_plan(layer: Layer, batch: Batch) -> Plan:
     # A term must not show what the fixed part shows already, nor what is outside its own ranges.
     hiding = [[*fixed_passes, *plan(ir.Not(term.within))] for term in terms]
     nodes = [on_batch(term.links, layer, batch) for term in terms]
-    groups: dict[tuple[tuple[ir.Links | ir.Random, tuple[Pass, ...]], ...], list[int]] = {}
+    groups: dict[tuple[tuple[ir.AnyLinks, tuple[Pass, ...]], ...], list[int]] = {}
     for head in heads:
         head_terms = tuple(
             (on_head(node, batch, head), tuple(part for part in passes if head in part.heads))
@@ -138,7 +138,7 @@ def run_time_plan(layer: Layer, batch: Batch) -> Plan:
 
 
 def _linked_passes(
-    node: ir.Links | ir.Random, hiding: Sequence[Pass], heads: tuple[int, ...], layer: Layer, index: KeyIndex
+    node: ir.AnyLinks, hiding: Sequence[Pass], heads: tuple[int, ...], layer: Layer, index: KeyIndex
 ) -> Iterator[LinkedPass]:
     """Yields a term's pass, less the pairs of `hiding`; several if blocks differ in size by document."""
     queries, tables = index.batch.queries, index.batch.tables
@@ -226,5 +226,5 @@ def _explain(fault: Fault, failing: Pass, layer: Layer, batch: Batch) -> str:
     if slot != i:
         where += f" (slot {slot})"
     if fault.cause.startswith(OUT_OF_RANGE):
-        where += f", where it is {evaluate(ir.substitute(fault.operation, ir.HEAD, ir.Const(head)), pair)}"
+        where += f", where it is {evaluate(ir.at_head(fault.operation, head), pair)}"
     return f"layer {layer.number}: {fault.cause} in `{expression_text(fault.operation)}` {where}"

@@ -16,6 +16,7 @@ import numpy as np
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Ints
+from attnspec.compiler.batch.links import table_head
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Bands, Indices, Pass
 from attnspec.compiler.plan.intervals import Intervals
@@ -56,13 +57,17 @@ def _candidates(
     """Yields the candidates of each branch, for each group of heads that have the same links."""
     for branch in branches:
         nodes = (*branch.assumed, *ir.walk(branch.residue))
-        linked = [node for node in nodes if isinstance(node, ir.Links | ir.Random)]
+        linked = [node for node in nodes if isinstance(node, ir.AnyLinks)]
         groups: dict[tuple[int, ...], list[int]] = {}
         for head in heads:
-            variants = tuple(atoms.variant(node, index.batch, head) for node in linked)
+            # `random` draws for each head, while several heads may read one head of a table.
+            variants = tuple(
+                head if isinstance(node, ir.Random) else table_head(node, index.batch, head)
+                for node in linked
+            )
             groups.setdefault(variants, []).append(head)
         box = _box(branch, index)
-        boxed = box_pass(branch.selection, box, index.batch) if branch.bands else None
+        boxed = _box_pass(branch.selection, box, index.batch) if branch.bands else None
         if branch.bands and boxed is None:
             continue
         order = _describe(branch)
@@ -75,36 +80,34 @@ def _candidates(
 def _box(branch: Branch, index: KeyIndex) -> list[BoxSide]:
     """Returns the sides of a branch's box: the keys' own order first, and then its bands."""
     position = BoxSide(np.arange(len(index.batch.keys)), branch.intervals.lo[0], branch.intervals.hi[0])
-    return [
-        position,
-        *(BoxSide(band.dimension.rank, *band.ranks.lo, *band.ranks.hi) for band in branch.bands),
-    ]
+    bands = (BoxSide(band.dimension.rank, *band.ranks.lo, *band.ranks.hi) for band in branch.bands)
+    return [position, *bands]
 
 
 def _exact_or_candidates(
     branch: Branch,
     box: list[BoxSide],
     boxed: Pass | None,
-    link_intervals: Mapping[Any, Intervals],
+    links: Mapping[Any, Intervals],
     index: KeyIndex,
 ) -> Iterator[tuple[Pass, ir.Condition]]:
     """Yields a branch's passes, each with what its pairs must still satisfy."""
-    assumed_links = {node: value for node, value in branch.assumed.items() if node in link_intervals}
+    assumed_links = {node: value for node, value in branch.assumed.items() if node in links}
     selections = [branch.selection]
     if boxed is not None:
         condition = ir.all_of(branch.residue, *map(ir.Not, assumed_links))  # a box has no links that hold
-        exact = Residue(boxed, condition, index.batch, link_intervals).pair_by_pair()
+        exact = Residue(boxed, condition, index.batch, links).pair_by_pair()
         if exact is not None:
             yield from ((part, ir.TRUE) for part in exact)
             return
         # Bisection and bit masks need keys in the order of their positions, and classes keep that.
         for side in box[1:]:
-            selections = [case for selection in selections for case in as_classes(selection, side)]
+            selections = [case for selection in selections for case in _as_classes(selection, side)]
             if len(selections) > MAX_PARTS:
                 raise TooComplex
     intervals = branch.intervals
     for node, value in assumed_links.items():
-        intervals &= link_intervals[node] if value else link_intervals[node].complement(index.whole)
+        intervals &= links[node] if value else links[node].complement(index.whole)
     for selection in selections:
         queries, keys, seen = selection.arrange(intervals)
         if len(queries):
@@ -119,7 +122,7 @@ def _describe(branch: Branch) -> str:
     return order + "".join(f"; given {text}" for text in texts)
 
 
-def box_pass(selection: Selection, box: Sequence[BoxSide], batch: Batch) -> Pass | None:
+def _box_pass(selection: Selection, box: Sequence[BoxSide], batch: Batch) -> Pass | None:
     """Returns the selection's pairs within the box, on no head yet. None if there are none.
 
     Where only one side of the box matters, the keys are sorted by it and the pass needs no bands.
@@ -140,7 +143,7 @@ def box_pass(selection: Selection, box: Sequence[BoxSide], batch: Batch) -> Pass
     point, start, stop = (np.stack([*map(np.take, keys_below, ranks)]) for ranks in (value, lo, hi))
     width = stop - start
     # Two queries are close if their boxes have like centres and like widths.
-    query_order = compact_order(
+    query_order = _kd_order(
         np.concatenate([start + stop, width]),
         np.concatenate([width, width]),
         queries.classes,
@@ -155,7 +158,7 @@ def box_pass(selection: Selection, box: Sequence[BoxSide], batch: Batch) -> Pass
         mask = None
     else:  # a query's interval is its whole class, and the bands do the rest
         widths = np.broadcast_to(width.mean(axis=1, keepdims=True).astype(np.int64), point.shape)
-        key_order = compact_order(point, widths, keys.classes, batch.keys.document[keys.tokens])
+        key_order = _kd_order(point, widths, keys.classes, batch.keys.document[keys.tokens])
         ends = np.searchsorted(keys.classes[key_order] << 32, np.stack([base, base + 1])[:, None])
         mask = Bands(*(np.ascontiguousarray(array, np.int32) for array in (value[:, key_order], lo, hi)))
     seeing = ends[0, 0] < ends[1, 0]  # with bands that is every query: its class has keys
@@ -164,7 +167,7 @@ def box_pass(selection: Selection, box: Sequence[BoxSide], batch: Batch) -> Pass
     return part if seeing.any() and _holds_a_pair(part) else None
 
 
-def as_classes(selection: Selection, side: BoxSide) -> list[Selection]:
+def _as_classes(selection: Selection, side: BoxSide) -> list[Selection]:
     """Returns the selection's pairs within one side as disjoint equalities, a few for each bit of width."""
     queries = selection.queries.tokens
     cases = []
@@ -220,7 +223,7 @@ def _holds_a_pair(part: Pass) -> bool:
     return any(part.visible(query, keys).any() for query in few) or part.pairs > 0
 
 
-def compact_order(points: Ints, widths: Ints, classes: Ints, document: Ints) -> Ints:
+def _kd_order(points: Ints, widths: Ints, classes: Ints, document: Ints) -> Ints:
     """Returns the tokens in the order of a k-d tree, class by class. Classes rise with documents.
 
     `points` is (dimensions, tokens), each below 2**32. A group of tokens is cut across the dimension in

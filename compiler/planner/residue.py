@@ -113,7 +113,7 @@ class Residue:
             if bits.any():
                 mask = BitMask.packed(first, last, bits)
                 queries = self.candidates.queries[query]
-                yield from without_empty_tiles(
+                yield from _without_empty_tiles(
                     replace(self.candidates, queries=queries, lo=lo[None], hi=hi[None], mask=mask)
                 )
 
@@ -136,10 +136,8 @@ class Residue:
     def _holds(self, query: Ints, key: Ints) -> Bools:
         """Returns the condition's value on pairs of places, which broadcast."""
         at = self.candidates.queries[query], self.candidates.keys[key]
-        batch = self.batch
-        pairs = Pairs(
-            batch.queries, batch.keys, *at, batch.tables, lambda node: self.links[node].contains(*at)
-        )
+        queries, keys, tables = self.batch.queries, self.batch.keys, self.batch.tables
+        pairs = Pairs(queries, keys, *at, tables, lambda node: self.links[node].contains(*at))
         return np.broadcast_to(evaluate(self.condition, pairs), np.broadcast_shapes(query.shape, key.shape))
 
     def _bisect(self, queries: Ints) -> Ints | None:
@@ -156,10 +154,8 @@ class Residue:
             is_pair = undecided[2] - undecided[1] == 1
             pairs, longer = undecided[:, is_pair], undecided[:, ~is_pair]
             accepted.append(pairs[:, self._holds(pairs[0], pairs[1])])
-            ranges = self._ranges(*longer)
-            surely, maybe = (
-                np.broadcast_to(answer, longer.shape[1]) for answer in verdict(self.condition, ranges)
-            )
+            answers = verdict(self.condition, self._ranges(*longer))
+            surely, maybe = (np.broadcast_to(answer, longer.shape[1]) for answer in answers)
             accepted.append(longer[:, surely])
             query, lo, hi = longer[:, maybe & ~surely]
             undecided = np.concatenate([(query, lo, (lo + hi) // 2), (query, (lo + hi) // 2, hi)], axis=1)
@@ -247,7 +243,7 @@ class _Masked:
             )
 
 
-def without_empty_tiles(whole: Pass) -> Iterator[Pass]:
+def _without_empty_tiles(whole: Pass) -> Iterator[Pass]:
     """Yields a pass with a bit mask cut into passes that skip its empty tiles, if that saves enough.
 
     A row of tiles has a few stretches with any bit set. Pass `s` takes the `s`-th stretch of each row.

@@ -70,7 +70,7 @@ def gather_offsets(
         for axes, band_rows in (needed, 0), (wider, 0), (needed, affordable_rows):
             chosen = tuple(term for term in terms if (used := _coordinates(term)) and used <= axes)
             window = join(chosen)
-            keys = _rows(window, index, band_rows) if any(map(is_opaque, atoms_of(window))) else None
+            keys = _window_rows(window, index, band_rows) if any(map(is_opaque, atoms_of(window))) else None
             if keys is not None:
                 windows[window] = keys
                 return join((window, *(gather(term, within) for term in terms if term not in chosen)))
@@ -95,10 +95,10 @@ def _coordinates(node: ir.Node) -> Coordinates | None:
             return _union([*map(_coordinates, ir.children(node))])
         case _:
             return None
-    mixed = total.pick(lambda term: len(ir.axes(term)) == 2)
+    mixed = total.pick(ir.is_mixed)
     of_key = total.pick(lambda term: ir.axes(term) == {"j"})
     # In an offset, each term of the key is matched by the same term of the query, negated.
-    mirrored = Sum({_of_query(term): factor for term, factor in of_key.terms.items()})
+    mirrored = Sum({ir.swap_sides(term): factor for term, factor in of_key.terms.items()})
     if (total - mixed - of_key + mirrored).terms:
         return None
     inner = (_coordinates(child) for term in mixed.terms for child in ir.children(term))
@@ -109,23 +109,14 @@ def _union(parts: list[Coordinates | None]) -> Coordinates | None:
     return None if None in parts else frozenset().union(*filter(None, parts))
 
 
-def _of_query(node: Any) -> Any:
-    """Returns a coordinate of the key as the query reads it: `x[j]` gives `x[i]`."""
-    if isinstance(node, ir.Lookup | ir.Slot):
-        return replace(node, axis="i")
-    if isinstance(node, ir.Select):
-        node = replace(node, text=node.text.replace("[j]", "[i]"))
-    return ir.QUERY if node == ir.KEY else ir.map_children(node, _of_query)
-
-
-def _rows(window: ir.Condition, index: KeyIndex, band_rows: int) -> Intervals | Band | None:
+def _window_rows(window: ir.Condition, index: KeyIndex, band_rows: int) -> Intervals | Band | None:
     """Returns each query's keys in a window, with an interval for each row of the window.
 
     Returns None if the offsets or the rows are too many. A band may have `band_rows` rows at most.
     """
     queries, keys, tables = index.batch.queries, index.batch.keys, index.batch.tables
     of_keys = {axis: on_tokens(axis, keys, tables) for axis in _coordinates(window) or ()}
-    of_queries = {axis: on_tokens(_of_query(axis), queries, tables) for axis in of_keys}
+    of_queries = {axis: on_tokens(ir.swap_sides(axis), queries, tables) for axis in of_keys}
     slowest_first = sorted(of_keys, key=lambda axis: (np.count_nonzero(np.diff(of_keys[axis])), repr(axis)))
     least = {axis: int(min(of_queries[axis].min(), of_keys[axis].min())) for axis in slowest_first}
     reach = {axis: int(max(of_queries[axis].max(), of_keys[axis].max())) - least[axis] for axis in least}
@@ -146,7 +137,10 @@ def _rows(window: ir.Condition, index: KeyIndex, band_rows: int) -> Intervals | 
     if as_band and not band_rows:
         return None
     # Where each row of the window starts and stops, as a difference of numbers.
-    edges = np.flatnonzero(np.diff(_holds(window, reach, index), prepend=False, append=False)) - count // 2
+    edges = (
+        np.flatnonzero(np.diff(_holds_at_offsets(window, reach, index), prepend=False, append=False))
+        - count // 2
+    )
     rows = len(edges) // 2
     if rows * len(queries) > MAX_TOTAL_LINKS or (as_band and rows > band_rows):
         return None
@@ -168,11 +162,11 @@ def _rows(window: ir.Condition, index: KeyIndex, band_rows: int) -> Intervals | 
     return Intervals.between(starts, stops).tidy()
 
 
-def _holds(window: ir.Condition, reach: dict[ir.Expr, int], index: KeyIndex) -> Bools:
+def _holds_at_offsets(window: ir.Condition, reach: dict[ir.Expr, int], index: KeyIndex) -> Bools:
     """Evaluates a window for a query at 0 and a key at each offset within reach, slowest axis first."""
     lattice = np.ix_(*(np.arange(-most, most + 1) for most in reach.values()))
     offsets = {str(axis): values for axis, values in enumerate(lattice)}
-    replacements: dict[ir.Node, ir.Expr] = {_of_query(axis): ir.Const(0) for axis in reach}
+    replacements: dict[ir.Node, ir.Expr] = {ir.swap_sides(axis): ir.Const(0) for axis in reach}
     replacements |= {axis: ir.Lookup(name, "j") for axis, name in zip(reach, offsets, strict=True)}
 
     def on_offsets(node: ir.Node) -> ir.Node:
@@ -192,7 +186,7 @@ def gather_tables(
     within = index.narrowed(index.whole, predicate)  # a bit mask would test no more pairs than these
     pairs = int((within.hi - within.lo).sum(dtype=np.int64))
     by_atom = {
-        atom: _intervals(atom, index, _FREE_TESTS + 4 * min(entries, pairs))
+        atom: _table_intervals(atom, index, _FREE_TESTS + 4 * min(entries, pairs))
         for atom in dict.fromkeys(atoms_of(predicate, known))
         if atom not in known and is_opaque(atom) and (entries := table_entries(atom, index.batch))
     }
@@ -201,13 +195,11 @@ def gather_tables(
 
 def table_entries(condition: ir.Condition, batch: Batch) -> int:
     """Returns the size of the tables that it reads by both the query and the key, times the batch's rows."""
-    names = {
-        node.name for node in ir.walk(condition) if isinstance(node, ir.Element) and len(ir.axes(node)) == 2
-    }
+    names = {node.name for node in ir.find(condition, ir.Element) if ir.is_mixed(node)}
     return batch.rows * sum(batch.tables[name].size for name in names)
 
 
-def _intervals(atom: ir.Condition, index: KeyIndex, most_tests: int) -> Intervals | None:
+def _table_intervals(atom: ir.Condition, index: KeyIndex, most_tests: int) -> Intervals | None:
     """Tests the first query of each class against the first key of each. Returns None past a limit."""
     queries, keys, tables = index.batch.queries, index.batch.keys, index.batch.tables
     opens_class = _changes(atom, "i", queries, index)

@@ -14,7 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Ints, Tokens
+from attnspec.compiler.batch import MAX_TOKENS, Ints, Tokens
 
 _UFUNCS: dict[str, Any] = {
     "+": np.add,
@@ -61,7 +61,12 @@ def constant(node: ir.Node, tables: Mapping[str, Ints] | None = None) -> int:
 
 def constant_on_head(node: ir.Expr, head: int) -> int:
     """Returns the value of a node that reads no variable but `h`."""
-    return constant(ir.substitute(node, ir.HEAD, ir.Const(head)))
+    return constant(ir.at_head(node, head))
+
+
+def block_on_head(size: ir.Expr, head: int) -> int:
+    """Returns a block's size on that head. One out of range is clamped, since it is reported as a fault."""
+    return min(max(constant_on_head(size, head), 1), MAX_TOKENS)
 
 
 def evaluate(node: ir.Node, pairs: Pairs) -> Any:

@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, OWN_SLOT, Batch
 from attnspec.compiler.inputs import Use, covers_queries
-from attnspec.compiler.ir import AnyNode
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.simplify.bounds import Range, Ranges, any_element, widen
+from attnspec.compiler.simplify.bounds import Range, any_element, widen
 from attnspec.compiler.simplify.evaluate import constant
 from attnspec.compiler.simplify.faults import Fault, possible_faults
 from attnspec.compiler.simplify.normalize import normalize
@@ -28,13 +27,9 @@ QUERIES_ONLY = -1  # in a shape: an axis with entries for the call's queries alo
 
 _COUNTERS = ir.QUERY, ir.KEY, ir.ROW, ir.Slot("i"), ir.Slot("j")  # they share the positions' extent
 _ANY_EXTENT: Extents = (("", 0, MAX_TOKENS),)
-_ANY_POSITION: Ranges = {
-    **dict.fromkeys((*_COUNTERS, ir.HEAD), (0.0, float(MAX_TOKENS))),
-    ir.LENGTH: (1.0, float(MAX_TOKENS)),
-}
 
 
-def on_batch(node: AnyNode, layer: Layer, batch: Batch) -> AnyNode:
+def on_batch(node: ir.AnyNode, layer: Layer, batch: Batch) -> ir.AnyNode:
     """Returns a part of the layer's pattern `with_shapes` of the batch's inputs."""
     queries = len(batch.query_slots)
     shapes = {}
@@ -88,7 +83,7 @@ def on_head(node: Any, batch: Batch, head: int) -> Any:
     node = ir.map_children(node, lambda child: on_head(child, batch, head))
     if not isinstance(node, ir.Element):
         return node
-    is_fixed = not any(isinstance(part, ir.Var | ir.Slot | ir.Lookup) for part in ir.walk(node))
+    is_fixed = not ir.contains(node, ir.Var | ir.Slot | ir.Lookup)
     if is_fixed and not any(possible_faults(node, {})):
         return ir.Const(constant(node, batch.tables))
     return node
@@ -105,11 +100,10 @@ class NormalForm(NamedTuple):
 def form_of(predicate: ir.Condition, head: int, extents: Extents) -> NormalForm:
     """Returns the predicate's normal form on that head, for any batch within the extents."""
     known = ranges_of(extents)
-    predicate = ir.substitute(predicate, ir.HEAD, ir.Const(head))
-    faults = (
-        fault._replace(where=normalize(fault.where, known)) for fault in possible_faults(predicate, known)
-    )
-    return NormalForm(normalize(predicate, known), tuple(faults))
+    predicate = ir.at_head(predicate, head)
+    faults = possible_faults(predicate, known)
+    normalized = tuple(fault._replace(where=normalize(fault.where, known)) for fault in faults)
+    return NormalForm(normalize(predicate, known), normalized)
 
 
 def head_forms(layer: Layer, heads: int) -> list[ir.Condition]:
@@ -124,9 +118,11 @@ def head_forms(layer: Layer, heads: int) -> list[ir.Condition]:
 def identity(layer: Layer) -> Hashable:
     """Returns a key that two layers share only if they have the same plan on any batch."""
     predicate = layer.predicate
+    known = ranges_of(_ANY_EXTENT)
+    known[ir.HEAD] = known[ir.QUERY]
     # In normal form, a read that can fail may be gone, and an index may look bare.
-    if not layer.inputs_for(Use.INDEX) and not any(possible_faults(predicate, _ANY_POSITION)):
-        predicate = normalize(predicate, _ANY_POSITION)
+    if not layer.inputs_for(Use.INDEX) and not any(possible_faults(predicate, known)):
+        predicate = normalize(predicate, known)
     # What `random` and `top` choose depends on more than the predicate.
     if layer.uses_random:
         return predicate, (layer.number, layer.causal)

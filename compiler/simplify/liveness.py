@@ -25,10 +25,10 @@ from typing import NamedTuple
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import MAX_TOKENS, Bools, Ints, Tokens
+from attnspec.compiler.batch import Bools, Ints, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.simplify.bounds import ANY_INTEGER, Range, verdict, widen
-from attnspec.compiler.simplify.evaluate import constant_on_head
+from attnspec.compiler.simplify.evaluate import block_on_head, constant_on_head
 from attnspec.compiler.simplify.forms import head_forms
 
 _MAX_CHOICES = 2  # that `_by_cases` splits on; each doubles the work
@@ -77,7 +77,7 @@ def may_look_ahead(forms: Forms, queries: Tokens, first_key: int | Ints) -> Bool
 
 def _may_hold(forms: Forms, tokens: Tokens, axis: ir.Axis, other_from: int | Ints) -> Bools:
     """Returns whether a form may hold with each token as `axis`, and the other side at `other_from` or on."""
-    other: ir.Axis = "i" if axis == "j" else "j"
+    other = ir.OTHER_SIDE[axis]
     position = tokens.position.astype(float)
     length = tokens.length.astype(float)
     known: dict[ir.Expr, Range] = {
@@ -101,7 +101,7 @@ def _by_cases(predicate: ir.Condition, axis: ir.Axis) -> ir.Condition:
     A grid's coordinate is such a choice, and is -1 past the grid. Bounded as a whole, it would reach down to
     -1 for every later query, and no key would die.
     """
-    choices = dict.fromkeys(node.test for node in ir.walk(predicate) if isinstance(node, ir.Select))
+    choices = dict.fromkeys(node.test for node in ir.find(predicate, ir.Select))
     tests = [test for test in choices if ir.axes(test) == {axis}]
     for test in tests[:_MAX_CHOICES]:
         if_true = ir.And((test, ir.substitute(predicate, test, ir.TRUE)))
@@ -123,7 +123,7 @@ def heads_by_sizes(node: ir.Top, heads: int) -> dict[TopSizes, list[int]]:
     groups: dict[TopSizes, list[int]] = {}
     for head in range(heads):
         links = max(constant_on_head(node.count, head), 0)
-        block = min(max(constant_on_head(node.block, head), 1), MAX_TOKENS)
+        block = block_on_head(node.block, head)
         groups.setdefault(TopSizes(links, block), []).append(head)
     return groups
 

@@ -56,16 +56,12 @@ class Sum:
         terms = dict(self.terms)
         for term, coefficient in other.terms.items():
             terms[term] = terms.get(term, 0) + coefficient
-        return Sum(
-            {term: coefficient for term, coefficient in terms.items() if coefficient},
-            self.constant + other.constant,
-        )
+        nonzero = {term: coefficient for term, coefficient in terms.items() if coefficient}
+        return Sum(nonzero, self.constant + other.constant)
 
     def __mul__(self, factor: int) -> Sum:
-        return Sum(
-            {term: coefficient * factor for term, coefficient in self.terms.items() if factor},
-            self.constant * factor,
-        )
+        terms = {term: coefficient * factor for term, coefficient in self.terms.items() if factor}
+        return Sum(terms, self.constant * factor)
 
     def __neg__(self) -> Sum:
         return self * -1
@@ -151,7 +147,7 @@ def _fold(node: ir.Expr, known: Ranges) -> ir.Expr:
         case ir.Arith("%", _, ir.Const(1)):  # x % 1 -> 0
             return ir.Const(0)
         case ir.Arith("%", ir.Arith("//", a, ir.Const(d)), ir.Const(m)) if (
-            _is_mixed(a) and d > 0 and 0 < d * m <= ir.INT64_MAX
+            ir.is_mixed(a) and d > 0 and 0 < d * m <= ir.INT64_MAX
         ):  # a // d % m -> a % (d * m) // d, so that a periodic band shows
             return ir.Arith("//", ir.Arith("%", a, ir.Const(d * m)), ir.Const(d))
         case ir.Arith("//" | "*" | "**", operand, ir.Const(1)):  # x // 1 -> x
@@ -190,10 +186,6 @@ def _unsafe(node: ir.Node, known: Ranges) -> bool:
     return can_overflow(node, known)
 
 
-def _is_mixed(node: ir.Node) -> bool:
-    return len(ir.axes(node)) == 2
-
-
 def _subject(total: Sum) -> Sum:
     """Returns the terms that go on the left: the key's, or if there are none the query's."""
     key = total.pick(lambda term: "j" in ir.axes(term))
@@ -206,6 +198,14 @@ def _key_on_the_left(total: Sum) -> ir.Condition:
     if key.leads_negative:
         return ir.negate(ir.Compare("<=", (-key).expression(), (total - key - 1).expression()))
     return ir.Compare("<=", key.expression(), (key - total).expression())
+
+
+def _equal_sides(total: Sum) -> tuple[Sum, Sum]:
+    """Returns the two sides of `total == 0`, written as `key side == query side`."""
+    if _subject(total).leads_negative:
+        total = -total
+    key = _subject(total)
+    return key, key - total
 
 
 def _modulo(dividend: Sum, modulus: ir.Expr) -> ir.Expr:
@@ -232,7 +232,7 @@ class _Solver:
         """Returns `total <= 0` in normal form."""
         if not total.terms:
             return ir.Truth(total.constant <= 0)
-        mixed = total.pick(_is_mixed).terms
+        mixed = total.pick(ir.is_mixed).terms
         self.cases += 1
         for term, coefficient in mixed.items() if self.cases < _MAX_CASES else ():
             rest = total - Sum({term: coefficient})
@@ -267,18 +267,16 @@ class _Solver:
             return ir.Truth(total.constant == 0)
         match [*total.terms.items()]:
             case [(ir.Arith("%", a, modulus) as term, 1 | -1 as sign)] if (
-                _is_mixed(term) and not ir.axes(modulus) and not Sum.of(a).pick(_is_mixed).terms
+                ir.is_mixed(term) and not ir.axes(modulus) and not Sum.of(a).pick(ir.is_mixed).terms
             ):
                 return self._congruence(Sum.of(a), modulus, -total.constant * sign)
-        mixed = total.pick(_is_mixed).terms
+        mixed = total.pick(ir.is_mixed).terms
         if mixed and not any(isinstance(term, ir.Arith) and term.op in ("%", "*", "**") for term in mixed):
             return ir.all_of(self.at_most_zero(total), self.at_most_zero(-total))
         if (by_cases := self._by_cases(total, self.zero)) is not None:
             return by_cases
-        if _subject(total).leads_negative:
-            total = -total
-        key = _subject(total)
-        return ir.Compare("==", key.expression(), (key - total).expression())
+        key, query = _equal_sides(total)
+        return ir.Compare("==", key.expression(), query.expression())
 
     def _by_cases(self, total: Sum, solve: Callable[[Sum], ir.Condition]) -> ir.Condition | None:
         """Lifts a choice out of a mixed term, and solves both cases. Returns None if there is no choice.
@@ -289,7 +287,7 @@ class _Solver:
         if self.cases >= _MAX_CASES:
             return None
         inside = (node for term in total.terms for node in ir.walk(term))
-        for node in filter(_is_mixed, inside):
+        for node in filter(ir.is_mixed, inside):
             match node:
                 case ir.Abs(a):
                     test = self.at_most_zero(-Sum.of(a))
@@ -320,7 +318,7 @@ class _Solver:
 
     def _wraps_once(self, dividend: ir.Expr, modulus: ir.Expr) -> bool:
         """Returns whether the dividend is a query side plus a key side, over a fixed, positive modulus."""
-        if Sum.of(dividend).pick(_is_mixed).terms or ir.axes(modulus):
+        if Sum.of(dividend).pick(ir.is_mixed).terms or ir.axes(modulus):
             return False
         return bounds(modulus, self.known)[0] > 0
 
@@ -334,7 +332,7 @@ class _Solver:
         roots = [(ir.Abs(root), scale) for term, scale in total.terms.items() if (root := _square_root(term))]
         # Squares on the other side, as in `<= r[i] ** 2`.
         radius = Sum({root: isqrt(-scale - 1) + 1 for root, scale in roots if scale < 0})
-        if radius.pick(_is_mixed).terms:
+        if radius.pick(ir.is_mixed).terms:
             return None
         if total.constant > 0 and not radius.terms:
             return ir.FALSE
@@ -347,11 +345,8 @@ class _Solver:
 
     def _congruence(self, dividend: Sum, modulus: ir.Expr, residue: int) -> ir.Condition:
         """Solves (i - j) % m == c -> j % m == (i - c) % m, for a c that a remainder can be."""
-        total = dividend - residue
-        if _subject(total).leads_negative:
-            total = -total
-        key = _subject(total)
-        same_class = ir.Compare("==", _modulo(key, modulus), _modulo(key - total, modulus))
+        key, query = _equal_sides(dividend - residue)
+        same_class = ir.Compare("==", _modulo(key, modulus), _modulo(query, modulus))
         possible = ir.Compare("==", ir.Arith("%", ir.Const(residue), modulus), ir.Const(residue))
         surely, maybe = verdict(possible, self.known)
         in_range = ir.Truth(bool(maybe)) if surely == maybe else possible
