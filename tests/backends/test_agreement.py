@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import attnspec
 from attnspec import testing
-from attnspec.analysis.oracle import reference_gradients
 from attnspec.compiler import ir
 from attnspec.testing.checks import CHECKS, can_move, check_case
 from attnspec.testing.subject import CallArguments
+from tests.analysis.gradients import reference_gradients
 from tests.modes import examples
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
@@ -190,8 +190,8 @@ def test_the_reference_gradients_match_finite_differences():
         return (out * grad_out).sum() + (lse * grad_lse).sum()
 
     more = {"sink_logits": arrays[3], "inputs": {"t": arrays[4]}}
-    *grads, of_inputs = reference_gradients(text, *arrays[:3], grad_out, grad_lse, **more, **keywords)
-    for which, grad in enumerate([*grads, of_inputs["t"]]):
+    grads = reference_gradients(text, *arrays[:3], grad_out, grad_lse, **more, **keywords)
+    for which, grad in enumerate([grads.q, grads.k, grads.v, grads.sink_logits, grads.inputs["t"]]):
         for _ in range(5):
             step = 1e-6 * rng.normal(size=grad.shape)
             up, down = (

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 
 import attnspec
 from attnspec import op, testing
-from attnspec.analysis.oracle import reference_gradients
 from attnspec.runtime.call import Keywords, read_call
+from tests.analysis.gradients import reference_gradients
 from tests.backends.test_huge_scores import (
     BIASED,
     LENGTH,
@@ -67,7 +67,7 @@ def test_the_references_own_gradients():
     grads = torch.randn_like(out), torch.randn_like(lse)
     keywords = {"inputs": {"m": tensors[3]}, "sink_logits": tensors[4]}
     got = reference_gradients(Masked().layer.layer, *tensors[:3], *grads, **keywords)
-    got = [torch.from_numpy(x) for x in (*got[:3], got.inputs["m"], got.sink_logits)]
+    got = [torch.from_numpy(x) for x in (got.q, got.k, got.v, got.inputs["m"], got.sink_logits)]
     assert_same(got, [*torch.autograd.grad((out, lse), leaves, grads)], torch.float64)
 
 

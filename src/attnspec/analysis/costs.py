@@ -26,7 +26,6 @@ from attnspec.analysis.sequence import (
 )
 from attnspec.compiler.batch import TableNeeded, by_lower_case_name
 from attnspec.compiler.layout import Layer, Layout, Model
-from attnspec.compiler.planner.build import run_time_plan
 from attnspec.compiler.simplify.liveness import block_sizes, head_classes, may_be_seen
 from attnspec.dsl import as_layer, as_layout
 
@@ -173,11 +172,12 @@ class CachedKeys(NamedTuple):
     by_head: tuple[int, ...] = (0,)  # the tokens that each KV head keeps; one entry if they are all alike
 
     def nbytes(self, sizes: Sizes) -> int | None:
+        """Returns the bytes of these keys, their values and the block means, in a layer of those sizes."""
         # A latent stands for all heads, so it is kept while any of them needs it.
         tokens = self.tokens if sizes.latent_dim else Fraction(sum(self.by_head), len(self.by_head))
         key_bytes = product(tokens, sizes.cached_bytes)
         mean_bytes = product(self.block_means, sizes.block_mean_bytes) if self.block_means else 0
-        return None if key_bytes is None or mean_bytes is None else key_bytes + mean_bytes
+        return _sum(key_bytes, mean_bytes)
 
 
 @stored.storable
@@ -210,6 +210,7 @@ class Cost(Figures):
     layers: tuple[Figures, ...] = field(repr=False)
 
     def as_dict(self) -> dict[str, Any]:
+        """Returns all the figures as plain data, as `attnspec cost --json` prints them."""
         return asdict(self)
 
 
@@ -244,7 +245,7 @@ def pairs(
     batch = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids).head_batch(layer, head)
     if not layer.tops:
         return planned_pairs(layer, batch, [head])
-    most, is_bound = most_pairs(layer, run_time_plan(layer, batch), {}, range(head, head + 1))
+    most, is_bound = most_pairs(layer, batch, {}, range(head, head + 1))
     if is_bound:
         raise TableNeeded(layer.tops[0])
     return int(most)
@@ -328,23 +329,24 @@ def cost(
         if not layer.attends:
             layers.append(_mixer_figures(layer, sizes, sequence.queries))
             continue
-        figures = _attention_figures(sizes, sequence, layout.cross, pair_count, keys)
-        if stand_in.number in counts.bounded:
-            figures = replace(figures, at_most=True)
-        if layer.mixer:  # beside the attention
-            figures = _plus(figures, choice_flops=0, cache_bytes=sizes.state_bytes(layer))
+        choice_flops: int | None = 0
+        other_bytes = sizes.state_bytes(layer)  # of a mixer beside the attention
         if stand_in.number in top_products:
-            top_flops = product(top_products[stand_in.number], sizes.flops_per_product)
-            figures = _plus(figures, choice_flops=top_flops, cache_bytes=0)
+            choice_flops = product(top_products[stand_in.number], sizes.flops_per_product)
         if sizes.index_dim:  # an indexer scores every pair and keeps a key for every token
-            index_flops = product(global_pairs, 2, sizes.index_heads, sizes.index_dim)
-            index_bytes = global_keys.tokens * sizes.index_dim * sizes.itemsize
-            figures = _plus(figures, choice_flops=index_flops, cache_bytes=index_bytes)
-        layers.append(figures)
+            choice_flops = _sum(choice_flops, product(global_pairs, 2, sizes.index_heads, sizes.index_dim))
+            other_bytes = _sum(other_bytes, global_keys.tokens * sizes.index_dim * sizes.itemsize)
+        at_most = stand_in.number in counts.bounded
+        layers.append(
+            _attention_figures(
+                sizes, sequence, layout.cross, pair_count, keys, choice_flops, other_bytes, at_most
+            )
+        )
 
-    all_global = [
-        _attention_figures(sizes, sequence, layout.cross, global_pairs, global_keys) for sizes in layer_sizes
-    ]
+    global_figures = {
+        sizes: _attention_figures(sizes, sequence, layout.cross, global_pairs, global_keys)
+        for sizes in dict.fromkeys(layer_sizes)
+    }
     totals = _totals(layers)
     totals["pairs"] = _int_if_whole(sum(layer_pairs, Fraction()))  # a sum of floats would be rounded
     return Cost(
@@ -355,7 +357,7 @@ def cost(
         sampled=counts.sampled,
         assumed_zero=assumed_zero,
         sizes=Sizes.settle(layout.model, dtype, **overrides),
-        all_global=Figures(**_totals(all_global)),
+        all_global=Figures(**_totals([global_figures[sizes] for sizes in layer_sizes])),
         layers=tuple(layers),
     )
 
@@ -432,20 +434,27 @@ def _global_layer(layout: Layout, sequence: TokenSequence) -> tuple[Fraction, Ca
 
 
 def _attention_figures(
-    sizes: Sizes, sequence: TokenSequence, cross: bool, pair_count: Fraction, keys: CachedKeys
+    sizes: Sizes,
+    sequence: TokenSequence,
+    cross: bool,
+    pair_count: Fraction,
+    keys: CachedKeys,
+    choice_flops: int | None = 0,
+    other_bytes: int | None = 0,
+    at_most: bool = False,
 ) -> Figures:
-    """Returns the figures of a layer of plain attention that sees so many pairs and keeps those keys."""
+    """Returns the figures of a layer that sees so many pairs, and caches those keys and `other_bytes`."""
     if sizes.kv_from is not None:  # they count in the layer that owns them
         keys = CachedKeys()
     return Figures(
         pairs=_int_if_whole(pair_count),
         density=float(pair_count / max(sequence.n * sequence.queries, 1)),
-        attention_flops=product(pair_count, sizes.flops_per_pair),
+        attention_flops=_sum(product(pair_count, sizes.flops_per_pair), choice_flops),
         weight_flops=sizes.weight_flops(sequence.queries, sequence.n if cross else sequence.queries),
         cache_tokens=keys.tokens,
-        cache_bytes=keys.nbytes(sizes),
-        choice_flops=0,
-        at_most=False,
+        cache_bytes=_sum(keys.nbytes(sizes), other_bytes),
+        choice_flops=choice_flops,
+        at_most=at_most,
     )
 
 
@@ -463,24 +472,14 @@ def _mixer_figures(layer: Layer, sizes: Sizes, tokens: int) -> Figures:
     )
 
 
-def _plus(figures: Figures, choice_flops: int | None, cache_bytes: int | None) -> Figures:
-    """Returns the figures with more FLOPs for choosing links, and more bytes of cache."""
-    return replace(
-        figures,
-        attention_flops=_sum([figures.attention_flops, choice_flops]),
-        choice_flops=_sum([figures.choice_flops, choice_flops]),
-        cache_bytes=_sum([figures.cache_bytes, cache_bytes]),
-    )
-
-
 def _totals(layers: Sequence[Figures]) -> dict[str, Any]:
     """Returns the fields of `Figures` for all these layers together."""
     names = (figure.name for figure in fields(Figures))
-    totals = {name: _sum([getattr(layer, name) for layer in layers]) for name in names}
+    totals = {name: _sum(*(getattr(layer, name) for layer in layers)) for name in names}
     return totals | {"density": totals["density"] / len(layers), "at_most": bool(totals["at_most"])}
 
 
-def _sum(figures: list[Any]) -> Any:
+def _sum(*figures: Any) -> Any:
     """Returns the sum, or None if any figure is unknown."""
     return None if None in figures else sum(figures)
 

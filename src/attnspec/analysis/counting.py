@@ -23,13 +23,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnspec.analysis.sequence import TokenSequence, raise_faults, same_pattern, seeing
+from attnspec.analysis.sequence import TokenSequence, one_per_pattern, raise_faults, same_pattern, seeing
 from attnspec.compiler import ir
 from attnspec.compiler.batch import MAX_TOKENS, Batch, Ints, Tokens, by_lower_case_name
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.compiler.plan import Draws, LinkedPass, Pass, Plan
+from attnspec.compiler.plan import Draws, LinkedPass, Pass
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.atoms import MAX_TOTAL_LINKS, KeyIndex, link_intervals
 from attnspec.compiler.planner.build import run_time_plan
@@ -58,14 +58,14 @@ def mean_pairs(layers: Iterable[Layer], sequence: TokenSequence, estimate: bool)
         first = group[0]
         batch = sequence.batch(first)
         if unknown_links(first, sequence.widths):
+            # Unless `random` is in the fixed part, the plan does not depend on what a layer draws.
             plans_differ = Layer(0, split_links(first.predicate).fixed).uses_random
-            equal_plans = [[layer] for layer in group] if plans_differ else [group]
-            for alike in equal_plans:
-                plan = run_time_plan(alike[0], batch)
-                most, is_bound = most_pairs(first, plan, sequence.widths, range(batch.heads))
-                means |= {layer.number: most for layer in alike}
+            for layer in group:
+                if layer is first or plans_differ:
+                    most, is_bound = most_pairs(layer, batch, sequence.widths, range(batch.heads))
+                means[layer.number] = most
                 if is_bound:
-                    bounded |= {layer.number for layer in alike}
+                    bounded.add(layer.number)
         elif first.uses_random and len(batch.queries):
             counts = _mean_random_pairs(group, batch, estimate)
             means |= counts.pairs
@@ -78,10 +78,8 @@ def mean_pairs(layers: Iterable[Layer], sequence: TokenSequence, estimate: bool)
 
 def planned_pairs(layer: Layer, batch: Batch, heads: Sequence[int]) -> int:
     """Returns the pairs summed over those heads. With wide tables, a few queries are planned at a time."""
-    tables = (
-        batch.tables[name] for name in layer.inputs_for(Use.LINKS)
-    )  # each is (batch, heads, rows, links)
-    links_per_query = sum(table.shape[1] * table.shape[3] for table in tables)
+    shapes = [batch.tables[name].shape for name in layer.inputs_for(Use.LINKS)]
+    links_per_query = sum(table_heads * links for _, table_heads, _, links in shapes)
     step = max(_LINKS_AT_ONCE // links_per_query if links_per_query else len(batch.queries), 1)
     return sum(
         build_plan(layer, replace(batch, queries=batch.queries[start : start + step]), heads).pairs
@@ -129,7 +127,7 @@ def indexer_widths(layout: Layout, given_inputs: Collection[str]) -> dict[str, i
 
 def run_time_tables(layout: Layout) -> set[str]:
     """Returns the tables of links that kernels follow at run time, and that no layer's plan depends on."""
-    distinct = [group[0] for group in same_pattern(layout)]
+    distinct = one_per_pattern(layout)
     tables = {name for layer in distinct for name in layer.inputs_for(Use.LINKS)}
     return tables.difference(*(layer.inputs_for(Use.PLAN) for layer in distinct))
 
@@ -165,13 +163,13 @@ def most_linked_keys(
 
     `widths` has the number of links in a row of each table.
     """
-    heads_by_sizes: Counter[tuple[ir.Expr, ...]] = Counter()
+    head_counts: Counter[tuple[ir.Expr, ...]] = Counter()  # by a node's number of blocks and their size
     for node in links:
         count = node.count if isinstance(node, ir.Top) else ir.Const(widths[node.table])
         for head in map(ir.Const, range(heads)):
-            heads_by_sizes[tuple(ir.substitute(size, ir.HEAD, head) for size in (count, node.block))] += 1
+            head_counts[tuple(ir.substitute(size, ir.HEAD, head) for size in (count, node.block))] += 1
     most = np.zeros(len(queries))
-    for sizes, repeats in heads_by_sizes.items():
+    for sizes, repeats in head_counts.items():
         blocks, block_size = (on_tokens(size, queries, {}).clip(0).astype(float) for size in sizes)
         most += blocks * block_size * repeats
     return most / heads
@@ -184,13 +182,13 @@ def candidates(top: ir.Top, causal: bool) -> ir.Condition:
     return ir.all_of(ir.Compare(">", top.count, ir.Const(0)), is_earlier if causal else ir.TRUE)
 
 
-def most_pairs(layer: Layer, plan: Plan, widths: Mapping[str, int], heads: range) -> tuple[Fraction, bool]:
+def most_pairs(layer: Layer, batch: Batch, widths: Mapping[str, int], heads: range) -> tuple[Fraction, bool]:
     """Returns the most pairs that any links can give, as a mean over `heads`, and whether some give fewer.
 
-    `plan` is from `run_time_plan`: fixed passes, and a linked pass for each term of links.
-    `widths` has the links in a row of each table that its batch lacks.
+    `widths` has the links in a row of each table that the batch lacks.
     """
-    queries = plan.batch.queries
+    plan = run_time_plan(layer, batch)  # fixed passes, and a linked pass for each term of links
+    queries = batch.queries
     keys_in_sight = queries.position + 1 if layer.causal and not layer.looks_ahead else queries.length
     heads_by_passes = Counter(
         (
@@ -206,7 +204,7 @@ def most_pairs(layer: Layer, plan: Plan, widths: Mapping[str, int], heads: range
         for fixed in fixed_passes:
             fixed_keys[fixed.queries] += fixed.keys_per_query()
         for linked in linked_passes:
-            fewest_here, most_here = linked_keys(linked, layer, plan.batch, widths)
+            fewest_here, most_here = linked_keys(linked, layer, batch, widths)
             fewest = np.maximum(fewest, fewest_here)  # not a sum, since two terms may link the same keys
             most += most_here
         most = np.minimum(most, keys_in_sight - fixed_keys)
@@ -334,6 +332,7 @@ class _DrawCounter:
         )
 
     def pairs(self, layer: Layer, head: int) -> int:
+        """Returns the pairs that one head sees with the links that this layer draws for it."""
         unlinked = sum(pairs for heads, pairs in self.unlinked if head in heads)
         gained = sum(overlap.pairs(layer, head) for overlap in self.gained)
         lost = sum(overlap.pairs(layer, head) for overlap in self.lost)
@@ -368,6 +367,7 @@ class _Overlap:
         self.keys_before = np.cumsum(is_listed, dtype=np.int32)
 
     def pairs(self, layer: Layer, head: int) -> int:
+        """Returns how many of the links that this layer draws for the head lie in the pass."""
         if head not in self.heads:
             return 0
         links = link_intervals(self.link, layer, self.index, head)

@@ -65,7 +65,8 @@ def raster(
     key_edges = _edges("keys", keys, sequence.n, cells, 1 / sequence.aspect)
     query_slots = np.arange(query_edges[0], query_edges[-1])
     key_slots = np.arange(key_edges[0], key_edges[-1])
-    batch = _within(batch, query_slots, key_slots)
+    if queries or keys:  # the whole view needs no copy of the tokens
+        batch = _within(batch, query_slots, key_slots)
     exact = not _needs_many_bits(layer, batch, head)
     if not exact:
         rng = np.random.default_rng(0)  # evenly spaced tokens would all miss a stride, or all hit it
@@ -78,7 +79,7 @@ def raster(
     widths = np.diff(np.searchsorted(key_slots, key_edges))
     area = np.outer(heights, widths)
     row_of_query = np.searchsorted(query_edges, batch.queries.slot, "right") - 1
-    column_of_key = np.searchsorted(key_edges, batch.keys.slot, "right") - 1
+    column_of_key = np.repeat(np.arange(len(widths)), widths)
     total, most, main_pass = np.zeros((3, area.size), np.int64)
     passes = build_plan(layer, batch, [head]).passes
     for number, one_pass in enumerate(passes):

@@ -93,13 +93,11 @@ class _Trial:
         self._fullest_tops: dict[ir.Links, ir.Condition] = {
             top: candidates(top, layer.causal) for top in layer.tops
         }
+        self._fullest_pattern = with_stand_ins(layer.pattern, self._fullest_tops)
         empty_tops: dict[ir.Links, ir.Condition] = dict.fromkeys(layer.tops, ir.FALSE)
         all_links = unknown_links(layer, layer.inputs_for(Use.LINKS))
         fullest = {node: self._fullest_tops.get(node, ir.TRUE) for node in all_links}
-        self._link_outcomes = [
-            empty_tops,
-            *(empty_tops | {node: pairs} for node, pairs in fullest.items()),
-        ]
+        self._link_outcomes = [empty_tops, *(empty_tops | {node: pairs} for node, pairs in fullest.items())]
 
         self._short_length = length or _SHORT
         self.short_plans = self._plans(self._short_length)
@@ -126,14 +124,13 @@ class _Trial:
     def _plans(self, length: int) -> list[Plan]:
         """Returns a plan for each set of made-up inputs on which the pattern does not fail."""
         layer = self.layer
-        fullest = replace(layer, pattern=with_stand_ins(layer.pattern, self._fullest_tops))
         plans = []
         for inputs in self._made_up_inputs(length):
             try:
                 batch = read_batch(layer, length, queries=self.queries, heads=self.heads, inputs=inputs)
                 if layer.tops:
                     run_time_plan(layer, batch)  # only to raise for their arguments
-                plans.append(build_plan(fullest, batch))
+                plans.append(build_plan(replace(layer, pattern=self._fullest_pattern), batch))
             except PatternError as error:
                 if length == self._short_length and not layer.inputs_for(Use.TOKEN | Use.INDEX):
                     raise  # no made-up value is to blame
@@ -165,7 +162,7 @@ class _Trial:
             return
         plan = plans[0]
         if self.layer.inputs_for(Use.PATTERN):
-            pattern = _without_inputs(with_stand_ins(self.layer.pattern, self._fullest_tops))
+            pattern = _without_inputs(self._fullest_pattern)
             try:
                 plan = build_plan(replace(self.layer, pattern=pattern), plan.batch)
             except PatternError:  # an input guarded a division, or kept a bit mask small
@@ -199,13 +196,10 @@ class _Trial:
 
     def terms(self, pattern: ir.Condition) -> Iterator[LintWarning]:
         """Finds the terms that have no effect, and those that causality cuts in whole or in part."""
-        if not self.long_plans and self._error:
-            yield LintWarning(
-                "unchecked", f"its terms are not checked: no made-up input would do. {self._error}"
-            )
-            return
         if not (self.is_long_enough and self.long_plans):
             cause = f"{self.long_length:,} tokens did not settle them; try --seq"
+            if self._error and not self.long_plans:
+                cause = f"no made-up input would do. {self._error}"
             yield LintWarning("unchecked", f"its terms are not checked: {cause}")
             return
         causal = self.layer.causal
@@ -228,7 +222,7 @@ class _Trial:
             without = _replaced(pattern, path, neutral)
             if self._differ(pattern, without, causal):
                 continue
-            if self._differ(pattern, without, causal, self.longest_plans):
+            if self._differ(pattern, without, causal, self.longest_plans):  # made only for a likely finding
                 continue
             yield self._useless_term(term)
             pattern = without  # of two terms that repeat each other, only one can go

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -34,16 +34,6 @@ from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
 
 MAX_MASK_CELLS = 2**32
-
-
-class ReferenceGradients(NamedTuple):
-    """The gradients of `reference` with respect to its arguments, each in its argument's shape."""
-
-    q: Floats
-    k: Floats
-    v: Floats
-    sink_logits: Floats | None
-    inputs: dict[str, Floats]  # of each floating-point input, by its name
 
 
 def mask(
@@ -150,63 +140,7 @@ def reference(
     >>> reference("local(2)", zeros, zeros, np.reshape([2, 4, 8], (1, 1, 3, 1))).ravel().tolist()
     [2.0, 3.0, 6.0]
     """
-    attention, row_slots = _read_call(
-        as_layer(layer),
-        q,
-        k,
-        v,
-        rows=rows,
-        attention_mask=attention_mask,
-        document_ids=document_ids,
-        query_mask=query_mask,
-        query_document_ids=query_document_ids,
-        inputs=inputs,
-        scale=scale,
-        softcap=softcap,
-        sink_logits=sink_logits,
-        dropout_p=dropout_p,
-        dropout_seed=dropout_seed,
-    )
-    out, lse_parts = (result[:, :, row_slots] for result in attention.forward())
-    return (out, lse_parts.sum(-1)) if return_lse else out
-
-
-def reference_gradients(
-    layer: Layer | Layout | str,
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    grad_out: ArrayLike,
-    grad_lse: ArrayLike | None = None,
-    **keywords: Any,
-) -> ReferenceGradients:
-    """Returns the gradients of `reference`, given those of its output and of its log-sum-exp.
-
-    It takes the keywords of `reference`, but for `return_lse` and `rows`.
-    """
-    attention, _ = _read_call(as_layer(layer), q, k, v, rows=None, **keywords)
-    out, lse = attention.forward()
-    delta = attention.row_delta(out, _floats(grad_out), None if grad_lse is None else _floats(grad_lse))
-    grad_q, grad_k, grad_v, grad_inputs = attention.backward(lse, delta, _floats(grad_out))
-    return ReferenceGradients(grad_q, grad_k, grad_v, attention.sink_gradient(lse, delta), grad_inputs)
-
-
-def _read_call(
-    layer: Layer,
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    *,
-    rows: ArrayLike | None,
-    inputs: Inputs | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    sink_logits: ArrayLike | None = None,
-    dropout_p: float = 0.0,
-    dropout_seed: int | None = None,
-    **masks_and_documents: Any,
-) -> tuple[Attention, Ints]:
-    """Checks the arguments of `reference`. Returns the call to run, and where each of `rows` is in it."""
+    layer = as_layer(layer)
     q, k, v = map(_floats, (q, k, v))
     sinks = None if sink_logits is None else _floats(sink_logits)
     rules.check_shapes(q.shape, k.shape, v.shape)
@@ -217,7 +151,7 @@ def _read_call(
     if dropout_p and dropout_seed is None:
         raise ValueError("the reference draws nothing itself: with dropout_p, pass dropout_seed")
 
-    offered = {name: _on_host(value) for name, value in by_lower_case_name(inputs).items()}
+    offered = by_lower_case_name(inputs)
     check_input_names(layer, layer.inputs_for(Use.ANY), offered)
     arrays = {name: _array(offered[name]) for name in layer.inputs_for(Use.ANY)}
     whole = read_batch(
@@ -227,7 +161,10 @@ def _read_call(
         heads=heads,
         batch_size=batch_size,
         inputs=arrays,
-        **{name: _on_host(array) for name, array in masks_and_documents.items()},
+        attention_mask=_on_host(attention_mask),
+        document_ids=_on_host(document_ids),
+        query_mask=_on_host(query_mask),
+        query_document_ids=_on_host(query_document_ids),
     )
     # The batch has checked the inputs with an integer for each token, and carries them. The rest are tables.
     on_tokens = {name for name, spec in layer.input_specs.items() if spec.is_per_token}
@@ -256,7 +193,8 @@ def _read_call(
         layer.options.score,
         score_tables,
     )
-    return attention, row_slots
+    out, lse_parts = (result[:, :, row_slots] for result in attention.forward())
+    return (out, lse_parts.sum(-1)) if return_lse else out
 
 
 def choices(layer: Layer, batch: Batch, q: ArrayLike, k: ArrayLike) -> dict[str, Ints]:
@@ -296,7 +234,7 @@ def _on_host(value: Any) -> Any:
 
 def _array(value: Any) -> NDArray[Any]:
     """Returns an input as a numpy array. Integers stay integers."""
-    return _floats(value) if _is_tensor(value) and value.is_floating_point() else np.asarray(value)
+    return _floats(value) if _is_tensor(value) and value.is_floating_point() else np.asarray(_on_host(value))
 
 
 def _floats(value: Any) -> Floats:

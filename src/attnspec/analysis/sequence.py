@@ -2,7 +2,8 @@
 
 A real call has q and k to tell it the lengths and the number of heads. An analysis has a `TokenSequence`,
 which makes the planner's `Batch` for any layer. Most layers of a stack repeat, so the first functions here
-group equal layers, and an analysis then works once for each group.
+group equal layers, and an analysis then works once for each group. The last ones derive the layers that
+analyses plan, such as one that sees only the pairs in question, and say which inputs have token axes.
 
 `Batch`, slots and positions are explained in `compiler/batch/`; plans and passes in `compiler/plan/`.
 """
@@ -48,6 +49,11 @@ def same_pattern(
             group_of_repeats[repeat] = groups.setdefault((layer.pattern, also(layer)), [])
         group_of_repeats[repeat].append(layer)
     return list(groups.values())
+
+
+def one_per_pattern(layers: Iterable[Layer]) -> list[Layer]:
+    """Returns the attention layers without their repeats, for a question about their patterns alone."""
+    return list({id(layer.pattern): layer for layer in layers if layer.attends}.values())
 
 
 def distinct_layers(layout: Layout) -> list[list[Layer]]:
@@ -187,6 +193,12 @@ class TokenSequence:
         """The height of a picture of the mask over its width, bounded so that both can be read."""
         return min(max(self.queries / max(self.n, 1), 1 / 4), 4)
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The keywords that describe this sequence to a public function, such as `cost` or `mask`."""
+        names = "queries", "inputs", "document_ids", "query_document_ids", "heads"
+        return {name: getattr(self, name) for name in names}
+
     def batch(self, layer: Layer) -> Batch:
         """Returns the batch for all of the layer's heads, or for one if they are all alike."""
         return self._read(layer, distinct_heads(layer, self.heads, self.inputs))
@@ -275,8 +287,8 @@ def without_optional_inputs(layout: Layout, given_inputs: Collection[str]) -> tu
     given_inputs = {str(name).lower() for name in given_inputs}
     if set(layout.inputs) <= given_inputs:
         return layout, ()
-    by_pattern_id = {id(layer.pattern): layer for layer in layout if layer.attends}
-    missing = {name for layer in by_pattern_id.values() for name in layer.ahead_only.inputs_for(Use.TOKEN)}
+    distinct = one_per_pattern(layout)
+    missing = {name for layer in distinct for name in layer.ahead_only.inputs_for(Use.TOKEN)}
     missing -= given_inputs
     empty = identity(Layer(0, ir.FALSE, causal=False))
 
@@ -291,8 +303,8 @@ def without_optional_inputs(layout: Layout, given_inputs: Collection[str]) -> tu
         return identity(Layer(0, at_zero(inner), causal=False)) == empty
 
     reduced = {
-        pattern_id: ir.any_of(*(term for term in layer.terms if not vanishes(term)))
-        for pattern_id, layer in by_pattern_id.items()
+        id(layer.pattern): ir.any_of(*(term for term in layer.terms if not vanishes(term)))
+        for layer in distinct
     }
     still_read = {name for pattern in reduced.values() for name in Layer(0, pattern).inputs_for(Use.PATTERN)}
     if not missing or missing & still_read:
@@ -302,6 +314,7 @@ def without_optional_inputs(layout: Layout, given_inputs: Collection[str]) -> tu
 
 
 def without_score(layer: Layer) -> Layer:
+    """Returns the layer with no `score`, which changes no pairs but may read inputs of its own."""
     return replace(layer, options=replace(layer.options, score=None))
 
 
@@ -335,7 +348,7 @@ def token_axes(layers: Iterable[Layer], of_keys: bool | None = None) -> dict[str
 def table_uses(layers: Iterable[Layer]) -> dict[str, list[ir.Links]]:
     """Returns, for each table of links, the `links(…)` nodes that read it."""
     uses: dict[str, list[ir.Links]] = {}
-    for layer in {id(layer.pattern): layer for layer in layers}.values():
+    for layer in one_per_pattern(layers):
         for node in layer.table_readers:
             uses.setdefault(node.table, []).append(node)
     return uses

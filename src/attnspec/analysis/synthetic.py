@@ -149,6 +149,7 @@ def _sizes(node: ir.Node) -> Iterator[int]:
 
 
 def _is_constant(node: ir.Node) -> bool:
+    """Returns whether the node is a number that reads no token, head or input."""
     variable = ir.Var | ir.Slot | ir.Lookup | ir.Element | ir.Links | ir.Random
     return isinstance(node, ir.Expr) and not any(isinstance(part, variable) for part in ir.walk(node))
 
@@ -229,6 +230,7 @@ class _InputUses:
                     for axis, index in enumerate(node.indices):
                         if names_read(index) and self.axes[node.name][axis] != {""}:
                             self.bounded_indices.append((layer, guards, index, node.name, axis))
+        # The risky inputs are those that a trigger reads.
         self.risky = sorted(names_read(*(conditions[-1] for _, conditions in self.faults)))
 
     def telling_values(self, name: str) -> Ints:
@@ -265,6 +267,7 @@ class _InputMaker:
     max_entries: int
 
     def inputs(self) -> _Arrays:
+        """Returns an array for every input that the layers read."""
         sources = {name: self._source(name) for name in sorted(self.uses.axes)}
         if self.uses.risky:
             sources = self._without_faults(sources)
@@ -275,6 +278,7 @@ class _InputMaker:
         return np.random.default_rng([self.seed, *name.encode(), *stream])
 
     def _source(self, name: str) -> NDArray[Any]:
+        """Returns the values that the input may hold, chosen by what the layers do with it."""
         uses = self.uses
         rng = self._rng(name)
         if name in uses.risky:
@@ -350,7 +354,10 @@ class _InputMaker:
         return True
 
     def _arrays(self, sources: _Arrays, names: Iterable[str]) -> _Arrays:
-        """Returns the arrays of those inputs, and all the tables of links."""
+        """Returns an array for each of `names`, filled from its source, and every table of links.
+
+        All the sources are needed, since one input's values may index another and so decide its shape.
+        """
         ranges: dict[ir.Expr, Range] = {
             ir.ROW: (0, self.sizes.batch - 1),
             ir.HEAD: (0, self.sizes.heads - 1),
@@ -363,6 +370,7 @@ class _InputMaker:
         return arrays | {name: self._link_table(name) for name in sorted(self.uses.link_tables)}
 
     def _array(self, name: str, source: NDArray[Any], ranges: Ranges) -> NDArray[Any]:
+        """Returns one input's array, long enough for its indices while their variables are in `ranges`."""
         if source.ndim == 2:
             return source
         shape = tuple(self._axis_size(name, axis, ranges) for axis in range(len(self.uses.axes[name])))

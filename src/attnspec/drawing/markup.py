@@ -50,10 +50,12 @@ def layout_html(layout: Layout) -> str:
         drawn = panels(layout, TokenSequence(n, inputs=inputs), 256 if has_matplotlib else 32)
     except PatternError as error:
         return render("notebook.html", layout=layout, kinds=kinds(layout), error=error)
-    if has_matplotlib:
-        from attnspec.drawing import pictures
-
-        masks = {"panels": drawn, "to_png": pictures.pixels}
-    else:
-        masks = {"texts": [*(panel.text().plain for panel in drawn), LEGEND]}
-    return render("notebook.html", layout=layout, kinds=kinds(layout), made_up=inputs, **masks)
+    return render(
+        "notebook.html",
+        layout=layout,
+        kinds=kinds(layout),
+        panels=drawn,
+        has_matplotlib=has_matplotlib,
+        legend=LEGEND,
+        made_up=inputs,
+    )

@@ -1,4 +1,4 @@
-"""What the drawings of a layout show, and how they look in block characters. It needs no matplotlib.
+"""What the drawings of a layout show, and how they look in block characters.
 
 Layers that are written alike are one **kind**, and have one colour. Each kind with attention is drawn once:
 
@@ -10,6 +10,7 @@ Each has a `text` for the terminal. `pictures.py` draws them as images.
 
 from __future__ import annotations
 
+import io
 from collections.abc import Hashable, Mapping
 from colorsys import hls_to_rgb
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ _GAP = 2  # characters between two frames
 
 
 def file_colour(number: int) -> str:
+    """Returns the colour that marks the file of that number in a report."""
     return _FILE_PALETTE[number] if number < len(_FILE_PALETTE) else _by_hue(number, 0.62, 0.85)
 
 
@@ -86,12 +88,15 @@ class LayerKind:
     def name(self) -> str:
         return layers_name(self.layers)
 
-    def variant(self, head: int) -> list[str]:
-        """Returns the parts of a caption that say which layer and head are drawn, where those differ."""
+    def variant(self, drawn: Layer, head: int) -> list[str]:
+        """Returns the parts of a caption that say which layer and head are drawn, where those differ.
+
+        `drawn` is the kind's first layer, less any links that are left out.
+        """
         parts = []
-        if self.first.uses_random and len(self.layers) > 1:
-            parts.append(f"layer {self.first.number}")
-        if self.first.heads_may_differ:
+        if drawn.uses_random and len(self.layers) > 1:
+            parts.append(f"layer {drawn.number}")
+        if drawn.heads_may_differ:
             parts.append(f"head {head}")
         return parts
 
@@ -140,6 +145,14 @@ class Panel:
         density = self.raster.density
         opacity = np.where(density > 0, 0.16 + 0.84 * np.sqrt(density), 0)
         return np.rint(255 - opacity[..., None] * (255 - colour)).astype(np.uint8)
+
+    def png(self) -> bytes:
+        """Returns a PNG with one pixel for each cell, and nothing else. This alone needs matplotlib."""
+        from matplotlib.image import imsave
+
+        buffer = io.BytesIO()
+        imsave(buffer, self.pixels(), format="png", origin="upper")
+        return buffer.getvalue()
 
     def text(self, by_pass: bool = False, has_colour: bool = True) -> Text:
         """Returns the mask under its title, with queries running down and keys across.
@@ -191,7 +204,7 @@ def panels(
         layer = without_links(kind.first, unknown)
         cell_grid = raster(layer, sequence, cells, head, queries, keys)
         caption = [f"density {'' if cell_grid.exact else 'about '}{share_text(cell_grid.share)}"]
-        caption += LayerKind([layer, *kind.layers[1:]], kind.colour).variant(head)
+        caption += kind.variant(layer, head)
         if unknown:
             caption.append(f"without links: {unknown_links_text(unknown[0])}")
         if not cell_grid.exact:
@@ -281,20 +294,11 @@ def query_views(
         query_positions = batch.queries.position[batch.queries.slot == query]
         if not len(query_positions):
             raise ValueError(f"query {query:,} is in a document that has no keys")
-        (is_seen,) = mask(
-            kind.first,
-            sequence.n,
-            head,
-            document_ids=sequence.document_ids,
-            inputs=sequence.inputs,
-            queries=sequence.queries,
-            query_document_ids=sequence.query_document_ids,
-            heads=sequence.heads,
-            rows=[query],
-        )
+        (is_seen,) = mask(kind.first, sequence.n, head, rows=[query], **sequence.keywords)
         keys = batch.keys.position[is_seen] - grid.start
         frames, caption = _frames(grid, keys, int(query_positions[0]) - grid.start)
-        views.append(QueryView(kind, frames, f"query {query:,} " + ", ".join(caption + kind.variant(head))))
+        caption += kind.variant(kind.first, head)
+        views.append(QueryView(kind, frames, f"query {query:,} " + ", ".join(caption)))
     return views
 
 

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import io
 import textwrap
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import matplotlib.style
 import numpy as np
@@ -18,9 +17,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
-from matplotlib.image import imsave
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
 from attnspec.analysis.wording import layers_name, length_text
 from attnspec.compiler.batch import Ints
@@ -44,6 +42,9 @@ _STYLE = {
     "xtick.labelcolor": _FAINT,
     "ytick.labelcolor": _FAINT,
 }
+# A decorator: while the function draws, this style holds in place of the user's own settings.
+_in_our_style = matplotlib.style.context(["default", _STYLE])
+
 _PANELS_ACROSS = 4
 _FRAMES_ACROSS = 6
 _LEGEND_PASSES = 6
@@ -65,6 +66,7 @@ class Curve(NamedTuple):
     dashed: bool = False
 
 
+@_in_our_style
 def masks(layout: Layout, panels: list[Panel], file_format: str, by_pass: bool) -> bytes:
     """Returns a "png" or "svg" of the panels in rows, under a strip with a box for each layer.
 
@@ -95,22 +97,23 @@ def masks(layout: Layout, panels: list[Panel], file_format: str, by_pass: bool) 
     width = (_LEFT + _SIDE) * columns + 0.3
     height = strip_height + row_height * rows + _LINE * len(notes)
 
-    with _figure(width, height) as figure:
+    figure = Figure((width, height))
 
-        def add_axes(left: float, top: float, across: float, down: float) -> Axes:
-            return figure.add_axes((left / width, 1 - (top + down) / height, across / width, down / height))
+    def add_axes(left: float, top: float, across: float, down: float) -> Axes:
+        return figure.add_axes((left / width, 1 - (top + down) / height, across / width, down / height))
 
-        if has_strip:
-            _draw_strip(add_axes(_LEFT, 0.12, width - _LEFT - 0.3, 0.2), layout)
-        for number, (panel, title, labels) in enumerate(zip(panels, titles, legends, strict=True)):
-            row, column = divmod(number, columns)
-            left = _LEFT + (_LEFT + _SIDE) * column
-            top = strip_height + above + row_height * row
-            _draw_mask(add_axes(left, top, mask_width, mask_height), panel, title, labels, by_pass)
-        figure.text(_LEFT / width, 0.06 / height, "\n".join(notes), size=8, color=_FAINT, va="bottom")
-        return _saved(figure, file_format)
+    if has_strip:
+        _draw_strip(add_axes(_LEFT, 0.12, width - _LEFT - 0.3, 0.2), layout)
+    for number, (panel, title, labels) in enumerate(zip(panels, titles, legends, strict=True)):
+        row, column = divmod(number, columns)
+        left = _LEFT + (_LEFT + _SIDE) * column
+        top = strip_height + above + row_height * row
+        _draw_mask(add_axes(left, top, mask_width, mask_height), panel, title, labels, by_pass)
+    figure.text(_LEFT / width, 0.06 / height, "\n".join(notes), size=8, color=_FAINT, va="bottom")
+    return _saved(figure, file_format)
 
 
+@_in_our_style
 def on_grid(layout: Layout, grid: Grid, views: list[QueryView], file_format: str) -> bytes:
     """Returns a "png" or "svg" of the views. They stand side by side if each is one frame, or else stack."""
     most_frames = max(len(view.frames) for view in views)
@@ -134,99 +137,83 @@ def on_grid(layout: Layout, grid: Grid, views: list[QueryView], file_format: str
     view_height = frames_down * (frame_height + 0.25) + 0.4 + _LINE * title_lines
     y_name, x_name = ("", *grid.axes)[-2:]
 
-    with _figure(view_width * views_across, view_height * views_down, "constrained") as figure:
-        subfigures = figure.subfigures(views_down, views_across, squeeze=False).flat
-        for subfigure, view, title in zip(subfigures, views, titles, strict=False):
-            padded_title = "\n".join(title) + "\n" * (title_lines - len(title))
-            subfigure.suptitle(padded_title, x=0.02, ha="left", family="monospace", size=9)
-            places = subfigure.add_gridspec(frames_down, frames_across)
-            for number, frame in enumerate(view.frames):
-                axes = subfigure.add_subplot(places[divmod(number, frames_across)])
-                _draw_frame(axes, frame, view.kind.colour)
-                is_leftmost = number % frames_across == 0
-                is_lowest = number + frames_across >= len(view.frames)
-                axes.tick_params(labelleft=is_leftmost, labelbottom=is_lowest)
-                axes.set(xlabel=x_name if is_lowest else "", ylabel=y_name if is_leftmost else "")
-        if note := left_out(layout):
-            figure.supxlabel(note, size=8, color=_FAINT)
-        return _saved(figure, file_format)
+    figure = Figure((view_width * views_across, view_height * views_down), layout="constrained")
+    subfigures = figure.subfigures(views_down, views_across, squeeze=False).flat
+    for subfigure, view, title in zip(subfigures, views, titles, strict=False):
+        padded_title = "\n".join(title) + "\n" * (title_lines - len(title))
+        subfigure.suptitle(padded_title, x=0.02, ha="left", family="monospace", size=9)
+        places = subfigure.add_gridspec(frames_down, frames_across)
+        for number, frame in enumerate(view.frames):
+            axes = subfigure.add_subplot(places[divmod(number, frames_across)])
+            _draw_frame(axes, frame, view.kind.colour)
+            is_leftmost = number % frames_across == 0
+            is_lowest = number + frames_across >= len(view.frames)
+            axes.tick_params(labelleft=is_leftmost, labelbottom=is_lowest)
+            axes.set(xlabel=x_name if is_lowest else "", ylabel=y_name if is_leftmost else "")
+    if note := left_out(layout):
+        figure.supxlabel(note, size=8, color=_FAINT)
+    return _saved(figure, file_format)
 
 
-def pixels(panel: Panel) -> bytes:
-    """Returns a PNG with one pixel for each cell of the panel, and nothing else."""
-    buffer = io.BytesIO()
-    imsave(buffer, panel.pixels(), format="png", origin="upper")
-    return buffer.getvalue()
-
-
+@_in_our_style
 def against_length(curves: list[Curve], tick_text: Callable[[float], str], base: int, wide: bool) -> bytes:
     """Returns an SVG of the curves, with both axes logarithmic. The values' ticks are powers of `base`."""
-    with _chart("tokens in the sequence", tick_text, wide) as (figure, axes):
-        for _, lengths, values, colour, dashed in curves:
-            heights = np.array(values, float)
-            heights[heights <= 0] = np.nan  # a logarithmic axis has no place for them
-            style, layer = ("--", 2) if dashed else ("o-", 3)
-            axes.plot(lengths, heights, style, color=colour, linewidth=1.8, markersize=3, zorder=layer)
-        axes.set_xscale("log", base=2)
-        axes.set_yscale("log", base=base)
-        # A new scale brings formatters of its own.
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: length_text(round(x))))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: tick_text(y)))
-        axes.xaxis.set_minor_locator(NullLocator())
-        axes.yaxis.set_minor_locator(NullLocator())
-        return _saved(figure, "svg")
+    figure, axes = _chart("tokens in the sequence", tick_text, wide)
+    for _, lengths, values, colour, dashed in curves:
+        heights = np.array(values, float)
+        heights[heights <= 0] = np.nan  # a logarithmic axis has no place for them
+        style, layer = ("--", 2) if dashed else ("o-", 3)
+        axes.plot(lengths, heights, style, color=colour, linewidth=1.8, markersize=3, zorder=layer)
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log", base=base)
+    # A new scale brings formatters of its own.
+    axes.xaxis.set_major_formatter(lambda x, _: length_text(round(x)))
+    axes.yaxis.set_major_formatter(lambda y, _: tick_text(y))
+    axes.minorticks_off()
+    return _saved(figure, "svg")
 
 
+@_in_our_style
 def within_hops(hops: Ints, colour: str) -> bytes:
     """Returns an SVG of the share of tokens that need at most 1, 2, … hops. `hops` is from `reach`."""
     shares = np.cumsum(np.bincount(hops[hops >= 0], minlength=5))[1:] / len(hops)
     steps = np.arange(1, len(shares) + 1)
-    with _chart("hops, at most", lambda share: f"{100 * share:.0f}%") as (figure, axes):
-        if len(steps) > 64:  # too many for bars
-            axes.fill_between(steps, shares, color=colour, linewidth=0)
-        else:
-            is_needed = steps <= max(hops.max(), 1)
-            axes.bar(steps[is_needed], shares[is_needed], width=0.7, color=colour)
-        axes.set(xlim=(0.4, len(steps) + 0.6), ylim=(0, 1.03))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        return _saved(figure, "svg")
+    figure, axes = _chart("hops, at most", lambda share: f"{100 * share:.0f}%")
+    if len(steps) > 64:  # too many for bars
+        axes.fill_between(steps, shares, color=colour, linewidth=0)
+    else:
+        is_needed = steps <= max(hops.max(), 1)
+        axes.bar(steps[is_needed], shares[is_needed], width=0.7, color=colour)
+    axes.set(xlim=(0.4, len(steps) + 0.6), ylim=(0, 1.03))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _saved(figure, "svg")
 
 
+@_in_our_style
 def against_cache(
     points: list[tuple[float, Estimate, str]], tick_text: Callable[[float], str], least_top: float
 ) -> bytes:
     """Returns an SVG of points with error bars. Each is a share of the cache, a figure and a colour."""
-    with _chart("cache, of the model's own", tick_text) as (figure, axes):
-        for share, (value, low, high), colour in points:
-            axes.vlines(share, low, high, color=colour, linewidth=1.5)
-            axes.plot(share, value, "o", color=colour, markersize=6, clip_on=False, zorder=3)
-        axes.update_datalim([(0, 0), (1, least_top)])
-        axes.autoscale_view()
-        axes.set_xlim(left=0)
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:.0%}"))
-        return _saved(figure, "svg")
+    figure, axes = _chart("cache, of the model's own", tick_text)
+    for share, (value, low, high), colour in points:
+        axes.vlines(share, low, high, color=colour, linewidth=1.5)
+        axes.plot(share, value, "o", color=colour, markersize=6, clip_on=False, zorder=3)
+    axes.update_datalim([(0, 0), (1, least_top)])
+    axes.autoscale_view()
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_formatter(lambda x, _: f"{x:.0%}")
+    return _saved(figure, "svg")
 
 
-@contextmanager
-def _figure(width: float, height: float, layout: Literal["constrained"] | None = None) -> Iterator[Figure]:
-    """Yields a figure, during which our style holds in place of the user's own settings."""
-    with matplotlib.style.context(["default", _STYLE]):
-        yield Figure((width, height), layout=layout)
-
-
-@contextmanager
-def _chart(
-    x_name: str, tick_text: Callable[[float], str], wide: bool = False
-) -> Iterator[tuple[Figure, Axes]]:
-    """Yields an empty chart for the report. `tick_text` labels its vertical axis."""
-    width, height = (5.3, 3) if wide else (3.5, 2.4)
-    with _figure(width, height, "constrained") as figure:
-        axes = figure.add_subplot(xlabel=x_name, axisbelow=True)
-        axes.spines[["top", "right", "left"]].set_visible(False)
-        axes.tick_params(axis="y", length=0)
-        axes.grid(axis="y")
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: tick_text(y)))
-        yield figure, axes
+def _chart(x_name: str, tick_text: Callable[[float], str], wide: bool = False) -> tuple[Figure, Axes]:
+    """Returns an empty chart for the report. `tick_text` labels its vertical axis."""
+    figure = Figure((5.3, 3) if wide else (3.5, 2.4), layout="constrained")
+    axes = figure.add_subplot(xlabel=x_name, axisbelow=True)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="y")
+    axes.yaxis.set_major_formatter(lambda y, _: tick_text(y))
+    return figure, axes
 
 
 def _saved(figure: Figure, file_format: str) -> bytes:
@@ -250,6 +237,7 @@ def _draw_strip(axes: Axes, layout: Layout) -> None:
 
 
 def _draw_mask(axes: Axes, panel: Panel, title: list[str], pass_labels: list[str], by_pass: bool) -> None:
+    """Draws one panel under the lines of its title, and above a legend of any `pass_labels`."""
     keys = panel.raster.key_edges
     queries = panel.raster.query_edges
     extent = (keys[0], keys[-1], queries[-1], queries[0])

@@ -50,6 +50,8 @@ _METRICS = (
 
 
 class _Chart(NamedTuple):
+    """One chart of the page, with the words around it."""
+
     title: str
     svg: bytes | None  # None if there is nothing to draw
     caption: str = ""
@@ -106,11 +108,11 @@ def page(summaries: list[Summary], notes: Iterable[str] = (), measured: Measured
         quality=measured and _quality_section(measured, [summary.name for summary in summaries]),
         overview_charts=overview_charts,
         cache_field=memory.field,
-        to_png=pictures.pixels,
     )
 
 
 def _file_section(summary: Summary, colour: str, layer_kinds: list[LayerKind]) -> _FileSection:
+    """Returns a file's part of the page, in the file's colour and those of its kinds of layer."""
     # The summary coloured its panels without regard to the other files.
     kind_by_layer = {kind.first.number: kind for kind in layer_kinds}
     panels = [replace(panel, kind=kind_by_layer[panel.kind.first.number]) for panel in summary.panels]
@@ -157,6 +159,7 @@ def _curve(name: str, summary: Summary, field: str, colour: str, all_global: boo
 def _against_length(
     measure: _Measure, curves: list[pictures.Curve], summary: Summary, wide: bool = False
 ) -> _Chart:
+    """Returns the chart of these curves. The summary says only whether the queries are the keys."""
     title = f"{measure.title}, by length"
     if summary.cost.queries != summary.cost.n:
         title = f"{measure.title}, by keys, with queries in proportion"

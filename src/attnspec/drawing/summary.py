@@ -102,17 +102,7 @@ def summarize(
     whole = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids, links)
 
     def cost_of(sequence: TokenSequence) -> Cost:
-        return cost(
-            layout,
-            sequence.n,
-            queries=sequence.queries,
-            inputs=sequence.inputs,
-            document_ids=sequence.document_ids,
-            query_document_ids=sequence.query_document_ids,
-            heads=heads,
-            links=links,
-            **cost_keywords,
-        )
+        return cost(layout, sequence.n, links=links, **sequence.keywords, **cost_keywords)
 
     costs = [cost_of(whole)]  # first, since it checks the arrays' shapes
     powers_below = range((n - 1).bit_length())
@@ -250,6 +240,8 @@ def read_measured(path: Path) -> Measured:
 
 
 def _result(data: dict[str, Any]) -> MeasuredPattern:
+    """Returns one entry of the JSON's "results", checked."""
+
     def estimate(value: float, interval_name: str) -> Estimate:
         return Estimate(*map(_finite, (value, *data["intervals"][interval_name])))
 
