@@ -13,9 +13,9 @@ import numpy as np
 
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.plan import Pass
-from attnspec.compiler.plan.intervals import index_chunks, spread
+from attnspec.compiler.plan.intervals import index_chunks
 
-_CHUNK = 2**20  # entries of a temporary array
+_CHUNK = 2**16  # entries of a temporary array, so that it stays in the processor's cache
 
 
 class CellCounts(NamedTuple):
@@ -69,11 +69,12 @@ def _terms(one_pass: Pass, rows: Ints, key_columns: Ints, columns: int) -> Itera
         stretch_row, stretch_start = np.divmod(events[:-1], len(edges))
         stretch_length = np.where(depth > 0, np.diff(events), 0)
         for chunk in index_chunks(stretch_length, _CHUNK):
-            index, step = spread(stretch_length[chunk])
-            stretch = chunk[index]
-            segment = stretch_start[stretch] + step
-            cell = stretch_row[stretch] * columns + segment_column[segment]
-            yield CellCounts(cell, depth[stretch] * segment_size[segment])
+            lengths = stretch_length[chunk]
+            # `spread_ranges` gives these segments too, but its lookups are slower than `repeat`.
+            shift = stretch_start[chunk] + lengths - np.cumsum(lengths)
+            segment = np.arange(lengths.sum()) + shift.repeat(lengths)
+            cell = (stretch_row[chunk] * columns).repeat(lengths) + segment_column[segment]
+            yield CellCounts(cell, depth[chunk].repeat(lengths) * segment_size[segment])
 
 
 def _summed(ids: Ints, amounts: Ints) -> CellCounts:
