@@ -1,8 +1,11 @@
 """The `blocksparse` backend: flash attention over a plan's tiles, in plain torch ops, on any device.
 
-It is the fallback where no kernel fits. `steps.py` yields a bounded number of tiles at a time. For each
-such step, this module gathers the rows of q, k and v, multiplies them in a batch, and adds the result to
-an online softmax. `backends/interface.py` says what `forward` and `backward` take and return.
+It is the fallback where no kernel fits. `tiles.py` yields a bounded number of tiles at a time. For each such
+step, this module gathers the rows of q, k and v, multiplies them in a batch, and adds the result to an online
+softmax. `backends/interface.py` says what `forward` and `backward` take and return.
+
+A plain matrix product lets in the inf or NaN of a hidden pair, since 0 times that is NaN. So each function
+has an **isolating** mode, which is slower and keeps those out.
 """
 
 from __future__ import annotations
@@ -15,14 +18,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from attnspec.backends.blocksparse.score import Scorer
-from attnspec.backends.blocksparse.tiles import Step, steps
-from attnspec.backends.interface import BoundScore, Gradients, Outputs, Problem, Scoring, statistics_dtype
+from attnspec.backends.blocksparse.score import Scorer, add_rows
+from attnspec.backends.blocksparse.tiles import TileStep, steps
+from attnspec.backends.interface import BoundScore, Gradients, Outputs, Problem, statistics_dtype
+from attnspec.backends.links.tensors import on_device
 from attnspec.backends.links.top import top_blocks as top_blocks
 from attnspec.backends.lse import fill_unseen, merge_into
 from attnspec.backends.rules import dropout_gain, dropout_keeps
 from attnspec.backends.score import bind, zero_gradients
-from attnspec.compiler.planner.build import Workload
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LOG2_E = math.log2(math.e)
@@ -33,35 +36,32 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    work, q, _, _, scoring = problem
-    out, lse = _run(partial(_forward, *problem, bind(work, q, scoring)), q.device, 1)
+    score = bind(problem.work, problem.q, problem.scoring)
+    out, lse = _run(partial(_forward, problem, score), problem.q.device, sums=1)
     return out.to(out_dtype), lse
 
 
 @torch.no_grad()
 def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
-    work, q, k, v, scoring = problem
     out, lse, grad_out, grad_lse = outputs
     # Padded rows are zero in `out`, and may be NaN in `grad_out`.
     delta = (out.to(lse.dtype) * grad_out).masked_fill_(out == 0, 0).sum(-1).contiguous()
     if grad_lse is not None:
         delta -= grad_lse
-    arguments = work, q, k, v, scoring, bind(work, q, scoring, backward=True), lse, delta, grad_out
-    dq, dk, dv, *input_gradients = _run(partial(_backward, *arguments), q.device, 3)
-    return Gradients(dq.to(grad_dtype), dk.to(grad_dtype), dv.to(grad_dtype), delta, tuple(input_gradients))
+    score = bind(problem.work, problem.q, problem.scoring, backward=True)
+    dq, dk, dv, *of_inputs = _run(partial(_backward, problem, score, outputs, delta), out.device, sums=3)
+    return Gradients(dq.to(grad_dtype), dk.to(grad_dtype), dv.to(grad_dtype), delta, tuple(of_inputs))
 
 
 def _run(
     compute: Callable[[bool], tuple[Tensor, ...]], device: torch.device, sums: int
 ) -> tuple[Tensor, ...]:
-    """Returns `compute(exact)`, whose first `sums` results are sums over pairs.
+    """Returns `compute(isolating)`, whose first `sums` results are finite unless it needed to isolate.
 
-    A plain product lets in the inf or NaN of a hidden pair, and then is not finite; the exact one is
-    slower. Only on a CPU can the plain one be tried first, since looking at its result would wait for any
-    other device.
+    Only on a CPU can the quick way be tried first, since looking at its result would wait for another device.
     """
-    casts = torch.amp.is_autocast_available(device.type)
-    with torch.no_grad(), torch.autocast(device.type, enabled=False) if casts else nullcontext():
+    has_autocast = torch.amp.is_autocast_available(device.type)
+    with torch.no_grad(), torch.autocast(device.type, enabled=False) if has_autocast else nullcontext():
         if device.type == "cpu":
             results = compute(False)
             if all(result.sum().isfinite() for result in results[:sums]):
@@ -69,25 +69,21 @@ def _run(
         return compute(True)
 
 
-def _forward(
-    work: Workload, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, score: BoundScore, exact: bool
-) -> tuple[Tensor, ...]:
-    """Returns the output and the log-sum-exp, by a softmax that keeps each row's top score and total so
-    far.
-    """
+def _forward(problem: Problem, score: BoundScore, isolating: bool) -> tuple[Tensor, ...]:
+    """Returns the output and the log-sum-exp, by a softmax that keeps each row's top score and total."""
+    _, q, k, v, scoring = problem
     sum_dtype = statistics_dtype(q.dtype)
-    shape = q.shape[:3]
     q_rows, k_rows, v_rows = map(_rows, (q, k, v))
     # A finite start, so that a row with nothing in it never meets inf - inf.
     top = q.new_full((len(q_rows),), torch.finfo(sum_dtype).min, dtype=sum_dtype)
     total = torch.zeros_like(top)
     out = q.new_zeros((len(q_rows), v.shape[3]), dtype=sum_dtype)
-    scorer = Scorer(work, score, scoring, top)
-    for step in steps(work, q, k, v, scoring):
+    scorer = Scorer(problem, score)
+    for step in steps(problem):
         rows = step.query_rows
         queries = _gather(q_rows, rows, step).mul_(score.factor)
         scores = scorer.forward(step, queries @ _gather(k_rows, step.key_rows, step).mT)
-        step = _hide(scores, step, score.program.hides and exact)
+        step = _hide(scores, step, score.program.hides and isolating)
 
         # A long row is in several tiles of one step. Each copy of it writes the same value here.
         old_top = top[rows]
@@ -97,82 +93,75 @@ def _forward(
         out.index_copy_(0, rows, out.index_select(0, rows).mul_(rescale[:, None]))
 
         weights = _exp(scores.sub_(new_top.view(*scores.shape[:2], 1)))
-        _add(total, rows, weights.sum(-1))
+        add_rows(total, rows, weights.sum(-1))
         if scoring.dropout_p:
-            weights *= _dropout(step, scoring, weights)
-        _add(out, rows, _product(weights, _gather(v_rows, step.key_rows, step), step, exact))
+            weights *= _dropout(problem, step, weights)
+        add_rows(out, rows, _product(weights, _gather(v_rows, step.key_rows, step), step, isolating))
 
     top.masked_fill_(total == 0, -math.inf)
     total.masked_fill_(total == 0, 1)
-    out = out.div_(total[:, None]).view(*shape, -1)
-    lse = torch.stack([top, total.log()], -1).view(*shape, 2)
-    if scoring.sink_logits is not None:
+    out = out.div_(total[:, None]).view(*q.shape[:3], -1)
+    lse = torch.stack([top, total.log()], -1).view(*q.shape[:3], 2)
+    if scoring.sink_logits is not None:  # a sink is like one more key, whose value is 0
         merge_into(out, lse, out.new_zeros(()), fill_unseen(torch.empty_like(lse), scoring.sink_logits))
     return out, lse
 
 
 def _backward(
-    work: Workload,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scoring: Scoring,
-    score: BoundScore,
-    lse: Tensor,
-    delta: Tensor,
-    grad_out: Tensor,
-    exact: bool,
+    problem: Problem, score: BoundScore, outputs: Outputs, delta: Tensor, isolating: bool
 ) -> tuple[Tensor, ...]:
     """Returns the gradients of q, k, v and the learned inputs. It computes each step's weights again."""
+    _, q, k, v, scoring = problem
     sum_dtype = statistics_dtype(q.dtype)
-    top, log_total = lse.view(-1, 2).split(1, 1)
+    top, log_total = outputs.lse.view(-1, 2).split(1, 1)
     top = top.clamp(min=torch.finfo(sum_dtype).min)
-    row_delta = delta.view(-1, 1)
-    q_rows, k_rows, v_rows, grad_rows = map(_rows, (q, k, v, grad_out))
+    q_rows, k_rows, v_rows, grad_rows = map(_rows, (q, k, v, outputs.grad_out))
     dq, dk, dv = (rows.new_zeros(rows.shape, dtype=sum_dtype) for rows in (q_rows, k_rows, v_rows))
-    input_gradients = zero_gradients(scoring, q)
-
-    def add_to_input(name: str, places: Tensor, terms: Tensor) -> None:
-        if (total := input_gradients[name]).numel():
-            _add(total.view(-1), places, terms.to(total.dtype))
-
-    scorer = Scorer(work, score, scoring, lse)
-    for step in steps(work, q, k, v, scoring):
-        queries = _gather(q_rows, step.query_rows, step)
-        keys, values = (_gather(rows, step.key_rows, step) for rows in (k_rows, v_rows))
-        grads = _gather(grad_rows, step.query_rows, step)
+    of_inputs = zero_gradients(scoring, q)
+    scorer = Scorer(problem, score)
+    for step in steps(problem):
+        rows = step.query_rows
+        queries = _gather(q_rows, rows, step)
+        grads = _gather(grad_rows, rows, step)
+        keys = _gather(k_rows, step.key_rows, step)
         scores = scorer.forward(step, (queries * score.factor) @ keys.mT)
         step = _hide(scores, step, score.program.hides)
-        scores -= _gather(top, step.query_rows, step)
-        weights = _exp(scores, _gather(log_total, step.query_rows, step))
+        scores -= _gather(top, rows, step)
+        weights = _exp(scores, _gather(log_total, rows, step))
 
-        grad_weights, kept = grads @ values.mT, weights
+        grad_weights = grads @ _gather(v_rows, step.key_rows, step).mT
+        kept_weights = weights
         if scoring.dropout_p:
-            gain = _dropout(step, scoring, weights)
-            grad_weights, kept = grad_weights.mul_(gain), gain.mul_(weights)
-        grad_scores = grad_weights.sub_(_gather(row_delta, step.query_rows, step)).mul_(weights)
+            gain = _dropout(problem, step, weights)
+            grad_weights *= gain
+            kept_weights = gain.mul_(weights)
+        grad_scores = grad_weights.sub_(_gather(delta.view(-1, 1), rows, step)).mul_(weights)
         if score.program.hides and step.hidden is not None:
             grad_scores.view(step.shape).masked_fill_(step.hidden, 0)
-        grad_scores = scorer.backward(step, grad_scores, add_to_input)
-        _add(dq, step.query_rows, _product(grad_scores, keys, step, exact))
-        _add(dk, step.key_rows, _product(grad_scores, queries, step, exact, transpose=True))
-        _add(dv, step.key_rows, _product(kept, grads, step, exact, transpose=True))
+        grad_qk = scorer.backward(step, grad_scores, of_inputs)
+        add_rows(dq, rows, _product(grad_qk, keys, step, isolating))
+        add_rows(dk, step.key_rows, _product(grad_qk, queries, step, isolating, transpose=True))
+        add_rows(dv, step.key_rows, _product(kept_weights, grads, step, isolating, transpose=True))
     dq *= scoring.scale
     dk *= scoring.scale
-    return dq.view(q.shape), dk.view(k.shape), dv.view(v.shape), *input_gradients.values()
+    return dq.view(q.shape), dk.view(k.shape), dv.view(v.shape), *of_inputs.values()
 
 
-def _product(weights: Tensor, rows: Tensor, step: Step, exact: bool, transpose: bool = False) -> Tensor:
+def _product(
+    weights: Tensor, rows: Tensor, step: TileStep, isolating: bool, transpose: bool = False
+) -> Tensor:
     """Returns each query's weighted sum of `rows`, or with `transpose` each key's.
 
-    If `exact`, hidden pairs are left out of it, whatever their rows hold.
+    If `isolating`, hidden pairs are left out of it, whatever their rows hold.
     """
-    if not exact or step.hidden is None:
+    if not isolating or step.hidden is None:
         return (weights.mT if transpose else weights) @ rows
     hidden = step.hidden.expand(step.shape).reshape(weights.shape)
-    weights, seen = weights.masked_fill(hidden, 0), (~hidden).to(weights.dtype)
+    weights = weights.masked_fill(hidden, 0)
+    seen = (~hidden).to(weights.dtype)
     if transpose:
         weights, seen = weights.mT, seen.mT
+    # Sum the finite numbers, and then add an infinity wherever a seen row has one.
     total = weights @ rows.nan_to_num(0, 0, 0)
     for infinity in math.inf, -math.inf:  # NaN counts as both
         count = seen @ ((rows == infinity) | rows.isnan()).to(seen.dtype)
@@ -185,20 +174,11 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(-1, tensor.shape[3])
 
 
-def _gather(source: Tensor, rows: Tensor, step: Step) -> Tensor:
+def _gather(source: Tensor, rows: Tensor, step: TileStep) -> Tensor:
     """Returns a copy of the rows, as (tiles × head groups, rows of each, dim), in the dtype of sums."""
     tiles, groups = step.shape[:2]
     picked = source.index_select(0, rows).to(statistics_dtype(source.dtype))
     return picked.view(tiles * groups, -1, source.shape[1])
-
-
-def _add(target: Tensor, rows: Tensor, terms: Tensor) -> None:
-    """Adds to rows that may repeat, in a fixed order: each op is deterministic on its own device only."""
-    terms = terms.view(len(rows), *target.shape[1:])
-    if target.device.type == "cpu":
-        target.index_add_(0, rows, terms)
-    else:
-        target.index_put_((rows,), terms, accumulate=True)
 
 
 def _exp(scores: Tensor, log_total: Tensor | None = None) -> Tensor:
@@ -208,18 +188,18 @@ def _exp(scores: Tensor, log_total: Tensor | None = None) -> Tensor:
     return torch.add(log_total * -_LOG2_E, scores, alpha=_LOG2_E, out=scores).exp2_()
 
 
-def _hide(scores: Tensor, step: Step, by_score: bool) -> Step:
-    """Sets the hidden pairs' scores to -inf. With `by_score`, the returned step hides all that have that
-    score.
-    """
+def _hide(scores: Tensor, step: TileStep, by_score: bool) -> TileStep:
+    """Sets hidden pairs' scores to -inf. With `by_score`, returns the step that hides all such pairs."""
     by_head = scores.view(step.shape)
     if step.hidden is not None:
         by_head.masked_fill_(step.hidden, -math.inf)
     return step._replace(hidden=by_head == -math.inf) if by_score else step
 
 
-def _dropout(step: Step, scoring: Scoring, weights: Tensor) -> Tensor:
+def _dropout(problem: Problem, step: TileStep, weights: Tensor) -> Tensor:
     """Returns what dropout multiplies each weight by."""
-    pair = step.batch_row, step.head, step.query_ordinal, step.key_position
-    keeps = dropout_keeps(scoring.seed, scoring.dropout_p, *pair)
+    work, q, _, _, scoring = problem
+    ordinal = on_device(work, "ordinal", lambda: work.batch.queries.ordinal, q.device)[step.query]
+    position = on_device(work, "position", lambda: work.batch.keys.position, q.device)[step.key]
+    keeps = dropout_keeps(scoring.seed, scoring.dropout_p, step.batch_row, step.head, ordinal, position)
     return keeps.to(weights.dtype).mul_(dropout_gain(scoring.dropout_p)).view(weights.shape)

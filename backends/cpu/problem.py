@@ -100,10 +100,10 @@ class NativePlan:
 
     def links(self, bound: Sequence[BoundLinks], heads: int) -> array[int]:
         """Returns a `Links` struct for each of the call's linked passes."""
-        words, order = array("q"), [links.each for links in bound]
+        words, order = array("q"), [links.pass_ for links in bound]
         for pass_, table, rows, first_row, sharing, earlier in bound:
             address, most_drawn = self._linked[pass_]
-            first_earlier = order.index(earlier[0].each) if earlier else 0
+            first_earlier = order.index(earlier[0].pass_) if earlier else 0
             words.extend((address, rows.address, first_row, sharing, first_earlier, len(earlier)))
             width, *others = link_table(table, heads)
             words.extend((width or most_drawn, *others))

@@ -16,12 +16,13 @@ from torch import Tensor
 from attnspec.backends.interface import Backend, Candidates, statistics_dtype
 from attnspec.backends.links.tensors import on_device
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Batch, Ints
+from attnspec.compiler.batch import Batch
 from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.simplify.liveness import heads_by_sizes
 
 # Numbers at a time: about a CPU's cache, and enough to fill a GPU.
-_CPU_STEP_SIZE, _DEVICE_STEP_SIZE = 2**18, 2**24
+_CPU_STEP_SIZE = 2**18
+_DEVICE_STEP_SIZE = 2**24
 
 
 def empty_table(node: ir.Top, q: Tensor, keys: int) -> Tensor:
@@ -44,7 +45,10 @@ def choose(
     """
     table = empty_table(node, q, keys).fill_(-1)
     for (count, block), heads in heads_by_sizes(node, q.shape[1]).items():
-        if not (table.numel() and count and (offered := candidates(block)).means.numel()):
+        if not (table.numel() and count):
+            continue
+        offered = candidates(block)
+        if not offered.means.numel():
             continue
         count = min(count, table.shape[3])
         result = backend.top_blocks(q, offered, count)
@@ -55,26 +59,56 @@ def choose(
     return table
 
 
+class CandidateBlocks:
+    """The blocks of `size` keys that some query may choose, numbered within their batch row."""
+
+    def __init__(self, batch: Batch, size: int, causal: bool, query_slots: int) -> None:
+        queries, keys = batch.queries, batch.keys
+        # No query of a causal layer comes after its document's last block.
+        is_last = keys.position + size >= keys.length
+        first_key = np.flatnonzero((keys.position % size == 0) & ~(causal & is_last))
+        row = keys.row[first_key]
+        number = np.arange(len(row)) - np.searchsorted(row, row)
+        self.where = np.stack([row, number])
+        self.most = int(number.max(initial=-1)) + 1  # blocks in a row
+
+        # (blocks, keys): the slots of each block's keys, padded with -1.
+        sizes = np.minimum(keys.length[first_key] - keys.position[first_key], size)
+        offset = np.arange(sizes.max(initial=0))
+        slots = keys.slot.take(first_key[:, None] + offset, mode="clip")
+        self.slots = np.where(offset < sizes[:, None], slots, -1)
+
+        # (2, rows, query slots): `first` and `available` of `Candidates`. Padding has 0.
+        first_of_document = np.searchsorted(keys.document[first_key], queries.document)
+        first = first_of_document - np.searchsorted(row, queries.row)
+        available = queries.position // size if causal else (queries.length - 1) // size + 1
+        self.ranges = np.zeros((2, batch.rows, query_slots), np.int32)
+        self.ranges[:, queries.row, queries.slot] = first, available
+        self.nbytes = self.where.nbytes + self.slots.nbytes + self.ranges.nbytes
+
+
 def all_blocks(work: Workload, k: Tensor, queries: int, size: int) -> Candidates:
     """Returns the blocks of `size` keys, for a workload that has all its documents' keys.
 
     `queries` is the number of q's slots.
     """
-    batch, causal = work.batch, work.layer.causal
-    blocks = work.derive((Blocks, size), lambda: Blocks(batch, size, causal, queries))
-    where, slots, ranges = (
-        on_device(work, (blocks, name), lambda: getattr(blocks, name), k.device)  # noqa: B023
-        for name in ("where", "slots", "ranges")
+    batch = work.batch
+    blocks = work.derive(
+        (CandidateBlocks, size), lambda: CandidateBlocks(batch, size, work.layer.causal, queries)
     )
+    row, number = on_device(work, (blocks, "where"), lambda: blocks.where, k.device)
+    slots = on_device(work, (blocks, "slots"), lambda: blocks.slots, k.device)
+    ranges = on_device(work, (blocks, "ranges"), lambda: blocks.ranges, k.device)
     means = k.new_zeros((*k.shape[:2], blocks.most, k.shape[3]), dtype=statistics_dtype(k.dtype))
-    write_means(means, None if batch.rows == 1 else where[0], where[1], k, slots)
+    write_means(means, None if batch.rows == 1 else row, number, k, slots)
     return Candidates(means, *ranges)
 
 
 def write_means(means: Tensor, row: Tensor | None, number: Tensor, k: Tensor, slots: Tensor) -> None:
-    """Set `means[row, :, number]` from the keys in `slots`, (blocks, keys) padded with -1. No row: all rows.
+    """Sets `means[row, :, number]` to the means of the keys in `slots`, (blocks, keys) padded with -1.
 
-    The sums are wider than the means, so that their order is most unlikely to show.
+    With no `row`, every batch row has these blocks. The sums are wider than the means, so that their order
+    is most unlikely to show.
     """
     per_block = slots.shape[1] * k.shape[1] * k.shape[3] * (len(k) if row is None else 1)
     step = max((_CPU_STEP_SIZE if k.is_cpu else _DEVICE_STEP_SIZE) // max(per_block, 1), 1)
@@ -85,7 +119,7 @@ def write_means(means: Tensor, row: Tensor | None, number: Tensor, k: Tensor, sl
             keys = k.index_select(2, slots[part].clamp(min=0).flatten()).unflatten(2, is_real.shape)
         else:
             keys = k[row[part, None], :, slots[part]].permute(2, 0, 1, 3)
-        sums = keys.masked_fill_(~is_real[..., None], 0).sum(-2, dtype=_wide(k))
+        sums = keys.masked_fill_(~is_real[..., None], 0).sum(-2, dtype=_widest_float(k))
         result = (sums / is_real.sum(1, keepdim=True)).to(means.dtype)
         if row is None:
             means[:, :, number[part]] = result
@@ -94,63 +128,37 @@ def write_means(means: Tensor, row: Tensor | None, number: Tensor, k: Tensor, sl
 
 
 def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
-    """`Backend.top_blocks` in torch ops, for a few queries at a time."""
-    means, first, available = candidates
-    table = q.new_full((*q.shape[:3], count), -1, dtype=torch.int32)
+    """Does what `Backend.top_blocks` does, in torch ops, for a few queries at a time."""
+    means = candidates.means
+    batch_size, heads, queries, dim = q.shape
+    blocks = means.shape[2]
+    table = q.new_full((batch_size, heads, queries, count), -1, dtype=torch.int32)
+    # Equal blocks must tie, and a matmul may sum each in another order. Rounding its result to a narrower
+    # float hides that. Where there is no wider float, the products are summed elementwise.
+    wide = means.to(_widest_float(q))
+    uses_matmul = wide.dtype != means.dtype
     budget = 4 * _CPU_STEP_SIZE if q.is_cpu else _DEVICE_STEP_SIZE
-    wide = means.to(_wide(q))
-    per_query = len(q) * q.shape[1] * means.shape[2] * (q.shape[3] if wide.dtype == means.dtype else 1)
-    step = max(budget // per_query, 1)
-    for start in range(0, q.shape[2], step):
+    step = max(budget // (batch_size * heads * blocks * (1 if uses_matmul else dim)), 1)
+    for start in range(0, queries, step):
         part = slice(start, start + step)
-        lo, size = first[:, None, part, None].long(), available[:, None, part, None]
-        grouped = q[:, :, part].to(wide.dtype).reshape(*means.shape[:2], -1, q.shape[3])
-        # Equal blocks must tie, and a matmul may sum each in another order. Rounding back hides that.
-        if wide.dtype == means.dtype:
-            products = (grouped[:, :, :, None] * wide[:, :, None]).sum(-1)
-        else:
+        grouped = q[:, :, part].to(wide.dtype).reshape(*means.shape[:2], -1, dim)  # by KV head
+        if uses_matmul:
             products = (grouped @ wide.mT).to(means.dtype)
-        products = products.view(*q.shape[:2], -1, means.shape[2])
-        block = torch.arange(int(size.max()) if q.is_cpu else means.shape[2], device=q.device)
-        products = products.gather(
-            3, (lo + block).clamp_(max=means.shape[2] - 1).expand(*products.shape[:3], -1)
-        )
-        products.masked_fill_(products.isnan(), torch.inf).masked_fill_(block >= size, -torch.inf)
+        else:
+            products = (grouped[:, :, :, None] * wide[:, :, None]).sum(-1)
+        products = products.view(batch_size, heads, -1, blocks)
+
+        # Keep the blocks of each query's own document, numbered from its first.
+        first = candidates.first[:, None, part, None].long()
+        available = candidates.available[:, None, part, None]
+        block = torch.arange(int(available.max()) if q.is_cpu else blocks, device=q.device)
+        products = products.gather(3, (first + block).clamp_(max=blocks - 1).expand(*products.shape[:3], -1))
+        products.masked_fill_(products.isnan(), torch.inf).masked_fill_(block >= available, -torch.inf)
         best = products.sort(descending=True, stable=True).indices[..., :count]
-        table[:, :, part, : best.shape[3]] = best.masked_fill_(best >= size, -1)
+        table[:, :, part, : best.shape[3]] = best.masked_fill_(best >= available, -1)
     return table
 
 
-def by_slot(batch: Batch, slots: int, *columns: Ints) -> np.ndarray:
-    """Returns values for each query as (columns, rows, slots) of int32. Padding has 0."""
-    result = np.zeros((len(columns), batch.rows, slots), np.int32)
-    result[:, batch.queries.row, batch.queries.slot] = columns
-    return result
-
-
-def _wide(x: Tensor) -> torch.dtype:
+def _widest_float(x: Tensor) -> torch.dtype:
     """Returns the widest float that the tensor's device has."""
     return torch.float32 if x.device.type == "mps" else torch.float64
-
-
-class Blocks:
-    """The blocks that some query may choose, numbered within their batch row."""
-
-    def __init__(self, batch: Batch, size: int, causal: bool, query_slots: int) -> None:
-        queries, keys = batch.queries, batch.keys
-        start = np.flatnonzero(
-            (keys.position % size == 0) & ~(causal & (keys.position + size >= keys.length))
-        )
-        row, document = keys.row[start], keys.document[start]
-        number = np.arange(len(start)) - np.searchsorted(row, row)
-        sizes = np.minimum(keys.length[start] - keys.position[start], size)
-        offset = np.arange(sizes.max(initial=0))
-        self.most = int(number.max(initial=-1)) + 1
-        self.where = np.stack([row, number])
-        self.slots = np.where(
-            offset < sizes[:, None], keys.slot.take(start[:, None] + offset, mode="clip"), -1
-        )
-        first = np.searchsorted(document, queries.document) - np.searchsorted(row, queries.row)
-        count = queries.position // size if causal else (queries.length - 1) // size + 1
-        self.ranges = by_slot(batch, query_slots, first, count)
-        self.nbytes = self.where.nbytes + self.slots.nbytes + self.ranges.nbytes

@@ -71,7 +71,7 @@ def link_tables(
 
     A unit has at most `unit` queries, a block has `block` positions, and a span has `span` blocks.
     """
-    linked = links.each
+    linked = links.pass_
     queries = batch.queries
     keys = batch.keys
     link_row = links.rows.of_query

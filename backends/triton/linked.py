@@ -76,7 +76,7 @@ class LinkedLauncher:
         self.tunings = tunings
         self.arguments = arguments
         self.device = q.device
-        linked = links.each
+        linked = links.pass_
         batch = work.batch
 
         self.groups = head_groups(linked.heads, links.sharing, _MOST_ROWS)  # (groups, an item's heads)
@@ -251,7 +251,7 @@ class LinkedLauncher:
         heads = self.arguments.heads
         group = self.arguments.group
         table = self.links.table
-        source = self.links.each.source
+        source = self.links.pass_.source
         records = torch.empty((items, WORDS.value), dtype=torch.int32, device=self.device)
         links = torch.empty((items, self.links_per_query), dtype=torch.int32, device=self.device)
         of_table: tuple[
@@ -283,7 +283,7 @@ class LinkedLauncher:
         """Returns the tables for items of so many queries, and blocks of that size. They are built once."""
         links = self.links
         sizes = queries, block, self.span, self.device
-        key = LinkTables, links.each, links.rows, links.sharing, *sizes
+        key = LinkTables, links.pass_, links.rows, links.sharing, *sizes
         return self.work.derive(key, lambda: link_tables(self.work.batch, links, self.groups, *sizes))
 
 

@@ -81,9 +81,9 @@ class Intervals:
         return (self.complement(whole) & other.complement(whole)).complement(whole).tidy()
 
     def contains(self, query: Any, key: Any) -> Bools:
-        """Returns whether each key is in each query's intervals. The two broadcast."""
-        inside = np.zeros(np.broadcast_shapes(np.shape(query), np.shape(key)), bool)
-        for lo, hi in zip(self.lo, self.hi, strict=True):
+        """Returns whether each key is in each query's intervals. The two broadcast. It runs in torch too."""
+        inside = (self.lo[0][query] <= key) & (key < self.hi[0][query])
+        for lo, hi in zip(self.lo[1:], self.hi[1:], strict=True):
             inside |= (lo[query] <= key) & (key < hi[query])
         return inside
 

@@ -86,9 +86,8 @@ def test_work_follows_the_pairs(text, waste):
 @pytest.mark.parametrize(("text", "batch", "heads", "n"), [("global", 1, 2, 6000), ("local(8)", 3000, 64, 9)])
 def test_steps_are_large_and_bounded(text, batch, heads, n):
     q = torch.empty(1, 1, 1, 16).expand(batch, heads, n, 16)
-    sizes = [
-        math.prod(step.shape) for step in tiles.steps(workload(text, n, heads=heads), q, q, q, Scoring(1.0))
-    ]
+    problem = Problem(workload(text, n, heads=heads), q, q, q, Scoring(1.0))
+    sizes = [math.prod(step.shape) for step in tiles.steps(problem)]
     assert max(sizes) <= tiles.CPU_STEP_SIZE
     assert np.mean(sizes) > tiles.CPU_STEP_SIZE / 16
 

@@ -341,7 +341,7 @@ class _BlockParts:
     def __init__(self, sequence: SharedSequence, whole: Workload, size: int) -> None:
         assignment = sequence.assignment
         rank = sequence.group.rank
-        blocks = top.Blocks(whole.batch, size, whole.layer.causal, assignment.n)
+        blocks = top.CandidateBlocks(whole.batch, size, whole.layer.causal, assignment.n)
         row, number_in_row = blocks.where
         is_real = blocks.slots >= 0  # (blocks, keys): a document's last block may be short
         self.blocks_per_row = blocks.most
