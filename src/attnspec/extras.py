@@ -1,4 +1,4 @@
-"""Dealing with optional packages: requiring one, waiting until it is imported, and wrapping its methods."""
+"""Optional packages: requiring one, awaiting its import, wrapping its methods, quoting its errors."""
 
 from __future__ import annotations
 
@@ -21,6 +21,12 @@ def require(package: str) -> None:
         extra = _EXTRAS.get(package)
         or_extra = f""", or `pip install ".[{extra}]"` in attnspec's folder""" if extra else ""
         raise ImportError(f"this needs {package}: run `pip install {package}`{or_extra}")
+
+
+def one_line(error: Exception) -> str:
+    """Returns the error's message on one line, after its type if that is not a usual one."""
+    message = " ".join(str(error).split())
+    return message if type(error) in (ValueError, OSError) else f"{type(error).__name__}: {message}"
 
 
 def wrap(owner: type | ModuleType, name: str, wrapper: Callable[..., Any]) -> None:

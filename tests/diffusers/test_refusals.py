@@ -14,7 +14,8 @@ FULL = "bidirectional; global"
     ("pattern", "options", "message"),
     [
         ("local(8)", {}, "start it with `bidirectional`"),
-        ("cross; global", {}, "cross-attention stays"),
+        ("cross; global", {}, "is `cross`, but WanTransformer3DModel's layers attend within one sequence"),
+        ("bidirectional; global; mixer", {}, "layer 1 is `mixer` in the pattern, but an attention layer"),
         ("bidirectional; global x3", {}, "3 layers"),
         ("bidirectional; global with sink_logits", {}, "plain attention only"),
         ("bidirectional; input width; local(width[h])", {}, r"reads \['width'\]"),

@@ -88,7 +88,7 @@ def test_a_seed_gives_one_file_whatever_other_budgets_come_with_it(run, folder):
     ],
 )
 def test_bad_input_is_refused_before_the_weights_load(run, monkeypatch, arguments, cause):
-    monkeypatch.delattr("attnspec.hf.checkpoint.load_language_model")
+    monkeypatch.delattr("attnspec.hf.loading.load_language_model")
     result = run(*arguments)
     assert result.exit_code == 2
     assert cause in result.stderr

@@ -13,7 +13,7 @@ import transformers as tf
 from peft.utils.hotswap import hotswap_adapter
 
 import attnspec.hf
-from attnspec.hf import checkpoint
+from attnspec.hf import loading
 from tests.hf.models import GROUPED, assert_close, eager, generated, patterned, tokens
 from tests.hf.test_cache import fail_in
 from tests.hf.test_lifecycle import PATTERNS
@@ -166,7 +166,7 @@ def test_an_adapter_overrules_its_bases_stored_pattern(pattern, tmp_path, no_gra
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
     for other in loaded, load(folder):
         assert_close(other(IDS).logits, model(IDS).logits)
-    assert attnspec.hf.from_config(checkpoint.load_config(folder)) == attnspec.hf.from_config(base.config)
+    assert attnspec.hf.from_config(loading.load_config(folder)) == attnspec.hf.from_config(base.config)
 
     # A pattern that the user has applied stays, and so does one that an adapter has been loaded under.
     with pytest.raises(ValueError, match="was saved under"):

@@ -9,6 +9,7 @@ asking for each some distance later. `hf/` is imported late, since it needs torc
 from __future__ import annotations
 
 import os
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from enum import StrEnum
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from attnspec.hf.evaluate.measure import Metrics
 
 _MAX_PASSES = 10_000  # of each kind over the text
+_MARKERS = "os^Dv<>p"  # lines often coincide
 
 
 class ModelDtype(StrEnum):
@@ -120,15 +122,15 @@ def eval_command(
     patterns = common.read_layouts(files, texts, settings, _on_one_line)
     _check_paths(source, picture)
 
-    from attnspec.hf import checkpoint
+    from attnspec.hf import checkpoint, loading
     from attnspec.hf.evaluate import corpus, measure
 
     # Everything that can be refused is settled before the weights load.
-    config = checkpoint.load_config(name)
+    config = loading.load_config(name)
     if not patterns and (streaming or settings or checkpoint.read(config) is None):
         raise ValueError("expected pattern files or -e 'TEXT'; got neither")
-    corpus.own_pattern(config, patterns)  # raises unless the model is causal and can run the patterns
-    tokenizer = checkpoint.load_tokenizer(name)
+    measure.own_pattern(config, patterns)  # raises unless the model is causal and can run the patterns
+    tokenizer = loading.load_tokenizer(name)
     samples = corpus.read_samples(source, glob, tokenizer, corpus.settle_length(config, length), sample_count)
     seq = len(samples[0])
     if length is not None and seq < length:
@@ -139,7 +141,7 @@ def eval_command(
     if facts and not quizzes:
         common.note(f"no recall is measured: {seq:,} tokens have no room for the facts")
 
-    model = checkpoint.load_language_model(name, config, device, dtype.value)
+    model = loading.load_language_model(name, config, device, dtype.value)
     total = measure.tokens_to_read(len(patterns), samples, quizzes, rounds)
     done = 0
     with common.progress() as update:
@@ -200,7 +202,7 @@ def fit_command(
         raise ValueError("--set overrides a file's `let`, and no file was given")
     _check_paths(source, picture)
 
-    from attnspec.hf import checkpoint
+    from attnspec.hf import loading
     from attnspec.hf.evaluate import fitting
 
     if streaming:
@@ -208,10 +210,10 @@ def fit_command(
     paths = _destinations(output, fitting.read_budgets(budgets), [source, *(files or ())])
     if picture is not None and picture.resolve() in map(Path.resolve, paths):
         raise ValueError(f"-o and --plot both name {picture}")
-    config = checkpoint.load_config(name)
+    config = loading.load_config(name)
     job = fitting.FitJob(
         config,
-        checkpoint.load_tokenizer(name),
+        loading.load_tokenizer(name),
         dtype.value,
         source,
         budgets,
@@ -225,7 +227,7 @@ def fit_command(
         seed=seed,
         others=other_patterns,
     )
-    model = checkpoint.load_language_model(name, config, device, dtype.value)
+    model = loading.load_language_model(name, config, device, dtype.value)
     fitted_texts = job.fit(model)
     for path, text in zip(paths, fitted_texts, strict=True):  # at once, in case measuring is interrupted
         path.write_text(text, encoding="utf-8")
@@ -252,9 +254,7 @@ def _check_paths(source: Path, picture: Path | None) -> None:
     source.stat()
     if picture is not None:
         require("matplotlib")
-        from attnspec.hf.evaluate import measure
-
-        measure.check_picture_path(picture)
+        _check_picture_path(picture)
 
 
 def _destinations(output: Path, shares: list[float], inputs: list[Path]) -> list[Path]:
@@ -301,9 +301,7 @@ def _show(setting: dict[str, Any], results: list[Metrics], as_json: bool, pictur
     else:
         _print_tables(setting, results)
     if picture is not None:
-        from attnspec.hf.evaluate import measure
-
-        measure.save_picture(picture, results)
+        _save_picture(picture, results)
 
 
 def _print_tables(setting: dict[str, Any], results: list[Metrics]) -> None:
@@ -371,3 +369,45 @@ def _cell(value: float, interval: Sequence[float], number_format: str) -> str:
         between = " to " if number_format.startswith("+") else "–"  # a dash would read as a sign
         text += f"\n{format(low, number_format).removesuffix('%')}{between}{high:{number_format}}"
     return text
+
+
+def _check_picture_path(path: Path) -> None:
+    """Raises unless a picture can be saved there. Measuring takes minutes, so this comes first."""
+    from matplotlib.backend_bases import FigureCanvasBase  # it is optional
+
+    formats = FigureCanvasBase.get_supported_filetypes()
+    if path.suffix.lower().removeprefix(".") not in formats:
+        raise ValueError(f"{path}: expected a name that ends in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise ValueError(f"{path}: there is no folder {path.parent}")
+
+
+def _save_picture(path: Path, results: Sequence[Metrics]) -> None:
+    """Draws perplexity by position and recall by distance, with a line for each pattern."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import LogFormatter, PercentFormatter
+
+    distances = list(results[0].recall)
+    figure = Figure(figsize=(10 if distances else 6, 4.5), layout="constrained")
+    panels = figure.subplots(1, 2 if distances else 1, squeeze=False)[0]
+    for index, metrics in enumerate(results):
+        for panel, points in zip(panels, (metrics.perplexity_by_position, metrics.recall), strict=False):
+            panel.plot(
+                list(points), list(points.values()), marker=_MARKERS[index % len(_MARKERS)], fillstyle="none"
+            )
+        if distances:
+            ends = zip(*metrics.intervals.recall.values(), strict=True)
+            panels[1].fill_between(distances, *ends, color=panels[1].lines[-1].get_color(), alpha=0.1, lw=0)
+    panels[0].set(xlabel="position in the text (tokens)", ylabel="perplexity", yscale="log")
+    panels[0].yaxis.set_major_formatter("{x:g}")
+    panels[0].yaxis.set_minor_formatter(LogFormatter())
+    if distances:
+        panels[1].set_xscale("log", base=2)
+        panels[1].set_xticks(distances, [f"{distance:,}" for distance in distances])
+        panels[1].set(xlabel="distance to the fact (tokens)", ylabel="facts recalled", ylim=(-0.05, 1.05))
+        panels[1].yaxis.set_major_formatter(PercentFormatter(1))
+    names = [textwrap.fill(metrics.name, 40) for metrics in results]
+    legend = figure.legend(panels[0].lines, names, loc="outside lower center", ncols=2, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    figure.savefig(path, dpi=150)

@@ -48,8 +48,8 @@ def imported(model: str | None, part: str | None, has_candidate: bool = False) -
         if part is not None:
             raise ValueError("--part names a part of a model, so it needs --model")
         return None
-    from attnspec.hf.checkpoint import load_config, quietly
     from attnspec.hf.importer.layout import read_layout
+    from attnspec.hf.loading import load_config, quietly
 
     with quietly():
         return read_layout(load_config(model), part, is_to_run=not has_candidate)

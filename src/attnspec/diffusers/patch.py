@@ -25,13 +25,15 @@ from typing import Any, TypeVar, cast
 from diffusers import ModelMixin
 from torch import Tensor, nn
 
-from attnspec import dsl, stored
+from attnspec import stored
 from attnspec.compiler.batch import by_lower_case_name
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.diffusers import compat, latents
 from attnspec.diffusers.latents import CallHistory, ModelCall
 from attnspec.diffusers.layer import ImageLayer, Side, TextOrder
 from attnspec.diffusers.processor import ATTRIBUTE, ModulePatch, PatternProcessor, original_of, stand_in_for
+from attnspec.dsl import reading
+from attnspec.extras import wrap
 
 # Lists of blocks that see no latents, or not all of them.
 _SIDE_BLOCKS = re.compile(r"refiner|text|txt|audio|temporal")
@@ -101,7 +103,7 @@ def apply(
         raise ValueError(f"check_grid is {check_grid!r}; expected True or False")
     compat.require_for_patterns()
     names_by_block = _find_blocks(model, blocks)
-    layout = dsl.cycled(layout, len(names_by_block))
+    layout = reading.to_model(layout, [True] * len(names_by_block), causal=False, name=type(model).__name__)
     inputs = by_lower_case_name(inputs)
     _check_layout(layout, inputs)
     order = TextOrder(text)
@@ -175,20 +177,19 @@ def _rewrap(module: nn.Module) -> None:
 @cache  # so that it changes each class once
 def _watch_assignments(module_class: type) -> None:
     """Makes a class of modules wrap what is assigned to `processor` and `forward`, if they have a pattern."""
-    set_attribute: Callable[..., None] = module_class.__setattr__
+    wrap(module_class, "__setattr__", _set_attribute)
 
-    def __setattr__(module: nn.Module, name: str, value: Any) -> None:
-        if name == "forward" and isinstance(module, ModelMixin):
-            _set_forward(module, value)
-            return
-        if name == "processor":
-            value = original_of(value)
-            # A processor with weights must stay a submodule. The next call refuses it.
-            if ATTRIBUTE in vars(module) and not isinstance(value, nn.Module):
-                value = stand_in_for(value)
-        set_attribute(module, name, value)
 
-    module_class.__setattr__ = __setattr__  # type: ignore[method-assign, assignment]
+def _set_attribute(original: Callable[..., None], module: nn.Module, name: str, value: Any) -> None:
+    if name == "forward" and isinstance(module, ModelMixin):
+        _set_forward(module, value)
+        return
+    if name == "processor":
+        value = original_of(value)
+        # A processor with weights must stay a submodule. The next call refuses it.
+        if ATTRIBUTE in vars(module) and not isinstance(value, nn.Module):
+            value = stand_in_for(value)
+    original(module, name, value)
 
 
 def _set_forward(model: nn.Module, forward: Callable[..., Any]) -> None:
@@ -257,14 +258,11 @@ def _checked_processor(model: nn.Module, name: str) -> object:
 
 
 def _check_layout(layout: Layout, inputs: Mapping[str, Tensor]) -> None:
-    if layout.cross:
-        raise ValueError("the pattern is `cross`, but cross-attention stays the model's own")
-    if layout.causal:
-        raise ValueError("the pattern is causal, but the model is not: start it with `bidirectional`")
+    """Raises for an input that the pattern lacks, or an option that no model of diffusers has."""
     if unknown := sorted(set(inputs) - set(layout.inputs)):
         raise ValueError(f"got inputs {unknown}, which the pattern does not declare")
     for layer in layout:
-        if not layer.attends or layer.mixer or layer.options.sink_logits:
+        if layer.mixer or layer.options.sink_logits:
             raise ValueError(f"layer {layer.number} is `{layer}`, but the model's has plain attention only")
 
 

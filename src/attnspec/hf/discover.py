@@ -118,6 +118,7 @@ def find_layers(model: nn.Module, attention: Sequence[nn.Module], depth: int | N
 
 
 def count_weights(module: nn.Module) -> int:
+    """Returns how many numbers the module's parameters hold."""
     return sum(weight.numel() for weight in module.parameters())
 
 

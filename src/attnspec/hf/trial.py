@@ -19,13 +19,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from attnspec.extras import one_line
 from attnspec.hf import discover
 from attnspec.hf.attention import NO_STEP, OBSERVER, Mask, looks_ahead
-from attnspec.hf.checkpoint import one_line, quietly
 from attnspec.hf.context import Arguments
 from attnspec.hf.discover import CROSS, DECODER, ENCODER, TEXT, Part
 from attnspec.hf.families.registry import family_of
 from attnspec.hf.kv_cache import CACHE_NAMES
+from attnspec.hf.loading import quietly
 from attnspec.module import attention
 
 _TOKENS = 4

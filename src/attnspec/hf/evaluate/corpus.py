@@ -21,11 +21,6 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from attnspec import dsl
-from attnspec.compiler.inputs import Use
-from attnspec.compiler.layout import Layout
-from attnspec.hf.importer.layout import from_config
-
 DEFAULT_TOKENS = 4096
 _MAX_TOKEN_CHARACTERS = 32  # on average; a larger file is not read to its end
 
@@ -100,22 +95,6 @@ class Quiz:
 
 class NoRoom(ValueError):
     """The facts do not fit into the sample."""
-
-
-def own_pattern(config: PreTrainedConfig, patterns: Sequence[tuple[str, Layout]]) -> Layout:
-    """Returns the model's pattern. Raises unless it is causal, and can run the others on plain text."""
-    own = None if config.is_encoder_decoder else from_config(config)
-    if own is None or not own.causal:
-        kind = "encoder-decoder" if config.is_encoder_decoder else "encoder"
-        raise ValueError(f"this model is an {kind}; perplexity and recall need a causal language model")
-    for label, layout in patterns:
-        if layout.cross:
-            raise ValueError(f"{label} is `cross`, but a language model's layers attend within one sequence")
-        read = {name for layer in layout for name in layer.inputs_for(Use.ANY)}
-        if names := sorted(read - set(own.inputs)):
-            raise ValueError(f"{label} reads the inputs {names}, which a plain text does not have")
-        dsl.cycled(layout, len(own))  # it raises if the file has too many layers
-    return own
 
 
 def settle_length(config: PreTrainedConfig, length: int | None) -> int:

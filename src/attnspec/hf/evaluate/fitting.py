@@ -146,7 +146,7 @@ def fit(
 ) -> Fitted | list[Fitted]:
     """Returns a pattern whose cache is within a share of the model's own; for a list of shares, one for each.
 
-    The model ends as it was: give the result's `layout` to `apply`. docs/fit.md has an example.
+    The model ends as it was: give the result's `layout` to `apply`.
 
     Args:
         model, tokenizer: A trained causal language model of transformers, and its tokenizer.
@@ -164,6 +164,17 @@ def fit(
 
     Raises:
         ValueError: If the model is no causal one, the text is too short, or a budget cannot be met.
+
+    An untrained model and a tokenizer of bytes show the call. docs/fit.md has results on a trained one.
+
+    >>> from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+    >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=384, n_layer=2, n_head=2, n_embd=16))
+    >>> text = "The quick brown fox jumps over the lazy dog. " * 20
+    >>> fitted = fit(model, ByT5Tokenizer(), text, "60%", seq=256, passes=1, facts=0, progress=False)
+    >>> len(fitted.layout), fitted.figures.cache_bytes <= 0.6 * fitted.original.cache_bytes
+    (2, True)
+    >>> fitted.verdict
+    'Recall was not measured. Perplexity is ...%, in ...% of the cache.'
     """
     budgets = [cache] if isinstance(cache, str) or not isinstance(cache, Sequence) else cache
     job = FitJob(
@@ -224,7 +235,7 @@ class FitJob:
         self.others = others
         self.rounds = rounds
         self.shows_progress = progress
-        own = corpus.own_pattern(config, others)
+        own = measure.own_pattern(config, others)
         applied = checkpoint.read(config)
         if applied is not None and applied.streaming:
             raise ValueError(NO_STREAMING)
@@ -307,10 +318,12 @@ class FitJob:
             if share < 1
             else "With all of the cache, this is the model's own pattern."
         )
-        comments = (
-            f"# {''.join(x if x.isprintable() else '?' for x in line)}\n" for line in (*self._origin, budget)
-        )
-        return "".join(comments) + self.choices.text(choice)
+        comments = ""
+        for line in (*self._origin, budget):
+            # A line break in a name would end the comment.
+            printable = "".join(character if character.isprintable() else "?" for character in line)
+            comments += f"# {printable}\n"
+        return comments + self.choices.text(choice)
 
     def measure(
         self, model: PreTrainedModel, texts: Sequence[str], names: Sequence[str]

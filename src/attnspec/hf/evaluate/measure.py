@@ -1,31 +1,31 @@
 """Runs a language model on the same tokens as it is and under some patterns, and compares them.
 
 They take turns on each text, so that a drift in the machine's speed touches all alike. One pass over a text
-gives a **reading**. A pattern's readings are summed up as its **metrics**, with error bars, which can be
-drawn too. `corpus.py` defines a sample and a quiz.
+gives a **reading**. A pattern's readings are summed up as its **metrics**, with error bars.
+`corpus.py` defines a sample and a quiz.
 """
 
 from __future__ import annotations
 
 import math
-import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from attnspec import stored
+from attnspec import dsl, stored
+from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layout
 from attnspec.hf import patch
 from attnspec.hf.discover import argument_named
 from attnspec.hf.evaluate.corpus import Quiz
+from attnspec.hf.importer.layout import from_config
 from attnspec.hf.kv_cache import CACHE_NAMES, PatternCache, bytes_in
 
 CHUNK = 512  # the tokens of one call in the prefill, so that logits never fill the memory
@@ -37,7 +37,6 @@ _WARM_UP = 4  # tokens that load the kernels before the clock runs
 _STRETCHES = 8  # of a sample, for the perplexity by position
 _BLOCKS = 16  # of a sample. Near tokens are alike, so the error is that of the blocks' means
 _Z = 2  # standard errors on each side: about 95%
-_MARKERS = "os^Dv<>p"  # lines often coincide
 
 Interval = tuple[float, float]
 
@@ -99,6 +98,22 @@ class Readings:
     divergences: list[Tensor] = field(default_factory=list)  # one for each sample
     quizzes: list[Reading] = field(default_factory=list)
     repeats: list[Reading] = field(default_factory=list)  # for the speeds alone
+
+
+def own_pattern(config: PreTrainedConfig, patterns: Sequence[tuple[str, Layout]]) -> Layout:
+    """Returns the model's pattern. Raises unless it is causal, and can run the others on plain text."""
+    own = None if config.is_encoder_decoder else from_config(config)
+    if own is None or not own.causal:
+        kind = "encoder-decoder" if config.is_encoder_decoder else "encoder"
+        raise ValueError(f"this model is an {kind}; perplexity and recall need a causal language model")
+    for label, layout in patterns:
+        if layout.cross:
+            raise ValueError(f"{label} is `cross`, but a language model's layers attend within one sequence")
+        read = {name for layer in layout for name in layer.inputs_for(Use.ANY)}
+        if names := sorted(read - set(own.inputs)):
+            raise ValueError(f"{label} reads the inputs {names}, which a plain text does not have")
+        dsl.cycled(layout, len(own))  # it raises if the file has too many layers
+    return own
 
 
 def measure(
@@ -310,45 +325,3 @@ def wilson(outcomes: Sequence[bool]) -> Interval:
     centre = hits + _Z**2 / 2
     radius = _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4)
     return (centre - radius) / (count + _Z**2), (centre + radius) / (count + _Z**2)
-
-
-def check_picture_path(path: Path) -> None:
-    """Raises unless a picture can be saved there. Measuring takes minutes, so this comes first."""
-    from matplotlib.backend_bases import FigureCanvasBase  # it is optional
-
-    formats = FigureCanvasBase.get_supported_filetypes()
-    if path.suffix.lower().removeprefix(".") not in formats:
-        raise ValueError(f"{path}: expected a name that ends in .png, .svg or .pdf")
-    if not path.parent.is_dir():
-        raise ValueError(f"{path}: there is no folder {path.parent}")
-
-
-def save_picture(path: Path, results: Sequence[Metrics]) -> None:
-    """Draws perplexity by position and recall by distance, with a line for each pattern."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import LogFormatter, PercentFormatter
-
-    distances = list(results[0].recall)
-    figure = Figure(figsize=(10 if distances else 6, 4.5), layout="constrained")
-    panels = figure.subplots(1, 2 if distances else 1, squeeze=False)[0]
-    for index, metrics in enumerate(results):
-        for panel, points in zip(panels, (metrics.perplexity_by_position, metrics.recall), strict=False):
-            panel.plot(
-                list(points), list(points.values()), marker=_MARKERS[index % len(_MARKERS)], fillstyle="none"
-            )
-        if distances:
-            ends = zip(*metrics.intervals.recall.values(), strict=True)
-            panels[1].fill_between(distances, *ends, color=panels[1].lines[-1].get_color(), alpha=0.1, lw=0)
-    panels[0].set(xlabel="position in the text (tokens)", ylabel="perplexity", yscale="log")
-    panels[0].yaxis.set_major_formatter("{x:g}")
-    panels[0].yaxis.set_minor_formatter(LogFormatter())
-    if distances:
-        panels[1].set_xscale("log", base=2)
-        panels[1].set_xticks(distances, [f"{distance:,}" for distance in distances])
-        panels[1].set(xlabel="distance to the fact (tokens)", ylabel="facts recalled", ylim=(-0.05, 1.05))
-        panels[1].yaxis.set_major_formatter(PercentFormatter(1))
-    names = [textwrap.fill(metrics.name, 40) for metrics in results]
-    legend = figure.legend(panels[0].lines, names, loc="outside lower center", ncols=2, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    figure.savefig(path, dpi=150)

@@ -122,9 +122,8 @@ class Choices:
 
         def is_too_large(window: int) -> bool:
             kept = self._kept(self._with_window(window))
-            return (
-                self._other_bytes + sum(self._bytes_for(owner, keys) for owner, keys in kept.items()) > budget
-            )
+            size = sum(self._bytes_for(owner, keys) for owner, keys in kept.items())
+            return self._other_bytes + size > budget
 
         wider = range(self.windows[0] + 1, self.length - SINKS + 1)
         window = self.windows[0] + bisect_left(wider, True, key=is_too_large)
