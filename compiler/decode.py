@@ -310,4 +310,5 @@ def _both(a: KeyRanges, b: KeyRanges) -> KeyRanges:
 
 
 def _far(bound: Bound) -> tuple[int, Bound]:
+    """Returns a sort key that orders bounds by their values for a very late query."""
     return bound.at(_FAR), bound

@@ -205,6 +205,15 @@ class Layer:
         return self.depends_on_head or bool(self.table_readers)
 
     @property
+    def repeat_key(self) -> Hashable:
+        """A key that the repeats of a layer share within one layout.
+
+        A tree is slow to hash, but repeats share their trees, so those count by identity.
+        """
+        options = replace(self.options, score=None)
+        return id(self.pattern), id(self.options.score), options, self.model, self.mixer
+
+    @property
     def _tree(self) -> ir.Condition:
         """The pattern, to search in. Without attention it is one that reads nothing."""
         return self.pattern or ir.FALSE
@@ -325,11 +334,7 @@ class Layout:
         lines += [f"input {name}" for name in self.inputs]
 
         # Repeated layers share their pattern and their score, which may be large, so each is printed once.
-        def likeness(layer: Layer) -> Hashable:
-            options = replace(layer.options, score=None)
-            return id(layer.pattern), id(layer.options.score), options, layer.model, layer.mixer
-
-        keys = [*map(likeness, self)]
+        keys = [layer.repeat_key for layer in self]
         texts = {key: layer.statement(model) for key, layer in dict(zip(keys, self, strict=True)).items()}
         statements = [texts[key] for key in keys]
 

@@ -356,7 +356,7 @@ def _fields(axis: ir.Axis, inputs: Sequence[str]) -> list[ir.Expr]:
 def _side(node: ir.Expr) -> Varies | None:
     """Returns the side whose token settles the node, the same on every head and in every call; or None."""
     axes = ir.axes(node)
-    if len(axes) == 2:
+    if len(axes) == 2:  # it reads both the query and the key
         return None
     for part in ir.walk(node):
         if isinstance(part, ir.Element) or (isinstance(part, ir.Var | ir.Parameter) and part in _OF_THE_CALL):

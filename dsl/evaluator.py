@@ -267,6 +267,7 @@ class Evaluator:
                 raise call.error(f"'{definition.name}' requires {requirement.span.brief}", ", ".join(facts))
 
     def _primitive(self, node: syntax.FunctionCall, scope: Scope) -> Value:
+        """Evaluates a call of one of `PRIMITIVES`."""
         name = node.function.text
         span = scope.error_span(node)
         build, required, optional = PRIMITIVES[name]
@@ -285,6 +286,7 @@ class Evaluator:
         return build(span, **arguments)
 
     def _lookup(self, node: syntax.Subscript, scope: Scope) -> Value:
+        """Evaluates a read of an input or of a grid's axis, such as `x[i]`."""
         word = node.input.text
         if word in builtins() and not (word in scope.parameters or self._is_own(word, scope)):
             fix = f"write '{word}({node.indices[0].span.to(node.indices[-1].span).brief})'"
@@ -306,17 +308,15 @@ class Evaluator:
         return values.arithmetic("-", values.integer(0), value, scope.error_span(node))
 
     def _arithmetic(self, node: syntax.Arithmetic, scope: Scope) -> Value:
-        before = first = node.operands[0]
+        first = node.operands[0]
         left = self._value(first, scope)
         for operator, operand in zip(node.operators, node.operands[1:], strict=True):
             right = self._value(operand, scope)
-            of_operator = before.span.find_after(operator)
-            checks.check_arithmetic(operator, left, right, scope.site or of_operator)
+            checks.check_arithmetic(operator, left, right, scope.site or operator.span)
             left = checks.integer(left, scope.error_span(first))
             right = checks.integer(right, scope.error_span(operand))
-            span = of_operator if operator == "/" else first.span.to(operand.span)
-            left = values.arithmetic(operator, left, right, scope.site or span)
-            before = operand
+            span = operator.span if operator == "/" else first.span.to(operand.span)
+            left = values.arithmetic(str(operator), left, right, scope.site or span)
         return left
 
     def _comparison(self, node: syntax.ComparisonChain, scope: Scope) -> Value:
@@ -390,6 +390,7 @@ class Evaluator:
         return replace(values.above(LIST, None, *elements), parts=tuple(elements))
 
     def _group(self, node: syntax.LayerList, scope: Scope) -> Value:
+        """Refuses a list of layers within an expression. As a statement, `layers.py` unrolls it."""
         fix = "a list, a repeat or 'with' cannot be named or combined: use it as a statement"
         raise node.span.error("expected one value, but got layers", fix)
 
@@ -415,6 +416,7 @@ def _primitive_parameters(name: str) -> tuple[str, ...]:
 
 
 def _within_limits(value: Value, span: Span) -> Value:
+    """Returns the value, after checking the size and the depth of its tree."""
     if value.size > limits.PATTERN_SIZE:
         raise span.error(limits.TOO_LARGE)
     if value.depth > limits.PATTERN_DEPTH:

@@ -122,6 +122,7 @@ def _is_word(node: Syntax, word: str) -> bool:
 
 
 def _has_no_attention(body: Syntax, names: Names) -> bool:
+    """Returns whether a layer is written as just `mamba`, `mixer` or `mixer(…)`."""
     word = body.function if isinstance(body, syntax.FunctionCall) else body
     return _is_word(body, "mamba") or (_is_word(word, "mixer") and "mixer" not in names.own)
 
@@ -182,9 +183,16 @@ class _LayerReader:
         self._evaluator = evaluator
         self._model_settings = sizes
         model = Model(**{size.key: self._setting(size, None) for size in sizes})
-        inputs = tuple(names.inputs)
+        # A layer without attention, with all that the file's layers have in common.
         self._blank = Layer(
-            0, None, names.causal, Options(), inputs, model, evaluator.grid, names.cross, Mixer()
+            number=0,
+            pattern=None,
+            causal=names.causal,
+            inputs=tuple(names.inputs),
+            model=model,
+            grid=evaluator.grid,
+            cross=names.cross,
+            mixer=Mixer(),
         )
         self._uses_layer = cache(lambda node: not names.per_layer.isdisjoint(names.used_by(node)))
         self._settled: dict[Syntax, Any] = {}  # the values of nodes that do not use `layer`
@@ -286,7 +294,7 @@ class _LayerReader:
         self._text_length += len(text)
         if self._text_length > limits.TEXT_BYTES:
             raise span.error(f"once names expand, {limits.TOO_LONG}")
-        if "top(" in text:
+        if ir.contains(tree, ir.Top):
             _check_tops(Layer(0, tree, self._names.causal), span)
         return tree
 

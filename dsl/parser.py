@@ -200,7 +200,7 @@ class _Builder(lark.Transformer[Token, Any]):
     def file(self, *parts: Syntax) -> tuple[Syntax, ...]:
         return parts
 
-    requirements = settings = parameters = file
+    requirements = settings = parameters = file  # each of these rules is a plain list too
 
     def layer_count(self, keyword: Token, count: Syntax) -> Syntax:
         return syntax.LayerCount(_spanning(keyword, count), count)
@@ -273,7 +273,7 @@ class _Builder(lark.Transformer[Token, Any]):
 
     def sum(self, *parts: Any) -> Syntax:
         """The parts are operands with an operator between each two."""
-        return syntax.Arithmetic(_spanning(parts[0], parts[-1]), parts[::2], tuple(map(str, parts[1::2])))
+        return syntax.Arithmetic(_spanning(parts[0], parts[-1]), parts[::2], parts[1::2])
 
     product = power = sum
 

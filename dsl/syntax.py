@@ -59,11 +59,6 @@ class Span:
         """Returns the span from the start of this one to the end of `last`."""
         return Span(self.source, self.start, last.end)
 
-    def find_after(self, text: str) -> Span:
-        """Returns the span of the first such text after this one, as of an operator after its operand."""
-        start = self.source.text.index(text, self.end)
-        return Span(self.source, start, start + len(text))
-
     def error(self, message: str, fix: str = "") -> PatternError:
         """Returns an error: `file:line:column: message`, the line, then carets under the span and the fix."""
         text = self.source.text
@@ -164,7 +159,7 @@ class Arithmetic(Syntax):
     """`a - b + c`, from the left. Chains stay flat, so that a long one needs no deep recursion."""
 
     operands: tuple[Syntax, ...]
-    operators: tuple[str, ...]
+    operators: tuple[Token, ...]
 
 
 @dataclass(eq=False)

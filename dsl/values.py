@@ -156,6 +156,7 @@ def real_operation(
 
 
 def first_fault(operands: Iterable[Value]) -> PendingError | None:
+    """Returns the pending error that evaluating the operands in order would meet, if any."""
     return next((operand.fault for operand in operands if operand.fault), None)
 
 
@@ -165,12 +166,14 @@ def measured(kind: Kind, node: ir.Node) -> Value:
 
 
 def as_integer(value: Value) -> Value:
+    """Returns an integer as it is, and a condition as the number that Python would take it for."""
     if value.kind is INTEGER:
         return value
     return value.number or select(value, integer(1), integer(0))
 
 
 def as_condition(value: Value) -> Value:
+    """Returns an integer `x` as `x != 0`, and any other value as it is."""
     return compare("!=", value, integer(0)) if value.kind is INTEGER else value
 
 

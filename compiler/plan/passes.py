@@ -290,6 +290,7 @@ class Pass:
         return sum(array.nbytes for array in arrays) + (self.mask.nbytes if self.mask else 0)
 
     def _pieces(self, bands: Bands, queries: Ints | None = None) -> Iterator[Piece]:
+        """Yields `Bands.pieces` for the queries at those places, by default all."""
         queries = np.arange(len(self.queries)) if queries is None else queries
         return bands.pieces(queries, self.lo[0, queries], self.hi[0, queries])
 

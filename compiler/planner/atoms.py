@@ -188,6 +188,7 @@ class KeyIndex:
         return Band(dimension, Intervals.between(np.zeros_like(end), end))
 
     def _query_filter(self, passes: Bools) -> Atom:
+        """Returns a filter, or plain intervals if all the queries pass or none does."""
         if passes.all():
             return self.whole
         return QueryFilter(passes) if passes.any() else Intervals(self.whole.lo, self.whole.lo)

@@ -61,12 +61,14 @@ class Side:
 
     @staticmethod
     def of(tokens: Tokens) -> Side:
+        """Returns all these tokens, with their documents as their classes."""
         return Side(np.arange(len(tokens), dtype=np.int32), tokens.document)
 
     def first(self, count: int) -> Side:
         return Side(self.tokens[:count], self.classes[:count])
 
     def keep(self, which: Bools) -> Side:
+        """Returns the tokens for which `which`, with an entry for each of this side's, is true."""
         return self if which.all() else Side(self.tokens[which], self.classes[which])
 
     @cached_property
@@ -103,9 +105,11 @@ class Selection:
         yield self
 
     def filter_queries(self, passes: Bools) -> Selection:
+        """Returns it with only the queries that pass. `passes` has an entry for each query of the batch."""
         return Selection(self.queries.keep(passes[self.queries.tokens]), self.keys, self.untouched_keys)
 
     def filter_keys(self, passes: Bools) -> Selection:
+        """Returns it with only the keys that pass. `passes` has an entry for each key of the batch."""
         return Selection(self.queries, self.keys.keep(passes[self.keys.tokens]))
 
     def equal(self, query_class: Ints, key_class: Ints, count: int) -> Selection:
@@ -286,6 +290,7 @@ class _Brancher:
         return any(isinstance(self.atoms[self.order[level]], Band) for level in self.diagram.levels(formula))
 
     def _first_atom(self, formula: int) -> Atom | None:
+        """Returns the atom that the formula tests first, or None if it is a constant."""
         return None if formula in (NEVER, ALWAYS) else self.atoms[self.order[self.diagram[formula].level]]
 
     def _boxes(

@@ -137,10 +137,8 @@ def _window_rows(window: ir.Condition, index: KeyIndex, band_rows: int) -> Inter
     if as_band and not band_rows:
         return None
     # Where each row of the window starts and stops, as a difference of numbers.
-    edges = (
-        np.flatnonzero(np.diff(_holds_at_offsets(window, reach, index), prepend=False, append=False))
-        - count // 2
-    )
+    holds = _holds_at_offsets(window, reach, index)
+    edges = np.flatnonzero(np.diff(holds, prepend=False, append=False)) - count // 2
     rows = len(edges) // 2
     if rows * len(queries) > MAX_TOTAL_LINKS or (as_band and rows > band_rows):
         return None

@@ -145,6 +145,7 @@ def extents_of(batch: Batch, position_bits: int = 16) -> Extents:
 
 
 def _rounded(lowest: int, highest: int, least_bits: int) -> tuple[int, int]:
+    """Returns a range around these that ends at a power of two, and starts at 0 or at that power negated."""
     reach = 1 << max(lowest.bit_length(), highest.bit_length(), least_bits)
     return -reach if lowest < 0 else 0, reach
 

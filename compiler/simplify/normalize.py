@@ -213,6 +213,7 @@ def _modulo(dividend: Sum, modulus: ir.Expr) -> ir.Expr:
 
 
 def _square_root(term: ir.Expr) -> ir.Expr | None:
+    """Returns `a` for a term `a ** 2` or `a * a`, and else None."""
     match term:
         case ir.Arith("**", a, ir.Const(2)):
             return a

@@ -30,6 +30,13 @@ def test_a_long_line_is_cut_around_the_carets():
     assert line[carets.index("^") :].startswith("locl(4)")
 
 
+@pytest.mark.parametrize("text", ["where(i # i / 2\n  / 2)", "where(global # a + b\n  + full)"])
+def test_the_carets_mark_an_operator_and_not_the_same_sign_in_a_comment(text):
+    place, _, carets = message(text).splitlines()
+    assert place.startswith("<pattern>:2:3:")
+    assert carets.count("^") == 1
+
+
 def test_control_characters_stay_out_of_the_terminal():
     assert "\x1b" not in message("local(4) \x1b[2J")
 

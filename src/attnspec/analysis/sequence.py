@@ -40,11 +40,9 @@ def same_pattern(
     The layers of a group may still see different pairs, since `random` draws anew in each.
     """
     groups: dict[Hashable, list[Layer]] = {}
-    # A pattern's tree is slow to hash, but repeats of a layer share one, so its `id` is tried first.
-    group_of_repeats: dict[Hashable, list[Layer]] = {}
+    group_of_repeats: dict[Hashable, list[Layer]] = {}  # spares hashing a pattern for each repeat
     for layer in layers:
-        options = id(layer.options.score), replace(layer.options, score=None)
-        repeat = id(layer.pattern), options, layer.model, layer.mixer
+        repeat = layer.repeat_key
         if repeat not in group_of_repeats:
             group_of_repeats[repeat] = groups.setdefault((layer.pattern, also(layer)), [])
         group_of_repeats[repeat].append(layer)
