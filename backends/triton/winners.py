@@ -2,7 +2,7 @@
 
 A **winner** is the best tile shapes for one kind of call, and whether our kernels then beat PyTorch's SDPA.
 `launch.py` and `runtime/sdpa.py` look one up for each call; without one, `tuning.py`'s built-in shapes hold.
-The tuner (`testing/tune.py`) times a candidate by making ordinary calls inside `trying`.
+The tuner (`testing/timing.py`) times a candidate by making ordinary calls inside `trying`.
 
 There is one JSON file for each GPU model and Triton version. A process reads it once.
 """

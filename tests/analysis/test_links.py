@@ -12,7 +12,7 @@ from attnspec.analysis.lint import lint
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.planner import atoms as host_links
 from attnspec.testing.comparison import Expected
-from attnspec.testing.subject import CallArguments
+from attnspec.testing.subject import SampleCall
 
 MOBA = "chunked(512) | top(3, block=512)"
 
@@ -25,7 +25,7 @@ def test_a_bound_holds_and_a_count_with_no_mark_is_exact(data, cross):
     ]
     sizes = {"max_batch": 1, "heads": [(2, 1)], "head_dims": [(4, 4)], "padding": False}
     case = data.draw(testing.cases(**sizes, cross=cross)).for_layer(layer)
-    expected = Expected(CallArguments.of(layer, case), gradients=False)
+    expected = Expected(SampleCall.of(layer, case), gradients=False)
     seen = sum(expected.seen(head).sum() for head in range(2)) / 2
     keywords = {name: x for name, x in case.sequence(layer).items() if name != "attention_mask"}
     keywords |= {"queries": case.queries, "heads": 2}

@@ -12,7 +12,7 @@ import attnspec
 from attnspec import testing
 from attnspec.compiler import ir
 from attnspec.testing.checks import CHECKS, can_move, check_case
-from attnspec.testing.subject import CallArguments
+from attnspec.testing.subject import SampleCall
 from tests.analysis.gradients import reference_gradients
 from tests.modes import examples
 
@@ -87,7 +87,7 @@ def test_varlen_equals_the_keyword_form(drawn):
     """On the first row's documents end to end, with the sequences that have no queries or no keys."""
     layer, case = drawn
     assume(case.is_apart(layer))
-    call = CallArguments.of(layer, case)
+    call = SampleCall.of(layer, case)
     _, *sides = zip(*(pair for pair in case.document_slots(layer) if pair.row == 0), strict=True)
     queries, keys = map(np.concatenate, sides)
     packed = call.at(slice(1), keys, queries).with_masks_only() if len(keys) else None
@@ -103,7 +103,7 @@ def test_varlen_equals_the_keyword_form(drawn):
 @settings(max_examples=examples(25))
 @given(two_sequences(SMOOTH | {"ahead": False}, **EXACT), st.integers(0, 20))
 def test_keys_split_in_two_merge_to_the_whole(drawn, cut):
-    call = CallArguments.of(*drawn)
+    call = SampleCall.of(*drawn)
     layer, leaves = call.layer, [x.requires_grad_() for x in (call.q, call.k, call.v)]
     early, late = (ir.And((layer.pattern, ir.Compare(op, ir.KEY, ir.Const(cut)))) for op in ("<", ">="))
     no_sink = replace(layer, pattern=late, options=replace(layer.options, sink_logits=False))
@@ -118,7 +118,7 @@ def test_keys_split_in_two_merge_to_the_whole(drawn, cut):
 @settings(max_examples=examples(25))
 @given(two_sequences(SMOOTH | {"indexed": False, "inputs": False}, **EXACT))
 def test_per_sample_gradients_are_the_rows_of_the_batchs(drawn):
-    call = CallArguments.of(*drawn)
+    call = SampleCall.of(*drawn)
     arrays = {name: x for name, x in call.keywords(CPU).items() if name != "sink_logits"}
 
     def loss(tensors, arrays):

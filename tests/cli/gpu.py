@@ -90,7 +90,7 @@ def clock(launches, milliseconds, runs_kernels=False):
             run()
         return milliseconds(dict(launches))
 
-    with patch("attnspec.testing.tune.do_bench", bench):
+    with patch("triton.testing.do_bench", bench):
         yield
 
 

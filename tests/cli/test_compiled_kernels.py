@@ -9,7 +9,7 @@ import torch
 import attnspec
 from attnspec.backends.triton import tuning, winners
 from attnspec.backends.triton.tuning import Shape
-from attnspec.testing import doctor
+from attnspec.testing import doctor, timing
 from tests.cli import gpu
 
 triton = pytest.importorskip("triton")
@@ -65,7 +65,7 @@ def tune_and_run(folder):
         gpu.clock(launches, lambda launched: times.get(launched["forward"], 4), runs_kernels=True),
         gpu.wrong_with("forward", WRONG),
         patch.object(winners, "KERNELS", ("forward",)),
-        patch("attnspec.testing.tune._neighbours", lambda _: [TOO_LARGE]),
+        patch("attnspec.testing.timing._neighbours", lambda _: [TOO_LARGE]),
     ):
         status, report = gpu.invoke("tune", "-e", TEXT, "--seq", 300, "--json")
         tuned = later_call()
@@ -88,10 +88,8 @@ def test_tune(run, tmp_path):
 
 @pytest.mark.gpu
 def test_tune_on_a_gpu(cli, tmp_path, monkeypatch):
-    from attnspec.testing import tune
-
     monkeypatch.setenv("ATTNSPEC_TUNING_DIR", str(tmp_path))
-    monkeypatch.setattr(tune, "_neighbours", lambda _: [])
+    monkeypatch.setattr(timing, "_neighbours", lambda _: [])
     monkeypatch.setattr(winners, "KERNELS", ("forward",))
     (layer,) = cli("tune", "-e", "global", "--seq", "4k", "--head-dim", 64, "--json")["tuned"]
     assert [race["of"] for race in layer["races"]] == ["forward", "SDPA forward", "SDPA backward"]

@@ -12,6 +12,7 @@ import attnspec
 from attnspec.backends.triton import tuning, winners
 from attnspec.backends.triton.tuning import Shape
 from attnspec.runtime import sdpa
+from attnspec.testing import timing
 from tests.cli import gpu
 from tests.modes import INTERPRETS
 
@@ -25,7 +26,7 @@ FASTEST = {"forward": Shape(128, 128, 8, 2), "grad_q": Shape(64, 128, 4, 4), "gr
 def launches(tmp_path, monkeypatch):
     if not INTERPRETS:
         pytest.skip("needs Triton's interpreter")
-    monkeypatch.setattr("attnspec.testing.tune._RAGGED_LENGTH", 45)  # the interpreter is slow
+    monkeypatch.setattr("attnspec.testing.timing._RAGGED_LENGTH", 45)  # the interpreter is slow
     with gpu.stand_in_gpu(tmp_path) as launches:
         yield launches
 
@@ -33,11 +34,9 @@ def launches(tmp_path, monkeypatch):
 @pytest.fixture
 def only_forward(monkeypatch):
     """Spares the time of racing the other two kernels."""
-    from attnspec.testing import tune
-
-    race = tune._Tuner.race_shapes
+    race = timing._Tuner.race_shapes
     monkeypatch.setattr(
-        tune._Tuner, "race_shapes", lambda tuner, name: name == "forward" and race(tuner, name)
+        timing._Tuner, "race_shapes", lambda tuner, name: name == "forward" and race(tuner, name)
     )
 
 
@@ -98,16 +97,14 @@ def test_a_gain_within_the_noise_changes_nothing(cli, launches, only_forward):
 
 @pytest.mark.parametrize("kernel", winners.KERNELS)
 def test_a_wrong_winner_gives_way_to_the_next(cli, launches, monkeypatch, kernel):
-    from attnspec.testing import tune
-
     second = FASTEST[kernel]._replace(stages=3)
-    monkeypatch.setattr(tune, "_neighbours", lambda _: [FASTEST[kernel], second])
+    monkeypatch.setattr(timing, "_neighbours", lambda _: [FASTEST[kernel], second])
     monkeypatch.setattr(winners, "KERNELS", (kernel,))
     with gpu.clock(launches, by_distance), gpu.wrong_with(kernel, FASTEST[kernel]):
         (layer,) = cli("tune", "-e", "local(20)", *SIZES, "--json", status=1)["tuned"]
     (fault,) = layer["faults"]
     assert (
-        fault.startswith(f"{kernel} with {tune.shape_text(FASTEST[kernel])}: ") and " is wrong at " in fault
+        fault.startswith(f"{kernel} with {timing.shape_text(FASTEST[kernel])}: ") and " is wrong at " in fault
     )
     assert train(launches, "local(20)")[kernel] == second
 
@@ -149,7 +146,6 @@ def test_a_layers_own_sizes_inputs_and_options_are_tuned(cli, launches, only_for
 @pytest.fixture
 def sdpa_runs(launches, monkeypatch):
     """Notes SDPA's kernels among the launches, and races nothing but SDPA."""
-    from attnspec.testing import tune
 
     def noting(name, run, *arguments):
         launches.append((name, None))
@@ -157,7 +153,7 @@ def sdpa_runs(launches, monkeypatch):
 
     monkeypatch.setattr(sdpa, "_run_forward", partial(noting, "sdpa forward", sdpa._run_forward))
     monkeypatch.setattr(sdpa, "_run_backward", partial(noting, "sdpa backward", sdpa._run_backward))
-    monkeypatch.setattr(tune._Tuner, "race_shapes", lambda *_: None)
+    monkeypatch.setattr(timing._Tuner, "race_shapes", lambda *_: None)
 
 
 @pytest.mark.parametrize("text", ["global", "bidirectional; global"])

@@ -9,7 +9,7 @@ import transformers as tf
 from transformers.models.llama import modeling_llama
 
 import attnspec.hf
-from attnspec.cli.models import read_layout
+from attnspec.cli.models import PatternOrModel
 from tests.hf import models
 from tests.hf.models import eager, padded, patterned, tokens
 
@@ -223,7 +223,7 @@ def test_a_model_whose_cache_and_mask_disagree_needs_a_file(tmp_path, capsys):
         with pytest.raises(ValueError, match=r"two readings.*`local\(5\)`. Give a file"):
             read(model)
     model.config.save_pretrained(tmp_path)
-    assert read_layout(None, "local(5)", None, str(tmp_path), None)[0].model.heads == 6
+    assert PatternOrModel(text="local(5)", model=str(tmp_path)).layouts()[0].model.heads == 6
     attnspec.hf.apply(model, "local(5)")
     assert str(attnspec.hf.from_config(model.config)[0]) == "local(5)"
 

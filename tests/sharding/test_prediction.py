@@ -16,8 +16,8 @@ from attnspec.compiler.batch import read_sequence
 from attnspec.compiler.planner import build_plan
 from attnspec.sharding import predict
 from attnspec.sharding.partition import Assignment, assign
+from attnspec.testing import patterns
 from attnspec.testing.case import Case
-from attnspec.testing.strategies import patterns
 
 SPARSE_MASK = "where((i * j + j * j) % 101 == 1) & local(150)"
 

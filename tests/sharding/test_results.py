@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import attnspec
 from attnspec.compiler.inputs import Use
 from attnspec.sharding import predict
+from attnspec.testing import cases, patterns
 from attnspec.testing.case import Case
-from attnspec.testing.strategies import cases, patterns
 
 EXAMPLES = [
     path for path in sorted((Path(__file__).parents[2] / "examples").glob("*.attn")) if path.stem != "jamba"

@@ -13,8 +13,8 @@ from attnspec.backends import registry
 from attnspec.backends.links import binding, top
 from attnspec.runtime import plans
 from attnspec.testing import Case, Difference, check_case, subject
+from attnspec.testing.call_strategies import draw
 from attnspec.testing.checks import _expected
-from attnspec.testing.tasks import draw
 
 MOBA = "chunked(4) | top(2, block=4)"
 
@@ -65,7 +65,7 @@ def test_the_other_of_two_near_blocks_passes(monkeypatch, dtype):
 def test_few_queries_are_given_up_where_blocks_lie_densely():
     layer, case = attnspec.parse("top(1000)")[0], Case(2000, queries=60, dtype="bfloat16", seed=1)
     zeros = (
-        (subject.CallArguments.of(layer, case, is_backend=is_backend).q == 0).all(-1).sum()
+        (subject.SampleCall.of(layer, case, is_backend=is_backend).q == 0).all(-1).sum()
         for is_backend in (True, False)
     )
     assert next(zeros) < 3 < next(zeros)

@@ -13,7 +13,7 @@ from attnspec.compiler import ir
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.inputs import Use
 from attnspec.dsl.primitives import FUNCTIONS
-from attnspec.testing.tasks import draw
+from attnspec.testing.call_strategies import draw
 
 
 def test_patterns_span_the_language():

@@ -1,9 +1,11 @@
+from itertools import product
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnspec
-from attnspec.testing import Case, check_attention, check_case, check_mask_mod, check_score_mod
+from attnspec.testing import Case, check_attention, check_case, check_mask_mod, check_score_mod, tasks
 
 
 def windowed(width, change=lambda q, k, v: (q, k, v), **keywords):
@@ -68,6 +70,37 @@ def test_the_function_gets_what_the_pattern_needs():
         return attnspec.attention(q, k, v, text, **keywords)
 
     assert {"mask", "alone"} <= set(check(attend, text, padding=True, documents=True).checks)
+
+
+@pytest.mark.parametrize("text", ["local(5)", "bidirectional; local(5)", "cross; local(5)"])
+def test_cases_have_all_and_only_what_the_function_takes(monkeypatch, text):
+    layer = attnspec.parse(text)[0]
+    drawn = tasks.draw(tasks.cases(cross=layer.cross, own_queries=True, dropout=True), 10, seed=0)
+    monkeypatch.setattr(tasks, "draw", lambda *_: drawn)  # drawing again for each switch would be slow
+    largest = Case(40, heads=4, kv_heads=2, head_dim=8, value_dim=8, dtype="float16")
+    for padding, documents, fewer, own in product([False, True], repeat=4):
+        switches = {"padding": padding, "documents": documents, "fewer_queries": fewer, "own_queries": own}
+        cases = [task.case for task in tasks.function_tasks(layer, 2, 0, largest, gradients=True, **switches)]
+        assert {(x.heads, x.kv_heads, x.head_dim, x.dtype, x.dropout_p, x.strided) for x in cases} == {
+            (4, 2, 8, "float16", 0, False)
+        }
+        assert max(x.longest for x in cases) == 40
+        assert any(x.padding for x in cases) == padding and any(x.documents for x in cases) == documents
+        assert any(x.query_padding is not None for x in cases) == (own or (layer.cross and padding))
+        assert any(x.query_documents for x in cases) == (documents and (own or layer.cross))
+        assert any(x.first_query > 0 and not x.has_own_queries for x in cases) == (fewer or layer.cross)
+        assert not any(x.needs_query_mask(layer) for x in cases)
+
+
+def test_a_function_that_takes_its_input_for_sorted_is_caught():
+    text = "input t; along(t, local(9))"
+
+    def attend(q, k, v, inputs):
+        times = inputs["t"] if q.shape[2] < 140 else inputs["t"].sort().values
+        return attnspec.attention(q, k, v, text, inputs={"t": times})
+
+    with pytest.raises(AssertionError, match="which the pattern"):
+        check(attend, text, gradients=False)
 
 
 def test_never_stops_short_of_the_window_in_silence():

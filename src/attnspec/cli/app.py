@@ -1,20 +1,24 @@
 """Builds the `attnspec` command from its subcommands, and turns their errors into messages and statuses.
 
-A subcommand is a function whose docstring is its help, and whose parameters typer makes into options. It
-raises ValueError or OSError for bad input, and `typer.Exit(common.DIFFERENCE)` when a check fails. It imports
-torch, hypothesis and matplotlib inside its body, so that the commands that need none of them start at once.
+A subcommand is a function whose docstring is its help, and whose parameters typer makes into options. A
+parameter whose type is a dataclass is a **group** that several commands share: each field is an option.
+
+A subcommand raises ValueError or OSError for bad input, and `typer.Exit(common.DIFFERENCE)` when a check
+fails. It imports torch, hypothesis and matplotlib inside its body, so that the others start at once.
 """
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from functools import wraps
-from typing import Annotated
+from typing import Annotated, get_type_hints
 
 import typer
 
 import attnspec
-from attnspec.cli import check, common, doctor, draw, evaluating, explain, figures, models, run, tune
+from attnspec.cli import check, common, draw, evaluating, explain, figures, models, run
 
 # In the order of `--help`.
 COMMANDS: list[tuple[str, Callable[..., None]]] = [
@@ -30,8 +34,8 @@ COMMANDS: list[tuple[str, Callable[..., None]]] = [
     ("import", models.import_command),
     ("eval", evaluating.eval_command),
     ("fit", evaluating.fit_command),
-    ("tune", tune.command),
-    ("doctor", doctor.command),
+    ("tune", run.tune_command),
+    ("doctor", run.doctor_command),
 ]
 
 
@@ -60,7 +64,7 @@ def build_app() -> typer.Typer:
         """
 
     for name, command in COMMANDS:
-        app.command(name)(_reporting_bad_input(command))
+        app.command(name)(_reporting_bad_input(_with_groups_expanded(command)))
     return app
 
 
@@ -68,6 +72,38 @@ def _print_version(is_asked: bool) -> None:
     if is_asked:
         typer.echo(f"attnspec {attnspec.__version__}")
         raise typer.Exit
+
+
+def _with_groups_expanded(command: Callable[..., None]) -> Callable[..., None]:
+    """Returns the command with a signature that lists each group's fields, since typer has no groups."""
+    groups = {}
+    options = []
+    for parameter in _parameters(command):
+        group = parameter.annotation
+        if isinstance(group, type) and is_dataclass(group):
+            groups[parameter.name] = group
+            options += _parameters(group)
+        else:
+            options.append(parameter)
+
+    @wraps(command)
+    def expanded(**arguments: object) -> None:
+        for name, group in groups.items():
+            arguments[name] = group(**{field.name: arguments.pop(field.name) for field in fields(group)})
+        command(**arguments)
+
+    expanded.__annotations__ = {option.name: option.annotation for option in options}
+    expanded.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+    return expanded
+
+
+def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
+    """Returns the parameters of a command or a group, as keywords whose annotations are evaluated."""
+    types = get_type_hints(function, include_extras=True)
+    return [
+        parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=types[name])
+        for name, parameter in inspect.signature(function).parameters.items()
+    ]
 
 
 def _reporting_bad_input(command: Callable[..., None]) -> Callable[..., None]:

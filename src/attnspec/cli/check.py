@@ -27,11 +27,7 @@ _RELATION_TEXTS = {"subset": "subset: b sees more", "superset": "superset: a see
 
 
 def check_command(
-    file: common.File = None,
-    text: common.Text = None,
-    model: models.Model = None,
-    part: models.Part = None,
-    settings: common.Settings = None,
+    source: models.PatternOrModel,
     seq: Annotated[
         int | None,
         common.number_option("--seq", help="The length. Default: the grid's, or past the pattern's sizes."),
@@ -45,13 +41,11 @@ def check_command(
     It warns of queries that see nothing, of terms that have no effect or that causality cuts, and of
     conditions that need a bit mask. Warnings leave the exit status at 0.
     """
-    layout, _ = models.read_layout(file, text, settings, model, part)
+    layout, _ = source.layouts()
     groups = distinct_layers(layout)
     warnings = []
-    with common.progress() as update:
-        for done, group in enumerate(groups):
-            update(f"layer {group[0].number}", done, len(groups))
-            warnings += [(group, finding) for finding in lint(group[0], heads, seq, queries)]
+    for group in common.with_progress(groups):
+        warnings += [(group, finding) for finding in lint(group[0], heads, seq, queries)]
 
     if as_json:
         common.print_json(

@@ -1,12 +1,12 @@
 """What the commands share: their options, the functions that read those, and those that print.
 
 An option is declared once, as an annotated type such as `Heads`, and a command takes it by giving a parameter
-that type. `inputs.py` reads the file of `--inputs`, and `models.py` reads `--model`.
+that type. Options that go together are the fields of a dataclass, such as `PatternSource`, which a command
+takes in the same way. `inputs.py` reads the file of `--inputs`, and `models.py` reads `--model`.
 """
 
 from __future__ import annotations
 
-import inspect
 import json
 import textwrap
 from collections.abc import Callable, Iterator
@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from numpy.typing import NDArray
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -24,10 +23,8 @@ from rich.table import Table
 
 from attnspec import dsl
 from attnspec.analysis.costs import DTYPE_BYTES
-from attnspec.analysis.synthetic import grid_length, synthetic_inputs
-from attnspec.cli.inputs import read_inputs, require_inputs
-from attnspec.compiler.batch import MAX_TOKENS, check_input_names
-from attnspec.compiler.inputs import Use
+from attnspec.analysis.synthetic import grid_length
+from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import hints, limits
@@ -69,8 +66,6 @@ def number_option(*names: str, help: str, minimum: int = 1, limit: int | None = 
     return typer.Option(*names, help=help, parser=parse, metavar="N")
 
 
-File = Annotated[Path | None, typer.Argument(metavar="FILE", help="A pattern file.", show_default=False)]
-Text = Annotated[str | None, typer.Option("-e", metavar="TEXT", help="A pattern, in place of FILE.")]
 Files = Annotated[
     list[Path] | None, typer.Argument(metavar="FILE...", help="Pattern files.", show_default=False)
 ]
@@ -101,36 +96,60 @@ InputsFile = Annotated[
         "--inputs", metavar="FILE", help="JSON or .npz with the pattern's inputs, and any `document_ids`."
     ),
 ]
-_Links = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--links", metavar="NAME=N", help="In place of a table of links: how many a row has. May be repeated."
-    ),
-]
-_DModel = Annotated[int | None, number_option("--d-model", help="The model's width.")]
-_LayerParams = Annotated[
-    int | None, number_option("--layer-params", help="The weights that a token meets in one layer.")
-]
-_CacheDtype = Annotated[
-    str, typer.Option("--dtype", metavar="NAME", help=f"The cache's: {', '.join(DTYPE_BYTES)}.")
-]
-_Exact = Annotated[
-    bool, typer.Option("--exact", help="Count `random` on every head of every layer, however long it takes.")
-]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
+class PatternSource:
+    """The options that give a command its pattern: FILE or `-e`, and `--set`."""
+
+    file: Annotated[
+        Path | None, typer.Argument(metavar="FILE", help="A pattern file.", show_default=False)
+    ] = None
+    text: Annotated[str | None, typer.Option("-e", metavar="TEXT", help="A pattern, in place of FILE.")] = (
+        None
+    )
+    settings: Settings = None
+
+    def read(self) -> Layout:
+        """Returns the pattern's layout. Raises ValueError unless there is exactly one of FILE and `-e`."""
+        lets = read_settings(self.settings)
+        file = self.file
+        text = self.text
+        if file is None and text is not None:
+            if hints.looks_like_path(text):
+                raise ValueError(f"-e takes a pattern's text, but got the path {text!r}: leave out -e")
+            return dsl.parse(text, **lets)
+        if file is not None and text is None:
+            if "(" in file.name and not hints.looks_like_path(str(file)) and not file.exists():
+                raise ValueError(f"{file}: No such file. If that is a pattern's text, put -e before it")
+            return dsl.load(file, **lets)
+        raise ValueError(f"expected a pattern file or -e 'TEXT'; got {'neither' if file is None else 'both'}")
+
+
+@dataclass(frozen=True)
 class CostOptions:
-    """The options that `cost` and `report` both take. See `with_cost_options`."""
+    """The options that `cost` and `report` both take."""
 
-    links: _Links = None
+    links: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=N", help="In place of a table of links: how many a row has. May be repeated."
+        ),
+    ] = None
     heads: Heads = None
     kv_heads: KvHeads = None
     head_dim: HeadDim = None
-    d_model: _DModel = None
-    layer_params: _LayerParams = None
-    dtype: _CacheDtype = "bfloat16"
-    exact: _Exact = False
+    d_model: Annotated[int | None, number_option("--d-model", help="The model's width.")] = None
+    layer_params: Annotated[
+        int | None, number_option("--layer-params", help="The weights that a token meets in one layer.")
+    ] = None
+    dtype: Annotated[str, typer.Option(metavar="NAME", help=f"The cache's: {', '.join(DTYPE_BYTES)}.")] = (
+        "bfloat16"
+    )
+    exact: Annotated[
+        bool,
+        typer.Option("--exact", help="Count `random` on every head of every layer, however long it takes."),
+    ] = False
 
     def widths(self) -> dict[str, int]:
         """Returns what `--links` says: the links in a row of each table that it names."""
@@ -140,26 +159,6 @@ class CostOptions:
         """Returns the other options as keywords of `attnspec.cost`."""
         same_names = {name: value for name, value in vars(self).items() if name not in ("links", "exact")}
         return same_names | {"estimate": not self.exact}
-
-
-def with_cost_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Returns the command with an option for each field of `CostOptions`, in the place of its `options`.
-
-    typer has no groups of options, and reads only a function's signature. So this makes one that lists them.
-    """
-    fields = inspect.signature(CostOptions, eval_str=True).parameters
-    parameters: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
-        parameters += fields.values() if name == "options" else [parameter]
-
-    def expanded(**arguments: Any) -> None:
-        options = CostOptions(**{name: arguments.pop(name) for name in fields})
-        command(options=options, **arguments)
-
-    expanded.__doc__ = command.__doc__
-    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return expanded
 
 
 def read_settings(settings: list[str] | None, option: str = "--set") -> dict[str, int]:
@@ -179,20 +178,6 @@ def read_settings(settings: list[str] | None, option: str = "--set") -> dict[str
     return values
 
 
-def read_layout(file: Path | None, text: str | None, settings: list[str] | None = None) -> Layout:
-    """Returns the layout of a command's FILE or `-e`, of which it must have exactly one, under `--set`."""
-    lets = read_settings(settings)
-    if file is None and text is not None:
-        if hints.looks_like_path(text):
-            raise ValueError(f"-e takes a pattern's text, but got the path {text!r}: leave out -e")
-        return dsl.parse(text, **lets)
-    if file is not None and text is None:
-        if "(" in file.name and not hints.looks_like_path(str(file)) and not file.exists():
-            raise ValueError(f"{file}: No such file. If that is a pattern's text, put -e before it")
-        return dsl.load(file, **lets)
-    raise ValueError(f"expected a pattern file or -e 'TEXT'; got {'neither' if file is None else 'both'}")
-
-
 def _short_name(text: str) -> str:
     return textwrap.shorten("; ".join(text.strip().splitlines()), 80, placeholder=" …")
 
@@ -204,8 +189,8 @@ def read_layouts(
     name_of_text: Callable[[str], str] = _short_name,
 ) -> list[tuple[str, Layout]]:
     """Returns the layout of each file and then of each `-e`, with the name to show for it."""
-    named = [(str(file), read_layout(file, None, settings)) for file in files or ()]
-    return named + [(name_of_text(text), read_layout(None, text, settings)) for text in texts or ()]
+    named = [(str(file), PatternSource(file, None, settings).read()) for file in files or ()]
+    return named + [(name_of_text(text), PatternSource(None, text, settings).read()) for text in texts or ()]
 
 
 def required_length(seq: int | None, layout: Layout) -> int:
@@ -218,37 +203,6 @@ def required_length(seq: int | None, layout: Layout) -> int:
     return length
 
 
-def given_or_synthetic(
-    path: Path | None, layout: Layout, length: int, queries: int | None = None
-) -> Callable[[Layer, int, int], dict[str, Any]]:
-    """Reads `--inputs` for a command that runs the layers. With no file, inputs are made up.
-
-    The result is a function of a layer, its heads and its KV heads. That returns the keywords `inputs`,
-    `document_ids` and `query_document_ids` for a call on a batch of one row.
-    """
-    arrays = read_inputs(path, layout)
-    missing = arrays.missing(layout, Use.ANY)
-    if path:
-        require_inputs(missing)
-    note_made_up(missing)
-
-    def with_batch_axis(array: NDArray[Any] | None, batched_rank: int | None) -> NDArray[Any] | None:
-        return array[None] if array is not None and array.ndim + 1 == batched_rank else array
-
-    def keywords_for(layer: Layer, heads: int, kv_heads: int) -> dict[str, Any]:
-        if path:
-            check_input_names(layer, (), arrays.inputs)
-            # An input has a batch axis if a bare `b` reads its first, or if it is a table of links.
-            ranks = {name: len(axes) if "b" in axes[0] else None for name, axes in layer.input_axes.items()}
-            ranks |= dict.fromkeys(layer.inputs_for(Use.LINKS), 4)
-            inputs = {name: with_batch_axis(arrays.inputs[name], rank) for name, rank in ranks.items()}
-        else:
-            inputs = synthetic_inputs(layer, 1, length, heads, kv_heads, seed=0, scores=True, queries=queries)
-        return {"inputs": inputs} | {name: with_batch_axis(ids, 2) for name, ids in arrays.documents.items()}
-
-    return keywords_for
-
-
 def say(line: str, style: str | None = None) -> None:
     """Prints with no line breaks of our own, so that a pattern or a snippet can be copied."""
     out.print(line, style=style, soft_wrap=True)
@@ -257,11 +211,6 @@ def say(line: str, style: str | None = None) -> None:
 def note(text: str) -> None:
     """Prints a remark on standard error, where it does not disturb `--json`."""
     typer.echo(f"note: {text}", err=True)
-
-
-def note_made_up(names: list[str]) -> None:
-    if names:
-        note(f"these inputs are made up: {', '.join(names)}. Give yours with --inputs FILE")
 
 
 def print_json(figures: object) -> None:
@@ -293,3 +242,11 @@ def progress() -> Iterator[Callable[..., None]]:
     ) as bar:
         task = bar.add_task("", total=None)
         yield lambda what, done, total: bar.update(task, description=what, completed=done, total=total)
+
+
+def with_progress(groups: list[list[Layer]]) -> Iterator[list[Layer]]:
+    """Yields each group of layers that are alike, under a bar that names the group's first."""
+    with progress() as update:
+        for done, group in enumerate(groups):
+            update(f"layer {group[0].number}", done, len(groups))
+            yield group

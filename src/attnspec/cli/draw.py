@@ -35,8 +35,7 @@ _NamedLayouts = list[tuple[str, Layout]]
 
 
 def show_command(
-    file: common.File = None,
-    text: common.Text = None,
+    source: common.PatternSource,
     seq: common.Length = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE", help="Write a .png or an .svg.")
@@ -65,7 +64,6 @@ def show_command(
     size: Annotated[
         int | None, common.number_option("--size", help="Cells a side. Default: 32, or 256 in a file.")
     ] = None,
-    settings: common.Settings = None,
     inputs: common.InputsFile = None,
     heads: common.Heads = None,
 ) -> None:
@@ -74,7 +72,7 @@ def show_command(
     The length defaults to that of --inputs or the grid, or else to one that shows the pattern's windows and
     strides.
     """
-    layout = common.read_layout(file, text, settings)
+    layout = source.read()
     queries, query_zoom = _read_query_options(query_options or [])
     if layer is not None:
         if layer >= len(layout):
@@ -178,7 +176,6 @@ def _write(path: Path, content: bytes) -> None:
     common.say(f"wrote {path}")
 
 
-@common.with_cost_options
 def report_command(
     *,
     files: common.Files = None,

@@ -11,7 +11,7 @@ from __future__ import annotations
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ import typer
 from attnspec.analysis.wording import counted
 from attnspec.cli import common
 from attnspec.compiler.batch import MAX_TOKENS
+from attnspec.compiler.layout import Layout
 from attnspec.extras import require
 
 if TYPE_CHECKING:
@@ -31,47 +32,74 @@ _MAX_PASSES = 10_000  # of each kind over the text
 _MARKERS = "os^Dv<>p"  # lines often coincide
 
 
-class ModelDtype(StrEnum):
-    """The choices of `--dtype`, for a model's weights and its cache."""
+class _Dtype(StrEnum):
+    """The choices of `--dtype`, for a model's weights."""
 
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"
 
 
-_Model = Annotated[
-    str,
-    typer.Option("--model", metavar="MODEL", help="A name on the Hub, or a folder; a LoRA adapter's too."),
-]
-_Source = Annotated[Path, typer.Option("--text", metavar="PATH", help="A text file, or a folder of them.")]
-_Files = Annotated[list[Path] | None, typer.Argument(metavar="FILE...", help="Pattern files to measure.")]
-_Texts = Annotated[
-    list[str] | None, typer.Option("-e", metavar="TEXT", help="A pattern to measure. May be repeated.")
-]
-_Glob = Annotated[str, typer.Option("--glob", metavar="NAMES", help="Which of a folder's files to read.")]
-_Length = Annotated[
-    int | None,
-    common.number_option(
-        "--seq",
-        help="Tokens in a sample. Default: 4k, or what the model allows.",
-        minimum=2,
-        limit=MAX_TOKENS,
-    ),
-]
 _Samples = Annotated[
     int, common.number_option("--samples", help="Samples to measure, at most.", limit=_MAX_PASSES)
-]
-_Rounds = Annotated[int, common.number_option("--rounds", help="Timed passes, at least.", limit=_MAX_PASSES)]
-_Distances = Annotated[
-    list[int] | None, common.number_option("--distance", help="To a planted fact. May be repeated.")
 ]
 _Facts = Annotated[
     int | None,
     common.number_option("--facts", help="For each distance and sample; 0 for no recall.", minimum=0),
 ]
-_Device = Annotated[str, typer.Option("--device", metavar="NAME", help="Such as cpu or cuda.")]
-_Dtype = Annotated[ModelDtype, typer.Option("--dtype", help="Of the weights and the cache.")]
-_Picture = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Draw to .png, .svg or .pdf.")]
+
+
+@dataclass(frozen=True)
+class _MeasureOptions:
+    """The options that `eval` and `fit` both take, with the same defaults."""
+
+    model: Annotated[
+        str,
+        typer.Option(
+            "--model", metavar="MODEL", help="A name on the Hub, or a folder; a LoRA adapter's too."
+        ),
+    ]
+    source: Annotated[Path, typer.Option("--text", metavar="PATH", help="A text file, or a folder of them.")]
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="FILE...", help="Pattern files to measure.")
+    ] = None
+    texts: Annotated[
+        list[str] | None, typer.Option("-e", metavar="TEXT", help="A pattern to measure. May be repeated.")
+    ] = None
+    settings: common.Settings = None
+    glob: Annotated[str, typer.Option(metavar="NAMES", help="Which of a folder's files to read.")] = "*"
+    length: Annotated[
+        int | None,
+        common.number_option(
+            "--seq",
+            help="Tokens in a sample. Default: 4k, or what the model allows.",
+            minimum=2,
+            limit=MAX_TOKENS,
+        ),
+    ] = None
+    distances: Annotated[
+        list[int] | None, common.number_option("--distance", help="To a planted fact. May be repeated.")
+    ] = None
+    rounds: Annotated[
+        int, common.number_option("--rounds", help="Timed passes, at least.", limit=_MAX_PASSES)
+    ] = 3
+    device: Annotated[str, typer.Option(metavar="NAME", help="Such as cpu or cuda.")] = "cpu"
+    dtype: Annotated[_Dtype, typer.Option(help="Of the weights and the cache.")] = _Dtype.float32
+    picture: Annotated[
+        Path | None, typer.Option("--plot", metavar="FILE", help="Draw to .png, .svg or .pdf.")
+    ] = None
+    as_json: common.Json = False
+
+    def patterns(self) -> list[tuple[str, Layout]]:
+        """Returns each pattern to measure, with its name. That of an `-e` is its whole text, on one line."""
+        return common.read_layouts(self.files, self.texts, self.settings, lambda text: " ".join(text.split()))
+
+    def check_paths(self) -> None:
+        """Raises for a bad `--text` or `--plot`, so that a typo does not wait for a download."""
+        self.source.stat()
+        if self.picture is not None:
+            require("matplotlib")
+            _check_picture_path(self.picture)
 
 
 class _Column(NamedTuple):
@@ -95,54 +123,43 @@ _SPEED = (
 
 
 def eval_command(
-    name: _Model,
-    source: _Source,
-    files: _Files = None,
-    texts: _Texts = None,
-    settings: common.Settings = None,
-    glob: _Glob = "*",
-    length: _Length = None,
+    options: _MeasureOptions,
     sample_count: _Samples = 1,
-    distances: _Distances = None,
     facts: _Facts = 4,
-    rounds: _Rounds = 3,
     streaming: Annotated[
         bool, typer.Option("--streaming", help="Count positions as StreamingLLM does.")
     ] = False,
-    device: _Device = "cpu",
-    dtype: _Dtype = ModelDtype.float32,
-    picture: _Picture = None,
-    as_json: common.Json = False,
 ) -> None:
     """Measure a language model with its own attention and with each pattern.
 
     A model that was saved with a pattern has that as its own, and needs no other.
     It reports perplexity, agreement with the model as it is, recall of planted facts, speed and cache size.
     """
-    patterns = common.read_layouts(files, texts, settings, _on_one_line)
-    _check_paths(source, picture)
+    patterns = options.patterns()
+    options.check_paths()
 
     from attnspec.hf import checkpoint, loading
     from attnspec.hf.evaluate import corpus, measure
 
     # Everything that can be refused is settled before the weights load.
-    config = loading.load_config(name)
-    if not patterns and (streaming or settings or checkpoint.read(config) is None):
+    config = loading.load_config(options.model)
+    if not patterns and (streaming or options.settings or checkpoint.read(config) is None):
         raise ValueError("expected pattern files or -e 'TEXT'; got neither")
     measure.own_pattern(config, patterns)  # raises unless the model is causal and can run the patterns
-    tokenizer = loading.load_tokenizer(name)
-    samples = corpus.read_samples(source, glob, tokenizer, corpus.settle_length(config, length), sample_count)
+    tokenizer = loading.load_tokenizer(options.model)
+    length = corpus.settle_length(config, options.length)
+    samples = corpus.read_samples(options.source, options.glob, tokenizer, length, sample_count)
     seq = len(samples[0])
-    if length is not None and seq < length:
-        raise ValueError(f"{source} has {seq:,} tokens; --seq asks for {length:,}")
+    if options.length is not None and seq < length:
+        raise ValueError(f"{options.source} has {seq:,} tokens; --seq asks for {length:,}")
     encode = partial(corpus.encode, tokenizer)
-    quizzes = corpus.quizzes(samples, distances, corpus.powers_of_two(seq), facts or 0, encode)
+    quizzes = corpus.quizzes(samples, options.distances, corpus.powers_of_two(seq), facts or 0, encode)
     corpus.check_tokens(config, [*samples, *(quiz.tokens for quiz in quizzes)])
     if facts and not quizzes:
         common.note(f"no recall is measured: {seq:,} tokens have no room for the facts")
 
-    model = loading.load_language_model(name, config, device, dtype.value)
-    total = measure.tokens_to_read(len(patterns), samples, quizzes, rounds)
+    model = loading.load_language_model(options.model, config, options.device, options.dtype.value)
+    total = measure.tokens_to_read(len(patterns), samples, quizzes, options.rounds)
     done = 0
     with common.progress() as update:
 
@@ -151,83 +168,70 @@ def eval_command(
             done += tokens
             update(label, done, total)
 
-        results = measure.measure(model, patterns, samples, quizzes, advance, rounds, streaming)
-    setting = _setting(name, device, dtype, samples, results[0], streaming)
-    _show(setting, results, as_json, picture)
+        results = measure.measure(model, patterns, samples, quizzes, advance, options.rounds, streaming)
+    _show(options, samples, results, streaming=streaming)
 
 
 def fit_command(
-    name: _Model,
-    source: _Source,
+    options: _MeasureOptions,
     budgets: Annotated[
         list[str],
         typer.Option(
             "--cache", metavar="SHARE", help="Of the model's own cache, such as 35%. May be repeated."
         ),
     ],
-    files: _Files = None,
     output: Annotated[
         Path,
         typer.Option(
             "-o", "--output", metavar="FILE", help="The file to write. Several budgets add -35 and so on."
         ),
     ] = Path("fitted.attn"),
-    length: _Length = None,
-    glob: _Glob = "*",
     passes: Annotated[
         int, common.number_option("--passes", help="Samples to fit on.", limit=_MAX_PASSES)
     ] = 6,
     seed: Annotated[
         int, common.number_option("--seed", help="Draws the samples and the facts.", minimum=0)
     ] = 0,
-    texts: _Texts = None,
-    settings: common.Settings = None,
     sample_count: _Samples = 2,
-    distances: _Distances = None,
     facts: _Facts = None,
-    rounds: _Rounds = 3,
     streaming: Annotated[bool, typer.Option("--streaming", hidden=True)] = False,  # only to say why not
-    device: _Device = "cpu",
-    dtype: _Dtype = ModelDtype.float32,
-    picture: _Picture = None,
-    as_json: common.Json = False,
 ) -> None:
     """Find the pattern that a trained model loses least by, within a budget for its KV cache.
 
     Each KV head keeps the model's own pattern, or gets a window with sinks. No weight changes. The file is
     then measured as by `eval`, on other samples, beside the model as it is and one window for all heads.
     """
-    other_patterns = common.read_layouts(files, texts, settings, _on_one_line)
-    if settings and not other_patterns:
+    other_patterns = options.patterns()
+    if options.settings and not other_patterns:
         raise ValueError("--set overrides a file's `let`, and no file was given")
-    _check_paths(source, picture)
+    options.check_paths()
 
     from attnspec.hf import loading
     from attnspec.hf.evaluate import fitting
 
     if streaming:
         raise ValueError(fitting.NO_STREAMING)
-    paths = _destinations(output, fitting.read_budgets(budgets), [source, *(files or ())])
-    if picture is not None and picture.resolve() in map(Path.resolve, paths):
-        raise ValueError(f"-o and --plot both name {picture}")
-    config = loading.load_config(name)
+    paths = _destinations(output, fitting.read_budgets(budgets), [options.source, *(options.files or ())])
+    if options.picture is not None and options.picture.resolve() in map(Path.resolve, paths):
+        raise ValueError(f"-o and --plot both name {options.picture}")
+    config = loading.load_config(options.model)
     job = fitting.FitJob(
         config,
-        loading.load_tokenizer(name),
-        dtype.value,
-        source,
+        loading.load_tokenizer(options.model),
+        options.dtype.value,
+        options.source,
         budgets,
-        glob=glob,
-        seq=length,
+        glob=options.glob,
+        seq=options.length,
         passes=passes,
         samples=sample_count,
         facts=facts,
-        distances=distances,
-        rounds=rounds,
+        distances=options.distances,
+        rounds=options.rounds,
         seed=seed,
         others=other_patterns,
     )
-    model = loading.load_language_model(name, config, device, dtype.value)
+    model = loading.load_language_model(options.model, config, options.device, options.dtype.value)
     fitted_texts = job.fit(model)
     for path, text in zip(paths, fitted_texts, strict=True):  # at once, in case measuring is interrupted
         path.write_text(text, encoding="utf-8")
@@ -238,23 +242,10 @@ def fit_command(
         {"file": str(path), "cache": fit.cache, "recall_lost": fit.recall_lost, "verdict": fit.verdict}
         for path, fit in zip(paths, fits, strict=True)
     ]
-    setting = _setting(name, device, dtype, job.samples, results[0], streaming)
-    _show(setting | {"seed": seed, "fitted": verdicts}, results, as_json, picture)
-    if not as_json:
+    _show(options, job.samples, results, streaming=False, seed=seed, fitted=verdicts)
+    if not options.as_json:
         for path, fit in zip(paths, fits, strict=True):
             common.say(f"\n{path}: {fit.verdict}", style="bold red" if fit.recall_lost else "bold")
-
-
-def _on_one_line(text: str) -> str:
-    return " ".join(text.split())
-
-
-def _check_paths(source: Path, picture: Path | None) -> None:
-    """Raises for a bad `--text` or `--plot`, so that a typo does not wait for a download."""
-    source.stat()
-    if picture is not None:
-        require("matplotlib")
-        _check_picture_path(picture)
 
 
 def _destinations(output: Path, shares: list[float], inputs: list[Path]) -> list[Path]:
@@ -274,34 +265,29 @@ def _destinations(output: Path, shares: list[float], inputs: list[Path]) -> list
     return paths
 
 
-def _setting(
-    model: str,
-    device: str,
-    dtype: ModelDtype,
-    samples: Sequence[list[int]],
-    original: Metrics,
-    streaming: bool,
-) -> dict[str, Any]:
-    """Returns what was measured and how, as `--json` prints it. `original` is of the model as it is."""
-    return {
-        "model": model,
-        "device": device,
-        "dtype": dtype.value,
+def _show(
+    options: _MeasureOptions, samples: Sequence[list[int]], results: list[Metrics], **how: object
+) -> None:
+    """Prints the results, of which the model's own come first, and draws any `--plot`.
+
+    `how` has what else `--json` says about the run, beside the options and the samples.
+    """
+    original = results[0]
+    setting = {
+        "model": options.model,
+        "device": options.device,
+        "dtype": options.dtype.value,
         "seq": len(samples[0]),
         "samples": len(samples),
         "facts_per_distance": original.facts // max(len(original.recall), 1),
-        "streaming": streaming,
+        **how,
     }
-
-
-def _show(setting: dict[str, Any], results: list[Metrics], as_json: bool, picture: Path | None) -> None:
-    """Prints the results, of which the model's own come first, and draws any `--plot`."""
-    if as_json:
+    if options.as_json:
         common.print_json(setting | {"results": [asdict(result) for result in results]})
     else:
         _print_tables(setting, results)
-    if picture is not None:
-        _save_picture(picture, results)
+    if options.picture is not None:
+        _save_picture(options.picture, results)
 
 
 def _print_tables(setting: dict[str, Any], results: list[Metrics]) -> None:

@@ -23,9 +23,9 @@ from attnspec.analysis.wording import layers_name
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.covering import cover
 from attnspec.cli import common
-from attnspec.cli.inputs import read_inputs, require_inputs
+from attnspec.cli.inputs import read_inputs
 from attnspec.compiler import ir, score
-from attnspec.compiler.batch import MAX_TOKENS, Batch, read_sequence
+from attnspec.compiler.batch import MAX_TOKENS, Batch
 from attnspec.compiler.inputs import Use, is_per_token
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Bands, BitMask, Draws, LinkedPass, Pass, tiling
@@ -94,9 +94,7 @@ class _PlanFigures:
 
 
 def explain_command(
-    file: common.File = None,
-    text: common.Text = None,
-    settings: common.Settings = None,
+    source: common.PatternSource,
     seq: common.Length = None,
     queries: common.Queries = None,
     heads: common.Heads = None,
@@ -105,30 +103,23 @@ def explain_command(
     as_json: common.Json = False,
 ) -> None:
     """Print each distinct layer's plan: its passes, the pairs computed and needed, and its score."""
-    layout = common.read_layout(file, text, settings)
+    layout = source.read()
     groups = distinct_attention_layers(layout)
     arrays = read_inputs(inputs, layout)
-    if inputs:
-        require_inputs(arrays.missing(layout))
+    arrays.require_or_note(layout, Use.PATTERN)
     seq = common.required_length(seq or arrays.length(layout), layout)
-    common.note_made_up(arrays.missing(layout))
     queries = queries or arrays.queries(layout) or seq
     plans = []
-    with common.progress() as update:
-        for done, group in enumerate(groups):
-            layer = group[0]
-            update(f"layer {layer.number}", done, len(groups))
-            layer_heads = head_count(layer, heads, arrays.inputs) or representative_heads(layer)
-            if not layer.heads_may_differ:
-                layer_heads = 1
-            values = arrays.inputs
-            if not inputs:
-                values = synthetic_inputs(layer, 1, seq, layer_heads, layer_heads, seed=0, queries=queries)
-            sequence = TokenSequence(seq, layer_heads, values, queries=queries, **arrays.documents)
-            batch = read_sequence(
-                layer, seq, queries=queries, heads=layer_heads, inputs=values, **arrays.documents
-            )
-            plans.append(_plan_figures(group, sequence, batch, tile, arrays.inputs))
+    for group in common.with_progress(groups):
+        layer = group[0]
+        layer_heads = head_count(layer, heads, arrays.inputs) or representative_heads(layer)
+        if not layer.heads_may_differ:
+            layer_heads = 1
+        values = arrays.inputs
+        if not arrays.has_file:
+            values = synthetic_inputs(layer, 1, seq, layer_heads, layer_heads, seed=0, queries=queries)
+        sequence = TokenSequence(seq, layer_heads, values, queries=queries, **arrays.documents)
+        plans.append(_plan_figures(group, sequence, tile, arrays.inputs))
 
     if as_json:
         common.print_json({"seq": seq, "queries": queries, "tile": tile, "plans": [*map(asdict, plans)]})
@@ -141,9 +132,10 @@ def explain_command(
 
 
 def _plan_figures(
-    group: list[Layer], sequence: TokenSequence, batch: Batch, tile: int, given_inputs: Inputs
+    group: list[Layer], sequence: TokenSequence, tile: int, file_inputs: Inputs
 ) -> _PlanFigures:
     layer = group[0]
+    batch = sequence.head_batch(layer, 0)  # of all the heads, even if they are alike
     plan = run_time_plan(layer, batch)
     passes = [_pass_figures(one_pass, plan.batch, tile) for one_pass in plan.passes]
     fixed_pairs = _mean(passes, "pairs_needed", batch.heads)
@@ -160,7 +152,7 @@ def _plan_figures(
         passes=passes,
         at_most=bool(counts and counts.bounded),
         linked=[_linked_figures(linked, layer, batch) for linked in plan.linked],
-        score=_score_work(layer, given_inputs),
+        score=_score_work(layer, file_inputs),
     )
 
 
@@ -208,14 +200,14 @@ def _linked_figures(linked: LinkedPass, layer: Layer, batch: Batch) -> _LinkedFi
     )
 
 
-def _score_work(layer: Layer, given_inputs: Inputs) -> dict[str, _ScoreWork]:
+def _score_work(layer: Layer, file_inputs: Inputs) -> dict[str, _ScoreWork]:
     """Returns the score's operations by what they vary with, which decides how often a kernel runs them.
 
     That is the "pair", "distance", "query", "key" or "head". The softcap and ALiBi count with the score.
     """
     if layer.options.score is None:
         return {}
-    program = _score_program(layer, layer.options.score, given_inputs)
+    program = _score_program(layer, layer.options.score, file_inputs)
     vectors = {"query": program.query_vectors, "key": program.key_vectors}  # the host computes these
     work = {}
     for varies in Varies.PAIR, Varies.DISTANCE, Varies.QUERY, Varies.KEY, Varies.NEVER:
@@ -236,7 +228,7 @@ def _score_work(layer: Layer, given_inputs: Inputs) -> dict[str, _ScoreWork]:
     return work
 
 
-def _score_program(layer: Layer, expression: ir.Expr, given_inputs: Inputs) -> Program:
+def _score_program(layer: Layer, expression: ir.Expr, file_inputs: Inputs) -> Program:
     """Returns the layer's score compiled for no call in particular.
 
     An input that is not given is taken for floating point, unless the pattern or an index reads it.
@@ -245,7 +237,7 @@ def _score_program(layer: Layer, expression: ir.Expr, given_inputs: Inputs) -> P
         index for node in ir.walk(expression) if isinstance(node, ir.Element) for index in node.indices
     )
     integers = {*layer.inputs_for(Use.PATTERN), *names_read(*indices)}
-    integers |= {name for name, array in given_inputs.items() if np.asarray(array).dtype.kind in "biu"}
+    integers |= {name for name, array in file_inputs.items() if np.asarray(array).dtype.kind in "biu"}
     tables = []
     for name in layer.inputs_for(Use.SCORE):
         axes = layer.input_axes[name]

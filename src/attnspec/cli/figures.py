@@ -38,18 +38,13 @@ _RANK_NOTES = (
 )
 
 
-@common.with_cost_options
 def cost_command(
     *,
-    file: common.File = None,
-    text: common.Text = None,
-    model: models.Model = None,
-    part: models.Part = None,
+    source: models.PatternOrModel,
     seq: Annotated[
         list[int] | None, common.number_option("--seq", help="A length, such as 8192 or 8k. May be repeated.")
     ] = None,
     queries: common.Queries = None,
-    settings: common.Settings = None,
     inputs: common.InputsFile = None,
     options: common.CostOptions,
     ranks: Annotated[
@@ -65,7 +60,7 @@ def cost_command(
     Lengths default to that of --inputs or the grid, or else to 4k, 32k and 128k. A size given replaces
     the file's. A pattern for a --model is also set against that model's own.
     """
-    layout, model_layout = models.read_layout(file, text, settings, model, part)
+    layout, model_layout = source.layouts()
     arrays = read_inputs(inputs, layout)
     reduced_layout, _ = without_optional_inputs(layout, [*arrays.inputs, *options.widths()])
     widths = table_widths(reduced_layout, options.widths(), arrays.inputs)
@@ -192,10 +187,7 @@ def _print_unbroken(table: Table) -> None:
 
 
 def reach_command(
-    file: common.File = None,
-    text: common.Text = None,
-    model: models.Model = None,
-    part: models.Part = None,
+    source: models.PatternOrModel,
     seq: common.Length = None,
     query: Annotated[
         int | None,
@@ -203,11 +195,10 @@ def reach_command(
             "--to", "--query", help="The position that is influenced. Default: the last.", minimum=0
         ),
     ] = None,
-    source: Annotated[
+    origin: Annotated[
         int | None,
         common.number_option("--from", help="Print a shortest path from this position.", minimum=0),
     ] = None,
-    settings: common.Settings = None,
     inputs: common.InputsFile = None,
     heads: common.Heads = None,
     as_json: common.Json = False,
@@ -217,7 +208,7 @@ def reach_command(
     At each layer information stays, or takes one hop on any head. The length defaults to that of --inputs
     or the grid, or else to 32k, or to as much more as the positions need.
     """
-    layout, _ = models.read_layout(file, text, settings, model, part)
+    layout, _ = source.layouts()
     check_traceable(layout)
     arrays = read_inputs(inputs, layout)
     layout, assumed_zero = without_optional_inputs(layout, arrays.inputs)
@@ -226,14 +217,14 @@ def reach_command(
         common.note(note)
     if arrays.query_document_ids is not None:
         raise ValueError("reach takes every token for a query, so it takes no query_document_ids")
-    n = seq or arrays.length(layout) or max(_REACH_LENGTH, (query or 0) + 1, (source or 0) + 1)
+    n = seq or arrays.length(layout) or max(_REACH_LENGTH, (query or 0) + 1, (origin or 0) + 1)
     if query is None:
         query = n - 1
     sequence = TokenSequence(n, heads, arrays.inputs, arrays.document_ids)
     # `trace` checks these too, but would not name the options.
     sequence.position("--to", query)
-    sequence.position("--from", source or 0)
-    hops, route = trace(layout, sequence, query, source)
+    sequence.position("--from", origin or 0)
+    hops, route = trace(layout, sequence, query, origin)
     reached = int(np.count_nonzero(hops != NEVER))
 
     if as_json:
@@ -242,8 +233,8 @@ def reach_command(
             for count, tokens in group_indices(hops)
         ]
         record: dict[str, Any] = {"n": n, "query": query, "reached": reached, "by_hops": by_hops}
-        if source is not None:
-            record |= {"source": source, "path": None if route is None else [*map(Hop._asdict, route)]}
+        if origin is not None:
+            record |= {"source": origin, "path": None if route is None else [*map(Hop._asdict, route)]}
         common.print_json(record)
         return
     common.say(
@@ -251,8 +242,8 @@ def reach_command(
         f"token {query:,} through {counted(len(layout), 'layer')}, itself included"
     )
     _print_hops(hops)
-    if source is not None:
-        _print_path(layout, source, query, route)
+    if origin is not None:
+        _print_path(layout, origin, query, route)
 
 
 def _print_hops(hops: Ints) -> None:
@@ -273,10 +264,10 @@ def _print_hops(hops: Ints) -> None:
     common.out.print(table)
 
 
-def _print_path(layout: Layout, source: int, query: int, route: list[Hop] | None) -> None:
+def _print_path(layout: Layout, origin: int, query: int, route: list[Hop] | None) -> None:
     if route is None:
-        common.say(f"\ntoken {source:,} cannot influence token {query:,}")
+        common.say(f"\ntoken {origin:,} cannot influence token {query:,}")
         return
-    common.say(f"\ntoken {source:,} reaches token {query:,} in {counted(len(route), 'hop')}")
+    common.say(f"\ntoken {origin:,} reaches token {query:,} in {counted(len(route), 'hop')}")
     for hop in route:
         common.say(f"  layer {hop.layer}: {hop.key} -> {hop.query}  ({layout[hop.layer]})")

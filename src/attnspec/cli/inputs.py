@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from attnspec.analysis.sequence import counts_keys, same_pattern, token_axes
 from attnspec.analysis.synthetic import grid_length
+from attnspec.cli.common import note
 from attnspec.compiler import ir
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout
@@ -32,6 +33,7 @@ class InputArrays:
     inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     document_ids: NDArray[Any] | None = None
     query_document_ids: NDArray[Any] | None = None
+    has_file: bool = False
 
     @property
     def documents(self) -> dict[str, Any]:
@@ -41,6 +43,14 @@ class InputArrays:
     def missing(self, layers: Iterable[Layer], use: Use = Use.PATTERN) -> list[str]:
         """Returns the inputs that the file lacks and the layers read: by default, in their patterns."""
         return sorted({name for layer in layers for name in layer.inputs_for(use)} - self.inputs.keys())
+
+    def require_or_note(self, layers: Layout, use: Use) -> None:
+        """Raises ValueError if the file lacks an input. With no file, it says that they will be made up."""
+        missing = self.missing(layers, use)
+        if self.has_file:
+            require_inputs(missing)
+        elif missing:
+            note(f"these inputs are made up: {', '.join(missing)}. Give yours with --inputs FILE")
 
     def length(self, layers: Layout | list[Layer]) -> int | None:
         """Returns the number of keys that the arrays or the layers' grid imply, if they imply one."""
@@ -81,7 +91,7 @@ def read_inputs(path: Path | None, layers: Iterable[Layer]) -> InputArrays:
         _require_whole_numbers(path, name, arrays[name])
     document_ids = arrays.pop("document_ids", None)
     query_document_ids = arrays.pop("query_document_ids", None)
-    return InputArrays(arrays, document_ids, query_document_ids)
+    return InputArrays(arrays, document_ids, query_document_ids, has_file=True)
 
 
 def require_inputs(missing: list[str]) -> None:

@@ -6,7 +6,7 @@ that is given beside `--model` is a candidate to replace it, and is fitted to th
 
 from __future__ import annotations
 
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Annotated
 
 import typer
@@ -64,18 +64,23 @@ def fitted(candidate: Layout, model_layout: Layout, model: str) -> Layout:
     return layout if spans.input_of(layout) else spans.with_spans_of(model_layout, layout)
 
 
-def read_layout(
-    file: Path | None, text: str | None, settings: list[str] | None, model: str | None, part: str | None
-) -> tuple[Layout, Layout | None]:
-    """Returns the layout for a command to work on, and the model's own if a candidate takes its place."""
-    if model is not None and file is None and text is None:
-        if settings:
-            raise ValueError(NO_LETS)
-        model_layout = imported(model, part)
-        assert model_layout is not None
-        return model_layout, None
-    layout = common.read_layout(file, text, settings)  # first, so that a typo does not wait for a download
-    model_layout = imported(model, part, has_candidate=True)
-    if model_layout is None:
-        return layout, None
-    return fitted(layout, model_layout, str(model)), model_layout
+@dataclass(frozen=True)
+class PatternOrModel(common.PatternSource):
+    """The options of a command that takes a pattern, a `--model`, or a pattern for that model."""
+
+    model: Model = None
+    part: Part = None
+
+    def layouts(self) -> tuple[Layout, Layout | None]:
+        """Returns the layout for the command to work on, and the model's own if a candidate replaces it."""
+        if self.model is not None and self.file is None and self.text is None:
+            if self.settings:
+                raise ValueError(NO_LETS)
+            model_layout = imported(self.model, self.part)
+            assert model_layout is not None
+            return model_layout, None
+        layout = self.read()  # first, so that a typo does not wait for a download
+        model_layout = imported(self.model, self.part, has_candidate=True)
+        if model_layout is None:
+            return layout, None
+        return fitted(layout, model_layout, str(self.model)), model_layout

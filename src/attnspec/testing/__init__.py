@@ -6,10 +6,11 @@ test; `comparison` gets the right results from the reference, within a `toleranc
 `tasks` lists a layer's cases; `runner` runs them and shrinks a failure; and `verify` reports.
 """
 
+from attnspec.testing.call_strategies import attention_masks, cases, document_ids, inputs, lengths
 from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
 from attnspec.testing.comparison import Difference
-from attnspec.testing.strategies import attention_masks, cases, document_ids, inputs, lengths, patterns
+from attnspec.testing.strategies import patterns
 from attnspec.testing.user_code import check_attention, check_mask_mod, check_score_mod
 
 __all__ = [

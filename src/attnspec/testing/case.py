@@ -97,6 +97,11 @@ class Case:
         """Whether the queries have a mask or ids of their own."""
         return self.query_padding is not None or bool(self.query_documents)
 
+    @property
+    def has_free_query_count(self) -> bool:
+        """Whether the queries cannot be just the last of the keys, so that their number varies by itself."""
+        return self.has_own_queries or self.query_count > self.length
+
     def is_apart(self, layer: Layer) -> bool:
         """Returns whether the queries are placed apart from the keys, and not in their last slots."""
         return layer.cross or self.has_own_queries
@@ -113,20 +118,19 @@ class Case:
 
     @property
     def attention_mask(self) -> Bools | None:
-        return mask_without(self.padding, self.batch, self.length)
+        return self._mask_without(self.padding, self.length) if self.padding else None
 
     @property
     def document_ids(self) -> Ints | None:
         if self.query_documents:  # queries find their keys by id, so no id may come back
-            return _unordered_ids(_document_numbers(self.documents, self.batch, self.length))
-        return ids_from(self.documents, self.batch, self.length)
+            return _unordered_ids(self._document_numbers())
+        return self._document_numbers() % _DISTINCT_IDS if self.documents else None
 
     @property
     def query_mask(self) -> Bools | None:
-        if self.query_padding is None:
-            return None
-        empty_span = (0, 0, 0)  # so that there is a mask even with no padding
-        return mask_without((*self.query_padding, empty_span), self.batch, self.query_count)
+        return (
+            None if self.query_padding is None else self._mask_without(self.query_padding, self.query_count)
+        )
 
     @property
     def query_document_ids(self) -> Ints | None:
@@ -136,6 +140,32 @@ class Case:
         for row, slot, number in sorted(self.query_documents):
             numbers[row, slot:] = number
         return _unordered_ids(numbers)
+
+    def _mask_without(self, padding: tuple[Padding, ...], length: int) -> Bools:
+        """Returns a (batch, length) mask that is false in the spans of `padding`."""
+        real = np.ones((self.batch, length), bool)
+        for row, start, stop in padding:
+            real[row, start:stop] = False
+        return real
+
+    def _document_numbers(self) -> Ints:
+        """Returns which of its row's documents each key is in, from 0."""
+        is_start = np.zeros((self.batch, self.length), np.int64)
+        for row, slot in self.documents:
+            is_start[row, slot] = 1
+        return is_start.cumsum(axis=1)
+
+    def cut(self, length: int) -> Case:
+        """Returns the case with only its first `length` keys."""
+        return replace(
+            self,
+            length=length,
+            queries=self.queries if self.has_free_query_count or self.query_count < length else None,
+            padding=tuple(
+                (row, start, min(stop, length)) for row, start, stop in self.padding if start < length
+            ),
+            documents=tuple((row, slot) for row, slot in self.documents if slot < length),
+        )
 
     def for_layer(self, layer: Layer) -> Case:
         """Returns the nearest case that the layer takes. For most layers and cases that is this one."""
@@ -179,7 +209,7 @@ class Case:
 
     def document_slots(self, layer: Layer) -> Iterator[DocumentSlots]:
         """Yields which queries go with which keys. It shares no code with the compiler, so as to check it."""
-        numbers = _document_numbers(self.documents, self.batch, self.length)
+        numbers = self._document_numbers()
         key_ids = self.document_ids
         query_ids = self.query_document_ids
         for row in range(self.batch):
@@ -289,29 +319,6 @@ class Case:
                 inputs[name] = array[0]
         keywords = {name: None if x is None else x[row % len(x)] for name, x in arrays.items()}
         return keywords | {"inputs": inputs}
-
-
-def mask_without(padding: tuple[Padding, ...], batch: int, length: int) -> Bools | None:
-    """Returns a (batch, length) mask that is false in the spans of `padding`, or None if there are none."""
-    if not padding:
-        return None
-    real = np.ones((batch, length), bool)
-    for row, start, stop in padding:
-        real[row, start:stop] = False
-    return real
-
-
-def ids_from(starts: tuple[DocumentStart, ...], batch: int, length: int) -> Ints | None:
-    """Returns (batch, length) ids that change at each of `starts`, or None if there are none."""
-    return _document_numbers(starts, batch, length) % _DISTINCT_IDS if starts else None
-
-
-def _document_numbers(starts: tuple[DocumentStart, ...], batch: int, length: int) -> Ints:
-    """Returns which of its row's documents each slot is in, from 0."""
-    is_start = np.zeros((batch, length), np.int64)
-    for row, slot in starts:
-        is_start[row, slot] = 1
-    return is_start.cumsum(axis=1)
 
 
 def _unordered_ids(numbers: Ints) -> Ints:

@@ -20,7 +20,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +32,7 @@ from attnspec.compiler.inputs import slot_axes
 from attnspec.compiler.layout import Layer, Layout, Options
 from attnspec.dsl import as_layer
 from attnspec.runtime.call import draw_seed
+from attnspec.testing import tolerance
 from attnspec.testing.case import Case, DocumentSlots, Inputs, inputs_at, needs_equal_lengths, token_axes
 from attnspec.testing.comparison import (
     Difference,
@@ -42,7 +42,7 @@ from attnspec.testing.comparison import (
     require_close,
     require_like,
 )
-from attnspec.testing.subject import CallArguments, Subject
+from attnspec.testing.subject import SampleCall, Subject
 
 CHECKS = ("mask", "values", "gradients", "alone", "future", "cache")
 
@@ -50,7 +50,6 @@ _ONE_HOT_KEYS = 256
 _DIGIT_BITS = 6
 _BASE = 2**_DIGIT_BITS
 _TINY = 2.0**-40  # a power of two, so that scaling q by it changes no choice of `top`
-_COUNT_SLACK = 0.1  # of one key; a wrong key moves a count by a half or more
 _DOCUMENTS_TRIED = 3
 _ROLLBACK = 3
 
@@ -101,21 +100,21 @@ def check_case(
         _seed(subject.device, case.seed)
         out = check_numbers(subject, expected)
         passed |= {"values", "gradients"} if gradients else {"values"}
-        for name, law in _LAWS.items():
+        for name, (other_way, if_broken) in _LAWS.items():
             if name not in checks or case.dropout_p:
                 continue
-            other_out = law.other_way(subject, expected.call, out)
+            other_out = other_way(subject, expected.call, out)
             if other_out is not None:
                 got, wanted = (x[:, :, expected.rows].double() for x in (other_out, out))
-                allowed = 2 * expected.tolerances["out"]  # each may err in its own direction
-                require_close(name, law.if_broken, got, wanted, allowed, expected.queries)
+                allowed = tolerance.LAW_FACTOR * expected.tolerances["out"]
+                require_close(name, if_broken, got, wanted, allowed, expected.queries)
                 passed.add(name)
         return passed if expected.is_well_conditioned else passed & {"mask"}
 
 
 @lru_cache(maxsize=1)  # backends take a case in turn, and so share the reference's work
 def _expected(layer: Layer, case: Case, gradients: bool, is_backend: bool, dropout_seed: int) -> Expected:
-    call = CallArguments.of(layer, case, is_backend=is_backend)
+    call = SampleCall.of(layer, case, is_backend=is_backend)
     return Expected(call, gradients=gradients, lse=is_backend, dropout_seed=dropout_seed)
 
 
@@ -162,7 +161,7 @@ def _check_mask(subject: Subject, expected: Expected) -> bool:
     return True
 
 
-def _without_options(subject: Subject, call: CallArguments) -> CallArguments | None:
+def _without_options(subject: Subject, call: SampleCall) -> SampleCall | None:
     """Returns a call whose weights are equal when q is zero, or None if a user's function has none."""
     if subject.is_backend:
         return replace(call, layer=replace(call.layer, options=Options()), sink_logits=None)
@@ -171,7 +170,7 @@ def _without_options(subject: Subject, call: CallArguments) -> CallArguments | N
     return call if call.sink_logits is None else replace(call, sink_logits=call.sink_logits - 1e4)
 
 
-def _probe_mask(subject: Subject, call: CallArguments, expected: Expected) -> None:
+def _probe_mask(subject: Subject, call: SampleCall, expected: Expected) -> None:
     """Raises `Difference` unless the subject sees the expected keys, in a call whose weights are equal."""
     case = call.case
     if case.length > _ONE_HOT_KEYS and subject.is_backend:  # counts need more bits than half precision has
@@ -182,7 +181,7 @@ def _probe_mask(subject: Subject, call: CallArguments, expected: Expected) -> No
         seen = torch.from_numpy(expected.seen(head)).float()
         counts = seen @ codes
         error = means[:, head] * seen.sum(-1, keepdim=True).clamp(min=1) - counts
-        is_wrong = ~(error.abs() <= _COUNT_SLACK + 2 * torch.finfo(call.q.dtype).eps * counts).all(-1)
+        is_wrong = ~(error.abs() <= tolerance.allowed_count_errors(counts, call.q.dtype)).all(-1)
         if is_wrong.any():
             row, query = is_wrong.nonzero()[0].tolist()
             raise _locate_wrong_key(subject, call, expected, row, head, query)
@@ -198,7 +197,7 @@ def _key_codes(length: int) -> Tensor:
     return torch.from_numpy((digits[:, :, None] == np.arange(_BASE)).reshape(length, -1)).float()
 
 
-def _mean_codes(subject: Subject, call: CallArguments, codes: Tensor, expected: Expected) -> Tensor:
+def _mean_codes(subject: Subject, call: SampleCall, codes: Tensor, expected: Expected) -> Tensor:
     """Returns the output on the expected rows when V is `codes`, from as many calls as their width takes."""
     width = call.case.value_dim
     if subject.is_backend:  # few distinct sizes, since a GPU compiles a kernel for each
@@ -214,7 +213,7 @@ def _mean_codes(subject: Subject, call: CallArguments, codes: Tensor, expected: 
 
 
 def _locate_wrong_key(
-    subject: Subject, call: CallArguments, expected: Expected, row: int, head: int, query: int
+    subject: Subject, call: SampleCall, expected: Expected, row: int, head: int, query: int
 ) -> Difference:
     """Returns a `Difference` that names a wrong pair. It reads the weights one-hot, a page of keys a time."""
     slots = torch.arange(call.case.length, device="cpu")
@@ -232,7 +231,7 @@ def _locate_wrong_key(
     return Difference("mask", f"{message}; expected {int(seen[query].any())}{where}", name)
 
 
-def _documents_alone(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
+def _documents_alone(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | None:
     """Returns `out` with a few documents run again, each alone, and zeros for the queries with no keys.
 
     A document moves to a plain call of its own. If it cannot, it stays, and all else becomes padding.
@@ -271,7 +270,7 @@ def _documents_alone(subject: Subject, call: CallArguments, out: Tensor) -> Tens
     return other_out
 
 
-def _other_future(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
+def _other_future(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | None:
     """Returns `out` with its first queries run again, before other tokens with other inputs."""
     case = call.case
     layer = call.layer
@@ -294,7 +293,7 @@ def _other_future(subject: Subject, call: CallArguments, out: Tensor) -> Tensor 
     return torch.cat([other_out[:, :, :kept_queries], out[:, :, kept_queries:]], dim=2)
 
 
-def _through_cache(subject: Subject, call: CallArguments, out: Tensor) -> Tensor | None:
+def _through_cache(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | None:
     """Returns the output of chunks through a cache, with rows reordered and wrong guesses rolled back."""
     case = call.case
     layer = call.layer
@@ -341,21 +340,16 @@ def _through_cache(subject: Subject, call: CallArguments, out: Tensor) -> Tensor
     return other_out
 
 
-class _Law(NamedTuple):
-    """Another way to a call's output. It takes the first output, and returns None where it does not apply."""
-
-    if_broken: str
-    other_way: Callable[[Subject, CallArguments, Tensor], Tensor | None]
-
-
+# Each law's other way to a call's output, and what it means if the two differ. A way takes the first output,
+# and returns None where it does not apply.
 _LAWS = {
-    "alone": _Law("a document alone differs from padded or packed", _documents_alone),
-    "future": _Law("the output depends on later tokens", _other_future),
-    "cache": _Law("decoding with a cache differs from one pass", _through_cache),
+    "alone": (_documents_alone, "a document alone differs from padded or packed"),
+    "future": (_other_future, "the output depends on later tokens"),
+    "cache": (_through_cache, "decoding with a cache differs from one pass"),
 }
 
 
-def _tables_by_query(call: CallArguments, only_if_needed: bool) -> Inputs:
+def _tables_by_query(call: SampleCall, only_if_needed: bool) -> Inputs:
     """Returns the tables of links that can have a row for each query, laid out so.
 
     One that is read by position moves with its document as it is, and `only_if_needed` leaves it out.
@@ -376,7 +370,7 @@ def _read_alike(uses: list[ir.Links]) -> bool:
     return len({use.by_slot for use in uses}) == 1
 
 
-def can_move(call: CallArguments) -> bool:
+def can_move(call: SampleCall) -> bool:
     """Returns whether a document can take its entries of each input along to other slots, in another row."""
     all_axes = call.layer.input_axes.values()
     # In a `cross` file, an entry may then be one document's by its key and another's by its query.

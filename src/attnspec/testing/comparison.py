@@ -20,17 +20,13 @@ from torch import Tensor
 from attnspec.analysis.oracle import choices, sample_rows, with_queries
 from attnspec.backends.interface import statistics_dtype
 from attnspec.backends.reference import attention as reference
-from attnspec.backends.rules import dropout_gain, dropout_keeps
 from attnspec.compiler.batch import Bools, Ints, with_links
 from attnspec.compiler.inputs import Use
 from attnspec.testing import tolerance
 from attnspec.testing.case import sampled_rows
 from attnspec.testing.rounded_score import HeadScore
-from attnspec.testing.subject import CallArguments, Floats, Subject, noise
+from attnspec.testing.subject import Floats, SampleCall, Subject, noise
 
-ILL_CONDITIONED = "on most rows the score is NaN, or rounding decides the output"
-
-_USELESS_TOLERANCE = 0.5  # values are of size 1, so nearly any output would pass
 _ROWS_DRAWN = 12
 _KEYS_DRAWN = 64
 # A pair's mark, by whether the pattern shows it and then by whether it was taken 0, 1 or more times.
@@ -78,7 +74,7 @@ class Expected:
     """
 
     def __init__(
-        self, call: CallArguments, *, gradients: bool = True, lse: bool = True, dropout_seed: int = 0
+        self, call: SampleCall, *, gradients: bool = True, lse: bool = True, dropout_seed: int = 0
     ) -> None:
         case = call.case
         self.call = call
@@ -151,46 +147,15 @@ class Expected:
     @cached_property
     def tolerances(self) -> dict[str, Tensor]:
         """The largest absolute error allowed in each result. Where it is infinite, any value will do."""
-        call = self.call
         grads = (self.grad_out, self.grad_lse) if self.gradients else None
-        allowed = tolerance.allowed_errors(replace(call, q=self.q), self._head_pairs, grads, self.results)
-        if call.layer.options.score is None:
-            return allowed
-        for name, error in allowed.items():
-            if name.startswith("d"):  # a score's gradient may be too large for its dtype
-                dtype = call.input_dtype if name.startswith("d:") else call.q.dtype
-                overflows = self.results[name].abs() + error > torch.finfo(dtype).max
-                allowed[name] = error.masked_fill(overflows, np.inf)
-        return allowed
+        call = replace(self.call, q=self.q)
+        return tolerance.allowed_errors(call, self._attention, self.seen, grads, self.results)
 
     @property
     def is_well_conditioned(self) -> bool:
-        """Whether a comparison means much: on half of the rows that see a key, a wrong output would fail."""
-        if self.call.layer.options.score is None:
-            return True
-        sees_a_key = self.results["lse"] != -np.inf
-        is_tight = (self.tolerances["out"].amax(-1) < _USELESS_TOLERANCE) & ~self.results["lse"].isnan()
-        return bool((sees_a_key & ~is_tight).sum() <= sees_a_key.sum() / 2)
-
-    def _head_pairs(self, head: int) -> tolerance.HeadPairs:
-        """Returns what the layer does to each pair of one head, for the tolerance's plain attention."""
-        case = self.call.case
-        options = self.call.layer.options
-        queries = self.batch.queries
-        keys = self.batch.keys
-        ordinal, position = np.zeros((2, self.batch.rows, len(self.rows), 1), np.int64)
-        key_position = np.zeros((self.batch.rows, 1, case.length), np.int64)
-        ordinal[queries.row, queries.slot, 0] = queries.ordinal  # the real tokens before it in its row
-        position[queries.row, queries.slot, 0] = queries.position
-        key_position[keys.row, 0, keys.slot] = keys.position
-        distance = torch.from_numpy(np.abs(position - key_position)) if options.alibi else None
-        gain = None
-        if case.dropout_p:
-            row = np.arange(case.batch)[:, None, None]
-            keeps = dropout_keeps(self.dropout_seed, case.dropout_p, row, head, ordinal, key_position)
-            gain = torch.from_numpy(keeps * dropout_gain(case.dropout_p))
-        score = None if options.score is None else self.score(head)
-        return tolerance.HeadPairs(torch.from_numpy(self.seen(head)), distance, gain, score)
+        """Whether a comparison means much. Only a `with score` can make it meaningless."""
+        has_score = self.call.layer.options.score is not None
+        return not has_score or tolerance.is_well_conditioned(self.results["lse"], self.tolerances["out"])
 
 
 def _floats(tensor: Tensor) -> Floats:

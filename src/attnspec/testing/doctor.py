@@ -10,7 +10,7 @@ import os
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,11 +23,11 @@ from attnspec.backends import registry
 from attnspec.backends.cpu import backend as cpu
 from attnspec.backends.triton import tuning, winners
 from attnspec.dsl import as_layer
-from attnspec.module import compile
+from attnspec.module import Stack, compile
 from attnspec.runtime import plans
 from attnspec.testing.case import Case
 from attnspec.testing.comparison import Difference, Expected, check_numbers
-from attnspec.testing.subject import DTYPES, CallArguments, Subject
+from attnspec.testing.subject import DTYPES, SampleCall, Subject
 
 _WINDOW = "local(100)"  # it runs the same compiled kernels as plain causal attention
 _SCORE = "input table; local(100) with score = qk + table[h, i - j]"
@@ -120,6 +120,7 @@ class _Target:
         self.backend = ""
 
     def describe(self) -> str:
+        """Returns what the device is. GPUs of one model give the same text."""
         if self.device.type == "cpu":
             kernel = cpu.instruction_set or "not built"
             return f"{counted(torch.get_num_threads(), 'thread')}, the cpu kernel: {kernel}"
@@ -129,6 +130,7 @@ class _Target:
         return f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
 
     def choose_backend(self) -> str:
+        """Takes the backend of `auto` for the checks. Returns its name, and why if it is a slow one."""
         dtype = DTYPES[self.case.dtype]
         self.backend = registry.fastest(self.device, dtype, self.case.head_dim)
         best = registry.FASTEST.get(self.device.type, self.backend)
@@ -154,52 +156,52 @@ class _Target:
         return [*checks, ("SDPA", self.hand_over)]
 
     def run(self, check: Callable[[], str]) -> str:
-        current: AbstractContextManager[object] = nullcontext()
-        if self.device.type == "cuda":
-            current = torch.cuda.device(self.device)
-        with current:
+        """Runs the check with this device as the current one."""
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             return check()
 
     def training(self) -> str:
         case = replace(self.case, padding=((0, 0, 7),), documents=((0, self.case.length // 2),))
-        self._compare(_WINDOW, self._layer(_WINDOW), case, gradients=True)
+        self._compare(self._window()[0], case=case, gradients=True)
         return "output and gradients, with padding and documents"
 
     def score(self) -> str:
-        self._compare(_SCORE, self._layer(_SCORE), self.case)
+        self._compare(compile(_SCORE, backend=self.backend)[0], _SCORE)
         return "output, with a table of biases"
 
     def decoding(self) -> str:
-        stack = compile(_WINDOW, backend=self.backend)
+        stack = self._window()
 
         def attend(*qkv: Tensor) -> Tensor:
             cache = stack.new_cache()
             return torch.cat([stack[0](*chunk, cache=cache) for chunk in _prompt_and_steps(qkv)], dim=2)
 
-        self._compare(_WINDOW, attend, self.case)
+        self._compare(attend)
         return f"a prompt and {_STEPS} steps"
 
     def hand_over(self) -> str:
-        """Checks plain causal attention under `auto`, in a dtype in which it goes to SDPA."""
+        """Checks plain causal attention under `auto`, which may hand it to SDPA."""
+        # The cpu kernel does not take float64, so in that dtype SDPA is sure to get the call.
         case = replace(self.case, dtype="float64") if self.backend == "cpu" else self.case
         layer = compile("global")[0]
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and its end
         with torch.autograd.profiler.profile() as profile:
-            self._compare("global", layer, case, gradients=True)
+            self._compare(layer, "global", case, gradients=True)
         names = {event.name for event in profile.function_events}
         prefix = "aten::_scaled_dot_product_"
         kernels = sorted(name.removeprefix(prefix) for name in names if name.startswith(prefix))
 
         # SDPA spreads an infinity to the queries before it, so our kernels must take over.
-        call = CallArguments.of(as_layer("global"), case)
+        call = SampleCall.of(as_layer("global"), case)
         call.v[:, :, -1] = torch.inf
         out = layer(*(tensor.to(self.device) for tensor in (call.q, call.k, call.v)))
         if not out[:, :, :-1].isfinite().all():
             raise Difference("values", "an infinity in the last token's value reaches earlier queries")
-        return f"{case.dtype} goes to {', '.join(kernels) or 'our own kernels'}"
+        taker = f"torch's {', '.join(kernels)}" if kernels else "our own kernels"
+        return f"plain causal attention in {case.dtype} runs on {taker}"
 
     def streams(self) -> str:
-        layer = self._layer(_WINDOW)
+        layer = self._window()[0]
 
         def attend(*qkv: Tensor) -> Tensor:
             plans.clear()  # so that the side stream sends the plan's tables, and the other reads them at once
@@ -213,11 +215,11 @@ class _Target:
                 raise Difference("values", "the two streams give different outputs")
             return here
 
-        self._compare(_WINDOW, attend, self.case)
+        self._compare(attend)
         return "a plan made on one stream serves another"
 
     def captured_call(self) -> str:
-        layer = self._layer(_WINDOW)
+        layer = self._window()[0]
 
         def attend(*qkv: Tensor) -> Tensor:
             static = [torch.zeros_like(tensor) for tensor in qkv]
@@ -225,11 +227,11 @@ class _Target:
             replay = _capture(layer, static)
             return replay(qkv)
 
-        self._compare(_WINDOW, attend, self.case)
+        self._compare(attend)
         return "replayed on new tensors"
 
     def captured_steps(self) -> str:
-        stack = compile(_WINDOW, backend=self.backend)
+        stack = self._window()
 
         def attend(*qkv: Tensor) -> Tensor:
             cache = stack.new_cache()
@@ -241,7 +243,7 @@ class _Target:
             replay = _capture(layer, [torch.zeros_like(tensor) for tensor in first])
             return torch.cat([*outputs, *map(replay, steps)], dim=2)
 
-        self._compare(_WINDOW, attend, self.case)
+        self._compare(attend)
         return f"replayed for {_STEPS - 1} tokens"
 
     def stored_winners(self) -> str:
@@ -252,12 +254,18 @@ class _Target:
             raise Difference("tuning", f"{error}. Delete it, or run `attnspec tune`") from None
         return f"{count} stored in {path}" if count else "built-in tile shapes; `attnspec tune` times them"
 
-    def _layer(self, text: str) -> Callable[..., Tensor]:
-        return compile(text, backend=self.backend)[0]
+    def _window(self) -> Stack:
+        return compile(_WINDOW, backend=self.backend)
 
-    def _compare(self, text: str, attend: Callable[..., Tensor], case: Case, gradients: bool = False) -> None:
+    def _compare(
+        self,
+        attend: Callable[..., Tensor],
+        text: str = _WINDOW,
+        case: Case | None = None,
+        gradients: bool = False,
+    ) -> None:
         """Raises `Difference` unless `attend` gives the reference's results for the pattern in `text`."""
-        expected = Expected(CallArguments.of(as_layer(text), case), gradients=gradients, lse=False)
+        expected = Expected(SampleCall.of(as_layer(text), case or self.case), gradients=gradients, lse=False)
         check_numbers(Subject(self.backend, self.device, attend), expected)
 
 

@@ -29,8 +29,9 @@ from attnspec.compiler.layout import Layer, Layout
 from attnspec.testing.case import Case, boundary_lengths
 from attnspec.testing.checks import check_case
 from attnspec.testing.comparison import Difference, Expected
-from attnspec.testing.subject import DTYPES, CallArguments, Subject
+from attnspec.testing.subject import DTYPES, SampleCall, Subject
 from attnspec.testing.tasks import Task
+from attnspec.testing.tolerance import ILL_CONDITIONED
 
 INTERPRETED_TRITON = Subject("triton", torch.device("cpu"))
 
@@ -84,6 +85,16 @@ def run_tasks(subjects: Sequence[Subject], tasks: Sequence[Task]) -> Iterator[Ta
             yield outcome
 
 
+def require_tested(outcomes: list[TaskOutcome]) -> None:
+    """Raises PatternError if one layer's outcomes show that its pattern raises, or that no case tests it."""
+    refused = [outcome for outcome in outcomes if outcome.refusal]
+    if len(refused) == len(outcomes) or not all(outcome.may_be_our_fault for outcome in refused):
+        raise PatternError(refused[0].refusal)
+    has_verdict = any("values" in outcome.checks or outcome.failure for outcome in outcomes)
+    if not has_verdict and not all(outcome.is_well_conditioned for outcome in outcomes):
+        raise PatternError(f"layer {outcomes[0].layer} cannot be tested: {ILL_CONDITIONED}")
+
+
 def _nearest_taken(subject: Subject, case: Case) -> Case:
     """Returns the case within a backend's largest head size, and in float32 if it lacks the case's dtype."""
     if not subject.is_backend:
@@ -133,7 +144,7 @@ def _pattern_is_at_fault(task: Task) -> bool:
     if task.case.longest > _FULLY_EVALUATED:
         return True
     try:
-        call = CallArguments.of(task.layer, task.case.for_layer(task.layer))
+        call = SampleCall.of(task.layer, task.case.for_layer(task.layer))
         Expected(call, gradients=False).raise_faults()
     except PatternError:
         return True
@@ -178,21 +189,16 @@ def _simpler_cases(case: Case, keep_sizes: bool) -> list[Case]:
         items = getattr(case, name) or ()
         changes += [{name: items[:index] + items[index + 1 :]} for index in range(len(items))]
     changes.append({"query_padding": case.query_padding or None})
-    if _has_free_query_count(case):
+    if case.has_free_query_count:
         count = case.query_count
         changes += [{"queries": count - (count >> shift)} for shift in range(1, count.bit_length())]
     if not keep_sizes:
         changes += [{"heads": heads, "kv_heads": 1} for heads in (1, 2) if heads < case.heads]
         changes += [{"kv_heads": 1}, {"dtype": Case.dtype}]
         changes.append({"head_dim": Case.head_dim, "value_dim": Case.value_dim})
-    if case.length <= 256 and not _has_free_query_count(case):  # on a long case, all queries would be slow
+    if case.length <= 256 and not case.has_free_query_count:  # on a long case, all queries would be slow
         changes.append({"queries": None})
     return [simpler for change in changes if (simpler := replace(case, **change)) != case]
-
-
-def _has_free_query_count(case: Case) -> bool:
-    """Returns whether the queries are not just the last of the keys, so that their number shrinks apart."""
-    return case.has_own_queries or case.query_count > case.length
 
 
 def _only_row(case: Case, kept_row: int) -> dict[str, Any]:
@@ -213,22 +219,11 @@ def _shortest(case: Case, fails: Callable[[Case], bool], likely_lengths: Sequenc
         length = next(likely, failing)
         if length >= failing:
             length = (passing + failing) // 2
-        if fails(_cut(case, length)):
+        if fails(case.cut(length)):
             failing = length
         else:
             passing = length
-    return _cut(case, failing)
-
-
-def _cut(case: Case, length: int) -> Case:
-    """Returns the case with only its first `length` keys."""
-    return replace(
-        case,
-        length=length,
-        queries=case.queries if _has_free_query_count(case) or case.query_count < length else None,
-        padding=tuple((row, start, min(stop, length)) for row, start, stop in case.padding if start < length),
-        documents=tuple((row, slot) for row, slot in case.documents if slot < length),
-    )
+    return case.cut(failing)
 
 
 def _snippet(subject: Subject, task: Task) -> str:

@@ -1,6 +1,6 @@
 """The tensors of a case, and the **subject** that is called with them: a backend, or a user's own function.
 
-`CallArguments` holds a call's tensors on the CPU, where the reference reads them too. `Subject` moves them to
+`SampleCall` holds a call's tensors on the CPU, where the reference reads them too. `Subject` moves them to
 its device and makes them awkward, with NaN in the padding and odd strides. `case.py` defines slots and
 queries that are apart.
 
@@ -15,6 +15,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ _SUMMED_ULPS = 8  # the error of a block's mean and its product, in any order, i
 
 
 @dataclass(frozen=True, eq=False)
-class CallArguments:
+class SampleCall:
     """The arguments of one call of a layer, on the CPU. q, k and v are (batch, heads, length, size)."""
 
     layer: Layer
@@ -49,13 +50,13 @@ class CallArguments:
     k: Tensor
     v: Tensor
     sink_logits: Tensor | None
-    arrays: dict[str, Any]  # as `Case.arrays` returns them
+    arrays: dict[str, Any]  # as `Case.arrays` returns them; a mask or ids may also be left out
     input_dtype: torch.dtype  # in which floating inputs are passed; their arrays are rounded to it already
 
     @staticmethod
     def of(
         layer: Layer, case: Case, arrays: dict[str, Any] | None = None, is_backend: bool = True
-    ) -> CallArguments:
+    ) -> SampleCall:
         """Returns random tensors for the case, from its seed. `arrays` replaces the case's own."""
         dtype = DTYPES[case.dtype]
         wide_dtype = statistics_dtype(dtype)
@@ -73,7 +74,7 @@ class CallArguments:
         for name, array in inputs.items():
             if array.dtype.kind == "f":  # numpy has no bfloat16, so the rounded values are widened again
                 inputs[name] = torch.from_numpy(array).to(input_dtype).to(wide_dtype).numpy()
-        call = CallArguments(layer, case, q, k, v, sinks, {**arrays, "inputs": inputs}, input_dtype)
+        call = SampleCall(layer, case, q, k, v, sinks, {**arrays, "inputs": inputs}, input_dtype)
 
         def new_queries(count: int) -> Tensor:
             return noise(rng, (count, case.head_dim), dtype, magnitude)
@@ -86,8 +87,14 @@ class CallArguments:
     def batch(self) -> Batch:
         """Returns the call's real tokens with their positions, as the compiler numbers them."""
         case = self.case
-        sizes: dict[str, Any] = {"queries": case.query_count, "heads": case.heads, "batch_size": case.batch}
-        return read_batch(self.layer, case.length, **sizes, **self.arrays)
+        return read_batch(
+            self.layer,
+            case.length,
+            queries=case.query_count,
+            heads=case.heads,
+            batch_size=case.batch,
+            **self.arrays,
+        )
 
     @property
     def scale(self) -> float:
@@ -103,9 +110,14 @@ class CallArguments:
         return 0 if self.is_apart else self.case.first_query
 
     @property
+    def real_keys(self) -> Bools | None:
+        """Which keys are not padding, as (batch, keys); None if there is no padding."""
+        return self.arrays.get("attention_mask")
+
+    @property
     def real_queries(self) -> Bools | None:
-        """Which queries are not padding, as (batch, queries); None if none is."""
-        real = self.arrays["attention_mask"]
+        """Which queries are not padding, as (batch, queries); None if there is no padding."""
+        real = self.real_keys
         if "query_mask" in self.arrays or self.is_apart or real is None:
             return self.arrays.get("query_mask")
         return real[:, real.shape[1] - self.q.shape[2] :]
@@ -133,24 +145,23 @@ class CallArguments:
         used = {name: torch.as_tensor(x, device=device) for name, x in arrays.items() if x is not None}
         return {**used, "inputs": inputs} if inputs else used
 
-    def with_inputs(self, inputs: Inputs) -> CallArguments:
+    def with_inputs(self, inputs: Inputs) -> SampleCall:
         return replace(self, arrays=self.arrays | {"inputs": inputs})
 
-    def with_masks_only(self, **masks: Bools) -> CallArguments:
+    def with_masks_only(self, **masks: Bools) -> SampleCall:
         """Returns the call with these masks, if any, in place of all its masks and ids."""
-        return replace(
-            self, arrays={"attention_mask": None, "document_ids": None, "inputs": self.inputs} | masks
-        )
+        return replace(self, arrays={"inputs": self.inputs, **masks})
 
-    def at(self, rows: Index, slots: Index, queries: Index) -> CallArguments:
+    def at(self, rows: Index, slots: Index, queries: Index) -> SampleCall:
         """Returns the call on some batch rows, key slots and query slots.
 
         It leaves out the queries' own mask and ids, and its `case` still describes the whole call.
         """
-        arrays: dict[str, Any] = {}
-        for name in ("attention_mask", "document_ids"):
-            array = self.arrays[name]
-            arrays[name] = None if array is None else np.ascontiguousarray(array[rows][:, slots])
+        arrays: dict[str, Any] = {
+            name: np.ascontiguousarray(self.arrays[name][rows][:, slots])
+            for name in ("attention_mask", "document_ids")
+            if self.arrays.get(name) is not None
+        }
         apart = queries if self.is_apart else None
         arrays["inputs"] = inputs_at(
             self.layer, self.inputs, self.k.shape[2], rows, slots, apart, self.q.shape[2]
@@ -194,7 +205,7 @@ class Subject:
         """Whether it is the triton backend in Triton's interpreter, which is slow."""
         return self.is_backend and self.name == "triton" and self.device.type == "cpu"
 
-    def place(self, call: CallArguments, tensor: Tensor, real: Bools | None, variant: int) -> Tensor:
+    def place(self, call: SampleCall, tensor: Tensor, real: Bools | None, variant: int) -> Tensor:
         """Returns a copy of q, k, v or a gradient on the device.
 
         For a backend it has NaN where `real` is false. If the case is strided, `variant` and the seed pick
@@ -210,16 +221,15 @@ class Subject:
         views = wider[..., :dim], wider[..., 1::2], tensor.mT.contiguous().mT
         return views[(variant + call.case.seed) % 3].copy_(tensor)
 
-    def tensors(self, call: CallArguments) -> list[Tensor]:
+    def tensors(self, call: SampleCall) -> list[Tensor]:
         """Returns q, k and v, each as `place` makes it."""
-        real_keys = call.arrays["attention_mask"]
         return [
             self.place(call, call.q, call.real_queries, 0),
-            self.place(call, call.k, real_keys, 1),
-            self.place(call, call.v, real_keys, 2),
+            self.place(call, call.k, call.real_keys, 1),
+            self.place(call, call.v, call.real_keys, 2),
         ]
 
-    def keywords(self, call: CallArguments) -> dict[str, Any]:
+    def keywords(self, call: SampleCall) -> dict[str, Any]:
         """Returns the call's keywords on the device. Floating inputs get NaN and strides, as in `place`."""
         keywords = call.keywords(self.device)
         if not (self.is_backend or call.case.has_own_queries):
@@ -243,7 +253,7 @@ class Subject:
             raise TypeError(f"{self.name} returned a {type(out).__name__}; expected the output tensor")
         return out, None
 
-    def run(self, call: CallArguments) -> Tensor:
+    def run(self, call: SampleCall) -> Tensor:
         """Returns the subject's output for the call, with no dropout, on the CPU."""
         with torch.no_grad():
             return self.attend(call.layer, self.tensors(call), **self.keywords(call))[0].cpu()
@@ -254,7 +264,7 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _fill_padding_with_nan(call: CallArguments, name: str, tensor: Tensor) -> None:
+def _fill_padding_with_nan(call: SampleCall, name: str, tensor: Tensor) -> None:
     """Writes NaN to the entries of a floating input that belong to one row's padding alone."""
     axes = call.layer.input_axes[name]
     if axes[0] != {"b"}:
@@ -263,7 +273,7 @@ def _fill_padding_with_nan(call: CallArguments, name: str, tensor: Tensor) -> No
         is_by_query = call.is_apart and "i" in axes[axis] and tensor.shape[axis] == call.q.shape[2]
         if is_by_query and "j" in axes[axis]:  # a real key may read a padded query's entry
             continue
-        real = call.real_queries if is_by_query else call.arrays["attention_mask"]
+        real = call.real_queries if is_by_query else call.real_keys
         if real is not None and (len(tensor), tensor.shape[axis]) == real.shape:
             tensor.movedim(axis, 1)[torch.as_tensor(~real, device=tensor.device)] = math.nan
 
@@ -319,12 +329,9 @@ def clear_near_ties(
         queries, keys = (side[side.document == document] for side in (batch.queries, batch.keys))
         # A batch of one row stands for every row of the tensors.
         rows = range(len(q)) if batch.rows == 1 else [int(queries.row[0])]
-        for row in rows:
-            for head in range(heads):
-                head_keys = k[row, head // (heads // k.shape[1]), keys.slot].double().numpy()
-                clear(
-                    q[row, head], queries.slot, _top_choices(layer, head, heads, head_keys, queries.position)
-                )
+        for row, head in product(rows, range(heads)):
+            head_keys = k[row, head // (heads // k.shape[1]), keys.slot].double().numpy()
+            clear(q[row, head], queries.slot, _top_choices(layer, head, heads, head_keys, queries.position))
 
 
 def _top_choices(layer: Layer, head: int, heads: int, keys: Floats, positions: Ints) -> list[_TopChoice]:

@@ -1,11 +1,11 @@
-"""Which cases a layer is tried on: some placed by hand beside its constants, and some drawn by hypothesis.
+"""Which cases a layer is tried on: those placed by hand, and some drawn from `call_strategies.py`.
 
-A `Task` is a layer, a `Case` and the checks to run, and `runner.py` runs them. Each kind of subject has a
-list:
+A `Task` is a layer, a `Case` and the checks to run, and `runner.py` runs them. `_table` lists a layer's
+tasks, once for all subjects that run at full speed:
 
-    native_tasks       a backend at its full speed: every length of interest, dtype and head size
-    interpreted_tasks  Triton's interpreter, which is slow: fewer and smaller cases
-    function_tasks     a user's function: one set of sizes, and only the keywords that it says it takes
+    native_tasks       a backend gets the whole table
+    function_tasks     a user's function gets it at one set of sizes, with only the keywords that it takes
+    interpreted_tasks  Triton's interpreter is slow, so it gets a few small cases of each kind instead
 
 A layer's **constants** are the sizes that it measures positions against, such as a window's width.
 """
@@ -14,14 +14,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import hypothesis
 import numpy as np
-from hypothesis import strategies as st
 
 from attnspec.analysis import oracle, synthetic
 from attnspec.analysis.synthetic import UNSORTED_STYLES, TooManyEntries
@@ -30,13 +27,12 @@ from attnspec.compiler.batch import TableNeeded
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer
-from attnspec.testing import strategies
+from attnspec.testing.call_strategies import HEAD_DIMS, cases, draw
 from attnspec.testing.case import (
     MAX_CONSTANT,
     PAST,
     Case,
     boundary_lengths,
-    lengths_past_constants,
     needs_equal_lengths,
     tested_constants,
     tested_heads,
@@ -44,14 +40,13 @@ from attnspec.testing.case import (
 from attnspec.testing.checks import CHECKS
 from attnspec.testing.subject import DTYPES
 
-Value = TypeVar("Value")
-
 LONGEST_WHOLE = 10_000  # a longer case has only its last queries, and the interpreter gets none
 
 _INTERPRETED_SHARE = 8  # the interpreter gets one drawn case in this many
 _LAST_QUERIES = 70
 _FEW_TOKENS = 37  # on the short side of a `cross` file
 _LONGEST_RAGGED = 2000
+_LONGEST_CHEAP = 300  # for a user's function, which may well be dense
 _LARGE_HEADS = (576, 512), (320, 576), (640, 600)  # the sizes of keys and of values
 _GRID_PAIRS = 2**25
 _NO_LAWS = ("mask", "values", "gradients")
@@ -95,8 +90,17 @@ _FIXED_INTERPRETED = (
 
 def native_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
     """Returns the tasks for a backend that runs at its full speed. `examples` of them are drawn."""
-    strategy = strategies.cases(
-        max_length=160, dtypes=["float32", *DTYPES], dropout=True, cross=layer.cross, own_queries=True
+    return _fitted(layer, _table(layer, examples, seed, max_drawn_length=160))
+
+
+def _table(layer: Layer, examples: int, seed: int, max_drawn_length: int) -> list[Task]:
+    """Returns every kind of task for the layer. Their cases are not yet fitted to it."""
+    strategy = cases(
+        max_length=max_drawn_length,
+        dtypes=["float32", *DTYPES],
+        dropout=True,
+        cross=layer.cross,
+        own_queries=True,
     )
     tasks = [Task(layer, case) for case in (*_FIXED_NATIVE, *draw(strategy, examples, seed))]
     tasks += [Task(layer, _large_heads(*sizes), _NO_LAWS) for sizes in _LARGE_HEADS]
@@ -122,16 +126,16 @@ def native_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
         dim = model.head_dim or 64
         files_sizes = Case(40, None, 1, model.heads, model.kv_heads or model.heads, dim, dim, seed=plain.seed)
         tasks.append(Task(layer, files_sizes))
-    return _fitted(layer, tasks)
+    return tasks
 
 
 def interpreted_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
     """Returns the tasks for Triton's interpreter, which gets only a share of the `examples`."""
-    strategy = strategies.cases(
+    strategy = cases(
         max_length=40,
         max_batch=2,
         heads=((1, 1), (2, 1), (2, 2)),
-        head_dims=strategies.HEAD_DIMS[:6],
+        head_dims=HEAD_DIMS[:6],
         dtypes=("float32", "float16"),
         dropout=True,
         cross=layer.cross,
@@ -169,70 +173,32 @@ def function_tasks(
     fewer_queries: bool,
     own_queries: bool,
 ) -> list[Task]:
-    """Returns the tasks for a user's function. The switches say what it takes, as for `check_attention`.
+    """Returns the table's tasks as a user's function can take them. The switches are `check_attention`'s.
 
     Every case has the heads, head size and dtype of `largest`, and is no longer.
     """
-    strategy = strategies.cases(
-        max_length=min(largest.length, 80),
-        heads=[(largest.heads, largest.kv_heads)],
-        head_dims=[(largest.head_dim, largest.value_dim)],
-        dtypes=[largest.dtype],
-        padding=padding,
-        documents=documents,
-        fewer_queries=fewer_queries,
-        cross=layer.cross,
-        own_queries=own_queries,
-    )
-    cases = [replace(case, strided=False) for case in draw(strategy, examples, seed)]
-    short = replace(largest, length=min(largest.length, 40))
-    fixed_cases = (
-        (padding, replace(short, padding=((0, 0, 5),))),
-        (documents, replace(short, documents=((0, short.length // 3),))),
-        (fewer_queries, replace(short, queries=2)),
-        (own_queries or (layer.cross and padding), replace(short, queries=9, query_padding=((0, 2, 5),))),
-        (documents and (own_queries or layer.cross) and largest.length >= 36, _ragged(short, 20)),
-    )
-    cases += [case for is_taken, case in fixed_cases if is_taken]
-    lengths = {length for length in boundary_lengths(layer) if length <= 300}
-    few = min(largest.length, _FEW_TOKENS)
-    for length in sorted(lengths.union(lengths_past_constants(layer))):
-        if length <= largest.length:
-            cases.append(replace(largest, length=length))
-            if layer.cross and length != few:
-                cases.append(replace(largest, length=few, queries=length))
-                cases.append(replace(largest, length=length, queries=few))
-    # A function that wraps attnspec would refuse these without a query_mask.
-    cases = [replace(case, queries=None) if case.needs_query_mask(layer) else case for case in cases]
-    cases.sort(key=lambda case: case.longest)
+    is_taken = {
+        "padding": padding,
+        "documents": documents,
+        "query_padding": own_queries or (layer.cross and padding),
+        "query_documents": documents and (own_queries or layer.cross),
+    }
+    varied_fields = ["length", "queries", "batch", "seed", *filter(is_taken.get, is_taken)]
     checks = tuple(check for check in CHECKS if gradients or check != "gradients")
-    return [Task(layer, case.for_layer(layer), checks) for case in cases]
-
-
-def draw(strategy: st.SearchStrategy[Value], count: int, seed: int) -> list[Value]:
-    """Returns up to `count` examples of a strategy, the same for the same seed."""
-    drawn: list[Value] = []
-
-    def collect() -> None:
-        @hypothesis.seed(seed)
-        @hypothesis.settings(
-            max_examples=count + 1,
-            phases=[hypothesis.Phase.generate],
-            database=None,
-            deadline=None,
-            suppress_health_check=list(hypothesis.HealthCheck),
-            verbosity=hypothesis.Verbosity.quiet,
-        )
-        @hypothesis.given(strategy)
-        def keep(example: Value) -> None:
-            drawn.append(example)
-
-        keep()
-
-    # On a thread of its own, because hypothesis refuses to run inside the caller's own `@given` test.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(collect).result()
-    return drawn[-count:]  # the first is always the simplest, which is among the boundary cases
+    tasks = []
+    for _, case, table_checks in _table(layer, examples, seed, min(largest.length, 80)):
+        is_long = case.longest > _LONGEST_CHEAP
+        if is_long and (table_checks != CHECKS or (case.documents and not documents)):
+            continue  # it would add little to the plain case past each constant
+        case = replace(largest, **{name: getattr(case, name) for name in varied_fields})
+        case = case.cut(min(case.length, largest.length))
+        if case.is_apart(layer):
+            case = replace(case, queries=case.queries and min(case.queries, largest.length))
+        # A function that wraps attnspec would refuse a case that needs a query_mask.
+        elif is_long or not fewer_queries or case.first_query < 0 or case.needs_query_mask(layer):
+            case = replace(case, queries=None)
+        tasks.append(Task(layer, case.for_layer(layer), checks))
+    return sorted(dict.fromkeys(tasks), key=lambda task: task.case.longest)
 
 
 def _with_length(case: Case, length: int, whole_up_to: int = 0, last: int = _LAST_QUERIES) -> Case:

@@ -1,4 +1,4 @@
-"""How far rounding may move each result of a call from the float64 reference. `comparison.py` asks for it.
+"""How far rounding may move each result of a call from the float64 reference: every tolerance is set here.
 
 Results are named "out", "lse", "dq", "dk", "dv", "dsink_logits", and "d:NAME" for an input's gradient.
 Tensors are **stored** in q's dtype, and kernels **sum** in float32 at least. The error allowed in a result is
@@ -26,10 +26,16 @@ That allows 2 * 0 + 1.5 * 2**-7 * 1:
 >>> from attnspec import parse
 >>> from attnspec.testing.case import Case
 >>> from attnspec.testing.comparison import Expected
->>> call = CallArguments.of(parse("global")[0], Case(4, queries=1, dtype="bfloat16"))
+>>> call = SampleCall.of(parse("global")[0], Case(4, queries=1, dtype="bfloat16"))
 >>> call = replace(call, q=torch.zeros_like(call.q), v=torch.ones_like(call.v))
 >>> round(float(Expected(call).tolerances["out"]), 4)
 0.0117
+
+For a score margin, take two keys whose values are 1 and whose scores may each lie 0.01 from 0. A weight is
+exactly 1/2. It is at most exp(its highest score - the lowest log-sum-exp), which is exp(0.02) / 2 = 0.5101.
+So each weight may **drift** by 0.0101, and the output's margin is the sum of drift * |value|, 0.0202.
+
+Margins can grow until any output would pass. `is_well_conditioned` says whether a comparison still counts.
 """
 
 from __future__ import annotations
@@ -38,40 +44,45 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from attnspec.backends.interface import statistics_dtype
-from attnspec.backends.rules import alibi_slopes
+from attnspec.backends.reference.attention import Attention
+from attnspec.backends.rules import alibi_slopes, dropout_gain, dropout_keeps
+from attnspec.compiler.batch import Bools, Ints
 from attnspec.testing.rounded_score import HeadScore, ScorePath, ScoreSpreads
-from attnspec.testing.subject import CallArguments
+from attnspec.testing.subject import SampleCall
+
+ILL_CONDITIONED = "on most rows the score is NaN, or rounding decides the output"
+LAW_FACTOR = 2  # a law compares two of the subject's outputs, and each may err in its own direction
 
 _STORED_ULPS = 1.5  # weights, the output and the result are each rounded to the stored dtype
+_USELESS_TOLERANCE = 0.5  # values are of size 1, so nearly any output would pass
+_COUNT_SLACK = 0.1  # of one key; a wrong key moves a count by a half or more
+# A score_mod may take other steps to an equal result. So it may be off by this many times the range that
+# rounding gives the pattern's own formula, and by this many ulps.
+_MOD_RANGES = 4
+_MOD_ULPS = 8
 
 Results = dict[str, Tensor]  # something for each result, by the result's name
 
 
-class HeadPairs(NamedTuple):
-    """What a layer does to each pair of one head. The tensors are (batch or 1, queries, keys)."""
-
-    seen: Tensor
-    distance: Tensor | None  # for ALiBi
-    gain: Tensor | None  # dropout's factor
-    score: HeadScore | None  # for `with score`; it takes in the softcap and ALiBi
-
-
 def allowed_errors(
-    call: CallArguments,
-    pairs_of: Callable[[int], HeadPairs],
+    call: SampleCall,
+    reference: Attention,
+    seen_by: Callable[[int], Bools],
     grads: tuple[Tensor, Tensor] | None,
-    reference: Results,
+    results: Results,
 ) -> Results:
-    """Returns the largest absolute error for each of the `reference` results, in a shape that broadcasts.
+    """Returns the largest absolute error for each of the reference's `results`, in a shape that broadcasts.
 
-    `pairs_of` takes a head's number. `grads` are those of the output and of the log-sum-exp.
+    `seen_by` gives a head's mask. `grads` are those of the output and of the log-sum-exp.
     """
     stored = torch.finfo(call.q.dtype)
     summed = torch.finfo(statistics_dtype(call.q.dtype))
@@ -80,12 +91,12 @@ def allowed_errors(
     largest_score = 0.0
     for number in range(call.q.shape[1]):
         head_grads = grads and (grads[0][:, number], grads[1][:, number])
-        head = _Head(call, number, pairs_of(number), head_grads)
+        head = _Head(call, reference, number, torch.from_numpy(seen_by(number)), head_grads)
         exact = head.plain_attention(None)
         rounded = head.plain_attention(call.q.dtype)
         squares = head.squared_terms(exact)
         margins = {} if exact.scores is None else head.score_margins(exact.scores, precision)
-        score_size = _largest(exact.dots * head.pairs.seen) + _root(squares["dots"]) + _root(squares["lse"])
+        score_size = _largest(exact.dots * head.seen) + _root(squares["dots"]) + _root(squares["lse"])
         largest_score = max(largest_score, score_size)
         for name, value in exact.results.items():
             tally = tallies.setdefault(name, _Tally(call, name))
@@ -93,13 +104,34 @@ def allowed_errors(
     if call.layer.options.score is None:
         softcap = call.layer.options.softcap or 0.0  # tanh is good to an absolute error, which the cap scales
         precision += summed.eps * (softcap + largest_score)
-    return {name: tally.allowed(precision, reference[name]) for name, tally in tallies.items()}
+    return {name: tally.allowed(precision, results[name]) for name, tally in tallies.items()}
+
+
+def is_well_conditioned(lse: Tensor, allowed_in_output: Tensor) -> bool:
+    """Returns whether a wrong output would fail on half of the rows that see a key."""
+    sees_a_key = lse != -math.inf
+    is_tight = (allowed_in_output.amax(-1) < _USELESS_TOLERANCE) & ~lse.isnan()
+    return bool((sees_a_key & ~is_tight).sum() <= sees_a_key.sum() / 2)
+
+
+def allowed_count_errors(counts: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns how far the mask check's counts of keys may be off, when read from an output in `dtype`."""
+    return _COUNT_SLACK + 2 * torch.finfo(dtype).eps * counts
+
+
+def allowed_score_errors(score: HeadScore, product: float, seen: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each seen pair's score where q·k is `product`, and how far a float32 score_mod may be off."""
+    dots = seen.new_full(seen.shape, product, dtype=torch.float64)
+    spread = score.spread(dots, torch.zeros_like(dots), torch.float32).score
+    value, low, high = (part[seen] for part in spread)
+    ulp = torch.finfo(torch.float32).eps * (1 + abs(product) + _finite(value).abs())
+    return value, _MOD_RANGES * (high - low).nan_to_num(0, math.inf) + _MOD_ULPS * ulp
 
 
 class _Tally:
     """Gathers the three terms of one result's tolerance, a head at a time."""
 
-    def __init__(self, call: CallArguments, name: str) -> None:
+    def __init__(self, call: SampleCall, name: str) -> None:
         self.call = call
         self.name = name
         self.plain_error = 0.0
@@ -117,7 +149,7 @@ class _Tally:
             self.centers.append(exact)
             error = (error - margin).clamp(min=0)  # what a margin covers at one entry must not loosen others
         if self.name.startswith("d:"):
-            self.squared_errors = self.squared_errors + error.nan_to_num(0, 0, 0).square()
+            self.squared_errors = self.squared_errors + _finite(error).square()
             self.squared_terms = self.squared_terms + (squared_terms + exact.square())
             self.plain_error = _root(self.squared_errors)
             self.size = _root(self.squared_terms)
@@ -128,14 +160,20 @@ class _Tally:
         self.size = max(self.size, growth * max(_root(squared_terms), _largest(exact)))
 
     def allowed(self, precision: float, reference: Tensor) -> Tensor:
-        factor = 3 if self.name.startswith("d") else 2
+        is_gradient = self.name.startswith("d")
+        factor = 3 if is_gradient else 2
         rounding = factor * self.plain_error + precision * (self.size + torch.finfo(self.call.q.dtype).tiny)
         if not self.margins:
             return torch.tensor(rounding, dtype=torch.float64, device="cpu")
         margin = self._join_heads(self.margins)
         # The reference rounds too, so it may take a doubtful test the other way, within the margin.
         gap = (reference - self._join_heads(self.centers)).abs().nan_to_num(0, math.inf)
-        return margin + (gap - rounding).clamp(min=0).minimum(margin) + rounding
+        allowed = margin + (gap - rounding).clamp(min=0).minimum(margin) + rounding
+        if not is_gradient:
+            return allowed
+        # A score's gradient may be too large for its dtype.
+        dtype = self.call.input_dtype if self.name.startswith("d:") else self.call.q.dtype
+        return allowed.masked_fill(reference.abs() + allowed > torch.finfo(dtype).max, math.inf)
 
     def _join_heads(self, parts: list[Tensor]) -> Tensor:
         """Returns a tensor in the result's shape, from one for each head."""
@@ -160,10 +198,32 @@ class _Plain(NamedTuple):
 class _Head:
     """One head of a call. Its tensors have no axis of heads."""
 
-    call: CallArguments
+    call: SampleCall
+    reference: Attention
     number: int
-    pairs: HeadPairs
+    seen: Tensor  # the pattern's mask, as (batch or 1, queries, keys)
     grads: tuple[Tensor, Tensor] | None  # of the output and of the log-sum-exp
+
+    @cached_property
+    def gain(self) -> Tensor:
+        """Dropout's factor on each pair."""
+        reference = self.reference
+        if not reference.dropout_p:
+            return torch.ones((), dtype=torch.float64, device="cpu")
+        rows = np.arange(len(reference.q))[:, None, None]
+        ordinals, key_positions = self._by_pair(reference.batch.queries.ordinal)
+        keeps = dropout_keeps(reference.seed, reference.dropout_p, rows, self.number, ordinals, key_positions)
+        return torch.from_numpy(keeps * dropout_gain(reference.dropout_p))
+
+    def _by_pair(self, query_numbers: Ints) -> tuple[Ints, Ints]:
+        """Returns a number of each real query, and each key's position, laid out to broadcast as `seen`."""
+        batch = self.reference.batch
+        rows, query_count, key_count = self.seen.shape
+        of_queries = np.zeros((rows, query_count, 1), np.int64)
+        of_queries[batch.queries.row, batch.queries.slot, 0] = query_numbers
+        of_keys = np.zeros((rows, 1, key_count), np.int64)
+        of_keys[batch.keys.row, 0, batch.keys.slot] = batch.keys.position
+        return of_queries, of_keys
 
     def qkv(self, dtype: torch.dtype = torch.float64) -> list[Tensor]:
         call = self.call
@@ -181,7 +241,6 @@ class _Head:
         A `with score`, and the softmax after it, are in float32 at least.
         """
         call = self.call
-        pairs = self.pairs
         dtype = rounding or torch.float64
         wants_grads = self.grads is not None
         leaves = dict(zip(("dq", "dk", "dv"), self.qkv(dtype), strict=True))  # by the name of their gradient
@@ -193,22 +252,22 @@ class _Head:
             )
 
         dots = (q * call.scale) @ k.mT
-        seen = pairs.seen
+        seen = self.seen
         spreads = None
-        if pairs.score is None:
+        if call.layer.options.score is None:
             scores = self._softcap_and_alibi(dots)
         else:
-            spreads = self._evaluate_score(pairs.score, dots.detach(), rounding)
+            spreads = self._evaluate_score(dots.detach(), rounding)
             value = spreads.score.value.to(statistics_dtype(dtype))
             seen = seen & value.isfinite()  # the margins see to a row with a NaN
-            scores = value.nan_to_num(0, 0, 0)
+            scores = _finite(value)
             if wants_grads:
                 for name, size in self.input_sizes.items():
                     leaves[f"d:{name}"] = value.new_zeros(size, requires_grad=True)
             # The score came from numpy. Each path adds a zero through which autograd finds the score's slope.
             for path in spreads.paths:
                 zero = leaves[f"d:{path.input}"][path.entry] if path.input else dots - dots.detach()
-                scores = scores + _finite_slope(path).to(value.dtype).nan_to_num(0, 0, 0) * zero
+                scores = scores + _finite(path.slope.value.to(value.dtype)) * zero
 
         # The sink is one more column. A row with nothing in it gets one too, so that it gives zeros.
         is_empty = ~seen.any(-1, keepdim=True) & sink.isneginf()
@@ -216,7 +275,7 @@ class _Head:
         scores = torch.cat([scores.masked_fill(~seen, -math.inf), sink_column], -1)
         weights = scores.softmax(-1)[..., :-1].to(dtype)
         lse = scores.logsumexp(-1)
-        out = (weights if pairs.gain is None else weights * pairs.gain.to(dtype)) @ v
+        out = (weights * self.gain.to(dtype)) @ v
         results = {"out": out, "lse": lse}
         if self.grads is not None:
             grad_out, grad_lse = self.grads
@@ -230,13 +289,16 @@ class _Head:
         scores = dots
         if softcap := self.call.layer.options.softcap:
             scores = torch.tanh(scores / softcap) * softcap
-        if self.pairs.distance is not None:
+        if self.call.layer.options.alibi:
+            positions, key_positions = self._by_pair(self.reference.batch.queries.position)
+            distance = torch.from_numpy(np.abs(positions - key_positions))
             slope = float(alibi_slopes(self.call.q.shape[1])[self.number])
-            scores = scores - (slope * self.pairs.distance.double()).to(dots.dtype)
+            scores = scores - (slope * distance.double()).to(dots.dtype)
         return scores
 
-    def _evaluate_score(self, score: HeadScore, dots: Tensor, rounding: torch.dtype | None) -> ScoreSpreads:
+    def _evaluate_score(self, dots: Tensor, rounding: torch.dtype | None) -> ScoreSpreads:
         """Returns the `with score` as it rounds, or with no `rounding` its exact value and its range."""
+        score = HeadScore(self.reference, self.number, self.seen.numpy(), with_paths=self.grads is not None)
         summed = statistics_dtype(self.call.q.dtype)
         if rounding:
             return score.rounded(dots, summed)
@@ -255,9 +317,9 @@ class _Head:
         """
         q, k, v = (x.square() for x in self.qkv())
         weights = exact.weights.square()
-        kept = weights if self.pairs.gain is None else weights * self.pairs.gain.square()
+        kept = weights * self.gain.square()
         squares = {"out": kept @ v, "lse": 1 + exact.results["lse"].square()}
-        squares["dots"] = self._squared_dots() * self.pairs.seen
+        squares["dots"] = self._squared_dots() * self.seen
         if self.grads is None:
             return squares
         grad_out, grad_lse = (grad.double().square() for grad in self.grads)
@@ -268,7 +330,7 @@ class _Head:
             paths = defaultdict(list)
             for path in exact.scores.paths:
                 paths[path.input].append(path)
-            grad_dots = grad_dots * sum(_finite_slope(path).abs() for path in paths[None]) ** 2
+            grad_dots = grad_dots * sum(_steepness(path) for path in paths[None]) ** 2
             for name, size in self.input_sizes.items():
                 squares[f"d:{name}"] = _squared_input_terms(paths[name], grad_scores.sqrt(), size)
         squares |= {"dq": grad_dots @ k, "dk": grad_dots.mT @ q, "dv": kept.mT @ grad_out}
@@ -283,7 +345,7 @@ class _Head:
         """
         call = self.call
         q, k, v = self.qkv()
-        gain = 1.0 if self.pairs.gain is None else self.pairs.gain
+        gain = self.gain
 
         # A weight is largest when its own score is high and the log-sum-exp low, and the other way round.
         value, low, high = map(self._with_sink, scores.score)
@@ -291,7 +353,7 @@ class _Head:
         weights = _weights(value, lse)
         # The softmax rounds each score's distance from the largest.
         eps = torch.finfo(statistics_dtype(call.q.dtype)).eps
-        slack = eps * (1 + value.abs().nan_to_num(0, 0, 0) + lse.abs().nan_to_num(0, 0, 0))
+        slack = eps * (1 + _finite(value).abs() + _finite(lse).abs())
         low = low - slack
         high = high + slack
         low_lse = low.logsumexp(-1, keepdim=True)
@@ -334,7 +396,7 @@ class _Head:
     def _with_sink(self, scores: Tensor) -> Tensor:
         """Returns the scores with -inf on hidden pairs, and a last column of the sink logit or -inf."""
         sink = -math.inf if self.call.sink_logits is None else float(self.call.sink_logits[self.number])
-        return pad(scores.masked_fill(~self.pairs.seen, -math.inf), (0, 1), value=sink)
+        return pad(scores.masked_fill(~self.seen, -math.inf), (0, 1), value=sink)
 
 
 def _weights(scores: Tensor, lse: Tensor) -> Tensor:
@@ -365,18 +427,24 @@ def _squared_input_terms(paths: list[ScorePath], terms: Tensor, size: int) -> Te
     for path in paths:
         # A group is the pairs of one query that read one entry.
         groups, group = (query * size + path.entry)[is_used].unique(return_inverse=True)
-        sums = terms.new_zeros(len(groups)).index_add_(0, group, (terms * _finite_slope(path).abs())[is_used])
+        sums = terms.new_zeros(len(groups)).index_add_(0, group, (terms * _steepness(path))[is_used])
         squares.index_add_(0, groups % size, sums.square())
     return squares
 
 
-def _finite_slope(path: ScorePath) -> Tensor:
-    return path.slope.value.nan_to_num(0, 0, 0)
+def _steepness(path: ScorePath) -> Tensor:
+    """Returns the absolute value of the path's exact slope, or 0 where that is not finite."""
+    return _finite(path.slope.value).abs()
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    """Returns the tensor with 0 in the place of NaN and the infinities."""
+    return tensor.nan_to_num(0, 0, 0)
 
 
 def _largest(tensor: Tensor) -> float:
     """Returns the largest finite absolute value."""
-    return float(tensor.nan_to_num(0, 0, 0).abs().max())
+    return float(_finite(tensor).abs().max())
 
 
 def _root(squares: Tensor) -> float:

@@ -34,15 +34,15 @@ from attnspec.testing.case import (
     tested_heads,
 )
 from attnspec.testing.comparison import (
-    ILL_CONDITIONED,
     Difference,
     Expected,
     absolute_errors,
     mask_difference,
 )
-from attnspec.testing.runner import run_tasks
-from attnspec.testing.subject import DTYPES, CallArguments, Subject
+from attnspec.testing.runner import require_tested, run_tasks
+from attnspec.testing.subject import DTYPES, SampleCall, Subject
 from attnspec.testing.tasks import function_tasks
+from attnspec.testing.tolerance import allowed_score_errors
 from attnspec.testing.verify import Coverage, read_seed
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -50,10 +50,6 @@ ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 _UNSAMPLED_LENGTH = 2100  # up to which a mask_mod is compared on every pair
 _PRODUCTS = (0.375, -1.25, 0.0, 7.5, -42.0, 130.0)  # given to a score_mod; the last bend any usual softcap
-# An equal formula may take other steps. So a score may be off by this many times the range that rounding
-# gives the pattern's own formula, and by this many units in the last place.
-_RANGES = 4
-_ULPS = 8
 
 
 def check_attention(
@@ -137,11 +133,7 @@ def check_attention(
     for outcome in outcomes:
         if outcome.failure:
             raise AssertionError(f"{outcome.failure}\n\n(seed {seed})")
-    refused = [outcome for outcome in outcomes if outcome.refusal]
-    if len(refused) == len(outcomes) or not all(outcome.may_be_our_fault for outcome in refused):
-        raise ir.PatternError(refused[0].refusal)
-    if not any("values" in outcome.checks for outcome in outcomes):
-        raise ir.PatternError(f"layer {layer.number} cannot be tested: {ILL_CONDITIONED}")
+    require_tested(outcomes)
     return Coverage.of(outcomes)[0]
 
 
@@ -276,12 +268,12 @@ def check_score_mod(
             f"got batch={batch}, heads={heads} and lengths={lengths}; "
             "expected one length or more, and positive sizes"
         )
-    keywords = {"attention_mask": None, "document_ids": ids, "inputs": arrays}
+    keywords = {"document_ids": ids, "inputs": arrays}
     for length in sorted(lengths):
         for name, axes in layer.input_axes.items():
             check_shape(name, axes, arrays[name].shape, CallSizes(batch, heads, length, length))
         case = Case(length, batch=batch, heads=heads, head_dim=1, value_dim=1, seed=1)
-        expected = Expected(CallArguments.of(layer, case, keywords), gradients=False)
+        expected = Expected(SampleCall.of(layer, case, keywords), gradients=False)
         expected.raise_faults()
         if mask_mod is not None:
             got = _evaluate_mask_mod(mask_mod, expected.rows, case, device)
@@ -310,11 +302,7 @@ def _require_scores(score_mod: ScoreMod, expected: Expected, head: int, device: 
     queries = torch.from_numpy(expected.rows)[rows]
     pairs = torch.stack([batch_rows, torch.full_like(keys, head), queries, keys])
     for product in _PRODUCTS:
-        dots = seen.new_full(seen.shape, product, dtype=torch.float64)
-        spread = expected.score(head).spread(dots, torch.zeros_like(dots), torch.float32).score
-        value, low, high = (part[seen] for part in spread)
-        ulp = torch.finfo(torch.float32).eps * (1 + abs(product) + value.abs().nan_to_num(0, 0, 0))
-        allowed = _RANGES * (high - low).nan_to_num(0, np.inf) + _ULPS * ulp
+        value, allowed = allowed_score_errors(expected.score(head), product, seen)
         got = _evaluate_score_mod(score_mod, product, pairs.to(device))
         is_wrong = absolute_errors(got, value) > allowed
         if is_wrong.any():

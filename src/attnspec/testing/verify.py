@@ -27,9 +27,16 @@ from attnspec.dsl import as_layout
 from attnspec.testing import tasks
 from attnspec.testing.case import constants, needs_equal_lengths, tested_constants
 from attnspec.testing.checks import CHECKS
-from attnspec.testing.comparison import ILL_CONDITIONED
-from attnspec.testing.runner import INTERPRETED_TRITON, Failure, TaskOutcome, interpreter_process, run_tasks
+from attnspec.testing.runner import (
+    INTERPRETED_TRITON,
+    Failure,
+    TaskOutcome,
+    interpreter_process,
+    require_tested,
+    run_tasks,
+)
 from attnspec.testing.subject import Subject, interpreting
+from attnspec.testing.tolerance import ILL_CONDITIONED
 
 EXAMPLES = 30
 _DEFAULT_BACKENDS = ("cpu", "blocksparse", "triton")
@@ -153,7 +160,9 @@ def verify(
     if any(layer.mixer for layer in layout):
         gaps.append("mixers, which are the model's own code")
     for group in groups:
-        gaps += _layer_gaps(group, [outcome for outcome in outcomes if outcome.layer == group[0].number])
+        layer_outcomes = [outcome for outcome in outcomes if outcome.layer == group[0].number]
+        require_tested(layer_outcomes)
+        gaps += _layer_gaps(group, layer_outcomes)
     if sampled := [outcome.case.longest for outcome in outcomes if outcome.case.is_sampled]:
         gaps.append(
             f"some rows of the cases of {min(sampled):,} tokens and more: the reference took a sample"
@@ -233,16 +242,12 @@ def _run_layers(
 
 
 def _layer_gaps(group: list[Layer], outcomes: list[TaskOutcome]) -> Iterator[str]:
-    """Yields the gaps of a group of equal layers, whose first was tested. Raises if nothing could be."""
+    """Yields the gaps of a group of equal layers, whose first was tested."""
     layer = group[0]
     name = f"layer {layer.number}"
     if refused := [outcome for outcome in outcomes if outcome.refusal]:
-        if len(refused) == len(outcomes):
-            raise PatternError(refused[0].refusal)
         yield f"{len(refused)} cases on which {name} is refused, such as: {refused[0].refusal}"
     if ill_conditioned := sum(not outcome.is_well_conditioned for outcome in outcomes):
-        if not any("values" in outcome.checks or outcome.failure for outcome in outcomes):
-            raise PatternError(f"{name} cannot be tested: {ILL_CONDITIONED}")
         yield f"the values of {ill_conditioned} cases of {name}: {ILL_CONDITIONED}"
     if missed := sorted(set(constants(layer)) - set(tested_constants(layer))):
         yield f"lengths beside {name}'s constants {', '.join(f'{size:,}' for size in missed)}"
