@@ -95,6 +95,24 @@ def test_a_gain_within_the_noise_changes_nothing(cli, launches, only_forward):
     assert train(launches, "local(20)") == BUILT_IN
 
 
+def test_a_winner_that_crashes_only_when_checked_is_named(cli, launches, monkeypatch, only_forward):
+    check = timing._Tuner.check
+
+    def crashing(tuner, backend, expected):
+        if expected.call.case.padding:
+            raise RuntimeError("it does not compile")
+        check(tuner, backend, expected)
+
+    monkeypatch.setattr(timing, "_neighbours", lambda _: [FASTEST["forward"]])
+    monkeypatch.setattr(timing._Tuner, "check", crashing)
+    with gpu.clock(launches, lambda launched: 1 if launched["forward"] == FASTEST["forward"] else 2):
+        (layer,) = cli("tune", "-e", "local(20)", *SIZES, "--json", status=1)["tuned"]
+    assert layer["faults"] == [
+        "forward with 128×128, 8 warps, 2 stages raises RuntimeError: it does not compile"
+    ]
+    assert train(launches, "local(20)") == BUILT_IN
+
+
 @pytest.mark.parametrize("kernel", winners.KERNELS)
 def test_a_wrong_winner_gives_way_to_the_next(cli, launches, monkeypatch, kernel):
     second = FASTEST[kernel]._replace(stages=3)

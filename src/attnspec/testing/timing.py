@@ -16,7 +16,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -283,17 +283,25 @@ class _Tuner:
 
     def _time_shape(self, kernel: Kernel, direction: Direction, shape: Shape) -> float:
         """Returns the kernel's time with that shape, or infinity if it does not fit the GPU or crashes."""
-        from triton import OutOfResources
-
         name = f"{kernel} with {shape_text(shape)}"
         self.progress(name)
-        try:
+        with self._noting_faults(name):
             return self._time(direction, self._with_shape(kernel, shape))
+        return math.inf
+
+    @contextmanager
+    def _noting_faults(self, name: str) -> Iterator[None]:
+        """Suppresses the block's error, and notes it as a fault unless the tiles just do not fit the GPU."""
+        from triton import OutOfResources
+
+        try:
+            yield
         except OutOfResources:
-            return math.inf
+            pass
+        except Difference as difference:
+            self.faults.append(f"{name}: {difference}")
         except Exception as error:  # Triton's compiler has many kinds
             self.faults.append(f"{name} raises {type(error).__name__}: {error}")
-            return math.inf
 
     def _with_shape(self, kernel: Kernel, shape: Shape) -> Winner:
         return Winner({**self.winner.shapes, kernel: shape})
@@ -319,19 +327,12 @@ class _Tuner:
 
     def _is_right(self, name: str, winner: Winner, backend: str = "triton") -> bool:
         """Returns whether the winner runs and agrees with the reference. A wrong one is noted as a fault."""
-        from triton import OutOfResources
-
         self.progress(f"checking {name}")
-        try:
-            with winners.trying(winner):
-                for expected in self.expected:
-                    self.check(backend, expected)
-        except OutOfResources:
-            return False
-        except Difference as difference:
-            self.faults.append(f"{name}: {difference}")
-            return False
-        return True
+        with self._noting_faults(name), winners.trying(winner):
+            for expected in self.expected:
+                self.check(backend, expected)
+            return True
+        return False
 
     def check(self, backend: str, expected: Expected) -> None:
         """Raises `Difference` unless the backend gives the expected results."""
