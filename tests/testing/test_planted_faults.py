@@ -190,13 +190,15 @@ T5 = "input t; local(40) with score = qk + t[h, clamp(i - j, 0, 15)]"
 GATES = "input g; global with score = qk + g[b, h, i] - g[b, h, j]"
 
 
-def plant_score(monkeypatch, backend, text):
-    """The backend computes that layer's score in place of the right one."""
-    wrong = Score(attnspec.parse(text)[0])
+def plant_score(monkeypatch, backend, right_text, wrong_text):
+    """The backend computes the second layer's score in place of the first's."""
+    replaced, wrong = (Score(attnspec.parse(text)[0]) for text in (right_text, wrong_text))
 
     def forward(right, problem, dtype):
         scoring = problem.scoring
-        return right(problem._replace(scoring=scoring._replace(score=scoring.score and wrong)), dtype)
+        if scoring.score and scoring.score.expression == replaced.expression:
+            problem = problem._replace(scoring=scoring._replace(score=wrong))
+        return right(problem, dtype)
 
     plant(monkeypatch, backend, "forward", forward)
 
@@ -236,8 +238,9 @@ def test_a_wrong_gradient_of_an_input(monkeypatch, text, change):
     ],
 )
 def test_a_wrong_score(monkeypatch, right, wrong, length):
-    plant_score(monkeypatch, "cpu", f"input t; global with score = {wrong}")
-    failure = the_failure(f"input t; global with score = {right}", "cpu")
+    right_text, wrong_text = (f"input t; global with score = {score}" for score in (right, wrong))
+    plant_score(monkeypatch, "cpu", right_text, wrong_text)
+    failure = the_failure(right_text, "cpu")
     assert failure.difference.check == "values" and length in (None, failure.case.length)
 
 
@@ -269,6 +272,24 @@ def test_sums_in_half_precision(monkeypatch):
 
     plant(monkeypatch, "blocksparse", "forward", forward)
     assert the_failure("global", "blocksparse").difference.check == "values"
+
+
+@pytest.mark.parametrize("backend", ["blocksparse", "cpu"])
+def test_a_log_sum_exp_in_one_float(monkeypatch, backend):
+    def forward(right, problem, dtype):
+        out, lse = right(problem, dtype)
+        top, log_total = lse.unbind(-1)
+        return out, torch.stack([top + log_total, torch.zeros_like(top)], -1)
+
+    plant(monkeypatch, backend, "forward", forward)
+    failure = the_failure("local(4)", backend)
+    assert (failure.difference.check, failure.case) == ("gradients", Case(2, low_scores=True))
+
+
+def test_low_scores_are_refused_where_they_cannot_be_tried():
+    for subject, dropout_p in ((lambda q, k, v: v, 0.0), ("cpu", 0.5)):
+        with pytest.raises(ValueError, match="low_scores is for a backend"):
+            check_case(subject, "global", Case(4, dropout_p=dropout_p, low_scores=True))
 
 
 def test_padding_that_leaks(monkeypatch):

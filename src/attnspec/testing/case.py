@@ -78,6 +78,7 @@ class Case:
     seed: int = 0  # of the tensors and the pattern's inputs; its remainders also pick among variants
     query_padding: tuple[Padding, ...] | None = None  # None: no `query_mask`
     query_documents: tuple[QueryDocument, ...] = ()  # each runs to the next; other queries have no keys
+    low_scores: bool = False  # a backend is also tried with every score at -1e9: see `checks.py`
 
     def __repr__(self) -> str:
         changed = (field.name for field in fields(self) if getattr(self, field.name) != field.default)

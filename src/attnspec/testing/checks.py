@@ -10,6 +10,10 @@
 - The **laws**, "alone", "future" and "cache", are other ways to the same output. They compare the subject
   with itself, so they also find faults in what it shares with the reference, such as the tokens' positions.
 
+A case with `low_scores` compares numbers a second time, with q = 0 and 1e9 taken from every score, as under
+an additive mask that covers whole rows. The softmax must not change, though one float32 can no longer hold
+the log-sum-exp. The usual tolerance of so large a score would pass anything, so that of the score 0 is used.
+
 `case.py` defines slots, and queries that are apart.
 """
 
@@ -20,6 +24,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,6 +55,7 @@ _ONE_HOT_KEYS = 256
 _DIGIT_BITS = 6
 _BASE = 2**_DIGIT_BITS
 _TINY = 2.0**-40  # a power of two, so that scaling q by it changes no choice of `top`
+_LOW_SCORE = ir.Arith("-", ir.PRODUCT, ir.Decimal(1e9))
 _DOCUMENTS_TRIED = 3
 _ROLLBACK = 3
 
@@ -77,6 +83,7 @@ def check_case(
 
     Raises:
         Difference: If a check fails. It is an AssertionError.
+        ValueError: If a check is unknown, or the case has `low_scores` with dropout or for a function.
 
     >>> sorted(check_case("blocksparse", "local(3)", Case(8), checks=["mask", "values"]))
     ['mask', 'values']
@@ -84,6 +91,8 @@ def check_case(
     if unknown := set(checks) - set(CHECKS):
         raise ValueError(f"got checks {sorted(unknown)}; expected some of {list(CHECKS)}")
     subject = Subject.of(subject, device)
+    if case.low_scores and (case.dropout_p or not subject.is_backend):
+        raise ValueError("a case with low_scores is for a backend, and takes no dropout")
     layer = as_layer(layer)
     case = case.for_layer(layer)
     gradients = "gradients" in checks
@@ -109,6 +118,8 @@ def check_case(
                 allowed = tolerance.LAW_FACTOR * expected.tolerances["out"]
                 require_close(name, if_broken, got, wanted, allowed, expected.queries)
                 passed.add(name)
+        if case.low_scores:
+            _check_low_scores(subject, expected.call, gradients)
         return passed if expected.is_well_conditioned else passed & {"mask"}
 
 
@@ -138,9 +149,23 @@ def _seed(device: torch.device, seed: int) -> None:
             torch.cuda.manual_seed(seed)
 
 
+class _LowScoring(Subject):
+    """A backend that is given `_LOW_SCORE` as each layer's score. It returns no log-sum-exp, which moves."""
+
+    def attend(self, layer: Layer, tensors: list[Tensor], **keywords: Any) -> tuple[Tensor, None]:
+        low_layer = replace(layer, options=Options(score=_LOW_SCORE))
+        return super().attend(low_layer, tensors, **keywords)[0], None
+
+
+def _check_low_scores(backend: Subject, call: SampleCall, gradients: bool) -> None:
+    """Raises `Difference` unless scores that are all -1e9 give what scores that are all 0 give."""
+    zero_q = replace(call.without_options(), q=torch.zeros_like(call.q))
+    check_numbers(_LowScoring(backend.name, backend.device), Expected(zero_q, gradients=gradients, lse=False))
+
+
 def _check_mask(subject: Subject, expected: Expected) -> bool:
     """Raises `Difference` for a key that is wrongly seen or missed. Returns False if it cannot tell."""
-    call = _without_options(subject, expected.call)
+    call = _with_equal_weights(subject, expected.call)
     if call is None:
         return False
     zero_q = replace(call, q=torch.zeros_like(call.q))
@@ -161,10 +186,10 @@ def _check_mask(subject: Subject, expected: Expected) -> bool:
     return True
 
 
-def _without_options(subject: Subject, call: SampleCall) -> SampleCall | None:
+def _with_equal_weights(subject: Subject, call: SampleCall) -> SampleCall | None:
     """Returns a call whose weights are equal when q is zero, or None if a user's function has none."""
     if subject.is_backend:
-        return replace(call, layer=replace(call.layer, options=Options()), sink_logits=None)
+        return call.without_options()
     if call.layer.options.alibi or call.layer.options.score is not None:
         return None
     return call if call.sink_logits is None else replace(call, sink_logits=call.sink_logits - 1e4)

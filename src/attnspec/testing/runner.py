@@ -183,7 +183,8 @@ def _smallest_failure(subject: Subject, task: Task, difference: Difference) -> F
 
 def _simpler_cases(case: Case, keep_sizes: bool) -> list[Case]:
     """Returns the cases that are one step simpler. With `keep_sizes`, heads, head sizes and dtype stay."""
-    changes: list[dict[str, Any]] = [{"dropout_p": 0.0}, {"strided": False}, {"seed": 0}]
+    changes: list[dict[str, Any]] = [{"dropout_p": 0.0}, {"strided": False}, {"low_scores": False}]
+    changes.append({"seed": 0})
     changes += [_only_row(case, row) for row in range(case.batch)]
     for name in _FIELDS_BY_ROW:
         items = getattr(case, name) or ()

@@ -28,7 +28,7 @@ from attnspec.analysis.oracle import with_queries
 from attnspec.backends.interface import statistics_dtype
 from attnspec.compiler.batch import Batch, Bools, Ints, read_batch
 from attnspec.compiler.inputs import Use, is_per_token
-from attnspec.compiler.layout import Layer
+from attnspec.compiler.layout import Layer, Options
 from attnspec.compiler.simplify.liveness import heads_by_sizes
 from attnspec.testing.case import Case, Index, Inputs, inputs_at, sampled_rows, token_axes
 
@@ -147,6 +147,10 @@ class SampleCall:
 
     def with_inputs(self, inputs: Inputs) -> SampleCall:
         return replace(self, arrays=self.arrays | {"inputs": inputs})
+
+    def without_options(self) -> SampleCall:
+        """Returns the call with no `with` clause on its layer, so that each score is the scaled q·k."""
+        return replace(self, layer=replace(self.layer, options=Options()), sink_logits=None)
 
     def with_masks_only(self, **masks: Bools) -> SampleCall:
         """Returns the call with these masks, if any, in place of all its masks and ids."""

@@ -74,15 +74,17 @@ def _ragged(case: Case, size: int) -> Case:
 _GROUPED = Case(70, heads=6, kv_heads=2)
 _HOLES = (0, 3, 6), (0, 66, 70), (1, 0, 70)
 _FIXED_NATIVE = (
-    replace(_GROUPED, batch=2, padding=((1, 0, 5),), strided=True, seed=1),
+    replace(_GROUPED, batch=2, padding=((1, 0, 5),), strided=True, seed=1, low_scores=True),
     replace(_GROUPED, documents=((0, 7),), dtype="float16", dropout_p=0.25, seed=2),
     replace(_ragged(_GROUPED, 35), seed=5),
     replace(_GROUPED, batch=2, queries=79, padding=((0, 60, 70),), query_padding=((1, 2, 30),)),
-    replace(_GROUPED, batch=2, padding=_HOLES, documents=((0, 20),), dtype="bfloat16", seed=3),
+    replace(
+        _GROUPED, batch=2, padding=_HOLES, documents=((0, 20),), dtype="bfloat16", seed=3, low_scores=True
+    ),
     replace(_GROUPED, queries=3, head_dim=24, value_dim=7, dtype="float64", seed=4),
 )
 _FIXED_INTERPRETED = (
-    Case(20, batch=2, padding=((1, 0, 5),), strided=True, seed=1),
+    Case(20, batch=2, padding=((1, 0, 5),), strided=True, seed=1, low_scores=True),
     Case(20, heads=2, documents=((0, 7),), dtype="float16", dropout_p=0.25, seed=2),
     _ragged(Case(1, seed=5), 10),
 )
