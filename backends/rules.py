@@ -46,7 +46,7 @@ def dropout_gain(dropout_p: float) -> float:
 
 
 def dropout_keeps(seed: Any, dropout_p: float, row: Any, head: Any, ordinal: Any, position: Any) -> Any:
-    """Whether dropout keeps a pair, from the query's batch row, head and ordinal and the key's position.
+    """Returns whether dropout keeps a pair, by its query's row, head and ordinal and its key's position.
 
     The arguments are int64 numpy arrays or torch tensors that broadcast; `seed` is in [0, 2**63).
     Kernels compute the same in wrapping 32-bit arithmetic.

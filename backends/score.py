@@ -1,5 +1,4 @@
-"""Gives a backend a call's score: the program that turns `q · k` into a logit, and the tables that it
-reads.
+"""Gives a backend a call's score: the program that turns `q · k` into a logit, and the tables it reads.
 
 The score covers the softcap, ALiBi and the file's `with score`. `compiler/score.py` compiles it to a
 straight-line `Program`; this module describes the call's input tensors to that compiler, checks that no
@@ -9,7 +8,7 @@ backend comes by a score.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -21,7 +20,8 @@ from attnspec.backends import upload
 from attnspec.backends.interface import BoundScore, Scoring, statistics_dtype
 from attnspec.backends.links import on_host
 from attnspec.backends.rules import alibi_slopes
-from attnspec.compiler.batch import OWN_SLOT, Ints, TableNeeded
+from attnspec.compiler import ir
+from attnspec.compiler.batch import OWN_SLOT, Ints, TableNeeded, Tokens
 from attnspec.compiler.inputs import InputAxes, covers_queries
 from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.program import Program
@@ -29,6 +29,7 @@ from attnspec.compiler.score import ALL_TOKENS, SLOPES, Compiled, TableSpec, com
 from attnspec.compiler.simplify.evaluate import on_tokens
 from attnspec.compiler.simplify.forms import QUERIES_ONLY
 
+# The programs whose score is `qk` itself: for forward, and for backward.
 _PLAIN = [
     compile_score(None, False, False, 1, 1, (), (("", 0, 1),), learned).program for learned in (None, ())
 ]
@@ -58,9 +59,11 @@ def bind(work: Workload, q: Tensor, scoring: Scoring, backward: bool = False) ->
 
     Raises if the score would on a pair that is seen, as at an index out of range.
     """
-    score, inputs = scoring.score, scoring.inputs
+    score = scoring.score
+    inputs = scoring.inputs
     if not (score or scoring.softcap or scoring.alibi):
         return BoundScore(_PLAIN[backward], (), scoring.scale, True)
+    # Where the queries are not all the tokens, a table may have entries for them alone. No axis has size -1.
     queries = q.shape[2] if scoring.first_query or OWN_SLOT in work.batch.queries.values else -1
     described = tuple([_describe(name, x, score.axes[name], queries) for name, x in inputs.items() if score])
     learned = scoring.learned if backward else None
@@ -89,14 +92,15 @@ def with_tables(program: Program, inputs: Mapping[str, Tensor], q: Tensor, scori
 
 
 def token_vectors(work: Workload, program: Program) -> TokenVectors:
+    """Returns the program's vectors on the workload's tokens. They are computed once."""
+
+    def evaluate(nodes: Sequence[ir.Expr], tokens: Tokens) -> Ints:
+        vectors = [on_tokens(node, tokens, {}) for node in nodes]
+        return np.array(vectors, np.int64).reshape(len(nodes), len(tokens))
+
     def make() -> TokenVectors:
-        sides = (program.query_vectors, work.batch.queries), (program.key_vectors, work.batch.keys)
-        return TokenVectors(
-            *(
-                np.array([on_tokens(x, tokens, {}) for x in nodes], np.int64).reshape(len(nodes), len(tokens))
-                for nodes, tokens in sides
-            )
-        )
+        queries = evaluate(program.query_vectors, work.batch.queries)
+        return TokenVectors(queries, evaluate(program.key_vectors, work.batch.keys))
 
     return work.derive((TokenVectors, program), make)
 
@@ -104,8 +108,7 @@ def token_vectors(work: Workload, program: Program) -> TokenVectors:
 def zero_gradients(scoring: Scoring, q: Tensor) -> dict[str, Tensor]:
     """Returns a tensor of zeros for each learned input, to sum its gradient into.
 
-    Few pairs read one entry of a dense bias. Any number may read one of another table, so that gets
-    float64.
+    Few pairs read one entry of a dense bias. Any number may read one of another table, so that gets float64.
     """
     gradients = {}
     for name in scoring.learned:

@@ -14,7 +14,7 @@ _captured: set[Table] = set()  # a CUDA graph may be replayed at any time, and h
 
 
 def to_device(x: Tensor | np.ndarray, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """As `x.to`, for one use on the current stream. From the host, a plain copy would wait for the GPU."""
+    """Returns `x` on the device, for one use on the current stream. `x.to` would wait for a GPU."""
     if isinstance(x, np.ndarray):
         x = torch.from_numpy(np.ascontiguousarray(x))
     if not (x.is_cpu and _is_gpu(device)) or torch.compiler.is_compiling():
@@ -43,7 +43,8 @@ class Table:
             return _send(words, device)
 
         self._words = _on_another_thread(send)
-        self._arrived, self._streams = stream.record_event(), {stream}
+        self._arrived = stream.record_event()
+        self._streams = {stream}  # those that have waited for it
 
     def use(self) -> Tensor:
         """Returns the tensor, made safe for a launch on the current stream."""

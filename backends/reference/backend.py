@@ -1,5 +1,4 @@
-"""The numpy reference as a backend, for `backend="reference"`: it turns tensors into float64 arrays, and
-back.
+"""The numpy reference as a backend, for `backend="reference"`. It turns tensors into float64 arrays.
 
 It never looks at the workload's plan, so it can check the backends that do. `backends/interface.py` says
 what these functions take and return.
@@ -42,10 +41,12 @@ def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gra
 
 
 def _array(tensor: Tensor | None) -> Any:
+    """Returns the tensor in numpy and float64, or None for None."""
     return None if tensor is None else tensor.detach().cpu().double().numpy()
 
 
 def _attention(problem: Problem) -> Attention:
+    """Returns the problem as the reference takes it."""
     work, q, k, v, scoring = problem
     return Attention(
         work.layer if scoring.score is None else replace(work.layer, number=scoring.score.layer_number),

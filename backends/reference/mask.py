@@ -93,12 +93,14 @@ class Block:
                 if isinstance(node, ir.Top):
                     negative = self.value(node.count, reached) < 0
                     self._refuse(negative, reached, "a negative number of links", node.count)
-                size, rows_of = self._size(block, reached), self._size(query_block, reached)
+                size = self._size(block, reached)
+                query_size = self._size(query_block, reached)
                 table = head_links(node, self.batch, self.head)
-                rows = table_rows(node, rows_of, table.shape[1], self.queries, CallQueries.of(self.batch))
+                rows = table_rows(node, query_size, table.shape[1], self.queries, CallQueries.of(self.batch))
                 return self._linked(table[self.row if len(table) > 1 else 0, rows].T, size)
             case ir.Random(count, block, seed, first_head):
-                links, size = self.value(count, reached), self._size(block, reached)
+                links = self.value(count, reached)
+                size = self._size(block, reached)
                 self._refuse(links < 0, reached, "a negative number of links", count)
                 rows = self.queries.position // size
                 blocks = rows + 1 if self.layer.causal else (self.queries.length - 1) // size + 1
@@ -149,17 +151,19 @@ class Block:
 
         They are within the shape on the pairs that reach the node, and 0 where they would not be.
         """
-        found = []
+        indices = []
         for axis, (index, size) in enumerate(zip(node.indices, shape, strict=True)):
             if index == ir.Slot("i"):
-                own, at = self.batch.query_slots, self.queries.column[:, None]
-                if size == len(own) and self.layer.input_axes[node.name][axis] == {"i"}:
-                    at = self.queries.values.get(OWN_SLOT, self.queries.column - own.start)[:, None]
+                at = self.queries.column[:, None]
+                in_call = self.batch.query_slots
+                # An axis that `i` alone reads may have an entry only for each query of the call.
+                if size == len(in_call) and self.layer.input_axes[node.name][axis] == {"i"}:
+                    at = self.queries.values.get(OWN_SLOT, self.queries.column - in_call.start)[:, None]
             elif index == ir.Slot("j"):
                 at = self.keys.column[None, :]
-            elif index == ir.HEAD:
+            elif index == ir.HEAD:  # groups of heads may share an entry
                 at = np.full((1, 1), self.head // (self.batch.heads // size))
-            else:
+            else:  # an axis of size 1 under `b` serves all batch rows
                 at = self.value(index, reached) * (index != ir.ROW or size > 1)
             if at.dtype.kind == "f":
                 raise ValueError(
@@ -169,14 +173,16 @@ class Block:
             outside = (at < 0) | (at >= size)
             cause = f"an index out of range (axis {axis} of input '{node.name}' has size {size})"
             self._refuse(outside, reached, cause, index)
-            found.append(np.where(outside, 0, at))
-        return tuple(found)
+            indices.append(np.where(outside, 0, at))
+        return tuple(indices)
 
     @staticmethod
     def read(table: Any, indices: tuple[Any, ...]) -> Any:
+        """Returns the entries. No pair that is reached reads an empty table, so that gives 0."""
         return table[indices] if table.size else np.zeros((1, 1), table.dtype)
 
     def arithmetic(self, node: ir.Arith, a: Any, b: Any, reached: Any) -> Any:
+        """Returns the node's operator on the integers `a` and `b`. It raises where 64 bits would not do."""
         operation = OPERATORS[node.op]
         if node.op in ("//", "%"):
             self._refuse(b == 0, reached, "division by zero", node)
@@ -186,7 +192,8 @@ class Block:
             b = np.maximum(b, 0)
         if node.op == "**" or not all(x.min() > -(2**31) and x.max() < 2**31 for x in (a, b)):
             size = np.abs(operation(a.astype(float), b.astype(float)))
-            overflows, close = size > 2.0**64, (size > 2.0**62) & (size <= 2.0**64) & reached
+            overflows = size > 2.0**64
+            close = (size > 2.0**62) & ~overflows & reached
             if close.any():  # Python's own integers decide
                 exact = operation(*(np.broadcast_to(x, close.shape)[close].astype(object) for x in (a, b)))
                 close[close] = (exact < ir.INT64_MIN) | (exact > ir.INT64_MAX)
@@ -194,17 +201,20 @@ class Block:
         return operation(a, b)
 
     def _size(self, node: ir.Expr, reached: Any) -> int:
+        """Returns the value of a block size."""
         size = self.value(node, reached)
         self._refuse(size < 1, reached, "a block size below 1", node)
         return max(size.item(), 1)
 
     def _linked(self, links: Any, size: int) -> Any:
+        """Returns which keys lie in the queries' blocks. `links` has their numbers: (links, queries)."""
         linked = np.zeros((len(self.queries), len(self.keys)), bool)
         for blocks in links:
             linked |= blocks[:, None] == self.keys.position // size
         return linked
 
     def _refuse(self, fails: Any, reached: Any, cause: str, node: ir.Expr) -> None:
+        """Raises PatternError if a pair that is reached fails, and names the first."""
         if fails.any() and (fails := fails & reached).any():
             query, key = np.argwhere(fails)[0]
             raise PatternError(

@@ -58,16 +58,20 @@ class ScoreBlock(Block):
         return super().holds(node, reached)
 
     def value(self, node: ir.Expr, reached: Any) -> Any:
-        if not self._is_real(node) and (read := self._entry(node, reached)):
-            return self.read(self.inputs[read[0]], read[1]).astype(np.int64)
-        return self.real(node, reached) if self._is_real(node) else super().value(node, reached)
+        if self._is_real(node):
+            return self.real(node, reached)
+        if entry := self._entry(node, reached):
+            name, indices = entry
+            return self.read(self.inputs[name], indices).astype(np.int64)
+        return super().value(node, reached)
 
     def real(self, node: ir.Expr, reached: Any) -> Any:
         """Returns an expression's value in float64."""
         if not self._is_real(node):
             return self.value(node, reached).astype(float)
-        if read := self._entry(node, reached):
-            return self.read(self.inputs[read[0]], read[1]).astype(float)
+        if entry := self._entry(node, reached):
+            name, indices = entry
+            return self.read(self.inputs[name], indices).astype(float)
         match node:
             case ir.Decimal(value):
                 return np.full((1, 1), value)
@@ -93,15 +97,17 @@ class ScoreBlock(Block):
         if not self._is_real(node):
             return 0.0
         reached = gradient != 0
-        if (read := self._entry(node, reached)) and read[0] in totals and totals[read[0]].size:
-            np.add.at(totals[read[0]], tuple(np.broadcast_arrays(*read[1], gradient)[:-1]), gradient)
+        if entry := self._entry(node, reached):
+            name, indices = entry
+            if name in totals and totals[name].size:
+                np.add.at(totals[name], tuple(np.broadcast_arrays(*indices, gradient)[:-1]), gradient)
         return sum(
             self.propagate(operand, _times(gradient, slope), totals)
             for operand, slope in self._slopes(node, reached)
         )
 
     def _slopes(self, node: ir.Expr, reached: Any) -> list[tuple[ir.Expr, Any]]:
-        """Each operand, with the node's derivative by it."""
+        """Returns each operand, with the node's derivative by it."""
         match node:
             case ir.Function(name, operand):
                 return [(operand, _FUNCTIONS[name][1](self.real(operand, reached), self.real(node, reached)))]
@@ -116,13 +122,14 @@ class ScoreBlock(Block):
         return []
 
     def _entry(self, node: ir.Expr, reached: Any) -> tuple[str, tuple[Any, ...]] | None:
-        """The input that the node reads, and where."""
+        """Returns which of `inputs` the node reads, and at which indices; or None if it reads none."""
         if not (isinstance(node, ir.Lookup | ir.Element) and node.name in self.inputs):
             return None
         element = ir.as_element(node) if isinstance(node, ir.Lookup) else node
         return node.name, self.indices(element, self.inputs[node.name].shape, reached)
 
     def _is_real(self, node: ir.Node) -> bool:
+        """Returns whether some part of the node is a real number, and not an integer."""
         if isinstance(node, ir.Lookup | ir.Element):
             return node.name in self.inputs and self.inputs[node.name].dtype.kind == "f"
         if isinstance(node, ir.Decimal | ir.Product | ir.Function) or getattr(node, "op", None) == "/":
@@ -132,5 +139,5 @@ class ScoreBlock(Block):
 
 def _times(gradient: Any, slope: Any) -> Any:
     """Returns `gradient * slope`, which is 0 where the gradient is, even if the slope is inf or NaN."""
-    is_passed_over = np.asarray(slope).dtype == bool and ~slope
+    is_passed_over = np.asarray(slope).dtype == bool and ~slope  # the branch of a choice that was not taken
     return np.where((gradient == 0) | is_passed_over, 0.0, gradient * slope)

@@ -16,7 +16,7 @@ _EXTRAS = {"diffusers": "diffusers", "matplotlib": "plot", "scipy": "scipy", "tr
 
 
 def require(package: str) -> None:
-    """Raise ImportError, with the install command, if an optional package is missing."""
+    """Raises ImportError, with the install command, if an optional package is missing."""
     if find_spec(package) is None:
         extra = _EXTRAS.get(package)
         or_extra = f""", or `pip install ".[{extra}]"` in attnspec's folder""" if extra else ""

@@ -183,6 +183,9 @@ def _run(call: Call) -> Results:
     return out.zero_(), fill_unseen(lse, call.scoring.sink_logits)
 
 
+# The ops' functions. Their `values` are the fields of `Arguments`.
+
+
 def _choose(*values: Any) -> list[Tensor]:
     return plans.choose(Arguments(*values).call())
 
@@ -203,10 +206,8 @@ def _forward(*values: Any) -> tuple[Tensor, Tensor]:
 def _empty_results(*values: Any) -> tuple[Tensor, Tensor]:
     tracing.refuse_onnx()
     arguments = Arguments(*values)
-    tensors = arguments.tensors()
-    if not arguments.q.is_meta and any(
-        x is not None and x.is_meta for x in tensors
-    ):  # torch sends that here too
+    # Torch sends a call here if any one tensor is on the meta device.
+    if not arguments.q.is_meta and any(x is not None and x.is_meta for x in arguments.tensors()):
         raise ValueError(
             f"got a tensor on the meta device, which holds no values, beside q on {arguments.q.device}"
         )
@@ -287,13 +288,9 @@ def _empty_gradients(
     learned: Sequence[int] = (),
 ) -> tuple[Any, ...]:
     arguments = Arguments(*values)
+    of_qkv = map(arguments.empty_like, (arguments.q, arguments.k, arguments.v))
     inputs = [arguments.inputs[place] for place in learned]
-    delta = lse.new_empty(lse.shape[:3])
-    return (
-        *map(arguments.empty_like, (arguments.q, arguments.k, arguments.v)),
-        delta,
-        [x.new_empty(x.shape) for x in inputs],
-    )
+    return *of_qkv, lse.new_empty(lse.shape[:3]), [x.new_empty(x.shape) for x in inputs]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -324,9 +321,8 @@ def _digest(handle: Tensor | None) -> bytes | None:
     """Returns the bytes of a small CPU tensor, or None if it has no values to read."""
     if handle is None or not tracing.has_memory(handle) or tracing.is_recorded():
         return None
-    with (
-        compat.without_dispatch_modes()
-    ):  # selective checkpointing refuses an op that only one of its runs has
+    # Selective checkpointing refuses an op that only one of its runs has.
+    with compat.without_dispatch_modes():
         return handle.numpy().tobytes()
 
 

@@ -54,7 +54,7 @@ count_dispatch_modes = _find(
 dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", _NO_FLOPS, list)
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", _NO_FLOPS, nullcontext)
 
-# Autograd's bookkeeping, by which batch.py dates an array's contents.
+# Autograd's bookkeeping, by which refills.py dates an array's contents.
 _NO_REFILLS = "an array that is filled again under activation checkpointing may go unnoticed"
 _PROXY_MODE = _find("torch._C:_TorchDispatchModeKey.PROXY", _NO_REFILLS)
 _dispatch_mode_of = _find("torch._C:_get_dispatch_mode", _NO_REFILLS)
