@@ -81,7 +81,7 @@ def link_table(table: Tensor | None, heads: int) -> tuple[int, ...]:
     return width, table.data_ptr(), *sizes, batch_stride * (batch_size > 1), *strides
 
 
-_FAN_OUT = 16  # native/schedule.cpp
+_FAN_OUT = 16  # as in native/tiling.cpp
 
 
 class NativePlan:

@@ -1,4 +1,4 @@
-"""Packs a score's program and its tables into the C structs of native/program.h, for the `cpu` kernel.
+"""Packs a score's program and its tables into the C structs of native/problem.h, for the `cpu` kernel.
 
 The kernel interprets a program (`compiler/program.py`) on a block of pairs, whose vector lanes hold
 either queries or, in decoding, keys. So each program is packed in both forms, and each of its values is

@@ -1,13 +1,21 @@
-// Backward in one sweep of five products. A task owns its rows of dQ, and adds to dK and dV in its turn.
+// The backward pass: `backward`, at the end, runs the tasks of the plan's passes and then those of its links.
+//
+// It is one sweep of five products, with the weights P computed again from forward's log-sum-exp:
+//
+//   S = Q Kᵀ     dP = dO Vᵀ     dQ = dS K     dK = dSᵀ Q     dV = Pᵀ dO
+//
+// Here dS = P (dP - delta), which the score's program then takes back to q · k. A task owns its rows of dQ,
+// and adds to dK and dV in its turn (schedule.h). It goes through its keys by tiles (tile.h) or a query at a
+// time (chunk.h).
 
 constexpr Index kBackwardStateFloats = 24 << 10;
 constexpr Index kBackwardPanelFloats = 12 << 10;
 constexpr Index kBackwardStep = 48;
 
-// What backward subtracts from a row's scores. A row that saw nothing gets weights of 0.
+// Returns what to subtract from a row's scores. A row that saw nothing gets weights of 0.
 inline float shift_of(LogSumExp lse) { return lse.top == -INFINITY ? INFINITY : lse.top; }
 
-// What backward knows of the row in each lane.
+// RowStatistics is what backward knows of the row in each lane.
 struct RowStatistics {
     Floats shift, minus_log_total, delta;
 };
@@ -28,13 +36,14 @@ class BackwardTask {
     }
 
   private:
-    // One head of one tile. The `_rows` are [kTile][padded]; the rest are [rows][kTile].
+    // A State is one tile on one head. The `_rows` are [kTile][padded], and the rest are [rows][kTile].
     struct State {
         float *shift, *log_total, *delta, *q, *grad_q, *grad_out, *q_rows, *grad_out_rows;
     };
 
     State state(float* all, Index number) const {
-        const Index dim = round_up(problem_.dim, kLanes), value_dim = round_up(problem_.value_dim, kLanes);
+        const Index dim = round_up(problem_.dim, kLanes);
+        const Index value_dim = round_up(problem_.value_dim, kLanes);
         State held;
         held.shift = all + number * state_floats();
         held.log_total = held.shift + kTile;
@@ -68,7 +77,8 @@ class BackwardTask {
         if (dropout.drops) {
             const Floats gain =
                 dropout.keeps(stream, key_position) ? splat(float(problem_.dropout_gain)) : Floats{};
-            weight *= gain, grad *= gain;
+            weight *= gain;
+            grad *= gain;
         }
         grad = softmax * (grad - row.delta);
         if (interpreter_.hides())
@@ -77,7 +87,9 @@ class BackwardTask {
 
     void by_tiles() {
         const Tiling& tiling = scratch_.tiling;
-        const Index dim = problem_.dim, value_dim = problem_.value_dim, tiles = tiling.tiles();
+        const Index dim = problem_.dim;
+        const Index value_dim = problem_.value_dim;
+        const Index tiles = tiling.tile_count();
         float* states = scratch_.state.reserve(tiles * task_.head_count * state_floats());
         for (Index h = 0; h < task_.head_count; ++h) {
             for (Index t = 0; t < tiles; ++t)
@@ -142,8 +154,10 @@ class BackwardTask {
         }
     }
 
+    // Reads a tile's queries, output gradients and statistics, and clears its dQ.
     void prepare(const Tile& tile, Index head, const State& held) const {
-        const Index dim = problem_.dim, value_dim = problem_.value_dim;
+        const Index dim = problem_.dim;
+        const Index value_dim = problem_.value_dim;
         std::fill(held.shift, held.shift + state_floats(), 0.f);
         const char* rows[kTile];
         tile.read_rows(problem_.q, head, dim, 1, held.q_rows,
@@ -162,17 +176,24 @@ class BackwardTask {
         }
     }
 
+    // Adds one step's part to the tile's dQ and to the panel's dK and dV. With `exact`, it leaves out unseen
+    // pairs, and adds nothing to the tables' gradients, which have this step already.
     __attribute__((noinline)) void attend(const Tile& tile, Index head, const Panel& panel, const Step& step,
                                           const State held, float* grad_keys, float* grad_values,
                                           bool exact) {
         alignas(64) float pairs[kBackwardStep * kTile];
         const Dropout dropout(problem_, task_.batch_row, head);
-        const Index dim = problem_.dim, value_dim = problem_.value_dim, count = step.count;
-        const Index key_stride = panel.key_stride, value_stride = panel.value_stride;
-        const PickedRows k{panel.k, key_stride, step.rows}, v{panel.v, value_stride, step.rows};
+        const Index dim = problem_.dim;
+        const Index value_dim = problem_.value_dim;
+        const Index count = step.count;
+        const Index key_stride = panel.key_stride;
+        const Index value_stride = panel.value_stride;
+        const PickedRows k{panel.k, key_stride, step.rows};
+        const PickedRows v{panel.v, value_stride, step.rows};
         multiply<Result::kSet>(k, count, tile_rows(held.q), dim, tile_rows(interpreter_.dots()), nullptr,
                                &panel.upcoming);
-        float *weights = tile.score(interpreter_, head, panel, step), *grads = interpreter_.grads();
+        float* weights = tile.score(interpreter_, head, panel, step);
+        float* grads = interpreter_.grads();
         const float* mask =
             exact ? tile.fill_mask(panel, step, interpreter_.hides() ? weights : nullptr, pairs) : nullptr;
         multiply<Result::kSet>(v, count, tile_rows(held.grad_out), value_dim, tile_rows(grads));
@@ -184,7 +205,8 @@ class BackwardTask {
             const Words stream = dropout.drops ? dropout.stream(tile.ordinals(vector)) : Words{};
             for (Index key = 0; key < count; ++key) {
                 const Index at = key * kTile + vector * kLanes;
-                Floats weight = load(weights + at), grad = load(grads + at);
+                Floats weight = load(weights + at);
+                Floats grad = load(grads + at);
                 differentiate(dropout, weight, grad, statistics, stream,
                               panel.positions[step.rows[key]] + Ints{});
                 store(weights + at, weight);
@@ -205,13 +227,15 @@ class BackwardTask {
         }
     }
 
-    // A row for each head of one query.
+    // A QueryState has a row for each head of one query.
     struct QueryState {
         HeadRows q, scaled_q, grad_q, grad_out;
     };
 
     void by_queries() {
-        const Index dim = problem_.dim, value_dim = problem_.value_dim, heads = task_.head_count;
+        const Index dim = problem_.dim;
+        const Index value_dim = problem_.value_dim;
+        const Index heads = task_.head_count;
         const Queries queries{problem_, task_};
         const Index size = HeadRows::floats(dim);
         float* all = scratch_.state.reserve(3 * size + HeadRows::floats(value_dim));
@@ -231,7 +255,8 @@ class BackwardTask {
                 read_row(problem_.dtype, queries.row(problem_.grad_out, query, head), value_dim,
                          held.grad_out.rows[h]);
             }
-            held.scaled_q.transpose_rows(), held.grad_out.transpose_rows();
+            held.scaled_q.transpose_rows();
+            held.grad_out.transpose_rows();
             while (chunk.advance(query)) attend(chunk, query, held);
             for (Index h = 0; h < heads; ++h) {
                 float* to = problem_.grad_q + queries.number(query, task_.heads[h]) * dim;
@@ -240,8 +265,10 @@ class BackwardTask {
         }
     }
 
+    // Adds one chunk's part to the query's dQ, and to dK and dV.
     void attend(Chunk& chunk, Index query, const QueryState& held) {
-        const Index dim = problem_.dim, value_dim = problem_.value_dim;
+        const Index dim = problem_.dim;
+        const Index value_dim = problem_.value_dim;
         const Queries queries{problem_, task_};
         alignas(64) float scores[kMaxHeads * kChunk], weights[kMaxHeads * kChunk], grads[kMaxHeads * kChunk];
         for (Index first = 0; first < chunk.count; first += kTile) {
@@ -255,12 +282,13 @@ class BackwardTask {
                                                splat(problem_.delta[row])};
                 const Words stream = dropout.stream(queries.ordinal(query) + Ints{});
                 for (Index at = first; at < std::min(first + kTile, chunk.count); at += kLanes) {
-                    float* own = interpreter_.grads() + h * kTile + at - first;
-                    Floats weight = load(scores + h * kChunk + at), grad = load(own);
+                    float* lane_grads = interpreter_.grads() + h * kTile + at - first;
+                    Floats weight = load(scores + h * kChunk + at);
+                    Floats grad = load(lane_grads);
                     differentiate(dropout, weight, grad, statistics, stream,
                                   dropout.drops ? chunk.positions(at / kLanes) : Ints{});
                     store(weights + h * kChunk + at, weight);
-                    store(own, grad);
+                    store(lane_grads, grad);
                 }
             }
             chunk.collect(interpreter_.backward(true), first, grads);
@@ -301,17 +329,18 @@ inline void backward(const Problem& problem, ThreadGroup& thread_group) {
     constexpr Index kRows = 1024;
     const Index blocks = round_up(problem.queries, kRows) / kRows;
     thread_group.for_each(problem.batch * problem.heads * blocks, [&](Index number) {
-        const Index from = number % blocks * kRows, plane = number / blocks;
+        const Index from = number % blocks * kRows;
+        const Index plane = number / blocks;
         add_delta(problem, plane / problem.heads, plane % problem.heads, from,
                   std::min(from + kRows, problem.queries));
     });
     const Index rows = kBackwardStateFloats / std::max<Index>(problem.dim + problem.value_dim, 64);
-    TableSums sums(problem);
+    TableGradients sums(problem);
     for (const Stage& stage : schedule(problem, Direction::kBackward, kTile, rows)) {
         sums.assign(stage);
         thread_group.for_each(Index(stage.tasks.size()), [&](Index number) {
-            char* const* own_sums = sums.await(stage, number, thread_group);
-            BackwardTask(problem, stage.tasks[number], stage.turn(number, thread_group), own_sums).run();
+            char* const* task_sums = sums.await(stage, number, thread_group);
+            BackwardTask(problem, stage.tasks[number], stage.turn(number, thread_group), task_sums).run();
         });
     }
     for (const Links* links = problem.links; links < problem.links + problem.link_count; ++links) {
@@ -320,13 +349,14 @@ inline void backward(const Problem& problem, ThreadGroup& thread_group) {
             sums.assign(stage);
             thread_group.for_each(Index(stage.tasks.size()), [&](Index number) {
                 const Task& share = stage.tasks[number];
-                char* const* own_sums = sums.await(stage, number, thread_group);
+                char* const* task_sums = sums.await(stage, number, thread_group);
                 for (Index at = share.begin; at < share.end; at += share.parts) {
                     Task span = spans[at];
-                    span.part = share.part, span.parts = share.parts;
+                    span.part = share.part;
+                    span.parts = share.parts;
                     LinkFollower::of_this_thread().follow(
                         problem, *links, span, kTile, rows,
-                        [&](const Task& task) { BackwardTask(problem, task, {}, own_sums).run(); });
+                        [&](const Task& task) { BackwardTask(problem, task, {}, task_sums).run(); });
                 }
                 stage.turn(number, thread_group).pass_on();
             });

@@ -1,10 +1,213 @@
-// What forward and backward share when one query is taken at a time, with all its heads: decoding, a few long
-// rows, and links. Scores and weights are [heads][kChunk], with keys across the lanes.
+// One of the two ways through a task: one query at a time, with all its heads, and keys across the vector
+// lanes. forward.h and backward.h use it where the tiles of tile.h would be mostly empty: in decoding, for a
+// few long rows, and for scattered links.
+//
+// A chunk is up to kChunk keys of one query, and its scores and weights are [heads][kChunk]. Each row of K
+// and V is used only a few times, so memory sets the speed. Rows are therefore read where they lie, in their
+// own dtype, and the next chunk's are prefetched meanwhile. `Chunk`, at the end, is what forward and backward
+// call.
 
-// With this many, products with K have the heads across the lanes, and so need no horizontal sums.
+// ---- Listing a query's keys ----
+
+constexpr Index kChunk = 128;
+
+// KeyRows is a chunk's rows of K, or of V. Spare ones, up to a whole vector, repeat the first.
+struct KeyRows {
+    const char* rows[kChunk];
+    Index dtype, dim;
+};
+
+// Keys is the keys of one chunk.
+struct Keys {
+    Index count;
+    KeyRows k, v;
+    Index slots[kChunk];
+    std::int32_t tokens[kChunk];
+};
+
+// A ReadAhead fetches the rows of K, or of V, `lead` rows before they are used.
+struct ReadAhead {
+    Index lead, period;
+    Prefetcher prefetcher = {};
+    const char* rows[kChunk];
+
+    void start(const KeyRows& current, Index count, const KeyRows& next, Index next_count, Index bytes) {
+        const char** end = std::copy(current.rows + std::min(lead, count), current.rows + count, rows);
+        end = std::copy_n(next.rows, std::min(lead, next_count), end);
+        prefetcher = {rows, end - rows, bytes, period};
+        if (count < lead) prefetcher.fetch_rows(kLanes);  // a short list leaves no time to wait
+    }
+};
+
+// A KeyStream lists a task's chunks, query by query. It stays one chunk ahead, so that its rows can be
+// fetched.
+class KeyStream {
+  public:
+    ReadAhead of_k, of_v;
+
+    KeyStream(const Problem& problem, const Task& task, Index key_lead, Index value_lead, Index period)
+        : problem_(problem), task_(task), query_(task.begin), walk_(task, task.begin) {
+        of_k.lead = key_lead;
+        of_v.lead = value_lead;
+        of_k.period = of_v.period = period;
+        both_[1].count = 0;
+        look_ahead(both_[1]);
+    }
+
+    // Returns the next keys of `query`, valid until the next call, or null if it has no more. Queries must
+    // come in order.
+    Keys* next(Index query) {
+        if (query_ != query || !next_->count) return nullptr;
+        of_k.prefetcher.fetch_rows(kChunk);
+        of_v.prefetcher.fetch_rows(kChunk);
+        Keys* const keys = next_;
+        next_ = keys == both_ ? both_ + 1 : both_;
+        look_ahead(*keys);
+        return keys;
+    }
+
+  private:
+    void look_ahead(const Keys& current) {
+        std::int32_t places[kChunk];
+        Index count;
+        while (!(count = walk_.next(places, kChunk)) && query_ + 1 < task_.end)
+            walk_ = KeyWalk(task_, ++query_);
+        Keys& keys = *next_;
+        keys.count = count;
+        const std::int32_t* const tokens = task_.pass->keys;
+        const Index* const slots = problem_.plan->key_slot;
+        for (Index at = 0; at < count; ++at) {
+            const Index token = keys.tokens[at] = tokens[places[at]];
+            keys.slots[at] = slots ? slots[token] : token;
+        }
+        problem_.find_rows(task_.batch_row, task_.kv_head, keys.slots, count, keys.k.rows, keys.v.rows);
+        for (Index at = count; at % kLanes; ++at) {
+            keys.k.rows[at] = keys.k.rows[0];
+            keys.v.rows[at] = keys.v.rows[0];
+            keys.tokens[at] = keys.tokens[0];
+        }
+        keys.k.dtype = keys.v.dtype = problem_.dtype;
+        keys.k.dim = problem_.dim;
+        keys.v.dim = problem_.value_dim;
+        of_k.start(current.k, current.count, keys.k, count, problem_.dim * problem_.item_size());
+        of_v.start(current.v, current.count, keys.v, count, problem_.value_dim * problem_.item_size());
+    }
+
+    const Problem& problem_;
+    const Task& task_;
+    Index query_;
+    KeyWalk walk_;
+    Keys both_[2];
+    Keys* next_ = both_;
+};
+
+// ---- Products of a few heads with rows of K or V ----
+
+// `kStreams` is for up to kHeadBlock heads in float32, which would outrun memory. A loop then takes one cache
+// line at a time, so that its prefetches come evenly.
+
+constexpr int kHeadBlock = 4;  // heads that share each load
+
+// StoredRows is some rows of K or V. Spare ones, up to a whole vector, can be read too.
+struct StoredRows {
+    const char* const* rows;
+    Index count, dim;
+};
+
+// Computes the dot products of kHeads heads with the keys. It keeps as many sums as a vector has lanes, so
+// that one `sum_each` finishes them all.
+template <Dtype kType, bool kStreams, int kHeads>
+ATTNSPEC_INLINE void dots_of_block(Rows x, StoredRows keys, Prefetcher& following, Rows out) {
+    constexpr int kKeys = kLanes / kHeads;
+    constexpr int kRows = std::min<int>(kKeys, kStreams ? kLine / sizeof(Floats) : kHeads > 1 ? 4 : 8);
+    Prefetcher ahead = following;  // a copy stays in registers
+    for (Index first = 0; first < keys.count; first += kKeys) {
+        Floats sums[kLanes] = {};
+        ATTNSPEC_UNROLL
+        for (int key = 0; key < kKeys; key += kRows) {
+            if (first + key >= keys.count) break;
+            for (Index d = 0; d < keys.dim; d += kLanes) {
+                ahead.fetch<kRows * kLanes * item_size(kType)>();
+                Floats parts[kRows];
+                ATTNSPEC_UNROLL
+                for (int r = 0; r < kRows; ++r)
+                    parts[r] = widen<kType>(keys.rows[first + key + r] + d * item_size(kType));
+                ATTNSPEC_UNROLL
+                for (int h = 0; h < kHeads; ++h) {
+                    const Floats head = load(x[h] + d);
+                    ATTNSPEC_UNROLL
+                    for (int r = 0; r < kRows; ++r) sums[h * kKeys + key + r] += head * parts[r];
+                }
+            }
+        }
+        alignas(64) float products[kLanes];
+        store(products, sum_each(sums));
+        for (int h = 0; h < kHeads; ++h) std::memcpy(out[h] + first, products + h * kKeys, 4 * kKeys);
+    }
+    following = ahead;
+}
+
+// Fills `out`, [heads][keys], with dot products. Both `x` and `out` have spare rows, up to a whole block of
+// heads.
+template <Dtype kType, bool kStreams = false>
+__attribute__((noinline)) void dots_of_heads(Rows x, Index heads, StoredRows keys, Prefetcher& following,
+                                             Rows out) {
+    for (; heads > 2; heads -= kHeadBlock, x = x.from(kHeadBlock), out = out.from(kHeadBlock))
+        dots_of_block<kType, kStreams, kHeadBlock>(x, keys, following, out);
+    if (heads == 2) dots_of_block<kType, kStreams, 2>(x, keys, following, out);
+    if (heads == 1) dots_of_block<kType, kStreams, 1>(x, keys, following, out);
+}
+
+// Adds the weighted rows to kHeads totals, from column `d` on: kWidth vectors at a time, and then fewer.
+template <Dtype kType, int kHeads, int kWidth>
+ATTNSPEC_INLINE void add_columns(const float* weights, StoredRows keys, Prefetcher& following, Rows totals,
+                                 Index d = 0) {
+    Prefetcher ahead = following;
+    for (; d + kWidth * kLanes <= round_up(keys.dim, kLanes); d += kWidth * kLanes) {
+        Floats sums[kHeads][kWidth] = {};
+        for (Index at = 0; at < keys.count; ++at) {
+            ahead.fetch<kWidth * kLanes * item_size(kType)>();
+            Floats parts[kWidth];
+            ATTNSPEC_UNROLL
+            for (int w = 0; w < kWidth; ++w)
+                parts[w] = widen<kType>(keys.rows[at] + (d + w * kLanes) * item_size(kType));
+            ATTNSPEC_UNROLL
+            for (int h = 0; h < kHeads; ++h) {
+                const Floats weight = splat(weights[h * kChunk + at]);
+                ATTNSPEC_UNROLL
+                for (int w = 0; w < kWidth; ++w) sums[h][w] += weight * parts[w];
+            }
+        }
+        ATTNSPEC_UNROLL
+        for (int h = 0; h < kHeads; ++h) {
+            ATTNSPEC_UNROLL
+            for (int w = 0; w < kWidth; ++w)
+                store(totals[h] + d + w * kLanes, load(totals[h] + d + w * kLanes) + sums[h][w]);
+        }
+    }
+    following = ahead;
+    if constexpr (kWidth > 1) add_columns<kType, kHeads, kWidth / 2>(weights, keys, following, totals, d);
+}
+
+// Adds to each head's total the rows, weighted by [heads][kChunk].
+template <Dtype kType, bool kStreams = false, int kHeads = kHeadBlock>
+__attribute__((noinline)) void add_for_heads(const float* weights, Index heads, StoredRows keys,
+                                             Prefetcher& following, Rows totals) {
+    constexpr int kSums = std::max(kLanes, 8);  // half the registers
+    constexpr int kWidth = kStreams ? kLine / sizeof(Floats) : std::min(kSums / (kHeads > 2 ? 4 : kHeads), 8);
+    for (; heads >= kHeads; heads -= kHeads, weights += kHeads * kChunk, totals = totals.from(kHeads))
+        add_columns<kType, kHeads, kWidth>(weights, keys, following, totals);
+    if constexpr (kHeads > 1) {
+        if (heads) add_for_heads<kType, kStreams, kHeads - 1>(weights, heads, keys, following, totals);
+    }
+}
+
+// ---- Chunks ----
+
+// From this many heads on, products with K have the heads across the lanes, and so need no sums across lanes.
 constexpr Index kHeadsAcross = 9;
 
-// A row for each head of one query.
+// HeadRows holds a row for each head of one query.
 struct HeadRows {
     Rows rows, columns;  // [kMaxHeads][padded], and [dim][kMaxHeads] if the heads go across the lanes
     Index heads, dim;
@@ -21,7 +224,7 @@ struct HeadRows {
     }
 };
 
-// A few of one query's keys. Rows of whole vectors are read where they lie, in their own dtype.
+// A Chunk goes through a task's keys, and computes the products of the current ones with their query.
 class Chunk {
   public:
     Index count = 0;
@@ -34,11 +237,12 @@ class Chunk {
           stream_(problem, task, lead(problem.dim), lead(problem.value_dim),
                   (task.head_count + kHeadBlock - 1) / kHeadBlock) {}
 
-    // Moves on to the next keys of `query`; false if it has no more. Queries must come in order.
+    // Moves on to the next keys of `query`. Returns false if it has no more. Queries must come in order.
     bool advance(Index query) {
         if (!(keys_ = stream_.next(query))) return false;
         count = keys_->count;
-        copy_if_needed(keys_->k, key_copies_), copy_if_needed(keys_->v, value_copies_);
+        copy_if_needed(keys_->k, key_copies_);
+        copy_if_needed(keys_->v, value_copies_);
         return true;
     }
 
@@ -53,9 +257,11 @@ class Chunk {
         return lanes;
     }
 
-    // The scores [heads][kTile] of the keys from `first` on, -inf in the spare lanes. `q` is scaled.
+    // Returns the scores, [heads][kTile], of the keys from `first` on, with -inf in the spare lanes. `q` is
+    // scaled.
     ATTNSPEC_INLINE float* score(Interpreter& interpreter, const HeadRows& q, Index query, Index first) {
-        const Index lanes = std::min(count - first, kTile), heads = task_.head_count;
+        const Index lanes = std::min(count - first, kTile);
+        const Index heads = task_.head_count;
         dots(q, k(), first, interpreter.dots());
         float* scores = interpreter.forward(
             {task_.batch_row, task_.heads, task_.pass->queries + query, keys_->tokens + first, lanes, heads});
@@ -96,7 +302,7 @@ class Chunk {
         }
     }
 
-    // Adds the weighted sum of the heads' rows to each key's gradient. Slot 0 has its own at `gradients`.
+    // Adds the weighted sum of the heads' rows to each key's gradient. That of slot 0 is at `gradients`.
     __attribute__((noinline)) void add_to_keys(float* weights, const float* hiding, Rows x, Index dim,
                                                float* gradients) const {
         const Index heads = task_.head_count;
@@ -133,16 +339,18 @@ class Chunk {
         return dim % kLanes == 0 && (problem_.dtype == kFloat32 || task_.head_count < kHeadsAcross);
     }
 
-    // As few_heads.h means it.
+    // Returns whether the products are to use `kStreams`.
     bool streams(Index dim) const {
         return problem_.dtype == kFloat32 && task_.head_count <= kHeadBlock && is_read_in_place(dim);
     }
 
-    // In rows. A stream asks for 16 KB ahead: more would leave the L1 cache before it is used.
+    // Returns how many rows ahead to fetch. A stream asks for 16 KB: more would leave the L1 cache before it
+    // is used.
     Index lead(Index dim) const { return streams(dim) ? std::clamp<Index>(4096 / dim, 8, kChunk) : kChunk; }
 
     ReadAhead& ahead_of(const KeyRows& keys) { return &keys == &keys_->k ? stream_.of_k : stream_.of_v; }
 
+    // Points `keys` at padded float32 copies of its rows, unless they can be read in place.
     ATTNSPEC_INLINE void copy_if_needed(KeyRows& keys, float* copies) const {
         if (is_read_in_place(keys.dim)) return;
         for (Index at = 0; at < count; ++at) {
@@ -153,9 +361,11 @@ class Chunk {
         keys.dtype = kFloat32;
     }
 
+    // Does what `dots` does, with the heads across the lanes.
     __attribute__((noinline)) void dots_across_heads(const HeadRows& x, const KeyRows& keys, Index first,
                                                      float* out) {
-        constexpr int kWidth = std::min<int>(kVectors, kMaxHeads / kLanes), kRows = 8 / kWidth;
+        constexpr int kWidth = std::min<int>(kVectors, kMaxHeads / kLanes);
+        constexpr int kRows = 8 / kWidth;
         alignas(64) float by_key[kTile * kMaxHeads];
         const Index used = round_up(std::min(count - first, kTile), kLanes);
         for (Index at = 0; at < used; at += kRows) {
@@ -164,8 +374,8 @@ class Chunk {
             for (int row = 0; row < kRows; ++row)
                 floats[row] = reinterpret_cast<const float*>(keys.rows[first + at + row]);
             for (Index h = 0; h < x.heads; h += kWidth * kLanes) {
-                const Rows heads{x.columns.data + h, kMaxHeads},
-                    products{by_key + at * kMaxHeads + h, kMaxHeads};
+                const Rows heads{x.columns.data + h, kMaxHeads};
+                const Rows products{by_key + at * kMaxHeads + h, kMaxHeads};
                 multiply_block<Result::kSet, kRows, kWidth>(ScatteredRows<const float>{floats, 0}, heads,
                                                             x.dim, products, nullptr);
             }
@@ -174,7 +384,8 @@ class Chunk {
         transpose(by_key, kMaxHeads, kTile, x.heads, out, kTile);
     }
 
-    // A few rows at a time with all their columns, so that they are read in the order they were asked for.
+    // Adds a few weighted rows at a time with all their columns, so that they are read in the order they were
+    // fetched.
     ATTNSPEC_INLINE void add_to_heads(const float* weights, const KeyRows& keys, Index heads,
                                       ReadAhead& ahead, Rows totals) {
         const auto add = streams(keys.dim)        ? add_for_heads<kFloat32, true>

@@ -1,12 +1,100 @@
-// A decoding step: finds each new query's keys in the cache, makes a plan of them, and runs that.
+// A decoding step with a KV cache, in two calls whose arguments cache.h describes.
+//
+// `append` writes the new tokens to spare slots of the cache. `decode` then finds each new query's keys
+// there, makes a plan of them with a pass for each group of heads, and has forward.h run it. So a step needs
+// nothing from the planner in Python.
 
-// The keys of one query on one group of heads, as places in its row of the group's table.
+// ---- Writing the new tokens ----
+
+// Stores the mean key of the block that ends with the row's newest token. Every table lists all of that
+// block.
+inline void write_mean(const NewTokens& tokens, const Means& means, Index row, const Index* progress) {
+    const CacheTables& cache = *tokens.cache;
+    const Index block = progress[kLastOrdinal] / means.size - means.first[row];
+    const Index row_bytes = cache.dim * item_size(tokens.dtype);
+    for (Index head = 0; head < cache.kv_heads; ++head) {
+        const Index table = cache.head_tables[head];
+        const std::int32_t* end = cache.listed(table, row) + progress[kFirstEntries + table];
+        double sums[kMaxDim] = {};
+        alignas(64) float key[kMaxDim];
+        for (const std::int32_t* slot = end - means.size; slot < end; ++slot) {
+            read_row(tokens.dtype, cache.pages.key(head, *slot, row_bytes), cache.dim, key);
+            for (Index d = 0; d < cache.dim; ++d) sums[d] += key[d];
+        }
+        float* mean = means.values + ((row * cache.kv_heads + head) * means.blocks + block) * cache.dim;
+        for (Index d = 0; d < cache.dim; ++d) mean[d] = float(sums[d] / double(means.size));
+    }
+}
+
+// Numbers one new token and, unless it is padding, writes it to a spare slot of each table.
+inline void append_token(const NewTokens& tokens, Index row, Index token) {
+    const CacheTables& cache = *tokens.cache;
+    const Index column = *cache.length + token;
+    const Index plane = cache.batch * tokens.count;
+    const Index at = row * tokens.count + token;
+    Index* progress = cache.progress_after(column + 1, row);
+    std::copy_n(cache.progress_after(column, row), kFirstEntries + cache.table_count, progress);
+    const auto field = [&](Index number) -> Index& { return tokens.queries[number * plane + at]; };
+    for (Index number = 0; number < cache.field_count; ++number) field(number) = 0;
+    for (Index number = 0; number < 2 * cache.means_count; ++number)
+        tokens.candidates[number * plane + at] = 0;
+    field(kOrdinal) = -1;
+    field(cache.field_count) = token;
+    if (!tokens.arrays[0].at(row, token, 1)) return;
+
+    const Index id = tokens.arrays[1].at(row, token, progress[kLastId]);
+    const Index position = id == progress[kLastId] ? progress[kLastPosition] + 1 : 0;
+    const Index ordinal = ++progress[kLastOrdinal];
+    progress[kLastPosition] = position;
+    progress[kLastId] = id;
+    field(kPosition) = position;
+    field(kColumn) = column;
+    field(kOrdinal) = ordinal;
+    for (Index number = kFirstInput; number < cache.field_count; ++number)
+        field(number) = tokens.arrays[2 + number - kFirstInput].at(row, token, 0);
+
+    const auto slot_in = [&](Index table) {
+        return cache.spare[(table * cache.batch + row) * cache.room + column - cache.start];
+    };
+    for (Index table = 0; table < cache.table_count; ++table) {
+        cache.listed(table, row)[progress[kFirstEntries + table]++] = slot_in(table);
+        for (Index number = 0; number < cache.field_count; ++number)
+            cache.field(number, slot_in(table)) = field(number);
+    }
+    const Index size = item_size(tokens.dtype);
+    const Index key_bytes = cache.dim * size;
+    const Index value_bytes = cache.value_dim * size;
+    for (Index head = 0; head < cache.kv_heads; ++head) {
+        const Index slot = slot_in(cache.head_tables[head]);
+        std::memcpy(cache.pages.key(head, slot, key_bytes), tokens.k.row(row, head, token, size), key_bytes);
+        if (!cache.values_in_keys)
+            std::memcpy(cache.pages.value(head, slot, value_bytes), tokens.v.row(row, head, token, size),
+                        value_bytes);
+    }
+    for (Index number = 0; number < cache.means_count; ++number) {
+        const Means& means = cache.means[number];
+        const Index first = (ordinal - position + means.size - 1) / means.size - means.first[row];
+        tokens.candidates[2 * number * plane + at] = std::int32_t(first);
+        tokens.candidates[(2 * number + 1) * plane + at] = std::int32_t(position / means.size);
+        if ((position + 1) % means.size == 0) write_mean(tokens, means, row, progress);
+    }
+}
+
+inline void append(const NewTokens& tokens, ThreadGroup&) {
+    const CacheTables& cache = *tokens.cache;
+    for (Index row = 0; row < cache.batch; ++row) {
+        for (Index token = 0; token < tokens.count; ++token) append_token(tokens, row, token);
+        const Index* progress = cache.progress_after(*cache.length + tokens.count, row);
+        for (Index table = 0; table < cache.table_count; ++table)
+            tokens.entries[table * cache.batch + row] = progress[kFirstEntries + table];
+    }
+}
+
+// ---- Attending to the cache ----
+
+// A KeyFinder finds the keys of one query on one group of heads, as places in its row of the group's table.
 class KeyFinder {
   public:
-    struct Range {
-        Index begin, end;
-    };
-
     KeyFinder(const DecodingStep& step, const Group& group, Index query)
         : step_(step),
           group_(group),
@@ -20,7 +108,7 @@ class KeyFinder {
           end_(step.looks_ahead ? end_of_document() : position_ + 1),
           has_gaps_(count_ && ordinals_[listed_[count_ - 1]] - ordinals_[listed_[0]] >= count_) {}
 
-    // Ascending and apart; some may be empty.
+    // Writes the group's ranges as places, ascending and apart. Some may be empty.
     void find_ranges(Range* ranges) const {
         for (Index at = 0; at < group_.range_count; ++at)
             ranges[at] = {place_of(group_.bounds[2 * at].at(position_)),
@@ -35,20 +123,20 @@ class KeyFinder {
         }
     }
 
-    // Lists their slots. False if a table of links has no row for the query.
-    bool find_slots(std::vector<std::int32_t>& found) const {
+    // Lists the slots of the keys that the query sees. Returns false if a table of links has no row for it.
+    bool find_slots(std::vector<std::int32_t>& keys) const {
         Range ranges[kMaxRanges];
         find_ranges(ranges);
-        for (Index at = 0; at < group_.range_count; ++at) add(ranges[at], found);
-        keep_those_that_meet(group_.condition, 0, found);
+        for (Index at = 0; at < group_.range_count; ++at) add(ranges[at], keys);
+        keep_those_that_meet(group_.condition, 0, keys);
         for (const Linked* linked = group_.linked; linked < group_.linked + group_.linked_count; ++linked) {
-            const Index before = Index(found.size());
-            if (!follow(*linked, found)) return false;
-            keep_those_that_meet(linked->condition, before, found);
-            std::inplace_merge(found.begin(), found.begin() + before, found.end());
-            found.erase(std::unique(found.begin(), found.end()), found.end());
+            const Index before = Index(keys.size());
+            if (!follow(*linked, keys)) return false;
+            keep_those_that_meet(linked->condition, before, keys);
+            std::inplace_merge(keys.begin(), keys.begin() + before, keys.end());
+            keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
         }
-        for (std::int32_t& place : found) place = listed_[place];
+        for (std::int32_t& place : keys) place = listed_[place];
         return true;
     }
 
@@ -59,7 +147,7 @@ class KeyFinder {
         return step_.query_vectors[number * step_.query_tokens + query_ + later];
     }
 
-    // One past the last position that the call has of the query's document.
+    // Returns one past the last position that the call has of the query's document.
     Index end_of_document() const {
         Index end = position_ + 1;
         for (Index later = 1; later < step_.queries - query_ % step_.queries; ++later) {
@@ -69,7 +157,7 @@ class KeyFinder {
         return end;
     }
 
-    // Of the first key from that position on.
+    // Returns the place of the first key from that position on.
     Index place_of(Index position) const {
         const Index ordinal = document_ + std::clamp<Index>(position, 0, end_);
         if (!has_gaps_) return count_ ? std::clamp<Index>(ordinal - ordinals_[listed_[0]], 0, count_) : 0;
@@ -77,46 +165,52 @@ class KeyFinder {
         return std::partition_point(listed_, listed_ + count_, is_before) - listed_;
     }
 
-    static void add(Range range, std::vector<std::int32_t>& found) {
-        for (Index place = range.begin; place < range.end; ++place) found.push_back(std::int32_t(place));
+    static void add(Range range, std::vector<std::int32_t>& keys) {
+        for (Index place = range.begin; place < range.end; ++place) keys.push_back(std::int32_t(place));
     }
 
-    bool follow(const Linked& linked, std::vector<std::int32_t>& found) const {
+    // Appends the places of the keys that the query links to. Returns false if the table has no row for it.
+    bool follow(const Linked& linked, std::vector<std::int32_t>& keys) const {
         const Term& term = step_.terms[linked.term];
         const bool has_call_rows =
-            term.rows == step_.call_queries && (term.by_slot || linked.query_block == 1);
-        const Index row = has_call_rows  ? field(step_.cache->fields)
+            term.row_count == step_.call_queries && (term.by_slot || linked.query_block == 1);
+        const Index row = has_call_rows  ? field(step_.cache->field_count)
                           : term.by_slot ? field(kColumn)
                                          : position_ / linked.query_block;
-        if (!term.is_drawn && row >= term.rows) return false;
+        if (!term.is_drawn && row >= term.row_count) return false;
         if (!term.is_drawn && !term.links.width) return true;
-        const Index blocks = row + 1, count = std::min(linked.links, blocks);
+        const Index blocks = row + 1;
+        const Index count = std::min(linked.draw_count, blocks);
         const LinkedPass pass{
             {}, linked.block, linked.query_block, 0, nullptr, step_.layer, &linked.seed, &blocks, &count};
         Links links = term.links;
-        links.pass = &pass, links.rows = &row;
-        for (const Index block : Scratch::of_this_thread().blocks.read(links, row_, group_.heads[0], 0,
-                                                                       (end_ - 1) / linked.block + 1))
-            add({place_of(block * linked.block), place_of((block + 1) * linked.block)}, found);
+        links.pass = &pass;
+        links.rows = &row;
+        for (const Index block : Scratch::of_this_thread().block_reader.read(links, row_, group_.heads[0], 0,
+                                                                             (end_ - 1) / linked.block + 1))
+            add({place_of(block * linked.block), place_of((block + 1) * linked.block)}, keys);
         return true;
     }
 
-    void keep_those_that_meet(Index condition, Index from, std::vector<std::int32_t>& found) const {
+    // Drops those of the places from index `from` on whose keys fail the condition.
+    void keep_those_that_meet(Index condition, Index from, std::vector<std::int32_t>& keys) const {
         if (condition < 0) return;
         Problem problem = step_;
-        problem.programs = step_.conditions[condition].programs,
+        problem.programs = step_.conditions[condition].programs;
         problem.tables = step_.conditions[condition].tables;
         Interpreter interpreter(problem, Scratch::of_this_thread(), kKeysAcross);
         Index kept = from;
-        for (Index first = from; first < Index(found.size()); first += kTile) {
-            const Index lanes = std::min(kTile, Index(found.size()) - first);
+        for (Index first = from; first < Index(keys.size()); first += kTile) {
+            const Index lanes = std::min(kTile, Index(keys.size()) - first);
             std::int32_t slots[kTile];
-            for (Index lane = 0; lane < lanes; ++lane) slots[lane] = listed_[found[first + lane]];
+            for (Index lane = 0; lane < lanes; ++lane) slots[lane] = listed_[keys[first + lane]];
             const float* holds = interpreter.forward({row_, group_.heads, &query_, slots, lanes, 1});
-            for (Index lane = 0; lane < lanes; ++lane)
-                found[kept] = found[first + lane], kept += holds[lane] != 0;
+            for (Index lane = 0; lane < lanes; ++lane) {
+                keys[kept] = keys[first + lane];
+                kept += holds[lane] != 0;
+            }
         }
-        found.resize(kept);
+        keys.resize(kept);
     }
 
     const DecodingStep& step_;
@@ -126,12 +220,13 @@ class KeyFinder {
     const std::int32_t* const listed_;
     const Index count_;
     const Index* const ordinals_;
-    const Index position_, document_;  // the ordinal of its document's first token
-    const Index end_;                  // of the positions that it may see
+    const Index position_, document_;  // `document_` is the ordinal of its document's first token
+    const Index end_;                  // one past the last position that it may see
     const bool has_gaps_;
 };
 
-// A group's pass. Exact ranges become intervals of the table itself; else each query gets a list of its own.
+// A GroupPass makes one group's pass. Plain ranges become intervals of the cache's table itself. With a
+// condition or links, each query gets a list of keys.
 class GroupPass {
   public:
     GroupPass(const DecodingStep& step, const Group& group, const std::vector<std::int32_t>& queries)
@@ -148,7 +243,7 @@ class GroupPass {
     bool find_keys(Index number) {
         const KeyFinder finder(step_, group_, queries_[number]);
         if (has_lists()) return finder.find_slots(lists_[number]);
-        KeyFinder::Range ranges[KeyFinder::kMaxRanges];
+        Range ranges[KeyFinder::kMaxRanges];
         finder.find_ranges(ranges);
         const Index first = queries_[number] / step_.queries * step_.cache->capacity;
         for (Index s = 0, at = number; s < intervals_; ++s, at += Index(queries_.size()))
@@ -185,7 +280,8 @@ inline void decode(const DecodingStep& step, ThreadGroup& thread_group) {
     std::vector<std::int32_t> queries;
     std::vector<Index> rows(step.query_tokens), slots(step.query_tokens);
     for (Index at = 0; at < step.query_tokens; ++at) {
-        rows[at] = at / step.queries, slots[at] = at % step.queries;
+        rows[at] = at / step.queries;
+        slots[at] = at % step.queries;
         if (ordinals[at] >= 0) queries.push_back(std::int32_t(at));
     }
 
@@ -197,21 +293,22 @@ inline void decode(const DecodingStep& step, ThreadGroup& thread_group) {
     const auto find_keys = [&](Index at) {
         if (!groups[at / queries.size()].find_keys(at % queries.size())) lacks_row = true;
     };
-    if (std::any_of(groups.begin(), groups.end(), [&](const GroupPass& each) { return each.has_lists(); })) {
+    if (std::any_of(groups.begin(), groups.end(),
+                    [&](const GroupPass& group) { return group.has_lists(); })) {
         thread_group.for_each(count, find_keys);
     } else {
         for (Index at = 0; at < count; ++at) find_keys(at);
     }
 
     std::vector<Pass> passes;
-    *step.found = lacks_row;
+    *step.found_fault = lacks_row;
     for (Index at = 0; at < Index(groups.size()); ++at) {
         const Pass pass = groups[at].finish();
         if (!groups[at].has_pairs()) continue;
-        if (at >= step.group_count) *step.found = true;
+        if (at >= step.group_count) *step.found_fault = true;
         passes.push_back(pass);
     }
-    if (*step.found) return;
+    if (*step.found_fault) return;
     const Plan plan{false,
                     rows.data(),
                     slots.data(),
@@ -224,6 +321,7 @@ inline void decode(const DecodingStep& step, ThreadGroup& thread_group) {
                     Index(passes.size()),
                     passes.data()};
     Problem problem = step;
-    problem.plan = &plan, problem.pages = &step.cache->pages;
+    problem.plan = &plan;
+    problem.pages = &step.cache->pages;
     forward(problem, thread_group);
 }

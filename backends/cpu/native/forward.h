@@ -1,4 +1,80 @@
-// Forward: an online softmax within each task, merged into the output as tasks finish.
+// The forward pass: `forward`, at the end, runs the tasks of the plan's passes and then those of its links.
+//
+// A task keeps an online softmax for each of its rows, which is a query on one head: the top score so far,
+// the total of the weights relative to that score, and the weighted sum of values. It goes through its keys
+// by tiles (tile.h) or a query at a time (chunk.h). Several passes may have keys of one row, so a task ends
+// by merging its sums into the `Output`.
+
+// Output is the result so far. Each row is kept normalised, and its `lse` gets its `log_total` at the end.
+class Output {
+  public:
+    explicit Output(const Problem& problem)
+        : problem_(problem), totals_(problem.batch * problem.heads * problem.queries) {}
+
+    // Adds a task's results for up to kLanes rows. Each sum is weighted relative to the score `top`, and its
+    // weights come to `total`.
+    ATTNSPEC_INLINE void merge(const Index* rows, Index count, Rows sums, Floats top, Floats total) {
+        alignas(64) float old_tops[kLanes] = {};
+        alignas(64) float old_totals[kLanes] = {};
+        for (Index at = 0; at < count; ++at) {
+            old_totals[at] = totals_[rows[at]];
+            old_tops[at] = old_totals[at] != 0 ? problem_.lse[rows[at]].top : sink_of(rows[at]);
+        }
+        const Ints is_first = load(old_totals) == 0;
+        const Ints is_alone = problem_.sinks ? Ints{} : is_first;
+        const Floats old_top = is_alone ? top : load(old_tops);
+        const Floats new_top = larger(old_top, top);
+        const Floats old_total =
+            is_alone ? Floats{} : (is_first ? splat(1) : load(old_totals)) * exponential(old_top - new_top);
+        const Floats shift = is_alone ? splat(1) : exponential(top - new_top);
+        const Floats new_total = total * shift + old_total;
+        // A factor of 0 would drop an inf or NaN.
+        const Floats keep = is_first ? Floats{} : larger(splat(FLT_MIN), old_total / new_total);
+        const Floats factor = shift * (float(problem_.dropout_gain) / new_total);
+        for (Index at = 0; at < count; ++at) {
+            if (total[at] == 0) continue;
+            problem_.lse[rows[at]].top = new_top[at];
+            totals_[rows[at]] = new_total[at];
+            blend_row(problem_.out + rows[at] * problem_.value_dim, keep[at], sums[at], factor[at],
+                      problem_.value_dim);
+        }
+    }
+
+    // Returns a Prefetcher for the tile's rows of the output. It lists them in `rows`, which must outlast it.
+    Prefetcher to_fetch(const Tile& tile, Index head, const char** rows) const {
+        for (Index lane = 0; lane < tile.count; ++lane) {
+            const Index row = tile.queries.number(tile.begin + lane, head);
+            __builtin_prefetch(&totals_[row]);
+            __builtin_prefetch(problem_.lse + row);
+            rows[lane] = reinterpret_cast<const char*>(problem_.out + row * problem_.value_dim);
+        }
+        return {rows, tile.count, problem_.value_dim * Index(sizeof(float))};
+    }
+
+    // Completes each row's log-sum-exp, and fills with zeros the rows that saw no key.
+    void finish(ThreadGroup& thread_group) {
+        constexpr Index kRows = 4096;
+        const Index rows = Index(totals_.size());
+        thread_group.for_each(round_up(rows, kRows) / kRows, [&](Index block) {
+            for (Index row = block * kRows; row < std::min(rows, (block + 1) * kRows); ++row) {
+                if (totals_[row] != 0) {
+                    problem_.lse[row].log_total = std::log(totals_[row]);
+                    continue;
+                }
+                std::fill_n(problem_.out + row * problem_.value_dim, problem_.value_dim, 0.f);
+                problem_.lse[row] = {sink_of(row), 0};
+            }
+        });
+    }
+
+  private:
+    float sink_of(Index row) const {
+        return problem_.sinks ? problem_.sinks[row / problem_.queries % problem_.heads] : -INFINITY;
+    }
+
+    const Problem& problem_;
+    std::vector<float> totals_;
+};
 
 // A task's queries and outputs, and its panel, about fit L2 together.
 constexpr Index kForwardStateFloats = 96 << 10;
@@ -15,7 +91,7 @@ class ForwardTask {
     }
 
   private:
-    // One head of one tile. Every array is [rows][kTile].
+    // A State is the softmax of one tile on one head. Every array is [rows][kTile].
     struct State {
         float *top, *total, *q, *sum;
     };
@@ -31,18 +107,20 @@ class ForwardTask {
 
     // A tile's queries are read just before its first keys, and its result is merged right after its last.
     // So both can be fetched meanwhile. These two stand in a state's `total` before and after.
-    static constexpr float kNotStarted = -1, kMerged = -2;
+    static constexpr float kNotStarted = -1;
+    static constexpr float kMerged = -2;
 
     void by_tiles() {
-        const Index count = scratch_.tiling.tiles() * task_.head_count;
+        const Index count = scratch_.tiling.tile_count() * task_.head_count;
         float* states = scratch_.state.reserve(count * state_floats());
         for (Index at = 0; at < count; ++at) *state(states, 0, at).total = kNotStarted;
         if (!sweep(states, false)) sweep(states, true);
         turn_.await();
     }
 
-    // Takes the tiles over all their keys. False if one was left out because its sums are not finite, so that
-    // a pair that is not seen may have reached them.
+    // Takes the tiles over all their keys. Returns false if a tile's sums are not finite: the inf or NaN may
+    // come from a pair that is not seen. A second sweep with `exact` does those tiles again, and leaves such
+    // pairs out.
     bool sweep(float* states, bool exact) {
         const Tiling& tiling = scratch_.tiling;
         const Index end = tiling.key_count() * (task_.part + 1) / task_.parts;
@@ -52,12 +130,12 @@ class ForwardTask {
         panel.to = tiling.key_count() * task_.part / task_.parts;
         while (panel.advance(problem_, task_, tiling, end)) {
             for (Index h = 0; h < task_.head_count; ++h) {
-                for (Index t = 0; t < tiling.tiles(); ++t) {
+                for (Index t = 0; t < tiling.tile_count(); ++t) {
                     const State held = state(states, t, h);
-                    if (*held.total == kMerged || tiling.end_place(t) <= panel.from) continue;
+                    if (*held.total == kMerged || tiling.end_offset(t) <= panel.from) continue;
                     const Tile tile(problem_, task_, t);
                     const Index head = task_.heads[h];
-                    const bool is_last = std::min(tiling.end_place(t), end) <= panel.to;
+                    const bool is_last = std::min(tiling.end_offset(t), end) <= panel.to;
                     if (is_last) panel.upcoming.out = output_.to_fetch(tile, head, out_rows);
                     Step step;
                     for (Steps steps(*task_.pass, tiling, t, panel, kStep); steps.next(step);) {
@@ -86,7 +164,7 @@ class ForwardTask {
         std::fill_n(held.sum, sum_floats(), 0.f);
     }
 
-    // False if the tile must start again.
+    // Merges a tile into the output. Returns false if it must start again.
     bool finish(const Tile& tile, Index head, const State& held, bool exact) {
         if (!exact && !all_finite(held.sum, sum_floats())) return *held.total = kNotStarted, false;
         const Index width = padded(problem_.value_dim);
@@ -104,6 +182,7 @@ class ForwardTask {
         return true;
     }
 
+    // Takes one step of a tile's softmax.
     __attribute__((noinline)) void attend(const Tile& tile, Index head, const Panel& panel, const Step& step,
                                           const State held, bool exact) {
         alignas(64) float pairs[kStep * kTile];
@@ -116,7 +195,9 @@ class ForwardTask {
         const float* mask =
             exact ? tile.fill_mask(panel, step, interpreter_.hides() ? scores : nullptr, pairs) : nullptr;
 
-        Floats top[kVectors], total[kVectors] = {}, rescale[kVectors];
+        Floats top[kVectors];
+        Floats total[kVectors] = {};
+        Floats rescale[kVectors];
         for (int v = 0; v < kVectors; ++v) top[v] = load(held.top + v * kLanes);
         for (Index key = 0; key < count; ++key) {
             ATTNSPEC_UNROLL
@@ -153,10 +234,14 @@ class ForwardTask {
     }
 
     void by_queries() {
-        const Index dim = problem_.dim, value_dim = problem_.value_dim, heads = task_.head_count;
+        const Index dim = problem_.dim;
+        const Index value_dim = problem_.value_dim;
+        const Index heads = task_.head_count;
         const Queries queries{problem_, task_};
         // For each query and head: the weighted sum, then its top score and its total.
-        const Index width = padded(value_dim), kTop = width - 2, kTotal = width - 1;
+        const Index width = padded(value_dim);
+        const Index kTop = width - 2;
+        const Index kTotal = width - 1;
         float* sums = scratch_.state.reserve(task_.size() * heads * width);
         const HeadRows q(scratch_.staging.reserve(HeadRows::floats(dim)), heads, dim);
         std::fill_n(sums, task_.size() * heads * width, 0.f);
@@ -185,30 +270,36 @@ class ForwardTask {
         }
 
         turn_.await();
-        Index rows[kLanes], count = 0;
-        Floats top = {}, total = {};
+        Index rows[kLanes];
+        Index count = 0;
+        Floats top = {};
+        Floats total = {};
         for (Index query = task_.begin; query < task_.end; ++query) {
             for (Index h = 0; h < heads; ++h) {
                 rows[count] = queries.number(query, task_.heads[h]);
-                top[count] = sums[count * width + kTop], total[count] = sums[count * width + kTotal];
+                top[count] = sums[count * width + kTop];
+                total[count] = sums[count * width + kTotal];
                 if (++count < kLanes && (query + 1 < task_.end || h + 1 < heads)) continue;
                 output_.merge(rows, count, {sums, width}, top, total);
-                sums += count * width, count = 0;
+                sums += count * width;
+                count = 0;
             }
         }
     }
 
-    // One head's step of the softmax. It rescales `sum`, and leaves the weighted values to be added.
+    // Takes one head's step of the softmax. It rescales `sum`, and leaves the weighted values to be added.
     ATTNSPEC_INLINE void weigh(const Chunk& chunk, Index head, Index query, const float* scores,
                                float* weights, float* sum, float& top, float& total) {
         const Queries queries{problem_, task_};
-        Floats tops = splat(top), totals = {};
+        Floats tops = splat(top);
+        Floats totals = {};
         for (Index v = 0; v < chunk.vectors(); ++v) tops = larger(tops, load(scores + v * kLanes));
         if (lane_bits(tops != top)) {
             const float new_top = largest_lane(tops);
             const Floats keep = exponential(splat(top - new_top));
             for (Index d = 0; d < problem_.value_dim; d += kLanes) store(sum + d, load(sum + d) * keep);
-            top = new_top, total *= keep[0];
+            top = new_top;
+            total *= keep[0];
         }
         const Floats shift = splat(top);
         for (Index v = 0; v < chunk.vectors(); ++v) {

@@ -1,11 +1,131 @@
-// Runs a score's program on a block of pairs, one instruction at a time over all of them.
+// Runs a score's program (problem.h) on a block of pairs, one instruction at a time over all of them.
+//
+// tile.h and chunk.h call it between the product q · k and the softmax, and decoding.h to test a condition.
+// It also runs the program's backward instructions, which add to the gradients of the score's tables.
 //
 // Every value is some rows of kTile. One that varies by lane alone is a single row, one that varies by row
 // alone has an entry a row, and one that varies with the distance has an entry a diagonal. So only what
 // varies with the pair is computed for each pair.
 
-// Queries across the lanes and a row for each key, on one head. Or keys across and a row for each head, for
-// one query.
+template <class T>
+ATTNSPEC_INLINE void fill(T* row, T number) {
+    for (Index lane = 0; lane < kTile; ++lane) row[lane] = number;
+}
+
+// Places finds the entries of a table that one value of a score reads, or adds to. An index out of range is
+// clamped, since a block also holds pairs that are not seen.
+template <class Int>
+class Places {
+  public:
+    Places(const Table& table, const Index* strides, Index entries)
+        : table_(table), strides_(strides), entries_(entries), rows_((entries + kTile - 1) / kTile) {
+        std::fill_n(of_row_, rows_, 0);
+    }
+
+    // Each axis has its index given in one of these ways.
+    void add_to_all(Index axis, Int index) { start_ += term(axis, index); }
+    void add_by_lane(Index axis, const Int* index) {
+        for (Index lane = 0; lane < kTile; ++lane) of_lane_[lane] += term(axis, index[lane]);
+    }
+    void add_by_row(Index axis, const Int* index) {
+        for (Index row = 0; row < rows_; ++row) of_row_[row] += term(axis, index[row]);
+    }
+    void add_by_entry(Index axis, const Int* index, Index row_stride) {
+        by_entry_[by_entry_count_++] = {axis, index, row_stride};
+    }
+
+    // Reads the entries into `out`. Its spare lanes repeat one that is read.
+    template <class T>
+    void gather(T* out) const {
+        const T* data = reinterpret_cast<const T*>(table_.data);
+        if (entries_ == 1 && !by_entry_count_) return fill(out, data[start_ + of_lane_[0] + of_row_[0]]);
+        each_row([&](Index first, Index count, const Index* offsets) {
+            if (count < kTile) fill(out + first, data[offsets[0]]);
+            for (Index lane = 0; lane < count; ++lane) out[first + lane] = data[offsets[lane]];
+        });
+    }
+
+    // Reads the entries into `out` as float32. `staging` must have room for kStep rows.
+    void read_reals(float* out, float* staging) const {
+        const Index size = table_.dtype == kFloat32 ? 4 : 2;
+        if (lanes_read_runs()) {
+            for (Index lane = 0; lane < kTile; ++lane)
+                read_row(table_.dtype, table_.data + run(lane) * size, rows_, staging + lane * kStep);
+            return transpose(staging, kStep, kTile, rows_, out, kTile);
+        }
+        if (table_.dtype == kFloat32) return gather(out);
+        gather(reinterpret_cast<std::uint16_t*>(staging));
+        read_row(table_.dtype, staging, rows_ * kTile, out);
+    }
+
+    // Adds each term to its entry of `sums`, which is the table's gradient.
+    void add(const float* terms, char* sums, float* staging) const {
+        table_.grad_item_size == 8 ? add_to(terms, reinterpret_cast<double*>(sums), staging)
+                                   : add_to(terms, reinterpret_cast<float*>(sums), staging);
+    }
+
+  private:
+    struct ByEntry {
+        Index axis;
+        const Int* index;
+        Index row_stride;
+    };
+
+    Index term(Index axis, Index index) const {
+        return std::min(std::max<Index>(index, 0), table_.sizes[axis] - 1) * strides_[axis];
+    }
+
+    // Returns whether each lane's entries lie side by side, as with a dense bias. They are then moved whole,
+    // and transposed.
+    bool lanes_read_runs() const {
+        bool consecutive = !by_entry_count_ && rows_ >= kLanes;
+        for (Index row = 1; consecutive && row < rows_; ++row) consecutive = of_row_[row] == of_row_[0] + row;
+        return consecutive;
+    }
+    Index run(Index lane) const { return start_ + of_lane_[lane] + of_row_[0]; }
+
+    // Calls `visit(first entry, entries, their offsets)`.
+    template <class Visit>
+    ATTNSPEC_INLINE void each_row(Visit visit) const {
+        for (Index row = 0; row < rows_; ++row) {
+            Index offsets[kTile];
+            for (Index lane = 0; lane < kTile; ++lane) offsets[lane] = start_ + of_row_[row] + of_lane_[lane];
+            for (Index at = 0; at < by_entry_count_; ++at) {
+                const auto [axis, index, row_stride] = by_entry_[at];
+                for (Index lane = 0; lane < kTile; ++lane)
+                    offsets[lane] += term(axis, index[row * row_stride + lane]);
+            }
+            const Index left = entries_ - row * kTile;
+            left >= kTile ? visit(row * kTile, kTile, offsets) : visit(row * kTile, left, offsets);
+        }
+    }
+
+    template <class T>
+    void add_to(const float* terms, T* sums, float* staging) const {
+        if (!lanes_read_runs()) {
+            return each_row([&](Index first, Index count, const Index* offsets) {
+                for (Index lane = 0; lane < count; ++lane) sums[offsets[lane]] += terms[first + lane];
+            });
+        }
+        transpose(terms, kTile, rows_, kTile, staging, kStep);
+        for (Index lane = 0; lane < kTile; ++lane) {
+            T* to = sums + run(lane);
+            for (Index row = 0; row < rows_; ++row) to[row] += staging[lane * kStep + row];
+        }
+    }
+
+    const Table& table_;
+    const Index* strides_;
+    const Index entries_, rows_;
+    Index start_ = 0;
+    Index of_lane_[kTile] = {};
+    Index of_row_[kStep];
+    Index by_entry_count_ = 0;
+    ByEntry by_entry_[kMaxAxes];
+};
+
+// A Block is a grid of pairs. Either queries lie across the lanes, with a row for each key, on one head. Or
+// keys lie across the lanes, with a row for each head, for one query.
 struct Block {
     Index batch_row;
     const std::int32_t *heads, *queries, *keys;  // the last two are tokens
@@ -19,8 +139,9 @@ class Interpreter {
         : problem_(problem),
           program_(problem.programs[across]),
           sums_(sums),
-          size_(kStep * kTile * (program_.wide ? 2 : 1) + kMargin),
-          registers_(scratch.registers.reserve((program_.registers + kSpare) * size_ + kMargin) + kMargin),
+          size_(kStep * kTile * (program_.is_wide ? 2 : 1) + kMargin),
+          registers_(scratch.registers.reserve((program_.register_count + kSpare) * size_ + kMargin) +
+                     kMargin),
           across_(across) {}
 
     bool hides() const { return program_.hides; }
@@ -29,7 +150,7 @@ class Interpreter {
     float* dots() const { return registers_; }
     float* grads() const { return value<float>(program_.forward_count); }
 
-    // The scores, which the caller may overwrite.
+    // Returns the block's scores, which the caller may overwrite.
     ATTNSPEC_INLINE float* forward(const Block& block) {
         if (program_.score_is_qk) return dots();
         const bool is_same_query = across_ == kKeysAcross && block.queries == block_.queries;
@@ -38,7 +159,8 @@ class Interpreter {
         return value<float>(program_.score);
     }
 
-    // The gradient of the scaled products. Only with `accumulates` does it add to the tables' gradients.
+    // Returns the gradient of the scaled products. Only with `accumulates` does it add to the tables'
+    // gradients.
     ATTNSPEC_INLINE float* backward(bool accumulates) {
         accumulates_ = accumulates;
         if (!program_.score_is_qk) run(program_.forward_count, program_.count);
@@ -61,11 +183,11 @@ class Interpreter {
     }
     template <class T>
     T* spare(Index number) const {
-        return reinterpret_cast<T*>(registers_ + (program_.registers + number) * size_);
+        return reinterpret_cast<T*>(registers_ + (program_.register_count + number) * size_);
     }
     Shape shape(Index number) const {
-        const Shape own = program_.code[number].shape;
-        return own == kByDiagonal && !has_diagonals_ ? kByPair : own;
+        const Shape actual = program_.code[number].shape;
+        return actual == kByDiagonal && !has_diagonals_ ? kByPair : actual;
     }
 
     Index entries(Shape shape) const {
@@ -74,14 +196,14 @@ class Interpreter {
     }
     Index rows(Shape shape) const { return (entries(shape) + kTile - 1) / kTile; }
 
-    // A value as an instruction of shape `as` reads it.
+    // Returns a value as an instruction of shape `as` reads it.
     template <class T>
     ATTNSPEC_INLINE Operand<T> read(Index number, Shape as, Index spare_number) const {
         const T* data = value<T>(number);
-        const Shape own = shape(number);
-        if (own == as) return {data, kTile};
-        if (own == kByDiagonal) return {data + block_.rows - 1, -1};
-        if (own != kByRow) return {data, 0};
+        const Shape actual = shape(number);
+        if (actual == as) return {data, kTile};
+        if (actual == kByDiagonal) return {data + block_.rows - 1, -1};
+        if (actual != kByRow) return {data, 0};
         T* spread = spare<T>(spare_number);
         for (Index row = 0; row < block_.rows; ++row) fill(spread + row * kTile, data[row]);
         return {spread, kTile};
@@ -115,7 +237,7 @@ class Interpreter {
     }
 
     void run(Index from, Index to) {
-        program_.wide ? run<std::int64_t>(from, to) : run<std::int32_t>(from, to);
+        program_.is_wide ? run<std::int64_t>(from, to) : run<std::int32_t>(from, to);
     }
 
     // Each lambda captures: GCC gives one that does not a twin that is compiled for the baseline processor.
@@ -200,7 +322,7 @@ class Interpreter {
         }
     }
 
-    // The value of each of the block's heads, queries or keys. Spare entries repeat the last.
+    // Sets a value from each of the block's heads, queries or keys. Spare entries repeat the last.
     template <class Int, class Value>
     ATTNSPEC_INLINE void list(Index number, const std::int32_t* items, Value of) const {
         const Index count = entries(shape(number));
@@ -209,15 +331,17 @@ class Interpreter {
         for (Index at = 0; at < count; ++at) out[at] = Int(of(items[at]));
     }
 
-    // Where both sides' positions go in the same even steps, pairs on a diagonal have one distance.
+    // Computes the distance once for each diagonal, if both sides' positions go in the same even steps.
+    // Returns whether they do.
     template <class Int>
     bool find_diagonals(Index number) {
         using Word = std::make_unsigned_t<Int>;
         has_diagonals_ = false;
         if (block_.rows < 2) return false;
-        const Word *i = value<Word>(program_.code[number].operands[0]),
-                   *j = value<Word>(program_.code[number].operands[1]);
-        const Word step = j[1] - j[0], first = i[0] - j[block_.rows - 1];
+        const Word* i = value<Word>(program_.code[number].operands[0]);
+        const Word* j = value<Word>(program_.code[number].operands[1]);
+        const Word step = j[1] - j[0];
+        const Word first = i[0] - j[block_.rows - 1];
         Word uneven = 0;
         for (Index at = 1; at < block_.lanes; ++at) uneven |= i[at] - i[at - 1] - step;
         for (Index at = 1; at < block_.rows; ++at) uneven |= j[at] - j[at - 1] - step;
@@ -231,22 +355,22 @@ class Interpreter {
 
     template <class Int>
     Places<Int> places(const Table& table, const Index* strides, const Index* indices, Shape as) const {
-        Places<Int> found(table, strides, entries(as));
+        Places<Int> result(table, strides, entries(as));
         for (Index axis = 0; axis < table.axes; ++axis) {
-            const Shape own = shape(indices[axis]);
+            const Shape actual = shape(indices[axis]);
             const Int* index = value<Int>(indices[axis]);
-            if (own == kOne) {
-                found.add_to_all(axis, index[0]);
-            } else if (own == kByLane) {
-                found.add_by_lane(axis, index);
-            } else if (own == kByRow && as == kByPair) {
-                found.add_by_row(axis, index);
+            if (actual == kOne) {
+                result.add_to_all(axis, index[0]);
+            } else if (actual == kByLane) {
+                result.add_by_lane(axis, index);
+            } else if (actual == kByRow && as == kByPair) {
+                result.add_by_row(axis, index);
             } else {
-                const Operand<Int> each = read<Int>(indices[axis], as, 0);
-                found.add_by_entry(axis, each.data, each.stride);
+                const Operand<Int> operand = read<Int>(indices[axis], as, 0);
+                result.add_by_entry(axis, operand.data, operand.stride);
             }
         }
-        return found;
+        return result;
     }
 
     template <class Int>
@@ -299,7 +423,7 @@ class Interpreter {
         const Instruction& instruction = program_.code[number];
         const Table& table = problem_.tables[instruction.number];
         const float* terms = reduce(value<float>(instruction.operands[0]), shape(number));
-        places<Int>(table, table.sum_strides, instruction.operands + 1, shape(number))
+        places<Int>(table, table.grad_strides, instruction.operands + 1, shape(number))
             .add(terms, sums_[instruction.number], spare<float>(0));
     }
 

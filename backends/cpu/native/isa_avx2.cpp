@@ -1,33 +1,19 @@
-// The kernel, compiled for x86-64 processors with AVX2. kernel.h lists what this file must define.
+// The kernel, compiled for x86-64 processors with AVX2. kernel.h explains what is defined here, and
+// module.cpp uses the result only on a processor that has these features.
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#include "common.h"
-
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#else
-#pragma GCC push_options
-#pragma GCC target("avx2,fma,f16c")
-#endif
-
+#define ATTNSPEC_TARGET "avx2,fma,f16c"
 #define ATTNSPEC_MAX _mm256_max_ps
 #define ATTNSPEC_SIGN_BITS(lanes) _mm256_movemask_ps(__m256(lanes))
 #define ATTNSPEC_WIDEN_HALF(from) _mm256_cvtph_ps(load<__m128i>(from))
 #define ATTNSPEC_WIDEN_SHORTS(from) _mm256_cvtepu16_epi32(load<__m128i>(from))
 
-namespace attnspec {
-namespace {
-constexpr int kLanes = 8, kVectors = 2, kBlockRows = 6;
-#include "kernel.h"
-}  // namespace
-}  // namespace attnspec
+constexpr int kLanes = 8;
+constexpr int kVectors = 2;
+constexpr int kBlockRows = 6;
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#else
-#pragma GCC pop_options
-#endif
+#include "kernel.h"
 
 const attnspec::Kernel attnspec::kAvx2{"avx2", forward, backward, choose, append, decode};
 #endif

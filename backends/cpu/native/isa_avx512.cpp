@@ -1,34 +1,19 @@
-// The kernel, compiled for x86-64 processors with AVX-512. kernel.h lists what this file must define.
+// The kernel, compiled for x86-64 processors with AVX-512. kernel.h explains what is defined here, and
+// module.cpp uses the result only on a processor that has these features.
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#include "common.h"
-
-#if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,fma,f16c"))), \
-                             apply_to = function)
-#else
-#pragma GCC push_options
-#pragma GCC target("avx512f,avx512dq,avx512bw,avx512vl,fma,f16c")
-#endif
-
+#define ATTNSPEC_TARGET "avx512f,avx512dq,avx512bw,avx512vl,fma,f16c"
 #define ATTNSPEC_MAX _mm512_max_ps
 #define ATTNSPEC_SIGN_BITS(lanes) _mm512_movepi32_mask(__m512i(lanes))
 #define ATTNSPEC_WIDEN_HALF(from) _mm512_cvtph_ps(load<__m256i>(from))
 #define ATTNSPEC_WIDEN_SHORTS(from) _mm512_cvtepu16_epi32(load<__m256i>(from))
 
-namespace attnspec {
-namespace {
-constexpr int kLanes = 16, kVectors = 2, kBlockRows = 8;
-#include "kernel.h"
-}  // namespace
-}  // namespace attnspec
+constexpr int kLanes = 16;
+constexpr int kVectors = 2;
+constexpr int kBlockRows = 8;
 
-#if defined(__clang__)
-#pragma clang attribute pop
-#else
-#pragma GCC pop_options
-#endif
+#include "kernel.h"
 
 const attnspec::Kernel attnspec::kAvx512{"avx512", forward, backward, choose, append, decode};
 #endif

@@ -1,21 +1,17 @@
-// What every processor of its family has: NEON on 64-bit Arm, SSE2 on x86-64.
-#include "common.h"
+// The kernel, compiled for what every processor of its family has: NEON on 64-bit Arm, and SSE2 on x86-64.
+// kernel.h explains what is defined here. module.cpp uses the result where no faster one can run.
 
-namespace attnspec {
-namespace {
-
+constexpr int kLanes = 4;
 #if defined(__aarch64__)
 constexpr char kName[] = "neon";
-constexpr int kLanes = 4, kVectors = 4, kBlockRows = 4;
+constexpr int kVectors = 4;
+constexpr int kBlockRows = 4;
 #else
 constexpr char kName[] = "baseline";
-constexpr int kLanes = 4, kVectors = 2, kBlockRows = 6;
+constexpr int kVectors = 2;
+constexpr int kBlockRows = 6;
 #endif
 
 #include "kernel.h"
 
-}  // namespace
-
-const Kernel kBaseline{kName, forward, backward, choose, append, decode};
-
-}  // namespace attnspec
+const attnspec::Kernel attnspec::kBaseline{kName, forward, backward, choose, append, decode};

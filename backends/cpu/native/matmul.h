@@ -1,8 +1,67 @@
-// The one matrix product: scalars of A are broadcast against rows of B, which are kTile floats wide.
+// The kernel's matrix product, the sizes of its operands, and the prefetching that runs between its blocks.
+//
+// In C = A B, each scalar of A is broadcast against a row of B, which is kTile floats wide. For scores, A is
+// some keys and B is a tile's queries, transposed. So C has a row for each key and a lane for each query. A
+// matrix is any of the small types below that can find a row, so one product serves forward, backward and
+// `top`.
 
-constexpr Index kTile = kLanes * kVectors;
+constexpr Index kTile = kLanes * kVectors;  // the queries in a tile
+constexpr Index kStep = 96;                 // the keys in one step of the softmax
+constexpr Index kMaxDim = 576;              // of a query, key or value
 
-// Rows at even steps.
+// Returns the stride for rows of `dim` floats. It is whole tiles and a little more, since a power of two
+// would crowd a few sets of the L1 cache.
+constexpr Index padded(Index dim) { return round_up(dim, kTile) + 16; }
+
+// ---- Prefetching ----
+
+constexpr Index kLine = 64;  // bytes
+
+ATTNSPEC_INLINE void prefetch(const void* row, Index bytes) {
+    for (Index at = 0; at < bytes; at += kLine) __builtin_prefetch(static_cast<const char*>(row) + at);
+}
+
+// A Prefetcher asks memory for a list of rows, a little at a time, while earlier rows are multiplied. A burst
+// of requests would stall the products, and the processor drops those that it has no room for.
+class Prefetcher {
+  public:
+    Prefetcher() = default;
+    // Only one call of `fetch` in each `period` does anything.
+    Prefetcher(const char* const* rows, Index count, Index bytes, Index period = 1)
+        : row_(rows), end_(rows + count), bytes_(bytes), period_(period) {}
+
+    // Asks for the next bytes of a row, and perhaps a few past its end.
+    template <Index kBytes>
+    ATTNSPEC_INLINE void fetch() {
+        if (row_ == end_ || --wait_ > 0) return;
+        wait_ = period_;
+        prefetch(*row_ + done_, kBytes);
+        if ((done_ += std::max(kBytes, kLine)) >= bytes_) ++row_, done_ = 0;
+    }
+
+    ATTNSPEC_INLINE void fetch_rows(Index rows) {
+        for (; rows && row_ != end_; --rows, done_ = 0) prefetch(*row_++, bytes_);
+    }
+
+  private:
+    const char *const *row_ = nullptr, *const *end_ = nullptr;
+    Index bytes_ = 0;
+    Index period_ = 1;
+    Index wait_ = 0;
+    Index done_ = 0;
+};
+
+// Upcoming is the rows that a task reads or writes next, which are fetched while it multiplies tiles.
+struct Upcoming {
+    Prefetcher q, out, k, v;
+
+    ATTNSPEC_INLINE void fetch() { q.fetch_rows(1), out.fetch_rows(1), k.fetch_rows(1), v.fetch_rows(1); }
+};
+
+// ---- Products ----
+
+// Rows is a matrix whose rows lie at even steps. In each kind of matrix, `from` drops the rows before that
+// one.
 struct Rows {
     float* data;
     Index stride;
@@ -11,7 +70,7 @@ struct Rows {
     Rows from(Index row) const { return {(*this)[row], stride}; }
 };
 
-// Some of a panel's rows, in any order.
+// PickedRows is some rows of a matrix, in any order.
 struct PickedRows {
     float* data;
     Index stride;
@@ -21,7 +80,7 @@ struct PickedRows {
     PickedRows from(Index row) const { return {data, stride, picks + row}; }
 };
 
-// Rows that lie anywhere, from one column on.
+// ScatteredRows is rows that lie anywhere in memory, from one column on.
 template <class Float>
 struct ScatteredRows {
     Float* const* rows;
@@ -53,11 +112,13 @@ ATTNSPEC_INLINE float element(const Transposed<Matrix>& a, Index row, Index colu
     return a.columns[column][row];
 }
 
-// An array with a value for each pair of a step: [keys][kTile]. Or one of a tile's queries: [dim][kTile].
+// Views an array as rows of kTile: a value for each pair, [keys][kTile], or a tile's queries, [dim][kTile].
 ATTNSPEC_INLINE Rows tile_rows(float* data) { return {data, kTile}; }
 
+// Result says whether a product replaces C, is added to it, or is added once C's lanes are rescaled.
 enum class Result { kSet, kAdd, kRescaleAndAdd };
 
+// Computes kRows rows of the product, kWidth vectors wide, with all the sums in registers.
 template <Result kResult, int kRows, int kWidth, class A, class B, class C>
 ATTNSPEC_INLINE void multiply_block(A a, B b, Index depth, C c, const Floats* rescale) {
     Floats sums[kRows][kWidth] = {};
@@ -85,7 +146,8 @@ ATTNSPEC_INLINE void multiply_block(A a, B b, Index depth, C c, const Floats* re
     }
 }
 
-// C[rows][kTile] from A[rows][depth] and B[depth][kTile]. It fetches a little of `upcoming` with each block.
+// Multiplies A[rows][depth] by B[depth][kTile] into C[rows][kTile]. It fetches a little of `upcoming` with
+// each block.
 template <Result kResult, int kRows = kBlockRows, class A, class B, class C>
 ATTNSPEC_INLINE void multiply(A a, Index rows, B b, Index depth, C c, const Floats* rescale = nullptr,
                               Upcoming* upcoming = nullptr) {
@@ -93,12 +155,14 @@ ATTNSPEC_INLINE void multiply(A a, Index rows, B b, Index depth, C c, const Floa
     while (rows == kRows || rows >= kRows + (kRows > 4 ? 3 : 0)) {
         if (upcoming) upcoming->fetch();
         multiply_block<kResult, kRows, kVectors>(a, b, depth, c, rescale);
-        a = a.from(kRows), c = c.from(kRows), rows -= kRows;
+        a = a.from(kRows);
+        c = c.from(kRows);
+        rows -= kRows;
     }
     if constexpr (kRows > 1) multiply<kResult, kRows - 1>(a, rows, b, depth, c, rescale, upcoming);
 }
 
-// Which factor of a product has a value for each pair.
+// Pairs says which factor of a product has a value for each pair.
 enum class Pairs { kInA, kInB };
 
 // Adds as `multiply` does, to the same bits, but leaves out the pairs that are not seen: their weight of 0
@@ -121,7 +185,7 @@ __attribute__((noinline)) void multiply_seen(const float* mask, A a, Index rows,
     }
 }
 
-// `multiply`, or with a mask `multiply_seen`.
+// Calls `multiply_seen` if there is a mask, and else `multiply`.
 template <Pairs kPairs, Result kResult = Result::kAdd, class A, class C>
 ATTNSPEC_INLINE void add_product(const float* mask, A a, Index rows, Rows b, Index depth, C c,
                                  const Floats* rescale = nullptr, Upcoming* upcoming = nullptr) {

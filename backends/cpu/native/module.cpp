@@ -1,4 +1,8 @@
-// The Python module. It uses the stable ABI and no libtorch, so one build serves every Python and torch.
+// The Python module `attnspec.backends.cpu._kernel`, through which backends/cpu/backend.py calls the kernel.
+//
+// A function takes the name of an instruction set and the bytes of one struct of problem.h or cache.h. It
+// runs that set's kernel (kernel.h) without the GIL, and the results go to the addresses in the struct. The
+// module uses Python's stable ABI and no libtorch, so one build serves every version of both.
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -11,12 +15,12 @@
 
 #include "cache.h"
 #include "problem.h"
-#include "threads.h"
+#include "schedule.h"
 
 namespace attnspec {
 namespace {
 
-// Those that this processor can run, fastest first.
+// These are the kernels that this processor can run, fastest first.
 const std::vector<const Kernel*> kKernels = [] {
     std::vector<const Kernel*> kernels;
 #if defined(__x86_64__)
@@ -31,14 +35,16 @@ const std::vector<const Kernel*> kKernels = [] {
     return kernels;
 }();
 
-// A large output is fresh memory, and faulting it in 4 KB at a time can cost a fifth of a narrow window's
-// time.
+// Asks the system to back the output with huge pages. A large output is fresh memory, and faulting it in 4 KB
+// at a time can cost a fifth of a narrow window's time.
 void prefer_huge_pages([[maybe_unused]] const Problem& problem) {
 #ifdef MADV_HUGEPAGE
     constexpr std::uintptr_t kHuge = 2 << 20;
     const auto start = reinterpret_cast<std::uintptr_t>(problem.out);
-    const auto end = start + 4 * problem.row_number(problem.batch, 0, 0) * problem.value_dim;
-    const std::uintptr_t first = (start + kHuge - 1) / kHuge * kHuge, last = end / kHuge * kHuge;
+    const Index rows = problem.batch * problem.heads * problem.queries;
+    const auto end = start + sizeof(float) * rows * problem.value_dim;
+    const std::uintptr_t first = (start + kHuge - 1) / kHuge * kHuge;
+    const std::uintptr_t last = end / kHuge * kHuge;
     if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }
@@ -51,20 +57,23 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
     return names;
 }
 
+// Returns whether the tensors have storage. One that only stands for a tensor, as in tracing, has address 0.
 bool has_memory(const Problem& problem) { return problem.q.data && problem.k.data && problem.v.data; }
 bool has_memory(const Choice& choice) { return choice.q.data; }
 bool has_memory(const NewTokens& tokens) { return tokens.k.data && tokens.v.data; }
 bool has_memory(const DecodingStep& step) { return step.q.data; }
 
-// Waking another thread takes longer than a call of a few tokens does.
+// Returns how many threads to use. Waking another thread takes longer than a call of a few tokens does.
 Index useful_threads(const Problem& problem) {
     const double pairs = double(problem.batch * problem.heads) * problem.queries * problem.keys;
     return pairs * (problem.dim + problem.value_dim) <= 1 << 16 ? 1 : problem.threads;
 }
 
+// Calls the entry point that takes this kind of arguments.
 void start(const Kernel& kernel, const Problem& problem, ThreadGroup& thread_group) {
-    if (!problem.grad_q) prefer_huge_pages(problem);
-    (problem.grad_q ? kernel.backward : kernel.forward)(problem, thread_group);
+    if (problem.grad_q) return kernel.backward(problem, thread_group);
+    prefer_huge_pages(problem);
+    kernel.forward(problem, thread_group);
 }
 void start(const Kernel& kernel, const Choice& choice, ThreadGroup& thread_group) {
     kernel.choose(choice, thread_group);
@@ -76,13 +85,22 @@ void start(const Kernel& kernel, const DecodingStep& step, ThreadGroup& thread_g
     kernel.decode(step, thread_group);
 }
 
+// Returns the kernel of that name, or null if this processor cannot run it.
+const Kernel* find_kernel(const char* name) {
+    for (const Kernel* kernel : kKernels) {
+        if (std::strcmp(kernel->name, name) == 0) return kernel;
+    }
+    return nullptr;
+}
+
+// Runs the named kernel on the bytes of a `Packed`. Ctrl-C stops it between tasks.
 template <class Packed>
 PyObject* run(PyObject*, PyObject* arguments) {
-    const char *name, *packed;
+    const char* name;
+    const char* packed;
     Py_ssize_t size;
     if (!PyArg_ParseTuple(arguments, "sy#", &name, &packed, &size)) return nullptr;
-    const Kernel* kernel = nullptr;
-    for (const Kernel* each : kKernels) kernel = std::strcmp(each->name, name) ? kernel : each;
+    const Kernel* kernel = find_kernel(name);
     if (!kernel) return PyErr_Format(PyExc_ValueError, "this processor cannot run the %s kernel", name);
     if (size != sizeof(Packed))
         return PyErr_Format(PyExc_RuntimeError, "the cpu kernel is out of date: reinstall attnspec");
@@ -97,12 +115,14 @@ PyObject* run(PyObject*, PyObject* arguments) {
     PyThreadState* python = PyEval_SaveThread();
     bool out_of_memory = false;
     try {
-        ThreadGroup thread_group(problem.threads, [&python] {
+        // Python's signal handlers need the GIL, so it is taken back for a moment.
+        const auto is_interrupted = [&python] {
             PyEval_RestoreThread(python);
             const bool raised = PyErr_CheckSignals() != 0;
             python = PyEval_SaveThread();
             return raised;
-        });
+        };
+        ThreadGroup thread_group(problem.threads, is_interrupted);
         start(*kernel, problem, thread_group);
         out_of_memory = thread_group.outcome() == ThreadGroup::kOutOfMemory;
     } catch (const std::bad_alloc&) {

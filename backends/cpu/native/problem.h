@@ -1,175 +1,345 @@
-// One call's arguments, as backends/cpu/backend.py packs them. Every field is eight bytes wide.
+// The arguments of one call of the cpu kernel: its tensors, its plan, its links and its score's program.
+//
+// backends/cpu/problem.py and score.py pack these structs as lists of numbers, and module.cpp hands them to
+// the kernel. So every field is eight bytes wide, and both sides must agree on the order. Python owns all the
+// memory.
+//
+// A query or a key has several numbers, which compiler/batch/tokens.py draws:
+//
+//   token     its index in the plan's list of real queries, or of real keys; padding is not listed
+//   slot      its index along the length axis of q, or of k and v
+//   position  how many tokens of its document come before it: a pattern's `i` or `j`
+//   ordinal   how many real tokens of its batch row come before it
+//   place     its index in one pass's own order of queries, or of keys
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
-#include "program.h"
-
 namespace attnspec {
+
+using Index = std::int64_t;
+
+constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
 
 enum Dtype : Index { kFloat32, kFloat16, kBFloat16 };
 
 constexpr Index item_size(Index dtype) { return dtype == kFloat32 ? 4 : 2; }
 
-// A (batch, heads, length, dim) tensor whose rows are contiguous. Strides are in elements.
+// A View describes a (batch, heads, length, dim) tensor whose rows are contiguous. Strides are in elements.
 struct View {
     const char* data;
-    Index batch_stride, head_stride, row_stride;
+    Index batch_stride;
+    Index head_stride;
+    Index row_stride;
 
-    const char* row(Index b, Index head, Index slot, Index item_size) const {
-        return data + (b * batch_stride + head * head_stride + slot * row_stride) * item_size;
+    const char* row(Index batch_row, Index head, Index slot, Index item_size) const {
+        return data + (batch_row * batch_stride + head * head_stride + slot * row_stride) * item_size;
     }
 };
 
-// Where a cache has each slot's key and value.
+// Pages says where a KV cache keeps each slot's key and value. A page holds 16 consecutive slots.
 struct Pages {
-    static constexpr Index kBits = 4;
+    static constexpr Index kSlotBits = 4;
 
-    char *const *keys, *const *values;
-    const Index *head_strides, *head_places;
+    char* const* keys;          // for each page, its first key
+    char* const* values;        // and its first value
+    const Index* head_strides;  // for each page, the rows from one head to the next
+    const Index* head_places;   // for each KV head, its place among the heads that share its pages
 
     char* key(Index head, Index slot, Index row_bytes) const {
-        return keys[slot >> kBits] + row(head, slot) * row_bytes;
+        return keys[slot >> kSlotBits] + row_in_page(head, slot) * row_bytes;
     }
     char* value(Index head, Index slot, Index row_bytes) const {
-        return values[slot >> kBits] + row(head, slot) * row_bytes;
+        return values[slot >> kSlotBits] + row_in_page(head, slot) * row_bytes;
     }
-    Index row(Index head, Index slot) const {
-        return head_places[head] * head_strides[slot >> kBits] + (slot & ((1 << kBits) - 1));
+    Index row_in_page(Index head, Index slot) const {
+        return head_places[head] * head_strides[slot >> kSlotBits] + (slot & ((1 << kSlotBits) - 1));
     }
 };
 
-// compiler/plan's Pass.
-struct Pass {
-    Index head_count, query_count, intervals;
-    const std::int32_t *heads, *queries, *keys, *lo, *hi;
-    const Index* bit_offset;  // null without a bit mask
-    const std::uint8_t* bits;
+// ---- The plan, as compiler/plan/ defines it ----
 
-    // With bands, `lo` and `hi` have a row for each dimension. The first is the key's own place.
-    Index dimensions, key_count, levels;  // 0 dimensions without bands
-    const std::int32_t* values;           // (dimensions, keys)
-    // For each level, the bounding boxes of 16, 256, … consecutive keys: (nodes, dimensions, least and most).
+// A Pass is an order of queries, an order of keys, and for each query a few ascending intervals of places in
+// the order of keys. Its methods take places. A pass with one interval may hide some of that interval's keys
+// in either of two ways:
+//
+//   A bit mask has a bit for each pair.
+//   With bands, a key is a point with a value in each dimension, and a query sees the points inside its box.
+//   `lo` and `hi` then have a row for each dimension. A key's value in dimension 0 is its own place.
+struct Pass {
+    Index head_count;
+    Index query_count;
+    Index interval_count;
+    const std::int32_t* heads;    // the query heads that it covers, ascending
+    const std::int32_t* queries;  // the token at each place
+    const std::int32_t* keys;     // the token at each place
+    const std::int32_t* lo;       // (intervals, queries): the first key of each interval
+    const std::int32_t* hi;       // (intervals, queries): one past its last key
+
+    const Index* bit_offset;   // for each query, the bit that key 0 would have: a multiple of 8
+    const std::uint8_t* bits;  // null without a bit mask
+
+    Index dimensions;  // 0 without bands, and then so are the fields below
+    Index key_count;
+    Index levels;
+    const std::int32_t* values;  // (dimensions, keys)
+    // This is a tree of bounding boxes. Level 0 has a box for each 16 consecutive keys, level 1 for each 256,
+    // and so on. A level is (boxes, dimensions, least and greatest value).
     const std::int32_t* const* bounds;
 
     Index start(Index interval, Index query) const { return lo[interval * query_count + query]; }
     Index end(Index interval, Index query) const { return hi[interval * query_count + query]; }
+
     bool bit(Index query, Index key) const {
         const Index at = bit_offset[query] + key;
         return bits[at >> 3] >> (at & 7) & 1;
     }
-    // The bits from `key` up to the next multiple of 32. Those outside the query's interval mean nothing.
-    std::uint32_t word(Index query, Index key) const {
-        const Index first = key / 32 * 4, lowest = start(0, query) >> 3, highest = (end(0, query) - 1) >> 3;
-        std::uint32_t all = 0;
-        for (Index at = 0; at < 4; ++at)
-            all |= std::uint32_t(bits[bit_offset[query] / 8 + std::clamp(first + at, lowest, highest)])
-                   << 8 * at;
-        return all >> key % 32;
+
+    // Returns the bits from `key` up to the next multiple of 32. Those outside the query's interval mean
+    // nothing: they are not stored, so a byte of the interval is read in their place.
+    std::uint32_t bits_from(Index query, Index key) const {
+        const Index first_byte = key / 32 * 4;
+        const Index lowest = start(0, query) >> 3;
+        const Index highest = (end(0, query) - 1) >> 3;
+        std::uint32_t word = 0;
+        for (Index at = 0; at < 4; ++at) {
+            word |= std::uint32_t(bits[bit_offset[query] / 8 + std::clamp(first_byte + at, lowest, highest)])
+                    << 8 * at;
+        }
+        return word >> key % 32;
     }
 };
 
-// A pass, with each token's place in its orders, or -1.
+// A PassByToken is a pass that can be asked about a pair of tokens, since it knows each token's place.
 struct PassByToken {
     Pass pass;
-    const std::int32_t *query_place, *key_place;
+    const std::int32_t* query_place;  // for each token; -1 if the pass does not list it
+    const std::int32_t* key_place;
 };
 
-// compiler/plan's LinkedPass.
+// A LinkedPass is the part of one `links`, `random` or `top` term that is the same in every call. It holds no
+// link, only the keys that a link may still add to each query. links.h says how it is run.
 struct LinkedPass {
-    Pass allowed;  // its heads and intervals, on all the batch's tokens in their order
-    Index block, query_block, outside_count;
-    const PassByToken* outside;
+    Pass allowed;       // the heads, and each query's intervals; a token's place here is the token itself
+    Index block;        // link `x` stands for the keys with `position / block == x`
+    Index query_block;  // so many consecutive queries share a row of links
+    Index fixed_count;
+    const PassByToken* fixed;  // ordinary passes that have some pairs of `allowed`: Python's `outside`
+
+    // These are for `random`, which draws its links. The arrays have an entry for each query.
     Index layer;
-    const Index *seed, *blocks, *count;  // for each query, where links are drawn
+    const Index* seed;
+    const Index* block_count;  // the blocks to draw from
+    const Index* draw_count;   // the links to draw
 };
 
-// backends/links' BoundLinks.
+// Links is a linked pass with the table that it follows in this call: `BoundLinks` of backends/links/.
 struct Links {
     const LinkedPass* pass;
-    const Index* rows;
-    Index first_row, sharing, first_earlier, earlier_count, width;
-    const char* table;  // null where links are drawn
-    Index item_size, heads_a_row, batch_stride, head_stride, row_stride, link_stride;
+    const Index* rows;  // a query's row of links is `rows[token] - first_row`
+    Index first_row;
+    Index sharing;        // heads with the same `head / sharing` have one KV head and the same links
+    Index first_earlier;  // the pattern's earlier terms start at this entry of `Problem::links`
+    Index earlier_count;
+    Index width;        // the most links in a row
+    const char* table;  // (batch, heads, rows, links); null where links are drawn
+    Index item_size;    // 4 or 8 bytes
+    Index heads_per_table_head;
+    Index batch_stride;
+    Index head_stride;
+    Index row_stride;
+    Index link_stride;
 };
 
+// A Plan is the ordinary passes, no two of which have the same pair on a head, and each token's numbers.
 struct Plan {
-    Index shared;  // whether all batch rows use the one row that was planned
-    const Index *query_row, *query_slot, *query_ordinal, *query_document;
-    const Index *key_slot, *key_position, *key_document;
-    Index key_count, pass_count;
+    Index is_shared;         // whether one batch row was planned, which all rows use
+    const Index* query_row;  // the batch row
+    const Index* query_slot;
+    const Index* query_ordinal;
+    const Index* query_document;
+    const Index* key_slot;  // null in a KV cache, where a key's token is its slot
+    const Index* key_position;
+    const Index* key_document;  // ascending
+    Index key_count;
+    Index pass_count;
     const Pass* passes;
 
-    Index slot_of_key(Index token) const { return key_slot ? key_slot[token] : token; }  // as in a cache
+    Index slot_of_key(Index token) const { return key_slot ? key_slot[token] : token; }
 };
 
-// A row's log-sum-exp is the sum of these two. backends/interface.py says why they are kept apart.
+// ---- A score's program, as compiler/program.py defines it. interpreter.h runs it ----
+
+constexpr Index kMaxAxes = 8;  // of a table
+
+// clang-format off
+enum class Op : Index {
+    kQk, kGradient, kConstant, kCap, kRow, kHead, kFirst, kQuery, kKey, kDistance, kLoad, kAccumulate, kReal, kCopy,
+    kAdd, kSub, kMul, kMin, kMax, kPow, kAbs, kFloordiv, kMod, kDiv, kFloor, kExp, kLog, kSqrt, kTanh, kSigmoid,
+    kTanhSlope, kChain, kLt, kLe, kEq, kAnd, kOr, kNot, kSelect,
+};
+// clang-format on
+
+enum Kind : Index { kInt, kReal, kBool };
+
+// A program runs on a grid of pairs, rows by vector lanes. A value's Shape says what it varies with there.
+enum Shape : Index { kOne, kByLane, kByRow, kByDiagonal, kByPair };
+
+// Across says which side lies across the lanes. A score has a program for each way.
+enum Across { kQueriesAcross, kKeysAcross };
+
+// An Instruction computes one value, which later instructions name by its index in the program.
+struct Instruction {
+    Op op;
+    Kind kind;
+    Shape shape;
+    Index result;  // the register that gets the value
+    union {
+        Index number;  // an integer constant, or which table or vector to read
+        double real;   // a real constant
+    };
+    Index operands[1 + kMaxAxes];
+};
+
+// A Program is straight-line code: the instructions of forward, and then any of backward.
+struct Program {
+    const Instruction* code;
+    Index count;
+    Index forward_count;
+    Index register_count;
+    Index score;         // the instruction whose value is the score
+    Index grad_qk;       // the instruction whose value is the gradient of the scaled q · k
+    Index first_by_key;  // with keys across, the values before this one hold for all of a query's keys
+    Index score_is_qk;   // whether there is nothing to run
+    Index is_wide;       // whether its integers have 64 bits, and not 32
+    Index hides;         // whether a score may be -inf, which hides its pair
+};
+
+// A Table is a tensor that a score indexes, such as a learned bias.
+struct Table {
+    const char* data;
+    Index dtype;  // a Dtype, if it holds reals
+    Index axes;
+    Index sizes[kMaxAxes];
+    Index strides[kMaxAxes];
+
+    char* grad;            // contiguous, and zero at first; null if it is not wanted, or is empty
+    Index grad_item_size;  // 4 for float, 8 for double
+    Index grad_strides[kMaxAxes];
+    Index separates_rows;   // whether no two batch rows read the same entry
+    Index separates_heads;  // whether no two KV heads do
+};
+
+// ---- Calls ----
+
+// A query's log-sum-exp is the sum of these two. One float would lose the second beside a huge top score.
 struct LogSumExp {
-    float top, log_total;
+    float top;
+    float log_total;
 };
 
+// A Problem is the arguments of forward, or of backward if `grad_q` is not null.
 struct Problem {
     const Plan* plan;
-    Index threads, dtype, batch, heads, kv_heads, queries, keys, dim, value_dim;
-    View q, k, v;
-    double scale, query_factor, softcap, dropout_gain;
-    const float* sinks;  // null without sink logits
-    Index dropout_threshold, seed;
+    Index threads;
+    Index dtype;  // of q, k, v and grad_out
+    Index batch;
+    Index heads;
+    Index kv_heads;
+    Index queries;  // the slots of q
+    Index keys;     // the slots of k and v
+    Index dim;
+    Index value_dim;
+    View q;
+    View k;
+    View v;
+    double scale;
+    double query_factor;  // what q · k is multiplied by: the scale, over the softcap if there is one
+    double softcap;
+    double dropout_gain;      // what a kept weight is multiplied by
+    const float* sinks;       // a logit for each head, or null
+    Index dropout_threshold;  // 0 without dropout
+    Index seed;
     float* out;  // contiguous, as are `lse` and the gradients
     LogSumExp* lse;
 
-    const Program* programs;  // by `Across`
+    const Program* programs;  // one for each `Across`
     const Table* tables;
-    Index table_count, first_query;
-    const Index *query_vectors, *key_vectors;  // the program's: (vectors, tokens)
-    Index query_tokens, key_tokens;
+    Index table_count;
+    Index first_query;           // the value of `Op::kFirst`
+    const Index* query_vectors;  // (vectors, query_tokens): integers of one token, which the score reads
+    const Index* key_vectors;    // (vectors, key_tokens)
+    Index query_tokens;
+    Index key_tokens;
 
     const Links* links;
     Index link_count;
 
     const Pages* pages;  // null unless k and v lie in a cache
 
-    // Backward. The gradients of q, k and v start at zero, and delta at -grad_lse.
     View grad_out;
-    float *grad_q, *grad_k, *grad_v, *delta;
+    float* grad_q;  // these three are zero at first
+    float* grad_k;
+    float* grad_v;
+    float* delta;  // for each query and head; it is -grad_lse at first, and backward adds out · grad_out
 
-    const char* row(const View& view, Index b, Index head, Index slot) const {
-        return view.row(b, head, slot, item_size());
+    const char* row(const View& view, Index batch_row, Index head, Index slot) const {
+        return view.row(batch_row, head, slot, item_size());
     }
-    // Where those slots have their K and V.
-    void find_rows(Index b, Index head, const Index* slots, Index count, const char** __restrict keys,
-                   const char** __restrict values) const {
-        const Index key_step = k.row_stride * item_size(), value_step = v.row_stride * item_size();
+
+    // Lists the addresses of those slots' rows of K and of V.
+    void find_rows(Index batch_row, Index kv_head, const Index* slots, Index count,
+                   const char** __restrict key_rows, const char** __restrict value_rows) const {
+        const Index key_step = k.row_stride * item_size();
+        const Index value_step = v.row_stride * item_size();
         for (Index at = 0; pages && at < count; ++at) {
-            keys[at] = pages->key(head, slots[at], key_step);
-            values[at] = pages->value(head, slots[at], value_step);
+            key_rows[at] = pages->key(kv_head, slots[at], key_step);
+            value_rows[at] = pages->value(kv_head, slots[at], value_step);
         }
         for (Index at = 0; !pages && at < count; ++at) {
-            keys[at] = row(k, b, head, 0) + slots[at] * key_step;
-            values[at] = row(v, b, head, 0) + slots[at] * value_step;
+            key_rows[at] = row(k, batch_row, kv_head, 0) + slots[at] * key_step;
+            value_rows[at] = row(v, batch_row, kv_head, 0) + slots[at] * value_step;
         }
     }
-    Index row_number(Index b, Index head, Index slot) const { return (b * heads + head) * queries + slot; }
-    Index key_number(Index b, Index head, Index slot) const { return (b * kv_heads + head) * keys + slot; }
+
+    // Returns which row of `out`, `lse`, `delta` and `grad_q` a query has.
+    Index row_number(Index batch_row, Index head, Index slot) const {
+        return (batch_row * heads + head) * queries + slot;
+    }
+
+    // Returns which row of `grad_k` and `grad_v` a key has.
+    Index key_number(Index batch_row, Index kv_head, Index slot) const {
+        return (batch_row * kv_heads + kv_head) * keys + slot;
+    }
+
     Index item_size() const { return attnspec::item_size(dtype); }
 };
 
-// The arguments of `top_blocks`.
+// A Choice is the arguments of top.h, which picks for each query the blocks whose mean keys score highest.
 struct Choice {
-    Index threads, dtype, batch, heads, kv_heads, queries, dim, blocks, count;
+    Index threads;
+    Index dtype;
+    Index batch;
+    Index heads;
+    Index kv_heads;
+    Index queries;
+    Index dim;
+    Index blocks;
+    Index count;  // of blocks to pick
     View q;
-    const float* means;
-    const std::int32_t *first, *available;  // (batch, queries)
-    Index range_stride;                     // between their rows
-    std::int32_t* table;
+    const float* means;             // (batch, kv_heads, blocks, dim)
+    const std::int32_t* first;      // (batch, queries): the first block that a query may pick
+    const std::int32_t* available;  // (batch, queries): how many blocks from there on it may pick from
+    Index range_stride;             // between the rows of those two: 0 if all share one
+    std::int32_t* table;            // the result: (batch, heads, queries, count)
 };
 
-class ThreadGroup;
-struct NewTokens;
-struct DecodingStep;
+class ThreadGroup;    // schedule.h
+struct NewTokens;     // cache.h
+struct DecodingStep;  // cache.h
 
-// The kernel, compiled for one instruction set.
+// A Kernel is the entry points that one isa_*.cpp has compiled for its instruction set.
 struct Kernel {
     const char* name;
     void (*forward)(const Problem&, ThreadGroup&);
@@ -179,6 +349,8 @@ struct Kernel {
     void (*decode)(const DecodingStep&, ThreadGroup&);
 };
 
-extern const Kernel kBaseline, kAvx2, kAvx512;
+extern const Kernel kBaseline;
+extern const Kernel kAvx2;
+extern const Kernel kAvx512;
 
 }  // namespace attnspec

@@ -1,74 +1,157 @@
-// Cuts a plan's passes into tasks for threads, and a task into tiles with their runs of keys. See schedule.h.
+// Cuts a plan's passes into tasks, runs tasks on threads, and fixes the order in which they add up their
+// results.
+//
+// A task is some consecutive queries of a pass, and a stage is tasks that run side by side. Tasks that add to
+// the same memory form a chain, and write in turn. schedule.h declares all of this, with a worked example.
 #include "schedule.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
+#include <map>
+#include <new>
 #include <numeric>
+#include <system_error>
+#include <thread>
 #include <tuple>
 
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
 namespace attnspec {
+
+// ---- Threads ----
+
 namespace {
 
-constexpr Index kTasksPerThread = 4;    // below this, tasks are made smaller
-constexpr Index kMinKeysPerPart = 512;  // when a long row is split
-constexpr Index kFanOutBits = 4;        // of the tree of bounding boxes
-constexpr Index kLeaf = 1 << kFanOutBits;
-
-Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-
-// Past this much waste, a query at a time is faster than tiles: sooner if several heads share its loads.
-Index most_lanes_per_pair(const Task& task) { return task.head_count > 2 ? 3 : 5; }
-
-Index candidate_keys(const Pass& pass, Index query) {
-    Index count = 0;
-    for (Index s = 0; s < pass.intervals; ++s) count += pass.end(s, query) - pass.start(s, query);
-    return count;
-}
-
-struct Range {
-    Index begin, end;
+// While a FlushSubnormals lives, its thread rounds subnormal results to 0. Weights far below the largest are
+// subnormal, and x86 can take a hundred times longer on those.
+struct FlushSubnormals {
+#if defined(__x86_64__)
+    unsigned saved = _mm_getcsr();
+    FlushSubnormals() { _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON); }
+    ~FlushSubnormals() { _mm_setcsr(saved); }
+#endif
 };
 
-// The pass's queries, by document.
-std::vector<Range> documents(const Problem& problem, const Pass& pass) {
+// Calls `body` once on each of so many threads, this one included, and waits for them all.
+//
+// torch's OpenMP threads spin for a while after each op, and threads of our own would fight them for cores.
+// So we borrow them, through the entry point that the GNU, LLVM and Intel runtimes all export.
+void on_threads(Index threads, std::function<void()> body) {
+    using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
+    static const auto openmp = reinterpret_cast<Parallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+    if (openmp) {
+        const auto call = [](void* function) { (*static_cast<std::function<void()>*>(function))(); };
+        openmp(call, &body, unsigned(threads), 0);
+        return;
+    }
+    std::vector<std::thread> others;
+    others.reserve(threads);
+    try {
+        while (Index(others.size()) + 1 < threads) others.emplace_back(body);
+    } catch (const std::system_error&) {  // the threads that did start share the work
+    }
+    body();
+    for (std::thread& other : others) other.join();
+}
+
+}  // namespace
+
+ThreadGroup::ThreadGroup(Index threads, std::function<bool()> interrupted)
+    : threads_(threads), interrupted_(std::move(interrupted)) {}
+
+void ThreadGroup::for_each(Index count, const std::function<void(Index)>& task) {
+    std::atomic<Index> next{0};
+    const auto caller = std::this_thread::get_id();
+    const auto work = [&] {
+        try {
+            while (outcome_ == kFinished) {
+                const Index number = next++;
+                if (number >= count) break;
+                {
+                    [[maybe_unused]] const FlushSubnormals flush;
+                    task(number);
+                }
+                if (std::this_thread::get_id() == caller) poll();
+            }
+        } catch (const std::bad_alloc&) {
+            outcome_ = kOutOfMemory;
+        }
+    };
+    if (threads_ > 1 && count > 1) {
+        on_threads(threads_, work);
+    } else {
+        work();
+    }
+}
+
+void ThreadGroup::await(const std::atomic<Index>& progress, Index target) const {
+    while (progress.load(std::memory_order_acquire) < target && outcome_ == kFinished)
+        std::this_thread::yield();
+}
+
+// Asks whether the call was interrupted, at most ten times a second.
+void ThreadGroup::poll() {
+    const auto now = std::chrono::steady_clock::now();
+    if (now - last_poll_ < std::chrono::milliseconds(100)) return;
+    last_poll_ = now;
+    if (interrupted_()) outcome_ = kInterrupted;
+}
+
+// ---- Tasks ----
+
+namespace {
+
+constexpr Index kTasksPerThread = 4;    // if there would be fewer, tasks are made smaller
+constexpr Index kMinKeysPerPart = 512;  // when a long row is cut along its keys
+
+// Returns the places of each document's queries in the pass.
+std::vector<Range> queries_by_document(const Problem& problem, const Pass& pass) {
     const Plan& plan = *problem.plan;
-    std::vector<Range> found;
+    std::vector<Range> documents;
     Index last_document = -1;
     for (Index query = 0; query < pass.query_count; ++query) {
         const Index token = pass.queries[query];
-        if (plan.query_document[token] != last_document) found.push_back({query, query});
-        found.back().end = query + 1;
+        if (plan.query_document[token] != last_document) documents.push_back({query, query});
+        documents.back().end = query + 1;
         last_document = plan.query_document[token];
     }
-    return found;
+    return documents;
 }
 
-std::vector<Range> head_groups(const Pass& pass, Index group) {
-    std::vector<Range> found;
+// Cuts `pass.heads` into groups of up to kMaxHeads heads that have the same `head / sharing`.
+std::vector<Range> head_groups(const Pass& pass, Index sharing) {
+    std::vector<Range> groups;
     for (Index at = 0; at < pass.head_count; ++at) {
-        if (at == 0 || pass.heads[at] / group != pass.heads[at - 1] / group ||
-            at - found.back().begin == kMaxHeads) {
-            found.push_back({at, at});
+        if (at == 0 || pass.heads[at] / sharing != pass.heads[at - 1] / sharing ||
+            at - groups.back().begin == kMaxHeads) {
+            groups.push_back({at, at});
         }
-        found.back().end = at + 1;
+        groups.back().end = at + 1;
     }
-    return found;
+    return groups;
 }
 
-// A task with more than its share of the work is shared out along its keys.
+// Cuts each task that has too much of the work into parts along its keys, as when one query meets a long
+// cache. The parts add to the same rows of the output, so they form a chain. This is for forward.
 std::vector<Task> split_long_rows(const std::vector<Task>& tasks, Index threads) {
     const auto keys = [](const Task& task) { return candidate_keys(*task.pass, task.end - 1); };
     const auto work = [&](const Task& task) { return double(keys(task)) * task.size() * task.head_count; };
-    double total = 1;
-    for (const Task& task : tasks) total += work(task);
+    double total_work = 1;
+    for (const Task& task : tasks) total_work += work(task);
+
     std::vector<Task> split;
     for (Task task : tasks) {
-        const auto parts = [&](Index tasks_per_thread, Index least_keys) {
-            return std::min(keys(task) / least_keys,
-                            Index(work(task) * tasks_per_thread * threads / total + 0.75));
+        const auto parts_for = [&](Index tasks_per_thread, Index least_keys) {
+            const Index by_work = Index(work(task) * tasks_per_thread * threads / total_work + 0.75);
+            return std::min(keys(task) / least_keys, by_work);
         };
-        // Rows that are long enough are cut finer, so that the threads end together.
-        const Index finer = task.size() == 1 ? parts(3 * kTasksPerThread, 4 * kMinKeysPerPart) : 1;
-        task.parts = threads > 1 ? std::max({parts(kTasksPerThread, kMinKeysPerPart), finer, Index{1}}) : 1;
+        const Index usual = parts_for(kTasksPerThread, kMinKeysPerPart);
+        // Single rows that are long enough are cut finer, so that the threads end together.
+        const Index finer = task.size() == 1 ? parts_for(3 * kTasksPerThread, 4 * kMinKeysPerPart) : 1;
+        task.parts = threads > 1 ? std::max({usual, finer, Index{1}}) : 1;
         for (; task.part < task.parts; ++task.part) {
             task.after = task.part ? Index(split.size()) - 1 : -1;
             split.push_back(task);
@@ -77,258 +160,158 @@ std::vector<Task> split_long_rows(const std::vector<Task>& tasks, Index threads)
     return split;
 }
 
-// Tasks that add to the same dK and dV form a chain. Chains are interleaved, so that threads seldom wait.
+// Makes a chain of the tasks that may add to the same dK and dV. This is for backward. The chains are then
+// interleaved, so that threads seldom wait: chains A0 A1 A2 and B0 B1 run in the order A0 B0 A1 B1 A2.
 std::vector<Task> chain_by_keys(const Plan& plan, std::vector<Task> tasks) {
     const auto chain = [&](const Task& task) {
         return std::tuple(task.batch_row, plan.query_document[task.pass->queries[task.begin]], task.kv_head);
     };
     std::stable_sort(tasks.begin(), tasks.end(),
                      [&](const Task& a, const Task& b) { return chain(a) < chain(b); });
-    std::vector<Index> depth(tasks.size()), order(tasks.size()), place(tasks.size());
+
+    std::vector<Index> depth(tasks.size());  // how many tasks come before it in its chain
     for (size_t at = 1; at < tasks.size(); ++at)
         depth[at] = chain(tasks[at]) == chain(tasks[at - 1]) ? depth[at - 1] + 1 : 0;
+    std::vector<Index> order(tasks.size());
     std::iota(order.begin(), order.end(), 0);
     std::stable_sort(order.begin(), order.end(), [&](Index a, Index b) { return depth[a] < depth[b]; });
+
+    std::vector<Index> new_number(tasks.size());
     std::vector<Task> interleaved;
     for (const Index at : order) {
-        place[at] = Index(interleaved.size());
-        tasks[at].after = depth[at] ? place[at - 1] : -1;
+        new_number[at] = Index(interleaved.size());
+        tasks[at].after = depth[at] ? new_number[at - 1] : -1;
         interleaved.push_back(tasks[at]);
     }
     return interleaved;
 }
 
-// Sorts runs[from:] and joins those that touch.
-void join_runs(std::vector<Run>& runs, size_t from) {
-    std::sort(runs.begin() + from, runs.end(), [](const Run& a, const Run& b) { return a.lo < b.lo; });
-    size_t kept = from;
-    for (size_t at = from; at < runs.size(); ++at) {
-        const Run run = runs[at];
-        if (kept == from || runs[kept - 1].hi < run.lo) {
-            runs[kept++] = run;
-            continue;
-        }
-        Run& last = runs[kept - 1];
-        last.hi = std::max(last.hi, run.hi);
-        last.first_interval = std::min(last.first_interval, run.first_interval);
-        last.last_interval = std::max(last.last_interval, run.last_interval);
-        if (run.full_hi - run.full_lo > last.full_hi - last.full_lo)
-            last.full_lo = run.full_lo, last.full_hi = run.full_hi;
-    }
-    runs.resize(kept);
-}
-
-TileBoxes boxes_of(const Pass& pass, Index begin, Index end) {
-    TileBoxes boxes;
-    for (Index d = 0; d < pass.dimensions; ++d) {
-        const Index row = d * pass.query_count;
-        const auto lo = std::minmax_element(pass.lo + row + begin, pass.lo + row + end);
-        const auto hi = std::minmax_element(pass.hi + row + begin, pass.hi + row + end);
-        boxes.outer.lo[d] = *lo.first, boxes.inner.lo[d] = *lo.second;
-        boxes.inner.hi[d] = *hi.first, boxes.outer.hi[d] = *hi.second;
-    }
-    return boxes;
-}
-
-bool holds(const Pass& pass, const Box& box, Index key) {
-    bool inside = true;
-    for (Index d = 0; d < pass.dimensions; ++d) {
-        const std::int32_t value = pass.values[d * pass.key_count + key];
-        inside &= (box.lo[d] <= value) & (value < box.hi[d]);
-    }
-    return inside;
-}
-
-// The first key from `key` on whose leaf meets the box, or the end of the box's keys.
-Index next_leaf_in(const Pass& pass, const Box& box, Index key) {
-    const auto meets = [&](Index level) {
-        const std::int32_t* ends =
-            pass.bounds[level] + (key >> kFanOutBits * (level + 1)) * 2 * pass.dimensions;
-        bool all = true;
-        for (Index d = 0; d < pass.dimensions; ++d)
-            all &= (ends[2 * d] < box.hi[d]) & (box.lo[d] <= ends[2 * d + 1]);
-        return all;
-    };
-    while (key < box.hi[0]) {
-        // Down from the largest node that starts here.
-        Index level =
-            std::clamp<Index>(__builtin_ctzll(key | Index{1} << 40) / kFanOutBits, 1, pass.levels) - 1;
-        while (level >= 0 && meets(level)) --level;
-        if (level < 0) return key;
-        key = (key | ((kLeaf << kFanOutBits * level) - 1)) + 1;
-    }
-    return box.hi[0];
-}
-
 }  // namespace
 
-void add_tasks(const Problem& problem, const Pass& pass, Index sharing, Index tile,
+void add_tasks(const Problem& problem, const Pass& pass, Index sharing, Index tile_size,
                const std::function<Index(Index)>& most_queries, std::vector<Task>& tasks) {
     const Plan& plan = *problem.plan;
-    const std::vector<Range> ranges = documents(problem, pass), groups = head_groups(pass, sharing);
-    const Index copies = plan.shared ? problem.batch : 1;
-    Index queries = 0;
-    for (const Range& range : ranges) queries += range.end - range.begin;
-    const Index even_share = queries * copies * Index(groups.size()) / (kTasksPerThread * problem.threads);
+    const std::vector<Range> documents = queries_by_document(problem, pass);
+    const std::vector<Range> groups = head_groups(pass, sharing);
+    const Index copies = plan.is_shared ? problem.batch : 1;  // a shared plan is run for each batch row
+    const Index all_queries = pass.query_count * copies * Index(groups.size());
+    const Index even_size = all_queries / (kTasksPerThread * problem.threads);
+
     for (Index copy = 0; copy < copies; ++copy) {
         for (const Range& group : groups) {
-            const Index heads = group.end - group.begin;
-            const Index kv_head = pass.heads[group.begin] / (problem.heads / problem.kv_heads);
-            const Index size = std::max<Index>(std::min(most_queries(heads), even_share) / tile, 1) * tile;
-            for (const Range& range : ranges) {
-                const Index row = plan.shared ? copy : plan.query_row[pass.queries[range.begin]];
-                // Late queries first: in a causal pattern they take longest.
-                for (Index step = ceil_div(range.end - range.begin, size); step-- > 0;) {
-                    const Index begin = range.begin + step * size, end = std::min(begin + size, range.end);
-                    tasks.push_back(
-                        {&pass, pass.heads + group.begin, heads, row, kv_head, begin, end, 0, 1, -1});
+            const std::int32_t* heads = pass.heads + group.begin;
+            const Index head_count = group.end - group.begin;
+            const Index kv_head = heads[0] / (problem.heads / problem.kv_heads);
+            const Index tiles = std::min(most_queries(head_count), even_size) / tile_size;
+            const Index size = std::max<Index>(tiles, 1) * tile_size;
+            for (const Range& document : documents) {
+                const Index batch_row = plan.is_shared ? copy : plan.query_row[pass.queries[document.begin]];
+                // Late queries go first, since in a causal pattern they take longest.
+                for (Index step = ceil_div(document.end - document.begin, size) - 1; step >= 0; --step) {
+                    const Index begin = document.begin + step * size;
+                    const Index end = std::min(begin + size, document.end);
+                    tasks.push_back({&pass, heads, head_count, batch_row, kv_head, begin, end, /*part=*/0,
+                                     /*parts=*/1, /*after=*/-1});
                 }
             }
         }
     }
 }
 
-std::vector<Stage> schedule(const Problem& problem, Direction direction, Index tile, Index rows) {
-    // Passes on different heads write different rows, so they share a stage.
+std::vector<Stage> schedule(const Problem& problem, Direction direction, Index tile_size, Index task_rows) {
+    // Passes on the same head write the same rows, so they need different stages. Each pass goes to the
+    // first stage that is free for all its heads.
     std::vector<Stage> stages;
-    std::vector<size_t> next_stage(problem.heads);
+    std::vector<size_t> free_stage(problem.heads);
+    const auto most_queries = [&](Index heads) { return task_rows / heads; };
     for (Index number = 0; number < problem.plan->pass_count; ++number) {
         const Pass& pass = problem.plan->passes[number];
         size_t stage = 0;
-        for (Index at = 0; at < pass.head_count; ++at) stage = std::max(stage, next_stage[pass.heads[at]]);
-        for (Index at = 0; at < pass.head_count; ++at) next_stage[pass.heads[at]] = stage + 1;
+        for (Index at = 0; at < pass.head_count; ++at) stage = std::max(stage, free_stage[pass.heads[at]]);
+        for (Index at = 0; at < pass.head_count; ++at) free_stage[pass.heads[at]] = stage + 1;
         if (stage == stages.size()) stages.emplace_back();
-        add_tasks(
-            problem, pass, problem.heads / problem.kv_heads, tile, [&](Index heads) { return rows / heads; },
-            stages[stage].tasks);
+        add_tasks(problem, pass, problem.heads / problem.kv_heads, tile_size, most_queries,
+                  stages[stage].tasks);
     }
     for (Stage& stage : stages) {
         if (stage.tasks.empty()) continue;
-        stage.tasks = direction == Direction::kForward ? split_long_rows(stage.tasks, problem.threads)
-                                                       : chain_by_keys(*problem.plan, std::move(stage.tasks));
-        stage.progress.reset(new std::atomic<Index>[stage.tasks.size()]());
+        if (direction == Direction::kForward) {
+            stage.tasks = split_long_rows(stage.tasks, problem.threads);
+        } else {
+            stage.tasks = chain_by_keys(*problem.plan, std::move(stage.tasks));
+        }
+        stage.reset_progress();
     }
     return stages;
 }
 
-bool Tiling::find_runs_of_bands(const Task& task, Index tile) {
-    const Pass& pass = *task.pass;
-    if (task.size() * most_lanes_per_pair(task) < tile) return false;
-    boxes_.clear();
-    for (Index begin = task.begin; begin < task.end; begin += tile) {
-        const Box& box = boxes_.emplace_back(boxes_of(pass, begin, std::min(begin + tile, task.end))).outer;
-        first_run_.push_back(Index(runs_.size()));
-        for (Index key = box.lo[0]; (key = next_leaf_in(pass, box, key)) < box.hi[0];) {
-            if (Index(runs_.size()) == first_run_.back() || runs_.back().hi < key)
-                runs_.push_back({key, key, key, key, 0, 0, 0});
-            runs_.back().hi = key = std::min<Index>((key | (kLeaf - 1)) + 1, box.hi[0]);
-        }
-    }
-    first_run_.push_back(Index(runs_.size()));
-    return true;
+// ---- The gradients of a score's tables ----
+
+namespace {
+
+constexpr Index kMostCopiedBytes = Index{1} << 28;  // of all the copies of one table's gradient
+
+Index entry_count(const Table& table) { return table.sizes[0] * table.grad_strides[0]; }
+
+template <class T>
+void add_entries(const void* from, void* to, Index count) {
+    for (Index at = 0; at < count; ++at) static_cast<T*>(to)[at] += static_cast<const T*>(from)[at];
 }
 
-bool Tiling::find_runs_of_intervals(const Task& task, Index tile) {
-    const Pass& pass = *task.pass;
-    Index pairs = 0, keys = 0;
-    for (Index begin = task.begin; begin < task.end; begin += tile) {
-        const Index end = std::min(begin + tile, task.end);
-        first_run_.push_back(Index(runs_.size()));
-        for (Index s = 0; s < pass.intervals; ++s) {
-            const size_t first = runs_.size();
-            Index full_lo = 0, full_hi = kDone;
-            for (Index query = begin; query < end; ++query) {
-                const Index lo = pass.start(s, query), hi = pass.end(s, query);
-                full_lo = std::max(full_lo, lo), full_hi = std::min(full_hi, hi);
-                pairs += hi - lo;
-                if (lo == hi) continue;
-                if (runs_.size() == first || lo > runs_.back().hi || hi < runs_.back().lo) {
-                    runs_.push_back({lo, hi, lo, lo, s, s, 0});
-                } else {
-                    runs_.back().lo = std::min(runs_.back().lo, lo),
-                    runs_.back().hi = std::max(runs_.back().hi, hi);
-                }
+}  // namespace
+
+void TableGradients::assign(const Stage& stage) {
+    const Index table_count = problem_.table_count;
+    const Index task_count = Index(stage.tasks.size());
+    const Index safe_distance = 2 * problem_.threads - 1;  // a task this far back has most likely ended
+    targets_.assign(task_count * table_count, nullptr);
+    after_.assign(task_count * table_count, -1);
+    for (Index number = 0; number < table_count; ++number) {
+        const Table& table = problem_.tables[number];
+        if (!table.grad) continue;
+        const Index bytes = entry_count(table) * table.grad_item_size;
+        std::vector<Copy>& copies = copies_[number];
+
+        // A region is the entries that one batch row or KV head has to itself, or else the whole table. Tasks
+        // in different regions never meet, so each region keeps its own record of who used each copy last.
+        using Region = std::pair<Index, Index>;
+        std::map<Region, std::vector<Index>> last_users_by_region;
+        for (Index task = 0; task < task_count; ++task) {
+            const Region region{table.separates_rows ? stage.tasks[task].batch_row : 0,
+                                table.separates_heads ? stage.tasks[task].kv_head : 0};
+            std::vector<Index>& last_users = last_users_by_region[region];
+
+            // Take the copy that was used longest ago, or a new one if that may still be in use.
+            Index copy = std::min_element(last_users.begin(), last_users.end()) - last_users.begin();
+            const bool has_room = Index(last_users.size()) * bytes <= kMostCopiedBytes;
+            if (last_users.empty() || (task - last_users[copy] < safe_distance && has_room)) {
+                copy = Index(last_users.size());
+                last_users.push_back(-1);
             }
-            if (full_lo < full_hi && !pass.bits)
-                runs_.back().full_lo = full_lo, runs_.back().full_hi = full_hi;
-            for (size_t at = first; at < runs_.size(); ++at) keys += runs_[at].hi - runs_[at].lo;
+            if (copy > Index(copies.size())) copies.emplace_back(ceil_div(bytes, sizeof(double)));
+
+            const Index at = task * table_count + number;
+            targets_[at] = copy == 0 ? table.grad : reinterpret_cast<char*>(copies[copy - 1].data());
+            after_[at] = last_users[copy];
+            last_users[copy] = task;
         }
-    }
-    first_run_.push_back(Index(runs_.size()));
-    if (keys * tile > most_lanes_per_pair(task) * pairs) return false;
-
-    all_.swap(runs_);
-    runs_.clear();
-    for (Index at = 0; at < tiles(); ++at) {
-        const size_t from = runs_.size();
-        runs_.insert(runs_.end(), all_.begin() + first_run_[at], all_.begin() + first_run_[at + 1]);
-        join_runs(runs_, from);
-        first_run_[at] = Index(from);
-    }
-    first_run_.back() = Index(runs_.size());
-    return true;
-}
-
-bool Tiling::build(const Task& task, Index tile) {
-    runs_.clear();
-    first_run_.clear();
-    if (!(task.pass->dimensions ? find_runs_of_bands(task, tile) : find_runs_of_intervals(task, tile)))
-        return false;
-
-    all_ = runs_;
-    join_runs(all_, 0);
-    key_count_ = 0;
-    for (Run& run : all_) run.place = key_count_, key_count_ += run.hi - run.lo;
-    for (Run& run : runs_) {
-        const Run& enclosing =
-            *std::partition_point(all_.begin(), all_.end(), [&](const Run& r) { return r.hi <= run.lo; });
-        run.place = enclosing.place + run.lo - enclosing.lo;
-    }
-    return true;
-}
-
-void Tiling::list_keys(Index from, Index to, std::int32_t* keys) const {
-    auto run = std::partition_point(all_.begin(), all_.end(),
-                                    [&](const Run& r) { return r.place + r.hi - r.lo <= from; });
-    for (Index place = from; place < to; ++place) {
-        if (place == run->place + run->hi - run->lo) ++run;
-        *keys++ = std::int32_t(run->lo + place - run->place);
     }
 }
 
-KeyWalk::KeyWalk(const Task& task, Index query) : pass_(task.pass), query_(query), left_(kDone) {
-    if (task.parts == 1) return;
-    const Index count = candidate_keys(*pass_, query);
-    skip_ = count * task.part / task.parts;
-    left_ = count * (task.part + 1) / task.parts - skip_;
+char* const* TableGradients::await(const Stage& stage, Index task, const ThreadGroup& thread_group) const {
+    const Index first = task * problem_.table_count;
+    for (Index at = first; at < first + problem_.table_count; ++at) {
+        if (after_[at] >= 0) thread_group.await(stage.progress[after_[at]], kDone);
+    }
+    return targets_.data() + first;
 }
 
-Index KeyWalk::next(std::int32_t* keys, Index most) {
-    Index count = 0;
-    if (pass_->dimensions) {
-        const Box box = boxes_of(*pass_, query_, query_ + 1).outer;
-        while (count < most && left_ > 0 && box.lo[0] + skip_ < box.hi[0]) {
-            const Index key = box.lo[0] + skip_,
-                        passed = key % kLeaf ? 0 : next_leaf_in(*pass_, box, key) - key;
-            if (!passed && holds(*pass_, box, key)) keys[count++] = std::int32_t(key);
-            skip_ += std::max<Index>(passed, 1), left_ -= std::max<Index>(passed, 1);
-        }
-        return count;
+void TableGradients::finish() {
+    for (Index number = 0; number < problem_.table_count; ++number) {
+        const Table& table = problem_.tables[number];
+        const auto add = table.grad_item_size == 8 ? add_entries<double> : add_entries<float>;
+        for (const Copy& copy : copies_[number]) add(copy.data(), table.grad, entry_count(table));
     }
-    for (; interval_ < pass_->intervals; ++interval_) {
-        const Index lo = pass_->start(interval_, query_), hi = pass_->end(interval_, query_);
-        if (!pass_->bits) {
-            const Index taken = std::max<Index>(std::min({hi - lo - skip_, most - count, left_}), 0);
-            std::iota(keys + count, keys + count + taken, std::int32_t(lo + skip_));
-            count += taken, skip_ += taken, left_ -= taken;
-        }
-        for (; lo + skip_ < hi; ++skip_, --left_) {
-            if (count == most || left_ == 0) return count;
-            if (pass_->bit(query_, lo + skip_)) keys[count++] = std::int32_t(lo + skip_);
-        }
-        skip_ -= hi - lo;
-    }
-    return count;
 }
 
 }  // namespace attnspec

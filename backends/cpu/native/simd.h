@@ -1,12 +1,16 @@
-// Vectors of kLanes floats, and the arithmetic on them.
+// Vectors of kLanes floats, and the arithmetic on them. All the kernel's vector code is written with these.
+//
+// They are the compiler's own vector types, so one source serves every instruction set (kernel.h). An
+// operator works on each lane, and a scalar operand stands for all lanes. A comparison gives `Ints` that are
+// -1 where it holds, and `test ? a : b` picks by lane. A cast between two vector types keeps the bits.
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 
-constexpr float kLowest =
-    -FLT_MAX;  // a running maximum starts here: unlike -inf, it can be subtracted from itself
+// A running maximum starts here. Unlike -inf, it can be subtracted from itself.
+constexpr float kLowest = -FLT_MAX;
 
 constexpr Index round_up(Index value, Index step) { return (value + step - 1) / step * step; }
 
@@ -25,7 +29,7 @@ ATTNSPEC_INLINE void store(float* to, Floats value) {
 ATTNSPEC_INLINE Floats splat(float value) { return value - Floats{}; }
 ATTNSPEC_INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
-// A NaN in `b` comes through.
+// Returns each lane's maximum. A NaN in `b` comes through.
 ATTNSPEC_INLINE Floats larger(Floats a, Floats b) {
 #ifdef ATTNSPEC_MAX
     return ATTNSPEC_MAX(a, b);
@@ -44,7 +48,7 @@ ATTNSPEC_INLINE Floats split_power(Floats x, Floats& fraction) {
     return Floats(Words(rounded) << 23);
 }
 
-// e^x for x <= 0. Scores stay in natural units up to here, so that a row's top weight is exactly 1.
+// Returns e^x for x <= 0. Scores stay in natural units up to here, so that a row's top weight is exactly 1.
 ATTNSPEC_INLINE Floats exponential(Floats x) {
     Floats f;
     const Floats power = split_power(x, f);
@@ -53,7 +57,7 @@ ATTNSPEC_INLINE Floats exponential(Floats x) {
                      f * (0.240222424f + f * (0.0555073358f + f * (0.00967151299f + f * 0.00132647273f)))));
 }
 
-// Through e^x - 1, which stays accurate near 0, where a large softcap spends all its time.
+// Computes tanh through e^x - 1, which stays accurate near 0, where a large softcap spends all its time.
 ATTNSPEC_INLINE Floats tanh(Floats x) {
     Floats f;
     const Floats power = split_power(magnitude(x) * -2, f);
@@ -119,7 +123,7 @@ ATTNSPEC_INLINE Ints lane_numbers() {
     return numbers;
 }
 
-// A bit for each lane of a comparison's result.
+// Returns a bit for each lane of a comparison's result.
 ATTNSPEC_INLINE unsigned lane_bits(Ints holds) {
 #ifdef ATTNSPEC_SIGN_BITS
     return ATTNSPEC_SIGN_BITS(holds);
@@ -128,7 +132,7 @@ ATTNSPEC_INLINE unsigned lane_bits(Ints holds) {
 #endif
 }
 
-// Both sides must be padded to whole vectors.
+// Transposes a matrix in memory. Both sides must be padded to whole vectors.
 inline void transpose(const float* from, Index from_stride, Index rows, Index columns, float* to,
                       Index to_stride) {
     for (Index row = 0; row < rows; row += kLanes) {
@@ -143,6 +147,7 @@ inline void transpose(const float* from, Index from_stride, Index rows, Index co
     }
 }
 
+// Loads kLanes numbers of that dtype as floats.
 template <Dtype kType>
 ATTNSPEC_INLINE Floats widen(const char* from) {
     if constexpr (kType == kFloat32) return load(from);
@@ -153,7 +158,8 @@ ATTNSPEC_INLINE Floats widen(const char* from) {
     const Words bits = __builtin_convertvector(load<Shorts>(from), Words);
 #endif
     if constexpr (kType == kBFloat16) return Floats(bits << 16);
-    const Words exponent = bits & 0x7c00, rebiased = ((bits & 0x7fff) << 13) + (112 << 23);
+    const Words exponent = bits & 0x7c00;
+    const Words rebiased = ((bits & 0x7fff) << 13) + (112 << 23);
     const Words subnormal = Words(Floats(rebiased + (1 << 23)) - 0x1p-14f);
     const Words value = exponent == 0 ? subnormal : exponent == 0x7c00 ? rebiased + (112 << 23) : rebiased;
     return Floats(value | (bits & 0x8000) << 16);
@@ -170,7 +176,8 @@ ATTNSPEC_INLINE void read_row(const char* from, Index count, float factor, float
     store(to + at, widen<kType>(tail) * factor);
 }
 
-// Converts to float32 and pads with zeros to a whole vector.
+// Converts `count` numbers to float32, multiplies them by `factor`, and pads them with zeros to a whole
+// vector.
 ATTNSPEC_INLINE void read_row(Index dtype, const void* from, Index count, float* to, float factor = 1) {
     const char* bytes = static_cast<const char*>(from);
     if (dtype == kFloat32) return read_row<kFloat32>(bytes, count, factor, to);
@@ -188,9 +195,87 @@ ATTNSPEC_INLINE void blend_row(float* to, float keep, const float* from, float f
     for (; at < count; ++at) to[at] = (keep == 0 ? 0 : to[at] * keep) + from[at] * factor;
 }
 
-// `count` must be whole vectors.
+// Returns whether no value is inf or NaN. `count` must be whole vectors.
 inline bool all_finite(const float* values, Index count) {
     Words any = {};
     for (Index at = 0; at < count; at += kLanes) any |= Words(load(values + at) - load(values + at));
     return sum_lanes(Floats(any)) == 0;
+}
+
+// ---- The functions that a score may use, over the whole range of floats ----
+
+// Returns e^x for any x. Near the top of the range it squares e^(x/2), as 2^whole would overflow too early.
+ATTNSPEC_INLINE Floats full_exponential(Floats x) {
+    const Ints is_large = x > 88;
+    const Floats part = exponential(is_large ? -larger(splat(-50), x * -0.5f) : x);
+    return is_large ? part * part : part;
+}
+
+ATTNSPEC_INLINE Floats sigmoid(Floats x) { return 1 / (1 + full_exponential(-x)); }
+
+// Returns log(x). It writes x as m * 2^e with m near 1, and log(m) is 2 atanh((m - 1) / (m + 1)).
+ATTNSPEC_INLINE Floats logarithm(Floats x) {
+    constexpr std::int32_t kRootOfHalf = 0x3f3504f3;
+    const Ints is_subnormal = x < FLT_MIN;
+    const Words bits = Words(is_subnormal ? x * 0x1p23f : x);
+    const Ints power = Ints(bits - kRootOfHalf) >> 23;
+    const Floats m = Floats(bits - (Words(power) << 23));
+    const Floats s = (m - 1) / (m + 1);
+    const Floats square = s * s;
+    const Floats series = 2 + square * (0.666666687f + square * (0.399974734f + square * 0.295877904f));
+    const Floats result =
+        s * series + __builtin_convertvector(power - (is_subnormal & 23), Floats) * 0.693147182f;
+    return x > 0 ? (x < INFINITY ? result : x) : x == 0 ? splat(-INFINITY) : splat(NAN);
+}
+
+ATTNSPEC_INLINE Floats square_root(Floats x) {
+    for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+    return x;
+}
+
+ATTNSPEC_INLINE Floats round_down(Floats x) {
+    const Ints is_small = magnitude(x) < 0x1p23f;
+    const Floats whole =
+        __builtin_convertvector(__builtin_convertvector(is_small ? x : Floats{}, Ints), Floats);
+    return is_small ? (whole > x ? whole - 1 : whole) : x;
+}
+
+// Returns `base ** exponent`, which is NaN for a negative base unless the exponent is whole.
+ATTNSPEC_INLINE Floats raise(Floats base, Floats exponent) {
+    const Floats size = full_exponential(exponent * logarithm(magnitude(base)));
+    if (!lane_bits((base <= 0) | (base == 1) | ~(base < INFINITY))) return size;
+    const Floats of_negative = round_down(exponent) != exponent                 ? splat(NAN)
+                               : round_down(exponent * 0.5f) == exponent * 0.5f ? size
+                                                                                : -size;
+    return (exponent == 0) | (base == 1) ? splat(1) : base < 0 ? of_negative : size;
+}
+
+// These are Python's `//` and `%`. A divisor of 0 may meet a pair that is not seen, and must not trap.
+ATTNSPEC_INLINE Index floor_quotient(Index a, Index b) {
+    if (b == 0 || b == -1) return Index(-std::uint64_t(a));
+    return a / b - (a % b != 0 && (a ^ b) < 0);
+}
+
+ATTNSPEC_INLINE Ints floor_quotient(Ints a, Ints b) {
+    typedef double Doubles __attribute__((vector_size(8 * kLanes)));
+    const Ints divisor = (b == 0) | (b == -1) ? 1 : b;
+    const Ints towards_zero = __builtin_convertvector(
+        __builtin_convertvector(a, Doubles) / __builtin_convertvector(divisor, Doubles), Ints);
+    return b == -1 ? Ints(-Words(a)) : towards_zero + ((towards_zero * divisor != a) & ((a ^ divisor) < 0));
+}
+
+ATTNSPEC_INLINE Index floor_remainder(Index a, Index b) {
+    return Index(a - std::uint64_t(floor_quotient(a, b)) * b);
+}
+ATTNSPEC_INLINE Ints floor_remainder(Ints a, Ints b) {
+    return Ints(Words(a) - Words(floor_quotient(a, b)) * Words(b));
+}
+
+// Returns `base ** exponent` by repeated squaring. It wraps around on overflow.
+template <class Int>
+ATTNSPEC_INLINE Int whole_power(Int base, Int exponent) {
+    std::make_unsigned_t<Int> result = 1;
+    std::make_unsigned_t<Int> square = base;
+    for (; exponent > 0; exponent >>= 1, square *= square) result *= exponent & 1 ? square : 1;
+    return Int(result);
 }

@@ -1,6 +1,183 @@
-// What forward and backward share when kTile queries lie across the lanes: their rows, scores and masks.
+// One of the two ways through a task: a tile of kTile queries at a time, which lie across the vector lanes.
+// forward.h and backward.h use it unless tiles would be mostly empty; chunk.h is the other way.
+//
+//   panel   a few hundred of the task's keys, with their K and V copied once for all its tiles
+//   step    some keys of the panel that one tile takes together: a product, a softmax update, and a product
+//
+// A task goes through its panels, in each panel through its tiles, and in each tile through its steps.
+// `Tiling` of schedule.h says which keys each tile needs. With queries across the lanes, the softmax needs no
+// sums across lanes.
 
-// A task's queries, by their place in the pass.
+constexpr Index kMaxPanel = 384;  // keys
+
+// A Panel is some of a task's keys, with their K and V packed in float32.
+struct Panel {
+    Index from = 0, to = 0;  // offsets in the list of the task's keys
+    Index capacity, key_stride, value_stride;
+    float *k, *v;
+    std::int32_t keys[kMaxPanel], tokens[kMaxPanel], positions[kMaxPanel];
+    Index slots[kMaxPanel];
+    std::int32_t values[kMaxDimensions][kMaxPanel + kLanes];  // in the pass's bands
+    mutable Upcoming upcoming;
+
+    Panel(const Problem& problem, Scratch& scratch, Index floats)
+        : capacity(std::clamp(floats / (problem.dim + problem.value_dim) / kStep * kStep, kStep, kMaxPanel)),
+          key_stride(padded(problem.dim)),
+          value_stride(padded(problem.value_dim)),
+          k(scratch.keys.reserve(capacity * key_stride)),
+          v(scratch.values.reserve(capacity * value_stride)) {}
+
+    Index size() const { return to - from; }
+
+    // Moves on to the next keys before the offset `end`. Returns false if there are none.
+    bool advance(const Problem& problem, const Task& task, const Tiling& tiling, Index end) {
+        if (to == end) return false;
+        if (next_.from != to) find(problem, task, tiling, end);
+        from = to;
+        to += next_.count;
+        for (Index at = 0; at < size(); ++at) {
+            keys[at] = next_.keys[at];
+            slots[at] = next_.slots[at];
+            tokens[at] = task.pass->keys[keys[at]];
+            positions[at] = std::int32_t(problem.plan->key_position[tokens[at]]);
+        }
+        for (Index d = 0; d < task.pass->dimensions; ++d) {
+            const std::int32_t* all = task.pass->values + d * task.pass->key_count;
+            for (Index at = 0; at < size(); ++at) values[d][at] = all[keys[at]];
+            std::fill_n(values[d] + size(), kLanes, 0);
+        }
+        constexpr Index kLead = 8;
+        upcoming.k.fetch_rows(kLead);
+        upcoming.v.fetch_rows(kLead);
+        for (Index at = 0; at < size(); ++at) {
+            upcoming.k.fetch_rows(1);
+            upcoming.v.fetch_rows(1);
+            read_row(problem.dtype, next_.k[at], problem.dim, k + at * key_stride);
+            read_row(problem.dtype, next_.v[at], problem.value_dim, v + at * value_stride);
+        }
+        find(problem, task, tiling, end);
+        return true;
+    }
+
+  private:
+    // Finds the keys that come next, so that they can be on their way.
+    void find(const Problem& problem, const Task& task, const Tiling& tiling, Index end) {
+        const Index count = std::min(capacity, end - to);
+        next_.from = to;
+        next_.count = count;
+        tiling.list_keys(to, to + count, next_.keys);
+        for (Index at = 0; at < count; ++at)
+            next_.slots[at] = problem.plan->slot_of_key(task.pass->keys[next_.keys[at]]);
+        problem.find_rows(task.batch_row, task.kv_head, next_.slots, count, next_.k, next_.v);
+        upcoming.k = {next_.k, count, problem.dim * problem.item_size()};
+        upcoming.v = {next_.v, count, problem.value_dim * problem.item_size()};
+    }
+
+    struct {
+        Index from = -1;
+        Index count;
+        std::int32_t keys[kMaxPanel];
+        Index slots[kMaxPanel];
+        const char *k[kMaxPanel], *v[kMaxPanel];
+    } next_;
+};
+
+// A Step is keys of the panel that a tile takes together.
+struct Step {
+    const std::int32_t* rows;  // in the panel
+    Index count;
+    Index full_lo, full_hi;  // which of them all the tile's queries see
+    const Run* run;          // the run that holds them, one after another; null with bands
+    const TileBoxes* boxes;  // with bands
+};
+
+// Ascending is the numbers 0, 1, 2, …, which a step of consecutive rows points into.
+struct Ascending {
+    std::int32_t rows[kMaxPanel] = {};
+    constexpr Ascending() {
+        for (int row = 0; row < kMaxPanel; ++row) rows[row] = row;
+    }
+};
+constexpr Ascending kAscending;
+
+// Steps cuts the keys that one tile needs of a panel into steps of up to `most` keys.
+class Steps {
+  public:
+    Steps(const Pass& pass, const Tiling& tiling, Index tile, const Panel& panel, Index most)
+        : run_(std::partition_point(
+              tiling.begin(tile), tiling.end(tile),
+              [&](const Run& run) { return run.offset + run.hi - run.lo <= panel.from; })),
+          end_(tiling.end(tile)),
+          boxes_(pass.dimensions ? &tiling.boxes(tile) : nullptr),
+          panel_(panel),
+          most_(most) {
+        if (boxes_) pick_rows(pass.dimensions);
+    }
+
+    // Sets `step` to the next one. Returns false if there is none.
+    bool next(Step& step) {
+        if (at_ == stop_ && !next_run()) return false;
+        const Index left = stop_ - at_;
+        const Index count = left <= most_ ? left : std::min(most_, round_up(left / 2, kBlockRows));
+        const auto within = [&](Index row) { return std::clamp<Index>(row - at_, 0, count); };
+        step = boxes_ ? Step{picked_ + at_, count, 0, within(full_hi_), nullptr, boxes_}
+                      : Step{kAscending.rows + at_, count,    within(full_lo_),
+                             within(full_hi_),      run_ - 1, nullptr};
+        at_ += count;
+        return true;
+    }
+
+  private:
+    // Moves on to the rows of the tile's next run. Returns false if the panel holds no more.
+    bool next_run() {
+        if (run_ == end_ || run_->offset >= panel_.to) return false;
+        const Index shift = run_->offset - run_->lo - panel_.from;
+        at_ = std::max<Index>(run_->lo + shift, 0);
+        stop_ = std::min(run_->hi + shift, panel_.size());
+        full_lo_ = run_->full_lo + shift;
+        full_hi_ = run_->full_hi + shift;
+        ++run_;
+        return true;
+    }
+
+    // Lists the rows inside the tile's outer box, those inside its inner box first.
+    void pick_rows(Index dimensions) {
+        std::int32_t edge[kMaxPanel];
+        Index full_count = 0;
+        Index edge_count = 0;
+        while (next_run()) {
+            for (; at_ < stop_; at_ += kLanes) {
+                Ints outer = lane_numbers() < std::int32_t(stop_ - at_);
+                Ints inner = outer;
+                for (Index d = 0; d < dimensions; ++d) {
+                    const Ints value = load<Ints>(panel_.values[d] + at_);
+                    outer &= (boxes_->outer.lo[d] <= value) & (value < boxes_->outer.hi[d]);
+                    inner &= (boxes_->inner.lo[d] <= value) & (value < boxes_->inner.hi[d]);
+                }
+                for (unsigned bits = lane_bits(inner); bits; bits &= bits - 1)
+                    picked_[full_count++] = std::int32_t(at_ + __builtin_ctz(bits));
+                for (unsigned bits = lane_bits(outer & ~inner); bits; bits &= bits - 1)
+                    edge[edge_count++] = std::int32_t(at_ + __builtin_ctz(bits));
+            }
+        }
+        std::copy_n(edge, edge_count, picked_ + full_count);
+        at_ = 0;
+        full_hi_ = full_count;
+        stop_ = full_count + edge_count;
+    }
+
+    const Run *run_, *end_;
+    const TileBoxes* boxes_;
+    const Panel& panel_;
+    Index most_;
+    Index at_ = 0;
+    Index stop_ = 0;
+    Index full_lo_ = 0;
+    Index full_hi_ = 0;
+    std::int32_t picked_[kMaxPanel];
+};
+
+// Queries looks up a task's queries by their place in the pass.
 struct Queries {
     const Problem& problem;
     const Task& task;
@@ -18,6 +195,7 @@ struct Queries {
     }
 };
 
+// A Tile is up to kTile consecutive queries of a task.
 struct Tile {
     Queries queries;
     Index begin, count;
@@ -27,10 +205,10 @@ struct Tile {
           begin(task.begin + number * kTile),
           count(std::clamp<Index>(task.end - begin, 0, kTile)) {}
 
-    // After the last one it is empty.
+    // Returns the following tile, which is empty after the last.
     Tile next() const { return {queries.problem, queries.task, (begin - queries.task.begin) / kTile + 1}; }
 
-    // Spare lanes repeat the last query.
+    // Returns a lane's query. Spare lanes repeat the last.
     Index query(Index lane) const { return begin + std::min(lane, count - 1); }
 
     Ints ordinals(int vector) const {
@@ -40,7 +218,7 @@ struct Tile {
         return lanes;
     }
 
-    // Fills [kTile][padded(dim)], with zeros in the spare rows.
+    // Reads the tile's rows of a tensor into [kTile][padded(dim)], with zeros in the spare rows.
     void read_rows(const View& view, Index head, Index dim, float factor, float* rows,
                    Prefetcher following = {}) const {
         for (Index lane = 0; lane < count; ++lane) {
@@ -51,13 +229,13 @@ struct Tile {
         std::fill(rows + count * padded(dim), rows + kTile * padded(dim), 0.f);
     }
 
-    // It lists the tile's rows in `rows`, which must outlast the result.
+    // Returns a Prefetcher for the tile's rows of a tensor. It lists them in `rows`, which must outlast it.
     Prefetcher to_fetch(const View& view, Index head, Index dim, const char** rows) const {
         for (Index lane = 0; lane < count; ++lane) rows[lane] = queries.row(view, begin + lane, head);
         return {rows, count, dim * queries.problem.item_size()};
     }
 
-    // The scores [keys][kTile] of the step's dot products, -inf where unseen.
+    // Turns the step's dot products into scores, [keys][kTile], which are -inf where a pair is not seen.
     float* score(Interpreter& interpreter, std::int32_t head, const Panel& panel, const Step& step) const {
         std::int32_t picked[kStep];
         for (Index at = 0; step.boxes && at < step.count; ++at) picked[at] = panel.tokens[step.rows[at]];
@@ -85,6 +263,7 @@ struct Tile {
     }
 
   private:
+    // Returns one end of an interval for a vector of the tile's queries. `all` is the pass's `lo` or `hi`.
     Ints ends(const std::int32_t* all, Index interval, int vector) const {
         all += interval * queries.task.pass->query_count;
         if (count == kTile) return load<Ints>(all + begin + vector * kLanes);
@@ -93,6 +272,7 @@ struct Tile {
         return lanes;
     }
 
+    // Does what `mask` does, for a pass with bands.
     void mask_bands(const Panel& panel, const Step& step, Index from, Index to, float* scores) const {
         const Pass& pass = *queries.task.pass;
         const auto& [outer, inner] = *step.boxes;
@@ -111,6 +291,7 @@ struct Tile {
         }
     }
 
+    // Sets to -inf the scores of unseen pairs, for the step's keys [from, to).
     void mask(const Panel& panel, const Step& step, Index from, Index to, float* scores) const {
         if (step.boxes) return mask_bands(panel, step, from, to, scores);
         const Pass& pass = *queries.task.pass;
@@ -118,7 +299,8 @@ struct Tile {
         for (int v = 0; v < kVectors; ++v) {
             Ints seen[kStep];
             for (Index s = step.run->first_interval; s <= step.run->last_interval; ++s) {
-                const Ints lo = ends(pass.lo, s, v), hi = ends(pass.hi, s, v);
+                const Ints lo = ends(pass.lo, s, v);
+                const Ints hi = ends(pass.hi, s, v);
                 Ints key = std::int32_t(first_key + from) + Ints{};
                 for (Index at = from; at < to; ++at, key += 1) {
                     const Ints inside = (lo <= key) & (key < hi);
@@ -129,7 +311,7 @@ struct Tile {
             for (Index at = from; at < to; ++at, bits >>= 1) {
                 if (pass.bits && (at == from || (first_key + at) % 32 == 0)) {
                     for (int lane = 0; lane < kLanes; ++lane)
-                        bits[lane] = pass.word(query(v * kLanes + lane), first_key + at);
+                        bits[lane] = pass.bits_from(query(v * kLanes + lane), first_key + at);
                 }
                 if (pass.bits) seen[at] &= (bits & 1) != 0;
                 float* row = scores + at * kTile + v * kLanes;
