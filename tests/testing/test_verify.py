@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 
 import attnspec
-from attnspec.analysis.synthetic import constants, representative_heads
+from attnspec.analysis.thresholds import constants, representative_heads
 from attnspec.backends import registry
 from attnspec.testing import Case, check_case, patterns, tasks
 from attnspec.testing.runner import run_tasks

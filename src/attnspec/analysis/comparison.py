@@ -185,7 +185,7 @@ def _random_as_tables(layer: Layer, batch: Batch, head: int) -> tuple[ir.Conditi
     predicate = layer.predicate
     tables = dict(batch.tables)
     length = int(batch.queries.length[0])
-    for node in {node for node in ir.walk(predicate) if isinstance(node, ir.Random)}:
+    for node in set(ir.find(predicate, ir.Random)):
         arguments = ir.children(on_head(on_batch(node, layer, batch), batch, head))
         count, block, seed = (int(on_tokens(part, batch.queries[:1], batch.tables)[0]) for part in arguments)
         block = min(max(block, 1), MAX_TOKENS)

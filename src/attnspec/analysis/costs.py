@@ -485,4 +485,5 @@ def _sum(*figures: Any) -> Any:
 
 
 def _int_if_whole(number: Fraction) -> int | float:
+    """Returns a mean over heads as an int, so that it stays exact, or else as a float."""
     return int(number) if number.denominator == 1 else float(number)

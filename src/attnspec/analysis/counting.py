@@ -134,8 +134,7 @@ def run_time_tables(layout: Layout) -> set[str]:
 
 def unknown_links(layer: Layer, absent: Collection[str]) -> list[ir.Links]:
     """Returns the pattern's `top` nodes, and its `links` into the tables that `absent` names."""
-    nodes = () if layer.pattern is None else ir.walk(layer.pattern)
-    links = dict.fromkeys(node for node in nodes if isinstance(node, ir.Links))
+    links = dict.fromkeys(ir.find(layer.pattern or ir.FALSE, ir.Links))
     return [node for node in links if isinstance(node, ir.Top) or node.table in absent]
 
 
@@ -166,8 +165,7 @@ def most_linked_keys(
     head_counts: Counter[tuple[ir.Expr, ...]] = Counter()  # by a node's number of blocks and their size
     for node in links:
         count = node.count if isinstance(node, ir.Top) else ir.Const(widths[node.table])
-        for head in map(ir.Const, range(heads)):
-            head_counts[tuple(ir.substitute(size, ir.HEAD, head) for size in (count, node.block))] += 1
+        head_counts.update((ir.at_head(count, head), ir.at_head(node.block, head)) for head in range(heads))
     most = np.zeros(len(queries))
     for sizes, repeats in head_counts.items():
         blocks, block_size = (on_tokens(size, queries, {}).clip(0).astype(float) for size in sizes)
@@ -306,7 +304,7 @@ class _DrawCounter:
 
         It needs a single `random`, and passes in which each block of keys stays together.
         """
-        link, *other_links = {node for node in ir.walk(layer.predicate) if isinstance(node, ir.Random)}
+        link, *other_links = set(ir.find(layer.predicate, ir.Random))
         widest_table = max((batch.tables[name].shape[3] for name in layer.inputs_for(Use.LINKS)), default=0)
         if other_links or ir.HEAD in ir.walk(link) or widest_table * len(batch.queries) > MAX_TOTAL_LINKS:
             return None

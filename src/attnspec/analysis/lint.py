@@ -4,8 +4,8 @@ A **term** is an operand of `&` or `|`. It has no effect if the layer sees equal
 each term is tried by planning the layer both ways and counting. In `local(8) | local(4)` that finds
 `local(4)`. The same plans show queries that see nothing, and conditions that need a bit mask.
 
-There are no real tensors, so `synthetic.py` makes up the inputs, and lengths that pass every size that the
-pattern names.
+There are no real tensors, so `synthetic.py` makes up the inputs, and `thresholds.py` finds the sizes that a
+length must pass.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnspec.analysis import synthetic
+from attnspec.analysis import synthetic, thresholds
 from attnspec.analysis.counting import candidates, unknown_links, with_stand_ins
 from attnspec.analysis.sequence import Inputs, without_score
 from attnspec.analysis.wording import counted
@@ -68,7 +68,7 @@ def lint(
     if layer.pattern is None:
         return []
     if not (heads and layer.depends_on_head):
-        heads = synthetic.representative_heads(layer)
+        heads = thresholds.representative_heads(layer)
     trial = _Trial(without_score(layer), heads, length, queries)
     return [*trial.empty_rows(), *trial.terms(layer.pattern), *trial.bit_masks()]
 
@@ -103,8 +103,8 @@ class _Trial:
         self.short_plans = self._plans(self._short_length)
         affordable = _LONGEST_WITH_BITS if _has_bit_mask(self.short_plans) else _LONGEST // heads
         self.longest_length = length or affordable
-        *_, second_size, largest_size = [1, 1, *synthetic.constants(layer)]
-        needed = max(2 * largest_size, synthetic.length_past_bounds(layer, heads))
+        *_, second_size, largest_size = [1, 1, *thresholds.constants(layer)]
+        needed = max(2 * largest_size, thresholds.length_past_bounds(layer, heads))
         strides_meet = min(2 * largest_size * second_size, 2**15)  # two strides meet again at their product
         wanted = max(2 * needed, strides_meet, _SHORT) + 11  # so that it is no multiple of a size
         if layer.grid:  # tokens past the grid show in the longest plans
@@ -255,8 +255,7 @@ class _Trial:
     def _reaches_ahead(self, leaf: ir.Condition) -> bool:
         """Returns whether it goes out of its way to say which later keys it sees, as `window(3, 4)` does."""
         if not isinstance(leaf, ir.Named):  # then only a distance such as `abs(i - j)` does
-            distances = (node for node in ir.walk(leaf) if isinstance(node, ir.Abs))
-            return any({ir.QUERY, ir.KEY} <= set(ir.walk(node)) for node in distances)
+            return any({ir.QUERY, ir.KEY} <= set(ir.walk(node)) for node in ir.find(leaf, ir.Abs))
         # A built-in does if a term of its body matters only for later keys, and admits some of them.
         for path, term, neutral in _terms(leaf.body):
             without = _replaced(leaf.body, path, neutral)
@@ -310,7 +309,7 @@ def _without_inputs(node: ir.Condition, outcome: bool = True) -> ir.Condition:
         return ir.Not(_without_inputs(node.term, not outcome))
     if isinstance(node, ir.And | ir.Or | ir.Named | ir.Ahead):
         return ir.map_children(node, lambda term: _without_inputs(term, outcome))
-    if not any(isinstance(part, ir.Lookup | ir.Element | ir.Links) for part in ir.walk(node)):
+    if not ir.contains(node, ir.Lookup | ir.Element | ir.Links):
         return node
     if isinstance(node, ir.Compare) and _on_diagonal(node.left) == _on_diagonal(node.right):
         # No input changes how a token compares with itself: `time[j] < time[i]` never holds at i == j.

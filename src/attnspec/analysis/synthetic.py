@@ -1,9 +1,6 @@
-"""Makes up what a user did not give, for `verify`, `check` and the pictures: a length, heads and inputs.
+"""Makes up the inputs that a user did not give, for `verify`, `check` and the pictures.
 
-Any length would not do: `local(1024)` looks just like `global` on 1,000 tokens. So the first functions here
-find the sizes at which a pattern changes its behaviour, and pick a length and heads that pass them.
-
-Nor would any array. It must have the right shape, be long enough for every index, hold values that the
+Not any array will do. It must have the right shape, be long enough for every index, hold values that the
 pattern tells apart, and cause no **fault**, such as a division by zero or an index out of range. So
 `_InputUses` first reads what the layers do with each input, and `_InputMaker` then draws arrays to suit.
 
@@ -22,21 +19,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnspec.analysis.counting import with_stand_ins
-from attnspec.analysis.sequence import Inputs, has_row_per_query, reads_head, same_pattern, table_uses
+from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints, read_batch
 from attnspec.compiler.inputs import CallSizes, InputAxes, Use, is_per_token
 from attnspec.compiler.ir import PatternError
-from attnspec.compiler.layout import Layer, Layout, Options
+from attnspec.compiler.layout import Layer, Options
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.rewriting import as_evaluated
-from attnspec.compiler.simplify.bounds import Boxes, Range, Ranges, any_element, bounds, refine_boxes, verdict
-from attnspec.compiler.simplify.evaluate import constant
+from attnspec.compiler.simplify.bounds import Boxes, Range, Ranges, any_element, bounds, refine_boxes
 from attnspec.compiler.simplify.faults import Guards, guarded_nodes, own_faults
-
-MAX_HEADS = 128
-_LONGEST_DEFAULT = 2**20
-_LONGEST_EXPONENT = 31
 
 # An input with an integer for each token takes one of these styles, by its seed. See `_token_values`.
 STYLES = 6
@@ -51,107 +43,6 @@ _SMALL_VALUES = range(8), range(1, 9), range(1, 3), range(2)  # tried in turn wh
 _MOST_BOXES = 2**12  # in the search for an index's largest value
 
 _Arrays = dict[str, NDArray[Any]]
-
-
-def representative_heads(layer: Layer) -> int:
-    """Returns enough heads to show how they differ: the file's, or more than any that the pattern names."""
-    if ir.HEAD not in ir.walk(layer.predicate):
-        return 2 if layer.uses_random else 1
-    head_tests = (test for test in _comparisons(layer) if reads_head(test) and not ir.axes(test))
-    past_named = [head + 2 for test in head_tests for head in _sizes(test)]
-    return min(layer.model.heads or max([4, *past_named]), MAX_HEADS)
-
-
-@lru_cache(maxsize=256)
-def constants(layer: Layer) -> tuple[int, ...]:
-    """Returns the sizes above 1 that positions are measured against on any head, ascending.
-
-    >>> from attnspec import parse
-    >>> constants(parse("strided(100) | where(j // 64 < 3)")[0])
-    (3, 64, 100, 192)
-    """
-    sizes: set[int] = {layer.grid.end} if layer.grid else set()
-    for head in range(representative_heads(layer)):
-        for node in ir.walk(ir.substitute(layer.predicate, ir.HEAD, ir.Const(head))):
-            tests_positions = isinstance(node, ir.Compare) and {ir.QUERY, ir.KEY} & set(ir.walk(node))
-            if tests_positions or isinstance(node, ir.Links | ir.Random):
-                sizes.update(_sizes(node))
-            if isinstance(node, ir.Top):  # up to this length it takes every block
-                sizes.add(abs((constant(node.count) + 1) * constant(node.block)))
-    return tuple(sorted(sizes - {0, 1}))
-
-
-def length_past_bounds(layer: Layer, heads: int) -> int:
-    """Returns a power of two by which each comparison that can go both ways at all has been able to.
-
-    This finds what no single constant shows, as in `i // 1k // 1k > 2`.
-    """
-    lengths = 2.0 ** np.arange(_LONGEST_EXPONENT + 1)  # all are tried at once
-    ranges: Ranges = {
-        ir.QUERY: (0, lengths - 1),
-        ir.KEY: (0, lengths - 1),
-        ir.HEAD: (0, heads - 1),
-        ir.LENGTH: (1, lengths),
-    }
-    longest = 1
-    for test in set(_comparisons(layer)):
-        always_holds, may_hold = verdict(test, ranges)
-        goes_both_ways = np.not_equal(always_holds, may_hold)
-        longest = max(longest, int(lengths[goes_both_ways.argmax()]))
-    return longest
-
-
-def grid_length(layers: Iterable[Layer]) -> int | None:
-    """Returns the length that fills the layers' grids, or None if none has one."""
-    return max((layer.grid.end for layer in layers if layer.grid), default=None)
-
-
-def representative_length(layers: Layout | list[Layer], shortest: int, inputs: Inputs | None = None) -> int:
-    """Returns the grid's length, or a power of two that holds each window, chunk and stride four times."""
-    if length := grid_length(layers):
-        return length
-    distinct = [group[0] for group in same_pattern(layers) if group[0].attends]
-    if inputs:
-        distinct = [replace(layer, pattern=_at_largest(layer.pattern, inputs)) for layer in distinct]
-    sizes = [size for layer in distinct for size in constants(layer)]
-    for layer in distinct:
-        for node in ir.walk(layer.predicate):
-            if isinstance(node, ir.Links | ir.Random) and isinstance(node.block, ir.Const):
-                sizes.append(8 * node.block.value)  # or a few links would fill a row of a few blocks
-    power_of_two = 1 << (max([1, *sizes]) - 1).bit_length()
-    return min(max(4 * power_of_two, shortest), _LONGEST_DEFAULT)
-
-
-def _comparisons(layer: Layer) -> Iterator[ir.Compare]:
-    return (node for node in ir.walk(layer.predicate) if isinstance(node, ir.Compare))
-
-
-def _at_largest(node: Any, inputs: Inputs) -> Any:
-    """Returns the tree with an input's largest entry in the place of a read such as `width[h]`."""
-    if isinstance(node, ir.Element) and node.name in inputs and not ir.axes(node):
-        table = np.asarray(inputs[node.name])
-        return ir.Const(min(int(table.max(initial=0)), ir.INT64_MAX)) if table.dtype.kind in "biu" else node
-    return ir.map_children(node, lambda child: _at_largest(child, inputs))
-
-
-def _sizes(node: ir.Node) -> Iterator[int]:
-    """Yields the value of each largest constant part, and the 192 that a test such as `j // 64 < 3` means."""
-    if _is_constant(node):
-        yield abs(constant(node))
-        return
-    for child in ir.children(node):
-        yield from _sizes(child)
-    if isinstance(node, ir.Compare):
-        divisors = [part.right for part in ir.walk(node) if isinstance(part, ir.Arith) and part.op == "//"]
-        for bound in filter(_is_constant, (node.left, node.right)):
-            for divisor in filter(_is_constant, divisors):
-                yield abs(constant(bound) * constant(divisor))
-
-
-def _is_constant(node: ir.Node) -> bool:
-    """Returns whether the node is a number that reads no token, head or input."""
-    variable = ir.Var | ir.Slot | ir.Lookup | ir.Element | ir.Links | ir.Random
-    return isinstance(node, ir.Expr) and not any(isinstance(part, variable) for part in ir.walk(node))
 
 
 class TooManyEntries(PatternError):
@@ -230,7 +121,7 @@ class _InputUses:
                     for axis, index in enumerate(node.indices):
                         if names_read(index) and self.axes[node.name][axis] != {""}:
                             self.bounded_indices.append((layer, guards, index, node.name, axis))
-        # The risky inputs are those that a trigger reads.
+        # An input is **risky** if a trigger reads it.
         self.risky = sorted(names_read(*(conditions[-1] for _, conditions in self.faults)))
 
     def telling_values(self, name: str) -> Ints:

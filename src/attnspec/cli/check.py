@@ -16,7 +16,7 @@ from attnspec.analysis.comparison import Comparison, check_kinds, compare
 from attnspec.analysis.influence import mixed_pairs
 from attnspec.analysis.lint import lint
 from attnspec.analysis.sequence import distinct_layers, first_alike, without_score
-from attnspec.analysis.synthetic import representative_length
+from attnspec.analysis.thresholds import representative_length
 from attnspec.analysis.wording import counted, direction, layers_name, lengths_text, numbers_text
 from attnspec.cli import common, models
 from attnspec.cli.inputs import read_inputs, require_inputs

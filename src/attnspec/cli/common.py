@@ -23,7 +23,7 @@ from rich.table import Table
 
 from attnspec import dsl
 from attnspec.analysis.costs import DTYPE_BYTES
-from attnspec.analysis.synthetic import grid_length
+from attnspec.analysis.thresholds import grid_length
 from attnspec.compiler.batch import MAX_TOKENS
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer, Layout

@@ -14,7 +14,7 @@ import typer
 
 from attnspec.analysis.counting import indexer_widths, run_time_tables
 from attnspec.analysis.sequence import TokenSequence, without_optional_inputs
-from attnspec.analysis.synthetic import representative_length
+from attnspec.analysis.thresholds import representative_length
 from attnspec.analysis.wording import assumption_notes, lengths_text
 from attnspec.cli import common, models
 from attnspec.cli.inputs import InputArrays, read_inputs, require_inputs

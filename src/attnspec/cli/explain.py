@@ -18,7 +18,8 @@ from rich.table import Table
 
 from attnspec.analysis.counting import linked_keys, mean_pairs
 from attnspec.analysis.sequence import Inputs, TokenSequence, distinct_attention_layers, head_count
-from attnspec.analysis.synthetic import names_read, representative_heads, synthetic_inputs
+from attnspec.analysis.synthetic import names_read, synthetic_inputs
+from attnspec.analysis.thresholds import representative_heads
 from attnspec.analysis.wording import layers_name
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.covering import cover

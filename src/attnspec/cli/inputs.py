@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnspec.analysis.sequence import counts_keys, same_pattern, token_axes
-from attnspec.analysis.synthetic import grid_length
+from attnspec.analysis.thresholds import grid_length
 from attnspec.cli.common import note
 from attnspec.compiler import ir
 from attnspec.compiler.inputs import Use

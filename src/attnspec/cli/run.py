@@ -23,7 +23,8 @@ from numpy.typing import NDArray
 
 import attnspec
 from attnspec.analysis.sequence import distinct_attention_layers, same_pattern
-from attnspec.analysis.synthetic import grid_length, synthetic_inputs
+from attnspec.analysis.synthetic import synthetic_inputs
+from attnspec.analysis.thresholds import grid_length
 from attnspec.analysis.wording import layers_name, numbers_text
 from attnspec.backends.triton import tuning
 from attnspec.cli import common, models

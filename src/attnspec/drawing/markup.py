@@ -13,7 +13,8 @@ import jinja2
 
 from attnspec.analysis import wording
 from attnspec.analysis.sequence import TokenSequence
-from attnspec.analysis.synthetic import representative_length, synthetic_inputs
+from attnspec.analysis.synthetic import synthetic_inputs
+from attnspec.analysis.thresholds import representative_length
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layout
 from attnspec.drawing.panels import LEGEND, drawn_kinds, kinds, left_out, panels

@@ -30,7 +30,7 @@ from attnspec.analysis.sequence import (
     table_uses,
     token_axes,
 )
-from attnspec.analysis.synthetic import representative_length
+from attnspec.analysis.thresholds import representative_length
 from attnspec.analysis.wording import unknown_links_text
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints

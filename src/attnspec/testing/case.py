@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from attnspec.analysis import synthetic
+from attnspec.analysis import thresholds
 from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.analysis.synthetic import synthetic_inputs
 from attnspec.compiler import ir
@@ -408,7 +408,7 @@ def _with_score_tests(layer: Layer) -> Layer:
 
 def constants(layer: Layer) -> tuple[int, ...]:
     """Returns the sizes that the layer's pattern or score measures positions against, ascending."""
-    return synthetic.constants(_with_score_tests(layer))
+    return thresholds.constants(_with_score_tests(layer))
 
 
 def tested_constants(layer: Layer) -> list[int]:
@@ -420,7 +420,7 @@ def tested_constants(layer: Layer) -> list[int]:
 def tested_heads(layer: Layer) -> int:
     """Returns a number of heads that passes every head that the layer's pattern or score names."""
     score_reads_head = layer.options.score is not None and ir.HEAD in ir.walk(layer.options.score)
-    return max(synthetic.representative_heads(_with_score_tests(layer)), 2 if score_reads_head else 1)
+    return max(thresholds.representative_heads(_with_score_tests(layer)), 2 if score_reads_head else 1)
 
 
 def lengths_past_constants(layer: Layer) -> list[int]:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnspec.analysis import oracle, synthetic
+from attnspec.analysis import oracle, thresholds
 from attnspec.analysis.synthetic import UNSORTED_STYLES, TooManyEntries
 from attnspec.backends.rules import MAX_HEAD_DIM
 from attnspec.compiler.batch import TableNeeded
@@ -124,7 +124,7 @@ def _table(layer: Layer, examples: int, seed: int, max_drawn_length: int) -> lis
         tasks += [Task(layer, replace(plain, length=150, seed=style)) for style in UNSORTED_STYLES]
     tasks += [Task(layer, case) for case in _grid_cases(layer, plain)]
     model = layer.model
-    if model.heads and model.heads <= synthetic.MAX_HEADS and (model.head_dim or 0) <= MAX_HEAD_DIM:
+    if model.heads and model.heads <= thresholds.MAX_HEADS and (model.head_dim or 0) <= MAX_HEAD_DIM:
         dim = model.head_dim or 64
         files_sizes = Case(40, None, 1, model.heads, model.kv_heads or model.heads, dim, dim, seed=plain.seed)
         tasks.append(Task(layer, files_sizes))

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from attnspec.analysis import synthetic
+from attnspec.analysis import thresholds
 from attnspec.analysis.sequence import distinct_attention_layers
 from attnspec.backends import registry
 from attnspec.compiler.ir import PatternError
@@ -251,8 +251,8 @@ def _layer_gaps(group: list[Layer], outcomes: list[TaskOutcome]) -> Iterator[str
         yield f"the values of {ill_conditioned} cases of {name}: {ILL_CONDITIONED}"
     if missed := sorted(set(constants(layer)) - set(tested_constants(layer))):
         yield f"lengths beside {name}'s constants {', '.join(f'{size:,}' for size in missed)}"
-    if (layer.model.heads or 0) > synthetic.MAX_HEADS:
-        yield f"{name}'s heads past {synthetic.MAX_HEADS}"
+    if (layer.model.heads or 0) > thresholds.MAX_HEADS:
+        yield f"{name}'s heads past {thresholds.MAX_HEADS}"
     if layer.uses_random and len(group) > 1:
         yield f"the random links of the {len(group) - 1} other layers like {name}"
     if layer.input_specs:
