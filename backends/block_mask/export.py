@@ -34,6 +34,13 @@ _PAIRS_AT_ONCE = 2**22
 _MOST_ROWS = 2**16  # of a batch; each may take a plan
 
 
+def check_batch_size(batch_size: int) -> int:
+    """Returns a caller's batch size as an int. Raises ValueError if it is out of range."""
+    if not 1 <= operator.index(batch_size) <= _MOST_ROWS:
+        raise ValueError(f"got batch_size={batch_size}; expected 1 to {_MOST_ROWS:,}")
+    return operator.index(batch_size)
+
+
 @stored.storable
 class BlockMask:
     """The `block` × `block` tiles of a `queries` × `n` mask that hold any pair.
@@ -53,7 +60,7 @@ class BlockMask:
         heads: Sequence[int],
         rows: int = 1,
     ) -> None:
-        """`batch` is one sequence, and `heads` are those to export, which are numbered from 0 here.
+        """`heads` are those to export, which are numbered from 0 here. It holds the batch's first row.
 
         With more `rows`, it holds the masks for `b` = 0, 1, …: each row's heads follow the last row's.
         """
@@ -74,13 +81,12 @@ class BlockMask:
         ]
 
         # Heads often share passes, so each pass is counted once, and each set of passes summed once.
-        tile_rows = batch.queries.slot // block
-        tile_columns = batch.keys.slot // block
-        counts = {
-            one_pass: count_pairs(one_pass, tile_rows, tile_columns, self.side)
-            for plan in plans
-            for one_pass in plan.passes
-        }
+        counts = {}
+        for plan in plans:
+            tile_rows = plan.batch.queries.slot // block
+            tile_columns = plan.batch.keys.slot // block
+            for one_pass in plan.passes:
+                counts[one_pass] = count_pairs(one_pass, tile_rows, tile_columns, self.side)
         sums = {passes: total(counts[one_pass] for one_pass in passes) for passes in set(self._passes)}
         full = []
         partial = []
@@ -139,35 +145,44 @@ class BlockMask:
     ) -> flex_attention.BlockMask:
         """Returns FlexAttention's block mask, with a `mask_mod`. `device` defaults to torch's.
 
-        A pattern that `b` changes gets a mask for each of `batch_size` rows, and raises ValueError without
-        it. Any other pattern's mask serves a batch of any size.
+        Where `b` or an array tells batch rows apart, the result has a mask for each of `batch_size` rows,
+        and its `mask_mod` indexes out of range for any later row. Any other mask serves a batch of any size.
+
+        Raises ValueError if rows differ, and their number is unknown or is not the one `block_mask` got.
         """
         if not (self.n and self.queries):
             raise ValueError(f"got {'queries' if self.n else 'n'}=0; FlexAttention needs at least one token")
-        if batch_size is not None and not 1 <= operator.index(batch_size) <= _MOST_ROWS:
-            raise ValueError(f"got batch_size={batch_size}; expected 1 to {_MOST_ROWS:,}")
-        if not tells_rows_apart(self._layer.pattern, self._batch.tables):
-            return self._for_flex(device, rows=1)
-        if batch_size is None:
+        if batch_size is not None:
+            batch_size = check_batch_size(batch_size)
+        if self._batch.rows > 1:
+            if batch_size not in (None, self._batch.rows):
+                raise ValueError(f"got batch_size={batch_size}; block_mask got {self._batch.rows}")
+            batch_size = self._batch.rows
+        elif not tells_rows_apart(self._layer.pattern, self._batch.tables):
+            return self._for_flex(device, batch_size=None)
+        elif batch_size is None:
             raise ValueError(
                 "the pattern reads `b`, so each batch row has a mask of its own: pass batch_size to to_flex"
             )
         every_row = BlockMask(
             self._layer, self._batch, self.queries, self.n, self.block, self._chosen_heads, rows=batch_size
         )
-        return every_row._for_flex(device, rows=batch_size)
+        return every_row._for_flex(device, batch_size)
 
     def _visible(self, head: int, query_slots: Ints, key_slots: Ints) -> Bools:
         """Returns whether each query sees each key. The slots broadcast, and may run to the tiles' end."""
         seen = np.zeros(np.broadcast_shapes(query_slots.shape, key_slots.shape), bool)
+        batch = _in_row(self._batch, 0)
         for one_pass in self._passes[head]:
-            query = _places(self._batch.queries.slot[one_pass.queries], self.height * self.block)[query_slots]
-            key = _places(self._batch.keys.slot[one_pass.keys], self.side * self.block)[key_slots]
+            query = _places(batch.queries.slot[one_pass.queries], self.height * self.block)[query_slots]
+            key = _places(batch.keys.slot[one_pass.keys], self.side * self.block)[key_slots]
             seen |= one_pass.visible(query, key) & (query >= 0)  # no interval holds the key -1
         return seen
 
-    def _for_flex(self, device: torch.device | str | None, rows: int) -> flex_attention.BlockMask:
-        """Returns FlexAttention's block mask for a `BlockMask` that was made with so many `rows`."""
+    def _for_flex(
+        self, device: torch.device | str | None, batch_size: int | None
+    ) -> flex_attention.BlockMask:
+        """Returns FlexAttention's block mask for the `batch_size` rows that this holds, or else for any."""
         import torch
         from torch.nn.attention import flex_attention
 
@@ -182,18 +197,29 @@ class BlockMask:
                 torch._dynamo.mark_static(tensor)
             return tensor
 
-        all_tables = [_PassTables(*on_device(tables)) for tables in self._pass_tables()]
+        rows = batch_size or 1
         heads_per_row = self.heads // rows
+        all_tables = [_PassTables(*on_device(tables)) for tables in self._pass_tables(rows)]
+        # FlexAttention does not check the batch size. With a table, a row that has no mask is out of range.
+        first_heads = np.arange(rows) * heads_per_row
+        first_planes = on_device(first_heads)
 
         def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             plane = head if heads_per_row > 1 else torch.zeros_like(head)
-            if rows > 1:
-                plane = plane + batch * heads_per_row
+            if batch_size:
+                plane = plane + first_planes[batch]
             return _sees(all_tables, plane, query, key)
 
+        partial = self.partial
+        full = self.full
+        if batch_size:
+            # Compiled, it calls `mask_mod` only on partial tiles. So a row with none gets its first as one.
+            heads = first_heads[~np.isin(np.arange(rows), partial[:, 0] // heads_per_row)]
+            partial = np.unique(np.concatenate([partial, np.outer(heads, [1, 0, 0])]), axis=0)
+            full = full[~np.isin(full[:, 0], heads) | full[:, 1:].any(axis=1)]
         partial_counts, partial_columns, full_counts, full_columns = (
             torch.as_tensor(array, device=device)
-            for tiles in (self.partial, self.full)
+            for tiles in (partial, full)
             for array in self._columns_by_row(tiles, rows)
         )
         return flex_attention.BlockMask.from_kv_blocks(
@@ -216,22 +242,28 @@ class BlockMask:
         shape = batch_rows, self.heads // batch_rows, self.height
         return counts.reshape(shape), columns.reshape(*shape, self.side)
 
-    def _pass_tables(self) -> list[_PassTables]:
+    def _pass_tables(self, rows: int) -> list[_PassTables]:
         """Returns all the passes as tables. Heads share tables, so a `mask_mod` does not grow with them."""
         longest = max(self.height, self.side) * self.block
         slots = 1 << (longest - 1).bit_length()  # few sizes, so few compilations
+        batches = [_in_row(self._batch, row) for row in range(rows)]
         all_tables = []
         for mask_kind in (NoneType, Bands, BitMask):
             by_head = [
                 [one_pass for one_pass in passes if isinstance(one_pass.mask, mask_kind)]
                 for passes in self._passes
             ]
-            all_tables += [_tabulate(passes, self._batch, slots) for passes in zip_longest(*by_head)]
+            all_tables += [_tabulate(passes, batches, slots) for passes in zip_longest(*by_head)]
         return all_tables
 
 
 def _in_row(batch: Batch, row: int) -> Batch:
-    """Returns the one sequence of `batch` as that row of a larger batch, where `b` is `row`."""
+    """Returns the batch with only that row's tokens. If it lists one row for all, `b` becomes `row` there."""
+    if batch.rows > 1:
+        queries, keys = (
+            side[slice(*np.searchsorted(side.row, [row, row + 1]))] for side in (batch.queries, batch.keys)
+        )
+        return replace(batch, queries=queries, keys=keys)
     if row == 0:
         return batch
     queries, keys = (replace(side, row=np.full(len(side), row)) for side in (batch.queries, batch.keys))
@@ -255,8 +287,11 @@ class _PassTables(NamedTuple):
     bits: Any  # those of all the passes, in one flat array
 
 
-def _tabulate(passes: Sequence[Pass | None], batch: Batch, slots: int) -> _PassTables:
-    """Returns the tables for one pass, or None, of each head. All the passes have the same kind of mask."""
+def _tabulate(passes: Sequence[Pass | None], batches: Sequence[Batch], slots: int) -> _PassTables:
+    """Returns the tables for one pass, or None, of each head. All the passes have the same kind of mask.
+
+    `batches` has each batch row's tokens, and one row's heads follow another's.
+    """
     by_head = {head: one_pass for head, one_pass in enumerate(passes) if one_pass is not None}
     masks = [one_pass.mask for one_pass in by_head.values()]
     most_intervals = max(len(one_pass.lo) for one_pass in by_head.values())
@@ -271,6 +306,7 @@ def _tabulate(passes: Sequence[Pass | None], batch: Batch, slots: int) -> _PassT
     first_bit: dict[Pass, int] = {}
 
     for head, one_pass in by_head.items():
+        batch = batches[head * len(batches) // len(passes)]
         queries = batch.queries.slot[one_pass.queries]
         keys = batch.keys.slot[one_pass.keys]
         place[head] = _places(keys, slots)
@@ -297,7 +333,7 @@ def _tabulate(passes: Sequence[Pass | None], batch: Batch, slots: int) -> _PassT
 
 def _sees(all_tables: Sequence[_PassTables], head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     """Returns whether the query sees the key: `Pass.visible`, in the few ops that a `mask_mod` may use."""
-    seen = (query < 0) & (key < 0)  # all false, in the result's shape
+    seen = (head < 0) & (query < 0) & (key < 0)  # all false, in the result's shape
     for place, intervals, bands, offset, bits in all_tables:
         key_place = place[head, key]
         for lo, hi in intervals:

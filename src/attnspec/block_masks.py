@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from numpy.typing import ArrayLike
 
 from attnspec.analysis.sequence import distinct_heads, heads_around, query_count
-from attnspec.backends.block_mask.export import BlockMask
+from attnspec.backends.block_mask.export import BlockMask, check_batch_size
 from attnspec.compiler.batch import read_sequence
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer
@@ -29,6 +29,7 @@ def block_mask(
     queries: int | None = None,
     head: int | None = None,
     heads: int | None = None,
+    batch_size: int = 1,
     attention_mask: ArrayLike | None = None,
     document_ids: ArrayLike | None = None,
     query_mask: ArrayLike | None = None,
@@ -45,6 +46,7 @@ def block_mask(
         block: The side of a tile.
         head: Take this head alone.
         heads: The number of query heads, by default the file's. It is needed only where heads differ.
+        batch_size: The size of the arrays' batch axis. `to_flex` has all the rows, and the rest has row 0.
         queries, attention_mask, document_ids, query_mask, query_document_ids, inputs: As for `attnspec.mask`.
 
     Raises:
@@ -71,6 +73,7 @@ def block_mask(
         n,
         queries=queries,
         heads=heads_around(layer, chosen_heads[-1], heads, inputs),
+        batch_size=check_batch_size(batch_size),
         attention_mask=attention_mask,
         document_ids=document_ids,
         query_mask=query_mask,

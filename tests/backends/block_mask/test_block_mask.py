@@ -108,6 +108,8 @@ def test_nothing_to_see():
         ("global", {"head": 4, "heads": 4}, "from 0 to 3"),
         ("global", {"block": 2**40}, "expected 1 to 65,536"),
         ("where(h < i)", {"head": 2**70}, "from 0 to 4095"),
+        ("global", {"batch_size": 0}, "batch_size=0"),
+        ("global", {"document_ids": np.zeros((2, 8), int)}, r"expected \(batch, length\) = \(1, 8\)"),
         ("global", {"heads": 0}, "heads is 0"),
         ("global; global", {}, "one layer"),
         ("input x; same(x)", {}, "missing inputs"),
@@ -157,3 +159,47 @@ def test_flex_needs_no_batch_size_where_b_only_picks_a_shared_entry():
     assert made.to_flex().shape == made.to_flex(batch_size=5).shape == (1, 1, 8, 8)
     with pytest.raises(ValueError, match="batch_size=0"):
         made.to_flex(batch_size=0)
+
+
+@pytest.mark.parametrize(
+    ("text", "rows", "compiled"),
+    [
+        ("local(2 + 6 * b)", 1, False),
+        ("local(2 + 6 * b)", 2, False),
+        ("where(b == 1)", 1, False),  # row 0 has no pass
+        ("bidirectional; where(b == 0)", 1, True),  # row 0 has no partial tile
+    ],
+)
+def test_flex_raises_on_more_rows_than_it_was_made_for(text, rows, compiled):
+    flex = attnspec.block_mask(text, 128).to_flex(batch_size=rows)
+    attend = torch.compile(flex_attention, dynamic=False) if compiled else flex_attention
+    q, k, v = torch.randn(3, rows + 1, 1, 128, 16)
+    first = q[:rows], k[:rows], v[:rows]
+    torch.testing.assert_close(flex_attention(*first, block_mask=flex), attnspec.attention(*first, text))
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        attend(q, k, v, block_mask=flex)
+
+
+@pytest.mark.parametrize("queries", [20, 7])
+@pytest.mark.parametrize("term", ["local(3)", "local(w[b] + h)", "same(x)", "local(1) | links(t)"])
+def test_flex_takes_arrays_with_a_batch_axis(term, queries):
+    text = f"input w, x, t; {term}"
+    q = torch.randn(3, 2, queries, 8)
+    k, v = torch.randn(2, 3, 2, 20, 8)
+    arrays = {
+        "inputs": {"w": [1, 9, 4], "x": torch.randint(3, (3, 20)), "t": torch.randint(9, (3, 1, 20, 1))},
+        "attention_mask": torch.arange(20) >= torch.tensor([[2], [0], [5]]),
+        "document_ids": torch.arange(20) // torch.tensor([[13], [20], [8]]),
+    }
+    made = attnspec.block_mask(text, 20, 4, queries=queries, heads=2, batch_size=3, **arrays)
+    flex = made.to_flex()
+    torch.testing.assert_close(
+        flex_attention(q, k, v, block_mask=flex), attnspec.attention(q, k, v, text, **arrays)
+    )
+    seen = create_mask(flex.mask_mod, 3, made.heads, queries, 20, "cpu")
+    np.testing.assert_array_equal(made.to_dense().reshape(seen[0].shape), seen[0])
+    theirs = create_block_mask(flex.mask_mod, 3, made.heads, queries, 20, "cpu", BLOCK_SIZE=4)
+    assert torch.equal(flex.to_dense(), theirs.to_dense())
+    assert torch.equal(flex.full_kv_num_blocks, theirs.full_kv_num_blocks)
+    with pytest.raises(ValueError, match="batch_size=2; block_mask got 3"):
+        made.to_flex(batch_size=2)
