@@ -188,7 +188,7 @@ class _Hooks02:
     """A body's hooks had flags where they now have adapters. Release 0.1's lack most fields."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from attnspec.hf import checkpoint
+        from attnspec import checkpoint
 
         streaming = state["streaming"]
         cross_layout = state.get("cross_layout")

@@ -138,7 +138,8 @@ def eval_command(
     patterns = options.patterns()
     options.check_paths()
 
-    from attnspec.hf import checkpoint, loading
+    from attnspec import checkpoint
+    from attnspec.hf import loading
     from attnspec.hf.evaluate import corpus, measure
 
     # Everything that can be refused is settled before the weights load.

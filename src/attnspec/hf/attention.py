@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnspec.backends.upload import to_device
+from attnspec.checkpoint import NAME
 from attnspec.compiler.batch import Bools
+from attnspec.compiler.heads import SLOPES
 from attnspec.hf.adapters import relative_bias, tensor_parallel
 from attnspec.hf.adapters.tensor_parallel import RankHeads
-from attnspec.hf.checkpoint import NAME
 from attnspec.hf.context import Adapter, Arguments, Function, current_step
 from attnspec.module import Attention, Stack
 from attnspec.runtime.batch import PreparedBatch
@@ -202,8 +203,8 @@ def _bind(
     q = call.q
     heads = call.heads
     inputs = read_by(layer.pattern, tables) or {}
-    if (layer.layer.options.alibi and heads is not None) or relative_bias.SLOPES in layer.layer.inputs:
-        inputs[relative_bias.SLOPES] = relative_bias.slopes(q.shape[1] if heads is None else heads.total, q)
+    if (layer.layer.options.alibi and heads is not None) or SLOPES in layer.layer.inputs:
+        inputs[SLOPES] = relative_bias.slopes(q.shape[1] if heads is None else heads.total, q)
     padding: Arguments = {"batch": batch}
     if heads is not None and heads.first is None:
         tensor_parallel.check_heads_are_alike(layer, heads, inputs)

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, GenerationConfig
 
-from attnspec import stored
-from attnspec.hf import checkpoint, compat, discover, generation, layouts
+from attnspec import checkpoint, stored
+from attnspec.hf import compat, discover, generation, layouts
 from attnspec.hf.attention import STEP_KEYWORD, Mask, PlainStep, Step
 from attnspec.hf.context import Arguments, CallerNotes, ForwardContext, close_context, keep_step, open_context
 from attnspec.hf.families.registry import family_of

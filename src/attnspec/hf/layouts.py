@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 
 from attnspec import dsl
 from attnspec.compiler import ir
+from attnspec.compiler.heads import alibi_as_score
 from attnspec.compiler.layout import Grid, Layer, Layout, Model
 from attnspec.compiler.rewriting import rewrite
 from attnspec.dsl import reading
@@ -176,7 +177,7 @@ def _with_query_positions(layer: Layer) -> Layer:
     def position(node: ir.Node) -> ir.Node | None:
         return ir.Lookup(QUERY_POSITION, "i") if node == ir.QUERY else None
 
-    layer = relative_bias.alibi_as_score(layer)
+    layer = alibi_as_score(layer)
     pattern = layer.pattern and rewrite(layer.pattern, position)
     score = layer.options.score and rewrite(layer.options.score, position)
     options = replace(layer.options, score=score)

@@ -24,8 +24,8 @@ from transformers import (
 )
 from transformers.utils import find_adapter_config_file, has_file
 
+from attnspec.checkpoint import NAME, REMOVED, StoredPattern, erase, write
 from attnspec.extras import one_line, require
-from attnspec.hf.checkpoint import NAME, REMOVED, StoredPattern, erase, write
 
 
 def load_config(name: str) -> PreTrainedConfig:

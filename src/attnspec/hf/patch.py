@@ -17,11 +17,11 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 from transformers import Cache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-from attnspec import stored
+from attnspec import checkpoint, stored
+from attnspec.checkpoint import StoredPattern
 from attnspec.compiler.layout import Layout
-from attnspec.hf import checkpoint, compat, context, discover, layouts, trial
+from attnspec.hf import compat, context, discover, layouts, trial
 from attnspec.hf.adapters import relative_bias, spans
-from attnspec.hf.checkpoint import StoredPattern
 from attnspec.hf.discover import CROSS, DECODER, ENCODER, Part, outermost
 from attnspec.hf.families.registry import family_of
 from attnspec.hf.hooks import Hooks, after_head, before_head, before_inner

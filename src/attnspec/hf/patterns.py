@@ -17,6 +17,7 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache
 from attnspec import dsl
 from attnspec.compiler import ir
 from attnspec.compiler.batch import by_lower_case_name
+from attnspec.compiler.heads import SLOPES
 from attnspec.compiler.layout import Layout
 from attnspec.hf import discover, documents, generation, layouts
 from attnspec.hf.adapters import latent, relative_bias, spans, streaming
@@ -272,7 +273,7 @@ class BodyPatterns:
         }
         if is_generating:
             declared = generation.inputs_of_step(declared, self.cross, rows, 0, 0, cuts_tokens=False)
-        split_layer_inputs(self.cross, declared, [layouts.QUERY_POSITION, relative_bias.SLOPES])  # a check
+        split_layer_inputs(self.cross, declared, [layouts.QUERY_POSITION, SLOPES])  # a check
         declared[layouts.QUERY_POSITION] = positions.clamp(min=0)
         return declared
 

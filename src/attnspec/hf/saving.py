@@ -21,8 +21,9 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from attnspec.hf import checkpoint, compat, discover, patch
-from attnspec.hf.checkpoint import ADVICE, NAME, REMOVED, StoredPattern
+from attnspec import checkpoint
+from attnspec.checkpoint import ADVICE, NAME, REMOVED, StoredPattern
+from attnspec.hf import compat, discover, patch
 from attnspec.hf.context import Function
 from attnspec.hf.generation import is_patterned
 from attnspec.hf.hooks import EASILY_DROPPED

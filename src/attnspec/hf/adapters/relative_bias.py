@@ -7,7 +7,6 @@ the distances from `-reach` to `reach`, beyond which the bias no longer changes.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,13 +17,12 @@ from attnspec import dsl, stored
 from attnspec.backends.interface import statistics_dtype
 from attnspec.backends.rules import alibi_slopes
 from attnspec.backends.upload import to_device
-from attnspec.compiler import ir
+from attnspec.compiler.heads import with_product
 from attnspec.compiler.layout import Layer
 from attnspec.hf.context import Adapter, Arguments
 
-# The inputs that the rewritten layers read.
+# The input that the rewritten layers read.
 TABLE = "attnspec_relative_bias"  # (heads, 2 * reach + 1)
-SLOPES = "attnspec_alibi_slopes"  # (heads,)
 
 
 @stored.storable
@@ -53,19 +51,13 @@ def reach_of(modules: Iterable[Any]) -> int | None:
 
 def with_bias(layer: Layer, reach: int) -> Layer:
     """Returns the layer with T5's bias added to `qk`."""
-    return _with_product(layer, _biased_product(reach), TABLE)
+    return with_product(layer, _biased_product(reach), TABLE)
 
 
 @lru_cache(maxsize=16)
 def _biased_product(reach: int) -> Any:
     score = f"qk + {TABLE}[h, clamp(j - i, -{reach}, {reach}) + {reach}]"
     return dsl.as_layer(f"input {TABLE}; global with score = {score}").options.score
-
-
-def _with_product(layer: Layer, product: ir.Expr, input_name: str) -> Layer:
-    """Returns the layer with `product`, which reads that input, for the `qk` of its score."""
-    score = ir.substitute(layer.options.score or ir.PRODUCT, ir.PRODUCT, product)
-    return replace(layer, options=replace(layer.options, score=score), inputs=(*layer.inputs, input_name))
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -88,18 +80,6 @@ def skip_zeros(module: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> t
     return None
 
 
-def alibi_as_score(layer: Layer) -> Layer:
-    """Returns the layer with `qk - slopes[h] * abs(i - j)` in the place of `with alibi`, if it has that.
-
-    This is for layers whose `h` or `i` is rewritten next: the built-in option would not follow them.
-    """
-    if not layer.options.alibi:
-        return layer
-    distance = ir.Abs(ir.Arith("-", ir.QUERY, ir.KEY))
-    biased = ir.Arith("-", ir.PRODUCT, ir.Arith("*", ir.Element(SLOPES, (ir.HEAD,)), distance))
-    return _with_product(replace(layer, options=replace(layer.options, alibi=False)), biased, SLOPES)
-
-
 def slopes(heads: int, q: Tensor) -> Tensor:
-    """Returns the input `SLOPES` for a model with that many heads."""
+    """Returns the input `heads.SLOPES` for a model with that many heads."""
     return to_device(torch.from_numpy(alibi_slopes(heads)), q.device, statistics_dtype(q.dtype))

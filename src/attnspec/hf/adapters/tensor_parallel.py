@@ -19,9 +19,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from attnspec.compiler import ir
+from attnspec.compiler.heads import alibi_as_score, renumbered
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.rewriting import rewrite
-from attnspec.hf.adapters import relative_bias
 from attnspec.module import Attention, Stack
 from attnspec.runtime.cache import Cache
 from attnspec.runtime.call import pattern_of
@@ -130,24 +129,16 @@ def prepare_cache(cache: Cache, stack: Stack, number: int, first: int) -> None:
 
 
 def _rank_layer(text: str, number: int, backend: str, first: int) -> RankLayer:
-    layer = relative_bias.alibi_as_score(pattern_of(text, number).layer)
+    layer = alibi_as_score(pattern_of(text, number).layer)
     inputs = _head_inputs(layer)
 
-    def shifted(node: ir.Node) -> ir.Node | None:
-        if isinstance(node, ir.Element):
-            indices = (index if index == ir.HEAD else rewrite(index, shifted) for index in node.indices)
-            return ir.Element(inputs[node.name, _head_axes(node)].name, tuple(indices))
-        if isinstance(node, ir.Random):
-            drawn = ir.map_children(node, lambda argument: rewrite(argument, shifted))
-            return replace(drawn, first_head=node.first_head + first)
-        if node == ir.HEAD and first:
-            return ir.Arith("+", ir.HEAD, ir.Const(first))
-        return None
+    def rank_input(read: ir.Element) -> ir.Element:
+        return replace(read, name=inputs[read.name, _head_axes(read)].name)
 
-    score = layer.options.score and rewrite(layer.options.score, shifted)
+    score = layer.options.score and renumbered(layer.options.score, [first], rank_input)
     layer = replace(
         layer,
-        pattern=rewrite(layer.pattern, shifted),
+        pattern=renumbered(layer.pattern, [first], rank_input),
         options=replace(layer.options, score=score),
         inputs=tuple(dict.fromkeys([*layer.inputs, *(x.name for x in inputs.values())])),
     )

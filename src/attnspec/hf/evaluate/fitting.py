@@ -18,10 +18,10 @@ from typing import TypedDict, Unpack, overload
 from tqdm.auto import tqdm
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from attnspec import dsl, stored
+from attnspec import checkpoint, dsl, stored
 from attnspec.analysis.wording import bytes_text, counted
 from attnspec.compiler.layout import Layout
-from attnspec.hf import checkpoint, patch
+from attnspec.hf import patch
 from attnspec.hf.evaluate import corpus, measure
 from attnspec.hf.evaluate.measure import Metrics
 from attnspec.hf.evaluate.windows import SINKS, Choice, Choices, Profiler, allocate, kv_heads

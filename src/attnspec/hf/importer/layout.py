@@ -16,11 +16,10 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from attnspec import dsl
+from attnspec import checkpoint, dsl
 from attnspec.compiler.layout import Grid, Layout, Model
 from attnspec.dsl import limits, reading
 from attnspec.extras import one_line
-from attnspec.hf import checkpoint
 from attnspec.hf.attention import INDICES
 from attnspec.hf.discover import CROSS, DECODER, ENCODER, argument_named, find_layers
 from attnspec.hf.families.registry import HUB

@@ -26,8 +26,9 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
+from attnspec import checkpoint
 from attnspec.extras import one_line
-from attnspec.hf import checkpoint, compat
+from attnspec.hf import compat
 from attnspec.hf.attention import INDICES
 from attnspec.hf.discover import CROSS, DECODER, ENCODER, TEXT, argument_named, find_layers, sample_inputs
 

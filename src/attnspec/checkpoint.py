@@ -6,19 +6,21 @@ The pattern is an entry in the config of the text layers. This is a lasting form
 
 With cross-attention, the model's parts ("encoder", "decoder", "cross") take the place of "pattern".
 transformers keeps a key that it does not know, and runs the model as if it were absent. So the config also
-gets **guards**: it names implementations that only `attnspec.hf` accepts. `saving.py` makes transformers and
-PEFT read and write all this.
+gets **guards**: it names implementations that only `attnspec.hf` accepts, and a dtype that only our plug-in
+for vLLM does. `hf/saving.py` makes transformers and PEFT read and write all this.
+
+That plug-in imports this module for every model, so it loads neither transformers nor the parser.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from transformers import PreTrainedConfig
-
-from attnspec import dsl
 from attnspec.compiler.layout import Layout
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 NAME = "attnspec"  # of the entry, and of our attention implementation
 # An adapter's entry, if its base model's checkpoint has a pattern that it was trained without.
@@ -28,6 +30,10 @@ REMOVED = False
 _GUARDS = ("attn_implementation", "experts_implementation")
 # Their value, which transformers prints in its error. Checkpoints of release 0.2 have `NAME` there.
 ADVICE = f"{NAME}: these weights need their attention pattern, so `import attnspec.hf` before you load them"
+
+# vLLM ignores those. It reads this key for every model, and prints a value that is no dtype in its error.
+_VLLM_GUARD = "head_dtype"
+_VLLM_ADVICE = f"{NAME}: these weights need their attention pattern, so vllm needs the {NAME} plug-in"
 
 _PARTS = frozenset({"encoder", "decoder", "cross"})
 
@@ -56,6 +62,8 @@ class StoredPattern(NamedTuple):
     @staticmethod
     def from_json(entry: object) -> StoredPattern:
         """Returns what the entry says, and raises ValueError if it is damaged."""
+        from attnspec import dsl
+
         texts = dict(entry) if isinstance(entry, dict) else {}
         streaming = texts.pop("streaming", None)
         has_names = texts.keys() == {"pattern"} or (texts and texts.keys() <= _PARTS)
@@ -99,6 +107,7 @@ def write(config: PreTrainedConfig, stored: StoredPattern) -> None:
     for nested in _with_nested(config):
         if guard := _guard(nested, text):
             vars(nested).update(dict.fromkeys(_GUARDS, guard))
+            vars(nested).setdefault(_VLLM_GUARD, _VLLM_ADVICE)
 
 
 def erase(config: PreTrainedConfig) -> None:
@@ -106,6 +115,14 @@ def erase(config: PreTrainedConfig) -> None:
     for nested in _with_nested(config):
         for key in (NAME, *_GUARDS):
             vars(nested).pop(key, None)
+    lift_vllm_guard(config)
+
+
+def lift_vllm_guard(config: PreTrainedConfig) -> None:
+    """Takes out the guard that stops vLLM. A model's own value under that key stays."""
+    for nested in _with_nested(config):
+        if vars(nested).get(_VLLM_GUARD) == _VLLM_ADVICE:
+            del vars(nested)[_VLLM_GUARD]
 
 
 def _guard(config: PreTrainedConfig, text: PreTrainedConfig) -> str | dict[str, Any]:
