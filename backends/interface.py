@@ -7,14 +7,14 @@ too, which takes a decoding step in a KV cache without a plan.
 Arguments arrive checked. q is (batch, heads, queries, dim), k is (batch, kv_heads, keys, dim) and v is
 (batch, kv_heads, keys, value_dim), with one dtype and device, any strides, no empty axis, and head sizes
 within `registry.MAX_HEAD_DIMS`. There may be more queries than keys. Slots that the workload does not list
-may hold NaN. Results are contiguous.
+may hold NaN. Results are contiguous. In forward and in a step, keys may lie in pages instead.
 
 A row's log-sum-exp is a pair of floats, which lse.py describes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from attnspec import stored
+from attnspec.compiler.batch import Ints
 from attnspec.compiler.decode import StepPlan
 from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.program import Program
@@ -51,14 +52,67 @@ class Scoring(NamedTuple):
     queries: int = 0  # slots of q in the whole call
 
 
+# Keys in pages. k is then (pages, kv_heads, page_size, dim) and v is (pages, kv_heads, page_size, value_dim):
+# the page takes the place of the batch row. They may have any strides, which differ between them and may be
+# 0, and any page size. A key's slot `s` is number `s % page_size` of a page, and one of the two classes below
+# finds that page from `s // page_size`. Nothing but the address of a key's row changes. A slot that is
+# listed, and that no query sees, may hold NaN or inf too.
+
+PAGE_SIZE = 16  # slots, in the pages of our own cache
+
+
+class BlockIds(NamedTuple):
+    """Pages that a caller keeps. Slot `s` of batch row `r` is, on a KV head, at
+
+        k[clamp(ids[r, s // page_size], 0, pages - 1), head, s % page_size]
+
+    and likewise in v. Entries may hold any number, so kernels must clamp them. Every listed slot has an
+    entry. An offset in k or v may need 64 bits; a slot never does.
+    """
+
+    ids: Tensor  # (batch, entries), int32, on k's device. A row is contiguous; rows have any stride
+
+
+class Slabs(NamedTuple):
+    """The pages of our own cache, which lie in many allocations. All batch rows share one set of slots.
+
+    k and v have no pages here, and so no memory: they give the dtype, the sizes and the strides. The page
+    size is `PAGE_SIZE`, and rows are contiguous. With `p = s // PAGE_SIZE`, the key of slot `s` is row
+
+        heads[1, head] * addresses[2, p] + s % PAGE_SIZE
+
+    from `addresses[0, p]` on, in rows of `k.stride(2)` elements. Its value is that row from
+    `addresses[1, p]` on, in rows of `v.stride(2)`. Addresses are multiples of 16 bytes.
+
+    A page holds only the KV heads of one of the cache's tables. A workload lists keys of one table, and its
+    plan has only the heads that read them (`Workload.heads`). On another head a slot is out of bounds.
+    """
+
+    addresses: Tensor  # `CacheTables.pages`
+    heads: Tensor  # `CacheTables.heads`
+    # For code that cannot follow an address: `copy(slots, k, v)` writes slots of (batch, count) to tensors
+    # of (batch, kv_heads, count, dim), on their table's heads. None in a step.
+    copy: Callable[[Ints, Tensor, Tensor], None] | None = None
+
+
+AnyPages = BlockIds | Slabs
+
+
 class Problem(NamedTuple):
-    """What a backend is asked to compute: the pairs, the tensors, and how pairs become weights."""
+    """What a backend is asked to compute: the pairs, the tensors, and how pairs become weights.
+
+    With `pages`, it is for `forward` only, and the workload lists at least one query and one key. The keys'
+    slots may then be in any order, and far apart. With `BlockIds` the batch has one row, whose documents are
+    the sequences. With `Slabs` each row is planned by itself, and two rows may list the same slot.
+    `pages.without_pages` gives an equal problem that has plain tensors.
+    """
 
     work: Workload
     q: Tensor
     k: Tensor
     v: Tensor
     scoring: Scoring
+    pages: AnyPages | None = None
 
 
 class Outputs(NamedTuple):
@@ -145,8 +199,6 @@ class Backend(Protocol):
 # spare slots only, and all that it knows of the earlier ones is on the device, so it can be done again, and
 # replayed from a CUDA graph.
 
-PAGE_SIZE = 16  # slots
-
 # The fields of a token. Its inputs follow, and a query has its slot in the call after those. The vectors of a
 # step's programs are these, by number.
 POSITION, COLUMN, ORDINAL, FIRST_INPUT = range(4)
@@ -164,6 +216,28 @@ class Means(NamedTuple):
     size: int
     values: Tensor  # (batch, kv_heads, blocks, dim), of `statistics_dtype`
     first: Tensor  # (batch,)
+
+
+@dataclass(frozen=True, eq=False)
+class ListedKeys:
+    """All that `Decoder.decode` reads of the keys: each row's slots, their tokens, and their pages.
+
+    Our own cache gives `CacheTables.listed`. `attnspec.paged` gives `BlockIds` with one table, in which a
+    slot is its key's position, column and ordinal. Its rows then share one list, 0, 1, 2, ..., and one
+    `tokens`, and differ only in their row of `ids` and in `NewTokens.entries`.
+    """
+
+    k: Tensor  # as for `pages`
+    v: Tensor
+    values_in_keys: bool  # v is a view of k's leading columns, so a kernel need not load it
+    pages: AnyPages
+    # (fields, slots), contiguous, int64: as in `CacheTables`. The number of slots is the stride of a field,
+    # and need have nothing to do with the number of pages.
+    tokens: Tensor
+    # (tables, batch, capacity), int32. Ordinals ascend along a row, which is contiguous. It is either
+    # contiguous as a whole, or has one table and a stride of 0 between rows.
+    slots: Tensor
+    derived: dict[Any, Any] = field(default_factory=dict, init=False)  # for a backend's own use
 
 
 @stored.storable
@@ -192,12 +266,26 @@ class CacheTables:
     means: tuple[Means, ...]
     derived: dict[Any, Any] = field(default_factory=dict, init=False)  # for a backend's own use
 
+    @property
+    def listed(self) -> ListedKeys:
+        """The part of it that `Decoder.decode` reads."""
+        if ListedKeys not in self.derived:
+            shape = 0, self.heads.shape[1], PAGE_SIZE
+            k = self.length.new_empty((*shape, self.dim), dtype=self.dtype)
+            v = k[..., : self.value_dim] if self.values_in_keys else k.new_empty((*shape, self.value_dim))
+            pages = Slabs(self.pages, self.heads)
+            self.derived[ListedKeys] = ListedKeys(k, v, self.values_in_keys, pages, self.tokens, self.slots)
+        return self.derived[ListedKeys]
+
 
 class NewTokens(NamedTuple):
-    """A step's tokens as `Decoder.append` has numbered them, for `Decoder.decode`."""
+    """A step's tokens as `Decoder.append` or the runtime has numbered them, for `Decoder.decode`.
 
-    queries: Tensor  # (fields + 1, batch, tokens)
-    entries: Tensor  # (tables, batch): how many slots each row lists
+    Its tensors are contiguous, on q's device. `decode` does not read `candidates`.
+    """
+
+    queries: Tensor  # (fields + 1, batch, tokens), int64
+    entries: Tensor  # (tables, batch), int64: how many slots each row lists, from 0 to the capacity
     candidates: Tensor  # (means, 2, batch, tokens), int32: `first` and `available` of `Candidates`
 
 
@@ -221,7 +309,7 @@ class Decoder(Protocol):
     Neither waits for the device, or copies to it what is not kept for the next step.
     """
 
-    MOST_DECODED: int  # queries a row; past that, planning and copying their keys is quicker than `decode`
+    MOST_DECODED: int  # queries a row; past that, planning is quicker than `decode`
 
     def append(
         self,
@@ -242,7 +330,7 @@ class Decoder(Protocol):
 
     def decode(
         self,
-        cache: CacheTables,
+        keys: ListedKeys,
         step: BoundStep,
         q: Tensor,
         new: NewTokens,
@@ -252,5 +340,5 @@ class Decoder(Protocol):
         """Returns what `Backend.forward` does without dropout, then whether a check has found a pair.
 
         If one has, the results mean nothing. A query with `NO_ROOM` gives NaN, and reads nothing else of the
-        cache. The queries need not be listed.
+        cache. The queries need not be listed. Its launches depend on shapes alone.
         """

@@ -25,7 +25,7 @@ from typing import NamedTuple
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import OWN_SLOT
+from attnspec.compiler.batch import OWN_SLOT, Ints
 from attnspec.compiler.batch.links import MAX_LINKS, seed_from_head
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.program import Program
@@ -34,7 +34,7 @@ from attnspec.compiler.score import Lowering, TableSpec, ranges_with_tables
 from attnspec.compiler.simplify.bounds import Ranges
 from attnspec.compiler.simplify.evaluate import block_on_head, constant_on_head
 from attnspec.compiler.simplify.faults import possible_faults
-from attnspec.compiler.simplify.forms import Extents, with_shapes
+from attnspec.compiler.simplify.forms import Extents, head_forms, with_shapes
 from attnspec.compiler.simplify.normalize import Sum, normalize
 
 MAX_RANGES = 4
@@ -230,6 +230,36 @@ def _late_keys(layer: Layer) -> ir.Condition:
         return ir.FALSE
     is_earlier = ir.Compare("<", ir.Slot("j"), ir.Arith("-", ir.Slot("i"), _SLOT_IN_CALL))
     return ir.And((is_earlier, ir.swap_sides(layer.ahead_only.predicate)))
+
+
+def reach(layer: Layer, heads: int, first: Ints, end: Ints) -> tuple[Ints, Ints]:
+    """Returns ranges around the keys that a document's last queries need, those from `first` up to its `end`.
+
+    The results `lo` and `hi` are (documents, ranges). A document's ranges ascend and do not overlap.
+
+    >>> from attnspec import parse
+    >>> lo, hi = reach(parse("sinks(4) | local(100)")[0], 1, np.array([500]), np.array([510]))
+    >>> lo.tolist(), hi.tolist()
+    ([[0, 401]], [[4, 510]])
+    """
+    # A bound only rises or only falls with the query's position.
+    shift, divisor, factor, offset = np.moveaxis(_all_ranges(layer, heads), 2, 0)
+    at_first, at_last = ((x[:, None, None] + shift) // divisor * factor + offset for x in (first, end - 1))
+    lo = np.minimum(at_first, at_last)[..., 0].clip(0, end[:, None])
+    hi = np.maximum(at_first, at_last)[..., 1].clip(lo, end[:, None])
+    # With starts and ends sorted apart the union is the same, and a range can overlap only the one before.
+    lo.sort()
+    hi.sort()
+    lo[:, 1:] = np.maximum(lo[:, 1:], hi[:, :-1])
+    return lo, hi
+
+
+@lru_cache(maxsize=1024)
+def _all_ranges(layer: Layer, heads: int) -> Ints:
+    """Returns the ranges of all heads, as (ranges, 2, 4). `top` needs every key, for the blocks' means."""
+    is_cut = layer.causal and not layer.looks_ahead
+    covers = [UNKNOWN] if layer.tops else [cover(form, is_cut) for form in set(head_forms(layer, heads))]
+    return np.array([*{ends for of_head in covers for ends in of_head.ranges}] or [(FIRST, FIRST)], np.int64)
 
 
 def cover(node: ir.Condition, is_cut: bool, holds: bool = True) -> KeyRanges:

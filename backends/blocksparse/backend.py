@@ -24,6 +24,7 @@ from attnspec.backends.interface import BoundScore, Gradients, Outputs, Problem,
 from attnspec.backends.links.tensors import on_device
 from attnspec.backends.links.top import top_blocks as top_blocks
 from attnspec.backends.lse import fill_unseen, merge_into
+from attnspec.backends.pages import without_pages
 from attnspec.backends.rules import dropout_gain, dropout_keeps
 from attnspec.backends.score import bind, zero_gradients
 
@@ -36,6 +37,7 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    problem = without_pages(problem)
     score = bind(problem.work, problem.q, problem.scoring)
     out, lse = _run(partial(_forward, problem, score), problem.q.device, sums=1)
     return out.to(out_dtype), lse
@@ -71,7 +73,7 @@ def _run(
 
 def _forward(problem: Problem, score: BoundScore, isolating: bool) -> tuple[Tensor, ...]:
     """Returns the output and the log-sum-exp, by a softmax that keeps each row's top score and total."""
-    _, q, k, v, scoring = problem
+    _, q, k, v, scoring, _ = problem
     sum_dtype = statistics_dtype(q.dtype)
     q_rows, k_rows, v_rows = map(_rows, (q, k, v))
     # A finite start, so that a row with nothing in it never meets inf - inf.
@@ -111,7 +113,7 @@ def _backward(
     problem: Problem, score: BoundScore, outputs: Outputs, delta: Tensor, isolating: bool
 ) -> tuple[Tensor, ...]:
     """Returns the gradients of q, k, v and the learned inputs. It computes each step's weights again."""
-    _, q, k, v, scoring = problem
+    _, q, k, v, scoring, _ = problem
     sum_dtype = statistics_dtype(q.dtype)
     top, log_total = outputs.lse.view(-1, 2).split(1, 1)
     top = top.clamp(min=torch.finfo(sum_dtype).min)
@@ -198,7 +200,7 @@ def _hide(scores: Tensor, step: TileStep, by_score: bool) -> TileStep:
 
 def _dropout(problem: Problem, step: TileStep, weights: Tensor) -> Tensor:
     """Returns what dropout multiplies each weight by."""
-    work, q, _, _, scoring = problem
+    work, q, _, _, scoring, _ = problem
     ordinal = on_device(work, "ordinal", lambda: work.batch.queries.ordinal, q.device)[step.query]
     position = on_device(work, "position", lambda: work.batch.keys.position, q.device)[step.key]
     keeps = dropout_keeps(scoring.seed, scoring.dropout_p, step.batch_row, step.head, ordinal, position)

@@ -42,7 +42,7 @@ class Scorer:
     """Turns a step's products into scores in `forward`, and then their gradients back in `backward`."""
 
     def __init__(self, problem: Problem, score: BoundScore) -> None:
-        work, q, _, _, scoring = problem
+        work, q, _, _, scoring, _ = problem
         self._score = score
         self._program = score.program
         self._device = q.device

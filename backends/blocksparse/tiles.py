@@ -62,7 +62,7 @@ class TileStep(NamedTuple):
 
 def steps(problem: Problem) -> Iterator[TileStep]:
     """Yields steps that hold each pair of the workload once."""
-    work, q, k, v, scoring = problem
+    work, q, k, v, scoring, _ = problem
     batch_size, heads, queries, dim = q.shape
     _, kv_heads, keys, value_dim = v.shape
     per_kv_head = heads // kv_heads

@@ -19,6 +19,7 @@ from attnspec.backends.cpu.problem import (
     CPU,
     NO_GRADIENTS,
     NO_LINKS,
+    NativePages,
     NativePlan,
     empty_results,
     pack_problem,
@@ -26,10 +27,12 @@ from attnspec.backends.cpu.problem import (
 )
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
 from attnspec.backends.interface import (
+    BlockIds,
     BoundStep,
     CacheTables,
     Candidates,
     Gradients,
+    ListedKeys,
     NewTokens,
     Outputs,
     Problem,
@@ -80,15 +83,15 @@ def append(
 
 
 def decode(
-    cache: CacheTables, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring, out_dtype: torch.dtype
+    keys: ListedKeys, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, bool]:
     assert instruction_set
-    out, lse, found = decoding.decode(partial(_kernel.decode, instruction_set), cache, step, q, new, scoring)
+    out, lse, found = decoding.decode(partial(_kernel.decode, instruction_set), keys, step, q, new, scoring)
     return out if out_dtype is torch.float32 else out.to(out_dtype), lse, found
 
 
 def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
-    _, q, k, v, scoring = problem
+    _, q, k, v, scoring, _ = problem
     out, lse, grad_out, grad_lse = outputs
     grad_q, grad_k, grad_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
     delta = lse.new_zeros(q.shape[:3]) if grad_lse is None else -grad_lse
@@ -123,17 +126,24 @@ def _run(
     sums: Mapping[str, Tensor] | None = None,
 ) -> None:
     """Runs forward, or backward if it gets the addresses of `gradients` and the learned inputs' `sums`."""
-    work, q, k, v, scoring = problem
+    work, q, k, v, scoring, pages = problem
     plan = work.derive(NativePlan, lambda: NativePlan(work.plan))
     batch, heads, _, _ = q.shape
     _, kv_heads, key_slots, _ = k.shape
+    if pages is not None:
+        key_slots *= pages.ids.shape[1] if isinstance(pages, BlockIds) else pages.addresses.shape[1]
     if plan.key_slots > key_slots or work.batch.heads != heads or work.batch.rows not in (1, batch):
         raise ValueError(
             f"the plan was made for other tensors than q {tuple(q.shape)} and k {tuple(k.shape)}"
         )
     q, q_view = view(q)
-    k, k_view = view(k)
-    v, v_view = view(v)
+    if pages is None:
+        k, k_view = view(k)
+        v, v_view = view(v)
+        views = (*q_view, *k_view, *v_view)
+    else:
+        native_pages = NativePages(k, v, pages)
+        views = (*q_view, *native_pages.views)
     score = bind(work, q, scoring, backward=sums is not None)
     program = native_program(score.program)
     reads: tuple[int, ...] = (0,) * 7  # the struct's fields for what a score reads
@@ -146,7 +156,6 @@ def _run(
     if bound := bind_links(work, q, k, scoring):
         links = plan.links(bound, heads)
         linking = links.buffer_info()[0], len(bound)
-    views = (*q_view, *k_view, *v_view)
     reads = (program.address, *reads)
     packed = pack_problem(
         plan.address,
@@ -159,6 +168,7 @@ def _run(
         out,
         lse,
         reads,
+        0 if pages is None else native_pages.address,
         linking,
         gradients,
     )

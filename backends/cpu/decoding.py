@@ -11,20 +11,21 @@ import struct
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from attnspec.backends.cpu.problem import CPU, empty_results, link_table, pack_problem, view
+from attnspec.backends.cpu.problem import CPU, NativePages, empty_results, link_table, pack_problem, view
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
-from attnspec.backends.interface import BoundStep, CacheTables, NewTokens, Scoring
+from attnspec.backends.interface import BoundStep, CacheTables, ListedKeys, NewTokens, Scoring
 from attnspec.compiler.decode import Group, StepPlan
 
 _NEW_TOKENS, _STEP = struct.Struct("=4q 8q 4q"), struct.Struct("=11q")
 _NO_MEANS = torch.empty(0, dtype=torch.int32, device=CPU)
 
 Run = Callable[[bytes], None]
+_Packed = TypeVar("_Packed")
 
 
 class _Structs:
@@ -39,14 +40,25 @@ class _Structs:
         return held.buffer_info()[0]
 
 
+class _NativeKeys(_Structs):
+    """The `fields` of a `ListedKeys` struct, its `address`, and the keys' `pages`."""
+
+    def __init__(self, keys: ListedKeys) -> None:
+        super().__init__()
+        tokens, slots = keys.tokens, keys.slots
+        self.fields = tokens.data_ptr(), *tokens.shape, slots.data_ptr(), *slots.stride()[:2]
+        self.address = self.hold(self.fields)
+        self.pages = NativePages(keys.k, keys.v, keys.pages)
+
+
 class _NativeCache(_Structs):
     """The `address` of a struct that describes the cache's tables."""
 
     def __init__(self, cache: CacheTables) -> None:
         super().__init__()
-        pages = cache.pages
+        listed = _NativeKeys(cache.listed)
         heads = cache.heads
-        tables, batch, capacity = cache.slots.shape
+        tables, batch, _ = cache.slots.shape
         means = (
             x
             for size, values, first in cache.means
@@ -54,15 +66,12 @@ class _NativeCache(_Structs):
         )
         self.address = self.hold(
             (
-                *(*(row.data_ptr() for row in pages), heads[1].data_ptr()),
-                *(batch, heads.shape[1], cache.dim, cache.value_dim, cache.values_in_keys, heads.data_ptr()),
-                *(cache.tokens.data_ptr(), *cache.tokens.shape, cache.slots.data_ptr(), tables, capacity),
+                *(*listed.fields, *listed.pages.fields, batch, heads.shape[1]),
+                *(cache.dim, cache.value_dim, cache.values_in_keys, heads.data_ptr(), tables),
                 *(cache.spare.data_ptr(), cache.spare.shape[2], cache.progress.data_ptr(), cache.start),
                 *(cache.length.data_ptr(), self.hold(means), len(cache.means)),
             )
         )
-        # Where a row lies is up to its page, so a view gives only the stride of rows.
-        self.views = 0, 0, 0, cache.dim, 0, 0, 0, cache.dim if cache.values_in_keys else cache.value_dim
 
 
 class _NativeGroups(_Structs):
@@ -84,8 +93,9 @@ class _NativeGroups(_Structs):
 _native_groups = lru_cache(maxsize=1024)(_NativeGroups)
 
 
-def _native(cache: CacheTables) -> _NativeCache:
-    return cache.derived.get(_NativeCache) or cache.derived.setdefault(_NativeCache, _NativeCache(cache))
+def _packed(kind: Callable[[Any], _Packed], tables: CacheTables | ListedKeys) -> _Packed:
+    """Returns `kind(tables)`, which is made once and kept with them."""
+    return tables.derived.get(kind) or tables.derived.setdefault(kind, kind(tables))
 
 
 def append(run: Run, cache: CacheTables, k: Tensor, v: Tensor, arrays: Sequence[Tensor | None]) -> NewTokens:
@@ -102,19 +112,19 @@ def append(run: Run, cache: CacheTables, k: Tensor, v: Tensor, arrays: Sequence[
     words = array("q")  # each array's address and strides
     for x in arrays:
         words.extend((0, 0, 0) if x is None else (x.data_ptr(), x.stride(0) * (x.shape[0] > 1), x.stride(1)))
-    sizes = 1, DTYPES[k.dtype], count, _native(cache).address
+    sizes = 1, DTYPES[k.dtype], count, _packed(_NativeCache, cache).address
     run(_NEW_TOKENS.pack(*sizes, *k_view, *v_view, words.buffer_info()[0], *map(Tensor.data_ptr, new)))
     return new
 
 
 def decode(
-    run: Run, cache: CacheTables, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring
+    run: Run, keys: ListedKeys, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring
 ) -> tuple[Tensor, Tensor, bool]:
     """Runs `Decoder.decode`. Returns the output, the log-sum-exp, and whether a check has found a pair."""
     q, q_view = view(q)
-    native = _native(cache)
+    native = _packed(_NativeKeys, keys)
     batch, heads, count, _ = q.shape
-    out, lse = empty_results(q, cache.value_dim)
+    out, lse = empty_results(q, keys.v.shape[3])
     scores = step.score, *step.conditions
     held = [(native_program(x.program), NativeTables(x, {}, {})) for x in scores]
     programs = array("q", [each.address for pair in held for each in pair])
@@ -125,13 +135,23 @@ def decode(
         terms.extend(
             (*[0] * 6, *link_table(table, heads), table is None, rows, getattr(term, "by_slot", False))
         )
-    slots = cache.tokens.shape[1]
-    vectors = new.queries.data_ptr(), cache.tokens.data_ptr(), batch * count, slots
+    slots = keys.tokens.shape[1]
+    vectors = new.queries.data_ptr(), keys.tokens.data_ptr(), batch * count, slots
     score = *programs[:2], len(step.score.tables), 0, *vectors
-    views = (*q_view, *native.views)
+    views = (*q_view, *native.pages.views)
     groups = _native_groups(step.plan)
     problem = pack_problem(
-        0, q, cache.heads.shape[1], slots, views, scoring, step.score.factor, out, lse, score
+        0,
+        q,
+        keys.k.shape[1],
+        keys.slots.shape[2],
+        views,
+        scoring,
+        step.score.factor,
+        out,
+        lse,
+        score,
+        native.pages.address,
     )
     conditions = programs.buffer_info()[0] + 2 * programs.itemsize  # they follow the score's two addresses
     addresses = conditions, terms.buffer_info()[0]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.cpu.score import DTYPES
-from attnspec.backends.interface import Scoring
+from attnspec.backends.interface import AnyPages, BlockIds, Scoring
 from attnspec.backends.links import BoundLinks
 from attnspec.backends.rules import dropout_gain, dropout_threshold
 from attnspec.compiler.batch import Batch
@@ -43,6 +43,22 @@ def view(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return tensor, (tensor.data_ptr(), batch, head, row)
 
 
+class NativePages:
+    """Keys in pages: the `fields` of a `Pages` struct, its `address`, and k's and v's `views`."""
+
+    def __init__(self, k: Tensor, v: Tensor, pages: AnyPages) -> None:
+        *k_strides, k_columns = k.stride()
+        *v_strides, v_columns = v.stride()
+        self.views = k.data_ptr(), *k_strides, v.data_ptr(), *v_strides
+        if isinstance(pages, BlockIds):
+            where = pages.ids.data_ptr(), pages.ids.stride(0), k.shape[2], k.shape[0], 0, 0, 0, 0
+        else:
+            keys, values, head_strides = (row.data_ptr() for row in pages.addresses)
+            where = 0, 0, 0, 0, keys, values, head_strides, pages.heads[1].data_ptr()
+        self.fields = array("q", (k_columns, v_columns, *where))
+        self.address = self.fields.buffer_info()[0]
+
+
 def pack_problem(
     plan: int,
     q: Tensor,
@@ -54,10 +70,11 @@ def pack_problem(
     out: Tensor,
     lse: Tensor,
     score: tuple[int, ...],
+    pages: int,
     links: tuple[int, ...] = NO_LINKS,
     gradients: tuple[int, ...] = NO_GRADIENTS,
 ) -> bytes:
-    """Returns the `Problem` struct. `plan` is an address.
+    """Returns the `Problem` struct. `plan` and `pages` are addresses, or 0.
 
     The tuples are runs of the struct's fields: `views` of q, k and v, and `score` from `programs` on.
     """
@@ -67,7 +84,7 @@ def pack_problem(
         *(dim, out.shape[3], *views, scoring.scale, factor, scoring.softcap, dropout_gain(scoring.dropout_p)),
         0 if scoring.sink_logits is None else scoring.sink_logits.data_ptr(),
         *(dropout_threshold(scoring.dropout_p), 0 if scoring.seed is None else int(scoring.seed)),
-        *(out.data_ptr(), lse.data_ptr(), *score, *links, 0, *gradients),
+        *(out.data_ptr(), lse.data_ptr(), *score, *links, pages, *gradients),
     )
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from attnspec.backends.interface import Gradients, Outputs, Problem
 from attnspec.backends.links import on_host
 from attnspec.backends.links.top import top_blocks as top_blocks
+from attnspec.backends.pages import without_pages
 from attnspec.backends.reference.attention import Attention, rounded_lse
 
 
@@ -47,7 +48,7 @@ def _array(tensor: Tensor | None) -> Any:
 
 def _attention(problem: Problem) -> Attention:
     """Returns the problem as the reference takes it."""
-    work, q, k, v, scoring = problem
+    work, q, k, v, scoring, _ = without_pages(problem)
     return Attention(
         work.layer if scoring.score is None else replace(work.layer, number=scoring.score.layer_number),
         on_host(work, q, scoring) if scoring.links else work.batch,

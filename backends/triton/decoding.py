@@ -27,7 +27,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.interface import BoundScore, BoundStep, CacheTables, NewTokens, Scoring
+from attnspec.backends.interface import (
+    BoundScore,
+    BoundStep,
+    CacheTables,
+    ListedKeys,
+    NewTokens,
+    Scoring,
+    Slabs,
+)
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.arguments import (
     OPTIONS,
@@ -249,13 +257,13 @@ def append(
 
 
 def decode(
-    cache: CacheTables, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring, out_dtype: torch.dtype
+    cache: ListedKeys, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring, out_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor | bool]:
     """Returns the step's output, its log-sum-exp, and a flag that is set if a check has found a pair."""
     batch, heads, count, dim = q.shape
-    value_dim = cache.value_dim
+    value_dim = cache.v.shape[3]
     plan = step.plan
-    sharing = heads // cache.heads.shape[1]  # query heads for each KV head
+    sharing = heads // cache.k.shape[1]  # query heads for each KV head
     capacity = cache.slots.shape[2]  # the most keys that a row holds
     queries = batch * count
     machine = tuning.describe(q.device)
@@ -282,7 +290,7 @@ def decode(
     with on_device(q.device):
         tables = step_tables(plan, sharing, shape.held, q.device)
         groups, records, members, of_heads = tables.use()
-        common = *_arguments(cache, new), groups
+        common = *_listed_arguments(cache, new), groups
         ahead = max(padded(count), _TOKENS) if plan.looks_ahead else 0
         search = Search(tables.ranges, len(plan.terms), ahead)
 
@@ -332,9 +340,9 @@ def decode(
     return out, lse, False if found is None else found
 
 
-def _variant(cache: CacheTables, general: Variant, shape: Shape) -> Variant:
+def _variant(cache: ListedKeys, general: Variant, shape: Shape) -> Variant:
     """Returns the compile-time options for decoding. Values that are whole pieces of keys are not loaded."""
-    are_pieces = general.value_block == general.dim_block and cache.value_dim % general.dim_block == 0
+    are_pieces = general.value_block == general.dim_block and cache.v.shape[3] % general.dim_block == 0
     loads_values = not (cache.values_in_keys and are_pieces)
     return general._replace(held=shape.held, streamed=shape.streamed, loads_values=loads_values, fuses=False)
 
@@ -406,6 +414,18 @@ def _arguments(cache: CacheTables, new: NewTokens) -> tuple[CacheArguments, Step
     return cache.derived[CacheArguments], StepTokens(
         new.queries, new.entries, encode_unspecialized(new.queries.shape[2])
     )
+
+
+def _listed_arguments(keys: ListedKeys, new: NewTokens) -> tuple[CacheArguments, StepTokens]:
+    """Returns what `_arguments` does, for the kernels that only read. What they do not read is a stand-in."""
+    if CacheArguments not in keys.derived:
+        assert isinstance(keys.pages, Slabs)
+        addresses, heads, _ = keys.pages
+        tensors = addresses, heads, keys.tokens, keys.slots, keys.slots, keys.tokens, keys.tokens
+        sizes = addresses.shape[1], heads.shape[1], len(keys.tokens), *keys.slots.shape, 0, 0, 0
+        keys.derived[CacheArguments] = CacheArguments._make((*tensors, *map(encode_unspecialized, sizes)))
+    tokens = encode_unspecialized(new.queries.shape[2])
+    return keys.derived[CacheArguments], StepTokens(new.queries, new.entries, tokens)
 
 
 def _integers(array: Tensor | None) -> tuple[Tensor | int, ...] | None:

@@ -24,6 +24,7 @@ from attnspec.backends.interface import Gradients, Outputs, Problem
 from attnspec.backends.links import bind_links
 from attnspec.backends.links.tensors import link_sizes
 from attnspec.backends.lse import fill_unseen, is_coarse
+from attnspec.backends.pages import without_pages
 from attnspec.backends.score import bind
 from attnspec.backends.triton import tuning, winners
 from attnspec.backends.triton.arguments import (
@@ -61,6 +62,7 @@ _RowInputs = tuple[Strided, Tensor]
 
 def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Returns the attention output and each query's log-sum-exp."""
+    problem = without_pages(problem)
     q, v = problem.q, problem.v
     lse = q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
     with on_device(q.device):
@@ -77,7 +79,7 @@ def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
     """Returns the gradients of q, k and v, and of the score's learned inputs."""
-    _, q, k, v, scoring = problem
+    _, q, k, v, scoring, _ = problem
     with on_device(q.device):
         inputs, delta = _row_inputs(outputs, q.dtype)
         launcher = _Launcher(problem, backward=True)
@@ -159,7 +161,7 @@ class _Launcher:
     """Launches the kernels of one forward or backward call, and holds the arguments that they share."""
 
     def __init__(self, problem: Problem, backward: bool = False) -> None:
-        work, q, k, v, scoring = problem
+        work, q, k, v, scoring, _ = problem
         score = bind(work, q, scoring, backward)
         self.work = work
         self.q = q

@@ -49,12 +49,14 @@ Derived = TypeVar("Derived", bound=Sized)
 class Workload:
     """A layer on one batch, with its plan and whatever backends derive from that.
 
-    Layers that differ in their options alone share one, so never read `layer.options` through it.
+    Layers that differ in their options alone share one, so never read `layer.options` through it. With
+    `heads`, the plan has only those query heads, and a backend's results on the others mean nothing.
     """
 
-    def __init__(self, layer: Layer, batch: Batch) -> None:
+    def __init__(self, layer: Layer, batch: Batch, heads: Sequence[int] | None = None) -> None:
         self.layer = layer
         self.batch = batch
+        self.heads = heads
         self.nbytes = batch.nbytes + _OBJECT_BYTES
         self.checked: WeakSet[object] = WeakSet()  # the compiled scores that raise on none of its pairs
         self._derived: dict[Hashable, Any] = {}
@@ -62,7 +64,7 @@ class Workload:
     @cached_property
     def plan(self) -> Plan:
         """The plan that kernels run. It is made on first use, since the reference never asks for it."""
-        return self.derive(Plan, lambda: run_time_plan(self.layer, self.batch))
+        return self.derive(Plan, lambda: run_time_plan(self.layer, self.batch, self.heads))
 
     @cached_property
     def extents(self) -> Extents:
@@ -93,15 +95,15 @@ def build_plan(layer: Layer, batch: Batch, heads: Sequence[int] | None = None) -
     return Plan(batch, tuple(passes))
 
 
-def run_time_plan(layer: Layer, batch: Batch) -> Plan:
+def run_time_plan(layer: Layer, batch: Batch, heads: Sequence[int] | None = None) -> Plan:
     """Returns the plan that kernels run: passes for the fixed part, and linked passes for `link_terms`.
 
     The batch need not hold the tables of those terms.
     """
     if not (layer.link_terms and len(batch.queries) and len(batch.keys)):
-        return build_plan(layer, batch)
+        return build_plan(layer, batch, heads)
     index = KeyIndex(batch)
-    heads = range(batch.heads)
+    heads = range(batch.heads) if heads is None else heads
     may_raise = False
     try:
         rule_out_all(layer, index)

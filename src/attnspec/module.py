@@ -248,10 +248,10 @@ def attention(
         sink_logits,
         dropout_p,
     )
-    return _module_for(pattern, backend)._attend(q, k, v, keywords, return_lse, cache)
+    return module_for(pattern, backend)._attend(q, k, v, keywords, return_lse, cache)
 
 
-def _module_for(pattern: Layout | Layer | str, backend: str) -> Attention:
+def module_for(pattern: Layout | Layer | str, backend: str) -> Attention:
     """Returns the module that serves single calls of that layer, under `torch.compile` too."""
     if torch.compiler.is_compiling():
         from attnspec.runtime.dynamo import made_once
@@ -323,7 +323,7 @@ def varlen(
     query_ids, key_ids = sequence_ids(
         as_tensor(cu_seqlens_q), as_tensor(cu_seqlens_k), q.shape[0], k.shape[0]
     )
-    module = _module_for(pattern, backend)
+    module = module_for(pattern, backend)
     if attention_mask is not None and query_mask is None and not module.layer.cross:
         # Queries that have ids of their own would all count as real, and so move to other positions.
         query_mask = shared_padding(as_tensor(attention_mask), query_ids, key_ids)

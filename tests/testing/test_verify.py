@@ -25,7 +25,7 @@ def test_says_what_it_covered():
     report = quick("local(700) x2; mamba")
     (covered,) = report.covered
     assert report.ok and {699, 700, 701, 127, 128, 129} <= set(covered.lengths)
-    assert covered.checks == ("mask", "values", "gradients", "alone", "future", "cache", "dropout")
+    assert covered.checks == ("mask", "values", "gradients", "alone", "future", "cache", "paged", "dropout")
     assert covered.dtypes == ("bfloat16", "float16", "float32")
     assert "not covered: mamba" in str(report)
     assert json.loads(json.dumps(report.as_dict()))["ok"] is True
@@ -47,7 +47,8 @@ def test_says_what_it_could_not():
 )
 def test_cross_files(text, gap):
     report = quick(f"cross; {text}")
-    assert report.ok and report.covered[0].checks == ("mask", "values", "gradients", "alone", "dropout")
+    laws = ("alone", "paged") if "latest" in text else ("alone",)
+    assert report.ok and report.covered[0].checks == ("mask", "values", "gradients", *laws, "dropout")
     assert gap in str(report) and "refused" not in str(report)
 
 
@@ -161,7 +162,9 @@ def test_a_score_that_raises_is_bad_input():
 def test_every_check_applies_to_scores_and_indexed_inputs(text):
     report = quick(text)
     assert report.ok, str(report)
-    assert report.covered[0].checks == ("mask", "values", "gradients", "alone", "future", "cache", "dropout")
+    checks = report.covered[0].checks
+    assert {*checks} - {"paged"} == {"mask", "values", "gradients", "alone", "future", "cache", "dropout"}
+    assert ("paged" in checks) == ("9 * b" not in text)  # `paged` has no batch rows to number
 
 
 def test_a_score_that_lets_any_output_pass_is_not_called_tested():

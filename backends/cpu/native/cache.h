@@ -29,8 +29,25 @@ struct Means {
     const Index* first;
 };
 
-// CacheTables is all that the kernel needs to find one layer's cached keys, and room for new ones.
-struct CacheTables {
+// ListedKeys is what `decode` needs to find a row's keys.
+struct ListedKeys {
+    Index* tokens;  // (fields, slots): each `TokenField` of the token in each slot
+    Index field_count;
+    Index slot_count;
+    std::int32_t* slots;  // (tables, batch, capacity): the tables
+    Index table_stride;
+    Index row_stride;  // 0 if all rows share one list
+
+    Index& field(Index number, Index slot) const { return tokens[number * slot_count + slot]; }
+
+    // Returns the slots that a table lists for a batch row.
+    std::int32_t* listed(Index table, Index row) const {
+        return slots + table * table_stride + row * row_stride;
+    }
+};
+
+// CacheTables is all of one layer's cache, which `append` adds keys to.
+struct CacheTables : ListedKeys {
     Pages pages;
     Index batch;
     Index kv_heads;
@@ -38,12 +55,7 @@ struct CacheTables {
     Index value_dim;
     Index values_in_keys;      // whether a value is just its key's leading columns
     const Index* head_tables;  // each KV head's table
-    Index* tokens;             // (fields, slots): each `TokenField` of the token in each slot
-    Index field_count;
-    Index slot_count;
-    std::int32_t* slots;  // (tables, batch, capacity): the tables
     Index table_count;
-    Index capacity;
     const std::int32_t* spare;  // (tables, batch, room): the free slot for a token in column `start + x`
     Index room;
     Index* progress;  // (columns, batch, fields): a row's progress after `start + x` columns
@@ -51,11 +63,6 @@ struct CacheTables {
     const Index* length;  // the columns so far
     const Means* means;
     Index means_count;
-
-    Index& field(Index number, Index slot) const { return tokens[number * slot_count + slot]; }
-
-    // Returns the slots that a table lists for a batch row.
-    std::int32_t* listed(Index table, Index row) const { return slots + (table * batch + row) * capacity; }
 
     Index* progress_after(Index columns, Index row) const {
         return progress + ((columns - start) * batch + row) * (kFirstEntries + table_count);
@@ -141,7 +148,7 @@ struct Term {
 
 // A DecodingStep is the arguments of `decode`: a Problem that has no plan, and the rules to make one from.
 struct DecodingStep : Problem {
-    const CacheTables* cache;
+    const ListedKeys* cache;
     const Index* entries;  // as `append` left them
     // The checks follow the groups. A check is a group whose pairs may be faults, such as a division by 0.
     const Group* groups;

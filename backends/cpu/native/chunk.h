@@ -241,8 +241,8 @@ class Chunk {
     bool advance(Index query) {
         if (!(keys_ = stream_.next(query))) return false;
         count = keys_->count;
-        copy_if_needed(keys_->k, key_copies_);
-        copy_if_needed(keys_->v, value_copies_);
+        copy_if_needed(keys_->k, problem_.key_column_stride(), key_copies_);
+        copy_if_needed(keys_->v, problem_.value_column_stride(), value_copies_);
         return true;
     }
 
@@ -351,10 +351,10 @@ class Chunk {
     ReadAhead& ahead_of(const KeyRows& keys) { return &keys == &keys_->k ? stream_.of_k : stream_.of_v; }
 
     // Points `keys` at padded float32 copies of its rows, unless they can be read in place.
-    ATTNSPEC_INLINE void copy_if_needed(KeyRows& keys, float* copies) const {
-        if (is_read_in_place(keys.dim)) return;
+    ATTNSPEC_INLINE void copy_if_needed(KeyRows& keys, Index column_stride, float* copies) const {
+        if (is_read_in_place(keys.dim) && column_stride == 1) return;
         for (Index at = 0; at < count; ++at) {
-            read_row(keys.dtype, keys.rows[at], keys.dim, copies + at * padded(keys.dim));
+            read_columns(keys.dtype, keys.rows[at], column_stride, keys.dim, copies + at * padded(keys.dim));
             keys.rows[at] = reinterpret_cast<const char*>(copies + at * padded(keys.dim));
         }
         for (Index at = count; at % kLanes; ++at) keys.rows[at] = keys.rows[0];

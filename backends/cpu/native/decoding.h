@@ -245,7 +245,7 @@ class GroupPass {
         if (has_lists()) return finder.find_slots(lists_[number]);
         Range ranges[KeyFinder::kMaxRanges];
         finder.find_ranges(ranges);
-        const Index first = queries_[number] / step_.queries * step_.cache->capacity;
+        const Index first = queries_[number] / step_.queries * step_.cache->row_stride;
         for (Index s = 0, at = number; s < intervals_; ++s, at += Index(queries_.size()))
             lo_[at] = std::int32_t(first + ranges[s].begin), hi_[at] = std::int32_t(first + ranges[s].end);
         return true;
@@ -322,6 +322,5 @@ inline void decode(const DecodingStep& step, ThreadGroup& thread_group) {
                     passes.data()};
     Problem problem = step;
     problem.plan = &plan;
-    problem.pages = &step.cache->pages;
     forward(problem, thread_group);
 }

@@ -58,10 +58,12 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 }
 
 // Returns whether the tensors have storage. One that only stands for a tensor, as in tracing, has address 0.
-bool has_memory(const Problem& problem) { return problem.q.data && problem.k.data && problem.v.data; }
+bool has_memory(const Problem& problem) {
+    const bool is_in_slabs = problem.pages && !problem.pages->ids;  // then k and v give only strides
+    return problem.q.data && (is_in_slabs || (problem.k.data && problem.v.data));
+}
 bool has_memory(const Choice& choice) { return choice.q.data; }
 bool has_memory(const NewTokens& tokens) { return tokens.k.data && tokens.v.data; }
-bool has_memory(const DecodingStep& step) { return step.q.data; }
 
 // Returns how many threads to use. Waking another thread takes longer than a call of a few tokens does.
 Index useful_threads(const Problem& problem) {

@@ -38,10 +38,21 @@ struct View {
     }
 };
 
-// Pages says where a KV cache keeps each slot's key and value. A page holds 16 consecutive slots.
+// Pages says where each slot's key and value lie, if k and v are cut into pages of consecutive slots. It is
+// either `BlockIds` or `Slabs` of backends/interface.py.
 struct Pages {
-    static constexpr Index kSlotBits = 4;
+    // Unlike other tensors, pages are never copied to make their rows contiguous.
+    Index key_column_stride;
+    Index value_column_stride;
 
+    // A caller's pages lie along the batch axis of k and v.
+    const std::int32_t* ids;  // (batch, entries): the page of each `size` slots. Null for our own cache
+    Index ids_stride;
+    Index size;
+    Index count;
+
+    // Our own cache's pages have 16 slots, and any address.
+    static constexpr Index kSlotBits = 4;
     char* const* keys;          // for each page, its first key
     char* const* values;        // and its first value
     const Index* head_strides;  // for each page, the rows from one head to the next
@@ -276,7 +287,7 @@ struct Problem {
     const Links* links;
     Index link_count;
 
-    const Pages* pages;  // null unless k and v lie in a cache
+    const Pages* pages;  // null unless k and v lie in pages
 
     View grad_out;
     float* grad_q;  // these three are zero at first
@@ -293,6 +304,23 @@ struct Problem {
                    const char** __restrict key_rows, const char** __restrict value_rows) const {
         const Index key_step = k.row_stride * item_size();
         const Index value_step = v.row_stride * item_size();
+        if (pages && pages->ids) {
+            const std::uint64_t size = pages->size;
+            for (Index at = 0; at < count;) {
+                const Index entry = std::uint32_t(slots[at]) / std::uint32_t(size);
+                const Index id = pages->ids[batch_row * pages->ids_stride + entry];
+                const Index page = std::clamp<Index>(id, 0, pages->count - 1);
+                const char* first_key = row(k, page, kv_head, 0);
+                const char* first_value = row(v, page, kv_head, 0);
+                // The next slots are mostly in the same page.
+                const Index first = entry * size;
+                for (; at < count && std::uint64_t(slots[at] - first) < size; ++at) {
+                    key_rows[at] = first_key + (slots[at] - first) * key_step;
+                    value_rows[at] = first_value + (slots[at] - first) * value_step;
+                }
+            }
+            return;
+        }
         for (Index at = 0; pages && at < count; ++at) {
             key_rows[at] = pages->key(kv_head, slots[at], key_step);
             value_rows[at] = pages->value(kv_head, slots[at], value_step);
@@ -302,6 +330,9 @@ struct Problem {
             value_rows[at] = row(v, batch_row, kv_head, 0) + slots[at] * value_step;
         }
     }
+
+    Index key_column_stride() const { return pages ? pages->key_column_stride : 1; }
+    Index value_column_stride() const { return pages ? pages->value_column_stride : 1; }
 
     // Returns which row of `out`, `lse`, `delta` and `grad_q` a query has.
     Index row_number(Index batch_row, Index head, Index slot) const {

@@ -185,6 +185,21 @@ ATTNSPEC_INLINE void read_row(Index dtype, const void* from, Index count, float*
     read_row<kBFloat16>(bytes, count, factor, to);
 }
 
+// Does what `read_row` does, for numbers that lie `stride` apart.
+ATTNSPEC_INLINE void read_columns(Index dtype, const char* from, Index stride, Index count, float* to) {
+    if (stride == 1) return read_row(dtype, from, count, to);
+    const Index size = item_size(dtype);
+    for (Index first = 0; first < count; first += kLanes) {
+        const Index lanes = std::min<Index>(count - first, kLanes);
+        char packed[4 * kLanes];
+        for (Index lane = 0; lane < lanes; ++lane) {
+            const char* number = from + (first + lane) * stride * size;
+            size == 4 ? std::memcpy(packed + 4 * lane, number, 4) : std::memcpy(packed + 2 * lane, number, 2);
+        }
+        read_row(dtype, packed, lanes, to + first);
+    }
+}
+
 // to = to * keep + from * factor, where a `keep` of 0 does not read `to`. Neither needs padding.
 ATTNSPEC_INLINE void blend_row(float* to, float keep, const float* from, float factor, Index count) {
     Index at = 0;

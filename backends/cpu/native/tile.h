@@ -49,11 +49,13 @@ struct Panel {
         constexpr Index kLead = 8;
         upcoming.k.fetch_rows(kLead);
         upcoming.v.fetch_rows(kLead);
+        const Index key_columns = problem.key_column_stride();
+        const Index value_columns = problem.value_column_stride();
         for (Index at = 0; at < size(); ++at) {
             upcoming.k.fetch_rows(1);
             upcoming.v.fetch_rows(1);
-            read_row(problem.dtype, next_.k[at], problem.dim, k + at * key_stride);
-            read_row(problem.dtype, next_.v[at], problem.value_dim, v + at * value_stride);
+            read_columns(problem.dtype, next_.k[at], key_columns, problem.dim, k + at * key_stride);
+            read_columns(problem.dtype, next_.v[at], value_columns, problem.value_dim, v + at * value_stride);
         }
         find(problem, task, tiling, end);
         return true;

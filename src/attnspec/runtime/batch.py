@@ -312,7 +312,12 @@ def _sequence_ids(of_queries: Tensor, of_keys: Tensor, queries: int, keys: int) 
 
 
 def _ids(name: str, cu_seqlens: Tensor, tokens: int) -> Tensor:
-    """Returns each token's sequence, from checked bounds: [0, 2, 2, 3] gives [[0, 0, 2]]."""
+    """Returns each token's sequence: [0, 2, 2, 3] gives [[0, 0, 2]]."""
+    return torch.repeat_interleave(sequence_lengths(name, cu_seqlens, tokens), output_size=tokens)[None]
+
+
+def sequence_lengths(name: str, cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """Returns the lengths on the CPU. Raises ValueError unless their sums rise from 0 to `tokens`."""
     if (
         cu_seqlens.ndim != 1
         or not len(cu_seqlens)
@@ -336,7 +341,7 @@ def _ids(name: str, cu_seqlens: Tensor, tokens: int) -> Tensor:
         )
     if starts[-1] != tokens:
         raise ValueError(f"{name} ends at {starts[-1]}; expected the number of tokens, {tokens}")
-    return torch.repeat_interleave(lengths, output_size=tokens)[None]
+    return lengths
 
 
 torch.library.impl("attnspec::sequence_ids", "default", _sequence_ids)

@@ -7,8 +7,8 @@
   one-hot, and the output is the mask. Past that V holds each key's digits, one-hot in base 64, and the output
   counts the keys seen by digit. One or two wrong keys always change a count. Keys are numbered in a random
   order, so more than two have no way to line up and cancel.
-- The **laws**, "alone", "future" and "cache", are other ways to the same output. They compare the subject
-  with itself, so they also find faults in what it shares with the reference, such as the tokens' positions.
+- The **laws**, "alone", "future", "cache" and "paged", are other ways to the same output. They compare the
+  subject with itself, so they also find faults in what it shares with the reference, such as positions.
 
 A case with `low_scores` compares numbers a second time, with q = 0 and 1e9 taken from every score, as under
 an additive mask that covers whole rows. The softmax must not change, though one float32 can no longer hold
@@ -35,7 +35,9 @@ from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.compiler import ir
 from attnspec.compiler.inputs import slot_axes
 from attnspec.compiler.layout import Layer, Layout, Options
+from attnspec.compiler.plan.intervals import spread
 from attnspec.dsl import as_layer
+from attnspec.paging import paged
 from attnspec.runtime.call import draw_seed
 from attnspec.testing import tolerance
 from attnspec.testing.case import Case, DocumentSlots, Inputs, inputs_at, needs_equal_lengths, token_axes
@@ -49,7 +51,7 @@ from attnspec.testing.comparison import (
 )
 from attnspec.testing.subject import SampleCall, Subject
 
-CHECKS = ("mask", "values", "gradients", "alone", "future", "cache")
+CHECKS = ("mask", "values", "gradients", "alone", "future", "cache", "paged")
 
 _ONE_HOT_KEYS = 256
 _DIGIT_BITS = 6
@@ -58,6 +60,7 @@ _TINY = 2.0**-40  # a power of two, so that scaling q by it changes no choice of
 _LOW_SCORE = ir.Arith("-", ir.PRODUCT, ir.Decimal(1e9))
 _DOCUMENTS_TRIED = 3
 _ROLLBACK = 3
+_PAGE_SIZES = (1, 3, 16, 24, 256)
 
 
 def check_case(
@@ -74,7 +77,7 @@ def check_case(
         subject: A backend's name, or a function as for `check_attention`.
         layer: One layer, or its text.
         case: The call's shapes, padding and documents.
-        checks: Some of "mask", "values", "gradients", "alone", "future" and "cache".
+        checks: Some of "mask", "values", "gradients", "alone", "future", "cache" and "paged".
         device: Where the subject's tensors lie. The default is the CPU, or for compiled Triton the GPU.
 
     Returns:
@@ -365,12 +368,61 @@ def _through_cache(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | 
     return other_out
 
 
+def _through_pages(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | None:
+    """Returns `out` with a few documents run again as sequences of `paged`: whole, and their last queries."""
+    case = call.case
+    layer = call.layer
+    documents = [x for x in case.document_slots(layer) if len(x.queries) and len(x.keys)]
+    if not (subject.is_backend and documents and can_move(call)):
+        return None
+    rng = np.random.default_rng(case.seed)
+    sequences = []
+    for index in rng.permutation(len(documents))[:_DOCUMENTS_TRIED]:
+        row, queries, keys = documents[index]
+        counts = [len(queries)] if layer.cross else [len(keys), min(rng.choice([1, 1, 3]), len(keys))]
+        sequences += [DocumentSlots(row, queries[-count:], keys) for count in counts]
+    if layer.input_specs:  # they are to describe one document
+        sequences = [sequences[rng.integers(len(sequences))]]
+    parts = [
+        call.at(slice(row, row + 1), keys, queries).with_masks_only() for row, queries, keys in sequences
+    ]
+    row, queries, _ = sequences[0]
+    tables = _tables_by_query(call, only_if_needed=True)
+    its_rows = {name: table[row, None][:, :, queries] for name, table in tables.items()}
+    keywords = subject.keywords(parts[0].with_inputs(parts[0].inputs | its_rows))
+
+    # The pages are in a random order, and what holds no key is NaN or -1.
+    page_size = int(rng.choice(_PAGE_SIZES))
+    lengths = np.array([len(x.keys) for x in sequences])
+    is_used = np.arange(lengths.max() // page_size + 1) * page_size < lengths[:, None]
+    block_table = np.full(is_used.shape, -1, np.int32)
+    block_table[is_used] = 1 + rng.permutation(is_used.sum())
+    sequence, position = spread(lengths)
+    pages = []
+    for variant, tensors in enumerate(([part.k for part in parts], [part.v for part in parts])):
+        rows = torch.cat(tensors, 2)[0].transpose(0, 1)
+        pool = rows.new_full((is_used.sum() + 1, rows.shape[1], page_size, rows.shape[2]), torch.nan)
+        pool[block_table[sequence, position // page_size], :, position % page_size] = rows
+        pages.append(subject.place(call, pool, None, variant).transpose(1, 2))
+
+    q = torch.cat([part.q for part in parts], 2)[0].transpose(0, 1).to(subject.device)
+    starts = np.cumsum([0, *(len(x.queries) for x in sequences)])
+    arrays = [torch.as_tensor(x, device=subject.device) for x in (starts, lengths, block_table)]
+    with torch.no_grad():
+        result = paged(q, pages[0], pages[1], layer, *arrays, backend=subject.name, **keywords).cpu()
+    other_out = out.clone()
+    for (row, queries, _), part in zip(sequences, result.tensor_split(starts[1:-1].tolist()), strict=True):
+        other_out[row][:, queries] = part.transpose(0, 1)
+    return other_out
+
+
 # Each law's other way to a call's output, and what it means if the two differ. A way takes the first output,
 # and returns None where it does not apply.
 _LAWS = {
     "alone": (_documents_alone, "a document alone differs from padded or packed"),
     "future": (_other_future, "the output depends on later tokens"),
     "cache": (_through_cache, "decoding with a cache differs from one pass"),
+    "paged": (_through_pages, "keys in pages give another output than keys in a row"),
 }
 
 

@@ -216,11 +216,11 @@ class BlockTable:
             by_table.append(tokens)
         return by_table
 
-    def read(self, table: int, tokens: Tokens, places: Ints, k: Tensor, v: Tensor | None) -> None:
-        """Copies that table's heads of those tokens to their rows of k and v, at those places."""
+    def read(self, table: int, slots: Ints, k: Tensor, v: Tensor | None = None) -> None:
+        """Copies a table's slots, which are (rows, count), to that table's heads of k and v."""
         heads = to_device(np.array(self.table_heads[table], np.int64), k.device)[:, None]
-        for slab, picked, in_slab in self.contents.pool.by_slab(tokens.slot):
-            row, place, slot = to_device(np.stack([tokens.row[picked], places[picked], in_slab]), k.device)
+        for slab, picked, in_slab in self.contents.pool.by_slab(slots.ravel()):
+            row, place, slot = to_device(np.stack([*np.divmod(picked, slots.shape[1]), in_slab]), k.device)
             keys = slab.keys.index_select(1, slot)
             k[row, heads, place] = keys
             if v is not None:

@@ -8,7 +8,7 @@ plans are kept, and bound to each call's tensors. layer.py hands the result to t
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -23,11 +23,18 @@ from attnspec.compiler.decode import Heads, StepPlan, plan_step
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.program import Program
 from attnspec.compiler.score import TableSpec, compile_score
-from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.call import Call, Pattern
 
 _LEAST_BITS = 12  # so that small values share their programs
 _MOST_PLANS = 16  # for a layer; an input that grows at every step would make ever more
+
+
+class KeyStore(Protocol):
+    """What a step's plan needs to know of the keys. `BlockTable` has these."""
+
+    table_heads: list[list[int]]  # each table's KV heads
+    inputs: tuple[str, ...]  # those that are kept beside each key
+    input_bits: dict[str, int]
 
 
 class _Bounds(NamedTuple):
@@ -53,7 +60,7 @@ class _Compiled(NamedTuple):
 class StepBinder:
     """Keeps one layer's plans for steps. A new one is made only when a size or a value needs more bits."""
 
-    def __init__(self, pattern: Pattern, store: BlockTable) -> None:
+    def __init__(self, pattern: Pattern, store: KeyStore) -> None:
         self._pattern = pattern
         self._store = store
         layer = pattern.layer
@@ -157,9 +164,8 @@ class StepBinder:
             None,
             store.inputs,
         )
-        kv_heads = store.contents.tables.heads.shape[1]
         table_of = {kv_head: table for table, group in enumerate(store.table_heads) for kv_head in group}
-        head_tables = tuple(table_of[head * kv_heads // heads] for head in range(heads))
+        head_tables = tuple(table_of[head * len(table_of) // heads] for head in range(heads))
         by_name = {table.name: table for table in (*bounds.pattern_tables, *bounds.score_tables)}
         plan = plan_step(
             self._pattern.layer,

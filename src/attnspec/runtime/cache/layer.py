@@ -313,7 +313,7 @@ class LayerCache:
             }
             call = self._with_choices(call, candidates)
         step = self._binder.bind(compiled, call)
-        out, lse, found_fault = backend.decode(tables, step, q, new, call.scoring, q.dtype)
+        out, lse, found_fault = backend.decode(tables.listed, step, q, new, call.scoring, q.dtype)
         return None if needs_check and found_fault else (out, lse)
 
     def _match_values(self, call: Call) -> None:

@@ -1,13 +1,14 @@
 """A cached call that goes through the planner: a chunk of a prompt, or a step that no backend could take.
 
-The new tokens attend to themselves first. Then the cached keys are copied out of their pages a piece at a
-time, and the result for each piece is merged in by its log-sum-exp. block_table.py defines the terms.
+The new tokens attend to themselves first. Then they attend to each table's cached keys, in their pages, and
+those results are merged in by their log-sum-exp. block_table.py defines the terms.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -22,12 +23,14 @@ from attnspec.backends.interface import (
     Means,
     NewTokens,
     Problem,
+    Slabs,
     statistics_dtype,
 )
 from attnspec.backends.links.top import write_means
 from attnspec.backends.lse import merge_into
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Arrays, Batch, Ints, LastTokens, Tokens, number_tokens
+from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.compiler.planner import build_plan
 from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import flops
@@ -35,10 +38,6 @@ from attnspec.runtime.batch import to_numpy
 from attnspec.runtime.cache.allocator import resized_means, token_fields
 from attnspec.runtime.cache.block_table import BlockTable, document_labels
 from attnspec.runtime.call import Call, Results
-
-# A piece is copied, so it is a small share of the longest row's keys, unless those are few.
-_PIECES = 8
-_LEAST_PIECE = 256
 
 
 class Chunk:
@@ -48,6 +47,7 @@ class Chunk:
         self.store = store
         self.arrays = arrays
         self.layer = call.pattern.layer
+        self.backend = call.backend
         self.heads = call.q.shape[1]
         self.listed = store.listed()  # each table's cached tokens
         self.history = store.history()
@@ -82,32 +82,48 @@ class Chunk:
         return store.filled(listed, history, self.means, k.detach(), v.detach(), end)
 
     def attend(self, call: Call, step: BoundStep | None) -> Results:
-        """Returns the call's results. With a `step`, rows that bring few tokens read cached keys in place."""
+        """Returns the call's results. With a `step`, rows with few tokens are decoded on the cache."""
         self._refuse_late_keys()
-        out, lse = self._forward(call, self.new, self.new, call.k, call.v)
+        work = Workload(self.layer, self._batch(self.new, self.new))
+        out, lse = self._forward(Problem(work, call.q, call.k, call.v, call.scoring))
         call = call._replace(scoring=call.scoring._replace(sink_logits=None))  # the sinks count only once
         queries = self.new
         if step is not None:
             is_short = np.bincount(queries.row)[queries.row] <= cast(Decoder, call.backend).MOST_DECODED
             if is_short.any() and self._decode(call, step, queries[is_short], out, lse):
                 queries = queries[~is_short]
-        for keys, k, v in self._pieces(queries, call):
-            merge_into(out, lse, *self._forward(call, queries, keys, k, v))
+        for table in range(len(self.listed)):
+            self._attend_to_table(call, table, queries, out, lse)
         return out.to(call.q.dtype), lse
 
-    def _forward(self, call: Call, queries: Tokens, keys: Tokens, k: Tensor, v: Tensor) -> Results:
-        """Returns the results of those queries on those keys, in a dtype wide enough to merge in."""
-        work = Workload(self.layer, self._batch(queries, keys))
-        with flops.counted(work, call.q, v, call.scoring):
-            return call.backend.forward(
-                Problem(work, call.q, k, v, call.scoring), statistics_dtype(call.q.dtype)
-            )
+    def _forward(self, problem: Problem) -> Results:
+        """Returns the backend's results, in a dtype wide enough to merge in."""
+        with flops.counted(problem.work, problem.q, problem.v, problem.scoring):
+            return self.backend.forward(problem, statistics_dtype(problem.q.dtype))
+
+    def _attend_to_table(self, call: Call, table: int, queries: Tokens, out: Tensor, lse: Tensor) -> None:
+        """Merges into `out` and `lse` those queries' results on one table's keys, read where they lie."""
+        store = self.store
+        sharing = self.heads // call.k.shape[1]
+        heads = [head for head in range(self.heads) if head // sharing in store.table_heads[table]]
+        batch = self._batch(queries, self.listed[table])
+        if not (heads and len(batch.keys)):
+            return
+        keys = store.contents.tables.listed
+        pages = cast(Slabs, keys.pages)._replace(copy=partial(store.read, table))
+        work = Workload(self.layer, batch, heads)
+        part, part_lse = self._forward(Problem(work, call.q, keys.k, keys.v, call.scoring, pages))
+        for run in np.split(heads, np.flatnonzero(np.diff(heads) > 1) + 1):
+            merge_into(*(x[:, run[0] : run[-1] + 1] for x in (out, lse, part, part_lse)))
 
     def _batch(self, queries: Tokens, keys: Tokens) -> Batch:
-        """Returns both sides for the planner, with their documents numbered from 0."""
-        labels = np.union1d(_distinct(queries.document), _distinct(keys.document))
-        queries = replace(queries, document=np.searchsorted(labels, queries.document))
-        keys = replace(keys, document=np.searchsorted(labels, keys.document))
+        """Returns the queries and their documents' keys for the planner, with documents numbered from 0."""
+        labels, documents = np.unique(queries.document, return_inverse=True)
+        lo, hi = (np.searchsorted(keys.document, labels, side) for side in ("left", "right"))
+        if (hi - lo).sum() < len(keys):
+            keys = keys[spread_ranges(lo, hi)[1]]
+        queries = replace(queries, document=documents)
+        keys = replace(keys, document=np.repeat(np.arange(len(labels)), hi - lo))
         start = self.store.length
         columns = range(start, start + self.arrays.length)
         return Batch(queries, keys, self.arrays.tables, self.store.batch_size, self.heads, columns, start)
@@ -128,7 +144,7 @@ class Chunk:
         new = NewTokens(to_device(fields, q.device), to_device(entries, q.device), q.new_empty(0))
         short_q = q.gather(2, new.queries[-1, :, None, :, None].expand(-1, q.shape[1], -1, q.shape[3]))
         part, part_lse, found_fault = cast(Decoder, call.backend).decode(
-            store.contents.tables, step, short_q, new, call.scoring, out.dtype
+            store.contents.tables.listed, step, short_q, new, call.scoring, out.dtype
         )
         if found_fault:
             return False
@@ -139,39 +155,6 @@ class Chunk:
         out[row, :, slot] = merged
         lse[row, :, slot] = merged_lse
         return True
-
-    def _pieces(self, queries: Tokens, call: Call) -> Iterator[tuple[Tokens, Tensor, Tensor]]:
-        """Yields the cached tokens of the queries' documents, in pieces, with copies of their k and v.
-
-        A piece has a key if any head has kept it. A head that has dropped it gets zeros, and cannot see them.
-        """
-        documents = np.unique(queries.document)
-        by_table = {
-            table: tokens[np.isin(tokens.document, documents)]
-            for table, tokens in enumerate(self.listed)
-            if self.store.table_heads[table]
-        }
-        union = Tokens.concatenate(*by_table.values())
-        union_ids, first = np.unique(_token_ids(union), return_index=True)
-        union = union[first]
-        union_rank = _ranks_in_rows(union)
-        ranks = {
-            table: union_rank[np.searchsorted(union_ids, _token_ids(tokens))]
-            for table, tokens in by_table.items()
-        }
-        has_gaps = any(len(tokens) < len(union) for tokens in by_table.values())
-        allocate = call.k.new_zeros if has_gaps else call.k.new_empty
-
-        longest = int(union_rank.max(initial=-1)) + 1
-        size = max(-(-longest // _PIECES), self.arrays.length, _LEAST_PIECE)
-        for piece, start in enumerate(range(0, longest, size)):
-            shape = *call.k.shape[:2], min(size, longest - start)
-            k = allocate((*shape, call.k.shape[3]))
-            v = allocate((*shape, call.v.shape[3]))
-            for table, tokens in by_table.items():
-                in_piece = ranks[table] // size == piece
-                self.store.read(table, tokens[in_piece], ranks[table][in_piece] - start, k, v)
-            yield replace(union, slot=union_rank - start)[union_rank // size == piece], k, v
 
     def _write_means(self, means: Means, k: Tensor) -> None:
         """Writes the mean key of each block that a new token ends. A block may begin among cached tokens."""
@@ -205,9 +188,9 @@ class Chunk:
         """Returns (batch, KV heads, slots, dim), with each row's last `counts[row]` cached keys in front."""
         k = like.new_zeros((*like.shape[:2], slots, like.shape[3]))
         for table, tokens in enumerate(self.listed):
-            row_end = np.searchsorted(tokens.row, tokens.row, "right")
-            place = np.arange(len(tokens)) - row_end + counts[tokens.row]
-            self.store.read(table, tokens[place >= 0], place[place >= 0], k, None)
+            if self.store.table_heads[table]:
+                first = np.searchsorted(tokens.row, np.arange(len(k)), "right") - counts
+                self.store.read(table, tokens.slot.take(first[:, None] + np.arange(slots), mode="clip"), k)
         return k
 
     def _refuse_late_keys(self) -> None:
@@ -227,13 +210,3 @@ class Chunk:
 def _ranks_in_rows(tokens: Tokens) -> Ints:
     """Returns each token's place among those of its row: rows [0, 0, 2] give [0, 1, 0]."""
     return np.arange(len(tokens)) - np.searchsorted(tokens.row, tokens.row)
-
-
-def _token_ids(tokens: Tokens) -> Ints:
-    """Returns a number for each token that is the same in every table, and rises with row and ordinal."""
-    return (tokens.row << 32) + tokens.ordinal
-
-
-def _distinct(rising: Ints) -> Ints:
-    """Returns each value once, without the sort that `np.unique` would do."""
-    return rising[np.diff(rising, prepend=-1) != 0]

@@ -1,0 +1,44 @@
+"""Copies keys out of their pages in torch ops, for code that has no kernel to read them where they lie.
+
+`interface.py` describes the two kinds of pages.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from attnspec.backends.interface import BlockIds, Problem
+from attnspec.backends.upload import to_device
+from attnspec.compiler.planner.build import Workload
+
+
+def read_slots(x: Tensor, pages: BlockIds | None, slots: Tensor) -> Tensor:
+    """Returns those slots of every row of k or v, as (batch, kv_heads, slots, dim). `slots` is a vector."""
+    if pages is None:
+        return x.index_select(2, slots)
+    page_count, _, page_size, _ = x.shape
+    page = pages.ids[:, slots // page_size].clamp_(0, page_count - 1)
+    return x[page, :, slots % page_size].transpose(1, 2)
+
+
+def without_pages(problem: Problem) -> Problem:
+    """Returns an equal problem with plain k and v, which are copies of the keys that its workload lists."""
+    work, q, k, v, scoring, pages = problem
+    if pages is None:
+        return problem
+    keys = work.batch.keys
+    place = np.arange(len(keys)) - np.searchsorted(keys.row, keys.row)  # among the keys of its row
+    slots = np.full((work.batch.rows, place.max() + 1), keys.slot[0])  # a short row repeats some key
+    slots[keys.row, place] = keys.slot
+    if isinstance(pages, BlockIds):
+        k, v = (read_slots(x, pages, to_device(slots[0], q.device)) for x in (k, v))
+    else:
+        assert pages.copy is not None
+        k, v = (x.new_zeros(len(q), x.shape[1], slots.shape[1], x.shape[3]) for x in (k, v))
+        pages.copy(slots, k, v)
+    batch = replace(work.batch, keys=replace(keys, slot=place))
+    packed = work.derive(without_pages, lambda: Workload(work.layer, batch, work.heads))
+    return Problem(packed, q, k, v, scoring)
