@@ -34,6 +34,7 @@ def attempt(group, odd_one):
         ({"text": "local(5)"}, "disagree about the pattern"),
         ({"text": "local("}, "local("),
         ({"text": "mamba; global"}, "layer 0 is a mamba layer"),
+        ({"text": "cross; global"}, "a `cross` file has two"),
         ({"n": 13}, "disagree about n: rank 0 has 12, and rank 1 has 13"),
         ({"n": -1}, "n is -1"),
         ({"layer": 1}, "rank 0 has 'layer 0', and rank 1 has 'layer 1'"),

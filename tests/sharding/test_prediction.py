@@ -138,6 +138,7 @@ def test_the_table_has_a_row_for_each_rank():
     ("text", "ranks", "message"),
     [
         ("global; mamba", "2", "layer 1 is a mamba layer"),
+        ("global; mixer(span=3)", "2", "layer 1 has a mixer"),
         ("global", "0", "1 or more"),
         ("global", "1M", "limit"),
     ],

@@ -1,8 +1,9 @@
-"""`attnspec.build`, and `BuiltModel`, which it returns: a block of `layers.py` for each layer; and its cache.
+"""`attnspec.build`, the `BuiltModel` that it returns, and that model's cache.
 
-The model reads a call's padding, documents and inputs once, into a `PreparedBatch` that all layers share, and
-works out the **positions** that rotary embeddings and Mamba need: a token's position counts the real tokens
-before it in its document. The **tables** are the inputs that stay out of the batch (`split_inputs`).
+The model has a block of `layers.py` for each layer of a pattern. It reads a call's padding, documents and
+inputs once, into a `PreparedBatch` that all layers share. The **tables** are the inputs that stay out of that
+batch (`split_inputs`). It also works out the **positions** that rotary embeddings and Mamba need: a token's
+position counts the real tokens before it in its document.
 """
 
 from __future__ import annotations
@@ -336,6 +337,7 @@ class BuiltModel(nn.Module):
         return self.norm(hidden)
 
     def _rotation(self, hidden: Tensor, positions: Tensor | None) -> Rotation:
+        """Returns the rotary embeddings that all layers share. `positions` is as for `_run`."""
         if positions is None:
             positions = torch.arange(hidden.shape[1], device=hidden.device)[None]
         return Rotation.at(positions, self.sizes.head_dim, self.rotary_base, hidden.dtype)

@@ -77,13 +77,15 @@ def read(
 ) -> Text:
     """Returns what the arguments say of (rows, new tokens) that follow those of the cache.
 
-    If `no_packing` is given, several documents raise it. With `no_gaps`, padding between tokens raises.
+    `no_packing` is the text of the error to raise if a row has several documents, or None if it may.
+    With `no_gaps`, padding between real tokens raises.
     """
+    rows, count = shape
     start = 0 if cache is None else cache.length
-    real = _real_columns(arguments.get("attention_mask"), shape[0], start + shape[1])
+    real = _real_columns(arguments.get("attention_mask"), rows, start + count)
     if cache is not None and start:
-        cache.check_call(shape[0], real)
-    if no_gaps and real is not None and (np.diff(real.view(np.int8), prepend=0) > 0).sum(1).max() > 1:
+        cache.check_call(rows, real)
+    if no_gaps and real is not None and _has_gaps(real):
         raise ValueError(
             "attention_mask has padding between tokens. This model's bias counts columns, and a pattern "
             "counts real tokens: pad at the ends only"
@@ -100,7 +102,10 @@ def read(
 def read_traced(
     arguments: Mapping[str, Any], shape: tuple[int, int], cache: object, no_packing: str | None, no_gaps: bool
 ) -> Text:
-    """Returns what `read` does, under a tracer and so without a cache. Values are looked at in an op."""
+    """Returns what `read` does, for a tracer: the op below looks at the values.
+
+    It takes `cache` only to have the signature of `read`. No traced call follows cached tokens.
+    """
     mask = arguments.get("attention_mask")
     markers = [arguments.get(name) for name in _MARKERS]
     has_markers = any(marker is not None for marker in markers)
@@ -108,7 +113,7 @@ def read_traced(
         return Text(None, None, torch.arange(shape[1], device="cpu")[None])
     if mask is not None:
         _check_mask(mask, *shape)
-    *others, labels = markers
+    *others, labels = markers  # `document_ids` come last in the op's schema
     real, ids, positions = torch.ops.attnspec.documents(mask, *others, *shape, no_packing, no_gaps, labels)
     return Text(None if mask is None else real, ids if has_markers else None, positions)
 
@@ -120,6 +125,12 @@ def _real_columns(mask: Tensor | None, batch_size: int, length: int) -> Bools | 
     _check_mask(mask, batch_size, length)
     real = real_tokens(to_numpy(mask), (batch_size, length))
     return None if real.all() else real
+
+
+def _has_gaps(real: Bools) -> bool:
+    """Returns whether some row has more than one run of real tokens."""
+    starts_run = np.diff(real.view(np.int8), prepend=0) > 0
+    return starts_run.sum(1).max() > 1
 
 
 def _check_mask(mask: object, batch_size: int, length: int) -> None:
@@ -147,24 +158,32 @@ torch.library.define(
 
 
 @torch.library.impl("attnspec::documents", "default")
-def _documents(*arguments: Any) -> tuple[Tensor, ...]:
-    rows, length, no_packing, no_gaps = arguments[4:8]
-    # The dispatcher leaves out a last argument that has its default.
-    tensors = dict(zip(("attention_mask", *_MARKERS), (*arguments[:4], *arguments[8:]), strict=False))
-    text = read(tensors, (rows, length), None, no_packing, no_gaps)
+def _documents(
+    mask: Tensor | None,
+    position_ids: Tensor | None,
+    seq_idx: Tensor | None,
+    cu_seq_lens_q: Tensor | None,
+    rows: int,
+    length: int,
+    no_packing: str | None,
+    no_gaps: bool,
+    document_ids: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """Runs the op: `read`, with every result as a tensor of (rows, length)."""
+    markers = zip(_MARKERS, (position_ids, seq_idx, cu_seq_lens_q, document_ids), strict=True)
+    text = read(dict(markers, attention_mask=mask), (rows, length), None, no_packing, no_gaps)
     results = True if text.mask is None else text.mask, text.progress.document_id, text.positions.numpy()
     return tuple(torch.from_numpy(np.broadcast_to(x, (rows, length)).copy()) for x in results)
 
 
 @torch.library.register_fake("attnspec::documents")
 def _empty_documents(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(
-        torch.empty(arguments[4:6], dtype=x, device="cpu") for x in (torch.bool, torch.int64, torch.int64)
-    )
+    shape = arguments[4:6]  # batch_size and length
+    return tuple(torch.empty(shape, dtype=x, device="cpu") for x in (torch.bool, torch.int64, torch.int64))
 
 
 def _with_text_positions(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Returns the arguments with only the text's positions. An image's fall and rise within a document."""
+    """Returns the arguments without the position ids of images, which fall and rise within a document."""
     positions: Any = arguments.get("position_ids")
     if getattr(positions, "ndim", 0) != 3:
         return arguments
@@ -192,7 +211,7 @@ def _advance(
     first_id = _carried(position_ids, is_real & ~may_start, before.first_position_id)[:, 1:]
 
     label, starts = _labelled_starts(arguments, before.label, is_real, may_start, shape)
-    if starts is None:
+    if starts is None:  # with no labels, the bounds and the positions say where documents start
         starts = _inner_bounds(arguments.get("cu_seq_lens_q"), is_real, shape)
         previous = latest_id[:, :-1]
         is_origin = (position_ids == 0) | (position_ids == first_id)
@@ -212,14 +231,16 @@ def _advance(
     return progress, ids if starts.any() else None
 
 
-def _carried(values: Ints, counts: Bools, first: Any) -> Ints:
-    """Returns `first`, and then for each column the last value up to it that counts.
+def _carried(values: Ints, is_taken: Bools, first: Ints | int) -> Ints:
+    """Returns, for each row, `first` and then the last value that was taken up to each column.
 
-    [7, 8, 9] where [1, 0, 1] count, after 5, gives [5, 7, 7, 9].
+    >>> _carried(np.array([[7, 8, 9]]), np.array([[True, False, True]]), first=5).tolist()
+    [[5, 7, 7, 9]]
     """
-    values, columns, first = np.broadcast_arrays(values, counts * np.arange(1, counts.shape[1] + 1), first)
+    numbers = is_taken * np.arange(1, is_taken.shape[1] + 1)  # 0 stands for `first`
+    values, numbers, first = np.broadcast_arrays(values, numbers, first)
     values = np.concatenate([first[:, :1], values], 1)
-    latest = np.take_along_axis(values, np.maximum.accumulate(columns, 1), 1)
+    latest = np.take_along_axis(values, np.maximum.accumulate(numbers, 1), 1)
     return np.concatenate([first[:, :1], latest], 1)
 
 
@@ -228,7 +249,8 @@ def _labelled_starts(
 ) -> tuple[Ints, Bools | None]:
     """Returns each column's label, and where `document_ids` or `seq_idx` change: None if neither is given."""
 
-    def changes(name: str, first: Any) -> tuple[Ints, Bools]:
+    def changes(name: str, first: Ints | int) -> tuple[Ints, Bools]:
+        """Returns those results for one argument. `first` is the label before the call's first column."""
         if np.any(before == _UNLABELLED):
             raise ValueError(
                 f"got {name}, but position_ids or cu_seq_lens_q started the cached tokens' last document, so "
@@ -291,5 +313,5 @@ def _sequence_numbers(ends: Ints, real: Bools) -> Ints:
     return np.searchsorted(ends, index, "right").reshape(real.shape)
 
 
-def _array(value: Any, dtype: torch.dtype | None = None) -> Any:
+def _array(value: object, dtype: torch.dtype | None = None) -> np.ndarray:
     return torch.as_tensor(value, dtype=dtype, device="cpu").detach().numpy()

@@ -73,6 +73,7 @@ def inputs_of_step(
     parts = {name: as_tensor(x) for name, x in by_lower_case_name(inputs).items() if x is not None}
     for name, x in parts.items():
         has_rows_of_links = name in link_tables and x.ndim == 4
+        # Each axis is the set of indices that read it. Of a table of links, only the batch axis matters here.
         axes = axes_of.get(name, (frozenset("b"),) if has_rows_of_links else ())
         for axis, indices in enumerate(axes[: x.ndim]):
             if indices == {"b"}:
@@ -106,7 +107,7 @@ def check_settings(settings: GenerationConfig, mask: Tensor | None) -> None:
             f"got cache_implementation={settings.cache_implementation!r}, but the pattern needs "
             "its own cache: pass cache_implementation=None"
         )
-    # It would number the new tokens on from the padding's position, so that positions would fall.
+    # After padding on the right, `generate` would number new tokens on from the padding's position id.
     if isinstance(mask, Tensor) and not settings.is_assistant and not mask[:, -1].all():
         raise ValueError("a prompt ends in padding: for `generate`, pad on the left (padding_side='left')")
 
@@ -126,6 +127,7 @@ def leave_a_token_to_run(cache: PatternCache, prompt_length: int | None) -> None
 
 
 def is_patterned(model: nn.Module) -> bool:
+    """Returns whether `attnspec.hf.apply` has put a pattern on any part of the model."""
     return any("attnspec_patch" in vars(module) for module in model.modules())
 
 
@@ -156,9 +158,8 @@ def _spare_the_assistant(original: Function, drafter: Any, *args: Any, **kwargs:
         if isinstance(value, WholeInputs | WholeDocuments) and not patches:
             del arguments[name]
         elif isinstance(value, WholeInputs):
-            declared = {
-                x for patch in patches for layout in patch.calls.layouts.values() for x in layout.inputs
-            }
+            layouts = [layout for patch in patches for layout in patch.calls.layouts.values()]
+            declared = {key for layout in layouts for key in layout.inputs}
             arguments[name] = {key: x for key, x in by_lower_case_name(value).items() if key in declared}
 
 
@@ -177,6 +178,7 @@ def _hide_the_cache(
 
 
 def _refuse_to_generate(original: Function, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `generate` in a version of transformers that lacks a method which a pattern needs."""
     if is_patterned(model):
         compat.require("generating under a pattern", *_NEEDED)
     return original(model, *args, **kwargs)
@@ -192,7 +194,7 @@ def _refuse_continuous_batching(original: Function, model: nn.Module, *args: Any
 
 
 def _refuse_prefix_tuning(original: Function, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Prompt tuning gives embeddings, which are tokens like any other. Prefix tuning gives keys."""
+    """Wraps PEFT's making of a prompt, to refuse one of keys. One of embeddings is tokens like any other."""
     prompt = original(model, *args, **kwargs)
     if not isinstance(prompt, Tensor) and is_patterned(model):
         raise ValueError(
@@ -203,7 +205,7 @@ def _refuse_prefix_tuning(original: Function, model: nn.Module, *args: Any, **kw
 
 
 def _refuse_word_timestamps(original: Function, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """For these timestamps Whisper switches the model to eager attention, and never switches it back."""
+    """Wraps Whisper's `generate`, which for word timestamps would switch to eager attention for good."""
     if is_patterned(model):
         compat.require("Whisper's generate under a pattern", compat.WHISPER_SPLIT_OUTPUTS)
         if inspect.signature(original).bind(model, *args, **kwargs).arguments.get("return_token_timestamps"):

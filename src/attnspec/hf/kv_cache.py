@@ -88,12 +88,13 @@ class PatternCache(DynamicCache):
     ) -> None:
         self.stacks = stacks
         self.signature = signature  # the pattern's text, so that a model with another can refuse the cache
-        self.own_layers = own_layers or {}  # these stay empty, to be copied
+        self.own_layers = own_layers or {}  # these stay empty: `OwnStates` fills copies of them
         # One token is reserved for `generate`, but not in the model's own states, whose past is large.
         self._start(1 if rollback == 0 and not own_layers else rollback)
         Cache.__init__(self, layers=self.layers)
 
     def _start(self, rollback: int) -> None:
+        """Makes it an empty cache that can take back that many tokens."""
         self.failure: str | None = "reset()"  # see `Transaction`
         self.caller: int | None = None  # the id of the outermost module whose call is using it
         self.stores = tuple(stack.new_cache(rollback) for stack in self.stacks)
@@ -152,6 +153,7 @@ class PatternCache(DynamicCache):
             self.layers[number] = layer
 
     def check_usable(self) -> None:
+        """Raises ValueError if an exception may have left the cache half changed."""
         if self.failure is not None:
             raise ValueError(
                 f"this cache cannot be used: {self.failure} was interrupted or failed half way, and may "
@@ -162,8 +164,8 @@ class PatternCache(DynamicCache):
         """Raises unless a new call has the cached rows, and its mask has the cached padding."""
         if batch_size != self.history.batch_size:
             raise ValueError(f"got a batch of {batch_size}; the cache holds {self.history.batch_size} rows")
-        then, now = (np.True_ if mask is None else mask[:, : self.length] for mask in (self.real, real))
-        if not (then == now).all():
+        cached, passed = (np.True_ if mask is None else mask[:, : self.length] for mask in (self.real, real))
+        if not (cached == passed).all():
             raise ValueError(
                 "attention_mask must mark the cached tokens as their own call did: padding cannot change"
             )
@@ -200,10 +202,12 @@ class PatternCache(DynamicCache):
             reorder_history()
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
+        """Keeps only the rows that `indices` picks, which may be numbers or a boolean mask."""
         if self.length:
             self.reorder_cache(self._rows()[torch.as_tensor(indices, device="cpu")])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
+        """Repeats each row that many times. The copies share their keys."""
         if self.length:
             self.reorder_cache(self._rows().repeat_interleave(repeats))
 
@@ -291,9 +295,9 @@ class OwnStates:
 
     def __init__(self, empty: StockLayers, rollback: int) -> None:
         self.layers = copy.deepcopy(empty)
-        self.depth = 0  # the tokens that may be taken back in all
-        self.kept = 0  # and of one call: a recurrent layer keeps a state for each
-        self.reach = 0  # and just now: a layer forgets its past whenever it is cropped
+        self.depth = 0  # the most tokens that can ever be taken back
+        self.kept = 0  # the most of one call's tokens that can be: a recurrent layer keeps a state for each
+        self.reach = 0  # how many can be taken back now: a layer forgets its past whenever it is cropped
         self.is_recording = False
         if rollback:
             self.record(rollback, rollback)
@@ -313,15 +317,21 @@ class OwnStates:
 
     def advance(self, tokens: int) -> None:
         """Drops the past beyond `depth` before a call. A layer that records would keep it all."""
-        for layer in self.layers.values() if self.is_recording else ():
+        if not self.is_recording:
+            return
+        for layer in self.layers.values():
             for index, size in getattr(layer, "conv_kernel_size", {}).items():
                 if size is not None:
                     layer.conv_states[index] = layer.conv_states[index][..., -size - self.depth :]
             for history in getattr(layer, "recurrent_states_history", {}).values():
                 del history[: -self.depth]
-        self.reach = min(self.reach + tokens, self.depth) if tokens <= max(self.kept, 1) else self.kept
+        if tokens <= max(self.kept, 1):
+            self.reach = min(self.reach + tokens, self.depth)
+        else:  # the states of the call's earlier tokens are lost
+            self.reach = self.kept
 
     def check_crop(self, tokens: int) -> None:
+        """Raises ValueError unless the layers can take back that many tokens."""
         if self.layers and tokens > self.reach:
             raise ValueError(
                 f"cannot roll back {tokens} tokens, only 0 to {self.reach}: this model's own states go "
@@ -364,6 +374,7 @@ class TracedCache(DynamicCache):
     def update(
         self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
+        """Counts the new keys and returns them. The step records them for the `DeferredCache`."""
         if layer_idx < len(self.layers):
             _count_tokens(self.layers[layer_idx], keys)
         step = current_step()

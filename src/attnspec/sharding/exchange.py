@@ -83,7 +83,7 @@ class ShardedCall:
 
 
 class ExchangeAttention(torch.autograd.Function):
-    """Gives this rank's output, and its log-sum-exp in pairs (`backends/lse.py`)."""
+    """A sharded call for autograd. Its log-sum-exp is two floats a query, as in `backends/lse.py`."""
 
     @staticmethod
     def forward(
@@ -145,6 +145,7 @@ class ExchangeAttention(torch.autograd.Function):
 
 
 def _forward(call: ShardedCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the output and log-sum-exp of this rank's queries, on its own keys and on each round's."""
     fetcher = _Prefetcher(call, k, v)
     if not q.numel():  # a rank with no tokens has nothing to send either
         return empty_results(q, v)
@@ -216,7 +217,7 @@ def _input_gradient(call: ShardedCall, name: str, gradient: Tensor) -> Tensor:
     if name in call.share_axes:
         gradient = gradient.to(statistics_dtype(dtype))  # the ranks' backends may have summed in other dtypes
         call.sequence.group.add_up(gradient)
-        positions = to_device(torch.as_tensor(call.sequence.positions, device="cpu"), gradient.device)
+        positions = to_device(call.sequence.positions, gradient.device)
         gradient = gradient.index_select(call.share_axes[name], positions)
     return gradient.to(dtype)
 
@@ -227,6 +228,7 @@ def _as_block(k: Tensor, v: Tensor) -> Tensor:
 
 
 def _from_block(block: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
+    """Returns views of a block as k and v, each (batch, KV heads, slots, dim)."""
     both = block.permute(1, 2, 0, 3)
     return both[..., :head_dim], both[..., head_dim:]
 
@@ -280,16 +282,18 @@ class _Prefetcher:
     def __init__(self, call: ShardedCall, k: Tensor, v: Tensor) -> None:
         self._group = call.sequence.group
         self._rounds = iter(call.schedule.rounds)
-        self._k, self._v = k, v
+        self._k = k
+        self._v = v
         self._start_next()
 
     def take(self) -> tuple[Tensor, Tensor]:
+        """Waits for a round's keys and values, and starts the next round before it returns them."""
         block = self._in_flight.wait()
         self._start_next()
         return _from_block(block, self._k.shape[3])
 
     def _start_next(self) -> None:
-        step = next(self._rounds, Round([], []))
+        step = next(self._rounds, Round([], []))  # after the last round, nothing travels
         k, v = self._k, self._v
         blocks = [_as_block(k[:, :, message.slots], v[:, :, message.slots]) for message in step.sends]
         self._in_flight = _InFlight(self._group, step.sends, blocks, step.receives, k, v)

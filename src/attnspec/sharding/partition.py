@@ -105,6 +105,8 @@ class Assignment:
 def assign(layout: Layout, n: int, ranks: int) -> Assignment:
     """Returns the simplest assignment that balances every layer, or else the finest one worth its traffic.
 
+    It raises ValueError for all that cannot be sharded, so a prediction and a real run refuse the same.
+
     >>> from attnspec import parse
     >>> assign(parse("local(16)"), 4096, 4).name, assign(parse("global"), 4096, 4).name
     ('contiguous', 'zigzag')
@@ -115,13 +117,17 @@ def assign(layout: Layout, n: int, ranks: int) -> Assignment:
         raise ValueError(f"n is {n:,}; expected the length of the whole sequence, from 0 to {MAX_TOKENS:,}")
     if ranks < 1:
         raise ValueError(f"ranks is {ranks}; expected 1 or more")
-    if mamba := [layer.number for layer in layout if layer.is_mamba]:
+    if layout.cross:
         raise ValueError(
-            f"layer {mamba[0]} is a mamba layer, whose scan takes all tokens in order: "
-            "context parallelism is for attention layers only"
+            "context parallelism splits one sequence, and a `cross` file has two. Give each rank its own "
+            "queries and all the keys, or its own keys, and join the results with attnspec.merge"
         )
-    if mixers := [layer.number for layer in layout if layer.mixer]:
-        raise ValueError(f"layer {mixers[0]} has a mixer: context parallelism is for attention layers only")
+    for layer in layout:
+        if layer.is_mamba or layer.mixer:
+            cause = "is a mamba layer, whose scan takes tokens in order" if layer.is_mamba else "has a mixer"
+            raise ValueError(
+                f"layer {layer.number} {cause}: context parallelism is for attention layers only"
+            )
     return _choose(layout, n, ranks) if n > ranks > 1 else Assignment(n, ranks)
 
 
@@ -252,6 +258,7 @@ def flags_from_edges(edges: Integers, size: int) -> Bools:
 
 
 def _seen_intervals(part: Pass, owners: Integers) -> RankIntervals:
+    """Returns each rank's union of its queries' intervals, in a pass without bands."""
     join = _joined_under_mask if part.mask else _joined_with_neighbours
     return _union(join(part, owners))
 
@@ -286,12 +293,14 @@ def _joined_under_mask(part: Pass, owners: Integers) -> Iterator[RankIntervals]:
 
 def _union(pieces: Iterable[RankIntervals]) -> RankIntervals:
     """Returns each rank's union of the intervals."""
-    starts, ends = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    starts = [np.zeros(0, np.int64)]
+    ends = [np.zeros(0, np.int64)]
     for rank, lo, hi in pieces:
         high_bits = rank.astype(np.int64) << 32  # so that one sort serves all ranks
         starts.append((high_bits + lo)[lo < hi])
         ends.append((high_bits + hi)[lo < hi])
-    lo, hi = np.concatenate(starts), np.concatenate(ends)
+    lo = np.concatenate(starts)
+    hi = np.concatenate(ends)
     # With starts and ends sorted apart, there is a gap wherever a start lies past the end before it.
     lo.sort()
     hi.sort()

@@ -104,14 +104,14 @@ class Prediction(RankFigures):
 
 
 class _Counts(NamedTuple):
-    """One layer's pairs and keys, for each rank. The first three are as in `RankFigures`."""
+    """What one layer costs in pairs and keys, whatever its sizes. Each array has an entry for each rank."""
 
-    pairs: Floats
-    sent: Floats
+    pairs: Floats  # the mean over heads
+    sent: Floats  # keys, as a mean over KV heads
     received: Floats
-    arriving: Ints  # the most keys at one time
-    leaving: Ints
-    is_upper_bound: bool
+    arriving: Ints  # the most keys that are on their way to the rank at one time
+    leaving: Ints  # the most that are on their way from it
+    is_upper_bound: bool  # whether `pairs` is, because some links are unknown
 
 
 def predict(
@@ -150,26 +150,22 @@ def predict(
     ([26.0, 32.0], [3.0, 0.0])
     """
     layout = as_layout(layout)
-    if layout.cross:
-        raise ValueError(
-            "context parallelism splits one sequence among the ranks, and a `cross` file has two"
-        )
     if ranks > MAX_RANKS:
         raise ValueError(f"got {ranks:,} ranks; the limit of a prediction is {MAX_RANKS:,}")
+    assignment = assign(layout, n, ranks)
     widths = _links_in_a_row(layout, inputs, links)
     layer_sizes = Sizes.of_layers(
         layout, dtype, heads=heads, kv_heads=kv_heads, head_dim=head_dim, d_model=d_model
     )
-    assignment = assign(layout, n, ranks)
     _check_bytes_fit(layer_sizes, assignment.n)
     sequence = TokenSequence(n, heads, inputs, document_ids)
 
     # Layers with the same plan are counted once: `stand_ins` has, for each layer, the one that is counted.
     stand_ins = first_alike(layout)
-    drawing = {layer.number: layer for layer in stand_ins if layer.uses_random}
-    draws = sum(n * distinct_heads(layer, heads, inputs) for layer in drawing.values())
+    random_layers = {layer.number: layer for layer in stand_ins if layer.uses_random}
+    draws = sum(n * distinct_heads(layer, heads, inputs) for layer in random_layers.values())
     is_sampled = estimate and draws > QUICK_DRAWS
-    if is_sampled:
+    if is_sampled:  # then layers that differ only in their draws are counted once too
         by_pattern: dict[object, Layer] = {}
         stand_ins = [by_pattern.setdefault((layer.pattern, layer.model.heads), layer) for layer in stand_ins]
 
@@ -182,11 +178,10 @@ def predict(
         distinct_kv_heads = min(sizes.kv_heads or batch.heads, batch.heads)
         key = layer.number, distinct_kv_heads
         if key not in counted:
-            most_pairs = None
+            most_pairs = None  # of each query: all that the unknown links can add, and its other keys
             if unknown:
-                most_pairs = most_linked_keys(
-                    unknown, batch.keys, distinct_heads(layer, heads, inputs), widths
-                )
+                layer_heads = distinct_heads(layer, heads, inputs)
+                most_pairs = most_linked_keys(unknown, batch.keys, layer_heads, widths)
                 for part in _passes(without_links(layer, unknown), batch):
                     most_pairs[part.queries] += part.keys_per_query() * len(part.heads) / batch.heads
             may_sample = is_sampled and layer.uses_random
@@ -210,6 +205,7 @@ def _links_in_a_row(layout: Layout, inputs: Inputs | None, links: Mapping[str, i
 
 
 def _check_bytes_fit(layer_sizes: Sequence[Sizes], n: int) -> None:
+    """Raises if a rank's bytes could overflow numpy's integers."""
     for sizes in layer_sizes:
         heads = sizes.heads or sizes.kv_heads or 0
         width = max(heads * (sizes.head_dim or 0), heads * (sizes.value_dim or 0), sizes.d_model or 0)
@@ -269,8 +265,8 @@ def _count(
 def _passes(layer: Layer, batch: Batch) -> Iterator[Pass]:
     """Yields the layer's passes, without bands. It plans some queries at a time, to bound the memory."""
     n = len(batch.keys)
+    # A pattern with `%` or an input may sort all the keys, which is too slow to repeat for each part.
     has_modulo = any(isinstance(node, ir.Arith) and node.op == "%" for node in ir.walk(layer.predicate))
-    # Such a pattern may sort all the keys, which is too slow to repeat for each part.
     sorts_keys = has_modulo or layer.inputs_for(Use.TOKEN | Use.INDEX)
     step = max(n, 1) if sorts_keys else _QUERIES_AT_ONCE
     for start in range(0, n, step):

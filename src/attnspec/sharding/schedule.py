@@ -98,6 +98,7 @@ def make_schedule(
     demand, their_requests = _exchange_requests(group, our_requests, (*seen.shape[:2], k.shape[2]), k.device)
 
     def make_round(shifts: list[Shift]) -> Round:
+        """Returns this rank's part in those shifts. It sends and receives at most one message in each."""
         sends, receives, columns = [], [], []
         for shift in shifts:
             receiver = (group.rank + shift.distance) % group.size
@@ -145,8 +146,8 @@ def _exchange_requests(
     for peer, request in our_requests.items():
         sizes[:, peer] = request.any(axis=(0, 1)).sum(), len(edges[peer])
     # This is on the tensors' device, since NCCL needs all ranks in a collective before only some send.
-    demand, lengths = to_numpy(torch.stack(group.gather(torch.from_numpy(sizes).to(device)), 1))
-    sends = [(peer, torch.from_numpy(runs).to(device)) for peer, runs in edges.items() if len(runs)]
+    demand, lengths = to_numpy(torch.stack(group.gather(to_device(sizes, device)), 1))
+    sends = [(peer, to_device(runs, device)) for peer, runs in edges.items() if len(runs)]
     receives = [
         (peer, torch.empty(length, dtype=torch.int64, device=device))
         for peer, length in enumerate(lengths[:, group.rank].tolist())
@@ -169,7 +170,7 @@ class _RankPlanner:
         self.layer = layer
         self.batch = batch
         self.own_columns = own_columns
-        # Those of `top`, and of tables that come with each call.
+        # The links that no plan can read: those of `top`, and of tables that come with each call.
         self.unknown_links = unknown_links(layer, layer.inputs_for(Use.LINKS) - batch.tables.keys())
         self.batch_size, self.kv_heads = k.shape[:2]
         self.device = k.device
@@ -194,6 +195,7 @@ class _RankPlanner:
         return seen
 
     def _passes(self, layer: Layer, batch: Batch) -> Iterator[Pass]:
+        """Yields the passes of a layer whose unknown links have been replaced by all that they may reach."""
         if not self.unknown_links:
             yield from build_plan(layer, batch).passes
             return
@@ -207,10 +209,11 @@ class _RankPlanner:
     def message(self, peer: int, slots: Ints, request: Request) -> Message:
         """Returns the message that answers these slots of a request."""
         wanted = request[:, :, slots].transpose(2, 0, 1)
-        if wanted.all():
-            return Message(peer, self._on_device(slots), None)
-        cells = np.flatnonzero(np.broadcast_to(wanted, (len(slots), self.batch_size, self.kv_heads)))
-        return Message(peer, self._on_device(slots), self._on_device(cells))
+        cells = None
+        if not wanted.all():
+            wanted = np.broadcast_to(wanted, (len(slots), self.batch_size, self.kv_heads))
+            cells = to_device(np.flatnonzero(wanted), self.device)
+        return Message(peer, to_device(slots, self.device), cells)
 
     def work_on(self, columns: Ints) -> tuple[Workload, Tensor | slice]:
         """Returns the work on received keys, and the slots of its queries: all, unless only a few see any."""
@@ -224,7 +227,7 @@ class _RankPlanner:
         if sees_any.mean() > _MOSTLY:
             return work, slice(None)
         slots = np.flatnonzero(sees_any)
-        return self.workload(self._tokens(self.own_columns[slots]), keys), self._on_device(slots)
+        return self.workload(self._tokens(self.own_columns[slots]), keys), to_device(slots, self.device)
 
     def workload(self, queries: Tokens, keys: Tokens) -> Workload:
         """Returns the work of these queries on these keys, already planned."""
@@ -238,6 +241,3 @@ class _RankPlanner:
         padding = np.count_nonzero(tokens < 0)
         order = np.argsort(tokens, kind="stable")[padding:]  # `Tokens` are sorted by document and position
         return replace(self.batch.keys[tokens[order]], slot=order % max(len(columns), 1))
-
-    def _on_device(self, indices: Ints) -> Tensor:
-        return to_device(torch.from_numpy(indices), self.device)

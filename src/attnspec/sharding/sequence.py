@@ -21,11 +21,11 @@ from typing import NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from attnspec import stored
+from attnspec.backends.upload import to_device
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Ints, integers, real_tokens
 from attnspec.compiler.inputs import slot_axes
@@ -37,8 +37,8 @@ from attnspec.sharding.group import Agreement, Facts, RankGroup, digest
 from attnspec.sharding.partition import Assignment, assign
 from attnspec.sharding.schedule import RankSchedule
 
-_SCHEDULES_PER_PATTERN = 2  # that are kept for batches which `attnspec.prepare` did not make
-_MOST_CALLS = 2**16  # that are remembered; far fewer await a backward pass, even in a deep pipeline
+_SCHEDULES_PER_PATTERN = 2  # how many are kept for batches that `attnspec.prepare` did not make
+_MOST_CALLS = 2**16  # how many are logged; far fewer await a backward pass, even in a deep pipeline
 
 
 @dataclass(eq=False)
@@ -77,7 +77,7 @@ class SharedSequence:
 
     @contextmanager
     def agreement(self, step: str, is_repeat: bool = False) -> Iterator[Agreement]:
-        """Is `RankGroup.agreement`, with facts that tell this sequence from others on the same group."""
+        """Opens a `RankGroup.agreement`, and adds facts that tell this sequence from others on the group."""
         with self.group.agreement(step, is_repeat) as agreement:
             yield agreement
             agreement.facts |= {
@@ -153,7 +153,7 @@ class SharedSequence:
             for label, array in arrays.items():
                 axis = self.share_axis(label, array.shape)
                 if axis is not None:
-                    share = torch.from_numpy(array.astype(np.int64)).to(self.group.control_device)
+                    share = to_device(array.astype(np.int64), self.group.control_device)
                     arrays[label] = to_numpy(self.gather(share, axis))
             if batch.attention_mask is not None and batch.attention_mask.is_floating_point():
                 # A whole mask of floating zeros is refused later, as it was meant to be added to the scores.
@@ -187,6 +187,7 @@ class SharedSequence:
 
 
 def input_label(name: str) -> str:
+    """Returns an input's name as messages give it. No such label can equal that of the mask or the ids."""
     return f"input '{name}'"
 
 

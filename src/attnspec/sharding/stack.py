@@ -78,11 +78,6 @@ def context_parallel(
                 f"got a {type(stack).__name__}; expected a stack from attnspec.compile, "
                 "or the .stack of a model from attnspec.build"
             )
-        if stack.layout.cross:
-            raise ValueError(
-                "context_parallel shares out one sequence, and a cross file has two. Give each rank its own "
-                "queries and all the keys, or its own keys, and join the results with attnspec.merge"
-            )
         assignment = assign(stack.layout, n, ranks.size)
         agreement.facts |= {
             "the pattern": str(stack.layout),
@@ -164,6 +159,7 @@ class ShardedAttention(nn.Module):
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, return_lse: bool, keywords: dict[str, Any]
     ) -> Tensor | tuple[Tensor, Tensor]:
+        """Runs the three steps of a call. Whatever may raise does so on all ranks, before any key travels."""
         sequence = self.sequence
         pattern = self.attention.pattern
         has_prepared_batch = keywords.get("batch") is not None
