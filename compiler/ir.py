@@ -16,6 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from types import UnionType
 from typing import Any, Literal, Self, TypeVar
 
@@ -324,6 +325,7 @@ def swap_sides(node: Any) -> Any:
     return map_children(node, swap_sides)
 
 
+@lru_cache(maxsize=4096)  # the planner asks it of the same few nodes for every batch
 def axes(node: Node) -> frozenset[str]:
     """Returns which of "i" and "j" the node's value depends on: whether it reads the query, and the key."""
     sides: set[str] = set()

@@ -5,7 +5,7 @@ key's own position and inputs known, and the query anywhere from the next positi
 `sinks(1) | local(3)` with the next query at 6, key 2 has `i - j >= 4` and is no sink, so it is dead:
 
 >>> from attnspec import parse
->>> from attnspec.compiler.batch import Arrays, number_tokens
+>>> from attnspec.compiler.batch import MAX_TOKENS, Arrays, number_tokens
 >>> (forms,) = head_classes([(parse("sinks(1) | local(3)")[0], 1)], kv_heads=1)
 >>> keys = number_tokens(Arrays(6), rows=1)
 >>> keys.position[may_be_seen(forms, keys, first_query=6)].tolist()
@@ -25,7 +25,7 @@ from typing import NamedTuple
 import numpy as np
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Bools, Ints, Tokens
+from attnspec.compiler.batch import MAX_TOKENS, Arrays, Bools, Ints, Tokens, number_tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.simplify.bounds import ANY_INTEGER, Range, verdict, widen
 from attnspec.compiler.simplify.evaluate import block_on_head, constant_on_head
@@ -68,6 +68,15 @@ def may_be_seen(forms: Forms, keys: Tokens, first_query: int | Ints) -> Bools:
     False is a proof, whatever the inputs of those queries turn out to be. True means only that it may.
     """
     return _may_hold(forms, keys, "j", first_query)
+
+
+@lru_cache(maxsize=1024)
+def keeps_every_key(forms: Forms, position_bits: int) -> bool:
+    """Returns whether `may_be_seen` is true of every key below `2**position_bits`, however late the query.
+
+    It is for forms that read no input by token, and spares a cache the test of its keys.
+    """
+    return bool(may_be_seen(forms, number_tokens(Arrays(2**position_bits), rows=1), MAX_TOKENS).all())
 
 
 def may_look_ahead(forms: Forms, queries: Tokens, first_key: int | Ints) -> Bools:

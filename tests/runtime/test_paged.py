@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnspec
+from attnspec.backends.cpu import backend as cpu
 from attnspec.compiler.planner import build
 from attnspec.runtime import paged as runtime
 from attnspec.runtime import tracing
@@ -39,10 +40,10 @@ class Pool:
     table: Tensor
 
     @staticmethod
-    def of(target, sizes, page_size=16, dims=(16, 8), dtype=torch.float32):
+    def of(target, sizes, page_size=16, dims=(16, 8), dtype=torch.float32, heads=(4, 2)):
         counts, lengths = zip(*sizes, strict=True)
-        q = torch.randn(sum(counts), 4, dims[0], dtype=dtype)
-        k, v = (torch.randn(sum(lengths), 2, dim, dtype=dtype) for dim in dims)
+        q = torch.randn(sum(counts), heads[0], dims[0], dtype=dtype)
+        k, v = (torch.randn(sum(lengths), heads[1], dim, dtype=dtype) for dim in dims)
         lengths = torch.tensor(lengths, dtype=torch.int32)
         is_key = torch.arange((max(lengths) // page_size + 2) * page_size) < lengths[:, None]
         is_used = is_key[:, ::page_size]
@@ -125,6 +126,17 @@ def test_any_strides(target, order):
     pool.check("local(30)")
     pool.v, pool.v_pages = pool.k[..., :16], pool.k_pages[..., :16]
     pool.check("local(30)")
+
+
+@pytest.mark.parametrize("instruction_set", cpu._kernel.instruction_sets() if cpu.instruction_set else [])
+@pytest.mark.parametrize(("heads", "dims"), [((20, 20), (64, 64)), ((30, 3), (32, 20)), ((12, 4), (130, 16))])
+def test_the_cpu_kernel_takes_a_token_s_kv_heads_together(monkeypatch, instruction_set, heads, dims):
+    monkeypatch.setattr(cpu, "instruction_set", instruction_set)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)  # so that long rows are cut along their keys
+    text = "input t; local(40) if h == 4 else global with score = qk + t[h] * (i - j)"
+    for dtype in torch.float32, torch.bfloat16:
+        pool = Pool.of(TARGETS[0], [(1, 1100), (1, 33)], dims=dims, dtype=dtype, heads=heads)
+        pool.check(text, inputs={"t": torch.randn(heads[0]) / 500})
 
 
 def keywords_for(pool):

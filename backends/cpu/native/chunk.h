@@ -11,6 +11,14 @@
 
 constexpr Index kChunk = 128;
 
+// Returns the most keys in a chunk of that task. On several KV heads they are few, so that their rows are
+// still in the processor's cache when the last head comes to them.
+inline Index chunk_size(const Problem& problem, const Task& task) {
+    if (task.kv_count == 1) return kChunk;
+    const Index key_bytes = task.kv_count * (problem.dim + problem.value_dim) * problem.item_size();
+    return std::clamp<Index>((24 << 10) / key_bytes / 16 * 16, 16, kChunk);
+}
+
 // KeyRows is a chunk's rows of K, or of V. Spare ones, up to a whole vector, repeat the first.
 struct KeyRows {
     const char* rows[kChunk];
@@ -36,6 +44,21 @@ struct ReadAhead {
         end = std::copy_n(next.rows, std::min(lead, next_count), end);
         prefetcher = {rows, end - rows, bytes, period};
         if (count < lead) prefetcher.fetch_rows(kLanes);  // a short list leaves no time to wait
+    }
+
+    // In a task of `shares` KV heads, each fetches a share of the next chunk's rows on all of them, in the
+    // order in which those lie in memory. `next` has the first head's.
+    void start_share(const KeyRows& next, Index count, const View& view, Index share, Index shares) {
+        const Index size = item_size(next.dtype);
+        const bool is_by_token = view.head_stride < view.row_stride;
+        Index key = is_by_token ? share * count / shares : 0;
+        Index head = is_by_token ? share * count % shares : share;
+        for (Index at = 0; at < count; ++at) {
+            rows[at] = next.rows[key] + head * view.head_stride * size;
+            if (is_by_token && ++head == shares) head = 0;
+            key += !is_by_token || head == 0;
+        }
+        prefetcher = {rows, count, next.dim * size, period};
     }
 };
 
@@ -66,11 +89,28 @@ class KeyStream {
         return keys;
     }
 
+    // In a task of several KV heads, sets `keys` to that one's rows of the chunk that `next` gave last.
+    void turn_to(Index member, Keys& keys) {
+        const Keys& first = both_[next_ == both_];
+        keys.count = first.count;
+        const auto move = [&](const KeyRows& from, const View& view, KeyRows& to) {
+            const Index offset = member * view.head_stride * problem_.item_size();
+            for (Index at = 0; at < round_up(first.count, kLanes); ++at) to.rows[at] = from.rows[at] + offset;
+            to.dtype = from.dtype;
+            to.dim = from.dim;
+        };
+        move(first.k, problem_.k, keys.k);
+        move(first.v, problem_.v, keys.v);
+        if (member == 0) std::copy_n(first.tokens, round_up(first.count, kLanes), keys.tokens);
+        of_k.start_share(next_->k, next_->count, problem_.k, member, task_.kv_count);
+        of_v.start_share(next_->v, next_->count, problem_.v, member, task_.kv_count);
+    }
+
   private:
     void look_ahead(const Keys& current) {
         std::int32_t places[kChunk];
         Index count;
-        while (!(count = walk_.next(places, kChunk)) && query_ + 1 < task_.end)
+        while (!(count = walk_.next(places, chunk_size(problem_, task_))) && query_ + 1 < task_.end)
             walk_ = KeyWalk(task_, ++query_);
         Keys& keys = *next_;
         keys.count = count;
@@ -214,6 +254,7 @@ struct HeadRows {
 
     static Index floats(Index dim) { return 2 * kMaxHeads * padded(dim); }
 
+    HeadRows() = default;
     HeadRows(float* memory, Index heads, Index dim)
         : rows{memory, padded(dim)}, columns{rows[kMaxHeads], kMaxHeads}, heads(heads), dim(dim) {
         std::fill(rows[heads], rows[round_up(heads, heads >= kHeadsAcross ? kLanes : kHeadBlock)], 0.f);
@@ -228,6 +269,7 @@ struct HeadRows {
 class Chunk {
   public:
     Index count = 0;
+    Index member = 0;  // which of the task's KV heads it is on
 
     Chunk(const Problem& problem, const Task& task, Scratch& scratch)
         : problem_(problem),
@@ -237,9 +279,14 @@ class Chunk {
           stream_(problem, task, lead(problem.dim), lead(problem.value_dim),
                   (task.head_count + kHeadBlock - 1) / kHeadBlock) {}
 
-    // Moves on to the next keys of `query`. Returns false if it has no more. Queries must come in order.
+    // Moves on to the next keys of `query`. Returns false if it has no more. Queries must come in order. Each
+    // chunk comes once for each of the task's KV heads.
     bool advance(Index query) {
-        if (!(keys_ = stream_.next(query))) return false;
+        if (!keys_ || ++member == task_.kv_count) {
+            member = 0;
+            if (!(keys_ = stream_.next(query))) return false;
+        }
+        if (task_.kv_count > 1) stream_.turn_to(member, *(keys_ = &of_member_));
         count = keys_->count;
         copy_if_needed(keys_->k, problem_.key_column_stride(), key_copies_);
         copy_if_needed(keys_->v, problem_.value_column_stride(), value_copies_);
@@ -248,6 +295,7 @@ class Chunk {
 
     const KeyRows& k() const { return keys_->k; }
     const KeyRows& v() const { return keys_->v; }
+    const std::int32_t* query_heads() const { return task_.heads + member * task_.head_count; }
     Index vectors() const { return (count + kLanes - 1) / kLanes; }
 
     Ints positions(Index vector) const {
@@ -263,8 +311,8 @@ class Chunk {
         const Index lanes = std::min(count - first, kTile);
         const Index heads = task_.head_count;
         dots(q, k(), first, interpreter.dots());
-        float* scores = interpreter.forward(
-            {task_.batch_row, task_.heads, task_.pass->queries + query, keys_->tokens + first, lanes, heads});
+        float* scores = interpreter.forward({task_.batch_row, query_heads(), task_.pass->queries + query,
+                                             keys_->tokens + first, lanes, heads});
         for (Index h = 0; lanes < kTile && h < heads; ++h)
             std::fill(scores + h * kTile + lanes, scores + (h + 1) * kTile, -INFINITY);
         return scores;
@@ -403,4 +451,5 @@ class Chunk {
     float *key_copies_, *value_copies_;
     KeyStream stream_;
     Keys* keys_ = nullptr;
+    Keys of_member_;
 };

@@ -128,6 +128,9 @@ class ForwardTask {
         bool is_complete = true;
         Panel panel(problem_, scratch_, kForwardPanelFloats);
         panel.to = tiling.key_count() * task_.part / task_.parts;
+        // A panel that few tiles use is soon done with, so the next must be fetched within few products.
+        const Index uses = tiling.tile_count() * task_.head_count;
+        panel.upcoming.keys_at_once = ceil_div(kStep, uses * (kStep + problem_.value_dim) / kBlockRows);
         while (panel.advance(problem_, task_, tiling, end)) {
             for (Index h = 0; h < task_.head_count; ++h) {
                 for (Index t = 0; t < tiling.tile_count(); ++t) {
@@ -143,7 +146,11 @@ class ForwardTask {
                             start(tile, head, held);
                             panel.upcoming.q = tile.next().to_fetch(problem_.q, head, problem_.dim, q_rows);
                         }
-                        attend(tile, head, panel, step, held, exact);
+                        if (tile.count <= kTile / 2 && !exact) {
+                            attend<kVectors / 2>(tile, head, panel, step, held, exact);
+                        } else {
+                            attend<kVectors>(tile, head, panel, step, held, exact);
+                        }
                     }
                     if (is_last && *held.total != kNotStarted) is_complete &= finish(tile, head, held, exact);
                 }
@@ -182,43 +189,44 @@ class ForwardTask {
         return true;
     }
 
-    // Takes one step of a tile's softmax.
+    // Takes one step of a tile's softmax, on its first kWidth vectors of queries.
+    template <int kWidth>
     __attribute__((noinline)) void attend(const Tile& tile, Index head, const Panel& panel, const Step& step,
                                           const State held, bool exact) {
         alignas(64) float pairs[kStep * kTile];
         const Dropout dropout(problem_, task_.batch_row, head);
         const Index count = step.count;
         const PickedRows k{panel.k, panel.key_stride, step.rows};
-        multiply<Result::kSet>(k, count, tile_rows(held.q), problem_.dim, tile_rows(interpreter_.dots()),
-                               nullptr, &panel.upcoming);
+        multiply<Result::kSet, kWidth>(k, count, tile_rows(held.q), problem_.dim,
+                                       tile_rows(interpreter_.dots()), nullptr, &panel.upcoming);
         float* scores = tile.score(interpreter_, head, panel, step);
         const float* mask =
             exact ? tile.fill_mask(panel, step, interpreter_.hides() ? scores : nullptr, pairs) : nullptr;
 
-        Floats top[kVectors];
-        Floats total[kVectors] = {};
-        Floats rescale[kVectors];
-        for (int v = 0; v < kVectors; ++v) top[v] = load(held.top + v * kLanes);
+        Floats top[kWidth];
+        Floats total[kWidth] = {};
+        Floats rescale[kWidth];
+        for (int v = 0; v < kWidth; ++v) top[v] = load(held.top + v * kLanes);
         for (Index key = 0; key < count; ++key) {
             ATTNSPEC_UNROLL
-            for (int v = 0; v < kVectors; ++v)
+            for (int v = 0; v < kWidth; ++v)
                 top[v] = larger(top[v], load(scores + key * kTile + v * kLanes));
         }
         for (Index key = 0; key < count; ++key) {
             ATTNSPEC_UNROLL
-            for (int v = 0; v < kVectors; ++v) {
+            for (int v = 0; v < kWidth; ++v) {
                 float* at = scores + key * kTile + v * kLanes;
                 const Floats weight = exponential(load(at) - top[v]);
                 total[v] += weight;
                 store(at, weight);
             }
         }
-        for (int v = 0; v < kVectors; ++v) {
+        for (int v = 0; v < kWidth; ++v) {
             rescale[v] = exponential(load(held.top + v * kLanes) - top[v]);
             store(held.top + v * kLanes, top[v]);
             store(held.total + v * kLanes, load(held.total + v * kLanes) * rescale[v] + total[v]);
         }
-        for (int v = 0; v < kVectors && dropout.drops; ++v) {
+        for (int v = 0; v < kWidth && dropout.drops; ++v) {
             const Words stream = dropout.stream(tile.ordinals(v));
             for (Index key = 0; key < count; ++key) {
                 float* at = scores + key * kTile + v * kLanes;
@@ -228,44 +236,50 @@ class ForwardTask {
         }
 
         const Transposed values{PickedRows{panel.v, panel.value_stride, step.rows}};
-        add_product<Pairs::kInB, Result::kRescaleAndAdd>(mask, values, problem_.value_dim, tile_rows(scores),
-                                                         count, tile_rows(held.sum), rescale,
-                                                         &panel.upcoming);
+        add_product<Pairs::kInB, Result::kRescaleAndAdd, kWidth>(
+            mask, values, problem_.value_dim, tile_rows(scores), count, tile_rows(held.sum), rescale,
+            &panel.upcoming);
     }
 
     void by_queries() {
         const Index dim = problem_.dim;
         const Index value_dim = problem_.value_dim;
-        const Index heads = task_.head_count;
+        const Index sharing = task_.head_count;
+        const Index heads = sharing * task_.kv_count;
         const Queries queries{problem_, task_};
         // For each query and head: the weighted sum, then its top score and its total.
         const Index width = padded(value_dim);
         const Index kTop = width - 2;
         const Index kTotal = width - 1;
         float* sums = scratch_.state.reserve(task_.size() * heads * width);
-        const HeadRows q(scratch_.staging.reserve(HeadRows::floats(dim)), heads, dim);
+        float* staging = scratch_.staging.reserve(task_.kv_count * HeadRows::floats(dim));
+        HeadRows q[kMaxHeads];  // for each KV head
+        for (Index at = 0; at < task_.kv_count; ++at)
+            q[at] = HeadRows(staging + at * HeadRows::floats(dim), sharing, dim);
         std::fill_n(sums, task_.size() * heads * width, 0.f);
 
         Chunk chunk(problem_, task_, scratch_);
         for (Index query = task_.begin; query < task_.end; ++query) {
             float* held = sums + (query - task_.begin) * heads * width;
-            for (Index h = 0; h < heads; ++h) {
-                read_row(problem_.dtype, queries.row(problem_.q, query, task_.heads[h]), dim, q.rows[h],
-                         float(problem_.query_factor));
-                held[h * width + kTop] = kLowest;
+            for (Index member = 0, h = 0; member < task_.kv_count; ++member) {
+                for (Index row = 0; row < sharing; ++row, ++h) {
+                    read_row(problem_.dtype, queries.row(problem_.q, query, task_.heads[h]), dim,
+                             q[member].rows[row], float(problem_.query_factor));
+                    held[h * width + kTop] = kLowest;
+                }
+                q[member].transpose_rows();
             }
-            q.transpose_rows();
             while (chunk.advance(query)) {
                 alignas(64) float scores[kMaxHeads * kChunk], weights[kMaxHeads * kChunk];
                 for (Index first = 0; first < chunk.count; first += kTile)
-                    chunk.collect(chunk.score(interpreter_, q, query, first), first, scores);
-                for (Index h = 0; h < heads; ++h) {
-                    float* sum = held + h * width;
-                    weigh(chunk, task_.heads[h], query, scores + h * kChunk, weights + h * kChunk, sum,
-                          sum[kTop], sum[kTotal]);
+                    chunk.collect(chunk.score(interpreter_, q[chunk.member], query, first), first, scores);
+                const Rows totals{held + chunk.member * sharing * width, width};
+                for (Index h = 0; h < sharing; ++h) {
+                    float* sum = totals[h];
+                    weigh(chunk, chunk.query_heads()[h], query, scores + h * kChunk, weights + h * kChunk,
+                          sum, sum[kTop], sum[kTotal]);
                 }
-                chunk.add_weighted(weights, interpreter_.hides() ? scores : nullptr, chunk.v(),
-                                   {held, width});
+                chunk.add_weighted(weights, interpreter_.hides() ? scores : nullptr, chunk.v(), totals);
             }
         }
 

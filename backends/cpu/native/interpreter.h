@@ -153,7 +153,8 @@ class Interpreter {
     // Returns the block's scores, which the caller may overwrite.
     ATTNSPEC_INLINE float* forward(const Block& block) {
         if (program_.score_is_qk) return dots();
-        const bool is_same_query = across_ == kKeysAcross && block.queries == block_.queries;
+        const bool is_same_query =
+            across_ == kKeysAcross && block.queries == block_.queries && block.heads == block_.heads;
         block_ = block;
         run(is_same_query ? program_.first_by_key : 0, program_.forward_count);
         return value<float>(program_.score);

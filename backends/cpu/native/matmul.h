@@ -54,8 +54,14 @@ class Prefetcher {
 // Upcoming is the rows that a task reads or writes next, which are fetched while it multiplies tiles.
 struct Upcoming {
     Prefetcher q, out, k, v;
+    Index keys_at_once = 1;
 
-    ATTNSPEC_INLINE void fetch() { q.fetch_rows(1), out.fetch_rows(1), k.fetch_rows(1), v.fetch_rows(1); }
+    ATTNSPEC_INLINE void fetch() {
+        q.fetch_rows(1);
+        out.fetch_rows(1);
+        k.fetch_rows(keys_at_once);
+        v.fetch_rows(keys_at_once);
+    }
 };
 
 // ---- Products ----
@@ -146,20 +152,20 @@ ATTNSPEC_INLINE void multiply_block(A a, B b, Index depth, C c, const Floats* re
     }
 }
 
-// Multiplies A[rows][depth] by B[depth][kTile] into C[rows][kTile]. It fetches a little of `upcoming` with
-// each block.
-template <Result kResult, int kRows = kBlockRows, class A, class B, class C>
+// Multiplies A[rows][depth] by B[depth][kTile] into C[rows][kTile], or only their first kWidth vectors. It
+// fetches a little of `upcoming` with each block.
+template <Result kResult, int kWidth = kVectors, int kRows = kBlockRows, class A, class B, class C>
 ATTNSPEC_INLINE void multiply(A a, Index rows, B b, Index depth, C c, const Floats* rescale = nullptr,
                               Upcoming* upcoming = nullptr) {
     // A block of one or two rows cannot hide the latency of its sums, so take smaller ones before that.
     while (rows == kRows || rows >= kRows + (kRows > 4 ? 3 : 0)) {
         if (upcoming) upcoming->fetch();
-        multiply_block<kResult, kRows, kVectors>(a, b, depth, c, rescale);
+        multiply_block<kResult, kRows, kWidth>(a, b, depth, c, rescale);
         a = a.from(kRows);
         c = c.from(kRows);
         rows -= kRows;
     }
-    if constexpr (kRows > 1) multiply<kResult, kRows - 1>(a, rows, b, depth, c, rescale, upcoming);
+    if constexpr (kRows > 1) multiply<kResult, kWidth, kRows - 1>(a, rows, b, depth, c, rescale, upcoming);
 }
 
 // Pairs says which factor of a product has a value for each pair.
@@ -186,9 +192,9 @@ __attribute__((noinline)) void multiply_seen(const float* mask, A a, Index rows,
 }
 
 // Calls `multiply_seen` if there is a mask, and else `multiply`.
-template <Pairs kPairs, Result kResult = Result::kAdd, class A, class C>
+template <Pairs kPairs, Result kResult = Result::kAdd, int kWidth = kVectors, class A, class C>
 ATTNSPEC_INLINE void add_product(const float* mask, A a, Index rows, Rows b, Index depth, C c,
                                  const Floats* rescale = nullptr, Upcoming* upcoming = nullptr) {
     if (mask) return multiply_seen<kPairs>(mask, a, rows, b, depth, c, rescale);
-    multiply<kResult>(a, rows, b, depth, c, rescale, upcoming);
+    multiply<kResult, kWidth>(a, rows, b, depth, c, rescale, upcoming);
 }

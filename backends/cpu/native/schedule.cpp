@@ -134,10 +134,34 @@ std::vector<Range> head_groups(const Pass& pass, Index sharing) {
     return groups;
 }
 
+// Joins the tasks of one query on consecutive KV heads. A caller's page has all of its heads together, and
+// memory is about twice as fast if the page is read whole than if each head comes back for its share.
+std::vector<Task> join_kv_heads(const std::vector<Task>& tasks) {
+    std::vector<Task> joined;
+    std::map<std::tuple<const Pass*, Index, Index>, size_t> last_of_query;
+    for (const Task& task : tasks) {
+        if (task.size() == 1) {
+            const auto [entry, is_first] = last_of_query.try_emplace({task.pass, task.batch_row, task.begin});
+            Task* last = is_first ? nullptr : &joined[entry->second];
+            if (last && last->kv_count < kMaxHeads && task.head_count == last->head_count &&
+                task.kv_head == last->kv_head + last->kv_count &&
+                task.heads == last->heads + last->kv_count * last->head_count) {
+                ++last->kv_count;
+                continue;
+            }
+            entry->second = joined.size();
+        }
+        joined.push_back(task);
+    }
+    return joined;
+}
+
 // Cuts each task that has too much of the work into parts along its keys, as when one query meets a long
 // cache. The parts add to the same rows of the output, so they form a chain. This is for forward.
 std::vector<Task> split_long_rows(const std::vector<Task>& tasks, Index threads) {
-    const auto keys = [](const Task& task) { return candidate_keys(*task.pass, task.end - 1); };
+    const auto keys = [](const Task& task) {
+        return candidate_keys(*task.pass, task.end - 1) * task.kv_count;
+    };
     const auto work = [&](const Task& task) { return double(keys(task)) * task.size() * task.head_count; };
     double total_work = 1;
     for (const Task& task : tasks) total_work += work(task);
@@ -236,6 +260,7 @@ std::vector<Stage> schedule(const Problem& problem, Direction direction, Index t
     for (Stage& stage : stages) {
         if (stage.tasks.empty()) continue;
         if (direction == Direction::kForward) {
+            if (problem.pages && problem.pages->ids) stage.tasks = join_kv_heads(stage.tasks);
             stage.tasks = split_long_rows(stage.tasks, problem.threads);
         } else {
             stage.tasks = chain_by_keys(*problem.plan, std::move(stage.tasks));

@@ -79,6 +79,8 @@ struct Task {
     Index part;   // its queries' keys are cut into `parts` parts, of which it takes this one
     Index parts;
     Index after;  // the task of its stage that must write before this one does, or -1
+    // A forward task of one query may take the next KV heads too. `heads` goes on with `head_count` for each.
+    Index kv_count = 1;
 
     Index size() const { return end - begin; }
 };

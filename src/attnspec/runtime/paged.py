@@ -299,14 +299,20 @@ def _needs_no_arrays(call: Call) -> bool:
 
 def _can_step(call: Call, backend: Backend) -> bool:
     """Returns whether a `Decoder` can take the call's short sequences, each as a row of a batch."""
-    pattern = call.pattern
-    if not (hasattr(backend, "decode") and pattern.layer.causal and call.q.numel()):
+    if not (hasattr(backend, "decode") and _rows_stand_alone(call.pattern) and call.q.numel()):
         return False
     if not getattr(backend, "DECODES_BLOCK_IDS", True):
         return False
-    if pattern.layer.looks_ahead or pattern.reads_row or pattern.score_reads_row or call.scoring.dropout_p:
+    if call.scoring.dropout_p:
         return False
     return _needs_no_arrays(call) and all(x.dtype in INTEGER_DTYPES for x in call.batch.inputs.values())
+
+
+@lru_cache(maxsize=4096)
+def _rows_stand_alone(pattern: Pattern) -> bool:
+    """Returns whether a query gives the same in any batch row, and with or without the queries after it."""
+    layer = pattern.layer
+    return layer.causal and not (layer.looks_ahead or pattern.reads_row or pattern.score_reads_row)
 
 
 def _row_for_each_token(keys: PagedKeys, tokens: int) -> Rows:

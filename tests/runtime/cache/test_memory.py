@@ -193,6 +193,20 @@ def test_a_prefill_holds_what_is_kept_and_the_call_s_own_tensors(text):
         assert 0 < allocations.peak - (cache.nbytes - before) <= q.nbytes * (4.5 if before else 1.5)
 
 
+@pytest.mark.parametrize(
+    "text", ["local(8) | strided(64)", "global if h == 0 else chunked(64) | top(2, block=64)"]
+)
+def test_a_chunk_copies_no_cached_key(text):
+    layer, cache = started(text, backend="cpu")
+    q, k, v = torch.randn(3, 1, 2, 8192 + 256, 64)
+    layer(q[:, :, :8192], k[:, :, :8192], v[:, :, :8192], cache=cache)
+    before = cache.nbytes
+    with Allocations() as allocations:
+        out = layer(q[:, :, 8192:], k[:, :, 8192:], v[:, :, 8192:], cache=cache)
+    assert_close(out, layer(q[:, :, 8192:], k, v))
+    assert allocations.peak - (cache.nbytes - before) < before / 12
+
+
 @pytest.mark.parametrize("action", [1, 40, 100, "reorder", "reserve"])
 @pytest.mark.parametrize("text", ["global if h == 0 else local(20)", "chunked(8) | top(1, block=8)"])
 def test_running_out_of_memory_leaves_it_usable(text, action):

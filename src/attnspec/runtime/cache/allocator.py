@@ -160,14 +160,23 @@ class Needs:
 
         `last` is the history at that length.
         """
-        position = last[tokens.row, layout.LAST_POSITION]
-        is_in_last_document = tokens.ordinal >= last[tokens.row, layout.LAST_ORDINAL] - position
-        if self.table_heads[table]:
-            is_needed = liveness.may_be_seen(self._forms[table], tokens, position)
+        position = last[:, layout.LAST_POSITION]
+        is_in_last_document = tokens.ordinal >= (last[:, layout.LAST_ORDINAL] - position)[tokens.row]
+        if not self.table_heads[table]:
+            is_needed = liveness.may_look_ahead(self._ahead, tokens, position[tokens.row] + 1)
+        elif self._keeps_every_key(table, tokens):
+            is_needed = is_in_last_document
         else:
-            is_needed = liveness.may_look_ahead(self._ahead, tokens, position + 1)
+            is_needed = liveness.may_be_seen(self._forms[table], tokens, position[tokens.row])
         stays = (tokens.column >= min_length) | (is_in_last_document & is_needed)
         return tokens if stays.all() else tokens[stays]
+
+    def _keeps_every_key(self, table: int, tokens: Tokens) -> bool:
+        """Returns whether it is known that no key of the table dies before its document ends."""
+        most = int(tokens.position.max(initial=0))
+        # The proof takes time in the positions, which a table that has dropped keys may have far more of.
+        is_worth_it = most < len(tokens) and not self.inputs
+        return is_worth_it and liveness.keeps_every_key(self._forms[table], most.bit_length())
 
 
 @dataclass(frozen=True, eq=False)

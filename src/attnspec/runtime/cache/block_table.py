@@ -273,13 +273,18 @@ class BlockTable:
             heads = to_device(np.array(kv_heads, np.int64), k.device)[:, None]
             for slab, picked, in_slab in contents.pool.by_slab(slots):
                 rows, sources, places = to_device(np.stack([row[picked], source[picked], in_slab]), k.device)
+                index: tuple[Any, ...] = rows, heads, sources
+                first, last = picked[[0, -1]]
+                is_run = row[first] == row[last] and source[last] - source[first] == len(picked) - 1
+                if is_run and len(heads) == k.shape[1]:  # as in a long prompt; a view spares a copy
+                    index = int(row[first]), slice(None), slice(source[first], source[last] + 1)
                 for target, of_call in (slab.keys, k), (slab.values, v):
                     if target is None:
                         continue
                     if id(slab.keys) in old_slabs:
-                        waiting.append((target, places, of_call[rows, heads, sources]))
+                        waiting.append((target, places, of_call[index]))
                     else:
-                        target.index_copy_(1, places, of_call[rows, heads, sources])
+                        target.index_copy_(1, places, of_call[index])
 
         def change() -> None:
             for target, places, vectors in waiting:
