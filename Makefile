@@ -6,7 +6,7 @@ TORCH ?= $(if $(shell command -v nvidia-smi),,torch==2.13.0 "triton==3.7.1; sys_
 NATIVE := setup.py $(wildcard backends/cpu/native/*)
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile --quiet
 
-.PHONY: test-all demo quick test lint sweep versions asan families bench gpu
+.PHONY: test-all demo quick test lint sweep versions asan families bench gpu vllm vllm-install
 
 .venv/installed: pyproject.toml $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -83,3 +83,36 @@ bench: .venv/installed
 
 gpu: .venv/installed
 	$(BIN)/python -m benchmarks.gpu
+	$(MAKE) vllm
+	$(LOCAL_ONLY) $(VLLM)/python -m benchmarks.serving
+
+# The plug-in on the real engine, in an environment of its own.
+VLLM := build/vllm/bin
+VLLM_PIN := $(shell grep -o 'vllm==[0-9.]*' pyproject.toml)
+VLLM_PIP := $(VLLM)/pip install --quiet --no-compile --no-warn-conflicts
+HAS_GPU := $(shell command -v nvidia-smi)
+LOCAL_ONLY := VLLM_HOST_IP=127.0.0.1 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 GLOO_SOCKET_IFNAME=lo \
+	VLLM_ENABLE_V1_MULTIPROCESSING=0
+KERNEL := backends/cpu/_kernel.abi3.so
+
+vllm: vllm-install $(KERNEL)
+	$(LOCAL_ONLY) OMP_NUM_THREADS=1 $(VLLM)/pytest --quiet --durations 5 tests/vllm
+
+# It writes only under build/, so it can run beside any other target.
+vllm-install: build/vllm/installed
+
+# Without a GPU, vLLM's wheel gets only what it imports, and a shim. attnspec is installed with no compiler,
+# since it shares the checkout's kernel.
+build/vllm/installed: pyproject.toml $(wildcard tests/vllm/shim/*.txt)
+	test -x $(VLLM)/python || $(PYTHON) -m venv build/vllm
+ifeq ($(HAS_GPU),)
+	$(VLLM_PIP) torch==2.13.0 --requirement tests/vllm/shim/requirements.txt
+	$(VLLM_PIP) --no-deps $(VLLM_PIN) --requirement tests/vllm/shim/without-dependencies.txt
+	CC=false CXX=false $(VLLM_PIP) --no-deps --no-build-isolation --editable . --editable tests/vllm/shim
+else
+	CC=false CXX=false $(VLLM_PIP) pytest "setuptools>=70.1" --editable ".[hf,vllm]"
+endif
+	touch $@
+
+$(KERNEL): $(NATIVE) | build/vllm/installed
+	$(VLLM)/python setup.py --quiet build_ext --inplace

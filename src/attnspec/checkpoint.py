@@ -115,13 +115,7 @@ def erase(config: PreTrainedConfig) -> None:
     for nested in _with_nested(config):
         for key in (NAME, *_GUARDS):
             vars(nested).pop(key, None)
-    lift_vllm_guard(config)
-
-
-def lift_vllm_guard(config: PreTrainedConfig) -> None:
-    """Takes out the guard that stops vLLM. A model's own value under that key stays."""
-    for nested in _with_nested(config):
-        if vars(nested).get(_VLLM_GUARD) == _VLLM_ADVICE:
+        if vars(nested).get(_VLLM_GUARD) == _VLLM_ADVICE:  # a model's own value stays
             del vars(nested)[_VLLM_GUARD]
 
 

@@ -4,4 +4,5 @@
 `density.py` and `lint.py` each answer one question from the planner's plans, so none visits n² pairs.
 Where a user gave none, `thresholds.py` picks a length and `synthetic.py` makes up the inputs. `wording.py`
 words the results. `oracle.py` does visit all pairs: it is the slow definition that all else is tested by.
+`serving.py` lays a pattern's keys out in a serving engine's blocks, and counts the requests that fit.
 """

@@ -1,7 +1,7 @@
 """`attnspec cost` and `attnspec reach`: the commands that print tables of figures about a whole stack.
 
 The figures come from `analysis/costs.py` and `analysis/influence.py`. Those of `cost --ranks`, for one
-sequence that is split over several GPUs, come from `sharding.predict`.
+sequence that is split over several GPUs, come from `sharding.predict`, and `capacity.py` has `--memory`.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from attnspec.analysis.influence import NEVER, Hop, check_traceable, trace
 from attnspec.analysis.sequence import TokenSequence, distinct_layers, group_indices, without_optional_inputs
 from attnspec.analysis.wording import counted, share_text
 from attnspec.cli import common, models
+from attnspec.cli.capacity import CapacityOptions
 from attnspec.cli.inputs import InputArrays, read_inputs, require_inputs
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.layout import Layout
@@ -53,6 +54,7 @@ def cost_command(
             "--ranks", help="Also predict each rank's pairs, memory and bytes sent, on this many."
         ),
     ] = None,
+    serving: CapacityOptions,
     as_json: common.Json = False,
 ) -> None:
     """Count pairs, FLOPs and the KV cache, per layer and in total, against all-global.
@@ -70,15 +72,20 @@ def cost_command(
     queries = queries or arrays.queries(layout)
     if ranks and not layout.cross and (queries is not None or arrays.query_document_ids is not None):
         raise ValueError("--ranks splits a whole sequence, so it takes no --queries or query_document_ids")
+    if serving.memory and (queries is not None or inputs):
+        raise ValueError("--memory counts whole requests, so it takes no --queries or --inputs")
 
     keywords: dict[str, Any] = options.keywords() | arrays.documents | {"queries": queries}
     rank_keywords: dict[str, Any] = options.keywords() | {"document_ids": arrays.document_ids}
     del rank_keywords["layer_params"]  # weights play no part in what ranks exchange
     costs = []
     predictions = {}
+    capacities = {}
     with common.progress() as update:
         for done, n in enumerate(lengths):
             update(f"{n:,} tokens", done, len(lengths))
+            if capacity := serving.capacity(layout, n, options):
+                capacities[n] = capacity
             if ranks:
                 predictions[n] = predict(
                     reduced_layout, n, ranks, inputs=arrays.inputs, links=widths, **rank_keywords
@@ -93,6 +100,8 @@ def cost_command(
         for record in records:
             if ranks:
                 record["context_parallel"] = predictions[record["n"]].as_dict()
+            if capacities:
+                record["serving"] = capacities[record["n"]]._asdict()
             if model_costs:
                 record["model"] = model_costs[record["n"]].as_dict()
         common.print_json({"layers": [str(layer) for layer in layout], "costs": records})
@@ -103,6 +112,8 @@ def cost_command(
     for total in costs:
         common.say(f"\n{wording.lengths_text(total.n, total.queries, layout.cross)}", style="bold")
         _print_cost(layout, total, model_costs.get(total.n))
+        if capacities:
+            common.say(str(capacities[total.n]))
         if ranks:
             _print_prediction(layout, predictions[total.n])
     common.say(
