@@ -48,6 +48,7 @@ KERNEL_TESTS = [
             "scores",
             "decoding",
             "graphs",
+            "pages",
             "large_heads",
             "two_sequences",
             "links",
@@ -56,6 +57,7 @@ KERNEL_TESTS = [
     ),
     *(f"tests/backends/{path.name}" for path in sorted(ROOT.glob("tests/backends/test_*.py"))),
     "tests/runtime/cache",
+    "tests/runtime/test_paged.py",
 ]
 MODEL_TESTS = ["tests/product/test_device.py"]
 LINK_TIMERS = dict.fromkeys(LINK_CASES, time_links) | {"random_packed": time_new_batches}

@@ -1,4 +1,7 @@
-"""The decoding steps that `benchmarks.gpu` times: called from Python, and replayed from a CUDA graph."""
+"""The decoding steps that `benchmarks.gpu` times: called from Python, and replayed from a CUDA graph.
+
+Most are in our own cache. Those of `attnspec.paged` are timed with a prefill in the same pages.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +30,7 @@ class StepCase(NamedTuple):
     tokens: int = 1
     beams: int = 1
     sizes: str = ""  # a case of `HEAD_CASES` or `LINK_CASES`
+    page_size: int = 0  # of `attnspec.paged`; 0 for our own cache
 
 
 _WINDOW, _STREAM = "local({unit})", "sinks(4) | local({unit})"
@@ -43,6 +47,8 @@ STEP_CASES = {
     "step_ragged": StepCase("global", (32, 4, 1, 1)),
     "step_beams": StepCase("global", (8,), beams=5),
     "step_strided": StepCase("local(128) | strided(128)", (32,)),
+    "step_paged": StepCase("global", (8,) * 4, page_size=16),
+    "step_paged_stream": StepCase(_STREAM, (8,) * 4, page_size=16),
     **{f"step_{name}": StepCase(x.text, (x.length // 1024,), sizes=name) for name, x in LINK_CASES.items()},
     **{f"step_{name}": StepCase("global", (8,), live=8, sizes=name) for name in HEAD_CASES},
 }
@@ -52,8 +58,48 @@ def time_steps(setting: Setting, *names: str, seconds: float = 0.15) -> list[Row
     rows: list[Row] = []
     for name in names:
         with torch.no_grad(), recorded(rows, True, kind="decoding", case=name) as row:
-            _measure(row, STEP_CASES[name], setting, seconds)
+            measure = _measure_paged if STEP_CASES[name].page_size else _measure
+            measure(row, STEP_CASES[name], setting, seconds)
     return rows
+
+
+def _measure_paged(row: Row, case: StepCase, setting: Setting, seconds: float) -> None:
+    """Times a token of each sequence, then the first one's prefill beside a call on contiguous keys."""
+    unit = max(1, setting.length // 16)
+    text = case.text.format(unit=unit)
+    sequences = len(case.lengths)
+    pages = -(-max(case.lengths) * unit // case.page_size)  # of a sequence
+    length = pages * case.page_size
+    row |= {"pattern": text, "length": length, "dim": setting.dim, "page_size": case.page_size}
+
+    # Each sequence has a copy of the same keys, in pages that are scattered over the pool.
+    q, k, v = setting.tensors(length)
+    table = torch.randperm(sequences * pages, dtype=torch.int32, device=setting.device).view(sequences, pages)
+    pools = [x.new_empty((table.numel(), case.page_size, setting.kv_heads, setting.dim)) for x in (k, v)]
+    for pool, x in zip(pools, (k, v), strict=True):
+        pool[table] = x[0].transpose(0, 1).unflatten(0, (pages, -1))
+    queries = q[0].transpose(0, 1).contiguous()
+    paged = partial(attnspec.paged, backend="triton")
+
+    starts = torch.arange(sequences + 1, dtype=torch.int32, device=setting.device)
+    lengths = torch.full_like(starts[1:], length)
+    step = partial(paged, queries[-1:].repeat(sequences, 1, 1), *pools, text, starts, lengths, table)
+    group = setting.heads // setting.kv_heads  # the reference is slow, so it gets one KV head
+    expected = attnspec.reference(text, q[:, :group, -1:], k[:, :1], v[:, :1])
+    check(row, "output_error", step()[-1:, :group, None], expected)
+    row["step_ms"] = milliseconds(step, setting, seconds)
+    if setting.device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = step()
+        graph.replay()
+        check(row, "replay_error", out[-1:, :group, None], expected)
+        row["replay_ms"] = milliseconds(graph.replay, setting, seconds)
+
+    prefill = partial(paged, queries, *pools, text, [0, length], [length], table[:1])
+    contiguous = partial(attnspec.attention, q, k, v, text, backend="triton")
+    check(row, "prefill_error", prefill().transpose(0, 1), contiguous()[0])
+    row["prefill_ms"] = milliseconds(prefill, setting, seconds)
+    row["contiguous_prefill_ms"] = milliseconds(contiguous, setting, seconds)
 
 
 def _measure(row: Row, case: StepCase, setting: Setting, seconds: float) -> None:

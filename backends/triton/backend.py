@@ -34,7 +34,6 @@ __all__ = [
 ]
 
 MOST_DECODED = 64  # tokens a row in a decoding step; a longer call is planned
-DECODES_BLOCK_IDS = False  # `decode` reads only `Slabs`, so `runtime/paged.py` plans every call
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -34,7 +34,6 @@ from attnspec.backends.interface import (
     ListedKeys,
     NewTokens,
     Scoring,
-    Slabs,
 )
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.arguments import (
@@ -63,6 +62,7 @@ from attnspec.backends.triton.kernels.paged_cache import (
 )
 from attnspec.backends.triton.kernels.scores import Weighting
 from attnspec.backends.triton.kernels.walk import Variant, encode_unspecialized
+from attnspec.backends.triton.paging import page_table
 from attnspec.backends.triton.tables import Packer, on_device
 from attnspec.backends.triton.tuning import Shape, padded
 from attnspec.backends.upload import Table
@@ -238,18 +238,20 @@ def append(
         k.new_empty((len(cache.slots), batch), dtype=torch.int64),
         k.new_empty((len(cache.means), 2, batch, count), dtype=torch.int32),
     )
-    of_cache = _arguments(cache, new)
+    of_cache = _writing_arguments(cache), _step_tokens(new)
+    cached_k = strided(cache.listed.k)
+    cached_v = strided(cache.listed.v)
     programs = batch * count * kv_heads
     with on_device(k.device):
         append_kernel[grid(programs)](
-            *(*of_cache, strided(k), None if cache.values_in_keys else strided(v)),
+            *(*of_cache, cached_k, cached_v, strided(k), None if cache.values_in_keys else strided(v)),
             *(_integers(real), _integers(ids), tuple(map(_integers, inputs)) or None),
             *(max(padded(count), _TOKENS), dim, cache.value_dim, padded(max(dim, cache.value_dim))),
             **OPTIONS,
         )
         for number, (size, means, first) in enumerate(cache.means):
             means_kernel[grid(programs, -(-dim // _MEAN_COLUMNS))](
-                *(*of_cache, size, means.shape[2], means, first, new.candidates[number], k),
+                *(*of_cache, size, means.shape[2], means, first, new.candidates[number], cached_k),
                 *(dim, _MEAN_KEYS, _MEAN_COLUMNS),
                 **OPTIONS,
             )
@@ -290,7 +292,7 @@ def decode(
     with on_device(q.device):
         tables = step_tables(plan, sharing, shape.held, q.device)
         groups, records, members, of_heads = tables.use()
-        common = *_listed_arguments(cache, new), groups
+        common = _reading_arguments(cache), _step_tokens(new), groups
         ahead = max(padded(count), _TOKENS) if plan.looks_ahead else 0
         search = Search(tables.ranges, len(plan.terms), ahead)
 
@@ -327,7 +329,7 @@ def decode(
                 tuple(conditions[part_condition] for part_condition in tables.conditions),
                 buffers,
             ),
-            *(weighting(step.score), strided(q), results, dim if cache.values_in_keys else value_dim),
+            *(weighting(step.score), strided(q), strided(cache.k), strided(cache.v), results),
             *(tuple(names[part_condition] for part_condition in tables.conditions), search),
             *(compiled_for, compiled_for._replace(streamed=16, exact=True)),
             **launch_options(shape),
@@ -344,7 +346,13 @@ def _variant(cache: ListedKeys, general: Variant, shape: Shape) -> Variant:
     """Returns the compile-time options for decoding. Values that are whole pieces of keys are not loaded."""
     are_pieces = general.value_block == general.dim_block and cache.v.shape[3] % general.dim_block == 0
     loads_values = not (cache.values_in_keys and are_pieces)
-    return general._replace(held=shape.held, streamed=shape.streamed, loads_values=loads_values, fuses=False)
+    return general._replace(
+        held=shape.held,
+        streamed=shape.streamed,
+        loads_values=loads_values,
+        page_size=cache.k.shape[2],
+        fuses=False,
+    )
 
 
 def _list_links(
@@ -386,46 +394,43 @@ def _list_links(
     return links._replace(lists=links.lists.sort().values)
 
 
-def _arguments(cache: CacheTables, new: NewTokens) -> tuple[CacheArguments, StepTokens]:
-    """Returns the cache and the new tokens as kernels take them. The first is made once for each layout."""
-    if CacheArguments not in cache.derived:
-        tensors = (
-            cache.pages,
-            cache.heads,
-            cache.tokens,
-            cache.slots,
-            cache.spare,
-            cache.progress,
-            cache.length,
-        )
-        tables, batch, capacity = cache.slots.shape
-        cache.derived[CacheArguments] = CacheArguments(
-            *tensors,
-            page_count=encode_unspecialized(cache.pages.shape[1]),
-            kv_heads=encode_unspecialized(cache.heads.shape[1]),
-            fields=encode_unspecialized(len(cache.tokens)),
-            tables=encode_unspecialized(tables),
+def _reading_arguments(keys: ListedKeys) -> CacheArguments:
+    """Returns the keys as the kernels that only read take them. They are made once for each layout."""
+    if CacheArguments not in keys.derived:
+        fields, pool_slots = keys.tokens.shape
+        _, batch, capacity = keys.slots.shape
+        keys.derived[CacheArguments] = CacheArguments(
+            tokens=keys.tokens,
+            slots=keys.slots,
+            pages=page_table(keys.pages, len(keys.k)),
+            pool_slots=encode_unspecialized(pool_slots),
+            fields=encode_unspecialized(fields),
             batch=encode_unspecialized(batch),
             capacity=encode_unspecialized(capacity),
+            list_stride=encode_unspecialized(capacity if keys.slots.is_contiguous() else 0),
+        )
+    return keys.derived[CacheArguments]
+
+
+def _writing_arguments(cache: CacheTables) -> CacheArguments:
+    """Returns the cache as the kernels that write to it take it. It is made once for each layout."""
+    if CacheArguments not in cache.derived:
+        cache.derived[CacheArguments] = _reading_arguments(cache.listed)._replace(
+            heads=cache.heads,
+            spare=cache.spare,
+            progress=cache.progress,
+            length=cache.length,
+            kv_heads=encode_unspecialized(cache.heads.shape[1]),
+            tables=encode_unspecialized(len(cache.slots)),
             room=encode_unspecialized(len(cache.progress) - 1),
             spare_slots=encode_unspecialized(cache.spare.shape[2]),
             start=encode_unspecialized(cache.start),
         )
-    return cache.derived[CacheArguments], StepTokens(
-        new.queries, new.entries, encode_unspecialized(new.queries.shape[2])
-    )
+    return cache.derived[CacheArguments]
 
 
-def _listed_arguments(keys: ListedKeys, new: NewTokens) -> tuple[CacheArguments, StepTokens]:
-    """Returns what `_arguments` does, for the kernels that only read. What they do not read is a stand-in."""
-    if CacheArguments not in keys.derived:
-        assert isinstance(keys.pages, Slabs)
-        addresses, heads, _ = keys.pages
-        tensors = addresses, heads, keys.tokens, keys.slots, keys.slots, keys.tokens, keys.tokens
-        sizes = addresses.shape[1], heads.shape[1], len(keys.tokens), *keys.slots.shape, 0, 0, 0
-        keys.derived[CacheArguments] = CacheArguments._make((*tensors, *map(encode_unspecialized, sizes)))
-    tokens = encode_unspecialized(new.queries.shape[2])
-    return keys.derived[CacheArguments], StepTokens(new.queries, new.entries, tokens)
+def _step_tokens(new: NewTokens) -> StepTokens:
+    return StepTokens(new.queries, new.entries, encode_unspecialized(new.queries.shape[2]))
 
 
 def _integers(array: Tensor | None) -> tuple[Tensor | int, ...] | None:

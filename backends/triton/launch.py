@@ -24,7 +24,6 @@ from attnspec.backends.interface import Gradients, Outputs, Problem
 from attnspec.backends.links import bind_links
 from attnspec.backends.links.tensors import link_sizes
 from attnspec.backends.lse import fill_unseen, is_coarse
-from attnspec.backends.pages import without_pages
 from attnspec.backends.score import bind
 from attnspec.backends.triton import tuning, winners
 from attnspec.backends.triton.arguments import (
@@ -51,6 +50,7 @@ from attnspec.backends.triton.kernels.walk import (
     encode_unspecialized,
 )
 from attnspec.backends.triton.linked import LinkedLauncher
+from attnspec.backends.triton.paging import in_used_pages
 from attnspec.backends.triton.schedule import Launch, Programs, Schedule, ScheduleSpec, build_schedule
 from attnspec.backends.triton.tables import on_device
 from attnspec.backends.triton.tuning import Kernel, Tuning, padded
@@ -62,7 +62,6 @@ _RowInputs = tuple[Strided, Tensor]
 
 def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Returns the attention output and each query's log-sum-exp."""
-    problem = without_pages(problem)
     q, v = problem.q, problem.v
     lse = q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
     with on_device(q.device):
@@ -161,23 +160,29 @@ class _Launcher:
     """Launches the kernels of one forward or backward call, and holds the arguments that they share."""
 
     def __init__(self, problem: Problem, backward: bool = False) -> None:
-        work, q, k, v, scoring, _ = problem
+        work, q, k, v, scoring, pages = problem
+        self.pages = None
+        k_length = k.shape[2]
+        page_size = 0
+        if pages is not None:
+            work, self.pages, k_length = in_used_pages(problem)
+            page_size = k.shape[2]
         score = bind(work, q, scoring, backward)
         self.work = work
         self.q = q
         self.v = v
         self.scoring = scoring
         self.score = score
-        self.sizes = CallSizes(q.shape[1], q.shape[2], k.shape[2])
+        self.sizes = CallSizes(q.shape[1], q.shape[2], k_length)
         self.machine = tuning.describe(q.device)
         self.group = q.shape[1] // k.shape[1]  # query heads for each KV head
         self.copies = len(q) // work.batch.rows  # batch rows that share each row of the plan
-        self.variant = variant(q, v.shape[3], scoring, score)
+        self.variant = variant(q, v.shape[3], scoring, score)._replace(page_size=page_size)
         self.arguments = CallArguments(
             heads=q.shape[1],
             group=self.group,
             q_length=q.shape[2],
-            k_length=k.shape[2],
+            k_length=k_length,
             weighting=weighting(work, scoring, score, self.sizes, q.device),
             q=strided(q),
             k=strided(k),
@@ -189,7 +194,7 @@ class _Launcher:
             _, links_per_query = link_sizes(work, links)
             if links_per_query:
                 tunings = {kernel: self._tuning(kernel) for kernel in get_args(Kernel)}
-                self.linked.append(LinkedLauncher(work, links, q, tunings, self.arguments))
+                self.linked.append(LinkedLauncher(work, links, q, tunings, self.arguments, self.pages))
 
     def total(
         self, linked: LinkedLauncher, carry: Tensor, dtype: torch.dtype, lse: Tensor | None = None
@@ -252,7 +257,7 @@ class _Launcher:
         unused = table.view(torch.float32)  # None in its place would be one more kernel to compile
         results = [_result(output, lse, sinks, schedule.carries, part_rows, unused) for output in outputs]
         for launch in schedule.launches:
-            lists = _lists(table, launch.programs, launch, sdpa_sum)
+            lists = _lists(table, launch.programs, launch, sdpa_sum)._replace(pages=self.pages)
             self._launch(kernel, launch, spec, self.variant, lists, *inputs, *results)
             if launch.parts:
                 for result in results:

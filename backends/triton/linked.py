@@ -27,7 +27,7 @@ from attnspec.backends.triton.kernels import link_lists, link_walk
 from attnspec.backends.triton.kernels.link_lists import NO_LINK, WORDS, Sorted
 from attnspec.backends.triton.kernels.link_walk import LinkLists, Total
 from attnspec.backends.triton.kernels.results import MERGED_ROWS
-from attnspec.backends.triton.kernels.walk import Strided, Variant, encode_unspecialized
+from attnspec.backends.triton.kernels.walk import Pages, Strided, Variant, encode_unspecialized
 from attnspec.backends.triton.link_tables import LinkTables, link_tables
 from attnspec.backends.triton.tuning import Kernel, Shape, Tuning, padded
 from attnspec.compiler.plan import Draws
@@ -70,11 +70,13 @@ class LinkedLauncher:
         q: Tensor,
         tunings: dict[Kernel, Tuning],
         arguments: CallArguments,
+        pages: Pages | None,
     ) -> None:
         self.work = work
         self.links = links
         self.tunings = tunings
         self.arguments = arguments
+        self.pages = pages
         self.device = q.device
         linked = links.pass_
         batch = work.batch
@@ -242,9 +244,8 @@ class LinkedLauncher:
         """Returns the argument that tells a kernel its work. Its fields explain the parameters."""
         numbers = self.width, self.block, self.span, self.tables.spans, entries, buckets, turn, cut, tiles
         order = order or Sorted(None, None, None)  # Triton 3.6 cannot compare a tuple that holds None
-        return LinkLists(
-            self.layout, chunk.records, chunk.links, counts, order, *map(encode_unspecialized, numbers)
-        )
+        tensors = self.layout, chunk.records, chunk.links, counts, order
+        return LinkLists._make((*tensors, *map(encode_unspecialized, numbers), self.pages))
 
     def _read(self, start: int, items: int) -> tuple[Tensor, Tensor]:
         """Reads or draws the links of the items from `start`. Returns their records and sorted blocks."""

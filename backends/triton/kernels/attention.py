@@ -52,9 +52,11 @@ from attnspec.backends.triton.kernels.walk import (
     decode_unspecialized,
     find_record,
     has_work,
+    in_pages,
     load_head,
     load_rows,
     load_vector,
+    place_of_head,
     repeat,
     scaled,
     start_program,
@@ -109,7 +111,7 @@ def _walk_keys(accumulate: tl.constexpr, state, context, lists, program, held, V
     if V.linked:
         state = link_walk.walk_keys(accumulate, state, context, lists, program, held, V)
     else:
-        state = walk(accumulate, state, context, program, V)
+        state = walk(accumulate, state, context, lists.pages, program, V)
     return state
 
 
@@ -150,7 +152,8 @@ def _forward(lists, segment, rows, arguments, V: tl.constexpr):
     sizes, group, weighting, q, k, v, out = arguments
     program, held = _start(lists, segment, rows, sizes, group, V)
     queries = load_head(q, program.batch, program.head, SlotRows(0, program.slots, None), V.dim, V.dim_block)
-    context = (sizes, weighting, queries, k, v, held.kv_head)
+    kv_head = place_of_head(lists.pages, held.kv_head) if V.page_size else held.kv_head
+    context = (sizes, weighting, queries, k, v, lists.pages, kv_head)
     state = _walk_keys(attend, empty_softmax(V), context, lists, program, held, V)
     output, lse = normalise(state, weighting, V)
     final = is_final(output, V)
@@ -186,14 +189,26 @@ def normalise(state, weighting, V: tl.constexpr):
 
 
 @triton.jit
+def _load_visited(tensor, pages, kv_head, program, visit, IS_VALUE: tl.constexpr, V: tl.constexpr):
+    """Loads the visited tile of K or of V, which may lie in pages."""
+    if V.page_size:
+        tensor = in_pages(tensor, pages, visit.entries, visit.rows, IS_VALUE, V.page_size)
+    if IS_VALUE:
+        pieces = load_head(tensor, program.batch, kv_head, visit.rows, V.value_dim, V.value_block)
+    else:
+        pieces = load_head(tensor, program.batch, kv_head, visit.rows, V.dim, V.dim_block)
+    return pieces
+
+
+@triton.jit
 def attend(state, context, program, visit, V: tl.constexpr):
     """Adds one tile of keys to the online softmax, and returns its new state.
 
     Linear scores stay unscaled: the scale is part of `to_base_2`, the factor on the exponents.
     """
     top, total, output = state
-    sizes, weighting, queries, k, v, kv_head = context
-    keys = load_head(k, program.batch, kv_head, visit.rows, V.dim, V.dim_block)
+    sizes, weighting, queries, k, v, pages, kv_head = context
+    keys = _load_visited(k, pages, kv_head, program, visit, False, V)
     scores, to_base_2 = score(products(queries, keys, V), weighting, sizes, program, visit, V)
     scores = hide_unseen(scores, program, visit, V)
     new_top = tl.maximum(top, tl.max(scores, 1))
@@ -208,10 +223,7 @@ def attend(state, context, program, visit, V: tl.constexpr):
     total = tl.fma(total, rescale, tl.sum(weights, 1))
     if V.dropout:
         weights = tl.where(survivors(weighting, sizes, program, visit, V), weights, 0.0)
-    if V.loads_values:
-        values = load_head(v, program.batch, kv_head, visit.rows, V.value_dim, V.value_block)
-    else:
-        values = keys
+    values = _load_visited(v, pages, kv_head, program, visit, True, V) if V.loads_values else keys
     seen = scores != NEG_INF if V.hides else seen_pairs(program, visit, V)
     return new_top, total, add_weighted(scaled(output, rescale[:, None]), weights, values, seen, V)
 
@@ -406,7 +418,7 @@ def _grad_kv(lists, segment, rows, arguments, V: tl.constexpr):
     if V.linked:
         key_total, value_total = link_walk.walk_rows(_add_grad_kv, state, context, lists, segment, program, V)
     else:
-        key_total, value_total = walk(_visit_queries, state, context, program, V)
+        key_total, value_total = walk(_visit_queries, state, context, None, program, V)
     final = is_final(key_total, V) & is_final(value_total, V)
     if final:
         zeros = uniform_lse(V.held, 0.0)

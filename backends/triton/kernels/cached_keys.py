@@ -25,7 +25,6 @@ from attnspec.backends.triton.kernels.operations import floor_divide
 from attnspec.backends.triton.kernels.paged_cache import (
     COLUMN,
     ORDINAL,
-    PAGE_SIZE,
     POSITION,
     key_field,
     listed_slots,
@@ -98,7 +97,7 @@ def vector_sizes(cache, new):
     return CallSizes(
         0,
         decode_unspecialized(cache.batch) * decode_unspecialized(new.tokens),
-        decode_unspecialized(cache.page_count) * PAGE_SIZE,
+        decode_unspecialized(cache.pool_slots),
     )
 
 

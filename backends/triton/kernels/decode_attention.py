@@ -28,14 +28,7 @@ from attnspec.backends.triton.kernels.cached_keys import (
     vector_sizes,
 )
 from attnspec.backends.triton.kernels.edges import NEG_INF
-from attnspec.backends.triton.kernels.paged_cache import (
-    NO_ROOM,
-    ORDINAL,
-    find_pages,
-    paged,
-    place_of_head,
-    query_field,
-)
+from attnspec.backends.triton.kernels.paged_cache import NO_ROOM, ORDINAL, query_field
 from attnspec.backends.triton.kernels.results import (
     join,
     load_lse,
@@ -49,7 +42,9 @@ from attnspec.backends.triton.kernels.walk import (
     SlotRows,
     Visit,
     decode_unspecialized,
+    find_pages,
     load_head,
+    place_of_head,
     repeat,
 )
 
@@ -92,8 +87,9 @@ def decode_kernel(
     buffers,
     weighting,
     q,
+    k,
+    v,
     parts,
-    VALUE_STRIDE: tl.constexpr,
     NAMES: tl.constexpr,
     S: tl.constexpr,
     V: tl.constexpr,
@@ -102,7 +98,7 @@ def decode_kernel(
     """Attends from one tile of one query's heads to one split of its candidates, and stores that part.
 
     The grid goes over tiles, then splits, then queries, so a row's queries are neighbours in it. `buffers` is
-    scratch memory for `_attend_split`. VALUE_STRIDE is the elements from one cached value to the next.
+    scratch memory for `_attend_split`.
     """
     sizes, tokens = vector_sizes(cache, new), decode_unspecialized(new.tokens)
     number, index = tl.program_id(0) % sizes.queries, tl.program_id(0) // sizes.queries
@@ -132,18 +128,18 @@ def decode_kernel(
 
         rows, member_count = tl.arange(0, V.held), tl.load(tile + MEMBER_COUNT)
         head = tl.load(tiles.members + tl.load(tile + FIRST_MEMBER) + tl.minimum(rows, member_count - 1))
-        zeros, place = tl.full((V.held,), 0, tl.int32), place_of_head(cache, tl.load(tile + KV_HEAD))
+        zeros, place = tl.full((V.held,), 0, tl.int32), place_of_head(cache.pages, tl.load(tile + KV_HEAD))
         queries = load_head(
             q, query.row, head[:, None], SlotRows(number % tokens, zeros, None), V.dim, V.dim_block
         )
         program = ProgramTile(
             0, 0, 0, tl.full((), 0, tl.int32), query.row, place, 0, zeros + number, rows < member_count
         )
-        context = (cache, program, sizes, weighting, q, queries, head)
+        context = (cache, program, sizes, weighting, queries, head, k, v)
         keys, span = (query, ranges, query_links, conditions, sizes), (start, stop, ends, buffers)
-        output, lse = _attend_split(context, keys, span, VALUE_STRIDE, NAMES, S, V)
+        output, lse = _attend_split(context, keys, span, NAMES, S, V)
         if V.hides and not is_final(output, V):  # only a score can hide a key that was loaded
-            output, lse = _attend_split(context, keys, span, VALUE_STRIDE, NAMES, S, REDO)
+            output, lse = _attend_split(context, keys, span, NAMES, S, REDO)
         part = (query.row.to(tl.int64) * decode_unspecialized(tiles.heads) + head) * tokens + number % tokens
         part = part * long_splits + split
         store_head(parts.outputs, part, program.real & (lse[0] != NEG_INF), output, V.value_dim)
@@ -151,9 +147,7 @@ def decode_kernel(
 
 
 @triton.jit
-def _attend_split(
-    context, keys, span, VALUE_STRIDE: tl.constexpr, NAMES: tl.constexpr, S: tl.constexpr, V: tl.constexpr
-):
+def _attend_split(context, keys, span, NAMES: tl.constexpr, S: tl.constexpr, V: tl.constexpr):
     """Returns the output and the log-sum-exp over a split's candidates.
 
     Where not all candidates are seen, they are tested first. The slots of those that pass are packed into the
@@ -164,7 +158,7 @@ def _attend_split(
     if S.scanned == 0:
         # There are only ranges, with no condition. `keys` starts with the query and its ranges.
         source = (keys[0].listed, keys[1], stop.to(tl.int32))
-        state = _attend_keys(state, context, source, start.to(tl.int32), VALUE_STRIDE, V)
+        state = _attend_keys(state, context, source, start.to(tl.int32), V)
     else:
         buffer = buffers + tl.program_id(0).to(tl.int64) * tl.minimum(
             2 * S.scanned, decode_unspecialized(context[0].capacity)
@@ -180,44 +174,43 @@ def _attend_split(
                     start = tl.minimum(start + S.scanned, last)
             tl.debug_barrier()  # threads read what others have written
             source = (buffer, ((0, filled),), filled)
-            state = _attend_keys(state, context, source, tl.full((), 0, tl.int32), VALUE_STRIDE, V)
+            state = _attend_keys(state, context, source, tl.full((), 0, tl.int32), V)
             tl.debug_barrier()
     # That item of the context is the weighting.
     return normalise(state, context[3], V)
 
 
 @triton.jit
-def _attend_keys(state, context, source, start, VALUE_STRIDE: tl.constexpr, V: tl.constexpr):
+def _attend_keys(state, context, source, start, V: tl.constexpr):
     """Adds keys to the online softmax, a tile at a time, from the one numbered `start`.
 
     `source` is a list of slots, some ranges in it, and the number of the key among those to stop at.
     """
-    cache, program, sizes, weighting, q, queries, head = context
-    next_tile = _find(cache, source, start, V)
+    cache, program, sizes, weighting, queries, head, k, v = context
+    of_tiles = (sizes, weighting, queries, k, v, cache.pages, program.head)
+    next_tile = _find(cache, program.batch, source, start, V)
     for _ in repeat(
         (source[2] - start + V.streamed - 1) // V.streamed,
         num_stages=1 if V.exact else None,
         disable_licm=V.exact,
     ):
-        slots, valid, key_pages, value_pages, head_slots = next_tile
-        k = paged(key_pages, head_slots, program.head, slots, q.data.dtype, V.dim)
-        v = paged(value_pages, head_slots, program.head, slots, q.data.dtype, VALUE_STRIDE)
-        visit = Visit(head[:, None], SlotRows(0, slots, valid), valid[None, :])
-        state = attend(state, (sizes, weighting, queries, k, v, program.head), program, visit, V)
+        slots, valid, entries = next_tile
+        visit = Visit(head[:, None], SlotRows(0, slots, valid), valid[None, :], None, None, entries)
+        state = attend(state, of_tiles, program, visit, V)
         start += V.streamed
-        next_tile = _find(cache, source, start, V)  # now, since a load that waits for another costs a stage
+        # Find it now, since a load that waits for another costs a stage.
+        next_tile = _find(cache, program.batch, source, start, V)
     return state
 
 
 @triton.jit
-def _find(cache, source, start, V: tl.constexpr):
-    """Returns the slots of the tile of keys from `start`, which exist, and what `find_pages` gives."""
+def _find(cache, row, source, start, V: tl.constexpr):
+    """Returns the slots of the tile of keys from `start`, which exist, and their pages' entries."""
     listed, ranges, stop = source
     numbers = start + tl.arange(0, V.streamed)
     valid = numbers < stop
     slots = tl.load(listed + place_in_ranges(ranges, numbers), valid, 0)
-    key_pages, value_pages, head_slots = find_pages(cache, slots, valid)
-    return slots, valid, key_pages, value_pages, head_slots
+    return slots, valid, find_pages(cache.pages, row, slots, valid, V.page_size)
 
 
 @triton.jit

@@ -48,10 +48,12 @@ from attnspec.backends.triton.kernels.walk import (
     LISTED,
     STATISTICS,
     CallSizes,
+    Pages,
     ProgramTile,
     SlotRows,
     Visit,
     decode_unspecialized,
+    find_pages,
     load_head,
     repeat,
 )
@@ -79,6 +81,7 @@ class LinkLists(NamedTuple):
     turn: int  # where forward and dQ go by sorted blocks, launch `t` takes each item's link `t`
     cut: int  # entries in a segment, at most
     tiles: int  # programs for a segment
+    pages: Pages | None
 
 
 class Total(NamedTuple):
@@ -235,6 +238,9 @@ def walk_keys(accumulate: tl.constexpr, state, context, lists, program, held, V:
         lists.layout.bounds + 2 * V.intervals * program.places, program.real, V.intervals
     )
     key, slots = _find_keys(lists, held, 0, 0, lanes, V)
+    entries = None
+    if V.page_size:
+        entries = find_pages(lists.pages, program.row, slots, key >= 0, V.page_size)
     link, step = 0, 0
     visits = (count + V.streamed // lanes - 1) // (V.streamed // lanes) * steps
     for _ in repeat(visits, num_stages=1 if V.exact else None, disable_licm=V.exact):
@@ -245,10 +251,13 @@ def walk_keys(accumulate: tl.constexpr, state, context, lists, program, held, V:
             seen = in_intervals(intervals, keys, 1)
         if V.walk == LISTED:  # a key that is not seen is not loaded
             valid = tl.reshape(seen, key.shape)
-        state = accumulate(state, context, program, Visit(program.head, SlotRows(0, slots, valid), seen), V)
+        visit = Visit(program.head, SlotRows(0, slots, valid), seen, None, None, entries)
+        state = accumulate(state, context, program, visit, V)
         link += tl.where(step + 1 == steps, V.streamed // lanes, 0)
         step = tl.where(step + 1 == steps, 0, step + 1)
         key, slots = _find_keys(lists, held, link, step, lanes, V)
+        if V.page_size:
+            entries = find_pages(lists.pages, program.row, slots, key >= 0, V.page_size)
     return state
 
 

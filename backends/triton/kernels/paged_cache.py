@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Device code that addresses a paged KV cache, and the kernels that write a decoding step's tokens to it.
+"""Device code that reads a paged KV cache's lists, and the kernels that write a decoding step's tokens to it.
 
 `backends/interface.py` describes the cache. Keys and values lie in a pool of pages, and a **slot** is a place
 in the pool. KV heads that keep the same keys share a **table**, which lists each batch row's slots, oldest
@@ -10,7 +10,8 @@ tokens, padding too; its **ordinal** counts only the real ones; its **position**
 **Progress** has each row's last such numbers after each column. So a step finds all that it needs on the
 device, and a CUDA graph can replay it.
 
-`decoding.py` launches `append_kernel`, and then `means_kernel` if the pattern has `top`.
+`walk.py` finds a slot's key in its page. `decoding.py` launches `append_kernel`, and then `means_kernel` if
+the pattern has `top`.
 """
 
 from typing import NamedTuple
@@ -20,7 +21,17 @@ import triton.language as tl
 from torch import Tensor
 
 from attnspec.backends import interface as layout
-from attnspec.backends.triton.kernels.walk import SlotRows, Strided, decode_unspecialized, load_rows, repeat
+from attnspec.backends.triton.kernels.walk import (
+    Pages,
+    SlotRows,
+    decode_unspecialized,
+    find_pages,
+    in_pages,
+    load_rows,
+    place_of_head,
+    repeat,
+    row_pointers,
+)
 
 # Device code reads only those globals that are `constexpr`.
 PAGE_SIZE, PADDING, NO_ROOM = map(tl.constexpr, (layout.PAGE_SIZE, layout.PADDING, layout.NO_ROOM))
@@ -31,27 +42,30 @@ _FIRST_INPUT = tl.constexpr(layout.FIRST_INPUT)
 
 
 class CacheArguments(NamedTuple):
-    """A `CacheTables` as kernels take it. That class gives the tensors' shapes.
+    """A `ListedKeys` as kernels take it, with the rest of a `CacheTables` for those that write to it.
 
-    The integers are from `encode_unspecialized`.
+    Those classes give the tensors' shapes. The integers are from `encode_unspecialized`. The cached K and V
+    are arguments of their own, since Triton 3.6 would forget a stride of 1 in here.
     """
 
-    pages: Tensor
-    heads: Tensor
     tokens: Tensor
     slots: Tensor
-    spare: Tensor
-    progress: Tensor
-    length: Tensor
-    page_count: int
-    kv_heads: int
+    pages: Pages
+    pool_slots: int  # of `tokens`
     fields: int  # of a token
-    tables: int
     batch: int
     capacity: int  # slots that a row of a table can list
-    room: int  # columns from `start` that may be written
-    spare_slots: int  # of a row, in a table
-    start: int  # the room's first column
+    list_stride: int  # from one row's slots to the next's; 0 if rows share them
+    # The rest is for writing.
+    heads: Tensor | None = None
+    spare: Tensor | None = None
+    progress: Tensor | None = None
+    length: Tensor | None = None
+    kv_heads: int | None = None
+    tables: int | None = None
+    room: int | None = None  # columns from `start` that may be written
+    spare_slots: int | None = None  # of a row, in a table
+    start: int | None = None  # the room's first column
 
 
 class StepTokens(NamedTuple):
@@ -75,40 +89,23 @@ def query_field(cache, new, field, number):
 @triton.jit
 def key_field(cache, field):
     """Returns a pointer to a field of the cached tokens, to be indexed by slot."""
-    return cache.tokens + decode_unspecialized(cache.page_count).to(tl.int64) * PAGE_SIZE * field
+    return cache.tokens + decode_unspecialized(cache.pool_slots).to(tl.int64) * field
 
 
 @triton.jit
 def listed_slots(cache, table, row):
     """Returns a pointer to the slots that a table lists for a batch row."""
-    return cache.slots + (table * decode_unspecialized(cache.batch) + row) * decode_unspecialized(
-        cache.capacity
-    )
+    number = table * decode_unspecialized(cache.batch) + row
+    return cache.slots + number * decode_unspecialized(cache.list_stride)
 
 
 @triton.jit
-def place_of_head(cache, kv_head):
-    """Returns a KV head's index among the heads that share its table."""
-    return tl.load(cache.heads + decode_unspecialized(cache.kv_heads) + kv_head)
-
-
-@triton.jit
-def find_pages(cache, slots, valid):
-    """Returns, for each slot's page, the addresses of its keys and values, and its slots per head."""
-    page, count = cache.pages + slots // PAGE_SIZE, decode_unspecialized(cache.page_count)
-    return tl.load(page, valid, 0), tl.load(page + count, valid, 0), tl.load(page + 2 * count, valid, 0)
-
-
-@triton.jit
-def paged(address, head_slots, place, slots, POINTER: tl.constexpr, STRIDE: tl.constexpr):
-    """Returns a `Strided` in which row `slots[x]` is that slot's key or value, on the head at that place.
-
-    Each slot has a base pointer of its own, set back as if its page were part of one tensor that started at
-    slot 0. So `load_rows` reads a paged cache as it reads a tensor. STRIDE is a row's elements.
-    """
-    pages = place * (head_slots // PAGE_SIZE) - slots // PAGE_SIZE
-    start = tl.multiple_of(address.to(POINTER), 16) + pages * (PAGE_SIZE * STRIDE)
-    return Strided(start[:, None], 0, 0, STRIDE * (POINTER.element_ty.primitive_bitwidth // 8), 1)
+def _cached(tensor, pages, row, kv_head, slots, valid, columns, IS_VALUE: tl.constexpr):
+    """Returns pointers to those columns of some slots' rows, in our own cache's K or V."""
+    wanted = SlotRows(0, slots, valid)
+    entries = find_pages(pages, row, slots, valid, PAGE_SIZE)
+    tensor = in_pages(tensor, pages, entries, wanted, IS_VALUE, PAGE_SIZE)
+    return row_pointers(tensor, row, place_of_head(pages, kv_head), wanted, columns)
 
 
 @triton.jit
@@ -140,6 +137,8 @@ def _read(array, row, token, wanted, otherwise):
 def append_kernel(
     cache,
     new,
+    cached_k,
+    cached_v,
     k,
     v,
     real,
@@ -168,12 +167,13 @@ def append_kernel(
             _list_token(cache, new, number, length, spare, is_real, real, ids, inputs, TOKENS)
         if is_real:
             slots = tl.load(_in_table(cache, spare, tl.load(cache.heads + kv_head)) + tl.arange(0, 1))
-            keys, values, head_slots = find_pages(cache, slots, slots >= 0)
-            source = (row, kv_head, SlotRows(token, tl.arange(0, 1), None))
-            target = (head_slots, place_of_head(cache, kv_head), slots)
-            _copy(k, source, keys, target, DIM, BLOCK)
+            source = SlotRows(token, tl.arange(0, 1), None)
+            columns = tl.arange(0, BLOCK)[None, :]
+            target = _cached(cached_k, cache.pages, row, kv_head, slots, slots >= 0, columns, False)
+            tl.store(target, load_rows(k, row, kv_head, source, DIM, BLOCK), columns < DIM)
             if v is not None:
-                _copy(v, source, values, target, VALUE_DIM, BLOCK)
+                target = _cached(cached_v, cache.pages, row, kv_head, slots, slots >= 0, columns, True)
+                tl.store(target, load_rows(v, row, kv_head, source, VALUE_DIM, BLOCK), columns < VALUE_DIM)
     elif kv_head == 0:
         for field in repeat(decode_unspecialized(cache.fields) + 1):
             tl.store(query_field(cache, new, field, number), tl.where(field == ORDINAL, NO_ROOM, 0))
@@ -185,18 +185,6 @@ def _in_table(cache, spare, table):
     return spare + tl.cast(table, tl.int64) * decode_unspecialized(cache.batch) * decode_unspecialized(
         cache.spare_slots
     )
-
-
-@triton.jit
-def _copy(tensor, source, address, target, DIM: tl.constexpr, BLOCK: tl.constexpr):
-    """Copies one row of K or V. `source` is its batch row, head and `SlotRows`; `paged` takes the rest."""
-    head_slots, place, slots = target
-    columns = tl.arange(0, BLOCK)[None, :]
-    start = (
-        paged(address, head_slots, place, slots, tensor.data.dtype, DIM).data
-        + slots.to(tl.int64)[:, None] * DIM
-    )
-    tl.store(start + columns, load_rows(tensor, source[0], source[1], source[2], DIM, BLOCK), columns < DIM)
 
 
 @triton.jit
@@ -261,7 +249,7 @@ def means_kernel(
     means,
     firsts,
     candidates,
-    k,
+    cached_k,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -269,8 +257,7 @@ def means_kernel(
     """Updates what `top` chooses from, for one new token on one KV head: the means of blocks of `size` keys.
 
     It writes to `candidates` the first block of the token's document and the number of whole blocks before
-    it. If the token ends a block, it also stores COLUMNS columns of that block's mean key. `k` only gives the
-    dtype.
+    it. If the token ends a block, it also stores COLUMNS columns of that block's mean key.
     """
     kv_heads = decode_unspecialized(cache.kv_heads)
     number, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
@@ -285,7 +272,7 @@ def means_kernel(
             position // size,
         )
     if is_real & ((position + 1) % size == 0):  # every table lists all of that block
-        table, place = tl.load(cache.heads + kv_head), place_of_head(cache, kv_head)
+        table = tl.load(cache.heads + kv_head)
         progress = _progress(cache, tl.load(query_field(cache, new, COLUMN, number)) + 1, row)
         listed = listed_slots(cache, table, row) + tl.load(progress + _FIRST_ENTRIES + table) - size
         columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -293,10 +280,10 @@ def means_kernel(
         for tile in repeat((size - 1) // KEYS + 1):
             key = tile * KEYS + tl.arange(0, KEYS)
             slots = tl.load(listed + key, key < size, 0)
-            addresses, _, head_slots = find_pages(cache, slots, key < size)
-            rows = paged(addresses, head_slots, place, slots, k.dtype, DIM).data
-            rows += slots.to(tl.int64)[:, None] * DIM
-            keys = tl.load(rows + columns[None, :], (key < size)[:, None] & (columns < DIM)[None, :], 0.0)
+            pointers = _cached(
+                cached_k, cache.pages, row, kv_head, slots, key < size, columns[None, :], False
+            )
+            keys = tl.load(pointers, (key < size)[:, None] & (columns < DIM)[None, :], 0.0)
             sums += keys.to(tl.float32).to(tl.float64)
         block = (row.to(tl.int64) * kv_heads + kv_head) * blocks + ordinal // size - first
         tl.store(means + block * DIM + columns, (tl.sum(sums, 0) / size).to(tl.float32), columns < DIM)

@@ -13,6 +13,8 @@ Unlike in FlashAttention, the host has listed the tiles to visit (`schedule.py`)
 - A **run** is a stretch of consecutive streamed tiles. A tile is **full** if all its pairs are seen, and else
   an **edge**, which needs a mask (`edges.py`).
 - A head's columns are held as a tuple of **pieces**, since a Triton tensor is a power of two wide.
+- In forward and in decoding, keys may lie in **pages**. A loop then calls `find_pages` for the next tile, and
+  `in_pages` gives each of that tile's rows an address of its own.
 
 `walk` is the loop. Its body is an argument, so forward and backward share it. In all kernels, `V` is the
 `Variant` that they are compiled for.
@@ -56,6 +58,7 @@ class Variant(NamedTuple):
     overlaps: bool = False  # several of a query's intervals may reach one tile
     transpose: bool = False  # programs hold keys
     loads_values: bool = True  # else the values are the first pieces of the keys
+    page_size: int = 0  # slots in a page of keys; 0 if K and V are plain tensors
     copies: int = 1  # see `load_vector`
     exact: bool = False  # unseen pairs are left out of sums: a weight of 0 would let in their inf and NaN
     cuts: int = 1  # a tile of the schedule is this many times `streamed`; more than 1 only with `exact`
@@ -67,6 +70,21 @@ class Variant(NamedTuple):
     lanes: int = 1  # places for one block in a streamed tile of keys; a power of two
 
 
+class Pages(NamedTuple):
+    """The table that says where each page of keys lies: the `BlockIds` or `Slabs` of `backends/interface.py`.
+
+    For `BlockIds` an entry is an index along the first axis of K and V. For `Slabs` it is three numbers: the
+    addresses of the page's keys and values, and the slots from one head to the next. The integers are from
+    `encode_unspecialized`.
+    """
+
+    table: Tensor
+    row_stride: int  # from one batch row's entries to the next's; 0 if rows share them
+    field_stride: int  # between the three numbers of an entry of `Slabs`
+    last: int  # the index of the last page, to which `BlockIds` are clamped
+    places: Tensor | None  # of `Slabs`: each KV head's index among those that its pages hold
+
+
 class TileLists(NamedTuple):
     """The work of one launch on planned passes. The integers are from `encode_unspecialized`."""
 
@@ -75,6 +93,7 @@ class TileLists(NamedTuple):
     programs: int  # the number of those records
     parts: int  # buffers for the programs that share a tile (`results.py`), for one batch row
     sdpa_sum: Tensor | None = None  # of what SDPA's kernel has stored; if it is finite, that result stands
+    pages: Pages | None = None
 
 
 class Strided(NamedTuple):
@@ -137,6 +156,7 @@ class Visit(NamedTuple):
     seen: tl.tensor | None  # which pairs count; None on a full tile, and with an `edge`
     edge: Edge | None = None
     intervals: tl.tensor | None = None  # how many reach the edge; None for one
+    entries: tuple[tl.tensor, ...] | None = None  # of the rows' pages, from `find_pages`
 
 
 BYTES = tl.constexpr(tl.pointer_type(tl.int8))
@@ -159,12 +179,8 @@ def decode_unspecialized(number):
 
 
 @triton.jit
-def load_rows(tensor, batch, head, wanted, DIM: tl.constexpr, BLOCK: tl.constexpr, START: tl.constexpr = 0):
-    """Loads BLOCK columns, from START, of some `SlotRows` of a `Strided` tensor whose head size is DIM.
-
-    Rows and columns that do not exist are zeros, and are not read.
-    """
-    columns = tl.arange(START, START + BLOCK)[None, :]
+def row_pointers(tensor, batch, head, wanted, columns):
+    """Returns pointers to those columns of some `SlotRows` of a `Strided` tensor."""
     start = tensor.data.to(BYTES) + batch.to(tl.int64) * tensor.batch + head.to(tl.int64) * tensor.head
     start += tl.cast(wanted.first, tl.int64) * tensor.slot
     if wanted.step is None:
@@ -172,7 +188,17 @@ def load_rows(tensor, batch, head, wanted, DIM: tl.constexpr, BLOCK: tl.constexp
     else:  # a thread's rows are multiples of 16 apart, so it needs registers for one offset only
         row, stride = tl.arange(0, wanted.slots.shape[0])[:, None], wanted.step.to(tl.int64) * tensor.slot
         rows = start + (row & ~15) * stride + (row & 15) * stride
-    pointers = rows.to(tensor.data.dtype) + columns.to(tl.int64) * tensor.column
+    return rows.to(tensor.data.dtype) + columns.to(tl.int64) * tensor.column
+
+
+@triton.jit
+def load_rows(tensor, batch, head, wanted, DIM: tl.constexpr, BLOCK: tl.constexpr, START: tl.constexpr = 0):
+    """Loads BLOCK columns, from START, of some `SlotRows` of a `Strided` tensor whose head size is DIM.
+
+    Rows and columns that do not exist are zeros, and are not read.
+    """
+    columns = tl.arange(START, START + BLOCK)[None, :]
+    pointers = row_pointers(tensor, batch, head, wanted, columns)
     if wanted.valid is not None:
         values = tl.load(pointers, wanted.valid[:, None] & (columns < DIM), 0.0)
     elif DIM < START + BLOCK:
@@ -180,6 +206,44 @@ def load_rows(tensor, batch, head, wanted, DIM: tl.constexpr, BLOCK: tl.constexp
     else:
         values = tl.load(pointers)
     return values
+
+
+@triton.jit
+def place_of_head(pages, kv_head):
+    """Returns a KV head's index among the heads that its pages hold."""
+    return kv_head if pages.places is None else tl.load(pages.places + kv_head)
+
+
+@triton.jit
+def find_pages(pages, row, slots, valid, PAGE_SIZE: tl.constexpr):
+    """Loads the table's entry for each valid slot of a batch row, as a tuple of vectors."""
+    page = (slots.to(tl.uint32) // PAGE_SIZE).to(tl.int32)  # a division with a sign takes longer
+    entry = pages.table + row.to(tl.int64) * decode_unspecialized(pages.row_stride) + page
+    entries = (tl.load(entry, valid, 0),)
+    if pages.places is not None:
+        stride = decode_unspecialized(pages.field_stride)
+        entries += (tl.load(entry + stride, valid, 0), tl.load(entry + 2 * stride, valid, 0))  # type: ignore[assignment]
+    return entries
+
+
+@triton.jit
+def in_pages(tensor, pages, entries, wanted, IS_VALUE: tl.constexpr, PAGE_SIZE: tl.constexpr):
+    """Returns a `Strided` from which `load_rows` reads the wanted `SlotRows` of a K or V that lies in pages.
+
+    Each of those rows has a base pointer of its own, so the strides of batch rows and slots are 0. The head
+    to ask for is that of `place_of_head`.
+    """
+    if pages.places is None:
+        page = tl.minimum(tl.maximum(entries[0], 0), decode_unspecialized(pages.last))
+        start = tensor.data.to(BYTES) + page.to(tl.int64) * tensor.batch
+        head_stride = tensor.head
+    else:
+        address = entries[1] if IS_VALUE else entries[0]
+        start = tl.multiple_of(address.to(BYTES), 16)
+        head_stride = entries[2][:, None] * tensor.slot
+    in_page = (wanted.first + wanted.slots).to(tl.uint32) % PAGE_SIZE
+    start += in_page.to(tl.int64) * tensor.slot
+    return Strided(start.to(tensor.data.dtype)[:, None], 0, head_stride, 0, tensor.column)
 
 
 @triton.jit
@@ -293,24 +357,24 @@ def start_program(lists, rows):
 
 
 @triton.jit
-def walk(accumulate: tl.constexpr, state, context, program, V: tl.constexpr):
+def walk(accumulate: tl.constexpr, state, context, pages, program, V: tl.constexpr):
     """Folds `state = accumulate(state, context, program, visit, V)` over the program's visits.
 
     Each kind of tile has a loop of its own, so that full tiles pay for no mask. `context` is whatever
-    `accumulate` needs that stays the same.
+    `accumulate` needs that stays the same. `pages` is None, or the streamed side's `Pages`.
     """
     if V.walk == LISTED:
-        state = _walk_lists(accumulate, state, context, program, V)
+        state = _walk_lists(accumulate, state, context, pages, program, V)
     elif V.exact:  # one loop to compile, for every kind of tile
         for kind in repeat(3 if V.overlaps else 2, disable_licm=True):
             field = fields.FULL_RUN + kind * (fields.EDGE_RUN - fields.FULL_RUN)
-            state = _walk_tiles(accumulate, state, context, program, field, V, True, V.overlaps)
+            state = _walk_tiles(accumulate, state, context, pages, program, field, V, True, V.overlaps)
     else:
         if not V.masked:
-            state = _walk_tiles(accumulate, state, context, program, fields.FULL_RUN, V, False, False)
-        state = _walk_tiles(accumulate, state, context, program, fields.EDGE_RUN, V, True, False)
+            state = _walk_tiles(accumulate, state, context, pages, program, fields.FULL_RUN, V, False, False)
+        state = _walk_tiles(accumulate, state, context, pages, program, fields.EDGE_RUN, V, True, False)
         if V.overlaps:
-            state = _walk_tiles(accumulate, state, context, program, fields.OVERLAP_RUN, V, True, True)
+            state = _walk_tiles(accumulate, state, context, pages, program, fields.OVERLAP_RUN, V, True, True)
     return state
 
 
@@ -319,6 +383,7 @@ def _walk_tiles(
     accumulate: tl.constexpr,
     state,
     context,
+    pages,
     program,
     field,
     V: tl.constexpr,
@@ -358,6 +423,9 @@ def _walk_tiles(
         member = 0
         head = tl.load(members)
         per_tile *= member_count
+    entries = None
+    if V.page_size:
+        entries = find_pages(pages, program.row, slot + slots, in_tile < stop - start, V.page_size)
 
     visits = tl.load(cursor + 2) * per_tile
     for visit in repeat(visits, num_stages=1 if V.exact else None, disable_licm=V.exact):
@@ -365,9 +433,10 @@ def _walk_tiles(
             slot, slots, in_tile < stop - start if EDGE else None, step if V.walk == STRIDED else None
         )
         if EDGE:
-            tile = Visit(head, rows, None, Edge(table + bounds, start, stop), intervals if OVERLAPS else None)
+            edge = Edge(table + bounds, start, stop)
+            tile = Visit(head, rows, None, edge, intervals if OVERLAPS else None, entries)
         else:
-            tile = Visit(head, rows, None)
+            tile = Visit(head, rows, None, None, None, entries)
         state = accumulate(state, context, program, tile, V)
 
         # Find the next visit: the next member, else the run's next tile, else the next run.
@@ -391,6 +460,8 @@ def _walk_tiles(
             slot = tl.load(table + run + 2, ended, slot + advance * step)
         else:
             slots = _gather_slots(slot_table, start, stop, table, bounds, chunk_bits, V, EDGE)
+        if V.page_size:
+            entries = find_pages(pages, program.row, slot + slots, in_tile < stop - start, V.page_size)
     return state
 
 
@@ -412,7 +483,7 @@ def _gather_slots(slot_table, start, stop, table, chunks, chunk_bits, V: tl.cons
 
 
 @triton.jit
-def _walk_lists(accumulate: tl.constexpr, state, context, program, V: tl.constexpr):
+def _walk_lists(accumulate: tl.constexpr, state, context, pages, program, V: tl.constexpr):
     """Folds `accumulate` over single pairs: in each visit, every held token takes the next of its list."""
     table, record = program.table, program.record
     bounds = table + tl.load(table + tl.load(record + fields.EDGE_RUN) + 3) + 2 * program.places
@@ -425,7 +496,9 @@ def _walk_lists(accumulate: tl.constexpr, state, context, program, V: tl.constex
         for link in repeat(tl.load(record + fields.EDGE_VISITS)):
             valid = first + link < stop
             slots = tl.load(slot_table + first + link, valid, 0)
-            state = accumulate(
-                state, context, program, Visit(head, SlotRows(0, slots, valid), valid[:, None]), V
-            )
+            entries = None
+            if V.page_size:
+                entries = find_pages(pages, program.row, slots, valid, V.page_size)
+            visit = Visit(head, SlotRows(0, slots, valid), valid[:, None], None, None, entries)
+            state = accumulate(state, context, program, visit, V)
     return state

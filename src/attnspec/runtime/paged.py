@@ -301,8 +301,6 @@ def _can_step(call: Call, backend: Backend) -> bool:
     """Returns whether a `Decoder` can take the call's short sequences, each as a row of a batch."""
     if not (hasattr(backend, "decode") and _rows_stand_alone(call.pattern) and call.q.numel()):
         return False
-    if not getattr(backend, "DECODES_BLOCK_IDS", True):
-        return False
     if call.scoring.dropout_p:
         return False
     return _needs_no_arrays(call) and all(x.dtype in INTEGER_DTYPES for x in call.batch.inputs.values())

@@ -21,6 +21,12 @@ class _NoReading(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def _waits(op, args):
+    if op is aten.index.Tensor:  # only a mask leaves the result's shape open
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags})
+
+
 class _Recorder(TorchDispatchMode):
     """Lists what a device would be sent. Unless it `runs`, memory that an op would write stays as it is."""
 
@@ -30,9 +36,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         assert op is not aten.lift_fresh.default, "it copies to the device"
-        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}, (
-            "it waits for the device"
-        )
+        assert not _waits(op, args), "it waits for the device"
         run = partial(op, *args, **kwargs or {})
         if op.is_view or op is aten._unsafe_view.default:
             return run()

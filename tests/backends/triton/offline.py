@@ -15,6 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import attnspec
 from attnspec.backends.interface import Candidates, Outputs, Problem
 from attnspec.backends.triton import backend, tuning
 from attnspec.compiler import ir
@@ -26,7 +27,7 @@ META = torch.device("meta")
 
 @dataclass
 class Launch:
-    name: str  # the kernel's, after "linked_" if it is compiled for a linked pass
+    name: str  # the kernel's, after "linked_" for a linked pass, and "paged_" before all for forward on pages
     grid: tuple
     key: str  # launches with one key share one compilation
     variant: dict
@@ -74,6 +75,8 @@ def pretend(capability, compiled, shape):
     def record(self, *args, grid, warmup, **kwargs):
         variant = dict(zip(self.arg_names, args, strict=False)).get("V")
         name = f"linked_{self.__name__}" if getattr(variant, "linked", False) else self.__name__
+        if self.__name__ == "forward_kernel" and variant.page_size:
+            name = f"paged_{name}"
         launches.append(Launch(name, grid, "", variant._asdict() if variant else {}))
         launches[-1].fuses = kwargs.get("enable_fp_fusion")
         self.device_caches[capability][0].clear()  # so that every launch reaches the hook
@@ -157,6 +160,16 @@ def choose(count, length=4096, *, capability=90, compiled=".*", dim=128, dtype=t
     ranges = torch.empty(2, 1, length, dtype=torch.int32, device=META)
     with pretend(capability, compiled, None) as launches:
         backend.top_blocks(q, Candidates(means, *ranges), count)
+    return launches
+
+
+def paged(pattern="global", queries=2048, *, capability=90, compiled=".*", dim=128, page_size=16, shape=0):
+    """The launches of `attnspec.paged` on a prefill and a single token, in sequences of 4,096 keys."""
+    table = torch.arange(2 * -(-4096 // page_size), dtype=torch.int32).view(2, -1)
+    q = torch.empty(queries + 1, 8, dim, dtype=torch.bfloat16)
+    k, v = q.new_empty(2, table.numel(), page_size, 2, dim)
+    with pretend(capability, compiled, shape) as launches:
+        attnspec.paged(q, k, v, pattern, [0, queries, queries + 1], [4096, 4096], table, backend="triton")
     return launches
 
 

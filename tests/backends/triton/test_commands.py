@@ -84,7 +84,7 @@ def test_random_links_are_timed_on_new_batches():
     assert "new_batch_ms" in row, row
 
 
-@pytest.mark.parametrize("name", ["step_beams", "step_ragged", "step_nsa"])
+@pytest.mark.parametrize("name", ["step_beams", "step_ragged", "step_nsa", "step_paged"])
 def test_steps_are_checked_and_timed(name):
     (row,) = gpu_decoding.time_steps(gpu_timing.REHEARSAL._replace(device=DEVICE.type), name, seconds=0)
     assert "step_ms" in row and "error" not in row, row

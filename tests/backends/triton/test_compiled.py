@@ -152,6 +152,19 @@ def test_hopper_loops_have_wgmma_pipelined_loads_and_no_spills(run, pattern, dim
         assert {(each.variant["held"], each.variant["streamed"]) for each in launches} == {(128, 64)}
 
 
+@pytest.mark.parametrize(("owner", "dim"), some([("caller", 128)], ("caller", "cache"), (64, 128)))
+def test_pages_keep_those_loops(run, owner, dim):
+    if owner == "caller":
+        launches = run(offline.paged, compiled="paged_forward_kernel", dim=dim)
+    else:
+        launches = run(offline.decode, compiled="paged_forward_kernel", dims=(dim, dim), counts=(128,))
+    (launch,) = (each for each in launches if each.ir)
+    assert_fit([launch], 90)
+    assert launch.buffers == [3] * 4, "looking up a page costs no stage"
+    for loop in assert_fast_on_hopper(launch):
+        assert re.search(r"LDGSTS\S*\.128", loop)
+
+
 @pytest.mark.parametrize("dim", some([40, 72, 88], (8, 40, 72, 80, 88, 96, 104)))
 def test_head_sizes_that_are_multiples_of_8_have_wide_pipelined_loads(run, dim):
     for launch in (each for each in run(offline.train, compiled=TILED, dims=(dim, dim), shape=0) if each.ir):
@@ -251,6 +264,17 @@ def test_every_kernel_compiles_for_blackwell(run, capability):
     launches += run(offline.decode, pattern, capability=capability, **call)
     linked = {f"linked_{name}_kernel" for name in ("forward", "grad_q", "grad_kv", "grad_tables")}
     assert {each.name for each in launches if each.ir} == kernel_names() | linked
+    assert_fit(launches, capability)
+
+
+@pytest.mark.parametrize(
+    ("capability", "pattern", "dim"),
+    some(
+        [(100, "global", 128)], SHARED_MEMORY, ("global", "local(64) | random(2, block=64)"), (128, 256, 576)
+    ),
+)
+def test_kernels_on_pages_fit(run, capability, pattern, dim):
+    launches = run(offline.paged, pattern, capability=capability, compiled="paged_.*", dim=dim)
     assert_fit(launches, capability)
 
 

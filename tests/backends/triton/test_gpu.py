@@ -15,9 +15,11 @@ from attnspec.runtime import plans, sdpa
 from attnspec.testing.case import Case
 from attnspec.testing.checks import check_case
 from benchmarks.links import LINK_CASES
+from tests.backends.targets import Target
 from tests.backends.triton.calls import call
 from tests.backends.triton.graphs import Graph, never_waiting
 from tests.backends.triton.steps import Steps
+from tests.runtime.test_paged import Pool
 
 pytestmark = pytest.mark.gpu
 
@@ -282,6 +284,13 @@ def test_a_cuda_graph_outlives_the_cache_of_plans(text):
     graph.replay()
     del overwritten
     assert_same(results, train(layer, *tensors))
+
+
+@pytest.mark.parametrize("page_size", [16, 7])
+@pytest.mark.parametrize("text", ["global", STREAMING, "local(64) | strided(32) | random(4)"])
+def test_prefills_and_single_tokens_in_pages_in_bfloat16(text, page_size):
+    sizes = [(700, 1500), (1, 2000), (3, 90), (300, 300)]
+    Pool.of(Target("triton", "cuda"), sizes, page_size, (128, 128), torch.bfloat16).check(text)
 
 
 def test_the_cuda_graphs_of_torch_compile():

@@ -159,7 +159,7 @@ def test_a_graph_that_has_ended_reads_nothing_that_was_freed(links):
     contents.tables.means[0].values.fill_(7)  # as whoever gets that memory next might
     replay()
     assert all(x.isnan().all() for x in results)
-    assert not any((x == 7).all() for x in made if x.is_floating_point())
+    assert not any((x == 7).all() for x in made if x.is_floating_point() and x.numel())
 
 
 def test_reserved_room_outlasts_a_reorder_and_a_long_call():

@@ -29,6 +29,8 @@ class Case:
     latent: bool = False  # V is a view of K
     infinite: int = 0  # a key whose value holds inf
     steps: tuple[int, ...] = ()  # the tokens of cached calls after a prompt
+    sequences: tuple[tuple[int, int], ...] = ()  # the queries and keys of each, in a call of `paged`
+    page_size: int = 16
     inputs: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
     options: dict[str, float] = field(default_factory=dict)
     processors: int | None = None  # with few, even a short call picks its tiles by their cost
@@ -121,6 +123,12 @@ moba = Case("chunked(64) | top(2, block=64)", lambda t: _top(t, 2, 64), length=4
 def _with_dims(dim: int, value_dim: int) -> Case:
     return replace(causal, dims=(dim, value_dim), length=270)
 
+
+def _paged(case: Case, *sequences: tuple[int, int], **fields: Any) -> Case:
+    return replace(case, sequences=sequences, length=sum(keys for _, keys in sequences), **fields)
+
+
+_SERVED = (150, 400), (1, 333), (3, 70), (40, 40), (1, 1)  # prefills and decoding
 
 # Compiling takes nearly all of the time. The cases of a group run mostly the same compiled kernels.
 _GROUPS = [
@@ -299,6 +307,40 @@ _ALONE = {
         dims=(80, 80),
         inputs=_picks(11, 2, 2, 333, 3) | {"slope": _randn(6)},
         **_ALL,
+    ),
+    "paged": _paged(window, *_SERVED, heads=(4, 2), dims=(32, 32)),
+    "paged-128": _paged(strided, *_SERVED, layout="far", sinks=True, **_BIG),
+    "paged-odd": _paged(fixed, *_SERVED, page_size=7, layout="unaligned", heads=(4, 2), dims=(72, 40)),
+    "paged-image": _paged(image, (540, 540), page_size=48, layout="projection"),
+    "paged-freed": _paged(  # no range leaves these pages out, so tiles load them
+        Case("where(j < 4 or (i - j) * (i - j) < 256)", lambda t: (t.j < 4) | (t.i - t.j < 16)),
+        *((30, 100), (1, 200)),
+        page_size=8,
+        infinite=90,
+    ),
+    "paged-scattered": _paged(
+        Case("bidirectional; where(j == i * 7 % n)", lambda t: t.j == t.i * 7 % t.n, heads=(1, 1)),
+        (3001, 3001),
+        page_size=1,
+    ),
+    "paged-moba": _paged(moba, (300, 400), heads=(4, 2)),
+    "paged-random": _paged(_drawn("local(16) | random(8)"), (333, 333), page_size=5),
+    "paged-decode-moba": _paged(moba, (2, 400), page_size=24, layout="columns"),
+    "cached-chunks": Case(
+        "global with alibi",
+        score=lambda t: t.qk - 2.0 ** (-2.0 * (t.h + 1)) * (t.i - t.j),
+        length=500,
+        batch=2,
+        padded=True,
+        heads=(4, 2),
+        steps=(170, 1, 150),
+    ),
+    "cached-chunks-by-head": Case(
+        "chunked(64) | top(2, block=64) if h < 2 else local(20)",
+        lambda t: _top(t, 2, 64).where(t.h < 2, t.i - t.j < 20),
+        length=400,
+        heads=(4, 2),
+        steps=(100, 100),
     ),
     "links-tokens": tokens,
     "links-latent": replace(tokens, dims=(576, 512)),

@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -59,13 +60,18 @@ def _errors(case, precision):
     with torch.random.fork_rng([]):
         dropout_seed = draw_seed(torch.device("cpu"))  # the call will draw the same
     expected = dense.attend(case, exact, real, ids, dropout_seed)
+    if case.sequences:
+        is_query = torch.cat([torch.arange(keys) >= keys - queries for queries, keys in case.sequences])
+        expected = dense.Dense(*(x[:, :, is_query] for x in expected))
+        tensors["q"] = tensors["q"][:, :, is_query]
 
-    for name in "qkv":
+    for name in "" if case.sequences else "qkv":
         x = tensors[name] = _laid_out(tensors[name], case.layout)
         x.transpose(1, 2)[~real[:, -x.shape[2] :]] = torch.nan
     if case.latent:
         tensors["v"] = tensors["k"][..., : case.dims[1]]
-    learned = [name for name, x in tensors.items() if x.is_floating_point() and not case.steps]
+    has_gradient = not (case.steps or case.sequences)
+    learned = [name for name, x in tensors.items() if x.is_floating_point() and has_gradient]
     rows = {}  # those to compare, where that is not all
     if case.infinite:
         tensors["v"][:, :, case.infinite, 0] = torch.inf
@@ -75,7 +81,10 @@ def _errors(case, precision):
         tensors[name].requires_grad_()
 
     with _poisoning_empty_tensors():
-        out, lse = _attend(case, tensors, real, ids)
+        if case.sequences:
+            out, lse = _attend_in_pages(case, tensors, expected.seen)
+        else:
+            out, lse = _attend(case, tensors, real, ids)
         grad_out = precision.randn(*out.shape)
         grad_lse = torch.randn(lse.shape) * expected.lse.isfinite()
         leaves = [tensors[name] for name in learned]
@@ -116,6 +125,8 @@ def _padding_and_documents(case):
     if case.packed:
         shifted = torch.arange(case.length) + 29 * torch.arange(case.batch)[:, None]
         ids = torch.bucketize(shifted, torch.tensor([131, 132, 150]))
+    if case.sequences:
+        ids = torch.repeat_interleave(torch.tensor([keys for _, keys in case.sequences]))[None]
     return real, ids
 
 
@@ -183,6 +194,30 @@ def _attend(case, tensors, real, ids):
         results.append(stack[0](*qkv, cache=cache, **new_arrays, **keywords))
         start += count
     return [torch.cat(parts, 2) for parts in zip(*results, strict=True)]
+
+
+def _attend_in_pages(case, tensors, seen):
+    """Calls `paged` on shuffled pages. One that no query needs is freed: its entry is -1, which reads NaN."""
+    counts, lengths = zip(*case.sequences, strict=True)
+    sequence, position = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).nonzero().T
+    entry = sequence, position // case.page_size
+    is_needed = seen.flatten(0, 2).any(0) | ("top" in case.pattern)  # every key counts towards a mean
+    is_kept = torch.zeros(len(lengths), max(lengths) // case.page_size + 1, dtype=torch.bool)
+    is_kept[entry[0][is_needed], entry[1][is_needed]] = True
+    table = torch.full(is_kept.shape, -1)
+    table[is_kept] = 1 + torch.randperm(is_kept.sum())
+    has_page = is_kept[entry]
+    pools = []
+    for name in "kv":
+        rows = tensors[name][0].transpose(0, 1)
+        pool = rows.new_full((table.max() + 1, case.page_size, *rows.shape[1:]), torch.nan)
+        pool[table[entry][has_page], position[has_page] % case.page_size] = rows[has_page]
+        pools.append(_laid_out(pool.transpose(1, 2), case.layout).transpose(1, 2))
+    q = tensors["q"][0].transpose(0, 1)
+    keywords = case.options | {"sink_logits": tensors.get("sink_logits"), "return_lse": True}
+    starts = [0, *accumulate(counts)]
+    results = attnspec.paged(q, *pools, case.pattern, starts, lengths, table, backend="triton", **keywords)
+    return [x.transpose(0, 1)[None] for x in results]
 
 
 @torch.no_grad()

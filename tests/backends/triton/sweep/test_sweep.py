@@ -23,6 +23,7 @@ SAMPLE = [
     ("strided-128", 90, "bfloat16"),
     ("decode-128", 90, "bfloat16"),
     ("decode-strided-128", 90, "bfloat16"),
+    ("paged", 90, "bfloat16"),
     ("mixed-links", 86, "float16"),
     ("decode-moba", 80, "tf32"),
     ("decode-many-blocks", 80, "tf32"),
