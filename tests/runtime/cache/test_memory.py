@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attnspec
+from attnspec.runtime.cache import block_table
 from attnspec.runtime.cache.allocator import most_slots
 from tests.backends.targets import TARGETS
 from tests.runtime.cache.decoder import Decoder, kept, poison, slabs
@@ -205,6 +206,23 @@ def test_a_chunk_copies_no_cached_key(text):
         out = layer(q[:, :, 8192:], k[:, :, 8192:], v[:, :, 8192:], cache=cache)
     assert_close(out, layer(q[:, :, 8192:], k, v))
     assert allocations.peak - (cache.nbytes - before) < before / 12
+
+
+@pytest.mark.parametrize("text", ["local(4) | strided(16)", "chunked(16) | top(2, block=16)"])
+def test_the_next_chunk_of_a_prompt_only_extends_the_tables(text, monkeypatch):
+    decoder = Decoder(TARGETS[0], text, rollback=70)
+    decoder.feed(100)
+    with monkeypatch.context() as patch:
+        patch.setattr(block_table, "compact", lambda *_: pytest.fail("it was compacted"))
+        for count in 65, 200:
+            decoder.feed(count)
+            assert decoder.cache.nbytes <= 1.3 * decoder.cache.length * 2 * KEY_BYTES
+        decoder.feed(3)
+        decoder.rollback(3)
+        decoder.feed(80)
+    decoder.rollback(70)
+    for count in 70, 70, 1, 70:
+        decoder.feed(count)
 
 
 @pytest.mark.parametrize("action", [1, 40, 100, "reorder", "reserve"])

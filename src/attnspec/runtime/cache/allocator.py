@@ -164,19 +164,18 @@ class Needs:
         is_in_last_document = tokens.ordinal >= (last[:, layout.LAST_ORDINAL] - position)[tokens.row]
         if not self.table_heads[table]:
             is_needed = liveness.may_look_ahead(self._ahead, tokens, position[tokens.row] + 1)
-        elif self._keeps_every_key(table, tokens):
+        elif self.keeps_every_key(table, int(tokens.position.max(initial=0)), len(tokens)):
             is_needed = is_in_last_document
         else:
             is_needed = liveness.may_be_seen(self._forms[table], tokens, position[tokens.row])
         stays = (tokens.column >= min_length) | (is_in_last_document & is_needed)
         return tokens if stays.all() else tokens[stays]
 
-    def _keeps_every_key(self, table: int, tokens: Tokens) -> bool:
-        """Returns whether it is known that no key of the table dies before its document ends."""
-        most = int(tokens.position.max(initial=0))
+    def keeps_every_key(self, table: int, last_position: int, count: int) -> bool:
+        """Returns whether it is known that none of a table's `count` keys dies before its document ends."""
         # The proof takes time in the positions, which a table that has dropped keys may have far more of.
-        is_worth_it = most < len(tokens) and not self.inputs
-        return is_worth_it and liveness.keeps_every_key(self._forms[table], most.bit_length())
+        is_worth_it = last_position < count and not self.inputs
+        return is_worth_it and liveness.keeps_every_key(self._forms[table], last_position.bit_length())
 
 
 @dataclass(frozen=True, eq=False)
@@ -298,23 +297,70 @@ def compact(
         is_new = tokens.slot < 0
         writes.append(Writes(tokens.row[is_new], -1 - tokens.slot[is_new], slot[is_new]))
 
-    progress = np.zeros((room + 1, rows, old.tables.progress.shape[2]), np.int64)
-    progress[0] = np.hstack([history[-1], entries.T])
-    # Means reach from the start of the oldest document that a rollback could resume, to the end of the room.
-    start_ordinals = history[0, :, layout.LAST_ORDINAL] - history[0, :, layout.LAST_POSITION]
-    end_ordinals = history[-1, :, layout.LAST_ORDINAL] + 1 + room
     tables = replace(
         old.tables,
         pages=to_device(pool.pages(), device),
         tokens=to_device(slot_fields, device),
         slots=to_device(slot_lists, device),
+    )
+    return Contents(pool, _with_room(tables, spare, entries, history, means, length), history), writes
+
+
+@torch.inference_mode(False)
+def extend(
+    old: Contents, needs: Needs, new: Tokens, history: Ints, means: Sequence[Means], length: int, room: int
+) -> tuple[Contents, list[Writes]] | None:
+    """Returns what `compact` would for the old tokens and the `new`, with no look at the old ones, or None.
+
+    That is possible for the next chunk of one long prompt, if no key dies and no slot is idle. No step may
+    have used the room.
+    """
+    tables = old.tables
+    old_count = int(old.history[-1, 0, layout.LAST_ORDINAL]) + 1
+    count = old_count + len(new)
+    is_one_list = tables.slots.shape[:2] == (1, 1)
+    ordinal, position, _ = history[-1, 0]
+    is_one_document = ordinal == position == count - 1
+    is_full = old.pool.size == old_count + tables.spare.shape[2]
+    if not (is_one_list and is_one_document and is_full and needs.keeps_every_key(0, count - 1, count)):
+        return None
+
+    device = tables.length.device
+    spare = to_numpy(tables.spare).ravel()
+    missing = len(new) + max(room, _room_for(count)) - len(spare)
+    sizes = [int(_whole_pages(np.array(missing)))] if missing > 0 else []
+    added = Pool([_empty_slab(tables, 0, len(needs.table_heads[0]), size) for size in sizes])
+    free = np.concatenate([spare, old.pool.size + np.arange(added.size)])
+    slot, spare = np.split(free, [len(new)])
+    tokens = torch.cat([tables.tokens, tables.tokens.new_zeros(len(tables.tokens), added.size)], 1)
+    tokens[:, to_device(slot, device)] = to_device(np.stack(token_fields(new, needs.inputs)), device)
+    # What follows a row's entries means nothing, so the spare slots can stand there.
+    slots = torch.cat([tables.slots[..., :old_count], to_device(free[None, None], device, torch.int32)], 2)
+    pages = torch.cat([tables.pages, to_device(added.pages(), device)], 1)
+    tables = replace(tables, pages=pages, tokens=tokens, slots=slots)
+    tables = _with_room(tables, spare[None, None], np.array([[count]]), history, means, length)
+    return Contents(Pool(old.pool.slabs + added.slabs), tables, history), [Writes(new.row, new.slot, slot)]
+
+
+def _with_room(
+    tables: CacheTables, spare: Ints, entries: Ints, history: Ints, means: Sequence[Means], length: int
+) -> CacheTables:
+    """Returns the tables with a room that starts at `length`. `entries` is (tables, rows)."""
+    device = tables.length.device
+    _, rows, room = spare.shape
+    progress = np.zeros((room + 1, rows, tables.progress.shape[2]), np.int64)
+    progress[0] = np.hstack([history[-1], entries.T])
+    # Means reach from the start of the oldest document that a rollback could resume, to the end of the room.
+    start_ordinals = history[0, :, layout.LAST_ORDINAL] - history[0, :, layout.LAST_POSITION]
+    end_ordinals = history[-1, :, layout.LAST_ORDINAL] + 1 + room
+    return replace(
+        tables,
         spare=to_device(spare.astype(np.int32), device),
         progress=to_device(progress, device),
         start=length,
         length=to_device(np.array([length]), device),
         means=tuple(resized_means(of_size, start_ordinals, end_ordinals) for of_size in means),
     )
-    return Contents(pool, tables, history), writes
 
 
 def _allocate(

@@ -30,7 +30,7 @@ from attnspec.compiler.batch import Ints, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.runtime.batch import to_numpy
-from attnspec.runtime.cache.allocator import Contents, Needs, compact, empty_contents
+from attnspec.runtime.cache.allocator import Contents, Needs, Writes, compact, empty_contents, extend
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import is_capturing
 
@@ -41,7 +41,7 @@ _RETIRED = 2**62  # the length in tables that a CUDA graph may still point to: n
 class BlockTable:
     """The cached tokens of the layers that read one set of keys.
 
-    `filled` and `reordered` do all that can fail, and return a function that makes the change.
+    `filled`, `extended` and `reordered` do all that can fail, and return a function that makes the change.
     """
 
     def __init__(self, readers: Sequence[tuple[Layer, int]], k: Tensor, v: Tensor) -> None:
@@ -263,7 +263,21 @@ class BlockTable:
         The new ones' keys and values are in k and v, and `end` is the length with them.
         """
         room = self._reserved - end
-        contents, writes = compact(self.contents, self._needs, listed, history, means, end, room)
+        return self._writing(*compact(self.contents, self._needs, listed, history, means, end, room), k, v)
+
+    def extended(
+        self, new: Tokens, history: Ints, means: Sequence[Means], k: Tensor, v: Tensor, end: int
+    ) -> Callable[[], None] | None:
+        """Returns what `filled` would for the old tokens and the `new`, or None if `extend` cannot serve."""
+        if not self.length or self.length != self.contents.tables.start:
+            return None
+        laid_out = extend(self.contents, self._needs, new, history, means, end, self._reserved - end)
+        return None if laid_out is None else self._writing(*laid_out, k, v)
+
+    def _writing(
+        self, contents: Contents, writes: Sequence[Writes], k: Tensor, v: Tensor
+    ) -> Callable[[], None]:
+        """Returns a function that takes these contents, with their new keys and values from k and v."""
         old_slabs = {id(slab.keys) for slab in self.contents.pool.slabs}
         # A new slab is filled at once. An old one's free slots may hold keys that die only with this change.
         waiting: list[tuple[Tensor, Tensor, Tensor]] = []

@@ -74,11 +74,14 @@ class Chunk:
         store = self.store
         later = LastTokens(*self.history[-1].T).after_each_slot(self.arrays, self.new)
         history = np.concatenate([self.history, np.array(later).T])[-depth - 1 :].copy()
+        end = store.length + self.arrays.length
+        change = store.extended(self.new, history, self.means, k.detach(), v.detach(), end)
+        if change is not None:
+            return change
         new = replace(self.new, slot=-1 - self.new.slot)  # how `compact` knows a new token
         listed = [Tokens.concatenate(tokens, new) for tokens in self.listed]
         if store.batch_size > 1:
             listed = [tokens[np.argsort(tokens.row, kind="stable")] for tokens in listed]
-        end = store.length + self.arrays.length
         return store.filled(listed, history, self.means, k.detach(), v.detach(), end)
 
     def attend(self, call: Call, step: BoundStep | None) -> Results:
