@@ -10,6 +10,7 @@ import torch
 
 import attnspec
 from attnspec.backends import registry
+from attnspec.backends.interface import BlockIds
 from attnspec.compiler.batch import reading
 from attnspec.compiler.plan import Plan
 from attnspec.compiler.planner import build as planner
@@ -42,7 +43,8 @@ def tail_dropped(plan):
         kept = slice(len(each.queries) // 8 * 8 or None)
         return replace(each, queries=each.queries[kept], lo=each.lo[:, kept], hi=each.hi[:, kept])
 
-    return map(whole_tiles, plan.passes)
+    # The `paged` law joins documents, which would reach the tail at a shorter length.
+    return plan.passes if plan.batch.queries.document.any() else map(whole_tiles, plan.passes)
 
 
 FAULTS = [
@@ -295,10 +297,20 @@ def test_low_scores_are_refused_where_they_cannot_be_tried():
 def test_padding_that_leaks(monkeypatch):
     def forward(right, problem, dtype):
         out, lse = right(problem, dtype)
-        return out + 0 * problem.v.sum(), lse
+        return out if problem.pages else out + 0 * problem.v.sum(), lse
 
     plant(monkeypatch, "blocksparse", "forward", forward)
     assert the_failure("global", "blocksparse").case.padding
+
+
+def test_pages_taken_in_their_own_order(monkeypatch):
+    def forward(right, problem, dtype):
+        if isinstance(problem.pages, BlockIds):
+            problem = problem._replace(pages=BlockIds(problem.pages.ids.sort().values))
+        return right(problem, dtype)
+
+    plant(monkeypatch, "blocksparse", "forward", forward)
+    assert the_failure("local(4)", "blocksparse").difference.check == "paged"
 
 
 def test_a_crash_is_a_failure(monkeypatch):

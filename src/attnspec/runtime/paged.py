@@ -14,7 +14,7 @@ needs none: each token is then a row of its own.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import NamedTuple, cast
@@ -137,7 +137,8 @@ class Sequences:
         self.page_size = page_size
         self.longest = max(lengths, default=0)
         self.width = -(-self.longest // page_size)  # the columns of the block table that are in use
-        self._workloads: dict[Hashable, Workload] = {}
+        self._workloads: set[Workload] = set()  # it keeps them alive
+        self._name = object()  # in their keys, where `self` would keep itself alive
         if min(lengths, default=0) < 0:
             raise ValueError(f"lengths holds {min(lengths)}; expected each sequence's number of keys")
         # A sequence with no key at all stands for padding.
@@ -184,14 +185,17 @@ class Sequences:
         heads = call.q.shape[1]
         if call.batch_inputs or not _needs_no_arrays(call):
             whole = self._as_varlen(call)
-            key: Hashable = Sequences, self.page_size, least
+            key = Sequences, self.page_size, least
             return whole.derive(key, lambda: Workload(pattern.layer, self._in_pages(whole.batch, least)))
         call.check_input_shapes(call.q.shape[2], self.longest)
-        key = pattern if call.backend_name == "reference" else pattern.identity, heads, least
-        if key not in self._workloads:
-            batch = self._in_pages(self._within_reach(pattern, heads, least), least)
-            self._workloads[key] = Workload(pattern.layer, batch)
-        return self._workloads[key]
+        spelling = pattern if call.backend_name == "reference" else pattern.identity  # as in `workload_of`
+
+        def make() -> Workload:
+            return Workload(pattern.layer, self._in_pages(self._within_reach(pattern, heads, least), least))
+
+        work = plans.find_workload((self._name, spelling, heads, least), make)
+        self._workloads.add(work)
+        return work
 
     def _as_varlen(self, call: Call) -> Workload:
         """Returns the workload that `varlen` would have. It lists all the keys, as the call's arrays do."""

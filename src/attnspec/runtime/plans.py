@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -89,10 +89,7 @@ def workload_of(call: Call) -> Workload:
     batch_key = _batch_key(call, input_names, handle)
     # A workload may hold another spelling of the pattern, and the reference must read this one.
     key = pattern if call.backend_name == "reference" else pattern.identity, batch_key
-    work = _workloads.get(key)
-    if work is None:
-        tokens = _tokens_of(call, batch_key, key)
-        work = _workloads.setdefault(key, Workload(pattern.layer, tokens))
+    work = find_workload(key, lambda: Workload(pattern.layer, _tokens_of(call, batch_key, key)))
     if pattern.table_readers:
         all_queries = CallQueries(queries, work.batch.extra_keys)
         check_one_reading(pattern.table_readers, call.table_rows(), all_queries, lambda: work.batch.queries)
@@ -106,6 +103,11 @@ def workload_of(call: Call) -> Workload:
         if last is not None:
             last.work = work
     return work
+
+
+def find_workload(key: Hashable, make: Callable[[], Workload]) -> Workload:
+    """Returns the workload that something still keeps under that key, or else a new one."""
+    return _workloads.get(key) or _workloads.setdefault(key, make())
 
 
 def _batch_key(call: Call, input_names: tuple[str, ...], handle: Tensor | None) -> Hashable:
