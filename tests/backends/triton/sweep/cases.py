@@ -323,6 +323,7 @@ _ALONE = {
         (3001, 3001),
         page_size=1,
     ),
+    "paged-bit-mask": _paged(bit_mask, (200, 333), (1, 90)),
     "paged-moba": _paged(moba, (300, 400), heads=(4, 2)),
     "paged-random": _paged(_drawn("local(16) | random(8)"), (333, 333), page_size=5),
     "paged-decode-moba": _paged(moba, (2, 400), page_size=24, layout="columns"),
