@@ -1,6 +1,6 @@
 """Copies keys out of their pages in torch ops, for code that has no kernel to read them where they lie.
 
-`interface.py` describes the two kinds of pages.
+`interface.py` describes the two kinds of pages: `BlockIds` for a caller's, and `Slabs` for our own cache's.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ def read_slots(x: Tensor, pages: BlockIds | None, slots: Tensor) -> Tensor:
     if pages is None:
         return x.index_select(2, slots)
     page_count, _, page_size, _ = x.shape
-    page = pages.ids[:, slots // page_size].clamp_(0, page_count - 1)
+    page = pages.ids[:, slots // page_size].clamp_(0, page_count - 1)  # an id may be any number
     return x[page, :, slots % page_size].transpose(1, 2)
 
 
@@ -33,7 +33,7 @@ def without_pages(problem: Problem) -> Problem:
     place = np.arange(len(keys)) - np.searchsorted(keys.row, keys.row)  # among the keys of its row
     slots = np.full((work.batch.rows, place.max() + 1), keys.slot[0])  # a short row repeats some key
     slots[keys.row, place] = keys.slot
-    if isinstance(pages, BlockIds):
+    if isinstance(pages, BlockIds):  # the batch then has only one row
         k, v = (read_slots(x, pages, to_device(slots[0], q.device)) for x in (k, v))
     else:
         assert pages.copy is not None

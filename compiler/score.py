@@ -35,7 +35,9 @@ from attnspec.compiler.simplify.faults import Fault, possible_faults
 from attnspec.compiler.simplify.forms import Extents, on_batch, ranges_of, slot_in_call, with_shapes
 from attnspec.compiler.simplify.normalize import Sum
 
-ALL_TOKENS = -2  # in a shape, beside QUERIES_ONLY: any other axis that only a bare `i` or `j` reads
+# In a table's shape, this replaces the length of an axis that only a bare `i` or `j` reads, so that calls of
+# all lengths share a program. An axis with entries for the queries alone gets `forms.QUERIES_ONLY` instead.
+ALL_TOKENS = -2
 SLOPES = "#slopes"  # ALiBi's table, under a name that no input can have
 
 _OPS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow"}
@@ -197,7 +199,7 @@ class Lowering:
         self.code = Builder()
         self.tables: list[str] = []
         self.vectors: dict[Varies, list[ir.Expr]] = {Varies.QUERY: [], Varies.KEY: []}
-        self.wide = False
+        self.wide = False  # whether some integer needs 64 bits
         self._floating = floating
         self._known = known
         self._has_host = cached is None
@@ -206,7 +208,10 @@ class Lowering:
             self.vectors[Varies.KEY] = _fields("j", cached)
 
     def program(self, score: int, grad_qk: int | None = None, hides: bool = False) -> Program:
-        """Returns the instructions so far as a program. Equal programs are the same object."""
+        """Returns the instructions so far as a program. Equal programs are the same object.
+
+        With `hides`, a pair whose score is -inf counts as not seen.
+        """
         vectors = (tuple(self.vectors[side]) for side in (Varies.QUERY, Varies.KEY))
         code = tuple(self.code.instructions)
         return _same_program(code, score, grad_qk, tuple(self.tables), *vectors, self.wide, hides)

@@ -20,8 +20,8 @@ from attnspec.dsl.syntax import DECLARATIONS, END, GRID, TIMES, Name, Setting, S
 
 _CLOSERS = {"(": ")", "[": "]"}
 _OPERANDS = frozenset({"NAME", "INTEGER", "DECIMAL", "RPAR", "RSQB"})  # these can end an item
-_BEFORE_A_NUMBER = frozenset({*"=+-*/%", "**", "//", TIMES})
-_JOINS_LINES = frozenset("&|,")
+_BEFORE_A_NUMBER = frozenset({*"=+-*/%", "**", "//", TIMES})  # a bracket after these holds no layers
+_JOINS_LINES = frozenset("&|,")  # a line end next to one of these ends nothing
 _DIRECTIONS = "bidirectional", "cross"
 
 _SUFFIXES = {"k": 2**10, "m": 2**20}
@@ -163,11 +163,12 @@ class _Reader:
         return token
 
     def _open(self, opener: Token) -> None:
+        """Notes an open bracket. Line ends within it are ignored, unless it may be a list of layers."""
         holds_a_value = bool(self.tokens) and (
             self.tokens[-1].type == "NAME" or self.tokens[-1] in _BEFORE_A_NUMBER
         )
-        is_within_one = bool(self._brackets) and self._brackets[-1].joins_lines
-        self._brackets.append(_Bracket(opener, self._in_declaration or holds_a_value or is_within_one))
+        is_in_a_value = bool(self._brackets) and self._brackets[-1].joins_lines
+        self._brackets.append(_Bracket(opener, self._in_declaration or holds_a_value or is_in_a_value))
         if len(self._brackets) > limits.NESTING:
             raise opener.span.error(limits.TOO_NESTED)
 

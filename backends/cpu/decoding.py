@@ -24,7 +24,7 @@ from attnspec.compiler.decode import Group, StepPlan
 _NEW_TOKENS, _STEP = struct.Struct("=4q 8q 4q"), struct.Struct("=11q")
 _NO_MEANS = torch.empty(0, dtype=torch.int32, device=CPU)
 
-Run = Callable[[bytes], None]
+Run = Callable[[bytes], None]  # the kernel's `append` or `decode`, which takes its packed struct
 _Packed = TypeVar("_Packed")
 
 
@@ -112,7 +112,8 @@ def append(run: Run, cache: CacheTables, k: Tensor, v: Tensor, arrays: Sequence[
     words = array("q")  # each array's address and strides
     for x in arrays:
         words.extend((0, 0, 0) if x is None else (x.data_ptr(), x.stride(0) * (x.shape[0] > 1), x.stride(1)))
-    sizes = 1, DTYPES[k.dtype], count, _packed(_NativeCache, cache).address
+    threads = 1
+    sizes = threads, DTYPES[k.dtype], count, _packed(_NativeCache, cache).address
     run(_NEW_TOKENS.pack(*sizes, *k_view, *v_view, words.buffer_info()[0], *map(Tensor.data_ptr, new)))
     return new
 
@@ -120,7 +121,10 @@ def append(run: Run, cache: CacheTables, k: Tensor, v: Tensor, arrays: Sequence[
 def decode(
     run: Run, keys: ListedKeys, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring
 ) -> tuple[Tensor, Tensor, bool]:
-    """Runs `Decoder.decode`. Returns the output, the log-sum-exp, and whether a check has found a pair."""
+    """Runs `Decoder.decode`. Returns the output, the log-sum-exp, and whether the step met a fault.
+
+    The plan's **checks** look for faults: pairs on which the pattern fails, as by a division by 0.
+    """
     q, q_view = view(q)
     native = _packed(_NativeKeys, keys)
     batch, heads, count, _ = q.shape
@@ -128,8 +132,8 @@ def decode(
     scores = step.score, *step.conditions
     held = [(native_program(x.program), NativeTables(x, {}, {})) for x in scores]
     programs = array("q", [each.address for pair in held for each in pair])
-    terms = array("q")  # a struct for each term of links
-    found = array("q", [0])  # the kernel sets it if a check finds a pair
+    terms = array("q")  # a `Term` for each term of links; a step leaves its first six fields unused
+    found = array("q", [0])  # the kernel sets it on a fault, or if a table of links lacks a query's row
     for term, table in zip(step.plan.terms, step.links, strict=True):
         rows = -1 if table is None else table.shape[2]
         terms.extend(
@@ -137,11 +141,12 @@ def decode(
         )
     slots = keys.tokens.shape[1]
     vectors = new.queries.data_ptr(), keys.tokens.data_ptr(), batch * count, slots
+    # The fields of `Problem` from `programs` on. The 0 is `first_query`.
     score = *programs[:2], len(step.score.tables), 0, *vectors
     views = (*q_view, *native.pages.views)
     groups = _native_groups(step.plan)
     problem = pack_problem(
-        0,
+        0,  # a step has no plan
         q,
         keys.k.shape[1],
         keys.slots.shape[2],

@@ -166,13 +166,14 @@ def choose(
         )
     widest = None
     if (kernel, machine.capability) == ("grad_kv", 90) and 64 < dim <= 128 and not score_reads:
-        widest = Shape(128, 64, 8, 3 if dim > 80 else 2)  # it fills the registers; 64 + 16 spills in 3 stages
+        # It fills the registers. A head of up to 80, held in pieces of 64 and 16, would spill in 3 stages.
+        widest = Shape(128, 64, 8, 3 if dim > 80 else 2)
     dim = next(size for size in _HEAD_SIZES if size >= dim)
     lists = Shape(2048 // min(padded(dim), 512), 1, 4, 1)
     workers = 2 * machine.processors
     if itemsize == 4:
-        fits = kernel == "forward" or machine.capability in (80, 90)
-        shape = (_FLOAT32 if fits else _FLOAT32_GRADIENTS_IN_99_KB)[dim]
+        fits_shared_memory = kernel == "forward" or machine.capability in (80, 90)
+        shape = (_FLOAT32 if fits_shared_memory else _FLOAT32_GRADIENTS_IN_99_KB)[dim]
         return Tuning((shape,), lists, listed_pair_cost=32, workers=workers, shortest_split=32)
     if kernel == "grad_tables":
         shapes = _TABLE_GRADIENTS[dim]

@@ -12,6 +12,10 @@ Formulas are the ints of a `diagram.Diagram`. `passes.py` turns each branch into
 
 In a **selection**, a query may see only keys of its own **class**. At first the classes are the documents. An
 equality such as `j % 8 == i % 8` splits them further, and a filter such as `x[j] != 0` drops tokens.
+
+A **band** is a range of some value of the key other than its position, such as `x[j] <= x[i] + 3`. A **box**
+is one interval of positions and one of each such value. An **opaque** atom has no structure that the planner
+knows. What a branch cannot express is its **residue**, a condition that its pairs must still meet.
 """
 
 from __future__ import annotations
@@ -183,7 +187,10 @@ def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Branch
     def ways(
         known: Mapping[ir.Condition, Atom], *split_unequal: bool, given_up: tuple[type, ...] = ()
     ) -> Iterator[Iterator[Branch]]:
-        """`known` parts are taken as single atoms, and atoms of the kinds `given_up` as opaque."""
+        """Yields a way for each flag in `split_unequal`; a false one leaves `a != b` to the residue.
+
+        `known` parts are taken as single atoms, and atoms of the kinds `given_up` as opaque.
+        """
         nodes = dict.fromkeys(atoms_of(predicate, known))
         if len(nodes) > _MAX_ATOMS:
             return
@@ -203,6 +210,7 @@ def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Branch
     known = {**distances, **plain}
     if known:
         yield from ways(known, True)
+    # Give up more and more: unequal classes, then bands, then all but ranges, and at last any split.
     yield from ways(known, False)
     yield from ways(known, True, False, given_up=(Band,))
     yield from ways(known, False, given_up=(Band, KeyFilter, QueryFilter, SameClass, LinkAtom))
@@ -237,7 +245,8 @@ class _Brancher:
         self, predicate: ir.Condition, tokens: Selection, split_unequal: bool
     ) -> Iterator[Branch]:
         """Yields the branches on these tokens: by atoms' values, then boxes, then unequal classes."""
-        # Where the predicate holds whatever its opaque atoms are, it needs no residue.
+        # Where the predicate holds whatever its opaque atoms are, it needs no residue. That is `must`.
+        # `can` is where it holds for some of their values.
         opaque = sum(isinstance(atom, Opaque) for atom in self.atoms.values())
         must, can = self.diagram.quantify(self.diagram.read(predicate), opaque)
         for formula, unsettled in (must, ir.TRUE), (self.diagram.without(can, must), predicate):

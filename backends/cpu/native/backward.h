@@ -7,10 +7,13 @@
 // Here dS = P (dP - delta), which the score's program then takes back to q · k. A task owns its rows of dQ,
 // and adds to dK and dV in its turn (schedule.h). It goes through its keys by tiles (tile.h) or a query at a
 // time (chunk.h).
+//
+// By tiles, a task packs a panel of its keys with their values, and each tile of queries takes the panel a
+// step of a few keys at a time.
 
-constexpr Index kBackwardStateFloats = 24 << 10;
-constexpr Index kBackwardPanelFloats = 12 << 10;
-constexpr Index kBackwardStep = 48;
+constexpr Index kBackwardStateFloats = 24 << 10;  // sets a task's rows: about this / (dim + value_dim)
+constexpr Index kBackwardPanelFloats = 12 << 10;  // the budget for a panel's K and V
+constexpr Index kBackwardStep = 48;               // the most keys in a step
 
 // Returns what to subtract from a row's scores. A row that saw nothing gets weights of 0.
 inline float shift_of(LogSumExp lse) { return lse.top == -INFINITY ? INFINITY : lse.top; }
@@ -310,7 +313,8 @@ class BackwardTask {
     Interpreter interpreter_;
 };
 
-// Adds `out · grad_out` to delta, on the rows that saw something: padding's gradient may be anything.
+// Adds `out · grad_out` to delta, which starts as minus the log-sum-exp's gradient. It skips the entries
+// where `out` is 0, as on a row that saw nothing: padding's gradient may be anything, even NaN.
 inline void add_delta(const Problem& problem, Index batch_row, Index head, Index from, Index to) {
     for (Index slot = from; slot < to; ++slot) {
         const Index row = problem.row_number(batch_row, head, slot);

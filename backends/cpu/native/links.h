@@ -7,7 +7,7 @@
 //
 //   span   consecutive queries of one document, on heads that have the same links. It is kept as a Task.
 //   share  one of several parts into which all blocks are dealt, by a hash of their numbers. Work on
-//          different shares touches different keys.
+//          different shares touches different keys. A Task has its share in `part`, out of `parts`.
 //
 // Say that blocks have 2 keys, query 8 links to blocks 0 and 2, and query 9 links to block 2. Passes can be
 // made in two ways:
@@ -55,6 +55,7 @@ class LinkFollower {
                 Index task_rows, const RunTask& run);
 
   private:
+    // These build a pass, and `flush` runs it. links.cpp describes each.
     void by_rows();
     void by_blocks();
     const std::vector<std::int32_t>& blocks_of(Index query);

@@ -44,8 +44,9 @@ _FIRST_INPUT = tl.constexpr(layout.FIRST_INPUT)
 class CacheArguments(NamedTuple):
     """A `ListedKeys` as kernels take it, with the rest of a `CacheTables` for those that write to it.
 
-    Those classes give the tensors' shapes. The integers are from `encode_unspecialized`. The cached K and V
-    are arguments of their own, since Triton 3.6 would forget a stride of 1 in here.
+    Those classes give the tensors' shapes. The integers are from `walk.encode_unspecialized`, which keeps
+    Triton from compiling again for new values. The cached K and V are arguments of their own, since
+    Triton 3.6 would forget a stride of 1 in here.
     """
 
     tokens: Tensor
@@ -155,6 +156,7 @@ def append_kernel(
     them. `v` is None if it lies in `k`. If the room is too small, the cache is left alone, and the token gets
     the ordinal NO_ROOM.
     """
+    # TOKENS is a power of two that holds a row's new tokens, and BLOCK one that holds DIM and VALUE_DIM.
     tokens, kv_heads = decode_unspecialized(new.tokens), decode_unspecialized(cache.kv_heads)
     number, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     row, token = number // tokens, number % tokens
@@ -259,6 +261,8 @@ def means_kernel(
     It writes to `candidates` the first block of the token's document and the number of whole blocks before
     it. If the token ends a block, it also stores COLUMNS columns of that block's mean key.
     """
+    # `means` is (batch, kv_heads, blocks, DIM), and `firsts` has the number of each row's first block in it.
+    # Keys are summed KEYS at a time.
     kv_heads = decode_unspecialized(cache.kv_heads)
     number, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     row = number // decode_unspecialized(new.tokens)

@@ -2,6 +2,9 @@
 
 `counting.py` counts the pairs, and `Sizes` says what one pair and one cached key cost. A pattern file need
 not give every size, so here None stands for unknown, and a figure that needs an unknown size is None too.
+
+Layers with the same plan are counted once, through one of them, their **stand-in**. `counting.py` says what
+an indexer is.
 """
 
 from __future__ import annotations
@@ -372,7 +375,7 @@ def kept_keys(layout: Layout, n: int) -> list[CachedKeys]:
 def cached_keys(
     layout: Layout, stand_ins: list[Layer], layer_sizes: list[Sizes], sequence: TokenSequence
 ) -> list[CachedKeys]:
-    """Returns, for each layer, the keys that it or a layer with `kv_from` it may still see.
+    """Returns, for each layer, the keys that it may still see, or that a layer which shares its cache may.
 
     `stand_ins` is `first_alike(layout)`. The proof that a key is dead is the one that the real cache uses.
     """

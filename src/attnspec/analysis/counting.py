@@ -59,6 +59,7 @@ def mean_pairs(layers: Iterable[Layer], sequence: TokenSequence, estimate: bool)
         batch = sequence.batch(first)
         if unknown_links(first, sequence.widths):
             # Unless `random` is in the fixed part, the plan does not depend on what a layer draws.
+            # The first layer's `most` and `is_bound` then serve for the rest of the group.
             plans_differ = Layer(0, split_links(first.predicate).fixed).uses_random
             for layer in group:
                 if layer is first or plans_differ:
@@ -237,7 +238,9 @@ def linked_keys(
     end = np.searchsorted(batch.keys.document, queries.document) + blocks * linked.block
     open_keys = (np.minimum(linked.hi, end) - linked.lo).clip(0).sum(axis=0)
     most = np.minimum(links * linked.block, open_keys)
-    if not is_top or linked.outside:  # a table may link nothing, and `outside` may have every pair already
+    # A table may link nothing. And the fixed passes in `outside`, which could not be cut out of the
+    # intervals, may have every pair already.
+    if not is_top or linked.outside:
         return np.zeros_like(most), most
     # `top` takes distinct blocks, so at worst the blocks that it leaves hold only open keys.
     return (open_keys - (blocks - links) * linked.block).clip(0), most

@@ -2,6 +2,11 @@
 
 The figures come from `analysis/costs.py` and `analysis/influence.py`. Those of `cost --ranks`, for one
 sequence that is split over several GPUs, come from `sharding.predict`, and `capacity.py` has `--memory`.
+
+`app.py` makes each function's parameters into options, and a dataclass into one option for each field. So
+`source` is a file, a pattern's text after `-e`, or a `--model`:
+
+    attnspec reach -e "local(3); local(3)" --seq 10
 """
 
 from __future__ import annotations
@@ -64,6 +69,7 @@ def cost_command(
     """
     layout, model_layout = source.layouts()
     arrays = read_inputs(inputs, layout)
+    # An optional input that is not given, such as `image`, counts as 0, so this layout does not ask for it.
     reduced_layout, _ = without_optional_inputs(layout, [*arrays.inputs, *options.widths()])
     widths = table_widths(reduced_layout, options.widths(), arrays.inputs)
     require_inputs([name for name in arrays.missing(reduced_layout) if name not in widths])
@@ -266,7 +272,7 @@ def _print_hops(hops: Ints) -> None:
     never = rows.pop(NEVER, None)
     shown = list(rows.values())
     if len(shown) > _HOP_ROWS:
-        shown[_HOP_ROWS - 3 : -2] = [["…", "", ""]]
+        shown[_HOP_ROWS - 3 : -2] = [["…", "", ""]]  # keeps the first rows and the last two
     if never:
         shown.append(["never", *never[1:]])
     table = common.table(">hops", ">tokens", "positions")

@@ -5,6 +5,7 @@ The pattern goes into the model's config.json, in this lasting format:
 
     "attnspec": {"pattern": TEXT, "blocks": ["blocks"], "text": null, "check_grid": true, "inputs": null, …}
 
+These are the arguments of `patch.apply`; `text` is the side of the image on which the text tokens lie.
 `inputs` is a safetensors file in base64, so that it goes wherever the config does.
 
 Someone who loads the model without attnspec must not silently get dense attention. diffusers only warns of a

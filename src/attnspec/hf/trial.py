@@ -2,6 +2,9 @@
 
 The model runs under `global` layers, with and without a mask and through a cache. Its inputs are guessed
 from its config, so a failure counts against it only if the same call works without a pattern.
+
+`discover.py` defines a **body**, a stack of layers without a head, and a **part**, its self-attention or its
+cross-attention. A **caller** is a model through which we run them, such as one with a head.
 """
 
 from __future__ import annotations
@@ -39,14 +42,14 @@ def try_model(
     """Raises ValueError unless the model runs after `patch()`. Either way, it is left as it was."""
     lacks_weights = any(weight.is_meta or hasattr(weight, "device_mesh") for weight in model.parameters())
     if lacks_weights or any(part.elsewhere for part in parts.values()):
-        return
+        return  # it cannot run here: weights are absent or sharded, or layers lie in another process
     bodies = list(dict.fromkeys(part.body for part in parts.values()))
     callers = discover.models_around(model, *bodies)
     if len(bodies) == 1:
         callers += bodies  # a head may need more than we can guess
     name = type(callers[0]).__name__
 
-    def passes(check: Callable[[], bool], without_pattern: Callable[[], bool]) -> bool:
+    def run_check(check: Callable[[], bool], without_pattern: Callable[[], bool]) -> bool:
         """Raises if only the patterned model fails. Returns False if both do: the arguments are at fault."""
         try:
             with _undone(model):
@@ -68,13 +71,13 @@ def try_model(
     for caller in callers:
         for arguments in _sample_arguments(caller, parts):
             results = [
-                passes(partial(_check_layers, caller, variant, parts), partial(_runs, caller, variant))
+                run_check(partial(_check_layers, caller, variant, parts), partial(_runs, caller, variant))
                 for variant in _with_and_without_mask(caller, arguments)
             ]
             if any(results):
                 has_run = True
                 cache_agrees = partial(_cache_agrees, caller, arguments, parts)
-                if passes(cache_agrees, cache_agrees):
+                if run_check(cache_agrees, cache_agrees):
                     return
     if not has_run and discover.main_input(bodies[0]) != TEXT:
         raise ValueError(f"{name} is not supported: its config does not say what input it takes")
@@ -147,7 +150,7 @@ def _undone(model: nn.Module) -> Iterator[None]:
 
 
 def _check_layers(caller: nn.Module, arguments: Arguments, parts: Mapping[str, Part]) -> bool:
-    """Calls the model, and raises unless each layer asks once for plain attention over all the tokens."""
+    """Calls the model. Returns True if each layer asks once for plain attention on all tokens, or raises."""
     rows = len(next(iter(arguments.values())))
     part_of = {module: name for name, part in parts.items() for module in part.attention.values()}
     calls: Counter[nn.Module] = Counter()

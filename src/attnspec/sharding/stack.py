@@ -4,6 +4,7 @@ The ranks of a process group share one sequence, and a rank's tokens are its **s
 three steps. The ranks check their arguments in an **agreement** (`group.py`), which makes all of them raise
 or none. They look up or make a schedule of the keys that travel (`schedule.py`). Then they run it
 (`exchange.py`). Whatever outlives a call is kept in a `SharedSequence`, which all the layers have in common.
+A variable named `shared` is no share: it is a `SharedBatch`, a batch that all the ranks have agreed on.
 """
 
 from __future__ import annotations
@@ -257,7 +258,7 @@ class ShardedAttention(nn.Module):
         return facts | self._table_facts(call)
 
     def _table_facts(self, call: Call) -> Facts:
-        """Returns the shape of each table's rows. Its values and width may differ: a rank reads its own."""
+        """Returns the shape of each table of links, less its last axis. Ranks may differ in its width."""
         facts: Facts = {}
         for name in call.pattern.link_inputs:
             shape = call.scoring.links[name].shape

@@ -40,7 +40,7 @@ _Z = 2  # standard errors on each side: about 95%
 
 Interval = tuple[float, float]
 
-Advance = Callable[[str, int], None]  # hears what is running, and of how many more tokens it has read
+Advance = Callable[[str, int], None]  # gets the running pattern's name, and how many more tokens were read
 
 
 @stored.storable
@@ -141,6 +141,7 @@ def measure(
         ]
         for number in range(max(rounds, len(texts))):
             tokens = texts[number] if number < len(texts) else samples[0]
+            # The model as it is reads first, and fills this for the KL divergence. Only samples have one.
             original = _Predictions(len(tokens)) if number < len(samples) else None
             for readings, switch in zip(all_readings, switches, strict=True):
                 switch()
@@ -165,12 +166,12 @@ def tokens_to_read(patterns: int, samples: Sequence[list[int]], quizzes: Sequenc
 @contextmanager
 def restoring(model: PreTrainedModel) -> Iterator[Callable[[], object]]:
     """Runs the block in eval mode, then restores the model. Yields a function that restores its attention."""
-    stored = patch.find(model)
+    applied = patch.find(model)
     modes = [(module, module.training) for module in model.modules()]
     restore: Callable[[], object] = partial(patch.remove, model)
-    if stored is not None:
+    if applied is not None:
         backends = [layer.backend for layer in patch.decoder_stack(model)]
-        restore = partial(patch.apply, model, stored.layout, streaming=stored.streaming, backend=backends)
+        restore = partial(patch.apply, model, applied.layout, streaming=applied.streaming, backend=backends)
     try:
         model.eval()
         yield restore
@@ -238,7 +239,7 @@ class _Predictions:
 
     def divergences(self, start: int, predicted: Tensor) -> Tensor:
         """Returns the KL divergence from the first model at each kept position of a chunk."""
-        stride = -(-self.length * predicted.shape[1] // _KEPT_NUMBERS)
+        stride = -(-self.length * predicted.shape[1] // _KEPT_NUMBERS)  # the quotient, rounded up
         predicted = predicted[-start % stride : self.length - 1 - start : stride]
         if start not in self.by_start:
             self.by_start[start] = predicted.to("cpu", copy=True)

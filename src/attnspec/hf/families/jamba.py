@@ -18,7 +18,7 @@ from attnspec import stored
 
 @stored.storable
 class ContinuingJambaMixer(JambaMambaMixer):
-    """Takes tokens that follow cached ones one at a time, as a single step does read the state."""
+    """Once the cache has a state, feeds tokens one at a time: only a call of one token reads that state."""
 
     def forward(
         self,

@@ -46,7 +46,7 @@ def text_pattern(function: MaskFunction) -> TextPattern:
     >>> text_pattern(lambda row, head, i, j: (j <= i) & (i - j < 5)).text
     'local(5)'
     """
-    # From how far on the first token is seen, and how far ahead it sees.
+    # `back` is the last query that sees token 0, and `ahead` the last key that token 0 sees.
     distances = range(1, MAX_TOKENS)
     back = bisect_left(distances, True, key=lambda d: not _seen(function, torch.tensor(d), torch.tensor(0)))
     ahead = bisect_left(distances, True, key=lambda d: not _seen(function, torch.tensor(0), torch.tensor(d)))
@@ -60,7 +60,7 @@ def text_pattern(function: MaskFunction) -> TextPattern:
         if causal:
             window = f"local({width})"
         elif ahead == back:
-            window = f"local({2 * back})"
+            window = f"local({2 * back})"  # a bidirectional `local` sees half its width on each side
         else:
             window = f"window({back}, {ahead})"
         candidates[window] = (i - j <= back) & (j - i <= ahead)
@@ -215,7 +215,7 @@ def layer_params(
 
 def _active_params(layer: Any) -> int | None:
     """Returns the layer's weights, with only the experts that a token is routed to. None if unclear."""
-    picks = {module.top_k for module in layer.modules() if isinstance(getattr(module, "top_k", None), int)}
+    top_ks = {module.top_k for module in layer.modules() if isinstance(getattr(module, "top_k", None), int)}
     experts = [
         module
         for name, module in layer.named_modules()
@@ -223,13 +223,13 @@ def _active_params(layer: Any) -> int | None:
         or (name.endswith("experts") and isinstance(module, Sized))
     ]
     if not experts:
-        return None if picks else count_weights(layer)
+        return None if top_ks else count_weights(layer)
     total = count_weights(layer)
     for module in experts:
         count = len(module) if isinstance(module, Sized) else getattr(module, "num_experts", None)
-        if not count or len(picks) != 1:
+        if not count or len(top_ks) != 1:
             return None
-        total -= count_weights(module) * (count - min(picks)) // count
+        total -= count_weights(module) * (count - min(top_ks)) // count
     return total
 
 
