@@ -32,6 +32,10 @@ def test_the_examples_are_clean(cli, path):
         "local(4) | where(i // 64 // 64 // 8 > 2)",
         "local(4) | strided(31) & strided(37) & strided(41)",
         "local(4) | where(i % 61 == 60 and i % 59 == 58 and i % 53 == 52)",
+        # The test of a choice is no term, even where one branch holds the other.
+        "local(8) if h == 0 else global",
+        "sinks(4) | local(16) if h in (0, 2) else sinks(4) | local(8) if h == 1 else local(4)",
+        "sinks(2) | (local(16) if h > 0 and i > 40 else local(8))",
         # Made-up inputs leave these queries empty or these terms idle, but real ones need not.
         "input picks; links(picks, by_slot=true)",
         "input picks; links(picks, block=64) & local(4k)",
@@ -59,6 +63,9 @@ def test_no_false_alarm(cli, text):
         ("local(4) | where(i - j < 4)", "no effect", "`where(i - j < 4)`"),
         ("strided(8) | strided(16)", "no effect", "`strided(16)`"),
         ("local(4) & local(9)", "no effect", "`local(9)`"),
+        ("local(4) & local(9) if h == 0 else global", "no effect", "`local(9)`"),
+        ("global if h == 0 else local(8) | local(4)", "no effect", "`local(4)`"),
+        ("local(8) | (local(4) if h == 0 else global)", "no effect", "`where(h == 0) & local(4)`"),
         ("local(4) | ahead(where(j < i))", "no effect", "`ahead("),
         ("local(4) | where(j == i + 1)", "cut", "all of `where(j == i + 1)`"),
         ("window(3, 4)", "cut", "part of `window(3, 4)`"),

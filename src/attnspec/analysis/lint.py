@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import count, islice, product
+from itertools import count, islice, pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -326,15 +326,40 @@ def _on_diagonal(node: ir.Node) -> ir.Node:
     return ir.QUERY if node == ir.KEY else ir.map_children(node, _on_diagonal)
 
 
-def _terms(node: ir.Node, path: _TreePath = ()) -> Iterator[tuple[_TreePath, ir.Condition, ir.Truth]]:
-    """Yields each term outside built-ins, last first: its path, itself, and what stands for its absence."""
+def _terms(
+    node: ir.Node, path: _TreePath = (), guards: int = 0
+) -> Iterator[tuple[_TreePath, ir.Condition, ir.Truth]]:
+    """Yields each term outside built-ins, last first: its path, itself, and what stands for its absence.
+
+    If the node is a branch of `a if test else b`, its first `guards` operands are the test, and are no terms.
+    """
     if isinstance(node, ir.Not | ir.Ahead):
         yield from _terms(node.term, (*path, 0))
     elif isinstance(node, ir.And | ir.Or):
         neutral = ir.Truth(isinstance(node, ir.And))  # `x & true` and `x | false` are both `x`
-        for index, term in reversed(list(enumerate(node.terms))):
-            yield (*path, index), term, neutral
-            yield from _terms(term, (*path, index))
+        inner_guards = _guard_counts(node) if isinstance(node, ir.Or) else {}
+        is_whole_branch = guards and len(node.terms) == guards + 1  # then the file has no `&` here
+        for index in reversed(range(guards, len(node.terms))):
+            term = node.terms[index]
+            if not is_whole_branch:
+                yield (*path, index), term, neutral
+            yield from _terms(term, (*path, index), inner_guards.get(index, 0))
+
+
+def _guard_counts(union: ir.Or) -> dict[int, int]:
+    """Returns, for each operand that is a branch of a choice, how many of its own operands are the test.
+
+    The parser makes `test & a | ~test & b` of `a if test else b`, and flattens an `and` in the first test.
+    """
+    counts = {}
+    for index, pair in enumerate(pairwise(union.terms)):
+        match pair:
+            case ir.And(then), ir.And([ir.Not(test), *_]):
+                guards = test.terms if isinstance(test, ir.And) else (test,)
+                if then[: len(guards)] == guards:
+                    counts[index] = len(guards)
+                    counts[index + 1] = 1
+    return counts
 
 
 def _leaves(node: ir.Node) -> Iterator[ir.Condition]:
