@@ -24,7 +24,7 @@ def to_device(x: Tensor | np.ndarray, device: torch.device, dtype: torch.dtype |
 
 
 class Table:
-    """A host tensor on a device to stay, safe to read on any stream and from a CUDA graph."""
+    """A tensor that is copied to a device once, and is then safe to read on any stream or in a CUDA graph."""
 
     def __init__(self, words: Tensor, device: torch.device) -> None:
         self.nbytes = words.nbytes

@@ -3,7 +3,7 @@
 A plan (`compiler/plan`) lists tokens, so it would have to be made anew in every decoding step. A `StepPlan`
 lists none. It covers the keys that a query sees by a few **ranges** of positions, as formulas of the query's
 own position. If they hold other keys too, a **condition** tells them apart, which the kernel runs as it does
-a score's program. A cache keeps its keys in **tables**, one for each class of KV heads that keep the same.
+a score's program. A cache keeps its keys in **tables**, each for the KV heads that keep the same tokens.
 
 `sinks(4) | local(100)` is two exact ranges. With `& strided(2)`, they would need a condition too:
 
@@ -112,8 +112,8 @@ class Heads(NamedTuple):
     """How a layer's query heads map to the cache's tables and to the tables of links."""
 
     tables: tuple[int, ...]  # the cache's table for each query head
-    ahead_table: int  # the one with the queries that may still look ahead
-    sharing: tuple[int, ...]  # for each term of links, how many heads in a row have the same
+    ahead_table: int  # the cache's table of the tokens that may still look ahead
+    sharing: tuple[int, ...]  # for each term of links, how many consecutive heads share their links
 
 
 @lru_cache(maxsize=1024)
@@ -128,8 +128,8 @@ def plan_step(
 ) -> StepPlan | None:
     """Returns the layer's plan for steps within the extents, or None if only the planner can follow it.
 
-    `tables` are the inputs that it reads by index, and `inputs` those that the cache has for each token.
-    `score_faults` say where its score would raise.
+    `tables` are the inputs that it reads by index, not the cache's tables. `inputs` are those that the cache
+    has for each token. `score_faults` say where its score would raise.
     """
     head_count = len(heads.tables)
     known = ranges_with_tables(extents, tables, batch_size, head_count)
@@ -210,7 +210,7 @@ def _linked(term: int, condition: int | None, links: ir.AnyLinks, layer: int, he
 
 
 def _with_any_links(node: ir.Condition, value: bool) -> ir.Condition:
-    """Returns a condition without links that has `value` wherever some links would give the node that."""
+    """Returns the condition with each link set to the truth value that pushes the whole towards `value`."""
     match node:
         case ir.Links() | ir.Random():
             return ir.Truth(value)
@@ -291,7 +291,7 @@ def cover(node: ir.Condition, is_cut: bool, holds: bool = True) -> KeyRanges:
 
 
 def _first_key(key_side: ir.Expr, query_side: ir.Expr, more: int) -> Bound | None:
-    """Returns the least `j` whose side is at least the query's plus `more`, if a `Bound` can say it."""
+    """Returns the least `j` with `key_side >= query_side + more`, or None if no `Bound` can say it."""
     key, query = _formula(key_side, ir.KEY), _formula(query_side, ir.QUERY)
     if key is None or query is None or key.factor != 1:
         return None

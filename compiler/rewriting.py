@@ -41,7 +41,7 @@ def as_evaluated(score: Any) -> ir.Expr:
 
 
 def _with_real_powers(node: ir.Expr) -> ir.Expr:
-    """Makes `2 ** -h` a decimal, as in Python. In a test, an index, `//` and `%` a power stays an integer."""
+    """Makes `2 ** -h` a float, as in Python. In a condition, an index, `//` or `%`, it stays an integer."""
     match node:
         case ir.Condition() | ir.Element() | ir.Arith("//" | "%"):
             return node

@@ -31,7 +31,8 @@ _LOW_BITS = 2**32 - 1
 class LinkLayout(NamedTuple):
     """The arrays on the device, of int32. Queries and keys are numbered among the batch's real tokens."""
 
-    units: Tensor  # (units, 7): first and last query, batch row, row of links, range of links, link 0's block
+    # (units, 7): first query, last query, batch row, row of links, first link, end link, link 0's block
+    units: Tensor
     draws: Tensor  # (units, 3) of int64: the seed, the blocks to draw from, and how many to take
     heads: Tensor  # (groups, heads): those of a group have one KV head and the same links
     query_slots: Tensor  # each query's index along Q's sequence axis
@@ -83,7 +84,7 @@ def link_tables(
     last = np.append(first[1:], len(link_row)) - 1
     document = queries.document[first]
 
-    # Only the links from `lo` to `hi` count, which hold a unit's first and last allowed keys.
+    # A unit's allowed keys lie in the links from `lo` up to `hi`. `linked.lo` and `linked.hi` count keys.
     is_used = linked.lo < linked.hi
     first_key = np.minimum.reduceat(np.where(is_used, linked.lo, len(keys) - 1).min(axis=0), first)
     end_key = np.maximum.reduceat(np.where(is_used, linked.hi, 0).max(axis=0), first)

@@ -144,7 +144,7 @@ def refine_boxes(
     """Returns smaller boxes that hold every pair of `boxes` at which the condition holds.
 
     Boxes in which it cannot hold are dropped, and the rest are `split`, until they are more than `limit` or
-    are single pairs. So no box at all is a proof that it holds nowhere.
+    are single pairs. If no box is left, the condition holds nowhere.
     """
     while True:
         _, maybe = verdict(condition, boxes.ranges(known))

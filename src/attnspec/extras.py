@@ -38,7 +38,8 @@ def wrap(owner: type | ModuleType, name: str, wrapper: Callable[..., Any]) -> No
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(owner, name, classmethod(wrapped) if isinstance(method, classmethod) else wrapped)
+    is_decorated = isinstance(method, classmethod | staticmethod)
+    setattr(owner, name, type(method)(wrapped) if is_decorated else wrapped)
 
 
 def after_import(name: str, function: Callable[[Any], None]) -> None:
@@ -72,8 +73,8 @@ class Member(NamedTuple):
     def wrap(self, wrapper: Callable[..., Any], unless_there_are: tuple[Member, ...] = ()) -> None:
         """Once the method's module is imported, makes each call `wrapper(original, *args, **kwargs)`.
 
-        A missing method is left alone. So is this one if all of `unless_there_are` exist: such a wrapper
-        serves only to refuse a feature that has lost them.
+        A missing method is left alone. With `unless_there_are`, it is wrapped only if one of those members is
+        missing, so that the wrapper can refuse the feature that needs them.
         """
 
         def install(_: object) -> None:

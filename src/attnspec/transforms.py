@@ -148,7 +148,7 @@ def _map(
         """Returns the tensor with its samples' rows end to end, unless it serves all rows as it is."""
         if x is None or name == "sink_logits" or (name in ARRAY_NAMES and dim is None and len(x) == 1):
             return x
-        if name == "handle":  # it stands for the arrays as they were
+        if name == "handle":  # it stands for the masks and ids before they were folded
             return None
         x = x[None] if dim is None else x.movedim(dim, 0)
         return x.expand(count, rows if name in ARRAY_NAMES else -1, *x.shape[2:]).flatten(0, 1)

@@ -99,6 +99,13 @@ def test_compare_passes_equal_pairs_and_mentions_options():
     assert "options differ" in run("compare", "-e", "local(4) x2", "-e", "window(3, 0) with alibi x2")
 
 
+def test_compare_says_when_its_default_length_is_short_of_a_window():
+    assert "short of the patterns' 2,999,999" in run(
+        "compare", "-e", "local(2000000)", "-e", "local(3000000)"
+    )
+    assert "short of" not in run("compare", "-e", "local(5000)", "-e", "window(4999, 0)")
+
+
 def test_compare_does_not_take_one_draw_of_random_for_another():
     figures = json.loads(
         run(

@@ -157,7 +157,7 @@ ATTNSPEC_INLINE void multiply_block(A a, B b, Index depth, C c, const Floats* re
 template <Result kResult, int kWidth = kVectors, int kRows = kBlockRows, class A, class B, class C>
 ATTNSPEC_INLINE void multiply(A a, Index rows, B b, Index depth, C c, const Floats* rescale = nullptr,
                               Upcoming* upcoming = nullptr) {
-    // A block of one or two rows cannot hide the latency of its sums, so take smaller ones before that.
+    // Blocks of one or two rows are slow, so avoid leaving one: with kRows = 6, 7 rows go as 4 and 3.
     while (rows == kRows || rows >= kRows + (kRows > 4 ? 3 : 0)) {
         if (upcoming) upcoming->fetch();
         multiply_block<kResult, kRows, kWidth>(a, b, depth, c, rescale);
@@ -171,8 +171,8 @@ ATTNSPEC_INLINE void multiply(A a, Index rows, B b, Index depth, C c, const Floa
 // Pairs says which factor of a product has a value for each pair.
 enum class Pairs { kInA, kInB };
 
-// Adds as `multiply` does, to the same bits, but leaves out the pairs that are not seen: their weight of 0
-// would let in an inf or NaN. `mask` is [keys][kTile], and is 0 where they are seen.
+// Adds as `multiply` does, with the same rounding, but skips unseen pairs, since 0 times inf or NaN is NaN.
+// `mask` is [keys][kTile], and is 0 at a pair that is seen.
 template <Pairs kPairs, class A, class C>
 __attribute__((noinline)) void multiply_seen(const float* mask, A a, Index rows, Rows b, Index depth, C c,
                                              const Floats* rescale) {

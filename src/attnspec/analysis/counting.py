@@ -182,7 +182,7 @@ def candidates(top: ir.Top, causal: bool) -> ir.Condition:
 
 
 def most_pairs(layer: Layer, batch: Batch, widths: Mapping[str, int], heads: range) -> tuple[Fraction, bool]:
-    """Returns the most pairs that any links can give, as a mean over `heads`, and whether some give fewer.
+    """Returns the most pairs that any links give, as a mean over `heads`, and whether it is only a bound.
 
     `widths` has the links in a row of each table that the batch lacks.
     """
@@ -242,7 +242,7 @@ def linked_keys(
     # intervals, may have every pair already.
     if not is_top or linked.outside:
         return np.zeros_like(most), most
-    # `top` takes distinct blocks, so at worst the blocks that it leaves hold only open keys.
+    # `top` takes distinct blocks, and adds the fewest keys if each block that it skips is full of open keys.
     return (open_keys - (blocks - links) * linked.block).clip(0), most
 
 

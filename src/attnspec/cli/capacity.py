@@ -51,7 +51,10 @@ class CapacityOptions:
         ),
     ] = None
     block_size: Annotated[
-        int | None, common.number_option("--block-size", help=f"vLLM's. Default: {_BLOCK_SIZE}.", limit=2**16)
+        int | None,
+        common.number_option(
+            "--block-size", help=f"Tokens in a block of vLLM's cache. Default: {_BLOCK_SIZE}.", limit=2**16
+        ),
     ] = None
     in_flight: Annotated[
         int | None,

@@ -16,7 +16,7 @@ from attnspec.analysis.comparison import Comparison, check_kinds, compare
 from attnspec.analysis.influence import mixed_pairs
 from attnspec.analysis.lint import lint
 from attnspec.analysis.sequence import distinct_layers, first_alike, without_score
-from attnspec.analysis.thresholds import representative_length
+from attnspec.analysis.thresholds import constants, representative_length
 from attnspec.analysis.wording import counted, direction, layers_name, lengths_text, numbers_text
 from attnspec.cli import common, models
 from attnspec.cli.inputs import read_inputs, require_inputs
@@ -113,7 +113,7 @@ def compare_command(
     """Compare two patterns layer by layer: equal, subset, superset or different, and where first.
 
     The exit status is 1 unless every layer sees the same pairs. The length defaults to that of --inputs
-    or the grid, or else to one past the patterns' windows and strides.
+    or the grid, or else to four times the largest window, chunk or stride, from 4k to 1M tokens.
     """
     named = common.read_layouts(files, texts, settings)
     if len(named) != 2:
@@ -161,6 +161,10 @@ def compare_command(
             )
         else:
             common.say(f"\nthe same pairs in every layer, at {lengths}", "green")
+            sizes = (size for layer in all_layers if layer.attends for size in constants(layer))
+            largest = max(sizes, default=0)
+            if not seq and largest > n:
+                common.say(f"that is short of the patterns' {largest:,}; try a longer --seq", "yellow")
     if differing:
         raise typer.Exit(common.DIFFERENCE)
 

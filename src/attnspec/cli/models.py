@@ -27,7 +27,9 @@ Model = Annotated[
 ]
 Part = Annotated[
     str | None,
-    typer.Option("--part", metavar="NAME", help="Of a model of several: encoder, decoder, cross or vision."),
+    typer.Option(
+        "--part", metavar="NAME", help="Which part of the model: encoder, decoder, cross or vision."
+    ),
 ]
 
 

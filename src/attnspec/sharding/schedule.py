@@ -2,6 +2,7 @@
 
 Each rank plans its own queries against the whole sequence, and so learns which keys it sees. It sends the
 owners a **request** for them. From the requests' sizes all ranks work out the same rounds (`partition.py`).
+A round is some **shifts**, in each of which every rank sends to the one at a fixed distance from it.
 `exchange.py` then runs the schedule in every call, and has a worked example.
 
 A **column** is a token's index in the whole sequence. A **slot** is its index in a tensor that holds only

@@ -1,8 +1,8 @@
 """The tensors of a case, and the **subject** that is called with them: a backend, or a user's own function.
 
 `SampleCall` holds a call's tensors on the CPU, where the reference reads them too. `Subject` moves them to
-its device and makes them awkward, with NaN in the padding and odd strides. `case.py` defines slots and
-queries that are apart.
+its device and makes them awkward, with NaN in the padding and odd strides. `case.py` defines a
+**slot**, and what it means for queries to be **apart** from the keys.
 
 A pattern with `top` picks the blocks of keys whose means have the largest products with a query. If two
 products are nearly equal, rounding decides, and no one answer is right. `clear_near_ties` prevents that.
