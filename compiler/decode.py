@@ -29,7 +29,7 @@ from attnspec.compiler.batch import OWN_SLOT, Ints
 from attnspec.compiler.batch.links import MAX_LINKS, seed_from_head
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.program import Program
-from attnspec.compiler.rewriting import split_links
+from attnspec.compiler.rewriting import split_links, with_any_links
 from attnspec.compiler.score import Lowering, TableSpec, ranges_with_tables
 from attnspec.compiler.simplify.bounds import Ranges
 from attnspec.compiler.simplify.evaluate import block_on_head, constant_on_head
@@ -138,7 +138,7 @@ def plan_step(
     fixed, terms = split_links(predicate)
     faults = [fault.where for fault in possible_faults(predicate, known)]
     faults += [ir.And((predicate, where)) for where in score_faults]
-    faulty = ir.any_of(*(_with_any_links(where, True) for where in faults))
+    faulty = ir.any_of(*(with_any_links(where, True) for where in faults))
     late = _late_keys(layer)
     conditions = fixed, faulty, late, *(term.within for term in terms)
     if any(ir.contains(condition, ir.AnyLinks | ir.Overflows) for condition in conditions):
@@ -207,18 +207,6 @@ def _linked(term: int, condition: int | None, links: ir.AnyLinks, layer: int, he
     count = max(constant_on_head(links.count, head), 0)
     (seed,) = seed_from_head(np.array([constant_on_head(links.seed, head)]), layer, links.first_head)
     return Linked(term, condition, block, block, count, int(seed))
-
-
-def _with_any_links(node: ir.Condition, value: bool) -> ir.Condition:
-    """Returns the condition with each link set to the truth value that pushes the whole towards `value`."""
-    match node:
-        case ir.Links() | ir.Random():
-            return ir.Truth(value)
-        case ir.Not(term):
-            return ir.Not(_with_any_links(term, not value))
-        case ir.And(terms) | ir.Or(terms):
-            return type(node)(tuple(_with_any_links(term, value) for term in terms))
-    return node
 
 
 def _late_keys(layer: Layer) -> ir.Condition:

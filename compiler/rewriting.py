@@ -120,3 +120,15 @@ def _is_range(node: ir.Node) -> bool:
         case ir.Arith("//", _, divisor) if ir.axes(divisor):
             return False
     return all(map(_is_range, ir.children(node)))
+
+
+def with_any_links(node: ir.Condition, value: bool) -> ir.Condition:
+    """Returns the condition with each link set to the truth value that pushes the whole towards `value`."""
+    match node:
+        case ir.Links() | ir.Random():
+            return ir.Truth(value)
+        case ir.Not(term):
+            return ir.Not(with_any_links(term, not value))
+        case ir.And() | ir.Or() | ir.Named():
+            return ir.map_children(node, lambda term: with_any_links(term, value))
+    return node

@@ -71,10 +71,12 @@ def build_layout(
     listed = _unroll(items, (), evaluator, names)
     if not listed:
         raise start.error("the file has no layers", "add one, such as 'local(1024)'")
+    is_asked_for = bool(count)  # by a model or an argument, and not by the file
     count = count or _stated_count(statements, evaluator) or len(listed)
     if count < len(listed):
-        message = f"the file lists {len(listed)} layers, which is more than 'layers {count}'"
-        raise items[0].span.to(items[-1].span).error(message, "list one period: 'layers' cycles it")
+        limit = f"the {count} that it is used for" if is_asked_for else f"'layers {count}'"
+        message = f"the file lists {len(listed)} layers, which is more than {limit}"
+        raise items[0].span.to(items[-1].span).error(message, "list one period, which is cycled")
 
     check_room(len(listed), count, without_attention)
 

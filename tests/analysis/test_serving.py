@@ -7,7 +7,7 @@ import pytest
 
 import attnspec
 from attnspec.analysis.costs import Sizes
-from attnspec.analysis.serving import Engine, Need, most_blocks, pack, requests, split_heads
+from attnspec.analysis.serving import Engine, Need, most_blocks, pack, raise_any_fault, requests, split_heads
 from attnspec.compiler.heads import renumbered
 
 N = 48
@@ -69,10 +69,58 @@ def test_the_most_blocks_of_a_window():
 def test_groups_are_packed_without_padding():
     window, everything = (2, 3, 4, 4), (4, 4, 4, 4)
     needs = [Need(window, size) for size in (2, 3, 2, 1, 2, 2)] + [Need(everything, 3)] * 2
-    groups = pack(needs, Engine(4, 1, 1))
+    groups = [group.members for group in pack(needs, Engine(4, 1, 1)).groups]
     assert sorted(index for group in groups for index in group) == list(range(len(needs)))
     assert [sum(needs[index].page_bytes for index in group) for group in groups] == [6, 6, 6]
     assert all(len({needs[index].lifetimes for index in group}) == 1 for group in groups)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_packing_keeps_what_each_part_needs_in_no_more_than_the_dense_memory(seed):
+    rng = np.random.default_rng(seed)
+    ends = np.arange(1, N + 1)
+    needs = [
+        Need(tuple(np.minimum(ends + rng.integers(N, size=rng.choice([1, N])), N).tolist()), int(size))
+        for size in rng.integers(1, 9, size=rng.integers(1, 12))
+    ]
+    engine = Engine(N, 1, 2)
+    packing = pack(needs, engine)
+    assert sorted(index for group in packing.groups for index in group.members) == list(range(len(needs)))
+    for members, lifetimes in packing.groups:
+        assert (np.max([needs[index].lifetimes for index in members], axis=0) == lifetimes).all()
+        assert sum(needs[index].page_bytes for index in members) <= packing.block_bytes
+    assert packing.blocks == sum(most_blocks(group.lifetimes, engine) for group in packing.groups)
+    assert packing.request_bytes <= N * sum(need.page_bytes for need in needs)
+
+
+def test_many_different_windows_beside_a_whole_layer_keep_their_savings():
+    text = "model heads=32, kv_heads=8, head_dim=128; global; local(1024 + 16 * (h // 4) + 128 * layer) x31"
+    layout = attnspec.parse(text)
+    kept = 8 * 8192 + sum(1024 + 16 * kv + 128 * layer + 256 for layer in range(1, 32) for kv in range(8))
+    ideal = 2**34 / (kept * 2 * 128 * 2)
+    assert (
+        0.97 * ideal
+        < requests(layout, Sizes.of_layers(layout, "bfloat16"), 2**34, Engine(8192, 16, 256))
+        < ideal
+    )
+
+
+def test_a_quantized_cache_is_not_counted():
+    layout = attnspec.parse("model heads=1, head_dim=8; global")
+    with pytest.raises(ValueError, match="float8 cannot be served"):
+        requests(layout, Sizes.of_layers(layout, "float8"), 2**20, Engine(N, 4, 4))
+
+
+@pytest.mark.parametrize("pattern", ["global", "top(1, block=4)", "~random(2)", "local(2); local(3)"])
+def test_a_scores_fault_is_found_within_the_length(pattern):
+    layout = attnspec.parse(f"global with score = qk; {pattern} with score = qk + 1 // (i - 30 - h)")
+    raise_any_fault(layout, heads=2, length=30)
+    with pytest.raises(attnspec.PatternError, match="division by zero"):
+        raise_any_fault(layout, heads=2, length=31)
+
+
+def test_a_score_may_fail_on_pairs_that_are_not_seen():
+    raise_any_fault(attnspec.parse("local(5) with score = qk + 1 // (i - j - 5)"), heads=1, length=N)
 
 
 def test_ranks_that_keep_other_heads_whole_lose_nothing():

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from vllm.exceptions import VLLMValidationError
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 import attnspec
@@ -74,6 +75,13 @@ class TestOneEngine:
     def test_prefills_in_chunks_beside_single_tokens(self, served):
         llm, model, _ = served
         check_engine(llm, model, prompts(1, 7, 200, 49, 64))
+
+    @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no shim")
+    def test_the_shim_turns_away_sampling_and_goes_on(self, served):
+        llm, model, _ = served
+        with pytest.raises(VLLMValidationError, match="temperature of 0"):
+            llm.generate({"prompt_token_ids": [5]}, use_tqdm=False)
+        check_engine(llm, model, prompts(3))
 
     def test_the_comparison_tells_another_pattern(self, served):
         llm, _, folder = served
@@ -187,7 +195,7 @@ def test_a_file_on_a_stock_model_with_its_own_scale_softcap_and_sinks(family, tm
 def test_the_option_overrules_the_checkpoint(tmp_path):
     model = saved(tmp_path, pattern="local(3)")
     attnspec.hf.apply(model, PATTERN)
-    option = {"attnspec": {"pattern": PATTERN, "streaming": False}}
+    option = {"attnspec": {"pattern": PATTERN}}
     with engine(tmp_path, additional_config=option) as llm:
         check_engine(llm, model, prompts(70, 9))
 

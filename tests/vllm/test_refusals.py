@@ -66,8 +66,9 @@ def test_every_name_exists_in_the_pinned_release():
         ("mamba; global", "a mixer's state"),
         ("global | mixer(state=4)", "a mixer's state"),
         ("local(4 + b)", "no batch row"),
-        ("local(4) x5", "more than"),
+        ("local(4) x5", "more than the 4 that it is used for"),
         ("where(j % (i - 200) == 0)", "zero"),
+        ("global with score = qk + 1 // (i - 200)", "zero"),
         ("locl(4)", "unknown pattern 'locl'"),
     ],
 )
@@ -81,8 +82,28 @@ def test_streaming_and_an_option_that_is_no_pattern(stock):
         configure(stock, "sinks(4) | local(8)", streaming=True)
     with pytest.raises(OSError, match="absent"):
         configure(stock, additional_config={"attnspec": "absent.attn"})
-    with pytest.raises(ValueError, match="expected"):
-        configure(stock, additional_config={"attnspec": True})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attnspec": True},
+        {"attnspec": None},
+        {"attnspec": {"file": "a.attn"}},
+        {"attnspec": {"pattern": "global", "steaming": True}},
+        {"attnspc": "a.attn"},
+        {"AttnSpec": "a.attn"},
+        {"attn_spec": "a.attn"},
+    ],
+)
+def test_an_option_that_is_mistyped(stock, options):
+    with pytest.raises(ValueError, match="expected --additional-config"):
+        configure(stock, additional_config=options)
+
+
+def test_the_options_of_others_are_left_alone(stock):
+    options = {"attention": 1, "spec": None}
+    assert configure(stock, additional_config=options).additional_config == options
 
 
 @pytest.mark.parametrize(

@@ -2,23 +2,28 @@
 
 The engine has one pool of equal **blocks**, each for a fixed number of tokens, and tables that list a
 request's blocks. `split_heads` cuts a layer into **parts**: its KV heads that keep the same keys. `pack` puts
-parts that free their blocks at the same time into **groups**, which share a table and lie side by side in
-each block. The plug-in in `attnspec/vllm/` gives vLLM this very layout, and `requests` counts with it.
+parts that free their blocks at about the same time into **groups**, which share a table and lie side by
+side in each block. The plug-in in `attnspec/vllm/` gives vLLM this layout, and `requests` counts with it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from math import gcd
 from typing import NamedTuple
 
 import numpy as np
 
-from attnspec.analysis.costs import Sizes
+from attnspec.analysis.costs import Sizes, cost
+from attnspec.analysis.sequence import same_pattern
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Arrays, Ints, number_tokens
+from attnspec.compiler.batch import Arrays, Ints, number_tokens, read_batch
 from attnspec.compiler.layout import Layer, Layout
+from attnspec.compiler.planner.build import Workload
+from attnspec.compiler.rewriting import with_any_links
+from attnspec.compiler.score import Score, compile_score, rule_out_faults
 from attnspec.compiler.simplify.liveness import Forms, head_classes, may_be_seen
 
 # Each group costs the engine's scheduler time in every step, so `pack` gives this share of memory for fewer.
@@ -55,6 +60,25 @@ class Need(NamedTuple):
     page_bytes: int  # its share of each block
 
 
+class Group(NamedTuple):
+    """Parts that lie side by side in each block, and so share a table."""
+
+    members: list[int]  # indices of the needs
+    lifetimes: Lifetimes  # a block lives as long as any member needs it
+
+
+class Packing(NamedTuple):
+    """All the groups of a model."""
+
+    groups: list[Group]
+    block_bytes: int  # those of the widest group
+    blocks: int  # the most that one request holds
+
+    @property
+    def request_bytes(self) -> int:
+        return self.block_bytes * self.blocks
+
+
 def check_can_be_served(layout: Layout) -> None:
     """Raises ValueError, with the cause, unless requests that are only tokens can run the layout."""
     if not layout.causal:
@@ -72,6 +96,19 @@ def check_can_be_served(layout: Layout) -> None:
         else:
             continue
         raise ValueError(f"layer {layer.number}, `{layer}`, cannot be served: {cause}")
+
+
+def raise_any_fault(layout: Layout, heads: int, length: int) -> None:
+    """Raises PatternError if a pattern or a score could fail within that length, as by dividing by zero."""
+    cost(layout, length, heads=heads, kv_heads=heads, estimate=True)
+    scored = [layer for layer in layout if layer.options.score]
+    for layer, *_ in same_pattern(scored, also=lambda layer: layer.options.score):
+        # Which keys `top` and `random` show is not known here, so all that they may show count.
+        assert layer.pattern is not None
+        fullest = replace(layer, pattern=with_any_links(layer.pattern, True))
+        work = Workload(fullest, read_batch(fullest, length, heads=heads))
+        compiled = compile_score(Score(layer), False, False, 1, heads, (), work.extents, None)
+        rule_out_faults(compiled, work, {}, 0, layer.number)
 
 
 def split_heads(layer: Layer, heads: int, kv_heads: int, length: int, ranks: int = 1) -> list[Part]:
@@ -131,45 +168,72 @@ def most_blocks(lifetimes: Lifetimes, engine: Engine) -> int:
     return int((begun - freed).max())
 
 
-def pack(needs: Sequence[Need], engine: Engine) -> list[list[int]]:
-    """Returns the groups, as indices of `needs`.
+def pack(needs: Sequence[Need], engine: Engine) -> Packing:
+    """Returns the groups. They never need more memory than if every part kept all its keys.
 
-    A block is as large as the widest group, so a narrower one wastes the rest of its blocks. This tries
-    every width, and takes the fewest groups among the packings that need almost the least memory.
+    A block is as large as the widest group, so a narrower one wastes the rest of its blocks. For each of many
+    widths this fills groups with the parts, those that keep most first. Among the packings that need almost
+    the least memory, it takes the one with the fewest groups.
+
+    >>> needs = [Need((3, 3, 3), 2), Need((1, 2, 3), 1), Need((2, 3, 3), 1)]
+    >>> pack(needs, Engine(length=3, block_size=1, in_flight=1)).groups
+    [Group(members=[0], lifetimes=(3, 3, 3)), Group(members=[2, 1], lifetimes=(2, 3, 3))]
     """
-    alike: dict[Lifetimes, list[int]] = {}
-    for index in sorted(range(len(needs)), key=lambda index: -needs[index].page_bytes):
-        alike.setdefault(needs[index].lifetimes, []).append(index)
+    # A **kind** is a number for each distinct `Lifetimes`, counted from the one that keeps most.
+    distinct = sorted({need.lifetimes for need in needs})  # so that the order of the needs does not matter
+    by_kind = sorted(distinct, key=lambda lifetimes: (-most_blocks(lifetimes, engine), -sum(lifetimes)))
+    kind_of = {lifetimes: kind for kind, lifetimes in enumerate(by_kind)}
+    kinds = [kind_of[need.lifetimes] for need in needs]
     sizes = [need.page_bytes for need in needs]
-    widest = max(sum(sizes[index] for index in members) for members in alike.values())
+    order = sorted(range(len(needs)), key=lambda index: (kinds[index], -sizes[index]))
+    table = np.array(by_kind)
+
+    @cache
+    def together(some_kinds: frozenset[int]) -> tuple[Lifetimes, int]:
+        """Returns the lifetimes of a group with parts of those kinds, and the most blocks that it holds."""
+        lifetimes = tuple(table[list(some_kinds)].max(axis=0).tolist())
+        return lifetimes, most_blocks(lifetimes, engine)
 
     packings = []
-    for width in range(max(sizes), widest + 1, gcd(*sizes)):
-        groups = [group for members in alike.values() for group in _first_fit(members, sizes, width)]
-        block_bytes, blocks = _footprint(groups, needs, engine)
-        packings.append((block_bytes * blocks, groups))
-    least = min(memory for memory, _ in packings)
-    return min((groups for memory, groups in packings if memory <= least * (1 + _SPARE)), key=len)
+    for width in _widths(kinds, sizes):
+        groups = []
+        blocks = 0
+        for members in _first_fit(order, sizes, width):
+            lifetimes, most = together(frozenset(kinds[index] for index in members))
+            groups.append(Group(members, lifetimes))
+            blocks += most
+        block_bytes = max(sum(sizes[index] for index in group.members) for group in groups)
+        packings.append(Packing(groups, block_bytes, blocks))
+    least = min(packing.request_bytes for packing in packings)
+    all_kept = sum(sizes) * table.shape[1]
+    allowed = min(least * (1 + _SPARE), all_kept)
+    good = (packing for packing in packings if packing.request_bytes <= allowed)
+    return min(good, key=lambda packing: (len(packing.groups), packing.request_bytes))
+
+
+def _widths(kinds: list[int], sizes: list[int]) -> list[int]:
+    """Returns the widths to try: all up to that of the largest kind, then doubling until all parts fit."""
+    widest_kind = int(np.bincount(kinds, sizes).max())
+    widths = list(range(max(sizes), widest_kind + 1, gcd(*sizes)))
+    while widths[-1] < sum(sizes):
+        widths.append(2 * widths[-1])
+    return widths
 
 
 def _first_fit(members: list[int], sizes: list[int], width: int) -> list[list[int]]:
     """Puts each member into the first group that has room for it."""
     groups: list[list[int]] = []
-    room: list[int] = []
+    room: dict[int, int] = {}  # for each group that is not full
     for index in members:
-        place = next((place for place, left in enumerate(room) if left >= sizes[index]), len(room))
-        if place == len(room):
+        place = next((place for place, left in room.items() if left >= sizes[index]), len(groups))
+        if place == len(groups):
             groups.append([])
-            room.append(width)
+            room[place] = width
         groups[place].append(index)
         room[place] -= sizes[index]
+        if not room[place]:
+            del room[place]
     return groups
-
-
-def _footprint(groups: list[list[int]], needs: Sequence[Need], engine: Engine) -> tuple[int, int]:
-    """Returns the bytes of a block, and the blocks that the longest request needs."""
-    block_bytes = max(sum(needs[index].page_bytes for index in group) for group in groups)
-    return block_bytes, sum(most_blocks(needs[group[0]].lifetimes, engine) for group in groups)
 
 
 def requests(layout: Layout, sizes: Sequence[Sizes], memory: int, engine: Engine, ranks: int = 1) -> float:
@@ -185,10 +249,12 @@ def requests(layout: Layout, sizes: Sequence[Sizes], memory: int, engine: Engine
     for layer, size in zip(layout, sizes, strict=True):
         if size.latent_dim or size.kv_from is not None:
             raise ValueError(f"layer {layer.number} cannot be served: it has latent_dim or kv_from")
+        if size.dtype not in ("float32", "bfloat16", "float16"):
+            raise ValueError(f"a cache of {size.dtype} cannot be served: use float32, bfloat16 or float16")
         if not (size.heads and size.kv_heads and size.kv_bytes):
             raise ValueError("counting requests needs the sizes `heads` and `head_dim`")
         for part in split_heads(layer, size.heads, size.kv_heads, engine.length, ranks):
             page_bytes = len(part.kv_heads[0]) * engine.block_size * size.kv_bytes // size.kv_heads
             needs.append(Need(part.lifetimes(engine.block_size), page_bytes))
-    block_bytes, blocks = _footprint(pack(needs, engine), needs, engine)
-    return memory // block_bytes / blocks
+    packing = pack(needs, engine)
+    return memory // packing.block_bytes / packing.blocks

@@ -86,7 +86,7 @@ class PagedKeys(NamedTuple):
             )
         for name, x in zip(self._fields[2:], arrays, strict=True):
             if (x.dtype not in INTEGER_DTYPES or x.dtype == torch.bool) and x.numel():
-                raise ValueError(f"{name} has dtype {x.dtype}; expected integers")
+                raise ValueError(f"{name} has dtype {x.dtype}; expected integers, such as int32")
         if table[0] * table[1] * self.page_size > MAX_TOKENS:
             raise ValueError(
                 f"block_table has {table[0]:,} × {table[1]:,} pages of {self.page_size:,} slots; "

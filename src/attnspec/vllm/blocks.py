@@ -113,14 +113,16 @@ def make_groups(
         Need(part.manager_config.params.lifetimes, part.spec.page_size_bytes) for part in layers.values()
     ]
     block_size = config.cache_config.block_size
-    groups = pack(needs, Engine(config.model_config.max_model_len, block_size, config.max_in_flight_tokens))
-    compat.init_logger("vllm.attnspec").info_once(
+    engine = Engine(config.model_config.max_model_len, block_size, config.max_in_flight_tokens)
+    groups = []
+    for members, lifetimes in pack(needs, engine).groups:
+        specs = {names[index]: layers[names[index]].spec for index in members}
+        shared = {name: Manager.layer_config(spec, lifetimes=lifetimes) for name, spec in specs.items()}
+        groups.append(compat.KVCacheGroup.from_layers(shared))
+    compat.init_logger("vllm.attnspec").info(
         "attnspec: serving a pattern, with %d calls for %d layers and %d block tables",
         len(names),
         depth,
         len(groups),
     )
-    return [
-        compat.KVCacheGroup.from_layers({names[index]: layers[names[index]] for index in group})
-        for group in groups
-    ]
+    return groups

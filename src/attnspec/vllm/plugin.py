@@ -9,6 +9,7 @@ text ends up under that key, in the form of a checkpoint's entry, and travels to
 
 from __future__ import annotations
 
+import difflib
 import os
 from collections.abc import Callable
 from functools import cache
@@ -20,6 +21,8 @@ from attnspec.compiler.layout import Layout
 from attnspec.vllm import compat
 
 Method = Callable[..., Any]
+
+_EXPECTED = """expected --additional-config '{"attnspec": "FILE"}' or '{"attnspec": {"pattern": "TEXT"}}'"""
 
 
 @cache
@@ -38,6 +41,15 @@ def _option(config: compat.VllmConfig | None) -> Any:
     return options.get(NAME) if isinstance(options, dict) else None
 
 
+def _refuse_near_misses(config: compat.VllmConfig) -> None:
+    """Raises for an entry that was meant for us and would be passed over: vLLM checks no key of these."""
+    options = getattr(config, "additional_config", None)
+    for key, value in options.items() if isinstance(options, dict) else ():
+        is_similar = difflib.get_close_matches(str(key).lower(), [NAME], cutoff=0.8)
+        if is_similar and (key != NAME or value is None):
+            raise ValueError(f"got {key!r}: {value!r:.200} in additional_config; {_EXPECTED}")
+
+
 def _has_stored_pattern(model: object) -> bool:
     """Returns whether a ModelConfig, of any release of vLLM, is that of a checkpoint with a pattern."""
     hf_config = getattr(model, "hf_config", None)
@@ -46,6 +58,7 @@ def _has_stored_pattern(model: object) -> bool:
 
 def _finish_config(original: Method, config: compat.VllmConfig, *args: Any, **kwargs: Any) -> None:
     """Settles the pattern, before any weights are loaded."""
+    _refuse_near_misses(config)
     model = getattr(config, "model_config", None)
     draft = getattr(getattr(config, "speculative_config", None), "draft_model_config", None)
     if draft is not model and _has_stored_pattern(draft):
@@ -114,17 +127,10 @@ def _check_settings(config: compat.VllmConfig) -> None:
 
 def _read_layout(model: compat.ModelConfig, option: object) -> Layout:
     """Returns the option's or the checkpoint's pattern, cycled to the model's layers as `hf.apply` does."""
-    from attnspec.analysis.costs import cost
-    from attnspec.analysis.serving import check_can_be_served
-    from attnspec.dsl.reading import load, to_model
+    from attnspec.analysis.serving import check_can_be_served, raise_any_fault
+    from attnspec.dsl.reading import to_model
 
-    stored: StoredPattern | None
-    if option is None:
-        stored = checkpoint.read(model.hf_config)
-    elif isinstance(option, str | os.PathLike):
-        stored = StoredPattern(load(option), streaming=False)
-    else:
-        stored = StoredPattern.from_json(option)
+    stored = checkpoint.read(model.hf_config) if option is None else _read_option(option)
     assert stored is not None
     if stored.has_parts or stored.streaming:
         raise ValueError("attnspec cannot serve a pattern with cross-attention, or with streaming=True")
@@ -132,10 +138,23 @@ def _read_layout(model: compat.ModelConfig, option: object) -> Layout:
     layout = to_model(stored.layout, [True] * model.get_total_num_hidden_layers(), True, model.model)
     check_can_be_served(layout)  # at another depth, `layer` may pick other terms
 
-    # A pattern that fails at some position, as by dividing by zero, would stop the engine in mid-service.
-    heads = model.model_arch_config.total_num_attention_heads
-    cost(layout, model.max_model_len, heads=heads, kv_heads=heads, estimate=True)
+    # A fault at some position would stop the engine in mid-service.
+    raise_any_fault(layout, model.model_arch_config.total_num_attention_heads, model.max_model_len)
     return layout
+
+
+def _read_option(option: object) -> StoredPattern:
+    """Returns the pattern that our entry in `additional_config` names or holds."""
+    from attnspec.dsl import load, parse
+
+    match option:
+        case str() | os.PathLike():
+            if not os.path.exists(option):
+                raise FileNotFoundError(f"attnspec found no file '{option}'; {_EXPECTED}")
+            return StoredPattern(load(option), streaming=False)
+        case {"pattern": str(text), **others} if others.keys() <= {"streaming"}:
+            return StoredPattern(parse(text), others.get("streaming", False) is not False)
+    raise ValueError(f"got {option!r:.200} for attnspec; {_EXPECTED}")
 
 
 def _build_attention(original: Method, attention: compat.Attention, *args: Any, **kwargs: Any) -> None:

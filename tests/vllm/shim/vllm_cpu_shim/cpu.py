@@ -5,6 +5,7 @@ token ids, positions and slots, and run gpt-oss's experts. Sampling is greedy, a
 """
 
 import torch
+from vllm.exceptions import VLLMValidationError
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
@@ -61,7 +62,7 @@ def post_update_cpu(requests, computed, last_sampled, bins, sampled, taken, reje
 
 
 def gumbel_sample_cpu(logits, requests, temperature, *_):
-    assert not temperature[requests].any(), "the shim is greedy only: pass a temperature of 0"
+    assert not temperature[requests].any()
     return logits.argmax(-1)
 
 
@@ -93,6 +94,12 @@ class Platform(CpuPlatform):
         for name, function in globals().items():
             if name.endswith("_cpu") or "_moe" in name:
                 setattr(torch.ops._C, name, function)
+
+    @classmethod
+    def validate_request(cls, processed_inputs, params):
+        """Turns away a request that needs a missing op, which would stop the engine."""
+        if params.temperature or params.prompt_logprobs is not None:
+            raise VLLMValidationError("the CPU shim needs a temperature of 0, and has no prompt_logprobs")
 
     @classmethod
     def pre_register_and_update(cls, parser=None):
