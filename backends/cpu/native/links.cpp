@@ -389,7 +389,12 @@ std::vector<Task> link_spans(const Problem& problem, const Links& links, Index t
         return keys_per_query(problem, links) < 2 * kLeastKeysInShare ? task_rows / heads : kSpanOfLongRows;
     };
     std::vector<Task> spans;
-    add_tasks(problem, links.pass->allowed, links.sharing, tile_size, most_queries, spans);
+    // A span's queries that link to one block share its tiles. In a chunk on a long cache they are few, so a
+    // span wants enough queries to fill a tile for each block.
+    Index wanted_queries = 0;
+    if (sorts_by_block(*links.pass, links.sharing, tile_size, tile_size))
+        wanted_queries = Index(tile_size * problem.plan->key_count / keys_per_query(problem, links));
+    add_tasks(problem, links.pass->allowed, links.sharing, tile_size, most_queries, spans, wanted_queries);
     return spans;
 }
 

@@ -213,13 +213,15 @@ std::vector<Task> chain_by_keys(const Plan& plan, std::vector<Task> tasks) {
 }  // namespace
 
 void add_tasks(const Problem& problem, const Pass& pass, Index sharing, Index tile_size,
-               const std::function<Index(Index)>& most_queries, std::vector<Task>& tasks) {
+               const std::function<Index(Index)>& most_queries, std::vector<Task>& tasks,
+               Index wanted_queries) {
     const Plan& plan = *problem.plan;
     const std::vector<Range> documents = queries_by_document(problem, pass);
     const std::vector<Range> groups = head_groups(pass, sharing);
     const Index copies = plan.is_shared ? problem.batch : 1;  // a shared plan is run for each batch row
     const Index all_queries = pass.query_count * copies * Index(groups.size());
-    const Index even_size = all_queries / (kTasksPerThread * problem.threads);
+    const Index per_thread = all_queries / problem.threads;
+    const Index even_size = std::clamp(wanted_queries, per_thread / kTasksPerThread, per_thread);
 
     for (Index copy = 0; copy < copies; ++copy) {
         for (const Range& group : groups) {

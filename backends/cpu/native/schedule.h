@@ -130,9 +130,11 @@ enum class Direction { kForward, kBackward };
 std::vector<Stage> schedule(const Problem& problem, Direction direction, Index tile_size, Index task_rows);
 
 // Appends the tasks of one pass. A task's heads have the same `head / sharing`. `most_queries` takes the
-// number of a task's heads, and returns how many queries it may have.
+// number of a task's heads, and returns how many queries it may have. A task is cut below `wanted_queries`
+// only if a thread would else have none.
 void add_tasks(const Problem& problem, const Pass& pass, Index sharing, Index tile_size,
-               const std::function<Index(Index)>& most_queries, std::vector<Task>& tasks);
+               const std::function<Index(Index)>& most_queries, std::vector<Task>& tasks,
+               Index wanted_queries = 0);
 
 // TableGradients sums the gradients of a score's tables in a fixed order. Any two tasks may add to the same
 // entry of a table, and one chain of them all would leave a single thread at work. So a table gets a few
