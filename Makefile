@@ -27,7 +27,7 @@ lint: .venv/installed
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --sample --durations 10
 
-# As `make test`, with all the cases of the costly tests in place of every third.
+# As `make test`, with all the cases of the costly tests in place of every fifth.
 test-all: lint
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --durations 10
 

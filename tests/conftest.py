@@ -29,11 +29,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 # Tests that take seconds for each of many parameters: Triton's interpreter and compiler, and whole families.
-COSTLY = re.compile(r"tests/(backends/triton/test_|backends/test_.*triton|diffusers/test_patterns)")
+COSTLY = re.compile(
+    r"tests/backends/triton/test_"
+    r"|tests/(backends|runtime)/test_.*triton"
+    r"|tests/diffusers/test_patterns"
+    r"|tests/compiler/test_bands.py::test_bands_cover"
+    r"|tests/hf/test_fit.py::test_any_kind_of_model"
+    r"|tests/sharding/test_(links.py::test_it_equals|results.py::test_examples)"
+)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run every third case of the costly tests")
+    parser.addoption("--sample", action="store_true", help="run every fifth case of the costly tests")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -41,10 +48,10 @@ def pytest_collection_modifyitems(config, items):
         return
     cases, kept, left_out = Counter(), [], []
     for item in items:
-        is_left_out = False
-        if COSTLY.match(item.nodeid) and not item.get_closest_marker("in_sample"):
+        is_left_out = bool(item.get_closest_marker("not_in_sample"))
+        if COSTLY.match(item.nodeid) and not is_left_out and not item.get_closest_marker("in_sample"):
             function = item.nodeid.partition("[")[0]
-            is_left_out = cases[function] % 3 > 0
+            is_left_out = cases[function] % 5 > 0
             cases[function] += 1
         (left_out if is_left_out else kept).append(item)
     config.hook.pytest_deselected(items=left_out)

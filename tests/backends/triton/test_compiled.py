@@ -166,6 +166,7 @@ def test_pages_keep_those_loops(run, owner, dim):
 
 
 @pytest.mark.parametrize("dim", some([40, 72, 88], (8, 40, 72, 80, 88, 96, 104)))
+@pytest.mark.not_in_sample
 def test_head_sizes_that_are_multiples_of_8_have_wide_pipelined_loads(run, dim):
     for launch in (each for each in run(offline.train, compiled=TILED, dims=(dim, dim), shape=0) if each.ir):
         assert len(launch.buffers) >= 4 and min(launch.buffers) >= 2, launch.name
@@ -290,6 +291,7 @@ def test_a_tables_sizes_and_strides_share_compilations(run):
     assert len({each.key for each in launches}) == 3
 
 
+@pytest.mark.not_in_sample
 def test_tiles_that_several_intervals_reach_have_a_pipelined_loop_of_their_own(run):
     launches = run(offline.train, "local(1000) | sinks(4)", compiled=TILED, shape=0)
     assert_fit(launches, 90)
@@ -305,6 +307,7 @@ def test_tiles_that_several_intervals_reach_have_a_pipelined_loop_of_their_own(r
         *(SHARED_MEMORY, (64, 128, 256), range(3)),
     ),
 )
+@pytest.mark.not_in_sample
 def test_half_precision_tiles_fit(run, capability, dim, shape):
     call = {"dims": (dim, dim), "shape": shape, "dtype": torch.float16, "out_dtype": torch.float32}
     options = {"alibi": True}  # positions are pipelined too
@@ -314,6 +317,7 @@ def test_half_precision_tiles_fit(run, capability, dim, shape):
 @pytest.mark.parametrize(
     ("capability", "dim", "tf32"), some([(86, 256, False)], (86, 90), (64, 128, 256), (False, True))
 )
+@pytest.mark.not_in_sample
 def test_float32_tiles_fit(run, capability, dim, tf32):
     call = {"dims": (dim, dim), "dtype": torch.float32, "tf32": tf32}
     launches = run(offline.train, capability=capability, compiled=TILED, **call)
@@ -341,6 +345,7 @@ def test_large_heads_fit_and_hardly_spill(run, capability, dims, shape, kernels)
         [".*"],
     ),
 )
+@pytest.mark.not_in_sample
 def test_large_heads_fit_with_a_score_and_every_option(run, capability, dim, precision, kernels):
     call = {"dims": (dim, dim), "shape": 0, "tf32": precision == "tf32", **SCORES["relative"][1]}
     call |= {"dtype": torch.bfloat16 if precision == "bfloat16" else torch.float32, **EVERY_OPTION}
@@ -418,6 +423,7 @@ def test_tables_of_links_of_any_size_share_compilations(run):
     assert "linked_merge_kernel" in keys and max(map(len, keys.values())) == 1, keys
 
 
+@pytest.mark.not_in_sample
 def test_the_kernels_that_mend_anothers_results_compile(run):
     launches = run(offline.train, length=2**14, heads=(1, 1), dims=(16, 16), shape=0, mends=True)
     assert {"forward_kernel", "grad_q_kernel", "grad_kv_kernel", "merge_kernel"} < {
@@ -441,6 +447,7 @@ def test_tf32_follows_torch(run):
         ("where(j == i * 7 % 512)", {"walk": Walk.LISTED}, (24, 16)),
     ],
 )
+@pytest.mark.not_in_sample
 def test_each_walk_compiles_with_every_option(run, capability, pattern, feature, dims):
     call = {"capability": capability, "dims": dims, "shape": 2, "heads": (32, 32)}
     kernels = {"where(j % 16 < 5)": "forward_kernel|grad_q_kernel", "where(i % 16 < 5)": "grad_kv_kernel"}
