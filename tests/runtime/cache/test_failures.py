@@ -87,6 +87,7 @@ def test_an_interrupted_reorder_or_rollback(action):
 
 @torch.no_grad()
 def test_an_interrupted_model():
+    pytest.importorskip("transformers")  # for the Mamba layer
     model, hidden = attnspec.build("mamba; local(4)", 8, 2), torch.randn(1, 8, 8)
     model(hidden[:, :6], cache=(cache := model.new_cache()))
     holds_wherever_interrupted(
