@@ -8,6 +8,7 @@ functions here are those of `interface.Backend`, and of `Decoder` for decoding s
 from __future__ import annotations
 
 import struct
+from importlib.util import find_spec
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -41,14 +42,15 @@ from attnspec.backends.interface import (
 from attnspec.backends.links import bind_links
 from attnspec.backends.score import bind, token_vectors, zero_gradients
 
+_why_absent = "the cpu kernel was not built: install a C++ compiler (g++ or clang++) and reinstall attnspec"
 try:
     from attnspec.backends.cpu import _kernel
-except ImportError:
+except ImportError as error:
     instruction_set = None
+    if find_spec("attnspec.backends.cpu._kernel"):
+        _why_absent = f"the cpu kernel is there but did not load, so reinstall attnspec: {error}"
 else:
     instruction_set = _kernel.instruction_sets()[0]
-
-NOT_BUILT = "the cpu kernel was not built: install a C++ compiler (g++ or clang++) and reinstall attnspec"
 
 _CHOICE = struct.Struct("=9q 4q 5q")  # native/problem.h
 
@@ -58,7 +60,7 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
         return f"it takes CPU tensors, and these are on {device}"
     if dtype not in DTYPES:
         return f"it takes float32, float16 and bfloat16, not {dtype}; 'blocksparse' takes float64"
-    return None if instruction_set else NOT_BUILT
+    return None if instruction_set else _why_absent
 
 
 def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -57,6 +57,10 @@ def test_the_wheel_runs_the_main_job_on_the_cpu_kernel(tmp_path):
                     packages / "attnspec" / str(source.relative_to(ROOT)).removeprefix("src/attnspec/")
                 ).exists()
 
+    next(packages.glob("attnspec/backends/cpu/_kernel*.so")).write_text("damaged")
+    status, output = run(programs / "attnspec", *MAIN_JOB, "--backend", "cpu")
+    assert status == 2 and "is there but did not load" in " ".join(output.split()), output
+
 
 def test_without_a_compiler_triton_or_any_extra(tmp_path):
     hidden = ("triton", "matplotlib", "scipy", "transformers")

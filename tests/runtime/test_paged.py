@@ -108,7 +108,7 @@ def test_prefills_and_single_tokens_in_one_call(target, text):
 
 @on_each
 @pytest.mark.parametrize(
-    ("page_size", "dtype"), [(1, torch.float32), (7, torch.float16), (128, torch.bfloat16)]
+    ("page_size", "dtype"), [(7, torch.float16), (1, torch.float32), (128, torch.bfloat16)]
 )
 def test_any_page_size(target, page_size, dtype):
     if not target.takes(dtype):

@@ -122,7 +122,7 @@ class _Target:
     def describe(self) -> str:
         """Returns what the device is. GPUs of one model give the same text."""
         if self.device.type == "cpu":
-            kernel = cpu.instruction_set or "not built"
+            kernel = cpu.instruction_set or "absent"
             return f"{counted(torch.get_num_threads(), 'thread')}, the cpu kernel: {kernel}"
         if self.device.type != "cuda":
             return self.device.type

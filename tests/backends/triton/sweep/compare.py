@@ -40,7 +40,10 @@ def check(name, capability, precision):
     with simulating(capability, case.processors) as device:
         errors = _errors(case, PRECISIONS[precision])
     too_large = {result: error for result, error in errors.items() if not error <= tolerance}
-    assert not too_large, f"{too_large} are past {tolerance}"
+    assert not too_large, (
+        f"the worst rows differ from dense attention by these shares of their norms: {too_large}; "
+        f"{tolerance} is allowed, and inf stands for a value that is not finite"
+    )
     # A second run would hide a first that gave NaN for no reason.
     assert _redid_a_tile(device) == bool(case.infinite), "tiles are done again just where a value is infinite"
     return {*device.launches}

@@ -15,13 +15,17 @@ from tests.backends.triton.sweep.cases import GROUPS
 from tests.backends.triton.sweep.compare import PRECISIONS, check
 
 CAPABILITIES = 90, 80, 86
+# It launches every kernel, and runs each kind of inline assembly, which the interpreter cannot.
 SAMPLE = [
     ("causal-128", 90, "bfloat16"),
     ("few-queries", 90, "bfloat16"),
     ("infinite-chunks", 90, "bfloat16"),
     ("layout-far", 90, "bfloat16"),
     ("strided-128", 90, "bfloat16"),
+    ("image", 90, "bfloat16"),
     ("decode-128", 90, "bfloat16"),
+    ("decode-softcap", 90, "bfloat16"),
+    ("decode-table", 90, "bfloat16"),
     ("decode-strided-128", 90, "bfloat16"),
     ("paged", 90, "bfloat16"),
     ("mixed-links", 86, "float16"),
