@@ -8,9 +8,9 @@ functions here are those of `interface.Backend`, and of `Decoder` for decoding s
 from __future__ import annotations
 
 import struct
-from importlib.util import find_spec
 from collections.abc import Mapping, Sequence
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
