@@ -410,6 +410,8 @@ def _grad_kv(lists, segment, rows, arguments, V: tl.constexpr):
     """Sums dK and dV for those `rows` of the tile, stores them if final, and returns whether they were."""
     statistics, sizes, group, weighting, q, k, v, grad_out, grad_k, grad_v = arguments
     program, held = _start(lists, segment, rows, sizes, group, V)
+    # With this division after the loops, ptxas gives the loop over edge tiles 12 more instructions.
+    place = (lists, program, held, rows, sizes.heads // group, sizes.keys)
     slots = SlotRows(0, program.slots, None)
     keys = load_head(k, program.batch, program.head, slots, V.dim, V.dim_block)
     values = load_head(v, program.batch, program.head, slots, V.value_dim, V.value_block)
@@ -422,7 +424,6 @@ def _grad_kv(lists, segment, rows, arguments, V: tl.constexpr):
     final = is_final(key_total, V) & is_final(value_total, V)
     if final:
         zeros = uniform_lse(V.held, 0.0)
-        place = (lists, program, held, rows, sizes.heads // group, sizes.keys)
         _store(grad_v, scaled(value_total, weighting.gain), zeros, place, V.value_dim, V)
         _store(grad_k, scaled(key_total, weighting.scale), zeros, place, V.dim, V)
     return final
