@@ -20,7 +20,7 @@ from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
 from attnspec.runtime import plans, sdpa, tracing
 from attnspec.runtime.batch import Array, PreparedBatch, as_tensor, sequence_ids, shared_padding
-from attnspec.runtime.cache import Cache
+from attnspec.runtime.cache import Cache, files
 from attnspec.runtime.call import Keywords, Pattern, pattern_of, read_call
 
 
@@ -174,6 +174,24 @@ class Stack(nn.ModuleList):
             ValueError: If the layers are bidirectional or cross layers, or `rollback` is negative.
         """
         return Cache(self.layout, rollback)
+
+    def load_cache(self, path: files.FilePath, device: files.Device = None) -> Cache:
+        """Returns the cache that `Cache.save` wrote, on `device` or else where it was. It runs no code.
+
+        Raises:
+            ValueError: If the file is damaged, or has the cache of another pattern.
+            OSError: If it cannot be read.
+
+        >>> import tempfile
+        >>> stack = compile("local(4)")
+        >>> cache, x = stack.new_cache(), torch.randn(1, 2, 10, 8)
+        >>> _ = stack[0](x, x, x, cache=cache)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     cache.save(f"{folder}/prompt.safetensors")
+        ...     stack.load_cache(f"{folder}/prompt.safetensors").length
+        10
+        """
+        return self.new_cache().load(path, device)
 
     def forward(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a stack is not called whole: call a layer of it, as in stack[0](q, k, v)")

@@ -28,7 +28,7 @@ from attnspec.compiler.inputs import CallSizes, check_shape
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.module import Stack, compile
 from attnspec.runtime.batch import PreparedBatch, by_name, read_keywords
-from attnspec.runtime.cache import MODEL_CALL, Cache, History, State, Transaction
+from attnspec.runtime.cache import MODEL_CALL, Cache, History, State, Transaction, files
 from attnspec.runtime.call import read_by, split_inputs
 from attnspec.runtime.tracing import outside_graph
 from attnspec.sharding.stack import ShardedStack
@@ -157,6 +157,8 @@ def _layer_sizes(
 class BuiltCache(Cache):
     """A `Cache` with two kinds of `History`: each Mamba layer's state, and each row's last real token."""
 
+    _KIND = "a model of attnspec.build"
+
     def __init__(self, layout: Layout, rollback: int) -> None:
         super().__init__(layout, rollback)
         self.layout = layout  # by which a model knows a cache of its own
@@ -213,6 +215,10 @@ class BuiltModel(nn.Module):
         10
         """
         return BuiltCache(self.stack.layout, rollback)
+
+    def load_cache(self, path: files.FilePath) -> Cache:
+        """Returns the cache that `Cache.save` wrote, on the model's device. It raises as a stack's does."""
+        return self.new_cache().load(path, next(self.parameters()).device)
 
     def forward(
         self,

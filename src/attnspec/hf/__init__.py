@@ -12,9 +12,9 @@ from attnspec.hf import generation, saving  # noqa: E402
 from attnspec.hf.evaluate.fitting import Fitted, fit  # noqa: E402
 from attnspec.hf.importer.layout import from_config  # noqa: E402
 from attnspec.hf.kv_cache import PatternCache  # noqa: E402
-from attnspec.hf.patch import apply, new_cache, remove  # noqa: E402
+from attnspec.hf.patch import apply, load_cache, new_cache, remove  # noqa: E402
 
 saving.install()
 generation.install()
 
-__all__ = ["Fitted", "PatternCache", "apply", "fit", "from_config", "new_cache", "remove"]
+__all__ = ["Fitted", "PatternCache", "apply", "fit", "from_config", "load_cache", "new_cache", "remove"]

@@ -10,7 +10,7 @@ A `torch.compile` graph cannot fill a store. Its layers get a `TracedCache`, and
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,11 @@ from attnspec.hf.attention import Step, cached_tokens
 from attnspec.hf.context import current_step
 from attnspec.module import Stack
 from attnspec.runtime.cache import Cache as Store
-from attnspec.runtime.cache import History, Transaction
+from attnspec.runtime.cache import History, Transaction, files
 from attnspec.runtime.tracing import outside_graph
 
 CACHE_NAMES = ("cache", "past_key_values")  # models take one or both, by transformers' version
+_KIND = "a transformers model"  # whose cache it is, as a saved file says
 DRAFT_TOKENS = 256  # what assisted generation may take back at once
 
 StockLayers = dict[int, CacheLayerMixin]  # layers of transformers' own cache, by their numbers
@@ -145,6 +146,53 @@ class PatternCache(DynamicCache):
             _count_tokens(self.own.layers[layer_idx], keys)
         step.to_cache = keys, values
         return keys, values
+
+    def read(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns a layer's keys, its values and `held`, as `attnspec.Cache.read` does.
+
+        Keys are as the layer attends to them: rotated, or in latent attention the latent itself.
+        """
+        return self._only_store("read").read(layer)
+
+    def drop(self, layer: int, unwanted: Tensor | np.ndarray) -> None:
+        """Hides some of a layer's keys from all later queries, as `attnspec.Cache.drop` does."""
+        self._only_store("drop").drop(layer, unwanted)
+
+    def _only_store(self, action: str) -> Store:
+        self.check_usable()
+        if len(self.stores) > 1:
+            raise ValueError(f"cannot {action} keys under streaming=True, which keeps its sinks apart")
+        return self.stores[0]
+
+    def save(self, path: files.FilePath) -> None:
+        """Writes one safetensors file, for `attnspec.hf.load_cache`. It raises as `Cache.save` does."""
+        self.check_usable()
+        data = {
+            "stores": [store.describe() for store in self.stores],
+            "own_states": self.own.describe(),
+            "real": self.real,
+            "history": self.history.describe(),
+            "expanded": sorted(self.expanded),
+        }
+        files.write(path, _KIND, data)
+
+    def load(self, path: files.FilePath, device: files.Device) -> PatternCache:
+        """Fills a new cache from a file that `save` wrote, and returns it. Users call `load_cache`."""
+        files.read(path, _KIND, device, self._restore)
+        return self
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        if len(saved["stores"]) != len(self.stores):
+            raise ValueError(
+                "the file has a cache of another pattern: only one of the two has streaming=True"
+            )
+        for store, of_store in zip(self.stores, saved["stores"], strict=True):
+            store.restore(of_store)
+        self.own.restore(saved["own_states"])
+        self.real = saved["real"]
+        self.history = History.restore(saved["history"])
+        self.expanded = set(saved["expanded"])
+        files.require(self.history.length == self.length, "its layers are out of step")
 
     def take_own_states(self, layers: StockLayers) -> None:
         """Makes these layers, which a compiled call has filled, its own states."""
@@ -262,7 +310,7 @@ class _LayerLength(CacheLayerMixin):
         if self.get_seq_length():
             raise ValueError(
                 "a PatternCache has no `keys` or `values` to read or change: each head keeps only the keys "
-                "that its pattern still needs, in pages. `nbytes` and `length` give its size"
+                "that its pattern still needs, in pages. Use `cache.read(layer)` and `cache.drop(layer, …)`"
             )
 
     values = keys
@@ -348,6 +396,27 @@ class OwnStates:
         self.crop(0)  # a layer leaves its past in the old order
         for layer in self.layers.values():
             layer.reorder_cache(rows)
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the states as the data of a file: each layer's class by name, and its attributes."""
+        return {
+            "classes": self._class_names(),
+            "layers": {number: vars(layer) for number, layer in self.layers.items()},
+            "rollback": [self.depth, self.kept, self.reach, self.is_recording],
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Fills the empty layers from the data that `describe` gave."""
+        if saved["classes"] != self._class_names():
+            raise ValueError("the file has the cache of another model, whose layers keep other states")
+        for number, layer in self.layers.items():
+            if missing := sorted(vars(layer).keys() - saved["layers"][number].keys()):
+                raise ValueError(f"the file lacks {missing}, which this version of transformers caches")
+            vars(layer).update(saved["layers"][number])
+        self.depth, self.kept, self.reach, self.is_recording = saved["rollback"]
+
+    def _class_names(self) -> dict[int, str]:
+        return {number: type(layer).__name__ for number, layer in self.layers.items()}
 
 
 def bytes_in(value: object) -> int:

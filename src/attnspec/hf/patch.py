@@ -27,6 +27,7 @@ from attnspec.hf.families.registry import family_of
 from attnspec.hf.hooks import Hooks, after_head, before_head, before_inner
 from attnspec.hf.layouts import PatternSource
 from attnspec.module import Stack
+from attnspec.runtime.cache import files
 
 AnyModel = TypeVar("AnyModel", bound=nn.Module)
 Attribute = tuple[nn.Module, str, Any]  # a module, and the name and value of an attribute that we give it
@@ -122,11 +123,39 @@ def new_cache(model: nn.Module, rollback: int = 0) -> Cache:
     >>> new_cache(apply(GPT2Model(GPT2Config(n_layer=1, n_head=2, n_embd=8)), "local(4)"), rollback=2)
     PatternCache(length=0, nbytes=0)
     """
+    decoder = _decoder_hooks(model)
+    return decoder.with_cross_cache(decoder.new_cache(rollback), {})
+
+
+def load_cache(model: nn.Module, path: files.FilePath) -> Cache:
+    """Returns the cache that `PatternCache.save` wrote, in the form of `new_cache`. It runs no code.
+
+    It lies on the model's device. For a model that spans several, each layer's keys go where they were.
+
+    Raises:
+        ValueError: If the model has no pattern, or the file is damaged or has the cache of another pattern.
+        OSError: If the file cannot be read.
+
+    >>> import tempfile, torch
+    >>> from transformers import GPT2Config, GPT2Model
+    >>> model = apply(GPT2Model(GPT2Config(n_layer=1, n_head=2, n_embd=8)).eval(), "local(4)")
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     model(torch.arange(10)[None]).past_key_values.save(f"{folder}/prompt.safetensors")
+    ...     load_cache(model, f"{folder}/prompt.safetensors").length
+    10
+    """
+    decoder = _decoder_hooks(model)
+    devices = {weight.device for weight in model.parameters()}
+    device = devices.pop() if len(devices) == 1 else None
+    return decoder.with_cross_cache(decoder.new_cache().load(path, device), {})
+
+
+def _decoder_hooks(model: nn.Module) -> Hooks:
+    """Returns the hooks of the part of a model that has a cache."""
     all_hooks = _hooks_in(model).values()
     if not all_hooks:
         raise ValueError("this model has no pattern: call attnspec.hf.apply first")
-    decoder = max(all_hooks, key=lambda hooks: hooks.layout.causal)
-    return decoder.with_cross_cache(decoder.new_cache(rollback), {})
+    return max(all_hooks, key=lambda hooks: hooks.layout.causal)
 
 
 def apply_stored(model: nn.Module, pattern: StoredPattern) -> None:

@@ -9,6 +9,7 @@ Tensors are made outside inference mode, since otherwise they could not be writt
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
@@ -39,6 +40,15 @@ class Slab(NamedTuple):
     table: int
     keys: Tensor  # (heads, slots, dim)
     values: Tensor | None  # None: they are the keys' leading columns
+
+
+class TableKeys(NamedTuple):
+    """One table's keys outside any pool, as they are saved or moved. The tokens' slots number them."""
+
+    heads: list[int]  # KV heads, ascending
+    tokens: Tokens
+    keys: Tensor  # (heads, slots, dim)
+    values: Tensor | None  # as in a `Slab`
 
 
 @stored.storable
@@ -155,6 +165,16 @@ class Needs:
         self.inputs = tuple(sorted(names))  # those that are kept beside each key
         self.block_sizes = liveness.block_sizes(readers)  # of the means that `top` chooses by
 
+    def split(self, table_heads: Sequence[list[int]]) -> Needs:
+        """Returns the same needs for other tables, each of which has some of the heads of one of these."""
+        forms = {
+            head: form for form, heads in zip(self._forms, self.table_heads, strict=False) for head in heads
+        }
+        needs = copy.copy(self)
+        needs.table_heads = list(table_heads)
+        needs._forms = [forms[heads[0]] for heads in table_heads if heads]
+        return needs
+
     def alive(self, table: int, tokens: Tokens, last: Ints, min_length: int) -> Tokens:
         """Returns the table's tokens that may still be needed after a rollback to `min_length`.
 
@@ -233,10 +253,6 @@ def empty_contents(needs: Needs, k: Tensor, v: Tensor) -> Contents:
     """Returns contents with no token and no room, for keys and values like these."""
     rows, kv_heads, _, dim = k.shape
     table_count = len(needs.table_heads)
-    heads = np.zeros((2, kv_heads), np.int64)
-    for table, group in enumerate(needs.table_heads):
-        heads[0, group] = table
-        heads[1, group] = np.arange(len(group))
     nothing = k.new_zeros(0, dtype=torch.int64)
     one_block = rows, kv_heads, 1, dim
     tables = CacheTables(
@@ -245,7 +261,7 @@ def empty_contents(needs: Needs, k: Tensor, v: Tensor) -> Contents:
         value_dim=v.shape[3],
         values_in_keys=lie_in_keys(v, k),
         pages=nothing,
-        heads=to_device(heads, k.device),
+        heads=to_device(_places_of_heads(needs), k.device),
         tokens=nothing.view(layout.FIRST_INPUT + len(needs.inputs), 0),
         slots=nothing.view(table_count, rows, 0).int(),
         spare=nothing.view(table_count, rows, 0).int(),
@@ -258,6 +274,34 @@ def empty_contents(needs: Needs, k: Tensor, v: Tensor) -> Contents:
         ),
     )
     return Contents(Pool(()), tables, np.tile([-1, -1, 0], (1, rows, 1)))
+
+
+def _places_of_heads(needs: Needs) -> Ints:
+    """Returns `CacheTables.heads`."""
+    places = np.zeros((2, sum(map(len, needs.table_heads))), np.int64)
+    for table, heads in enumerate(needs.table_heads):
+        places[0, heads] = table
+        places[1, heads] = np.arange(len(heads))
+    return places
+
+
+@torch.inference_mode(False)
+def pooled(like: Contents, needs: Needs, parts: Sequence[TableKeys]) -> tuple[Contents, list[Tokens]]:
+    """Returns contents whose pool has copies of these keys, and each table's tokens, for `compact`."""
+    slabs, listed = [], []
+    size = 0
+    for table, (heads, tokens, keys, values) in enumerate(parts):
+        listed.append(replace(tokens, slot=size + tokens.slot))
+        count = keys.shape[1]
+        if count:
+            slab = _empty_slab(like.tables, table, len(heads), int(_whole_pages(np.array(count))))
+            for target, source in (slab.keys, keys), (slab.values, values):
+                if target is not None and source is not None:
+                    target[:, :count] = source
+            slabs.append(slab)
+            size += slab.keys.shape[1]
+    tables = replace(like.tables, heads=to_device(_places_of_heads(needs), like.tables.heads.device))
+    return Contents(Pool(slabs), tables, like.history), listed
 
 
 @torch.inference_mode(False)
@@ -324,6 +368,8 @@ def extend(
     is_full = old.pool.size == old_count + tables.spare.shape[2]
     if not (is_one_list and is_one_document and is_full and needs.keeps_every_key(0, count - 1, count)):
         return None
+    if tables.slots.shape[2] != old.pool.size:  # its user has dropped keys, and their slots are idle
+        return None
 
     device = tables.length.device
     spare = to_numpy(tables.spare).ravel()
@@ -348,18 +394,16 @@ def _with_room(
     """Returns the tables with a room that starts at `length`. `entries` is (tables, rows)."""
     device = tables.length.device
     _, rows, room = spare.shape
-    progress = np.zeros((room + 1, rows, tables.progress.shape[2]), np.int64)
+    progress = np.zeros((room + 1, rows, layout.FIRST_ENTRIES + len(entries)), np.int64)
     progress[0] = np.hstack([history[-1], entries.T])
-    # Means reach from the start of the oldest document that a rollback could resume, to the end of the room.
-    start_ordinals = history[0, :, layout.LAST_ORDINAL] - history[0, :, layout.LAST_POSITION]
-    end_ordinals = history[-1, :, layout.LAST_ORDINAL] + 1 + room
+    start_ordinals, end_ordinals = ordinals_with_means(history)
     return replace(
         tables,
         spare=to_device(spare.astype(np.int32), device),
         progress=to_device(progress, device),
         start=length,
         length=to_device(np.array([length]), device),
-        means=tuple(resized_means(of_size, start_ordinals, end_ordinals) for of_size in means),
+        means=tuple(resized_means(of_size, start_ordinals, end_ordinals + room) for of_size in means),
     )
 
 
@@ -422,6 +466,18 @@ def _new_slabs(rows: Ints, spare: int) -> tuple[list[int], Ints]:
     return sizes, (first_slots - _starts(counts))[rows] + np.arange(len(rows))
 
 
+def ordinals_with_means(history: Ints) -> tuple[Ints, Ints]:
+    """Returns for each row the start of the oldest document that a rollback could resume, and its own end."""
+    start = history[0, :, layout.LAST_ORDINAL] - history[0, :, layout.LAST_POSITION]
+    return start, history[-1, :, layout.LAST_ORDINAL] + 1
+
+
+def blocks_between(size: int, start: Ints, end: Ints) -> tuple[Ints, int]:
+    """Returns the number of each row's first block between those ordinals, and the most blocks in a row."""
+    first = -(-start // size)
+    return first, max(int(((end - 1) // size + 1 - first).max()), 1)
+
+
 def resized_means(means: Means, start: Ints | None, end: Ints) -> Means:
     """Returns a copy for each row's blocks between those ordinals. With no `start`, it begins where it did.
 
@@ -432,8 +488,7 @@ def resized_means(means: Means, start: Ints | None, end: Ints) -> Means:
     device = means.values.device
     _, kv_heads, old_width, dim = means.values.shape
     old_first = to_numpy(means.first)
-    first = old_first if start is None else -(-start // size)
-    width = max(int(((end - 1) // size + 1 - first).max()), 1)
+    first, width = blocks_between(size, old_first * size if start is None else start, end)
     sources = np.minimum((first - old_first)[:, None] + np.arange(width), old_width - 1)  # new ones: anything
     index = to_device(sources, device)[:, None, :, None].expand(-1, kv_heads, -1, dim)
     return Means(size, means.values.gather(2, index), to_device(first, device))

@@ -30,7 +30,16 @@ from attnspec.compiler.batch import Ints, Tokens
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.runtime.batch import to_numpy
-from attnspec.runtime.cache.allocator import Contents, Needs, Writes, compact, empty_contents, extend
+from attnspec.runtime.cache.allocator import (
+    Contents,
+    Needs,
+    TableKeys,
+    Writes,
+    compact,
+    empty_contents,
+    extend,
+    pooled,
+)
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import is_capturing
 
@@ -41,7 +50,7 @@ _RETIRED = 2**62  # the length in tables that a CUDA graph may still point to: n
 class BlockTable:
     """The cached tokens of the layers that read one set of keys.
 
-    `filled`, `extended` and `reordered` do all that can fail, and return a function that makes the change.
+    Methods such as `filled` do all that can fail, and return a function that makes the change.
     """
 
     def __init__(self, readers: Sequence[tuple[Layer, int]], k: Tensor, v: Tensor) -> None:
@@ -125,10 +134,40 @@ class BlockTable:
 
     def make_room(self, tokens: int) -> None:
         """Compacts the tables, with room for at least that many tokens and for all that were reserved."""
+        self.narrowed(self.listed(), tokens)()
+
+    def narrowed(self, listed: Sequence[Tokens], room: int = 0) -> Callable[[], None]:
+        """Returns a function that keeps only the live ones of these tokens, with at least that room."""
         old = self.contents
-        room = max(tokens, self._reserved - self.length)
-        new, _ = compact(old, self._needs, self.listed(), self.history(), old.tables.means, self.length, room)
-        self._replace_contents(new)
+        room = max(room, self._reserved - self.length)
+        new, _ = compact(old, self._needs, listed, self.history(), old.tables.means, self.length, room)
+        return lambda: self._replace_contents(new)
+
+    def can_split_into(self, table_heads: Sequence[list[int]]) -> bool:
+        """Returns whether tables with these heads could take the place of the present ones."""
+        with_heads = [heads for heads in table_heads if heads]
+        are_parts = all(
+            any(heads == [head for head in whole if head in heads] for whole in self.table_heads)
+            for heads in with_heads
+        )
+        return are_parts and table_heads == with_heads + [heads for heads in self.table_heads if not heads]
+
+    def refilled(
+        self, parts: Sequence[TableKeys], history: Ints, means: Sequence[Means], length: int
+    ) -> Callable[[], None]:
+        """Returns a function that replaces all the tables by these, which may be split further."""
+        needs = self._needs.split([part.heads for part in parts])
+        contents, listed = pooled(self.contents, needs, parts)
+        new, _ = compact(contents, needs, listed, history, means, length, self._reserved - length)
+
+        def change() -> None:
+            self._replace_contents(new)
+            self._needs = needs
+            self.table_heads = needs.table_heads
+            self._length = length
+            self._min_length = length + 1 - len(history)
+
+        return change
 
     def reserve(self, tokens: int) -> None:
         """Makes room for that many more tokens, which later compactions keep."""
@@ -215,6 +254,11 @@ class BlockTable:
                 tokens = tokens[column < length]
             by_table.append(tokens)
         return by_table
+
+    def live(self) -> list[Tokens]:
+        """Returns those of `listed` that may still be needed. The others only wait for a compaction."""
+        oldest = self.history()[0]
+        return [self._needs.alive(table, x, oldest, self.min_length) for table, x in enumerate(self.listed())]
 
     def read(self, table: int, slots: Ints, k: Tensor, v: Tensor | None = None) -> None:
         """Copies a table's slots, which are (rows, count), to that table's heads of k and v."""

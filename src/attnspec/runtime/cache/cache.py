@@ -6,7 +6,8 @@ from the top down:
 - cache.py checks arguments and steps, and refuses a cache that an exception left half changed;
 - layer.py attends with one layer's cached keys, by way of decode.py (few tokens) or prefill.py (many);
 - block_table.py knows which keys a layer holds, and where;
-- allocator.py owns their memory, and drops the keys that no later query can see.
+- allocator.py owns their memory, and drops the keys that no later query can see;
+- beside these, editing.py reads and drops keys for the user, and saving.py and files.py store them.
 
 The caches of built models and of transformers models use `History` and `Transaction` from here too.
 """
@@ -16,7 +17,7 @@ from __future__ import annotations
 import copy
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self, cast
 from weakref import WeakValueDictionary
 
@@ -28,9 +29,10 @@ from attnspec import stored
 from attnspec.compiler.batch import MAX_TOKENS, Ints
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.runtime.batch import as_tensor, to_numpy
+from attnspec.runtime.cache import editing, files, saving
 from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.cache.layer import LayerCache, check_call
-from attnspec.runtime.call import Call, Pattern, Results
+from attnspec.runtime.call import Call, Pattern, Results, pattern_of
 
 State = tuple[Tensor, ...]  # each tensor has the batch axis first
 
@@ -131,6 +133,20 @@ class History:
         self.length -= tokens
         del self._states[len(self._states) - tokens :]
 
+    def describe(self) -> dict[str, Any]:
+        """Returns it as the data of a file. Integers become arrays, so that they stay on the host."""
+        states = [[x if x.is_floating_point() else x.numpy() for x in state] for state in self._states]
+        return {"depth": self.depth, "length": self.length, "states": states}
+
+    @classmethod
+    def restore(cls, saved: Mapping[str, Any]) -> Self:
+        """Returns the history that `describe` gave this data for."""
+        history = cls((), saved["depth"])
+        history.length = saved["length"]
+        history._states = [tuple(map(as_tensor, state)) for state in saved["states"]]
+        files.require(0 < len(history._states) <= history.length + 1, "a history has another length")
+        return history
+
 
 class _Changeable(Protocol):
     failure: str | None  # what has begun to change it, and has not ended
@@ -185,6 +201,8 @@ class Cache:
     >>> cache.length
     9
     """
+
+    _KIND = "a stack"  # whose cache it is, as a saved file says
 
     def __init__(self, layout: Layout, rollback: int = 0) -> None:
         if layout.cross:
@@ -293,6 +311,115 @@ class Cache:
                 f"and new_cache(rollback={self.depth}) reaches {self.depth} back from its greatest length"
             )
 
+    def read(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns copies of a layer's keys and values, and `held`, which says where there is one.
+
+        k and v are (batch, kv_heads, length, size) over all the tokens so far, and `held` is booleans of
+        (batch, kv_heads, length). It is false, and k and v are 0, at padding and where a key is gone.
+
+        Raises:
+            ValueError: If the cache has no keys of that layer.
+
+        >>> import attnspec
+        >>> stack = attnspec.compile("sinks(1) | local(2)")
+        >>> cache, x = stack.new_cache(), torch.arange(1.0, 6).view(1, 1, 5, 1)
+        >>> _ = stack[0](x, x, x, cache=cache)
+        >>> cache.read(0)[0].flatten()
+        tensor([1., 0., 0., 4., 5.])
+        """
+        return editing.read(self._store_of(layer))
+
+    def drop(self, layer: int, unwanted: Tensor | np.ndarray) -> None:
+        """Hides some of a layer's keys from all later queries, and frees their memory.
+
+        `unwanted` is booleans of (batch, kv_heads, length). The other keys keep their positions. Layers that
+        share keys through `kv_from` all lose them, and a rollback brings none back.
+
+        Raises:
+            ValueError: If `unwanted` has another shape or dtype, if `top` still needs such a key for its
+                block's mean, or as `read` does.
+
+        >>> import attnspec
+        >>> stack = attnspec.compile("global")
+        >>> cache, x = stack.new_cache(), torch.randn(1, 2, 3, 8)
+        >>> _ = stack[0](x, x, x, cache=cache)
+        >>> cache.drop(0, torch.tensor([[[True, False, False], [False, True, False]]]))
+        >>> cache.read(0)[2].tolist()
+        [[[False, True, True], [True, False, True]]]
+        """
+        store = self._store_of(layer)
+        unwanted = as_tensor(unwanted)
+        shape = store.batch_size, store.contents.tables.heads.shape[1], store.length
+        if unwanted.dtype != torch.bool or unwanted.shape != shape:
+            raise ValueError(
+                f"unwanted has shape {tuple(unwanted.shape)} and dtype {unwanted.dtype}; expected booleans "
+                f"of (batch, kv_heads, length) = {shape}"
+            )
+        change = editing.without(store, to_numpy(unwanted))
+        with Transaction(self, "drop"):
+            change()
+
+    def _store_of(self, layer: int) -> BlockTable:
+        """Returns the block table of the layer with that number, or raises if it cannot be read now."""
+        self.check_usable()
+        state = self.states.get(operator.index(layer))
+        if not isinstance(state, LayerCache):
+            with_keys = sorted(n for n, other in self.states.items() if isinstance(other, LayerCache))
+            raise ValueError(f"the cache has no keys of layer {layer}; the layers with keys are {with_keys}")
+        if state.store.taken:
+            self._check_step_is_over(f"layer {layer} shares keys that are not stored yet")
+        return state.store
+
+    def save(self, path: files.FilePath) -> None:
+        """Writes the cache to one safetensors file, for `load_cache`. If that fails, an older file stays.
+
+        Raises:
+            ValueError: If the cache is within a step.
+            OSError: If the file cannot be written.
+        """
+        files.write(path, self._KIND, self.describe())
+
+    def load(self, path: files.FilePath, device: files.Device) -> Self:
+        """Fills a new cache from a file that `save` wrote, and returns it. Users call `load_cache`."""
+        return files.read(path, self._KIND, device, self.restore)
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the cache as the data of a file. Its keys are copied only as that is written."""
+        self.check_usable()
+        self._check_step_is_over("cannot save the cache")
+        states = sorted(self.states.items())
+        layers = {number: state for number, state in states if isinstance(state, LayerCache)}
+        return {
+            "patterns": {number: str(Layout((layer,))) for number, layer in self._layers.items()},
+            "rollback": self.depth,
+            "batch_inputs": {number: state.batch_inputs for number, state in layers.items()},
+            "stores": map(saving.describe, dict.fromkeys(state.store for state in layers.values())),
+            "histories": {number: state.describe() for number, state in states if isinstance(state, History)},
+        }
+
+    def restore(self, saved: Mapping[str, Any]) -> Self:
+        """Fills a new cache from the data that `describe` gave, and returns it."""
+        patterns = {number: pattern_of(text, number) for number, text in saved["patterns"].items()}
+        if patterns.keys() != self._layers.keys():
+            raise ValueError(f"the file has a cache of {len(patterns)} layers; expected {len(self._layers)}")
+        for number, layer in self._layers.items():
+            if patterns[number].layer != layer:
+                raise ValueError(
+                    f"the file has a cache of another pattern: its layer {number} is "
+                    f"`{patterns[number].text}`, and not `{Layout((layer,))}`"
+                )
+        self.depth = operator.index(saved["rollback"])
+        self.states = {number: History.restore(history) for number, history in saved["histories"].items()}
+        for of_store in saved["stores"]:
+            sharers = self._sharers(self._layers[next(iter(of_store["query_heads"]))])
+            store = saving.restore(of_store, sharers)
+            for number in store.heads:
+                self.states[number] = LayerCache(patterns[number], saved["batch_inputs"][number], store)
+                self._in_use[number] = patterns[number]
+        lengths = {state.length for state in self.states.values()}
+        files.require(len(lengths) <= 1 and self.depth >= 0, "its layers are out of step")
+        return self
+
     def check_usable(self) -> None:
         """Raises ValueError if a `Transaction` has failed."""
         if self.failure is not None:
@@ -329,7 +456,9 @@ class Cache:
         number = call.pattern.layer.number
         count = call.q.shape[2]
         check_call(call)
-        state = cast(LayerCache, self.states.get(number) or LayerCache(call, self._store_for(call)))
+        state = cast("LayerCache | None", self.states.get(number))
+        if state is None:
+            state = LayerCache(call.pattern, call.batch_inputs, self._store_for(call))
         self._check_in_step(number, state.length, count)
         results, write_keys = state.attend(call, uncached, self.depth)
         if not call.q.numel():

@@ -40,6 +40,7 @@ class KeyStore(Protocol):
 class _Bounds(NamedTuple):
     """All that a step's plan depends on, beside its layer and block table."""
 
+    table_count: int  # it grows whenever `Cache.drop` splits a table
     position_bits: int
     batch_size: int
     has_softcap: bool
@@ -127,6 +128,7 @@ class StepBinder:
 
         # A plain tuple in the order of `_Bounds`: it is quicker to make, and every step makes one.
         bounds = (
+            len(self._store.table_heads),
             max(end.bit_length(), _LEAST_BITS),
             batch_size,
             bool(scoring.softcap),

@@ -41,7 +41,7 @@ from attnspec.runtime.cache.allocator import MAX_STEP, lie_in_keys
 from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.cache.decode import StepBinder, bits_of
 from attnspec.runtime.cache.prefill import Chunk
-from attnspec.runtime.call import INTEGER_DTYPES, Call, Results
+from attnspec.runtime.call import INTEGER_DTYPES, Call, Pattern, Results
 from attnspec.runtime.tracing import has_memory, is_capturing, needs_gradient, refuse_transforms
 
 Inputs = Mapping[str, Tensor]  # those with an integer for each token, which are cached beside its key
@@ -71,13 +71,13 @@ class LayerCache:
     last of them to take a step stores its keys.
     """
 
-    def __init__(self, call: Call, store: BlockTable) -> None:
-        self.pattern = call.pattern
+    def __init__(self, pattern: Pattern, batch_inputs: tuple[str, ...], store: BlockTable) -> None:
+        self.pattern = pattern
         self.store = store
-        self.number = call.pattern.layer.number
-        self.batch_inputs = call.batch_inputs
+        self.number = pattern.layer.number
+        self.batch_inputs = batch_inputs  # as `Call.batch_inputs`, which must be the same in every call
         self._acts_for_all = self.number == min(store.heads)  # a shared table is counted and changed once
-        self._binder = StepBinder(call.pattern, store)
+        self._binder = StepBinder(pattern, store)
 
     @property
     def length(self) -> int:
