@@ -101,7 +101,7 @@ AnyPages = BlockIds | Slabs
 class Problem(NamedTuple):
     """What a backend is asked to compute: the pairs, the tensors, and how pairs become weights.
 
-    With `pages`, it is for `forward` only, and the workload lists at least one query and one key. The keys'
+    With `pages`, it is not for `backward`, and the workload lists at least one query and one key. The keys'
     slots may then be in any order, and far apart. With `BlockIds` the batch has one row, whose documents are
     the sequences. With `Slabs` each row is planned by itself, and two rows may list the same slot.
     `pages.without_pages` gives an equal problem that has plain tensors.
@@ -182,6 +182,13 @@ class Backend(Protocol):
         """Returns the gradients, with the same bits on every run.
 
         `grad_dtype` is q's, or `statistics_dtype` for a part that will be summed with others.
+        """
+
+    def add_weights(self, problem: Problem, lse: Tensor, weights: Tensor) -> None:
+        """Adds the weight of each pair, `exp(score - lse)` with no dropout, to the column of its key.
+
+        `weights` is contiguous, of `statistics_dtype`, and (batch, heads, queries, columns). With 1 in place
+        of `queries` it gets the sum over them. `lse` is contiguous pairs, and may cover more keys.
         """
 
     def top_blocks(self, q: Tensor, candidates: Candidates, count: int) -> Tensor:
@@ -306,7 +313,8 @@ class BoundStep(NamedTuple):
 class Decoder(Protocol):
     """The functions of a backend that decodes without a plan: `append`, and then `decode`.
 
-    Neither waits for the device, or copies to it what is not kept for the next step.
+    Neither waits for the device, or copies to it what is not kept for the next step. A backend may also have
+    `decode_with_weights`, which is `decode` with a last argument as for `Backend.add_weights`.
     """
 
     MOST_DECODED: int  # queries a row; past that, planning is quicker than `decode`

@@ -32,6 +32,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 COSTLY = re.compile(
     r"tests/backends/triton/test_"
     r"|tests/(backends|runtime)/test_.*triton"
+    r"|tests/runtime/cache/test_editing.*triton"
     r"|tests/diffusers/test_patterns"
     r"|tests/compiler/test_bands.py::test_bands_cover"
     r"|tests/hf/test_fit.py::test_any_kind_of_model"

@@ -11,8 +11,8 @@ has an **isolating** mode, which is slower and keeps those out.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -55,6 +55,64 @@ def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gra
     return Gradients(dq.to(grad_dtype), dk.to(grad_dtype), dv.to(grad_dtype), delta, tuple(of_inputs))
 
 
+def add_weights(problem: Problem, lse: Tensor, weights: Tensor) -> None:
+    problem = without_pages(problem)
+    score = bind(problem.work, problem.q, problem.scoring)
+    with _plain_ops(lse.device):
+        for step, _, _, of_step in _weights_again(problem, Scorer(problem, score), score, lse):
+            places = _places(problem, step, weights)
+            add_rows(weights.view(-1), places.flatten(), _seen(of_step, step).sum_to_size(places.shape))
+
+
+def weights_backward(problem: Problem, lse: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+    """Returns the gradients of q, k, the log-sum-exp and the learned inputs, from that of some weights.
+
+    The weights are as for `add_weights`. This serves every backend.
+    """
+    _, q, k, _, scoring, _ = problem
+    grad = grad.contiguous()
+    score = bind(problem.work, q, scoring, backward=True)
+    scorer = Scorer(problem, score)
+    dq, dk = (lse.new_zeros(x.shape[:3].numel(), x.shape[3]) for x in (q, k))
+    grad_lse = lse.new_zeros(len(dq))
+    of_inputs = zero_gradients(scoring, q)
+    with _plain_ops(q.device):
+        for step, queries, keys, weights in _weights_again(problem, scorer, score, lse):
+            weights.view(step.shape).mul_(grad.view(-1)[_places(problem, step, grad)])
+            grad_scores = _seen(weights, step).view(weights.shape)
+            add_rows(grad_lse, step.query_rows, -grad_scores.sum(-1))
+            grad_qk = scorer.backward(step, grad_scores, of_inputs)
+            add_rows(dq, step.query_rows, _product(grad_qk, keys, step, isolating=True))
+            add_rows(dk, step.key_rows, _product(grad_qk, queries, step, isolating=True, transpose=True))
+    dq *= scoring.scale
+    dk *= scoring.scale
+    return dq.view(q.shape), dk.view(k.shape), grad_lse.view(q.shape[:3]), *of_inputs.values()
+
+
+def _places(problem: Problem, step: TileStep, weights: Tensor) -> Tensor:
+    """Returns where each of a step's pairs lies in the flattened `weights` of `add_weights`."""
+    work = problem.work
+    _, heads, rows, columns = weights.shape
+    row = (step.batch_row * heads + step.head).long() * rows
+    if rows > 1:
+        row = row + on_device(work, "query slots", lambda: work.batch.queries.slot, row.device)[step.query]
+    return row * columns + on_device(work, "columns", lambda: work.batch.keys.column, row.device)[step.key]
+
+
+def _seen(pairs: Tensor, step: TileStep) -> Tensor:
+    """Returns a value for each pair in the step's shape, with 0 written at the hidden ones."""
+    by_head = pairs.view(step.shape)
+    return by_head if step.hidden is None else by_head.masked_fill_(step.hidden, 0)
+
+
+@contextmanager
+def _plain_ops(device: torch.device) -> Iterator[None]:
+    """Turns off autograd and autocast."""
+    has_autocast = torch.amp.is_autocast_available(device.type)
+    with torch.no_grad(), torch.autocast(device.type, enabled=False) if has_autocast else nullcontext():
+        yield
+
+
 def _run(
     compute: Callable[[bool], tuple[Tensor, ...]], device: torch.device, sums: int
 ) -> tuple[Tensor, ...]:
@@ -62,8 +120,7 @@ def _run(
 
     Only on a CPU can the quick way be tried first, since looking at its result would wait for another device.
     """
-    has_autocast = torch.amp.is_autocast_available(device.type)
-    with torch.no_grad(), torch.autocast(device.type, enabled=False) if has_autocast else nullcontext():
+    with _plain_ops(device):
         if device.type == "cpu":
             results = compute(False)
             if all(result.sum().isfinite() for result in results[:sums]):
@@ -115,22 +172,13 @@ def _backward(
     """Returns the gradients of q, k, v and the learned inputs. It computes each step's weights again."""
     _, q, k, v, scoring, _ = problem
     sum_dtype = statistics_dtype(q.dtype)
-    top, log_total = outputs.lse.view(-1, 2).split(1, 1)
-    top = top.clamp(min=torch.finfo(sum_dtype).min)
-    q_rows, k_rows, v_rows, grad_rows = map(_rows, (q, k, v, outputs.grad_out))
-    dq, dk, dv = (rows.new_zeros(rows.shape, dtype=sum_dtype) for rows in (q_rows, k_rows, v_rows))
+    v_rows, grad_rows = map(_rows, (v, outputs.grad_out))
+    dq, dk, dv = (x.new_zeros((x.shape[:3].numel(), x.shape[3]), dtype=sum_dtype) for x in (q, k, v))
     of_inputs = zero_gradients(scoring, q)
     scorer = Scorer(problem, score)
-    for step in steps(problem):
+    for step, queries, keys, weights in _weights_again(problem, scorer, score, outputs.lse):
         rows = step.query_rows
-        queries = _gather(q_rows, rows, step)
         grads = _gather(grad_rows, rows, step)
-        keys = _gather(k_rows, step.key_rows, step)
-        scores = scorer.forward(step, (queries * score.factor) @ keys.mT)
-        step = _hide(scores, step, score.program.hides)
-        scores -= _gather(top, rows, step)
-        weights = _exp(scores, _gather(log_total, rows, step))
-
         grad_weights = grads @ _gather(v_rows, step.key_rows, step).mT
         kept_weights = weights
         if scoring.dropout_p:
@@ -147,6 +195,22 @@ def _backward(
     dq *= scoring.scale
     dk *= scoring.scale
     return dq.view(q.shape), dk.view(k.shape), dv.view(v.shape), *of_inputs.values()
+
+
+def _weights_again(
+    problem: Problem, scorer: Scorer, score: BoundScore, lse: Tensor
+) -> Iterator[tuple[TileStep, Tensor, Tensor, Tensor]]:
+    """Yields each step with its queries, its keys and its weights, which follow from forward's `lse`."""
+    top, log_total = lse.view(-1, 2).split(1, 1)
+    top = top.clamp(min=torch.finfo(lse.dtype).min)
+    q_rows, k_rows = map(_rows, (problem.q, problem.k))
+    for step in steps(problem):
+        queries = _gather(q_rows, step.query_rows, step)
+        keys = _gather(k_rows, step.key_rows, step)
+        scores = scorer.forward(step, (queries * score.factor) @ keys.mT)
+        step = _hide(scores, step, score.program.hides)
+        scores -= _gather(top, step.query_rows, step)
+        yield step, queries, keys, _exp(scores, _gather(log_total, step.query_rows, step))
 
 
 def _product(

@@ -24,6 +24,7 @@ from attnspec.backends.cpu.problem import (
     NativePlan,
     empty_results,
     pack_problem,
+    pack_weights,
     view,
 )
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
@@ -69,6 +70,10 @@ def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return out if out_dtype is torch.float32 else out.to(out_dtype), lse
 
 
+def add_weights(problem: Problem, lse: Tensor, weights: Tensor) -> None:
+    _run(problem, lse.new_empty(0, 0, 0, problem.v.shape[3]), lse, weights=weights)
+
+
 MOST_DECODED = 192  # see `Decoder`
 
 
@@ -85,11 +90,21 @@ def append(
 
 
 def decode(
-    keys: ListedKeys, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring, out_dtype: torch.dtype
+    keys: ListedKeys,
+    step: BoundStep,
+    q: Tensor,
+    new: NewTokens,
+    scoring: Scoring,
+    out_dtype: torch.dtype,
+    weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, bool]:
     assert instruction_set
-    out, lse, found = decoding.decode(partial(_kernel.decode, instruction_set), keys, step, q, new, scoring)
+    run = partial(_kernel.decode, instruction_set)
+    out, lse, found = decoding.decode(run, keys, step, q, new, scoring, weights)
     return out if out_dtype is torch.float32 else out.to(out_dtype), lse, found
+
+
+decode_with_weights = decode  # see `Decoder`
 
 
 def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
@@ -126,8 +141,12 @@ def _run(
     lse: Tensor,
     gradients: tuple[int, ...] = NO_GRADIENTS,
     sums: Mapping[str, Tensor] | None = None,
+    weights: Tensor | None = None,
 ) -> None:
-    """Runs forward, or backward if it gets the addresses of `gradients` and the learned inputs' `sums`."""
+    """Runs forward, or backward if it gets the addresses of `gradients` and the learned inputs' `sums`.
+
+    With `weights` it adds to those instead, and only reads `lse`.
+    """
     work, q, k, v, scoring, pages = problem
     plan = work.derive(NativePlan, lambda: NativePlan(work.plan))
     batch, heads, _, _ = q.shape
@@ -159,6 +178,7 @@ def _run(
         links = plan.links(bound, heads)
         linking = links.buffer_info()[0], len(bound)
     reads = (program.address, *reads)
+    packed_weights = None if weights is None else pack_weights(weights, plan.key_columns)
     packed = pack_problem(
         plan.address,
         q,
@@ -173,6 +193,7 @@ def _run(
         0 if pages is None else native_pages.address,
         linking,
         gradients,
+        packed_weights,
     )
     assert instruction_set
     _kernel.run(instruction_set, packed)

@@ -16,9 +16,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from attnspec.backends.cpu.problem import CPU, NativePages, empty_results, link_table, pack_problem, view
+from attnspec.backends.cpu.problem import (
+    CPU,
+    NativePages,
+    empty_results,
+    link_table,
+    pack_problem,
+    pack_weights,
+    view,
+)
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
-from attnspec.backends.interface import BoundStep, CacheTables, ListedKeys, NewTokens, Scoring
+from attnspec.backends.interface import COLUMN, BoundStep, CacheTables, ListedKeys, NewTokens, Scoring
 from attnspec.compiler.decode import Group, StepPlan
 
 _NEW_TOKENS, _STEP = struct.Struct("=4q 8q 4q"), struct.Struct("=11q")
@@ -119,7 +127,13 @@ def append(run: Run, cache: CacheTables, k: Tensor, v: Tensor, arrays: Sequence[
 
 
 def decode(
-    run: Run, keys: ListedKeys, step: BoundStep, q: Tensor, new: NewTokens, scoring: Scoring
+    run: Run,
+    keys: ListedKeys,
+    step: BoundStep,
+    q: Tensor,
+    new: NewTokens,
+    scoring: Scoring,
+    weights: Tensor | None,
 ) -> tuple[Tensor, Tensor, bool]:
     """Runs `Decoder.decode`. Returns the output, the log-sum-exp, and whether the step met a fault.
 
@@ -145,6 +159,7 @@ def decode(
     score = *programs[:2], len(step.score.tables), 0, *vectors
     views = (*q_view, *native.pages.views)
     groups = _native_groups(step.plan)
+    packed_weights = None if weights is None else pack_weights(weights, keys.tokens[COLUMN].data_ptr())
     problem = pack_problem(
         0,  # a step has no plan
         q,
@@ -157,6 +172,7 @@ def decode(
         lse,
         score,
         native.pages.address,
+        weights=packed_weights,
     )
     conditions = programs.buffer_info()[0] + 2 * programs.itemsize  # they follow the score's two addresses
     addresses = conditions, terms.buffer_info()[0]

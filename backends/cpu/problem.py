@@ -25,7 +25,7 @@ from attnspec.compiler.plan import BitMask, Draws, Indices, LinkedPass, Pass, Pl
 CPU = torch.device("cpu")
 NO_LINKS, NO_GRADIENTS = (0,) * 2, (0,) * 8
 
-_PROBLEM = struct.Struct("=10q 12q 4d 5q 8q 2q q 8q")
+_PROBLEM = struct.Struct("=10q 12q 4d 5q 8q 2q 2q 8q")
 
 
 def empty_results(q: Tensor, value_dim: int) -> tuple[Tensor, Tensor]:
@@ -73,6 +73,7 @@ def pack_problem(
     pages: int,
     links: tuple[int, ...] = NO_LINKS,
     gradients: tuple[int, ...] = NO_GRADIENTS,
+    weights: array[int] | None = None,
 ) -> bytes:
     """Returns the `Problem` struct. `plan` and `pages` are addresses, or 0.
 
@@ -84,8 +85,14 @@ def pack_problem(
         *(dim, out.shape[3], *views, scoring.scale, factor, scoring.softcap, dropout_gain(scoring.dropout_p)),
         0 if scoring.sink_logits is None else scoring.sink_logits.data_ptr(),
         *(dropout_threshold(scoring.dropout_p), 0 if scoring.seed is None else int(scoring.seed)),
-        *(out.data_ptr(), lse.data_ptr(), *score, *links, pages, *gradients),
+        *(out.data_ptr(), lse.data_ptr(), *score, *links, pages),
+        *(0 if weights is None else weights.buffer_info()[0], *gradients),
     )
+
+
+def pack_weights(weights: Tensor, key_columns: int) -> array[int]:
+    """Returns a `Weights` struct, which the caller must keep alive. `key_columns` is an address."""
+    return array("q", (weights.data_ptr(), *weights.shape[2:], key_columns))
 
 
 def link_table(table: Tensor | None, heads: int) -> tuple[int, ...]:
@@ -108,6 +115,7 @@ class NativePlan:
         self._arrays: list[Any] = []
         self.nbytes = 0
         queries, keys = plan.batch.queries, plan.batch.keys
+        self.key_columns = self._hold(keys.column)
         self.key_slots = int(keys.slot.max(initial=-1)) + 1
         passes = [self._pass(pass_) for pass_ in plan.passes]
         columns = queries.row, queries.slot, queries.ordinal, queries.document

@@ -45,6 +45,7 @@ class _ScoredPairs:
 
     query: tuple[Any, ...]  # indexes q
     key: tuple[Any, ...]  # indexes k and v
+    columns: Ints  # of the keys
     seen: Bools
     scores: Floats  # -inf where unseen
     slope: Floats | float  # of `qk` against q·k
@@ -101,6 +102,21 @@ class Attention:
             grad_k[block.key] += _product(grad_dots.T, block.seen.T, self.q[block.query])
             grad_v[block.key] += _product((weights * block.dropout).T, block.seen.T, grad_out[block.query])
         return grad_q, grad_k, grad_v, input_gradients
+
+    @np.errstate(all="ignore")
+    def weights(self, lse: NDArray[np.floating], columns: int, is_summed: bool = False) -> Floats:
+        """Returns the softmax before dropout, (batch, heads, queries, columns), or its sum over queries."""
+        total = np.zeros((*self.q.shape[:2], 1 if is_summed else self.q.shape[2], columns))
+        for block in self._blocks():
+            row, head, slots = block.query
+            weights, block_lse = self._softmax(block)
+            weights *= _share(rounded_lse(block_lse, lse.dtype), lse[block.query])[:, None]
+            weights[~block.seen] = 0
+            if is_summed:
+                total[row, head, 0, block.columns] += weights.sum(0)
+            else:
+                total[row, head, slots[:, None], block.columns] = weights
+        return total
 
     def sink_gradient(self, lse: Floats, delta: Floats) -> Floats | None:
         """Returns the gradient of the sink logits, or None if there are none."""
@@ -159,7 +175,8 @@ class Attention:
                 self.seed, self.dropout_p, row, head, queries.ordinal[:, None], keys.position
             )
             dropout = keeps * dropout_gain(self.dropout_p)
-        return _ScoredPairs(query, key, seen, np.where(seen, scores, -np.inf), slope, file_score, dropout)
+        scores = np.where(seen, scores, -np.inf)
+        return _ScoredPairs(query, key, keys.column, seen, scores, slope, file_score, dropout)
 
 
 def _product(weights: Floats, seen: Bools, rows: Floats) -> Floats:

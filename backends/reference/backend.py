@@ -41,6 +41,13 @@ def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gra
     return Gradients(grad_q, grad_k, grad_v, torch.from_numpy(delta).to(lse).contiguous(), learned)
 
 
+def add_weights(problem: Problem, lse: Tensor, weights: Tensor) -> None:
+    _, _, rows, columns = weights.shape
+    part = _attention(problem).weights(lse.numpy(force=True), columns, is_summed=rows == 1)
+    heads = slice(None) if problem.work.heads is None else list(problem.work.heads)
+    weights[:, heads] += torch.from_numpy(part[:, heads]).to(weights)
+
+
 def _array(tensor: Tensor | None) -> Any:
     """Returns the tensor in numpy and float64, or None for None."""
     return None if tensor is None else tensor.detach().cpu().double().numpy()

@@ -13,6 +13,7 @@ import triton
 from attnspec.backends.triton.decoding import append, decode
 from attnspec.backends.triton.kernels import walk
 from attnspec.backends.triton.launch import (
+    add_weights,
     backward,
     forward,
     recompute_nonfinite,
@@ -23,6 +24,7 @@ from attnspec.backends.triton.tuning import INTERPRETER, describe
 
 __all__ = [
     "MOST_DECODED",
+    "add_weights",
     "append",
     "backward",
     "decode",

@@ -16,14 +16,18 @@ import warnings
 from collections.abc import Sequence
 from typing import get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 from triton import OutOfResources
 
+from attnspec.backends.blocksparse import backend as blocksparse
 from attnspec.backends.interface import Gradients, Outputs, Problem
 from attnspec.backends.links import bind_links
-from attnspec.backends.links.tensors import link_sizes
+from attnspec.backends.links import tensors as link_tensors
 from attnspec.backends.lse import fill_unseen, is_coarse
+from attnspec.backends.pages import without_pages
+from attnspec.backends.rules import MAX_HEAD_DIM
 from attnspec.backends.score import bind
 from attnspec.backends.triton import tuning, winners
 from attnspec.backends.triton.arguments import (
@@ -100,6 +104,38 @@ def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gra
         learned.append(of_tables[name] if has_gradient else delta.new_zeros(table.shape))
     grad_q, grad_k, grad_v = (x.to(grad_dtype) for x in (grad_q, grad_k, grad_v))
     return Gradients(grad_q, grad_k, grad_v, delta, tuple(learned))
+
+
+def add_weights(problem: Problem, lse: Tensor, weights: Tensor) -> None:
+    """Adds each pair's weight to `weights`. Only sums over queries have a kernel, which is that of dK and dV.
+
+    A key's dV is the sum of its weights times the output's gradient. So if that gradient is one-hot by which
+    of a KV head's query heads it is, dV has each head's sum.
+    """
+    q = problem.q
+    group = q.shape[1] // problem.k.shape[1]
+    if weights.shape[2] > 1 or group > MAX_HEAD_DIM:
+        return blocksparse.add_weights(problem, lse, weights)
+    work, _, k, _, scoring, _ = without_pages(problem)
+    one_hot = torch.eye(group, dtype=q.dtype, device=q.device).repeat(k.shape[1], 1)
+    grad_out = one_hot[None, :, None].expand(*q.shape[:3], group)
+    v = k.new_zeros(group).expand(*k.shape[:3], group)
+    with on_device(q.device):
+        inputs, _ = _row_inputs(Outputs(grad_out * 0, lse, grad_out), q.dtype)
+        launcher = _Launcher(
+            Problem(work, q, k, v, scoring._replace(dropout_p=0.0, seed=None)), backward=True
+        )
+        grad_k, sums = (lse.new_empty(x.shape) for x in (k, v))
+        launcher.run("grad_kv", inputs, (grad_k, sums))
+        for linked in launcher.linked:
+            for chunk in linked.chunks():
+                linked.over_keys(chunk, launcher.variant, inputs, grad_k, sums)
+    keys = work.batch.keys
+    row, slot, column = link_tensors.on_device(
+        work, "keys by column", lambda: np.stack([keys.row, keys.slot, keys.column]), q.device
+    )
+    rows = slice(None) if work.batch.rows == 1 else row
+    weights[:, :, 0].mT[rows, column] += sums.transpose(1, 2).flatten(2)[rows, slot]
 
 
 def recompute_nonfinite(problem: Problem, out: Tensor, lse: Tensor) -> None:
@@ -191,7 +227,7 @@ class _Launcher:
         self.winner = winners.find(work, _mean_document(work), q, k, v, scoring)
         self.linked: list[LinkedLauncher] = []
         for links in bind_links(work, q, k, scoring):
-            _, links_per_query = link_sizes(work, links)
+            _, links_per_query = link_tensors.link_sizes(work, links)
             if links_per_query:
                 tunings = {kernel: self._tuning(kernel) for kernel in get_args(Kernel)}
                 self.linked.append(LinkedLauncher(work, links, q, tunings, self.arguments, self.pages))

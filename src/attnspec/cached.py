@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnspec import op
+from attnspec import op, weights
 from attnspec.runtime import tracing
 from attnspec.runtime.cache import Cache, cache_of
 from attnspec.runtime.call import Call, Pattern, Results, empty_results
@@ -35,7 +35,8 @@ def attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> Results:
         raise TypeError(f"cache is a {type(cache).__name__}; expected one from stack.new_cache()")
     if torch.compiler.is_compiling() and not (tracing.is_exporting() or tracing.is_transformed()):
         call = read()
-        if not tracing.needs_gradient(*call.differentiable):  # an op that writes can have none
+        # An op that writes can have no gradient, and a tracer cannot know how many keys the weights have.
+        if not tracing.needs_gradient(*call.differentiable) and call.weights is None:
             arguments = op.Arguments.of(call)._replace(layer=pattern.layer.number)
             return torch.ops.attnspec.cached(cache.handle, *arguments)
         return tracing.outside_graph(_attend, cache, pattern, lambda: call)
@@ -44,7 +45,7 @@ def attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> Results:
 
 def _attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> Results:
     cache.admit(pattern)
-    return cache.attend(read(), op.attend)
+    return cache.attend(read(), weights.attend)
 
 
 @torch.library.impl("attnspec::cached", "default")

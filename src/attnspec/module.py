@@ -2,6 +2,7 @@
 
 `Attention.forward` checks its arguments into a `Call` (`runtime/call.py`), and then picks a route: cached.py
 with a cache, transforms.py under `torch.func`, `runtime/sdpa.py` for a plain call, and otherwise op.py.
+weights.py adds the attention weights, for a call that asks for them.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from attnspec import cached, op, stored, transforms
+from attnspec import cached, op, stored, transforms, weights
 from attnspec.backends import registry
 from attnspec.backends.lse import whole_lse
 from attnspec.compiler.layout import Layer, Layout
@@ -21,7 +22,7 @@ from attnspec.dsl import as_layer, as_layout, cycled
 from attnspec.runtime import plans, sdpa, tracing
 from attnspec.runtime.batch import Array, PreparedBatch, as_tensor, sequence_ids, shared_padding
 from attnspec.runtime.cache import Cache, files
-from attnspec.runtime.call import Keywords, Pattern, pattern_of, read_call
+from attnspec.runtime.call import Keywords, Pattern, WantedWeights, pattern_of, read_call
 
 
 @stored.storable
@@ -78,9 +79,11 @@ class Attention(nn.Module):
         sink_logits: Tensor | None = None,
         dropout_p: float = 0.0,
         return_lse: bool = False,
+        return_weights: bool = False,
+        return_mass: bool = False,
         cache: Cache | None = None,
     ) -> Any:
-        """Returns the output, (batch, heads, queries, value_dim), and with `return_lse` the log-sum-exp too.
+        """Returns the output, (batch, heads, queries, value_dim), or a tuple with what else is asked for.
 
         Args:
             q: (batch, heads, queries, head_dim), with any strides.
@@ -97,6 +100,10 @@ class Attention(nn.Module):
             sink_logits: (heads,): a logit that joins each softmax, and has no value.
             dropout_p: The probability of dropping a weight. A layer in eval mode drops none.
             return_lse: Also return the log-sum-exp, (batch, heads, queries). It is differentiable.
+            return_weights: Then also the softmax before dropout, (batch, heads, queries, keys), in q's dtype.
+                It is 0 where a pair is not seen. With a cache, `keys` counts all the tokens so far.
+            return_mass: Then also each key's weights summed over the queries, (batch, heads, keys), in the
+                log-sum-exp's dtype. That takes no memory for each pair. Both are differentiable.
             cache: From `Stack.new_cache`. Then q, k, v and the arrays have the new tokens only.
 
         Raises:
@@ -122,15 +129,34 @@ class Attention(nn.Module):
             sink_logits,
             dropout_p,
         )
-        return self._attend(q, k, v, keywords, return_lse, cache)
+        return self._attend(q, k, v, keywords, cache, return_lse, return_weights, return_mass)
 
     def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, keywords: Keywords, return_lse: bool, cache: Cache | None
-    ) -> Tensor | tuple[Tensor, Tensor]:
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keywords: Keywords,
+        cache: Cache | None,
+        return_lse: bool,
+        return_weights: bool,
+        return_mass: bool,
+    ) -> Tensor | tuple[Tensor, ...]:
         """Reads the call, and sends it down the route that fits."""
+        wanted: WantedWeights = "each" if return_weights else "summed" if return_mass else None
         read = partial(
-            read_call, self.pattern, self.backend, q, k, v, keywords, self.training, cache is not None
+            read_call, self.pattern, self.backend, q, k, v, keywords, self.training, cache is not None, wanted
         )
+        if wanted is not None:
+            out, lse, by_key = (
+                weights.attend(read()) if cache is None else cached.attend(cache, self.pattern, read)
+            )
+            results = [out, whole_lse(lse)] if return_lse else [out]
+            if return_weights:
+                results.append(by_key.to(out.dtype))
+            if return_mass:
+                results.append(by_key.sum(2) if return_weights else by_key[:, :, 0])
+            return tuple(results)
         if cache is not None:
             out, lse = cached.attend(cache, self.pattern, read)
         elif tracing.is_transformed():
@@ -243,9 +269,11 @@ def attention(
     sink_logits: Tensor | None = None,
     dropout_p: float = 0.0,
     return_lse: bool = False,
+    return_weights: bool = False,
+    return_mass: bool = False,
     cache: Cache | None = None,
 ) -> Any:
-    """Returns the output of one layer for one call, and with `return_lse` its log-sum-exp too.
+    """Returns the output of one layer for one call, or a tuple of it and what else is asked for.
 
     `pattern` is a layer, or a layout or text with one layer, and `backend` is as for `compile`. The other
     arguments, the shapes and the errors are those of `Attention.forward`, but `dropout_p` always applies.
@@ -266,7 +294,9 @@ def attention(
         sink_logits,
         dropout_p,
     )
-    return module_for(pattern, backend)._attend(q, k, v, keywords, return_lse, cache)
+    return module_for(pattern, backend)._attend(
+        q, k, v, keywords, cache, return_lse, return_weights, return_mass
+    )
 
 
 def module_for(pattern: Layout | Layer | str, backend: str) -> Attention:
@@ -295,7 +325,7 @@ _INSTEAD = {
     **dict.fromkeys(("max_seqlen_q", "max_seqlen_k", "deterministic"), "leave it out"),
     **dict.fromkeys(("seqused_q", "seqused_k"), "query_mask and attention_mask say which tokens are real"),
     "softmax_scale": "write scale",
-    "return_attn_probs": "return_lse gives the log-sum-exp",
+    "return_attn_probs": "write return_lse or return_weights",
 }
 
 
@@ -316,13 +346,15 @@ def varlen(
     sink_logits: Tensor | None = None,
     dropout_p: float = 0.0,
     return_lse: bool = False,
+    return_weights: bool = False,
+    return_mass: bool = False,
     **refused: object,
 ) -> Any:
     """Returns attention on sequences of any lengths that lie end to end, as FlashAttention takes them.
 
-    q, k, v and the output are (tokens, heads, head_dim), and the log-sum-exp is (tokens, heads). Sequence `s`
-    has the tokens from `cu_seqlens[s]` up to `cu_seqlens[s + 1]`. The keywords are those of `attention`, for
-    a batch of one row.
+    q, k, v and the output are (tokens, heads, head_dim). The log-sum-exp and the mass are (tokens, heads),
+    and the weights (queries, heads, keys). Sequence `s` has the tokens from `cu_seqlens[s]` up to
+    `cu_seqlens[s + 1]`. The keywords are those of `attention`, for a batch of one row.
 
     Raises:
         ValueError: If the `cu_seqlens` do not rise from 0 to the number of tokens, or as `attention` does.
@@ -360,8 +392,10 @@ def varlen(
         sink_logits=sink_logits,
         dropout_p=dropout_p,
         return_lse=return_lse,
+        return_weights=return_weights,
+        return_mass=return_mass,
     )
-    if return_lse:
+    if isinstance(results, tuple):
         return tuple(x[0].transpose(0, 1).contiguous() for x in results)
     return results[0].transpose(0, 1).contiguous()
 

@@ -159,15 +159,27 @@ attention_backward = torch.ops.attnspec.attention_backward.default
 
 def attend(call: Call) -> Results:
     """Returns the results of a call without a cache. It goes through the ops only if torch must see it."""
-    if not tracing.needs_dispatcher(*call.differentiable, call.batch.handle, *call.scoring.links.values()):
-        return _run(call.with_choices(plans.choose(call)) if call.pattern.tops else call)
-    is_capturable = plans.can_be_captured(call)
     if call.pattern.tops:
-        choose_op = torch.ops.attnspec.choose.capturable if is_capturable else choose
-        with torch.no_grad():
-            call = call.with_choices(choose_op(*Arguments.of(call)))
-    attention_op = torch.ops.attnspec.attention.capturable if is_capturable else attention
+        call = with_choices(call)
+    if not needs_dispatcher(call):
+        return _run(call)
+    attention_op = torch.ops.attnspec.attention.capturable if plans.can_be_captured(call) else attention
     return attention_op(*Arguments.of(call))
+
+
+def needs_dispatcher(call: Call) -> bool:
+    return tracing.needs_dispatcher(*call.differentiable, call.batch.handle, *call.scoring.links.values())
+
+
+def with_choices(call: Call) -> Call:
+    """Returns the call with the blocks that each `top` chooses, unless it has them already."""
+    if all(top.table in call.scoring.links for top in call.pattern.tops):
+        return call
+    if not needs_dispatcher(call):
+        return call.with_choices(plans.choose(call))
+    choose_op = torch.ops.attnspec.choose.capturable if plans.can_be_captured(call) else choose
+    with torch.no_grad():
+        return call.with_choices(choose_op(*Arguments.of(call)))
 
 
 def _run(call: Call) -> Results:
@@ -293,7 +305,7 @@ def _empty_gradients(
     return *of_qkv, lse.new_empty(lse.shape[:3]), [x.new_empty(x.shape) for x in inputs]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def save_call(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
     """Saves a call for backward, with copies of the arrays that the caller might fill again by then."""
     arguments = Arguments(*inputs)
     batch = arguments.batch()  # without a handle the arrays are the caller's own, and may be filled again
@@ -308,6 +320,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.settings = arguments.without_tensors()
     ctx.digests = _digest(batch.handle), _digest(versions)
     ctx.set_materialize_grads(False)
+
+
+def saved_call(ctx: Any, results: int) -> tuple[Sequence[Tensor], Arguments]:
+    """Returns what `save_call` has kept: that many results, and the arguments."""
+    tensors = ctx.saved_tensors
+    versions, *saved = tensors[results:]
+    arguments = ctx.settings.with_tensors(saved)
+    # Under activation checkpointing, the saved tensors are a second run's, and `ctx` is the first run's.
+    digests = zip(ctx.digests, map(_digest, (arguments.handle, versions)), strict=True)
+    if any(then and now and then != now for then, now in digests):
+        raise changed_error("attention_mask, document_ids or an input")
+    return tensors[:results], arguments
 
 
 def table_versions(tables: Iterable[Tensor]) -> Tensor | None:
@@ -331,12 +355,7 @@ def _differentiate(
 ) -> tuple[Any, ...]:
     """Returns the gradients of the attention op's arguments. `backward` is the overload to get them from."""
     tracing.refuse_tangents(grad_out, grad_lse)
-    out, lse, versions, *saved = ctx.saved_tensors
-    arguments = ctx.settings.with_tensors(saved)
-    # Under activation checkpointing, the saved tensors are a second run's, and `ctx` is the first run's.
-    digests = zip(ctx.digests, map(_digest, (arguments.handle, versions)), strict=True)
-    if any(then and now and then != now for then, now in digests):
-        raise changed_error("attention_mask, document_ids or an input")
+    (out, lse), arguments = saved_call(ctx, results=2)
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     if not arguments.paired_lse:  # one float a row may be too coarse, so the pairs are computed again
         arguments = arguments._replace(paired_lse=True)
@@ -354,9 +373,16 @@ def as_gradients(
     """Returns the backward op's results, each in the place of its argument. The other places hold None."""
     grad_q, grad_k, grad_v, delta, *of_learned = results
     of_sinks = None if arguments.sink_logits is None else sink_gradient(arguments.sink_logits, lse, delta)
+    named = {"q": grad_q, "k": grad_k, "v": grad_v, "sink_logits": of_sinks}
+    return in_their_places(arguments, named, of_learned, learned)
+
+
+def in_their_places(
+    arguments: Arguments, named: dict[str, Any], of_learned: Sequence[Tensor], learned: Sequence[int]
+) -> Arguments:
+    """Returns gradients as `Arguments`: some by name, and those of the inputs in the places `learned`."""
     by_place = dict(zip(learned, of_learned, strict=True))
-    inputs = [by_place.get(place) for place in range(len(arguments.inputs))]
-    grads = {"q": grad_q, "k": grad_k, "v": grad_v, "sink_logits": of_sinks, "inputs": inputs}
+    grads = named | {"inputs": [by_place.get(place) for place in range(len(arguments.inputs))]}
     return Arguments._make(map(grads.get, Arguments._fields))
 
 
@@ -373,7 +399,7 @@ for _suffix, _overload in ("", "default"), (".capturable", "capturable"):
         torch.library.impl(f"attnspec::{_name}{_suffix}", "default", _real)
         torch.library.register_fake(f"attnspec::{_name}{_suffix}", _fake)
     _gradients = partial(_differentiate, getattr(torch.ops.attnspec.attention_backward, _overload))
-    torch.library.register_autograd(f"attnspec::attention{_suffix}", _gradients, setup_context=_save)
+    torch.library.register_autograd(f"attnspec::attention{_suffix}", _gradients, setup_context=save_call)
     torch.library.register_autograd(f"attnspec::attention_backward{_suffix}", refuse_second_derivative)
 
 

@@ -104,10 +104,7 @@ PACKED = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
         ("gpt2", {"encoder_hidden_states": torch.zeros(1, 3, 48)}, "cross-attention"),
         ("jamba", {"position_ids": PACKED}, "pack several documents"),
         ("longformer", {"position_ids": PACKED}, "pack several documents"),
-        *(
-            (family, {"output_attentions": True}, "attention weights")
-            for family in ("llama", "gpt_neo", "longformer")
-        ),
+        ("longformer", {"output_attentions": True}, "attention weights"),
     ],
 )
 def test_arguments_of_forward(family, arguments, cause):
@@ -121,7 +118,6 @@ def test_arguments_of_forward(family, arguments, cause):
         ({"cache_implementation": "static"}, "cache_implementation='static'"),
         ({"cache_implementation": "offloaded"}, "cache_implementation='offloaded'"),
         ({"past_key_values": FILLED}, "got a DynamicCache"),
-        ({"output_attentions": True, "return_dict_in_generate": True}, "attention weights"),
     ],
 )
 def test_arguments_of_generate(arguments, cause):
@@ -173,20 +169,6 @@ def test_going_round_apply():
     model.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="changed to 'sdpa'"):
         model(ids)
-
-
-def test_whisper_still_works_after_it_is_refused_word_timestamps():
-    sizes = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
-    tokens_ = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 3}
-    config = tf.WhisperConfig(
-        vocab_size=100, num_mel_bins=8, d_model=32, max_source_positions=30, **sizes, **tokens_
-    )
-    model, sound = attnspec.hf.apply(tf.WhisperForConditionalGeneration(config).eval()), torch.randn(1, 8, 60)
-    model.generation_config.update(alignment_heads=[[0, 0]], begin_suppress_tokens=None)
-    before = model.generate(sound, max_new_tokens=4)
-    with pytest.raises(ValueError, match="word timestamps"):
-        model.generate(sound, max_new_tokens=4, return_token_timestamps=True)
-    assert torch.equal(model.generate(sound, max_new_tokens=4), before)
 
 
 def test_generate_batch_is_refused_and_changes_nothing():

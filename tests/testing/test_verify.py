@@ -13,6 +13,7 @@ import attnspec
 from attnspec.analysis.thresholds import constants, representative_heads
 from attnspec.backends import registry
 from attnspec.testing import Case, check_case, patterns, tasks
+from attnspec.testing.checks import CHECKS
 from attnspec.testing.runner import run_tasks
 from attnspec.testing.subject import Subject
 
@@ -25,7 +26,17 @@ def test_says_what_it_covered():
     report = quick("local(700) x2; mamba")
     (covered,) = report.covered
     assert report.ok and {699, 700, 701, 127, 128, 129} <= set(covered.lengths)
-    assert covered.checks == ("mask", "values", "gradients", "alone", "future", "cache", "paged", "dropout")
+    assert covered.checks == (
+        "mask",
+        "values",
+        "gradients",
+        "alone",
+        "future",
+        "cache",
+        "paged",
+        "weights",
+        "dropout",
+    )
     assert covered.dtypes == ("bfloat16", "float16", "float32")
     assert "not covered: mamba" in str(report)
     assert json.loads(json.dumps(report.as_dict()))["ok"] is True
@@ -48,7 +59,14 @@ def test_says_what_it_could_not():
 def test_cross_files(text, gap):
     report = quick(f"cross; {text}")
     laws = ("alone", "paged") if "latest" in text else ("alone",)
-    assert report.ok and report.covered[0].checks == ("mask", "values", "gradients", *laws, "dropout")
+    assert report.ok and report.covered[0].checks == (
+        "mask",
+        "values",
+        "gradients",
+        *laws,
+        "weights",
+        "dropout",
+    )
     assert gap in str(report) and "refused" not in str(report)
 
 
@@ -163,7 +181,7 @@ def test_every_check_applies_to_scores_and_indexed_inputs(text):
     report = quick(text)
     assert report.ok, str(report)
     checks = report.covered[0].checks
-    assert {*checks} - {"paged"} == {"mask", "values", "gradients", "alone", "future", "cache", "dropout"}
+    assert {*checks} | {"paged"} == {*CHECKS, "dropout"}
     assert ("paged" in checks) == ("9 * b" not in text)  # `paged` has no batch rows to number
 
 

@@ -329,22 +329,16 @@ inline void add_delta(const Problem& problem, Index batch_row, Index head, Index
     }
 }
 
-inline void backward(const Problem& problem, ThreadGroup& thread_group) {
-    constexpr Index kRows = 1024;
-    const Index blocks = round_up(problem.queries, kRows) / kRows;
-    thread_group.for_each(problem.batch * problem.heads * blocks, [&](Index number) {
-        const Index from = number % blocks * kRows;
-        const Index plane = number / blocks;
-        add_delta(problem, plane / problem.heads, plane % problem.heads, from,
-                  std::min(from + kRows, problem.queries));
-    });
-    const Index rows = kBackwardStateFloats / std::max<Index>(problem.dim + problem.value_dim, 64);
+// Calls `run(task, turn, sums)` for the tasks of the plan's passes and then those of its links, in an order in
+// which they can add to what belongs to their keys. `sums` has the task's copy of each table's gradient.
+template <class Run>
+void run_in_turns(const Problem& problem, ThreadGroup& thread_group, Direction direction, Index rows, Run run) {
     TableGradients sums(problem);
-    for (const Stage& stage : schedule(problem, Direction::kBackward, kTile, rows)) {
+    for (const Stage& stage : schedule(problem, direction, kTile, rows)) {
         sums.assign(stage);
         thread_group.for_each(Index(stage.tasks.size()), [&](Index number) {
             char* const* task_sums = sums.await(stage, number, thread_group);
-            BackwardTask(problem, stage.tasks[number], stage.turn(number, thread_group), task_sums).run();
+            run(stage.tasks[number], stage.turn(number, thread_group), task_sums);
         });
     }
     for (const Links* links = problem.links; links < problem.links + problem.link_count; ++links) {
@@ -360,11 +354,27 @@ inline void backward(const Problem& problem, ThreadGroup& thread_group) {
                     span.parts = share.parts;
                     LinkFollower::of_this_thread().follow(
                         problem, *links, span, kTile, rows,
-                        [&](const Task& task) { BackwardTask(problem, task, {}, task_sums).run(); });
+                        [&](const Task& task) { run(task, Turn{}, task_sums); });
                 }
                 stage.turn(number, thread_group).pass_on();
             });
         }
     }
     sums.finish();
+}
+
+inline void backward(const Problem& problem, ThreadGroup& thread_group) {
+    constexpr Index kRows = 1024;
+    const Index blocks = round_up(problem.queries, kRows) / kRows;
+    thread_group.for_each(problem.batch * problem.heads * blocks, [&](Index number) {
+        const Index from = number % blocks * kRows;
+        const Index plane = number / blocks;
+        add_delta(problem, plane / problem.heads, plane % problem.heads, from,
+                  std::min(from + kRows, problem.queries));
+    });
+    const Index rows = kBackwardStateFloats / std::max<Index>(problem.dim + problem.value_dim, 64);
+    run_in_turns(problem, thread_group, Direction::kBackward, rows,
+                 [&](const Task& task, Turn turn, char* const* sums) {
+                     BackwardTask(problem, task, turn, sums).run();
+                 });
 }

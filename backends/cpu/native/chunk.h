@@ -296,6 +296,7 @@ class Chunk {
     const KeyRows& k() const { return keys_->k; }
     const KeyRows& v() const { return keys_->v; }
     const std::int32_t* query_heads() const { return task_.heads + member * task_.head_count; }
+    Index token(Index at) const { return keys_->tokens[at]; }
     Index vectors() const { return (count + kLanes - 1) / kLanes; }
 
     Ints positions(Index vector) const {
@@ -394,7 +395,7 @@ class Chunk {
 
     // Returns how many rows ahead to fetch. A stream asks for 16 KB: more would leave the L1 cache before it
     // is used.
-    Index lead(Index dim) const { return streams(dim) ? std::clamp<Index>(4096 / dim, 8, kChunk) : kChunk; }
+    Index lead(Index dim) const { return dim && streams(dim) ? std::clamp<Index>(4096 / dim, 8, kChunk) : kChunk; }
 
     ReadAhead& ahead_of(const KeyRows& keys) { return &keys == &keys_->k ? stream_.of_k : stream_.of_v; }
 

@@ -323,4 +323,5 @@ inline void decode(const DecodingStep& step, ThreadGroup& thread_group) {
     Problem problem = step;
     problem.plan = &plan;
     forward(problem, thread_group);
+    if (problem.weights) weigh(problem, thread_group);
 }

@@ -15,5 +15,5 @@ constexpr int kBlockRows = 6;
 
 #include "kernel.h"
 
-const attnspec::Kernel attnspec::kAvx2{"avx2", forward, backward, choose, append, decode};
+const attnspec::Kernel attnspec::kAvx2{"avx2", forward, backward, weigh, choose, append, decode};
 #endif

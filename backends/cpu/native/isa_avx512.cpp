@@ -15,5 +15,5 @@ constexpr int kBlockRows = 8;
 
 #include "kernel.h"
 
-const attnspec::Kernel attnspec::kAvx512{"avx512", forward, backward, choose, append, decode};
+const attnspec::Kernel attnspec::kAvx512{"avx512", forward, backward, weigh, choose, append, decode};
 #endif

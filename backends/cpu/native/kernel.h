@@ -122,6 +122,7 @@ namespace {
 #include "chunk.h"        // the other way: one query at a time
 #include "forward.h"
 #include "backward.h"
+#include "weights.h"      // the attention weights, for callers who ask for them
 #include "top.h"          // picks the blocks for `top`
 #include "decoding.h"     // a step with a KV cache
 }  // namespace

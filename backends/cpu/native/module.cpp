@@ -74,6 +74,7 @@ Index useful_threads(const Problem& problem) {
 // Calls the entry point that takes this kind of arguments.
 void start(const Kernel& kernel, const Problem& problem, ThreadGroup& thread_group) {
     if (problem.grad_q) return kernel.backward(problem, thread_group);
+    if (problem.weights) return kernel.weigh(problem, thread_group);
     prefer_huge_pages(problem);
     kernel.forward(problem, thread_group);
 }

@@ -250,7 +250,15 @@ struct LogSumExp {
     float log_total;
 };
 
-// A Problem is the arguments of forward, or of backward if `grad_q` is not null.
+// Weights is where weights.h adds the attention weights: `Backend.add_weights` of backends/interface.py.
+struct Weights {
+    float* data;  // (batch, heads, rows, columns), contiguous
+    Index rows;   // one for each query, or one for the sum over all
+    Index columns;
+    const Index* key_column;  // for each key token
+};
+
+// A Problem is the arguments of forward; of backward if `grad_q` is not null; or of `weigh` if `weights` is not.
 struct Problem {
     const Plan* plan;
     Index threads;
@@ -287,7 +295,8 @@ struct Problem {
     const Links* links;
     Index link_count;
 
-    const Pages* pages;  // null unless k and v lie in pages
+    const Pages* pages;      // null unless k and v lie in pages
+    const Weights* weights;  // a decoding step fills it after its forward
 
     View grad_out;
     float* grad_q;  // these three are zero at first
@@ -375,6 +384,7 @@ struct Kernel {
     const char* name;
     void (*forward)(const Problem&, ThreadGroup&);
     void (*backward)(const Problem&, ThreadGroup&);
+    void (*weigh)(const Problem&, ThreadGroup&);
     void (*choose)(const Choice&, ThreadGroup&);
     void (*append)(const NewTokens&, ThreadGroup&);
     void (*decode)(const DecodingStep&, ThreadGroup&);

@@ -119,6 +119,8 @@ def reference(
     dropout_p: float = 0.0,
     dropout_seed: int | None = None,
     return_lse: bool = False,
+    return_weights: bool = False,
+    return_mass: bool = False,
     rows: ArrayLike | None = None,
 ) -> Any:
     """Returns a layer's attention as a float64 numpy array of (batch, heads, queries, value_dim).
@@ -130,7 +132,7 @@ def reference(
         q: (batch, heads, queries, head_dim).
         k, v: (batch, kv_heads, keys, head_dim) and (batch, kv_heads, keys, value_dim).
         dropout_seed: Needed with `dropout_p`, since the reference draws nothing itself.
-        return_lse: Return a pair: the output, and each query's log-sum-exp as (batch, heads, queries).
+        return_lse, return_weights, return_mass: Return a tuple: the output, and then each of these.
         rows: Picks some queries, so that a long input can be checked. The result has only those.
 
     Raises:
@@ -193,8 +195,15 @@ def reference(
         layer.options.score,
         score_tables,
     )
-    out, lse_parts = (result[:, :, row_slots] for result in attention.forward())
-    return (out, lse_parts.sum(-1)) if return_lse else out
+    out, lse = attention.forward()
+    results = [out[:, :, row_slots]]
+    if return_lse:
+        results.append(lse[:, :, row_slots].sum(-1))
+    if return_weights:
+        results.append(attention.weights(lse, keys)[:, :, row_slots])
+    if return_mass:
+        results.append(attention.weights(lse, keys, is_summed=True)[:, :, 0])
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def choices(layer: Layer, batch: Batch, q: ArrayLike, k: ArrayLike) -> dict[str, Ints]:

@@ -77,6 +77,14 @@ class LayerCall:
     heads: RankHeads | None = None  # those that q has, if tensor parallelism has given others to other ranks
     inputs: Mapping[str, Tensor] = field(default_factory=dict)  # that the model made, for q's heads
     is_latent: bool = False  # then v is a view of k, and a cache holds them once
+    weights: Tensor | None = None  # a result, which `run` leaves here
+
+    def run(self, layer: Function, wants_weights: bool, **keywords: Any) -> Tensor:
+        """Returns the layer's output on this call, and keeps its attention weights if they are wanted."""
+        if not wants_weights:
+            return layer(self.q, self.k, self.v, **self.scoring, **keywords)
+        out, self.weights = layer(self.q, self.k, self.v, **self.scoring, **keywords, return_weights=True)
+        return out
 
     def with_tensors(self, q: Tensor, k: Tensor, v: Tensor) -> LayerCall:
         return LayerCall(self.number, q, k, v, self.scoring, self.heads, self.inputs, self.is_latent)
@@ -98,6 +106,7 @@ class Step:
     arguments: frozenset[str]  # the caller's keywords, which the model hands down to each layer
     adapters: Sequence[Adapter]
     cross: PlainStep | None = None
+    wants_weights: bool = False  # the model is to output its attentions
     shared_calls: int = 0  # so far, of modules that layers share
     to_cache: tuple[Tensor, Tensor] | None = None  # what the running layer gave to `cache.update`
     # In a compiled call, each layer's number of query heads and its call, to fill the cache from later.
@@ -105,7 +114,7 @@ class Step:
 
     def attend(self, call: LayerCall) -> Tensor:
         """Returns the layer's output, (batch, heads, new tokens, value size)."""
-        return self.layers_for(call)[0](call.q, call.k, call.v, **call.scoring)
+        return call.run(self.layers_for(call)[0], self.wants_weights)
 
     def layers_for(self, call: LayerCall) -> list[Function]:
         """Returns the call's layer of each stack, as a function of q, k, v and the scoring."""
@@ -152,6 +161,7 @@ class PlainStep:
     inputs: Mapping[str, Tensor]
     arguments: frozenset[str]
     query_mask: Bools | Tensor | None = None  # the decoder's padding, in cross-attention
+    wants_weights: bool = False
     shared_calls: int = 0
 
     def attend(self, call: LayerCall, padding: Tensor | None) -> Tensor:
@@ -165,9 +175,7 @@ class PlainStep:
                 f"layer {call.number} has {keys} keys, but `{grid}` ends at {grid.end}: {GRID_ADVICE}"
             )
         layer = _bind(module, call, None, self.inputs)
-        return layer(
-            call.q, call.k, call.v, attention_mask=padding, query_mask=self.query_mask, **call.scoring
-        )
+        return call.run(layer, self.wants_weights, attention_mask=padding, query_mask=self.query_mask)
 
 
 @_opaque
@@ -233,8 +241,8 @@ def attention(
     s_aux: Tensor | None = None,
     is_causal: bool | None = None,
     **keywords: Any,
-) -> tuple[Tensor, None]:
-    """transformers' attention function. Returns the output, (batch, tokens, heads, size), and no weights."""
+) -> tuple[Tensor, Tensor | None]:
+    """transformers' attention function. Returns the output, (batch, tokens, heads, size), and any weights."""
     step = _find_step(module, attention_mask, keywords)
     scoring = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux, "dropout_p": dropout}
     if OBSERVER in module.__dict__:
@@ -257,7 +265,7 @@ def attention(
         out = step.attend(call, attention_mask.padding if isinstance(attention_mask, Mask) else None)
     else:
         out = _attend_to_text(step, module, call)
-    return out.transpose(1, 2).contiguous(), None
+    return out.transpose(1, 2).contiguous(), call.weights
 
 
 def _attend_to_text(step: Step, module: nn.Module, call: LayerCall) -> Tensor:

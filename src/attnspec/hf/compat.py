@@ -43,6 +43,7 @@ MASK_LENGTH = Member(f"{_GENERATION}.generate", "_mask_length", is_on_instances=
 BEGIN_ASSISTING = Member("transformers.generation.candidate_generator:AssistedCandidateGenerator", "__init__")
 CONTINUOUS_BATCHING = Member(_GENERATION, "init_continuous_batching")
 WHISPER_GENERATE = Member(_WHISPER, "generate")
+WHISPER_DECODE = Member(_WHISPER, "generate_with_fallback")
 WHISPER_SPLIT_OUTPUTS = Member(_WHISPER, "_postprocess_outputs")
 PEFT_PROMPT = Member(_PEFT_MODEL, "get_prompt")
 

@@ -7,7 +7,6 @@ whole, and each call cuts out its part with the functions here.
 
 from __future__ import annotations
 
-import inspect
 from collections import UserDict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from attnspec import checkpoint
 from attnspec.compiler.batch import by_lower_case_name
 from attnspec.compiler.inputs import Use, is_per_token, slot_axes
 from attnspec.hf import compat
@@ -139,7 +139,8 @@ def install() -> None:
     compat.GENERATE.wrap(_refuse_to_generate, unless_there_are=_NEEDED)
     compat.CONTINUOUS_BATCHING.wrap(_refuse_continuous_batching)
     compat.PEFT_PROMPT.wrap(_refuse_prefix_tuning)
-    compat.WHISPER_GENERATE.wrap(_refuse_word_timestamps)
+    compat.WHISPER_GENERATE.wrap(_generate_with_whisper)
+    compat.WHISPER_DECODE.wrap(_decode_with_whisper)
 
 
 def _allow_our_keywords(validate: Function, model: nn.Module, model_kwargs: Arguments) -> None:
@@ -204,13 +205,20 @@ def _refuse_prefix_tuning(original: Function, model: nn.Module, *args: Any, **kw
     return prompt
 
 
-def _refuse_word_timestamps(original: Function, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Wraps Whisper's `generate`, which for word timestamps would switch to eager attention for good."""
-    if is_patterned(model):
-        compat.require("Whisper's generate under a pattern", compat.WHISPER_SPLIT_OUTPUTS)
-        if inspect.signature(original).bind(model, *args, **kwargs).arguments.get("return_token_timestamps"):
-            raise ValueError(
-                "word timestamps (return_token_timestamps=True) are not supported under a pattern: they need "
-                f"attention weights, which attnspec never forms. Use return_timestamps=True, or {_REMEDY}"
-            )
+def _generate_with_whisper(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps Whisper's `generate`, which for word timestamps switches to eager attention for good."""
+    if not is_patterned(model):
+        return original(model, *args, **kwargs)
+    compat.require("Whisper's generate under a pattern", compat.WHISPER_DECODE, compat.WHISPER_SPLIT_OUTPUTS)
+    implementation = getattr(model.config, compat.ATTENTION_IMPLEMENTATION.name)
+    try:
+        return original(model, *args, **kwargs)
+    finally:
+        setattr(model.config, compat.ATTENTION_IMPLEMENTATION.name, implementation)
+
+
+def _decode_with_whisper(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the step of Whisper's `generate` that follows that switch, and switches back."""
+    if kwargs.get("return_token_timestamps") and is_patterned(model):
+        setattr(model.config, compat.ATTENTION_IMPLEMENTATION.name, checkpoint.NAME)
     return original(model, *args, **kwargs)

@@ -143,6 +143,10 @@ class Hooks(BodyPatterns):
         context.step = make_step(context, arguments)
         if context.step is None:
             return None
+        if self._setting(arguments, "output_attentions"):
+            context.step.wants_weights = True
+            if isinstance(context.step, Step) and context.step.cross is not None:
+                context.step.cross.wants_weights = True
         if self.takes_keywords:
             arguments[STEP_KEYWORD] = context.step
         return (), arguments
@@ -211,8 +215,6 @@ class Hooks(BodyPatterns):
                 f"the attention implementation was changed to {implementation!r} after "
                 "attnspec.hf.apply: call attnspec.hf.remove(model) first"
             )
-        if self._setting(arguments, "output_attentions"):
-            raise ValueError("output_attentions is not supported: attnspec never forms the attention weights")
         if self._setting(arguments, "is_causal") not in (None, self.layout.causal):
             direction = "causal" if self.layout.causal else "bidirectional"
             raise ValueError(

@@ -11,7 +11,7 @@ import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,8 +45,10 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 _INPUT_DTYPES = (*_DTYPES, *INTEGER_DTYPES)
 
-# The output, and the log-sum-exp as the pairs of `backends/lse.py`: (batch, heads, queries, 2).
-Results = tuple[Tensor, Tensor]
+# The output, and the log-sum-exp as the pairs of `backends/lse.py`: (batch, heads, queries, 2). If the call
+# asks for weights, they follow, as `zero_weights` makes them.
+Results = tuple[Tensor, ...]
+WantedWeights = Literal["each", "summed", None]  # those of each query, their sum over the queries, or none
 
 
 class Pattern:
@@ -113,6 +115,7 @@ class Call(NamedTuple):
     batch: PreparedBatch
     scoring: Scoring
     backend_name: str  # a traced program keeps "auto", to choose on the machine that runs it
+    weights: WantedWeights = None
 
     @property
     def backend(self) -> Backend:
@@ -164,8 +167,12 @@ class Call(NamedTuple):
             elif not self.pattern.inputs[name].is_per_token:
                 check_shape(name, axes, self.batch.inputs[name].shape, sizes)
 
-    def empty_results(self) -> Results:
+    def empty_results(self) -> tuple[Tensor, Tensor]:
         return empty_results(self.q, self.v)
+
+    def zero_weights(self, keys: int) -> tuple[Tensor, ...]:
+        """Returns what follows the log-sum-exp in its `Results`, with all weights 0 as yet."""
+        return () if self.weights is None else (zero_weights(self.q, keys, self.weights == "summed"),)
 
 
 class Keywords(NamedTuple):
@@ -192,6 +199,7 @@ def read_call(
     keywords: Keywords,
     training: bool = False,
     cached: bool = False,
+    weights: WantedWeights = None,
 ) -> Call:
     """Returns the `Call` for the arguments of `Attention.forward`, or raises with what is wrong in them."""
     layer = pattern.layer
@@ -224,7 +232,7 @@ def read_call(
     scoring = read_scoring(pattern, q, k, named, scale, softcap, sinks, dropout_p, seed)
     if scoring.inputs:
         refuse_tangents(*scoring.inputs.values())
-    return Call(pattern, q, k, v, batch, scoring, backend)
+    return Call(pattern, q, k, v, batch, scoring, backend, weights)
 
 
 class BoundInputs(NamedTuple):
@@ -369,7 +377,15 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**62, (1,), device=device)
 
 
-def empty_results(q: Tensor, v: Tensor) -> Results:
+def zero_weights(q: Tensor, keys: int, is_summed: bool) -> Tensor:
+    """Returns zeros for `Backend.add_weights` to add to."""
+    batch_size, heads, queries, _ = q.shape
+    return q.new_zeros(
+        (batch_size, heads, 1 if is_summed else queries, keys), dtype=statistics_dtype(q.dtype)
+    )
+
+
+def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Returns uninitialised results of the right shapes."""
     rows = q.shape[:3]
     return q.new_empty((*rows, v.shape[3])), q.new_empty((*rows, 2), dtype=statistics_dtype(q.dtype))

@@ -151,9 +151,10 @@ class ShardedAttention(nn.Module):
         """Returns the output of this rank's queries, and with `return_lse` their log-sum-exp too.
 
         q, k and v are (batch, heads, this rank's tokens, dim). The keywords are those of `Attention.forward`,
-        except `cache`, `query_mask` and `query_document_ids`. `attention_mask`, `document_ids` and `inputs`
-        cover this rank's tokens, or all of them. The signature does not list the keywords, because Python
-        would then refuse a wrong one on one rank alone, and leave the others waiting.
+        except `cache`, `query_mask`, `query_document_ids`, `return_weights` and `return_mass`.
+        `attention_mask`, `document_ids` and `inputs` cover this rank's tokens, or all of them. The signature
+        does not list the keywords, because Python would then refuse a wrong one on one rank alone, and leave
+        the others waiting.
         """
         return outside_graph(partial(self._attend, q, k, v, return_lse, keywords))
 
@@ -219,6 +220,8 @@ class ShardedAttention(nn.Module):
         """Returns the call, after all the checks that this rank can make alone."""
         if cache is not None:
             raise ValueError("a context-parallel layer takes no cache: decode with the stack itself")
+        if any([keywords.pop("return_weights", False), keywords.pop("return_mass", False)]):
+            raise ValueError("a context-parallel layer returns no weights or mass: call the stack itself")
         refuse_transforms("a context-parallel layer")
         attention = self.attention
         call = read_call(

@@ -7,8 +7,9 @@
   one-hot, and the output is the mask. Past that V holds each key's digits, one-hot in base 64, and the output
   counts the keys seen by digit. One or two wrong keys always change a count. Keys are numbered in a random
   order, so more than two have no way to line up and cancel.
-- The **laws**, "alone", "future", "cache" and "paged", are other ways to the same output. They compare the
-  subject with itself, so they also find faults in what it shares with the reference, such as positions.
+- The **laws**, "alone", "future", "cache", "paged" and "weights", are other ways to the same output. They
+  compare the subject with itself, so they also find faults in what it shares with the reference, such as
+  positions.
 
 A case with `low_scores` compares numbers a second time, with q = 0 and 1e9 taken from every score, as under
 an additive mask that covers whole rows. The softmax must not change, though one float32 can no longer hold
@@ -22,7 +23,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -51,7 +52,7 @@ from attnspec.testing.comparison import (
 )
 from attnspec.testing.subject import SampleCall, Subject
 
-CHECKS = ("mask", "values", "gradients", "alone", "future", "cache", "paged")
+CHECKS = ("mask", "values", "gradients", "alone", "future", "cache", "paged", "weights")
 
 _ONE_HOT_KEYS = 256
 _DIGIT_BITS = 6
@@ -77,7 +78,7 @@ def check_case(
         subject: A backend's name, or a function as for `check_attention`.
         layer: One layer, or its text.
         case: The call's shapes, padding and documents.
-        checks: Some of "mask", "values", "gradients", "alone", "future", "cache" and "paged".
+        checks: Some of "mask", "values", "gradients", "alone", "future", "cache", "paged" and "weights".
         device: Where the subject's tensors lie. The default is the CPU, or for compiled Triton the GPU.
 
     Returns:
@@ -416,6 +417,22 @@ def _through_pages(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | 
     return other_out
 
 
+def _through_weights(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | None:
+    """Returns the weights times V. Raises `Difference` unless the mass is the sum of those weights."""
+    if not subject.is_backend or call.case.longest > _ONE_HOT_KEYS:
+        return None
+    q, k, v = subject.tensors(call)
+    attend = partial(module.attention, q, k, v, call.layer, backend=subject.name, **subject.keywords(call))
+    weights = attend(return_weights=True)[1].cpu().double()
+    if call.layer.options.score is None:  # two kernels may round a score that is ill-conditioned far apart
+        mass = attend(return_mass=True)[1].cpu().double()
+        # Each weight is rounded to q's dtype, and in float32 it carries the error of a score of up to 200.
+        share = max(2 * torch.finfo(q.dtype).eps, 2e-4)
+        if not torch.allclose(mass, weights.sum(2), rtol=share, atol=share):
+            raise Difference("weights", "the mass is not the sum of the weights")
+    return weights @ call.v.double().repeat_interleave(call.case.heads // call.case.kv_heads, 1)
+
+
 # Each law's other way to a call's output, and what it means if the two differ. A way takes the first output,
 # and returns None where it does not apply.
 _LAWS = {
@@ -423,6 +440,7 @@ _LAWS = {
     "future": (_other_future, "the output depends on later tokens"),
     "cache": (_through_cache, "decoding with a cache differs from one pass"),
     "paged": (_through_pages, "keys in pages give another output than keys in a row"),
+    "weights": (_through_weights, "the weights times V differ from the output"),
 }
 
 

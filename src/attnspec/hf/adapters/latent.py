@@ -94,7 +94,9 @@ def _attend_to_latent(step: Step, call: LayerCall, matrix: Tensor, latent: Tenso
     latent_call.is_latent = True
     if call.scoring["scale"] is None:
         latent_call.scoring = call.scoring | {"scale": call.q.shape[3] ** -0.5}
-    return torch.einsum("bhnr,hdr->bhnd", step.attend(latent_call), matrices[:, unrotated:])
+    out = step.attend(latent_call)
+    call.weights = latent_call.weights
+    return torch.einsum("bhnr,hdr->bhnd", out, matrices[:, unrotated:])
 
 
 def _has_hooks(projection: nn.Module) -> bool:

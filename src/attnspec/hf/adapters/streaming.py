@@ -79,13 +79,17 @@ class _RotationsOfCall(Adapter):
         slots = self.streaming.slots[call.number]
         in_text = self._rotation(call.number, None, call.q)
         k = in_text.apply(call.k)
-        if slots is None:
-            return window(in_text.apply(call.q), k, call.v, **call.scoring)
-        near, near_lse = window(in_text.apply(call.q), k, call.v, return_lse=True, **call.scoring)
-        in_last_slot = self._rotation(call.number, slots, call.q)
-        scoring = call.scoring | {"sink_logits": None}  # that joins the softmax once
-        far, far_lse = sinks(in_last_slot.apply(call.q), k, call.v, return_lse=True, **scoring)
-        return merge((near, far), (near_lse, far_lse))[0]
+        scoring = call.scoring | {"return_lse": True, "return_weights": step.wants_weights}
+        out, lse, *weights = window(in_text.apply(call.q), k, call.v, **scoring)
+        if slots is not None:
+            in_last_slot = self._rotation(call.number, slots, call.q)
+            scoring["sink_logits"] = None  # that joins the softmax once
+            far, far_lse, *far_weights = sinks(in_last_slot.apply(call.q), k, call.v, **scoring)
+            parts = zip((out, *weights), (far, *far_weights), strict=True)
+            out, *weights = (merge(both, (lse, far_lse))[0] for both in parts)
+        if weights:
+            (call.weights,) = weights
+        return out
 
     def _rotation(self, number: int, slots: int | None, like: Tensor) -> Rotation:
         """Returns the layer's rotation by the new tokens' positions, which stop at the last of `slots`."""

@@ -38,6 +38,11 @@ class PatternedBigBirdAttention(BigBirdAttention):
         self, hidden_states: Tensor, *, from_mask: Tensor | None = None, **others: Any
     ) -> tuple[Tensor, None]:
         step = expect_step(others.get(STEP_KEYWORD))
+        if step.wants_weights:
+            raise ValueError(
+                "output_attentions is not supported for BigBird, whose attention weights transformers takes "
+                "from a module that a pattern replaces: call attnspec.hf.remove(model) first"
+            )
         inner = self.self
         # The model pads to whole blocks. Only its own pattern counts those columns.
         tokens = hidden_states if self.attnspec_blocks is not None else hidden_states[:, : step.count]

@@ -35,6 +35,12 @@ class PatternedLongformerAttention(LongformerSelfAttention):
         is_global_attn: bool,
         **others: Any,
     ) -> tuple[Tensor]:
+        if others.get("output_attentions"):
+            raise ValueError(
+                "output_attentions is not supported for Longformer, whose attention weights come in the "
+                "shape of its own window: call attnspec.hf.remove(model) first"
+            )
+
         def attend(rows: Attention, *projections: nn.Module) -> Tensor:
             q, k, v = (
                 project(hidden_states).unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)

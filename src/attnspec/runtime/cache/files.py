@@ -88,7 +88,7 @@ def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
     for name, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
         if tensor.numel():
-            checksum = zlib.crc32(tensor.flatten().view(torch.uint8).numpy(), checksum)
+            checksum = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, checksum)
     return str(checksum)
 
 

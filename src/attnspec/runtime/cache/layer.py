@@ -116,7 +116,7 @@ class LayerCache:
         self._check(call)
         if not call.q.numel():
             self._read_arrays(call, {})  # for its checks
-            return call.empty_results(), None
+            return (*call.empty_results(), *call.zero_weights(store.length + call.q.shape[2])), None
         inputs = {name: call.batch.inputs[name] for name in self.batch_inputs if name in store.inputs}
         if len(store.heads) > 1:
             inputs = store.join_step(call, inputs)
@@ -244,7 +244,8 @@ class LayerCache:
         self._match_values(call)
         count = call.q.shape[2]
         backend = cast(Decoder, call.backend)
-        can_decode = hasattr(backend, "decode") and not flops.is_counting()
+        function = "decode" if call.weights is None else "decode_with_weights"
+        can_decode = hasattr(backend, function) and not flops.is_counting()
         results = self._step(backend, call, inputs) if can_decode and count <= MAX_STEP else None
         if results is not None:
             # The step has stored its keys. Storing them again, as a chunk, frees the documents that it ended.
@@ -262,7 +263,8 @@ class LayerCache:
             chunk = Chunk(store, self._read_arrays(call, inputs), call)
             call = self._with_choices(call, chunk.candidates)
             step = None  # for those rows of the chunk that have few real tokens
-            if can_decode and count > MAX_STEP and (len(call.q) > 1 or count <= backend.MOST_DECODED):
+            may_have_short_rows = can_decode and (len(call.q) > 1 or count <= backend.MOST_DECODED)
+            if may_have_short_rows and count > MAX_STEP and call.weights is None:
                 compiled = self._binder.compile(call, {}, store.length + count, may_wait=True)
                 step = compiled and self._binder.bind(compiled, call)
             return chunk.attend(call, step), chunk
@@ -313,8 +315,10 @@ class LayerCache:
             }
             call = self._with_choices(call, candidates)
         step = self._binder.bind(compiled, call)
-        out, lse, found_fault = backend.decode(tables.listed, step, q, new, call.scoring, q.dtype)
-        return None if needs_check and found_fault else (out, lse)
+        weights = call.zero_weights(end)
+        decode = cast(Any, backend).decode_with_weights if weights else backend.decode
+        out, lse, found_fault = decode(tables.listed, step, q, new, call.scoring, q.dtype, *weights)
+        return None if needs_check and found_fault else (out, lse, *weights)
 
     def _match_values(self, call: Call) -> None:
         """Gives the cached values memory of their own, if the call's are no longer a view of its keys."""

@@ -88,7 +88,8 @@ class Chunk:
         """Returns the call's results. With a `step`, rows with few tokens are decoded on the cache."""
         self._refuse_late_keys()
         work = Workload(self.layer, self._batch(self.new, self.new))
-        out, lse = self._forward(Problem(work, call.q, call.k, call.v, call.scoring))
+        problems = [Problem(work, call.q, call.k, call.v, call.scoring)]
+        out, lse = self._forward(problems[0])
         call = call._replace(scoring=call.scoring._replace(sink_logits=None))  # the sinks count only once
         queries = self.new
         if step is not None:
@@ -96,28 +97,39 @@ class Chunk:
             if is_short.any() and self._decode(call, step, queries[is_short], out, lse):
                 queries = queries[~is_short]
         for table in range(len(self.listed)):
-            self._attend_to_table(call, table, queries, out, lse)
-        return out.to(call.q.dtype), lse
+            problem = self._attend_to_table(call, table, queries, out, lse)
+            if problem is not None and call.weights is not None:
+                problems.append(problem)
+        weights = call.zero_weights(self.store.length + self.arrays.length)
+        for problem in problems if weights else ():
+            self.backend.add_weights(problem, lse, *weights)
+        return out.to(call.q.dtype), lse, *weights
 
     def _forward(self, problem: Problem) -> Results:
         """Returns the backend's results, in a dtype wide enough to merge in."""
         with flops.counted(problem.work, problem.q, problem.v, problem.scoring):
             return self.backend.forward(problem, statistics_dtype(problem.q.dtype))
 
-    def _attend_to_table(self, call: Call, table: int, queries: Tokens, out: Tensor, lse: Tensor) -> None:
-        """Merges into `out` and `lse` those queries' results on one table's keys, read where they lie."""
+    def _attend_to_table(
+        self, call: Call, table: int, queries: Tokens, out: Tensor, lse: Tensor
+    ) -> Problem | None:
+        """Merges into `out` and `lse` those queries' results on one table's keys, read where they lie.
+
+        Returns the problem that it ran, or None if the table has no key for them.
+        """
         store = self.store
         sharing = self.heads // call.k.shape[1]
         heads = [head for head in range(self.heads) if head // sharing in store.table_heads[table]]
         batch = self._batch(queries, self.listed[table])
         if not (heads and len(batch.keys)):
-            return
+            return None
         keys = store.contents.tables.listed
         pages = cast(Slabs, keys.pages)._replace(copy=partial(store.read, table))
-        work = Workload(self.layer, batch, heads)
-        part, part_lse = self._forward(Problem(work, call.q, keys.k, keys.v, call.scoring, pages))
+        problem = Problem(Workload(self.layer, batch, heads), call.q, keys.k, keys.v, call.scoring, pages)
+        part, part_lse = self._forward(problem)
         for run in np.split(heads, np.flatnonzero(np.diff(heads) > 1) + 1):
             merge_into(*(x[:, run[0] : run[-1] + 1] for x in (out, lse, part, part_lse)))
+        return problem
 
     def _batch(self, queries: Tokens, keys: Tokens) -> Batch:
         """Returns the queries and their documents' keys for the planner, with documents numbered from 0."""

@@ -1,0 +1,63 @@
+"""A patterned model's cache, read, cut, saved and loaded."""
+
+import pytest
+import torch
+
+import attnspec.hf
+from tests.hf.dense import ids, seeing, stock
+from tests.hf.models import assert_close, generated, padded, patterned, tokens
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "prompt.safetensors"
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "falcon_h1", "deepseek_v32", "gemma3n_text"])
+def test_a_loaded_cache_goes_on_as_the_saved_one(family, path):
+    model, batch = attnspec.hf.apply(stock(family)), padded(ids(13), ids(7))
+    cache = attnspec.hf.new_cache(model, rollback=2)
+    model(**batch, past_key_values=cache)
+    cache.save(path)
+    more = torch.cat([batch["input_ids"][:, -2:], ids(2, 3)], 1)
+    mask = torch.cat([batch["attention_mask"], torch.ones(2, 3).long()], 1)
+    logits = []
+    for each in cache, attnspec.hf.load_cache(model, path):
+        each.crop(-2)
+        logits.append(model(more, attention_mask=mask, past_key_values=each).logits)
+    assert torch.equal(*logits)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_generate_from_a_saved_prompt(streaming, path):
+    model, text = patterned("llama", "sinks(2) | local(5)", streaming=streaming), tokens(1, 20)
+    model(text[:, :15]).past_key_values.save(path)
+    cache = attnspec.hf.load_cache(model, path)
+    assert_close(generated(model, text, past_key_values=cache), generated(model, text))
+    with pytest.raises(ValueError, match="another pattern"):
+        attnspec.hf.load_cache(patterned("llama", "sinks(2) | local(5)", streaming=not streaming), path)
+
+
+def test_read_gives_the_keys_of_the_models_own_cache():
+    own, text = stock("llama"), ids(2, 9)
+    layer = own(text).past_key_values.layers[1]
+    k, v, held = attnspec.hf.apply(own)(text).past_key_values.read(1)
+    assert_close((k, v), (layer.keys, layer.values))
+    assert held.all()
+
+
+def test_later_tokens_do_not_see_what_was_dropped():
+    own, text = stock("llama"), ids(1, 12)
+    with seeing(own, lambda path, i, j: (i < 8) | (j % 2 == 0) | (j >= 8) | (".0." not in path)):
+        expected = own(text).logits[:, 8:]
+    cache = attnspec.hf.apply(own)(text[:, :8]).past_key_values
+    cache.drop(0, cache.read(0)[2] & (torch.arange(8) % 2 == 1))
+    assert_close(own(text[:, 8:], past_key_values=cache).logits, expected)
+
+
+def test_streaming_refuses_to_drop():
+    cache = patterned("llama", "sinks(2) | local(5)", streaming=True)(tokens(1, 9)).past_key_values
+    with pytest.raises(ValueError, match="streaming=True"):
+        cache.read(0)
