@@ -22,6 +22,8 @@ import torch
 from torch import Tensor
 
 from attnspec import stored
+from attnspec.backends.packing import unpack
+from attnspec.backends.rounding import stored_width
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.decode import StepPlan
 from attnspec.compiler.planner.build import Workload
@@ -61,6 +63,18 @@ class Scoring(NamedTuple):
 PAGE_SIZE = 16  # slots, in the pages of our own cache
 
 
+class Packing(NamedTuple):
+    """Which of k and v lie in their pages as the packed rows of rounding.py.
+
+    Such a tensor is of uint8, and its last axis has a row's bytes. Those are contiguous, and start at a
+    multiple of 4 bytes. Once unpacked they have q's dtype, and a key has q's head size.
+    """
+
+    key_bits: int = 0  # 0: not packed
+    value_bits: int = 0
+    value_dim: int = 0  # if the values are packed
+
+
 class BlockIds(NamedTuple):
     """Pages that a caller keeps. Slot `s` of batch row `r` is, on a KV head, at
 
@@ -71,6 +85,7 @@ class BlockIds(NamedTuple):
     """
 
     ids: Tensor  # (batch, entries), int32, on k's device. A row is contiguous; rows have any stride
+    packing: Packing = Packing()
 
 
 class Slabs(NamedTuple):
@@ -91,11 +106,17 @@ class Slabs(NamedTuple):
     addresses: Tensor  # `CacheTables.pages`
     heads: Tensor  # `CacheTables.heads`
     # For code that cannot follow an address: `copy(slots, k, v)` writes slots of (batch, count) to tensors
-    # of (batch, kv_heads, count, dim), on their table's heads. None in a step.
+    # of (batch, kv_heads, count, dim), on their table's heads, and unpacks them. None in a step.
     copy: Callable[[Ints, Tensor, Tensor], None] | None = None
+    packing: Packing = Packing()
 
 
 AnyPages = BlockIds | Slabs
+
+
+def value_size(v: Tensor, pages: AnyPages | None) -> int:
+    """Returns the head size of the values, which is not v's last axis if they are packed."""
+    return pages.packing.value_dim if pages is not None and pages.packing.value_bits else v.shape[3]
 
 
 class Problem(NamedTuple):
@@ -191,6 +212,9 @@ class Backend(Protocol):
         of `queries` it gets the sum over them. `lse` is contiguous pairs, and may cover more keys.
         """
 
+    def pack(self, x: Tensor, bits: int) -> Tensor:
+        """Returns k or v as the packed rows of rounding.py: contiguous uint8. Here an axis may be empty."""
+
     def top_blocks(self, q: Tensor, candidates: Candidates, count: int) -> Tensor:
         """Returns (batch, heads, queries, count) of int32: the best blocks, in any order, then -1.
 
@@ -271,16 +295,33 @@ class CacheTables:
     start: int
     length: Tensor  # (1,): columns so far. The caller advances it
     means: tuple[Means, ...]
+    bits: tuple[int, int] = (0, 0)  # of the keys and of the values, if they are packed
     derived: dict[Any, Any] = field(default_factory=dict, init=False)  # for a backend's own use
+
+    def empty_rows(self, *shape: int) -> tuple[Tensor, Tensor | None]:
+        """Returns room for keys and for values, as they are stored. Values that lie in the keys get None."""
+        keys = self._empty(shape, self.dim, self.bits[0])
+        return keys, None if self.values_in_keys else self._empty(shape, self.value_dim, self.bits[1])
+
+    def _empty(self, shape: tuple[int, ...], dim: int, bits: int) -> Tensor:
+        return self.length.new_empty(
+            (*shape, stored_width(dim, bits)), dtype=torch.uint8 if bits else self.dtype
+        )
+
+    def unpacked(self, keys: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the numbers of some keys and values that are in the form of `empty_rows`."""
+        k = unpack(keys, self.bits[0], self.dim, self.dtype)
+        if values is None:
+            return k, k[..., : self.value_dim]
+        return k, unpack(values, self.bits[1], self.value_dim, self.dtype)
 
     @property
     def listed(self) -> ListedKeys:
         """The part of it that `Decoder.decode` reads."""
         if ListedKeys not in self.derived:
-            shape = 0, self.heads.shape[1], PAGE_SIZE
-            k = self.length.new_empty((*shape, self.dim), dtype=self.dtype)
-            v = k[..., : self.value_dim] if self.values_in_keys else k.new_empty((*shape, self.value_dim))
-            pages = Slabs(self.pages, self.heads)
+            k, v = self.empty_rows(0, self.heads.shape[1], PAGE_SIZE)
+            v = k[..., : stored_width(self.value_dim, self.bits[1])] if v is None else v
+            pages = Slabs(self.pages, self.heads, packing=Packing(*self.bits, self.value_dim))
             self.derived[ListedKeys] = ListedKeys(k, v, self.values_in_keys, pages, self.tokens, self.slots)
         return self.derived[ListedKeys]
 
@@ -330,8 +371,8 @@ class Decoder(Protocol):
     ) -> NewTokens:
         """Numbers the tokens as `number_tokens` does, and writes the real ones to the cache.
 
-        It also lists them, and updates the progress and the means. The arrays are (batch or 1, tokens), of
-        any integers and strides; a missing input is 0.
+        It packs them if the cache has `bits`. It also lists them, and updates the progress and the means.
+        The arrays are (batch or 1, tokens), of any integers and strides; a missing input is 0.
 
         If the room is too small, as only in a replay, it writes nothing, and each query is `NO_ROOM`.
         """

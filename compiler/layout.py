@@ -47,13 +47,20 @@ class Model:
 @stored.storable
 @dataclass(frozen=True)
 class Options:
-    """A layer's `with` clause, less its sizes. These change scores, and never which pairs are seen."""
+    """A layer's `with` clause, less its sizes. These change scores and values, and never a pattern."""
 
     softcap: float | None = None
     scale: float | None = None
     alibi: bool = False
     sink_logits: bool = False
     score: ir.Expr | None = None
+    key_bits: int | None = None  # the width to which K is rounded: see `backends/rounding.py`
+    value_bits: int | None = None
+
+    @property
+    def bits(self) -> tuple[int, int]:
+        """The bits of K and of V, with 0 for one that is not rounded."""
+        return self.key_bits or 0, self.value_bits or 0
 
 
 @stored.storable

@@ -270,6 +270,13 @@ class _LayerReader:
             return True
         if key in _SIZES:
             return self._evaluator.constant(node, key, number, least=0 if key == "kv_from" else 1)
+        if key in ("key_bits", "value_bits"):
+            bits = self._evaluator.constant(node, key, number)
+            if bits not in (8, 4):
+                raise setting.span.error(
+                    f"{key} must be 8 or 4, but is {bits}", "to round nothing, leave it out"
+                )
+            return bits
         if key == "score":
             score = self._evaluator.score(node, number)
             self._evaluator.charge(score.size)

@@ -24,6 +24,7 @@ from attnspec.backends.interface import BoundScore, Gradients, Outputs, Problem,
 from attnspec.backends.links.tensors import on_device
 from attnspec.backends.links.top import top_blocks as top_blocks
 from attnspec.backends.lse import fill_unseen, merge_into
+from attnspec.backends.packing import pack as pack
 from attnspec.backends.pages import without_pages
 from attnspec.backends.rules import dropout_gain, dropout_keeps
 from attnspec.backends.score import bind, zero_gradients

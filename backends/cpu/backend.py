@@ -25,6 +25,7 @@ from attnspec.backends.cpu.problem import (
     empty_results,
     pack_problem,
     pack_weights,
+    stored_dtype,
     view,
 )
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
@@ -39,8 +40,10 @@ from attnspec.backends.interface import (
     Outputs,
     Problem,
     Scoring,
+    value_size,
 )
 from attnspec.backends.links import bind_links
+from attnspec.backends.rounding import stored_width
 from attnspec.backends.score import bind, token_vectors, zero_gradients
 
 _why_absent = "the cpu kernel was not built: install a C++ compiler (g++ or clang++) and reinstall attnspec"
@@ -54,6 +57,7 @@ else:
     instruction_set = _kernel.instruction_sets()[0]
 
 _CHOICE = struct.Struct("=9q 4q 5q")  # native/problem.h
+_ROWS_TO_PACK = struct.Struct("=7q 4q q")
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -65,13 +69,13 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    out, lse = empty_results(problem.q, problem.v.shape[3])
+    out, lse = empty_results(problem.q, value_size(problem.v, problem.pages))
     _run(problem, out, lse)
     return out if out_dtype is torch.float32 else out.to(out_dtype), lse
 
 
 def add_weights(problem: Problem, lse: Tensor, weights: Tensor) -> None:
-    _run(problem, lse.new_empty(0, 0, 0, problem.v.shape[3]), lse, weights=weights)
+    _run(problem, lse.new_empty(0, 0, 0, 0), lse, weights=weights)
 
 
 MOST_DECODED = 192  # see `Decoder`
@@ -118,6 +122,16 @@ def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gra
     _run(problem, out.float().contiguous(), lse, gradients=gradients, sums=sums)
     grad_q, grad_k, grad_v = (grad.to(grad_dtype) for grad in (grad_q, grad_k, grad_v))
     return Gradients(grad_q, grad_k, grad_v, delta, tuple(sums.values()))
+
+
+def pack(x: Tensor, bits: int) -> Tensor:
+    x, x_view = view(x)
+    packed = x.new_empty((*x.shape[:3], stored_width(x.shape[3], bits)), dtype=torch.uint8)
+    sizes = torch.get_num_threads(), DTYPES[x.dtype], stored_dtype(x, bits), *x.shape
+    assert instruction_set
+    if x.numel():
+        _kernel.pack(instruction_set, _ROWS_TO_PACK.pack(*sizes, *x_view, packed.data_ptr()))
+    return packed
 
 
 def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:

@@ -26,7 +26,15 @@ from attnspec.backends.cpu.problem import (
     view,
 )
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
-from attnspec.backends.interface import COLUMN, BoundStep, CacheTables, ListedKeys, NewTokens, Scoring
+from attnspec.backends.interface import (
+    COLUMN,
+    BoundStep,
+    CacheTables,
+    ListedKeys,
+    NewTokens,
+    Scoring,
+    value_size,
+)
 from attnspec.compiler.decode import Group, StepPlan
 
 _NEW_TOKENS, _STEP = struct.Struct("=4q 8q 4q"), struct.Struct("=11q")
@@ -142,7 +150,7 @@ def decode(
     q, q_view = view(q)
     native = _packed(_NativeKeys, keys)
     batch, heads, count, _ = q.shape
-    out, lse = empty_results(q, keys.v.shape[3])
+    out, lse = empty_results(q, value_size(keys.v, keys.pages))
     scores = step.score, *step.conditions
     held = [(native_program(x.program), NativeTables(x, {}, {})) for x in scores]
     programs = array("q", [each.address for pair in held for each in pair])

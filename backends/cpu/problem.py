@@ -25,6 +25,7 @@ from attnspec.compiler.plan import BitMask, Draws, Indices, LinkedPass, Pass, Pl
 CPU = torch.device("cpu")
 NO_LINKS, NO_GRADIENTS = (0,) * 2, (0,) * 8
 
+_PACKED_DTYPES = {8: 3, 4: 4}
 _PROBLEM = struct.Struct("=10q 12q 4d 5q 8q 2q 2q 8q")
 
 
@@ -43,6 +44,11 @@ def view(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     return tensor, (tensor.data_ptr(), batch, head, row)
 
 
+def stored_dtype(x: Tensor, bits: int) -> int:
+    """Returns the kernel's `Dtype` for k or v, which is packed unless `bits` is 0."""
+    return _PACKED_DTYPES[bits] if bits else DTYPES[x.dtype]
+
+
 class NativePages:
     """Keys in pages: the `fields` of a `Pages` struct, its `address`, and k's and v's `views`."""
 
@@ -55,7 +61,10 @@ class NativePages:
         else:
             keys, values, head_strides = (row.data_ptr() for row in pages.addresses)
             where = 0, 0, 0, 0, keys, values, head_strides, pages.heads[1].data_ptr()
-        self.fields = array("q", (k_columns, v_columns, *where))
+        key_bits, value_bits, _ = pages.packing
+        self.fields = array(
+            "q", (stored_dtype(k, key_bits), stored_dtype(v, value_bits), k_columns, v_columns, *where)
+        )
         self.address = self.fields.buffer_info()[0]
 
 

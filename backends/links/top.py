@@ -13,15 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.interface import Backend, BlockIds, Candidates, statistics_dtype
+from attnspec.backends.interface import Backend, Candidates, statistics_dtype
 from attnspec.backends.links.tensors import on_device
-from attnspec.backends.pages import read_slots
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch
 from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.simplify.liveness import heads_by_sizes
 
 # Numbers at a time: about a CPU's cache, and enough to fill a GPU.
+ReadKeys = Callable[[Tensor], Tensor]  # from a vector of slots to (batch, kv_heads, slots, dim)
+
 _CPU_STEP_SIZE = 2**18
 _DEVICE_STEP_SIZE = 2**24
 
@@ -89,11 +90,11 @@ class CandidateBlocks:
 
 
 def all_blocks(
-    work: Workload, k: Tensor, queries: int, size: int, pages: BlockIds | None = None
+    work: Workload, k: Tensor, queries: int, size: int, read: ReadKeys | None = None
 ) -> Candidates:
     """Returns the blocks of `size` keys, for a workload that has all its documents' keys.
 
-    `queries` is the number of q's slots.
+    `queries` is the number of q's slots. `read` is as for `write_means`.
     """
     batch = work.batch
     blocks = work.derive(
@@ -102,19 +103,18 @@ def all_blocks(
     row, number = on_device(work, (blocks, "where"), lambda: blocks.where, k.device)
     slots = on_device(work, (blocks, "slots"), lambda: blocks.slots, k.device)
     ranges = on_device(work, (blocks, "ranges"), lambda: blocks.ranges, k.device)
-    rows = len(k if pages is None else pages.ids)
-    means = k.new_zeros((rows, k.shape[1], blocks.most, k.shape[3]), dtype=statistics_dtype(k.dtype))
-    write_means(means, None if batch.rows == 1 else row, number, k, slots, pages)
+    means = k.new_zeros((len(k), k.shape[1], blocks.most, k.shape[3]), dtype=statistics_dtype(k.dtype))
+    write_means(means, None if batch.rows == 1 else row, number, k, slots, read)
     return Candidates(means, *ranges)
 
 
 def write_means(
-    means: Tensor, row: Tensor | None, number: Tensor, k: Tensor, slots: Tensor, pages: BlockIds | None = None
+    means: Tensor, row: Tensor | None, number: Tensor, k: Tensor, slots: Tensor, read: ReadKeys | None = None
 ) -> None:
     """Sets `means[row, :, number]` to the means of the keys in `slots`, (blocks, keys) padded with -1.
 
-    With no `row`, every batch row has these blocks, and k may lie in `pages`. The sums are wider than the
-    means, so that their order is most unlikely to show.
+    With no `row`, every batch row has these blocks. Then `read` may fetch the keys, as from pages, and k
+    only give their sizes. The sums are wider than the means, so that their order is most unlikely to show.
     """
     per_block = slots.shape[1] * k.shape[1] * k.shape[3] * (len(means) if row is None else 1)
     step = max((_CPU_STEP_SIZE if k.is_cpu else _DEVICE_STEP_SIZE) // max(per_block, 1), 1)
@@ -122,7 +122,8 @@ def write_means(
         part = slice(start, start + step)
         is_real = slots[part] >= 0
         if row is None:
-            keys = read_slots(k, pages, slots[part].clamp(min=0).flatten()).unflatten(2, is_real.shape)
+            listed = slots[part].clamp(min=0).flatten()
+            keys = (k.index_select(2, listed) if read is None else read(listed)).unflatten(2, is_real.shape)
         else:
             keys = k[row[part, None], :, slots[part]].permute(2, 0, 1, 3)
         sums = keys.masked_fill_(~is_real[..., None], 0).sum(-2, dtype=_widest_float(k))

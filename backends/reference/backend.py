@@ -16,6 +16,7 @@ from torch import Tensor
 from attnspec.backends.interface import Gradients, Outputs, Problem
 from attnspec.backends.links import on_host
 from attnspec.backends.links.top import top_blocks as top_blocks
+from attnspec.backends.packing import pack as pack
 from attnspec.backends.pages import without_pages
 from attnspec.backends.reference.attention import Attention, rounded_lse
 

@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnspec.backends.interface import BoundScore, Scoring
+from attnspec.backends.interface import BoundScore, Packing, Scoring
+from attnspec.backends.rounding import GROUP
 from attnspec.backends.rules import dropout_gain, dropout_threshold
 from attnspec.backends.score import token_vectors
 from attnspec.backends.triton.covering import Walk
@@ -98,6 +99,18 @@ def variant(q: Tensor, value_dim: int, scoring: Scoring, score: BoundScore) -> V
         exact_scale=linear and math.frexp(score.factor)[0] == 0.5,
         score="" if linear else score_function(program),
         gradient="" if linear or program.grad_qk is None else gradient_function(program),
+    )
+
+
+def with_pages(options: Variant, page_size: int, packing: Packing) -> Variant:
+    """Returns the options for keys that lie in pages. A piece of a packed row lies within one group."""
+    key_bits, value_bits, _ = packing
+    return options._replace(
+        page_size=page_size,
+        key_bits=key_bits,
+        value_bits=value_bits,
+        dim_block=min(options.dim_block, GROUP) if key_bits else options.dim_block,
+        value_block=min(options.value_block, GROUP) if value_bits else options.value_block,
     )
 
 

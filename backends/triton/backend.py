@@ -16,6 +16,7 @@ from attnspec.backends.triton.launch import (
     add_weights,
     backward,
     forward,
+    pack,
     recompute_nonfinite,
     recompute_nonfinite_gradients,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "backward",
     "decode",
     "forward",
+    "pack",
     "recompute_nonfinite",
     "recompute_nonfinite_gradients",
     "refusal",

@@ -34,6 +34,7 @@ from attnspec.backends.interface import (
     ListedKeys,
     NewTokens,
     Scoring,
+    value_size,
 )
 from attnspec.backends.triton import tuning
 from attnspec.backends.triton.arguments import (
@@ -44,6 +45,7 @@ from attnspec.backends.triton.arguments import (
     strided,
     strides,
     variant,
+    with_pages,
 )
 from attnspec.backends.triton.generate import score_function
 from attnspec.backends.triton.kernels import cached_keys
@@ -246,13 +248,19 @@ def append(
         append_kernel[grid(programs)](
             *(*of_cache, cached_k, cached_v, strided(k), None if cache.values_in_keys else strided(v)),
             *(_integers(real), _integers(ids), tuple(map(_integers, inputs)) or None),
-            *(max(padded(count), _TOKENS), dim, cache.value_dim, padded(max(dim, cache.value_dim))),
+            *(
+                max(padded(count), _TOKENS),
+                dim,
+                cache.value_dim,
+                padded(max(dim, cache.value_dim)),
+                *cache.bits,
+            ),
             **OPTIONS,
         )
         for number, (size, means, first) in enumerate(cache.means):
             means_kernel[grid(programs, -(-dim // _MEAN_COLUMNS))](
                 *(*of_cache, size, means.shape[2], means, first, new.candidates[number], cached_k),
-                *(dim, _MEAN_KEYS, _MEAN_COLUMNS),
+                *(dim, _MEAN_KEYS, _MEAN_COLUMNS, cache.bits[0]),
                 **OPTIONS,
             )
     return new
@@ -263,7 +271,7 @@ def decode(
 ) -> tuple[Tensor, Tensor, Tensor | bool]:
     """Returns the step's output, its log-sum-exp, and a flag that is set if a check has found a pair."""
     batch, heads, count, dim = q.shape
-    value_dim = cache.v.shape[3]
+    value_dim = value_size(cache.v, cache.pages)
     plan = step.plan
     sharing = heads // cache.k.shape[1]  # query heads for each KV head
     capacity = cache.slots.shape[2]  # the most keys that a row holds
@@ -344,13 +352,13 @@ def decode(
 
 def _variant(cache: ListedKeys, general: Variant, shape: Shape) -> Variant:
     """Returns the compile-time options for decoding. Values that are whole pieces of keys are not loaded."""
-    are_pieces = general.value_block == general.dim_block and cache.v.shape[3] % general.dim_block == 0
+    general = with_pages(general, cache.k.shape[2], cache.pages.packing)
+    are_pieces = general.value_block == general.dim_block and general.value_dim % general.dim_block == 0
     loads_values = not (cache.values_in_keys and are_pieces)
     return general._replace(
         held=shape.held,
         streamed=shape.streamed,
         loads_values=loads_values,
-        page_size=cache.k.shape[2],
         fuses=False,
     )
 

@@ -22,11 +22,12 @@ from torch import Tensor
 from triton import OutOfResources
 
 from attnspec.backends.blocksparse import backend as blocksparse
-from attnspec.backends.interface import Gradients, Outputs, Problem
+from attnspec.backends.interface import Gradients, Outputs, Problem, value_size
 from attnspec.backends.links import bind_links
 from attnspec.backends.links import tensors as link_tensors
 from attnspec.backends.lse import fill_unseen, is_coarse
 from attnspec.backends.pages import without_pages
+from attnspec.backends.rounding import stored_width
 from attnspec.backends.rules import MAX_HEAD_DIM
 from attnspec.backends.score import bind
 from attnspec.backends.triton import tuning, winners
@@ -39,10 +40,12 @@ from attnspec.backends.triton.arguments import (
     strides,
     variant,
     weighting,
+    with_pages,
 )
 from attnspec.backends.triton.generate import accumulating_function
 from attnspec.backends.triton.kernels import attention
 from attnspec.backends.triton.kernels.link_walk import Total
+from attnspec.backends.triton.kernels.packed import pack_kernel
 from attnspec.backends.triton.kernels.results import MERGED_ROWS, Result, merge_kernel
 from attnspec.backends.triton.kernels.sums import as_floats, empty_sums, units_for
 from attnspec.backends.triton.kernels.walk import (
@@ -66,11 +69,12 @@ _RowInputs = tuple[Strided, Tensor]
 
 def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Returns the attention output and each query's log-sum-exp."""
-    q, v = problem.q, problem.v
+    q = problem.q
     lse = q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
     with on_device(q.device):
         launcher = _Launcher(problem)
-        out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=torch.float32 if launcher.linked else out_dtype)
+        shape = *q.shape[:3], launcher.variant.value_dim
+        out = q.new_empty(shape, dtype=torch.float32 if launcher.linked else out_dtype)
         launcher.run("forward", (), (out,), lse)
         for linked in launcher.linked:
             total = launcher.total(linked, out, out_dtype, lse)
@@ -138,6 +142,18 @@ def add_weights(problem: Problem, lse: Tensor, weights: Tensor) -> None:
     weights[:, :, 0].mT[rows, column] += sums.transpose(1, 2).flatten(2)[rows, slot]
 
 
+def pack(x: Tensor, bits: int) -> Tensor:
+    """Returns k or v as packed rows."""
+    batch, heads, length, dim = x.shape
+    packed = x.new_empty((batch, heads, length, stored_width(dim, bits)), dtype=torch.uint8)
+    rows = 16  # for each program
+    if x.numel():
+        with on_device(x.device):
+            programs = grid(batch * heads * -(-length // rows))
+            pack_kernel[programs](strided(x), strided(packed), heads, length, dim, bits, rows, **OPTIONS)
+    return packed
+
+
 def recompute_nonfinite(problem: Problem, out: Tensor, lse: Tensor) -> None:
     """Overwrites the results of SDPA's kernel with ours, if they are not all finite or `is_coarse(lse)`.
 
@@ -199,21 +215,20 @@ class _Launcher:
         work, q, k, v, scoring, pages = problem
         self.pages = None
         k_length = k.shape[2]
-        page_size = 0
         if pages is not None:
             work, self.pages, k_length = in_used_pages(problem)
-            page_size = k.shape[2]
         score = bind(work, q, scoring, backward)
         self.work = work
         self.q = q
-        self.v = v
         self.scoring = scoring
         self.score = score
         self.sizes = CallSizes(q.shape[1], q.shape[2], k_length)
         self.machine = tuning.describe(q.device)
         self.group = q.shape[1] // k.shape[1]  # query heads for each KV head
         self.copies = len(q) // work.batch.rows  # batch rows that share each row of the plan
-        self.variant = variant(q, v.shape[3], scoring, score)._replace(page_size=page_size)
+        self.variant = variant(q, value_size(v, pages), scoring, score)
+        if pages is not None:
+            self.variant = with_pages(self.variant, k.shape[2], pages.packing)
         self.arguments = CallArguments(
             heads=q.shape[1],
             group=self.group,
@@ -365,7 +380,7 @@ class _Launcher:
         return self.work.derive(spec, lambda: build_schedule(self.work.plan, spec))
 
     def _tuning(self, kernel: Kernel) -> Tuning:
-        dim = max(self.q.shape[3], self.v.shape[3])
+        dim = max(self.variant.dim, self.variant.value_dim)
         length = max(self.sizes.queries, self.sizes.keys)
         program = self.score.program
         score_reads = bool(program.tables or program.query_vectors or program.key_vectors)

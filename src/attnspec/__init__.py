@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from attnspec.blocks import build
     from attnspec.dsl import load, parse
     from attnspec.module import Attention, Stack, attention, compile, merge, varlen
-    from attnspec.paging import paged
+    from attnspec.paging import pack, paged
     from attnspec.runtime.batch import prepare
     from attnspec.runtime.cache import Cache
     from attnspec.sharding.stack import context_parallel
@@ -41,6 +41,7 @@ _HOMES = {
     "load": "dsl",
     "mask": "analysis.oracle",
     "merge": "module",
+    "pack": "paging",
     "paged": "paging",
     "pairs": "analysis.costs",
     "parse": "dsl",
@@ -68,6 +69,7 @@ __all__ = [
     "load",
     "mask",
     "merge",
+    "pack",
     "paged",
     "pairs",
     "parse",

@@ -16,9 +16,9 @@ from attnspec import op
 from attnspec.backends.lse import whole_lse
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.module import module_for
-from attnspec.runtime import tracing
+from attnspec.runtime import rounding, tracing
 from attnspec.runtime.batch import Array, as_tensor
-from attnspec.runtime.call import Keywords, Results, empty_results, read_call
+from attnspec.runtime.call import Keywords, Results, empty_results, pattern_of, read_call
 from attnspec.runtime.paged import PagedKeys, attend
 
 
@@ -48,7 +48,8 @@ def paged(
     Args:
         q: (tokens, heads, head_dim). Sequence `s` has those from `cu_seqlens_q[s]` up to the next entry.
         k_pages: (pages, page_size, kv_heads, head_dim), with any strides.
-        v_pages: (pages, page_size, kv_heads, value_dim).
+        v_pages: (pages, page_size, kv_heads, value_dim). Under `key_bits` or `value_bits`, pages of uint8
+            hold what `pack` gives. Those of floats are copied, and the copies rounded, in every call.
         pattern: A layer, or a layout or text with one layer.
         cu_seqlens_q: (sequences + 1,): the running sum of the numbers of queries.
         lengths: (sequences,): the keys of each, whose last positions its queries are. With 0, its queries
@@ -82,10 +83,9 @@ def paged(
     )
     module = module_for(pattern, backend)
     as_row = q.transpose(0, 1)[None]
-    call = read_call(
-        module.pattern, backend, as_row, keys.k[:1], keys.v[:1], keywords, training=True, cached=True
-    )
-    if not call.k.dtype == k_pages.dtype == v_pages.dtype:
+    k, v = keys.samples(module.layer, as_row)
+    call = read_call(module.pattern, backend, as_row, k, v, keywords, training=True, cached=True)
+    if not {k_pages.dtype, v_pages.dtype} <= {call.k.dtype, torch.uint8}:
         raise ValueError(
             f"autocast asks for {call.k.dtype}, and pages of {k_pages.dtype} and {v_pages.dtype} are never "
             "converted: turn it off for this call"
@@ -95,6 +95,26 @@ def paged(
     else:
         out, lse = attend(call, keys)
     return (out, whole_lse(lse)) if return_lse else out
+
+
+def pack(x: Tensor, bits: int, backend: str = "auto") -> Tensor:
+    """Returns keys or values in 8 or 4 bits, for the pages of a layer with `key_bits` or `value_bits`.
+
+    The result is uint8. Its last axis has the bytes of one head of one token. The others are those of `x`.
+
+    Raises:
+        ValueError: If `bits` is neither, or `x` is no tensor of floats with a last axis.
+
+    >>> pack(torch.randn(5, 2, 64), 4).shape
+    torch.Size([5, 2, 36])
+    """
+    if bits not in (8, 4):
+        raise ValueError(f"bits is {bits!r}; expected 8 or 4")
+    if not (isinstance(x, Tensor) and x.is_floating_point() and x.ndim and x.shape[-1]):
+        raise ValueError("expected a tensor of floats, whose last axis is a head")
+    rows = x.reshape(1, 1, -1, x.shape[-1])
+    packed = tracing.outside_graph(rounding.packed, rows, int(bits), backend)
+    return packed.view(*x.shape[:-1], packed.shape[3])
 
 
 # Exported programs store this name and schema. The host may read the lengths, so `torch.compile` must keep
@@ -113,8 +133,9 @@ def _paged(*values: Any) -> Results:
     """Runs the op. It checks again, since an exported program calls it with nothing before it."""
     keys = PagedKeys(*values[:_OWN_ARGUMENTS])
     keys.check()
-    arguments = op.Arguments(*values[_OWN_ARGUMENTS:])._replace(k=keys.k[:1], v=keys.v[:1])
-    return attend(arguments.call(cached=True), keys)
+    arguments = op.Arguments(*values[_OWN_ARGUMENTS:])
+    k, v = keys.samples(pattern_of(arguments.pattern, arguments.layer).layer, arguments.q)
+    return attend(arguments._replace(k=k, v=v).call(cached=True), keys)
 
 
 @torch.library.register_fake("attnspec::paged")

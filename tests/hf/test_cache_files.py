@@ -61,3 +61,19 @@ def test_streaming_refuses_to_drop():
     cache = patterned("llama", "sinks(2) | local(5)", streaming=True)(tokens(1, 9)).past_key_values
     with pytest.raises(ValueError, match="streaming=True"):
         cache.read(0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v3", "gemma3n_text"])
+def test_with_fewer_bits_chunks_and_a_saved_cache_equal_one_pass(family, path):
+    text = ids(2, 12)
+    exact = attnspec.hf.apply(stock(family).double(), "local(6)")
+    # In float64, since the model's own rounding errors would now and then tip a number over to the next step.
+    model = attnspec.hf.apply(stock(family).double(), "local(6) with key_bits=8, value_bits=4")
+    for each in exact, model:
+        each.set_experts_implementation("eager")
+    whole = model(text, use_cache=False).logits
+    assert not torch.allclose(whole, exact(text).logits, atol=1e-4)
+    model(text[:, :8]).past_key_values.save(path)
+    cache = attnspec.hf.load_cache(model, path)
+    logits = [model(part, past_key_values=cache).logits for part in text[:, 8:].split([1, 3], 1)]
+    assert_close(torch.cat(logits, 1), whole[:, 8:])

@@ -192,6 +192,17 @@ def test_a_file_on_a_stock_model_with_its_own_scale_softcap_and_sinks(family, tm
     assert attnspec.parse(entry["pattern"]) == attnspec.parse(f"layers 4; {file.read_text()}")
 
 
+def test_fewer_bits_that_differ_by_layer(tmp_path, capsys, monkeypatch):
+    """It has few tokens, since vLLM's own errors would now and then tip a number over to the next step."""
+    pattern = (
+        "(global if h < 2 else local(9)) with key_bits=8, value_bits=4; global; local(4) with value_bits=4"
+    )
+    model = saved(tmp_path, pattern=pattern)
+    with engine(tmp_path) as llm:
+        check_engine(llm, model, prompts(14, 3), tokens=6)
+        assert counted_requests(llm, tmp_path, capsys, monkeypatch) == pytest.approx(capacity_of(llm))
+
+
 def test_the_option_overrules_the_checkpoint(tmp_path):
     model = saved(tmp_path, pattern="local(3)")
     attnspec.hf.apply(model, PATTERN)

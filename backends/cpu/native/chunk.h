@@ -15,7 +15,8 @@ constexpr Index kChunk = 128;
 // still in the processor's cache when the last head comes to them.
 inline Index chunk_size(const Problem& problem, const Task& task) {
     if (task.kv_count == 1) return kChunk;
-    const Index key_bytes = task.kv_count * (problem.dim + problem.value_dim) * problem.item_size();
+    const Index key_bytes = task.kv_count * (row_bytes(problem.key_dtype(), problem.dim) +
+                                             row_bytes(problem.value_dtype(), problem.value_dim));
     return std::clamp<Index>((24 << 10) / key_bytes / 16 * 16, 16, kChunk);
 }
 
@@ -58,7 +59,7 @@ struct ReadAhead {
             if (is_by_token && ++head == shares) head = 0;
             key += !is_by_token || head == 0;
         }
-        prefetcher = {rows, count, next.dim * size, period};
+        prefetcher = {rows, count, row_bytes(next.dtype, next.dim), period};
     }
 };
 
@@ -94,7 +95,7 @@ class KeyStream {
         const Keys& first = both_[next_ == both_];
         keys.count = first.count;
         const auto move = [&](const KeyRows& from, const View& view, KeyRows& to) {
-            const Index offset = member * view.head_stride * problem_.item_size();
+            const Index offset = member * view.head_stride * item_size(from.dtype);
             for (Index at = 0; at < round_up(first.count, kLanes); ++at) to.rows[at] = from.rows[at] + offset;
             to.dtype = from.dtype;
             to.dim = from.dim;
@@ -126,11 +127,12 @@ class KeyStream {
             keys.v.rows[at] = keys.v.rows[0];
             keys.tokens[at] = keys.tokens[0];
         }
-        keys.k.dtype = keys.v.dtype = problem_.dtype;
+        keys.k.dtype = problem_.key_dtype();
+        keys.v.dtype = problem_.value_dtype();
         keys.k.dim = problem_.dim;
         keys.v.dim = problem_.value_dim;
-        of_k.start(current.k, current.count, keys.k, count, problem_.dim * problem_.item_size());
-        of_v.start(current.v, current.count, keys.v, count, problem_.value_dim * problem_.item_size());
+        of_k.start(current.k, current.count, keys.k, count, row_bytes(keys.k.dtype, keys.k.dim));
+        of_v.start(current.v, current.count, keys.v, count, row_bytes(keys.v.dtype, keys.v.dim));
     }
 
     const Problem& problem_;
@@ -154,6 +156,16 @@ struct StoredRows {
     Index count, dim;
 };
 
+// Loads kLanes numbers of a stored row, from column `d` on. Of a packed row, which must be one group, they are
+// its codes: the caller applies its step and its middle to whole sums. `half` is half of the row's size.
+template <Dtype kType>
+ATTNSPEC_INLINE Floats load_columns(const char* row, Index d, Index half) {
+    if constexpr (kType == kPacked8) return __builtin_convertvector(widen_bytes(row + kHeaderBytes + d), Floats);
+    if constexpr (kType == kPacked4)
+        return half_bytes(widen_bytes(row + kHeaderBytes + (d < half ? d : d - half)), d >= half);
+    if constexpr (!is_packed(kType)) return widen<kType>(row + d * item_size(kType));
+}
+
 // Computes the dot products of kHeads heads with the keys. It keeps as many sums as a vector has lanes, so
 // that one `sum_each` finishes them all.
 template <Dtype kType, bool kStreams, int kHeads>
@@ -171,7 +183,7 @@ ATTNSPEC_INLINE void dots_of_block(Rows x, StoredRows keys, Prefetcher& followin
                 Floats parts[kRows];
                 ATTNSPEC_UNROLL
                 for (int r = 0; r < kRows; ++r)
-                    parts[r] = widen<kType>(keys.rows[first + key + r] + d * item_size(kType));
+                    parts[r] = load_columns<kType>(keys.rows[first + key + r], d, keys.dim / 2);
                 ATTNSPEC_UNROLL
                 for (int h = 0; h < kHeads; ++h) {
                     const Floats head = load(x[h] + d);
@@ -210,7 +222,7 @@ ATTNSPEC_INLINE void add_columns(const float* weights, StoredRows keys, Prefetch
             Floats parts[kWidth];
             ATTNSPEC_UNROLL
             for (int w = 0; w < kWidth; ++w)
-                parts[w] = widen<kType>(keys.rows[at] + (d + w * kLanes) * item_size(kType));
+                parts[w] = load_columns<kType>(keys.rows[at], d + w * kLanes, keys.dim / 2);
             ATTNSPEC_UNROLL
             for (int h = 0; h < kHeads; ++h) {
                 const Floats weight = splat(weights[h * kChunk + at]);
@@ -251,6 +263,7 @@ constexpr Index kHeadsAcross = 9;
 struct HeadRows {
     Rows rows, columns;  // [kMaxHeads][padded], and [dim][kMaxHeads] if the heads go across the lanes
     Index heads, dim;
+    float sums[kMaxHeads];  // of each row, for products with packed keys
 
     static Index floats(Index dim) { return 2 * kMaxHeads * padded(dim); }
 
@@ -262,6 +275,14 @@ struct HeadRows {
 
     void transpose_rows() const {
         if (heads >= kHeadsAcross) transpose(rows.data, rows.stride, heads, dim, columns.data, kMaxHeads);
+    }
+
+    void sum_rows() {
+        for (Index h = 0; h < heads; ++h) {
+            Floats sum = {};
+            for (Index d = 0; d < dim; d += kLanes) sum += load(rows[h] + d);
+            sums[h] = sum_lanes(sum);
+        }
     }
 };
 
@@ -276,7 +297,7 @@ class Chunk {
           task_(task),
           key_copies_(scratch.keys.reserve(kChunk * padded(problem.dim))),
           value_copies_(scratch.values.reserve(kChunk * padded(problem.value_dim))),
-          stream_(problem, task, lead(problem.dim), lead(problem.value_dim),
+          stream_(problem, task, lead(problem.key_dtype(), problem.dim), lead(problem.value_dtype(), problem.value_dim),
                   (task.head_count + kHeadBlock - 1) / kHeadBlock) {}
 
     // Moves on to the next keys of `query`. Returns false if it has no more. Queries must come in order. Each
@@ -330,11 +351,20 @@ class Chunk {
         if (x.heads >= kHeadsAcross) return dots_across_heads(x, keys, first, out);
         const StoredRows some{keys.rows + first, std::min(count - first, kTile), keys.dim};
         if (some.count < kTile) std::fill_n(out, x.heads * kTile, 0.f);
-        const auto product = streams(keys.dim)        ? dots_of_heads<kFloat32, true>
+        const auto product = streams(stored_dtype(keys), keys.dim) ? dots_of_heads<kFloat32, true>
+                             : keys.dtype == kPacked8 ? dots_of_heads<kPacked8>
+                             : keys.dtype == kPacked4 ? dots_of_heads<kPacked4>
                              : keys.dtype == kFloat32 ? dots_of_heads<kFloat32>
                              : keys.dtype == kFloat16 ? dots_of_heads<kFloat16>
                                                       : dots_of_heads<kBFloat16>;
         product(x.rows, x.heads, some, ahead_of(keys).prefetcher, tile_rows(out));
+        for (Index at = 0; is_packed(keys.dtype) && at < some.count; at += kLanes) {
+            const Words headers = headers_of(some.rows + at);
+            for (Index h = 0; h < x.heads; ++h) {
+                float* dots = out + h * kTile + at;
+                store(dots, load(dots) * steps_of(headers) + x.sums[h] * middles_of(headers));
+            }
+        }
     }
 
     // Adds each head's weighted sum of the rows to its total. `hiding` is null, or scores whose -inf hides a
@@ -384,26 +414,40 @@ class Chunk {
         return false;
     }
 
-    bool is_read_in_place(Index dim) const {
-        return dim % kLanes == 0 && (problem_.dtype == kFloat32 || task_.head_count < kHeadsAcross);
+    bool is_read_in_place(Index dtype, Index dim) const {
+        if (is_packed(dtype) && (group_count(dim) > 1 || dim * bits_of(dtype) % (8 * kLanes))) return false;
+        return dim % kLanes == 0 && (dtype == kFloat32 || task_.head_count < kHeadsAcross);
+    }
+
+    // Returns the dtype in which the rows are stored, even if they have been copied since.
+    Index stored_dtype(const KeyRows& keys) const {
+        return &keys == &keys_->k ? problem_.key_dtype() : problem_.value_dtype();
+    }
+
+    // Loads the headers of kLanes packed rows.
+    static ATTNSPEC_INLINE Words headers_of(const char* const* rows) {
+        Words headers;
+        ATTNSPEC_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane) headers[lane] = load<std::uint32_t>(rows[lane]);
+        return headers;
     }
 
     // Returns whether the products are to use `kStreams`.
-    bool streams(Index dim) const {
-        return problem_.dtype == kFloat32 && task_.head_count <= kHeadBlock && is_read_in_place(dim);
+    bool streams(Index dtype, Index dim) const {
+        return dtype == kFloat32 && task_.head_count <= kHeadBlock && is_read_in_place(dtype, dim);
     }
 
     // Returns how many rows ahead to fetch. A stream asks for 16 KB: more would leave the L1 cache before it
     // is used.
-    Index lead(Index dim) const { return dim && streams(dim) ? std::clamp<Index>(4096 / dim, 8, kChunk) : kChunk; }
+    Index lead(Index dtype, Index dim) const { return dim && streams(dtype, dim) ? std::clamp<Index>(4096 / dim, 8, kChunk) : kChunk; }
 
     ReadAhead& ahead_of(const KeyRows& keys) { return &keys == &keys_->k ? stream_.of_k : stream_.of_v; }
 
     // Points `keys` at padded float32 copies of its rows, unless they can be read in place.
     ATTNSPEC_INLINE void copy_if_needed(KeyRows& keys, Index column_stride, float* copies) const {
-        if (is_read_in_place(keys.dim) && column_stride == 1) return;
+        if (is_read_in_place(keys.dtype, keys.dim) && column_stride == 1) return;
         for (Index at = 0; at < count; ++at) {
-            read_columns(keys.dtype, keys.rows[at], column_stride, keys.dim, copies + at * padded(keys.dim));
+            read_stored(keys.dtype, keys.rows[at], column_stride, keys.dim, copies + at * padded(keys.dim));
             keys.rows[at] = reinterpret_cast<const char*>(copies + at * padded(keys.dim));
         }
         for (Index at = count; at % kLanes; ++at) keys.rows[at] = keys.rows[0];
@@ -433,11 +477,35 @@ class Chunk {
         transpose(by_key, kMaxHeads, kTile, x.heads, out, kTile);
     }
 
+    // Adds the weighted middles of packed rows to each column of the totals. Returns `of_codes`, which it
+    // fills with the weights times the rows' steps.
+    ATTNSPEC_INLINE const float* add_middles(const float* weights, const KeyRows& keys, Index heads, Rows totals,
+                                             float* of_codes) const {
+        Words headers[kChunk / kLanes];
+        for (Index at = 0; at < count; at += kLanes)
+            headers[at / kLanes] = lane_numbers() < std::int32_t(count - at) ? headers_of(keys.rows + at) : Words{};
+        for (Index h = 0; h < heads; ++h) {
+            Floats middles = {};
+            for (Index v = 0; v < vectors(); ++v) {
+                const Floats weight = load(weights + h * kChunk + v * kLanes);
+                store(of_codes + h * kChunk + v * kLanes, weight * steps_of(headers[v]));
+                middles += weight * middles_of(headers[v]);
+            }
+            const float sum = sum_lanes(middles);
+            for (Index d = 0; d < keys.dim; d += kLanes) store(totals[h] + d, load(totals[h] + d) + sum);
+        }
+        return of_codes;
+    }
+
     // Adds a few weighted rows at a time with all their columns, so that they are read in the order they were
     // fetched.
     ATTNSPEC_INLINE void add_to_heads(const float* weights, const KeyRows& keys, Index heads,
                                       ReadAhead& ahead, Rows totals) {
-        const auto add = streams(keys.dim)        ? add_for_heads<kFloat32, true>
+        alignas(64) float of_codes[kHeadsAcross * kChunk];
+        if (is_packed(keys.dtype)) weights = add_middles(weights, keys, heads, totals, of_codes);
+        const auto add = streams(stored_dtype(keys), keys.dim) ? add_for_heads<kFloat32, true>
+                         : keys.dtype == kPacked8 ? add_for_heads<kPacked8>
+                         : keys.dtype == kPacked4 ? add_for_heads<kPacked4>
                          : keys.dtype == kFloat32 ? add_for_heads<kFloat32>
                          : keys.dtype == kFloat16 ? add_for_heads<kFloat16>
                                                   : add_for_heads<kBFloat16>;

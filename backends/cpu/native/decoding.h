@@ -11,14 +11,14 @@
 inline void write_mean(const NewTokens& tokens, const Means& means, Index row, const Index* progress) {
     const CacheTables& cache = *tokens.cache;
     const Index block = progress[kLastOrdinal] / means.size - means.first[row];
-    const Index row_bytes = cache.dim * item_size(tokens.dtype);
+    const Index key_bytes = row_bytes(cache.pages.key_dtype, cache.dim);
     for (Index head = 0; head < cache.kv_heads; ++head) {
         const Index table = cache.head_tables[head];
         const std::int32_t* end = cache.listed(table, row) + progress[kFirstEntries + table];
         double sums[kMaxDim] = {};
-        alignas(64) float key[kMaxDim];
+        alignas(64) float key[padded(kMaxDim)];
         for (const std::int32_t* slot = end - means.size; slot < end; ++slot) {
-            read_row(tokens.dtype, cache.pages.key(head, *slot, row_bytes), cache.dim, key);
+            read_stored(cache.pages.key_dtype, cache.pages.key(head, *slot, key_bytes), 1, cache.dim, key);
             for (Index d = 0; d < cache.dim; ++d) sums[d] += key[d];
         }
         float* mean = means.values + ((row * cache.kv_heads + head) * means.blocks + block) * cache.dim;
@@ -62,14 +62,16 @@ inline void append_token(const NewTokens& tokens, Index row, Index token) {
             cache.field(number, slot_in(table)) = field(number);
     }
     const Index size = item_size(tokens.dtype);
-    const Index key_bytes = cache.dim * size;
-    const Index value_bytes = cache.value_dim * size;
+    const Pages& pages = cache.pages;
+    const Index key_bytes = row_bytes(pages.key_dtype, cache.dim);
+    const Index value_bytes = row_bytes(pages.value_dtype, cache.value_dim);
     for (Index head = 0; head < cache.kv_heads; ++head) {
         const Index slot = slot_in(cache.head_tables[head]);
-        std::memcpy(cache.pages.key(head, slot, key_bytes), tokens.k.row(row, head, token, size), key_bytes);
-        if (!cache.values_in_keys)
-            std::memcpy(cache.pages.value(head, slot, value_bytes), tokens.v.row(row, head, token, size),
-                        value_bytes);
+        write_stored(tokens.dtype, tokens.k.row(row, head, token, size), cache.dim, pages.key_dtype,
+                     pages.key(head, slot, key_bytes));
+        if (cache.values_in_keys) continue;
+        write_stored(tokens.dtype, tokens.v.row(row, head, token, size), cache.value_dim, pages.value_dtype,
+                     pages.value(head, slot, value_bytes));
     }
     for (Index number = 0; number < cache.means_count; ++number) {
         const Means& means = cache.means[number];

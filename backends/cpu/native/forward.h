@@ -268,6 +268,7 @@ class ForwardTask {
                     held[h * width + kTop] = kLowest;
                 }
                 q[member].transpose_rows();
+                if (is_packed(problem_.key_dtype())) q[member].sum_rows();
             }
             while (chunk.advance(query)) {
                 alignas(64) float scores[kMaxHeads * kChunk], weights[kMaxHeads * kChunk];

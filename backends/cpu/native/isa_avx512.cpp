@@ -8,6 +8,8 @@
 #define ATTNSPEC_SIGN_BITS(lanes) _mm512_movepi32_mask(__m512i(lanes))
 #define ATTNSPEC_WIDEN_HALF(from) _mm512_cvtph_ps(load<__m256i>(from))
 #define ATTNSPEC_WIDEN_SHORTS(from) _mm512_cvtepu16_epi32(load<__m256i>(from))
+#define ATTNSPEC_WIDEN_BYTES(from) _mm512_cvtepi8_epi32(load<__m128i>(from))
+#define ATTNSPEC_LOOK_UP_16(indices, table) _mm512_permutexvar_ps(__m512i(indices), table)
 
 constexpr int kLanes = 16;
 constexpr int kVectors = 2;
@@ -15,5 +17,5 @@ constexpr int kBlockRows = 8;
 
 #include "kernel.h"
 
-const attnspec::Kernel attnspec::kAvx512{"avx512", forward, backward, weigh, choose, append, decode};
+const attnspec::Kernel attnspec::kAvx512{"avx512", forward, backward, weigh, choose, pack, append, decode};
 #endif

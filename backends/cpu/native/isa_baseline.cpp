@@ -14,4 +14,4 @@ constexpr int kBlockRows = 6;
 
 #include "kernel.h"
 
-const attnspec::Kernel attnspec::kBaseline{kName, forward, backward, weigh, choose, append, decode};
+const attnspec::Kernel attnspec::kBaseline{kName, forward, backward, weigh, choose, pack, append, decode};

@@ -17,7 +17,7 @@
 //   kBlockRows       the rows of a matrix product that are summed in registers at a time
 //   ATTNSPEC_TARGET  the processor's features, unless the compiler's default is meant
 //
-// It may also name intrinsics for simd.h, which has portable code in their place.
+// It may also name intrinsics for simd.h and packed.h, which have portable code in their place.
 #pragma once
 
 // All of these come before the switch of instruction sets. The linker keeps any one copy of a library
@@ -115,6 +115,7 @@ namespace attnspec {
 namespace {
 // Each uses only those above it.
 #include "simd.h"         // vectors, and arithmetic on them
+#include "packed.h"       // rows of K and V in fewer bits
 #include "matmul.h"       // matrix products, and prefetching between them
 #include "dropout.h"      // which weights dropout keeps
 #include "interpreter.h"  // runs a score's program

@@ -63,6 +63,7 @@ bool has_memory(const Problem& problem) {
     return problem.q.data && (is_in_slabs || (problem.k.data && problem.v.data));
 }
 bool has_memory(const Choice& choice) { return choice.q.data; }
+bool has_memory(const RowsToPack& rows) { return rows.x.data; }
 bool has_memory(const NewTokens& tokens) { return tokens.k.data && tokens.v.data; }
 
 // Returns how many threads to use. Waking another thread takes longer than a call of a few tokens does.
@@ -80,6 +81,9 @@ void start(const Kernel& kernel, const Problem& problem, ThreadGroup& thread_gro
 }
 void start(const Kernel& kernel, const Choice& choice, ThreadGroup& thread_group) {
     kernel.choose(choice, thread_group);
+}
+void start(const Kernel& kernel, const RowsToPack& rows, ThreadGroup& thread_group) {
+    kernel.pack(rows, thread_group);
 }
 void start(const Kernel& kernel, const NewTokens& tokens, ThreadGroup& thread_group) {
     kernel.append(tokens, thread_group);
@@ -142,6 +146,7 @@ PyMethodDef kMethods[] = {
      "The kernels that this processor can run, fastest first."},
     {"run", run<Problem>, METH_VARARGS, "Run the named kernel on a packed Problem."},
     {"choose", run<Choice>, METH_VARARGS, "Run the named kernel on a packed Choice."},
+    {"pack", run<RowsToPack>, METH_VARARGS, "Run the named kernel on packed RowsToPack."},
     {"append", run<NewTokens>, METH_VARARGS, "Run the named kernel on packed NewTokens."},
     {"decode", run<DecodingStep>, METH_VARARGS, "Run the named kernel on a packed DecodingStep."},
     {},

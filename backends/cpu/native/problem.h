@@ -22,9 +22,12 @@ using Index = std::int64_t;
 
 constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
 
-enum Dtype : Index { kFloat32, kFloat16, kBFloat16 };
+// Only keys and values in pages can be packed, to 8 or 4 bits a number (packed.h). Their items are bytes.
+enum Dtype : Index { kFloat32, kFloat16, kBFloat16, kPacked8, kPacked4 };
 
-constexpr Index item_size(Index dtype) { return dtype == kFloat32 ? 4 : 2; }
+constexpr bool is_packed(Index dtype) { return dtype >= kPacked8; }
+constexpr Index bits_of(Index packed_dtype) { return packed_dtype == kPacked8 ? 8 : 4; }
+constexpr Index item_size(Index dtype) { return dtype == kFloat32 ? 4 : is_packed(dtype) ? 1 : 2; }
 
 // A View describes a (batch, heads, length, dim) tensor whose rows are contiguous. Strides are in elements.
 struct View {
@@ -41,6 +44,9 @@ struct View {
 // Pages says where each slot's key and value lie, if k and v are cut into pages of consecutive slots. It is
 // either `BlockIds` or `Slabs` of backends/interface.py.
 struct Pages {
+    Index key_dtype;
+    Index value_dtype;
+
     // Unlike other tensors, pages are never copied to make their rows contiguous.
     Index key_column_stride;
     Index value_column_stride;
@@ -311,16 +317,18 @@ struct Problem {
     // Lists the addresses of those slots' rows of K and of V.
     void find_rows(Index batch_row, Index kv_head, const Index* slots, Index count,
                    const char** __restrict key_rows, const char** __restrict value_rows) const {
-        const Index key_step = k.row_stride * item_size();
-        const Index value_step = v.row_stride * item_size();
+        const Index key_item = attnspec::item_size(key_dtype());
+        const Index value_item = attnspec::item_size(value_dtype());
+        const Index key_step = k.row_stride * key_item;
+        const Index value_step = v.row_stride * value_item;
         if (pages && pages->ids) {
             const std::uint64_t size = pages->size;
             for (Index at = 0; at < count;) {
                 const Index entry = std::uint32_t(slots[at]) / std::uint32_t(size);
                 const Index id = pages->ids[batch_row * pages->ids_stride + entry];
                 const Index page = std::clamp<Index>(id, 0, pages->count - 1);
-                const char* first_key = row(k, page, kv_head, 0);
-                const char* first_value = row(v, page, kv_head, 0);
+                const char* first_key = k.row(page, kv_head, 0, key_item);
+                const char* first_value = v.row(page, kv_head, 0, value_item);
                 // The next slots are mostly in the same page.
                 const Index first = entry * size;
                 for (; at < count && std::uint64_t(slots[at] - first) < size; ++at) {
@@ -340,6 +348,8 @@ struct Problem {
         }
     }
 
+    Index key_dtype() const { return pages ? pages->key_dtype : dtype; }
+    Index value_dtype() const { return pages ? pages->value_dtype : dtype; }
     Index key_column_stride() const { return pages ? pages->key_column_stride : 1; }
     Index value_column_stride() const { return pages ? pages->value_column_stride : 1; }
 
@@ -375,6 +385,19 @@ struct Choice {
     std::int32_t* table;            // the result: (batch, heads, queries, count)
 };
 
+// RowsToPack is the arguments of `pack` in packed.h.
+struct RowsToPack {
+    Index threads;
+    Index dtype;
+    Index packed_dtype;
+    Index batch;
+    Index heads;
+    Index length;
+    Index dim;
+    View x;
+    char* packed;  // the result, which is contiguous
+};
+
 class ThreadGroup;    // schedule.h
 struct NewTokens;     // cache.h
 struct DecodingStep;  // cache.h
@@ -386,6 +409,7 @@ struct Kernel {
     void (*backward)(const Problem&, ThreadGroup&);
     void (*weigh)(const Problem&, ThreadGroup&);
     void (*choose)(const Choice&, ThreadGroup&);
+    void (*pack)(const RowsToPack&, ThreadGroup&);
     void (*append)(const NewTokens&, ThreadGroup&);
     void (*decode)(const DecodingStep&, ThreadGroup&);
 };

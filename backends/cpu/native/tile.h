@@ -54,8 +54,8 @@ struct Panel {
         for (Index at = 0; at < size(); ++at) {
             upcoming.k.fetch_rows(1);
             upcoming.v.fetch_rows(1);
-            read_columns(problem.dtype, next_.k[at], key_columns, problem.dim, k + at * key_stride);
-            read_columns(problem.dtype, next_.v[at], value_columns, problem.value_dim, v + at * value_stride);
+            read_stored(problem.key_dtype(), next_.k[at], key_columns, problem.dim, k + at * key_stride);
+            read_stored(problem.value_dtype(), next_.v[at], value_columns, problem.value_dim, v + at * value_stride);
         }
         find(problem, task, tiling, end);
         return true;
@@ -71,8 +71,8 @@ struct Panel {
         for (Index at = 0; at < count; ++at)
             next_.slots[at] = problem.plan->slot_of_key(task.pass->keys[next_.keys[at]]);
         problem.find_rows(task.batch_row, task.kv_head, next_.slots, count, next_.k, next_.v);
-        upcoming.k = {next_.k, count, problem.dim * problem.item_size()};
-        upcoming.v = {next_.v, count, problem.value_dim * problem.item_size()};
+        upcoming.k = {next_.k, count, row_bytes(problem.key_dtype(), problem.dim)};
+        upcoming.v = {next_.v, count, row_bytes(problem.value_dtype(), problem.value_dim)};
     }
 
     struct {

@@ -105,7 +105,7 @@ class WeightsTask {
     void by_queries() {
         const Queries queries{problem_, task_};
         const Index dim = problem_.dim;
-        const HeadRows q(scratch_.staging.reserve(HeadRows::floats(dim)), task_.head_count, dim);
+        HeadRows q(scratch_.staging.reserve(HeadRows::floats(dim)), task_.head_count, dim);
         if (target_.rows < problem_.queries) turn_.await();
         Chunk chunk(problem_, task_, scratch_);
         for (Index query = task_.begin; query < task_.end; ++query) {
@@ -114,6 +114,7 @@ class WeightsTask {
                          float(problem_.query_factor));
             }
             q.transpose_rows();
+            if (is_packed(problem_.key_dtype())) q.sum_rows();
             while (chunk.advance(query)) {
                 for (Index first = 0; first < chunk.count; first += kTile)
                     weigh_chunk(chunk, query, first, chunk.score(interpreter_, q, query, first));

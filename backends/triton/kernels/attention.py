@@ -32,6 +32,7 @@ from attnspec.backends.triton import fields
 from attnspec.backends.triton.kernels import link_walk
 from attnspec.backends.triton.kernels.edges import NEG_INF, hide_unseen, seen_pairs
 from attnspec.backends.triton.kernels.link_walk import Held
+from attnspec.backends.triton.kernels.packed import load_packed_head
 from attnspec.backends.triton.kernels.results import Extent, finish, load_lse, uniform_lse
 from attnspec.backends.triton.kernels.scores import (
     INFINITY,
@@ -189,14 +190,19 @@ def normalise(state, weighting, V: tl.constexpr):
 
 
 @triton.jit
-def _load_visited(tensor, pages, kv_head, program, visit, IS_VALUE: tl.constexpr, V: tl.constexpr):
-    """Loads the visited tile of K or of V, which may lie in pages."""
+def _load_visited(
+    tensor, pages, kv_head, program, visit, IS_VALUE: tl.constexpr, V: tl.constexpr, DTYPE: tl.constexpr
+):
+    """Loads the visited tile of K or of V, which may lie in pages. If it is packed, it becomes DTYPE."""
     if V.page_size:
         tensor = in_pages(tensor, pages, visit.entries, visit.rows, IS_VALUE, V.page_size)
-    if IS_VALUE:
-        pieces = load_head(tensor, program.batch, kv_head, visit.rows, V.value_dim, V.value_block)
+    dim: tl.constexpr = V.value_dim if IS_VALUE else V.dim
+    block: tl.constexpr = V.value_block if IS_VALUE else V.dim_block
+    bits: tl.constexpr = V.value_bits if IS_VALUE else V.key_bits
+    if bits > 0:
+        pieces = load_packed_head(tensor, program.batch, kv_head, visit.rows, dim, block, bits, DTYPE)
     else:
-        pieces = load_head(tensor, program.batch, kv_head, visit.rows, V.dim, V.dim_block)
+        pieces = load_head(tensor, program.batch, kv_head, visit.rows, dim, block)
     return pieces
 
 
@@ -208,7 +214,7 @@ def attend(state, context, program, visit, V: tl.constexpr):
     """
     top, total, output = state
     sizes, weighting, queries, k, v, pages, kv_head = context
-    keys = _load_visited(k, pages, kv_head, program, visit, False, V)
+    keys = _load_visited(k, pages, kv_head, program, visit, False, V, queries[0].dtype)
     scores, to_base_2 = score(products(queries, keys, V), weighting, sizes, program, visit, V)
     scores = hide_unseen(scores, program, visit, V)
     new_top = tl.maximum(top, tl.max(scores, 1))
@@ -223,7 +229,11 @@ def attend(state, context, program, visit, V: tl.constexpr):
     total = tl.fma(total, rescale, tl.sum(weights, 1))
     if V.dropout:
         weights = tl.where(survivors(weighting, sizes, program, visit, V), weights, 0.0)
-    values = _load_visited(v, pages, kv_head, program, visit, True, V) if V.loads_values else keys
+    values = (
+        _load_visited(v, pages, kv_head, program, visit, True, V, queries[0].dtype)
+        if V.loads_values
+        else keys
+    )
     seen = scores != NEG_INF if V.hides else seen_pairs(program, visit, V)
     return new_top, total, add_weighted(scaled(output, rescale[:, None]), weights, values, seen, V)
 

@@ -21,6 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attnspec.backends import interface as layout
+from attnspec.backends.triton.kernels.packed import load_packed, store_packed
 from attnspec.backends.triton.kernels.walk import (
     Pages,
     SlotRows,
@@ -101,12 +102,33 @@ def listed_slots(cache, table, row):
 
 
 @triton.jit
-def _cached(tensor, pages, row, kv_head, slots, valid, columns, IS_VALUE: tl.constexpr):
-    """Returns pointers to those columns of some slots' rows, in our own cache's K or V."""
-    wanted = SlotRows(0, slots, valid)
-    entries = find_pages(pages, row, slots, valid, PAGE_SIZE)
-    tensor = in_pages(tensor, pages, entries, wanted, IS_VALUE, PAGE_SIZE)
-    return row_pointers(tensor, row, place_of_head(pages, kv_head), wanted, columns)
+def _cached(tensor, pages, row, wanted, IS_VALUE: tl.constexpr):
+    """Returns what `in_pages` does for some `SlotRows` of our own cache's K or V."""
+    entries = find_pages(pages, row, wanted.slots, wanted.valid, PAGE_SIZE)
+    return in_pages(tensor, pages, entries, wanted, IS_VALUE, PAGE_SIZE)
+
+
+@triton.jit
+def _store_row(
+    target,
+    place,
+    wanted,
+    source,
+    row,
+    kv_head,
+    token,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BITS: tl.constexpr,
+):
+    """Copies one token's key or value to the one `wanted` row of the cache. With BITS it packs it."""
+    of_token = SlotRows(token, tl.arange(0, 1), None)
+    if BITS > 0:
+        store_packed(target, place, wanted, source, row, kv_head, of_token, DIM, BITS)
+    else:
+        columns = tl.arange(0, BLOCK)[None, :]
+        numbers = load_rows(source, row, kv_head, of_token, DIM, BLOCK)
+        tl.store(row_pointers(target, row, place, wanted, columns), numbers, columns < DIM)
 
 
 @triton.jit
@@ -149,6 +171,8 @@ def append_kernel(
     DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
+    KEY_BITS: tl.constexpr,
+    VALUE_BITS: tl.constexpr,
 ):
     """Copies one token's key and value, on one KV head, to its spare slot. The first head also lists it.
 
@@ -169,13 +193,12 @@ def append_kernel(
             _list_token(cache, new, number, length, spare, is_real, real, ids, inputs, TOKENS)
         if is_real:
             slots = tl.load(_in_table(cache, spare, tl.load(cache.heads + kv_head)) + tl.arange(0, 1))
-            source = SlotRows(token, tl.arange(0, 1), None)
-            columns = tl.arange(0, BLOCK)[None, :]
-            target = _cached(cached_k, cache.pages, row, kv_head, slots, slots >= 0, columns, False)
-            tl.store(target, load_rows(k, row, kv_head, source, DIM, BLOCK), columns < DIM)
+            wanted, place = SlotRows(0, slots, slots >= 0), place_of_head(cache.pages, kv_head)
+            keys = _cached(cached_k, cache.pages, row, wanted, False)
+            _store_row(keys, place, wanted, k, row, kv_head, token, DIM, BLOCK, KEY_BITS)
             if v is not None:
-                target = _cached(cached_v, cache.pages, row, kv_head, slots, slots >= 0, columns, True)
-                tl.store(target, load_rows(v, row, kv_head, source, VALUE_DIM, BLOCK), columns < VALUE_DIM)
+                values = _cached(cached_v, cache.pages, row, wanted, True)
+                _store_row(values, place, wanted, v, row, kv_head, token, VALUE_DIM, BLOCK, VALUE_BITS)
     elif kv_head == 0:
         for field in repeat(decode_unspecialized(cache.fields) + 1):
             tl.store(query_field(cache, new, field, number), tl.where(field == ORDINAL, NO_ROOM, 0))
@@ -255,6 +278,7 @@ def means_kernel(
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    BITS: tl.constexpr,
 ):
     """Updates what `top` chooses from, for one new token on one KV head: the means of blocks of `size` keys.
 
@@ -284,10 +308,17 @@ def means_kernel(
         for tile in repeat((size - 1) // KEYS + 1):
             key = tile * KEYS + tl.arange(0, KEYS)
             slots = tl.load(listed + key, key < size, 0)
-            pointers = _cached(
-                cached_k, cache.pages, row, kv_head, slots, key < size, columns[None, :], False
-            )
-            keys = tl.load(pointers, (key < size)[:, None] & (columns < DIM)[None, :], 0.0)
-            sums += keys.to(tl.float32).to(tl.float64)
+            wanted, place = SlotRows(0, slots, key < size), place_of_head(cache.pages, kv_head)
+            rows = _cached(cached_k, cache.pages, row, wanted, False)
+            if BITS > 0:  # `load_packed` must know its columns as it is compiled
+                for start in tl.static_range(0, DIM, COLUMNS):
+                    if start == tl.program_id(1) * COLUMNS:
+                        sums += load_packed(rows, row, place, wanted, DIM, COLUMNS, start, BITS).to(
+                            tl.float64
+                        )
+            else:
+                pointers = row_pointers(rows, row, place, wanted, columns[None, :])
+                keys = tl.load(pointers, wanted.valid[:, None] & (columns < DIM)[None, :], 0.0)
+                sums += keys.to(tl.float32).to(tl.float64)
         block = (row.to(tl.int64) * kv_heads + kv_head) * blocks + ordinal // size - first
         tl.store(means + block * DIM + columns, (tl.sum(sums, 0) / size).to(tl.float32), columns < DIM)

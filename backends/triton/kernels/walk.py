@@ -59,6 +59,8 @@ class Variant(NamedTuple):
     transpose: bool = False  # programs hold keys
     loads_values: bool = True  # else the values are the first pieces of the keys
     page_size: int = 0  # slots in a page of keys; 0 if K and V are plain tensors
+    key_bits: int = 0  # where keys in pages are packed: see `packed.py`
+    value_bits: int = 0
     copies: int = 1  # see `load_vector`
     exact: bool = False  # unseen pairs are left out of sums: a weight of 0 would let in their inf and NaN
     cuts: int = 1  # a tile of the schedule is this many times `streamed`; more than 1 only with `exact`
@@ -268,7 +270,7 @@ def load_vector(pointers, valid, V: tl.constexpr, other=0):
 
 
 @triton.constexpr_function
-def _width(dim, block, start):
+def piece_size(dim, block, start):
     """Returns the width of the piece that starts at column `start`: `block`, or less at the head's end."""
     return min(block, max(16, 1 << (dim - start - 1).bit_length()))
 
@@ -278,7 +280,7 @@ def load_head(tensor, batch, head, wanted, DIM: tl.constexpr, BLOCK: tl.constexp
     """Loads whole rows as a tuple of pieces, each a power of two wide: BLOCK, or less for the last."""
     pieces = ()
     for start in tl.static_range(0, DIM, BLOCK):
-        pieces += (load_rows(tensor, batch, head, wanted, DIM, _width(DIM, BLOCK, start), start),)  # type: ignore[assignment]
+        pieces += (load_rows(tensor, batch, head, wanted, DIM, piece_size(DIM, BLOCK, start), start),)  # type: ignore[assignment]
     return pieces
 
 
@@ -287,7 +289,7 @@ def zero_head(ROWS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr):
     """Returns a float32 accumulator of zeros, in the same pieces as `load_head` gives."""
     pieces = ()
     for start in tl.static_range(0, DIM, BLOCK):
-        pieces += (tl.full((ROWS, _width(DIM, BLOCK, start)), 0.0, tl.float32),)  # type: ignore[assignment]
+        pieces += (tl.full((ROWS, piece_size(DIM, BLOCK, start)), 0.0, tl.float32),)  # type: ignore[assignment]
     return pieces
 
 

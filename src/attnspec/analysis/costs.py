@@ -27,6 +27,7 @@ from attnspec.analysis.sequence import (
     same_pattern,
     without_optional_inputs,
 )
+from attnspec.backends.rounding import stored_width
 from attnspec.compiler.batch import TableNeeded, by_lower_case_name
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.compiler.simplify.liveness import block_sizes, head_classes, may_be_seen
@@ -54,6 +55,8 @@ class Sizes(Model):
     """The sizes that a file gives a layer, completed, and the dtype of its cache."""
 
     dtype: str = "bfloat16"
+    key_bits: int | None = None  # as the layer's options have them
+    value_bits: int | None = None
 
     @staticmethod
     def settle(model: Model, dtype: object, **overrides: int | None) -> Sizes:
@@ -83,9 +86,15 @@ class Sizes(Model):
     @staticmethod
     def of_layers(layout: Layout, dtype: object, **overrides: int | None) -> list[Sizes]:
         """Returns the settled sizes of each layer."""
-        models = dict.fromkeys(layer.model for layer in layout)
-        settled = {model: Sizes.settle(model, dtype, **overrides) for model in models}
-        return [settled[layer.model] for layer in layout]
+        kinds = [(layer.model, layer.options.key_bits, layer.options.value_bits) for layer in layout]
+        settled = {
+            (model, *bits): Sizes.settle(model, dtype, **overrides).with_bits(*bits)
+            for model, *bits in dict.fromkeys(kinds)
+        }
+        return [settled[kind] for kind in kinds]
+
+    def with_bits(self, key_bits: int | None, value_bits: int | None) -> Sizes:
+        return replace(self, key_bits=key_bits, value_bits=value_bits)
 
     @property
     def itemsize(self) -> int:
@@ -140,7 +149,17 @@ class Sizes(Model):
         """The bytes that the layer caches for one token: its keys and values, or its latent, or none."""
         if self.kv_from is not None:
             return 0
-        return self.latent_dim * self.itemsize if self.latent_dim else self.kv_bytes
+        if self.latent_dim:  # values that are rounded otherwise than the keys are no longer a part of them
+            return sum(self._row_bytes(self.latent_dim, bits) for bits in {self.key_bits, self.value_bits})
+        if not (self.key_bits or self.value_bits):
+            return self.kv_bytes
+        if not self.head_dim:
+            return None
+        value_bytes = self._row_bytes(self.value_dim or self.head_dim, self.value_bits)
+        return product(self.kv_heads, self._row_bytes(self.head_dim, self.key_bits) + value_bytes)
+
+    def _row_bytes(self, dim: int, bits: int | None) -> int:
+        return stored_width(dim, bits) if bits else dim * self.itemsize
 
     @property
     def block_mean_bytes(self) -> int | None:
@@ -214,7 +233,9 @@ class Cost(Figures):
 
     def as_dict(self) -> dict[str, Any]:
         """Returns all the figures as plain data, as `attnspec cost --json` prints them."""
-        return asdict(self)
+        figures = asdict(self)
+        del figures["sizes"]["key_bits"], figures["sizes"]["value_bits"]  # a `model` line has none
+        return figures
 
 
 def pairs(
@@ -347,7 +368,9 @@ def cost(
         )
 
     global_figures = {
-        sizes: _attention_figures(sizes, sequence, layout.cross, global_pairs, global_keys)
+        sizes: _attention_figures(
+            sizes.with_bits(None, None), sequence, layout.cross, global_pairs, global_keys
+        )
         for sizes in dict.fromkeys(layer_sizes)
     }
     totals = _totals(layers)

@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from attnspec.analysis.sequence import Inputs, heads_around, query_count
 from attnspec.backends import rules
 from attnspec.backends.reference.attention import Attention, Floats, mask_blocks, top_table
+from attnspec.backends.rounding import rounded
 from attnspec.compiler.batch import (
     Batch,
     Bools,
@@ -143,9 +144,12 @@ def reference(
     [2.0, 3.0, 6.0]
     """
     layer = as_layer(layer)
+    are_float16 = [str(getattr(x, "dtype", "")) in ("float16", "torch.float16") for x in (k, v)]
     q, k, v = map(_floats, (q, k, v))
     sinks = None if sink_logits is None else _floats(sink_logits)
     rules.check_shapes(q.shape, k.shape, v.shape)
+    sides = zip((k, v), layer.options.bits, are_float16, strict=True)
+    k, v = (rounded(x, bits, is_float16) if bits else x for x, bits, is_float16 in sides)
     batch_size, heads, queries, head_dim = q.shape
     _, kv_heads, keys, _ = k.shape
     rules.check_sink_logits(layer.options, None if sinks is None else sinks.shape, heads)

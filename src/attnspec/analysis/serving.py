@@ -28,6 +28,7 @@ from attnspec.compiler.simplify.liveness import Forms, head_classes, may_be_seen
 
 # Each group costs the engine's scheduler time in every step, so `pack` gives this share of memory for fewer.
 _SPARE = 0.02
+_MOST_WIDTHS = 1024  # that `pack` tries, about
 
 # For each block of a sequence, the number of tokens after which no query sees it.
 Lifetimes = tuple[int, ...]
@@ -214,7 +215,9 @@ def pack(needs: Sequence[Need], engine: Engine) -> Packing:
 def _widths(kinds: list[int], sizes: list[int]) -> list[int]:
     """Returns the widths to try: all up to that of the largest kind, then doubling until all parts fit."""
     widest_kind = int(np.bincount(kinds, sizes).max())
-    widths = list(range(max(sizes), widest_kind + 1, gcd(*sizes)))
+    # Layers with different bits leave the sizes only a small common divisor.
+    step = gcd(*sizes) * max(widest_kind // gcd(*sizes) // _MOST_WIDTHS, 1)
+    widths = list(range(max(sizes), widest_kind + 1, step))
     while widths[-1] < sum(sizes):
         widths.append(2 * widths[-1])
     return widths
@@ -251,10 +254,10 @@ def requests(layout: Layout, sizes: Sequence[Sizes], memory: int, engine: Engine
             raise ValueError(f"layer {layer.number} cannot be served: it has latent_dim or kv_from")
         if size.dtype not in ("float32", "bfloat16", "float16"):
             raise ValueError(f"a cache of {size.dtype} cannot be served: use float32, bfloat16 or float16")
-        if not (size.heads and size.kv_heads and size.kv_bytes):
+        if not (size.heads and size.kv_heads and size.cached_bytes):
             raise ValueError("counting requests needs the sizes `heads` and `head_dim`")
         for part in split_heads(layer, size.heads, size.kv_heads, engine.length, ranks):
-            page_bytes = len(part.kv_heads[0]) * engine.block_size * size.kv_bytes // size.kv_heads
+            page_bytes = len(part.kv_heads[0]) * engine.block_size * size.cached_bytes // size.kv_heads
             needs.append(Need(part.lifetimes(engine.block_size), page_bytes))
     packing = pack(needs, engine)
     return memory // packing.block_bytes / packing.blocks

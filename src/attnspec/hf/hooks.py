@@ -238,6 +238,8 @@ class Hooks(BodyPatterns):
         """Returns whether a call whose caller passed no cache is to return a new one."""
         if self.cache_name is None or not self.layout.causal:
             return False
+        if self.rounds_latents:  # only a cache gets to see a latent
+            return True
         if not (_passed_caches(arguments) or self._setting(arguments, "use_cache")):
             return False
         if not module.training:

@@ -127,10 +127,10 @@ def _own(parts: Mapping[str, Part], config: PreTrainedConfig, name: str, is_to_r
 
 
 def dense(layout: Layout) -> Layout:
-    """Returns the layout with `global` for each pattern, and no score: it runs on any tokens."""
+    """Returns the layout with `global` for each pattern, and no score or bits: it runs on any tokens."""
     layers = []
     for layer in layout:
-        options = replace(layer.options, score=None)
+        options = replace(layer.options, score=None, key_bits=None, value_bits=None)
         layers.append(replace(layer, pattern=layer.pattern and _GLOBAL, options=options, grid=None))
     return Layout(tuple(layers))
 

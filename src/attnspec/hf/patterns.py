@@ -110,6 +110,12 @@ class BodyPatterns:
         return any(isinstance(adapter, streaming.Streaming) for adapter in self.adapters)
 
     @property
+    def rounds_latents(self) -> bool:
+        """Whether the model has latent attention, and its pattern has `key_bits` or `value_bits`."""
+        has_latents = any(isinstance(adapter, latent.Latent) for adapter in self.adapters)
+        return has_latents and any(module.pattern.is_rounded for module in self.stacks[0])
+
+    @property
     def layouts(self) -> dict[str, Layout]:
         """The layouts by their parts' names: "encoder", or "decoder" and perhaps "cross"."""
         by_part = {discover.DECODER if self.layout.causal else discover.ENCODER: self.layout}

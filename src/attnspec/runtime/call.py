@@ -39,6 +39,7 @@ from attnspec.runtime.batch import (
     read_keywords,
 )
 from attnspec.runtime.refills import watch_versions
+from attnspec.runtime.rounding import rounded
 from attnspec.runtime.tracing import refuse_tangents
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -62,6 +63,7 @@ class Pattern:
         # Sorted by name: the torch op takes the inputs in this order, which exported programs fix.
         self.inputs = dict(sorted(layer.input_specs.items()))
         self.tops = layer.tops
+        self.is_rounded = any(layer.options.bits)
         self.table_readers = layer.table_readers
         self.link_inputs = layer.inputs_for(Use.FOLLOWED_LINKS)
         self.op_inputs = (*self.inputs, *(top.table for top in self.tops))  # the choices of `top` come last
@@ -141,6 +143,12 @@ class Call(NamedTuple):
         """Returns the call with the blocks that were chosen: a table of links for each of its `tops`."""
         chosen = {top.table: table for top, table in zip(self.pattern.tops, tables, strict=True)}
         return self._replace(scoring=self.scoring._replace(links={**self.scoring.links, **chosen}))
+
+    def rounded(self) -> Call:
+        """Returns the call with k and v as its layer attends to them. A second rounding may differ."""
+        options = self.pattern.layer.options
+        k = rounded(self.k, options.key_bits, self.backend_name)
+        return self._replace(k=k, v=rounded(self.v, options.value_bits, self.backend_name))
 
     def watch_inputs(self) -> None:
         """Raises if a checkpoint runs the call again, and an input outside its batch has changed."""
@@ -232,7 +240,8 @@ def read_call(
     scoring = read_scoring(pattern, q, k, named, scale, softcap, sinks, dropout_p, seed)
     if scoring.inputs:
         refuse_tangents(*scoring.inputs.values())
-    return Call(pattern, q, k, v, batch, scoring, backend, weights)
+    call = Call(pattern, q, k, v, batch, scoring, backend, weights)
+    return call.rounded() if pattern.is_rounded and not cached else call  # a cache packs k and v by itself
 
 
 class BoundInputs(NamedTuple):

@@ -31,15 +31,19 @@ from attnspec.backends.interface import (
     Decoder,
     ListedKeys,
     NewTokens,
+    Packing,
     Problem,
     statistics_dtype,
 )
 from attnspec.backends.links import placed, top
 from attnspec.backends.lse import fill_unseen
+from attnspec.backends.pages import read_keys, without_pages
+from attnspec.backends.rounding import lie_in_packed_keys, stored_width
 from attnspec.backends.upload import Table, to_device
 from attnspec.compiler.batch import MAX_TOKENS, OWN_SLOT, Batch, Bools, Ints, Tokens
 from attnspec.compiler.decode import reach
 from attnspec.compiler.inputs import slot_axes
+from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import spread, spread_ranges
 from attnspec.compiler.planner.build import Workload
 from attnspec.runtime import flops, plans
@@ -47,6 +51,7 @@ from attnspec.runtime.batch import sequence_lengths, shared_padding, snapshot, t
 from attnspec.runtime.cache.allocator import lie_in_keys
 from attnspec.runtime.cache.decode import StepBinder
 from attnspec.runtime.call import INTEGER_DTYPES, Call, Pattern, Results
+from attnspec.runtime.rounding import rounded
 from attnspec.runtime.tracing import is_capturing
 
 _MOST_STEPPED = 8  # queries of a sequence. A step pads all its rows to the longest
@@ -93,12 +98,55 @@ class PagedKeys(NamedTuple):
                 f"the limit is {MAX_TOKENS:,} slots in all"
             )
 
-    def block_ids(self, table: Tensor) -> BlockIds:
+    def samples(self, layer: Layer, q: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns a page of keys and one of values, for their sizes: those of the numbers, if packed."""
+        dims = q.shape[3], layer.model.value_dim or q.shape[3]
+        samples = []
+        for name, x, bits, dim in zip("kv", (self.k, self.v), layer.options.bits, dims, strict=True):
+            if bits and x.dtype == torch.uint8:
+                _check_packed(f"{name}_pages", x, bits, dim)
+                x = q.new_empty(()).expand(*x.shape[:3], dim)
+            samples.append(x[:1])
+        return samples[0], samples[1]
+
+    def packing(self, call: Call) -> Packing:
+        key_bits, value_bits = call.pattern.layer.options.bits
+        is_packed = self.k.dtype == torch.uint8, self.v.dtype == torch.uint8
+        return Packing(key_bits * is_packed[0], value_bits * is_packed[1], call.v.shape[3])
+
+    def bits_to_round(self, call: Call) -> tuple[int, int]:
+        """Returns the bits to which copies of k and of v must be rounded, since their pages are not, or 0."""
+        key_bits, value_bits = call.pattern.layer.options.bits
+        return key_bits * self.k.is_floating_point(), value_bits * self.v.is_floating_point()
+
+    def read_keys(self, call: Call, pages: BlockIds, slots: Tensor) -> Tensor:
+        """Returns a copy of some slots' keys as the layer attends to them, for `top`."""
+        return rounded(
+            read_keys(call.q, self.k, pages, slots), self.bits_to_round(call)[0], call.backend_name
+        )
+
+    def block_ids(self, table: Tensor, call: Call) -> BlockIds:
         """Returns some rows and columns of the block table as kernels take them."""
         if table.dtype == torch.int64:  # an entry that is out of range must stay so
             table = table.clamp(-1, len(self.k))
         ids = to_device(table, self.k.device, torch.int32)
-        return BlockIds(ids if ids.stride(1) == 1 else ids.contiguous())
+        return BlockIds(ids if ids.stride(1) == 1 else ids.contiguous(), self.packing(call))
+
+
+def _check_packed(name: str, pages: Tensor, bits: int, dim: int) -> None:
+    """Raises unless kernels can read the pages as packed rows of that many numbers."""
+    width = stored_width(dim, bits)
+    if pages.shape[3] != width:
+        raise ValueError(
+            f"{name} has rows of {pages.shape[3]} bytes; expected {width}, as attnspec.pack gives for {dim} "
+            f"numbers of {bits} bits. Values of another size than the keys need `with value_dim=N`"
+        )
+    *strides, column_stride = pages.stride()
+    offset = 0 if torch.compiler.is_compiling() else pages.storage_offset()
+    if column_stride != 1 or any(size % 4 for size in (offset, *strides)):
+        raise ValueError(
+            f"{name} is packed, so each row must be contiguous and start at a multiple of 4 bytes"
+        )
 
 
 class Rows(NamedTuple):
@@ -249,7 +297,7 @@ def attend(call: Call, keys: PagedKeys) -> Results:
     backend = call.backend
     tokens = call.q.shape[2]
     sequence_count, most_pages = keys.block_table.shape
-    can_step = _can_step(call, backend)
+    can_step = _can_step(call, backend) and not any(keys.bits_to_round(call))
     if can_step and not keys.is_on_host and tokens <= sequence_count and most_pages:
         results = _step(call, backend, keys, _row_for_each_token(keys, tokens), most_pages)
         if results is not None:
@@ -372,18 +420,26 @@ def _step(call: Call, backend: Backend, keys: PagedKeys, rows: Rows, width: int)
     else:
         q = q[0].transpose(0, 1)[token].transpose(1, 2)
         table = table[to_device(rows.sequence, table.device), :width]
-    pages = keys.block_ids(table)
+    pages = keys.block_ids(table, call)
     new = NewTokens(to_device(rows.queries, device), to_device(rows.entries, device), token)
     call = _with_links_by_row(call, q, token)
     needs_check = binder.needs_check(compiled, call, capacity)
     if needs_check and is_captured:
         return None
     if call.pattern.tops:
-        call = _with_choices(call, backend, capacity, partial(_all_blocks, keys.k, pages, new, capacity))
+        call = _with_choices(
+            call,
+            backend,
+            capacity,
+            partial(_all_blocks, call.k, partial(keys.read_keys, call, pages), new, capacity),
+        )
 
     fields, slots = (table.use() for table in _counting(max(capacity - 1, 2**12).bit_length(), device))
     slots = slots[:capacity].expand(1, len(q), capacity)
-    listed = ListedKeys(keys.k, keys.v, lie_in_keys(keys.v, keys.k), pages, fields, slots)
+    values_in_keys = lie_in_keys(keys.v, keys.k) and lie_in_packed_keys(
+        q.shape[3], call.v.shape[3], *pages.packing[:2]
+    )
+    listed = ListedKeys(keys.k, keys.v, values_in_keys, pages, fields, slots)
     step = binder.bind(compiled, call)
     out, lse, found_fault = cast(Decoder, backend).decode(listed, step, q, new, call.scoring, q.dtype)
     return None if needs_check and found_fault else (out, lse)
@@ -402,12 +458,14 @@ def _with_links_by_row(call: Call, q: Tensor, token: Tensor) -> Call:
     return call._replace(q=q, scoring=scoring)
 
 
-def _all_blocks(k: Tensor, pages: BlockIds, new: NewTokens, capacity: int, size: int) -> Candidates:
+def _all_blocks(k: Tensor, read: top.ReadKeys, new: NewTokens, capacity: int, size: int) -> Candidates:
     """Returns what a step's queries choose from: the whole blocks of that size before their own."""
     blocks = capacity // size
     slots = torch.arange(blocks * size, device=k.device).view(blocks, size)
-    means = k.new_empty((len(pages.ids), k.shape[1], blocks, k.shape[3]), dtype=statistics_dtype(k.dtype))
-    top.write_means(means, None, slots[:, 0] // size, k, slots, pages)
+    means = k.new_empty(
+        (new.queries.shape[1], k.shape[1], blocks, k.shape[3]), dtype=statistics_dtype(k.dtype)
+    )
+    top.write_means(means, None, slots[:, 0] // size, k, slots, read)
     available = (new.queries[layout.POSITION] // size).int()
     return Candidates(means, torch.zeros_like(available), available)
 
@@ -422,11 +480,19 @@ def _plan(call: Call, backend: Backend, keys: PagedKeys, sequences: Sequences, l
     q = call.q
     work = sequences.workload(call, least)
     if q.numel() and len(work.batch.queries) and len(work.batch.keys):
-        pages = keys.block_ids(keys.block_table[:, : sequences.width].reshape(1, -1))
+        pages = keys.block_ids(keys.block_table[:, : sequences.width].reshape(1, -1), call)
         if call.pattern.tops:
-            candidates = partial(top.all_blocks, work, keys.k, q.shape[2], pages=pages)
+            candidates = partial(
+                top.all_blocks, work, call.k, q.shape[2], read=partial(keys.read_keys, call, pages)
+            )
             call = _with_choices(call, backend, sequences.longest, candidates)
-        out, lse = backend.forward(Problem(work, q, keys.k, keys.v, call.scoring, pages), q.dtype)
+        problem = Problem(work, q, keys.k, keys.v, call.scoring, pages)
+        key_bits, value_bits = keys.bits_to_round(call)
+        if key_bits or value_bits:
+            problem = without_pages(problem)
+            k = rounded(problem.k, key_bits, call.backend_name)
+            problem = problem._replace(k=k, v=rounded(problem.v, value_bits, call.backend_name))
+        out, lse = backend.forward(problem, q.dtype)
     else:
         out, lse = call.empty_results()
         out.zero_()

@@ -194,7 +194,8 @@ def _with_equal_weights(subject: Subject, call: SampleCall) -> SampleCall | None
     """Returns a call whose weights are equal when q is zero, or None if a user's function has none."""
     if subject.is_backend:
         return call.without_options()
-    if call.layer.options.alibi or call.layer.options.score is not None:
+    options = call.layer.options
+    if options.alibi or options.score is not None or options.value_bits:  # the last would round a one-hot V
         return None
     return call if call.sink_logits is None else replace(call, sink_logits=call.sink_logits - 1e4)
 
@@ -430,7 +431,7 @@ def _through_weights(subject: Subject, call: SampleCall, out: Tensor) -> Tensor 
         share = max(2 * torch.finfo(q.dtype).eps, 2e-4)
         if not torch.allclose(mass, weights.sum(2), rtol=share, atol=share):
             raise Difference("weights", "the mass is not the sum of the weights")
-    return weights @ call.v.double().repeat_interleave(call.case.heads // call.case.kv_heads, 1)
+    return weights @ call.rounded.v.double().repeat_interleave(call.case.heads // call.case.kv_heads, 1)
 
 
 # Each law's other way to a call's output, and what it means if the two differ. A way takes the first output,

@@ -83,7 +83,7 @@ class Expected:
         self.rows = sampled_rows(call.layer, case)
         self.queries = self.rows + call.first_query  # as messages name them
         compared = with_queries(call.batch(), self.rows)
-        top_links = choices(call.layer, compared, call.q, call.k)
+        top_links = choices(call.layer, compared, call.q, call.rounded.k)
         # In this batch and in `q`, the sampled queries lie side by side.
         self.batch = with_links(sample_rows(compared, self.rows, case.query_count)[0], top_links, case.batch)
         self.q = call.q[:, :, self.rows]
@@ -112,7 +112,7 @@ class Expected:
     def _attention(self) -> reference.Attention:
         call = self.call
         options = call.layer.options
-        q, k, v = map(_floats, (self.q, call.k, call.v))
+        q, k, v = map(_floats, (self.q, call.rounded.k, call.rounded.v))
         sinks = None if call.sink_logits is None else _floats(call.sink_logits)
         scoring = call.scale, options.softcap or 0.0, options.alibi, sinks, call.case.dropout_p
         # The batch has the per-token ones.

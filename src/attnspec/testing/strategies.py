@@ -209,6 +209,7 @@ def patterns(
     indexed: bool = False,
     scores: bool = False,
     run_time: bool = False,
+    bits: bool = False,
     max_terms: int = 4,
     max_size: int = 20,
 ) -> str:
@@ -229,6 +230,7 @@ def patterns(
         indexed: `b`, and inputs with any indices, in conditions.
         scores: Gives most layers a `with score`.
         run_time: Adds one or two terms that kernels follow: `top`, `random` or `links`, also by slot.
+        bits: Gives most layers `key_bits` or `value_bits`.
         max_terms: The most terms that `|` and `&` join.
         max_size: About the largest window, stride or block.
 
@@ -278,6 +280,9 @@ def patterns(
         settings = [draw(st.sampled_from(spellings)) for spellings in _OPTIONS if draw(st.booleans())]
     if scores and not writer.one_in(5):
         settings.append(f"score = {draw(_scores(inputs, per_head))}")
+    for name in ("key_bits", "value_bits") if bits else ():
+        if not writer.one_in(4):
+            settings.append(f"{name}={draw(st.sampled_from([8, 4]))}")
     if settings:
         text += f" with {', '.join(settings)}"
     if cross:  # `x[i]` becomes `query_x[i]`: each side has its own inputs, except in `same` and the like

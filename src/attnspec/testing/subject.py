@@ -15,6 +15,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from torch import Tensor
 from attnspec import module
 from attnspec.analysis.oracle import with_queries
 from attnspec.backends.interface import statistics_dtype
+from attnspec.backends.rounding import rounded
 from attnspec.compiler.batch import Batch, Bools, Ints, read_batch
 from attnspec.compiler.inputs import Use, is_per_token
 from attnspec.compiler.layout import Layer, Options
@@ -81,7 +83,7 @@ class SampleCall:
 
         if layer.tops:
             compared = with_queries(call.batch(), sampled_rows(layer, case))
-            clear_near_ties(layer, compared, q, k, new_queries, is_backend)
+            clear_near_ties(layer, compared, q, call.rounded.k, new_queries, is_backend)
         return call
 
     def batch(self) -> Batch:
@@ -95,6 +97,17 @@ class SampleCall:
             batch_size=case.batch,
             **self.arrays,
         )
+
+    @cached_property
+    def rounded(self) -> SampleCall:
+        """The call with k and v as its layer attends to them, by the reference's own rounding."""
+        k, v = (
+            torch.from_numpy(rounded(x.double().numpy(), bits, x.dtype == torch.float16)).to(x.dtype)
+            if bits
+            else x
+            for x, bits in zip((self.k, self.v), self.layer.options.bits, strict=True)
+        )
+        return replace(self, k=k, v=v)
 
     @property
     def scale(self) -> float:
@@ -150,7 +163,7 @@ class SampleCall:
 
     def without_options(self) -> SampleCall:
         """Returns the call with no `with` clause on its layer, so that each score is the scaled q·k."""
-        return replace(self, layer=replace(self.layer, options=Options()), sink_logits=None)
+        return replace(self.rounded, layer=replace(self.layer, options=Options()), sink_logits=None)
 
     def with_masks_only(self, **masks: Bools) -> SampleCall:
         """Returns the call with these masks, if any, in place of all its masks and ids."""

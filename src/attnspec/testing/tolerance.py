@@ -228,7 +228,8 @@ class _Head:
     def qkv(self, dtype: torch.dtype = torch.float64) -> list[Tensor]:
         call = self.call
         kv_head = self.number * call.k.shape[1] // call.q.shape[1]
-        return [x.to(dtype) for x in (call.q[:, self.number], call.k[:, kv_head], call.v[:, kv_head])]
+        k, v = call.rounded.k, call.rounded.v
+        return [x.to(dtype) for x in (call.q[:, self.number], k[:, kv_head], v[:, kv_head])]
 
     @property
     def input_sizes(self) -> dict[str, int]:

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 
 from attnspec.analysis.serving import Part, split_heads
 from attnspec.backends import rules
+from attnspec.backends.rounding import stored_width
 from attnspec.compiler.heads import SLOPES, alibi_as_score, renumbered
-from attnspec.compiler.layout import Layer
+from attnspec.compiler.layout import Layer, Model
 from attnspec.compiler.simplify.forms import head_forms
 from attnspec.dsl import as_layout
-from attnspec.paging import paged
+from attnspec.paging import pack, paged
 from attnspec.vllm import compat
 from attnspec.vllm.blocks import Manager
 
@@ -93,13 +94,21 @@ class PartAttention(nn.Module, compat.AttentionLayerBase):
         self.impl = attention.impl
         self.part = part
         self.layer = _layer_for_heads(layer, in_model, all_heads)
-        self.sizes = {"head_size": attention.head_size, "head_size_v": attention.head_size_v}
         self.dtype = attention.dtype
+        key_bits, value_bits = layer.options.bits
+        if value_bits:  # packed values do not show their size
+            self.layer = replace(self.layer, model=Model(value_dim=attention.head_size_v))
+        self.key_width = self._width(attention.head_size, key_bits)
+        self.value_width = self._width(attention.head_size_v, value_bits)
         self.kv_cache = torch.tensor([])  # vLLM puts it here: (pages, KV heads, block size, key and value)
         self.register_buffer("query_heads", torch.tensor(query_heads), persistent=False)
         self.register_buffer("kv_heads", torch.tensor(kv_heads), persistent=False)
         slopes = torch.tensor(rules.alibi_slopes(all_heads)[in_model], dtype=torch.float32)
         self.register_buffer("slopes", slopes, persistent=False)
+
+    def _width(self, dim: int, bits: int) -> int:
+        """Returns a head's size for vLLM, to which a packed row is just fewer numbers of its dtype."""
+        return stored_width(dim, bits) // self.dtype.itemsize if bits else dim
 
     def get_attn_backend(self) -> type[Backend]:
         return Backend
@@ -107,7 +116,11 @@ class PartAttention(nn.Module, compat.AttentionLayerBase):
     def get_kv_cache_config(self, vllm_config: compat.VllmConfig) -> compat.KVCacheLayerConfig:
         block_size = vllm_config.cache_config.block_size
         spec = compat.AttentionSpec(
-            block_size=block_size, num_kv_heads=len(self.kv_heads), dtype=self.dtype, **self.sizes
+            block_size=block_size,
+            num_kv_heads=len(self.kv_heads),
+            dtype=self.dtype,
+            head_size=self.key_width,
+            head_size_v=self.value_width,
         )
         return Manager.layer_config(spec, lifetimes=self.part.lifetimes(block_size))
 
@@ -118,11 +131,13 @@ class PartAttention(nn.Module, compat.AttentionLayerBase):
         # Tokens that pad a CUDA graph's batch have slot -1. They go to the null block, which nobody reads.
         slots = step.slots.clamp(min=0)
         pages[slots // block_size, slots % block_size] = new.index_select(1, self.kv_heads)
+        sides = zip(pages.split([self.key_width, self.value_width], 3), self.layer.options.bits, strict=True)
+        k_pages, v_pages = (x.view(torch.uint8) if bits else x for x, bits in sides)
         sinks = self.impl.sinks
         return paged(
             q.index_select(1, self.query_heads),
-            pages[..., : q.shape[2]],
-            pages[..., q.shape[2] :],
+            k_pages,
+            v_pages,
             self.layer,
             step.starts,
             step.lengths,
@@ -204,7 +219,8 @@ class Impl(compat.AttentionImpl):
             return output.zero_()
         steps = compat.get_forward_context().attn_metadata
         tokens = len(attn_metadata.slots)
-        new = torch.cat([key[:tokens], value[:tokens]], dim=2)
+        sides = zip((key[:tokens], value[:tokens]), layer.attnspec_parts[0].layer.options.bits, strict=True)
+        new = torch.cat([pack(x, bits).view(x.dtype) if bits else x for x, bits in sides], dim=2)
         for part in layer.attnspec_parts:
             out = part(query[:tokens], new, steps[part.layer_name])
             output[:tokens].index_copy_(1, part.query_heads, out)

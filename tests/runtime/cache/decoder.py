@@ -34,7 +34,7 @@ def poison(cache):
         pool = state.store.contents.pool
         for slab, is_free in zip(pool.slabs, unlisted(state.store).split(pool.sizes.tolist()), strict=True):
             for x in slab.keys, slab.keys if slab.values is None else slab.values:
-                x[:, is_free] = torch.nan
+                x[:, is_free] = torch.nan if x.is_floating_point() else 255  # packed, that is NaN too
 
 
 class Decoder:

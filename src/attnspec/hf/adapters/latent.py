@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec import stored
+from attnspec.backends.rounding import GROUP
 from attnspec.hf.attention import LayerCall, Step, TextCall
 from attnspec.hf.context import Adapter
 from attnspec.runtime.tracing import outside_graph
@@ -64,7 +65,8 @@ class _LatentsOfCall(Adapter):
         owners = [attention.layer.model.kv_from for attention in step.stacks[0]]
         owner = owners[number]
         is_shared = owner is not None or number in owners
-        needs_latent = step.start > 0 or is_shared
+        is_rounded = step.stacks[0][number].pattern.is_rounded  # what is rounded must not change with a hook
+        needs_latent = step.start > 0 or is_shared or is_rounded
         if _has_hooks(module.kv_b_proj) and not needs_latent:
             return None
         assert step.to_cache is not None
@@ -74,6 +76,8 @@ class _LatentsOfCall(Adapter):
         matrix = outside_graph(find) if needs_latent and not _is_plain(module) else find()
         if matrix is None and needs_latent:
             remedy = "pass use_cache=False" if is_shared else "start a new cache"
+            if is_rounded:
+                remedy = "leave out key_bits and value_bits"
             raise ValueError(
                 f"the cache holds layer {number}'s latent, but its kv_b_proj is not one matrix for all "
                 f"tokens, as with a hook, a bias or an adapter for each row: {remedy}"
@@ -89,7 +93,9 @@ def _attend_to_latent(step: Step, call: LayerCall, matrix: Tensor, latent: Tenso
     q = torch.cat([absorbed, call.q[..., unrotated:].to(absorbed.dtype)], 3)
     k = torch.cat([latent, rotary], 3).to(q.dtype)
     if k.shape[3] == rank:  # the cache shares only values that are narrower than their keys
-        q, k = (nn.functional.pad(x, (0, 8)) for x in (q, k))
+        is_rounded = step.stacks[0][call.number].pattern.is_rounded
+        spare = GROUP // 2 if is_rounded else 8  # fewer would be rounded together with the values
+        q, k = (nn.functional.pad(x, (0, spare)) for x in (q, k))
     latent_call = call.with_tensors(q, k, k[..., :rank])
     latent_call.is_latent = True
     if call.scoring["scale"] is None:

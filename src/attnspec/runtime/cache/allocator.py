@@ -21,6 +21,7 @@ from torch import Tensor
 from attnspec import stored
 from attnspec.backends import interface as layout
 from attnspec.backends.interface import PAGE_SIZE, CacheTables, Means, statistics_dtype
+from attnspec.backends.rounding import lie_in_packed_keys
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import Bools, Ints, Tokens
 from attnspec.compiler.inputs import Use
@@ -38,7 +39,7 @@ class Slab(NamedTuple):
     """One allocation of pages, for the KV heads of one table."""
 
     table: int
-    keys: Tensor  # (heads, slots, dim)
+    keys: Tensor  # (heads, slots, dim), as `CacheTables.empty_rows` makes them
     values: Tensor | None  # None: they are the keys' leading columns
 
 
@@ -64,8 +65,8 @@ class Pool:
     def map(self, change: Callable[[Tensor], Tensor]) -> Pool:
         return Pool([Slab(table, change(k), None if v is None else change(v)) for table, k, v in self.slabs])
 
-    def with_own_values(self, value_dim: int) -> Pool:
-        return Pool([slab._replace(values=slab.keys[..., :value_dim].contiguous()) for slab in self.slabs])
+    def with_own_values(self, width: int) -> Pool:
+        return Pool([slab._replace(values=slab.keys[..., :width].contiguous()) for slab in self.slabs])
 
     @property
     def nbytes(self) -> int:
@@ -249,8 +250,8 @@ def token_fields(tokens: Tokens, inputs: Sequence[str]) -> list[Ints]:
 
 
 @torch.inference_mode(False)
-def empty_contents(needs: Needs, k: Tensor, v: Tensor) -> Contents:
-    """Returns contents with no token and no room, for keys and values like these."""
+def empty_contents(needs: Needs, k: Tensor, v: Tensor, bits: tuple[int, int]) -> Contents:
+    """Returns contents with no token and no room, for keys and values like these, packed to those bits."""
     rows, kv_heads, _, dim = k.shape
     table_count = len(needs.table_heads)
     nothing = k.new_zeros(0, dtype=torch.int64)
@@ -259,7 +260,8 @@ def empty_contents(needs: Needs, k: Tensor, v: Tensor) -> Contents:
         dtype=k.dtype,
         dim=dim,
         value_dim=v.shape[3],
-        values_in_keys=lie_in_keys(v, k),
+        values_in_keys=lie_in_keys(v, k) and lie_in_packed_keys(dim, v.shape[3], *bits),
+        bits=bits,
         pages=nothing,
         heads=to_device(_places_of_heads(needs), k.device),
         tokens=nothing.view(layout.FIRST_INPUT + len(needs.inputs), 0),
@@ -516,9 +518,7 @@ def _idle_slots(keys: int) -> int:
 
 
 def _empty_slab(tables: CacheTables, table: int, heads: int, slots: int) -> Slab:
-    keys = torch.empty(heads, slots, tables.dim, dtype=tables.dtype, device=tables.length.device)
-    values = None if tables.values_in_keys else keys.new_empty(heads, slots, tables.value_dim)
-    return Slab(table, keys, values)
+    return Slab(table, *tables.empty_rows(heads, slots))
 
 
 def _whole_pages(slots: Ints) -> Ints:

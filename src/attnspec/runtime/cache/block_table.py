@@ -59,7 +59,7 @@ class BlockTable:
         self._needs = Needs(readers, k.shape[1])
         self.table_heads = self._needs.table_heads
         self.inputs = self._needs.inputs
-        self.contents = empty_contents(self._needs, k, v)
+        self.contents = empty_contents(self._needs, k, v, readers[0][0].options.bits)
         self.input_bits = dict.fromkeys(self.inputs, 0)  # enough for each input's values so far
         self.taken: dict[int, int] = {}  # the tokens of this step, for each layer that has had them
         self._step: SharedStep
@@ -265,17 +265,17 @@ class BlockTable:
         heads = to_device(np.array(self.table_heads[table], np.int64), k.device)[:, None]
         for slab, picked, in_slab in self.contents.pool.by_slab(slots.ravel()):
             row, place, slot = to_device(np.stack([*np.divmod(picked, slots.shape[1]), in_slab]), k.device)
-            keys = slab.keys.index_select(1, slot)
+            values = None if slab.values is None or v is None else slab.values.index_select(1, slot)
+            keys, values = self.contents.tables.unpacked(slab.keys.index_select(1, slot), values)
             k[row, heads, place] = keys
             if v is not None:
-                values = keys[..., : v.shape[3]] if slab.values is None else slab.values.index_select(1, slot)
                 v[row, heads, place] = values
 
     def take_values_apart(self) -> None:
         """Gives the values memory of their own, where so far they were the keys' leading columns."""
         old = self.contents
         with torch.inference_mode(False):
-            pool = old.pool.with_own_values(old.tables.value_dim)
+            pool = old.pool.with_own_values(old.tables.listed.v.shape[3])
             pages = to_device(pool.pages(), self.device)
             tables = replace(old.tables, values_in_keys=False, pages=pages, length=old.tables.length.clone())
         self._replace_contents(Contents(pool, tables, old.history))
@@ -304,7 +304,7 @@ class BlockTable:
     ) -> Callable[[], None]:
         """Returns a function that replaces the contents by the listed tokens, as `compact` takes them.
 
-        The new ones' keys and values are in k and v, and `end` is the length with them.
+        The new ones' keys and values are in k and v, as they are stored, and `end` is the length with them.
         """
         room = self._reserved - end
         return self._writing(*compact(self.contents, self._needs, listed, history, means, end, room), k, v)

@@ -211,6 +211,14 @@ class Cache:
             raise ValueError("a bidirectional layer cannot use a cache: its earlier tokens see later ones")
         if operator.index(rollback) < 0:
             raise ValueError(f"rollback is {rollback}; expected a number of tokens, 0 or more")
+        bits = {layer.number: layer.options.bits for layer in layout}
+        for layer in layout:
+            owner = layer.model.kv_from
+            if owner is not None and bits.get(owner, layer.options.bits) != layer.options.bits:
+                raise ValueError(
+                    f"layer {layer.number} reads the cached keys of layer {owner}, which are stored once: "
+                    "give both the same key_bits and value_bits"
+                )
         # How many tokens can be rolled back. A change holds for the tokens that come after it.
         self.depth = operator.index(rollback)
         self.states: dict[int, LayerState] = {}  # by layer number, once the layer holds tokens

@@ -31,18 +31,15 @@ def read(store: BlockTable) -> tuple[Tensor, Tensor, Tensor]:
         heads, tokens, keys, values = copy_out(store, table, store.table_heads[table], tokens)
         row, column, slot = to_device(np.stack([tokens.row, tokens.column, tokens.slot]), store.device)
         index = row, to_device(np.array(heads, np.int64), store.device)[:, None], column
-        k[index] = keys[:, slot]
-        v[index] = keys[:, slot, : tables.value_dim] if values is None else values[:, slot]
+        k[index], v[index] = (x[:, slot] for x in tables.unpacked(keys, values))
         held[index] = True
     return k, v, held
 
 
 def copy_out(store: BlockTable, table: int, heads: list[int], tokens: Tokens) -> TableKeys:
     """Returns some of a table's tokens on some of its KV heads. A key that rows share is copied once."""
-    tables = store.contents.tables
     slots, renumbered = np.unique(tokens.slot, return_inverse=True)
-    keys = torch.empty(len(heads), len(slots), tables.dim, dtype=tables.dtype, device=store.device)
-    values = None if tables.values_in_keys else keys.new_empty(*keys.shape[:2], tables.value_dim)
+    keys, values = store.contents.tables.empty_rows(len(heads), len(slots))
     places = to_device(np.searchsorted(store.table_heads[table], heads), store.device)[:, None]
     for slab, picked, in_slab in store.contents.pool.by_slab(slots):
         index = places, to_device(in_slab, store.device)

@@ -137,7 +137,7 @@ class LayerCache:
         if chunk is None or not store.is_last_reader():
             return results, None
         with _as_given(call):
-            return results, chunk.prepare_to_store(call.k, call.v, depth)
+            return results, chunk.prepare_to_store(depth)
 
     def advance(self, tokens: int, depth: int) -> None:
         """Counts a call's tokens as cached. A shared table moves on once all its layers have had them."""
@@ -230,7 +230,7 @@ class LayerCache:
         """Returns the results of a call with no cached token, and the chunk to store, if any."""
         _refuse_capture(call, "it is the first")
         arrays = self._read_arrays(call, inputs)
-        results = uncached(_as_plain_call(call))
+        results = uncached(_as_plain_call(call.rounded()))
         if not self.store.is_last_reader():
             return results, None
         self._match_values(call)

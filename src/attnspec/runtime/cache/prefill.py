@@ -38,6 +38,7 @@ from attnspec.runtime.batch import to_numpy
 from attnspec.runtime.cache.allocator import resized_means, token_fields
 from attnspec.runtime.cache.block_table import BlockTable, document_labels
 from attnspec.runtime.call import Call, Results
+from attnspec.runtime.rounding import packed
 
 
 class Chunk:
@@ -48,7 +49,14 @@ class Chunk:
         self.arrays = arrays
         self.layer = call.pattern.layer
         self.backend = call.backend
+        # The new keys and values as they are stored. Values that lie in the keys are not.
+        tables = store.contents.tables
+        self.keys = packed(call.k.detach(), tables.bits[0], call.backend_name)
+        self.values = (
+            self.keys if tables.values_in_keys else packed(call.v.detach(), tables.bits[1], call.backend_name)
+        )
         self.heads = call.q.shape[1]
+        self._like_values = call.v  # for their sizes, which those in pages do not show if they are packed
         self.listed = store.listed()  # each table's cached tokens
         self.history = store.history()
 
@@ -63,30 +71,34 @@ class Chunk:
         self.means: list[Means] = []
         self.candidates: dict[int, Candidates] = {}
         end_ordinals = last.ordinal + 1 + np.bincount(new.row, minlength=store.batch_size)
-        for old in store.contents.tables.means:
+        for old in tables.means:
             means = resized_means(old, None, end_ordinals)
-            self._write_means(means, call.k.detach())
+            self._write_means(means, tables.unpacked(self.keys, None)[0])
             self.means.append(means)
             self.candidates[old.size] = self._candidates_among(means)
 
-    def prepare_to_store(self, k: Tensor, v: Tensor, depth: int) -> Callable[[], None]:
+    def prepare_to_store(self, depth: int) -> Callable[[], None]:
         """Returns a function that stores the live keys. Until it is called, nothing has changed."""
         store = self.store
         later = LastTokens(*self.history[-1].T).after_each_slot(self.arrays, self.new)
         history = np.concatenate([self.history, np.array(later).T])[-depth - 1 :].copy()
         end = store.length + self.arrays.length
-        change = store.extended(self.new, history, self.means, k.detach(), v.detach(), end)
+        change = store.extended(self.new, history, self.means, self.keys, self.values, end)
         if change is not None:
             return change
         new = replace(self.new, slot=-1 - self.new.slot)  # how `compact` knows a new token
         listed = [Tokens.concatenate(tokens, new) for tokens in self.listed]
         if store.batch_size > 1:
             listed = [tokens[np.argsort(tokens.row, kind="stable")] for tokens in listed]
-        return store.filled(listed, history, self.means, k.detach(), v.detach(), end)
+        return store.filled(listed, history, self.means, self.keys, self.values, end)
 
     def attend(self, call: Call, step: BoundStep | None) -> Results:
         """Returns the call's results. With a `step`, rows with few tokens are decoded on the cache."""
         self._refuse_late_keys()
+        if call.pattern.is_rounded:
+            tables = self.store.contents.tables
+            k, v = tables.unpacked(self.keys, None if tables.values_in_keys else self.values)
+            call = call._replace(k=k, v=v)
         work = Workload(self.layer, self._batch(self.new, self.new))
         problems = [Problem(work, call.q, call.k, call.v, call.scoring)]
         out, lse = self._forward(problems[0])
@@ -107,7 +119,7 @@ class Chunk:
 
     def _forward(self, problem: Problem) -> Results:
         """Returns the backend's results, in a dtype wide enough to merge in."""
-        with flops.counted(problem.work, problem.q, problem.v, problem.scoring):
+        with flops.counted(problem.work, problem.q, self._like_values, problem.scoring):
             return self.backend.forward(problem, statistics_dtype(problem.q.dtype))
 
     def _attend_to_table(

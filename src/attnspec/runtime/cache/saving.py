@@ -45,7 +45,8 @@ def describe(store: BlockTable) -> dict[str, Any]:
         "query_heads": store.heads,  # by the number of each layer that reads the keys
         "length": store.length,
         "history": history,
-        "value_dim": tables.value_dim,
+        "dtype": tables.dtype,
+        "dims": [tables.dim, tables.value_dim],
         "has_had_arrays": store.has_had_arrays,
         "tables": (
             {
@@ -72,11 +73,11 @@ def restore(saved: Mapping[str, Any], layers: Sequence[Layer]) -> BlockTable:
 
     # One token of each row shows a new block table its sizes.
     first = saved["tables"][0]
-    dim, value_dim = first["keys"].shape[2], saved["value_dim"]
+    dim, value_dim = saved["dims"]
     require(0 < min(dim, value_dim) <= max(dim, value_dim) <= _MAX_DIM, "a head's size is out of range")
-    require(first["keys"].dtype in _DTYPES, f"its keys are of {first['keys'].dtype}")
+    require(saved["dtype"] in _DTYPES, f"its keys are of {saved['dtype']}")
     rows = history.shape[1], len(kv_heads), -1, -1
-    k = first["keys"].new_empty(1, dim)
+    k = first["keys"].new_empty(1, dim, dtype=saved["dtype"])
     v = k[:, :value_dim] if first["values"] is None else k.new_empty(1, value_dim)
     store = BlockTable(readers, k[None, None].expand(rows), v[None, None].expand(rows))
 
@@ -112,8 +113,8 @@ def _table_keys(saved: Mapping[str, Any], store: BlockTable, history: Ints, leng
     heads, fields, keys, values = saved["heads"], saved["tokens"], saved["keys"], saved["values"]
     slots = keys.shape[1]
     require((values is None) == tables.values_in_keys, "only some of its tables have values")
-    for x, dim in (keys, tables.dim), (values, tables.value_dim):
-        wanted = (len(heads), slots, dim), tables.dtype, store.device
+    for x, like in (keys, tables.listed.k), (values, tables.listed.v):
+        wanted = (len(heads), slots, like.shape[3]), like.dtype, store.device
         require(x is None or (x.shape, x.dtype, x.device) == wanted, "its keys and values differ in form")
     has_form = fields.dtype == np.int64 and fields.ndim == 2 and len(fields) == 2 + len(tables.tokens)
     require(has_form and slots <= fields.shape[1], "a table's tokens have another form")

@@ -34,6 +34,7 @@ class Case:
     inputs: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
     options: dict[str, float] = field(default_factory=dict)
     processors: int | None = None  # with few, even a short call picks its tiles by their cost
+    bits: tuple[int, int] = 0, 0  # to which the pattern rounds K and V
     slack: float = 1  # times the tolerance
 
 
@@ -126,6 +127,11 @@ def _with_dims(dim: int, value_dim: int) -> Case:
 
 def _paged(case: Case, *sequences: tuple[int, int], **fields: Any) -> Case:
     return replace(case, sequences=sequences, length=sum(keys for _, keys in sequences), **fields)
+
+
+def _rounded(case: Case, key_bits: int, value_bits: int, **fields: Any) -> Case:
+    pattern = f"{case.pattern} with key_bits={key_bits}, value_bits={value_bits}"
+    return replace(case, pattern=pattern, bits=(key_bits, value_bits), **fields)
 
 
 _SERVED = (150, 400), (1, 333), (3, 70), (40, 40), (1, 1)  # prefills and decoding
@@ -354,6 +360,9 @@ _ALONE = {
     ),
     "decode-unaligned": replace(causal, layout="unaligned", **_STEPS),
     "decode-many-heads": replace(causal, heads=(64, 1), length=140, steps=(1, 2), **_BIG),
+    "decode-packed": _rounded(causal, 8, 4, length=200, **_STEPS),
+    "decode-packed-top": _rounded(moba, 4, 8, dims=(72, 40), heads=(4, 2), steps=(70, 1, 17)),
+    "decode-packed-latent": _rounded(causal, 4, 4, dims=(192, 128), latent=True, length=100, steps=(1, 2)),
     "decode-dim-17": replace(causal, dims=(17, 17), length=200, **_STEPS),
 }
 GROUPS = _GROUPS + [{name: case} for name, case in _ALONE.items()]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 import attnspec
+from attnspec.backends import rounding
 from attnspec.backends.triton.kernels import scores
 from attnspec.runtime.call import draw_seed
 from tests.backends.triton.simulated import simulating
@@ -60,6 +61,10 @@ def _errors(case, precision):
     tensors = _draw(case, precision)
     real, ids = _padding_and_documents(case)
     exact = {name: x.double().requires_grad_() if x.is_floating_point() else x for name, x in tensors.items()}
+    for name, bits in zip("kv", case.bits, strict=True):
+        if bits:
+            numbers = rounding.rounded(exact[name].detach().numpy(), bits, precision.dtype == torch.float16)
+            exact[name] = torch.from_numpy(numbers)
     with torch.random.fork_rng([]):
         dropout_seed = draw_seed(torch.device("cpu"))  # the call will draw the same
     expected = dense.attend(case, exact, real, ids, dropout_seed)
@@ -98,8 +103,8 @@ def _errors(case, precision):
         assert not out[~rows["q"]][:, 0].isfinite().any(), "a query that sees the infinity has lost it"
     if learned:
         # Flash attention's backward starts from the rounded output, which acts as a change in `grad_lse`.
-        rounding = ((out - expected.out).detach() * grad_out).sum(3).nan_to_num(0, 0, 0)
-        upstream = grad_out.double(), grad_lse - rounding
+        error = ((out - expected.out).detach() * grad_out).sum(3).nan_to_num(0, 0, 0)
+        upstream = grad_out.double(), grad_lse - error
         wanted = torch.autograd.grad(
             (expected.out, expected.lse), [exact[name] for name in learned], upstream
         )

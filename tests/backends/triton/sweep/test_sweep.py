@@ -28,6 +28,7 @@ SAMPLE = [
     ("decode-table", 90, "bfloat16"),
     ("decode-strided-128", 90, "bfloat16"),
     ("paged", 90, "bfloat16"),
+    ("decode-packed", 90, "bfloat16"),
     ("mixed-links", 86, "float16"),
     ("decode-moba", 80, "tf32"),
     ("decode-many-blocks", 80, "tf32"),
