@@ -6,7 +6,7 @@ from importlib.metadata import version
 import torch
 
 from attnspec.backends.cpu import backend as cpu
-from benchmarks.cpu import decoding, grids, kernels, links, pages, planning, scores, sequences
+from benchmarks.cpu import decoding, grids, kernels, links, pages, planning, scores, sequences, small_cache
 
 SECTIONS = {
     "forward": [kernels.forward],
@@ -19,6 +19,7 @@ SECTIONS = {
     "short": [kernels.short, planning.overhead],
     "planning": [planning.planning],
     "decoding": [decoding.steps, decoding.step_kinds, decoding.flat, decoding.sizes, decoding.held],
+    "small-cache": [small_cache.bits, small_cache.prefixes, small_cache.mass],
     "paged": [pages.paged],
     "chunks": [pages.chunks],
     "lengths": [kernels.lengths],

@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 import attnspec.hf
-from tests.hf.models import assert_close, generated, patterned, tokens
+from tests.hf.models import assert_close, eager, generated, padded, patterned, tokens
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 ERRORS = [KeyboardInterrupt, MemoryError]
@@ -80,3 +80,29 @@ def test_an_empty_dynamic_cache_is_filled_in_place():
     assert_close(
         generated(model, ids, past_key_values=DynamicCache(config=model.config)), generated(model, ids)
     )
+
+
+@pytest.mark.parametrize("family", ["llama", "jamba"])
+@pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 4}], ids=str)
+def test_samples_of_one_prompt_run_it_once_and_share_its_keys(family, options):
+    batch = padded(tokens(100), tokens(80))
+    options = options | {"num_return_sequences": 4, "max_new_tokens": 3, "output_hidden_states": True}
+    results, rows = [], []
+    for model in patterned(family), eager(family):
+        model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(len(ids[0])))
+        torch.manual_seed(0)
+        results.append(model.generate(**batch, **options, return_dict_in_generate=True))
+    assert rows == [2, 8, 8, 8, 8, 8]
+    assert torch.equal(results[0].sequences, results[1].sequences)
+    assert_close(*(x.hidden_states[0][-1][:, -1] for x in results))
+    one_each = patterned(family).generate(**batch, max_new_tokens=3, return_dict_in_generate=True)
+    assert results[0].past_key_values.stores[0].nbytes < 2 * one_each.past_key_values.stores[0].nbytes
+
+
+def test_samples_go_on_from_the_cache_of_their_prompt():
+    model, text = patterned("llama"), tokens(1, 20)
+    results = []
+    for cache in model(text[:, :15]).past_key_values, None:
+        torch.manual_seed(0)
+        results.append(generated(model, text, cache=cache, do_sample=True, num_return_sequences=3))
+    assert_close(*results)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attnspec.hf
+from examples.snapkv import snap
 from tests.hf.dense import ids, seeing, stock
 from tests.hf.models import assert_close, generated, padded, patterned, tokens
 
@@ -77,3 +78,11 @@ def test_with_fewer_bits_chunks_and_a_saved_cache_equal_one_pass(family, path):
     cache = attnspec.hf.load_cache(model, path)
     logits = [model(part, past_key_values=cache).logits for part in text[:, 8:].split([1, 3], 1)]
     assert_close(torch.cat(logits, 1), whole[:, 8:])
+
+
+def test_the_snapkv_example():
+    model, text = patterned("llama"), tokens(1, 60)
+    whole = snap(model, text, keep=59, window=4)
+    assert_close(generated(model, text, cache=whole), generated(model, text))
+    held = snap(model, text, keep=20, window=4).read(1)[2]
+    assert held.sum(2).tolist() == [[20, 20]] and held[..., -4:].all()

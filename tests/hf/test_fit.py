@@ -14,10 +14,11 @@ import transformers as tf
 from typer.testing import CliRunner
 
 import attnspec.hf
+from attnspec.backends import rounding
 from attnspec.cli import build_app
 from attnspec.compiler.inputs import Use
-from attnspec.hf.evaluate import corpus, fitting, windows
-from attnspec.hf.evaluate.windows import Choices, allocate
+from attnspec.hf.evaluate import corpus, fitting, pricing
+from attnspec.hf.evaluate.windows import BITS, Choices, allocate, choose_bits
 from tests.hf import models
 from tests.hf.dense import stock
 from tests.hf.models import SOURCE
@@ -70,7 +71,8 @@ def test_a_seed_gives_one_file_whatever_other_budgets_come_with_it(run, folder):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--cache", "5%"], "cannot be met at 400 tokens"),
+        (["--cache", "2%"], "and 4 bits, it takes"),
+        (["--cache", "5%", "--no-rounding"], "cannot be met at 400 tokens"),
         *((["--cache", x], "such as 35% or 0.35") for x in ("35", "0%", "nan", "150%", "3%5", "")),
         (["--cache", "50%", "--cache", "0.5"], "that differ"),
         (["--cache", "50%", "--seq", "2k"], "too little text"),
@@ -95,7 +97,7 @@ def test_bad_input_is_refused_before_the_weights_load(run, monkeypatch, argument
 
 
 def test_the_least_budget_that_an_error_names_is_met(run):
-    least = run("--cache", "5%").stderr.partition("it takes ")[2].partition(",")[0]
+    least = run("--cache", "2%").stderr.partition("it takes ")[2].partition(",")[0]
     own, fitted, _ = json.loads(run("--cache", least, "--json").stdout)["results"]
     assert fitted["cache_bytes"] <= float(least[:-1]) / 100 * own["cache_bytes"]
 
@@ -113,18 +115,18 @@ def test_the_one_head_that_matters_keeps_its_keys(layer, kv_head):
     with torch.no_grad():
         for number, head in set(itertools.product(range(2), range(2))) - {(layer, kv_head)}:
             model.model.layers[number].self_attn.o_proj.weight[:, 24 * head : 24 * head + 24] *= 1e-3
-    fitted = attnspec.hf.fit(model, Letters(), SOURCE, "42%", seq=512, facts=0, **QUICK)
+    fitted = attnspec.hf.fit(model, Letters(), SOURCE, "42%", seq=512, facts=0, rounding=False, **QUICK)
     assert attnspec.pairs(fitted.layout[layer], 512, 3 * kv_head) == 512 * 513 // 2
     assert fitted.figures.kl < fitted.uniform.kl / 100
 
 
 def test_prices_equal_those_from_dense_attention():
     model, length, share = models.eager("llama"), 64, 0.5
-    choices = Choices(attnspec.hf.from_config(model.config), length, "float32")
+    choices = Choices(attnspec.hf.from_config(model.config), length, "float32", rounding=True)
     quiz = corpus.Quiz(
         models.tokens(length).tolist(), [corpus.Question(30, range(60, 63))], frozenset({61, 62})
     )
-    profiler = windows.Profiler(models.patterned("llama"), choices)
+    profiler = pricing.Profiler(models.patterned("llama"), choices)
     profiler.add(quiz, choices.all_at(1), share)
 
     i, j, seen = torch.arange(length)[:, None], torch.arange(length), []
@@ -132,7 +134,10 @@ def test_prices_equal_those_from_dense_attention():
     def attend(module, q, k, v, *_, **__):
         masks = [(j <= i) & ((j < 4) | (i - j < w)) for w in (*choices.windows, length)]
         outs = [torch.nn.functional.scaled_dot_product_attention(q, k, v, x, enable_gqa=True) for x in masks]
-        seen.append((outs[-1].lerp(outs[1], share), torch.stack(outs) - outs[-1]))
+        rounded = [torch.from_numpy(rounding.rounded(x.detach().numpy(), 4)).float() for x in (k, v)]
+        of_4_bits = torch.nn.functional.scaled_dot_product_attention(q, *rounded, j <= i, enable_gqa=True)
+        weights = (q @ k.repeat_interleave(3, 1).mT * 8**-0.5).where(j <= i, -torch.inf).softmax(3)
+        seen.append((outs[-1].lerp(outs[1], share), torch.stack([*outs, of_4_bits]) - outs[-1], weights))
         return seen[-1][0].transpose(1, 2), None
 
     tf.AttentionInterface.register("mixed", attend)
@@ -141,12 +146,28 @@ def test_prices_equal_those_from_dense_attention():
     loss = torch.nn.functional.cross_entropy(
         model(ids[None]).logits[0, places], ids[places + 1], reduction="sum"
     )
-    for number, (out, changes) in enumerate(seen):
+    for number, (out, changes, weights) in enumerate(seen):
         (gradient,) = torch.autograd.grad(loss, out, retain_graph=True)
         effect = (gradient * changes).sum(-1).view(-1, 2, 3, length).sum(2).detach()
         text, facts = effect[..., :60], effect[..., 60:63]
-        expected = text.square().mean(2) / 2 + windows._FACT_WEIGHT * (facts + facts.square() / 2).sum(2)
-        np.testing.assert_allclose(profiler.losses[number], expected.T, rtol=1e-3, atol=1e-6)
+        expected = text.square().mean(2) / 2 + pricing._FACT_WEIGHT * (facts + facts.square() / 2).sum(2)
+        np.testing.assert_allclose(profiler.by_gradient[number], expected[:-1].T, rtol=1e-3, atol=1e-6)
+        by_bits = (text[-1].square().mean(1) + pricing._FACT_WEIGHT * facts[-1].square().sum(1)).sum() / 2
+        assert profiler.by_bits[number][-1] == pytest.approx(pricing._ROUNDING_WEIGHT * by_bits, rel=1e-2)
+        copied = weights[0, :, [59, 60, 61], [29, 30, 31]].mean(1).view(2, 3).sum(1).detach()
+        is_lost = torch.tensor([*choices.windows, length]) <= 30
+        np.testing.assert_allclose(profiler.by_copying[number], copied[:, None] * is_lost, rtol=1e-3)
+
+
+def test_a_layer_that_cannot_bear_rounding_keeps_its_bits():
+    choices = Choices(attnspec.parse("model heads=2, head_dim=64; global x3"), 512, "bfloat16", rounding=True)
+    losses = {owner: np.log(512 / keys) for owner, keys in choices.keys.items()}
+    by_bits = {0: np.array([0, 9, 9, 9.0]), 1: np.array([0, 0, 1e-6, 9]), 2: np.zeros(len(BITS))}
+    budget = 0.5 * choices.own_bytes
+    rounded = choose_bits(choices, losses, by_bits, budget)
+    chosen = allocate(rounded, losses, budget)
+    assert [layer.options.bits for layer in rounded.layout(chosen)] == [(0, 0), (8, 4), (4, 4)]
+    assert 0.9 * budget < rounded.most_bytes(chosen) <= budget
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -201,12 +222,15 @@ def test_any_kind_of_model_stays_within_its_own_pattern_and_the_budget(family):
     own, ids = attnspec.hf.from_config(model.config), torch.randint(3, 60, (1, 20))
     before = model.eval()(ids).logits
     fitted = attnspec.hf.fit(model.train(), Letters(), SOURCE, 0.8, seq=320, **QUICK)
-    assert 0.5 < fitted.figures.cache_bytes / fitted.original.cache_bytes <= 0.8
+    assert 0.3 < fitted.figures.cache_bytes / fitted.original.cache_bytes <= 0.8
     assert model.training and all(x.grad is None for x in model.parameters())
     assert torch.equal(model.eval()(ids).logits, before) and model.config._attn_implementation == "eager"
     inputs = {"image": np.arange(320) // 50 % 2, "indices": np.arange(0, 320, 7)[None].repeat(320, 0)}
     for ours, theirs in zip(fitted.layout, own, strict=True):
-        assert (ours.options, ours.mixer) == (theirs.options, theirs.mixer)
+        assert (replace(ours.options, key_bits=None, value_bits=None), ours.mixer) == (
+            theirs.options,
+            theirs.mixer,
+        )
         assert replace(ours.model, kv_heads=None) == replace(theirs.model, kv_heads=None)
         for head in range(ours.model.heads) if ours.attends else ():
             given = {name: inputs[name] for name in theirs.inputs_for(Use.PATTERN)}

@@ -329,10 +329,11 @@ inline void add_delta(const Problem& problem, Index batch_row, Index head, Index
     }
 }
 
-// Calls `run(task, turn, sums)` for the tasks of the plan's passes and then those of its links, in an order in
-// which they can add to what belongs to their keys. `sums` has the task's copy of each table's gradient.
+// Calls `run(task, turn, sums)` for the tasks of the plan's passes and then those of its links, in an order
+// in which they can add to what belongs to their keys. `sums` has the task's copy of each table's gradient.
 template <class Run>
-void run_in_turns(const Problem& problem, ThreadGroup& thread_group, Direction direction, Index rows, Run run) {
+void run_in_turns(const Problem& problem, ThreadGroup& thread_group, Direction direction, Index rows,
+                  Run run) {
     TableGradients sums(problem);
     for (const Stage& stage : schedule(problem, direction, kTile, rows)) {
         sums.assign(stage);

@@ -41,6 +41,13 @@ struct ReadAhead {
     const char* rows[kChunk];
 
     void start(const KeyRows& current, Index count, const KeyRows& next, Index next_count, Index bytes) {
+        // In our own cache a whole chunk mostly lies in one piece, whose rows may straddle cache lines.
+        if (lead == kChunk && next_count == kChunk &&
+            next.rows[kChunk - 1] - next.rows[0] == (kChunk - 1) * bytes) {
+            rows[0] = next.rows[0];
+            prefetcher = {rows, 1, kChunk * bytes, period};
+            return;
+        }
         const char** end = std::copy(current.rows + std::min(lead, count), current.rows + count, rows);
         end = std::copy_n(next.rows, std::min(lead, next_count), end);
         prefetcher = {rows, end - rows, bytes, period};
@@ -117,11 +124,32 @@ class KeyStream {
         keys.count = count;
         const std::int32_t* const tokens = task_.pass->keys;
         const Index* const slots = problem_.plan->key_slot;
-        for (Index at = 0; at < count; ++at) {
-            const Index token = keys.tokens[at] = tokens[places[at]];
-            keys.slots[at] = slots ? slots[token] : token;
+        if (count && places[count - 1] - places[0] == count - 1) {  // they ascend
+            std::copy_n(tokens + places[0], count, keys.tokens);
+        } else {
+            for (Index at = 0; at < count; ++at) keys.tokens[at] = tokens[places[at]];
         }
-        problem_.find_rows(task_.batch_row, task_.kv_head, keys.slots, count, keys.k.rows, keys.v.rows);
+        for (Index at = 0; at < count; ++at)
+            keys.slots[at] = slots ? slots[keys.tokens[at]] : keys.tokens[at];
+        // Where the keys fill whole pages of our own cache, which is usual, only each page's first is looked
+        // up.
+        constexpr Index kPage = Index{1} << Pages::kSlotBits;
+        const bool is_in_slabs = problem_.pages && !problem_.pages->ids;
+        const Index key_bytes = problem_.k.row_stride * item_size(problem_.key_dtype());
+        const Index value_bytes = problem_.v.row_stride * item_size(problem_.value_dtype());
+        for (Index at = 0, run; at < count; at += run) {
+            run = is_in_slabs ? std::min(kPage - keys.slots[at] % kPage, count - at) : count;
+            Index gaps = 0;
+            for (Index later = 0; is_in_slabs && later < run; ++later)
+                gaps |= keys.slots[at + later] - keys.slots[at] - later;
+            const Index found = is_in_slabs && !gaps ? 1 : run;
+            problem_.find_rows(task_.batch_row, task_.kv_head, keys.slots + at, found, keys.k.rows + at,
+                               keys.v.rows + at);
+            for (Index later = found; later < run; ++later) {
+                keys.k.rows[at + later] = keys.k.rows[at] + later * key_bytes;
+                keys.v.rows[at + later] = keys.v.rows[at] + later * value_bytes;
+            }
+        }
         for (Index at = count; at % kLanes; ++at) {
             keys.k.rows[at] = keys.k.rows[0];
             keys.v.rows[at] = keys.v.rows[0];
@@ -146,7 +174,8 @@ class KeyStream {
 // ---- Products of a few heads with rows of K or V ----
 
 // `kStreams` is for up to kHeadBlock heads in float32, which would outrun memory. A loop then takes one cache
-// line at a time, so that its prefetches come evenly.
+// line at a time, so that its prefetches come evenly. Packed rows are the opposite: instructions set their
+// speed. So the usual sizes are compiled in as `kDim`, which is 0 for any other.
 
 constexpr int kHeadBlock = 4;  // heads that share each load
 
@@ -156,11 +185,12 @@ struct StoredRows {
     Index count, dim;
 };
 
-// Loads kLanes numbers of a stored row, from column `d` on. Of a packed row, which must be one group, they are
-// its codes: the caller applies its step and its middle to whole sums. `half` is half of the row's size.
+// Loads kLanes numbers of a stored row, from column `d` on. Of a packed row, which must be one group, they
+// are its codes: the caller applies its step and its middle to whole sums. `half` is half of the row's size.
 template <Dtype kType>
 ATTNSPEC_INLINE Floats load_columns(const char* row, Index d, Index half) {
-    if constexpr (kType == kPacked8) return __builtin_convertvector(widen_bytes(row + kHeaderBytes + d), Floats);
+    if constexpr (kType == kPacked8)
+        return __builtin_convertvector(widen_bytes(row + kHeaderBytes + d), Floats);
     if constexpr (kType == kPacked4)
         return half_bytes(widen_bytes(row + kHeaderBytes + (d < half ? d : d - half)), d >= half);
     if constexpr (!is_packed(kType)) return widen<kType>(row + d * item_size(kType));
@@ -168,8 +198,9 @@ ATTNSPEC_INLINE Floats load_columns(const char* row, Index d, Index half) {
 
 // Computes the dot products of kHeads heads with the keys. It keeps as many sums as a vector has lanes, so
 // that one `sum_each` finishes them all.
-template <Dtype kType, bool kStreams, int kHeads>
+template <Dtype kType, bool kStreams, Index kDim, int kHeads>
 ATTNSPEC_INLINE void dots_of_block(Rows x, StoredRows keys, Prefetcher& following, Rows out) {
+    if constexpr (kDim) keys.dim = kDim, x.stride = padded(kDim);
     constexpr int kKeys = kLanes / kHeads;
     constexpr int kRows = std::min<int>(kKeys, kStreams ? kLine / sizeof(Floats) : kHeads > 1 ? 4 : 8);
     Prefetcher ahead = following;  // a copy stays in registers
@@ -178,8 +209,8 @@ ATTNSPEC_INLINE void dots_of_block(Rows x, StoredRows keys, Prefetcher& followin
         ATTNSPEC_UNROLL
         for (int key = 0; key < kKeys; key += kRows) {
             if (first + key >= keys.count) break;
-            for (Index d = 0; d < keys.dim; d += kLanes) {
-                ahead.fetch<kRows * kLanes * item_size(kType)>();
+            if constexpr (kDim) ahead.fetch_several<kRows, row_bytes(kType, kDim)>();
+            const auto add_products = [&](Index d) __attribute__((always_inline)) {
                 Floats parts[kRows];
                 ATTNSPEC_UNROLL
                 for (int r = 0; r < kRows; ++r)
@@ -190,6 +221,12 @@ ATTNSPEC_INLINE void dots_of_block(Rows x, StoredRows keys, Prefetcher& followin
                     ATTNSPEC_UNROLL
                     for (int r = 0; r < kRows; ++r) sums[h * kKeys + key + r] += head * parts[r];
                 }
+            };
+            ATTNSPEC_UNROLL
+            for (Index d = 0; d < kDim; d += kLanes) add_products(d);
+            for (Index d = 0; !kDim && d < keys.dim; d += kLanes) {
+                ahead.fetch<kRows * kLanes * item_size(kType)>();
+                add_products(d);
             }
         }
         alignas(64) float products[kLanes];
@@ -201,24 +238,29 @@ ATTNSPEC_INLINE void dots_of_block(Rows x, StoredRows keys, Prefetcher& followin
 
 // Fills `out`, [heads][keys], with dot products. Both `x` and `out` have spare rows, up to a whole block of
 // heads.
-template <Dtype kType, bool kStreams = false>
+template <Dtype kType, bool kStreams = false, Index kDim = 0>
 __attribute__((noinline)) void dots_of_heads(Rows x, Index heads, StoredRows keys, Prefetcher& following,
                                              Rows out) {
     for (; heads > 2; heads -= kHeadBlock, x = x.from(kHeadBlock), out = out.from(kHeadBlock))
-        dots_of_block<kType, kStreams, kHeadBlock>(x, keys, following, out);
-    if (heads == 2) dots_of_block<kType, kStreams, 2>(x, keys, following, out);
-    if (heads == 1) dots_of_block<kType, kStreams, 1>(x, keys, following, out);
+        dots_of_block<kType, kStreams, kDim, kHeadBlock>(x, keys, following, out);
+    if (heads == 2) dots_of_block<kType, kStreams, kDim, 2>(x, keys, following, out);
+    if (heads == 1) dots_of_block<kType, kStreams, kDim, 1>(x, keys, following, out);
 }
 
 // Adds the weighted rows to kHeads totals, from column `d` on: kWidth vectors at a time, and then fewer.
-template <Dtype kType, int kHeads, int kWidth>
+template <Dtype kType, Index kDim, int kHeads, int kWidth>
 ATTNSPEC_INLINE void add_columns(const float* weights, StoredRows keys, Prefetcher& following, Rows totals,
                                  Index d = 0) {
+    if constexpr (kDim) keys.dim = kDim;
     Prefetcher ahead = following;
-    for (; d + kWidth * kLanes <= round_up(keys.dim, kLanes); d += kWidth * kLanes) {
+    const auto add_from = [&](Index d) __attribute__((always_inline)) {
         Floats sums[kHeads][kWidth] = {};
         for (Index at = 0; at < keys.count; ++at) {
-            ahead.fetch<kWidth * kLanes * item_size(kType)>();
+            if constexpr (!kDim) {
+                ahead.fetch<kWidth * kLanes * item_size(kType)>();
+            } else if (at % 8 == 0) {  // these columns' share of eight rows
+                ahead.fetch_several<ceil_div(8 * kWidth * kLanes, kDim), row_bytes(kType, kDim)>();
+            }
             Floats parts[kWidth];
             ATTNSPEC_UNROLL
             for (int w = 0; w < kWidth; ++w)
@@ -236,22 +278,43 @@ ATTNSPEC_INLINE void add_columns(const float* weights, StoredRows keys, Prefetch
             for (int w = 0; w < kWidth; ++w)
                 store(totals[h] + d + w * kLanes, load(totals[h] + d + w * kLanes) + sums[h][w]);
         }
-    }
+    };
+    ATTNSPEC_UNROLL
+    for (Index first = 0; first < kDim; first += kWidth * kLanes) add_from(first);
+    for (; !kDim && d + kWidth * kLanes <= round_up(keys.dim, kLanes); d += kWidth * kLanes) add_from(d);
     following = ahead;
-    if constexpr (kWidth > 1) add_columns<kType, kHeads, kWidth / 2>(weights, keys, following, totals, d);
+    if constexpr (kWidth > 1 && !kDim)
+        add_columns<kType, kDim, kHeads, kWidth / 2>(weights, keys, following, totals, d);
 }
 
 // Adds to each head's total the rows, weighted by [heads][kChunk].
-template <Dtype kType, bool kStreams = false, int kHeads = kHeadBlock>
+template <Dtype kType, bool kStreams = false, Index kDim = 0, int kHeads = kHeadBlock>
 __attribute__((noinline)) void add_for_heads(const float* weights, Index heads, StoredRows keys,
                                              Prefetcher& following, Rows totals) {
     constexpr int kSums = std::max(kLanes, 8);  // half the registers
     constexpr int kWidth = kStreams ? kLine / sizeof(Floats) : std::min(kSums / (kHeads > 2 ? 4 : kHeads), 8);
     for (; heads >= kHeads; heads -= kHeads, weights += kHeads * kChunk, totals = totals.from(kHeads))
-        add_columns<kType, kHeads, kWidth>(weights, keys, following, totals);
+        add_columns<kType, kDim, kHeads, kDim ? std::min<int>(kWidth, kDim / kLanes) : kWidth>(
+            weights, keys, following, totals);
     if constexpr (kHeads > 1) {
-        if (heads) add_for_heads<kType, kStreams, kHeads - 1>(weights, heads, keys, following, totals);
+        if (heads) add_for_heads<kType, kStreams, kDim, kHeads - 1>(weights, heads, keys, following, totals);
     }
+}
+
+// Products are the two functions above for one kind of row.
+struct Products {
+    decltype(&dots_of_heads<kFloat32>) dots;
+    decltype(&add_for_heads<kFloat32>) add;
+};
+
+template <Dtype kType, bool kStreams = false, Index kDim = 0>
+constexpr Products kProducts{dots_of_heads<kType, kStreams, kDim>, add_for_heads<kType, kStreams, kDim>};
+
+template <Dtype kType>
+Products packed_products(Index dim) {
+    return dim == 64    ? kProducts<kType, false, 64>
+           : dim == 128 ? kProducts<kType, false, 128>
+                        : kProducts<kType>;
 }
 
 // ---- Chunks ----
@@ -297,7 +360,8 @@ class Chunk {
           task_(task),
           key_copies_(scratch.keys.reserve(kChunk * padded(problem.dim))),
           value_copies_(scratch.values.reserve(kChunk * padded(problem.value_dim))),
-          stream_(problem, task, lead(problem.key_dtype(), problem.dim), lead(problem.value_dtype(), problem.value_dim),
+          stream_(problem, task, lead(problem.key_dtype(), problem.dim),
+                  lead(problem.value_dtype(), problem.value_dim),
                   (task.head_count + kHeadBlock - 1) / kHeadBlock) {}
 
     // Moves on to the next keys of `query`. Returns false if it has no more. Queries must come in order. Each
@@ -351,13 +415,7 @@ class Chunk {
         if (x.heads >= kHeadsAcross) return dots_across_heads(x, keys, first, out);
         const StoredRows some{keys.rows + first, std::min(count - first, kTile), keys.dim};
         if (some.count < kTile) std::fill_n(out, x.heads * kTile, 0.f);
-        const auto product = streams(stored_dtype(keys), keys.dim) ? dots_of_heads<kFloat32, true>
-                             : keys.dtype == kPacked8 ? dots_of_heads<kPacked8>
-                             : keys.dtype == kPacked4 ? dots_of_heads<kPacked4>
-                             : keys.dtype == kFloat32 ? dots_of_heads<kFloat32>
-                             : keys.dtype == kFloat16 ? dots_of_heads<kFloat16>
-                                                      : dots_of_heads<kBFloat16>;
-        product(x.rows, x.heads, some, ahead_of(keys).prefetcher, tile_rows(out));
+        products(keys).dots(x.rows, x.heads, some, ahead_of(keys).prefetcher, tile_rows(out));
         for (Index at = 0; is_packed(keys.dtype) && at < some.count; at += kLanes) {
             const Words headers = headers_of(some.rows + at);
             for (Index h = 0; h < x.heads; ++h) {
@@ -437,9 +495,27 @@ class Chunk {
         return dtype == kFloat32 && task_.head_count <= kHeadBlock && is_read_in_place(dtype, dim);
     }
 
+    Products products(const KeyRows& keys) const {
+        if (streams(stored_dtype(keys), keys.dim)) return kProducts<kFloat32, true>;
+        switch (keys.dtype) {
+            case kFloat32:
+                return kProducts<kFloat32>;
+            case kFloat16:
+                return kProducts<kFloat16>;
+            case kBFloat16:
+                return kProducts<kBFloat16>;
+            case kPacked8:
+                return packed_products<kPacked8>(keys.dim);
+            default:
+                return packed_products<kPacked4>(keys.dim);
+        }
+    }
+
     // Returns how many rows ahead to fetch. A stream asks for 16 KB: more would leave the L1 cache before it
     // is used.
-    Index lead(Index dtype, Index dim) const { return dim && streams(dtype, dim) ? std::clamp<Index>(4096 / dim, 8, kChunk) : kChunk; }
+    Index lead(Index dtype, Index dim) const {
+        return dim && streams(dtype, dim) ? std::clamp<Index>(4096 / dim, 8, kChunk) : kChunk;
+    }
 
     ReadAhead& ahead_of(const KeyRows& keys) { return &keys == &keys_->k ? stream_.of_k : stream_.of_v; }
 
@@ -479,11 +555,12 @@ class Chunk {
 
     // Adds the weighted middles of packed rows to each column of the totals. Returns `of_codes`, which it
     // fills with the weights times the rows' steps.
-    ATTNSPEC_INLINE const float* add_middles(const float* weights, const KeyRows& keys, Index heads, Rows totals,
-                                             float* of_codes) const {
+    ATTNSPEC_INLINE const float* add_middles(const float* weights, const KeyRows& keys, Index heads,
+                                             Rows totals, float* of_codes) const {
         Words headers[kChunk / kLanes];
         for (Index at = 0; at < count; at += kLanes)
-            headers[at / kLanes] = lane_numbers() < std::int32_t(count - at) ? headers_of(keys.rows + at) : Words{};
+            headers[at / kLanes] =
+                lane_numbers() < std::int32_t(count - at) ? headers_of(keys.rows + at) : Words{};
         for (Index h = 0; h < heads; ++h) {
             Floats middles = {};
             for (Index v = 0; v < vectors(); ++v) {
@@ -503,12 +580,7 @@ class Chunk {
                                       ReadAhead& ahead, Rows totals) {
         alignas(64) float of_codes[kHeadsAcross * kChunk];
         if (is_packed(keys.dtype)) weights = add_middles(weights, keys, heads, totals, of_codes);
-        const auto add = streams(stored_dtype(keys), keys.dim) ? add_for_heads<kFloat32, true>
-                         : keys.dtype == kPacked8 ? add_for_heads<kPacked8>
-                         : keys.dtype == kPacked4 ? add_for_heads<kPacked4>
-                         : keys.dtype == kFloat32 ? add_for_heads<kFloat32>
-                         : keys.dtype == kFloat16 ? add_for_heads<kFloat16>
-                                                  : add_for_heads<kBFloat16>;
+        const auto add = products(keys).add;
         for (Index first = 0; first < count; first += ahead.lead) {
             const StoredRows some{keys.rows + first, std::min(ahead.lead, count - first), keys.dim};
             add(weights + first, heads, some, ahead.prefetcher, totals);

@@ -227,6 +227,53 @@ class KeyFinder {
     const bool has_gaps_;
 };
 
+// SharedPrefixes finds the runs of batch rows that list the same first keys, as samples of one prompt do. The
+// queries of such a **family** take those keys together, in tiles, and so read them once.
+class SharedPrefixes {
+  public:
+    explicit SharedPrefixes(const DecodingStep& step) : step_(step), first_rows_(step.batch) {
+        std::iota(first_rows_.begin(), first_rows_.end(), 0);
+        const Program& score = step.programs[kQueriesAcross];
+        const auto is_row = [](const Instruction& instruction) { return instruction.op == Op::kRow; };
+        if (step.pages->ids || step.weights || std::any_of(score.code, score.code + score.count, is_row))
+            return;
+        for (Index row = 1; row < step.batch; ++row) {
+            for (const Group* group = step.groups; group < step.groups + step.group_count; ++group) {
+                if (common_keys(group->table, row - 1, row, kLeastKeys) == kLeastKeys)
+                    first_rows_[row] = first_rows_[row - 1];
+            }
+        }
+    }
+
+    // Returns the first row of a row's family.
+    Index first_row(Index row) const { return first_rows_[row]; }
+
+    // Returns, for each row, how many of its first keys in a table all of its family list.
+    std::vector<Index> lengths(Index table) const {
+        std::vector<Index> lengths(step_.batch);
+        for (Index first = 0, end = 1; first < step_.batch; first = end++) {
+            Index length = std::numeric_limits<Index>::max();
+            for (; end < step_.batch && first_rows_[end] == first; ++end)
+                length = common_keys(table, first, end, length);
+            if (end > first + 1) std::fill(lengths.begin() + first, lengths.begin() + end, length);
+        }
+        return lengths;
+    }
+
+  private:
+    static constexpr Index kLeastKeys = 128;  // that are worth a pass of their own
+
+    Index common_keys(Index table, Index row, Index other, Index most) const {
+        const Index* entries = step_.entries + table * step_.batch;
+        const Index count = std::min({entries[row], entries[other], most});
+        const std::int32_t* slots = step_.cache->listed(table, row);
+        return std::mismatch(slots, slots + count, step_.cache->listed(table, other)).first - slots;
+    }
+
+    const DecodingStep& step_;
+    std::vector<Index> first_rows_;
+};
+
 // A GroupPass makes one group's pass. Plain ranges become intervals of the cache's table itself. With a
 // condition or links, each query gets a list of keys.
 class GroupPass {
@@ -268,6 +315,23 @@ class GroupPass {
 
     bool has_pairs() const { return lo_ != hi_; }
 
+    // Takes the keys that families share out of this pass, and returns a pass of those. There each query
+    // sees them in the list of its family's first row.
+    GroupPass split_off(const SharedPrefixes& prefixes) {
+        GroupPass shared = *this;
+        const std::vector<Index> lengths = prefixes.lengths(group_.table);
+        for (size_t at = 0; at < lo_.size(); ++at) {
+            const Index row = queries_[at % queries_.size()] / step_.queries;
+            const auto end = std::int32_t(row * step_.cache->row_stride + lengths[row]);
+            const auto shift = std::int32_t((row - prefixes.first_row(row)) * step_.cache->row_stride);
+            shared.lo_[at] = std::min(lo_[at], end) - shift;
+            shared.hi_[at] = std::min(hi_[at], end) - shift;
+            lo_[at] = std::max(lo_[at], end);
+            hi_[at] = std::max(hi_[at], end);
+        }
+        return shared;
+    }
+
   private:
     const DecodingStep& step_;
     const Group& group_;
@@ -280,10 +344,12 @@ class GroupPass {
 inline void decode(const DecodingStep& step, ThreadGroup& thread_group) {
     const Index* ordinals = step.query_vectors + kOrdinal * step.query_tokens;
     std::vector<std::int32_t> queries;
-    std::vector<Index> rows(step.query_tokens), slots(step.query_tokens);
+    const SharedPrefixes prefixes(step);
+    std::vector<Index> rows(step.query_tokens), slots(step.query_tokens), families(step.query_tokens);
     for (Index at = 0; at < step.query_tokens; ++at) {
         rows[at] = at / step.queries;
         slots[at] = at % step.queries;
+        families[at] = prefixes.first_row(rows[at]);
         if (ordinals[at] >= 0) queries.push_back(std::int32_t(at));
     }
 
@@ -302,12 +368,17 @@ inline void decode(const DecodingStep& step, ThreadGroup& thread_group) {
         for (Index at = 0; at < count; ++at) find_keys(at);
     }
 
+    const Index first_shared = Index(groups.size());
+    for (Index at = 0; families != rows && at < step.group_count; ++at) {
+        if (!groups[at].has_lists()) groups.push_back(groups[at].split_off(prefixes));
+    }
+
     std::vector<Pass> passes;
     *step.found_fault = lacks_row;
     for (Index at = 0; at < Index(groups.size()); ++at) {
         const Pass pass = groups[at].finish();
         if (!groups[at].has_pairs()) continue;
-        if (at >= step.group_count) *step.found_fault = true;
+        if (at >= step.group_count && at < first_shared) *step.found_fault = true;
         passes.push_back(pass);
     }
     if (*step.found_fault) return;
@@ -315,7 +386,7 @@ inline void decode(const DecodingStep& step, ThreadGroup& thread_group) {
                     rows.data(),
                     slots.data(),
                     ordinals,
-                    rows.data(),
+                    families.data(),  // a task's queries are of one document
                     nullptr,
                     &step.cache->field(kPosition, 0),
                     nullptr,

@@ -209,8 +209,7 @@ class ForwardTask {
         for (int v = 0; v < kWidth; ++v) top[v] = load(held.top + v * kLanes);
         for (Index key = 0; key < count; ++key) {
             ATTNSPEC_UNROLL
-            for (int v = 0; v < kWidth; ++v)
-                top[v] = larger(top[v], load(scores + key * kTile + v * kLanes));
+            for (int v = 0; v < kWidth; ++v) top[v] = larger(top[v], load(scores + key * kTile + v * kLanes));
         }
         for (Index key = 0; key < count; ++key) {
             ATTNSPEC_UNROLL

@@ -8,7 +8,8 @@
 #define ATTNSPEC_SIGN_BITS(lanes) _mm256_movemask_ps(__m256(lanes))
 #define ATTNSPEC_WIDEN_HALF(from) _mm256_cvtph_ps(load<__m128i>(from))
 #define ATTNSPEC_WIDEN_SHORTS(from) _mm256_cvtepu16_epi32(load<__m128i>(from))
-#define ATTNSPEC_WIDEN_BYTES(from) _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)))
+#define ATTNSPEC_WIDEN_BYTES(from) \
+    _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)))
 
 constexpr int kLanes = 8;
 constexpr int kVectors = 2;

@@ -26,7 +26,9 @@
 #include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <new>
+#include <numeric>
 #include <tuple>
 #include <type_traits>
 #include <utility>

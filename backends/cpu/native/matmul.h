@@ -39,8 +39,17 @@ class Prefetcher {
         if ((done_ += std::max(kBytes, kLine)) >= bytes_) ++row_, done_ = 0;
     }
 
+    // Asks for the next kRows rows of that size, whether they are listed one by one or as one long row.
+    template <Index kRows, Index kRowBytes>
+    ATTNSPEC_INLINE void fetch_several() {
+        if (bytes_ > kRowBytes) return fetch<round_up(kRows * kRowBytes, kLine)>();
+        if (--wait_ > 0) return;
+        wait_ = period_;
+        fetch_rows(kRows);
+    }
+
     ATTNSPEC_INLINE void fetch_rows(Index rows) {
-        for (; rows && row_ != end_; --rows, done_ = 0) prefetch(*row_++, bytes_);
+        for (; rows && row_ != end_; --rows, done_ = 0) prefetch(*row_++ + done_, bytes_ - done_);
     }
 
   private:

@@ -62,7 +62,8 @@ inline void unpack_row(Index bits, const char* row, Index dim, float* to) {
         for (Index first = 0; first < width; first += bytes) {
             for (Index at = 0; at < std::min(bytes, width - first); at += kLanes) {
                 const Ints wide = widen_bytes(codes + at);
-                const Floats code = bits == 8 ? __builtin_convertvector(wide, Floats) : half_bytes(wide, first);
+                const Floats code =
+                    bits == 8 ? __builtin_convertvector(wide, Floats) : half_bytes(wide, first);
                 store(to + start + first + at, code * steps_of(header) + middles_of(header));
             }
         }
@@ -114,7 +115,8 @@ inline void pack_group(const float* numbers, Index width, Index bits, bool is_fl
     std::memcpy(to, &header, kHeaderBytes);
     to += kHeaderBytes;
     for (Index at = 0; bits == 8 && at < bytes; ++at) to[at] = char(codes[at]);
-    for (Index at = 0; bits == 4 && at < bytes; ++at) to[at] = char((codes[at] & 15) + codes[bytes + at] * 16);
+    for (Index at = 0; bits == 4 && at < bytes; ++at)
+        to[at] = char((codes[at] & 15) + codes[bytes + at] * 16);
 }
 
 // Copies a row of K or V to where it is kept, which is packed if `stored_dtype` is.

@@ -264,7 +264,8 @@ struct Weights {
     const Index* key_column;  // for each key token
 };
 
-// A Problem is the arguments of forward; of backward if `grad_q` is not null; or of `weigh` if `weights` is not.
+// A Problem is the arguments of forward; of backward if `grad_q` is not null; or of `weigh` if `weights` is
+// not.
 struct Problem {
     const Plan* plan;
     Index threads;

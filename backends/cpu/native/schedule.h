@@ -68,6 +68,7 @@ class ThreadGroup {
 constexpr Index kMaxHeads = 16;  // in a task
 
 // A Task is consecutive queries of a pass within one document, on query heads that share their K and V.
+// In a decoding step, batch rows that share a prefix count as one document (decoding.h).
 struct Task {
     const Pass* pass;
     const std::int32_t* heads;

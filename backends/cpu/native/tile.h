@@ -55,7 +55,8 @@ struct Panel {
             upcoming.k.fetch_rows(1);
             upcoming.v.fetch_rows(1);
             read_stored(problem.key_dtype(), next_.k[at], key_columns, problem.dim, k + at * key_stride);
-            read_stored(problem.value_dtype(), next_.v[at], value_columns, problem.value_dim, v + at * value_stride);
+            read_stored(problem.value_dtype(), next_.v[at], value_columns, problem.value_dim,
+                        v + at * value_stride);
         }
         find(problem, task, tiling, end);
         return true;
@@ -189,11 +190,15 @@ struct Queries {
     std::int32_t ordinal(Index query) const {
         return std::int32_t(problem.plan->query_ordinal[token(query)]);
     }
+    // It is the task's, but in a decoding step whose rows share a prefix.
+    Index batch_row(Index query) const {
+        return problem.plan->is_shared ? task.batch_row : problem.plan->query_row[token(query)];
+    }
     Index number(Index query, Index head) const {
-        return problem.row_number(task.batch_row, head, slot(query));
+        return problem.row_number(batch_row(query), head, slot(query));
     }
     const char* row(const View& view, Index query, Index head) const {
-        return problem.row(view, task.batch_row, head, slot(query));
+        return problem.row(view, batch_row(query), head, slot(query));
     }
 };
 

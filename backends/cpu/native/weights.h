@@ -158,7 +158,8 @@ class WeightsTask {
 inline void weigh(const Problem& with_values, ThreadGroup& thread_group) {
     Problem problem = with_values;
     problem.value_dim = 0;
-    // Sums over queries take turns, as dK does. Otherwise a long row may be cut along its keys, as in forward.
+    // Sums over queries take turns, as dK does. Otherwise a long row may be cut along its keys, as in
+    // forward.
     const Direction direction =
         problem.weights->rows < problem.queries ? Direction::kBackward : Direction::kForward;
     const Index rows = kForwardStateFloats / std::max<Index>(2 * problem.dim, 64);

@@ -195,12 +195,16 @@ def fit_command(
     ] = 0,
     sample_count: _Samples = 2,
     facts: _Facts = None,
+    no_rounding: Annotated[
+        bool, typer.Option("--no-rounding", help="Choose windows only, and no key_bits or value_bits.")
+    ] = False,
     streaming: Annotated[bool, typer.Option("--streaming", hidden=True)] = False,  # only to say why not
 ) -> None:
     """Find the pattern that a trained model loses least by, within a budget for its KV cache.
 
-    Each KV head keeps the model's own pattern, or gets a window with sinks. No weight changes. The file is
-    then measured as by `eval`, on other samples, beside the model as it is and one window for all heads.
+    Each KV head keeps the model's own pattern, or gets a window with sinks, and each layer may round its keys
+    and values. No weight changes. The file is then measured as by `eval`, on other samples, beside the model
+    as it is and one window for all heads.
     """
     other_patterns = options.patterns()
     if options.settings and not other_patterns:
@@ -230,6 +234,7 @@ def fit_command(
         distances=options.distances,
         rounds=options.rounds,
         seed=seed,
+        rounding=not no_rounding,
         others=other_patterns,
     )
     model = loading.load_language_model(options.model, config, options.device, options.dtype.value)

@@ -38,6 +38,7 @@ MODEL_CLASSES = Member("transformers:AutoModel", "_model_mapping")
 # Generating.
 GENERATE = Member(_GENERATION, "generate")
 PREPARE_CACHE = Member(_GENERATION, "_prepare_cache_for_generation")
+PREFILL = Member(_GENERATION, "_prefill")
 VALIDATE_KEYWORDS = Member(_GENERATION, "_validate_model_kwargs")
 MASK_LENGTH = Member(f"{_GENERATION}.generate", "_mask_length", is_on_instances=True)
 BEGIN_ASSISTING = Member("transformers.generation.candidate_generator:AssistedCandidateGenerator", "__init__")

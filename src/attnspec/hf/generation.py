@@ -21,7 +21,7 @@ from attnspec.compiler.batch import by_lower_case_name
 from attnspec.compiler.inputs import Use, is_per_token, slot_axes
 from attnspec.hf import compat
 from attnspec.hf.context import Arguments, Function
-from attnspec.hf.kv_cache import PatternCache, self_attention_cache
+from attnspec.hf.kv_cache import CACHE_NAMES, PatternCache, self_attention_cache
 from attnspec.module import Stack
 from attnspec.runtime.batch import as_tensor
 
@@ -134,6 +134,7 @@ def is_patterned(model: nn.Module) -> bool:
 def install() -> None:
     """Wraps methods of transformers and PEFT with the functions below. Without a pattern, nothing changes."""
     compat.VALIDATE_KEYWORDS.wrap(_allow_our_keywords)
+    compat.PREFILL.wrap(_prefill_each_prompt_once)
     compat.BEGIN_ASSISTING.wrap(_spare_the_assistant)
     compat.WHISPER_SPLIT_OUTPUTS.wrap(_hide_the_cache)
     compat.GENERATE.wrap(_refuse_to_generate, unless_there_are=_NEEDED)
@@ -148,6 +149,58 @@ def _allow_our_keywords(validate: Function, model: nn.Module, model_kwargs: Argu
     if model_kwargs.keys() & _OUR_KEYWORDS and is_patterned(model):
         model_kwargs = {name: x for name, x in model_kwargs.items() if name not in _OUR_KEYWORDS}
     validate(model, model_kwargs)
+
+
+def _prefill_each_prompt_once(
+    prefill: Function,
+    model: nn.Module,
+    ids: Tensor,
+    settings: GenerationConfig,
+    arguments: Arguments,
+    **others: Any,
+) -> Any:
+    """Wraps `generate`'s first call, which has a copy of each prompt for every sample or beam.
+
+    It runs one copy, and repeats the cache's rows afterwards. Those share the prompt's keys.
+    """
+    copies = max(settings.num_beams or 1, settings.num_return_sequences or 1)
+    cache = next((arguments[name] for name in CACHE_NAMES if name in arguments), None)
+    if not (
+        isinstance(cache, PatternCache) and _are_copies(model, cache, [ids, *arguments.values()], copies)
+    ):
+        return prefill(model, ids, settings, arguments, **others)
+    firsts = {name: x[::copies] if isinstance(x, Tensor) else x for name, x in arguments.items()}
+    outputs = prefill(model, ids[::copies], settings, firsts, **others)
+    cache.batch_repeat_interleave(copies)
+    outputs["logits"] = outputs.logits.repeat_interleave(copies, 0)
+    for name in outputs.keys() & {"hidden_states", "attentions"}:
+        outputs[name] = tuple(x if x is None else x.repeat_interleave(copies, 0) for x in outputs[name])
+    return outputs
+
+
+def _are_copies(model: nn.Module, cache: PatternCache, arguments: list[Any], copies: int) -> bool:
+    """Returns whether each run of that many rows must give the same. The first argument is the ids."""
+    rows = len(arguments[0])
+    patterns = [module.pattern for stack in cache.stacks for module in stack]
+    if (
+        copies < 2
+        or rows % copies
+        or model.training
+        or any(x.reads_row or x.score_reads_row for x in patterns)
+    ):
+        return False
+    if cache.length and cache.history.batch_size != rows // copies:
+        return False
+
+    def is_repeated(argument: object) -> bool:
+        if isinstance(argument, WholeDocuments):
+            return len(argument.ids) in (1, rows // copies)
+        if not isinstance(argument, Tensor):
+            return argument is cache or isinstance(argument, int | None)
+        is_by_row = argument.shape[:1] == (rows,) and (argument.ndim == 2 or argument.is_floating_point())
+        return is_by_row and torch.equal(argument[::copies].repeat_interleave(copies, 0), argument)
+
+    return all(map(is_repeated, arguments))
 
 
 def _spare_the_assistant(original: Function, drafter: Any, *args: Any, **kwargs: Any) -> None:

@@ -14,7 +14,8 @@ import attnspec
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.planner import build as planner
 from attnspec.runtime.cache import block_table
-from tests.runtime.cache.decoder import kept, slabs
+from tests.backends.targets import TARGETS
+from tests.runtime.cache.decoder import Decoder, kept, slabs
 
 
 def tokens(count, batch=1):
@@ -218,3 +219,25 @@ def test_a_pickle_of_layers_that_share_keys_names_no_module_that_may_move():
     for layer in stack:
         layer(x, x, x, cache=cache)
     assert b"attnspec.runtime" not in pickle.dumps(cache)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "global",
+        "sinks(40) | local(200) with alibi, key_bits=8",
+        "global if h < 2 else strided(3)",
+        "global with score = qk + (b + 1) * j / 100",
+    ],
+)
+@pytest.mark.parametrize("rows", [[0] * 16 + [1] * 13 + [2], [0] * 40, [0, 1, 0, 0, 2, 2]], ids=len)
+def test_steps_of_rows_that_share_a_prefix(text, rows):
+    """The cpu kernel takes such rows' queries together."""
+    decoder = Decoder(TARGETS[0], text, batch=3, rollback=3)
+    decoder.feed(300, attention_mask=torch.arange(300) >= torch.tensor([[0], [7], [250]]))
+    decoder.reorder(rows)
+    for count in 1, 3, 1:
+        decoder.feed(count, attention_mask=torch.rand(len(rows), count) < 0.9)
+    decoder.rollback(2)
+    decoder.reorder([row // 2 for row in range(len(rows))])
+    decoder.feed(2, attention_mask=torch.ones(len(rows), 2, dtype=torch.bool))

@@ -1,8 +1,8 @@
-"""`fit`: finds a window for each KV head of a trained model, within a budget for its cache.
+"""`fit`: finds a window for each KV head of a trained model and bits for each layer, within a budget.
 
-It reads samples of the user's text and plants facts in them (`corpus.py`), estimates what each window would
-cost each head, and spends the budget (`windows.py`). Then it measures the result on samples that it has not
-fitted on (`measure.py`). A budget is a **share** of the model's own cache, such as 0.35.
+It reads samples of the user's text and plants facts in them (`corpus.py`), estimates what each choice would
+cost (`pricing.py`), and spends the budget (`windows.py`). Then it measures the result on samples that it has
+not fitted on (`measure.py`). A budget is a **share** of the model's own cache, such as 0.35.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from attnspec.compiler.layout import Layout
 from attnspec.hf import patch
 from attnspec.hf.evaluate import corpus, measure
 from attnspec.hf.evaluate.measure import Metrics
-from attnspec.hf.evaluate.windows import SINKS, Choice, Choices, Profiler, allocate, kv_heads
+from attnspec.hf.evaluate.pricing import Profiler, kv_heads
+from attnspec.hf.evaluate.windows import SINKS, Choices, allocate, choose_bits
 
 PASSES = 6  # of fitting
 SAMPLES = 2  # to measure on
@@ -56,7 +57,7 @@ class Fitted:
     cache: float  # the budget, as a share of the model's own cache
     figures: Metrics
     original: Metrics  # of the model as it is
-    uniform: Metrics  # of one window on every head, with no more cache
+    uniform: Metrics  # of one window on every head, with the same bits and no more cache
 
     @property
     def layout(self) -> Layout:
@@ -106,6 +107,7 @@ class _Options(TypedDict, total=False):
     distances: Sequence[int] | None
     rounds: int
     seed: int
+    rounding: bool
     progress: bool
 
 
@@ -142,6 +144,7 @@ def fit(
     distances: Sequence[int] | None = None,
     rounds: int = measure.ROUNDS,
     seed: int = 0,
+    rounding: bool = True,
     progress: bool = True,
 ) -> Fitted | list[Fitted]:
     """Returns a pattern whose cache is within a share of the model's own; for a list of shares, one for each.
@@ -160,6 +163,7 @@ def fit(
         distances: How far each fact is from its question. By default 1, 2, 4 and 6 eighths of `seq`.
         rounds: How many times to measure the speed, at least.
         seed: It chooses the samples and the facts.
+        rounding: Whether layers may get `key_bits` and `value_bits`. Without it there are only windows.
         progress: Whether to show progress bars.
 
     Raises:
@@ -191,6 +195,7 @@ def fit(
         distances=distances,
         rounds=rounds,
         seed=seed,
+        rounding=rounding,
         progress=progress,
     )
     names = [f"fitted to {percent(share)}" for share in job.shares]
@@ -217,6 +222,7 @@ class FitJob:
         distances: Sequence[int] | None = None,
         rounds: int = measure.ROUNDS,
         seed: int = 0,
+        rounding: bool = True,
         others: Sequence[tuple[str, Layout]] = (),
         progress: bool = True,
     ) -> None:
@@ -250,7 +256,8 @@ class FitJob:
                 f"too little text: fit needs two samples of {length:,} tokens, one to fit on and one to "
                 f"measure, and does best with {passes + samples}; {corpus.name_of(text, glob)} has less{hint}"
             )
-        self.choices = Choices(own, length, dtype)
+        self.choices = Choices(own, length, dtype, rounding)
+        self._with_bits: dict[float, Choices] = {}  # for each share, once it is fitted
         self._check_budgets()
 
         # The measured samples come from the end, so that few of them share a file with the others.
@@ -280,14 +287,15 @@ class FitJob:
         return math.inf if share == 1 else share * self.choices.own_bytes
 
     def _check_budgets(self) -> None:
-        least = self.choices.most_bytes(self.choices.all_at(0))
+        least = self.choices.least_bytes()
         own = self.choices.own_bytes
         if least > self._bytes(min(self.shares)):
             needed = f"{math.ceil(1000 * least / own) / 10:g}%" if least <= own else "more than all of it"
+            rounded = ", and 4 bits," if self.choices.may_round else ""
             raise ValueError(
                 f"a cache of {percent(min(self.shares))} cannot be met at {self.length:,} tokens: the "
                 f"model's own is {bytes_text(own)}, and with a window of {self.choices.windows[0]} on every "
-                f"head it takes {needed}, spare room included"
+                f"head{rounded} it takes {needed}, spare room included"
             )
 
     def fit(self, model: PreTrainedModel) -> list[str]:
@@ -307,12 +315,13 @@ class FitJob:
                 else:
                     budget = least + _LATER_BUDGET * (choices.own_bytes - least)
                     profiler.add(quiz, allocate(choices, profiler.losses, budget), _LATER_SHARE)
-        return [
-            self._file(share, allocate(choices, profiler.losses, self._bytes(share))) for share in self.shares
-        ]
+        return [self._file(share, profiler) for share in self.shares]
 
-    def _file(self, share: float, choice: Choice) -> str:
-        """Returns the choice's file, under comments that say where it came from."""
+    def _file(self, share: float, profiler: Profiler) -> str:
+        """Returns the best file for that budget, under comments that say where it came from."""
+        losses = profiler.losses
+        choices = choose_bits(self.choices, losses, profiler.by_bits, self._bytes(share))
+        self._with_bits[share] = choices
         budget = (
             f"At that length its cache is within {percent(share)} of the model's own, spare room included."
             if share < 1
@@ -323,7 +332,7 @@ class FitJob:
             # A line break in a name would end the comment.
             printable = "".join(character if character.isprintable() else "?" for character in line)
             comments += f"# {printable}\n"
-        return comments + self.choices.text(choice)
+        return comments + choices.text(allocate(choices, losses, self._bytes(share)))
 
     def measure(
         self, model: PreTrainedModel, texts: Sequence[str], names: Sequence[str]
@@ -331,7 +340,7 @@ class FitJob:
         """Returns each file with its metrics, and all metrics: the model's own first, and `others` last."""
         patterns = []
         for name, text, share in zip(names, texts, self.shares, strict=True):
-            window, uniform = self.choices.uniform_window(self._bytes(share))
+            window, uniform = self._with_bits[share].uniform_window(self._bytes(share))
             patterns += [(name, dsl.parse(text)), (f"sinks({SINKS}) | local({window})", uniform)]
         patterns += self.others
         total = measure.tokens_to_read(len(patterns), self.samples, self.quizzes, self.rounds)

@@ -1,28 +1,21 @@
-"""The windows that `fit` may give each KV head, their price in bytes and in loss, and how it picks them.
+"""The windows that `fit` may give each KV head, the bits of each layer, their bytes, and how it picks them.
 
 A **head** here is what the cache keeps apart: a KV head, or a layer's latent. Each may keep the model's own
 pattern, or be narrowed to a few sinks and a window. An **owner** is a layer that caches keys; layers that
-read its keys make its choice. `Choices` counts the bytes, `Profiler` estimates the losses on quizzes
-(`corpus.py`), and `allocate` spends a budget.
+read its keys make its choice. `Choices` counts the bytes, `pricing.py` estimates the losses, and
+`choose_bits` and then `allocate` spend a budget.
 """
 
 from __future__ import annotations
 
+import copy
 import heapq
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from attnspec import dsl
 from attnspec.analysis.costs import Sizes, cost, kept_keys
@@ -31,29 +24,29 @@ from attnspec.compiler.batch import Ints
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.printer import pattern_text
-from attnspec.hf import context, discover, patch
-from attnspec.hf.context import Arguments
-from attnspec.hf.evaluate.corpus import Quiz
-from attnspec.module import Attention, compile
 from attnspec.runtime.cache.allocator import most_slots
 
 SINKS = 4
 _NARROWEST = 32  # a narrower window would be mostly spare room
-_FACT_WEIGHT = 0.05  # a nat on each fact counts as this many on each token of text
-_MOST_LOGITS = 2**27
+
+Bits = tuple[int | None, int | None]  # of keys and of values
+BITS: tuple[Bits, ...] = (None, None), (8, 8), (8, 4), (4, 4)
 
 # For each owner, an index into `Choices.windows` for each of its heads. One past the last window stands for
 # the model's own pattern.
 Choice = dict[int, Ints]
-# For each owner, what the model loses by each index on each head: (heads, windows + 1).
+# For each owner, what the model loses by each index on each head: (heads, windows + 1). Or by each of `BITS`.
 Losses = Mapping[int, NDArray[np.float64]]
 
 
 class Choices:
     """The choices for a model whose own layout is `own`, on texts of `length` tokens, and their sizes."""
 
-    def __init__(self, own: Layout, length: int, dtype: object, own_bytes: int | None = None) -> None:
+    def __init__(
+        self, own: Layout, length: int, dtype: object, rounding: bool = False, own_bytes: int | None = None
+    ) -> None:
         """`own_bytes` are those of the model's own cache, if its sizes do not give them."""
+        self.rounding = rounding
         self.own = own
         self.length = length
         self.dtype = dtype
@@ -66,6 +59,13 @@ class Choices:
             owner: 1 if self._sizes[owner].latent_dim else self._sizes[owner].kv_heads or 1
             for owner in self.owners.values()
         }
+        # A model's own bits stay. A latent is rounded only in a cache, and pricing has none.
+        self.may_round = [
+            owner
+            for owner in self.heads
+            if rounding and not (self._sizes[owner].latent_dim or any(own[owner].options.bits))
+        ]
+        self._bits: Mapping[int, Bits] = {}  # of the owners that are rounded
         # For each index, the layout in which all heads have it.
         self.uniform = [self.layout(self.all_at(index)) for index in range(len(self.windows) + 1)]
         kept = [self._kept(layout) for layout in self.uniform]
@@ -91,7 +91,17 @@ class Choices:
             layers.append(layer)
         if tuple(layers) == self.own.layers:
             return self
-        return Choices(Layout(tuple(layers)), self.length, self.dtype, self.own_bytes)
+        return Choices(Layout(tuple(layers)), self.length, self.dtype, self.rounding, self.own_bytes)
+
+    def with_bits(self, bits: Mapping[int, Bits]) -> Choices:
+        """Returns the choices of windows if those owners have those bits."""
+        choices = copy.copy(self)
+        choices._bits = bits
+        return choices
+
+    def least_bytes(self) -> int:
+        """Returns the bytes of the smallest cache that can be chosen."""
+        return self.with_bits(dict.fromkeys(self.may_round, BITS[-1])).most_bytes(self.all_at(0))
 
     def all_at(self, index: int) -> Choice:
         """Returns the choice in which every head has that index."""
@@ -99,7 +109,10 @@ class Choices:
 
     def key_bytes(self, owner: int) -> int:
         """Returns the bytes that one token takes on one of the owner's heads."""
-        return (self._sizes[owner].cached_bytes or 0) // self.heads[owner]
+        sizes = self._sizes[owner]
+        if owner in self._bits:
+            sizes = sizes.with_bits(*self._bits[owner])
+        return (sizes.cached_bytes or 0) // self.heads[owner]
 
     def _kept(self, layout: Layout) -> dict[int, Ints]:
         """Returns how many keys each head of each owner keeps under the layout."""
@@ -161,6 +174,11 @@ class Choices:
             if size != 1:
                 head = "kv" if names_kv_head else f"h // {size}"
             # What follows the pattern: a mixer, and the options.
+            key_bits, value_bits = self._bits.get(self.owners[layer.number], BITS[0])
+            if key_bits:
+                layer = replace(
+                    layer, options=replace(layer.options, key_bits=key_bits, value_bits=value_bits)
+                )
             rest = replace(layer, pattern=ir.TRUE).statement(model).removeprefix(pattern_text(ir.TRUE))
             statements.append(_narrowed(layer, _by_head(chosen, windows, head)) + rest)
         width = min(max(map(len, statements)), 100)
@@ -170,6 +188,36 @@ class Choices:
     def _group(self, number: int) -> int:
         """Returns how many of a layer's query heads share each choice."""
         return (self._sizes[number].heads or 1) // self.heads[self.owners[number]]
+
+
+def choose_bits(choices: Choices, losses: Losses, by_bits: Losses, budget: float) -> Choices:
+    """Returns the choices with bits for each owner in `by_bits`, such that good windows fit the budget.
+
+    At a given price in loss for a byte, each owner takes the bits and the windows that cost it least in all.
+    The price is the lowest at which the cache fits.
+    """
+    rounded = [choices.with_bits(dict.fromkeys(by_bits, bits)) for bits in BITS]
+    key_bytes = {owner: np.array([each.key_bytes(owner) for each in rounded]) for owner in choices.heads}
+
+    def at_price(price: float) -> tuple[Choices, Choice]:
+        bits, chosen = {}, {}
+        for owner, sizes in key_bytes.items():
+            costs = losses[owner] + price * sizes[:, None, None] * choices.keys[owner]  # bits, heads, windows
+            best = int((costs.min(2).sum(1) + by_bits.get(owner, 0)).argmin())
+            chosen[owner] = costs[best].argmin(1)
+            if best:
+                bits[owner] = BITS[best]
+        return choices.with_bits(bits), chosen
+
+    def fits(price: float) -> bool:
+        with_bits, chosen = at_price(price)
+        return with_bits.most_bytes(chosen) <= budget
+
+    if not by_bits or choices.most_bytes(choices.all_at(len(choices.windows))) <= budget:
+        return choices
+    prices = np.logspace(-20, 10, 2**12)
+    lowest = bisect_left(prices, True, key=fits)
+    return at_price(prices[lowest])[0] if lowest < len(prices) else rounded[-1]
 
 
 def allocate(choices: Choices, losses: Losses, budget: float) -> Choice:
@@ -238,143 +286,3 @@ def _narrowed(layer: Layer, limit: str) -> str:
     elif own != "global":
         limit = f"({own}) & {limit}" if isinstance(plain, ir.Or) else f"{own} & {limit}"
     return " | ".join([limit, *map(pattern_text, whole)])
-
-
-@torch.no_grad()
-def kv_heads(model: PreTrainedModel, tokens: list[int]) -> dict[int, int]:
-    """Returns how many KV heads each layer of a patterned model attends with, from a call on those tokens."""
-    counts = {}
-
-    def note(module: Attention, qkv: tuple[Tensor, ...]) -> None:
-        counts[module.layer.number] = qkv[1].shape[1]
-
-    with ExitStack() as undo:
-        for module in patch.decoder_stack(model):
-            undo.enter_context(module.register_forward_pre_hook(note))
-        out = model(torch.tensor([tokens], device=model.device), use_cache=False, return_dict=True)
-    if "logits" not in out or out.logits.shape[:-1] != (1, len(tokens)):
-        raise ValueError(
-            f"fit needs logits for each token and no others, which {type(model).__name__} does not give"
-        )
-    return counts
-
-
-class Profiler:
-    """Sums up `losses` over quizzes, for a model that `apply` has given its own pattern.
-
-    A window changes a head's output by some `d`, and the loss by about `g·d + (g·d)² / 2` at each token,
-    where `g` is the loss's gradient there. The square stands for the curvature, as in the Fisher information.
-    So one backward pass prices every window on every head, and forms nothing larger than a layer's output.
-    """
-
-    def __init__(self, model: PreTrainedModel, choices: Choices) -> None:
-        self.model = model
-        self.choices = choices
-        self.windows = [compile(layout) for layout in choices.uniform[:-1]]
-        self.losses: Losses = {owner: np.zeros(keys.shape) for owner, keys in choices.keys.items()}
-
-    @torch.inference_mode(False)
-    @torch.enable_grad()
-    def add(self, quiz: Quiz, choice: Choice, share: float) -> None:
-        """Adds one forward and backward pass, in which outputs move by `share` towards those under `choice`.
-
-        Under its own pattern a model is sure of what it copies, and so has almost no gradient there.
-        """
-        chosen = compile(self.choices.layout(choice))
-        # The anchor's gradient draws the backward pass through each layer.
-        anchor = torch.zeros((), requires_grad=True)
-        ids = torch.tensor(quiz.tokens, device=self.model.device)
-        is_planted = torch.zeros(len(ids), dtype=torch.bool)
-        is_planted[sorted(quiz.planted)] = True
-        is_planted |= is_planted.roll(-1)  # and the tokens that predict those
-        text = (~is_planted[:-1]).nonzero()[:, 0]
-        logits = len(text) * self.model.config.get_text_config().vocab_size
-        text = text[:: max(-(-logits // _MOST_LOGITS), 1)]  # evenly spaced ones, if all are too many
-        answers = torch.tensor(
-            [t - 1 for question in quiz.questions for t in question.answer], dtype=torch.int64
-        )
-        # Each token's weights of the two terms. For text, the first averages to 0 and is mostly noise.
-        linear = is_planted * _FACT_WEIGHT / max(len(quiz.questions), 1)
-        square = torch.where(is_planted, linear, 1 / max(len(text), 1)) / 2
-
-        def mix(layer: Attention, tensors: tuple[Tensor, ...], keywords: Arguments, output: Tensor) -> Tensor:
-            number = layer.layer.number
-            mixed = output.lerp(chosen[number](*tensors, **keywords), share)
-            price = partial(self._price, number, keywords, linear, square)
-            return _OnGradient.apply(price, anchor, mixed, output, *tensors)
-
-        with ExitStack() as undo:
-            undo.enter_context(_checkpointed(self.model))
-            for layer in patch.decoder_stack(self.model):
-                undo.enter_context(layer.register_forward_hook(mix, with_kwargs=True))
-            loss = self._loss(ids, torch.cat([text, answers]).to(ids.device))
-            torch.autograd.grad(loss, anchor, allow_unused=True)
-        if not all(np.isfinite(losses).all() for losses in self.losses.values()):
-            raise ValueError(f"the model's gradients are not finite in {self.model.dtype}: try a wider dtype")
-
-    def _loss(self, ids: Tensor, places: Tensor) -> Tensor:
-        """Returns the summed loss of the predictions made at those places."""
-        if discover.argument_named(self.model, "logits_to_keep"):
-            logits = self.model(ids[None], use_cache=False, return_dict=True, logits_to_keep=places).logits[0]
-        else:
-            logits = self.model(ids[None], use_cache=False, return_dict=True).logits[0, places]
-        return torch.nn.functional.cross_entropy(
-            logits.float(), ids[places + 1].to(logits.device), reduction="sum"
-        )
-
-    def _price(
-        self,
-        number: int,
-        keywords: Arguments,
-        linear: Tensor,
-        square: Tensor,
-        gradient: Tensor,
-        output: Tensor,
-        *tensors: Tensor,
-    ) -> None:
-        """Adds each window's effect on layer `number`, which gave `output` for `tensors` q, k and v."""
-        losses = self.losses[self.choices.owners[number]]
-        for index, stack in enumerate(self.windows):
-            change = stack[number](*tensors, **keywords).float() - output
-            effect = (gradient * change).sum(3).view(len(losses), -1, len(linear)).sum(1).cpu()
-            losses[:, index] += (effect * linear + effect.square() * square).sum(1).numpy()
-
-
-class _OnGradient(torch.autograd.Function):
-    """Gives `out`, and in backward calls a function with its gradient and the other tensors.
-
-    A tensor's hook would hold those itself, and so keep what checkpointing is to drop.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, hear: Callable[..., None], anchor: Tensor, out: Tensor, *others: Tensor) -> Tensor:
-        ctx.hear = hear
-        ctx.save_for_backward(*others)
-        return out.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        others = ctx.saved_tensors
-        ctx.hear(gradient, *others)
-        return None, None, gradient, *(None for _ in others)
-
-
-@contextmanager
-def _checkpointed(model: PreTrainedModel) -> Iterator[None]:
-    """Checkpoints each layer within the block. transformers would only in training mode, with dropout on."""
-    layers = {
-        layer: vars(layer).get("forward")
-        for layer in model.modules()
-        if isinstance(layer, GradientCheckpointingLayer)
-    }
-    try:
-        for layer in layers:
-            layer.forward = partial(
-                context.under_one_step, partial(checkpoint, use_reentrant=False), layer.forward
-            )
-        yield
-    finally:
-        for layer, forward in layers.items():
-            vars(layer).pop("forward", None)
-            if forward is not None:
-                layer.forward = forward
