@@ -71,7 +71,7 @@ asan: .venv/installed
 	PYTHONPATH=build/asan/lib ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest --quiet --capture=sys tests/backends tests/runtime/cache tests/runtime/test_calls.py \
-		tests/runtime/test_paged.py \
+		tests/runtime/test_paged.py tests/runtime/test_weights.py tests/runtime/test_rounding.py \
 		-k "not (triton or blocksparse or reference)"
 
 # Every family of transformers against its own attention, as a tiny random model.

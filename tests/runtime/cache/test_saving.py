@@ -111,6 +111,17 @@ def test_a_save_that_fails_leaves_the_old_file(path):
     assert [*path.parent.iterdir()] == [path]
 
 
+def test_a_file_has_the_usual_permissions_or_keeps_its_own(path):
+    _, cache = filled(length=10)
+    other = path.with_name("other")
+    other.touch()
+    cache.save(path)
+    assert path.stat().st_mode == other.stat().st_mode
+    path.chmod(0o640)
+    cache.save(path)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
 def test_a_cache_within_a_step_is_not_saved(path):
     stack, cache = filled("global; global", 10, layers=2)
     stack[0](*[torch.randn(1, 4, 1, 16)] * 3, cache=cache)

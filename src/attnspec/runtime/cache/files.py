@@ -47,7 +47,11 @@ def write(path: FilePath, kind: str, data: Mapping[str, Any]) -> None:
     target = Path(path).resolve()
     with TemporaryDirectory(dir=target.parent, prefix=".attnspec-") as folder:
         draft = Path(folder, "cache")
+        draft.touch()
+        # safetensors leaves a file that only its owner can read, whatever the umask or the old file says.
+        mode = (target if target.exists() else draft).stat().st_mode
         save_file(tensors, draft, metadata)
+        draft.chmod(mode)
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(target)
