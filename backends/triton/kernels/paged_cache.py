@@ -313,12 +313,11 @@ def means_kernel(
             if BITS > 0:  # `load_packed` must know its columns as it is compiled
                 for start in tl.static_range(0, DIM, COLUMNS):
                     if start == tl.program_id(1) * COLUMNS:
-                        sums += load_packed(rows, row, place, wanted, DIM, COLUMNS, start, BITS).to(
-                            tl.float64
-                        )
+                        keys = load_packed(rows, row, place, wanted, DIM, COLUMNS, start, BITS)
+                        sums += keys.to(tl.float64)
             else:
                 pointers = row_pointers(rows, row, place, wanted, columns[None, :])
-                keys = tl.load(pointers, wanted.valid[:, None] & (columns < DIM)[None, :], 0.0)
+                keys = tl.load(pointers, (key < size)[:, None] & (columns < DIM)[None, :], 0.0)
                 sums += keys.to(tl.float32).to(tl.float64)
         block = (row.to(tl.int64) * kv_heads + kv_head) * blocks + ordinal // size - first
         tl.store(means + block * DIM + columns, (tl.sum(sums, 0) / size).to(tl.float32), columns < DIM)

@@ -185,6 +185,7 @@ def test_a_layer_may_drop_before_the_next_has_run():
         (0, torch.ones(1, 4, 10), "expected booleans"),
         (0, torch.ones(1, 1, 10, dtype=torch.bool), r"= \(1, 4, 10\)"),
         (0, (torch.arange(10) == 8).expand(1, 4, -1), "block that is not complete"),
+        (0, None, "unwanted is None"),
     ],
 )
 def test_a_refused_drop_changes_nothing(layer, unwanted, message):

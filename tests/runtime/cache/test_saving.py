@@ -149,6 +149,8 @@ def test_any_changed_byte_and_any_cut_is_noticed(path):
 
 def test_other_files_are_named_for_what_they_are(path):
     stack, cache = filled(length=3)
+    with pytest.raises(IsADirectoryError, match=path.parent.name):
+        stack.load_cache(path.parent)
     safetensors.torch.save_file({"weight": torch.ones(3)}, path)
     with pytest.raises(ValueError, match="not a cache that attnspec has saved"):
         stack.load_cache(path)

@@ -356,6 +356,8 @@ class Cache:
         [[[False, True, True], [True, False, True]]]
         """
         store = self._store_of(layer)
+        if unwanted is None:
+            raise ValueError("unwanted is None; expected booleans of (batch, kv_heads, length)")
         unwanted = as_tensor(unwanted)
         shape = store.batch_size, store.contents.tables.heads.shape[1], store.length
         if unwanted.dtype != torch.bool or unwanted.shape != shape:

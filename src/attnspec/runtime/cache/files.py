@@ -67,6 +67,7 @@ def read(path: FilePath, kind: str, device: Device, restore: Callable[[Any], Loa
     from safetensors import SafetensorError, safe_open
 
     device = None if device is None else torch.device(device)
+    Path(path).open("rb").close()  # safetensors' own errors do not name the file
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
