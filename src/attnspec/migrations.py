@@ -102,8 +102,8 @@ class _LayerCache01:
         store.input_bits = {name: bits_of(x.min(initial=0), x.max(initial=0)) for name, x in inputs.items()}
         store.has_had_arrays = True
 
-        call = Call(pattern, k, k, v, NO_ARRAYS, Scoring(scale=1.0), "auto")  # only its pattern is read
-        _become(self, "cache layer", vars(stored.call("cache layer", call, store)))
+        call = Call(pattern, k, k, v, NO_ARRAYS, Scoring(scale=1.0), "auto")  # with no floating input
+        _become(self, "cache layer", vars(stored.call("cache layer", pattern, call.batch_inputs, store)))
 
 
 def _refuse_unread_tensors() -> None:

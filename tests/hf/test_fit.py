@@ -43,7 +43,8 @@ class Letters:
 
 
 def test_the_command_writes_a_file_and_measures_it_beside_a_uniform_window(run, folder):
-    result = run("--cache", "50%", "-o", "half.attn", "-e", "local(8)", "--json", "--plot", "fit.svg")
+    budget = "--cache", "50%", "--no-rounding"  # 8 bits alone would be well within half of float32
+    result = run(*budget, "-o", "half.attn", "-e", "local(8)", "--json", "--plot", "fit.svg")
     printed = json.loads(result.stdout)
     own, fitted, uniform, other = printed["results"]
     assert (fitted["name"], other["name"]) == ("half.attn", "local(8)") and "sinks(4)" in uniform["name"]
@@ -153,7 +154,8 @@ def test_prices_equal_those_from_dense_attention():
         expected = text.square().mean(2) / 2 + pricing._FACT_WEIGHT * (facts + facts.square() / 2).sum(2)
         np.testing.assert_allclose(profiler.by_gradient[number], expected[:-1].T, rtol=1e-3, atol=1e-6)
         by_bits = (text[-1].square().mean(1) + pricing._FACT_WEIGHT * facts[-1].square().sum(1)).sum() / 2
-        assert profiler.by_bits[number][-1] == pytest.approx(pricing._ROUNDING_WEIGHT * by_bits, rel=1e-2)
+        price = pricing._ROUNDING_WEIGHT * float(by_bits)
+        assert profiler.by_bits[number][-1] == pytest.approx(price, rel=1e-2)
         copied = weights[0, :, [59, 60, 61], [29, 30, 31]].mean(1).view(2, 3).sum(1).detach()
         is_lost = torch.tensor([*choices.windows, length]) <= 30
         np.testing.assert_allclose(profiler.by_copying[number], copied[:, None] * is_lost, rtol=1e-3)
@@ -290,11 +292,13 @@ def test_the_verdict(recalled, own, words):
 
 
 @pytest.mark.download
+@pytest.mark.not_in_sample
 def test_a_trained_model_keeps_most_of_the_recall_that_a_uniform_window_loses():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = tf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer, text = tf.AutoTokenizer.from_pretrained(name), inspect.getsource(argparse)
-    fitted = attnspec.hf.fit(model, tokenizer, text, 0.45, seq=512, distances=[320], facts=8, **QUICK)
+    options = {"seq": 512, "distances": [320], "facts": 8, "rounding": False}
+    fitted = attnspec.hf.fit(model, tokenizer, text, 0.45, **options, **QUICK)
     assert fitted.uniform.recalled == 0 and fitted.figures.recalled > fitted.original.recalled / 2 > 2
 
 

@@ -35,7 +35,7 @@ def built():
     return ours.to(DEVICE), reference, torch.randn(2, LENGTH, 64)
 
 
-@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.not_in_sample)])
 def test_a_built_model_trains_on_each_new_batch(built, mode):
     model, reference, hidden = built
     run = torch.compile(model, mode=mode, fullgraph=True) if mode else model

@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 import attnspec
 from attnspec.backends.interface import Candidates, Outputs, Problem
 from attnspec.backends.triton import backend, tuning
+from attnspec.backends.triton.launch import pack as pack_rows
 from attnspec.compiler import ir
 from tests.backends.triton.calls import score_options, scoring, workload
 from tests.backends.triton.steps import Steps
@@ -170,6 +171,13 @@ def paged(pattern="global", queries=2048, *, capability=90, compiled=".*", dim=1
     k, v = q.new_empty(2, table.numel(), page_size, 2, dim)
     with pretend(capability, compiled, shape) as launches:
         attnspec.paged(q, k, v, pattern, [0, queries, queries + 1], [4096, 4096], table, backend="triton")
+    return launches
+
+
+def pack(bits, *, capability=90):
+    """The launch that packs a prompt's keys."""
+    with pretend(capability, ".*", None) as launches:
+        pack_rows(torch.empty(1, 8, 4096, 128, dtype=torch.bfloat16, device=META), bits)
     return launches
 
 

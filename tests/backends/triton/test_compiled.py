@@ -250,7 +250,7 @@ def test_decoding_with_a_score_fits(run, capability, dim, dtype):
 
 
 @pytest.mark.in_sample
-@pytest.mark.parametrize("capability", [100, 120])
+@pytest.mark.parametrize("capability", [100, pytest.param(120, marks=pytest.mark.not_in_sample)])
 def test_every_kernel_compiles_for_blackwell(run, capability):
     """The simulator does not run these GPUs' code."""
     train = partial(run, offline.train, capability=capability, shape=0)
@@ -263,6 +263,8 @@ def test_every_kernel_compiles_for_blackwell(run, capability):
     pattern, call = STEPS["everything"]
     call = call | {"heads": (32, 8), "dims": (128, 128), "dtype": torch.bfloat16}
     launches += run(offline.decode, pattern, capability=capability, **call)
+    launches += run(offline.pack, 4, capability=capability)
+    launches += run(offline.decode, "global with key_bits=8, value_bits=4", capability=capability)
     linked = {f"linked_{name}_kernel" for name in ("forward", "grad_q", "grad_kv", "grad_tables")}
     assert {each.name for each in launches if each.ir} == kernel_names() | linked
     assert_fit(launches, capability)

@@ -171,7 +171,7 @@ class Profiler:
         losses = self.by_copying[self.choices.owners[number]]
         by_head = weights.float().cpu().view(len(losses), -1, len(pairs)).sum(1)
         is_lost = distances[:, None] >= torch.tensor(self.choices.windows)
-        losses[:, :-1] += (by_head @ is_lost.float()).numpy() / len(pairs)
+        losses[:, :-1] += by_head.numpy() @ is_lost.numpy() / len(pairs)
 
 
 class _OnGradient(torch.autograd.Function):
