@@ -27,7 +27,7 @@ lint: .venv/installed
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --sample --durations 10
 
-# As `make test`, with all the cases of the costly tests in place of every fifth.
+# As `make test`, with all the cases of the costly tests in place of every tenth.
 test-all: lint
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --durations 10
 

@@ -32,7 +32,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 COSTLY = re.compile(
     r"tests/backends/triton/test_"
     r"|tests/(backends|runtime)/test_.*triton"
-    r"|tests/runtime/cache/test_editing.*triton"
+    r"|tests/runtime/cache/test_.*triton"
     r"|tests/diffusers/test_patterns"
     r"|tests/compiler/test_bands.py::test_bands_cover"
     r"|tests/hf/test_fit.py::test_any_kind_of_model"
@@ -41,7 +41,7 @@ COSTLY = re.compile(
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run every fifth case of the costly tests")
+    parser.addoption("--sample", action="store_true", help="run every tenth case of the costly tests")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -52,7 +52,7 @@ def pytest_collection_modifyitems(config, items):
         is_left_out = bool(item.get_closest_marker("not_in_sample"))
         if COSTLY.match(item.nodeid) and not is_left_out and not item.get_closest_marker("in_sample"):
             function = item.nodeid.partition("[")[0]
-            is_left_out = cases[function] % 5 > 0
+            is_left_out = cases[function] % 10 > 0
             cases[function] += 1
         (left_out if is_left_out else kept).append(item)
     config.hook.pytest_deselected(items=left_out)

@@ -173,6 +173,7 @@ def test_b_is_refused_where_frames_are_rows():
         patterned("latte", "same(y) | where(b == 1)")(**arguments("latte"))
 
 
+@pytest.mark.not_in_sample
 @torch.no_grad()
 def test_a_compiled_model_reads_the_coordinates():
     compiled = torch.compile(patterned("kontext"), fullgraph=True, backend="aot_eager")

@@ -46,6 +46,7 @@ def test_modernbert_matches_eager():
     assert_same_logits(model(ids).logits, expected)
 
 
+@pytest.mark.not_in_sample
 def test_streaming_keeps_perplexity_level_in_constant_memory():
     """A passage that comes again, long after the window has lost it, is as easy as it was the first time."""
     model, ids = load(SMOLLM2, 132)

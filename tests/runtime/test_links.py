@@ -57,6 +57,7 @@ def test_new_tables_and_lengths_do_not_recompile():
     assert counter.frame_count == first
 
 
+@pytest.mark.not_in_sample
 def test_inductor_with_a_table_made_in_the_graph():
     model, (x, _, ids) = Model(), sample()
 

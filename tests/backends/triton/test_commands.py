@@ -26,6 +26,7 @@ def rehearse(command, folder, *cases):
     return json.loads((folder / "results.json").read_text())
 
 
+@pytest.mark.not_in_sample
 def test_the_gpu_command(tmp_path):
     rows = rehearse("benchmarks.gpu", tmp_path, "step_window")
     assert "cpu training" in [row["name"] for row in rows if row["kind"] == "doctor"]

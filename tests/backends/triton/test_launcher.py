@@ -26,6 +26,7 @@ def test_tiles_that_need_more_shared_memory_than_the_default(train):
     assert names == ["forward_kernel", "delta_kernel", "grad_q_kernel", "grad_kv_kernel"]
 
 
+@pytest.mark.not_in_sample
 def test_a_learned_table_dropout_sinks_and_split_rows(train):
     text = "input t; sinks(1) with score = qk + t[h, j % 5], softcap=9"
     names = train(text, 9000, 16, {"t": (4, 5)}, dropout_p=0.1, sink_logits=torch.zeros(4))
