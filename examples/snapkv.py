@@ -23,7 +23,7 @@ def snap(model, ids, keep, window=32):
     for layer, weights in enumerate(attentions):
         _, _, held = cache.read(layer)
         votes = weights.sum(2).unflatten(1, (held.shape[1], -1)).sum(2)  # of the queries, for each KV head
-        votes = max_pool1d(votes, 7, stride=1, padding=3)  # a key's neighbours stay with it
+        votes = max_pool1d(votes, 13, stride=1, padding=6)  # neighbours stay too, such as a number's digits
         votes[..., -window:] = torch.inf
         cache.drop(layer, held.scatter(2, votes.topk(keep).indices, False))
     return cache
