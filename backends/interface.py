@@ -299,7 +299,10 @@ class CacheTables:
     derived: dict[Any, Any] = field(default_factory=dict, init=False)  # for a backend's own use
 
     def empty_rows(self, *shape: int) -> tuple[Tensor, Tensor | None]:
-        """Returns room for keys and for values, as they are stored. Values that lie in the keys get None."""
+        """Returns uninitialised keys and values of shape (*shape, width), packed if the layer has bits.
+
+        The values are None if they are the keys' leading columns, and so need no memory.
+        """
         keys = self._empty(shape, self.dim, self.bits[0])
         return keys, None if self.values_in_keys else self._empty(shape, self.value_dim, self.bits[1])
 

@@ -28,7 +28,7 @@ FLOAT16_LARGEST = 65504.0
 
 
 class Group(NamedTuple):
-    """Some columns of a row that share a step."""
+    """Adjacent numbers of one key or value that are rounded together, to levels the same distance apart."""
 
     start: int
     width: int

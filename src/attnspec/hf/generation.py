@@ -159,9 +159,9 @@ def _prefill_each_prompt_once(
     arguments: Arguments,
     **others: Any,
 ) -> Any:
-    """Wraps `generate`'s first call, which has a copy of each prompt for every sample or beam.
+    """Runs each prompt through the model once, though `generate` has copied it for every sample or beam.
 
-    It runs one copy, and repeats the cache's rows afterwards. Those share the prompt's keys.
+    It then repeats the cache's rows, so that all the copies share the prompt's keys.
     """
     copies = max(settings.num_beams or 1, settings.num_return_sequences or 1)
     cache = next((arguments[name] for name in CACHE_NAMES if name in arguments), None)

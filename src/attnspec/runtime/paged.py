@@ -110,6 +110,7 @@ class PagedKeys(NamedTuple):
         return samples[0], samples[1]
 
     def packing(self, call: Call) -> Packing:
+        """Returns the bits in which the pages hold keys and values, with 0 for pages of floats."""
         key_bits, value_bits = call.pattern.layer.options.bits
         is_packed = self.k.dtype == torch.uint8, self.v.dtype == torch.uint8
         return Packing(key_bits * is_packed[0], value_bits * is_packed[1], call.v.shape[3])

@@ -155,7 +155,10 @@ class BlockTable:
     def refilled(
         self, parts: Sequence[TableKeys], history: Ints, means: Sequence[Means], length: int
     ) -> Callable[[], None]:
-        """Returns a function that replaces all the tables by these, which may be split further."""
+        """Returns a function that replaces all the cached keys by those of `parts`. Only it changes anything.
+
+        Each part becomes a table, so KV heads that shared one before may now have their own.
+        """
         needs = self._needs.split([part.heads for part in parts])
         contents, listed = pooled(self.contents, needs, parts)
         new, _ = compact(contents, needs, listed, history, means, length, self._reserved - length)

@@ -134,7 +134,10 @@ class History:
         del self._states[len(self._states) - tokens :]
 
     def describe(self) -> dict[str, Any]:
-        """Returns it as the data of a file. Integers become arrays, so that they stay on the host."""
+        """Returns the history as plain data and tensors, for a saved cache.
+
+        Integer tensors become numpy arrays, which loading leaves on the host whatever its `device`.
+        """
         states = [[x if x.is_floating_point() else x.numpy() for x in state] for state in self._states]
         return {"depth": self.depth, "length": self.length, "states": states}
 
