@@ -13,10 +13,10 @@ from attnspec.backends import rounding
 
 
 def pack(x: Tensor, bits: int) -> Tensor:
+    """Returns keys or values rounded to that many bits, as uint8 with each row's bytes on the last axis."""
     is_float16 = x.dtype == torch.float16
-    most = x.new_full(
-        (), 2**bits - 1, dtype=torch.float32
-    )  # a GPU would multiply by a plain number's inverse
+    # A tensor, since a GPU would divide by a plain number by multiplying with its inverse.
+    most = x.new_full((), 2**bits - 1, dtype=torch.float32)
     mask = rounding.step_mask(bits)
     parts = []
     for start, width, _, code_bytes in rounding.groups(x.shape[-1], bits):

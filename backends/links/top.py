@@ -20,9 +20,9 @@ from attnspec.compiler.batch import Batch
 from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.simplify.liveness import heads_by_sizes
 
-# Numbers at a time: about a CPU's cache, and enough to fill a GPU.
 ReadKeys = Callable[[Tensor], Tensor]  # from a vector of slots to (batch, kv_heads, slots, dim)
 
+# Numbers at a time: about a CPU's cache, and enough to fill a GPU.
 _CPU_STEP_SIZE = 2**18
 _DEVICE_STEP_SIZE = 2**24
 
