@@ -338,6 +338,9 @@ class NewTokens(NamedTuple):
     queries: Tensor  # (fields + 1, batch, tokens), int64
     entries: Tensor  # (tables, batch), int64: how many slots each row lists, from 0 to the capacity
     candidates: Tensor  # (means, 2, batch, tokens), int32: `first` and `available` of `Candidates`
+    # Only for a tree: (batch, tokens, 1 + tokens), int32. A query's list then goes on past its row's entries,
+    # with a key for each token on its path. Here is their number, and then each one's place past the entries.
+    paths: Tensor | None = None
 
 
 class BoundStep(NamedTuple):

@@ -50,6 +50,13 @@ def sink_gradient(sink_logits: Tensor, pairs: Tensor, delta: Tensor) -> Tensor:
     return -(weight * delta).sum((0, 2)).to(sink_logits.dtype)
 
 
+def row_delta(out: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
+    """Returns each row's `out · grad_out - grad_lse`. Padding is 0 in `out`, and may be NaN in the other."""
+    wide = out.to(torch.promote_types(out.dtype, torch.float32))
+    delta = (wide * grad_out).masked_fill_(out == 0, 0).sum(-1).contiguous()
+    return delta if grad_lse is None else delta.sub_(grad_lse)
+
+
 def merge_into(out: Tensor, pairs: Tensor, part: Tensor, part_pairs: Tensor) -> None:
     """Joins a result over other keys to `out` and `pairs`, in place. A row that saw nothing must be zeros."""
     top = torch.maximum(pairs[..., :1], part_pairs[..., :1])

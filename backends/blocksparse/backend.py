@@ -18,12 +18,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from attnspec.backends import in_parts
 from attnspec.backends.blocksparse.score import Scorer, add_rows
 from attnspec.backends.blocksparse.tiles import TileStep, steps
 from attnspec.backends.interface import BoundScore, Gradients, Outputs, Problem, statistics_dtype
 from attnspec.backends.links.tensors import on_device
 from attnspec.backends.links.top import top_blocks as top_blocks
-from attnspec.backends.lse import fill_unseen, merge_into
+from attnspec.backends.lse import fill_unseen, merge_into, row_delta
 from attnspec.backends.packing import pack as pack
 from attnspec.backends.pages import without_pages
 from attnspec.backends.rules import dropout_gain, dropout_keeps
@@ -37,6 +38,7 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return None if dtype in _DTYPES else f"it takes float16, bfloat16, float32 or float64; got {dtype}"
 
 
+@in_parts.forward
 def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     problem = without_pages(problem)
     score = bind(problem.work, problem.q, problem.scoring)
@@ -44,18 +46,17 @@ def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return out.to(out_dtype), lse
 
 
+@in_parts.backward
 @torch.no_grad()
 def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
-    out, lse, grad_out, grad_lse = outputs
-    # Padded rows are zero in `out`, and may be NaN in `grad_out`.
-    delta = (out.to(lse.dtype) * grad_out).masked_fill_(out == 0, 0).sum(-1).contiguous()
-    if grad_lse is not None:
-        delta -= grad_lse
+    out, _, grad_out, grad_lse = outputs
+    delta = row_delta(out, grad_out, grad_lse)
     score = bind(problem.work, problem.q, problem.scoring, backward=True)
     dq, dk, dv, *of_inputs = _run(partial(_backward, problem, score, outputs, delta), out.device, sums=3)
     return Gradients(dq.to(grad_dtype), dk.to(grad_dtype), dv.to(grad_dtype), delta, tuple(of_inputs))
 
 
+@in_parts.add_weights
 def add_weights(problem: Problem, lse: Tensor, weights: Tensor) -> None:
     problem = without_pages(problem)
     score = bind(problem.work, problem.q, problem.scoring)

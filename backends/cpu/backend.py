@@ -15,6 +15,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from attnspec.backends import in_parts
 from attnspec.backends.cpu import decoding
 from attnspec.backends.cpu.problem import (
     CPU,
@@ -68,12 +69,14 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return None if instruction_set else _why_absent
 
 
+@in_parts.forward
 def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     out, lse = empty_results(problem.q, value_size(problem.v, problem.pages))
     _run(problem, out, lse)
     return out if out_dtype is torch.float32 else out.to(out_dtype), lse
 
 
+@in_parts.add_weights
 def add_weights(problem: Problem, lse: Tensor, weights: Tensor) -> None:
     _run(problem, lse.new_empty(0, 0, 0, 0), lse, weights=weights)
 
@@ -111,6 +114,7 @@ def decode(
 decode_with_weights = decode  # see `Decoder`
 
 
+@in_parts.backward
 def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
     _, q, k, v, scoring, _ = problem
     out, lse, grad_out, grad_lse = outputs

@@ -37,7 +37,7 @@ from attnspec.backends.interface import (
 )
 from attnspec.compiler.decode import Group, StepPlan
 
-_NEW_TOKENS, _STEP = struct.Struct("=4q 8q 4q"), struct.Struct("=11q")
+_NEW_TOKENS, _STEP = struct.Struct("=4q 8q 4q"), struct.Struct("=12q")
 _NO_MEANS = torch.empty(0, dtype=torch.int32, device=CPU)
 
 Run = Callable[[bytes], None]  # the kernel's `append` or `decode`, which takes its packed struct
@@ -130,7 +130,7 @@ def append(run: Run, cache: CacheTables, k: Tensor, v: Tensor, arrays: Sequence[
         words.extend((0, 0, 0) if x is None else (x.data_ptr(), x.stride(0) * (x.shape[0] > 1), x.stride(1)))
     threads = 1
     sizes = threads, DTYPES[k.dtype], count, _packed(_NativeCache, cache).address
-    run(_NEW_TOKENS.pack(*sizes, *k_view, *v_view, words.buffer_info()[0], *map(Tensor.data_ptr, new)))
+    run(_NEW_TOKENS.pack(*sizes, *k_view, *v_view, words.buffer_info()[0], *map(Tensor.data_ptr, new[:3])))
     return new
 
 
@@ -187,6 +187,7 @@ def decode(
     step_fields = (
         native.address,
         new.entries.data_ptr(),
+        0 if new.paths is None else new.paths.data_ptr(),
         *groups.fields,
         *addresses,
         step.layer,

@@ -15,6 +15,7 @@ import numpy as np
 
 from attnspec.compiler import ir
 from attnspec.compiler.batch import (
+    NODE,
     OWN_SLOT,
     Batch,
     Bools,
@@ -51,9 +52,12 @@ def visible(layer: Layer, batch: Batch, queries: Tokens, keys: Tokens, head: int
     shape = (len(queries), len(keys))
     if not all(shape):
         return np.zeros(shape, bool)
+    on_path: Any = np.True_
+    if keys.forest is not None:
+        on_path = keys.forest.is_on_path(queries.values[NODE][:, None], keys.values[NODE])
     with np.errstate(all="ignore"):
         block = Block(layer, batch, queries, keys, head, int(queries.row[0]))
-        return np.broadcast_to(block.holds(layer.predicate, np.True_), shape)
+        return np.broadcast_to(block.holds(layer.predicate, on_path) & on_path, shape)
 
 
 @dataclass(frozen=True)

@@ -438,7 +438,7 @@ def _writing_arguments(cache: CacheTables) -> CacheArguments:
 
 
 def _step_tokens(new: NewTokens) -> StepTokens:
-    return StepTokens(new.queries, new.entries, encode_unspecialized(new.queries.shape[2]))
+    return StepTokens(new.queries, new.entries, encode_unspecialized(new.queries.shape[2]), new.paths)
 
 
 def _integers(array: Tensor | None) -> tuple[Tensor | int, ...] | None:

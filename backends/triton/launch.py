@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from triton import OutOfResources
 
+from attnspec.backends import in_parts
 from attnspec.backends.blocksparse import backend as blocksparse
 from attnspec.backends.interface import Gradients, Outputs, Problem, value_size
 from attnspec.backends.links import bind_links
@@ -67,6 +68,7 @@ from attnspec.compiler.planner.build import Workload
 _RowInputs = tuple[Strided, Tensor]
 
 
+@in_parts.forward
 def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Returns the attention output and each query's log-sum-exp."""
     q = problem.q
@@ -84,6 +86,7 @@ def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return out.to(out_dtype), lse
 
 
+@in_parts.backward
 def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
     """Returns the gradients of q, k and v, and of the score's learned inputs."""
     _, q, k, v, scoring, _ = problem
@@ -110,6 +113,7 @@ def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gra
     return Gradients(grad_q, grad_k, grad_v, delta, tuple(learned))
 
 
+@in_parts.add_weights
 def add_weights(problem: Problem, lse: Tensor, weights: Tensor) -> None:
     """Adds each pair's weight to `weights`. Only sums over queries have a kernel, which is that of dK and dV.
 

@@ -15,8 +15,10 @@ from attnspec.compiler.batch.links import (
 from attnspec.compiler.batch.reading import (
     by_lower_case_name,
     check_input_names,
+    check_takes_trees,
     integers,
     link_table,
+    parent_slots,
     per_token,
     read_arrays,
     read_batch,
@@ -27,6 +29,7 @@ from attnspec.compiler.batch.reading import (
 )
 from attnspec.compiler.batch.tokens import (
     MAX_TOKENS,
+    NODE,
     OWN_SLOT,
     Arrays,
     Batch,
@@ -39,6 +42,7 @@ from attnspec.compiler.batch.tokens import (
 
 __all__ = [
     "MAX_TOKENS",
+    "NODE",
     "OWN_SLOT",
     "Arrays",
     "Batch",
@@ -53,12 +57,14 @@ __all__ = [
     "check_link_table",
     "check_one_reading",
     "check_rows",
+    "check_takes_trees",
     "draw_links",
     "has_call_rows",
     "head_links",
     "integers",
     "link_table",
     "number_tokens",
+    "parent_slots",
     "per_token",
     "read_arrays",
     "read_batch",

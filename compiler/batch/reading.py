@@ -1,4 +1,4 @@
-"""Reads a call's padding mask, document ids and inputs into a `Batch`, in two steps.
+"""Reads a call's padding mask, document ids or parents, and inputs into a `Batch`, in two steps.
 
 `read_arrays` checks them, by the shapes of `compiler/inputs.py`. It copies them, since a cached plan must not
 follow the caller's later writes. `read_batch` goes on to number the keys (`tokens.py`), and to place the
@@ -21,6 +21,7 @@ from numpy.typing import ArrayLike, NDArray
 from attnspec.compiler import ir
 from attnspec.compiler.batch.links import CallQueries, check_link_table, check_one_reading
 from attnspec.compiler.batch.tokens import OWN_SLOT, Arrays, Batch, Bools, Ints, Tokens, number_tokens
+from attnspec.compiler.batch.trees import check_parents
 from attnspec.compiler.inputs import CallSizes, Use, check_shape
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.printer import expression_text
@@ -41,6 +42,7 @@ def read_batch(
     document_ids: ArrayLike | None = None,
     query_mask: ArrayLike | None = None,
     query_document_ids: ArrayLike | None = None,
+    parents: ArrayLike | None = None,
     inputs: Mapping[str, ArrayLike] | None = None,
 ) -> Batch:
     """Returns the tokens of a call with `length` keys, and by default as many queries.
@@ -50,7 +52,9 @@ def read_batch(
     query_count = length if queries is None else queries
     query_arrays = None
     if layer.cross or query_mask is not None or query_document_ids is not None:
-        query_arrays = read_documents(query_count, batch_size, query_mask, query_document_ids, _QUERY_NAMES)
+        query_arrays = read_documents(
+            query_count, batch_size, query_mask, query_document_ids, names=_QUERY_NAMES
+        )
     elif query_count > length:
         raise ValueError(
             f"got {query_count} queries and {length} keys; there cannot be more queries than keys. "
@@ -66,6 +70,7 @@ def read_batch(
         for_kernels=for_kernels,
         attention_mask=attention_mask,
         document_ids=document_ids,
+        parents=parents,
         inputs=inputs,
     )
     batch = _place_tokens(layer, arrays, query_count, heads)
@@ -113,6 +118,7 @@ def read_arrays(
     for_kernels: bool = False,
     attention_mask: ArrayLike | None = None,
     document_ids: ArrayLike | None = None,
+    parents: ArrayLike | None = None,
     inputs: Mapping[str, ArrayLike] | None = None,
 ) -> Arrays:
     """Returns copies of the arrays of a call with `length` keys. Raises ValueError if one does not fit.
@@ -121,7 +127,9 @@ def read_arrays(
     mask and ids of queries that are placed apart from the keys. `for_kernels` leaves out the tables of links
     that kernels follow at run time.
     """
-    arrays = read_documents(length, batch_size, attention_mask, document_ids)
+    arrays = read_documents(length, batch_size, attention_mask, document_ids, parents)
+    if parents is not None:
+        check_takes_trees(layer, has_own_queries=query_arrays is not None)
     if not inputs and not layer.inputs:  # the quick way, for a decoding step
         rows = batch_size if tells_rows_apart(layer.pattern, {}) else 1
         return replace(arrays, table_rows=rows, queries=query_arrays)
@@ -174,6 +182,17 @@ def read_arrays(
     return replace(arrays, values=key_values, tables=tables, table_rows=rows, queries=query_arrays)
 
 
+def check_takes_trees(layer: Layer, has_own_queries: bool = False) -> None:
+    """Raises ValueError unless a call of the layer can have `parents`."""
+    if layer.attends and (not layer.causal or layer.looks_ahead):
+        cause = "has `ahead`" if layer.causal else "is not causal"
+        raise ValueError(f"got parents, but layer {layer.number} {cause}: a token sees only its own path")
+    if layer.tops:
+        raise ValueError(f"got parents, but layer {layer.number} has `top`, which cannot follow a path")
+    if has_own_queries:
+        raise ValueError("got parents beside query_mask or query_document_ids: a tree's queries are its keys")
+
+
 def _integer_input(layer: Layer, name: str, value: ArrayLike) -> NDArray[Any]:
     """Returns an input of the pattern as an array of integers or booleans, mostly in its own dtype."""
     array = np.asarray(value)
@@ -204,12 +223,25 @@ def read_documents(
     batch_size: int,
     mask: ArrayLike | None,
     document_ids: ArrayLike | None,
+    parents: ArrayLike | None = None,
     names: tuple[str, str] = ("attention_mask", "document_ids"),
 ) -> Arrays:
-    """Returns the padding and the document ids, which are the same for every layer. Errors use `names`."""
+    """Returns the padding and the documents or trees, which all layers share. Errors use `names`."""
+    if parents is not None and document_ids is not None:
+        raise ValueError("got both document_ids and parents: give each document a root of its own, with -1")
     real = None if mask is None else real_tokens(mask, (batch_size, length), names[0])
     ids = None if document_ids is None else per_token(names[1], document_ids, (batch_size, length))
-    return Arrays(length, None if real is None or real.all() else real, ids)
+    if parents is not None:
+        parents = per_token("parents", parent_slots(parents), (batch_size, length))
+        check_parents(parents, real)
+    return Arrays(length, None if real is None or real.all() else real, ids, parents=parents)
+
+
+def parent_slots(value: ArrayLike) -> Ints:
+    """Returns an int64 copy of a caller's `parents`. Raises ValueError unless they are integers."""
+    if np.asarray(value).dtype.kind == "b":
+        raise ValueError("parents has dtype bool; expected the slot of each token's parent, not a mask")
+    return integers("parents", value)
 
 
 def pick_inputs(

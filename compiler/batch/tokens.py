@@ -17,6 +17,9 @@ Here is a row of 8 with two documents, `a` and `b`, and padding, `_`. The last 3
 A slot differs from the column wherever a tensor holds only part of the row: a short q, a KV cache that has
 dropped keys, or one rank's share. Padding is not listed at all, so nothing after this needs to test for it.
 
+With `parents` in place of `document_ids`, a position is a depth in a tree (`trees.py`). All of a row's trees
+then count as one document, whose tokens keep the order of their slots.
+
 >>> mask, ids = np.array([[0, 1, 1, 1, 0, 1, 1, 1]]) == 1, np.array([[7, 7, 7, 7, 7, 9, 9, 9]])
 >>> tokens = number_tokens(Arrays(8, mask, ids), rows=1)
 >>> tokens.column.tolist(), tokens.ordinal.tolist(), tokens.position.tolist()
@@ -26,13 +29,14 @@ dropped keys, or one rank's share. Padding is not listed at all, so nothing afte
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnspec import stored
+from attnspec.compiler.batch.trees import ROOT, Forest
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
@@ -41,6 +45,7 @@ MAX_TOKENS = 2**31 - 1  # plans index tokens with 32 bits
 # A key of `Tokens.values`, for queries that are placed apart from the keys (see `reading.py`). It holds their
 # slots in the call's whole q. No input can have this name.
 OWN_SLOT = "#slot"
+NODE = "#node"  # likewise, for the tokens of trees: each one's number in `Tokens.forest`
 
 
 @stored.storable
@@ -56,6 +61,7 @@ class Tokens:
     length: Ints  # `n`
     column: Ints  # its slot in the whole sequence, which a bare `i` or `j` reads an input at
     values: Mapping[str, Ints]  # per-token inputs
+    forest: Forest | None = None  # the whole of the trees that these are tokens of
 
     def __len__(self) -> int:
         return len(self.slot)
@@ -64,7 +70,7 @@ class Tokens:
         """Returns the tokens that a slice, mask or index array picks."""
         numbers = (array[index] for array in self._numbers)
         values = {name: array[index] for name, array in self.values.items()}
-        return Tokens(*numbers, values=values)  # type: ignore[misc]
+        return Tokens(*numbers, values=values, forest=self.forest)  # type: ignore[misc]
 
     @staticmethod
     def concatenate(*parts: Tokens) -> Tokens:
@@ -75,14 +81,14 @@ class Tokens:
 
     @property
     def _numbers(self) -> tuple[Ints, ...]:
-        """Every field but `values`, in order."""
+        """The fields before `values`, in order."""
         return self.row, self.slot, self.ordinal, self.document, self.position, self.length, self.column
 
     @property
     def nbytes(self) -> int:
         # Several fields may share one array.
         arrays = {id(array): array for array in (*self._numbers, *self.values.values())}
-        return sum(array.nbytes for array in arrays.values())
+        return sum(array.nbytes for array in arrays.values()) + (self.forest.nbytes if self.forest else 0)
 
 
 @stored.storable
@@ -117,11 +123,12 @@ class Arrays:
     tables: Mapping[str, Ints] = field(default_factory=dict)  # as in `Batch`
     table_rows: int = 1  # the batch size, if `b` or a table tells the rows apart
     queries: Arrays | None = None  # of queries that are placed apart from the keys
+    parents: Ints | None = None  # in the place of `ids`
 
     @property
     def per_token(self) -> tuple[Bools | Ints | None, ...]:
         """All the arrays with an entry for each token."""
-        return self.real, self.ids, *self.values.values()
+        return self.real, self.ids, self.parents, *self.values.values()
 
     @property
     def rows(self) -> int:
@@ -197,4 +204,20 @@ def number_tokens(arrays: Arrays, rows: int, after: LastTokens | None = None) ->
         position = position + continues * (after.position[row] + 1)
         ordinal = ordinal + after.ordinal[row] + 1
     token_values = {name: at_tokens(array) for name, array in arrays.values.items()}
-    return Tokens(row, slot, ordinal, document, position, np.repeat(sizes, sizes), slot, token_values)
+    tokens = Tokens(row, slot, ordinal, document, position, np.repeat(sizes, sizes), slot, token_values)
+    return tokens if arrays.parents is None else _in_trees(tokens, at_tokens(arrays.parents), length, after)
+
+
+def _in_trees(tokens: Tokens, parent_slots: Ints, length: int, after: LastTokens | None) -> Tokens:
+    """Returns tokens of rows of that length, with their depths for positions. Roots follow `after`."""
+    row_start = tokens.row * length
+    token_at = np.empty(row_start.max(initial=0) + length, np.int64)
+    token_at[row_start + tokens.slot] = np.arange(len(tokens))
+    forest, node = Forest.of(np.where(parent_slots == ROOT, ROOT, token_at[row_start + parent_slots]))
+    depth = forest.depth[node]
+    in_trees = replace(tokens, position=depth, values={**tokens.values, NODE: node}, forest=forest)
+    if after is None:
+        return in_trees
+    # A cache finds a token's document by `ordinal - position`, so here ordinals count along the path too.
+    ordinal, position = (last[tokens.row] + 1 + depth for last in (after.ordinal, after.position))
+    return replace(in_trees, ordinal=ordinal, position=position)

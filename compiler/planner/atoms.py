@@ -19,6 +19,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -29,6 +30,7 @@ from attnspec.compiler.batch.links import CallQueries, draw_links, head_links, s
 from attnspec.compiler.ir import PatternError
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import Intervals, shared_ranks
+from attnspec.compiler.planner.trees import LIMIT, ON_PATH, Levels
 from attnspec.compiler.printer import expression_text
 from attnspec.compiler.simplify.evaluate import on_tokens
 
@@ -120,6 +122,14 @@ class KeyIndex:
         self._continues = keys.document[1:] == keys.document[:-1]  # the next key is of the same document
         self._dimensions: dict[ir.Expr, Dimension] = {}
         self._gapless = not ((np.diff(keys.position) != 1) & self._continues).any()
+        # What a pair must meet besides the predicate. It matters in one level of a tree (`trees.py`).
+        self.on_path: ir.Condition = ON_PATH if LIMIT in queries.values else ir.TRUE
+
+    @cached_property
+    def levels(self) -> tuple[Levels, list[KeyIndex]]:
+        """The levels of a batch of trees, and an index for each."""
+        levels = Levels.of(self.batch)
+        return levels, [*map(KeyIndex, levels.batches)]
 
     def classify(self, node: ir.Condition) -> Atom:
         """Returns what an atom is on this batch."""
@@ -163,11 +173,12 @@ class KeyIndex:
 
     def _join(self, op: str, key_side: ir.Expr, query: Ints) -> Atom:
         """Classifies `key_side op query`, given each query's value. `op` is "==", "<" or "<="."""
-        document = self.batch.queries.document
+        document, position = self.batch.queries.document, self.batch.queries.position
         key = on_tokens(key_side, self.batch.keys, self.batch.tables)
         keys_rise = not ((key[1:] < key[:-1]) & self._continues).any()
         if op == "==":
-            if keys_rise and not ((query[1:] < query[:-1]) & (np.diff(document) == 0)).any():
+            goes_on = (np.diff(document) == 0) & (np.diff(position) > 0)  # in a tree, positions also fall
+            if keys_rise and not ((query[1:] < query[:-1]) & goes_on).any():
                 start = self.search(key, document, query, "left")
                 return Intervals.between(start, self.search(key, document, query, "right"))
             query, key, count = shared_ranks(query, key)

@@ -25,6 +25,7 @@ from attnspec.compiler.plan import Draws, LinkedPass, Pass, Plan
 from attnspec.compiler.plan.intervals import Intervals
 from attnspec.compiler.planner.atoms import KeyIndex, block_size, draw_arguments
 from attnspec.compiler.planner.passes import passes_of
+from attnspec.compiler.planner.trees import Levels
 from attnspec.compiler.printer import expression_text
 from attnspec.compiler.rewriting import split_links
 from attnspec.compiler.simplify.evaluate import Pairs, evaluate
@@ -57,6 +58,10 @@ class Workload:
         self.layer = layer
         self.batch = batch
         self.heads = heads
+        # A kernel follows a link within one document, so each level of a tree is a part (`trees.py`).
+        self.has_parts = bool(
+            batch.keys.forest and len(batch.queries) and len(batch.keys) and layer.link_terms
+        )
         self.nbytes = batch.nbytes + _OBJECT_BYTES
         self.checked: WeakSet[object] = WeakSet()  # the compiled scores that raise on none of its pairs
         self._derived: dict[Hashable, Any] = {}
@@ -65,6 +70,17 @@ class Workload:
     def plan(self) -> Plan:
         """The plan that kernels run. It is made on first use, since the reference never asks for it."""
         return self.derive(Plan, lambda: run_time_plan(self.layer, self.batch, self.heads))
+
+    @property
+    def parts(self) -> Sequence[Workload]:
+        """The workloads whose plans kernels run: this one alone, unless it `has_parts`."""
+        return self._levels if self.has_parts else (self,)
+
+    @cached_property
+    def _levels(self) -> list[Workload]:
+        parts = [Workload(self.layer, batch, self.heads) for batch in Levels.of(self.batch).batches]
+        self.nbytes += sum(part.batch.nbytes + part.plan.nbytes for part in parts)
+        return parts
 
     @cached_property
     def extents(self) -> Extents:
@@ -102,6 +118,10 @@ def run_time_plan(layer: Layer, batch: Batch, heads: Sequence[int] | None = None
     """
     if not (layer.link_terms and len(batch.queries) and len(batch.keys)):
         return build_plan(layer, batch, heads)
+    if batch.keys.forest is not None:
+        raise ValueError(
+            f"with parents, the pairs of layer {layer.number} depend on its links: give them all"
+        )
     index = KeyIndex(batch)
     heads = range(batch.heads) if heads is None else heads
     may_raise = False
@@ -144,7 +164,7 @@ def _linked_passes(
 ) -> Iterator[LinkedPass]:
     """Yields a term's pass, less the pairs of `hiding`; several if blocks differ in size by document."""
     queries, tables = index.batch.queries, index.batch.tables
-    allowed = index.whole
+    allowed = index.narrowed(index.whole, ir.And((index.on_path,)))
     outside = []
     for part in hiding:
         hidden = _in_batch_order(part, index)

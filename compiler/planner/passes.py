@@ -45,6 +45,11 @@ class BoxSide(NamedTuple):
 
 def passes_of(predicate: ir.Condition, layer: Layer, index: KeyIndex, heads: tuple[int, ...]) -> list[Pass]:
     """Returns disjoint passes with just the pairs of a predicate in normal form, on these heads."""
+    if index.batch.keys.forest is not None:
+        levels, indices = index.levels
+        return levels.joined(passes_of(predicate, layer, of_level, heads) for of_level in indices)
+    if index.on_path != ir.TRUE:
+        predicate = ir.all_of(index.on_path, predicate)
     for branches in splits(predicate, index):
         with suppress(TooComplex):
             return resolve(_candidates(branches, layer, index, heads))

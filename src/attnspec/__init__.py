@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from attnspec.dsl import load, parse
     from attnspec.module import Attention, Stack, attention, compile, merge, varlen
     from attnspec.paging import pack, paged
+    from attnspec.prefixes import prefix_tree
     from attnspec.runtime.batch import prepare
     from attnspec.runtime.cache import Cache
     from attnspec.sharding.stack import context_parallel
@@ -45,6 +46,7 @@ _HOMES = {
     "paged": "paging",
     "pairs": "analysis.costs",
     "parse": "dsl",
+    "prefix_tree": "prefixes",
     "prepare": "runtime.batch",
     "reach": "analysis.influence",
     "reference": "analysis.oracle",
@@ -73,6 +75,7 @@ __all__ = [
     "paged",
     "pairs",
     "parse",
+    "prefix_tree",
     "prepare",
     "reach",
     "reference",

@@ -34,6 +34,7 @@ def block_mask(
     document_ids: ArrayLike | None = None,
     query_mask: ArrayLike | None = None,
     query_document_ids: ArrayLike | None = None,
+    parents: ArrayLike | None = None,
     inputs: Mapping[str, ArrayLike] | None = None,
 ) -> BlockMask:
     """Returns one sequence's mask as full and partial square tiles, for FlexAttention, scipy or a kernel.
@@ -47,7 +48,8 @@ def block_mask(
         head: Take this head alone.
         heads: The number of query heads, by default the file's. It is needed only where heads differ.
         batch_size: The size of the arrays' batch axis. `to_flex` has all the rows, and the rest has row 0.
-        queries, attention_mask, document_ids, query_mask, query_document_ids, inputs: As for `attnspec.mask`.
+        queries, attention_mask, document_ids, query_mask, query_document_ids, parents, inputs:
+            As for `attnspec.mask`.
 
     Raises:
         ValueError: If an argument does not fit, the pattern has `top`, or heads differ and neither their
@@ -78,6 +80,7 @@ def block_mask(
         document_ids=document_ids,
         query_mask=query_mask,
         query_document_ids=query_document_ids,
+        parents=parents,
         inputs=inputs,
     )
     return BlockMask(layer, batch, queries, n, block, chosen_heads)

@@ -270,13 +270,13 @@ def _progress_of(store: Any) -> Any:
     """Returns where each row stands. Release 0.1 kept no position ids, so they count from 0 in a document."""
     import numpy as np
 
-    from attnspec.hf.documents import _UNIT, _UNKNOWN, START
+    from attnspec.hf.documents import _UNKNOWN, START, UNIT
 
     if not store.length:
         return START
     _, position, document_id = next(iter(store.states.values())).store.history().T
     return START._replace(
-        position_id=position * _UNIT,
+        position_id=position * UNIT,
         first_position_id=np.where(position < 0, _UNKNOWN, 0),
         label=np.full_like(position, _UNKNOWN),
         document_id=document_id,

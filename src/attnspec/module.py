@@ -72,6 +72,7 @@ class Attention(nn.Module):
         document_ids: Array | None = None,
         query_mask: Array | None = None,
         query_document_ids: Array | None = None,
+        parents: Array | None = None,
         inputs: Mapping[str, Array] | None = None,
         batch: PreparedBatch | None = None,
         scale: float | None = None,
@@ -93,6 +94,9 @@ class Attention(nn.Module):
             document_ids: (batch, length) integers: each change starts a document.
             query_mask: (batch, queries): the queries' own padding.
             query_document_ids: (batch, queries): the queries' own documents.
+            parents: (batch, length), in the place of `document_ids`: the slot of each token's parent, or -1
+                for a root. A token then gives what it would on its own path from the root, alone. With a
+                cache, roots follow the cached tokens, and `Cache.keep` must come next.
             inputs: A tensor for each `input` that the layer reads. A floating one gets a gradient.
             batch: The masks, ids and integer inputs from `attnspec.prepare`, in place of those keywords.
             scale: The factor of q·k; by default `head_dim ** -0.5`. If the file gives one, they must agree.
@@ -122,6 +126,7 @@ class Attention(nn.Module):
             document_ids,
             query_mask,
             query_document_ids,
+            parents,
             inputs,
             batch,
             scale,
@@ -262,6 +267,7 @@ def attention(
     document_ids: Array | None = None,
     query_mask: Array | None = None,
     query_document_ids: Array | None = None,
+    parents: Array | None = None,
     inputs: Mapping[str, Array] | None = None,
     batch: PreparedBatch | None = None,
     scale: float | None = None,
@@ -287,6 +293,7 @@ def attention(
         document_ids,
         query_mask,
         query_document_ids,
+        parents,
         inputs,
         batch,
         scale,
@@ -321,6 +328,7 @@ _cached_module = lru_cache(maxsize=256)(_module)
 # Keywords that `varlen` does not take, and what it says of each.
 _INSTEAD = {
     **dict.fromkeys(("document_ids", "query_document_ids", "batch"), "the cu_seqlens give the documents"),
+    "parents": "call attnspec.attention, with a root for each sequence",
     **dict.fromkeys(("causal", "window_size", "alibi_slopes"), "the pattern says that"),
     **dict.fromkeys(("max_seqlen_q", "max_seqlen_k", "deterministic"), "leave it out"),
     **dict.fromkeys(("seqused_q", "seqused_k"), "query_mask and attention_mask say which tokens are real"),

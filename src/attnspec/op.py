@@ -37,7 +37,7 @@ SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? sink_logits, Tensor? seed, Tensor? attention_mask, "
     "Tensor? document_ids, Tensor[] inputs, str pattern, int layer, str backend, float? scale, "
     "float softcap, float dropout_p, Tensor? handle=None, Tensor? query_mask=None, "
-    "Tensor? query_document_ids=None, bool paired_lse=False, bool keeps_layout=False"
+    "Tensor? query_document_ids=None, bool paired_lse=False, bool keeps_layout=False, Tensor? parents=None"
 )
 
 
@@ -65,6 +65,7 @@ class Arguments(NamedTuple):
     paired_lse: bool = False
     # Whether the output lies in memory as q does, and each gradient as its tensor. Else they are contiguous.
     keeps_layout: bool = False
+    parents: Tensor | None = None
 
     @staticmethod
     def of(call: Call) -> Arguments:
@@ -104,7 +105,7 @@ class Arguments(NamedTuple):
     def batch(self, cached: bool = False) -> PreparedBatch:
         """Returns the call's batch. Arrays that came with no handle are copied, unless the call is cached."""
         inputs = self.batch_inputs()
-        arrays = by_name(self.attention_mask, self.document_ids, self.query_mask, self.query_document_ids)
+        arrays = by_name(*(getattr(self, name) for name in ARRAY_NAMES))
         if self.handle is None and not cached:
             return snapshot(arrays, inputs)
         return PreparedBatch(arrays, inputs, self.handle)
@@ -330,7 +331,7 @@ def saved_call(ctx: Any, results: int) -> tuple[Sequence[Tensor], Arguments]:
     # Under activation checkpointing, the saved tensors are a second run's, and `ctx` is the first run's.
     digests = zip(ctx.digests, map(_digest, (arguments.handle, versions)), strict=True)
     if any(then and now and then != now for then, now in digests):
-        raise changed_error("attention_mask, document_ids or an input")
+        raise changed_error("attention_mask, document_ids, parents or an input")
     return tensors[:results], arguments
 
 

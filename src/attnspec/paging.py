@@ -78,9 +78,13 @@ def paged(
     arrays = as_tensor(cu_seqlens_q), as_tensor(lengths), as_tensor(block_table)
     keys = PagedKeys(k_pages.transpose(1, 2), v_pages.transpose(1, 2), *arrays)
     keys.check()
-    keywords = Keywords(
-        attention_mask, None, query_mask, None, inputs, None, scale, softcap, sink_logits, dropout_p
-    )
+    scoring: dict[str, Any] = {
+        "scale": scale,
+        "softcap": softcap,
+        "sink_logits": sink_logits,
+        "dropout_p": dropout_p,
+    }
+    keywords = Keywords(attention_mask, query_mask=query_mask, inputs=inputs, **scoring)
     module = module_for(pattern, backend)
     as_row = q.transpose(0, 1)[None]
     k, v = keys.samples(module.layer, as_row)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from attnspec import op
+from attnspec.backends import in_parts
 from attnspec.backends.blocksparse.backend import weights_backward
 from attnspec.backends.interface import Problem, statistics_dtype
 from attnspec.runtime import plans, tracing
@@ -81,7 +82,8 @@ def _backward(lse: Tensor, grad: Tensor, *values: Any, learned: Sequence[int] = 
         return _zero_gradients(lse, grad, *values, learned=learned)
     names = tuple(call.pattern.op_inputs[place] for place in learned)
     problem = _problem(call._replace(scoring=call.scoring._replace(learned=names)))
-    grad_q, grad_k, grad_lse, *of_inputs = weights_backward(problem, lse.contiguous(), grad)
+    of_parts = (weights_backward(part, lse.contiguous(), grad) for part in in_parts.problems(problem))
+    grad_q, grad_k, grad_lse, *of_inputs = in_parts.summed(of_parts)
     of_inputs = [x.to(call.scoring.inputs[name].dtype) for name, x in zip(names, of_inputs, strict=True)]
     return grad_q.to(call.q.dtype), grad_k.to(call.k.dtype), grad_lse, of_inputs
 

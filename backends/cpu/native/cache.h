@@ -150,6 +150,9 @@ struct Term {
 struct DecodingStep : Problem {
     const ListedKeys* cache;
     const Index* entries;  // as `append` left them
+    // Null, or for a tree (batch, tokens, 1 + tokens): how many tokens a query's path has, and then each
+    // one's place past the row's entries.
+    const std::int32_t* paths;
     // The checks follow the groups. A check is a group whose pairs may be faults, such as a division by 0.
     const Group* groups;
     Index group_count;

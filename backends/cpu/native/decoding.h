@@ -95,6 +95,7 @@ inline void append(const NewTokens& tokens, ThreadGroup&) {
 // ---- Attending to the cache ----
 
 // A KeyFinder finds the keys of one query on one group of heads, as places in its row of the group's table.
+// In a tree, the places past the row's entries are those of the query's own path.
 class KeyFinder {
   public:
     KeyFinder(const DecodingStep& step, const Group& group, Index query)
@@ -103,12 +104,16 @@ class KeyFinder {
           query_(std::int32_t(query)),
           row_(query / step.queries),
           listed_(step.cache->listed(group.table, row_)),
-          count_(step.entries[group.table * step.batch + row_]),
+          entries_(step.entries[group.table * step.batch + row_]),
+          path_(step.paths ? step.paths + query * (1 + step.queries) : nullptr),
+          count_(entries_ + (path_ ? path_[0] : 0)),
           ordinals_(&step.cache->field(kOrdinal, 0)),
           position_(field(kPosition)),
           document_(field(kOrdinal) - position_),
           end_(step.looks_ahead ? end_of_document() : position_ + 1),
-          has_gaps_(count_ && ordinals_[listed_[count_ - 1]] - ordinals_[listed_[0]] >= count_) {}
+          has_gaps_(count_ && ordinals_[slot_at(count_ - 1)] - ordinals_[slot_at(0)] >= count_) {}
+
+    Index entries() const { return entries_; }
 
     // Writes the group's ranges as places, ascending and apart. Some may be empty.
     void find_ranges(Range* ranges) const {
@@ -125,11 +130,13 @@ class KeyFinder {
         }
     }
 
-    // Lists the slots of the keys that the query sees. Returns false if a table of links has no row for it.
-    bool find_slots(std::vector<std::int32_t>& keys) const {
+    // Lists the slots of the keys that the query sees, with its ranges cut to start at a place. Returns false
+    // if a table of links has no row for it.
+    bool find_slots(Index first_place, std::vector<std::int32_t>& keys) const {
         Range ranges[kMaxRanges];
         find_ranges(ranges);
-        for (Index at = 0; at < group_.range_count; ++at) add(ranges[at], keys);
+        for (Index at = 0; at < group_.range_count; ++at)
+            add({std::max(ranges[at].begin, first_place), ranges[at].end}, keys);
         keep_those_that_meet(group_.condition, 0, keys);
         for (const Linked* linked = group_.linked; linked < group_.linked + group_.linked_count; ++linked) {
             const Index before = Index(keys.size());
@@ -138,13 +145,17 @@ class KeyFinder {
             std::inplace_merge(keys.begin(), keys.begin() + before, keys.end());
             keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
         }
-        for (std::int32_t& place : keys) place = listed_[place];
+        for (std::int32_t& place : keys) place = slot_at(place);
         return true;
     }
 
     static constexpr Index kMaxRanges = 4;
 
   private:
+    std::int32_t slot_at(Index place) const {
+        return listed_[place < entries_ ? place : entries_ + path_[1 + place - entries_]];
+    }
+
     Index field(Index number, Index later = 0) const {
         return step_.query_vectors[number * step_.query_tokens + query_ + later];
     }
@@ -162,9 +173,11 @@ class KeyFinder {
     // Returns the place of the first key from that position on.
     Index place_of(Index position) const {
         const Index ordinal = document_ + std::clamp<Index>(position, 0, end_);
-        if (!has_gaps_) return count_ ? std::clamp<Index>(ordinal - ordinals_[listed_[0]], 0, count_) : 0;
+        if (!has_gaps_) return count_ ? std::clamp<Index>(ordinal - ordinals_[slot_at(0)], 0, count_) : 0;
         const auto is_before = [&](std::int32_t slot) { return ordinals_[slot] < ordinal; };
-        return std::partition_point(listed_, listed_ + count_, is_before) - listed_;
+        Index place = std::partition_point(listed_, listed_ + entries_, is_before) - listed_;
+        while (place >= entries_ && place < count_ && is_before(slot_at(place))) ++place;
+        return place;
     }
 
     static void add(Range range, std::vector<std::int32_t>& keys) {
@@ -205,7 +218,7 @@ class KeyFinder {
         for (Index first = from; first < Index(keys.size()); first += kTile) {
             const Index lanes = std::min(kTile, Index(keys.size()) - first);
             std::int32_t slots[kTile];
-            for (Index lane = 0; lane < lanes; ++lane) slots[lane] = listed_[keys[first + lane]];
+            for (Index lane = 0; lane < lanes; ++lane) slots[lane] = slot_at(keys[first + lane]);
             const float* holds = interpreter.forward({row_, group_.heads, &query_, slots, lanes, 1});
             for (Index lane = 0; lane < lanes; ++lane) {
                 keys[kept] = keys[first + lane];
@@ -220,7 +233,9 @@ class KeyFinder {
     const std::int32_t query_;
     const Index row_;
     const std::int32_t* const listed_;
-    const Index count_;
+    const Index entries_;
+    const std::int32_t* const path_;
+    const Index count_;  // of places
     const Index* const ordinals_;
     const Index position_, document_;  // `document_` is the ordinal of its document's first token
     const Index end_;                  // one past the last position that it may see
@@ -275,14 +290,19 @@ class SharedPrefixes {
 };
 
 // A GroupPass makes one group's pass. Plain ranges become intervals of the cache's table itself. With a
-// condition or links, each query gets a list of keys.
+// condition or links, each query gets a list of keys. A path is no interval of the table, so in a tree plain
+// ranges take a second pass, of lists.
 class GroupPass {
   public:
-    GroupPass(const DecodingStep& step, const Group& group, const std::vector<std::int32_t>& queries)
+    enum Form { kIntervals, kLists, kListsOfPaths };
+
+    GroupPass(const DecodingStep& step, const Group& group, const std::vector<std::int32_t>& queries,
+              Form form)
         : step_(step),
           group_(group),
           queries_(queries),
-          lists_(group.condition >= 0 || group.linked_count ? queries.size() : 0),
+          form_(form),
+          lists_(form == kIntervals ? 0 : queries.size()),
           intervals_(lists_.empty() ? group.range_count : 1),
           lo_(intervals_ * queries.size()),
           hi_(lo_.size()) {}
@@ -291,12 +311,15 @@ class GroupPass {
 
     bool find_keys(Index number) {
         const KeyFinder finder(step_, group_, queries_[number]);
-        if (has_lists()) return finder.find_slots(lists_[number]);
+        const Index entries = finder.entries();
+        if (has_lists()) return finder.find_slots(form_ == kListsOfPaths ? entries : 0, lists_[number]);
         Range ranges[KeyFinder::kMaxRanges];
         finder.find_ranges(ranges);
         const Index first = queries_[number] / step_.queries * step_.cache->row_stride;
-        for (Index s = 0, at = number; s < intervals_; ++s, at += Index(queries_.size()))
-            lo_[at] = std::int32_t(first + ranges[s].begin), hi_[at] = std::int32_t(first + ranges[s].end);
+        for (Index s = 0, at = number; s < intervals_; ++s, at += Index(queries_.size())) {
+            lo_[at] = std::int32_t(first + std::min(ranges[s].begin, entries));
+            hi_[at] = std::int32_t(first + std::min(ranges[s].end, entries));
+        }
         return true;
     }
 
@@ -336,6 +359,7 @@ class GroupPass {
     const DecodingStep& step_;
     const Group& group_;
     const std::vector<std::int32_t>& queries_;
+    const Form form_;
     std::vector<std::vector<std::int32_t>> lists_;
     Index intervals_;
     std::vector<std::int32_t> lo_, hi_, keys_;
@@ -354,8 +378,16 @@ inline void decode(const DecodingStep& step, ThreadGroup& thread_group) {
     }
 
     std::vector<GroupPass> groups;
-    for (Index at = 0; at < step.group_count + step.check_count; ++at)
-        groups.emplace_back(step, step.groups[at], queries);
+    const Index checks_end = step.group_count + step.check_count;
+    for (Index at = 0; at < checks_end; ++at) {
+        const Group& group = step.groups[at];
+        const bool is_plain = group.condition < 0 && !group.linked_count && at < step.group_count;
+        groups.emplace_back(step, group, queries, is_plain ? GroupPass::kIntervals : GroupPass::kLists);
+    }
+    for (Index at = 0; step.paths && at < step.group_count; ++at) {
+        if (!groups[at].has_lists())
+            groups.emplace_back(step, step.groups[at], queries, GroupPass::kListsOfPaths);
+    }
     const Index count = Index(groups.size() * queries.size());
     std::atomic<bool> lacks_row{false};
     const auto find_keys = [&](Index at) {
@@ -368,7 +400,6 @@ inline void decode(const DecodingStep& step, ThreadGroup& thread_group) {
         for (Index at = 0; at < count; ++at) find_keys(at);
     }
 
-    const Index first_shared = Index(groups.size());
     for (Index at = 0; families != rows && at < step.group_count; ++at) {
         if (!groups[at].has_lists()) groups.push_back(groups[at].split_off(prefixes));
     }
@@ -378,7 +409,7 @@ inline void decode(const DecodingStep& step, ThreadGroup& thread_group) {
     for (Index at = 0; at < Index(groups.size()); ++at) {
         const Pass pass = groups[at].finish();
         if (!groups[at].has_pairs()) continue;
-        if (at >= step.group_count && at < first_shared) *step.found_fault = true;
+        if (at >= step.group_count && at < checks_end) *step.found_fault = true;
         passes.push_back(pass);
     }
     if (*step.found_fault) return;

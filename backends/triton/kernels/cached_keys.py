@@ -3,7 +3,8 @@
 
 The cache lists each batch row's slots, oldest first, and may have dropped some keys. A **place** is an index
 into that list. A token's **position** counts from the start of its document, and its **ordinal** from that of
-its row. `paged_cache.py` describes `cache` and `new`, and the `number` of a new token.
+its row. `paged_cache.py` describes `cache` and `new`, and the `number` of a new token. In a tree, a
+query's places go on past the row's list, with those of its own path.
 
 The step's plan (`compiler/decode.py`) has **groups** of query heads that see the same keys. A group's keys
 come in **parts**. Part 0 is a few **ranges** of positions, such as a window and sinks. Each later part is a
@@ -75,8 +76,8 @@ class Query(NamedTuple):
     position: tl.tensor
     document: tl.tensor  # the ordinal of its document's first token
     end: tl.tensor  # of the positions that it may see
-    listed: tl.tensor  # a pointer to its row's slots
-    entries: tl.tensor  # how many those are
+    listed: tuple  # its row's slots, as `slots_at` takes them
+    entries: tl.tensor  # how many places it has
 
 
 @triton.jit
@@ -114,13 +115,32 @@ def real_query(cache, new, record, number, S: tl.constexpr):
         end = tl.max(tl.where(ordinals - positions == document, positions, 0), 0) + 1
     entries = tl.load(new.entries + table * decode_unspecialized(cache.batch) + row).to(tl.int32)
     head = tl.load(record + HEAD).to(tl.int32)
-    return Query(number, row, head, position, document, end, listed_slots(cache, table, row), entries)
+    listed = (listed_slots(cache, table, row),)
+    if new.paths is not None:
+        path = new.paths + number.to(tl.int64) * (1 + tokens)
+        listed += (entries, path + 1)  # type: ignore[assignment]
+        entries += tl.load(path)
+    return Query(number, row, head, position, document, end, listed, entries)
+
+
+@triton.jit
+def slots_at(listed, places, wanted):
+    """Loads the slots at those places of a list.
+
+    `listed` has a pointer to the list. In a tree, its length and a pointer to the query's path follow.
+    """
+    if len(listed) > 1:
+        depth = places - listed[1]
+        places = tl.where(
+            depth >= 0, listed[1] + tl.load(listed[2] + depth, wanted & (depth >= 0), 0), places
+        )
+    return tl.load(listed[0] + places, wanted, 0)
 
 
 @triton.jit
 def _ordinals(cache, query, places, wanted):
     """Loads the ordinals of the keys at those places of the query's row."""
-    return tl.load(key_field(cache, ORDINAL) + tl.load(query.listed + places, wanted, 0), wanted, 0)
+    return tl.load(key_field(cache, ORDINAL) + slots_at(query.listed, places, wanted), wanted, 0)
 
 
 @triton.jit
@@ -259,7 +279,7 @@ def scan(keys, start, stop, PART: tl.constexpr, NAMES: tl.constexpr, S: tl.const
         valid &= (places < link.to(tl.int32)) & (
             link != tl.load(query_list + number - 1, valid & (number > 0), 0)
         )
-    slots = tl.load(query.listed + places, valid, 0)
+    slots = slots_at(query.listed, places, valid)
     seen = _meets(keys, slots, valid, PART, NAMES, V)
     for part in tl.static_range(PART):
         if part == 0:

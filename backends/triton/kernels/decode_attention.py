@@ -25,6 +25,7 @@ from attnspec.backends.triton.kernels.cached_keys import (
     place_in_ranges,
     real_query,
     scan,
+    slots_at,
     vector_sizes,
 )
 from attnspec.backends.triton.kernels.edges import NEG_INF
@@ -173,7 +174,7 @@ def _attend_split(context, keys, span, NAMES: tl.constexpr, S: tl.constexpr, V: 
                     filled += tl.sum(seen.to(tl.int32), 0)
                     start = tl.minimum(start + S.scanned, last)
             tl.debug_barrier()  # threads read what others have written
-            source = (buffer, ((0, filled),), filled)
+            source = ((buffer,), ((0, filled),), filled)
             state = _attend_keys(state, context, source, tl.full((), 0, tl.int32), V)
             tl.debug_barrier()
     # That item of the context is the weighting.
@@ -184,7 +185,7 @@ def _attend_split(context, keys, span, NAMES: tl.constexpr, S: tl.constexpr, V: 
 def _attend_keys(state, context, source, start, V: tl.constexpr):
     """Adds keys to the online softmax, a tile at a time, from the one numbered `start`.
 
-    `source` is a list of slots, some ranges in it, and the number of the key among those to stop at.
+    `source` is a list for `slots_at`, some ranges in it, and the number of the key among those to stop at.
     """
     cache, program, sizes, weighting, queries, head, k, v = context
     of_tiles = (sizes, weighting, queries, k, v, cache.pages, program.head)
@@ -209,7 +210,7 @@ def _find(cache, row, source, start, V: tl.constexpr):
     listed, ranges, stop = source
     numbers = start + tl.arange(0, V.streamed)
     valid = numbers < stop
-    slots = tl.load(listed + place_in_ranges(ranges, numbers), valid, 0)
+    slots = slots_at(listed, place_in_ranges(ranges, numbers), valid)
     return slots, valid, find_pages(cache.pages, row, slots, valid, V.page_size)
 
 

@@ -76,6 +76,7 @@ class StepTokens(NamedTuple):
     queries: Tensor  # (fields + 1, batch, tokens): each token's fields, and its index in the call
     entries: Tensor  # (tables, batch): how many slots each row lists after the step
     tokens: int  # of a row, from `encode_unspecialized`
+    paths: Tensor | None = None  # in a tree: (batch, tokens, 1 + tokens)
 
 
 @triton.jit

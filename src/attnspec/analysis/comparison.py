@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from attnspec import stored
 from attnspec.analysis.sequence import Inputs, TokenSequence, group_indices, plans, raise_faults, seeing
 from attnspec.compiler import ir
-from attnspec.compiler.batch import MAX_TOKENS, Batch, TableNeeded, draw_links
+from attnspec.compiler.batch import MAX_TOKENS, Batch, TableNeeded, check_takes_trees, draw_links
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.compiler.plan import Plan
@@ -71,6 +71,7 @@ def compare(
     inputs: Inputs | None = None,
     document_ids: ArrayLike | None = None,
     query_document_ids: ArrayLike | None = None,
+    parents: ArrayLike | None = None,
     heads: int | None = None,
 ) -> Comparison:
     """Compares the pairs that two layers see in one sequence, on every head. Options and scores do not count.
@@ -81,6 +82,7 @@ def compare(
         queries: The number of queries, by default `n`.
         inputs: The arrays that either pattern reads, by name. A leading batch axis may be left out.
         document_ids, query_document_ids: (n,) and (queries,). Each run of equal ids is a document.
+        parents: (n,), in the place of `document_ids`: each token's parent in a tree, or -1.
         heads: The number of query heads, by default the files'. It is needed only where heads differ.
 
     Raises:
@@ -106,7 +108,10 @@ def compare(
         inputs=tuple(dict.fromkeys(a.inputs + b.inputs)),
         model=Model(heads=a.model.heads or b.model.heads),
     )
-    batch = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids).batch(union)
+    sequence = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids, parents=parents)
+    for layer in (a, b) if parents is not None else ():
+        check_takes_trees(layer)
+    batch = sequence.batch(union)
     if a.causal != b.causal and batch.queries.position.min(initial=0) < 0:
         raise ValueError("a document has more queries than keys, and only the causal layer drops the surplus")
     head_counts = {a.model.heads, b.model.heads} - {None}

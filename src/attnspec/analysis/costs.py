@@ -28,7 +28,7 @@ from attnspec.analysis.sequence import (
     without_optional_inputs,
 )
 from attnspec.backends.rounding import stored_width
-from attnspec.compiler.batch import TableNeeded, by_lower_case_name
+from attnspec.compiler.batch import NODE, TableNeeded, Tokens, by_lower_case_name
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.compiler.simplify.liveness import block_sizes, head_classes, may_be_seen
 from attnspec.dsl import as_layer, as_layout
@@ -247,6 +247,7 @@ def pairs(
     inputs: Inputs | None = None,
     document_ids: ArrayLike | None = None,
     query_document_ids: ArrayLike | None = None,
+    parents: ArrayLike | None = None,
     heads: int | None = None,
 ) -> int:
     """Returns exactly how many (query, key) pairs one head of a layer sees in one sequence.
@@ -255,7 +256,7 @@ def pairs(
         layer: One layer, or its text.
         n: The number of keys.
         head: The query head to count.
-        queries, inputs, document_ids, query_document_ids, heads: As for `cost`.
+        queries, inputs, document_ids, query_document_ids, parents, heads: As for `cost`.
 
     Raises:
         ValueError: If an argument does not fit, or the count depends on what `top` chooses.
@@ -266,7 +267,8 @@ def pairs(
     9
     """
     layer = as_layer(layer)
-    batch = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids).head_batch(layer, head)
+    sequence = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids, parents=parents)
+    batch = sequence.head_batch(layer, head)
     if not layer.tops:
         return planned_pairs(layer, batch, [head])
     most, is_bound = most_pairs(layer, batch, {}, range(head, head + 1))
@@ -283,6 +285,7 @@ def cost(
     inputs: Inputs | None = None,
     document_ids: ArrayLike | None = None,
     query_document_ids: ArrayLike | None = None,
+    parents: ArrayLike | None = None,
     links: Mapping[str, int] | None = None,
     heads: int | None = None,
     kv_heads: int | None = None,
@@ -302,6 +305,8 @@ def cost(
         inputs: The arrays that the patterns read, by name. A leading batch axis may be left out.
         document_ids: (n,). Each run of equal ids is a document, and no pair crosses from one to another.
         query_document_ids: (queries,). The same for the queries, if they are not the keys' tokens.
+        parents: (n,), in the place of `document_ids`: each token's parent in a tree, or -1. The cache
+            is then that of the last token's path.
         links: For each table of links that is not in `inputs`, the links in a row of it. Such tables and
             `top` are counted from their sizes, and the result's `at_most` says if that gave a bound.
         heads, kv_heads, head_dim, d_model, layer_params: Each replaces the file's size in every layer.
@@ -331,7 +336,7 @@ def cost(
     }
     layer_sizes = Sizes.of_layers(layout, dtype, **overrides)
     widths = table_widths(layout, links, by_lower_case_name(inputs))
-    sequence = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids, widths)
+    sequence = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids, widths, parents)
 
     # Layers with the same plan are counted once, through their stand-in.
     stand_ins = first_alike(layout)
@@ -433,10 +438,9 @@ def _live_keys(layers: list[Layer], kv_heads: int | None, sequence: TokenSequenc
     most_heads = max(batch.heads for batch in batches)  # 1 if heads are alike
     kv_heads = min(kv_heads or most_heads, most_heads)
 
-    # As in the real cache, only the last document's keys can be alive.
-    length = int(batches[0].keys.length[-1])
-    inputs = {name: values[-length:] for batch in batches for name, values in batch.keys.values.items()}
-    keys = replace(batches[0].keys[-length:], values=inputs)
+    inputs = {name: values for batch in batches for name, values in batch.keys.values.items()}
+    keys = _last_path(replace(batches[0].keys, values=inputs))
+    length = len(keys)
 
     alive_on_any_head = np.zeros(length, bool)
     by_head = np.zeros(kv_heads, np.int64)
@@ -449,13 +453,21 @@ def _live_keys(layers: list[Layer], kv_heads: int | None, sequence: TokenSequenc
     return CachedKeys(int(alive_on_any_head.sum()), block_means, tuple(by_head.tolist()))
 
 
+def _last_path(keys: Tokens) -> Tokens:
+    """Returns the only keys that a cache can keep: the last document, or in a tree the last token's path."""
+    if keys.forest is None:
+        return keys[-int(keys.length[-1]) :]
+    nodes = keys.values[NODE]
+    return keys[keys.forest.is_on_path(nodes[-1], nodes)]
+
+
 def _global_layer(layout: Layout, sequence: TokenSequence) -> tuple[Fraction, CachedKeys]:
     """Returns the pairs and the cached keys that a `global` layer would have in this layout."""
     batch = sequence.batch(layout[0])
     keys_per_query = batch.queries.position + 1 if layout.causal else batch.queries.length
     kept = sequence.n
     if kept and not layout.cross:
-        kept = int(batch.keys.length[-1])  # the last document
+        kept = len(_last_path(batch.keys))
     return Fraction(int(keys_per_query.sum())), CachedKeys(kept, 0, (kept,))
 
 

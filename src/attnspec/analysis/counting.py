@@ -307,6 +307,8 @@ class _DrawCounter:
 
         It needs a single `random`, and passes in which each block of keys stays together.
         """
+        if batch.keys.forest is not None:  # a block of keys is then no interval
+            return None
         link, *other_links = set(ir.find(layer.predicate, ir.Random))
         widest_table = max((batch.tables[name].shape[3] for name in layer.inputs_for(Use.LINKS)), default=0)
         if other_links or ir.HEAD in ir.walk(link) or widest_table * len(batch.queries) > MAX_TOTAL_LINKS:

@@ -60,6 +60,7 @@ def reach(
     *,
     inputs: Inputs | None = None,
     document_ids: ArrayLike | None = None,
+    parents: ArrayLike | None = None,
     heads: int | None = None,
 ) -> Ints:
     """Returns the fewest hops from each token to `query`, as (n,): 0 for itself, and -1 for never.
@@ -70,6 +71,7 @@ def reach(
         query: The token that is influenced, as a place in the sequence.
         inputs: The arrays that the patterns read, by name. A leading batch axis may be left out.
         document_ids: (n,). Each run of equal ids is a document, and nothing leaves its document.
+        parents: (n,), in the place of `document_ids`: each token's parent in a tree, or -1.
         heads: The number of query heads, by default the file's. It is needed only where heads differ.
 
     Raises:
@@ -79,7 +81,7 @@ def reach(
     >>> reach("local(3) x2", 8, 7).tolist()
     [-1, -1, -1, 2, 2, 1, 1, 0]
     """
-    hops, _ = trace(as_layout(layout), TokenSequence(n, heads, inputs, document_ids), query)
+    hops, _ = trace(as_layout(layout), TokenSequence(n, heads, inputs, document_ids, parents=parents), query)
     return hops
 
 
@@ -91,6 +93,7 @@ def path(
     *,
     inputs: Inputs | None = None,
     document_ids: ArrayLike | None = None,
+    parents: ArrayLike | None = None,
     heads: int | None = None,
 ) -> list[Hop] | None:
     """Returns a shortest path from the token `source` to `query`, first layer first, or None if none exists.
@@ -100,7 +103,9 @@ def path(
     >>> path("local(3) x2", 8, 7, source=3)
     [Hop(layer=0, key=3, query=5), Hop(layer=1, key=5, query=7)]
     """
-    _, route = trace(as_layout(layout), TokenSequence(n, heads, inputs, document_ids), query, source)
+    _, route = trace(
+        as_layout(layout), TokenSequence(n, heads, inputs, document_ids, parents=parents), query, source
+    )
     return route
 
 

@@ -48,6 +48,7 @@ def mask(
     queries: int | None = None,
     query_mask: ArrayLike | None = None,
     query_document_ids: ArrayLike | None = None,
+    parents: ArrayLike | None = None,
     heads: int | None = None,
     rows: ArrayLike | None = None,
 ) -> Bools:
@@ -64,6 +65,7 @@ def mask(
         inputs: The arrays that the pattern reads, by name.
         queries: The number of queries, by default `n`. Outside a `cross` file, fewer are the last tokens.
         query_mask, query_document_ids: (queries,). The same for the queries, if they have their own.
+        parents: (n,), in the place of `document_ids`: each token's parent in a tree, or -1.
         heads: The number of query heads. It matters only to an input with one entry for each KV head. It
             defaults to the file's, and then to one head for each entry.
         rows: Picks some queries, for a result of (len(rows), n).
@@ -94,6 +96,7 @@ def mask(
         heads=heads_around(layer, head, heads, inputs),
         attention_mask=attention_mask,
         document_ids=document_ids,
+        parents=parents,
         inputs=inputs,
     )
     batch, row_slots = sample_rows(batch, rows, queries)
@@ -113,6 +116,7 @@ def reference(
     document_ids: ArrayLike | None = None,
     query_mask: ArrayLike | None = None,
     query_document_ids: ArrayLike | None = None,
+    parents: ArrayLike | None = None,
     inputs: Inputs | None = None,
     scale: float | None = None,
     softcap: float | None = None,
@@ -171,6 +175,7 @@ def reference(
         document_ids=_on_host(document_ids),
         query_mask=_on_host(query_mask),
         query_document_ids=_on_host(query_document_ids),
+        parents=_on_host(parents),
     )
     # The batch has checked the inputs with an integer for each token, and carries them. The rest are tables.
     on_tokens = {name for name, spec in layer.input_specs.items() if spec.is_per_token}

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Batch, Ints, by_lower_case_name, read_sequence
+from attnspec.compiler.batch import Batch, Ints, by_lower_case_name, check_takes_trees, read_sequence
 from attnspec.compiler.inputs import Use, slot_axes
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.compiler.plan import Plan
@@ -155,7 +155,7 @@ def _heads_in_inputs(layer: Layer, inputs: Inputs | None) -> int:
 
 
 class TokenSequence:
-    """One sequence of `n` keys and its queries, with any documents and inputs.
+    """One sequence of `n` keys and its queries, with any documents or trees, and inputs.
 
     It has no padding, so a key's index in a batch is also its slot. `queries` defaults to `n`.
     `widths` has, for each table of links that is not in `inputs`, the number of links in a row of it.
@@ -171,6 +171,7 @@ class TokenSequence:
         queries: int | None = None,
         query_document_ids: ArrayLike | None = None,
         widths: Mapping[str, int] | None = None,
+        parents: ArrayLike | None = None,
     ) -> None:
         self.widths = widths or {}
         self.n = operator.index(n)
@@ -179,6 +180,7 @@ class TokenSequence:
         self.heads = check_heads(heads)
         self.inputs = inputs
         self.document_ids = document_ids
+        self.parents = parents
         self._batches: dict[Hashable, Batch] = {}
 
     @property
@@ -194,7 +196,7 @@ class TokenSequence:
     @property
     def keywords(self) -> dict[str, Any]:
         """The keywords that describe this sequence to a public function, such as `cost` or `mask`."""
-        names = "queries", "inputs", "document_ids", "query_document_ids", "heads"
+        names = "queries", "inputs", "document_ids", "query_document_ids", "parents", "heads"
         return {name: getattr(self, name) for name in names}
 
     def batch(self, layer: Layer) -> Batch:
@@ -213,6 +215,8 @@ class TokenSequence:
 
     def _read(self, layer: Layer, heads: int) -> Batch:
         """Returns the layer's batch. Layers that read the inputs in the same way share one."""
+        if self.parents is not None:
+            check_takes_trees(layer)
         reads = tuple((name, layer.input_specs[name]) for name in layer.inputs_for(Use.PATTERN))
         key: tuple[Hashable, ...] = layer.inputs, reads, heads
         if layer.cross or self.has_own_queries:  # then these decide where the queries stand among the keys
@@ -227,6 +231,7 @@ class TokenSequence:
                 heads=heads,
                 document_ids=self.document_ids,
                 query_document_ids=self.query_document_ids,
+                parents=self.parents,
                 inputs=by_lower_case_name(self.inputs) | dict.fromkeys(absent, np.zeros((0, 0), np.int64)),
             )
             tables = {name: table for name, table in batch.tables.items() if name not in absent}

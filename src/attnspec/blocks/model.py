@@ -23,7 +23,7 @@ from attnspec.backends import rules
 from attnspec.backends.links import check_table
 from attnspec.backends.upload import to_device
 from attnspec.blocks.layers import AttentionBlock, BlockSizes, MambaBlock, Rotation, new_norm
-from attnspec.compiler.batch import LastTokens, number_tokens, read_arrays
+from attnspec.compiler.batch import Arrays, Ints, LastTokens, check_takes_trees, number_tokens, read_arrays
 from attnspec.compiler.inputs import CallSizes, check_shape
 from attnspec.compiler.layout import Layer, Layout, Model
 from attnspec.module import Stack, compile
@@ -163,14 +163,31 @@ class BuiltCache(Cache):
         super().__init__(layout, rollback)
         self.layout = layout  # by which a model knows a cache of its own
 
-    def last_tokens(self, rows: int) -> History:
+    def _last_tokens(self, rows: int) -> History:
         """Returns the history of the position and the document id of each row's last real token."""
-        if not self.length:  # a cache that was rolled back to nothing may take other rows
+        # A cache that was rolled back to nothing may take other rows.
+        if not any(state.length for state in self.states.values()):
             self.states = {_LAST_TOKENS: History.of_integers((-1, 0), rows, self.depth)}
         history = cast(History, self.states[_LAST_TOKENS])
         if history.batch_size != rows:
             raise ValueError(f"got a batch of {rows}; the cache holds {history.batch_size} rows")
         return history
+
+    def next_positions(self, arrays: Arrays, rows: int) -> tuple[Tensor, Callable[[], None]]:
+        """Returns a call's positions, -1 at padding, and a function that counts its tokens as cached."""
+        history = self._last_tokens(rows)
+        position, document_id = (part.numpy() for part in history.latest)
+        last = LastTokens(position, position, document_id)  # ordinals are not used, so any will do
+        tokens = number_tokens(arrays, rows, last)
+        positions = np.full((rows, arrays.length), -1)
+        positions[tokens.row, tokens.slot] = tokens.position
+        later = last.after_each_slot(arrays, tokens)
+        return torch.from_numpy(positions), partial(history.advance_integers, [later.position, later.id])
+
+    def _kept(self, slots: Ints) -> None:
+        if slots.size:
+            _, count_them = self.next_positions(Arrays(slots.shape[1], slots >= 0), len(slots))
+            count_them()
 
     def mamba_history(self, layer_number: int, empty_state: Callable[[], State]) -> History:
         """Returns the history of a Mamba layer. On the layer's first call it starts from `empty_state()`."""
@@ -226,6 +243,7 @@ class BuiltModel(nn.Module):
         *,
         attention_mask: Tensor | None = None,
         document_ids: Tensor | None = None,
+        parents: Tensor | None = None,
         inputs: Mapping[str, Tensor] | None = None,
         batch: PreparedBatch | None = None,
         cache: Cache | None = None,
@@ -237,15 +255,18 @@ class BuiltModel(nn.Module):
             hidden: (batch, length, d_model), in floating point.
             attention_mask: (batch, length), false or 0 at padding.
             document_ids: (batch, length). A change of id starts a document.
+            parents: (batch, length), in the place of `document_ids`: each token's parent in a tree, or -1.
             inputs: An array for each input that the file declares.
-            batch: What `attnspec.prepare` made of those three, in their place.
+            batch: What `attnspec.prepare` made of those, in their place.
             cache: From `new_cache`. The other arguments then cover the new tokens only.
             sharded: `attnspec.context_parallel(model.stack, n)`. Then `hidden` is this rank's share.
 
         Raises:
-            ValueError: If a shape or an input does not fit, or `cache` or `sharded` is another model's.
+            ValueError: If a shape or an input does not fit, or `cache` or `sharded` is another model's, or
+                a model with a `mamba` layer gets `parents`.
         """
-        read_batch = partial(self._read_batch, batch, attention_mask, document_ids, inputs)
+        arrays = by_name(attention_mask, document_ids, None, None, parents)
+        read_batch = partial(self._read_batch, batch, arrays, inputs)
         if sharded is not None:
             batch, tables, positions = outside_graph(self._read_sharded, hidden, read_batch, sharded, cache)
             return self._run(hidden, batch, tables, positions, sharded, None)
@@ -259,21 +280,24 @@ class BuiltModel(nn.Module):
                 return outside_graph(self._run_cached, hidden, batch, tables, cache)
         elif self.stack[0].layer.is_mamba and not torch.compiler.is_compiling():
             self._check_arrays(hidden, batch, tables, None)
-        is_plain = batch.attention_mask is None and batch.document_ids is None
-        positions = None if is_plain else batch.positions(*hidden.shape[:2])
+        positions = batch.positions(*hidden.shape[:2]) if batch.arrays else None
         return self._run(hidden, batch, tables, positions, self.stack, None)
 
     def _read_batch(
-        self,
-        batch: PreparedBatch | None,
-        attention_mask: Tensor | None,
-        document_ids: Tensor | None,
-        inputs: Mapping[str, Tensor] | None,
+        self, batch: PreparedBatch | None, arrays: Mapping[str, Tensor], inputs: Mapping[str, Tensor] | None
     ) -> tuple[PreparedBatch, Tables]:
         """Returns the batch that all layers share, and the tables, from `forward`'s keywords."""
         prepared_inputs = batch.inputs if isinstance(batch, PreparedBatch) else {}
         shared, tables = split_inputs([module.pattern for module in self.stack], inputs, prepared_inputs)
-        return read_keywords(batch, by_name(attention_mask, document_ids), shared), tables
+        batch = read_keywords(batch, arrays, shared)
+        for module in self.stack if batch.parents is not None else ():
+            if module.layer.is_mamba:
+                raise ValueError(
+                    f"got parents, but layer {module.layer.number} is a mamba layer, whose scan would mix "
+                    "a tree's branches"
+                )
+            check_takes_trees(module.layer)
+        return batch, tables
 
     def _read_sharded(
         self,
@@ -299,15 +323,11 @@ class BuiltModel(nn.Module):
         """Runs the blocks on new tokens. An exception leaves the cache half changed, and so unusable."""
         rows, length, _ = hidden.shape
         cache.check_usable()
-        arrays = batch.documents(rows, length)
-        history = cache.last_tokens(rows)
-        position, document_id = (part.numpy() for part in history.latest)
-        last = LastTokens(position, position, document_id)  # ordinals are not used, so any will do
-        later = last.after_each_slot(arrays, number_tokens(arrays, rows, last))
-        positions = later.position if arrays.real is None else np.where(arrays.real, later.position, -1)
+        positions, count_them = cache.next_positions(batch.documents(rows, length), rows)
         with Transaction(cache, MODEL_CALL):
-            history.advance_integers([later.position, later.id])
-            return self._run(hidden, batch, tables, torch.from_numpy(positions), self.stack, cache)
+            if batch.parents is None:  # drafts count only once they are kept
+                count_them()
+            return self._run(hidden, batch, tables, positions, self.stack, cache)
 
     def _run(
         self,

@@ -93,7 +93,9 @@ HeadDim = Annotated[int | None, number_option("--head-dim", help="The size of a 
 InputsFile = Annotated[
     Path | None,
     typer.Option(
-        "--inputs", metavar="FILE", help="JSON or .npz with the pattern's inputs, and any `document_ids`."
+        "--inputs",
+        metavar="FILE",
+        help="JSON or .npz with the pattern's inputs, and `document_ids` or `parents`.",
     ),
 ]
 

@@ -30,7 +30,7 @@ from attnspec.compiler.batch import MAX_TOKENS, Batch
 from attnspec.compiler.inputs import Use, is_per_token
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Bands, BitMask, Draws, LinkedPass, Pass, tiling
-from attnspec.compiler.planner.build import run_time_plan
+from attnspec.compiler.planner.build import build_plan, run_time_plan
 from attnspec.compiler.printer import pattern_text
 from attnspec.compiler.program import Program, Varies
 
@@ -137,7 +137,8 @@ def _plan_figures(
 ) -> _PlanFigures:
     layer = group[0]
     batch = sequence.head_batch(layer, 0)  # of all the heads, even if they are alike
-    plan = run_time_plan(layer, batch)
+    # Kernels follow links through a tree level by level, which is no one plan. Here they show as intervals.
+    plan = (run_time_plan if batch.keys.forest is None else build_plan)(layer, batch)
     passes = [_pass_figures(one_pass, plan.batch, tile) for one_pass in plan.passes]
     fixed_pairs = _mean(passes, "pairs_needed", batch.heads)
     counts = mean_pairs([layer], sequence, estimate=False) if plan.linked else None

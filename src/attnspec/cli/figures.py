@@ -82,8 +82,9 @@ def cost_command(
         raise ValueError("--memory counts whole requests, so it takes no --queries or --inputs")
 
     keywords: dict[str, Any] = options.keywords() | arrays.documents | {"queries": queries}
-    rank_keywords: dict[str, Any] = options.keywords() | {"document_ids": arrays.document_ids}
+    rank_keywords: dict[str, Any] = options.keywords() | arrays.documents
     del rank_keywords["layer_params"]  # weights play no part in what ranks exchange
+    del rank_keywords["query_document_ids"]
     costs = []
     predictions = {}
     capacities = {}
@@ -237,7 +238,7 @@ def reach_command(
     n = seq or arrays.length(layout) or max(_REACH_LENGTH, (query or 0) + 1, (origin or 0) + 1)
     if query is None:
         query = n - 1
-    sequence = TokenSequence(n, heads, arrays.inputs, arrays.document_ids)
+    sequence = TokenSequence(n, heads, arrays.inputs, **arrays.documents)
     # `trace` checks these too, but would not name the options.
     sequence.position("--to", query)
     sequence.position("--from", origin or 0)

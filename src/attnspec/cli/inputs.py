@@ -1,7 +1,7 @@
 """The file of `--inputs`: named arrays, in JSON or in an .npz archive, and the lengths that they imply.
 
-The arrays are for one sequence: those of a pattern's `input` statements, and any `document_ids` and
-`query_document_ids`. The file comes from a user, so each error names the entry that is wrong.
+The arrays are for one sequence: those of a pattern's `input` statements, and any `document_ids`,
+`query_document_ids` and `parents`. The file comes from a user, so each error names the entry that is wrong.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from attnspec.compiler.inputs import Use
 from attnspec.compiler.layout import Layer, Layout
 
 _MOST_AXES = 32
+_DOCUMENT_ARRAYS = "document_ids", "query_document_ids", "parents"
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,13 @@ class InputArrays:
     inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     document_ids: NDArray[Any] | None = None
     query_document_ids: NDArray[Any] | None = None
+    parents: NDArray[Any] | None = None
     has_file: bool = False
 
     @property
     def documents(self) -> dict[str, Any]:
-        """The two arrays of document ids, as keywords."""
-        return {"document_ids": self.document_ids, "query_document_ids": self.query_document_ids}
+        """The arrays of document ids and of parents, as keywords."""
+        return {name: getattr(self, name) for name in _DOCUMENT_ARRAYS}
 
     def missing(self, layers: Iterable[Layer], use: Use = Use.PATTERN) -> list[str]:
         """Returns the inputs that the file lacks and the layers read: by default, in their patterns."""
@@ -66,7 +68,8 @@ class InputArrays:
 
     def _exact_length(self, layers: Iterable[Layer], of_keys: bool) -> int | None:
         """Returns the length of the first array with an entry for each key, or for each query."""
-        lengths = [_axis_size(self.document_ids if of_keys else self.query_document_ids, -1)]
+        arrays = (self.document_ids, self.parents) if of_keys else (self.query_document_ids,)
+        lengths = [_axis_size(array, -1) for array in arrays]
         for name, axes in sorted(token_axes(layers, of_keys).items()):
             lengths.append(_axis_size(self.inputs.get(name), max(axes)))
         return next(filter(None, lengths), None)
@@ -85,13 +88,18 @@ def read_inputs(path: Path | None, layers: Iterable[Layer]) -> InputArrays:
     if path is None:
         return InputArrays()
     arrays = read_arrays(path)
+    layers = list(layers)
     integers = {name for layer in layers for name in layer.inputs_for(Use.PATTERN)}
-    integers |= {"document_ids", "query_document_ids"}
+    # A pattern may have an input of its own with the name `parents`.
+    has_own_parents = any("parents" in layer.inputs for layer in layers)
+    names = [
+        name for name in _DOCUMENT_ARRAYS if name in arrays and not (name == "parents" and has_own_parents)
+    ]
+    integers.update(names)
     for name in sorted(integers & arrays.keys()):
         _require_whole_numbers(path, name, arrays[name])
-    document_ids = arrays.pop("document_ids", None)
-    query_document_ids = arrays.pop("query_document_ids", None)
-    return InputArrays(arrays, document_ids, query_document_ids, has_file=True)
+    documents = {name: arrays.pop(name) for name in names}
+    return InputArrays(arrays, **documents, has_file=True)
 
 
 def require_inputs(missing: list[str]) -> None:

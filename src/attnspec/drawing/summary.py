@@ -96,10 +96,11 @@ def summarize(
     queries: int | None = None,
     query_document_ids: ArrayLike | None = None,
     links: Mapping[str, int] | None = None,
+    parents: ArrayLike | None = None,
     **cost_keywords: Any,
 ) -> Summary:
     """Returns the summary of a layout at `n` tokens. The arguments after `name` are those of `cost`."""
-    whole = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids, links)
+    whole = TokenSequence(n, heads, inputs, document_ids, queries, query_document_ids, links, parents)
 
     def cost_of(sequence: TokenSequence) -> Cost:
         return cost(layout, sequence.n, links=links, **sequence.keywords, **cost_keywords)
@@ -111,7 +112,7 @@ def summarize(
             costs.insert(0, cost_of(_first_tokens(whole, 2**power, layout)))
 
     # At a great length a window is a hairline, so masks are drawn shorter unless arrays fix the length.
-    is_length_fixed = token_axes(layout) or document_ids is not None or whole.has_own_queries
+    is_length_fixed = token_axes(layout) or not (document_ids is parents is None) or whole.has_own_queries
     drawn_length = n if is_length_fixed else min(representative_length(layout, 32, inputs), n)
     masks = panels(layout, _first_tokens(whole, drawn_length, layout), _PANEL_CELLS)
     if drawn_length < n and len(masks) <= _FEW_PANELS:
@@ -158,6 +159,7 @@ def _first_tokens(whole: TokenSequence, length: int, layout: Layout) -> TokenSeq
         queries,
         cut_ids(whole.query_document_ids),
         whole.widths,
+        cut_ids(whole.parents),
     )
 
 

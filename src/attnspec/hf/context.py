@@ -50,7 +50,7 @@ class CallerNotes:
     def clear(self) -> None:
         self.keywords: Arguments = {}
         self.gave_no_cache = False  # then a cache that reaches the body is of the model's own making
-        self.packs_text = False  # then `document_ids` is meant for the text layers, and not for a tower
+        self.packs_text = False  # then `document_ids` or `parents` is for the text layers, not for a tower
 
 
 class ForwardContext:

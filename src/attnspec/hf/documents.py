@@ -26,7 +26,7 @@ from attnspec.runtime.batch import to_numpy
 _MARKERS = "position_ids", "seq_idx", "cu_seq_lens_q", "document_ids"
 _UNKNOWN = np.iinfo(np.int64).max  # a row has had no token yet, or no label
 _UNLABELLED = _UNKNOWN - 1  # the label of a document that positions or bounds have started
-_UNIT = 2**16  # position ids are kept in fixed point, as interpolated ones have fractions
+UNIT = 2**16  # position ids are kept in fixed point, as interpolated ones have fractions
 
 
 class Progress(NamedTuple):
@@ -43,7 +43,7 @@ class Progress(NamedTuple):
 
 
 # Before the first token.
-START = Progress(*np.array([-_UNIT, _UNKNOWN, _UNKNOWN, 0, -1])[:, None, None])
+START = Progress(*np.array([-UNIT, _UNKNOWN, _UNKNOWN, 0, -1])[:, None, None])
 
 
 class Text(NamedTuple):
@@ -54,6 +54,8 @@ class Text(NamedTuple):
     positions: Tensor  # in their documents, and -1 for padding: (batch or 1, new tokens)
     real: Bools | None = None  # the mask with the cached tokens
     progress: Progress = START
+    parents: Tensor | None = None  # of a tree, which `trees.py` reads
+    position_ids: Tensor | None = None  # of such a tree
 
 
 class CachedText(Protocol):
@@ -203,12 +205,10 @@ def _advance(
     may_start = is_real & (before.position + count > 0)  # a row's first token opens no second document
 
     if arguments.get("position_ids") is None:
-        position_ids = before.position_id + count * _UNIT
+        position_ids = before.position_id + count * UNIT
     else:
-        scaled = _array(arguments["position_ids"], torch.float64) * _UNIT
-        position_ids = per_token("position_ids", scaled.astype(np.int64), shape)
-    latest_id = _carried(position_ids, is_real, before.position_id)
-    first_id = _carried(position_ids, is_real & ~may_start, before.first_position_id)[:, 1:]
+        position_ids = per_token("position_ids", fixed_point(arguments["position_ids"]), shape)
+    latest_id, first_id = ids_so_far(before, position_ids, is_real, is_real & ~may_start)
 
     label, starts = _labelled_starts(arguments, before.label, is_real, may_start, shape)
     if starts is None:  # with no labels, the bounds and the positions say where documents start
@@ -229,6 +229,17 @@ def _advance(
     positions = last.after_each_slot(arrays, number_tokens(arrays, len(ids), last)).position
     progress = Progress(*np.broadcast_arrays(latest_id[:, 1:], first_id, label, ids, positions))
     return progress, ids if starts.any() else None
+
+
+def fixed_point(position_ids: object) -> Ints:
+    """Returns a caller's position ids on the host, as `Progress` keeps them."""
+    return (_array(position_ids, torch.float64) * UNIT).astype(np.int64)
+
+
+def ids_so_far(before: Progress, position_ids: Ints, is_real: Bools, is_first: Bools) -> tuple[Ints, Ints]:
+    """Returns the last real token's id before and after each column, and the first's after each."""
+    latest_id = _carried(position_ids, is_real, before.position_id)
+    return latest_id, _carried(position_ids, is_first, before.first_position_id)[:, 1:]
 
 
 def _carried(values: Ints, is_taken: Bools, first: Ints | int) -> Ints:
@@ -284,20 +295,19 @@ def _counts_anew(before: Progress, start: int, position_ids: Ints) -> Bools:
     A model's own ids count columns, and those of `generate` real tokens. So after two columns of padding and
     three tokens, 4 is followed by 3. Both kinds begin at 0, or both at 1.
     """
-    origin = before.position_id - (start - 1) * _UNIT
-    follows = position_ids == origin + (before.position + 1) * _UNIT
-    return np.isin(origin, (0, _UNIT)) & follows & (before.document_id == 0)
+    origin = before.position_id - (start - 1) * UNIT
+    follows = position_ids == origin + (before.position + 1) * UNIT
+    return np.isin(origin, (0, UNIT)) & follows & (before.document_id == 0)
 
 
 def _refuse_other_falls(falls: Bools, previous: Ints, position_ids: Ints, start: int) -> None:
     if falls.any():
         row, column = np.argwhere(falls)[0]
-        old, new = (np.broadcast_to(x, falls.shape)[row, column] / _UNIT for x in (previous, position_ids))
+        old, new = (np.broadcast_to(x, falls.shape)[row, column] / UNIT for x in (previous, position_ids))
         raise ValueError(
             f"position_ids fall from {old:.10g} to {new:.10g} in row {row}, column {start + column}, which "
             "is neither 0 nor where the row began. That may start a document or a branch of a tree. Pass "
-            "document_ids= to say where documents start: all zeros for none, with a tree's pairs in the "
-            "pattern, as parents= is not supported"
+            "document_ids= to say where documents start, or parents= for a tree"
         )
 
 

@@ -54,6 +54,8 @@ def mark_as_whole(arguments: Arguments) -> None:
         raise ValueError(
             "generate does not take cu_seq_lens_q, which covers the tokens of one call: pass document_ids="
         )
+    if arguments.get("parents") is not None:
+        raise ValueError("generate does not take parents: it continues each row as one sequence")
     if arguments.get("attnspec_inputs") is not None:
         arguments["attnspec_inputs"] = WholeInputs(arguments["attnspec_inputs"])
     for name in DOCUMENT_LABELS:

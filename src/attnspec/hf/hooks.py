@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationConfig
 
 from attnspec import checkpoint, stored
-from attnspec.hf import compat, discover, generation, layouts
+from attnspec.hf import compat, discover, generation, layouts, trees
 from attnspec.hf.attention import STEP_KEYWORD, Mask, PlainStep, Step
 from attnspec.hf.context import Arguments, CallerNotes, ForwardContext, close_context, keep_step, open_context
 from attnspec.hf.families.registry import family_of
@@ -34,6 +34,7 @@ from attnspec.runtime.tracing import outside_graph
 
 # Some heads accept any keyword and pass none on, so the body gets these from the context.
 EASILY_DROPPED = ("attnspec_inputs", "cu_seq_lens_q", "seq_idx", "document_ids", "parents")
+_OF_TEXT = ("document_ids", "parents")
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 NewArguments = tuple[tuple[Any, ...], Arguments] | None  # what a hook returns to torch: None changes nothing
@@ -69,7 +70,9 @@ def _note_arguments(context: ForwardContext, args: tuple[Any, ...], kwargs: Argu
         take_named_inputs(kwargs, model_type)  # before the head fills in a default of its own
     caller = context.caller
     caller.keywords.update({name: kwargs[name] for name in EASILY_DROPPED + _TOKEN_TYPES if name in kwargs})
-    if "document_ids" in kwargs and discover.main_input(context.module) == discover.TEXT:
+    if kwargs.get("parents") is not None:
+        trees.check_head_arguments(kwargs)
+    if kwargs.keys() & _OF_TEXT and discover.main_input(context.module) == discover.TEXT:
         caller.packs_text = True
     for cache in map(self_attention_cache, (*args, *kwargs.values())):
         if isinstance(cache, PatternCache):
@@ -153,8 +156,9 @@ class Hooks(BodyPatterns):
 
     def _plain_step(self, context: ForwardContext, arguments: Arguments) -> PlainStep:
         """Returns the step for images or sound, and takes our keywords out of the arguments."""
-        if arguments.pop("document_ids", None) is not None and not context.caller.packs_text:
-            raise ValueError(f"got document_ids, but {type(context.module).__name__} takes no text to pack")
+        for name in _OF_TEXT:
+            if arguments.pop(name, None) is not None and not context.caller.packs_text:
+                raise ValueError(f"got {name}, but {type(context.module).__name__} takes no text to pack")
         stack = self.stacks[0]
         inputs = self.without_other_parts_inputs(arguments.pop("attnspec_inputs", None) or {})
         split_layer_inputs(stack, inputs, ())  # only to check their names
@@ -194,8 +198,12 @@ class Hooks(BodyPatterns):
         else:
             self._drop_cache(arguments)
         arguments_as_passed = dict(arguments)
-        step = self.make_step(arguments, cache, tokens, heads_masks, token_types)
+        first_id = (
+            0 if arguments.get("parents") is None else self.check_takes_trees(context.module, arguments)
+        )
+        step = self.make_step(arguments, cache, tokens, heads_masks, token_types, first_id)
         if defers_cache:
+            arguments_as_passed["position_ids"] = arguments.get("position_ids")  # a tree has got its own
             arguments.update(self._defer_cache(context, arguments_as_passed, tokens, step))
 
         if heads_masks and isinstance(passed_mask, dict):
@@ -219,11 +227,6 @@ class Hooks(BodyPatterns):
             direction = "causal" if self.layout.causal else "bidirectional"
             raise ValueError(
                 f"the model asks for is_causal={not self.layout.causal}, but its pattern is {direction}"
-            )
-        if arguments.get("parents") is not None:
-            raise ValueError(
-                "parents= is not supported: give a tree's pairs in the pattern, and pass document_ids= of "
-                "zeros, so that its falling position_ids start no documents"
             )
         if arguments.get("return_shared_kv_states"):
             raise ValueError("return_shared_kv_states is not supported: the keys stay in the pattern's cache")

@@ -26,12 +26,13 @@ from transformers.cache_utils import (
 
 from attnspec import stored
 from attnspec.compiler.batch import Bools
-from attnspec.hf import documents
+from attnspec.hf import documents, trees
 from attnspec.hf.attention import Step, cached_tokens
 from attnspec.hf.context import current_step
 from attnspec.module import Stack
 from attnspec.runtime.cache import Cache as Store
 from attnspec.runtime.cache import History, Transaction, files
+from attnspec.runtime.cache.drafts import KEEP_FIRST
 from attnspec.runtime.tracing import outside_graph
 
 CACHE_NAMES = ("cache", "past_key_values")  # models take one or both, by transformers' version
@@ -80,6 +81,8 @@ class PatternCache(DynamicCache):
     was, or raises ValueError on any use until `reset()`.
     """
 
+    _draft_ids: Tensor | None = None  # the `position_ids` of a call with `parents`, until `keep`
+
     def __init__(
         self,
         stacks: Sequence[Stack],
@@ -106,6 +109,7 @@ class PatternCache(DynamicCache):
             or _LayerLength(self.stores[0], number if number in attending else attending[0])
             for number in range(len(self.stacks[0]))
         ]
+        self._draft_ids = None
         self.real: Bools | None = None  # the padding mask so far; None without padding
         self.history = History((), rollback)  # of the fields of `documents.Progress`, from the first call on
         self.expanded: set[int] = set()  # layers that hold keys and values, even if they have a latent
@@ -158,6 +162,25 @@ class PatternCache(DynamicCache):
         """Hides some of a layer's keys from all later queries, as `attnspec.Cache.drop` does."""
         self._only_store("drop").drop(layer, unwanted)
 
+    def keep(self, slots: Tensor | np.ndarray | Sequence[Sequence[int]]) -> None:
+        """After a call with `parents`, keeps one path in each row, as `attnspec.Cache.keep` does.
+
+        A -1 is a column of padding, which the `attention_mask` of later calls must mark.
+        """
+        self._check_whole()
+        paths = self.stores[0].check_keep(slots)
+        assert self._draft_ids is not None
+        with Transaction(self, "keep()"):
+            if paths.size:
+                rows = len(paths)
+                cached = np.broadcast_to(True if self.real is None else self.real, (rows, self.length))
+                real = np.hstack([cached, paths >= 0])
+                progress = trees.kept(self.progress, self._draft_ids, paths)
+                self._advance(rows, None if real.all() else real, progress)
+            for store in self.stores:
+                store.keep(paths)
+            self._draft_ids = None
+
     def _only_store(self, action: str) -> Store:
         self.check_usable()
         if len(self.stores) > 1:
@@ -201,7 +224,12 @@ class PatternCache(DynamicCache):
             self.layers[number] = layer
 
     def check_usable(self) -> None:
-        """Raises ValueError if an exception may have left the cache half changed."""
+        """Raises ValueError if an exception may have left the cache half changed, or drafts await `keep`."""
+        self._check_whole()
+        if self._draft_ids is not None:
+            raise ValueError(KEEP_FIRST)
+
+    def _check_whole(self) -> None:
         if self.failure is not None:
             raise ValueError(
                 f"this cache cannot be used: {self.failure} was interrupted or failed half way, and may "
@@ -224,11 +252,16 @@ class PatternCache(DynamicCache):
         The two are a `Transaction` in halves, as the model's hooks cannot put a block around its call.
         """
         self.failure = "an earlier call of the model"
-        self.own.advance(text.positions.shape[1])
-        self.real = text.real
+        self._draft_ids = None if text.position_ids is None else text.position_ids.clone()
+        if text.parents is None:  # drafts count only once they are kept
+            self.own.advance(text.positions.shape[1])
+            self._advance(rows, text.real, text.progress)
+
+    def _advance(self, rows: int, real: Bools | None, progress: documents.Progress) -> None:
+        self.real = real
         if not self.length:
             self.history = History.of_integers(np.ravel(documents.START), rows, self.history.depth)
-        self.history.advance_integers(text.progress)
+        self.history.advance_integers(progress)
 
     def end_call(self, caller: int, succeeded: bool) -> None:
         """Ends the call, if `caller` is the module that claimed the cache."""

@@ -16,10 +16,10 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache
 
 from attnspec import dsl
 from attnspec.compiler import ir
-from attnspec.compiler.batch import by_lower_case_name
+from attnspec.compiler.batch import by_lower_case_name, check_takes_trees
 from attnspec.compiler.heads import SLOPES
 from attnspec.compiler.layout import Layout
-from attnspec.hf import discover, documents, generation, layouts
+from attnspec.hf import discover, documents, generation, layouts, trees
 from attnspec.hf.adapters import latent, relative_bias, spans, streaming
 from attnspec.hf.attention import INDICES, Mask, PlainStep, Step, TextCall, read_mask
 from attnspec.hf.context import Adapter, Arguments
@@ -177,6 +177,16 @@ class BodyPatterns:
         inputs = by_lower_case_name(inputs)
         return {name: x for name, x in inputs.items() if name in self.layout.inputs or name not in elsewhere}
 
+    def check_takes_trees(self, body: nn.Module, arguments: Arguments) -> int:
+        """Raises ValueError unless the call can have `parents`. Returns the position id of a text's start."""
+        if self._mixes_outside_self_attention(arguments):
+            raise ValueError(
+                f"got parents, but {self.config.model_type}'s layers would mix a tree's branches"
+            )
+        for module in self.stacks[0]:
+            check_takes_trees(module.layer)
+        return trees.first_position_id(body)
+
     def make_step(
         self,
         arguments: Arguments,
@@ -184,15 +194,21 @@ class BodyPatterns:
         tokens: Tensor,
         masks: Sequence[Mask] = (),
         token_types: int | None = None,
+        first_id: int = 0,
     ) -> Step:
         """Returns the step of a call on text, and begins the cache's call. Our keywords leave the arguments.
 
         `tokens` are the ids or the embeddings. `masks` are those that a model around the body has made, from
-        `token_types` types for each row.
+        `token_types` types for each row. `first_id` is as for `trees.read`.
         """
         rows, count = tokens.shape[:2]
         start = 0 if cache is None else cache.length
-        text = self._read_text(arguments, cache, rows, start, count)
+        if arguments.get("parents") is None:
+            text = self._read_text(arguments, cache, rows, start, count)
+        else:
+            text = trees.read(arguments, tokens, cache, first_id)
+        for name in "document_ids", "parents":  # the model's own code does not know them
+            arguments.pop(name, None)
 
         is_generating = isinstance(arguments.get("attnspec_inputs"), generation.WholeInputs)
         all_inputs = take_named_inputs(arguments, self.config.model_type)
@@ -215,7 +231,12 @@ class BodyPatterns:
             start=start,
             count=count,
             real=text.real,
-            batch=prepare(attention_mask=padding, document_ids=text.document_ids, inputs=batch_inputs),
+            batch=prepare(
+                attention_mask=padding,
+                document_ids=text.document_ids,
+                parents=text.parents,
+                inputs=batch_inputs,
+            ),
             tables=tables,
             arguments=frozenset(arguments),
             adapters=adapters,
@@ -232,7 +253,7 @@ class BodyPatterns:
     def _read_text(
         self, arguments: Arguments, cache: PatternCache | None, rows: int, start: int, count: int
     ) -> documents.Text:
-        """Returns the call's padding and documents, and takes `document_ids` out of its arguments."""
+        """Returns the call's padding and documents."""
         for name in generation.DOCUMENT_LABELS:
             labels = arguments.get(name)
             if isinstance(labels, generation.WholeDocuments):
@@ -241,20 +262,19 @@ class BodyPatterns:
                 arguments[name] = labels.flatten(0, 1)  # as a multiple-choice head has done with the ids
         read = documents.read_traced if torch.compiler.is_compiling() else documents.read
         no_gaps = not all(adapter.allows_gaps for adapter in self.adapters)
-        text = read(arguments, (rows, count), cache, self._packing_error(arguments), no_gaps)
-        arguments.pop("document_ids", None)  # the model's own code does not know it
-        return text
+        no_packing = None
+        if self._mixes_outside_self_attention(arguments):
+            name = self.config.model_type
+            no_packing = f"the arguments pack several documents into a row, which {name}'s layers would mix"
+        return read(arguments, (rows, count), cache, no_packing, no_gaps)
 
     def _has_encoder(self, arguments: Arguments) -> bool:
         return self.encoder_decoder_inputs is not None or arguments.get("encoder_hidden_states") is not None
 
-    def _packing_error(self, arguments: Arguments) -> str | None:
-        """Returns the error for packed documents, if anything but self-attention would reach across them."""
-        name = self.config.model_type
-        has_mixers = self.own_layers or not all(layer.attends for layer in self.layout)
-        if family_of(name).packs and not self._has_encoder(arguments) and not has_mixers:
-            return None
-        return f"the arguments pack several documents into a row, which {name}'s layers would mix"
+    def _mixes_outside_self_attention(self, arguments: Arguments) -> bool:
+        """Returns whether anything but self-attention would reach across a row's documents or branches."""
+        has_mixers = bool(self.own_layers) or not all(layer.attends for layer in self.layout)
+        return has_mixers or self._has_encoder(arguments) or not family_of(self.config.model_type).packs
 
     def _split_inputs(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         if family_of(self.config.model_type).inputs is not None:

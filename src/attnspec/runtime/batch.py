@@ -26,12 +26,12 @@ from attnspec.runtime.tracing import is_transformed, needs_dispatcher
 
 Array = Tensor | np.ndarray | Sequence[Any]  # what users may give for a mask, ids or an input
 
-ARRAY_NAMES = "attention_mask", "document_ids", "query_mask", "query_document_ids"
+ARRAY_NAMES = "attention_mask", "document_ids", "query_mask", "query_document_ids", "parents"
 
 
 @stored.storable
 class PreparedBatch:
-    """A step's masks, document ids and integer inputs. `prepare` makes one, for each layer's `batch=`.
+    """A step's masks, documents or trees, and integer inputs. `prepare` makes one, for each layer's `batch=`.
 
     `handle` is a hash of the arrays, then one byte: whether plans may outlive the batch. `plans` finds them
     by that hash, and keeps them for as long as the handle's memory lives. It is None if there is no array,
@@ -51,6 +51,10 @@ class PreparedBatch:
     def document_ids(self) -> Tensor | None:
         return self.arrays.get("document_ids")
 
+    @property
+    def parents(self) -> Tensor | None:
+        return self.arrays.get("parents")
+
     def refuse_query_arrays(self, what: str) -> None:
         """Raises if the queries have arrays of their own. `what` names the kind of call that takes none."""
         if "query_mask" in self.arrays or "query_document_ids" in self.arrays:
@@ -61,15 +65,15 @@ class PreparedBatch:
 
     def positions(self, batch_size: int, length: int) -> Tensor:
         """Returns each slot's `i`, and -1 at padding: (batch_size or 1, length), on the CPU."""
-        if self.attention_mask is None and self.document_ids is None:
+        mask, ids, parents = self.attention_mask, self.document_ids, self.parents
+        if mask is ids is parents is None:
             return torch.arange(length, device="cpu")[None]
-        return torch.ops.attnspec.positions(self.attention_mask, self.document_ids, batch_size, length)
+        return torch.ops.attnspec.positions(mask, ids, batch_size, length, parents)
 
     def documents(self, batch_size: int, length: int) -> host.Arrays:
-        """Returns the keys' padding and documents in numpy, checked against those sizes."""
-        return host.read_documents(
-            length, batch_size, to_numpy(self.attention_mask), to_numpy(self.document_ids)
-        )
+        """Returns the keys' padding and their documents or trees in numpy, checked against those sizes."""
+        arrays = map(to_numpy, (self.attention_mask, self.document_ids, self.parents))
+        return host.read_documents(length, batch_size, *arrays)
 
     def keywords(self, input_names: Sequence[str]) -> dict[str, Any]:
         """Returns the arrays and those inputs in numpy, as keywords for `read_batch`."""
@@ -91,6 +95,7 @@ def prepare(
     document_ids: Array | None = None,
     query_mask: Array | None = None,
     query_document_ids: Array | None = None,
+    parents: Array | None = None,
     inputs: Mapping[str, Array] | None = None,
 ) -> PreparedBatch:
     """Returns a snapshot of a step's arrays, for all its layers and their backward pass to take as `batch=`.
@@ -103,18 +108,19 @@ def prepare(
         document_ids: (batch, length) integers: each change starts a document.
         query_mask: (batch, queries): the queries' own padding.
         query_document_ids: (batch, queries): the queries' own documents.
+        parents: (batch, length), in the place of `document_ids`: the slot of each token's parent, or -1.
         inputs: Integer inputs of the pattern, by name. Floating ones come with each call.
 
     Raises:
-        ValueError: If the shapes do not fit, a mask holds more than 0 and 1, or an input is not of integers.
+        ValueError: If the shapes do not fit, a mask holds more than 0 and 1, a parent is no earlier real
+            token, or an input is not of integers.
 
     >>> batch = prepare(attention_mask=[[0, 1, 1, 1, 1]], document_ids=[[7, 7, 7, 9, 9]])
     >>> batch.positions(batch_size=1, length=5).tolist()
     [[-1, 0, 1, 0, 1]]
     """
-    return snapshot(
-        by_name(attention_mask, document_ids, query_mask, query_document_ids), inputs, shares_plans=False
-    )
+    arrays = by_name(attention_mask, document_ids, query_mask, query_document_ids, parents)
+    return snapshot(arrays, inputs, shares_plans=False)
 
 
 def by_name(*arrays: Array | None) -> dict[str, Any]:
@@ -215,7 +221,8 @@ torch.library.define(
 )
 torch.library.define(
     "attnspec::positions",
-    "(Tensor? attention_mask, Tensor? document_ids, SymInt batch_size, SymInt length) -> Tensor",
+    "(Tensor? attention_mask, Tensor? document_ids, SymInt batch_size, SymInt length, "
+    "Tensor? parents=None) -> Tensor",
     tags=torch.Tag.cudagraph_unsafe,
 )
 
@@ -238,13 +245,14 @@ torch.library.impl("attnspec::snapshot", "default", _snapshot)
 
 def _check(contents: dict[str, Any]) -> None:
     """Raises for arrays that no layer could take: the keys', the queries', and then the inputs."""
-    for names in ARRAY_NAMES[:2], ARRAY_NAMES[2:]:
+    for names in ("attention_mask", "document_ids", "parents"), ("query_mask", "query_document_ids", ""):
         shapes = {name: x.shape for name, x in contents.items() if name in names}
         if any(len(shape) != 2 for shape in shapes.values()):
             raise ValueError(f"got the shapes {shapes}; expected (batch, length)")
         if shapes:
             rows, length = max(shapes.values(), key=lambda shape: shape[0] != 1)  # one row fits any
-            host.read_documents(length, rows, contents.get(names[0]), contents.get(names[1]), names)
+            mask, ids, parents = map(contents.get, names)
+            host.read_documents(length, rows, mask, ids, parents, names[:2])
     for name, array in contents.items():
         if name not in ARRAY_NAMES and array.dtype.kind not in "bi":
             host.integers(name, array, ". Floating inputs come with each call, through inputs=")
@@ -258,8 +266,10 @@ def _empty_snapshot(arrays: Sequence[Tensor], names: str, shares_plans: bool) ->
 
 
 @torch.library.impl("attnspec::positions", "default")
-def _positions(mask: Tensor | None, ids: Tensor | None, batch_size: int, length: int) -> Tensor:
-    arrays = host.read_documents(length, batch_size, to_numpy(mask), to_numpy(ids))
+def _positions(
+    mask: Tensor | None, ids: Tensor | None, batch_size: int, length: int, parents: Tensor | None = None
+) -> Tensor:
+    arrays = host.read_documents(length, batch_size, *map(to_numpy, (mask, ids, parents)))
     tokens = host.number_tokens(arrays, batch_size)
     positions = np.full((batch_size, length), -1)
     positions[tokens.row, tokens.slot] = tokens.position
@@ -267,8 +277,9 @@ def _positions(mask: Tensor | None, ids: Tensor | None, batch_size: int, length:
 
 
 @torch.library.register_fake("attnspec::positions")
-def _empty_positions(mask: Any, ids: Any, batch_size: int, length: int) -> Tensor:
-    return (ids if mask is None else mask).new_empty((batch_size, length), dtype=torch.int64)
+def _empty_positions(mask: Any, ids: Any, batch_size: int, length: int, parents: Any = None) -> Tensor:
+    given = next(array for array in (mask, ids, parents) if array is not None)
+    return given.new_empty((batch_size, length), dtype=torch.int64)
 
 
 def sequence_ids(

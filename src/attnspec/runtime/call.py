@@ -190,6 +190,7 @@ class Keywords(NamedTuple):
     document_ids: Array | None = None
     query_mask: Array | None = None
     query_document_ids: Array | None = None
+    parents: Array | None = None
     inputs: Mapping[str, Array] | None = None
     batch: PreparedBatch | None = None
     scale: float | None = None
@@ -221,14 +222,14 @@ def read_call(
         rules.check_dropout(keywords.dropout_p)
     sinks = as_tensor(keywords.sink_logits)
     refuse_tangents(q, k, v, sinks)
-    attention_mask, document_ids, query_mask, query_document_ids, inputs, prepared = keywords[:6]
+    mask, ids, query_mask, query_ids, parents, inputs, prepared = keywords[:7]
     batch = NO_ARRAYS
     named: dict[str, Any] = {}  # all the inputs, however they came
     # The most common call has none of these, and is spared the work.
-    if not (attention_mask is document_ids is query_mask is query_document_ids is inputs is prepared is None):
+    if not (mask is ids is query_mask is query_ids is parents is inputs is prepared is None):
         named = by_lower_case_name(inputs)
         used = {name: as_input(name, x) for name, x in named.items() if name in pattern.inputs}
-        arrays = by_name(attention_mask, document_ids, query_mask, query_document_ids)
+        arrays = by_name(mask, ids, query_mask, query_ids, parents)
         batch = read_keywords(prepared, arrays, bind_inputs(pattern, used).batch if used else {}, cached)
         check_given_once(used, () if prepared is None else prepared.inputs)
         named = {**named, **used, **batch.inputs}

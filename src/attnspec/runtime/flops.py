@@ -36,6 +36,8 @@ def per_pair(q: Tensor, v: Tensor, backward: bool = False) -> int:
 
 def count_pairs(work: Workload, q: Tensor, v: Tensor, scoring: Scoring) -> int:
     """Returns the pairs that a call sees over all rows and heads. A fake table of links counts as full."""
+    if work.has_parts:
+        return sum(count_pairs(part, q, v, scoring) for part in work.parts)
     copies = len(q) if work.batch.rows == 1 else 1  # one planned row may stand for all
     total = work.plan.pairs * copies
     if not all(map(has_memory, scoring.links.values())):

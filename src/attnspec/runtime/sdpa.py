@@ -167,6 +167,8 @@ def _suits(call: Call, work: Workload) -> bool:
     # Arrays that say nothing, such as a mask of ones, are as good as none.
     if not call.batch.arrays:
         return True
+    if call.batch.parents is not None:
+        return False
     if len(batch.queries) != batch.rows * q.shape[2] or len(batch.keys) != batch.rows * call.k.shape[2]:
         return False  # there is padding
     return bool(work.derive("one document a row", lambda: _has_one_document_a_row(work)))

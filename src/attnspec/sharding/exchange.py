@@ -39,7 +39,7 @@ from attnspec.backends.interface import (
 )
 from attnspec.backends.links import top
 from attnspec.backends.links.tensors import on_device
-from attnspec.backends.lse import merge_into, sink_gradient, whole_gradient
+from attnspec.backends.lse import merge_into, row_delta, sink_gradient, whole_gradient
 from attnspec.backends.score import zero_gradients
 from attnspec.backends.upload import to_device
 from attnspec.compiler.planner.build import Workload
@@ -138,9 +138,8 @@ class ExchangeAttention(torch.autograd.Function):
             grads_by_input[name] = _input_gradient(call, name, gradient)
         grad_sinks = None
         if sinks_need_grad:
-            # A backend's delta need not cover rows that see none of its keys. Padding may bring NaN.
-            delta = (out.to(lse.dtype) * grad_out).masked_fill(out == 0, 0).sum(3)
-            grad_sinks = sink_gradient(sink_logits, lse, delta if grad_lse is None else delta - grad_lse)
+            # A backend's delta need not cover rows that see none of its keys.
+            grad_sinks = sink_gradient(sink_logits, lse, row_delta(out, grad_out, grad_lse))
         return None, None, *grads_qkv, grad_sinks, *grads_by_input.values()
 
 

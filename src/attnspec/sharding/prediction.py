@@ -122,6 +122,7 @@ def predict(
     inputs: Inputs | None = None,
     links: Mapping[str, int] | None = None,
     document_ids: ArrayLike | None = None,
+    parents: ArrayLike | None = None,
     heads: int | None = None,
     kv_heads: int | None = None,
     head_dim: int | None = None,
@@ -138,6 +139,7 @@ def predict(
         inputs: The pattern's inputs. A table of links here counts as given to `attnspec.prepare`.
         links: For a table that is left out, and so comes with each call: the number of links in a row.
         document_ids: (n,), for a sequence of packed documents.
+        parents: (n,), in the place of `document_ids`: each token's parent in a tree, or -1.
         heads, kv_heads, head_dim, d_model: Sizes that replace the file's, in all layers.
         dtype: The dtype of q, k and v, or its name.
         estimate: Where counting all of `random`'s draws is slow, let one KV head of one layer stand for all.
@@ -158,7 +160,7 @@ def predict(
         layout, dtype, heads=heads, kv_heads=kv_heads, head_dim=head_dim, d_model=d_model
     )
     _check_bytes_fit(layer_sizes, assignment.n)
-    sequence = TokenSequence(n, heads, inputs, document_ids)
+    sequence = TokenSequence(n, heads, inputs, document_ids, parents=parents)
 
     # Layers with the same plan are counted once: `stand_ins` has, for each layer, the one that is counted.
     stand_ins = first_alike(layout)

@@ -120,7 +120,8 @@ def make_schedule(
         rounds = [make_round(shifts) for shifts in plan_rounds(demand, assignment)]
         local = planner.workload(planner.queries, keys=planner.queries)
         own_queries = Workload(layer, replace(planner.batch, queries=planner.queries))
-        agreement.number = int(bool(planner.unknown_links) and own_queries.plan.may_raise)
+        checked = own_queries.parts if planner.unknown_links else ()
+        agreement.number = int(any(part.plan.may_raise for part in checked))
     may_raise = any(agreement.all_numbers)
     return RankSchedule(local, rounds, Workload(layer, batch), own_queries, may_raise)
 
@@ -221,10 +222,12 @@ class _RankPlanner:
         keys = self._tokens(columns)
         work = self.workload(self.queries, keys)
         sees_any = np.zeros(len(self.own_columns), bool)
-        for part in work.plan.passes:
-            sees_any[self.queries.slot[part.queries]] = True
-        for linked in work.plan.linked:
-            sees_any[self.queries.slot[(linked.lo < linked.hi).any(axis=0)]] = True
+        for plan in (part.plan for part in work.parts):
+            query_slots = plan.batch.queries.slot
+            for fixed in plan.passes:
+                sees_any[query_slots[fixed.queries]] = True
+            for linked in plan.linked:
+                sees_any[query_slots[(linked.lo < linked.hi).any(axis=0)]] = True
         if sees_any.mean() > _MOSTLY:
             return work, slice(None)
         slots = np.flatnonzero(sees_any)
@@ -233,7 +236,8 @@ class _RankPlanner:
     def workload(self, queries: Tokens, keys: Tokens) -> Workload:
         """Returns the work of these queries on these keys, already planned."""
         work = Workload(self.layer, replace(self.batch, queries=queries, keys=keys))
-        _ = work.plan  # planning may raise, and must do so before any key is on its way
+        for part in work.parts:
+            _ = part.plan  # planning may raise, and must do so before any key is on its way
         return work
 
     def _tokens(self, columns: Ints) -> Tokens:

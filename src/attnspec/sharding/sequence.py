@@ -27,7 +27,7 @@ from torch.distributed import ProcessGroup
 from attnspec import stored
 from attnspec.backends.upload import to_device
 from attnspec.compiler import ir
-from attnspec.compiler.batch import Ints, integers, real_tokens
+from attnspec.compiler.batch import Ints, integers, parent_slots, real_tokens
 from attnspec.compiler.inputs import slot_axes
 from attnspec.compiler.layout import Layout
 from attnspec.dsl import as_layout
@@ -37,6 +37,7 @@ from attnspec.sharding.group import Agreement, Facts, RankGroup, digest
 from attnspec.sharding.partition import Assignment, assign
 from attnspec.sharding.schedule import RankSchedule
 
+_TOKEN_ARRAYS = "attention_mask", "document_ids", "parents"
 _SCHEDULES_PER_PATTERN = 2  # how many are kept for batches that `attnspec.prepare` did not make
 _MOST_CALLS = 2**16  # how many are logged; far fewer await a backward pass, even in a deep pipeline
 
@@ -125,7 +126,7 @@ class SharedSequence:
 
         Whole arrays must be equal on all ranks. Shares differ, so their hash goes in the rank's own number.
         """
-        facts: Facts = dict.fromkeys(("attention_mask", "document_ids"))
+        facts: Facts = dict.fromkeys(_TOKEN_ARRAYS)
         facts["whether attnspec.prepare made the batch"] = not batch.shares_plans
         hash_of_shares = hashlib.sha256()
         for label, array in _arrays_of(batch).items():
@@ -201,7 +202,7 @@ def describe_shape(shape: Sequence[int], share_axis: int | None) -> str:
 
 def _find_token_axes(layout: Layout) -> tuple[dict[str, set[int]], set[str]]:
     """Returns each array's axes of tokens, and the tables of links that always have a row for each slot."""
-    token_axes = {"attention_mask": {1}, "document_ids": {1}}
+    token_axes = {name: {1} for name in _TOKEN_ARRAYS}
     is_by_slot: dict[str, bool] = {}
     distinct = {(id(layer.pattern), id(layer.options.score)): layer for layer in layout}
     for layer in distinct.values():
@@ -224,6 +225,8 @@ def _arrays_of(batch: PreparedBatch) -> dict[str, Ints]:
         arrays["attention_mask"] = mask.astype(np.int64)
     if batch.document_ids is not None:
         arrays["document_ids"] = integers("document_ids", to_numpy(batch.document_ids))
+    if batch.parents is not None:
+        arrays["parents"] = parent_slots(to_numpy(batch.parents))
     for name, tensor in sorted(batch.inputs.items()):
         label = input_label(name)
         array = to_numpy(tensor)

@@ -152,9 +152,9 @@ class ShardedAttention(nn.Module):
 
         q, k and v are (batch, heads, this rank's tokens, dim). The keywords are those of `Attention.forward`,
         except `cache`, `query_mask`, `query_document_ids`, `return_weights` and `return_mass`.
-        `attention_mask`, `document_ids` and `inputs` cover this rank's tokens, or all of them. The signature
-        does not list the keywords, because Python would then refuse a wrong one on one rank alone, and leave
-        the others waiting.
+        `attention_mask`, `document_ids`, `parents` and `inputs` cover this rank's tokens, or all of them. A
+        parent is a slot of the whole sequence. The signature does not list the keywords, because Python would
+        then refuse a wrong one on one rank alone, and leave the others waiting.
         """
         return outside_graph(partial(self._attend, q, k, v, return_lse, keywords))
 
@@ -326,8 +326,7 @@ class ShardedAttention(nn.Module):
         if shapes in schedule.checked_shapes and not schedule.may_raise:
             return
         with self.sequence.agreement(f"checking the links of layer {self.layer.number}"):
-            if schedule.may_raise:
-                bind_links(schedule.own_queries, call.q, call.k, call.scoring)
-            for work in schedule.workloads:
-                bind_links(work, call.q, call.k, call.scoring)
+            for work in [schedule.own_queries] * schedule.may_raise + schedule.workloads:
+                for part in work.parts:
+                    bind_links(part, call.q, call.k, call.scoring)
         schedule.checked_shapes.add(shapes)

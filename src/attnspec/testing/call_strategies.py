@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 import hypothesis
+import numpy as np
 from hypothesis import strategies as st
 
 from attnspec.analysis.synthetic import synthetic_inputs
@@ -21,6 +22,7 @@ from attnspec.dsl import as_layer
 from attnspec.testing.case import (
     Case,
     DocumentStart,
+    Fork,
     Inputs,
     Padding,
     QueryDocument,
@@ -117,6 +119,7 @@ def cases(
     dropout: bool = False,
     cross: bool = False,
     own_queries: bool = False,
+    trees: bool = False,
 ) -> Case:
     """Draws a `Case`: the shapes, dtype, padding and documents of a call that fits any layer.
 
@@ -132,6 +135,7 @@ def cases(
         dropout: Whether some have dropout.
         cross: Draws the number of queries freely, and their padding and documents if the keys may have some.
         own_queries: Whether some have a `query_mask`, and with `documents` also `query_document_ids`.
+        trees: Whether some have `parents`, for a layer that takes them.
 
     >>> from hypothesis import find
     >>> find(cases(dtypes=["float64"]), lambda case: True).dtype
@@ -160,6 +164,8 @@ def cases(
         strided=sometimes(True, 3),
         seed=draw(_SEEDS),
     )
+    if sometimes(trees and not cross, 3):
+        return replace(case, forks=draw(_forks(batch, length)))
     if not (cross or sometimes(own_queries, 2)):
         return case
     # The queries are placed apart from the keys: by ids of their own, by a mask, or by both.
@@ -197,6 +203,27 @@ def _document_starts(batch: int, length: int) -> st.SearchStrategy[tuple[Documen
         return st.just(())
     start = st.tuples(st.integers(0, batch - 1), st.integers(1, length - 1))
     return st.lists(start, min_size=1, max_size=3 * batch).map(lambda starts: tuple(sorted(set(starts))))
+
+
+@st.composite
+def _forks(draw: st.DrawFn, batch: int, length: int) -> tuple[Fork, ...]:
+    """Draws each row's tree: a few long branches, many that lie mixed together, or a fork at every token."""
+    rng = np.random.default_rng(draw(_SEEDS))
+    slots = np.arange(length)
+    forks = []
+    for row in range(batch):
+        prompt = draw(st.integers(1, length))
+        earlier = {
+            "few": np.where(rng.random(length) < 4 / length, rng.integers(slots + 1), slots) - 1,
+            "answers": np.where(rng.random(length) < 0.1, np.minimum(prompt, slots), slots) - 1,
+            "interleaved": np.where(slots < prompt, slots - 1, np.maximum(slots - 3, prompt - 1)),
+            "binary": (slots - 1) // 2,
+            "comb": (slots - 1) // 2 * 2,
+            "any": rng.integers(slots + 1) - 1,
+        }
+        chosen = earlier[draw(st.sampled_from([*earlier]))].clip(-1)
+        forks += [(row, int(slot), int(chosen[slot])) for slot in np.flatnonzero(chosen != slots - 1)]
+    return tuple(forks) or ((0, 0, -1),)
 
 
 @st.composite

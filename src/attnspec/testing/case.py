@@ -30,6 +30,9 @@ from attnspec.compiler.score import has_reals
 
 Padding = tuple[int, int, int]  # batch row, first slot, slot after the last
 DocumentStart = tuple[int, int]  # batch row, slot
+Fork = tuple[
+    int, int, int
+]  # batch row, slot, an earlier slot or -1: its parent is the last real token up to that
 QueryDocument = tuple[int, int, int]  # batch row, first slot, which of the row's documents of keys, from 0
 Inputs = dict[str, NDArray[Any]]
 Index = slice | Sequence[int] | Ints  # picks entries on one axis
@@ -79,6 +82,7 @@ class Case:
     query_padding: tuple[Padding, ...] | None = None  # None: no `query_mask`
     query_documents: tuple[QueryDocument, ...] = ()  # each runs to the next; other queries have no keys
     low_scores: bool = False  # a backend is also tried with every score at -1e9: see `checks.py`
+    forks: tuple[Fork, ...] = ()  # with any, the call has `parents`, and each document starts at a root
 
     def __repr__(self) -> str:
         changed = (field.name for field in fields(self) if getattr(self, field.name) != field.default)
@@ -123,9 +127,29 @@ class Case:
 
     @property
     def document_ids(self) -> Ints | None:
+        if self.forks:
+            return None
         if self.query_documents:  # queries find their keys by id, so no id may come back
             return _unordered_ids(self._document_numbers())
         return self._document_numbers() % _DISTINCT_IDS if self.documents else None
+
+    @property
+    def parents(self) -> Ints | None:
+        """Each token follows the real one before it, but at a fork. Padding's entries are out of range.
+
+        >>> Case(5, padding=((0, 1, 2),), forks=((0, 3, 0),)).parents
+        array([[-1,  5,  0,  0,  3]])
+        """
+        if not self.forks:
+            return None
+        slots = np.arange(self.length)
+        real = self._mask_without(self.padding, self.length)
+        wanted = np.tile(slots - 1, (self.batch, 1))
+        for row, slot, earlier in (*self.forks, *((row, slot, -1) for row, slot in self.documents)):
+            wanted[row, slot] = earlier
+        last_real = np.maximum.accumulate(np.where(real, slots, -1), axis=1)
+        parents = np.where(wanted < 0, -1, np.take_along_axis(last_real, wanted, 1))
+        return np.where(real, parents, self.length)
 
     @property
     def query_mask(self) -> Bools | None:
@@ -166,11 +190,14 @@ class Case:
                 (row, start, min(stop, length)) for row, start, stop in self.padding if start < length
             ),
             documents=tuple((row, slot) for row, slot in self.documents if slot < length),
+            forks=tuple(fork for fork in self.forks if fork[1] < length),
         )
 
     def for_layer(self, layer: Layer) -> Case:
         """Returns the nearest case that the layer takes. For most layers and cases that is this one."""
         case = replace(self, queries=None) if needs_equal_lengths(layer) else self
+        if case.forks and (case.has_free_query_count or not takes_trees(layer)):
+            case = replace(case, forks=())
         if layer.cross and case.documents and not case.query_documents:
             # Documents of queries start at the same share of the row as those of keys.
             starts = sorted({*case.documents, *((row, 0) for row in range(case.batch))})
@@ -209,7 +236,13 @@ class Case:
         ]
 
     def document_slots(self, layer: Layer) -> Iterator[DocumentSlots]:
-        """Yields which queries go with which keys. It shares no code with the compiler, so as to check it."""
+        """Yields which queries go with which keys. It shares no code with the compiler, so as to check it.
+
+        In a tree, each path from a root to a leaf is a document.
+        """
+        if self.forks:
+            yield from self.paths()
+            return
         numbers = self._document_numbers()
         key_ids = self.document_ids
         query_ids = self.query_document_ids
@@ -233,6 +266,19 @@ class Case:
                 queries = queries[~is_inside]
             yield DocumentSlots(row, queries, first_keys)
 
+    def paths(self) -> Iterator[DocumentSlots]:
+        """Yields each path from a root to a leaf, in a case with `forks`."""
+        all_parents = self.parents
+        assert all_parents is not None
+        for row, parents in enumerate(all_parents):
+            real = _real_slots(self.attention_mask, row, self.length)
+            for leaf in np.setdiff1d(real, parents[real]):
+                path = [leaf]
+                while parents[path[-1]] >= 0:
+                    path.append(parents[path[-1]])
+                keys = np.array(path[::-1])
+                yield DocumentSlots(row, keys[keys >= self.first_query] - self.first_query, keys)
+
     def arrays(self, layer: Layer) -> dict[str, Any]:
         """Returns the masks, ids and made-up `inputs`, in numpy, as keywords for a batched call.
 
@@ -251,6 +297,8 @@ class Case:
             arrays["query_mask"] = case.query_mask
         if case.query_documents:
             arrays["query_document_ids"] = case.query_document_ids
+        if case.forks:
+            arrays["parents"] = case.parents
         return arrays
 
     def _inputs(self, layer: Layer) -> Inputs:
@@ -273,7 +321,7 @@ class Case:
                 if has_row_per_query(uses):
                     resize(name, -2, self.query_count)
         # Beside padding or documents, only a table that is read by slot may have a row for each query.
-        is_plain = not (self.padding or self.documents or self.has_own_queries)
+        is_plain = not (self.padding or self.documents or self.forks or self.has_own_queries)
         for name, uses in tables.items():
             is_by_query = inputs[name].shape[-2] == self.query_count != self.length
             if is_by_query and not (is_plain or layer.cross or all(use.by_slot for use in uses)):
@@ -329,6 +377,10 @@ def _unordered_ids(numbers: Ints) -> Ints:
 
 def _real_slots(mask: Bools | None, row: int, length: int) -> Ints:
     return np.arange(length) if mask is None else np.flatnonzero(mask[row])
+
+
+def takes_trees(layer: Layer) -> bool:
+    return layer.causal and not (layer.looks_ahead or layer.tops)
 
 
 def needs_equal_lengths(layer: Layer) -> bool:
@@ -439,8 +491,8 @@ def boundary_lengths(layer: Layer) -> list[int]:
 def sampled_rows(layer: Layer, case: Case) -> Ints:
     """Returns the slots in q that are compared with the reference, ascending: all of them if that is quick.
 
-    A sample has the last queries, some at random, and those beside the start of a document or of the real
-    tokens, or a constant further on.
+    A sample has the last queries, some at random, and those beside the start of a document, a branch or the
+    real tokens, or a constant further on.
     """
     count = case.query_count
     if not case.is_sampled:
@@ -449,7 +501,7 @@ def sampled_rows(layer: Layer, case: Case) -> Ints:
     first = 0 if is_apart else case.first_query
     padding = case.query_padding if is_apart else case.padding
     documents = case.query_documents if is_apart else case.documents
-    starts = [0, *(stop for _, _, stop in padding or ()), *(document[1] for document in documents)]
+    starts = [0, *(stop for _, _, stop in padding or ()), *(start[1] for start in (*documents, *case.forks))]
     edges = np.add.outer(starts, [0, 128, *tested_constants(layer)]).ravel()
     slots = np.append(np.add.outer(edges, [-1, 0, 1]), first + count - np.arange(1, 9))
     rng = np.random.default_rng(case.seed)

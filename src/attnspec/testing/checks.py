@@ -9,7 +9,7 @@
   order, so more than two have no way to line up and cancel.
 - The **laws**, "alone", "future", "cache", "paged" and "weights", are other ways to the same output. They
   compare the subject with itself, so they also find faults in what it shares with the reference, such as
-  positions.
+  positions. A tree is held to its paths alone, and goes through a cache as drafts.
 
 A case with `low_scores` compares numbers a second time, with q = 0 and 1e9 taken from every score, as under
 an additive mask that covers whole rows. The softmax must not change, though one float32 can no longer hold
@@ -34,6 +34,7 @@ from torch import Tensor
 from attnspec import module
 from attnspec.analysis.sequence import has_row_per_query, table_uses
 from attnspec.compiler import ir
+from attnspec.compiler.batch import Bools, Ints
 from attnspec.compiler.inputs import slot_axes
 from attnspec.compiler.layout import Layer, Layout, Options
 from attnspec.compiler.plan.intervals import spread
@@ -264,11 +265,12 @@ def _locate_wrong_key(
 def _documents_alone(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | None:
     """Returns `out` with a few documents run again, each alone, and zeros for the queries with no keys.
 
-    A document moves to a plain call of its own. If it cannot, it stays, and all else becomes padding.
+    A document, or a tree's path, moves to a plain call of its own. If it cannot, it stays, and all else
+    becomes padding.
     """
     case = call.case
     layer = call.layer
-    if not (case.padding or case.documents or case.has_own_queries):
+    if not (case.padding or case.documents or case.forks or case.has_own_queries):
         return None
     moves = can_move(call)
     # A user's function is given masks only in the form in which the case has them.
@@ -327,7 +329,7 @@ def _through_cache(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | 
     """Returns the output of chunks through a cache, with rows reordered and wrong guesses rolled back."""
     case = call.case
     layer = call.layer
-    is_plain = not (case.queries or case.documents or call.is_apart)
+    is_plain = not (case.queries or call.is_apart or (case.documents and not case.forks))
     if not (subject.is_backend and layer.causal and is_plain) or layer.looks_ahead:
         return None
     stack = module.compile(Layout((layer,)), backend=subject.name)
@@ -335,7 +337,7 @@ def _through_cache(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | 
     rng = np.random.default_rng(case.seed)
     source = np.arange(case.batch)  # the call's row that each row of the cache continues
     # Beside padding, only a table that is read by slot may come in parts.
-    tables = _tables_by_query(call, only_if_needed=bool(case.padding))
+    tables = _tables_by_query(call, only_if_needed=bool(case.padding or case.forks))
 
     def feed(start: int, stop: int, sign: int = 1) -> Tensor:
         """Returns the output for those slots. With a `sign` of -1 they are a wrong guess."""
@@ -347,8 +349,15 @@ def _through_cache(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | 
         if start and (start + case.seed) % 3:  # most later calls bring only their own rows of a table
             inputs |= {name: table[source, :, start:stop] for name, table in tables.items()}
         chunk = replace(chunk.with_inputs(inputs), k=sign * chunk.k, v=sign * chunk.v)
+        if case.forks:
+            parents, is_draft, kept = (x[source] for x in _as_drafts(case, start, stop))
+            chunk = replace(chunk, arrays=chunk.arrays | {"parents": parents, "attention_mask": is_draft})
         with torch.no_grad():
-            return stack[0](*subject.tensors(chunk), cache=cache, **subject.keywords(chunk)).cpu()
+            result = stack[0](*subject.tensors(chunk), cache=cache, **subject.keywords(chunk)).cpu()
+        if not case.forks:
+            return result
+        cache.keep(kept)
+        return result.where(torch.from_numpy(is_draft)[:, None, :, None], out[source, :, start:stop])
 
     # A few chunks of any size, and then as many single tokens.
     count = 2 if subject.is_interpreted else 5
@@ -368,6 +377,25 @@ def _through_cache(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | 
             cache.rollback(guessed)
         other_out[source, :, start:stop] = feed(start, stop)
     return other_out
+
+
+def _as_drafts(case: Case, start: int, stop: int) -> tuple[Ints, Bools, Ints]:
+    """Returns some slots of a tree as drafts, after each row has kept the earlier ones of its longest path.
+
+    They are the `parents`, which tokens follow what was kept, and the slots to keep, each in its own column.
+    """
+    assert case.parents is not None
+    parents = case.parents[:, start:stop] - start
+    is_draft = np.zeros(parents.shape, bool)
+    kept = np.full(parents.shape, -1)
+    paths = sorted(case.paths(), key=lambda path: len(path.keys))
+    for row, path in {path.row: path.keys - start for path in paths}.items():
+        in_call = path[(path >= 0) & (path < stop - start)]
+        kept[row, in_call] = in_call
+        last_kept = path[path < 0].max(initial=-1 - start)
+        for slot, parent in enumerate(parents[row]):
+            is_draft[row, slot] = parent == last_kept or (0 <= parent < slot and is_draft[row, parent])
+    return parents.clip(-1), is_draft, kept
 
 
 def _through_pages(subject: Subject, call: SampleCall, out: Tensor) -> Tensor | None:
@@ -437,7 +465,7 @@ def _through_weights(subject: Subject, call: SampleCall, out: Tensor) -> Tensor 
 # Each law's other way to a call's output, and what it means if the two differ. A way takes the first output,
 # and returns None where it does not apply.
 _LAWS = {
-    "alone": (_documents_alone, "a document alone differs from padded or packed"),
+    "alone": (_documents_alone, "a document alone differs from padded, packed or in a tree"),
     "future": (_other_future, "the output depends on later tokens"),
     "cache": (_through_cache, "decoding with a cache differs from one pass"),
     "paged": (_through_pages, "keys in pages give another output than keys in a row"),

@@ -38,7 +38,7 @@ INTERPRETED_TRITON = Subject("triton", torch.device("cpu"))
 # Up to this length the reference evaluates every pair, so only it may find that a pattern raises.
 _FULLY_EVALUATED = 256
 # The fields of a `Case` that hold tuples, each of which starts with a batch row.
-_FIELDS_BY_ROW = ("padding", "documents", "query_padding", "query_documents")
+_FIELDS_BY_ROW = ("padding", "documents", "forks", "query_padding", "query_documents")
 
 
 @dataclass(frozen=True)

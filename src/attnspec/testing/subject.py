@@ -172,11 +172,12 @@ class SampleCall:
     def at(self, rows: Index, slots: Index, queries: Index) -> SampleCall:
         """Returns the call on some batch rows, key slots and query slots.
 
-        It leaves out the queries' own mask and ids, and its `case` still describes the whole call.
+        It leaves out the queries' own mask and ids. Its `case`, and the slots in any `parents`, still
+        describe the whole call.
         """
         arrays: dict[str, Any] = {
             name: np.ascontiguousarray(self.arrays[name][rows][:, slots])
-            for name in ("attention_mask", "document_ids")
+            for name in ("attention_mask", "document_ids", "parents")
             if self.arrays.get(name) is not None
         }
         apart = queries if self.is_apart else None

@@ -34,6 +34,7 @@ from attnspec.testing.case import (
     Case,
     boundary_lengths,
     needs_equal_lengths,
+    takes_trees,
     tested_constants,
     tested_heads,
 )
@@ -73,6 +74,7 @@ def _ragged(case: Case, size: int) -> Case:
 # The fixed cases reach every check and keyword, whatever is drawn.
 _GROUPED = Case(70, heads=6, kv_heads=2)
 _HOLES = (0, 3, 6), (0, 66, 70), (1, 0, 70)
+_FORKS = (0, 30, 19), (0, 45, 19), (0, 52, 33), (0, 60, 29), (1, 13, 10), (1, 14, 12), (1, 67, 40)
 _FIXED_NATIVE = (
     replace(_GROUPED, batch=2, padding=((1, 0, 5),), strided=True, seed=1, low_scores=True),
     replace(_GROUPED, documents=((0, 7),), dtype="float16", dropout_p=0.25, seed=2),
@@ -82,11 +84,13 @@ _FIXED_NATIVE = (
         _GROUPED, batch=2, padding=_HOLES, documents=((0, 20),), dtype="bfloat16", seed=3, low_scores=True
     ),
     replace(_GROUPED, queries=3, head_dim=24, value_dim=7, dtype="float64", seed=4),
+    replace(_GROUPED, batch=2, padding=((1, 9, 12),), documents=((1, 50),), forks=_FORKS, seed=6),
 )
 _FIXED_INTERPRETED = (
     Case(20, batch=2, padding=((1, 0, 5),), strided=True, seed=1, low_scores=True),
     Case(20, heads=2, documents=((0, 7),), dtype="float16", dropout_p=0.25, seed=2),
     _ragged(Case(1, seed=5), 10),
+    Case(14, forks=((0, 8, 4), (0, 10, 7), (0, 12, 8)), seed=6),
 )
 
 
@@ -103,6 +107,7 @@ def _table(layer: Layer, examples: int, seed: int, max_drawn_length: int) -> lis
         dropout=True,
         cross=layer.cross,
         own_queries=True,
+        trees=True,
     )
     tasks = [Task(layer, case) for case in (*_FIXED_NATIVE, *draw(strategy, examples, seed))]
     tasks += [Task(layer, _large_heads(*sizes), _NO_LAWS) for sizes in _LARGE_HEADS]
@@ -118,6 +123,10 @@ def _table(layer: Layer, examples: int, seed: int, max_drawn_length: int) -> lis
         tasks.append(Task(layer, _with_length(shifted, size + 45, whole_up_to=2000)))
         if size <= _LONGEST_RAGGED:
             tasks.append(Task(layer, _ragged(plain, size + 20)))
+        if size <= _LONGEST_RAGGED and takes_trees(layer):  # both branches pass the constant
+            tasks.append(
+                Task(layer, replace(plain, length=size + 40, forks=((0, size + 15, max(size - 10, 0)),)))
+            )
     if layer.cross:
         tasks += _on_few_keys(tasks, _FEW_TOKENS)
     if layer.inputs_for(Use.TOKEN):  # these seeds make up per-token inputs that are out of order
@@ -142,6 +151,7 @@ def interpreted_tasks(layer: Layer, examples: int, seed: int) -> list[Task]:
         dropout=True,
         cross=layer.cross,
         own_queries=True,
+        trees=True,
     )
     drawn = draw(strategy, math.ceil(examples / _INTERPRETED_SHARE), seed)
     tasks = [Task(layer, case) for case in _FIXED_INTERPRETED]
@@ -174,6 +184,7 @@ def function_tasks(
     documents: bool,
     fewer_queries: bool,
     own_queries: bool,
+    trees: bool,
 ) -> list[Task]:
     """Returns the table's tasks as a user's function can take them. The switches are `check_attention`'s.
 
@@ -182,6 +193,7 @@ def function_tasks(
     is_taken = {
         "padding": padding,
         "documents": documents,
+        "forks": trees,
         "query_padding": own_queries or (layer.cross and padding),
         "query_documents": documents and (own_queries or layer.cross),
     }
@@ -190,7 +202,9 @@ def function_tasks(
     tasks = []
     for _, case, table_checks in _table(layer, examples, seed, min(largest.length, 80)):
         is_long = case.longest > _LONGEST_CHEAP
-        if is_long and (table_checks != CHECKS or (case.documents and not documents)):
+        if is_long and (
+            table_checks != CHECKS or (case.documents and not documents) or (case.forks and not trees)
+        ):
             continue  # it would add little to the plain case past each constant
         case = replace(largest, **{name: getattr(case, name) for name in varied_fields})
         case = case.cut(min(case.length, largest.length))

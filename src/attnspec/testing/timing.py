@@ -101,7 +101,7 @@ def case_of(
 
 
 def measure(subject: Subject, layer: Layer, case: Case, arrays: dict[str, Any]) -> Measurement:
-    """Runs the layer on random q, k and v, with `arrays` as its `inputs` and `document_ids`, in numpy.
+    """Runs the layer on random q, k and v, with `arrays` as its `inputs`, ids or parents, in numpy.
 
     Raises ValueError if the layer's score would let any output pass.
     """

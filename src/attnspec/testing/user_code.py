@@ -66,6 +66,7 @@ def check_attention(
     documents: bool = False,
     fewer_queries: bool = False,
     own_queries: bool = False,
+    trees: bool = False,
     max_length: int = 4200,
     examples: int = 20,
     seed: int | None = None,
@@ -86,6 +87,7 @@ def check_attention(
         documents: Whether some bring `document_ids=`, and for a `cross` file `query_document_ids=`.
         fewer_queries: Whether some calls have only their last queries.
         own_queries: Whether some bring `query_mask=`, and with `documents` also `query_document_ids=`.
+        trees: Whether some bring `parents=`, in the place of `document_ids=`.
         max_length: The longest call.
         examples: How many cases to draw, besides those at the pattern's constants and at tile edges.
         seed: Repeats a run. The default is a new one each time.
@@ -128,6 +130,7 @@ def check_attention(
         documents=documents,
         fewer_queries=fewer_queries,
         own_queries=own_queries,
+        trees=trees,
     )
     outcomes = list(run_tasks([Subject.of(function, device)], tasks))
     for outcome in outcomes:

@@ -7,7 +7,8 @@ from the top down:
 - layer.py attends with one layer's cached keys, by way of decode.py (few tokens) or prefill.py (many);
 - block_table.py knows which keys a layer holds, and where;
 - allocator.py owns their memory, and drops the keys that no later query can see;
-- beside these, editing.py reads and drops keys for the user, and saving.py and files.py store them.
+- beside these, drafts.py holds a tree of tokens until one path is kept, editing.py reads and drops keys for
+  the user, and saving.py and files.py store them.
 
 The caches of built models and of transformers models use `History` and `Transaction` from here too.
 """
@@ -26,11 +27,12 @@ import torch
 from torch import Tensor
 
 from attnspec import stored
-from attnspec.compiler.batch import MAX_TOKENS, Ints
+from attnspec.compiler.batch import MAX_TOKENS, Ints, integers
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.runtime.batch import as_tensor, to_numpy
 from attnspec.runtime.cache import editing, files, saving
 from attnspec.runtime.cache.block_table import BlockTable
+from attnspec.runtime.cache.drafts import KEEP_FIRST, Drafts
 from attnspec.runtime.cache.layer import LayerCache, check_call
 from attnspec.runtime.call import Call, Pattern, Results, pattern_of
 
@@ -206,6 +208,7 @@ class Cache:
     """
 
     _KIND = "a stack"  # whose cache it is, as a saved file says
+    _drafts: Drafts | None = None  # from a call with `parents` until `keep`
 
     def __init__(self, layout: Layout, rollback: int = 0) -> None:
         if layout.cross:
@@ -322,6 +325,57 @@ class Cache:
                 f"and new_cache(rollback={self.depth}) reaches {self.depth} back from its greatest length"
             )
 
+    def keep(self, slots: Tensor | np.ndarray | Sequence[Sequence[int]]) -> None:
+        """After a call with `parents`, keeps one path of its tokens in each row, as if only those had come.
+
+        `slots` is (batch, count): slots of that call from a root down, and -1 for padding. `length` grows by
+        `count`. With a count of 0 nothing is kept, which also undoes a step that an exception cut short.
+
+        Raises:
+            ValueError: If the last call had no `parents`, a layer has not had it, or a row is no path.
+
+        >>> import attnspec
+        >>> stack = attnspec.compile("local(4)")
+        >>> cache, x = stack.new_cache(), torch.arange(4.0).view(1, 1, 4, 1)
+        >>> _ = stack[0](x, x, x, cache=cache, parents=[[-1, 0, 0, 2]])
+        >>> cache.keep([[0, 2]])
+        >>> cache.read(0)[0].flatten()
+        tensor([0., 2.])
+        """
+        paths = self.check_keep(slots)
+        assert self._drafts is not None
+        count = paths.shape[1]
+        drafts = self._drafts.keys if count else {}
+        layers = [cast(LayerCache, self.states[number]) for number in drafts]
+        changes = [layer.keep(drafts[layer.number], paths, self.depth) for layer in layers]
+        with Transaction(self, "keep"):
+            for change in filter(None, changes):
+                change()
+            for store in self._stores():
+                store.advance(count, self.depth)
+                store.taken = {}
+            self._drafts = None
+            self._kept(paths)
+
+    def _kept(self, slots: Ints) -> None:
+        """Moves any states besides the layers' keys on by the drafts that `keep` has taken."""
+
+    def check_keep(self, slots: Tensor | np.ndarray | Sequence[Sequence[int]]) -> Ints:
+        """Returns the slots in numpy, or raises what `keep` would raise for them."""
+        self._check_whole()
+        if self._drafts is None:
+            raise ValueError("there are no drafts to keep: the cache's last call had no parents")
+        paths = integers("slots", to_numpy(as_tensor(slots)))
+        if paths.size and as_tensor(slots).dtype == torch.bool:
+            raise ValueError("slots has dtype bool; expected the slots of one path for each row, not a mask")
+        self._drafts.check_paths(paths)
+        behind = self._in_use.keys() - self._drafts.layers
+        if behind and paths.size:
+            raise ValueError(
+                f"cannot keep drafts that layer {min(behind)} has not had. Go on from there, or keep none"
+            )
+        return paths
+
     def read(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
         """Returns copies of a layer's keys and values, and `held`, which says where there is one.
 
@@ -434,7 +488,12 @@ class Cache:
         return self
 
     def check_usable(self) -> None:
-        """Raises ValueError if a `Transaction` has failed."""
+        """Raises ValueError if a `Transaction` has failed, or drafts await `keep`."""
+        self._check_whole()
+        if self._drafts is not None:
+            raise ValueError(KEEP_FIRST)
+
+    def _check_whole(self) -> None:
         if self.failure is not None:
             raise ValueError(
                 f"an exception in {self.failure} left this cache half changed: start a new cache"
@@ -451,7 +510,7 @@ class Cache:
         Call it before anything else in the layer's call can fail, or that failure would go unnoticed.
         """
         if self.failure != MODEL_CALL:
-            self.check_usable()
+            self._check_whole()
         layer = pattern.layer
         if self._in_use.get(layer.number) is pattern or not layer.attends:
             return
@@ -472,15 +531,25 @@ class Cache:
         state = cast("LayerCache | None", self.states.get(number))
         if state is None:
             state = LayerCache(call.pattern, call.batch_inputs, self._store_for(call))
-        self._check_in_step(number, state.length, count)
-        results, write_keys = state.attend(call, uncached, self.depth)
+        drafts = self._drafts
+        if drafts is None and call.batch.parents is not None:
+            self._check_step_is_over(f"layer {number} cannot take drafts")
+            drafts = Drafts(call)
+        if drafts is None:
+            self._check_in_step(number, state.length, count)
+        else:
+            drafts.check(call)
+        results, write_keys = state.attend(call, uncached, self.depth, drafts)
         if not call.q.numel():
             return results
         with Transaction(self, f"a call of layer {number}"):
             if write_keys is not None:
                 write_keys()
-            state.advance(count, self.depth)
+            state.advance(count if drafts is None else 0, self.depth)
             self.states[number] = state
+            if drafts is not None:
+                drafts.layers.add(number)
+                self._drafts = drafts
             return results
 
     def _sharers(self, layer: Layer) -> list[Layer]:

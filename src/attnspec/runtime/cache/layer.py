@@ -6,6 +6,7 @@
   cannot take, or in which it finds something for the host to check.
 
 A call changes nothing that is in use. `Cache.attend` commits it afterwards, so one that fails can be redone.
+A call with `parents` goes the same ways, and is committed only in part, by `keep` (drafts.py).
 """
 
 from __future__ import annotations
@@ -19,8 +20,9 @@ import torch
 from torch import Tensor
 
 from attnspec import stored
-from attnspec.backends.interface import Candidates, Decoder
+from attnspec.backends.interface import Candidates, Decoder, Scoring
 from attnspec.backends.links import top
+from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import (
     MAX_TOKENS,
     Arrays,
@@ -36,10 +38,11 @@ from attnspec.compiler.batch import (
 )
 from attnspec.compiler.inputs import slot_axes
 from attnspec.runtime import flops
-from attnspec.runtime.batch import snapshot, to_numpy
+from attnspec.runtime.batch import NO_ARRAYS, snapshot, to_numpy
 from attnspec.runtime.cache.allocator import MAX_STEP, lie_in_keys
 from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.cache.decode import StepBinder, bits_of
+from attnspec.runtime.cache.drafts import DraftKeys, Drafts
 from attnspec.runtime.cache.prefill import Chunk
 from attnspec.runtime.call import INTEGER_DTYPES, Call, Pattern, Results
 from attnspec.runtime.tracing import has_memory, is_capturing, needs_gradient, refuse_transforms
@@ -103,14 +106,17 @@ class LayerCache:
             self.store.rollback(tokens)
 
     def attend(
-        self, call: Call, uncached: Callable[[Call], Results], depth: int
+        self, call: Call, uncached: Callable[[Call], Results], depth: int, drafts: Drafts | None
     ) -> tuple[Results, Callable[[], None] | None]:
         """Returns the call's results, and a function that stores its keys, or None if none is needed.
 
         The caller commits the call by running that function and then `advance`. `uncached` runs a first
-        call, and `depth` is the number of tokens that may be rolled back.
+        call, and `depth` is the number of tokens that may be rolled back. With `drafts`, the function
+        only sets the keys aside.
         """
         store = self.store
+        if drafts is not None:
+            _refuse_capture(call, "it has parents")
         if is_capturing(call.q):
             store.keep_to_reserved()
         self._check(call)
@@ -130,14 +136,38 @@ class LayerCache:
             results, chunk = self._attend_first(call, inputs, uncached)
         elif needs_gradient(*call.differentiable):
             with torch.no_grad():
-                results, chunk = self._attend_later(call, inputs)
+                results, chunk = self._attend_later(call, inputs, drafts)
             results = _Untrainable.apply(results, *call.differentiable)
         else:
-            results, chunk = self._attend_later(call, inputs)
+            results, chunk = self._attend_later(call, inputs, drafts)
+        if drafts is not None and store.is_last_reader():
+            copies = {name: tensor.clone() for name, tensor in inputs.items()}
+            keys = DraftKeys(call.k.detach().clone(), call.v.detach().clone(), copies, call.backend_name)
+            return results, lambda: drafts.keys.update({self.number: keys})
         if chunk is None or not store.is_last_reader():
             return results, None
         with _as_given(call):
             return results, chunk.prepare_to_store(depth)
+
+    def keep(self, drafts: DraftKeys, slots: Ints, depth: int) -> Callable[[], None] | None:
+        """Returns what `attend` would besides the results, for a call with just those slots of the drafts."""
+        store = self.store
+        count = slots.shape[1]
+        real = slots >= 0
+        k, v, inputs, backend_name = drafts.at(slots)
+        like_q = k[:, :1].expand(-1, store.heads[self.number], -1, -1)
+        call = Call(self.pattern, like_q, k, v, NO_ARRAYS, Scoring(scale=1.0), backend_name)
+        if not (store.length and count <= MAX_STEP and hasattr(call.backend, "append")):
+            arrays = Arrays(count, real, values={name: to_numpy(x.long()) for name, x in inputs.items()})
+            with _as_given(call):
+                return Chunk(store, arrays, call).prepare_to_store(depth)
+        if not store.has_room(count):
+            store.make_room(count)
+        values = [inputs[name].to(k.device, torch.int64) if name in inputs else None for name in store.inputs]
+        cast(Decoder, call.backend).append(
+            store.contents.tables, k, v, to_device(real, k.device), None, values
+        )
+        return None
 
     def advance(self, tokens: int, depth: int) -> None:
         """Counts a call's tokens as cached. A shared table moves on once all its layers have had them."""
@@ -234,9 +264,11 @@ class LayerCache:
         if not self.store.is_last_reader():
             return results, None
         self._match_values(call)
-        return results, self._chunk(call, arrays)
+        return results, self._chunk(call, arrays) if arrays.parents is None else None
 
-    def _attend_later(self, call: Call, inputs: Inputs) -> tuple[Results, Chunk | None]:
+    def _attend_later(
+        self, call: Call, inputs: Inputs, drafts: Drafts | None
+    ) -> tuple[Results, Chunk | None]:
         """Returns the results of a call after cached tokens, and the chunk to store, if any."""
         store = self.store
         if call.q.is_neg() or call.k.is_neg() or call.v.is_neg():
@@ -246,7 +278,7 @@ class LayerCache:
         backend = cast(Decoder, call.backend)
         function = "decode" if call.weights is None else "decode_with_weights"
         can_decode = hasattr(backend, function) and not flops.is_counting()
-        results = self._step(backend, call, inputs) if can_decode and count <= MAX_STEP else None
+        results = self._step(backend, call, inputs, drafts) if can_decode and count <= MAX_STEP else None
         if results is not None:
             # The step has stored its keys. Storing them again, as a chunk, frees the documents that it ended.
             may_end_documents = call.q.is_cpu and call.batch.document_ids is not None
@@ -269,7 +301,7 @@ class LayerCache:
                 step = compiled and self._binder.bind(compiled, call)
             return chunk.attend(call, step), chunk
 
-    def _step(self, backend: Decoder, call: Call, inputs: Inputs) -> Results | None:
+    def _step(self, backend: Decoder, call: Call, inputs: Inputs, drafts: Drafts | None) -> Results | None:
         """Has the backend append the keys and attend. Returns None if the planner must take the call."""
         store = self.store
         q = call.q
@@ -308,7 +340,9 @@ class LayerCache:
         tables = store.contents.tables
         real, ids, *values = (x if x is None else x.resolve_neg().to(q.device) for x in token_arrays)
         new = backend.append(tables, call.k, call.v, real, ids, values)
-        if tables.means:
+        if drafts is not None:
+            new = drafts.on_paths(new, tables, store.length)
+        elif tables.means:
             candidates = {
                 means.size: Candidates(means.values, *ranges)
                 for means, ranges in zip(tables.means, new.candidates, strict=True)
