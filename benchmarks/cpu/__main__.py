@@ -6,7 +6,18 @@ from importlib.metadata import version
 import torch
 
 from attnspec.backends.cpu import backend as cpu
-from benchmarks.cpu import decoding, grids, kernels, links, pages, planning, scores, sequences, small_cache
+from benchmarks.cpu import (
+    decoding,
+    grids,
+    kernels,
+    links,
+    pages,
+    planning,
+    scores,
+    sequences,
+    small_cache,
+    trees,
+)
 
 SECTIONS = {
     "forward": [kernels.forward],
@@ -20,6 +31,8 @@ SECTIONS = {
     "planning": [planning.planning],
     "decoding": [decoding.steps, decoding.step_kinds, decoding.flat, decoding.sizes, decoding.held],
     "small-cache": [small_cache.bits, small_cache.prefixes, small_cache.mass],
+    "trees": [trees.rates, trees.planning, trees.drafts],
+    "tree-training": [trees.training],
     "paged": [pages.paged],
     "chunks": [pages.chunks],
     "lengths": [kernels.lengths],

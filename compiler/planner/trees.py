@@ -15,7 +15,7 @@ their descendants for queries. A query's **limit** is the position at which its 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,7 +23,7 @@ import numpy as np
 from attnspec.compiler import ir
 from attnspec.compiler.batch import NODE, Batch, Ints, Tokens
 from attnspec.compiler.plan import Pass
-from attnspec.compiler.plan.intervals import Indices, Intervals, join_touching, shared_ranks
+from attnspec.compiler.plan.intervals import Indices, shared_ranks
 
 LIMIT = "#limit"  # a key of `Tokens.values`, for the queries of a level
 ON_PATH = ir.Compare("<=", ir.KEY, ir.Lookup(LIMIT, "i"))
@@ -119,17 +119,25 @@ def _as_one(parts: list[Pass]) -> Pass:
     queries, query_rank = _union([part.queries for part in parts])
     keys, key_rank = _union([part.keys for part in parts])
 
-    def runs(part: Pass) -> Iterator[Ints]:
-        """Yields a pass's intervals as flat arrays of queries, starts and ends, in the joined orders."""
-        interval, query = np.nonzero(part.lo < part.hi)
-        lo, hi = part.lo[interval, query], part.hi[interval, query]
-        start = key_rank[part.keys[lo]]
-        yield from (query_rank[part.queries[query]], start, start + (hi - lo))
-
-    query, lo, hi = map(np.concatenate, zip(*map(runs, parts), strict=True))
-    order = np.argsort(query, kind="stable")
-    seen = Intervals.collect(len(queries), *join_touching(query[order], lo[order], hi[order]))
-    return replace(parts[0], queries=queries, keys=keys, lo=seen.lo, hi=seen.hi)
+    runs = []  # for each interval of each part: where it goes in the flat result, and its ends
+    used = np.zeros(len(queries), np.int64)
+    reached = np.zeros(len(queries), np.int32)
+    for part in parts:
+        query_places, key_places = query_rank[part.queries], key_rank[part.keys]
+        for lo, hi in zip(part.lo, part.hi, strict=True):
+            is_filled = lo < hi
+            query = query_places[is_filled]
+            start = key_places[lo[is_filled]]
+            stop = start + (hi - lo)[is_filled]
+            runs.append((used[query] * len(queries) + query, start, stop))
+            used[query] += 1
+            reached[query] = stop
+    # A query with fewer intervals than the most gets empty ones at the end of its last.
+    all_lo, all_hi = np.tile(reached, (2, used.max(), 1))
+    for flat_index, start, stop in runs:
+        all_lo.ravel()[flat_index] = start
+        all_hi.ravel()[flat_index] = stop
+    return replace(parts[0], queries=queries, keys=keys, lo=all_lo, hi=all_hi)
 
 
 def _union(ascending: list[Indices]) -> tuple[Indices, Ints]:

@@ -27,7 +27,7 @@ def test_random_patterns(kernel):
     sizes = small if kernel.is_interpreted else {"max_length": 150}
 
     @settings(max_examples=examples(count))
-    @given(testing.patterns(), testing.cases(**sizes, dtypes=dtypes, dropout=True))
+    @given(testing.patterns(), testing.cases(**sizes, dtypes=dtypes, dropout=True, trees=True))
     def agrees(text, case):
         check_case(kernel.backend, text, case, checks=("mask", "values", "gradients"), device=kernel.device)
 
@@ -43,7 +43,10 @@ def test_random_scores_and_indexed_inputs(kernel):
     texts = testing.patterns(indexed=True, scores=True, max_terms=2)
 
     @settings(max_examples=examples(count))
-    @given(texts, testing.cases(**small if kernel.is_interpreted else {}, dtypes=dtypes, dropout=True))
+    @given(
+        texts,
+        testing.cases(**small if kernel.is_interpreted else {}, dtypes=dtypes, dropout=True, trees=True),
+    )
     def agrees(text, case):
         check_case(kernel.backend, text, case, checks=checks, device=kernel.device)
 

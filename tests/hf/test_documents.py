@@ -186,7 +186,6 @@ def test_documents_that_cannot_be_followed_raise():
         ({"document_ids": numbers // 2, "seq_idx": numbers // 3}, "in different places"),
         ({"document_ids": numbers[:, :5]}, "document_ids has shape"),
         ({"document_ids": numbers / 2}, "document_ids"),
-        ({"parents": numbers - 1}, "parents= is not supported"),
     ):
         with pytest.raises(ValueError, match=message):
             model(ids, **given)

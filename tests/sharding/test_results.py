@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -89,7 +90,7 @@ def test_examples(on_ranks, path, ranks):
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_random_patterns(on_ranks, ranks):
-    calls = cases(head_dims=[(16, 16), (24, 7)], fewer_queries=False, dropout=True)
+    calls = cases(head_dims=[(16, 16), (24, 7)], fewer_queries=False, dropout=True, trees=True)
 
     @settings(max_examples=25, phases=[Phase.generate])  # shrinking would start new processes each time
     @given(patterns(), calls, st.booleans())
@@ -97,6 +98,11 @@ def test_random_patterns(on_ranks, ranks):
         check(on_ranks, ranks, text, case, "auto", as_shares)
 
     holds()
+
+
+@pytest.mark.parametrize("text", ["global", "local(3) | random(2) with sink_logits"])
+def test_a_tree(on_ranks, text):
+    check(on_ranks, 3, text, replace(MESSY, forks=((0, 25, 17), (0, 35, 17), (1, 10, 3), (1, 40, 33))))
 
 
 @pytest.mark.parametrize("direction", ["", "bidirectional;"])

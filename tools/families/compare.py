@@ -1,6 +1,7 @@
 """One family under `attnspec.hf.apply(model)`, against its own eager attention."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from unittest import mock
 
@@ -8,6 +9,8 @@ import torch
 import transformers as tf
 
 import attnspec.hf
+from attnspec.hf import discover
+from attnspec.hf.kv_cache import CACHE_NAMES
 from attnspec.module import Attention
 from tools.families import arguments, tiny
 
@@ -15,6 +18,10 @@ EQUAL, REFUSED, DIFFERENT, FAILING, NOT_RUN = "equal", "refused", "different", "
 OUTCOMES = (EQUAL, REFUSED, DIFFERENT, FAILING, NOT_RUN)
 TOLERANCE = 2e-4  # of the largest value
 NEW_TOKENS = 8  # more than a window
+_PROMPT = 9
+_SEQUENCES = arguments.PLAIN_TOKENS.start + torch.tensor(
+    [[*range(_PROMPT), *range(n, n + 8)] for n in range(3)]
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,10 @@ def _compare(family):
             what += ", generation"
         except Exception:
             pass  # the stock model cannot, as with a CTC head
+    on_paths = None
+    if "generate" in runs and "input_ids" in given and not model.config.is_encoder_decoder:
+        with suppress(Exception):  # the stock model may need more than text
+            on_paths = [model(ids[None]).logits[0] for ids in _SEQUENCES]
     try:
         attnspec.hf.apply(model)
     except ValueError as error:
@@ -69,7 +80,34 @@ def _compare(family):
             return FAILING, f"{name} on {what}: attnspec's attention never ran"
         if distance <= TOLERANCE:
             return NOT_RUN, f"{name} on {what} does not notice wrong scores"
+    try:
+        if on_paths and not (distance := _distance_on_tree(model, on_paths)) <= TOLERANCE:
+            return DIFFERENT, f"on a tree: off by {distance:.1e}"
+    except Exception as error:
+        if "got parents, but" not in str(error):  # a model may refuse trees
+            return FAILING, f"on a tree: {_line(error)}", error
     return EQUAL, what + note
+
+
+def _distance_on_tree(model, on_paths):
+    """How far a tree is from its paths alone: whole, as drafts, and on a token after one is kept."""
+    tree = attnspec.prefix_tree(_SEQUENCES)
+    logits = model(tree.input_ids, parents=tree.parents).logits[0]
+    got = [logits[path] for path in tree.paths]
+    cache_name = discover.argument_named(model, *CACHE_NAMES)
+    if cache_name is None:
+        return _distance(got, on_paths)
+    for module in model.modules():  # Qwen-VL still has those of the images that it last saw
+        if hasattr(module, "rope_deltas"):
+            module.rope_deltas = None
+    cache = attnspec.hf.new_cache(model)
+    with_cache = {cache_name: cache}
+    model(tree.input_ids[:, :_PROMPT], **with_cache)
+    drafts = attnspec.prefix_tree(_SEQUENCES[:, _PROMPT:-1])
+    logits = model(drafts.input_ids, parents=drafts.parents, **with_cache).logits[0]
+    cache.keep(drafts.paths[-1][None])
+    got += logits[drafts.paths[-1]], model(_SEQUENCES[-1:, -1:], **with_cache).logits[0]
+    return _distance(got, [*on_paths, on_paths[-1][_PROMPT:-1], on_paths[-1][-1:]])
 
 
 def _other_stock_run(family, run, given, got):

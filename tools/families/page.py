@@ -20,6 +20,7 @@ are about {window} tokens. It runs a padded batch (of {length} tokens or more, i
 can, generates {new} tokens through its cache: once with its eager attention, and once after `apply(model)`.
 It is **equal** if the outputs agree to {tolerance} of their largest value, and stop agreeing when attnspec's
 scores are made a tenth too large. A checkpoint may switch on something that the default config does not.
+A causal model must also take a tree of tokens as it takes its paths, or refuse it.
 A family's second class, for causal text, is listed by its own name.
 
 | Equal | Refused by `apply` | Different | Failing after `apply` | Not run |

@@ -50,6 +50,7 @@ class CallerNotes:
     def clear(self) -> None:
         self.keywords: Arguments = {}
         self.gave_no_cache = False  # then a cache that reaches the body is of the model's own making
+        self.gave_no_position_ids = False  # likewise, and noted only in a call with `parents`
         self.packs_text = False  # then `document_ids` or `parents` is for the text layers, not for a tower
 
 

@@ -94,7 +94,8 @@ def read(
         )
     mask = None if real is None or real[:, start:].all() else real[:, start:]
     before = START if cache is None else cache.progress
-    progress, ids = _advance(before, start, _with_text_positions(arguments), mask, shape)
+    of_text = {**arguments, "position_ids": text_position_ids(arguments.get("position_ids"))}
+    progress, ids = _advance(before, start, of_text, mask, shape)
     if ids is not None and no_packing:
         raise ValueError(no_packing)
     positions = np.where(True if mask is None else mask, progress.position, -1)
@@ -184,13 +185,13 @@ def _empty_documents(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(torch.empty(shape, dtype=x, device="cpu") for x in (torch.bool, torch.int64, torch.int64))
 
 
-def _with_text_positions(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Returns the arguments without the position ids of images, which fall and rise within a document."""
-    positions: Any = arguments.get("position_ids")
-    if getattr(positions, "ndim", 0) != 3:
-        return arguments
-    # Qwen-VL puts the text's before its three axes.
-    return {**arguments, "position_ids": positions[0] if len(positions) == 4 else None}
+def text_position_ids(position_ids: Any) -> Any:
+    """Returns a call's position ids, or None if they are of images, which fall and rise within a document."""
+    if getattr(position_ids, "ndim", 0) != 3:
+        return position_ids
+    return (
+        position_ids[0] if len(position_ids) == 4 else None
+    )  # Qwen-VL puts the text's before its three axes
 
 
 def _advance(

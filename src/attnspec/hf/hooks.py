@@ -71,7 +71,7 @@ def _note_arguments(context: ForwardContext, args: tuple[Any, ...], kwargs: Argu
     caller = context.caller
     caller.keywords.update({name: kwargs[name] for name in EASILY_DROPPED + _TOKEN_TYPES if name in kwargs})
     if kwargs.get("parents") is not None:
-        trees.check_head_arguments(kwargs)
+        trees.note_head_arguments(caller, _by_name(context.module, args, kwargs))
     if kwargs.keys() & _OF_TEXT and discover.main_input(context.module) == discover.TEXT:
         caller.packs_text = True
     for cache in map(self_attention_cache, (*args, *kwargs.values())):
@@ -171,6 +171,10 @@ class Hooks(BodyPatterns):
         """Returns the step for text, and makes the arguments those that the body is to get."""
         has_callers_cache = _has_callers_cache(context.caller, arguments)
         token_types = _count_token_types(context.caller, arguments)
+        numbering = None
+        if arguments.get("parents") is not None:
+            self.check_takes_trees(arguments)
+            numbering = trees.Numbering.of(context.module, context.caller, arguments)
         if self.encoder_decoder_inputs is None:
             context.caller.clear()  # the notes were for this call; an encoder leaves them to the decoder
         has_ids = arguments.get("input_ids") is not None
@@ -198,10 +202,7 @@ class Hooks(BodyPatterns):
         else:
             self._drop_cache(arguments)
         arguments_as_passed = dict(arguments)
-        first_id = (
-            0 if arguments.get("parents") is None else self.check_takes_trees(context.module, arguments)
-        )
-        step = self.make_step(arguments, cache, tokens, heads_masks, token_types, first_id)
+        step = self.make_step(arguments, cache, tokens, heads_masks, token_types, numbering)
         if defers_cache:
             arguments_as_passed["position_ids"] = arguments.get("position_ids")  # a tree has got its own
             arguments.update(self._defer_cache(context, arguments_as_passed, tokens, step))

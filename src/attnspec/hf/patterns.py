@@ -177,15 +177,14 @@ class BodyPatterns:
         inputs = by_lower_case_name(inputs)
         return {name: x for name, x in inputs.items() if name in self.layout.inputs or name not in elsewhere}
 
-    def check_takes_trees(self, body: nn.Module, arguments: Arguments) -> int:
-        """Raises ValueError unless the call can have `parents`. Returns the position id of a text's start."""
+    def check_takes_trees(self, arguments: Arguments) -> None:
+        """Raises ValueError unless the call can have `parents`, as far as its layers go."""
         if self._mixes_outside_self_attention(arguments):
             raise ValueError(
                 f"got parents, but {self.config.model_type}'s layers would mix a tree's branches"
             )
         for module in self.stacks[0]:
             check_takes_trees(module.layer)
-        return trees.first_position_id(body)
 
     def make_step(
         self,
@@ -194,19 +193,19 @@ class BodyPatterns:
         tokens: Tensor,
         masks: Sequence[Mask] = (),
         token_types: int | None = None,
-        first_id: int = 0,
+        numbering: trees.Numbering | None = None,
     ) -> Step:
         """Returns the step of a call on text, and begins the cache's call. Our keywords leave the arguments.
 
         `tokens` are the ids or the embeddings. `masks` are those that a model around the body has made, from
-        `token_types` types for each row. `first_id` is as for `trees.read`.
+        `token_types` types for each row. `numbering` is for a call with `parents`.
         """
         rows, count = tokens.shape[:2]
         start = 0 if cache is None else cache.length
         if arguments.get("parents") is None:
             text = self._read_text(arguments, cache, rows, start, count)
         else:
-            text = trees.read(arguments, tokens, cache, first_id)
+            text = trees.read(arguments, tokens, cache, numbering or trees.Numbering())
         for name in "document_ids", "parents":  # the model's own code does not know them
             arguments.pop(name, None)
 

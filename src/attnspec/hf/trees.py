@@ -6,19 +6,23 @@ cached tokens they go on from the last real one. `documents.py` reads all other 
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnspec.compiler.batch import Bools, Ints
 from attnspec.hf import discover, documents
-from attnspec.hf.context import Arguments
+from attnspec.hf.context import Arguments, CallerNotes
 from attnspec.hf.documents import CachedText, Progress, Text
+from attnspec.hf.families.registry import family_of
 from attnspec.runtime.batch import as_tensor, prepare
 
 
-def check_head_arguments(keywords: Arguments) -> None:
-    """Raises ValueError if a head is to compute its own loss on a tree."""
+def note_head_arguments(caller: CallerNotes, keywords: Arguments) -> None:
+    """Notes whether the caller gave a tree its positions. Raises ValueError for a head's own loss."""
+    caller.gave_no_position_ids |= keywords.get("position_ids") is None
     if keywords.get("labels") is not None and keywords.get("shift_labels") is None:
         raise ValueError(
             "got labels beside parents: the model would have each slot predict the next, which in a tree may "
@@ -26,19 +30,32 @@ def check_head_arguments(keywords: Arguments) -> None:
         )
 
 
-def first_position_id(body: nn.Module) -> int:
-    """Returns the id that the model gives a text's first token. Raises ValueError if it takes no such ids."""
-    if not discover.argument_named(body, "position_ids"):
-        raise ValueError(f"got parents, but {type(body).__name__} takes no position_ids to place a tree by")
-    embeddings = getattr(body, "embeddings", None)
-    counts_from_padding = hasattr(embeddings, "create_position_ids_from_input_ids")  # as RoBERTa does
-    return embeddings.padding_idx + 1 if counts_from_padding else 0  # type: ignore[union-attr]
+class Numbering(NamedTuple):
+    """How a tree's call comes by its `position_ids`."""
+
+    first_id: int = 0  # that the model gives a text's first token
+    are_by_slot: bool = False  # the call has some, but a model around the body made them, blind to the tree
+
+    @staticmethod
+    def of(body: Any, caller: CallerNotes, arguments: Arguments) -> Numbering:
+        """Raises ValueError if the body places its tokens by anything but `position_ids`."""
+        if (
+            not discover.argument_named(body, "position_ids")
+            or family_of(body.config.model_type).counts_slots
+        ):
+            raise ValueError(
+                f"got parents, but {type(body).__name__} places tokens by their slots, and not by their ids"
+            )
+        # RoBERTa and its kin count on from the id of their padding.
+        counting = [part for part in body.children() if hasattr(part, "create_position_ids_from_input_ids")]
+        first_id = counting[0].padding_idx + 1 if counting else 0
+        return Numbering(first_id, caller.gave_no_position_ids and arguments.get("position_ids") is not None)
 
 
-def read(arguments: Arguments, tokens: Tensor, cache: CachedText | None, first_id: int) -> Text:
+def read(arguments: Arguments, tokens: Tensor, cache: CachedText | None, numbering: Numbering) -> Text:
     """Returns what `documents.read` does for a tree. It takes `parents` out of the arguments.
 
-    It also gives them `position_ids`, unless they have some. A text's first token has the id `first_id`.
+    It also gives them `position_ids`, unless the caller has.
     """
     for name in "document_ids", "seq_idx", "cu_seq_lens_q":
         if arguments.get(name) is not None:
@@ -51,6 +68,7 @@ def read(arguments: Arguments, tokens: Tensor, cache: CachedText | None, first_i
     )
     depths = prepare(attention_mask=text.mask, parents=parents).positions(rows, count)
     positions = depths
+    first_id = numbering.first_id
     root_ids: Tensor | int = first_id
     if cache is not None and cache.length:
         before = cache.progress
@@ -58,18 +76,33 @@ def read(arguments: Arguments, tokens: Tensor, cache: CachedText | None, first_i
         # Where the model has made the ids itself, the cache has counted them from 0.
         is_from_zero = (before.first_position_id < first_id * documents.UNIT) | (before.position < 0)
         root_ids = torch.from_numpy(before.position_id // documents.UNIT + 1 + is_from_zero * first_id)
-    if arguments.get("position_ids") is None:
+    if numbering.are_by_slot:
+        root_ids = _first_of_consecutive(arguments["position_ids"]).cpu()
+    if numbering.are_by_slot or arguments.get("position_ids") is None:
         arguments["position_ids"] = (depths.clamp(min=0) + root_ids).to(tokens.device)
     return text._replace(positions=positions, parents=parents, position_ids=arguments["position_ids"])
+
+
+def _first_of_consecutive(position_ids: Tensor) -> Tensor:
+    """Returns each row's first id. Raises unless they count up by one, as they do not across an image."""
+    are_consecutive = (position_ids.diff() == 1).all()
+    refusal = "got parents, but the model numbers these tokens in a way of its own: pass position_ids"
+    if torch.compiler.is_compiling():
+        torch._assert_async(are_consecutive, refusal)
+    elif not are_consecutive:
+        raise ValueError(refusal)
+    return position_ids[..., :1]
 
 
 def kept(before: Progress, position_ids: Tensor, slots: Ints) -> Progress:
     """Returns the progress over those slots, (batch, count), of a tree with these position ids."""
     is_real: Bools = slots >= 0
-    if position_ids.ndim == 3:  # Qwen-VL has several axes, and the text's is the first
-        position_ids = position_ids[0]
-    ids = np.take_along_axis(documents.fixed_point(position_ids), slots.clip(0), 1)
     count = is_real.cumsum(1)
+    text_ids = documents.text_position_ids(position_ids)
+    if text_ids is None:
+        ids = before.position_id + count * documents.UNIT
+    else:
+        ids = np.take_along_axis(documents.fixed_point(text_ids), slots.clip(0), 1)
     latest_id, first_id = documents.ids_so_far(before, ids, is_real, is_real & (before.position + count == 0))
     fields = latest_id[:, 1:], first_id, before.label, before.document_id, before.position + count
     return Progress(*np.broadcast_arrays(*fields))

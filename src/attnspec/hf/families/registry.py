@@ -28,6 +28,8 @@ class Family:
     private_names: tuple[compat.Member, ...] = ()
     # Whether nothing but attention mixes tokens, and attention is told of packed documents.
     packs: bool = True
+    # Whether its layers read a token's slot, whatever `position_ids` say. It then takes no trees.
+    counts_slots: bool = False
     # Whether it pools a token that may be padding. Padding then counts in `i` and `j`, and has outputs.
     reads_padding: bool = False
     # Whether it takes `streaming=True`: just before attention, it rotates channel c with c + half of those
@@ -55,6 +57,7 @@ FAMILIES = {
         private_names=(compat.GPT_NEO_ATTEND,),
     ),
     "jamba": Family({"JambaMambaMixer": "attnspec.hf.families.jamba:ContinuingJambaMixer"}),
+    "llama4_text": Family(counts_slots=True),  # for the temperature of its layers without rotary positions
     "longformer": Family(
         {"LongformerSelfAttention": "attnspec.hf.families.longformer:PatternedLongformerAttention"},
         own_attention=True,

@@ -19,7 +19,7 @@ from torch import Tensor
 from attnspec import stored
 from attnspec.backends.interface import ORDINAL, POSITION, CacheTables, NewTokens
 from attnspec.backends.upload import to_device
-from attnspec.compiler.batch import NODE, Arrays, Bools, Ints, check_takes_trees, number_tokens
+from attnspec.compiler.batch import NODE, Arrays, Ints, check_takes_trees, number_tokens
 from attnspec.compiler.batch.trees import ROOT
 from attnspec.runtime.call import Call
 
@@ -56,7 +56,12 @@ class Drafts:
     """The trees of one step, and the keys that layers have set aside for them."""
 
     def __init__(self, call: Call) -> None:
-        self.parents, self.real = _trees_of(call)
+        shape = len(call.q), call.q.shape[2]
+        arrays = call.batch.documents(*shape)
+        assert arrays.parents is not None
+        self.real = np.broadcast_to(True if arrays.real is None else arrays.real, shape).copy()
+        self.parents = np.where(self.real, arrays.parents, ROOT)
+        self._given = _arrays_of(call)
         self.layers: set[int] = set()  # that have had the step
         self.keys: dict[int, DraftKeys] = {}  # by layer; of layers that share their keys, by the last
         self._on_device: dict[torch.device, tuple[Tensor, ...]] = {}
@@ -70,9 +75,9 @@ class Drafts:
         if layer.number in self.layers or call.batch.parents is None:
             raise ValueError(f"layer {layer.number} cannot take more tokens: {KEEP_FIRST}")
         check_takes_trees(layer)
-        if self.layers and not all(map(np.array_equal, _trees_of(call), (self.parents, self.real))):
+        if self.layers and _arrays_of(call) != self._given:
             raise ValueError(
-                f"layer {layer.number} got other parents or another attention_mask than layer "
+                f"layer {layer.number} got other parents or other padding than layer "
                 f"{min(self.layers)} in the same step"
             )
 
@@ -122,9 +127,6 @@ class Drafts:
         return paths, ordinal - depth, self.real.sum(1)
 
 
-def _trees_of(call: Call) -> tuple[Ints, Bools]:
-    """Returns a call's parents and its mask, checked, as (batch, tokens). Padding has -1 for a parent."""
-    shape = len(call.q), call.q.shape[2]
-    arrays = call.batch.documents(*shape)
-    real = np.broadcast_to(True if arrays.real is None else arrays.real, shape).copy()
-    return np.where(real, arrays.parents, ROOT), real  # type: ignore[arg-type]
+def _arrays_of(call: Call) -> dict[str, object]:
+    """Returns the call's parents and any mask, in a form that can be compared."""
+    return {name: array.tolist() for name, array in call.batch.arrays.items()}

@@ -29,6 +29,7 @@ class Case:
     latent: bool = False  # V is a view of K
     infinite: int = 0  # a key whose value holds inf
     steps: tuple[int, ...] = ()  # the tokens of cached calls after a prompt
+    drafts: bool = False  # each step's tokens come in a tree, mixed with a wrong branch
     sequences: tuple[tuple[int, int], ...] = ()  # the queries and keys of each, in a call of `paged`
     page_size: int = 16
     inputs: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
@@ -364,6 +365,9 @@ _ALONE = {
     "decode-packed-top": _rounded(moba, 4, 8, dims=(72, 40), heads=(4, 2), steps=(70, 1, 17)),
     "decode-packed-latent": _rounded(causal, 4, 4, dims=(192, 128), latent=True, length=100, steps=(1, 2)),
     "decode-dim-17": replace(causal, dims=(17, 17), length=200, **_STEPS),
+    "drafts-window": replace(window, batch=2, sinks=True, steps=(3, 17), drafts=True),
+    "drafts-strided": replace(strided, steps=(3, 17), drafts=True),
+    "drafts-random": _drawn("local(16) | random(8)", steps=(3, 17), drafts=True),
 }
 GROUPS = _GROUPS + [{name: case} for name, case in _ALONE.items()]
 CASES = {name: case for group in GROUPS for name, case in group.items()}

@@ -199,7 +199,15 @@ def _attend(case, tensors, real, ids):
         new = slice(start, start + count)
         qkv = [tensors[name][:, :, new] for name in "qkv"]
         new_arrays = {name: x[:, new] for name, x in arrays.items()}
-        results.append(stack[0](*qkv, cache=cache, **new_arrays, **keywords))
+        if case.drafts and start:
+            mixed = [torch.stack([-x, x], 3).flatten(2, 3) for x in qkv]
+            parents = (torch.arange(2 * count)[None] - 2).clamp(min=-1)
+            results.append(
+                [x[:, :, 1::2] for x in stack[0](*mixed, cache=cache, parents=parents, **keywords)]
+            )
+            cache.keep(torch.arange(1, 2 * count, 2).expand(case.batch, -1))
+        else:
+            results.append(stack[0](*qkv, cache=cache, **new_arrays, **keywords))
         start += count
     return [torch.cat(parts, 2) for parts in zip(*results, strict=True)]
 

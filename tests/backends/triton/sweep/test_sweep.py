@@ -26,7 +26,7 @@ SAMPLE = [
     ("decode-128", 90, "bfloat16"),
     ("decode-softcap", 90, "bfloat16"),
     ("decode-table", 90, "bfloat16"),
-    ("decode-strided-128", 90, "bfloat16"),
+    ("drafts-strided", 90, "bfloat16"),
     ("paged", 90, "bfloat16"),
     ("decode-packed", 90, "bfloat16"),
     ("mixed-links", 86, "float16"),
