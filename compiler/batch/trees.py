@@ -87,7 +87,7 @@ def check_parents(parents: Ints, real: NDArray[np.bool_] | None) -> None:
         raise ValueError(
             f"parents has {parents[row, slot]} at slot {slot} of row {row}"
             + (", which is padding" if is_earlier[row, slot] else "")
-            + "; expected the slot of an earlier real token, or -1 for a root"
+            + "; expected the slot of an earlier real token of this call, or -1 for a root"
         )
 
 

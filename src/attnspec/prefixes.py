@@ -41,7 +41,7 @@ def prefix_tree(sequences: Iterable[Array]) -> PrefixTree:
     >>> tree.input_ids.tolist(), tree.parents.tolist(), tree.paths[1].tolist()
     ([[7, 8, 1, 2, 3]], [[-1, 0, 1, 1, 3]], [0, 1, 3, 4])
     """
-    tensors = [as_tensor(sequence) for sequence in sequences]
+    tensors = [_as_tensor(number, sequence) for number, sequence in enumerate(sequences)]
     if sum(tensor.numel() for tensor in tensors) > MAX_TOKENS:
         raise ValueError(f"the sequences have more than {MAX_TOKENS:,} tokens, which is the limit")
     trie = _Trie()
@@ -58,6 +58,12 @@ def prefix_tree(sequences: Iterable[Array]) -> PrefixTree:
     return PrefixTree(
         placed(input_ids[None]), placed(depths[None]), placed(parents[None]), (*map(placed, paths),)
     )
+
+
+def _as_tensor(number: int, sequence: Array) -> Tensor:
+    if isinstance(sequence, str):
+        raise ValueError(f"sequence {number} is the text {sequence[:20]!r}; expected a vector of token ids")
+    return as_tensor(sequence)
 
 
 def _token_ids(number: int, sequence: Tensor) -> Ints:

@@ -131,6 +131,16 @@ def test_a_whole_graph_with_padding_and_packing(family):
         assert_close(*(model(*step, past_key_values=out.past_key_values).logits for out in (got, expected)))
 
 
+@torch.enable_grad()
+def test_a_whole_graph_with_gradients_returns_a_cache():
+    torch.compiler.reset()
+    model = attnspec.hf.apply(tf.LlamaForCausalLM(tf.LlamaConfig(**models.SIZES)))
+    ids = tokens(1, 6)
+    output = torch.compile(model, backend="aot_eager", fullgraph=True)(ids[:, :5])
+    with torch.no_grad():
+        assert_close(model(ids[:, 5:], cache=output.past_key_values).logits, model(ids).logits[:, 5:])
+
+
 def test_the_text_layers_of_a_model_with_a_vision_tower():
     text = tf.LlamaConfig(**models.GROUPED)
     config = tf.LlavaConfig(text_config=text, vision_config=tf.CLIPVisionConfig(**models.VISION))

@@ -32,7 +32,11 @@ def test_ids_that_count_from_the_padding_token():
     model, ids = tf.RobertaForCausalLM(tf.RobertaConfig(**SIZES, is_decoder=True)).eval(), sequences()
     expected = model(ids).logits
     assert_close(on_paths(attnspec.hf.apply(model), ids), expected)
-    assert_close(on_paths(model, ids[:, 4:], cache=model(ids[:1, :4]).past_key_values), expected[:, 4:])
+    cache = model(ids[:1, :4]).past_key_values
+    assert_close(on_paths(model, ids[:, 4:], cache=cache), expected[:, 4:])
+    cache.keep([[0]])
+    model(ids[:1, 5:6], cache=cache)
+    assert_close(on_paths(model, ids[:, 6:], cache=cache), expected[:, 6:])
 
 
 def test_a_model_around_the_layers_that_numbers_the_slots_itself():
@@ -52,11 +56,31 @@ def test_drafts_in_rows_that_keep_different_numbers(streaming):
     with pytest.raises(ValueError, match="keep"):
         model(drafts, cache=cache)
     cache.keep([[1, 3, 4], [1, -1, -1]])
-    mask = torch.ones(2, 13)
-    mask[1, 9:11] = 0
     following = torch.tensor([[11, 12], [9, 10]])
-    got = model(ids.gather(1, following), mask, parents=torch.tensor([[-1, 0]]), cache=cache).logits
-    assert_close(got, expected[torch.arange(2)[:, None], following])
+    with pytest.raises(ValueError, match="each -1 that `keep` got is padding"):
+        model(ids.gather(1, following), torch.ones(2, 13), cache=cache)
+    wanted = expected[torch.arange(2)[:, None], following]
+    assert_close(model(ids.gather(1, following), parents=[[-1, 0]], cache=cache).logits, wanted)
+    with pytest.raises(ValueError, match="fill up the shorter ones with -1"):
+        cache.keep([[0, 1], [0]])
+    cache.keep([[], []])
+    assert_close(model(ids.gather(1, following), cache=cache).logits, wanted)
+    cache.crop(-1)
+    assert_close(model(ids.gather(1, following[:, 1:]), parents=[[-1]], cache=cache).logits, wanted[:, 1:])
+    cache.keep([[0], [0]])
+    assert cache.length == 13
+
+
+@pytest.mark.parametrize("family", ["llama", "opt"])
+def test_drafts_after_a_padded_prompt(family):
+    model, ids, mask = patterned(family), tokens(1, 6), torch.tensor([[0, 0, 1, 1, 1, 1]])
+    draft = {"input_ids": ids[:, 5:], "attention_mask": mask, "parents": [[-1]]}
+    with pytest.raises(ValueError, match="came without position_ids"):
+        model(**draft, cache=model(ids[:, :5], mask[:, :5]).past_key_values)
+    cache = model(ids[:, :5], mask[:, :5], position_ids=torch.tensor([[0, 0, 0, 1, 2]])).past_key_values
+    with pytest.raises(ValueError, match="give a root 0"):
+        model(**draft, position_ids=torch.tensor([[0]]), cache=cache)
+    assert_close(model(**draft, cache=cache).logits, eager(family)(ids[:, 2:]).logits[:, -1:])
 
 
 def test_one_graph_and_the_cache_that_it_returns():
@@ -80,5 +104,5 @@ def test_refusals():
     ):
         with pytest.raises(ValueError, match=message):
             patterned(family)(ids, parents=parents, **keywords)
-    with pytest.raises(ValueError, match="parents"):
+    with pytest.raises(ValueError, match="does not take parents"):
         patterned("llama").generate(ids, parents=parents, max_new_tokens=1)

@@ -118,6 +118,14 @@ def test_refusals(text, keywords, message):
         attnspec.attention(*torch.randn(3, 2, 1, 3, 8), text, **{"parents": [[-1, 0, 1]]} | keywords)
 
 
+@pytest.mark.parametrize("second", ["global | ahead(sinks(2))", "top(1, block=2)"])
+def test_a_layer_refuses_a_tree_that_another_has_taken(second):
+    stack, qkv = attnspec.compile(f"local(2); {second}"), torch.randn(3, 1, 1, 3, 8)
+    stack[0](*qkv, parents=[[-1, 0, 0]])
+    with pytest.raises(ValueError, match="got parents"):
+        stack[1](*qkv, parents=[[-1, 0, 0]])
+
+
 def test_prepare_names_a_wrong_parent_at_once():
     with pytest.raises(ValueError, match="at slot 0 of row 0"):
         attnspec.prepare(parents=[[0, 0]])

@@ -130,8 +130,10 @@ class Step:
                 f"layer {number} runs twice in a call, or not in every call: pass use_cache=False"
             )
         if self.recorded is not None:
-            keys = call.k.detach()  # they stand in for q too, which no cache needs
-            self.recorded.append((call.q.shape[1], call.with_tensors(keys, keys, call.v.detach())))
+            # Copies, since AOTAutograd fails to rebuild an output that is a detached view.
+            keys, values = (x.detach().clone() for x in (call.k, call.v))
+            # The keys stand in for q too, which no cache needs.
+            self.recorded.append((call.q.shape[1], call.with_tensors(keys, keys, values)))
         layers: list[Function] = []
         for index, stack in enumerate(self.stacks):
             cache = None if self.caches is None else self.caches[index]

@@ -26,7 +26,7 @@ from attnspec.module import Stack
 from attnspec.runtime.batch import as_tensor
 
 DOCUMENT_LABELS = "document_ids", "seq_idx"
-_OUR_KEYWORDS = "attnspec_inputs", "document_ids"
+_OUR_KEYWORDS = "attnspec_inputs", "document_ids", "parents"
 _NEEDED = compat.PREPARE_CACHE, compat.VALIDATE_KEYWORDS, compat.MASK_LENGTH
 _REMEDY = "call attnspec.hf.remove(model) first"
 

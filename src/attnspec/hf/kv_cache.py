@@ -82,6 +82,8 @@ class PatternCache(DynamicCache):
     """
 
     _draft_ids: Tensor | None = None  # the `position_ids` of a call with `parents`, until `keep`
+    knows_ids = False  # it has seen the `position_ids` of all its calls with padding
+    has_kept_padding = False  # `keep` has got a -1
 
     def __init__(
         self,
@@ -110,6 +112,8 @@ class PatternCache(DynamicCache):
             for number in range(len(self.stacks[0]))
         ]
         self._draft_ids = None
+        self.knows_ids = True
+        self.has_kept_padding = False
         self.real: Bools | None = None  # the padding mask so far; None without padding
         self.history = History((), rollback)  # of the fields of `documents.Progress`, from the first call on
         self.expanded: set[int] = set()  # layers that hold keys and values, even if they have a latent
@@ -165,7 +169,7 @@ class PatternCache(DynamicCache):
     def keep(self, slots: Tensor | np.ndarray | Sequence[Sequence[int]]) -> None:
         """After a call with `parents`, keeps one path in each row, as `attnspec.Cache.keep` does.
 
-        A -1 is a column of padding, which the `attention_mask` of later calls must mark.
+        A -1 is a column of padding. Later calls skip it, and any `attention_mask` of theirs must mark it.
         """
         self._check_whole()
         paths = self.stores[0].check_keep(slots)
@@ -177,6 +181,7 @@ class PatternCache(DynamicCache):
                 real = np.hstack([cached, paths >= 0])
                 progress = trees.kept(self.progress, self._draft_ids, paths)
                 self._advance(rows, None if real.all() else real, progress)
+                self.has_kept_padding |= bool((paths < 0).any())
             for store in self.stores:
                 store.keep(paths)
             self._draft_ids = None
@@ -194,6 +199,8 @@ class PatternCache(DynamicCache):
             "stores": [store.describe() for store in self.stores],
             "own_states": self.own.describe(),
             "real": self.real,
+            "knows_ids": self.knows_ids,
+            "has_kept_padding": self.has_kept_padding,
             "history": self.history.describe(),
             "expanded": sorted(self.expanded),
         }
@@ -213,6 +220,8 @@ class PatternCache(DynamicCache):
             store.restore(of_store)
         self.own.restore(saved["own_states"])
         self.real = saved["real"]
+        self.knows_ids = saved.get("knows_ids", False)
+        self.has_kept_padding = saved.get("has_kept_padding", False)
         self.history = History.restore(saved["history"])
         self.expanded = set(saved["expanded"])
         files.require(self.history.length == self.length, "its layers are out of step")
@@ -244,15 +253,17 @@ class PatternCache(DynamicCache):
         if not (cached == passed).all():
             raise ValueError(
                 "attention_mask must mark the cached tokens as their own call did: padding cannot change"
+                + (", and each -1 that `keep` got is padding" if self.has_kept_padding else "")
             )
 
-    def begin_call(self, rows: int, text: documents.Text) -> None:
+    def begin_call(self, rows: int, text: documents.Text, has_ids: bool) -> None:
         """Notes a call's padding and documents. The cache refuses any other use until `end_call`.
 
         The two are a `Transaction` in halves, as the model's hooks cannot put a block around its call.
         """
         self.failure = "an earlier call of the model"
         self._draft_ids = None if text.position_ids is None else text.position_ids.clone()
+        self.knows_ids &= has_ids or text.real is None
         if text.parents is None:  # drafts count only once they are kept
             self.own.advance(text.positions.shape[1])
             self._advance(rows, text.real, text.progress)
@@ -316,6 +327,7 @@ class PatternCache(DynamicCache):
                 store.rollback(count)
             self.own.crop(count)
             self.history.rollback(count)
+            self.real = None if self.real is None else self.real[:, : self.length]
             if not self.length:
                 self.reset()
 

@@ -202,6 +202,8 @@ class BodyPatterns:
         """
         rows, count = tokens.shape[:2]
         start = 0 if cache is None else cache.length
+        if cache is not None and cache.has_kept_padding:
+            trees.skip_kept_padding(arguments, tokens, cache)
         if arguments.get("parents") is None:
             text = self._read_text(arguments, cache, rows, start, count)
         else:
@@ -246,7 +248,7 @@ class BodyPatterns:
         for mask in masks:
             read_mask(step, mask.request)
         if cache is not None:  # nothing can refuse the arguments any more
-            cache.begin_call(rows, text)
+            cache.begin_call(rows, text, has_ids=arguments.get("position_ids") is not None)
         return step
 
     def _read_text(

@@ -6,7 +6,7 @@ cached tokens they go on from the last real one. `documents.py` reads all other 
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,13 +20,20 @@ from attnspec.hf.families.registry import family_of
 from attnspec.runtime.batch import as_tensor, prepare
 
 
+class CachedPaths(CachedText, Protocol):
+    """What a tree's call needs of a cache."""
+
+    real: Bools | None
+    knows_ids: bool
+
+
 def note_head_arguments(caller: CallerNotes, keywords: Arguments) -> None:
     """Notes whether the caller gave a tree its positions. Raises ValueError for a head's own loss."""
     caller.gave_no_position_ids |= keywords.get("position_ids") is None
     if keywords.get("labels") is not None and keywords.get("shift_labels") is None:
         raise ValueError(
-            "got labels beside parents: the model would have each slot predict the next, which in a tree may "
-            "not be its child. Compute the loss from the logits, each token's at its parent's slot"
+            "got labels beside parents: a model's own loss may have each slot predict the next, which in a "
+            "tree need not be its child. Compute the loss from the logits, or pass shift_labels too"
         )
 
 
@@ -52,7 +59,7 @@ class Numbering(NamedTuple):
         return Numbering(first_id, caller.gave_no_position_ids and arguments.get("position_ids") is not None)
 
 
-def read(arguments: Arguments, tokens: Tensor, cache: CachedText | None, numbering: Numbering) -> Text:
+def read(arguments: Arguments, tokens: Tensor, cache: CachedPaths | None, numbering: Numbering) -> Text:
     """Returns what `documents.read` does for a tree. It takes `parents` out of the arguments.
 
     It also gives them `position_ids`, unless the caller has.
@@ -68,19 +75,62 @@ def read(arguments: Arguments, tokens: Tensor, cache: CachedText | None, numberi
     )
     depths = prepare(attention_mask=text.mask, parents=parents).positions(rows, count)
     positions = depths
-    first_id = numbering.first_id
-    root_ids: Tensor | int = first_id
-    if cache is not None and cache.length:
-        before = cache.progress
-        positions = torch.where(depths < 0, -1, depths + torch.from_numpy(before.position + 1))
-        # Where the model has made the ids itself, the cache has counted them from 0.
-        is_from_zero = (before.first_position_id < first_id * documents.UNIT) | (before.position < 0)
-        root_ids = torch.from_numpy(before.position_id // documents.UNIT + 1 + is_from_zero * first_id)
-    if numbering.are_by_slot:
+    cached = cache if cache is not None and cache.length else None
+    if cached is not None:
+        positions = torch.where(depths < 0, -1, depths + torch.from_numpy(cached.progress.position + 1))
+    root_ids: Tensor | int | None = None
+    if numbering.are_by_slot and (cached is None or cached.real is None):
         root_ids = _first_of_consecutive(arguments["position_ids"]).cpu()
-    if numbering.are_by_slot or arguments.get("position_ids") is None:
+    elif numbering.are_by_slot or arguments.get("position_ids") is None:
+        root_ids = numbering.first_id if cached is None else _next_ids(cached, numbering.first_id)
+    elif cached is not None:
+        _check_ids_go_on(arguments["position_ids"], depths, cached.progress)
+    if root_ids is not None:
         arguments["position_ids"] = (depths.clamp(min=0) + root_ids).to(tokens.device)
     return text._replace(positions=positions, parents=parents, position_ids=arguments["position_ids"])
+
+
+def skip_kept_padding(arguments: Arguments, tokens: Tensor, cache: CachedPaths) -> None:
+    """Gives a call the mask and the ids that it lacks, since the model knows nothing of `keep`'s padding."""
+    rows, count = tokens.shape[:2]
+    if cache.real is None or len(cache.real) != rows:
+        return
+    if arguments.get("attention_mask") is None:
+        real = np.pad(cache.real, ((0, 0), (0, count)), constant_values=True)
+        arguments["attention_mask"] = torch.from_numpy(real).to(tokens.device)
+    if arguments.get("position_ids") is None and arguments.get("parents") is None:
+        text = documents.read(arguments, (rows, count), cache, None, False)
+        is_real = torch.ones(rows, count) if text.mask is None else torch.as_tensor(text.mask)
+        steps = (is_real.long().cumsum(1) - 1).clamp(min=0)
+        arguments["position_ids"] = (steps + _next_ids(cache, 0)).to(tokens.device)
+
+
+def _next_ids(cache: CachedPaths, first_id: int) -> Tensor:
+    """Returns the id of a token that follows each row's cached ones. `first_id` is that of a text's first."""
+    if cache.real is not None and not cache.knows_ids:
+        raise ValueError(
+            "the cache has padded tokens that came without position_ids, and some models number those by "
+            "columns and others by real tokens: with trees, pass position_ids in a call that has padding"
+        )
+    before = cache.progress
+    next_id = before.position_id // documents.UNIT + 1
+    tokens = cache.length if cache.real is None else cache.real.sum(1, keepdims=True)
+    # Where the model has made the ids itself, the cache has counted them from 0.
+    is_from_zero = (next_id == tokens) & ((before.first_position_id == 0) | (before.position < 0))
+    return torch.from_numpy(next_id + is_from_zero * first_id)
+
+
+def _check_ids_go_on(position_ids: Tensor, depths: Tensor, before: Progress) -> None:
+    """Raises ValueError if a root's id starts its row anew, as those of `prefix_tree` would."""
+    text_ids = documents.text_position_ids(position_ids)
+    if text_ids is None:
+        return
+    ids = documents.fixed_point(text_ids)
+    restarts = (ids == 0) & (before.position >= 0) & (before.position_id >= 0)
+    if (restarts & (depths.numpy() == 0)).any():
+        raise ValueError(
+            "position_ids give a root 0, but it follows the cached tokens: count on from those, or pass none"
+        )
 
 
 def _first_of_consecutive(position_ids: Tensor) -> Tensor:

@@ -23,7 +23,14 @@ from torch import Tensor
 from attnspec.backends import registry
 from attnspec.backends.links import top
 from attnspec.backends.rules import MAX_HEAD_DIM
-from attnspec.compiler.batch import MAX_TOKENS, Batch, CallQueries, check_one_reading, read_batch
+from attnspec.compiler.batch import (
+    MAX_TOKENS,
+    Batch,
+    CallQueries,
+    check_one_reading,
+    check_takes_trees,
+    read_batch,
+)
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.simplify.faults import possible_faults
@@ -83,6 +90,8 @@ def workload_of(call: Call) -> Workload:
     queries = call.q.shape[2]
     input_names = call.batch_inputs
     call.watch_inputs()
+    if batch.parents is not None:  # here, since another layer may have read the batch already
+        check_takes_trees(pattern.layer)
     if pattern.input_axes:
         call.check_input_shapes(queries, call.k.shape[2])
     handle = batch.handle if batch.arrays or input_names else None

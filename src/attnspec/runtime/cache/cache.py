@@ -364,7 +364,9 @@ class Cache:
         """Returns the slots in numpy, or raises what `keep` would raise for them."""
         self._check_whole()
         if self._drafts is None:
-            raise ValueError("there are no drafts to keep: the cache's last call had no parents")
+            raise ValueError("there are no drafts to keep: the cache's last call had no tokens with parents")
+        if isinstance(slots, Sequence) and len({np.shape(row) for row in slots}) > 1:
+            raise ValueError("the rows of slots differ in length: fill up the shorter ones with -1")
         paths = integers("slots", to_numpy(as_tensor(slots)))
         if paths.size and as_tensor(slots).dtype == torch.bool:
             raise ValueError("slots has dtype bool; expected the slots of one path for each row, not a mask")
