@@ -29,6 +29,8 @@ from attnspec.compiler.score import ALL_TOKENS, SLOPES, Compiled, TableSpec, com
 from attnspec.compiler.simplify.evaluate import on_tokens
 from attnspec.compiler.simplify.forms import QUERIES_ONLY
 
+INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64  # that a table may have
+
 # The programs whose score is `qk` itself: for forward, and for backward.
 _PLAIN = [
     compile_score(None, False, False, 1, 1, (), (("", 0, 1),), learned).program for learned in (None, ())
@@ -85,7 +87,7 @@ def bind(work: Workload, q: Tensor, scoring: Scoring, backward: bool = False) ->
 def with_tables(program: Program, inputs: Mapping[str, Tensor], q: Tensor, scoring: Scoring) -> BoundScore:
     """Returns a compiled program with the inputs that it reads, on q's device."""
     tables = [
-        _slopes(q.shape[1], q.dtype, q.device).use() if name == SLOPES else _placed(inputs[name], program, q)
+        _slopes(q.shape[1], q.dtype, q.device).use() if name == SLOPES else _placed(inputs[name], q)
         for name in program.tables
     ]
     return BoundScore(program, tuple(tables), scoring.scale / (scoring.softcap or 1), program in _PLAIN)
@@ -156,11 +158,14 @@ def _check(compiled: Compiled, work: Workload, q: Tensor, scoring: Scoring) -> N
             work.checked.add(compiled)
 
 
-def _placed(x: Tensor, program: Program, q: Tensor) -> Tensor:
+def _placed(x: Tensor, q: Tensor) -> Tensor:
     """Returns an input as kernels read it: on q's device, with no empty axis."""
     x = x.detach() if x.numel() else x.new_zeros([max(size, 1) for size in x.shape])
-    integers = torch.int64 if program.wide else torch.int32
-    return x if x.is_floating_point() else upload.to_device(x, q.device, integers)
+    if x.is_floating_point():
+        return x
+    # Kernels read these as they are, so that no step has to go through a whole table.
+    x = x.view(torch.uint8) if x.dtype == torch.bool else x
+    return upload.to_device(x, q.device, x.dtype if x.dtype in INTEGERS else torch.int64)
 
 
 @cache

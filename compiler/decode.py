@@ -1,32 +1,28 @@
 """What a kernel needs to find a new query's keys in a KV cache by itself: ranges, conditions and links.
 
 A plan (`compiler/plan`) lists tokens, so it would have to be made anew in every decoding step. A `StepPlan`
-lists none. It covers the keys that a query sees by a few **ranges** of positions, as formulas of the query's
-own position. If they hold other keys too, a **condition** tells them apart, which the kernel runs as it does
+lists none. It covers the keys that a query sees by a few **ranges** of positions (`key_ranges.py`).
+If they hold other keys too, a **condition** tells them apart, which the kernel runs as it does
 a score's program. A cache keeps its keys in **tables**, each for the KV heads that keep the same tokens.
 
-`sinks(4) | local(100)` is two exact ranges. With `& strided(2)`, they would need a condition too:
-
->>> from attnspec import parse
->>> from attnspec.compiler.simplify.forms import head_forms
->>> (form,) = head_forms(parse("sinks(4) | local(100)")[0], heads=1)
->>> ranges, is_exact = cover(form, is_cut=True)
->>> sorted((lo.at(500), min(hi.at(500), 501)) for lo, hi in ranges), is_exact
-([(0, 4), (401, 501)], True)
+Where the ranges would hold many more keys than are seen, a **search** (`key_searches.py`) takes their place.
+Kernels follow it as they do a term of links.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial, reduce
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from attnspec.compiler import ir
+from attnspec.compiler import ir, key_searches
 from attnspec.compiler.batch import OWN_SLOT, Ints
 from attnspec.compiler.batch.links import MAX_LINKS, seed_from_head
+from attnspec.compiler.key_ranges import EVERYTHING, FIRST, Bound, KeyRanges, cover
+from attnspec.compiler.key_searches import Found, Way
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.program import Program
 from attnspec.compiler.rewriting import split_links, with_any_links
@@ -34,42 +30,10 @@ from attnspec.compiler.score import Lowering, TableSpec, ranges_with_tables
 from attnspec.compiler.simplify.bounds import Ranges
 from attnspec.compiler.simplify.evaluate import block_on_head, constant_on_head
 from attnspec.compiler.simplify.faults import possible_faults
-from attnspec.compiler.simplify.forms import Extents, head_forms, with_shapes
-from attnspec.compiler.simplify.normalize import Sum, normalize
-
-MAX_RANGES = 4
-_LARGEST_FACTOR = 2**30  # so that no bound leaves 64 bits
-_FAR = 2**20  # of two bounds that cannot be compared, the one that is tighter at this position is kept
+from attnspec.compiler.simplify.forms import Extents, with_shapes
+from attnspec.compiler.simplify.normalize import normalize
 
 _SLOT_IN_CALL = ir.Lookup(OWN_SLOT, "i")
-
-
-class Bound(NamedTuple):
-    """One end of a range: `(i + shift) // divisor * factor + offset`, where `//` floors."""
-
-    shift: int
-    divisor: int
-    factor: int
-    offset: int
-
-    def at(self, position: int) -> int:
-        return (position + self.shift) // self.divisor * self.factor + self.offset
-
-
-FIRST = Bound(0, 1, 0, 0)
-BEYOND = Bound(0, 1, 0, 2**40)  # past any position
-PAST_QUERY = Bound(0, 1, 1, 1)  # i + 1
-
-
-class KeyRanges(NamedTuple):
-    """Ranges that cover a query's keys. Each excludes its second bound. They may overlap or be empty."""
-
-    ranges: tuple[tuple[Bound, Bound], ...]
-    is_exact: bool  # they hold no other keys
-
-
-EVERYTHING = KeyRanges(((FIRST, BEYOND),), is_exact=True)
-UNKNOWN = KeyRanges(((FIRST, BEYOND),), is_exact=False)
 
 
 class Linked(NamedTuple):
@@ -79,8 +43,19 @@ class Linked(NamedTuple):
     condition: int | None  # what a linked key must also meet
     block: int
     query_block: int
-    links: int  # to draw, or fewer if there are fewer blocks; 0 for a table
-    seed: int
+    links: int  # the most, of which a query may have fewer; 0 for a table
+    seed: int = 0
+    period: Bound = FIRST  # these two are a `Stride`'s
+    through: Bound = FIRST
+
+
+@dataclass(frozen=True, eq=False)
+class Searched:
+    """A term whose links are the candidates of a search."""
+
+    way: Way
+    offsets: Ints | None = None  # (1, heads or 1, 1, most): descending, and then -1
+    screen: int | None = None  # the condition that the first key of a block must meet
 
 
 class Group(NamedTuple):
@@ -104,7 +79,7 @@ class StepPlan:
     # If one of these has a pair, on its first head, then the call may have to raise, and the host must look.
     checks: tuple[Group, ...]
     conditions: tuple[Program, ...]  # the `score` of each is 0 where it does not hold. They may read `h`
-    terms: tuple[ir.AnyLinks, ...]
+    terms: tuple[ir.AnyLinks | Searched, ...]
     looks_ahead: bool
 
 
@@ -153,9 +128,25 @@ def plan_step(
     def on_head(condition: ir.Condition, head: int) -> ir.Condition:
         return normal_form(ir.at_head(condition, head))
 
-    def group_of(condition: ir.Condition, head: int, table: int) -> Group:
-        ranges, is_exact = cover(on_head(condition, head), is_cut)
-        return Group((), table, ranges, None if is_exact else numbers.setdefault(condition, len(numbers)))
+    def number_of(condition: ir.Condition) -> int:
+        return numbers.setdefault(condition, len(numbers))
+
+    def group_of(condition: ir.Condition, around: KeyRanges, table: int) -> Group:
+        return Group((), table, around.ranges, None if around.is_exact else number_of(condition))
+
+    def check_of(unwanted: ir.Condition, head: int, table: int) -> Group:
+        around = cover(on_head(unwanted, head), is_cut)
+        if is_cut and around.ranges and not around.is_exact:
+            around = key_searches.around_faults(on_head(unwanted, head))._replace(is_exact=False)
+        return group_of(unwanted, around, table)
+
+    positions = int(known[ir.QUERY][1])
+    found: list[Found | None] = [None] * head_count
+    searches: dict[Way, Searched] = {}
+    block = 0
+    if is_cut and key_searches.SCANNED < positions <= key_searches.MAX_POSITIONS:
+        found, screen, block = _search(normal_form(fixed), on_head, head_count, positions)
+        searches = _searches(found, None if screen == ir.FALSE else number_of(screen))
 
     groups: dict[Hashable, Group] = {}
     checks: dict[Hashable, Group] = {}
@@ -166,26 +157,73 @@ def plan_step(
             around = cover(on_head(within, head), is_cut)
             if not around.ranges:
                 continue
-            number = None if around == EVERYTHING else numbers.setdefault(within, len(numbers))
+            number = None if around == EVERYTHING else number_of(within)
             linked.append(_linked(term, number, links, layer.number, head))
             if linked[-1].links > MAX_LINKS:
                 return None
             likeness += on_head(within, head), head // heads.sharing[term]
-        group = group_of(fixed, head, table)._replace(linked=tuple(linked))
+        around = cover(on_head(fixed, head), is_cut)
+        if of_head := found[head]:
+            around = of_head.ranges
+            for term, way in enumerate(searches, len(terms)):
+                linked += _candidates(way, of_head, term, number_of(fixed), block, positions)
+        group = group_of(fixed, around, table)._replace(linked=tuple(linked))
         key = group, *likeness
         group = groups.get(key, group)
         groups[key] = group._replace(heads=(*group.heads, head))
         for unwanted, among in (faulty, table), (late, heads.ahead_table):
-            check = group_of(unwanted, head, among)
+            check = check_of(unwanted, head, among)
             if check.ranges:
                 checks.setdefault((among, on_head(unwanted, head)), check._replace(heads=(head,)))
     return StepPlan(
         tuple(groups.values()),
         tuple(checks.values()),
         tuple(_program(normal_form(condition), known, inputs) for condition in numbers),
-        tuple(term.links for term in terms),
+        (*(term.links for term in terms), *searches.values()),
         layer.looks_ahead,
     )
+
+
+def _search(
+    fixed: ir.Condition, on_head: Callable[[ir.Condition, int], ir.Condition], heads: int, positions: int
+) -> tuple[list[Found | None], ir.Condition, int]:
+    """Returns how each head finds its keys, and one screen for them all, with the size of its blocks."""
+    alternatives = key_searches.alternatives(fixed)
+    block = key_searches.screen_block(fixed, positions)
+    screens = [key_searches.screen(each, block) if block else ir.TRUE for each in alternatives]
+    search = cache(partial(key_searches.search, screens=screens, positions=positions))
+    found = [search(tuple(on_head(each, head) for each in alternatives)) for head in range(heads)]
+    screened = sorted({number for of_head in found if of_head for number in of_head.screened})
+    return found, ir.any_of(*(screens[number] for number in screened)), block or 0
+
+
+def _searches(found: Sequence[Found | None], screen: int | None) -> dict[Way, Searched]:
+    """Returns a term for each way that some head uses."""
+    searches = []
+    by_head: list[list[int]] = [of_head.offsets.tolist() if of_head else [] for of_head in found]
+    if any(by_head):
+        rows = by_head[:1] if by_head.count(by_head[0]) == len(by_head) else by_head
+        width = max(map(len, rows))
+        table = np.array([row + [-1] * (width - len(row)) for row in rows], np.int64)
+        searches.append(Searched(Way.OFFSETS, offsets=table[None, :, None]))
+    if any(of_head and of_head.stride for of_head in found):
+        searches.append(Searched(Way.STRIDE))
+    if screen is not None:
+        searches.append(Searched(Way.SCREEN, screen=screen))
+    return {search.way: search for search in searches}
+
+
+def _candidates(
+    way: Way, found: Found, term: int, condition: int, block: int, positions: int
+) -> Iterator[Linked]:
+    """Yields a search's term on one head, if that head uses it."""
+    if way == Way.OFFSETS and len(found.offsets):
+        yield Linked(term, condition, 1, 1, len(found.offsets))
+    elif way == Way.STRIDE and found.stride:
+        period, through, most = found.stride
+        yield Linked(term, condition, 1, 1, most, period=period, through=through)
+    elif way == Way.SCREEN and found.screened:
+        yield Linked(term, condition, block, 1, positions // block + 1)
 
 
 def _program(condition: ir.Condition, known: Ranges, inputs: Sequence[str]) -> Program:
@@ -203,7 +241,7 @@ def _linked(term: int, condition: int | None, links: ir.AnyLinks, layer: int, he
     """Returns a term with its arguments on that head. One out of range is clamped: a check reports it."""
     block = block_on_head(links.block, head)
     if isinstance(links, ir.Links):
-        return Linked(term, condition, block, block_on_head(links.query_block, head), links=0, seed=0)
+        return Linked(term, condition, block, block_on_head(links.query_block, head), links=0)
     count = max(constant_on_head(links.count, head), 0)
     (seed,) = seed_from_head(np.array([constant_on_head(links.seed, head)]), layer, links.first_head)
     return Linked(term, condition, block, block, count, int(seed))
@@ -218,115 +256,3 @@ def _late_keys(layer: Layer) -> ir.Condition:
         return ir.FALSE
     is_earlier = ir.Compare("<", ir.Slot("j"), ir.Arith("-", ir.Slot("i"), _SLOT_IN_CALL))
     return ir.And((is_earlier, ir.swap_sides(layer.ahead_only.predicate)))
-
-
-def reach(layer: Layer, heads: int, first: Ints, end: Ints) -> tuple[Ints, Ints]:
-    """Returns ranges around the keys that a document's last queries need, those from `first` up to its `end`.
-
-    The results `lo` and `hi` are (documents, ranges). A document's ranges ascend and do not overlap.
-
-    >>> from attnspec import parse
-    >>> lo, hi = reach(parse("sinks(4) | local(100)")[0], 1, np.array([500]), np.array([510]))
-    >>> lo.tolist(), hi.tolist()
-    ([[0, 401]], [[4, 510]])
-    """
-    # A bound only rises or only falls with the query's position.
-    shift, divisor, factor, offset = np.moveaxis(_all_ranges(layer, heads), 2, 0)
-    at_first, at_last = ((x[:, None, None] + shift) // divisor * factor + offset for x in (first, end - 1))
-    lo = np.minimum(at_first, at_last)[..., 0].clip(0, end[:, None])
-    hi = np.maximum(at_first, at_last)[..., 1].clip(lo, end[:, None])
-    # With starts and ends sorted apart the union is the same, and a range can overlap only the one before.
-    lo.sort()
-    hi.sort()
-    lo[:, 1:] = np.maximum(lo[:, 1:], hi[:, :-1])
-    return lo, hi
-
-
-@lru_cache(maxsize=1024)
-def _all_ranges(layer: Layer, heads: int) -> Ints:
-    """Returns the ranges of all heads, as (ranges, 2, 4). `top` needs every key, for the blocks' means."""
-    is_cut = layer.causal and not layer.looks_ahead
-    covers = [UNKNOWN] if layer.tops else [cover(form, is_cut) for form in set(head_forms(layer, heads))]
-    return np.array([*{ends for of_head in covers for ends in of_head.ranges}] or [(FIRST, FIRST)], np.int64)
-
-
-def cover(node: ir.Condition, is_cut: bool, holds: bool = True) -> KeyRanges:
-    """Returns ranges around the keys at which a normal form has the value `holds`.
-
-    With `is_cut`, the kernel stops at the query anyway, so `j <= i` is taken as always true.
-    """
-    match node:
-        case ir.Truth(value):
-            return EVERYTHING if value == holds else KeyRanges((), True)
-        case ir.Not(term):
-            return cover(term, is_cut, not holds)
-        case ir.And(terms) | ir.Or(terms):
-            join = _both if isinstance(node, ir.And) == holds else _either
-            return reduce(join, (cover(term, is_cut, holds) for term in terms))
-        case ir.Compare("<" | "<=" | "==" as op, left, right):
-            first_equal = _first_key(left, right, 0)
-            first_above = _first_key(left, right, 1)
-            if first_equal is None or first_above is None:
-                return UNKNOWN
-            lo = first_equal if op == "==" else FIRST
-            hi = first_equal if op == "<" else first_above
-            outside = [(FIRST, lo), (hi, BEYOND)] if op == "==" else [(hi, BEYOND)]
-            ranges = [(lo, hi)] if holds else outside
-            if is_cut:
-                ranges = [(lo, BEYOND if hi == PAST_QUERY else hi) for lo, hi in ranges if lo != PAST_QUERY]
-            return KeyRanges(tuple(ranges), True)
-    return UNKNOWN
-
-
-def _first_key(key_side: ir.Expr, query_side: ir.Expr, more: int) -> Bound | None:
-    """Returns the least `j` with `key_side >= query_side + more`, or None if no `Bound` can say it."""
-    key, query = _formula(key_side, ir.KEY), _formula(query_side, ir.QUERY)
-    if key is None or query is None or key.factor != 1:
-        return None
-    offset = (query.offset + more - key.offset) * key.divisor - key.shift
-    bound = Bound(query.shift, query.divisor, query.factor * key.divisor, offset)
-    return bound if max(map(abs, bound[:3])) < _LARGEST_FACTOR and abs(offset) < 2**60 else None
-
-
-def _formula(node: ir.Expr, position: ir.Var) -> Bound | None:
-    """Returns the node as a `Bound` of that position, or None if it has another form."""
-    total = Sum.of(node)
-    match [*total.terms.items()]:
-        case []:
-            return Bound(0, 1, 0, total.constant)
-        case [(term, factor)] if term == position:
-            return Bound(0, 1, factor, total.constant)
-        case [(ir.Arith("//", dividend, ir.Const(divisor)), factor)] if divisor > 0:
-            inner = Sum.of(dividend)
-            if inner.terms == {position: 1}:
-                return Bound(inner.constant, divisor, factor, total.constant)
-    return None
-
-
-def _either(a: KeyRanges, b: KeyRanges) -> KeyRanges:
-    """Returns ranges around the union."""
-    ranges = tuple(dict.fromkeys(a.ranges + b.ranges))
-    if EVERYTHING in (a, b):
-        return EVERYTHING
-    return KeyRanges(ranges, a.is_exact and b.is_exact) if len(ranges) <= MAX_RANGES else UNKNOWN
-
-
-def _both(a: KeyRanges, b: KeyRanges) -> KeyRanges:
-    """Returns ranges around the intersection."""
-    if len(a.ranges) * len(b.ranges) > MAX_RANGES:
-        return KeyRanges(a.ranges, False)
-    ranges = []
-    is_exact = a.is_exact and b.is_exact
-    for a_lo, a_hi in a.ranges:
-        for b_lo, b_hi in b.ranges:
-            lows = {a_lo, b_lo} - {FIRST}
-            highs = {a_hi, b_hi} - {BEYOND}
-            # One of two bounds is the tighter at every position only if they differ in offset alone.
-            is_exact &= all(len({bound._replace(offset=0) for bound in side}) < 2 for side in (lows, highs))
-            ranges.append((max(lows, key=_far, default=FIRST), min(highs, key=_far, default=BEYOND)))
-    return KeyRanges(tuple(ranges), is_exact or not ranges)
-
-
-def _far(bound: Bound) -> tuple[int, Bound]:
-    """Returns a sort key that orders bounds by their values for a very late query."""
-    return bound.at(_FAR), bound

@@ -30,7 +30,8 @@ class PatternError(ValueError):
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 Axis = Literal["i", "j"]
-ArithOp = Literal["+", "-", "*", "/", "//", "%", "**", "min", "max"]  # "/" in a score only
+# "/" is for a score only. "ilog" is the floor of a logarithm, whose base, on the right, is always 2.
+ArithOp = Literal["+", "-", "*", "/", "//", "%", "**", "min", "max", "ilog"]
 CompareOp = Literal["<", "<=", "==", "!=", ">=", ">"]
 
 
@@ -126,7 +127,7 @@ class Product(Expr):
 class Function(Expr):
     """A real function, which only a score may hold."""
 
-    name: Literal["exp", "log", "sqrt", "tanh", "sigmoid"]
+    name: Literal["exp", "log", "sqrt", "tanh", "sigmoid", "erf"]
     operand: Expr
 
 

@@ -141,6 +141,8 @@ def _atom(node: ir.Node) -> str:
             return "false"
         case ir.Abs(operand):
             return f"abs({_bare_expression(operand)[0]})"
+        case ir.Arith("ilog", operand):
+            return f"ilog2({_bare_expression(operand)[0]})"
         case ir.Arith(op, left, right):
             return f"{op}({_bare_expression(left)[0]}, {_bare_expression(right)[0]})"
         case ir.Named(call):

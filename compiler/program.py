@@ -15,7 +15,7 @@ any value. On the pairs that are seen, `score.py` has ruled those out. It emits 
     real                an integer as a real
     add sub mul min max pow abs       on integers or on reals; a NaN comes through min and max
     floordiv mod                      on integers, flooring
-    div floor exp log sqrt tanh sigmoid
+    div floor exp log sqrt tanh sigmoid erf
     tanh_slope          (1 - x) * (1 + x)
     chain               a product that is 0 wherever its first operand is, even if the other is not finite
     lt le eq and or not select
@@ -23,6 +23,7 @@ any value. On the pairs that are seen, `score.py` has ruled those out. It emits 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -33,7 +34,7 @@ from attnspec.compiler import ir
 Kind = Literal["int", "real", "bool"]
 
 # These keep finite operands finite, short of overflow.
-_TAME = frozenset("qk cap real add sub mul min max abs floor tanh sigmoid tanh_slope select".split())  # noqa: SIM905
+_TAME = frozenset("qk cap real add sub mul min max abs floor tanh sigmoid erf tanh_slope select".split())  # noqa: SIM905
 
 
 class Varies(IntEnum):
@@ -192,6 +193,9 @@ class _Rules:
                 return self._times(gradient, emit("tanh_slope", value))
             case "sigmoid", _:
                 return self._times(gradient, emit("mul", value, emit("sub", constant(1), value)))
+            case "erf", _:
+                bell = emit("exp", emit("sub", constant(0), emit("mul", a, a)))
+                return self._times(gradient, emit("mul", constant(2 / math.sqrt(math.pi)), bell))
         raise TypeError(f"cannot differentiate {op}")
 
     def _where(self, test: int, gradient: int, wanted: bool) -> int:

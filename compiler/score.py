@@ -309,11 +309,24 @@ class Lowering:
                 return emit("load", *at, kind="real" if name in self._floating else "int", number=number)
             case ir.Abs(operand):
                 return emit("abs", lower(operand))
+            case ir.Arith("ilog", operand):
+                return self._whole_logarithm(operand)
             case ir.Arith(op, left, right):
                 return emit(_OPS.get(op, op), lower(left), lower(right))
             case ir.Select(test, then, otherwise):
                 return emit("select", self._truth(test), lower(then), lower(otherwise))
         raise TypeError(f"cannot lower {node!r}")
+
+    def _whole_logarithm(self, operand: ir.Expr) -> int:
+        """Lowers `ilog2` to a comparison with each power of two that the operand may reach."""
+        if has_reals(operand, self._floating):
+            raise ValueError(f"`{expression_text(operand)}` is floating point; ilog2 takes an integer")
+        value = self._integer(operand)
+        result = self.code.constant(0, "int")
+        for exponent in range(1, min(int(max(bounds(operand, self._known)[1], 0)).bit_length(), 63)):
+            reaches = self.code.emit("le", self.code.constant(2**exponent, "int"), value, kind="bool")
+            result = self.code.emit("select", reaches, self.code.constant(exponent, "int"), result)
+        return result
 
     def _truth(self, node: ir.Condition) -> int:
         """Lowers a condition. Every term is computed, since no instruction can raise."""

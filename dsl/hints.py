@@ -16,7 +16,7 @@ _EXPONENT = re.compile(r"\^\s*[2-9]")
 
 _CHARACTER_FIXES = {
     "!": "write '~' before a pattern, and 'not' before a condition",
-    "^": "there are no bitwise operators: write a bit with '//' and '%'",
+    "^": "there are no bitwise operators: write a bit with '//' and '%', and 'a != b' for one of two",
     "?": "write 'a if condition else b'",
     ":": "write '=' to give a value; an input takes no slices, but one index for each axis",
     "\\": "a statement runs on where its line ends in '&', '|' or ','",
@@ -38,6 +38,9 @@ _STATEMENT_FIXES = [
     (r"\| » \|", "write '|' between patterns, and 'or' between conditions"),
     (rf"» // |// {_NAME} » {_NAME} ", "a comment starts with '#'"),
     (r"(?:» = |= » )([<>])", "write '{0}='"),
+    (r"> » > (\w+) ", "there are no shifts: write '// 2 ** {0}'"),
+    (r"< » < (\w+) ", "there are no shifts: write '* 2 ** {0}'"),
+    (r"> » >|< » <", "there are no shifts: divide or multiply by a power of two"),
     (r"< » >", "write '!='"),
     (r"== » =", "write '=='"),
     (rf"^(?:» )?(?:x )?({_NUMBER}) (?:» )?(?:x )?(?:» )?[a-z(]", "the count comes last: 'local(8) x{0}'"),

@@ -23,7 +23,7 @@ _WORDS = frozenset({"i", "j", "h", "n", "layer", "true", "false", "bidirectional
 _HIDEABLE_WORDS = frozenset({"b", "qk", "inf", "mixer"})
 _PRINTED = ("where", "min", "max")  # a layout's text has its inputs, and may need these beside them
 _TAKE_PATTERNS = ("ahead", "along")
-_FUNCTIONS = ("abs", "min", "max", "clamp", *FUNCTIONS)
+_FUNCTIONS = ("abs", "min", "max", "clamp", "ilog2", "log2", *FUNCTIONS)
 
 # What other libraries and languages call things.
 _SYNONYMS = {

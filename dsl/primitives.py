@@ -29,6 +29,7 @@ FUNCTIONS: dict[str, Callable[[float], float]] = {
     "sqrt": math.sqrt,
     "tanh": math.tanh,
     "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
+    "erf": math.erf,
 }
 _WHERE_DECIMALS_GO = "only options and scores take decimals"
 
@@ -203,6 +204,22 @@ def _function(name: Any, span: Span, value: Argument) -> Value:
     return values.real_operation(ir.Function(name, operand.node), FUNCTIONS[name], operand, why=why)
 
 
+def _log2(span: Span, value: Argument) -> Value:
+    operand = checks.integer(*value)
+    why = PendingError(span, "'log2' does not give an integer", "write 'ilog2' for its floor")
+    natural = ir.Function("log", operand.node)
+    return values.real_operation(
+        ir.Arith("*", natural, ir.Decimal(1 / math.log(2))), math.log2, operand, why=why
+    )
+
+
+def _ilog2(span: Span, value: Argument) -> Value:
+    operand = checks.integer(*value)
+    if operand.real:
+        raise value.span.error("'ilog2' takes an integer", "write 'log2' for a real number")
+    return values.arithmetic("ilog", operand, values.integer(2), span)
+
+
 def _is_input(span: Span, value: Argument) -> Value:
     return values.boolean(value.value.kind is INPUT)
 
@@ -217,6 +234,8 @@ PRIMITIVES = {
     "abs": Primitive(_abs, ("value",)),
     "min": Primitive(partial(_extreme, "min"), None),
     "max": Primitive(partial(_extreme, "max"), None),
+    "log2": Primitive(_log2, ("value",)),
+    "ilog2": Primitive(_ilog2, ("value",)),
     "is_input": Primitive(_is_input, ("value",)),
     **{name: Primitive(partial(_function, name), ("value",)) for name in FUNCTIONS},
 }

@@ -17,6 +17,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from attnspec.compiler import ir
+from attnspec.compiler.simplify.faults import NO_LOGARITHM
 from attnspec.dsl.syntax import Span
 
 
@@ -98,6 +99,7 @@ _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "%": operator.mod,
     # Past 64, a power overflows whatever the base, or depends on the exponent's parity alone.
     "**": lambda base, exponent: base ** min(exponent, 64 + exponent % 2),
+    "ilog": lambda x, _: x.bit_length() - 1,
     "min": min,
     "max": max,
     "<": operator.lt,
@@ -192,6 +194,8 @@ def arithmetic(op: Any, left: Value, right: Value, span: Span) -> Value:
         problem = "division by zero"
     elif op == "**" and b is not None and b < 0:
         problem = _NEGATIVE_POWER
+    elif op == "ilog" and a is not None and a < 1:
+        problem = NO_LOGARITHM
     elif a is not None and b is not None:
         if fits(result := _OPERATIONS[op](a, b)):
             return integer(result)

@@ -20,7 +20,7 @@ from attnspec import stored
 from attnspec.backends.block_mask.counting import count_pairs, total
 from attnspec.compiler.batch import Batch, Bools, Ints, tells_rows_apart
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.plan import Bands, BitMask, Pass
+from attnspec.compiler.plan import Bands, BitMask, Pass, Stencil
 from attnspec.compiler.planner import build_plan
 from attnspec.extras import require
 
@@ -248,7 +248,7 @@ class BlockMask:
         slots = 1 << (longest - 1).bit_length()  # few sizes, so few compilations
         batches = [_in_row(self._batch, row) for row in range(rows)]
         all_tables = []
-        for mask_kind in (NoneType, Bands, BitMask):
+        for mask_kind in (NoneType, Bands, Stencil, BitMask):
             by_head = [
                 [one_pass for one_pass in passes if isinstance(one_pass.mask, mask_kind)]
                 for passes in self._passes
@@ -283,7 +283,8 @@ class _PassTables(NamedTuple):
     place: Any  # a key's place in the pass's order, or -1
     intervals: tuple[tuple[Any, Any], ...]  # a query's `lo` and `hi`
     bands: tuple[tuple[Any, Any, Any], ...]  # for each dimension, a key's value and a query's `lo` and `hi`
-    offset: Any  # where a query's bits lie; None if the passes have no bit masks
+    offset: Any  # where a query's bits lie; None if the passes have no bits
+    number: Any  # where a key's bit lies among those
     bits: Any  # those of all the passes, in one flat array
 
 
@@ -302,6 +303,7 @@ def _tabulate(passes: Sequence[Pass | None], batches: Sequence[Batch], slots: in
     band_value, band_lo, band_hi = np.zeros((3, most_dimensions, *shape), np.int32)
     band_hi += 1  # so that a dimension which a head lacks hides nothing
     offset = np.zeros(shape, np.int64)
+    number = np.zeros(shape, np.int32)
     bits: list[NDArray[np.uint8]] = []
     first_bit: dict[Pass, int] = {}
 
@@ -318,7 +320,8 @@ def _tabulate(passes: Sequence[Pass | None], batches: Sequence[Batch], slots: in
             band_value[dimensions, head, keys] = mask.value
             band_lo[dimensions, head, queries] = mask.lo
             band_hi[dimensions, head, queries] = mask.hi
-        elif isinstance(mask, BitMask):
+        elif mask is not None:
+            number[head, keys] = mask.number if isinstance(mask, Stencil) else np.arange(len(keys))
             if one_pass not in first_bit:
                 first_bit[one_pass] = 8 * sum(map(len, bits))
                 bits.append(mask.bits)
@@ -327,14 +330,14 @@ def _tabulate(passes: Sequence[Pass | None], batches: Sequence[Batch], slots: in
     intervals = tuple(zip(lo, hi, strict=True))
     bands = tuple(zip(band_value, band_lo, band_hi, strict=True))
     if not bits:
-        return _PassTables(place, intervals, bands, None, None)
-    return _PassTables(place, intervals, bands, offset, np.concatenate(bits))
+        return _PassTables(place, intervals, bands, None, None, None)
+    return _PassTables(place, intervals, bands, offset, number, np.concatenate(bits))
 
 
 def _sees(all_tables: Sequence[_PassTables], head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     """Returns whether the query sees the key: `Pass.visible`, in the few ops that a `mask_mod` may use."""
     seen = (head < 0) & (query < 0) & (key < 0)  # all false, in the result's shape
-    for place, intervals, bands, offset, bits in all_tables:
+    for place, intervals, bands, offset, number, bits in all_tables:
         key_place = place[head, key]
         for lo, hi in intervals:
             inside = (lo[head, query] <= key_place) & (key_place < hi[head, query])
@@ -342,7 +345,9 @@ def _sees(all_tables: Sequence[_PassTables], head: Tensor, query: Tensor, key: T
                 value = band_value[head, key]
                 inside = inside & (band_lo[head, query] <= value) & (value < band_hi[head, query])
             if bits is not None:
-                bit = (offset[head, query] + key_place) * inside  # outside, bit 0 keeps the read in range
+                bit = (
+                    offset[head, query] + number[head, key]
+                ) * inside  # outside, bit 0 keeps the read in range
                 inside = inside & ((bits[bit >> 3] >> (bit & 7)) & 1 == 1)
             seen = seen | inside
     return seen

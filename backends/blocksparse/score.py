@@ -19,7 +19,7 @@ from attnspec.backends.score import token_vectors
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.program import Instruction
 
-_NAMED_AS_IN_TORCH = "add sub mul div abs floor lt le eq exp log sqrt tanh sigmoid"
+_NAMED_AS_IN_TORCH = "add sub mul div abs floor lt le eq exp log sqrt tanh sigmoid erf"
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _NAMED_AS_IN_TORCH.split()},
     "and": torch.logical_and,

@@ -25,15 +25,16 @@ from attnspec.backends.interface import Problem
 from attnspec.backends.links import bind_links
 from attnspec.backends.links.tensors import DeviceLinks, head_groups, link_tiles, on_device, pass_in_tensors
 from attnspec.compiler.batch import Batch, Bools, Ints
-from attnspec.compiler.plan import Bands, Pass, box_search
+from attnspec.compiler.plan import Bands, Pass, Stencil, box_search
 from attnspec.compiler.plan.intervals import spread
-from attnspec.compiler.plan.tiling import cut
+from attnspec.compiler.plan.tiling import cut, reached_keys
 
 # Elements in a step's scores and gathered rows: about a CPU's cache, and enough to fill a GPU.
 CPU_STEP_SIZE = 2**20
 _DEVICE_STEP_SIZE = 2**25
 
 _HEIGHTS = (128, 32, 8, 1)  # of a block, in queries; each divides the one before
+_MAX_RUNS = 2**24  # of a stencil, over all blocks
 _MAX_WIDTH = 512  # of a tile, in keys
 _BOX_HEIGHTS = (128, 32, 16)  # a pass with bands has compact blocks of these
 _BOX_WIDTH = 16
@@ -100,6 +101,8 @@ class _TiledPass:
             self.nbytes += array.nbytes
             return torch.tensor(np.ascontiguousarray(array), device=device)
 
+        if isinstance(pass_.mask, Stencil):
+            pass_ = pass_.in_number_order()
         tiles = tile(pass_, batch)
         self._pass = pass_in_tensors(pass_, move)
         self._heads = move(head_groups(pass_.heads, per_kv_head))  # (KV heads, query heads of one)
@@ -228,11 +231,13 @@ def _interval_blocks(pass_: Pass, batch: Batch) -> _QueryBlocks:
     # Each stretch of the greatest height is cut into the blocks that cost least there.
     stretch = np.cumsum(rank % _HEIGHTS[0] == 0) - 1
     costs = []
-    for height in _HEIGHTS:
+    runs = pass_.mask.runs if isinstance(pass_.mask, Stencil) else 1
+    tried = [height for height in _HEIGHTS if runs * len(rank) <= _MAX_RUNS * height] or _HEIGHTS[:1]
+    for height in tried:
         starts_block = rank % height == 0
         keys = _union(pass_, starts_block).keys_per_block(int(starts_block.sum()))
         costs.append(np.bincount(stretch[starts_block], _cost(keys, height)))
-    heights = np.array(_HEIGHTS)[np.argmin(costs, axis=0)][stretch]
+    heights = np.array(tried)[np.argmin(costs, axis=0)][stretch]
     starts_block = rank % heights == 0
     first_query = np.flatnonzero(starts_block)
     return _QueryBlocks(
@@ -264,6 +269,8 @@ def _cost(keys: Ints, height: int) -> Ints:
 
 def _union(pass_: Pass, starts_block: Bools) -> _Runs:
     """Returns the keys of each block, as ascending runs that do not touch."""
+    if isinstance(pass_.mask, Stencil):
+        return _Runs(*reached_keys(pass_, np.flatnonzero(starts_block)))
     stride = len(pass_.keys) + 1  # puts each block's intervals past those of the block before
     base = (np.cumsum(starts_block) - 1) * stride
     is_used = pass_.lo < pass_.hi

@@ -35,7 +35,8 @@ from attnspec.backends.interface import (
     Scoring,
     value_size,
 )
-from attnspec.compiler.decode import Group, StepPlan
+from attnspec.compiler.decode import Group, Searched, StepPlan
+from attnspec.compiler.key_searches import Way
 
 _NEW_TOKENS, _STEP = struct.Struct("=4q 8q 4q"), struct.Struct("=12q")
 _NO_MEANS = torch.empty(0, dtype=torch.int32, device=CPU)
@@ -100,7 +101,8 @@ class _NativeGroups(_Structs):
 
     def _group(self, group: Group) -> tuple[int, ...]:
         bounds = (word for ends in group.ranges for bound in ends for word in bound)
-        linked = (-1 if word is None else word for each in group.linked for word in each)
+        fields = (field for each in group.linked for field in (*each[:-2], *each.period, *each.through))
+        linked = (-1 if field is None else field for field in fields)
         condition = -1 if group.condition is None else group.condition
         counts = len(group.heads), group.table, condition, len(group.ranges), len(group.linked)
         return *counts, self.hold(group.heads, "i"), self.hold(bounds), self.hold(linked)
@@ -158,9 +160,9 @@ def decode(
     found = array("q", [0])  # the kernel sets it on a fault, or if a table of links lacks a query's row
     for term, table in zip(step.plan.terms, step.links, strict=True):
         rows = -1 if table is None else table.shape[2]
-        terms.extend(
-            (*[0] * 6, *link_table(table, heads), table is None, rows, getattr(term, "by_slot", False))
-        )
+        search = (term.way, term.screen or 0) if isinstance(term, Searched) else (Way.LINKS, 0)
+        by_slot = getattr(term, "by_slot", False)
+        terms.extend((*[0] * 6, *link_table(table, heads), table is None, rows, by_slot, *search))
     slots = keys.tokens.shape[1]
     vectors = new.queries.data_ptr(), keys.tokens.data_ptr(), batch * count, slots
     # The fields of `Problem` from `programs` on. The 0 is `first_query`.

@@ -20,7 +20,7 @@ from attnspec.backends.interface import AnyPages, BlockIds, Scoring
 from attnspec.backends.links import BoundLinks
 from attnspec.backends.rules import dropout_gain, dropout_threshold
 from attnspec.compiler.batch import Batch
-from attnspec.compiler.plan import BitMask, Draws, Indices, LinkedPass, Pass, Plan
+from attnspec.compiler.plan import BitMask, Draws, Indices, LinkedPass, Pass, Plan, Stencil
 
 CPU = torch.device("cpu")
 NO_LINKS, NO_GRADIENTS = (0,) * 2, (0,) * 8
@@ -164,7 +164,11 @@ class NativePlan:
     def _pass(self, pass_: Pass) -> list[int]:
         """Returns the fields of a `Pass` struct."""
         lo, hi, bits, bands = pass_.lo, pass_.hi, [0, 0], [0] * 5
-        if isinstance(pass_.mask, BitMask):
+        stencil = [0] * 5
+        if isinstance(pass_.mask, Stencil):
+            tables = pass_.mask.number, pass_.mask.edges, pass_.mask.below
+            stencil = [pass_.mask.runs, len(pass_.mask.below), *(self._hold(x, np.int32) for x in tables)]
+        if isinstance(pass_.mask, BitMask | Stencil):
             bits = [self._hold(pass_.mask.offset), self._hold(pass_.mask.bits, np.uint8)]
         elif pass_.mask:
             lo, hi = np.vstack([lo, pass_.mask.lo]), np.vstack([hi, pass_.mask.hi])
@@ -174,7 +178,7 @@ class NativePlan:
             levels = [self._hold(level, np.int32) for level in tree]
             bands = [*values.shape, len(levels), self._hold(values, np.int32), self._hold(levels)]
         arrays = (self._hold(x, np.int32) for x in (pass_.heads, pass_.queries, pass_.keys, lo, hi))
-        return [len(pass_.heads), len(pass_.queries), len(pass_.lo), *arrays, *bits, *bands]
+        return [len(pass_.heads), len(pass_.queries), len(pass_.lo), *arrays, *bits, *stencil, *bands]
 
     def _hold(self, values: Any, dtype: Any = np.int64) -> int:
         """Returns the address of the values as an array, which this object keeps alive."""

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from attnspec.backends.interface import BoundScore
+from attnspec.backends.score import INTEGERS
 from attnspec.compiler.batch import Ints
 from attnspec.compiler.inputs import InputAxes
 from attnspec.compiler.program import Builder, Instruction, Program, Varies
@@ -27,7 +28,7 @@ DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 _OPS = """
     qk gradient constant cap row head first query key distance load accumulate real copy
-    add sub mul min max pow abs floordiv mod div floor exp log sqrt tanh sigmoid
+    add sub mul min max pow abs floordiv mod div floor exp log sqrt tanh sigmoid erf
     tanh_slope chain lt le eq and or not select
 """.split()  # noqa: SIM905
 _KINDS = "int", "real", "bool"
@@ -72,7 +73,11 @@ class NativeTables:
         words: list[int] = []
         for name, table in zip(score.program.tables, self._tables, strict=True):
             unused = (0,) * (_MAX_AXES - table.ndim)
-            words += table.data_ptr(), DTYPES.get(table.dtype, 0), table.ndim
+            words += (
+                table.data_ptr(),
+                DTYPES[table.dtype] if table.dtype in DTYPES else INTEGERS.index(table.dtype),
+                table.ndim,
+            )
             words += *table.shape, *unused, *table.stride(), *unused
             if (total := sums.get(name)) is None or not total.numel():
                 words += (0,) * (4 + _MAX_AXES)

@@ -161,9 +161,20 @@ def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
         block = torch.arange(int(available.max()) if q.is_cpu else blocks, device=q.device)
         products = products.gather(3, (first + block).clamp_(max=blocks - 1).expand(*products.shape[:3], -1))
         products.masked_fill_(products.isnan(), torch.inf).masked_fill_(block >= available, -torch.inf)
-        best = products.sort(descending=True, stable=True).indices[..., :count]
+        best = _largest(products, min(count, len(block)))
         table[:, :, part, : best.shape[3]] = best.masked_fill_(best >= available, -1)
     return table
+
+
+def _largest(products: Tensor, count: int) -> Tensor:
+    """Returns the indices of each row's `count` largest numbers, largest first. Of equals the first wins."""
+    values, best = products.topk(count)
+    # `topk` breaks ties in any way. So those that equal the last value are chosen again, by their index.
+    is_tied = values == values[..., -1:]
+    descending = torch.arange(products.shape[-1], 0, -1, device=products.device, dtype=torch.int32)
+    first_ties = (descending * (products == values[..., -1:])).topk(count).indices
+    tie_number = (is_tied.cumsum(-1) - 1).clamp_(min=0)
+    return torch.where(is_tied, first_ties.gather(-1, tie_number), best)
 
 
 def _widest_float(x: Tensor) -> torch.dtype:

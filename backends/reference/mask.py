@@ -36,6 +36,7 @@ OPERATORS: dict[str, Any] = {
     "//": operator.floordiv,
     "%": operator.mod,
     "**": operator.pow,
+    "ilog": lambda x, _: sum((x >= 2**exponent).astype(np.int64) for exponent in range(1, 63)),
     "min": np.minimum,
     "max": np.maximum,
     "<": operator.lt,
@@ -194,6 +195,8 @@ class Block:
         elif node.op == "**":
             self._refuse(b < 0, reached, "a negative power", node)
             b = np.maximum(b, 0)
+        elif node.op == "ilog":
+            self._refuse(a < 1, reached, "the logarithm of a number below 1", node)
         if node.op == "**" or not all(x.min() > -(2**31) and x.max() < 2**31 for x in (a, b)):
             size = np.abs(operation(a.astype(float), b.astype(float)))
             overflows = size > 2.0**64

@@ -6,6 +6,7 @@ evaluation of integers to real numbers, in float64, and differentiates by walkin
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 
 from attnspec.backends.reference.mask import OPERATORS, Block
 from attnspec.compiler import ir
+from attnspec.compiler.printer import expression_text
 
 # For each function, its value and its derivative from its argument and that value.
 _FUNCTIONS: dict[str, tuple[Any, Any]] = {
@@ -22,6 +24,7 @@ _FUNCTIONS: dict[str, tuple[Any, Any]] = {
     "sqrt": (np.sqrt, lambda x, y: 0.5 / y),
     "tanh": (np.tanh, lambda x, y: 1 - y * y),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), lambda x, y: y * (1 - y)),
+    "erf": (np.vectorize(math.erf, [float]), lambda x, y: 2 / np.sqrt(np.pi) * np.exp(-x * x)),
 }
 # For each operator, its derivatives by its two operands.
 _SLOPES: dict[str, Callable[[Any, Any], tuple[Any, Any]]] = {
@@ -81,6 +84,8 @@ class ScoreBlock(Block):
                 return _FUNCTIONS[name][0](self.real(operand, reached))
             case ir.Abs(operand):
                 return np.abs(self.real(operand, reached))
+            case ir.Arith("ilog", operand):
+                raise ValueError(f"`{expression_text(operand)}` is floating point; ilog2 takes an integer")
             case ir.Arith(op, left, right):
                 return _REAL_OPERATORS[op](self.real(left, reached), self.real(right, reached))
             case ir.Select(test, then, otherwise):

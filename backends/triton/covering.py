@@ -20,7 +20,7 @@ import numpy as np
 
 from attnspec.backends.triton.tuning import Shape, Tuning
 from attnspec.compiler.batch import Batch, Bools, Ints
-from attnspec.compiler.plan import Bands, BitMask, Indices, Pass
+from attnspec.compiler.plan import Bands, BitMask, Indices, Pass, Stencil
 from attnspec.compiler.plan.box_search import whole_bands
 from attnspec.compiler.plan.tiling import (
     Chunks,
@@ -33,6 +33,8 @@ from attnspec.compiler.plan.tiling import (
     tile_pass,
     without,
 )
+
+MAX_INTERVALS = 2**23  # that a stencil is written out as
 
 
 class Walk(IntEnum):
@@ -58,7 +60,7 @@ class Cover:
     edge: Runs
     lo: Indices | Ints  # (intervals, queries); for lists, (1, held tokens)
     hi: Indices | Ints
-    mask: Bands | BitMask | None = None  # bands replace `lo` and `hi`
+    mask: Bands | Stencil | BitMask | None = None  # bands replace `lo` and `hi`
     chunks: Chunks | None = None  # with bands, what the edge runs are stretches of
 
     @property
@@ -73,6 +75,10 @@ def cover(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: bool
 
     `copies` batch rows will run each.
     """
+    if isinstance(part.mask, Stencil):
+        # Intervals can be listed, and are the cheaper to test on a tile. But each query has its own.
+        fits = part.mask.runs * len(part.queries) <= MAX_INTERVALS
+        part = part.in_number_order().without_stencil() if fits else part.in_number_order()
     listed = scattered(part)  # which of each query's intervals go into lists
     rest = without(part, listed) if listed.any() else part
     if rest:
@@ -89,7 +95,7 @@ def _tiled(part: Pass, batch: Batch, tuning: Tuning, copies: int, transpose: boo
     """Returns the cheapest cover by tiles, and whether it is to be used rather than lists."""
     pairs = part.masked_pairs or part.pairs
     tried: list[tuple[int, Shape, Tiling]] = []  # each with its cost
-    is_simple = len(part.lo) == 1 and not isinstance(part.mask, BitMask)
+    is_simple = len(part.lo) == 1 and not isinstance(part.mask, BitMask | Stencil)
     shapes = tuning.shapes
     if tuning.widest and is_simple:
         shapes = (tuning.widest, *shapes[1:])

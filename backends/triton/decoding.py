@@ -69,7 +69,9 @@ from attnspec.backends.triton.tables import Packer, on_device
 from attnspec.backends.triton.tuning import Shape, padded
 from attnspec.backends.upload import Table
 from attnspec.compiler.batch import MAX_TOKENS
-from attnspec.compiler.decode import FIRST, MAX_RANGES, Group, Linked, StepPlan
+from attnspec.compiler.decode import Group, Linked, Searched, StepPlan
+from attnspec.compiler.key_ranges import FIRST, MAX_RANGES
+from attnspec.compiler.key_searches import Way
 
 _PROGRAMS_PER_PROCESSOR = 4  # enough loads in flight to use all of the memory's bandwidth
 _FAR_FEWER = 4  # a tile with so many times fewer keys than the longest gets fewer programs
@@ -173,7 +175,8 @@ def _group_record(group: Group, terms: int) -> list[int]:
     for lo, hi in (*group.ranges, *empty_ranges):
         words += [*lo, *hi]
     by_term = {
-        links.term: (links.block, links.query_block, links.links, links.seed) for links in group.linked
+        links.term: (links.block, links.query_block, links.links, links.seed, *links.period, *links.through)
+        for links in group.linked
     }
     for term in range(terms):
         words += by_term.get(term, [0] * cached_keys.TERM_WORDS.value)
@@ -312,8 +315,14 @@ def decode(
                 *(search._replace(scanned=scanned), compiled_for),
                 **OPTIONS,
             )
+        screens = [
+            (conditions[term.screen], (names[term.screen],), compiled_for)
+            if isinstance(term, Searched) and term.screen is not None
+            else (None, None, None)
+            for term in plan.terms
+        ]
         links = tuple(
-            _list_links(common, step, term, drawn, q, scoring, found, search)
+            _list_links(common, step, term, drawn, q, scoring, found, search, screens[term])
             for term, drawn in enumerate(tables.drawn)
         )
 
@@ -372,11 +381,12 @@ def _list_links(
     scoring: Scoring,
     found: Tensor | None,
     search: Search,
+    screen: tuple[object, ...],
 ) -> CachedLinks:
     """Returns one term's links for each query and group of heads, as sorted ranges of the cache's keys.
 
     `common` is the kernels' first three arguments. Without a table, up to `drawn` links are drawn. `found` is
-    set if the table lacks a query's row.
+    set if the table lacks a query's row. `screen` is the kernel's last three arguments.
     """
     table = step.links[term]
     batch, heads, count, _ = q.shape
@@ -394,9 +404,10 @@ def _list_links(
         if not table.numel():  # a kernel needs memory to point to
             table = table.new_full((1, 1, 1, 1), -1)
         source = _integers(table), rows, scoring.queries, int(by_slot), heads // table.shape[1]
+    way = getattr(step.plan.terms[term], "way", Way.LINKS)
+    at_once = padded(width) if table is None and way == Way.LINKS else _LINKS_AT_ONCE
     cached_links_kernel[(programs,)](
-        *(*common, term, step.layer, *source, links, found),
-        *(padded(width) if table is None else _LINKS_AT_ONCE, search),
+        *(*common, term, step.layer, *source, links, found, at_once, search, int(way), *screen),
         **OPTIONS,
     )
     return links._replace(lists=links.lists.sort().values)

@@ -39,6 +39,7 @@ CONTINUES = 23  # a later launch may have
 INTERVAL_WORDS = 24  # from a query's (lo, hi) to its next
 HELD_BANDS = 25  # at the packed bands of the held order
 STREAMED_BANDS = 26  # at those of this row's slots
+KEY_NUMBERS = 26  # with bits and no bands: at each key's number, which is added to a query's offset
 GUARDS = 27  # at the guard bits of each word of bands
 CHUNK_BITS = 28  # edge tiles of bands are gathered in chunks of 2**this consecutive places
 WORDS = 29  # in a record

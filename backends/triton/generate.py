@@ -42,7 +42,7 @@ _SIGNS |= {"lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|"}
 # The source for each op. `{0}` and so on are its operands, and `{type}` is its dtype.
 _FORMS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()},
-    **{op: f"tl.{op}({{0}})" for op in ("abs", "floor", "exp", "log", "sqrt", "sigmoid")},
+    **{op: f"tl.{op}({{0}})" for op in ("abs", "floor", "exp", "log", "sqrt", "sigmoid", "erf")},
     "qk": "dots * weighting.factor",
     "gradient": "gradient",
     "cap": "spread(weighting.cap, {type})",

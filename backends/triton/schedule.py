@@ -29,7 +29,7 @@ from attnspec.backends.triton.tables import Packer
 from attnspec.backends.triton.tuning import Shape, Tuning
 from attnspec.backends.upload import Table
 from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
-from attnspec.compiler.plan import Bands, BitMask, Indices, Plan
+from attnspec.compiler.plan import Bands, BitMask, Indices, Plan, Stencil
 from attnspec.compiler.plan.tiling import Runs, spread
 
 
@@ -185,7 +185,10 @@ class _PackedCover:
             self.tiles[:, fields.STREAMED_SLOTS] = packer.add(streamed_slots)
         self.tiles[:, fields.INTERVAL_WORDS] = 2 * cover.lo.shape[1]
         band_words = 0
-        if isinstance(cover.mask, BitMask):
+        if isinstance(cover.mask, BitMask | Stencil):
+            keys = cover.held if spec.transpose else cover.streamed
+            numbers = cover.mask.number if isinstance(cover.mask, Stencil) else np.arange(len(keys))
+            self.tiles[:, fields.KEY_NUMBERS] = packer.add(numbers)
             self.tiles[:, fields.MASK_OFFSETS] = packer.add(cover.mask.offset, np.int64)
             self.tiles[:, fields.MASK_BITS] = packer.add(cover.mask.bits, np.uint8)
         elif cover.mask is not None:
@@ -194,7 +197,7 @@ class _PackedCover:
             self.tiles[:, fields.CHUNK_BITS] = cover.chunks.size.bit_length() - 1
         self.shape = cover.shape
         # What its kernel is compiled for: the first fields of `Launch`.
-        self.variant = cover.shape, cover.walk, isinstance(cover.mask, BitMask), band_words
+        self.variant = cover.shape, cover.walk, isinstance(cover.mask, BitMask | Stencil), band_words
 
     def _add_bands(self, mask: Bands, streamed: Tokens, transpose: bool, packer: Packer) -> int:
         """Packs the bands into the table, and returns how many words a token's take.

@@ -7,6 +7,7 @@ import torch
 
 from attnspec.backends.cpu import backend as cpu
 from benchmarks.cpu import (
+    cliffs,
     decoding,
     grids,
     kernels,
@@ -28,6 +29,8 @@ SECTIONS = {
     "scores": [scores.scores, scores.masks],
     "sequences": [sequences.cross, sequences.ragged_and_large],
     "short": [kernels.short, planning.overhead],
+    "cliffs": [cliffs.rules, cliffs.steps, cliffs.top],
+    "papers": [cliffs.papers],
     "planning": [planning.planning],
     "decoding": [decoding.steps, decoding.step_kinds, decoding.flat, decoding.sizes, decoding.held],
     "small-cache": [small_cache.bits, small_cache.prefixes, small_cache.mass],

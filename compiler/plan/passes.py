@@ -18,7 +18,7 @@ with the even tokens before the odd ones:
 ([0, 2, 4, 1, 3], [[0, 0, 0, 3, 3]], [[1, 2, 3, 4, 5]])
 
 A **place** is an index into one of those orders. Where intervals are not enough, a pass has a mask too:
-`Bands` or a `BitMask`. Keys that come with the call, as links, get a `LinkedPass`.
+`Bands`, a `Stencil` or a `BitMask`. Keys that come with the call, as links, get a `LinkedPass`.
 """
 
 from __future__ import annotations
@@ -156,6 +156,7 @@ def aligned_blocks(lo: Any, hi: Any) -> Iterator[tuple[int, Ints, Ints]]:
 
 _BYTES_AT_ONCE = 2**18
 _PAIRS_AT_ONCE = 2**21
+_TRIAL_QUERIES = 16  # that `holds_a_pair` looks at first
 
 
 def byte_range(lo: Ints | Indices, hi: Ints | Indices) -> tuple[Ints, Ints]:
@@ -202,6 +203,69 @@ class BitMask:
 
 @stored.storable
 @dataclass(frozen=True, eq=False)
+class Stencil:
+    """One shape that all queries share, such as a list of distances or a disc, whatever its size.
+
+    Query `r` sees key `c` of its interval if bit `offset[r] + number[c]` is set, and the interval reaches no
+    further than the bits do. The keys' numbers never fall, so each **run** of set bits is an interval of
+    keys. Here queries 5 and 6 see the keys at distances 4, 1 and 0, of which key 2 is not listed:
+
+    >>> stencil = Stencil.of(-np.array([5, 6]), np.array([0, 1, 3, 4, 5, 6]), np.array([-4, -3, -1, 1]))
+    >>> stencil.places(np.arange(2), stencil.edges).T.tolist()
+    [[1, 2, 3, 5], [2, 2, 4, 6]]
+    """
+
+    offset: Ints  # for each query
+    number: Indices  # for each key, from 0
+    edges: Indices  # where each run of set bits starts and stops, in turn
+    bits: NDArray[np.uint8]  # a byte's low bit is first
+    below: Indices  # for each number, and one more, how many keys have a lower one
+
+    @staticmethod
+    def of(offset: Ints, number: Ints, edges: Ints) -> Stencil:
+        """Returns the stencil in which a pair is seen if `offset + number` is within one of these runs."""
+        offset = offset - edges[0]
+        edges = edges - edges[0]
+        is_set = np.repeat(np.arange(len(edges) - 1) % 2 == 0, np.diff(edges))
+        below = np.cumsum(np.bincount(number + 1), dtype=np.int32)
+        bits = np.packbits(is_set, bitorder="little")
+        return Stencil(offset, number.astype(np.int32), edges.astype(np.int32), bits, below)
+
+    @property
+    def runs(self) -> int:
+        return len(self.edges) // 2
+
+    def test(self, query: Any, key: Any) -> Bools:
+        """Returns each pair's bit, in numpy or torch. Outside the query's interval it means nothing."""
+        return BitMask(self.offset, self.bits).test(query, self.number[key])
+
+    def places(self, query: Ints, bit: Indices) -> Indices:
+        """Returns the first key that has that bit or a later one, for each: (bits, queries)."""
+        return self.below.take(bit[:, None] - self.offset[query], mode="clip")
+
+    def count(self, lo: Indices, hi: Indices) -> Ints:
+        """Returns how many keys each query sees within its interval."""
+        bits_before = np.append(0, np.cumsum(np.unpackbits(self.bits, bitorder="little"), dtype=np.int64))
+        first, last = (self.offset + self.number[end] for end in (lo, hi - 1))
+        counts = bits_before[last + 1] - bits_before[first]  # if its keys have each number once
+        gaps = np.append(0, np.cumsum(np.diff(self.number) != 1))
+        others = np.flatnonzero(gaps[lo] != gaps[hi - 1])
+        for some in self.chunks(others):
+            ends = self.places(some, self.edges).clip(lo[some], hi[some])
+            counts[some] = (ends[1::2] - ends[::2]).sum(axis=0)
+        return counts
+
+    def chunks(self, queries: Ints) -> list[Ints]:
+        """Returns the queries in groups whose `places` take little memory."""
+        return np.array_split(queries, len(queries) * len(self.edges) // _BYTES_AT_ONCE + 1)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in vars(self).values())
+
+
+@stored.storable
+@dataclass(frozen=True, eq=False)
 class Pass:
     """An order of queries, an order of keys, and a few intervals of that key order for each query.
 
@@ -216,7 +280,8 @@ class Pass:
     keys: Indices  # into `batch.keys`
     lo: Indices  # (intervals, queries), C order
     hi: Indices
-    mask: Bands | BitMask | None = None  # hides some keys of an interval; with it a query has just one
+    # It hides some keys of an interval. With a mask, a query has just one interval.
+    mask: Bands | Stencil | BitMask | None = None
     order: str = "position"  # how the tokens were picked and sorted, for people
 
     def visible(self, query: Any, key: Any) -> Bools:
@@ -243,6 +308,13 @@ class Pass:
                 for chunk in index_chunks(stop - start, _PAIRS_AT_ONCE):
                     index, place = spread_ranges(start[chunk], stop[chunk])
                     yield owner[chunk][index], keys[place], keys[place] + 1
+        elif isinstance(self.mask, Stencil):
+            for some in self.mask.chunks(queries):
+                ends = self.mask.places(some, self.mask.edges).clip(self.lo[0, some], self.hi[0, some])
+                query, run = np.nonzero((ends[::2] < ends[1::2]).T)
+                if len(query):
+                    starts, stops = (end[run, query].astype(np.int64) for end in (ends[::2], ends[1::2]))
+                    yield some[query], starts, stops
         elif self.mask is not None:
             yield from ((query, key, key + 1) for query, key in self.mask.pairs(queries, lo[0], hi[0]))
         elif (used := lo < hi).any():
@@ -261,6 +333,31 @@ class Pass:
             lo, hi = (end[None].astype(np.int32) for end in ends)
             yield replace(self, queries=self.queries[query], keys=self.keys[keys], lo=lo, hi=hi, mask=None)
 
+    def in_number_order(self) -> Pass:
+        """Returns a pass with a stencil with its queries in the order of their keys, row by row on a grid."""
+        assert isinstance(self.mask, Stencil)
+        order = np.lexsort((-self.mask.offset, self.lo[0]))
+        lo, hi = (np.ascontiguousarray(ends[:, order]) for ends in (self.lo, self.hi))
+        mask = replace(self.mask, offset=self.mask.offset[order])
+        return replace(self, queries=self.queries[order], lo=lo, hi=hi, mask=mask)
+
+    def without_stencil(self) -> Pass:
+        """Returns the pairs of a pass with a stencil, with an interval for each run. It may have no query."""
+        assert isinstance(self.mask, Stencil)
+        ends = self.mask.places(np.arange(len(self.queries)), self.mask.edges).clip(self.lo, self.hi)
+        intervals = Intervals(ends[::2], ends[1::2])
+        query = np.flatnonzero(intervals.occupied)
+        intervals = intervals[query].tidy() if len(query) else intervals[query]
+        return replace(self, queries=self.queries[query], lo=intervals.lo, hi=intervals.hi, mask=None)
+
+    def holds_a_pair(self) -> bool:
+        """Returns whether any pair is seen. A few queries are tried first, since counting all is slow."""
+        if self.mask is None:
+            return True
+        few = np.linspace(len(self.queries) - 1, 0, _TRIAL_QUERIES).astype(np.int64)
+        seen = (self.visible(query, np.arange(self.lo[0, query], self.hi[0, query])) for query in few)
+        return any(map(np.any, seen)) or self.pairs > 0
+
     def keys_per_query(self) -> Ints:
         """Returns how many keys each query sees."""
         if self.mask is None:
@@ -270,6 +367,8 @@ class Pass:
             for piece in self._pieces(self.mask):
                 counts[piece.query] += piece.hi - piece.lo
             return counts
+        if isinstance(self.mask, Stencil):
+            return self.mask.count(self.lo[0], self.hi[0])
         # Each query's bits start on a byte, and the bits between two queries' are clear.
         first_byte = (self.mask.offset + self.lo[0]) >> 3
         return np.add.reduceat(np.bitwise_count(self.mask.bits), first_byte, dtype=np.int64)

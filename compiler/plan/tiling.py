@@ -25,10 +25,11 @@ import numpy as np
 
 from attnspec.compiler.batch import Batch, Bools, Ints, Tokens
 from attnspec.compiler.plan import box_search
-from attnspec.compiler.plan.intervals import Indices, spread, spread_ranges
-from attnspec.compiler.plan.passes import Bands, Pass
+from attnspec.compiler.plan.intervals import Indices, join_touching, spread, spread_ranges
+from attnspec.compiler.plan.passes import Bands, Pass, Stencil
 
 _SHORT = 16  # a longer interval fills enough of a tile, even alone
+_EDGES_AT_ONCE = 2**20
 _EXTRA_TILES = 1.25  # what evenly spaced slots are worth, and tiles that line up with blocks
 
 
@@ -237,6 +238,8 @@ def _tiles(size: int, breaks: Bools, step: int = 0, missing: Ints | int = 0) -> 
 
 def _cells(part: Pass, queries: Tiles, keys: Tiles) -> _Cells:
     """Returns the runs of key tiles that each query tile meets, in time linear in the queries."""
+    if isinstance(part.mask, Stencil):
+        return _stencil_cells(part, queries, keys)
     # A place becomes twice its tile, plus one unless it starts the tile. That rounds either way by a shift.
     halves = np.append(np.repeat(2 * np.arange(len(keys), dtype=np.int32) + 1, np.diff(keys.bounds)), 0)
     halves[keys.bounds] = 2 * np.arange(len(keys) + 1)
@@ -280,6 +283,44 @@ def _cells(part: Pass, queries: Tiles, keys: Tiles) -> _Cells:
     start, stop, kind = _sum_ranges(edges[at], edges[at + 1], kind)
     tile = start // width
     return _Cells(tile, start - tile * width, stop - tile * width, kind)
+
+
+def reached_keys(part: Pass, starts: Ints) -> tuple[Ints, Ints, Ints]:
+    """Returns (group, lo, hi): ranges of keys that hold all that each group of queries sees in a stencil.
+
+    Groups start at those places. The ranges are sorted and apart, and tight if the pass is `in_number_order`.
+    """
+    stencil = part.mask
+    assert isinstance(stencil, Stencil)
+    first, last = (way.reduceat(stencil.offset, starts) for way in (np.maximum, np.minimum))
+    least = np.minimum.reduceat(part.lo[0], starts)
+    most = np.maximum.reduceat(part.hi[0], starts)
+    # No key is left out between runs that are nearer than a group's first and last queries.
+    is_gap = stencil.edges[2::2] - stencil.edges[1:-1:2] > np.median(first - last)
+    edges = stencil.edges[np.concatenate([[True], is_gap.repeat(2), [True]])]
+    ranges = []
+    for group in np.array_split(np.arange(len(starts)), len(starts) * len(edges) // _EDGES_AT_ONCE + 1):
+        lo, hi = (
+            stencil.below.take(ends - offset[group, None], mode="clip").clip(
+                least[group, None], most[group, None]
+            )
+            for ends, offset in ((edges[::2], first), (edges[1::2], last))
+        )
+        lo[:, 1:] = np.maximum(lo[:, 1:], hi[:, :-1])
+        owner, run = np.nonzero(lo < hi)
+        ranges.append(np.stack(join_touching(group[owner], lo[owner, run], hi[owner, run])))
+    group, lo, hi = np.concatenate(ranges, axis=1)
+    return group, lo, hi
+
+
+def _stencil_cells(part: Pass, queries: Tiles, keys: Tiles) -> _Cells:
+    """Returns what `_cells` does, for a pass with a stencil. All its tiles are edges."""
+    tile, lo, hi = reached_keys(part, queries.bounds[:-1])
+    start = np.searchsorted(keys.bounds, lo, "right") - 1
+    stop = np.searchsorted(keys.bounds, hi)
+    start[1:] = np.maximum(start[1:], stop[:-1] * (tile[1:] == tile[:-1]))  # a tile counts once
+    tile, start, stop = join_touching(*(column[start < stop] for column in (tile, start, stop)))
+    return _Cells(tile, start, stop, np.ones_like(tile))
 
 
 def _transposed(cells: _Cells, keys: Tiles) -> _Cells:

@@ -8,6 +8,7 @@ The values on the batch decide its kind, and not the way it was written:
     KeyFilter      j % 128 >= 120        it reads the key alone
     SameClass      j % 8 == i % 8        an equality, whose keys lie together once they are sorted
     Band           x[j] <= x[i] + 3      the key side goes up and down
+    Window         ok[i - j]             it reads only offsets; `windows.py` finds these
     LinkAtom       links(t)              a few blocks of keys for each query
     Opaque         i * j < 50000         none of these
 
@@ -18,7 +19,7 @@ follow them at run time.
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -36,6 +37,8 @@ from attnspec.compiler.simplify.evaluate import on_tokens
 
 _MAX_FILTER_RUNS = 3  # a key filter with no more runs than this in any document counts as a range
 
+FEW_RUNS = 16  # so many intervals for each query are better than a mask
+LEAST_FILLED = 0.2  # of a tile. With less, kernels take its keys singly
 MAX_TOTAL_LINKS = 2**26  # over all the queries of one head
 
 
@@ -79,6 +82,52 @@ class Band:
     ranks: Intervals
 
 
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Holds where the key's number less the query's, from 0 up to `size`, lies in one of some runs."""
+
+    query: Ints
+    key: Ints
+    edges: Ints  # where each run starts and stops, in turn
+    size: int
+    points: Ints  # the queries' coordinates, (axes, queries)
+    run_lengths: Ints  # along each axis, on average
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it has one axis only, as a condition on the distance has."""
+        return len(self.points) == 1
+
+    @property
+    def offsets(self) -> int:
+        """The number of offsets at which it holds."""
+        return int((self.edges[1::2] - self.edges[::2]).sum())
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether it has one axis, and too few of the offsets within its reach to fill tiles."""
+        return self.is_flat and self.offsets < LEAST_FILLED * (self.edges[-1] - self.edges[0])
+
+    @property
+    def dilation(self) -> int:
+        """The greatest step that divides the distances between all its offsets, if it has one axis."""
+        starts = self.edges[::2]
+        is_dilated = self.is_flat and self.offsets == len(starts) > 1
+        return int(np.gcd.reduce(starts - starts[0])) if is_dilated else 1
+
+    def undilated(self) -> tuple[SameClass, Window]:
+        """Returns an equality and a window with less between its offsets, which together are this one."""
+        step = self.dilation
+        query, query_class = np.divmod(self.query + self.edges[0], step)
+        key, key_class = np.divmod(self.key, step)
+        starts = (self.edges[::2] - self.edges[0]) // step
+        window = replace(self, query=query, key=key, edges=np.setxor1d(starts, starts + 1))
+        return SameClass(query_class, key_class, step), window
+
+    def opposite(self) -> Window:
+        return replace(self, edges=np.setxor1d(self.edges, [0, self.size]))
+
+
 class LinkAtom:
     """`links` or `random`: intervals too, but they differ by head and from one query to the next."""
 
@@ -87,7 +136,7 @@ class Opaque:
     """No structure that the planner knows."""
 
 
-Atom = Intervals | QueryFilter | KeyFilter | SameClass | Band | LinkAtom | Opaque
+Atom = Intervals | QueryFilter | KeyFilter | SameClass | Band | Window | LinkAtom | Opaque
 
 
 def atoms_of(node: ir.Condition, known: Container[ir.Condition] = ()) -> Iterator[ir.Condition]:
@@ -154,6 +203,10 @@ class KeyIndex:
                 intervals &= atom if node is term else atom.complement(self.whole)
         return intervals
 
+    def rises(self, values: Ints) -> bool:
+        """Returns whether these values of the keys never fall within a document."""
+        return not ((values[1:] < values[:-1]) & self._continues).any()
+
     def search(
         self, values: Ints, document: Ints, target: Ints, side: Literal["left", "right"] = "left"
     ) -> Ints:
@@ -175,7 +228,7 @@ class KeyIndex:
         """Classifies `key_side op query`, given each query's value. `op` is "==", "<" or "<="."""
         document, position = self.batch.queries.document, self.batch.queries.position
         key = on_tokens(key_side, self.batch.keys, self.batch.tables)
-        keys_rise = not ((key[1:] < key[:-1]) & self._continues).any()
+        keys_rise = self.rises(key)
         if op == "==":
             goes_on = (np.diff(document) == 0) & (np.diff(position) > 0)  # in a tree, positions also fall
             if keys_rise and not ((query[1:] < query[:-1]) & goes_on).any():
@@ -187,8 +240,7 @@ class KeyIndex:
         if keys_rise:
             end = self.search(key, document, query, "left" if op == "<" else "right")
             return Intervals.between(self.whole.lo, end)
-        keys_fall = not ((key[1:] > key[:-1]) & self._continues).any()
-        if keys_fall:  # ~ reverses the order, and cannot overflow
+        if self.rises(~key):  # ~ reverses the order, and cannot overflow
             start = self.search(~key, document, ~query, "right" if op == "<" else "left")
             return Intervals.between(start, self.whole.hi)
         if key_side not in self._dimensions:

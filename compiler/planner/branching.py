@@ -23,6 +23,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, reduce
+from types import UnionType
 from typing import NamedTuple
 
 import numpy as np
@@ -41,12 +42,17 @@ from attnspec.compiler.planner.atoms import (
     Opaque,
     QueryFilter,
     SameClass,
+    Window,
     atoms_of,
 )
 from attnspec.compiler.planner.diagram import ALWAYS, NEVER, Diagram, TooComplex
-from attnspec.compiler.planner.windows import gather_distances, gather_offsets, gather_tables
+from attnspec.compiler.planner.tables import gather_tables
+from attnspec.compiler.planner.windows import gather_windows
 
 MAX_PARTS = 64  # branches of one predicate
+_FEW_PARTS = 4  # past so many, a window is weighed against them
+_OFFSETS_PER_PART = 32  # a further pass costs as much as so many keys for each query lose in a window
+_CHEAP_BITS = 2**25  # so many pairs of a few strides are better in bit masks than singly in a window
 _MAX_ATOMS = 200
 _MAX_DIMENSIONS = 6  # of a box, beside the position
 _MAX_TRIES = 3000  # branches and selections looked at, empty ones included
@@ -173,6 +179,7 @@ class Branch(NamedTuple):
     selection: Selection
     intervals: Intervals
     bands: tuple[Band, ...]  # each with one interval; if there are any, `intervals` is just one as well
+    window: Window | None  # its pairs are within this too. With one it has no bands
     residue: ir.Condition  # what its pairs must still satisfy
 
 
@@ -185,36 +192,55 @@ def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Branch
     classify = cache(index.classify)
 
     def ways(
-        known: Mapping[ir.Condition, Atom], *split_unequal: bool, given_up: tuple[type, ...] = ()
+        gathered: ir.Condition,
+        known: Mapping[ir.Condition, Atom],
+        *split_unequal: bool,
+        given_up: tuple[type, ...] = (),
+        most: int = MAX_PARTS,
     ) -> Iterator[Iterator[Branch]]:
         """Yields a way for each flag in `split_unequal`; a false one leaves `a != b` to the residue.
 
-        `known` parts are taken as single atoms, and atoms of the kinds `given_up` as opaque.
+        `known` parts of the predicate, `gathered`, are single atoms. Those of a kind `given_up` are opaque.
         """
-        nodes = dict.fromkeys(atoms_of(predicate, known))
+        nodes = dict.fromkeys(atoms_of(gathered, known))
         if len(nodes) > _MAX_ATOMS:
             return
         atoms = {node: known[node] if node in known else classify(node) for node in nodes}
         opaque = {node: Opaque() for node, atom in atoms.items() if isinstance(atom, given_up)}
         if opaque or not given_up:
             for split in split_unequal:
-                yield _Brancher(atoms | opaque, index).branches(predicate, split)
+                yield _Brancher(atoms | opaque, index).branches(gathered, split, most)
 
-    predicate, windows = gather_offsets(predicate, index)
-    windows |= gather_tables(predicate, index, windows)
-    yield from ways(windows, True)
-    plain = {node: atom for node, atom in windows.items() if isinstance(atom, Intervals)}
-    if len(plain) < len(windows):  # a band for each row was too many: take the box around them
-        yield from ways(plain, True)
-    predicate, distances = gather_distances(predicate, index)
-    known = {**distances, **plain}
-    if known:
-        yield from ways(known, True)
-    # Give up more and more: unequal classes, then bands, then all but ranges, and at last any split.
-    yield from ways(known, False)
-    yield from ways(known, True, False, given_up=(Band,))
-    yield from ways(known, False, given_up=(Band, KeyFilter, QueryFilter, SameClass, LinkAtom))
-    yield iter([Branch({}, Selection.of(index.batch), index.narrowed(index.whole, predicate), (), predicate)])
+    def multiplies_branches(atom: ir.Condition) -> bool:
+        return ir.is_mixed(atom) and isinstance(classify(atom), Opaque | SameClass | Band)
+
+    gathered, known = gather_windows(predicate, index)
+    tables = gather_tables(gathered, index, known)
+    known |= tables
+    yield from ways(gathered, known, True, most=_FEW_PARTS)
+
+    # Many strides or boxes may be faster as one window. Its tiles are emptier, so it must save enough passes.
+    at_once, windows = gather_windows(predicate, index, multiplies_branches)
+    if windows.keys() - known.keys():
+        shapes = [atom for atom in windows.values() if isinstance(atom, Window)]
+        offsets = sum(shape.offsets for shape in shapes)
+        most = min(offsets // _OFFSETS_PER_PART, MAX_PARTS)
+        if most > _FEW_PARTS:
+            yield from ways(gathered, known, True, most=most)
+            if offsets * len(index.batch.queries) <= _CHEAP_BITS and all(x.is_scattered for x in shapes):
+                yield from ways(gathered, known, False, most=min(most, 2 * _FEW_PARTS))
+        yield from ways(at_once, windows | tables, True)
+    yield from ways(gathered, known, True)
+
+    # Give up more and more: windows, unequal classes, bands, all but ranges, and at last any split.
+    ranges = {node: atom for node, atom in known.items() if isinstance(atom, Intervals)}
+    if len(ranges) < len(known):
+        yield from ways(gathered, ranges, True)
+    yield from ways(gathered, ranges, False)
+    yield from ways(gathered, ranges, True, False, given_up=(Band,))
+    yield from ways(gathered, ranges, False, given_up=(Band, KeyFilter, QueryFilter, SameClass, LinkAtom))
+    within = index.narrowed(index.whole, predicate)
+    yield iter([Branch({}, Selection.of(index.batch), within, (), None, predicate)])
 
 
 class _Brancher:
@@ -230,13 +256,13 @@ class _Brancher:
         self._first_range = sum(not isinstance(atom, Intervals) for atom in atoms.values())
         self._cases: dict[int, dict[int, Intervals]] = {}  # the results of `_by_dimension`
 
-    def branches(self, predicate: ir.Condition, split_unequal: bool) -> Iterator[Branch]:
-        """Yields the branches. Without `split_unequal`, "the classes differ" is left to the residue."""
+    def branches(self, predicate: ir.Condition, split_unequal: bool, most: int) -> Iterator[Branch]:
+        """Yields up to `most` branches. Without `split_unequal`, unequal classes stay in the residue."""
         everything = Selection.of(self.index.batch)
         for tokens in everything.prefixes():  # a prefix shows at once if the branches are too many
             self.tries = 0
             for count, branch in enumerate(self._branches_of(predicate, tokens, split_unequal)):
-                if count == MAX_PARTS:
+                if count == most:
                     raise TooComplex
                 if tokens is everything:
                     yield branch
@@ -248,10 +274,11 @@ class _Brancher:
         # Where the predicate holds whatever its opaque atoms are, it needs no residue. That is `must`.
         # `can` is where it holds for some of their values.
         opaque = sum(isinstance(atom, Opaque) for atom in self.atoms.values())
-        must, can = self.diagram.quantify(self.diagram.read(predicate), opaque)
-        for formula, unsettled in (must, ir.TRUE), (self.diagram.without(can, must), predicate):
+        whole = self.diagram.read(predicate)
+        must, can = self.diagram.quantify(whole, opaque)
+        for formula, is_settled in (must, True), (self.diagram.without(can, must), False):
             for assumed, selection, ranges in self._cases_of(formula, {}, tokens):
-                residue = _assume(unsettled, assumed)
+                residue = ir.TRUE if is_settled else _assume(predicate, self._implied(whole, assumed, ranges))
                 # Unequal classes multiply the branches, so they come once all else has narrowed the tokens.
                 unequal = [
                     node for node in assumed if isinstance(self.atoms[node], SameClass) and not assumed[node]
@@ -260,14 +287,42 @@ class _Brancher:
                     residue = ir.all_of(residue, *map(ir.Not, unequal))
                     unequal = []
                 is_linked = any(isinstance(self.atoms[node], LinkAtom) and assumed[node] for node in assumed)
-                if is_linked and self._has_bands(ranges):  # links are the fewer, so bands are tested on them
+                # Links have the fewest pairs, then a window, then a box. The rest is tested on those.
+                windows = [node for node in assumed if isinstance(self.atoms[node], Window)]
+                windows.sort(key=lambda node: not assumed[node])
+                window = None
+                if windows and not is_linked and (assumed[windows[0]] or not self._has(Band, ranges)):
+                    window = self._window(windows.pop(0), assumed)
+                residue = ir.all_of(residue, *(node if assumed[node] else ir.Not(node) for node in windows))
+                if (is_linked or window) and self._has(Band, ranges):
                     residue = ir.all_of(residue, self.diagram.write(ranges, self.order))
                     _, ranges = self.diagram.quantify(ranges, self._first_range)
                 for bands, intervals in self._boxes(ranges):
                     occupied = [intervals.occupied, *(band.ranks.occupied for band in bands)]
                     seeing = selection.filter_queries(np.logical_and.reduce(occupied))
                     for case in self._exclude(seeing, unequal):
-                        yield Branch(assumed, case, intervals, bands, residue)
+                        yield Branch(assumed, case, intervals, bands, window, residue)
+
+    def _window(self, node: ir.Condition, assumed: Assumptions) -> Window:
+        """Returns the window in which that atom has its assumed value."""
+        window = self.atoms[node]
+        assert isinstance(window, Window)
+        return window if assumed[node] else window.opposite()
+
+    def _implied(self, formula: int, assumed: Assumptions, ranges: int) -> Assumptions:
+        """Returns values for as many atoms as can be fixed without changing the formula within a case."""
+        for node, value in assumed.items():
+            formula = self.diagram.given(formula, self.order.index(node), value)
+        within = self.diagram.both(formula, ranges)
+        implied = dict(assumed)
+        for level, node in enumerate(self.order):
+            for value in () if node in assumed or isinstance(self.atoms[node], Opaque) else (True, False):
+                simpler = self.diagram.given(formula, level, value)
+                if self.diagram.both(simpler, ranges) == within:
+                    formula = simpler
+                    implied[node] = value
+                    break
+        return implied
 
     def _cases_of(
         self, formula: int, assumed: Assumptions, selection: Selection
@@ -286,7 +341,7 @@ class _Brancher:
             yield from self._cases_of(high if value else low, assumed, selection)
             return
         # A filter only deals out the tokens. Taking a common part first would leave the outside of a box.
-        is_dealt = isinstance(atom, QueryFilter | KeyFilter) and self._has_bands(formula)
+        is_dealt = isinstance(atom, QueryFilter | KeyFilter) and self._has(Band | Window, formula)
         common = NEVER if is_dealt else self.diagram.both(low, high)
         yield from self._cases_of(common, assumed, selection)
         for value, rest in (True, high), (False, low):
@@ -295,8 +350,8 @@ class _Brancher:
                 narrowed = _narrow(selection, atom, value)
                 yield from self._cases_of(only, assumed | {self.order[level]: value}, narrowed)
 
-    def _has_bands(self, formula: int) -> bool:
-        return any(isinstance(self.atoms[self.order[level]], Band) for level in self.diagram.levels(formula))
+    def _has(self, kind: type | UnionType, formula: int) -> bool:
+        return any(isinstance(self.atoms[self.order[level]], kind) for level in self.diagram.levels(formula))
 
     def _first_atom(self, formula: int) -> Atom | None:
         """Returns the atom that the formula tests first, or None if it is a constant."""
@@ -379,7 +434,7 @@ class _Brancher:
 
 
 def _narrow(selection: Selection, atom: Atom, value: bool) -> Selection:
-    """Returns the selection where the atom has that value. Links and unequal classes are left for later."""
+    """Returns the selection where the atom has that value. Links, windows and unequal classes come later."""
     match atom:
         case QueryFilter(passes):
             return selection.filter_queries(passes == value)
@@ -403,7 +458,7 @@ def _constant_value(atom: Atom, selection: Selection) -> bool | None:
 
 def _precedence(atom: Atom) -> tuple[int, float | str]:
     """Returns an atom's sort key. A branch must exclude the later atoms, so costly or rare ones lead."""
-    kind = [Opaque, LinkAtom, SameClass, KeyFilter, QueryFilter, Band, Intervals].index(type(atom))
+    kind = [Opaque, LinkAtom, SameClass, KeyFilter, QueryFilter, Window, Band, Intervals].index(type(atom))
     if isinstance(atom, Band):
         return kind, atom.dimension.name
     if isinstance(atom, KeyFilter | QueryFilter):

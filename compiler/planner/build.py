@@ -24,7 +24,7 @@ from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Draws, LinkedPass, Pass, Plan
 from attnspec.compiler.plan.intervals import Intervals
 from attnspec.compiler.planner.atoms import KeyIndex, block_size, draw_arguments
-from attnspec.compiler.planner.passes import passes_of
+from attnspec.compiler.planner.passes import passes_of, passes_of_all
 from attnspec.compiler.planner.trees import Levels
 from attnspec.compiler.printer import expression_text
 from attnspec.compiler.rewriting import split_links
@@ -103,12 +103,14 @@ def build_plan(layer: Layer, batch: Batch, heads: Sequence[int] | None = None) -
     predicate = on_batch(layer.predicate, layer, batch)
     groups = forms_by_heads(predicate, batch, range(batch.heads) if heads is None else heads)
     index = KeyIndex(batch)
-    passes: list[Pass] = []
     for form, group in groups.items():
         for fault in form.faults:
             rule_out(fault, layer, index, group)
-        passes += passes_of(form.predicate, layer, index, group)
-    return Plan(batch, tuple(passes))
+    return Plan(batch, tuple(_passes_of_forms(groups, layer, index)))
+
+
+def _passes_of_forms(groups: dict[NormalForm, tuple[int, ...]], layer: Layer, index: KeyIndex) -> list[Pass]:
+    return passes_of_all([(form.predicate, heads) for form, heads in groups.items()], layer, index)
 
 
 def run_time_plan(layer: Layer, batch: Batch, heads: Sequence[int] | None = None) -> Plan:
@@ -131,10 +133,7 @@ def run_time_plan(layer: Layer, batch: Batch, heads: Sequence[int] | None = None
         may_raise = True
 
     def plan(condition: ir.Condition) -> list[Pass]:
-        passes = []
-        for form, group in forms_by_heads(on_batch(condition, layer, batch), batch, heads).items():
-            passes += passes_of(form.predicate, layer, index, group)
-        return passes
+        return _passes_of_forms(forms_by_heads(on_batch(condition, layer, batch), batch, heads), layer, index)
 
     fixed, terms = split_links(layer.predicate)
     fixed_passes = plan(fixed)

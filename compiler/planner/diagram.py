@@ -15,6 +15,7 @@ True
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from attnspec.compiler import ir
@@ -89,6 +90,18 @@ class Diagram:
     def without(self, a: int, b: int) -> int:
         """Returns `a and not b`."""
         return self._choose(b, NEVER, a)
+
+    def given(self, formula: int, level: int, value: bool) -> int:
+        """Returns the formula with that value put in for one atom."""
+
+        @cache
+        def put_in(node: int) -> int:
+            first, low, high = self[node]
+            if first == level:
+                return high if value else low
+            return node if first > level else self._decide(first, put_in(low), put_in(high))
+
+        return put_in(formula)
 
     def quantify(self, formula: int, levels: int) -> tuple[int, int]:
         """Returns where the formula holds for all values of the first `levels` atoms, and where for some."""

@@ -7,9 +7,10 @@ query a **box** of keys, and its tokens take the order of a k-d tree, so that th
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from textwrap import shorten
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,19 +21,16 @@ from attnspec.compiler.batch.links import table_head
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan import Bands, Indices, Pass
 from attnspec.compiler.plan.intervals import Intervals
-from attnspec.compiler.plan.passes import aligned_blocks
 from attnspec.compiler.planner import atoms
 from attnspec.compiler.planner.atoms import KeyIndex
-from attnspec.compiler.planner.branching import MAX_PARTS, Branch, Selection, splits
+from attnspec.compiler.planner.branching import Branch, Selection, splits
 from attnspec.compiler.planner.diagram import TooComplex
-from attnspec.compiler.planner.residue import Residue, resolve
+from attnspec.compiler.planner.kd_order import kd_order
+from attnspec.compiler.planner.residue import MaskLimit, Residue, resolve
+from attnspec.compiler.planner.stencils import within_window
 from attnspec.compiler.printer import expression_text
 
-# The k-d order suits tiles of these sizes, and of the powers of two between.
-_SMALLEST_TILE = 16
-_LARGEST_TILE = 128
-
-_TRIAL_QUERIES = 16  # that `_holds_a_pair` looks at first
+_MOST_WIDTH = 100  # of a condition in a pass's description
 
 
 class BoxSide(NamedTuple):
@@ -45,14 +43,32 @@ class BoxSide(NamedTuple):
 
 def passes_of(predicate: ir.Condition, layer: Layer, index: KeyIndex, heads: tuple[int, ...]) -> list[Pass]:
     """Returns disjoint passes with just the pairs of a predicate in normal form, on these heads."""
+    return passes_of_all([(predicate, heads)], layer, index)
+
+
+def passes_of_all(
+    predicates: Sequence[tuple[ir.Condition, tuple[int, ...]]], layer: Layer, index: KeyIndex
+) -> list[Pass]:
+    """Returns `passes_of` several predicates, each on its heads. Their bit masks share one limit."""
+    limit = MaskLimit(len(predicates) * len(index.batch.queries))
+    unfinished = [_begin(predicate, layer, index, heads, limit) for predicate, heads in predicates]
+    limit.warn()
+    return [part for finish in unfinished for part in finish()]
+
+
+def _begin(
+    predicate: ir.Condition, layer: Layer, index: KeyIndex, heads: tuple[int, ...], limit: MaskLimit
+) -> Callable[[], list[Pass]]:
+    """Returns a function that gives the passes. It is left only the bit masks to make, which is slow."""
     if index.batch.keys.forest is not None:
         levels, indices = index.levels
-        return levels.joined(passes_of(predicate, layer, of_level, heads) for of_level in indices)
+        unfinished = [_begin(predicate, layer, of_level, heads, limit) for of_level in indices]
+        return lambda: levels.joined(finish() for finish in unfinished)
     if index.on_path != ir.TRUE:
         predicate = ir.all_of(index.on_path, predicate)
     for branches in splits(predicate, index):
-        with suppress(TooComplex):
-            return resolve(_candidates(branches, layer, index, heads))
+        with suppress(TooComplex), limit.attempt():
+            return resolve(_candidates(branches, layer, index, heads), limit)
     raise AssertionError("the last split is a single branch")
 
 
@@ -71,15 +87,16 @@ def _candidates(
                 for node in linked
             )
             groups.setdefault(variants, []).append(head)
-        box = _box(branch, index)
-        boxed = _box_pass(branch.selection, box, index.batch) if branch.bands else None
+        boxed = _box_pass(branch.selection, _box(branch, index), index.batch) if branch.bands else None
         if branch.bands and boxed is None:
             continue
         order = _describe(branch)
         for group in groups.values():
             links = {node: atoms.link_intervals(node, layer, index, group[0]) for node in linked}
-            for part, condition in _exact_or_candidates(branch, box, boxed, links, index):
-                yield Residue(replace(part, heads=tuple(group), order=order), condition, index.batch, links)
+            for residue in _residues(branch, boxed, links, index):
+                yield replace(
+                    residue, candidates=replace(residue.candidates, heads=tuple(group), order=order)
+                )
 
 
 def _box(branch: Branch, index: KeyIndex) -> list[BoxSide]:
@@ -89,40 +106,44 @@ def _box(branch: Branch, index: KeyIndex) -> list[BoxSide]:
     return [position, *bands]
 
 
-def _exact_or_candidates(
-    branch: Branch,
-    box: list[BoxSide],
-    boxed: Pass | None,
-    links: Mapping[Any, Intervals],
-    index: KeyIndex,
-) -> Iterator[tuple[Pass, ir.Condition]]:
+def _residues(
+    branch: Branch, boxed: Pass | None, links: Mapping[Any, Intervals], index: KeyIndex
+) -> Iterator[Residue]:
     """Yields a branch's passes, each with what its pairs must still satisfy."""
+    batch = index.batch
     assumed_links = {node: value for node, value in branch.assumed.items() if node in links}
-    selections = [branch.selection]
-    if boxed is not None:
-        condition = ir.all_of(branch.residue, *map(ir.Not, assumed_links))  # a box has no links that hold
-        exact = Residue(boxed, condition, index.batch, links).pair_by_pair()
-        if exact is not None:
-            yield from ((part, ir.TRUE) for part in exact)
-            return
-        # Bisection and bit masks need keys in the order of their positions, and classes keep that.
-        for side in box[1:]:
-            selections = [case for selection in selections for case in _as_classes(selection, side)]
-            if len(selections) > MAX_PARTS:
-                raise TooComplex
     intervals = branch.intervals
-    for node, value in assumed_links.items():
-        intervals &= links[node] if value else links[node].complement(index.whole)
-    for selection in selections:
+    condition = branch.residue
+    if boxed is None and branch.window is None:
+        for node, value in assumed_links.items():
+            intervals &= links[node] if value else links[node].complement(index.whole)
+    else:  # no links hold here
+        condition = ir.all_of(condition, *map(ir.Not, assumed_links))
+
+    selection = branch.selection
+    window = branch.window
+    if window is not None and window.dilation > 1:  # the keys of one class lie together, and so fill tiles
+        classes, window = window.undilated()
+        selection = selection.equal(classes.query, classes.key, classes.count)
+    if boxed is not None:
+        parts: Iterable[Pass] = [boxed]
+    elif not selection:
+        parts = []
+    else:
         queries, keys, seen = selection.arrange(intervals)
-        if len(queries):
-            yield Pass((), queries, keys, seen.lo, seen.hi), branch.residue
+        parts = [Pass((), queries, keys, seen.lo, seen.hi)] if len(queries) else []
+    if window is not None:
+        parts = [inside for part in parts for inside in within_window(part, window, batch)]
+    is_by_position = boxed is None and window is None
+    for part in parts:
+        yield Residue(part, condition, batch, links, is_by_position)
 
 
 def _describe(branch: Branch) -> str:
     """Returns how the branch's tokens are picked and sorted, in words."""
     dimensions = ", ".join(band.dimension.name for band in branch.bands)
-    texts = (expression_text(node if value else ir.Not(node)) for node, value in branch.assumed.items())
+    conditions = (node if value else ir.Not(node) for node, value in branch.assumed.items())
+    texts = (shorten(expression_text(node), _MOST_WIDTH, placeholder=" …") for node in conditions)
     order = f"bands of {dimensions}" if branch.bands else "position"
     return order + "".join(f"; given {text}" for text in texts)
 
@@ -148,7 +169,7 @@ def _box_pass(selection: Selection, box: Sequence[BoxSide], batch: Batch) -> Pas
     point, start, stop = (np.stack([*map(np.take, keys_below, ranks)]) for ranks in (value, lo, hi))
     width = stop - start
     # Two queries are close if their boxes have like centres and like widths.
-    query_order = _kd_order(
+    query_order = kd_order(
         np.concatenate([start + stop, width]),
         np.concatenate([width, width]),
         queries.classes,
@@ -163,25 +184,13 @@ def _box_pass(selection: Selection, box: Sequence[BoxSide], batch: Batch) -> Pas
         mask = None
     else:  # a query's interval is its whole class, and the bands do the rest
         widths = np.broadcast_to(width.mean(axis=1, keepdims=True).astype(np.int64), point.shape)
-        key_order = _kd_order(point, widths, keys.classes, batch.keys.document[keys.tokens])
+        key_order = kd_order(point, widths, keys.classes, batch.keys.document[keys.tokens])
         ends = np.searchsorted(keys.classes[key_order] << 32, np.stack([base, base + 1])[:, None])
         mask = Bands(*(np.ascontiguousarray(array, np.int32) for array in (value[:, key_order], lo, hi)))
     seeing = ends[0, 0] < ends[1, 0]  # with bands that is every query: its class has keys
     first, last = np.ascontiguousarray(ends[:, :, seeing], np.int32)
     part = Pass((), queries.tokens[query_order[seeing]], keys.tokens[key_order], first, last, mask)
-    return part if seeing.any() and _holds_a_pair(part) else None
-
-
-def _as_classes(selection: Selection, side: BoxSide) -> list[Selection]:
-    """Returns the selection's pairs within one side as disjoint equalities, a few for each bit of width."""
-    queries = selection.queries.tokens
-    cases = []
-    for shift, owner, block in aligned_blocks(side.lo[queries], side.hi[queries]):
-        count = int(max(side.value.max() >> shift, block.max())) + 2
-        query_class = np.full(len(side.lo), count - 1)  # no key has this class
-        query_class[queries[owner]] = block
-        cases.append(selection.equal(query_class, side.value >> shift, count))
-    return [case for case in cases if case]
+    return part if seeing.any() and part.holds_a_pair() else None
 
 
 def _trimmed(selection: Selection, box: Sequence[BoxSide]) -> Selection:
@@ -217,45 +226,3 @@ def _cuts_a_class(side: BoxSide, selection: Selection) -> bool:
     np.minimum.at(least, keys, side.value)
     np.maximum.at(most, keys, side.value)
     return bool(((side.lo > least[queries]) | (side.hi <= most[queries])).any())
-
-
-def _holds_a_pair(part: Pass) -> bool:
-    """Returns whether any pair is seen. A few queries are tried first, since counting all is slow."""
-    if part.mask is None:
-        return True
-    few = np.linspace(0, len(part.queries) - 1, _TRIAL_QUERIES).astype(np.int64)
-    keys = np.arange(len(part.keys))
-    return any(part.visible(query, keys).any() for query in few) or part.pairs > 0
-
-
-def _kd_order(points: Ints, widths: Ints, classes: Ints, document: Ints) -> Ints:
-    """Returns the tokens in the order of a k-d tree, class by class. Classes rise with documents.
-
-    `points` is (dimensions, tokens), each below 2**32. A group of tokens is cut across the dimension in
-    which it spreads most, measured in the `widths` of the windows there: that spread is what a tile wastes.
-    """
-    order = np.argsort(classes, kind="stable")
-    everyone = np.arange(len(order))
-    opens = np.diff(classes[order], prepend=-1) != 0  # where a group starts
-    offset = everyone - np.searchsorted(document, document)
-    cuts = np.flatnonzero(offset % _SMALLEST_TILE == 0)  # where a group may yet be cut
-    tile = np.gcd(offset, _LARGEST_TILE)  # the largest tile that starts at each place
-    while True:  # each round sorts every group along one dimension, and cuts it in two
-        starts = np.flatnonzero(opens)
-        group = np.cumsum(opens) - 1
-        placed = points.take(order, axis=1)
-        spread = np.maximum.reduceat(placed, starts, axis=1) - np.minimum.reduceat(placed, starts, axis=1)
-        cuts = cuts[~opens[cuts] & (spread.max(axis=0) > 0)[group[cuts]]]
-        if not len(cuts):
-            return order
-        width = np.add.reduceat(widths.take(order, axis=1), starts, axis=1)
-        value = placed[np.argmax(spread / np.maximum(width, 1), axis=0)[group], everyone]
-        rising = np.argsort((group << 32) + value, kind="stable")
-        order, value = order[rising], value[rising]
-
-        # Tiles come first. Then a cut between two values, at a round count, leaves boxes with even sides.
-        before = cuts - starts[group[cuts]]
-        off_center = np.abs(before / np.diff(starts, append=len(order))[group[cuts]] - 0.5)
-        clean = (value[cuts] != value[cuts - 1]) & (off_center < 0.4)
-        ranked = cuts[np.lexsort((-off_center, clean * (before & -before), tile[cuts], group[cuts]))]
-        opens[ranked[np.diff(group[ranked], append=-1) != 0]] = True

@@ -1,15 +1,20 @@
 """Settles the **residue**: the part of a condition that no structure accounts for, such as `i * j < 50000`.
 
-`passes.py` hands over **candidates**, a pass whose pairs must still meet that condition. There are three
-ways, best first. Bisection halves each query's interval until interval arithmetic decides it, which gives
-intervals if the keys that pass form a few runs. Within a box, pairs are tested one by one. Failing those,
-the pass gets a bit mask. That takes quadratic time and memory, so it is warned of and limited.
+`passes.py` hands over **candidates**, a pass whose pairs must still meet that condition. No pair outside
+it is ever tested. There are four ways, best first:
+
+- Bisection halves each query's interval until interval arithmetic decides it. That gives intervals if the
+  keys that pass form a few runs.
+- A condition whose query side takes few values is split by those (`query_values.py`).
+- Within a box or a window, pairs are tested one by one, and those that pass are listed as intervals.
+- The pass gets a bit mask. That has a bit for each candidate, so it is warned of and limited.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -20,20 +25,23 @@ from numpy.typing import NDArray
 from attnspec.compiler import ir
 from attnspec.compiler.batch import Batch, Bools, Ints
 from attnspec.compiler.ir import PatternError
-from attnspec.compiler.plan import BitMask, Pass
+from attnspec.compiler.plan import BitMask, Pass, Stencil
 from attnspec.compiler.plan.intervals import Intervals, index_chunks, join_touching, spread_ranges
 from attnspec.compiler.plan.passes import byte_range
-from attnspec.compiler.planner.windows import table_entries
+from attnspec.compiler.planner.atoms import FEW_RUNS
+from attnspec.compiler.planner.diagram import TooComplex
+from attnspec.compiler.planner.query_values import split_by_query
+from attnspec.compiler.planner.tables import table_entries
 from attnspec.compiler.simplify.bounds import Range, verdict, widen
 from attnspec.compiler.simplify.evaluate import Pairs, evaluate
 
-MAX_MASKED_PAIRS = 2**30  # in one plan
+MAX_MASKED_PAIRS = 2**30  # in one plan, over all its heads
 MAX_MASK_STEPS = 2**35  # those pairs, times the size of their condition
 
 _QUIET_PAIRS = 2**24  # a larger bit mask gets a warning
-_MAX_RUNS = 16  # a query, for intervals
 _MAX_LISTED_PAIRS = 2**28  # in boxes whose pairs are tested one by one
 _MAX_LISTED_RUNS = 128  # a query, of the pairs that pass
+_MAX_BY_VALUE = 2**11  # passes that splits by the query's value may make
 _MAX_UNDECIDED = 48  # stretches a query, on average, before bisection gives up
 _TRIAL_QUERIES = 32
 _QUERIES_AT_ONCE = 4096
@@ -55,13 +63,14 @@ class Residue:
     condition: ir.Condition
     batch: Batch
     links: Mapping[Any, Intervals]  # for each `Links` and `Random` in the condition
+    is_by_position: bool = True  # the pass has no mask, and the keys of each interval are in that order
 
     @property
     def may_be_intervals(self) -> bool:
         """Whether a quick trial of bisection, on the last queries, gives intervals."""
         count = len(self.candidates.queries)
         last = np.arange(max(count - _TRIAL_QUERIES, 0), count)
-        return self.condition == ir.TRUE or self._bisect(last) is not None
+        return self.condition == ir.TRUE or (self.is_by_position and self._bisect(last) is not None)
 
     def as_intervals(self) -> list[Pass] | None:
         """Returns the exact pass by bisection, or None if that would take many intervals or many steps."""
@@ -76,13 +85,31 @@ class Residue:
             chunks.append(runs)
         return _with_runs(self.candidates, np.concatenate(chunks[::-1], axis=1))
 
+    def by_query_value(self, most: int) -> list[Residue] | None:
+        """Returns up to `most` residues in which all, or one term, is settled, or else None."""
+        terms = self.condition.terms if isinstance(self.condition, ir.And) else (self.condition,)
+        for settled in dict.fromkeys([terms, *zip(terms)]) if self.candidates.mask is None else ():
+            parts = split_by_query(self.candidates, ir.all_of(*settled), self.batch, most)
+            if parts is not None:
+                rest = ir.all_of(*(term for term in terms if term not in settled))
+                return [replace(self, candidates=part, condition=rest) for part in parts]
+        return None
+
+    def without_bands(self) -> Iterator[Residue]:
+        """Yields the same pairs in passes with plain intervals, as a bit mask needs them."""
+        if self.candidates.mask is None:
+            yield self
+            return
+        for part in self.candidates.without_bands():
+            order = np.argsort(part.lo[0], kind="stable")  # so that neighbours share their keys
+            lo, hi = (np.ascontiguousarray(ends[:, order]) for ends in (part.lo, part.hi))
+            yield replace(self, candidates=replace(part, queries=part.queries[order], lo=lo, hi=hi))
+
     def pair_by_pair(self) -> list[Pass] | None:
         """Returns the exact pass by testing each candidate, in whatever order the keys are.
 
         Returns None if the candidates are too many, or if those that pass are too scattered.
         """
-        if self.condition == ir.TRUE:
-            return [self.candidates]
         counts = self.candidates.keys_per_query()
         if counts.sum() > _MAX_LISTED_PAIRS:
             return None
@@ -162,7 +189,7 @@ class Residue:
         runs = np.concatenate(accepted, axis=1)
         runs = np.stack(join_touching(*runs[:, np.argsort((runs[0] << 32) + runs[1])]))
         most = np.bincount(runs[0] - queries[0]).max(initial=0)
-        return runs if most <= max(_MAX_RUNS, len(self.candidates.lo)) else None
+        return runs if most <= max(FEW_RUNS, len(self.candidates.lo)) else None
 
     def _ranges(self, query: Ints, lo: Ints, hi: Ints) -> dict[ir.Expr, Range]:
         """Returns what interval arithmetic knows of the variables on each stretch of keys."""
@@ -197,50 +224,89 @@ def _with_runs(candidates: Pass, runs: Ints) -> list[Pass]:
     return [replace(candidates, queries=queries, lo=intervals.lo, hi=intervals.hi)] if len(kept) else []
 
 
-def resolve(residues: Iterable[Residue]) -> list[Pass]:
-    """Returns the exact passes. Bit masks past the limits are refused before any slow work."""
-    promising = []
-    masked = _Masked()
-    for residue in residues:
-        if residue.may_be_intervals:
-            promising.append(residue)
-        else:
-            masked.add(residue)
-    passes: list[Pass] = []
-    for residue in promising:
-        exact = residue.as_intervals()
-        if exact is None:
-            masked.add(residue)
-        else:
-            passes += exact
-    if masked.pairs > _QUIET_PAIRS:
-        message = f"this pattern needs a bit mask over {masked.pairs:,} pairs: see `attnspec explain`"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return passes + [part for residue in masked.residues for part in residue.as_bits()]
-
-
-class _Masked:
-    """The residues that need bit masks, as long as those are within the limits.
+class MaskLimit:
+    """Counts the pairs that one plan's bit masks are to cover, and refuses too many before any is made.
 
     Pairs do not count where the caller's own tables are as large, as with a full mask.
     """
 
-    def __init__(self) -> None:
-        self.residues: list[Residue] = []
-        self.pairs = self.steps = 0
+    def __init__(self, queries: int) -> None:
+        self.queries = queries  # of all the heads that differ
+        self.pairs = 0
+        self.steps = 0
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Forgets what was counted in the block, if that raises."""
+        before = self.pairs, self.steps
+        try:
+            yield
+        except TooComplex:
+            self.pairs, self.steps = before
+            raise
 
     def add(self, residue: Residue) -> None:
-        self.residues.append(residue)
+        """Counts a residue's candidates. Raises PatternError past a limit."""
         pairs = max(residue.candidates.pairs - table_entries(residue.condition, residue.batch), 0)
         self.pairs += pairs
         self.steps += pairs * sum(1 for _ in ir.walk(residue.condition))
-        if self.pairs > MAX_MASKED_PAIRS or self.steps > MAX_MASK_STEPS:
-            limit = min(MAX_MASKED_PAIRS, MAX_MASK_STEPS * self.pairs // self.steps)
-            raise PatternError(
-                f"this pattern needs a bit mask over at least {self.pairs:,} pairs, and the limit for a "
-                f"condition of its size is {limit:,}: it is unstructured, or joins too many strides and "
-                "filters. Narrow it with a range, as in `local(4096) & where(…)`"
-            )
+        if self.pairs <= MAX_MASKED_PAIRS and self.steps <= MAX_MASK_STEPS:
+            return
+        limit = min(MAX_MASKED_PAIRS, MAX_MASK_STEPS * self.pairs // self.steps)
+        # A power of two with some room to spare, since a range adds to the condition's size.
+        keys = 1 << max((3 * limit // (4 * self.queries)).bit_length() - 1, 0)
+        advice = f"Narrow it with a range, as in `local({keys}) & where(…)`"
+        if not residue.is_by_position:
+            advice = f"Make the box around it smaller: it may hold {keys:,} keys for each query"
+        raise PatternError(
+            f"this pattern needs a bit mask over at least {self.pairs:,} pairs, counted over all heads that "
+            f"differ, and the limit for a condition of its size is {limit:,}: it is unstructured, or joins "
+            f"too many strides and filters. {advice}"
+        )
+
+    def warn(self) -> None:
+        if self.pairs > _QUIET_PAIRS:
+            message = f"this pattern needs a bit mask over {self.pairs:,} pairs: see `attnspec explain`"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def resolve(residues: Iterable[Residue], limit: MaskLimit) -> Callable[[], list[Pass]]:
+    """Returns a function that gives the exact passes. It is left only the bit masks to make."""
+    passes: list[Pass] = []
+    promising: list[Residue] = []
+    masked: list[Residue] = []
+
+    def mask(residue: Residue) -> None:
+        if isinstance(residue.candidates.mask, Stencil):
+            raise TooComplex  # the box around the window comes next
+        limit.add(residue)
+        masked.append(residue)
+
+    spare_passes = _MAX_BY_VALUE
+    for residue in residues:
+        if residue.may_be_intervals:
+            promising.append(residue)
+        elif (by_value := residue.by_query_value(spare_passes)) is not None:
+            spare_passes -= len(by_value)
+            for part in by_value:
+                if part.condition == ir.TRUE:
+                    passes.append(part.candidates)
+                else:
+                    mask(part)
+        elif not residue.is_by_position and (exact := residue.pair_by_pair()) is not None:
+            passes += exact
+        else:
+            mask(residue)
+    for residue in promising:  # last, so that a refusal comes before this slow work
+        exact = residue.as_intervals()
+        if exact is None:
+            mask(residue)
+        else:
+            passes += exact
+    return lambda: [
+        *passes,
+        *(part for boxed in masked for plain in boxed.without_bands() for part in plain.as_bits()),
+    ]
 
 
 def _without_empty_tiles(whole: Pass) -> Iterator[Pass]:

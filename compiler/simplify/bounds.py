@@ -177,6 +177,9 @@ def _arithmetic(op: ir.ArithOp, a: Range, b: Range) -> Range:
         case "min" | "max":
             pick = np.minimum if op == "min" else np.maximum
             return pick(a[0], b[0]), pick(a[1], b[1])
+        case "ilog":
+            low, high = (np.frexp(np.maximum(end, 1))[1] - 1.0 for end in a)
+            return low, high
     with np.errstate(all="ignore"):
         return {"//": _quotient, "%": _remainder, "**": _power}[op](a, b)
 

@@ -1,7 +1,7 @@
 """Evaluates predicates and integer expressions on numpy arrays of pairs, for the planner.
 
-Nothing raises here: sums wrap, a division by zero gives 0, and an index is clamped. `faults.py` finds the
-pairs where that matters. The head is not among the variables: callers put a number in its place first.
+Nothing raises here: sums wrap, a division by zero or a logarithm of 0 gives 0, and an index is clamped.
+`faults.py` finds the pairs where that matters. The head is no variable: callers put a number in its place.
 The reference has an evaluator of its own, so that it can check this one.
 """
 
@@ -23,6 +23,7 @@ _UFUNCS: dict[str, Any] = {
     "//": np.floor_divide,
     "%": np.remainder,
     "**": lambda base, exponent: np.power(base, np.maximum(exponent, 0)),
+    "ilog": lambda x, _: np.searchsorted(2 ** np.arange(1, 63), x, "right"),
     "min": np.minimum,
     "max": np.maximum,
     "<": np.less,

@@ -15,6 +15,7 @@ from attnspec.compiler import ir
 from attnspec.compiler.simplify.bounds import Ranges, may_overflow, verdict
 
 OUT_OF_RANGE = "an index out of range"
+NO_LOGARITHM = "the logarithm of a number below 1"
 
 Guards = tuple[ir.Condition, ...]
 
@@ -96,6 +97,8 @@ def own_faults(node: ir.Node, floating: Container[str] | None, known: Ranges | N
             yield Fault("division by zero", node, ir.Compare("==", divisor, _ZERO))
         case ir.Arith("**", _, exponent):
             yield Fault("a negative power", node, ir.Compare("<", exponent, _ZERO))
+        case ir.Arith("ilog", operand):
+            yield Fault(NO_LOGARITHM, node, ir.Compare("<=", operand, _ZERO))
         case ir.Element(name, indices):
             for axis, checked in enumerate(indices):
                 if isinstance(checked, ir.Checked):

@@ -306,11 +306,31 @@ class _Solver:
                     gap = Sum.of(_modulo(x, modulus)) - Sum.of(_modulo(y, modulus))
                     test = self.at_most_zero(-gap)
                     options = gap.expression(), (gap + Sum.of(modulus)).expression()
+                case ir.Arith("ilog", a) if not ir.is_mixed(
+                    ir.substitute(total.expression(), node, ir.Const(0))
+                ):
+                    return self._by_powers(total, node, a, solve)
                 case _:
                     continue
             yes, no = (solve(Sum.of(ir.substitute(total.expression(), node, option))) for option in options)
             return yes if yes == no else ir.any_of(ir.all_of(test, yes), ir.all_of(ir.negate(test), no))
         return None
+
+    def _by_powers(
+        self, total: Sum, logarithm: ir.Expr, operand: ir.Expr, solve: Callable[[Sum], ir.Condition]
+    ) -> ir.Condition:
+        """Solves for each value of `ilog2(operand)`, if nothing else in the sum reads both sides."""
+        most = int(bounds(logarithm, self.known)[1])
+        cases = []
+        earlier: ir.Condition = ir.FALSE  # the operand is below this case's power
+        for value in range(min(most, 62) + 1):
+            so_far: ir.Condition = ir.TRUE
+            if value < min(most, 62):
+                so_far = _Solver(self.known).at_most_zero(Sum.of(operand) - (2 ** (value + 1) - 1))
+            with_value = _fold(ir.substitute(total.expression(), logarithm, ir.Const(value)), self.known)
+            cases.append(ir.all_of(so_far, ir.negate(earlier), solve(Sum.of(with_value))))
+            earlier = so_far
+        return ir.any_of(*cases)
 
     def _extreme(self, rest: Sum, coefficient: int, options: list[Sum], largest: bool) -> ir.Condition:
         """Solves for a `min` or a `max`: max(a, b) <= r -> a <= r and b <= r, and its three mirror images."""

@@ -29,6 +29,7 @@ _HOMES = {
     "pass": "attnspec.compiler.plan.passes:Pass",
     "bit mask": "attnspec.compiler.plan.passes:BitMask",
     "bands": "attnspec.compiler.plan.passes:Bands",
+    "stencil": "attnspec.compiler.plan.passes:Stencil",
     "attention": "attnspec.module:Attention",
     "stack": "attnspec.module:Stack",
     "prefix tree": "attnspec.prefixes:PrefixTree",

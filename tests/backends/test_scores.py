@@ -45,6 +45,14 @@ SCORES = {
         {"g": draw(ROWS, N), "t": draw(ROWS, 7)},
         lambda p: (p.qk * p.g[p.b, p.u]).tanh() + p.t[p.b, p.i * p.j % 7].sigmoid() - (-(p.qk**2)).exp(),
     ),
+    "erf(qk * g[j]) + log2(i + 1) * erf(qk / 9) + t[ilog2(abs(i - j) * 2**30 + 1) % 7]": (
+        {"g": draw(ROWS, N), "t": draw(7)},
+        lambda p: (
+            (p.qk * p.g[p.b, p.u]).erf()
+            + (p.i + 1).double().log2() * (p.qk / 9).erf()
+            + p.t[(torch.frexp((p.i - p.j).abs().double() * 2**30 + 1).exponent.long() - 1) % 7]
+        ),
+    ),
     "sqrt(abs(qk) + 1) ** t[x[i, j]] / (2 + clamp(g[i], -1, 1))": (
         {"t": draw(9), "x": integers(9, N, N).to(torch.uint8), "g": draw(1, N)},
         lambda p: (p.qk.abs() + 1).sqrt() ** p.t[p.x[p.s, p.u].long()] / (2 + p.g[0, p.s].clamp(-1, 1)),

@@ -6,7 +6,7 @@ import pytest
 import attnspec
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.plan import Bands, BitMask, Plan
-from attnspec.compiler.planner import build_plan, residue, windows
+from attnspec.compiler.planner import build_plan, residue, stencils
 from tests.compiler.coverage import plan_of, times_covered
 
 
@@ -42,7 +42,7 @@ def random_pattern(rng, depth):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("listed", [True, False], ids=["pair by pair", "by classes"])
+@pytest.mark.parametrize("listed", [True, False], ids=["pair by pair", "by bits"])
 @pytest.mark.slow
 def test_bands_cover_each_allowed_pair_exactly_once(seed, listed, monkeypatch):
     if not listed:
@@ -154,10 +154,10 @@ SHAPES = [
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("start", ["bidirectional;", ""])
 @pytest.mark.parametrize("n, queries", [(100, 100), (330, 330), (190, 7)])
-@pytest.mark.parametrize("keys_per_row", [1, 256], ids=["rows as bands", "boxes"])
+@pytest.mark.parametrize("stretch", [1, 128], ids=["many stretches", "few"])
 @pytest.mark.slow
-def test_windows_of_any_shape(shape, start, n, queries, keys_per_row, monkeypatch):
-    monkeypatch.setattr(windows, "_KEYS_PER_BAND_ROW", keys_per_row)
+def test_windows_of_any_shape(shape, start, n, queries, stretch, monkeypatch):
+    monkeypatch.setattr(stencils, "_LONG_STRETCH", stretch)
     layer = attnspec.parse(f"{start} grid t=4, y=5, x=7 from 3; {shape}")[0]
     given = {"document_ids": np.arange(n)[None] // 200, "attention_mask": np.arange(n)[None] % 9 > 0}
     real = None if layer.causal else given["attention_mask"][:, -queries:]
@@ -172,9 +172,9 @@ DISC = "where((y[i] - y[j]) ** 2 + (x[i] - x[j]) ** 2 <= 25)"
 @pytest.mark.parametrize(
     "shape, passes",
     [
-        (DISC, 11),
+        (DISC, 1),
         (f"{DISC} & along(t, local(3))", 1),
-        (f"{DISC} & along(t, nearest(3))", 11),
+        (f"{DISC} & along(t, nearest(3))", 3),
         (f"{DISC} & same(t)", 1),
     ],
 )
@@ -203,13 +203,13 @@ def test_a_pass_names_the_coordinate_that_it_filters_by():
     assert any("y[i] <= -1" in each.order for each in plan.passes)
 
 
-def test_a_window_that_shrinks_with_time_is_an_interval_for_each_frame():
+def test_a_window_that_shrinks_with_time_is_a_run_for_each_frame():
     text = "bidirectional; grid t=30, x=3840; where(abs(x[i] - x[j]) <= 512 // (abs(t[i] - t[j]) + 1))"
     (only,) = plan_of(text, 30 * 3840 + 200).passes
-    assert only.mask is None and len(only.lo) <= 31
+    assert only.mask.runs == 61
     rows = [0, 5000, 77777, 30 * 3840 + 7]
     np.testing.assert_array_equal(
-        only.visible(np.array(rows)[:, None], np.arange(len(only.keys))),
+        only.visible(np.argsort(only.queries)[rows, None], np.arange(len(only.keys))),
         attnspec.mask(text, 30 * 3840 + 200, rows=rows),
     )
 

@@ -127,7 +127,7 @@ def test_a_block_mask_plans_by_its_blocks():
 
 
 def test_a_full_mask_under_a_window_is_read_within_the_window(monkeypatch):
-    monkeypatch.setattr("attnspec.compiler.planner.windows.evaluate", None)
+    monkeypatch.setattr("attnspec.compiler.planner.tables.evaluate", None)
     plan = plan_of("input x; local(64) & where(x[i, j])", 4096, inputs={"x": np.ones((4096, 4096), bool)})
     assert plan.pairs == 64 * 4096 - 64 * 63 // 2
 

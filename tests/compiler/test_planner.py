@@ -1,3 +1,4 @@
+import re
 import tracemalloc
 
 import numpy as np
@@ -60,7 +61,7 @@ def test_the_spelling_does_not_change_the_plan(one, other):
         ("local(128) | strided(128)", 2, 1),
         ("local(32) | local(32, dilation=4) | local(32, dilation=16)", 3, 1),
         ("strided(32) | strided(48)", 2, 1),
-        (" | ".join(f"local(4, dilation={2**k})" for k in range(9)), 9, 1),
+        (" | ".join(f"local(256, dilation={2**k})" for k in range(6)), 4, 1),
         (
             " | ".join(f"chunked({8 << k}) & where(i % {2**k} == 0 and j % {2**k} == 0)" for k in range(7)),
             7,
@@ -98,7 +99,7 @@ MANY_RANGES = f"where(i - j in ({', '.join(str(3 * d) for d in range(260))}))"
     ],
     ids=range(5),
 )
-def test_what_has_no_structure_gets_a_bit_mask(text):
+def test_what_has_no_few_intervals_gets_a_mask(text):
     plan = plan_of(text, 700)
     assert any(each.mask is not None for each in plan.passes) and len(plan.passes) <= branching.MAX_PARTS
     np.testing.assert_array_equal(times_covered(plan, 700, 700)[0, 0], attnspec.mask(text, 700))
@@ -119,11 +120,31 @@ def test_a_large_bit_mask_is_pointed_out():
         plan_of("where((i * j) % 7 == 0)", 6000)
 
 
-@pytest.mark.parametrize("text", ["where((i * j) % 7 == 0)", FORTY_STRIDES], ids=range(2))
-def test_a_bit_mask_past_the_limit_is_refused(text, monkeypatch):
-    monkeypatch.delattr(residue.Residue, "as_bits")  # before any of it is made
-    with pytest.raises(attnspec.PatternError, match=r"bit mask.*limit"):
-        plan_of(text, 100_000)
+FORTY_CLASSES = " | ".join(f"where(i % {s} == j // 3 % {s})" for s in range(2, 42))
+
+
+@pytest.mark.parametrize(
+    "text, n, heads",
+    [
+        ("where((i * j) % 7 == 0)", 100_000, 1),
+        ("where(i * j % (7 + h) == 0)", 20_000, 8),
+    ],
+    ids=["opaque", "all heads together"],
+)
+def test_a_bit_mask_past_the_limit_is_refused_with_advice_that_works(text, n, heads, monkeypatch):
+    monkeypatch.setattr(residue.Residue, "as_bits", None)  # before any of it is made
+    with pytest.raises(attnspec.PatternError, match=r"bit mask.*limit") as refusal:
+        plan_of(text, n, heads)
+    window = re.search(r"`(local\(\d+\)) &", str(refusal.value))[1]
+    monkeypatch.setattr(residue.Residue, "as_bits", lambda self: ())
+    with pytest.warns(RuntimeWarning, match="bit mask"):
+        plan_of(f"{window} & ({text})", n, heads)
+
+
+def test_the_user_of_a_box_is_told_to_shrink_it():
+    text = "bidirectional; grid y=400, x=400; along(y, local(151)) & along(x, local(151))"
+    with pytest.raises(attnspec.PatternError, match="Make the box around it smaller"):
+        plan_of(f"{text} & where(i * j % 7 == 0)", 160_000)
 
 
 def test_a_refusal_comes_before_most_of_the_work(monkeypatch):
@@ -132,7 +153,7 @@ def test_a_refusal_comes_before_most_of_the_work(monkeypatch):
         Selection, "equal", lambda *args: sizes.append(len(args[0].keys.tokens)) or equal(*args)
     )
     with pytest.raises(attnspec.PatternError, match=r"bit mask.*limit"):
-        plan_of(FORTY_STRIDES, 2**17)
+        plan_of(FORTY_CLASSES, 2**17)
     assert sizes.count(2**17) <= 3
 
 

@@ -115,8 +115,10 @@ struct Linked {
     Index condition;  // what a linked key must also meet, or -1
     Index block;
     Index query_block;
-    Index draw_count;  // the most links that `random` draws
+    Index most_links;  // that `random` draws, or that a search has
     Index seed;
+    Bound period;  // of a stride, whose keys lie a multiple of it away from `through`
+    Bound through;
 };
 
 // A Group is query heads that see the same keys: those in its ranges that meet its condition, and those that
@@ -138,12 +140,17 @@ struct Condition {
     const Table* tables;
 };
 
-// A Term is the table of links that this call brings for one `links`, `random` or `top`.
+// A Way is how a term comes by its links. All but the first are the searches of compiler/key_searches.py.
+enum class Way : Index { kLinks, kOffsets, kStride, kScreen };
+
+// A Term is one `links`, `random`, `top` or search, with the table that this call brings for it.
 struct Term {
     Links links;  // only the fields from `width` on are filled in
     Index is_drawn;
     Index row_count;
     Index by_slot;  // whether its rows are numbered by column, and not by position
+    Way way;
+    Index screen;  // the entry of `DecodingStep::conditions` that the first key of a block must meet
 };
 
 // A DecodingStep is the arguments of `decode`: a Problem that has no plan, and the rules to make one from.

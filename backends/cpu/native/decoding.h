@@ -187,6 +187,7 @@ class KeyFinder {
     // Appends the places of the keys that the query links to. Returns false if the table has no row for it.
     bool follow(const Linked& linked, std::vector<std::int32_t>& keys) const {
         const Term& term = step_.terms[linked.term];
+        if (term.way != Way::kLinks) return search(linked, term, keys), true;
         const bool has_call_rows =
             term.row_count == step_.call_queries && (term.by_slot || linked.query_block == 1);
         const Index row = has_call_rows  ? field(step_.cache->field_count)
@@ -195,7 +196,7 @@ class KeyFinder {
         if (!term.is_drawn && row >= term.row_count) return false;
         if (!term.is_drawn && !term.links.width) return true;
         const Index blocks = row + 1;
-        const Index count = std::min(linked.draw_count, blocks);
+        const Index count = std::min(linked.most_links, blocks);
         const LinkedPass pass{
             {}, linked.block, linked.query_block, 0, nullptr, step_.layer, &linked.seed, &blocks, &count};
         Links links = term.links;
@@ -205,6 +206,35 @@ class KeyFinder {
                                                                              (end_ - 1) / linked.block + 1))
             add({place_of(block * linked.block), place_of((block + 1) * linked.block)}, keys);
         return true;
+    }
+
+    // Appends the places of a search's candidates, ascending.
+    void search(const Linked& linked, const Term& term, std::vector<std::int32_t>& keys) const {
+        const auto add_key = [&](Index position) { add({place_of(position), place_of(position + 1)}, keys); };
+        if (term.way == Way::kOffsets) {
+            const Links& table = term.links;
+            const Index* first = reinterpret_cast<const Index*>(table.table) +
+                                 group_.heads[0] / table.heads_per_table_head * table.head_stride;
+            const Index* end = first + linked.most_links;
+            const auto is_too_far = [&](Index offset) { return offset > position_; };
+            for (auto offset = std::partition_point(first, end, is_too_far); offset < end; ++offset)
+                add_key(position_ - *offset);
+        } else if (term.way == Way::kStride) {
+            const Index period = linked.period.at(position_);
+            const Index first = (linked.through.at(position_) % period + period) % period;
+            for (Index position = first; position < end_; position += period) add_key(position);
+        } else {
+            const Index* positions = &step_.cache->field(kPosition, 0);
+            std::vector<std::int32_t> first_keys;
+            for (Index start = 0, place = place_of(0); start < end_; start += linked.block) {
+                const Index next = place_of(start + linked.block);
+                if (place < next) first_keys.push_back(std::int32_t(place));
+                place = next;
+            }
+            keep_those_that_meet(term.screen, 0, first_keys);
+            for (const Index place : first_keys)
+                add({place, place_of((positions[slot_at(place)] / linked.block + 1) * linked.block)}, keys);
+        }
     }
 
     // Drops those of the places from index `from` on whose keys fail the condition.

@@ -35,14 +35,21 @@ class Places {
     }
 
     // Reads the entries into `out`. Its spare lanes repeat one that is read.
-    template <class T>
+    template <class T, class Stored = T>
     void gather(T* out) const {
-        const T* data = reinterpret_cast<const T*>(table_.data);
-        if (entries_ == 1 && !by_entry_count_) return fill(out, data[start_ + of_lane_[0] + of_row_[0]]);
+        const Stored* data = reinterpret_cast<const Stored*>(table_.data);
+        if (entries_ == 1 && !by_entry_count_) return fill<T>(out, data[start_ + of_lane_[0] + of_row_[0]]);
         each_row([&](Index first, Index count, const Index* offsets) {
-            if (count < kTile) fill(out + first, data[offsets[0]]);
+            if (count < kTile) fill<T>(out + first, data[offsets[0]]);
             for (Index lane = 0; lane < count; ++lane) out[first + lane] = data[offsets[lane]];
         });
+    }
+
+    void read_integers(Int* out) const {
+        if (table_.dtype == kUint8) return gather<Int, std::uint8_t>(out);
+        if (table_.dtype == kInt8) return gather<Int, std::int8_t>(out);
+        if (table_.dtype == kInt16) return gather<Int, std::int16_t>(out);
+        table_.dtype == kInt32 ? gather<Int, std::int32_t>(out) : gather<Int, std::int64_t>(out);
     }
 
     // Reads the entries into `out` as float32. `staging` must have room for kStep rows.
@@ -309,6 +316,7 @@ class Interpreter {
                 case Op::kSqrt: unary([=](Floats a) { return square_root(a); }); break;
                 case Op::kTanh: unary([=](Floats a) { return tanh(a); }); break;
                 case Op::kSigmoid: unary([=](Floats a) { return sigmoid(a); }); break;
+                case Op::kErf: unary([=](Floats a) { return error_function(a); }); break;
                 case Op::kTanhSlope: unary([=](Floats a) { return (1 - a) * (1 + a); }); break;
                 case Op::kChain: binary([=](Floats a, Floats b) { return a == 0 ? a : a * b; }); break;
                 case Op::kLt: compare(at, [=](auto a, auto b) { return a < b; }); break;
@@ -380,7 +388,7 @@ class Interpreter {
         const Table& table = problem_.tables[instruction.number];
         const Places<Int> at = places<Int>(table, table.strides, instruction.operands, shape(number));
         instruction.kind == kReal ? at.read_reals(value<float>(number), spare<float>(0))
-                                  : at.gather(value<Int>(number));
+                                  : at.read_integers(value<Int>(number));
     }
 
     // Sums the terms that go to one place before it goes to memory.

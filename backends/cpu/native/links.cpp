@@ -97,8 +97,7 @@ bool in_intervals(const Pass& pass, Index query, Index key) {
     return pass.start(first, query) <= key && key < pass.end(first, query);
 }
 
-// Returns whether an ordinary pass has the pair: in its intervals, and in its bands or bit mask if it has
-// any.
+// Returns whether an ordinary pass has the pair: in its intervals, and in its mask if it has one.
 bool has_pair(const PassByToken& fixed, Index query_token, Index key_token) {
     const Pass& pass = fixed.pass;
     const Index query = fixed.query_place[query_token];

@@ -79,9 +79,10 @@ struct Pages {
 
 // A Pass is an order of queries, an order of keys, and for each query a few ascending intervals of places in
 // the order of keys. Its methods take places. A pass with one interval may hide some of that interval's keys
-// in either of two ways:
+// in one of three ways:
 //
 //   A bit mask has a bit for each pair.
+//   A stencil has one row of bits for all queries, which each reads at an offset, by the keys' numbers.
 //   With bands, a key is a point with a value in each dimension, and a query sees the points inside its box.
 //   `lo` and `hi` then have a row for each dimension. A key's value in dimension 0 is its own place.
 struct Pass {
@@ -94,8 +95,14 @@ struct Pass {
     const std::int32_t* lo;       // (intervals, queries): the first key of each interval
     const std::int32_t* hi;       // (intervals, queries): one past its last key
 
-    const Index* bit_offset;   // for each query, the bit that key 0 would have: a multiple of 8
-    const std::uint8_t* bits;  // null without a bit mask
+    const Index* bit_offset;   // for each query, the bit that key 0 would have; in a bit mask a multiple of 8
+    const std::uint8_t* bits;  // null without a bit mask or a stencil
+
+    Index run_count;  // of set bits in a stencil. It is 0 without one, and then so are the next four fields
+    Index number_count;
+    const std::int32_t* numbers;  // for each key; they never fall
+    const std::int32_t* edges;    // where each run starts and stops, in turn
+    const std::int32_t* below;    // for each number, how many keys have a lower one
 
     Index dimensions;  // 0 without bands, and then so are the fields below
     Index key_count;
@@ -109,8 +116,18 @@ struct Pass {
     Index end(Index interval, Index query) const { return hi[interval * query_count + query]; }
 
     bool bit(Index query, Index key) const {
-        const Index at = bit_offset[query] + key;
+        const Index at = bit_offset[query] + (numbers ? numbers[key] : key);
         return bits[at >> 3] >> (at & 7) & 1;
+    }
+
+    // Returns the first run of a stencil that ends past the query's bit for that key.
+    Index run_at(Index query, Index key) const {
+        return (std::upper_bound(edges, edges + 2 * run_count, bit_offset[query] + numbers[key]) - edges) / 2;
+    }
+
+    // Returns the first key whose bit, for that query, is at or past one of a stencil's edges.
+    Index key_at(Index query, Index edge) const {
+        return below[std::clamp<Index>(edges[edge] - bit_offset[query], 0, number_count - 1)];
     }
 
     // Returns the bits from `key` up to the next multiple of 32. Those outside the query's interval mean
@@ -193,7 +210,7 @@ constexpr Index kMaxAxes = 8;  // of a table
 // clang-format off
 enum class Op : Index {
     kQk, kGradient, kConstant, kCap, kRow, kHead, kFirst, kQuery, kKey, kDistance, kLoad, kAccumulate, kReal, kCopy,
-    kAdd, kSub, kMul, kMin, kMax, kPow, kAbs, kFloordiv, kMod, kDiv, kFloor, kExp, kLog, kSqrt, kTanh, kSigmoid,
+    kAdd, kSub, kMul, kMin, kMax, kPow, kAbs, kFloordiv, kMod, kDiv, kFloor, kExp, kLog, kSqrt, kTanh, kSigmoid, kErf,
     kTanhSlope, kChain, kLt, kLe, kEq, kAnd, kOr, kNot, kSelect,
 };
 // clang-format on
@@ -233,10 +250,12 @@ struct Program {
     Index hides;         // whether a score may be -inf, which hides its pair
 };
 
+enum IntegerType : Index { kUint8, kInt8, kInt16, kInt32, kInt64 };
+
 // A Table is a tensor that a score indexes, such as a learned bias.
 struct Table {
     const char* data;
-    Index dtype;  // a Dtype, if it holds reals
+    Index dtype;  // a Dtype if it holds reals, and else an IntegerType
     Index axes;
     Index sizes[kMaxAxes];
     Index strides[kMaxAxes];

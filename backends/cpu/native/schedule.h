@@ -189,7 +189,8 @@ struct Run {
     Index full_hi;
     Index first_interval;  // of the queries' intervals, only those from this one to the last reach the run
     Index last_interval;
-    Index offset;  // of key `lo` in the list of all the task's keys
+    Index offset;           // of key `lo` in the list of all the task's keys
+    Index first_lanes = 0;  // with a stencil, where key `lo` is in `Tiling::lanes`
 };
 
 // A Tiling cuts a task into tiles of consecutive queries, and finds each tile's runs of keys. It also lists
@@ -220,17 +221,26 @@ class Tiling {
     // Returns a tile's boxes. Only a pass with bands has them.
     const TileBoxes& boxes(Index tile) const { return boxes_[tile]; }
 
+    // Returns a word for each key of a run, with a bit for each of the tile's queries that sees it. Only a
+    // pass with a stencil has them.
+    const std::uint32_t* lanes(const Run& run) const { return lanes_.data() + run.first_lanes; }
+
     // Writes the keys at the offsets [from, to), as places in the pass.
     void list_keys(Index from, Index to, std::int32_t* keys) const;
 
   private:
     bool find_runs_of_intervals(const Task& task, Index tile_size);
     bool find_runs_of_bands(const Task& task, Index tile_size);
+    bool find_runs_of_stencil(const Task& task, Index tile_size);
+    Index mark_flips(const Pass& pass, Index begin, Index end, Index first_key);
 
     std::vector<Run> runs_;       // of one tile after another
     std::vector<Run> task_runs_;  // their union
     std::vector<TileBoxes> boxes_;
-    std::vector<Index> first_run_;  // of each tile in `runs_`, and then the end
+    std::vector<std::uint32_t> lanes_;
+    std::vector<std::uint32_t> flips_;    // for each key, the lanes that start or stop seeing there
+    std::vector<std::uint64_t> flipped_;  // a bit for each key that has any. Both are all zero between tiles
+    std::vector<Index> first_run_;        // of each tile in `runs_`, and then the end
     Index key_count_ = 0;
 };
 
@@ -243,9 +253,11 @@ class KeyWalk {
     Index next(std::int32_t* keys, Index most);
 
   private:
+    Index next_in_stencil(std::int32_t* keys, Index most);
+
     const Pass* pass_;
     Index query_;
-    Index interval_ = 0;  // the one that it has reached
+    Index interval_ = 0;  // the one that it has reached, or the run of a stencil
     Index passed_ = 0;    // how far past that interval's start it is
     Index left_;          // how many more keys of the intervals belong to the task's part
 };

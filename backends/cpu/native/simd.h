@@ -228,6 +228,18 @@ ATTNSPEC_INLINE Floats full_exponential(Floats x) {
 
 ATTNSPEC_INLINE Floats sigmoid(Floats x) { return 1 / (1 + full_exponential(-x)); }
 
+// Returns erf(x): near 0 by its Taylor series, and elsewhere by Abramowitz and Stegun's formula 7.1.26.
+ATTNSPEC_INLINE Floats error_function(Floats x) {
+    const Floats s = x * x;
+    const Floats series = 1 + s * (-1.f / 3 + s * (1.f / 10 + s * (-1.f / 42 + s * (1.f / 216 - s / 1320))));
+    const Floats t = 1 / (1 + 0.3275911f * magnitude(x));
+    const Floats tail =
+        t *
+        (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+    const Floats far = 1 - tail * exponential(-s);
+    return s < 0.25f ? 1.128379167f * x * series : x < 0 ? -far : far;
+}
+
 // Returns log(x). It writes x as m * 2^e with m near 1, and log(m) is 2 atanh((m - 1) / (m + 1)).
 ATTNSPEC_INLINE Floats logarithm(Floats x) {
     constexpr std::int32_t kRootOfHalf = 0x3f3504f3;

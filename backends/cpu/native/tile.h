@@ -89,9 +89,10 @@ struct Panel {
 struct Step {
     const std::int32_t* rows;  // in the panel
     Index count;
-    Index full_lo, full_hi;  // which of them all the tile's queries see
-    const Run* run;          // the run that holds them, one after another; null with bands
-    const TileBoxes* boxes;  // with bands
+    Index full_lo, full_hi;      // which of them all the tile's queries see
+    const Run* run;              // the run that holds them, one after another; null with bands or a stencil
+    const TileBoxes* boxes;      // with bands
+    const std::uint32_t* lanes;  // with a stencil: for each key, a bit for each query that sees it
 };
 
 // Ascending is the numbers 0, 1, 2, …, which a step of consecutive rows points into.
@@ -112,9 +113,11 @@ class Steps {
               [&](const Run& run) { return run.offset + run.hi - run.lo <= panel.from; })),
           end_(tiling.end(tile)),
           boxes_(pass.dimensions ? &tiling.boxes(tile) : nullptr),
+          has_stencil_(pass.run_count),
           panel_(panel),
           most_(most) {
         if (boxes_) pick_rows(pass.dimensions);
+        if (has_stencil_) pick_seen_rows(tiling);
     }
 
     // Sets `step` to the next one. Returns false if there is none.
@@ -123,9 +126,12 @@ class Steps {
         const Index left = stop_ - at_;
         const Index count = left <= most_ ? left : std::min(most_, round_up(left / 2, kBlockRows));
         const auto within = [&](Index row) { return std::clamp<Index>(row - at_, 0, count); };
-        step = boxes_ ? Step{picked_ + at_, count, 0, within(full_hi_), nullptr, boxes_}
-                      : Step{kAscending.rows + at_, count,    within(full_lo_),
-                             within(full_hi_),      run_ - 1, nullptr};
+        if (boxes_ || has_stencil_) {
+            step = {picked_ + at_, count, 0, within(full_hi_), nullptr, boxes_, lanes_ + at_};
+        } else {
+            step = {
+                kAscending.rows + at_, count, within(full_lo_), within(full_hi_), run_ - 1, nullptr, nullptr};
+        }
         at_ += count;
         return true;
     }
@@ -169,8 +175,25 @@ class Steps {
         stop_ = full_count + edge_count;
     }
 
+    // Lists the rows of all the tile's runs in the panel, each with the queries that see it.
+    void pick_seen_rows(const Tiling& tiling) {
+        Index count = 0;
+        while (next_run()) {
+            const Run& run = run_[-1];
+            const std::uint32_t* lanes = tiling.lanes(run) + (panel_.from + at_ - run.offset);
+            for (; at_ < stop_; ++at_, ++count) {
+                picked_[count] = std::int32_t(at_);
+                lanes_[count] = *lanes++;
+            }
+        }
+        at_ = 0;
+        full_hi_ = 0;
+        stop_ = count;
+    }
+
     const Run *run_, *end_;
     const TileBoxes* boxes_;
+    const bool has_stencil_;
     const Panel& panel_;
     Index most_;
     Index at_ = 0;
@@ -178,6 +201,7 @@ class Steps {
     Index full_lo_ = 0;
     Index full_hi_ = 0;
     std::int32_t picked_[kMaxPanel];
+    std::uint32_t lanes_[kMaxPanel];
 };
 
 // Queries looks up a task's queries by their place in the pass.
@@ -245,9 +269,9 @@ struct Tile {
     // Turns the step's dot products into scores, [keys][kTile], which are -inf where a pair is not seen.
     float* score(Interpreter& interpreter, std::int32_t head, const Panel& panel, const Step& step) const {
         std::int32_t picked[kStep];
-        for (Index at = 0; step.boxes && at < step.count; ++at) picked[at] = panel.tokens[step.rows[at]];
+        for (Index at = 0; !step.run && at < step.count; ++at) picked[at] = panel.tokens[step.rows[at]];
         const Task& task = queries.task;
-        const std::int32_t* keys = step.boxes ? picked : panel.tokens + step.rows[0];
+        const std::int32_t* keys = step.run ? panel.tokens + step.rows[0] : picked;
         float* scores =
             interpreter.forward({task.batch_row, &head, task.pass->queries + begin, keys, count, step.count});
         if (step.full_lo > 0) mask(panel, step, 0, step.full_lo, scores);
@@ -298,9 +322,27 @@ struct Tile {
         }
     }
 
+    // Does what `mask` does, for a pass with a stencil.
+    void mask_stencil(const Step& step, Index from, Index to, float* scores) const {
+        static_assert(kTile <= 32, "a word has a bit for each query of a tile");
+        Words own_bit[kVectors];
+        for (int v = 0; v < kVectors; ++v) {
+            for (int lane = 0; lane < kLanes; ++lane)
+                own_bit[v][lane] = 1u << (query(v * kLanes + lane) - begin);
+        }
+        for (Index at = from; at < to; ++at) {
+            ATTNSPEC_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
+                float* row = scores + at * kTile + v * kLanes;
+                store(row, (own_bit[v] & step.lanes[at]) != 0 ? load(row) : splat(-INFINITY));
+            }
+        }
+    }
+
     // Sets to -inf the scores of unseen pairs, for the step's keys [from, to).
     void mask(const Panel& panel, const Step& step, Index from, Index to, float* scores) const {
         if (step.boxes) return mask_bands(panel, step, from, to, scores);
+        if (!step.run) return mask_stencil(step, from, to, scores);
         const Pass& pass = *queries.task.pass;
         const Index first_key = panel.keys[step.rows[0]];
         for (int v = 0; v < kVectors; ++v) {

@@ -6,6 +6,7 @@
 // has bands, a key is a point and a query is a box, and keys are found in a tree of bounding boxes.
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "schedule.h"
 
@@ -169,11 +170,74 @@ bool Tiling::find_runs_of_intervals(const Task& task, Index tile_size) {
     return true;
 }
 
+// Notes where each of a tile's queries starts and stops seeing keys, counted from `first_key`. Returns the
+// number of pairs that they see.
+Index Tiling::mark_flips(const Pass& pass, Index begin, Index end, Index first_key) {
+    Index seen_pairs = 0;
+    for (Index query = begin; query < end; ++query) {
+        const Index start = pass.start(0, query);
+        const Index stop = pass.end(0, query);
+        const Index last_run = std::min(pass.run_at(query, stop - 1), pass.run_count - 1);
+        for (Index run = pass.run_at(query, start); run <= last_run; ++run) {
+            const Index lo = std::max(pass.key_at(query, 2 * run), start);
+            const Index hi = std::min(pass.key_at(query, 2 * run + 1), stop);
+            if (lo >= hi) continue;
+            seen_pairs += hi - lo;
+            for (const Index at : {lo - first_key, hi - first_key}) {
+                flips_[at] ^= std::uint32_t{1} << (query - begin);
+                flipped_[at >> 6] |= std::uint64_t{1} << (at & 63);
+            }
+        }
+    }
+    return seen_pairs;
+}
+
+// Gives each tile just the keys that any of its queries sees, and notes which queries those are. Returns
+// false if tiles would waste too much.
+bool Tiling::find_runs_of_stencil(const Task& task, Index tile_size) {
+    const Pass& pass = *task.pass;
+    lanes_.clear();
+    Index seen_pairs = 0;
+    for (Index begin = task.begin; begin < task.end; begin += tile_size) {
+        const Index end = std::min(begin + tile_size, task.end);
+        const Index first_key = *std::min_element(pass.lo + begin, pass.lo + end);
+        const size_t words = (*std::max_element(pass.hi + begin, pass.hi + end) - first_key) / 64 + 1;
+        // Room is made first, so that nothing can throw while the flips are not all zero.
+        flips_.resize(std::max(flips_.size(), 64 * words));
+        flipped_.resize(std::max(flipped_.size(), words));
+        if (lanes_.capacity() < lanes_.size() + 64 * words) lanes_.reserve(2 * (lanes_.size() + 64 * words));
+        if (runs_.capacity() < runs_.size() + 32 * words) runs_.reserve(2 * (runs_.size() + 32 * words));
+        first_run_.push_back(Index(runs_.size()));
+        seen_pairs += mark_flips(pass, begin, end, first_key);
+
+        std::uint32_t seeing = 0;
+        for (size_t word = 0; word < words; ++word) {
+            for (auto bits = std::exchange(flipped_[word], 0); bits; bits &= bits - 1) {
+                const Index at = Index(64 * word) + __builtin_ctzll(bits);
+                const Index key = first_key + at;
+                const std::uint32_t flip = std::exchange(flips_[at], 0);
+                if (seeing) {
+                    for (Index& hi = runs_.back().hi; hi < key; ++hi) lanes_.push_back(seeing);
+                } else if (flip) {
+                    runs_.push_back({key, key, key, key, 0, 0, 0, Index(lanes_.size())});
+                }
+                seeing ^= flip;
+            }
+        }
+        // All tiles have about one shape, so the first two tell.
+        const bool tells = begin == task.begin + tile_size || (begin == task.begin && end == task.end);
+        if (tells && Index(lanes_.size()) * tile_size > most_lanes_per_pair(task) * seen_pairs) return false;
+    }
+    first_run_.push_back(Index(runs_.size()));
+    return true;
+}
+
 bool Tiling::build(const Task& task, Index tile_size) {
     runs_.clear();
     first_run_.clear();
-    const bool suits_tiles =
-        task.pass->dimensions ? find_runs_of_bands(task, tile_size) : find_runs_of_intervals(task, tile_size);
+    const bool suits_tiles = task.pass->dimensions  ? find_runs_of_bands(task, tile_size)
+                             : task.pass->run_count ? find_runs_of_stencil(task, tile_size)
+                                                    : find_runs_of_intervals(task, tile_size);
     if (!suits_tiles) return false;
 
     // Number all the task's keys, and then find where each tile's runs lie among them.
@@ -209,7 +273,36 @@ KeyWalk::KeyWalk(const Task& task, Index query)
     left_ = count * (task.part + 1) / task.parts - passed_;
 }
 
+Index KeyWalk::next_in_stencil(std::int32_t* __restrict keys, Index most) {
+    const Pass pass = *pass_;  // a copy stays in registers
+    const Index from = pass.start(0, query_) + passed_;
+    const Index stop = from + std::min(left_, pass.end(0, query_) - from);
+    if (from >= stop) return 0;
+    Index count = 0;
+    Index reached = stop;
+    const Index query = query_;
+    Index run = interval_ ? interval_ : pass.run_at(query, from);
+    for (; run < pass.run_count; ++run) {
+        const Index lo = std::max(pass.key_at(query, 2 * run), from);
+        const Index hi = std::clamp(pass.key_at(query, 2 * run + 1), from, stop);
+        if (lo >= stop) break;
+        const Index taken = std::min(hi - lo, most - count);
+        keys[count] = std::int32_t(lo);  // most runs have one key, or none
+        for (Index at = 1; at < taken; ++at) keys[count + at] = std::int32_t(lo + at);
+        count += taken;
+        if (count == most) {
+            reached = lo + taken;
+            break;
+        }
+    }
+    interval_ = run;
+    passed_ += reached - from;
+    left_ -= reached - from;
+    return count;
+}
+
 Index KeyWalk::next(std::int32_t* keys, Index most) {
+    if (pass_->run_count) return next_in_stencil(keys, most);
     Index count = 0;
     if (pass_->dimensions) {
         const Box box = boxes_of(*pass_, query_, query_ + 1).outer;

@@ -8,7 +8,7 @@ query's places go on past the row's list, with those of its own path.
 
 The step's plan (`compiler/decode.py`) has **groups** of query heads that see the same keys. A group's keys
 come in **parts**. Part 0 is a few **ranges** of positions, such as a window and sinks. Each later part is a
-**term** of `links`, `random` or `top`, whose **links** are blocks of keys. A part may also have a
+**term** of `links`, `random`, `top` or a search, whose **links** are blocks of keys. A part may also have a
 **condition** that each key must meet: a generated function, whose name is in NAMES.
 
 A query's **candidates** are numbered from 0: those in its ranges, then a whole block for each link of each
@@ -40,13 +40,15 @@ from attnspec.backends.triton.kernels.walk import (
     decode_unspecialized,
     repeat,
 )
-from attnspec.compiler.decode import MAX_RANGES
+from attnspec.compiler.key_ranges import MAX_RANGES
+from attnspec.compiler.key_searches import Way
 
 # A group's record, of int64: its table, its first head, the two `Bound`s of each range, then its terms.
 _BOUNDS = tl.constexpr(2 * MAX_RANGES)
 TABLE, HEAD, FIRST_BOUND, FIRST_TERM = map(tl.constexpr, (0, 1, 2, 2 + 8 * MAX_RANGES))
 # A term has no block on a group that does not follow it.
-BLOCK, QUERY_BLOCK, LINKS, SEED, TERM_WORDS = map(tl.constexpr, range(5))
+BLOCK, QUERY_BLOCK, LINKS, SEED, PERIOD, THROUGH, TERM_WORDS = map(tl.constexpr, (0, 1, 2, 3, 4, 8, 12))
+BY_LINKS, BY_OFFSETS, BY_STRIDE, BY_SCREEN = (tl.constexpr(int(way)) for way in Way)
 _NO_LINK = tl.constexpr(2**63 - 1)
 
 
@@ -169,16 +171,17 @@ def _places(cache, query, positions):
 
 
 @triton.jit
-def find_ranges(cache, query, record, S: tl.constexpr):
-    """Returns the query's ranges as (first place, size), trimmed so that none overlap, and their total size.
-
-    Each end of a range is four words a, b, c, d, and lies at the position `(query.position + a) // b * c +
-    d`.
-    """
-    lane = tl.arange(0, _BOUNDS)
-    bound = record + FIRST_BOUND + 4 * lane
+def _bound_at(bound, query):
+    """Returns the position that a `Bound` of four words a, b, c, d stands for: `(i + a) // b * c + d`."""
     quotient = floor_divide(query.position + tl.load(bound), tl.load(bound + 1))
-    places = _places(cache, query, quotient * tl.load(bound + 2) + tl.load(bound + 3))
+    return quotient * tl.load(bound + 2) + tl.load(bound + 3)
+
+
+@triton.jit
+def find_ranges(cache, query, record, S: tl.constexpr):
+    """Returns the query's ranges as (first place, size), trimmed so that none overlap, and their total."""
+    lane = tl.arange(0, _BOUNDS)
+    places = _places(cache, query, _bound_at(record + FIRST_BOUND + 4 * lane, query))
     count: tl.constexpr = S.ranges  # Triton 3.6 takes no field as the bound
     ends = ()
     for end in tl.static_range(2 * count):
@@ -341,12 +344,19 @@ def cached_links_kernel(
     found,
     WIDTH: tl.constexpr,
     S: tl.constexpr,
+    WAY: tl.constexpr,
+    screen,
+    NAMES: tl.constexpr,
+    V: tl.constexpr,
 ):
     """Writes one query's list of links for one term, on one group, as ranges of places. It is not yet sorted.
 
     The blocks come from the user's `table`, a tensor with its four strides, which has `rows` rows and a head
     for every `sharing` query heads. `BoundStep` says which row a query reads; `found` is set if that one is
     missing. Without a table the links are drawn, all at once.
+
+    That is unless WAY is one of the searches of `compiler/key_searches.py`. Offsets come as a table of one
+    row. The last three arguments are the condition of a screen, and else None.
     """
     queries, width = (
         decode_unspecialized(cache.batch) * decode_unspecialized(new.tokens),
@@ -359,14 +369,21 @@ def cached_links_kernel(
     if is_real(cache, new, number) & (block > 0):
         query = real_query(cache, new, record, number, S)
         row = query.position // query_block
-        if table is not None:
+        if WAY == BY_OFFSETS:
+            row *= 0
+        elif table is not None:
             row = tl.where(by_slot != 0, tl.load(query_field(cache, new, COLUMN, number)), row)
             in_call = tl.load(query_field(cache, new, decode_unspecialized(cache.fields), number))
             row = tl.where((rows == call_rows) & ((by_slot != 0) | (query_block == 1)), in_call, row)
             tl.store(found, 1, row >= rows)
         for part in repeat((width + WIDTH - 1) // WIDTH):
             link = part * WIDTH + tl.arange(0, WIDTH)
-            if table is None:
+            if WAY == BY_SCREEN:
+                blocks = link
+            elif WAY == BY_STRIDE:
+                period, through = _bound_at(words + PERIOD, query), _bound_at(words + THROUGH, query)
+                blocks = through + (link - floor_divide(through, period)) * period
+            elif table is None:
                 seed, drawn = (
                     tl.load(words + SEED + tl.arange(0, 1)),
                     tl.minimum(tl.load(words + LINKS), row + 1),
@@ -381,9 +398,14 @@ def cached_links_kernel(
                 at += (query.head // sharing).to(tl.int64) * decode_unspecialized(table[2])
                 at += link.to(tl.int64) * decode_unspecialized(table[4])
                 blocks = tl.load(table[0] + at, link < tl.where(row < rows, width, 0), -1)
+                if WAY == BY_OFFSETS:
+                    blocks = tl.where(blocks < 0, -1, query.position - blocks)
             exists = (blocks >= 0) & (blocks <= (query.end - 1) // block)
             positions = tl.where(exists, blocks, -1).to(tl.int64) * block
             lo, hi = _places(cache, query, positions), _places(cache, query, positions + block)
+            if WAY == BY_SCREEN:
+                keys = (query, 0, 0, (screen,), vector_sizes(cache, new))
+                hi = tl.where(_meets(keys, slots_at(query.listed, lo, lo < hi), lo < hi, 0, NAMES, V), hi, lo)
             query_list = links.lists + tl.program_id(0).to(tl.int64) * width
             tl.store(query_list + link, tl.where(lo < hi, lo.to(tl.int64) << 32 | hi, _NO_LINK), link < width)
             count += tl.sum((lo < hi).to(tl.int32), 0)

@@ -7,7 +7,7 @@ order in which the plan lists its side. The plan says which pairs are seen in on
 
 - **Intervals:** each query has one or more `(lo, hi)`, and sees the keys at places `lo <= key < hi`.
 - **Bands:** each key is a point and each query a box, in a few dimensions, as for a window on an image.
-- **A bit mask:** each query has one interval, and a bit for each key in it.
+- **Bits:** each query has one interval, and a bit for each key in it. In a stencil, all share their bits.
 
 Call these functions after the tile's products: before them, their results would hold registers meanwhile.
 """
@@ -206,17 +206,20 @@ def _as_bits(bounds, first, last):
 def _in_bit_mask(program, edge, V: tl.constexpr):
     """Returns whether each pair is seen: the key is in the query's interval, and its bit is set.
 
-    A query's bit for a key is bit `offsets[query] + key` of the mask.
+    A query's bit for a key is bit `offsets[query] + numbers[key]` of the mask.
     """
     places = edge.start + tl.arange(0, V.streamed)
+    numbers = program.table + tl.load(program.record + fields.KEY_NUMBERS)
     if V.transpose:
         query, key = places[None, :], program.places[:, None]
+        number = tl.load(numbers + key)
         lo, hi = _ends(tl.load(_pairs(edge.bounds) + query, query < edge.stop, 0))
     else:
         query, key = program.places[:, None], places[None, :]
+        number = tl.load(numbers + key, key < edge.stop, 0)
         lo, hi = _ends(tl.load(_pairs(edge.bounds) + query))
         hi = tl.minimum(hi, edge.stop)
     offsets = (program.table + tl.load(program.record + fields.MASK_OFFSETS)).to(tl.pointer_type(tl.int64))
     words = program.table + tl.load(program.record + fields.MASK_BITS)
-    index = tl.load(offsets + query, lo < hi, 0) + key
+    index = tl.load(offsets + query, lo < hi, 0) + number
     return (tl.load(words + (index >> 5), (lo <= key) & (key < hi), 0) >> (index & 31).to(tl.int32)) & 1 != 0

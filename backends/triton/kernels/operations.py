@@ -80,6 +80,9 @@ def read(addresses, DTYPE: tl.constexpr):
     """
     if not COMPILED:
         bits = tl.load(addresses.to(tl.pointer_type(DTYPE)))
+    elif DTYPE.primitive_bitwidth == 8:  # a register has 16 bits at least
+        bits = tl.inline_asm_elementwise("ld.global.nc.u8 $0, [$1];", "=h,l", [addresses], tl.int16, True, 1)
+        bits = bits.to(tl.int8)
     elif DTYPE.primitive_bitwidth == 16:
         bits = tl.inline_asm_elementwise("ld.global.nc.b16 $0, [$1];", "=h,l", [addresses], tl.int16, True, 1)
     elif DTYPE.primitive_bitwidth == 32:

@@ -29,7 +29,7 @@ from attnspec.compiler import ir, score
 from attnspec.compiler.batch import MAX_TOKENS, Batch
 from attnspec.compiler.inputs import Use, is_per_token
 from attnspec.compiler.layout import Layer
-from attnspec.compiler.plan import Bands, BitMask, Draws, LinkedPass, Pass, tiling
+from attnspec.compiler.plan import Bands, BitMask, Draws, LinkedPass, Pass, Stencil, tiling
 from attnspec.compiler.planner.build import build_plan, run_time_plan
 from attnspec.compiler.printer import pattern_text
 from attnspec.compiler.program import Program, Varies
@@ -47,6 +47,7 @@ class _PassFigures:
     keys: int
     intervals: int  # for each query
     bands: int  # further dimensions in which a key must lie within a query's bounds
+    stencil_runs: int  # of offsets that all queries share
     bit_mask_bytes: int
     pairs_needed: int
     pairs_computed: int  # on square tiles of `--tile`
@@ -168,6 +169,8 @@ def _pass_figures(one_pass: Pass, batch: Batch, tile: int) -> _PassFigures:
     scattered = tiling.scattered(one_pass)
     gathered_pairs = int((one_pass.hi - one_pass.lo)[scattered].sum())
     rest = tiling.without(one_pass, scattered)
+    if isinstance(one_pass.mask, Stencil):
+        rest = one_pass.in_number_order()
     tiles = 0 if rest is None else tiling.tile_pass(rest, batch, tile, tile).visits
     # Triton's figure is for the forward pass on an H100, with enough 16-bit heads of 128 to keep it busy.
     choice = tuning.choose("forward", tuning.H100, dim=128, itemsize=2, length=0)
@@ -180,6 +183,7 @@ def _pass_figures(one_pass: Pass, batch: Batch, tile: int) -> _PassFigures:
         keys=len(one_pass.keys),
         intervals=len(one_pass.lo),
         bands=len(mask.value) if isinstance(mask, Bands) else 0,
+        stencil_runs=mask.runs if isinstance(mask, Stencil) else 0,
         bit_mask_bytes=mask.bits.nbytes if isinstance(mask, BitMask) else 0,
         pairs_needed=one_pass.pairs,
         pairs_computed=tiles * tile**2 + gathered_pairs,
@@ -304,6 +308,8 @@ def _pass_table(plan: _PlanFigures) -> Table:
         order = alike[0].order
         if alike[0].bit_mask_bytes:
             order += "; bit mask"
+        if alike[0].stencil_runs:
+            order += "; stencil"
         if alike[0].bands:
             order += f"; {alike[0].bands}-D boxes"
         heads = sum(len(figures.heads) for figures in alike)

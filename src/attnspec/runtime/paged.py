@@ -41,8 +41,8 @@ from attnspec.backends.pages import read_keys, without_pages
 from attnspec.backends.rounding import lie_in_packed_keys, stored_width
 from attnspec.backends.upload import Table, to_device
 from attnspec.compiler.batch import MAX_TOKENS, OWN_SLOT, Batch, Bools, Ints, Tokens
-from attnspec.compiler.decode import reach
 from attnspec.compiler.inputs import slot_axes
+from attnspec.compiler.key_ranges import reach
 from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import spread, spread_ranges
 from attnspec.compiler.planner.build import Workload

@@ -277,7 +277,7 @@ def _joined_with_neighbours(part: Pass, owners: Integers) -> Iterator[RankInterv
 
 
 def _joined_under_mask(part: Pass, owners: Integers) -> Iterator[RankIntervals]:
-    """Yields each rank's intervals in a pass with a bit mask, which makes too many of them to sort."""
+    """Yields each rank's intervals in a pass with bits, which makes too many of them to sort."""
     for rank in np.unique(owners):
         queries = np.flatnonzero(owners == rank)
         first_key = part.lo[0, queries].min()

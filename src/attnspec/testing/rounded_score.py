@@ -185,7 +185,7 @@ def _error_scale(node: ir.Expr, exact: Floats) -> Floats:
     operation = node.name if isinstance(node, ir.Function) else getattr(node, "op", None)
     if operation in ("exp", "sigmoid", "**"):  # fast versions go through exp2, whose argument rounds too
         scale = size * (1 + np.abs(np.log(size)))
-    elif operation in ("tanh", "log"):  # fast versions are good to an absolute error
+    elif operation in ("tanh", "log", "erf"):  # fast versions are good to an absolute error
         scale = size + 1
     elif operation == "sqrt":
         scale = size

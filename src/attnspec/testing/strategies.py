@@ -60,6 +60,11 @@ _BANDS = (
     "abs(i % {s} - j % {s}) <= {m}",
     "abs(i // 8 - j // 8) < {m} and abs(i % 8 - j % 8) < {m}",
 )
+_WINDOWS = (
+    "(i - j) ** 2 % ({s} + 3) < {m}",
+    "ilog2(abs(i - j) + 1) % 2 == 0",
+    "(i // 8 - j // 8) ** 2 + (i % 8 - j % 8) ** 2 < {s}",
+)
 _UNSTRUCTURED = ("(i * j) % 7 {op} {m}", "(i + j ** 2) % {m} == 0", "i % (j + 1) == 0")
 _PER_HEAD = ("h {op} 1", "h in (0, 3)", "h % 2 == 0", "i - j < {s} * (h + 1)", "(i - j) % (h + 1) == 0")
 _LENGTH = ("j >= n - {s}", "i >= n - {s}", "i + j {op} n - 1", "j {op} n // 2")
@@ -137,6 +142,7 @@ _SCORE_STEPS = (
     "clamp({x}, -{d}, {d})",
     "tanh({x})",
     "sigmoid({x})",
+    "erf({x})",
     "exp(min({x}, 2))",
     "log(0.5 + abs({x}))",
     "sqrt(abs({x}) + {d})",
@@ -246,7 +252,7 @@ def patterns(
         causal = not (cross or draw(st.booleans()))
     conditions = _allowed(
         (True, [_RANGES, _FILTERS, _CLASSES, _BANDS]),
-        (unstructured, [_UNSTRUCTURED]),
+        (unstructured, [_UNSTRUCTURED, _WINDOWS]),
         (per_head, [_PER_HEAD]),
         (inputs, [_TAGGED]),
         (not causal, [_LENGTH]),

@@ -8,6 +8,7 @@ plans are kept, and bound to each call's tensors. layer.py hands the result to t
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import torch
@@ -17,15 +18,17 @@ from attnspec import stored
 from attnspec.backends import links
 from attnspec.backends.interface import BoundStep
 from attnspec.backends.score import table_shape, with_tables
+from attnspec.backends.upload import Table
 from attnspec.compiler import ir
 from attnspec.compiler.batch import OWN_SLOT
-from attnspec.compiler.decode import Heads, StepPlan, plan_step
+from attnspec.compiler.decode import Heads, Searched, StepPlan, plan_step
 from attnspec.compiler.inputs import Use
 from attnspec.compiler.program import Program
 from attnspec.compiler.score import TableSpec, compile_score
 from attnspec.runtime.call import Call, Pattern
 
 _LEAST_BITS = 12  # so that small values share their programs
+_SCANNED_VALUES = 2**12  # of a table on the CPU. A larger one is bounded by its dtype, if that will do
 _MOST_PLANS = 16  # for a layer; an input that grows at every step would make ever more
 
 
@@ -77,8 +80,8 @@ class StepBinder:
     def compile(self, call: Call, inputs: Mapping[str, Tensor], end: int, may_wait: bool) -> _Compiled | None:
         """Returns a plan for columns up to `end`, or None if only the planner can take the call.
 
-        `inputs` are those with an integer for each token. Off the CPU, values are bounded by their dtype.
-        Only if that could overflow, and it `may_wait` for the device, are the values themselves read.
+        `inputs` are those with an integer for each token. Off the CPU, and in a large table, values are
+        bounded by their dtype. They are read only if that could overflow, and it `may_wait` for the device.
         """
         if not self._is_possible:
             return None
@@ -92,10 +95,7 @@ class StepBinder:
         q = call.q
         scoring = call.scoring
         plan = compiled.plan
-        link_tables = [
-            links.placed(term.table, scoring.links[term.table], q) if isinstance(term, ir.Links) else None
-            for term in plan.terms
-        ]
+        link_tables = [_table_of(term, call) for term in plan.terms]
         inputs = {**scoring.inputs, **call.batch.inputs}  # a check of the score reads its tables
         conditions = [with_tables(condition, inputs, q, scoring) for condition in plan.conditions]
         score = with_tables(compiled.score, scoring.inputs, q, scoring)
@@ -120,10 +120,13 @@ class StepBinder:
         batch_size, heads, count, _ = call.q.shape
         bits = self._store.input_bits
         if inputs:
-            bits = bits | {name: max(bits[name], _bits(x, reads_values)) for name, x in inputs.items()}
+            bits = bits | {
+                name: max(bits[name], _bits(x, reads_values or x.is_cpu)) for name, x in inputs.items()
+            }
 
         def describe(name: str, table: Tensor) -> TableSpec:
-            extent = None if table.is_floating_point() else _extent(_bits(table, reads_values))
+            is_quick = table.is_cpu and table.numel() <= _SCANNED_VALUES
+            extent = None if table.is_floating_point() else _extent(_bits(table, reads_values or is_quick))
             return TableSpec(name, table_shape(table, self._pattern.input_axes[name], count), extent)
 
         # A plain tuple in the order of `_Bounds`: it is quicker to make, and every step makes one.
@@ -184,6 +187,21 @@ class StepBinder:
         return _Compiled(plan, score.program, frozenset(blocks))
 
 
+def _table_of(term: ir.AnyLinks | Searched, call: Call) -> Tensor | None:
+    """Returns a term's table on q's device, if it has one."""
+    if isinstance(term, ir.Links):
+        return links.placed(term.table, call.scoring.links[term.table], call.q)
+    if isinstance(term, Searched) and term.offsets is not None:
+        return _offsets_on(term, call.q.device).use()
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _offsets_on(term: Searched, device: torch.device) -> Table:
+    with torch.inference_mode(False):
+        return Table(torch.from_numpy(term.offsets), device)
+
+
 def bits_of(least: int, most: int) -> int:
     """Returns a number of bits, without the sign, that holds all the integers from `least` to `most`."""
     return max(int(least).bit_length(), int(most).bit_length(), _LEAST_BITS)
@@ -191,7 +209,7 @@ def bits_of(least: int, most: int) -> int:
 
 def _bits(integers: Tensor, reads_values: bool) -> int:
     """Returns bits enough for the tensor: for its values where they may be read, and else for its dtype."""
-    if not (reads_values or integers.is_cpu):
+    if not reads_values:
         return max(8 * integers.element_size() - integers.dtype.is_signed, _LEAST_BITS)
     # For a few values, Python is quicker than a torch op.
     values = (integers.flatten() if integers.numel() <= 64 else torch.stack(integers.aminmax())).tolist()

@@ -36,6 +36,7 @@ class Case:
     options: dict[str, float] = field(default_factory=dict)
     processors: int | None = None  # with few, even a short call picks its tiles by their cost
     bits: tuple[int, int] = 0, 0  # to which the pattern rounds K and V
+    as_if_long: bool = False  # it is planned as a long sequence would be
     slack: float = 1  # times the tolerance
 
 
@@ -274,10 +275,11 @@ _ALONE = {
     ),
     "score-functions": Case(
         "input slope; global with score = tanh(qk) * sqrt(1 + j / 99) "
-        "+ sigmoid(qk * slope[h]) - exp(-abs(qk)) + (i + 1) ** 0.25",
+        "+ sigmoid(qk * slope[h]) + erf(qk) - exp(-abs(qk)) + (i + 1) ** 0.25",
         score=lambda t: (
             t.qk.tanh() * (1 + t.j.double() / 99).sqrt()
             + (t.qk * t.slope[t.h]).sigmoid()
+            + t.qk.erf()
             - (-t.qk.abs()).exp()
             + (t.i + 1).double() ** 0.25
         ),
@@ -365,6 +367,29 @@ _ALONE = {
     "decode-packed-top": _rounded(moba, 4, 8, dims=(72, 40), heads=(4, 2), steps=(70, 1, 17)),
     "decode-packed-latent": _rounded(causal, 4, 4, dims=(192, 128), latent=True, length=100, steps=(1, 2)),
     "decode-dim-17": replace(causal, dims=(17, 17), length=200, **_STEPS),
+    "decode-offsets": Case(
+        "local(8) | strided(23)",
+        lambda t: (t.i - t.j < 8) | ((t.i - t.j) % 23 == 0),
+        length=200,
+        steps=(1, 3),
+        as_if_long=True,
+    ),
+    "decode-searches": Case(
+        "input keep; where(j % (9 + i // 16) == 0 or keep[i // 8, j // 8] or i - j in (0, 5000, 70))",
+        lambda t: (
+            (t.j % (9 + t.i // 16) == 0) | t.keep[t.i // 8, t.j // 8] | (t.i == t.j) | (t.i - t.j == 70)
+        ),
+        inputs={"keep": lambda: torch.rand(25, 25) < 0.2},
+        length=200,
+        steps=(1, 3),
+        as_if_long=True,
+    ),
+    "stencil": Case(
+        "bidirectional; grid y=18, x=19; where((y[i] - y[j]) ** 2 + (x[i] - x[j]) ** 2 <= 20)",
+        lambda t: (t.i // 19 - t.j // 19) ** 2 + (t.i % 19 - t.j % 19) ** 2 <= 20,
+        length=342,
+        as_if_long=True,
+    ),
     "drafts-window": replace(window, batch=2, sinks=True, steps=(3, 17), drafts=True),
     "drafts-strided": replace(strided, steps=(3, 17), drafts=True),
     "drafts-random": _drawn("local(16) | random(8)", steps=(3, 17), drafts=True),

@@ -1,7 +1,7 @@
 """Runs a case on the simulator, and holds each of its results to those of `dense.py`."""
 
 import inspect
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from attnspec.runtime.call import draw_seed
 from tests.backends.triton.simulated import simulating
 from tests.backends.triton.sweep import dense
 from tests.backends.triton.sweep.cases import CASES
+from tests.lengths import as_if_long
 
 
 class Precision(NamedTuple):
@@ -38,7 +39,10 @@ def check(name, capability, precision):
     case = CASES[name]
     tolerance = PRECISIONS[precision].tolerance * case.slack
     torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
-    with simulating(capability, case.processors) as device:
+    with (
+        simulating(capability, case.processors) as device,
+        as_if_long() if case.as_if_long else nullcontext(),
+    ):
         errors = _errors(case, PRECISIONS[precision])
     too_large = {result: error for result, error in errors.items() if not error <= tolerance}
     assert not too_large, (

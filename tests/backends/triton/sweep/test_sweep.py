@@ -32,6 +32,7 @@ SAMPLE = [
     ("mixed-links", 86, "float16"),
     ("decode-moba", 80, "tf32"),
     ("decode-many-blocks", 80, "tf32"),
+    ("decode-searches", 90, "bfloat16"),
     ("decode-checked", 80, "float32"),
 ]
 
