@@ -84,6 +84,7 @@ def test_drafts_after_a_padded_prompt(family):
 
 
 def test_one_graph_and_the_cache_that_it_returns():
+    torch.compiler.reset()
     model, ids = patterned("llama", "local(5)"), sequences()
     tree, expected = attnspec.prefix_tree(ids[:, :-1]), model(ids).logits
     output = torch.compile(model, backend="eager", fullgraph=True)(tree.input_ids, parents=tree.parents)

@@ -60,7 +60,7 @@ PLAIN_SCORES = {
     "soft-capping": lambda qk, x: 30 * torch.tanh(qk / 30),
     "Sandwich": lambda qk, x: qk + x["by_distance"][DISTANCE + 4095] * x["by_head"][:, None, None],
     "ReLU": lambda qk, x: qk.relu().log1p(),
-    "GELU": lambda qk, x: (qk * torch.sigmoid(1.702 * qk)).log1p(),
+    "GELU": lambda qk, x: torch.nn.functional.gelu(qk).log1p(),
     "spatial encoding": lambda qk, x: qk + x["spatial"][:, x["hops"]].transpose(0, 1),
     "edge encoding": lambda qk, x: qk + edge_encoding(x),
 }

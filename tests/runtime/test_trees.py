@@ -63,6 +63,7 @@ def test_trees_with_no_fork_are_documents():
 
 
 def test_prepared_compiled_exported_and_mapped():
+    torch.compiler.reset()
     layer, qkv = attnspec.compile("local(4) | strided(3)")[0], leaves()
     expected = layer(*qkv, parents=TREE.parents)
     batch = attnspec.prepare(parents=TREE.parents)

@@ -30,6 +30,8 @@ def _no_plan_outlives_its_test():
 
 
 def window_off_by_one(plan):
+    if plan.batch.keys.forest:  # there the key before is on another branch, and shows at any width
+        return plan.passes
     first_key = np.searchsorted(plan.batch.keys.document, plan.batch.queries.document).astype(np.int32)
     return [replace(each, lo=np.maximum(each.lo - 1, first_key[each.queries])) for each in plan.passes]
 
@@ -300,7 +302,8 @@ def test_padding_that_leaks(monkeypatch):
         return out if problem.pages else out + 0 * problem.v.sum(), lse
 
     plant(monkeypatch, "blocksparse", "forward", forward)
-    assert the_failure("global", "blocksparse").case.padding
+    case = the_failure("global", "blocksparse").case
+    assert case.padding or case.forks  # in a cache, the branches that were not kept come as padding
 
 
 def test_pages_taken_in_their_own_order(monkeypatch):

@@ -30,9 +30,8 @@ from attnspec.compiler.score import has_reals
 
 Padding = tuple[int, int, int]  # batch row, first slot, slot after the last
 DocumentStart = tuple[int, int]  # batch row, slot
-Fork = tuple[
-    int, int, int
-]  # batch row, slot, an earlier slot or -1: its parent is the last real token up to that
+# A batch row, a slot, and an earlier slot or -1. The slot's parent is the last real token up to that one.
+Fork = tuple[int, int, int]
 QueryDocument = tuple[int, int, int]  # batch row, first slot, which of the row's documents of keys, from 0
 Inputs = dict[str, NDArray[Any]]
 Index = slice | Sequence[int] | Ints  # picks entries on one axis

@@ -55,6 +55,7 @@ def test_round_after_round(text, backend):
 
 
 def test_drafts_and_keep_need_no_plan_and_compile(monkeypatch):
+    torch.compiler.reset()
     stack, cache, _ = prompted("sinks(2) | local(4)")
     drafts = torch.randn(3, 2, 2, 7, 8)
     monkeypatch.setattr(build, "run_time_plan", None)
