@@ -91,7 +91,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 FIBONACCI = (1, 2, 3, 5, 8, 13, 21, 34, 55, 89, 144, 233, 377, 610, 987, 1597, 2584, 4181, 6765, 10946)
 # After the shapes that these papers describe, with sizes of our own for 128K tokens.
 PAPERS = {
-    "LogSparse": Case("local(16) | where(j < i and i - j == 2 ** ilog2(i - j))"),
+    "LogSparse": Case("local(16) | where(i - j == 2 ** ilog2(max(i - j, 1)))"),
     "Radial Attention": Case((EXAMPLES / "radial.attn").read_text()),
     "PowerAttention": Case(
         "let d = i // 256 - j // 256; sinks(256) | where(d < 5 or d == 2 ** ilog2(max(d, 1)))"

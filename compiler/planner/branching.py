@@ -232,10 +232,12 @@ def splits(predicate: ir.Condition, index: KeyIndex) -> Iterator[Iterator[Branch
         yield from ways(at_once, windows | tables, True)
     yield from ways(gathered, known, True)
 
-    # Give up more and more: windows, unequal classes, bands, all but ranges, and at last any split.
+    # Give up more and more: windows on grids, all windows, unequal classes, bands, all but ranges, any split.
+    flat = {node: atom for node, atom in known.items() if isinstance(atom, Intervals) or atom.is_flat}
     ranges = {node: atom for node, atom in known.items() if isinstance(atom, Intervals)}
-    if len(ranges) < len(known):
-        yield from ways(gathered, ranges, True)
+    for kept, before in (flat, known), (ranges, flat):
+        if len(kept) < len(before):
+            yield from ways(gathered, kept, True)
     yield from ways(gathered, ranges, False)
     yield from ways(gathered, ranges, True, False, given_up=(Band,))
     yield from ways(gathered, ranges, False, given_up=(Band, KeyFilter, QueryFilter, SameClass, LinkAtom))

@@ -134,6 +134,8 @@ class Residue:
         """Yields exact passes with bit masks. Each has just one interval for a query."""
         for all_lo, all_hi in zip(self.candidates.lo, self.candidates.hi, strict=True):
             query = np.flatnonzero(all_lo < all_hi)
+            if not len(query):  # as after a split by the query's value
+                continue
             lo, hi = all_lo[query], all_hi[query]
             first, last = byte_range(lo, hi)
             bits = np.concatenate([*self._bytes(query, lo, hi, first, last)])

@@ -209,7 +209,7 @@ def test_a_window_that_shrinks_with_time_is_a_run_for_each_frame():
     assert only.mask.runs == 61
     rows = [0, 5000, 77777, 30 * 3840 + 7]
     np.testing.assert_array_equal(
-        only.visible(np.argsort(only.queries)[rows, None], np.arange(len(only.keys))),
+        only.visible(np.argsort(only.queries)[rows, None], np.argsort(only.keys)),
         attnspec.mask(text, 30 * 3840 + 200, rows=rows),
     )
 

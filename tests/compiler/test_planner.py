@@ -12,6 +12,7 @@ from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner import branching, residue
 from attnspec.compiler.planner.branching import Selection
 from tests.compiler.coverage import plan_of, times_covered
+from tests.lengths import as_if_long
 from tests.modes import examples
 
 
@@ -85,7 +86,7 @@ def test_structure_is_found(text, passes, intervals):
 
 
 FORTY_STRIDES = " | ".join(f"strided({s})" for s in range(2, 42))
-MANY_RANGES = f"where(i - j in ({', '.join(str(3 * d) for d in range(260))}))"
+MANY_RANGES = f"where(i - j in ({', '.join(str(3 * d + d % 2) for d in range(260))}))"
 
 
 @pytest.mark.parametrize(
@@ -113,6 +114,13 @@ def test_a_bit_mask_covers_only_what_the_ranges_leave():
 def test_strides_that_overlap_get_a_bit_mask_over_their_own_pairs_only():
     plan = plan_of("strided(101) | strided(103) | strided(107) | strided(109)", 6000)
     assert sum((each.hi - each.lo).sum() for each in plan.passes) < 1.05 * plan.pairs
+
+
+def test_a_bit_mask_on_intervals_that_a_split_by_value_has_emptied():
+    text = "(sinks(4) | local(300)) & where(j % (2 + i // 150) == 1 and i * j % 7 < 3)"
+    with as_if_long():
+        plan = plan_of(text, 900)
+    np.testing.assert_array_equal(times_covered(plan, 900, 900)[0, 0], attnspec.mask(text, 900))
 
 
 def test_a_large_bit_mask_is_pointed_out():
@@ -154,7 +162,7 @@ def test_a_refusal_comes_before_most_of_the_work(monkeypatch):
     )
     with pytest.raises(attnspec.PatternError, match=r"bit mask.*limit"):
         plan_of(FORTY_CLASSES, 2**17)
-    assert sizes.count(2**17) <= 3
+    assert sizes.count(2**17) < branching.MAX_PARTS // 4
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,7 @@ _SCORE_STEPS = (
     "tanh({x})",
     "sigmoid({x})",
     "erf({x})",
+    "{x} / (1 + ilog2(abs(i - j) + 1))",
     "exp(min({x}, 2))",
     "log(0.5 + abs({x}))",
     "sqrt(abs({x}) + {d})",
