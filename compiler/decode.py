@@ -1,9 +1,9 @@
 """What a kernel needs to find a new query's keys in a KV cache by itself: ranges, conditions and links.
 
 A plan (`compiler/plan`) lists tokens, so it would have to be made anew in every decoding step. A `StepPlan`
-lists none. It covers the keys that a query sees by a few **ranges** of positions (`key_ranges.py`).
-If they hold other keys too, a **condition** tells them apart, which the kernel runs as it does
-a score's program. A cache keeps its keys in **tables**, each for the KV heads that keep the same tokens.
+lists none. It covers the keys that a query sees by a few **ranges** of positions (`key_ranges.py`). If they
+hold other keys too, a **condition** tells them apart, which the kernel runs as it does a score's program.
+A cache keeps its keys in **tables**, each for the KV heads that keep the same tokens.
 
 Where the ranges would hold many more keys than are seen, a **search** (`key_searches.py`) takes their place.
 Kernels follow it as they do a term of links.

@@ -20,7 +20,7 @@ knows. What a branch cannot express is its **residue**, a condition that its pai
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, reduce
 from types import UnionType
@@ -280,7 +280,9 @@ class _Brancher:
         must, can = self.diagram.quantify(whole, opaque)
         for formula, is_settled in (must, True), (self.diagram.without(can, must), False):
             for assumed, selection, ranges in self._cases_of(formula, {}, tokens):
-                residue = ir.TRUE if is_settled else _assume(predicate, self._implied(whole, assumed, ranges))
+                residue: ir.Condition = ir.TRUE
+                if not is_settled:
+                    residue = _assume(predicate, self._implied(whole, assumed, ranges), self.atoms)
                 # Unequal classes multiply the branches, so they come once all else has narrowed the tokens.
                 unequal = [
                     node for node in assumed if isinstance(self.atoms[node], SameClass) and not assumed[node]
@@ -312,7 +314,10 @@ class _Brancher:
         return window if assumed[node] else window.opposite()
 
     def _implied(self, formula: int, assumed: Assumptions, ranges: int) -> Assumptions:
-        """Returns values for as many atoms as can be fixed without changing the formula within a case."""
+        """Returns values for as many atoms as can be fixed without changing the formula within a case.
+
+        An atom that does not matter there gets any value, which need not be its true one.
+        """
         for node, value in assumed.items():
             formula = self.diagram.given(formula, self.order.index(node), value)
         within = self.diagram.both(formula, ranges)
@@ -468,15 +473,14 @@ def _precedence(atom: Atom) -> tuple[int, float | str]:
     return kind, -atom.count if isinstance(atom, SameClass) else 0
 
 
-def _assume(node: ir.Condition, assumed: Assumptions) -> ir.Condition:
-    """Returns the condition with those atoms' values put in."""
-    if node in assumed:
-        return ir.Truth(assumed[node])
+def _assume(node: ir.Condition, values: Assumptions, atoms: Container[ir.Condition]) -> ir.Condition:
+    """Returns the condition with those values put in for some of its atoms, but not within the others."""
+    if node in atoms:
+        return ir.Truth(values[node]) if node in values else node
     match node:
         case ir.Not(term):
-            return ir.negate(_assume(term, assumed))
-        case ir.And(terms):
-            return ir.all_of(*(_assume(term, assumed) for term in terms))
-        case ir.Or(terms):
-            return ir.any_of(*(_assume(term, assumed) for term in terms))
+            return ir.negate(_assume(term, values, atoms))
+        case ir.And(terms) | ir.Or(terms):
+            join = ir.all_of if isinstance(node, ir.And) else ir.any_of
+            return join(*(_assume(term, values, atoms) for term in terms))
     return node

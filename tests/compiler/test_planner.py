@@ -123,6 +123,14 @@ def test_a_bit_mask_on_intervals_that_a_split_by_value_has_emptied():
     np.testing.assert_array_equal(times_covered(plan, 900, 900)[0, 0], attnspec.mask(text, 900))
 
 
+@pytest.mark.parametrize("inside", ["and i - j < 9", "or i - j < 9", "and i - j >= 9"])
+@pytest.mark.parametrize("outside", ["or i - j < 9 and j % 2 == 0", "or i - j >= 9 and j < 3"])
+def test_a_range_that_stands_both_in_a_window_and_beside_it(inside, outside):
+    window = f"((i - j) ** 2 % 11 < 4 {inside})"
+    text = f"where(i * j % 7 < 3 and {window} or i * j % 5 < 2 and not {window} {outside})"
+    np.testing.assert_array_equal(times_covered(plan_of(text, 60), 60, 60)[0, 0], attnspec.mask(text, 60))
+
+
 def test_a_large_bit_mask_is_pointed_out():
     with pytest.warns(RuntimeWarning, match="bit mask"):
         plan_of("where((i * j) % 7 == 0)", 6000)
