@@ -174,7 +174,8 @@ def _largest(products: Tensor, count: int) -> Tensor:
     descending = torch.arange(products.shape[-1], 0, -1, device=products.device, dtype=torch.int32)
     first_ties = (descending * (products == values[..., -1:])).topk(count).indices
     tie_number = (is_tied.cumsum(-1) - 1).clamp_(min=0)
-    return torch.where(is_tied, first_ties.gather(-1, tie_number), best)
+    chosen = torch.where(is_tied, first_ties.gather(-1, tie_number), best).sort().values
+    return chosen.gather(-1, products.gather(-1, chosen).argsort(descending=True, stable=True))
 
 
 def _widest_float(x: Tensor) -> torch.dtype:

@@ -78,9 +78,12 @@ def test_cases_have_all_and_only_what_the_function_takes(monkeypatch, text):
     drawn = tasks.draw(tasks.cases(cross=layer.cross, own_queries=True, dropout=True), 10, seed=0)
     monkeypatch.setattr(tasks, "draw", lambda *_: drawn)  # drawing again for each switch would be slow
     largest = Case(40, heads=4, kv_heads=2, head_dim=8, value_dim=8, dtype="float16")
-    for padding, documents, fewer, own in product([False, True], repeat=4):
+    for padding, documents, fewer, own, trees in product([False, True], repeat=5):
         switches = {"padding": padding, "documents": documents, "fewer_queries": fewer, "own_queries": own}
-        cases = [task.case for task in tasks.function_tasks(layer, 2, 0, largest, gradients=True, **switches)]
+        cases = [
+            task.case
+            for task in tasks.function_tasks(layer, 2, 0, largest, gradients=True, trees=trees, **switches)
+        ]
         assert {(x.heads, x.kv_heads, x.head_dim, x.dtype, x.dropout_p, x.strided) for x in cases} == {
             (4, 2, 8, "float16", 0, False)
         }
@@ -89,6 +92,7 @@ def test_cases_have_all_and_only_what_the_function_takes(monkeypatch, text):
         assert any(x.query_padding is not None for x in cases) == (own or (layer.cross and padding))
         assert any(x.query_documents for x in cases) == (documents and (own or layer.cross))
         assert any(x.first_query > 0 and not x.has_own_queries for x in cases) == (fewer or layer.cross)
+        assert any(x.forks for x in cases) == (trees and layer.causal)
         assert not any(x.needs_query_mask(layer) for x in cases)
 
 

@@ -31,7 +31,7 @@ EXPRESSIONS = [
     "(log(t[0, j]) if t[0, j] > 0 and not (i == 3 or j <= 2) else qk) + (1 if b < h + 1 else qk)"
     " + (i + j) / 1.0 // (j + 1)",
     "qk + (i // j if j != 0 else 0) * 0.1 + t[1, min(abs(i - 2 * j), 8)] + t[0, max(i - j, 2) % 7]",
-    "t[h, j // 4] + t[1, 0] * i",
+    "erf(t[h, j // 4]) + t[1, 0] * i",
 ]
 
 
