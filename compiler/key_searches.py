@@ -106,7 +106,10 @@ def search(on_head: Sequence[ir.Condition], screens: Sequence[ir.Condition], pos
 
 
 def around_faults(node: ir.Condition) -> KeyRanges:
-    """Returns ranges with a pair of a causal check, if it has any. For a query's fault one key does."""
+    """Returns the ranges in which a causal step looks for a pair that meets a fault's condition.
+
+    A fault that does not depend on the key, as a query's index out of range, is sought on its own key alone.
+    """
     by_alternative = (
         _OWN_KEY if all("j" not in ir.axes(term) for term in _terms(each)) else cover(each, is_cut=True)
         for each in alternatives(node)
@@ -180,7 +183,7 @@ def _terms(alternative: ir.Condition) -> list[ir.Condition]:
 
 
 def _size(around: KeyRanges, positions: int) -> int:
-    """Returns how many keys the ranges hold for the last query."""
+    """Returns the sum of the ranges' lengths for the last query of a text with so many positions."""
     last = positions - 1
     return sum(max(min(hi.at(last), positions) - max(lo.at(last), 0), 0) for lo, hi in around.ranges)
 

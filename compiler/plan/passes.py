@@ -240,7 +240,11 @@ class Stencil:
         return BitMask(self.offset, self.bits).test(query, self.number[key])
 
     def places(self, query: Ints, bit: Indices) -> Indices:
-        """Returns the first key that has that bit or a later one, for each: (bits, queries)."""
+        """Returns where some of the stencil's bits fall among the keys, for some queries: (bits, queries).
+
+        Each entry is the place of the first key whose `offset + number` reaches that bit. With `edges` for
+        the bits, the rows are the starts and ends of each query's intervals, in turn.
+        """
         return self.below.take(bit[:, None] - self.offset[query], mode="clip")
 
     def count(self, lo: Indices, hi: Indices) -> Ints:

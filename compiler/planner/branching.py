@@ -441,7 +441,10 @@ class _Brancher:
 
 
 def _narrow(selection: Selection, atom: Atom, value: bool) -> Selection:
-    """Returns the selection where the atom has that value. Links, windows and unequal classes come later."""
+    """Returns the selection with only the tokens on which a filter has that value, or an equality holds.
+
+    Any other atom, or an equality that fails, cannot be settled by picking tokens, and leaves it as it is.
+    """
     match atom:
         case QueryFilter(passes):
             return selection.filter_queries(passes == value)
@@ -474,7 +477,11 @@ def _precedence(atom: Atom) -> tuple[int, float | str]:
 
 
 def _assume(node: ir.Condition, values: Assumptions, atoms: Container[ir.Condition]) -> ir.Condition:
-    """Returns the condition with those values put in for some of its atoms, but not within the others."""
+    """Returns the condition with each atom that `values` has replaced by true or false.
+
+    An atom is never looked into. A window is one atom, and may hold a comparison that is also an atom of its
+    own, whose entry in `values` need not be true there.
+    """
     if node in atoms:
         return ir.Truth(values[node]) if node in values else node
     match node:

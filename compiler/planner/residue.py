@@ -86,7 +86,10 @@ class Residue:
         return _with_runs(self.candidates, np.concatenate(chunks[::-1], axis=1))
 
     def by_query_value(self, most: int) -> list[Residue] | None:
-        """Returns up to `most` residues in which all, or one term, is settled, or else None."""
+        """Splits it by its queries' values, which settles the condition or one term of its `and`.
+
+        Returns a residue for each value, or None if there would be more than `most`.
+        """
         terms = self.condition.terms if isinstance(self.condition, ir.And) else (self.condition,)
         for settled in dict.fromkeys([terms, *zip(terms)]) if self.candidates.mask is None else ():
             parts = split_by_query(self.candidates, ir.all_of(*settled), self.batch, most)

@@ -189,9 +189,8 @@ def text_position_ids(position_ids: Any) -> Any:
     """Returns a call's position ids, or None if they are of images, which fall and rise within a document."""
     if getattr(position_ids, "ndim", 0) != 3:
         return position_ids
-    return (
-        position_ids[0] if len(position_ids) == 4 else None
-    )  # Qwen-VL puts the text's before its three axes
+    # Qwen-VL puts the text's before its three axes.
+    return position_ids[0] if len(position_ids) == 4 else None
 
 
 def _advance(
