@@ -1,4 +1,4 @@
-"""The `cpu` backend: calls the threaded SIMD kernel in native/ on CPU tensors. It computes in float32.
+"""The `cpu` backend: calls the threaded SIMD kernel in native/ on CPU tensors. It sums in float32.
 
 The extension does not link to torch, so it gets addresses and sizes, packed as C structs by `problem.py`,
 `score.py` and `decoding.py`. Whatever a struct points to must stay alive until the kernel returns. The
@@ -71,9 +71,9 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 
 @in_parts.forward
 def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    out, lse = empty_results(problem.q, value_size(problem.v, problem.pages))
+    out, lse = empty_results(problem.q, value_size(problem.v, problem.pages), out_dtype)
     _run(problem, out, lse)
-    return out if out_dtype is torch.float32 else out.to(out_dtype), lse
+    return out, lse
 
 
 @in_parts.add_weights
@@ -107,8 +107,7 @@ def decode(
 ) -> tuple[Tensor, Tensor, bool]:
     assert instruction_set
     run = partial(_kernel.decode, instruction_set)
-    out, lse, found = decoding.decode(run, keys, step, q, new, scoring, weights)
-    return out if out_dtype is torch.float32 else out.to(out_dtype), lse, found
+    return decoding.decode(run, keys, step, q, new, scoring, out_dtype, weights)
 
 
 decode_with_weights = decode  # see `Decoder`
@@ -118,12 +117,12 @@ decode_with_weights = decode  # see `Decoder`
 def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gradients:
     _, q, k, v, scoring, _ = problem
     out, lse, grad_out, grad_lse = outputs
-    grad_q, grad_k, grad_v = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
+    grad_q, grad_k, grad_v = (x.new_empty(x.shape, dtype=torch.float32) for x in (q, k, v))
     delta = lse.new_zeros(q.shape[:3]) if grad_lse is None else -grad_lse
     sums = zero_gradients(scoring, q)
     grad_out, grad_view = view(grad_out.to(q.dtype))
     gradients = (*grad_view, *(x.data_ptr() for x in (grad_q, grad_k, grad_v, delta)))
-    _run(problem, out.float().contiguous(), lse, gradients=gradients, sums=sums)
+    _run(problem, out.contiguous(), lse, gradients=gradients, sums=sums)
     grad_q, grad_k, grad_v = (grad.to(grad_dtype) for grad in (grad_q, grad_k, grad_v))
     return Gradients(grad_q, grad_k, grad_v, delta, tuple(sums.values()))
 

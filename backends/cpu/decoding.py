@@ -143,6 +143,7 @@ def decode(
     q: Tensor,
     new: NewTokens,
     scoring: Scoring,
+    out_dtype: torch.dtype,
     weights: Tensor | None,
 ) -> tuple[Tensor, Tensor, bool]:
     """Runs `Decoder.decode`. Returns the output, the log-sum-exp, and whether the step met a fault.
@@ -152,7 +153,7 @@ def decode(
     q, q_view = view(q)
     native = _packed(_NativeKeys, keys)
     batch, heads, count, _ = q.shape
-    out, lse = empty_results(q, value_size(keys.v, keys.pages))
+    out, lse = empty_results(q, value_size(keys.v, keys.pages), out_dtype)
     scores = step.score, *step.conditions
     held = [(native_program(x.program), NativeTables(x, {}, {})) for x in scores]
     programs = array("q", [each.address for pair in held for each in pair])

@@ -26,13 +26,13 @@ CPU = torch.device("cpu")
 NO_LINKS, NO_GRADIENTS = (0,) * 2, (0,) * 8
 
 _PACKED_DTYPES = {8: 3, 4: 4}
-_PROBLEM = struct.Struct("=10q 12q 4d 5q 8q 2q 2q 8q")
+_PROBLEM = struct.Struct("=10q 12q 4d 6q 8q 2q 2q 8q")
 
 
-def empty_results(q: Tensor, value_dim: int) -> tuple[Tensor, Tensor]:
-    """Returns an unfilled output and log-sum-exp, in float32."""
+def empty_results(q: Tensor, value_dim: int, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Returns an unfilled output and log-sum-exp."""
     batch, heads, queries, _ = q.shape
-    out = torch.empty(batch, heads, queries, value_dim, dtype=torch.float32, device=CPU)
+    out = torch.empty(batch, heads, queries, value_dim, dtype=out_dtype, device=CPU)
     return out, torch.empty(batch, heads, queries, 2, dtype=torch.float32, device=CPU)
 
 
@@ -94,7 +94,7 @@ def pack_problem(
         *(dim, out.shape[3], *views, scoring.scale, factor, scoring.softcap, dropout_gain(scoring.dropout_p)),
         0 if scoring.sink_logits is None else scoring.sink_logits.data_ptr(),
         *(dropout_threshold(scoring.dropout_p), 0 if scoring.seed is None else int(scoring.seed)),
-        *(out.data_ptr(), lse.data_ptr(), *score, *links, pages),
+        *(DTYPES[out.dtype], out.data_ptr(), lse.data_ptr(), *score, *links, pages),
         *(0 if weights is None else weights.buffer_info()[0], *gradients),
     )
 

@@ -100,11 +100,12 @@ class BackwardTask {
         }
 
         Panel panel(problem_, scratch_, kBackwardPanelFloats);
-        float* grad_keys = scratch_.grad_keys.reserve(panel.capacity * panel.key_stride);
-        float* grad_values = scratch_.grad_values.reserve(panel.capacity * panel.value_stride);
+        float* grad_keys = scratch_.grad_keys.reserve(panel.capacity * panel.k.stride);
+        float* grad_values = scratch_.grad_values.reserve(panel.capacity * panel.v.stride);
         const auto differentiate_panel = [&](bool exact) {
-            std::fill_n(grad_keys, panel.size() * panel.key_stride, 0.f);
-            std::fill_n(grad_values, panel.size() * panel.value_stride, 0.f);
+            panel.k.pair(panel.size());
+            std::fill_n(grad_keys, panel.size() * panel.k.stride, 0.f);
+            std::fill_n(grad_values, panel.size() * panel.v.stride, 0.f);
             for (Index h = 0; h < task_.head_count; ++h) {
                 for (Index t = 0; t < tiles; ++t) {
                     const Tile tile(problem_, task_, t);
@@ -120,17 +121,17 @@ class BackwardTask {
         bool redo_grad_q = false;
         while (panel.advance(problem_, task_, tiling, tiling.key_count())) {
             differentiate_panel(false);
-            if (!all_finite(grad_keys, panel.size() * panel.key_stride) ||
-                !all_finite(grad_values, panel.size() * panel.value_stride)) {
+            if (!all_finite(grad_keys, panel.size() * panel.k.stride) ||
+                !all_finite(grad_values, panel.size() * panel.v.stride)) {
                 differentiate_panel(true);
                 redo_grad_q = true;  // it now has this panel twice
             }
             const Index written = panel.keys[panel.size() - 1] + Index{1};
             turn_.await(written);
             for (Index at = 0; at < panel.size(); ++at) {
-                blend_row(grad_k(panel.slots[at]), 1, grad_keys + at * panel.key_stride,
-                          float(problem_.scale), dim);
-                blend_row(grad_v(panel.slots[at]), 1, grad_values + at * panel.value_stride, 1, value_dim);
+                blend_row(grad_k(panel.slots[at]), 1, grad_keys + at * panel.k.stride, float(problem_.scale),
+                          dim);
+                blend_row(grad_v(panel.slots[at]), 1, grad_values + at * panel.v.stride, 1, value_dim);
             }
             turn_.pass_on(written);
         }
@@ -162,14 +163,15 @@ class BackwardTask {
         const Index dim = problem_.dim;
         const Index value_dim = problem_.value_dim;
         std::fill(held.shift, held.shift + state_floats(), 0.f);
-        const char* rows[kTile];
-        tile.read_rows(problem_.q, head, dim, 1, held.q_rows,
-                       tile.next().to_fetch(problem_.q, head, dim, rows));
-        tile.read_rows(problem_.grad_out, head, value_dim, 1, held.grad_out_rows,
-                       tile.next().to_fetch(problem_.grad_out, head, value_dim, rows));
-        transpose(held.q_rows, padded(dim), kTile, dim, held.q, kTile);
-        transpose(held.grad_out_rows, padded(value_dim), kTile, value_dim, held.grad_out, kTile);
-        blend_row(held.q, 0, held.q, float(problem_.query_factor), dim * kTile);
+        const auto read = [&](const View& view, Index size, float factor, float* rows, float* columns) {
+            const char* following[kTile];
+            float* unpaired = kPaired ? scratch_.staging.reserve(kTile * padded(size)) : rows;
+            tile.read(view, head, size, factor, unpaired, columns,
+                      tile.next().to_fetch(view, head, size, following));
+            if (kPaired) pair_rows(unpaired, kTile, size, padded(size), rows);
+        };
+        read(problem_.q, dim, float(problem_.query_factor), held.q_rows, held.q);
+        read(problem_.grad_out, value_dim, 1, held.grad_out_rows, held.grad_out);
         std::fill_n(held.shift, kTile, INFINITY);
         for (Index lane = 0; lane < tile.count; ++lane) {
             const Index row = tile.queries.number(tile.begin + lane, head);
@@ -186,20 +188,14 @@ class BackwardTask {
                                           bool exact) {
         alignas(64) float pairs[kBackwardStep * kTile];
         const Dropout dropout(problem_, task_.batch_row, head);
-        const Index dim = problem_.dim;
-        const Index value_dim = problem_.value_dim;
         const Index count = step.count;
-        const Index key_stride = panel.key_stride;
-        const Index value_stride = panel.value_stride;
-        const PickedRows k{panel.k, key_stride, step.rows};
-        const PickedRows v{panel.v, value_stride, step.rows};
-        multiply<Result::kSet>(k, count, tile_rows(held.q), dim, tile_rows(interpreter_.dots()), nullptr,
-                               &panel.upcoming);
+        dot_products(panel.k, step, held.q, float(problem_.query_factor), interpreter_.dots(),
+                     &panel.upcoming);
         float* weights = tile.score(interpreter_, head, panel, step);
         float* grads = interpreter_.grads();
-        const float* mask =
+        float* mask =
             exact ? tile.fill_mask(panel, step, interpreter_.hides() ? weights : nullptr, pairs) : nullptr;
-        multiply<Result::kSet>(v, count, tile_rows(held.grad_out), value_dim, tile_rows(grads));
+        dot_products(panel.v, step, held.grad_out, 1, grads);
 
         for (int vector = 0; vector < kVectors; ++vector) {
             const Index lane = vector * kLanes;
@@ -218,15 +214,27 @@ class BackwardTask {
         }
         grads = interpreter_.backward(!exact);
 
-        add_product<Pairs::kInB>(mask, Transposed{k}, dim, tile_rows(grads), count, tile_rows(held.grad_q));
-        for (Index d = 0; d < dim; d += kTile) {
-            add_product<Pairs::kInA>(mask, tile_rows(grads), count, Rows{held.q_rows + d, key_stride}, kTile,
-                                     PickedRows{grad_keys + d, key_stride, step.rows});
-        }
-        for (Index d = 0; d < value_dim; d += kTile) {
-            add_product<Pairs::kInA>(mask, tile_rows(weights), count,
-                                     Rows{held.grad_out_rows + d, value_stride}, kTile,
-                                     PickedRows{grad_values + d, value_stride, step.rows});
+        add_weighted_rows<Result::kAdd>(panel.k, step, grads, mask, held.grad_q);
+        if (mask) pair_lanes(mask, count);
+        add_weighted_queries(grads, mask, held.q_rows, panel.k, step, grad_keys);
+        add_weighted_queries(weights, mask, held.grad_out_rows, panel.v, step, grad_values);
+    }
+
+    // Turns each row of [keys][kTile] into words, in place.
+    static ATTNSPEC_INLINE void pair_lanes(float* values, Index count) {
+        static_assert(!kPaired || kVectors == 2, "a row's pairs fill one vector");
+        for (float* row = values; kPaired && row < values + count * kTile; row += kTile)
+            store(row, join(load(row), load(row + kLanes)));
+    }
+
+    // Adds a tile's rows, weighted by [keys][kTile], to the step's rows of `sums`, which lie as those of
+    // `like`.
+    static ATTNSPEC_INLINE void add_weighted_queries(float* weights, const float* mask, float* rows,
+                                                     const KeyWords& like, const Step& step, float* sums) {
+        pair_lanes(weights, step.count);
+        for (Index d = 0; d < like.dim; d += kTile) {
+            add_product<Pairs::kInA>(mask, tile_rows(weights), step.count, WordRows{{rows + d, like.stride}},
+                                     words_of(kTile), PickedRows{sums + d, like.stride, step.rows});
         }
     }
 
@@ -319,7 +327,7 @@ inline void add_delta(const Problem& problem, Index batch_row, Index head, Index
     for (Index slot = from; slot < to; ++slot) {
         const Index row = problem.row_number(batch_row, head, slot);
         alignas(64) float out[kMaxDim], grad[kMaxDim];
-        read_row(kFloat32, problem.out + row * problem.value_dim, problem.value_dim, out);
+        read_row(problem.out_dtype, problem.out_row(row), problem.value_dim, out);
         read_row(problem.dtype, problem.row(problem.grad_out, batch_row, head, slot), problem.value_dim,
                  grad);
         Floats sum = {};
@@ -364,7 +372,20 @@ void run_in_turns(const Problem& problem, ThreadGroup& thread_group, Direction d
     sums.finish();
 }
 
+// Fills a fresh gradient with zeros.
+inline void clear(float* gradient, Index count, ThreadGroup& thread_group) {
+    constexpr Index kPiece = 1 << 16;
+    fault_in(gradient, count * sizeof(float), thread_group);
+    thread_group.for_each(ceil_div(count, kPiece), [&](Index piece) {
+        std::fill(gradient + piece * kPiece, gradient + std::min((piece + 1) * kPiece, count), 0.f);
+    });
+}
+
 inline void backward(const Problem& problem, ThreadGroup& thread_group) {
+    const Index key_rows = problem.batch * problem.kv_heads * problem.keys;
+    clear(problem.grad_q, problem.batch * problem.heads * problem.queries * problem.dim, thread_group);
+    clear(problem.grad_k, key_rows * problem.dim, thread_group);
+    clear(problem.grad_v, key_rows * problem.value_dim, thread_group);
     constexpr Index kRows = 1024;
     const Index blocks = round_up(problem.queries, kRows) / kRows;
     thread_group.for_each(problem.batch * problem.heads * blocks, [&](Index number) {

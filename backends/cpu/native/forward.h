@@ -5,79 +5,8 @@
 // by tiles (tile.h) or a query at a time (chunk.h). Several passes may have keys of one row, so a task ends
 // by merging its sums into the `Output`.
 
-// Output is the result so far. Each row is kept normalised, and its `lse` gets its `log_total` at the end.
-class Output {
-  public:
-    explicit Output(const Problem& problem)
-        : problem_(problem), totals_(problem.batch * problem.heads * problem.queries) {}
-
-    // Adds a task's results for up to kLanes rows. Each sum is weighted relative to the score `top`, and its
-    // weights come to `total`.
-    ATTNSPEC_INLINE void merge(const Index* rows, Index count, Rows sums, Floats top, Floats total) {
-        alignas(64) float old_tops[kLanes] = {};
-        alignas(64) float old_totals[kLanes] = {};
-        for (Index at = 0; at < count; ++at) {
-            old_totals[at] = totals_[rows[at]];
-            old_tops[at] = old_totals[at] != 0 ? problem_.lse[rows[at]].top : sink_of(rows[at]);
-        }
-        const Ints is_first = load(old_totals) == 0;
-        const Ints is_alone = problem_.sinks ? Ints{} : is_first;
-        const Floats old_top = is_alone ? top : load(old_tops);
-        const Floats new_top = larger(old_top, top);
-        const Floats old_total =
-            is_alone ? Floats{} : (is_first ? splat(1) : load(old_totals)) * exponential(old_top - new_top);
-        const Floats shift = is_alone ? splat(1) : exponential(top - new_top);
-        const Floats new_total = total * shift + old_total;
-        // A factor of 0 would drop an inf or NaN.
-        const Floats keep = is_first ? Floats{} : larger(splat(FLT_MIN), old_total / new_total);
-        const Floats factor = shift * (float(problem_.dropout_gain) / new_total);
-        for (Index at = 0; at < count; ++at) {
-            if (total[at] == 0) continue;
-            problem_.lse[rows[at]].top = new_top[at];
-            totals_[rows[at]] = new_total[at];
-            blend_row(problem_.out + rows[at] * problem_.value_dim, keep[at], sums[at], factor[at],
-                      problem_.value_dim);
-        }
-    }
-
-    // Returns a Prefetcher for the tile's rows of the output. It lists them in `rows`, which must outlast it.
-    Prefetcher to_fetch(const Tile& tile, Index head, const char** rows) const {
-        for (Index lane = 0; lane < tile.count; ++lane) {
-            const Index row = tile.queries.number(tile.begin + lane, head);
-            __builtin_prefetch(&totals_[row]);
-            __builtin_prefetch(problem_.lse + row);
-            rows[lane] = reinterpret_cast<const char*>(problem_.out + row * problem_.value_dim);
-        }
-        return {rows, tile.count, problem_.value_dim * Index(sizeof(float))};
-    }
-
-    // Completes each row's log-sum-exp, and fills with zeros the rows that saw no key.
-    void finish(ThreadGroup& thread_group) {
-        constexpr Index kRows = 4096;
-        const Index rows = Index(totals_.size());
-        thread_group.for_each(round_up(rows, kRows) / kRows, [&](Index block) {
-            for (Index row = block * kRows; row < std::min(rows, (block + 1) * kRows); ++row) {
-                if (totals_[row] != 0) {
-                    problem_.lse[row].log_total = std::log(totals_[row]);
-                    continue;
-                }
-                std::fill_n(problem_.out + row * problem_.value_dim, problem_.value_dim, 0.f);
-                problem_.lse[row] = {sink_of(row), 0};
-            }
-        });
-    }
-
-  private:
-    float sink_of(Index row) const {
-        return problem_.sinks ? problem_.sinks[row / problem_.queries % problem_.heads] : -INFINITY;
-    }
-
-    const Problem& problem_;
-    std::vector<float> totals_;
-};
-
 // A task's queries and outputs, and its panel, about fit L2 together.
-constexpr Index kForwardStateFloats = 96 << 10;
+constexpr Index kForwardStateFloats = 192 << 10;
 constexpr Index kForwardPanelFloats = 24 << 10;
 
 class ForwardTask {
@@ -96,13 +25,13 @@ class ForwardTask {
         float *top, *total, *q, *sum;
     };
 
-    Index state_floats() const {
-        return (2 + round_up(problem_.dim, kLanes) + round_up(problem_.value_dim, kLanes)) * kTile;
-    }
+    Index query_floats() const { return round_up(words_of(problem_.dim), kLanes) * kTile; }
+    Index sum_floats() const { return round_up(problem_.value_dim, kLanes) * kTile; }
+    Index state_floats() const { return 2 * kTile + query_floats() + sum_floats(); }
 
     State state(float* all, Index tile, Index head) const {
         float* held = all + (tile * task_.head_count + head) * state_floats();
-        return {held, held + kTile, held + 2 * kTile, held + (2 + round_up(problem_.dim, kLanes)) * kTile};
+        return {held, held + kTile, held + 2 * kTile, held + 2 * kTile + query_floats()};
     }
 
     // A tile's queries are read just before its first keys, and its result is merged right after its last.
@@ -132,6 +61,7 @@ class ForwardTask {
         const Index uses = tiling.tile_count() * task_.head_count;
         panel.upcoming.keys_at_once = ceil_div(kStep, uses * (kStep + problem_.value_dim) / kBlockRows);
         while (panel.advance(problem_, task_, tiling, end)) {
+            panel.v.pair(panel.size());
             for (Index h = 0; h < task_.head_count; ++h) {
                 for (Index t = 0; t < tiling.tile_count(); ++t) {
                     const State held = state(states, t, h);
@@ -159,13 +89,10 @@ class ForwardTask {
         return is_complete;
     }
 
-    Index sum_floats() const { return round_up(problem_.value_dim, kLanes) * kTile; }
-
-    void start(const Tile& tile, Index head, const State& held) {
+    __attribute__((noinline)) void start(const Tile& tile, Index head, const State& held) {
         const Index dim = problem_.dim;
         float* staging = scratch_.staging.reserve(kTile * padded(dim));
-        tile.read_rows(problem_.q, head, dim, float(problem_.query_factor), staging);
-        transpose(staging, padded(dim), kTile, dim, held.q, kTile);
+        tile.read(problem_.q, head, dim, float(problem_.query_factor), staging, held.q);
         std::fill_n(held.top, kTile, kLowest);
         std::fill_n(held.total, kTile, 0.f);
         std::fill_n(held.sum, sum_floats(), 0.f);
@@ -196,9 +123,8 @@ class ForwardTask {
         alignas(64) float pairs[kStep * kTile];
         const Dropout dropout(problem_, task_.batch_row, head);
         const Index count = step.count;
-        const PickedRows k{panel.k, panel.key_stride, step.rows};
-        multiply<Result::kSet, kWidth>(k, count, tile_rows(held.q), problem_.dim,
-                                       tile_rows(interpreter_.dots()), nullptr, &panel.upcoming);
+        dot_products<kWidth>(panel.k, step, held.q, float(problem_.query_factor), interpreter_.dots(),
+                             &panel.upcoming);
         float* scores = tile.score(interpreter_, head, panel, step);
         const float* mask =
             exact ? tile.fill_mask(panel, step, interpreter_.hides() ? scores : nullptr, pairs) : nullptr;
@@ -234,10 +160,8 @@ class ForwardTask {
             }
         }
 
-        const Transposed values{PickedRows{panel.v, panel.value_stride, step.rows}};
-        add_product<Pairs::kInB, Result::kRescaleAndAdd, kWidth>(
-            mask, values, problem_.value_dim, tile_rows(scores), count, tile_rows(held.sum), rescale,
-            &panel.upcoming);
+        add_weighted_rows<Result::kRescaleAndAdd, kWidth>(panel.v, step, scores, mask, held.sum, rescale,
+                                                          &panel.upcoming);
     }
 
     void by_queries() {
@@ -340,20 +264,46 @@ class ForwardTask {
 };
 
 inline void forward(const Problem& problem, ThreadGroup& thread_group) {
-    Output output(problem);
     const Index rows = kForwardStateFloats / std::max<Index>(problem.dim + problem.value_dim, 64);
-    for (const Stage& stage : schedule(problem, Direction::kForward, kTile, rows)) {
-        thread_group.for_each(Index(stage.tasks.size()), [&](Index number) {
-            ForwardTask(problem, stage.tasks[number], stage.turn(number, thread_group), output).run();
-        });
+    const std::vector<Stage> stages = schedule(problem, Direction::kForward, kTile, rows);
+    std::vector<std::vector<Task>> spans;  // of each term of links
+    for (Index term = 0; term < problem.link_count; ++term)
+        spans.push_back(link_spans(problem, problem.links[term], kTile, rows));
+
+    // A row that several tasks add to may be rounded only at the end. A portion at a time then waits in
+    // float32, so that its memory is small and stays in the processor's cache. In pages, a task may span KV
+    // heads or rows.
+    const auto is_part = [](const Task& task) { return task.parts > 1; };
+    const bool is_merged = stages.size() != 1 || !spans.empty() ||
+                           std::any_of(stages[0].tasks.begin(), stages[0].tasks.end(), is_part);
+    const bool waits = is_merged && problem.out_dtype != kFloat32;
+    Portions portions{problem, std::max<Index>(problem.batch * problem.kv_heads, 1)};
+    if (waits && !problem.pages && portions.head_rows()) {
+        constexpr Index kTasksPerThread = 5;
+        portions.size =
+            std::min(portions.size, ceil_div(kTasksPerThread * problem.threads * rows, portions.head_rows()));
     }
-    for (const Links* links = problem.links; links < problem.links + problem.link_count; ++links) {
-        const std::vector<Task> spans = link_spans(problem, *links, kTile, rows);
-        thread_group.for_each(Index(spans.size()), [&](Index number) {
-            LinkFollower::of_this_thread().follow(
-                problem, *links, spans[number], kTile, rows,
-                [&](const Task& task) { ForwardTask(problem, task, {}, output).run(); });
-        });
+    std::vector<std::vector<std::vector<Index>>>
+        numbers;  // of the tasks of each stage, and then each term, by portion
+    for (const Stage& stage : stages) numbers.push_back(portions.sort(stage.tasks));
+    for (const std::vector<Task>& tasks : spans) numbers.push_back(portions.sort(tasks));
+
+    Output output(problem, portions.rows(0).end, waits, thread_group);
+    for (Index portion = 0; portion < portions.count(); ++portion) {
+        output.start(portions.rows(portion));
+        for (size_t at = 0; at < stages.size(); ++at) {
+            thread_group.for_each_of(numbers[at][portion], [&](Index number) {
+                ForwardTask(problem, stages[at].tasks[number], stages[at].turn(number, thread_group), output)
+                    .run();
+            });
+        }
+        for (size_t term = 0; term < spans.size(); ++term) {
+            thread_group.for_each_of(numbers[stages.size() + term][portion], [&](Index number) {
+                LinkFollower::of_this_thread().follow(
+                    problem, problem.links[term], spans[term][number], kTile, rows,
+                    [&](const Task& task) { ForwardTask(problem, task, {}, output).run(); });
+            });
+        }
+        output.finish();
     }
-    output.finish(thread_group);
 }

@@ -17,7 +17,8 @@
 //   kBlockRows       the rows of a matrix product that are summed in registers at a time
 //   ATTNSPEC_TARGET  the processor's features, unless the compiler's default is meant
 //
-// It may also name intrinsics for simd.h and packed.h, which have portable code in their place.
+// It may also name intrinsics for simd.h and packed.h, which have portable code in their place, and for
+// words.h.
 #pragma once
 
 // All of these come before the switch of instruction sets. The linker keeps any one copy of a library
@@ -94,8 +95,8 @@ struct Scratch {
     BlockReader block_reader;
     Buffer<float> state;    // a task's queries and running sums
     Buffer<float> staging;  // rows on their way to being transposed
-    Buffer<float> keys;     // rows of K in float32
-    Buffer<float> values;   // rows of V in float32
+    Buffer<float> keys;     // copies of rows of K
+    Buffer<float> values;   // and of V
     Buffer<float> grad_keys;
     Buffer<float> grad_values;
     Buffer<float> registers;  // of a score's program
@@ -118,11 +119,13 @@ namespace {
 // Each uses only those above it.
 #include "simd.h"         // vectors, and arithmetic on them
 #include "packed.h"       // rows of K and V in fewer bits
+#include "words.h"        // the factors of a tile's products: floats, or pairs of bfloat16
 #include "matmul.h"       // matrix products, and prefetching between them
 #include "dropout.h"      // which weights dropout keeps
 #include "interpreter.h"  // runs a score's program
 #include "tile.h"         // one way through a task: many queries at a time
 #include "chunk.h"        // the other way: one query at a time
+#include "output.h"       // where forward's tasks merge their results
 #include "forward.h"
 #include "backward.h"
 #include "weights.h"      // the attention weights, for callers who ask for them

@@ -85,6 +85,9 @@ struct Rows {
     Rows from(Index row) const { return {(*this)[row], stride}; }
 };
 
+// WordRows is a matrix B that holds words (words.h). Then so does A, and a product's depth counts words.
+struct WordRows : Rows {};
+
 // PickedRows is some rows of a matrix, in any order.
 struct PickedRows {
     float* data;
@@ -130,8 +133,9 @@ ATTNSPEC_INLINE float element(const Transposed<Matrix>& a, Index row, Index colu
 // Views an array as rows of kTile: a value for each pair, [keys][kTile], or a tile's queries, [dim][kTile].
 ATTNSPEC_INLINE Rows tile_rows(float* data) { return {data, kTile}; }
 
-// Result says whether a product replaces C, is added to it, or is added once C's lanes are rescaled.
-enum class Result { kSet, kAdd, kRescaleAndAdd };
+// Result says whether a product replaces C, does so once its own lanes are rescaled, is added to C, or is
+// added once C's lanes are rescaled.
+enum class Result { kSet, kRescaleAndSet, kAdd, kRescaleAndAdd };
 
 // Computes kRows rows of the product, kWidth vectors wide, with all the sums in registers.
 template <Result kResult, int kRows, int kWidth, class A, class B, class C>
@@ -144,9 +148,15 @@ ATTNSPEC_INLINE void multiply_block(A a, B b, Index depth, C c, const Floats* re
         for (int v = 0; v < kWidth; ++v) row[v] = load(b[d] + v * kLanes);
         ATTNSPEC_UNROLL
         for (int r = 0; r < kRows; ++r) {
-            const Floats scalar = splat(element(a, r, d));
+            const float scalar = element(a, r, d);
             ATTNSPEC_UNROLL
-            for (int v = 0; v < kWidth; ++v) sums[r][v] += scalar * row[v];
+            for (int v = 0; v < kWidth; ++v) {
+                if constexpr (std::is_same_v<B, WordRows>) {
+                    sums[r][v] = add_words(sums[r][v], spread(scalar), row[v]);
+                } else {
+                    sums[r][v] += scalar * row[v];
+                }
+            }
         }
     }
     ATTNSPEC_UNROLL
@@ -154,6 +164,7 @@ ATTNSPEC_INLINE void multiply_block(A a, B b, Index depth, C c, const Floats* re
         ATTNSPEC_UNROLL
         for (int v = 0; v < kWidth; ++v) {
             float* to = c[r] + v * kLanes;
+            if constexpr (kResult == Result::kRescaleAndSet) sums[r][v] *= rescale[v];
             if constexpr (kResult == Result::kAdd) sums[r][v] += load(to);
             if constexpr (kResult == Result::kRescaleAndAdd) sums[r][v] += load(to) * rescale[v];
             store(to, sums[r][v]);
@@ -181,18 +192,18 @@ ATTNSPEC_INLINE void multiply(A a, Index rows, B b, Index depth, C c, const Floa
 enum class Pairs { kInA, kInB };
 
 // Adds as `multiply` does, with the same rounding, but skips unseen pairs, since 0 times inf or NaN is NaN.
-// `mask` is [keys][kTile], and is 0 at a pair that is seen.
+// `mask` is laid out as the factor that has the pairs, and is 0 at a pair that is seen.
 template <Pairs kPairs, class A, class C>
-__attribute__((noinline)) void multiply_seen(const float* mask, A a, Index rows, Rows b, Index depth, C c,
+__attribute__((noinline)) void multiply_seen(const float* mask, A a, Index rows, WordRows b, Index depth, C c,
                                              const Floats* rescale) {
     for (Index r = 0; r < rows; ++r) {
         for (int v = 0; v < kVectors; ++v) {
             Floats sum = {};
             for (Index d = 0; d < depth; ++d) {
-                const Ints seen = (kPairs == Pairs::kInA ? splat(mask[r * kTile + d])
-                                                         : load(mask + d * kTile + v * kLanes)) == 0;
-                sum +=
-                    (seen ? splat(element(a, r, d)) : Floats{}) * (seen ? load(b[d] + v * kLanes) : Floats{});
+                const Floats hidden =
+                    kPairs == Pairs::kInA ? spread(mask[r * kTile + d]) : load(mask + d * kTile + v * kLanes);
+                sum = add_words(sum, without_masked(spread(element(a, r, d)), hidden),
+                                without_masked(load(b[d] + v * kLanes), hidden));
             }
             float* to = c[r] + v * kLanes;
             store(to, sum + load(to) * (rescale ? rescale[v] : splat(1)));
@@ -202,7 +213,7 @@ __attribute__((noinline)) void multiply_seen(const float* mask, A a, Index rows,
 
 // Calls `multiply_seen` if there is a mask, and else `multiply`.
 template <Pairs kPairs, Result kResult = Result::kAdd, int kWidth = kVectors, class A, class C>
-ATTNSPEC_INLINE void add_product(const float* mask, A a, Index rows, Rows b, Index depth, C c,
+ATTNSPEC_INLINE void add_product(const float* mask, A a, Index rows, WordRows b, Index depth, C c,
                                  const Floats* rescale = nullptr, Upcoming* upcoming = nullptr) {
     if (mask) return multiply_seen<kPairs>(mask, a, rows, b, depth, c, rescale);
     multiply<kResult, kWidth>(a, rows, b, depth, c, rescale, upcoming);

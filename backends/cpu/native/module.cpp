@@ -6,7 +6,6 @@
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
-#include <sys/mman.h>
 
 #include <cstring>
 #include <new>
@@ -28,26 +27,15 @@ const std::vector<const Kernel*> kKernels = [] {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
         kernels.push_back(&kAvx512);
+        // Intel's processors have these instructions too, but multiply floats faster.
+        if (__builtin_cpu_supports("avx512bf16"))
+            kernels.insert(__builtin_cpu_is("amd") ? kernels.begin() : kernels.end(), &kAvx512Bf16);
     }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) kernels.push_back(&kAvx2);
 #endif
     kernels.push_back(&kBaseline);
     return kernels;
 }();
-
-// Asks the system to back the output with huge pages. A large output is fresh memory, and faulting it in 4 KB
-// at a time can cost a fifth of a narrow window's time.
-void prefer_huge_pages([[maybe_unused]] const Problem& problem) {
-#ifdef MADV_HUGEPAGE
-    constexpr std::uintptr_t kHuge = 2 << 20;
-    const auto start = reinterpret_cast<std::uintptr_t>(problem.out);
-    const Index rows = problem.batch * problem.heads * problem.queries;
-    const auto end = start + sizeof(float) * rows * problem.value_dim;
-    const std::uintptr_t first = (start + kHuge - 1) / kHuge * kHuge;
-    const std::uintptr_t last = end / kHuge * kHuge;
-    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
-}
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
     PyObject* names = PyTuple_New(Py_ssize_t(kKernels.size()));
@@ -76,7 +64,6 @@ Index useful_threads(const Problem& problem) {
 void start(const Kernel& kernel, const Problem& problem, ThreadGroup& thread_group) {
     if (problem.grad_q) return kernel.backward(problem, thread_group);
     if (problem.weights) return kernel.weigh(problem, thread_group);
-    prefer_huge_pages(problem);
     kernel.forward(problem, thread_group);
 }
 void start(const Kernel& kernel, const Choice& choice, ThreadGroup& thread_group) {

@@ -306,7 +306,8 @@ struct Problem {
     const float* sinks;       // a logit for each head, or null
     Index dropout_threshold;  // 0 without dropout
     Index seed;
-    float* out;  // contiguous, as are `lse` and the gradients
+    Index out_dtype;
+    char* out;  // contiguous, as are `lse` and the gradients
     LogSumExp* lse;
 
     const Program* programs;  // one for each `Across`
@@ -325,7 +326,7 @@ struct Problem {
     const Weights* weights;  // a decoding step fills it after its forward
 
     View grad_out;
-    float* grad_q;  // these three are zero at first
+    float* grad_q;
     float* grad_k;
     float* grad_v;
     float* delta;  // for each query and head; it is -grad_lse at first, and backward adds out · grad_out
@@ -376,6 +377,10 @@ struct Problem {
     // Returns which row of `out`, `lse`, `delta` and `grad_q` a query has.
     Index row_number(Index batch_row, Index head, Index slot) const {
         return (batch_row * heads + head) * queries + slot;
+    }
+
+    char* out_row(Index row_number) const {
+        return out + row_number * value_dim * attnspec::item_size(out_dtype);
     }
 
     // Returns which row of `grad_k` and `grad_v` a key has.
@@ -437,5 +442,6 @@ struct Kernel {
 extern const Kernel kBaseline;
 extern const Kernel kAvx2;
 extern const Kernel kAvx512;
+extern const Kernel kAvx512Bf16;
 
 }  // namespace attnspec

@@ -6,6 +6,7 @@
 #include "schedule.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <map>
@@ -98,6 +99,18 @@ void ThreadGroup::poll() {
     if (now - last_poll_ < std::chrono::milliseconds(100)) return;
     last_poll_ = now;
     if (interrupted_()) outcome_ = kInterrupted;
+}
+
+void fault_in(void* memory, Index bytes, ThreadGroup& thread_group) {
+    constexpr Index kHuge = 2 << 20;
+    const Index skipped = -reinterpret_cast<std::uintptr_t>(memory) % kHuge;
+    const Index pages = (bytes - skipped) / kHuge;
+    if (pages <= 0) return;
+    char* const first = static_cast<char*>(memory) + skipped;
+#ifdef MADV_HUGEPAGE
+    madvise(first, pages * kHuge, MADV_HUGEPAGE);
+#endif
+    thread_group.for_each(pages, [&](Index page) { first[page * kHuge] = 0; });
 }
 
 // ---- Tasks ----

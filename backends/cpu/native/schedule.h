@@ -49,6 +49,11 @@ class ThreadGroup {
     // Calls `task` with each number below `count`, and returns when all the calls have.
     void for_each(Index count, const std::function<void(Index)>& task);
 
+    // Does the same with each of those numbers.
+    void for_each_of(const std::vector<Index>& numbers, const std::function<void(Index)>& task) {
+        for_each(Index(numbers.size()), [&](Index at) { task(numbers[at]); });
+    }
+
     // Waits until an earlier task's progress reaches `target`, or until the group has stopped.
     void await(const std::atomic<Index>& progress, Index target) const;
 
@@ -62,6 +67,10 @@ class ThreadGroup {
     std::chrono::steady_clock::time_point last_poll_ = std::chrono::steady_clock::now();
     std::atomic<Outcome> outcome_{kFinished};
 };
+
+// Has the system back a fresh result with huge pages, now. Faulting it in 4 KB at a time can cost a fifth of
+// a narrow window's time, and threads that first write to one huge page together would each clear one.
+void fault_in(void* memory, Index bytes, ThreadGroup& thread_group);
 
 // ---- Tasks ----
 

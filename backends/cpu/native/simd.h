@@ -200,6 +200,29 @@ ATTNSPEC_INLINE void read_columns(Index dtype, const char* from, Index stride, I
     }
 }
 
+// Rounds floats to a dtype of 16 bits, and ties to the even neighbour.
+template <Dtype kType>
+ATTNSPEC_INLINE Shorts narrow(Floats x) {
+    const Words bits = Words(x);
+    if constexpr (kType == kBFloat16)
+        return __builtin_convertvector(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16, Shorts);
+    const Floats size = magnitude(x);
+    const Words normal = (Words(size) - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    const Words subnormal = Words(size + 0.5f) - Words(splat(0.5f));  // the sum's last place is 2^-24
+    const Words value = x != x ? 0x7e00 : size >= 65536 ? 0x7c00 : size < 0x1p-14f ? subnormal : normal;
+    return __builtin_convertvector(value | (bits >> 16 & 0x8000), Shorts);
+}
+
+// Stores `count` floats, times `factor`, in that dtype of 16 bits. `from` must be readable to a whole vector.
+ATTNSPEC_INLINE void write_row(Index dtype, const float* from, float factor, Index count, char* to) {
+    for (Index at = 0; at < count; at += kLanes) {
+        const Floats x = load(from + at) * factor;
+        const Shorts rounded = dtype == kBFloat16 ? narrow<kBFloat16>(x) : narrow<kFloat16>(x);
+        if (at + kLanes > count) return void(std::memcpy(to + 2 * at, &rounded, 2 * (count - at)));
+        std::memcpy(to + 2 * at, &rounded, sizeof rounded);
+    }
+}
+
 // to = to * keep + from * factor, where a `keep` of 0 does not read `to`. Neither needs padding.
 ATTNSPEC_INLINE void blend_row(float* to, float keep, const float* from, float factor, Index count) {
     Index at = 0;

@@ -10,22 +10,41 @@
 
 constexpr Index kMaxPanel = 384;  // keys
 
-// A Panel is some of a task's keys, with their K and V packed in float32.
+// KeyWords is a panel's rows of K, or of V, for both kinds of product. Unless words are pairs, the two are
+// one.
+struct KeyWords {
+    Index dim, stride;
+    float* rows;    // to sum over columns
+    float* paired;  // to sum over keys
+
+    KeyWords(Index dim, Index capacity, Buffer<float>& memory)
+        : dim(dim),
+          stride(padded(dim)),
+          rows(memory.reserve((capacity + (kPaired ? words_of(capacity) : 0)) * stride)),
+          paired(kPaired ? rows + capacity * stride : rows) {}
+
+    // Fills `paired` from the first `count` rows.
+    void pair(Index count) const {
+        if (kPaired) pair_rows(rows, count, dim, stride, paired);
+    }
+};
+
+// A Panel is some of a task's keys, with copies of their K and V.
 struct Panel {
     Index from = 0, to = 0;  // offsets in the list of the task's keys
-    Index capacity, key_stride, value_stride;
-    float *k, *v;
+    Index capacity;
+    KeyWords k, v;
     std::int32_t keys[kMaxPanel], tokens[kMaxPanel], positions[kMaxPanel];
     Index slots[kMaxPanel];
     std::int32_t values[kMaxDimensions][kMaxPanel + kLanes];  // in the pass's bands
     mutable Upcoming upcoming;
 
-    Panel(const Problem& problem, Scratch& scratch, Index floats)
-        : capacity(std::clamp(floats / (problem.dim + problem.value_dim) / kStep * kStep, kStep, kMaxPanel)),
-          key_stride(padded(problem.dim)),
-          value_stride(padded(problem.value_dim)),
-          k(scratch.keys.reserve(capacity * key_stride)),
-          v(scratch.values.reserve(capacity * value_stride)) {}
+    // It holds about so many words.
+    Panel(const Problem& problem, Scratch& scratch, Index words)
+        : capacity(std::clamp(words / words_of(problem.dim + problem.value_dim) / kStep * kStep, kStep,
+                              kMaxPanel)),
+          k(problem.dim, capacity, scratch.keys),
+          v(problem.value_dim, capacity, scratch.values) {}
 
     Index size() const { return to - from; }
 
@@ -54,9 +73,8 @@ struct Panel {
         for (Index at = 0; at < size(); ++at) {
             upcoming.k.fetch_rows(1);
             upcoming.v.fetch_rows(1);
-            read_stored(problem.key_dtype(), next_.k[at], key_columns, problem.dim, k + at * key_stride);
-            read_stored(problem.value_dtype(), next_.v[at], value_columns, problem.value_dim,
-                        v + at * value_stride);
+            read_words(problem.key_dtype(), next_.k[at], key_columns, k.dim, k.rows + at * k.stride);
+            read_words(problem.value_dtype(), next_.v[at], value_columns, v.dim, v.rows + at * v.stride);
         }
         find(problem, task, tiling, end);
         return true;
@@ -204,6 +222,67 @@ class Steps {
     std::uint32_t lanes_[kMaxPanel];
 };
 
+// ---- A step's products ----
+
+// Fills `out`, [keys][kTile], with the dot products of the step's rows and a tile's, which `Tile::read` gave.
+// `factor` must be the one that it was given.
+template <int kWidth = kVectors>
+ATTNSPEC_INLINE void dot_products(const KeyWords& keys, const Step& step, float* columns, float factor,
+                                  float* out, Upcoming* upcoming = nullptr) {
+    Floats factors[kWidth];
+    std::fill_n(factors, kWidth, splat(factor));
+    constexpr Result kResult = kPaired ? Result::kRescaleAndSet : Result::kSet;
+    multiply<kResult, kWidth>(PickedRows{keys.rows, keys.stride, step.rows}, step.count,
+                              WordRows{tile_rows(columns)}, words_of(keys.dim), tile_rows(out), factors,
+                              upcoming);
+}
+
+// Turns the step's [keys][kTile] into a row of pairs for each row of `KeyWords::paired` that it needs, and
+// lists those in `rows`. A key whose neighbour is not in the step pairs with `absent`. Returns the number of
+// rows.
+template <int kWidth>
+ATTNSPEC_INLINE Index pair_keys(const Step& step, const float* values, float absent, std::int32_t* rows,
+                                float* pairs) {
+    alignas(64) float absent_row[kTile];
+    std::fill_n(absent_row, kTile, absent);
+    Index count = 0;
+    for (Index at = 0; at < step.count; ++count, pairs += kTile) {
+        const std::int32_t row = step.rows[at];
+        const float* even = row % 2 == 0 ? values + at++ * kTile : absent_row;
+        const float* odd = at < step.count && step.rows[at] == (row | 1) ? values + at++ * kTile : absent_row;
+        rows[count] = row / 2;
+        ATTNSPEC_UNROLL
+        for (int v = 0; v < kWidth; ++v)
+            store(pairs + v * kLanes, interleave(load(even + v * kLanes), load(odd + v * kLanes)));
+    }
+    return count;
+}
+
+// Adds the step's rows, weighted by [keys][kTile], to `sums`, [dim][kTile]. `mask` is null, or is what
+// `Tile::fill_mask` gave.
+template <Result kResult, int kWidth = kVectors>
+ATTNSPEC_INLINE void add_weighted_rows(const KeyWords& keys, const Step& step, float* weights,
+                                       const float* mask, float* sums, const Floats* rescale = nullptr,
+                                       Upcoming* upcoming = nullptr) {
+    PickedRows rows{keys.paired, keys.stride, step.rows};
+    Index depth = step.count;
+    alignas(64) float paired_weights[kStep * kTile], paired_mask[kStep * kTile];
+    std::int32_t paired_rows[kStep];
+    if constexpr (kPaired) {
+        depth = pair_keys<kWidth>(step, weights, 0, paired_rows, paired_weights);
+        weights = paired_weights;
+        rows.picks = paired_rows;
+        if (mask) {
+            pair_keys<kVectors>(step, mask, -INFINITY, paired_rows, paired_mask);
+            mask = paired_mask;
+        }
+    }
+    add_product<Pairs::kInB, kResult, kWidth>(mask, Transposed{rows}, keys.dim, WordRows{tile_rows(weights)},
+                                              depth, tile_rows(sums), rescale, upcoming);
+}
+
+// ---- Tiles ----
+
 // Queries looks up a task's queries by their place in the pass.
 struct Queries {
     const Problem& problem;
@@ -249,15 +328,19 @@ struct Tile {
         return lanes;
     }
 
-    // Reads the tile's rows of a tensor into [kTile][padded(dim)], with zeros in the spare rows.
-    void read_rows(const View& view, Index head, Index dim, float factor, float* rows,
-                   Prefetcher following = {}) const {
+    // Reads the tile's rows of a tensor as words, into `rows`, [kTile][padded(dim)], and transposed into
+    // `columns`. Spare rows are zeros. Floats in `columns` take `factor` now; it would round pairs, so their
+    // products take it.
+    void read(const View& view, Index head, Index dim, float factor, float* rows, float* columns,
+              Prefetcher following = {}) const {
         for (Index lane = 0; lane < count; ++lane) {
             following.fetch_rows(1);
-            read_row(queries.problem.dtype, queries.row(view, begin + lane, head), dim,
-                     rows + lane * padded(dim), factor);
+            read_words(queries.problem.dtype, queries.row(view, begin + lane, head), 1, dim,
+                       rows + lane * padded(dim));
         }
         std::fill(rows + count * padded(dim), rows + kTile * padded(dim), 0.f);
+        transpose(rows, padded(dim), kTile, words_of(dim), columns, kTile);
+        if (!kPaired && factor != 1) blend_row(columns, 0, columns, factor, dim * kTile);
     }
 
     // Returns a Prefetcher for the tile's rows of a tensor. It lists them in `rows`, which must outlast it.
@@ -279,15 +362,14 @@ struct Tile {
         return scores;
     }
 
-    // Fills [keys][kTile] with 0 where seen and -inf elsewhere; null if every pair is seen.
+    // Fills [keys][kTile] with 0 where seen and -inf elsewhere, and returns it.
     // `hiding` is null, or scores whose -inf hides a pair.
-    const float* fill_mask(const Panel& panel, const Step& step, const float* hiding, float* pairs) const {
+    float* fill_mask(const Panel& panel, const Step& step, const float* hiding, float* pairs) const {
         if (hiding) {
             for (Index at = 0; at < step.count * kTile; ++at)
                 pairs[at] = hiding[at] == -INFINITY || at % kTile >= count ? -INFINITY : 0;
             return pairs;
         }
-        if (step.full_lo == 0 && step.full_hi == step.count) return nullptr;
         std::fill_n(pairs, step.count * kTile, 0.f);
         mask(panel, step, 0, step.count, pairs);
         return pairs;

@@ -34,8 +34,7 @@ class WeightsTask {
     void prepare(const Tile& tile, Index head, float* state) const {
         const Index dim = problem_.dim;
         float* staging = scratch_.staging.reserve(kTile * padded(dim));
-        tile.read_rows(problem_.q, head, dim, float(problem_.query_factor), staging);
-        transpose(staging, padded(dim), kTile, dim, state + 2 * kTile, kTile);
+        tile.read(problem_.q, head, dim, float(problem_.query_factor), staging, state + 2 * kTile);
         for (Index lane = 0; lane < kTile; ++lane) {
             const LogSumExp lse = problem_.lse[tile.queries.number(tile.query(lane), head)];
             state[lane] = lse.top;
@@ -79,9 +78,8 @@ class WeightsTask {
     // Adds one step's weights to their queries' rows, or to `sums` if the queries share a row.
     __attribute__((noinline)) void weigh_step(const Tile& tile, Index head, const Panel& panel,
                                               const Step& step, float* state, float* sums) {
-        multiply<Result::kSet>(PickedRows{panel.k, panel.key_stride, step.rows}, step.count,
-                               tile_rows(state + 2 * kTile), problem_.dim, tile_rows(interpreter_.dots()),
-                               nullptr, &panel.upcoming);
+        dot_products(panel.k, step, state + 2 * kTile, float(problem_.query_factor), interpreter_.dots(),
+                     &panel.upcoming);
         float* scores = tile.score(interpreter_, head, panel, step);
         const bool is_summed = target_.rows == 1;
         for (Index lane = 0; lane < tile.count; lane += kLanes) {
