@@ -397,3 +397,22 @@ class Decoder(Protocol):
         If one has, the results mean nothing. A query with `NO_ROOM` gives NaN, and reads nothing else of the
         cache. The queries need not be listed. Its launches depend on shapes alone.
         """
+
+
+Repeat = Callable[[Tensor, Tensor, Tensor], Tensor]  # from q, k and v to the output
+
+
+class Repeater(Protocol):
+    """The functions of a backend that can do a call again with less work on the host. `cpu` has them.
+
+    Each returns a `Repeat`, whose q, k and v have the shapes, strides and dtype of those given here, and
+    contiguous rows. It keeps none of those tensors alive, nor the workload or the cache.
+    """
+
+    def repeat(self, problem: Problem) -> Repeat:
+        """Returns `Backend.forward` for a problem with no parts, no dropout and no other tensors."""
+
+    def repeat_step(
+        self, cache: CacheTables, step: BoundStep, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+    ) -> Repeat:
+        """Returns `Decoder.append` and then `decode`, for a step with no arrays, means or checks."""

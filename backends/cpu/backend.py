@@ -8,6 +8,7 @@ functions here are those of `interface.Backend`, and of `Decoder` for decoding s
 from __future__ import annotations
 
 import struct
+from array import array
 from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -16,18 +17,20 @@ import torch
 from torch import Tensor
 
 from attnspec.backends import in_parts
-from attnspec.backends.cpu import decoding
+from attnspec.backends.cpu import decoding, repeats
 from attnspec.backends.cpu.problem import (
     CPU,
     NO_GRADIENTS,
     NO_LINKS,
     NativePages,
     NativePlan,
+    Packed,
     empty_results,
     pack_problem,
     pack_weights,
     stored_dtype,
     view,
+    with_plain_rows,
 )
 from attnspec.backends.cpu.score import DTYPES, NativeTables, native_program
 from attnspec.backends.interface import (
@@ -40,6 +43,7 @@ from attnspec.backends.interface import (
     NewTokens,
     Outputs,
     Problem,
+    Repeat,
     Scoring,
     value_size,
 )
@@ -92,8 +96,11 @@ def append(
     ids: Tensor | None,
     inputs: Sequence[Tensor | None],
 ) -> NewTokens:
-    assert instruction_set
-    return decoding.append(partial(_kernel.append, instruction_set), cache, k, v, (real, ids, *inputs))
+    k, v = with_plain_rows(k), with_plain_rows(v)
+    new = decoding.empty_tokens(cache, k)
+    packed = decoding.pack_append(cache, k, v, (real, ids, *inputs), new)
+    _call("append", packed.fields)
+    return new
 
 
 def decode(
@@ -105,12 +112,32 @@ def decode(
     out_dtype: torch.dtype,
     weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, bool]:
-    assert instruction_set
-    run = partial(_kernel.decode, instruction_set)
-    return decoding.decode(run, keys, step, q, new, scoring, out_dtype, weights)
+    q = with_plain_rows(q)
+    results = empty_results(q, value_size(keys.v, keys.pages), out_dtype)
+    found = array("q", [0])
+    packed = decoding.pack_step(keys, step, q, new, scoring, results, weights, found)
+    _call("decode", packed.fields)
+    return *results, bool(found[0])
 
 
 decode_with_weights = decode  # see `Decoder`
+
+
+def repeat(problem: Problem) -> Repeat:
+    q = problem.q
+    results = empty_results(q, problem.v.shape[3], q.dtype)
+    return repeats.of_problem(partial(_call, "run"), _pack(problem, *results), results[0])
+
+
+def repeat_step(
+    cache: CacheTables, step: BoundStep, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+) -> Repeat:
+    new = decoding.empty_tokens(cache, k)
+    appending = decoding.pack_append(cache, k, v, (None, None), new)
+    results = empty_results(q, cache.value_dim, q.dtype)
+    stepping = decoding.pack_step(cache.listed, step, q, new, scoring, results, None, array("q", [0]))
+    attend = repeats.of_problem(partial(_call, "decode"), stepping, results[0], has_keys=False)
+    return repeats.of_step(partial(_call, "append"), appending, attend)
 
 
 @in_parts.backward
@@ -120,36 +147,39 @@ def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gra
     grad_q, grad_k, grad_v = (x.new_empty(x.shape, dtype=torch.float32) for x in (q, k, v))
     delta = lse.new_zeros(q.shape[:3]) if grad_lse is None else -grad_lse
     sums = zero_gradients(scoring, q)
-    grad_out, grad_view = view(grad_out.to(q.dtype))
-    gradients = (*grad_view, *(x.data_ptr() for x in (grad_q, grad_k, grad_v, delta)))
+    grad_out = with_plain_rows(grad_out.to(q.dtype))
+    gradients = (*view(grad_out), *(x.data_ptr() for x in (grad_q, grad_k, grad_v, delta)))
     _run(problem, out.contiguous(), lse, gradients=gradients, sums=sums)
     grad_q, grad_k, grad_v = (grad.to(grad_dtype) for grad in (grad_q, grad_k, grad_v))
     return Gradients(grad_q, grad_k, grad_v, delta, tuple(sums.values()))
 
 
 def pack(x: Tensor, bits: int) -> Tensor:
-    x, x_view = view(x)
+    x = with_plain_rows(x)
     packed = x.new_empty((*x.shape[:3], stored_width(x.shape[3], bits)), dtype=torch.uint8)
     sizes = torch.get_num_threads(), DTYPES[x.dtype], stored_dtype(x, bits), *x.shape
-    assert instruction_set
     if x.numel():
-        _kernel.pack(instruction_set, _ROWS_TO_PACK.pack(*sizes, *x_view, packed.data_ptr()))
+        _call("pack", _ROWS_TO_PACK.pack(*sizes, *view(x), packed.data_ptr()))
     return packed
 
 
 def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:
-    q, q_view = view(q)
+    q = with_plain_rows(q)
     batch, heads, queries, dim = q.shape
     means, first, available = (x.contiguous() for x in candidates)
     table = torch.empty(batch, heads, queries, count, dtype=torch.int32, device=CPU)
     choice = _CHOICE.pack(
         *(torch.get_num_threads(), DTYPES[q.dtype], batch, heads, means.shape[1], queries, dim),
-        *(means.shape[2], count, *q_view, means.data_ptr(), first.data_ptr(), available.data_ptr()),
+        *(means.shape[2], count, *view(q), means.data_ptr(), first.data_ptr(), available.data_ptr()),
         *(queries * (len(first) > 1), table.data_ptr()),
     )
-    assert instruction_set
-    _kernel.choose(instruction_set, choice)
+    _call("choose", choice)
     return table
+
+
+def _call(function: str, fields: bytes) -> None:
+    """Runs one of the kernel's functions on its struct."""
+    getattr(_kernel, function)(instruction_set, fields)
 
 
 def _run(
@@ -165,6 +195,23 @@ def _run(
     With `weights` it adds to those instead, and only reads `lse`.
     """
     work, q, k, v, scoring, pages = problem
+    if pages is None:
+        k, v = with_plain_rows(k), with_plain_rows(v)
+    problem = Problem(work, with_plain_rows(q), k, v, scoring, pages)
+    packed = _pack(problem, out, lse, gradients, sums, weights)
+    _call("run", packed.fields)
+
+
+def _pack(
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor,
+    gradients: tuple[int, ...] = NO_GRADIENTS,
+    sums: Mapping[str, Tensor] | None = None,
+    weights: Tensor | None = None,
+) -> Packed:
+    """Returns the struct that `_run` runs. It holds all that it points to but the tensors given here."""
+    work, q, k, v, scoring, pages = problem
     plan = work.derive(NativePlan, lambda: NativePlan(work.plan))
     batch, heads, _, _ = q.shape
     _, kv_heads, key_slots, _ = k.shape
@@ -174,29 +221,26 @@ def _run(
         raise ValueError(
             f"the plan was made for other tensors than q {tuple(q.shape)} and k {tuple(k.shape)}"
         )
-    q, q_view = view(q)
-    if pages is None:
-        k, k_view = view(k)
-        v, v_view = view(v)
-        views = (*q_view, *k_view, *v_view)
-    else:
-        native_pages = NativePages(k, v, pages)
-        views = (*q_view, *native_pages.views)
+    native_pages = None if pages is None else NativePages(k, v, pages)
+    views = (*view(q), *(native_pages.views if native_pages else (*view(k), *view(v))))
     score = bind(work, q, scoring, backward=sums is not None)
     program = native_program(score.program)
+    held: list[object] = [plan, native_pages, score, program]
     reads: tuple[int, ...] = (0,) * 7  # the struct's fields for what a score reads
     if not score.is_plain:
         tables = NativeTables(score, sums or {}, scoring.score.axes if scoring.score else {})
         vectors = token_vectors(work, score.program)
         reads = tables.address, len(score.tables), scoring.first_query, *vectors.addresses
+        held += tables, vectors
         reads += len(work.batch.queries), len(work.batch.keys)
     linking: tuple[int, ...] = NO_LINKS
     if bound := bind_links(work, q, k, scoring):
         links = plan.links(bound, heads)
+        held += links, bound
         linking = links.buffer_info()[0], len(bound)
     reads = (program.address, *reads)
     packed_weights = None if weights is None else pack_weights(weights, plan.key_columns)
-    packed = pack_problem(
+    fields = pack_problem(
         plan.address,
         q,
         kv_heads,
@@ -207,10 +251,9 @@ def _run(
         out,
         lse,
         reads,
-        0 if pages is None else native_pages.address,
+        native_pages.address if native_pages else 0,
         linking,
         gradients,
         packed_weights,
     )
-    assert instruction_set
-    _kernel.run(instruction_set, packed)
+    return Packed(fields, [*held, packed_weights])

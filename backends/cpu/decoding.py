@@ -1,4 +1,4 @@
-"""Packs a decoding step's arguments into the C structs of native/cache.h, and calls the `cpu` kernel.
+"""Packs a decoding step's arguments into the C structs of native/cache.h, for the `cpu` kernel.
 
 A step is `append`, which writes the new keys to the cache's tables, and then `decode`, which attends to
 them with no plan. `backends/interface.py` defines both. Every field is eight bytes wide, in the header's
@@ -19,7 +19,7 @@ from torch import Tensor
 from attnspec.backends.cpu.problem import (
     CPU,
     NativePages,
-    empty_results,
+    Packed,
     link_table,
     pack_problem,
     pack_weights,
@@ -33,7 +33,6 @@ from attnspec.backends.interface import (
     ListedKeys,
     NewTokens,
     Scoring,
-    value_size,
 )
 from attnspec.compiler.decode import Group, Searched, StepPlan
 from attnspec.compiler.key_searches import Way
@@ -41,8 +40,7 @@ from attnspec.compiler.key_searches import Way
 _NEW_TOKENS, _STEP = struct.Struct("=4q 8q 4q"), struct.Struct("=12q")
 _NO_MEANS = torch.empty(0, dtype=torch.int32, device=CPU)
 
-Run = Callable[[bytes], None]  # the kernel's `append` or `decode`, which takes its packed struct
-_Packed = TypeVar("_Packed")
+_Kept = TypeVar("_Kept")
 
 
 class _Structs:
@@ -111,54 +109,58 @@ class _NativeGroups(_Structs):
 _native_groups = lru_cache(maxsize=1024)(_NativeGroups)
 
 
-def _packed(kind: Callable[[Any], _Packed], tables: CacheTables | ListedKeys) -> _Packed:
+def _kept(kind: Callable[[Any], _Kept], tables: CacheTables | ListedKeys) -> _Kept:
     """Returns `kind(tables)`, which is made once and kept with them."""
     return tables.derived.get(kind) or tables.derived.setdefault(kind, kind(tables))
 
 
-def append(run: Run, cache: CacheTables, k: Tensor, v: Tensor, arrays: Sequence[Tensor | None]) -> NewTokens:
-    """Runs `Decoder.append`. `arrays` are the mask, the document ids and then the inputs."""
-    k, k_view = view(k)
-    v, v_view = view(v)
+def empty_tokens(cache: CacheTables, k: Tensor) -> NewTokens:
+    """Returns what `append` fills for those new keys."""
     batch, _, count, _ = k.shape
-    new = NewTokens(
+    return NewTokens(
         torch.empty(cache.tokens.shape[0] + 1, batch, count, dtype=torch.int64, device=CPU),
         torch.empty(cache.slots.shape[0], batch, dtype=torch.int64, device=CPU),
         _NO_MEANS.new_empty(len(cache.means), 2, batch, count) if cache.means else _NO_MEANS,
     )
+
+
+def pack_append(
+    cache: CacheTables, k: Tensor, v: Tensor, arrays: Sequence[Tensor | None], new: NewTokens
+) -> Packed:
+    """Returns the struct for `Decoder.append`. `arrays` are the mask, the ids and then the inputs."""
     arrays = [None if x is None else x.long() for x in arrays]
     words = array("q")  # each array's address and strides
     for x in arrays:
         words.extend((0, 0, 0) if x is None else (x.data_ptr(), x.stride(0) * (x.shape[0] > 1), x.stride(1)))
     threads = 1
-    sizes = threads, DTYPES[k.dtype], count, _packed(_NativeCache, cache).address
-    run(_NEW_TOKENS.pack(*sizes, *k_view, *v_view, words.buffer_info()[0], *map(Tensor.data_ptr, new[:3])))
-    return new
+    sizes = threads, DTYPES[k.dtype], k.shape[2], _kept(_NativeCache, cache).address
+    fields = _NEW_TOKENS.pack(
+        *sizes, *view(k), *view(v), words.buffer_info()[0], *map(Tensor.data_ptr, new[:3])
+    )
+    return Packed(fields, (arrays, words, new))
 
 
-def decode(
-    run: Run,
+def pack_step(
     keys: ListedKeys,
     step: BoundStep,
     q: Tensor,
     new: NewTokens,
     scoring: Scoring,
-    out_dtype: torch.dtype,
+    results: tuple[Tensor, Tensor],
     weights: Tensor | None,
-) -> tuple[Tensor, Tensor, bool]:
-    """Runs `Decoder.decode`. Returns the output, the log-sum-exp, and whether the step met a fault.
+    found: array[int],
+) -> Packed:
+    """Returns the struct for `Decoder.decode`, which fills `results`: the output and the log-sum-exp.
 
-    The plan's **checks** look for faults: pairs on which the pattern fails, as by a division by 0.
+    The kernel sets `found[0]` if a table of links lacks a query's row, or if one of the plan's **checks**
+    finds a fault: a pair on which the pattern fails, as by a division by 0.
     """
-    q, q_view = view(q)
-    native = _packed(_NativeKeys, keys)
+    native = _kept(_NativeKeys, keys)
     batch, heads, count, _ = q.shape
-    out, lse = empty_results(q, value_size(keys.v, keys.pages), out_dtype)
     scores = step.score, *step.conditions
     held = [(native_program(x.program), NativeTables(x, {}, {})) for x in scores]
     programs = array("q", [each.address for pair in held for each in pair])
     terms = array("q")  # a `Term` for each term of links; a step leaves its first six fields unused
-    found = array("q", [0])  # the kernel sets it on a fault, or if a table of links lacks a query's row
     for term, table in zip(step.plan.terms, step.links, strict=True):
         rows = -1 if table is None else table.shape[2]
         search = (term.way, term.screen or 0) if isinstance(term, Searched) else (Way.LINKS, 0)
@@ -168,7 +170,7 @@ def decode(
     vectors = new.queries.data_ptr(), keys.tokens.data_ptr(), batch * count, slots
     # The fields of `Problem` from `programs` on. The 0 is `first_query`.
     score = *programs[:2], len(step.score.tables), 0, *vectors
-    views = (*q_view, *native.pages.views)
+    views = (*view(q), *native.pages.views)
     groups = _native_groups(step.plan)
     packed_weights = None if weights is None else pack_weights(weights, keys.tokens[COLUMN].data_ptr())
     problem = pack_problem(
@@ -179,8 +181,7 @@ def decode(
         views,
         scoring,
         step.score.factor,
-        out,
-        lse,
+        *results,
         score,
         native.pages.address,
         weights=packed_weights,
@@ -196,5 +197,5 @@ def decode(
         step.layer,
         scoring.queries,
     )
-    run(problem + _STEP.pack(*step_fields, found.buffer_info()[0]))
-    return out, lse, bool(found[0])
+    fields = problem + _STEP.pack(*step_fields, found.buffer_info()[0])
+    return Packed(fields, (step, held, programs, terms, groups, packed_weights, found))

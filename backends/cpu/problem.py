@@ -9,7 +9,7 @@ from __future__ import annotations
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,13 @@ _PACKED_DTYPES = {8: 3, 4: 4}
 _PROBLEM = struct.Struct("=10q 12q 4d 6q 8q 2q 2q 8q")
 
 
+class Packed(NamedTuple):
+    """A struct for the kernel, and the objects whose memory it points to."""
+
+    fields: bytes
+    held: Sequence[object]
+
+
 def empty_results(q: Tensor, value_dim: int, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Returns an unfilled output and log-sum-exp."""
     batch, heads, queries, _ = q.shape
@@ -36,12 +43,14 @@ def empty_results(q: Tensor, value_dim: int, out_dtype: torch.dtype) -> tuple[Te
     return out, torch.empty(batch, heads, queries, 2, dtype=torch.float32, device=CPU)
 
 
-def view(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """The tensor with contiguous rows, which the caller must keep alive, and its `View`."""
-    batch, head, row, column = tensor.stride()
-    if column != 1 and tensor.shape[3] > 1:
-        return view(tensor.contiguous())
-    return tensor, (tensor.data_ptr(), batch, head, row)
+def with_plain_rows(tensor: Tensor) -> Tensor:
+    """Returns the tensor, or a copy if its rows are not contiguous."""
+    return tensor if tensor.stride()[3] == 1 or tensor.shape[3] <= 1 else tensor.contiguous()
+
+
+def view(tensor: Tensor) -> tuple[int, ...]:
+    """Returns the `View` of a tensor with plain rows, which the caller must keep alive."""
+    return tensor.data_ptr(), *tensor.stride()[:3]
 
 
 def stored_dtype(x: Tensor, bits: int) -> int:

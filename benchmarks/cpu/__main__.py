@@ -12,6 +12,7 @@ from benchmarks.cpu import (
     grids,
     kernels,
     links,
+    models,
     pages,
     planning,
     scores,
@@ -22,6 +23,8 @@ from benchmarks.cpu import (
 
 SECTIONS = {
     "forward": [kernels.forward],
+    "dtypes": [kernels.dtypes],
+    "models": [models.smollm2],
     "training": [kernels.training],
     "shapes": [kernels.shapes],
     "grids": [grids.grids],

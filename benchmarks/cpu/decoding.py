@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnspec
-from benchmarks.cpu.harness import TOLERANCE, both_kernels, check, ms, race, row, shares, table
+from benchmarks.cpu.harness import TOLERANCE, check, ms, race, row, table
 from benchmarks.cpu.onnx_peer import group_query_attention
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
@@ -63,10 +63,10 @@ def steps() -> None:
             check(out, run(), tolerance)
         # As float32, since a sum of 16-bit numbers is slower than memory.
         read = {"sum": lambda live_keys=live_keys: [x.view(torch.float32).sum() for x in live_keys]}
-        times = race(both_kernels(ours) | read | runs, rounds=9, turn=0.2)
+        times = race({"ours": ours} | read | runs, rounds=9, turn=0.2)
         ratios = (f"{times[peer] / times['ours']:.1f}×" if peer in times else "" for peer in peers)
         labels = f"`{text}`", f"{length // 1024}K", str(dtype).removeprefix("torch.")
-        row(*labels, ms(times["ours"]), shares(times["sum"], times), *ratios)
+        row(*labels, ms(times["ours"]), f"{times['sum'] / times['ours']:.0%}", *ratios)
 
 
 def _stepper(text: str, length: int, count: int = 1, tags: Tensor | None = None) -> Callable[[], None]:

@@ -13,16 +13,14 @@ import attnspec
 from attnspec.compiler.batch import read_sequence
 from attnspec.compiler.planner import build_plan
 from benchmarks.cpu.harness import (
-    MATMUL_FLOPS,
-    both_kernels,
     check,
-    matmul,
     ms,
     race,
     row,
-    shares,
+    share,
     table,
 )
+from benchmarks.cpu.peak import spin
 from benchmarks.grids import GRID_CASES, GridCase
 
 _DIM = 64
@@ -32,7 +30,7 @@ def grids() -> None:
     columns = (
         "Plan, ms",
         "ms",
-        "Share of the limit",
+        "Share of the peak",
         "Backward ÷ forward",
         "FlexAttention ÷ ours",
         "Its order",
@@ -55,16 +53,16 @@ def _measure(case: GridCase) -> list[str]:
     order, flex = _fastest_flex(case, tensors)
     check(flex(), out[:, :, case.orders[order]])
     runs = {
-        "matmul": matmul,
+        "peak": spin,
         "plan": plan,
-        **both_kernels(partial(module, *tensors, inputs=case.inputs), "forward"),
+        "forward": partial(module, *tensors, inputs=case.inputs),
         "backward": partial(torch.autograd.grad, out, leaves, torch.randn_like(out), retain_graph=True),
         "flex": flex,
     }
     times = race(runs, rounds=3)
-    limit = 4 * _DIM * plan().pairs / MATMUL_FLOPS * times["matmul"]
+    of_peak = share(4 * _DIM * plan().pairs, times["forward"], times["peak"])
     ratios = (f"{times[other] / times['forward']:.1f}×" for other in ("backward", "flex"))
-    return [ms(times["plan"]), ms(times["forward"]), shares(limit, times, "forward"), *ratios, order]
+    return [ms(times["plan"]), ms(times["forward"]), f"{of_peak:.0%}", *ratios, order]
 
 
 def _fastest_flex(case: GridCase, tensors: list[Tensor]) -> tuple[str, Callable[[], Tensor]]:

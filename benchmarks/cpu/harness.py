@@ -14,18 +14,11 @@ import torch
 from torch import Tensor
 
 import attnspec
-from attnspec.backends.cpu import backend as cpu
 from attnspec.compiler.batch import read_sequence
 from attnspec.compiler.planner import build_plan
+from benchmarks.cpu.peak import spin
 
 TOLERANCE = 2e-5  # float32 against float64, for inputs of unit size
-_MATRIX = torch.randn(2048, 2048)
-_PRODUCT = torch.empty_like(_MATRIX)
-MATMUL_FLOPS = 2 * 2048**3
-
-
-def matmul() -> None:
-    torch.matmul(_MATRIX, _MATRIX, out=_PRODUCT)
 
 
 def race(runs: Mapping[str, Callable[[], Any]], rounds: int = 5, turn: float = 0.1) -> dict[str, float]:
@@ -43,24 +36,9 @@ def race(runs: Mapping[str, Callable[[], Any]], rounds: int = 5, turn: float = 0
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def both_kernels(run: Callable[[], Any], name: str = "ours") -> dict[str, Callable[[], Any]]:
-    """As it is, and held to AVX2: on AMD's processors `torch.matmul` uses no more than that."""
-    usual = cpu.instruction_set
-
-    def with_avx2() -> Any:
-        cpu.instruction_set = "avx2"
-        try:
-            return run()
-        finally:
-            cpu.instruction_set = usual
-
-    return {name: run} | ({f"{name}, avx2": with_avx2} if usual == "avx512" else {})
-
-
-def shares(limit: float, times: Mapping[str, float], name: str = "ours") -> str:
-    """Of a limit in seconds, for the runs of `both_kernels`."""
-    with_avx2 = times.get(f"{name}, avx2")
-    return f"{limit / times[name]:.0%}" + (f" ({limit / with_avx2:.0%})" if with_avx2 else "")
+def share(flops: float, seconds: float, spin_seconds: float, dtype: torch.dtype = torch.float32) -> float:
+    """Returns the share of the processor's peak, given the time that `spin` took in the same rounds."""
+    return flops / seconds / (spin(dtype) / spin_seconds)
 
 
 def check(got: Tensor, expected: Any, tolerance: float = TOLERANCE) -> None:
@@ -95,11 +73,12 @@ class Problem:
     kv_heads: int = 8
     dim: int = 64
     packed: bool = False
+    dtype: torch.dtype = torch.float32
 
     @cached_property
     def tensors(self) -> list[Tensor]:
         counts = (self.heads, self.kv_heads, self.kv_heads)
-        return [torch.randn(1, heads, self.length, self.dim) for heads in counts]
+        return [torch.randn(1, heads, self.length, self.dim).to(self.dtype) for heads in counts]
 
     @cached_property
     def document_ids(self) -> Tensor | None:
@@ -116,12 +95,13 @@ class Problem:
     def run(self) -> Tensor:
         return self.module(*self.tensors, document_ids=self.document_ids)
 
-    def limit(self, matmul_seconds: float) -> float:
-        """Seconds for the pairs that the pattern needs, at `torch.matmul`'s rate."""
+    @cached_property
+    def flops(self) -> int:
+        """Of the pairs that the pattern needs."""
         batch = read_sequence(
             self.module.layer, self.length, heads=self.heads, document_ids=self.document_ids
         )
-        return 4 * self.dim * build_plan(self.module.layer, batch).pairs / MATMUL_FLOPS * matmul_seconds
+        return 4 * self.dim * build_plan(self.module.layer, batch).pairs
 
     def check(self, out: Tensor) -> None:
         rows = [
@@ -131,4 +111,4 @@ class Problem:
             *np.random.default_rng(0).integers(self.length, size=13),
         ]
         expected = attnspec.reference(self.text, *self.tensors, document_ids=self.document_ids, rows=rows)
-        check(out[:, :, rows], expected)
+        check(out[:, :, rows].float(), expected, max(TOLERANCE, torch.finfo(self.dtype).eps))

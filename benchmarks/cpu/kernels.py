@@ -14,18 +14,16 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.cases import CASES, MASK_MODS
 from benchmarks.cpu.harness import (
-    MATMUL_FLOPS,
     Problem,
-    both_kernels,
     check,
-    matmul,
     ms,
     race,
     row,
-    shares,
+    share,
     table,
 )
 from benchmarks.cpu.onnx_peer import group_query_attention
+from benchmarks.cpu.peak import spin
 
 _WINDOWS = {"causal": -1, "local": 1024, "narrow": 128}
 
@@ -46,11 +44,11 @@ def sdpa(problem: Problem) -> Callable[..., Tensor]:
 
 def forward() -> None:
     peers = "FlexAttention", "SDPA", "ONNX Runtime"
-    table("Forward", "Case", "Pattern", "ms", "Share of the limit", *(f"{peer} ÷ ours" for peer in peers))
+    table("Forward", "Case", "Pattern", "ms", "Share of the peak", *(f"{peer} ÷ ours" for peer in peers))
     rates = []
     for name, text in CASES.items():
         problem = Problem(text)
-        runs: dict[str, Callable[[], Any]] = {"matmul": matmul, **both_kernels(problem.run)}
+        runs: dict[str, Callable[[], Any]] = {"peak": spin, "ours": problem.run}
         if name in MASK_MODS:
             runs["FlexAttention"] = compiled_flex(name, problem)
             runs["SDPA"] = partial(sdpa(problem), *problem.tensors)
@@ -60,29 +58,49 @@ def forward() -> None:
         problem.check(out := problem.run())
         for peer in runs.keys() & {*peers}:
             check(runs[peer](), out)
-        share = shares(problem.limit(times["matmul"]), times)
+        of_peak = share(problem.flops, times["ours"], times["peak"])
         ratios = (f"{times[peer] / times['ours']:.1f}×" if peer in times else "" for peer in peers)
-        row(name, f"`{text}`".replace("|", "\\|"), ms(times["ours"]), share, *ratios)
-        rates.append(MATMUL_FLOPS / times["matmul"] / 1e9)
-    print(f"\nThe limit was {min(rates):.0f} to {max(rates):.0f} GFLOP/s.")
+        row(name, f"`{text}`".replace("|", "\\|"), ms(times["ours"]), f"{of_peak:.0%}", *ratios)
+        rates.append(spin() / times["peak"] / 1e9)
+    print(f"\nThe peak was {min(rates):.0f} to {max(rates):.0f} GFLOP/s.")
+
+
+def _step(attend: Callable[..., Tensor], leaves: list[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(attend(*leaves), leaves, grad)
 
 
 def training() -> None:
-    def step(attend: Callable[..., Tensor], leaves: list[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(attend(*leaves), leaves, grad)
-
     table("Forward and backward", "Case", "ms", "SDPA ÷ ours")
     for name in ("causal", "local", "longformer", "strided"):
         problem = Problem(CASES[name])
         leaves, grad = [x.requires_grad_() for x in problem.tensors], torch.randn_like(problem.tensors[0])
         runs = {
-            "ours": partial(step, problem.module, leaves, grad),
-            "sdpa": partial(step, sdpa(problem), leaves, grad),
+            "ours": partial(_step, problem.module, leaves, grad),
+            "sdpa": partial(_step, sdpa(problem), leaves, grad),
         }
         times = race(runs, rounds=3)
         for ours, theirs in zip(runs["ours"](), runs["sdpa"](), strict=True):
             check(ours, theirs)
         row(name, ms(times["ours"]), f"{times['sdpa'] / times['ours']:.1f}×")
+
+
+def dtypes() -> None:
+    """Head size 128, but for the image."""
+    columns = "float32, ms", "Share of its peak", "bfloat16, ms", "Share of its peak"
+    table("Both dtypes", "Pattern", *columns, "With backward, float32 ÷ bfloat16")
+    image = "bidirectional; grid y=128, x=128; along(y, nearest(7)) & along(x, nearest(7))"
+    texts = "global", "local(1000)", "local(128)", "local(128) | strided(128)"
+    for plain in *(Problem(text, dim=128) for text in texts), Problem(image, 128**2, 4, 4):
+        cells, steps = [], {}
+        for problem in plain, replace(plain, dtype=torch.bfloat16):
+            times = race({"peak": partial(spin, problem.dtype), "ours": problem.run})
+            problem.check(problem.run())
+            of_peak = share(problem.flops, times["ours"], times["peak"], problem.dtype)
+            cells += ms(times["ours"]), f"{of_peak:.0%}"
+            leaves = [x.detach().requires_grad_() for x in problem.tensors]
+            steps[str(problem.dtype)] = partial(_step, problem.module, leaves, torch.randn_like(leaves[0]))
+        wide, narrow = race(steps, rounds=3).values()
+        row(f"`{plain.text}`".replace("|", "\\|"), *cells, f"{wide / narrow:.2f}×")
 
 
 SHAPES: dict[str, dict[str, Any]] = {
@@ -94,7 +112,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def shapes() -> None:
-    table("Share of the limit at other shapes", "Case", *SHAPES)
+    table("Share of the peak at other shapes", "Case", *SHAPES)
     for name, text in CASES.items():
         cells = []
         for change in SHAPES.values():
@@ -105,9 +123,9 @@ def shapes() -> None:
                 outs[0] = None  # freed first, as a layer's last output would be
                 outs[0] = problem.run()
 
-            times = race({"matmul": matmul, **both_kernels(ours)}, rounds)
+            times = race({"peak": spin, "ours": ours}, rounds)
             problem.check(outs[0])  # type: ignore[arg-type]
-            cells.append(shares(problem.limit(times["matmul"]), times))
+            cells.append(f"{share(problem.flops, times['ours'], times['peak']):.0%}")
         row(name, *cells)
 
 

@@ -7,12 +7,13 @@ from itertools import cycle
 import torch
 
 import attnspec
-from benchmarks.cpu.harness import MATMUL_FLOPS, both_kernels, check, matmul, ms, race, row, shares, table
+from benchmarks.cpu.harness import check, ms, race, row, share, table
+from benchmarks.cpu.peak import spin
 from benchmarks.links import LINK_CASES, LinkCase
 
 
 def links() -> None:
-    table("Links chosen at run time", "Case", "ms", "Share of the limit", "Backward ÷ forward")
+    table("Links chosen at run time", "Case", "ms", "Share of the peak", "Backward ÷ forward")
     for name, case in LINK_CASES.items():
         row(name, *_measure(case))
 
@@ -26,14 +27,14 @@ def _measure(case: LinkCase) -> tuple[str, ...]:
     check(out[:, :, rows].detach(), attnspec.reference(case.text, *tensors, inputs=first, rows=rows))
     grad_out = torch.randn_like(out)
     runs = {
-        "matmul": matmul,
-        **both_kernels(lambda: layer(*tensors, inputs=next(inputs)), "forward"),
+        "peak": spin,
+        "forward": lambda: layer(*tensors, inputs=next(inputs)),
         "backward": lambda: torch.autograd.grad(out, leaves, grad_out, retain_graph=True),
     }
     times = race(runs, rounds=3)
-    limit = 4 * case.dim * case.pairs(first) / MATMUL_FLOPS * times["matmul"]
+    of_peak = share(4 * case.dim * case.pairs(first), times["forward"], times["peak"])
     return (
         ms(times["forward"]),
-        shares(limit, times, "forward"),
+        f"{of_peak:.0%}",
         f"{times['backward'] / times['forward']:.1f}×",
     )

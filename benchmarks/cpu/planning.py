@@ -65,6 +65,16 @@ def planning() -> None:
 
 def overhead() -> None:
     problem = Problem(CASES["streaming"], 128)
-    with mock.patch.object(cpu._kernel, "run", lambda *arguments: None):  # all of a call but the kernel
-        seconds = race({"call": problem.run})["call"]
-    print(f"\nA repeated call without gradients spends {seconds * 1e6:.0f} µs outside the kernel.")
+    stack = attnspec.compile(problem.text, backend="cpu")
+    layer, cache = stack[0], stack.new_cache()
+    layer(*problem.tensors, cache=cache)
+    cache.reserve(100_000)
+    token = [x[:, :, :1].contiguous() for x in problem.tensors]
+    runs = {"call": problem.run, "step": partial(layer, *token, cache=cache)}
+    runs |= {"call with lse": partial(layer, *problem.tensors, return_lse=True)}
+    runs |= {"step with lse": partial(runs["step"], return_lse=True)}
+    nothing = dict.fromkeys(("run", "append", "decode"), lambda *arguments: None)
+    with mock.patch.multiple(cpu._kernel, **nothing):  # all of a call but the kernel
+        times = race(runs, rounds=7, turn=0.05)
+    table("Microseconds outside the kernel", *times)
+    row(*(f"{seconds * 1e6:.1f}" for seconds in times.values()))

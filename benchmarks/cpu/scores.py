@@ -14,17 +14,15 @@ import attnspec
 from attnspec.compiler.batch import read_batch
 from attnspec.compiler.planner import build_plan
 from benchmarks.cpu.harness import (
-    MATMUL_FLOPS,
     Problem,
-    both_kernels,
     check,
-    matmul,
     ms,
     race,
     row,
-    shares,
+    share,
     table,
 )
+from benchmarks.cpu.peak import spin
 
 _WINDOW = Problem("local(1024)")
 _HEADS, _LENGTH = _WINDOW.heads, _WINDOW.length
@@ -57,7 +55,7 @@ _SCORES: list[tuple[str, tuple[int, ...], Callable[..., Tensor]]] = [
 
 
 def scores() -> None:
-    columns = "ms", "Share of the limit", "÷ no score", "With backward ÷ no score", "FlexAttention ÷ ours"
+    columns = "ms", "Share of the peak", "÷ no score", "With backward ÷ no score", "FlexAttention ÷ ours"
     table("Scores on `local(1024)`", "`with`", *columns)
     blocks = create_block_mask(
         lambda b, h, i, j: (j <= i) & (i - j < 1024), None, None, _LENGTH, _LENGTH, "cpu"
@@ -69,8 +67,8 @@ def scores() -> None:
         torch.compiler.reset()
         flex = torch.compile(flex_attention, dynamic=False)
         runs = {
-            "matmul": matmul,
-            **both_kernels(forward, "forward"),
+            "peak": spin,
+            "forward": forward,
             "plain": _WINDOW.run,
             "training": _training(module, inputs),
             "plain training": _training(_WINDOW.module, {}),
@@ -86,13 +84,13 @@ def scores() -> None:
         row(
             f"`{options}`",
             ms(times["forward"]),
-            shares(_WINDOW.limit(times["matmul"]), times, "forward"),
+            f"{share(_WINDOW.flops, times['forward'], times['peak']):.0%}",
             *(f"{times[a] / times[b]:.2f}×" for a, b in pairs),
         )
 
 
 def masks() -> None:
-    table("Masks that come as tensors", "Case", "Plan, ms", "ms", "Share of the limit")
+    table("Masks that come as tensors", "Case", "Plan, ms", "ms", "Share of the peak")
     blocks = torch.rand(_HEADS, _LENGTH // 64, _LENGTH // 64) < 0.1
     tiles = blocks[0].repeat_interleave(64, 0).repeat_interleave(64, 1)
     cases = {
@@ -117,9 +115,9 @@ def masks() -> None:
         plan = partial(
             build_plan, module.layer, read_batch(module.layer, _LENGTH, heads=_HEADS, inputs=inputs)
         )
-        times = race({"matmul": matmul, "plan": plan, **both_kernels(forward, "forward")}, rounds=3)
-        limit = 4 * _WINDOW.dim * plan().pairs / MATMUL_FLOPS * times["matmul"]
-        row(name, ms(times["plan"]), ms(times["forward"]), shares(limit, times, "forward"))
+        times = race({"peak": spin, "plan": plan, "forward": forward}, rounds=3)
+        of_peak = share(4 * _WINDOW.dim * plan().pairs, times["forward"], times["peak"])
+        row(name, ms(times["plan"]), ms(times["forward"]), f"{of_peak:.0%}")
 
 
 def _as_score_mod(function: Callable[..., Tensor], t: Tensor | None) -> Callable[..., Tensor]:

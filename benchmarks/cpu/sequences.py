@@ -12,17 +12,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attnspec
 from benchmarks.cpu.harness import (
-    MATMUL_FLOPS,
     Problem,
-    both_kernels,
     check,
-    matmul,
     ms,
     race,
     row,
-    shares,
+    share,
     table,
 )
+from benchmarks.cpu.peak import spin
 
 _CROSS = {
     "4,096 on 77": (4096, 77),
@@ -68,18 +66,14 @@ def cross() -> None:
 
 
 def ragged_and_large() -> None:
-    table("Ragged batches and large heads, causal", "Case", "ms", "Share of the limit", "÷ that of `global`")
+    table("Ragged batches and large heads, causal", "Case", "ms", "Share of the peak", "÷ that of `global`")
     plain = Problem("global")
 
     def report(name: str, run: Callable[[], Any], flops: int) -> None:
-        times = race({"matmul": matmul, "plain": plain.run, **both_kernels(run)})
-        share = flops / MATMUL_FLOPS * times["matmul"] / times["ours"]
-        row(
-            name,
-            ms(times["ours"]),
-            shares(share * times["ours"], times),
-            f"{share / plain.limit(times['matmul']) * times['plain']:.2f}",
-        )
+        times = race({"peak": spin, "plain": plain.run, "ours": run})
+        of_peak = share(flops, times["ours"], times["peak"])
+        of_plain = share(plain.flops, times["plain"], times["peak"])
+        row(name, ms(times["ours"]), f"{of_peak:.0%}", f"{of_peak / of_plain:.2f}")
 
     for name, lengths in _RAGGED.items():
         starts = torch.tensor([(0, 0), *lengths]).cumsum(0).T

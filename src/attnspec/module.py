@@ -19,7 +19,7 @@ from attnspec.backends import registry
 from attnspec.backends.lse import whole_lse
 from attnspec.compiler.layout import Layer, Layout
 from attnspec.dsl import as_layer, as_layout, cycled
-from attnspec.runtime import plans, sdpa, tracing
+from attnspec.runtime import plans, repeats, sdpa, tracing
 from attnspec.runtime.batch import Array, PreparedBatch, as_tensor, sequence_ids, shared_padding
 from attnspec.runtime.cache import Cache, files
 from attnspec.runtime.call import Keywords, Pattern, WantedWeights, pattern_of, read_call
@@ -148,9 +148,30 @@ class Attention(nn.Module):
         return_mass: bool,
     ) -> Tensor | tuple[Tensor, ...]:
         """Reads the call, and sends it down the route that fits."""
+        signature = None
+        if not (return_lse or return_weights or return_mass):
+            signature = repeats.signature(self.pattern, self.backend, q, k, v, keywords)
+        if signature is not None:
+            if cache is None and (repeat := plans.repeats.get(signature)):
+                return repeat(q, k, v)
+            if (
+                isinstance(cache, Cache)
+                and (out := cache.repeat(self.pattern, signature, q, k, v)) is not None
+            ):
+                return out
         wanted: WantedWeights = "each" if return_weights else "summed" if return_mass else None
         read = partial(
-            read_call, self.pattern, self.backend, q, k, v, keywords, self.training, cache is not None, wanted
+            read_call,
+            self.pattern,
+            self.backend,
+            q,
+            k,
+            v,
+            keywords,
+            self.training,
+            cache is not None,
+            wanted,
+            signature,
         )
         if wanted is not None:
             out, lse, by_key = (
@@ -172,6 +193,8 @@ class Attention(nn.Module):
                 fused = sdpa.attend(call)
                 if fused is not None:
                     return fused
+                if sdpa.is_plain(call):  # SDPA may take the next such call
+                    call = call._replace(signature=None)
                 # With the backend named, the op does not ask SDPA again.
                 call = call._replace(backend_name=registry.fastest(call.q.device, call.q.dtype, q.shape[3]))
             out, lse = op.attend(call)

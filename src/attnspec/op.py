@@ -189,9 +189,12 @@ def _run(call: Call) -> Results:
     backend = call.backend
     q = call.q
     if q.numel() and call.k.numel():
-        return sdpa.forward(call, work) or backend.forward(
-            Problem(work, q, call.k, call.v, call.scoring), q.dtype
-        )
+        if fused := sdpa.forward(call, work):
+            return fused
+        problem = Problem(work, q, call.k, call.v, call.scoring)
+        results = backend.forward(problem, q.dtype)
+        plans.keep_repeat(call, problem)
+        return results
     out, lse = call.empty_results()
     return out.zero_(), fill_unseen(lse, call.scoring.sink_logits)
 

@@ -75,7 +75,7 @@ _HOMES = {
     "hf patch": "attnspec.hf.patch:_Patch",
     "hf cache 2": "attnspec.hf.kv_cache:PatternCache",
     "hf cache layer": "attnspec.hf.kv_cache:_LayerLength",
-    "hf deferred cache 2": "attnspec.hf.kv_cache:DeferredCache",
+    "hf deferred cache 2": "attnspec.hf.traced_cache:DeferredCache",
     "hf progress": "attnspec.hf.documents:Progress",
     "hf own states": "attnspec.hf.kv_cache:OwnStates",
     "hf latent": "attnspec.hf.adapters.latent:Latent",

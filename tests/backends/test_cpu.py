@@ -59,10 +59,41 @@ def test_bands_with_few_queries_and_a_deep_tree(threads, queries):
     CPU.check("where((i - j) % 300 < 170)", length=9000, queries=queries, heads=1)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_only_seen_pairs_carry_inf_and_nan(instruction_set, threads, case):
+@pytest.mark.parametrize(
+    "text", [*BANDS, "where((i - j) % 7 < 2 or (i - j) % 11 == 3)", "local(9) | strided(31)"]
+)
+@pytest.mark.parametrize("dims", [(37, 20), (64, 97)])
+def test_bfloat16_on_keys_that_are_not_neighbours(threads, text, dims):
     threads(3)
-    check_isolation(CPU, *CASES[case], 150, 2, 13)
+    CPU.check(text, length=1530, heads=2, kv_heads=1, head_dim=dims[0], value_dim=dims[1], dtype="bfloat16")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("case", CASES)
+def test_only_seen_pairs_carry_inf_and_nan(instruction_set, threads, case, dtype):
+    threads(3)
+    check_isolation(CPU, *CASES[case], 150, 2, 13, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_results_are_rounded_as_torch_rounds(instruction_set, dtype):
+    """The mean of two neighbouring numbers is a tie, and that of four lies just beside one."""
+    v = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).reshape(256, 1, 1, 256)
+    v = v.masked_fill((v.float().abs() < 1e-36) | (v.float().abs() > 1e36), 0)
+    v = torch.cat([v, v.roll(1, 3), v, v], 2)
+    zeros = torch.zeros(256, 1, 4, 1, dtype=dtype)
+    means = (v.float().cumsum(2) / torch.arange(1, 5)[:, None]).to(dtype)
+    out = CPU.attend("global", zeros, zeros, v)
+    torch.testing.assert_close(out[:, :, [1, 3]], means[:, :, [1, 3]], atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("text", ["local(9) | strided(64)", "local(4) | random(2)"])
+def test_an_output_in_16_bits_that_is_made_a_portion_at_a_time(threads, text):
+    threads(1)
+    q, k, v = (CPU.randn(3, heads, 2000, 128, dtype=torch.float16) for heads in (6, 3, 3))
+    real = torch.arange(2000) >= torch.tensor([[0], [700], [5]])
+    expected = CPU.attend(text, q.float(), k.float(), v.float(), attention_mask=real)
+    assert torch.equal(CPU.attend(text, q, k, v, attention_mask=real), expected.half())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

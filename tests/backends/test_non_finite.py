@@ -33,13 +33,16 @@ def visibility(work, length):
     return torch.from_numpy(seen)
 
 
-def check_isolation(target, text, options, arguments, length, heads, token, names=POISONS):
+def check_isolation(
+    target, text, options, arguments, length, heads, token, names=POISONS, dtype=torch.float32
+):
     arguments = {name: array[:, :length] for name, array in arguments.items()}
     backend, work = registry.load(target.backend), workload(text, length, heads, **arguments)
     options = scoring(heads, device=target.device, **options)
     seen = visibility(work, length).to(target.device)
     clean = {
-        name: target.randn(1, 1 if name in "kv" else heads, length, 5) for name in ("q", "k", "v", "grad")
+        name: target.randn(1, 1 if name in "kv" else heads, length, 5, dtype=dtype)
+        for name in ("q", "k", "v", "grad")
     }
 
     def run(q, k, v, grad):

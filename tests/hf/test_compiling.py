@@ -70,7 +70,7 @@ def test_a_whole_graphs_cache_has_the_encoders_keys(no_grad):
 def test_what_breaks_the_graph_says_so(name):
     model = models.patterned("gemma3_text", "input image; local(4) | ahead(same(image))")
     value = tf.DynamicCache() if name == "cache" else torch.zeros(1, 5, dtype=torch.int64)
-    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"a cache or token types.*use_cache=False"):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"token types for spans.*pass no cache"):
         whole_graph(model.model)(ids(1, 5), **{name: value})
 
 
@@ -94,3 +94,82 @@ def test_an_encoder_decoder_takes_an_empty_dynamic_cache(no_grad):
     expected, cache = model.generate(sound, max_new_tokens=5), tf.DynamicCache()
     for _ in range(2):  # as for the segments of a long sound
         assert_close(model.generate(sound, max_new_tokens=5, cache=cache), expected)
+
+
+class Graphs(list):
+    """A backend for `torch.compile` that counts graphs, and gives them to another."""
+
+    def __init__(self, backend="aot_eager"):
+        self.backend = backend
+
+    def __call__(self, graph, inputs):
+        self.append(graph)
+        return torch._dynamo.lookup_backend(self.backend)(graph, inputs)
+
+    def compile(self, function):
+        torch.compiler.reset()
+        return torch.compile(function, backend=self, fullgraph=True)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss"])
+def test_all_steps_are_one_graph(family, no_grad):
+    model, text = models.patterned(family, "sinks(1) | local(4); global"), models.tokens(2, 40)
+    graphs = Graphs("eager")
+    compiled = graphs.compile(model)
+    expected = model(text).logits
+    for first in compiled, model, compiled:
+        cache = first(text[:, :5].clone()).cache
+        steps = [compiled(token.clone(), cache=cache) for token in text[:, 5:].split(1, 1)]
+        assert_close(torch.cat([step.logits for step in steps], 1), expected[:, 5:])
+        assert all(step.cache is cache for step in steps)
+    assert len(graphs) == 3  # the prompt's, and the steps' for each class of cache
+
+
+def test_compiled_generation_with_padding_and_inputs(no_grad):
+    model = models.patterned("llama", "input keep; local(3) | where(keep[j] != 0)")
+    batch = padded(ids(9), ids(5)) | {"attnspec_inputs": {"keep": torch.arange(9)[None] % 4 == 0}}
+    options = {
+        "max_new_tokens": 20,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    expected = model.generate(**batch, **options).logits
+    graphs = Graphs("eager")
+    model.forward = graphs.compile(model.forward)
+    assert_close(model.generate(**batch, **options).logits, expected)
+    assert len(graphs) == 2
+
+
+def test_compiled_steps_that_start_documents_or_only_fill_the_cache(no_grad):
+    model, text = models.patterned("llama", "local(6)"), models.tokens(1, 12)
+    positions = torch.arange(12)[None] % 7
+
+    def fill(cache):
+        for part in slice(0, 5), slice(5, 9):
+            model(text[:, part], position_ids=positions[:, part], cache=cache)
+
+    cache = attnspec.hf.new_cache(model)
+    Graphs().compile(fill)(cache)
+    rest = model(text[:, 9:], position_ids=positions[:, 9:], cache=copy.deepcopy(cache))
+    assert_close(rest.logits, model(text, position_ids=positions).logits[:, 9:])
+
+
+def test_a_compiled_step_is_refused_as_any_other(no_grad):
+    model, text = models.patterned("llama", "local(4)"), models.tokens(2, 6)
+    compiled = Graphs("eager").compile(model)
+    cache = model(text[:, :4]).cache
+    with pytest.raises(ValueError, match="the cache holds 2 rows"):
+        compiled(text[:1, 4:], cache=cache)
+    with pytest.raises(ValueError, match="another pattern"):
+        compiled(text[:, 4:], cache=models.patterned("llama", "local(5)")(text).cache)
+    copied = pickle.loads(pickle.dumps(cache))
+    assert_close(compiled(text[:, 4:], cache=copied).logits, model(text).logits[:, 4:])
+    assert (cache.length, copied.length) == (4, 6)
+
+
+def test_a_prompt_and_its_step_in_one_compiled_function(no_grad):
+    model, text = models.patterned("llama", "local(4)"), models.tokens(1, 7)
+    torch.compiler.reset()
+    both = torch.compile(lambda: model(text[:, 6:], cache=model(text[:, :6]).cache).logits, backend="eager")
+    assert_close(both(), model(text).logits[:, 6:])

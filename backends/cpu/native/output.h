@@ -9,6 +9,7 @@ class Output {
         : problem_(problem), thread_group_(thread_group), waits_(waits), totals_(most_rows) {
         const Index rows = problem.batch * problem.heads * problem.queries;
         fault_in(problem.out, problem.out_row(rows) - problem.out, thread_group);
+        lse_ = problem.lse ? problem.lse : unwanted_lse_.reserve(rows);
         if (!waits) return;
         floats_ = waiting_.reserve(most_rows * problem.value_dim + kLanes);
         fault_in(floats_, most_rows * problem.value_dim * sizeof(float), thread_group);
@@ -28,7 +29,7 @@ class Output {
         alignas(64) float old_totals[kLanes] = {};
         for (Index at = 0; at < count; ++at) {
             old_totals[at] = total_of(rows[at]);
-            old_tops[at] = old_totals[at] != 0 ? problem_.lse[rows[at]].top : sink_of(rows[at]);
+            old_tops[at] = old_totals[at] != 0 ? lse_[rows[at]].top : sink_of(rows[at]);
         }
         const Index dim = problem_.value_dim;
         const Ints is_first = load(old_totals) == 0;
@@ -44,7 +45,7 @@ class Output {
         const Floats factor = shift * (float(problem_.dropout_gain) / new_total);
         for (Index at = 0; at < count; ++at) {
             if (total[at] == 0) continue;
-            problem_.lse[rows[at]].top = new_top[at];
+            lse_[rows[at]].top = new_top[at];
             total_of(rows[at]) = new_total[at];
             if (floats_) {
                 blend_row(floats_of(rows[at]), keep[at], sums[at], factor[at], dim);
@@ -59,7 +60,7 @@ class Output {
         for (Index lane = 0; lane < tile.count; ++lane) {
             const Index row = tile.queries.number(tile.begin + lane, head);
             __builtin_prefetch(&total_of(row));
-            __builtin_prefetch(problem_.lse + row);
+            __builtin_prefetch(lse_ + row);
             rows[lane] = floats_ ? reinterpret_cast<const char*>(floats_of(row)) : problem_.out_row(row);
         }
         return {rows, tile.count, problem_.value_dim * item_size(floats_ ? kFloat32 : problem_.out_dtype)};
@@ -74,12 +75,12 @@ class Output {
             const Index first = rows_.begin + block * kRows;
             for (Index row = first; row < std::min(rows_.end, first + kRows); ++row) {
                 if (total_of(row) != 0) {
-                    problem_.lse[row].log_total = std::log(total_of(row));
+                    lse_[row].log_total = std::log(total_of(row));
                     if (waits_) write_row(dtype, floats_of(row), 1, dim, problem_.out_row(row));
                     continue;
                 }
                 std::memset(problem_.out_row(row), 0, dim * item_size(dtype));
-                problem_.lse[row] = {sink_of(row), 0};
+                lse_[row] = {sink_of(row), 0};
             }
         });
     }
@@ -97,6 +98,8 @@ class Output {
     const bool waits_;
     Range rows_;
     std::vector<float> totals_;
+    Buffer<LogSumExp> unwanted_lse_;
+    LogSumExp* lse_;
     Buffer<float> waiting_;
     float* floats_ = nullptr;  // the rows, unless they go straight to a result in 16 bits
 };

@@ -308,7 +308,7 @@ struct Problem {
     Index seed;
     Index out_dtype;
     char* out;  // contiguous, as are `lse` and the gradients
-    LogSumExp* lse;
+    LogSumExp* lse;  // forward may get null
 
     const Program* programs;  // one for each `Across`
     const Table* tables;

@@ -212,6 +212,8 @@ def _bind(
     """Returns the layer for the call's heads, with its batch and its inputs filled in."""
     q = call.q
     heads = call.heads
+    if heads is None and not layer.pattern.inputs:
+        return partial(layer, batch=batch)
     inputs = read_by(layer.pattern, tables) or {}
     if (layer.layer.options.alibi and heads is not None) or SLOPES in layer.layer.inputs:
         inputs[SLOPES] = relative_bias.slopes(q.shape[1] if heads is None else heads.total, q)
@@ -363,7 +365,7 @@ def looks_ahead(request: MaskRequest) -> Tensor:
     first = request["q_offset"]
     device = request["device"]
     rows = torch.arange(request["batch_size"], device=device)[:, None]
-    i = torch.arange(first, first + request["q_length"] - 1, device=device)
+    i = first + torch.arange(request["q_length"] - 1, device=device)
     return request["mask_function"](rows, rows * 0, i, i + 1).any()
 
 

@@ -20,10 +20,12 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections import UserDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -80,7 +82,7 @@ class ForwardContext:
     def finish(self, output: Any) -> Any:
         """Returns the call's output, which is None if it raised, and lets go of what the call holds."""
         for cache in self._caches:
-            cache.end_call(id(self.module), succeeded=output is not None)
+            cache.end_call(id(self.module), output)
         for layer in self._paused:
             layer.gradient_checkpointing = True
         if output is None or self.change_output is None:
@@ -117,6 +119,18 @@ class Adapter:
     def attend(self, step: Step, module: nn.Module, call: LayerCall) -> Tensor | None:
         """Returns one layer's output, or None to leave the layer to `step.attend`."""
         return None
+
+
+def anchor_of(owner: object) -> Tensor:
+    """Returns a tensor with a weak reference to the object, which an op cannot take as it is."""
+    anchor = torch.empty(0, device="cpu")
+    anchor.attnspec_owner = weakref.ref(owner)  # type: ignore[attr-defined]
+    return anchor
+
+
+def anchored(anchor: Any) -> Any:
+    """Returns the object of an anchor, or None within the graph that made the anchor."""
+    return anchor.attnspec_owner() if hasattr(anchor, "attnspec_owner") else None
 
 
 class _Innermost:

@@ -23,7 +23,7 @@ from torch import Tensor
 from attnspec.compiler.batch import Arrays, Bools, Ints, LastTokens, number_tokens, per_token, real_tokens
 from attnspec.runtime.batch import to_numpy
 
-_MARKERS = "position_ids", "seq_idx", "cu_seq_lens_q", "document_ids"
+MARKERS = "position_ids", "seq_idx", "cu_seq_lens_q", "document_ids"
 _UNKNOWN = np.iinfo(np.int64).max  # a row has had no token yet, or no label
 _UNLABELLED = _UNKNOWN - 1  # the label of a document that positions or bounds have started
 UNIT = 2**16  # position ids are kept in fixed point, as interpolated ones have fractions
@@ -110,7 +110,7 @@ def read_traced(
     It takes `cache` only to have the signature of `read`. No traced call follows cached tokens.
     """
     mask = arguments.get("attention_mask")
-    markers = [arguments.get(name) for name in _MARKERS]
+    markers = [arguments.get(name) for name in MARKERS]
     has_markers = any(marker is not None for marker in markers)
     if mask is None and not has_markers:
         return Text(None, None, torch.arange(shape[1], device="cpu")[None])
@@ -173,7 +173,7 @@ def _documents(
     document_ids: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Runs the op: `read`, with every result as a tensor of (rows, length)."""
-    markers = zip(_MARKERS, (position_ids, seq_idx, cu_seq_lens_q, document_ids), strict=True)
+    markers = zip(MARKERS, (position_ids, seq_idx, cu_seq_lens_q, document_ids), strict=True)
     text = read(dict(markers, attention_mask=mask), (rows, length), None, no_packing, no_gaps)
     results = True if text.mask is None else text.mask, text.progress.document_id, text.positions.numpy()
     return tuple(torch.from_numpy(np.broadcast_to(x, (rows, length)).copy()) for x in results)
@@ -200,6 +200,8 @@ def _advance(
 
     `before` is the progress at the one column before them.
     """
+    if real is None and (progress := _going_on(before, arguments, shape)):
+        return progress, None
     is_real = np.ones((1, shape[1]), bool) if real is None else real
     count = is_real.cumsum(1)  # of this call's real tokens, up to each column
     may_start = is_real & (before.position + count > 0)  # a row's first token opens no second document
@@ -229,6 +231,23 @@ def _advance(
     positions = last.after_each_slot(arrays, number_tokens(arrays, len(ids), last)).position
     progress = Progress(*np.broadcast_arrays(latest_id[:, 1:], first_id, label, ids, positions))
     return progress, ids if starts.any() else None
+
+
+def _going_on(before: Progress, arguments: Mapping[str, Any], shape: tuple[int, int]) -> Progress | None:
+    """Returns the progress over real tokens if it is plain that no document starts, as in most calls."""
+    if any(arguments.get(name) is not None for name in MARKERS[1:]):
+        return None
+    count = np.arange(1, shape[1] + 1)
+    ids = before.position_id + count * UNIT
+    if arguments.get("position_ids") is not None:
+        given = per_token("position_ids", fixed_point(arguments["position_ids"]), shape)
+        if (given != ids).any():
+            return None
+    first_id = np.where(before.position < 0, ids[:, :1], before.first_position_id)
+    same = np.zeros_like(ids)
+    return Progress(
+        ids, first_id + same, before.label + same, before.document_id + same, before.position + count
+    )
 
 
 def fixed_point(position_ids: object) -> Ints:

@@ -17,20 +17,27 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationConfig
 
 from attnspec import checkpoint, stored
-from attnspec.hf import compat, discover, generation, layouts, trees
+from attnspec.hf import compat, discover, documents, generation, layouts, trees
 from attnspec.hf.attention import STEP_KEYWORD, Mask, PlainStep, Step
-from attnspec.hf.context import Arguments, CallerNotes, ForwardContext, close_context, keep_step, open_context
+from attnspec.hf.context import (
+    Arguments,
+    CallerNotes,
+    ForwardContext,
+    anchored,
+    close_context,
+    keep_step,
+    open_context,
+)
 from attnspec.hf.families.registry import family_of
 from attnspec.hf.kv_cache import (
     CACHE_NAMES,
     PatternCache,
-    TracedCache,
     is_empty_dynamic,
     self_attention_cache,
-    with_deferred_cache,
 )
 from attnspec.hf.patterns import BodyPatterns, split_layer_inputs, take_named_inputs
-from attnspec.runtime.tracing import outside_graph
+from attnspec.hf.traced_cache import TracedCache, begin_traced_step, with_callers_cache, with_deferred_cache
+from attnspec.runtime.tracing import constant, is_exporting, outside_graph
 
 # Some heads accept any keyword and pass none on, so the body gets these from the context.
 EASILY_DROPPED = ("attnspec_inputs", "cu_seq_lens_q", "seq_idx", "document_ids", "parents")
@@ -90,7 +97,7 @@ class Hooks(BodyPatterns):
         arguments = _by_name(module, args, kwargs)
         if not torch.compiler.is_compiling():
             return outside_graph(self._begin, context, arguments)  # it reads values on the host
-        if self._can_trace(context.caller, arguments):
+        if self._can_trace(module, context.caller, arguments):
             return self._begin(context, arguments)
         from attnspec.runtime.dynamo import untraced_model_call
 
@@ -124,13 +131,36 @@ class Hooks(BodyPatterns):
             if settings.is_assistant:
                 cache.activate_past_recording(recurrent_states_to_keep=settings.num_assistant_tokens)
 
-    def _can_trace(self, caller: CallerNotes, arguments: Arguments) -> bool:
+    def _can_trace(self, module: nn.Module, caller: CallerNotes, arguments: Arguments) -> bool:
         if not self.is_text:
             return True
         has_token_types = _count_token_types(caller, arguments) is not None
         if not all(adapter.can_trace(has_token_types) for adapter in self.adapters):
             return False
-        return not _has_callers_cache(caller, arguments)
+        return not _has_callers_cache(caller, arguments) or self._can_trace_step(module, caller, arguments)
+
+    def _can_trace_step(self, module: nn.Module, caller: CallerNotes, arguments: Arguments) -> bool:
+        """Returns whether a call on the caller's cache needs no more than the ops of traced_cache.py."""
+        cache = _passed_caches(arguments)[0]
+        if (
+            not isinstance(cache, PatternCache)
+            or cache.has_kept_padding
+            or not self.cache_name
+            or is_exporting()
+        ):
+            return False
+        shares_keys = any(layer.model.kv_from is not None for layer in self.layout)
+        if self.adapters or self.own_layers or shares_keys or self._has_encoder(arguments):
+            return False
+        if torch.is_grad_enabled() or module.training or self._setting(arguments, "output_attentions"):
+            return False
+        if torch.distributed.is_available() and torch.distributed.is_initialized():  # heads may be split
+            return False
+        arguments = caller.keywords | arguments
+        arrays = [arguments.get(name) for name in ("attention_mask", *documents.MARKERS)]
+        if arguments.get("parents") is not None or not all(isinstance(x, Tensor | None) for x in arrays):
+            return False
+        return constant(_has_owner, cache.anchor)
 
     def _begin(self, context: ForwardContext, arguments: Arguments) -> NewArguments:
         """Gives the context its step."""
@@ -194,6 +224,8 @@ class Hooks(BodyPatterns):
         elif dense_masks:
             arguments["attention_mask"] = dense_masks[0]  # the caller's own, to be refused by its shape
 
+        if has_callers_cache and torch.compiler.is_compiling():
+            return self._traced_step(context, arguments, tokens)
         needs_cache = has_callers_cache or self._makes_cache(context.module, arguments)
         defers_cache = needs_cache and torch.compiler.is_compiling()
         cache = None
@@ -215,6 +247,20 @@ class Hooks(BodyPatterns):
         if shares_keys and discover.argument_named(context.module, "logits_to_keep"):
             # Given a count, such layers cut their queries out of the mask. The head picks the logits anyway.
             arguments["logits_to_keep"] = torch.arange(tokens.shape[1], device=tokens.device)
+        return step
+
+    def _traced_step(self, context: ForwardContext, arguments: Arguments, tokens: Tensor) -> Step:
+        """Does the rest of `_text_step` for a compiled call on the caller's cache."""
+        assert self.cache_name is not None
+        cache = _passed_caches(arguments)[0]
+        for name in CACHE_NAMES:
+            arguments.pop(name, None)
+        context.claim(cache)
+        step, arguments[self.cache_name], cache.traced_inputs = begin_traced_step(
+            self, cache, arguments, tokens
+        )
+        arguments["use_cache"] = True
+        context.change_output = partial(with_callers_cache, cache)
         return step
 
     def _refuse_what_is_unsupported(self, arguments: Arguments) -> None:
@@ -323,6 +369,10 @@ def _has_callers_cache(caller: CallerNotes, arguments: Arguments) -> bool:
     if caller.gave_no_cache:
         return not all(is_empty_dynamic(self_attention_cache(cache)) for cache in passed)
     return bool(passed)
+
+
+def _has_owner(anchor: Tensor) -> bool:
+    return anchored(anchor) is not None
 
 
 def _checkpointed(body: nn.Module) -> list[nn.Module]:

@@ -4,13 +4,13 @@ A `PatternCache` keeps no keys itself. It has one of attnspec's caches (a **stor
 which the layers' attention fills. What a model caches besides keys and values, such as a mixer's state or an
 indexer's keys, stays in transformers' own cache layers: its **own states**.
 
-A `torch.compile` graph cannot fill a store. Its layers get a `TracedCache`, and it returns a `DeferredCache`.
+traced_cache.py has what a call under `torch.compile` needs.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,11 @@ from attnspec import stored
 from attnspec.compiler.batch import Bools
 from attnspec.hf import documents, trees
 from attnspec.hf.attention import Step, cached_tokens
-from attnspec.hf.context import current_step
+from attnspec.hf.context import anchor_of, current_step
 from attnspec.module import Stack
 from attnspec.runtime.cache import Cache as Store
 from attnspec.runtime.cache import History, Transaction, files
 from attnspec.runtime.cache.drafts import KEEP_FIRST
-from attnspec.runtime.tracing import outside_graph
 
 CACHE_NAMES = ("cache", "past_key_values")  # models take one or both, by transformers' version
 _KIND = "a transformers model"  # whose cache it is, as a saved file says
@@ -84,6 +83,10 @@ class PatternCache(DynamicCache):
     _draft_ids: Tensor | None = None  # the `position_ids` of a call with `parents`, until `keep`
     knows_ids = False  # it has seen the `position_ids` of all its calls with padding
     has_kept_padding = False  # `keep` has got a -1
+    caller: int | None  # the id of the outermost module whose call is using it
+    # In a compiled call (traced_cache.py): the inputs that its graph must keep, and the step that it runs by.
+    traced_inputs: list[Tensor] | None
+    running: Step | None = None
 
     def __init__(
         self,
@@ -98,11 +101,29 @@ class PatternCache(DynamicCache):
         # One token is reserved for `generate`, but not in the model's own states, whose past is large.
         self._start(1 if rollback == 0 and not own_layers else rollback)
         Cache.__init__(self, layers=self.layers)
+        self.make_anchor()
+
+    def make_anchor(self) -> None:
+        """Makes the two tensors that stand for the cache in a graph's ops. No copy of it shares them."""
+        # A graph is guarded on which attributes an object has, so those that it sets are there from the
+        # start.
+        self.caller = None
+        self.traced_inputs = None
+        self.anchor = anchor_of(self)
+        with torch.inference_mode(False):
+            self.turn = torch.zeros(1, device="cpu")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("anchor", "turn", "running")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = dict(state)
+        self.make_anchor()
 
     def _start(self, rollback: int) -> None:
         """Makes it an empty cache that can take back that many tokens."""
         self.failure: str | None = "reset()"  # see `Transaction`
-        self.caller: int | None = None  # the id of the outermost module whose call is using it
+        self.caller = None
         self.stores = tuple(stack.new_cache(rollback) for stack in self.stacks)
         self.own = OwnStates(self.own_layers, rollback)
         attending = [module.layer.number for module in self.stacks[0] if module.layer.attends]
@@ -151,7 +172,7 @@ class PatternCache(DynamicCache):
         if not isinstance(step, Step) or step.caches is not self.stores:
             raise ValueError("a PatternCache works only in a model that attnspec.hf.apply has been called on")
         if layer_idx in self.own.layers:
-            _count_tokens(self.own.layers[layer_idx], keys)
+            count_tokens(self.own.layers[layer_idx], keys)
         step.to_cache = keys, values
         return keys, values
 
@@ -274,12 +295,18 @@ class PatternCache(DynamicCache):
             self.history = History.of_integers(np.ravel(documents.START), rows, self.history.depth)
         self.history.advance_integers(progress)
 
-    def end_call(self, caller: int, succeeded: bool) -> None:
-        """Ends the call, if `caller` is the module that claimed the cache."""
-        if self.caller == caller:
-            self.caller = None
-            if succeeded:
-                self.failure = None
+    def end_call(self, caller: int, output: Any) -> None:
+        """Ends the call, if `caller` is the module that claimed the cache. With no output, it has failed."""
+        if self.caller != caller:
+            return
+        needed = self.traced_inputs
+        self.caller = None
+        self.traced_inputs = None
+        if output is not None and needed is None:
+            self.failure = None
+        elif output is not None and needed is not None:
+            results = [x for x in output[:1] if isinstance(x, Tensor)]
+            torch.ops.attnspec.end_step(self.anchor, self.turn, [*needed, *results])
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Makes row r a copy of what row `beam_idx[r]` was, as beam search needs."""
@@ -471,57 +498,7 @@ def bytes_in(value: object) -> int:
     return value.nbytes if isinstance(value, Tensor) else 0
 
 
-def _count_tokens(layer: CacheLayerMixin, keys: Tensor) -> None:
+def count_tokens(layer: CacheLayerMixin, keys: Tensor) -> None:
     """Gives one of transformers' layers a byte in place of each key, so that it knows its length."""
     marks = keys.new_empty((keys.shape[0], 1, keys.shape[2], 1), dtype=torch.uint8)
     layer.update(marks, marks)
-
-
-class TracedCache(DynamicCache):
-    """What the layers get within a compiled graph. It holds the model's own states, and only counts keys."""
-
-    def __init__(self, config: PreTrainedConfig, depth: int, own_layers: Collection[int]) -> None:
-        stock = DynamicCache(config=config).layers if own_layers else []
-        self.own = {number: stock[number] for number in own_layers}
-        Cache.__init__(self, layers=[self.own[n] if n in self.own else DynamicLayer() for n in range(depth)])
-
-    def update(
-        self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any
-    ) -> tuple[Tensor, Tensor]:
-        """Counts the new keys and returns them. The step records them for the `DeferredCache`."""
-        if layer_idx < len(self.layers):
-            _count_tokens(self.layers[layer_idx], keys)
-        step = current_step()
-        assert isinstance(step, Step)
-        step.to_cache = keys, values
-        return keys, values
-
-
-@stored.storable
-class DeferredCache(PatternCache):
-    """What a compiled call returns. When it is first used, it becomes the cache that `fill()` makes."""
-
-    def __init__(self, fill: Callable[[], PatternCache]) -> None:
-        self._fill = fill
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "_fill" not in vars(self) or torch.compiler.is_compiling():
-            raise AttributeError(name)
-        self.__dict__ = vars(outside_graph(self._fill)) | vars(self)
-        del self._fill
-        return getattr(self, name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        _ = self.stores  # this fills it: a recorded call is no stored format
-        return self.__dict__
-
-
-def with_deferred_cache(traced: Cache, fill: Callable[[], PatternCache], output: Any) -> Any:
-    """Returns a body's output with a `DeferredCache` for the `TracedCache` that `traced` is or holds."""
-    cache = DeferredCache(fill)
-    if isinstance(traced, EncoderDecoderCache):
-        traced.self_attention_cache = cache
-        return output
-    if isinstance(output, tuple):
-        return tuple(cache if isinstance(x, TracedCache) else x for x in output)
-    return type(output)(**{name: cache if isinstance(x, TracedCache) else x for name, x in output.items()})

@@ -22,7 +22,7 @@ from attnspec.compiler.layout import Layout
 from attnspec.hf import discover, documents, generation, layouts, trees
 from attnspec.hf.adapters import latent, relative_bias, spans, streaming
 from attnspec.hf.attention import INDICES, Mask, PlainStep, Step, TextCall, read_mask
-from attnspec.hf.context import Adapter, Arguments
+from attnspec.hf.context import Adapter, Arguments, anchor_of
 from attnspec.hf.discover import Part
 from attnspec.hf.families.registry import family_of
 from attnspec.hf.kv_cache import (
@@ -84,6 +84,7 @@ class BodyPatterns:
         self.layer_list = part.layers.path  # a path in the body
         self.is_text = discover.main_input(body) == discover.TEXT
         self.own_layers = stateful_layers(body.config) if layout.causal else {}
+        self.anchor = anchor_of(self)
 
     def add_adapters(self, has_spans: bool, reads_token_types: bool, is_latent: bool) -> None:
         """Adds the adapters that the model needs under any pattern."""
@@ -97,13 +98,14 @@ class BodyPatterns:
 
     def __getstate__(self) -> dict[str, Any]:
         texts = {"layout": str(self.layout), "cross_layout": self.cross_layout and str(self.cross_layout)}
-        return vars(self) | texts | {"own_layers": None}
+        return vars(self) | texts | {"own_layers": None, "anchor": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.layout = dsl.parse(state["layout"])
         self.cross_layout = state["cross_layout"] and dsl.parse(state["cross_layout"])
         self.own_layers = stateful_layers(self.config) if self.layout.causal else {}
+        self.anchor = anchor_of(self)
 
     @property
     def is_streaming(self) -> bool:
@@ -328,7 +330,7 @@ class BodyPatterns:
                 else:
                     cache.expanded.add(call.number)
                 step.attend(call)
-        cache.end_call(id(self), succeeded=True)
+        cache.end_call(id(self), cache)
         return cache
 
 

@@ -8,7 +8,7 @@ A call's `inputs` go two ways. Those that decide the plan, and integers for each
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
@@ -118,6 +118,7 @@ class Call(NamedTuple):
     scoring: Scoring
     backend_name: str  # a traced program keeps "auto", to choose on the machine that runs it
     weights: WantedWeights = None
+    signature: Hashable | None = None  # under which it may be repeated: see repeats.py
 
     @property
     def backend(self) -> Backend:
@@ -146,9 +147,12 @@ class Call(NamedTuple):
 
     def rounded(self) -> Call:
         """Returns the call with k and v as its layer attends to them. A second rounding may differ."""
+        if not self.pattern.is_rounded:
+            return self
         options = self.pattern.layer.options
         k = rounded(self.k, options.key_bits, self.backend_name)
-        return self._replace(k=k, v=rounded(self.v, options.value_bits, self.backend_name))
+        v = rounded(self.v, options.value_bits, self.backend_name)
+        return self._replace(k=k, v=v, signature=None)
 
     def watch_inputs(self) -> None:
         """Raises if a checkpoint runs the call again, and an input outside its batch has changed."""
@@ -209,6 +213,7 @@ def read_call(
     training: bool = False,
     cached: bool = False,
     weights: WantedWeights = None,
+    signature: Hashable | None = None,
 ) -> Call:
     """Returns the `Call` for the arguments of `Attention.forward`, or raises with what is wrong in them."""
     layer = pattern.layer
@@ -241,8 +246,8 @@ def read_call(
     scoring = read_scoring(pattern, q, k, named, scale, softcap, sinks, dropout_p, seed)
     if scoring.inputs:
         refuse_tangents(*scoring.inputs.values())
-    call = Call(pattern, q, k, v, batch, scoring, backend, weights)
-    return call.rounded() if pattern.is_rounded and not cached else call  # a cache packs k and v by itself
+    call = Call(pattern, q, k, v, batch, scoring, backend, weights, signature)
+    return call if cached else call.rounded()  # a cache packs k and v by itself
 
 
 class BoundInputs(NamedTuple):

@@ -35,8 +35,9 @@ def _make(make: Callable[..., Any], *arguments: Any) -> str:
 
 
 @torch.compiler.disable(
-    reason="attnspec cannot trace a call with a cache or token types for spans, nor streaming=True. "
-    "Leave out fullgraph=True, or pass no cache: the call still returns one, unless use_cache=False"
+    reason="attnspec cannot trace token types for spans, nor streaming=True. It traces a call with a cache "
+    "only for a plain decoder, in eval mode and under torch.no_grad(), if the cache is from an earlier call "
+    "or attnspec.hf.new_cache. Leave out fullgraph=True, or pass no cache"
 )
 def untraced_model_call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Does what `untraced` does. Under `fullgraph=True`, its error tells a transformers user what to do."""

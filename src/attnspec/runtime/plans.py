@@ -11,7 +11,7 @@ keeps it:
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from attnspec.backends import registry
+from attnspec.backends.interface import Problem, Repeat
 from attnspec.backends.links import top
 from attnspec.backends.rules import MAX_HEAD_DIM
 from attnspec.compiler.batch import (
@@ -36,6 +37,7 @@ from attnspec.compiler.planner.build import Workload
 from attnspec.compiler.simplify.faults import possible_faults
 from attnspec.runtime import tracing
 from attnspec.runtime.call import Call, pattern_of, position_ranges
+from attnspec.runtime.repeats import repeater_of
 
 _MAX_RECENT = 1024  # bounds the time that trimming takes
 
@@ -66,6 +68,12 @@ class LastWorkload:
     work: Workload | None = None
 
 
+class _RecentRepeats(deque[Repeat]):
+    """Keeps a workload's repeats alive. Each layer has its own, and so has each `scale`."""
+
+    nbytes = 0  # they point to the workload's memory
+
+
 by_shape = RecentWorkloads(limit=2**30)  # of calls without arrays
 by_content = RecentWorkloads(limit=2**24)  # of calls with arrays as keywords
 
@@ -76,6 +84,15 @@ _batches: WeakValueDictionary[Hashable, Batch] = WeakValueDictionary()
 # These two keep workloads alive: for a prepared batch's handle, and for a layer's text and number.
 _of_handles: WeakKeyDictionary[torch.UntypedStorage, set[Workload]] = WeakKeyDictionary()
 _of_layers: WeakValueDictionary[tuple[str, int], LastWorkload] = WeakValueDictionary()
+# This finds what repeats a call by its signature (repeats.py), for as long as its workload lives.
+repeats: WeakValueDictionary[Hashable, Repeat] = WeakValueDictionary()
+
+
+def keep_repeat(call: Call, problem: Problem) -> None:
+    """Keeps what repeats a plain call that has just run, if anything can."""
+    if backend := repeater_of(call):
+        repeat = repeats[call.signature] = backend.repeat(problem)
+        problem.work.derive(_RecentRepeats, lambda: _RecentRepeats(maxlen=_MAX_RECENT)).append(repeat)
 
 
 def keep_last(text: str, number: int) -> LastWorkload:
@@ -157,7 +174,7 @@ def _tokens_of(call: Call, batch_key: Hashable, workload_key: Hashable) -> Batch
 
 def clear() -> None:
     """Makes every later call plan afresh."""
-    for cache in (_workloads, _batches, by_shape._entries, by_content._entries):
+    for cache in (_workloads, _batches, repeats, by_shape._entries, by_content._entries):
         cache.clear()
 
 

@@ -57,7 +57,7 @@ def may_attend(call: Call) -> bool:
 
 def attend(call: Call) -> Tensor | None:
     """Returns SDPA's output with no plan made, or None if our kernels must give it."""
-    kernel = _kernel(call) if _is_plain(call) else None
+    kernel = _kernel(call) if is_plain(call) else None
     if kernel is None or (call.q.is_cpu and not _are_finite([call.q, call.k, call.v])):
         return None
     return _run_forward(kernel, call)[0]
@@ -71,7 +71,7 @@ def keeps_layout(call: Call) -> bool:
     if not _is_faster(call) or tracing.is_exporting():
         return False
     if not tracing.is_traced():
-        return _is_plain(call)
+        return is_plain(call)
     return _has_plain_scores(call) and tracing.constant(_is_always_dense, call.pattern.text)
 
 
@@ -162,7 +162,7 @@ def _suits(call: Call, work: Workload) -> bool:
     """Returns whether SDPA's kernels would mean the same for the call, and be faster."""
     q = call.q
     batch = work.batch
-    if not (_is_faster(call) and _is_plain(call)):
+    if not (_is_faster(call) and is_plain(call)):
         return False
     # Arrays that say nothing, such as a mask of ones, are as good as none.
     if not call.batch.arrays:
@@ -202,7 +202,7 @@ def _is_always_dense(text: str) -> bool:
     return pattern_of(text, 0).dense_length == MAX_TOKENS
 
 
-def _is_plain(call: Call) -> bool:
+def is_plain(call: Call) -> bool:
     """Returns whether it is causal or full attention, but for its batch's arrays."""
     q, k = call.q, call.k
     if not _has_plain_scores(call) or call.scoring.scale <= 0 or not (q.numel() and k.numel()):

@@ -31,6 +31,7 @@ from attnspec.runtime.batch import to_numpy
 
 MAX_STEP = 64  # tokens; a longer call is a chunk
 _LEAST_ROOM = 16
+GROWING_ROOM = 64  # over all rows, once steps go on and no key has died: they will fill it
 _OWN_SLAB = 128  # slots; a row that needs so many gets a slab that can be freed when the row ends
 
 
@@ -63,7 +64,11 @@ class Pool:
         self.size = int(self.sizes.sum())
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Pool:
-        return Pool([Slab(table, change(k), None if v is None else change(v)) for table, k, v in self.slabs])
+        """Returns a pool of the changed tensors, which must keep their shapes."""
+        pool = object.__new__(Pool)
+        slabs = [Slab(table, change(k), None if v is None else change(v)) for table, k, v in self.slabs]
+        vars(pool).update(vars(self), slabs=tuple(slabs))
+        return pool
 
     def with_own_values(self, width: int) -> Pool:
         return Pool([slab._replace(values=slab.keys[..., :width].contiguous()) for slab in self.slabs])
@@ -78,15 +83,14 @@ class Pool:
 
     def pages(self) -> Ints:
         """Returns `CacheTables.pages`: each page's addresses, and the slots from one head to the next."""
-        addresses = np.zeros((2, len(self.slabs)), np.int64)
-        slot_bytes = np.zeros_like(addresses)
-        for number, (_, keys, values) in enumerate(self.slabs):
+        pages: list[list[int]] = [[], [], []]
+        for _, keys, values in self.slabs:
+            slots = keys.shape[1]
             for side, tensor in enumerate((keys, keys if values is None else values)):
-                addresses[side, number] = tensor.data_ptr()
-                slot_bytes[side, number] = tensor.shape[2] * tensor.element_size()
-        slab = np.repeat(np.arange(len(self.slabs)), self.sizes // PAGE_SIZE)
-        in_slab = np.arange(0, self.size, PAGE_SIZE) - self.starts[slab]
-        return np.vstack([addresses[:, slab] + slot_bytes[:, slab] * in_slab, self.sizes[slab]])
+                first, slot_bytes = tensor.data_ptr(), tensor.shape[2] * tensor.element_size()
+                pages[side] += range(first, first + slots * slot_bytes, PAGE_SIZE * slot_bytes)
+            pages[2] += [slots] * (slots // PAGE_SIZE)
+        return np.array(pages, np.int64)
 
     def by_slab(self, slots: Ints) -> Iterator[tuple[Slab, Ints, Ints]]:
         """Yields the slots in groups: a slab, the group's indices in `slots`, and its places in the slab."""
@@ -276,6 +280,17 @@ def empty_contents(needs: Needs, k: Tensor, v: Tensor, bits: tuple[int, int]) ->
         ),
     )
     return Contents(Pool(()), tables, np.tile([-1, -1, 0], (1, rows, 1)))
+
+
+@torch.inference_mode(False)
+def laid_out_as(like: Contents) -> Contents:
+    """Returns contents with copies of these tables, which have no means, and with slabs yet to fill."""
+    pool = like.pool.map(torch.empty_like)
+    old = like.tables
+    written = {name: getattr(old, name).clone() for name in ("tokens", "slots", "progress", "length")}
+    return Contents(
+        pool, replace(old, pages=to_device(pool.pages(), old.pages.device), **written), like.history
+    )
 
 
 def _places_of_heads(needs: Needs) -> Ints:
@@ -502,6 +517,7 @@ def most_slots(keys: Sequence[int], length: int) -> int:
     It holds after a prompt and the single tokens that follow, if no head ever kept more keys than now.
     """
     room = _room_for(sum(keys) // len(keys))
+    room = max(room, GROWING_ROOM) if min(keys) == length else room
     left_over = max(MAX_STEP - room, 0) + PAGE_SIZE  # of the room that a long step has asked for
     idle = [min(_idle_slots(count), left_over) if count < length else PAGE_SIZE for count in keys]
     return sum(keys) + room * len(keys) + sum(idle)

@@ -14,9 +14,9 @@ runs out, the host reads the tables and compacts them: it drops the keys that ha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,19 +31,30 @@ from attnspec.compiler.layout import Layer
 from attnspec.compiler.plan.intervals import spread_ranges
 from attnspec.runtime.batch import to_numpy
 from attnspec.runtime.cache.allocator import (
+    GROWING_ROOM,
     Contents,
     Needs,
+    Pool,
     TableKeys,
     Writes,
     compact,
     empty_contents,
     extend,
+    laid_out_as,
     pooled,
 )
 from attnspec.runtime.call import Call
 from attnspec.runtime.tracing import is_capturing
 
 _RETIRED = 2**62  # the length in tables that a CUDA graph may still point to: no step has room there
+
+
+class Copy(NamedTuple):
+    """Some of a call's keys, and where in one slab they go. Its values go likewise."""
+
+    slab: int
+    places: Tensor
+    source: tuple[Any, ...]  # an index of k
 
 
 @stored.storable
@@ -134,7 +145,10 @@ class BlockTable:
 
     def make_room(self, tokens: int) -> None:
         """Compacts the tables, with room for at least that many tokens and for all that were reserved."""
-        self.narrowed(self.listed(), tokens)()
+        listed = self.listed()
+        if all(len(of_table) == self.batch_size * self.length for of_table in listed):
+            tokens = max(tokens, GROWING_ROOM // self.batch_size)
+        self.narrowed(listed, tokens)()
 
     def narrowed(self, listed: Sequence[Tokens], room: int = 0) -> Callable[[], None]:
         """Returns a function that keeps only the live ones of these tokens, with at least that room."""
@@ -328,24 +342,15 @@ class BlockTable:
         old_slabs = {id(slab.keys) for slab in self.contents.pool.slabs}
         # A new slab is filled at once. An old one's free slots may hold keys that die only with this change.
         waiting: list[tuple[Tensor, Tensor, Tensor]] = []
-        for kv_heads, (row, source, slots) in zip(self.table_heads, writes, strict=True):
-            if not kv_heads:
-                continue
-            heads = to_device(np.array(kv_heads, np.int64), k.device)[:, None]
-            for slab, picked, in_slab in contents.pool.by_slab(slots):
-                rows, sources, places = to_device(np.stack([row[picked], source[picked], in_slab]), k.device)
-                index: tuple[Any, ...] = rows, heads, sources
-                first, last = picked[[0, -1]]
-                is_run = row[first] == row[last] and source[last] - source[first] == len(picked) - 1
-                if is_run and len(heads) == k.shape[1]:  # as in a long prompt; a view spares a copy
-                    index = int(row[first]), slice(None), slice(source[first], source[last] + 1)
-                for target, of_call in (slab.keys, k), (slab.values, v):
-                    if target is None:
-                        continue
-                    if id(slab.keys) in old_slabs:
-                        waiting.append((target, places, of_call[index]))
-                    else:
-                        target.index_copy_(1, places, of_call[index])
+        for number, places, index in self._copies(contents.pool, writes):
+            slab = contents.pool.slabs[number]
+            for target, of_call in (slab.keys, k), (slab.values, v):
+                if target is None:
+                    continue
+                if id(slab.keys) in old_slabs:
+                    waiting.append((target, places, of_call[index]))
+                else:
+                    target.index_copy_(1, places, of_call[index])
 
         def change() -> None:
             for target, places, vectors in waiting:
@@ -353,6 +358,44 @@ class BlockTable:
             self._replace_contents(contents)
 
         return change
+
+    def _copies(self, pool: Pool, writes: Sequence[Writes]) -> Iterator[Copy]:
+        """Yields the copies that make each table's writes."""
+        numbers = {id(slab): number for number, slab in enumerate(pool.slabs)}
+        for kv_heads, (row, source, slots) in zip(self.table_heads, writes, strict=True):
+            if not kv_heads:
+                continue
+            heads = to_device(np.array(kv_heads, np.int64), self.device)[:, None]
+            for slab, picked, in_slab in pool.by_slab(slots):
+                rows, sources, places = to_device(
+                    np.stack([row[picked], source[picked], in_slab]), self.device
+                )
+                index: tuple[Any, ...] = rows, heads, sources
+                first, last = picked[[0, -1]]
+                is_run = row[first] == row[last] and source[last] - source[first] == len(picked) - 1
+                if is_run and len(heads) == self.contents.tables.heads.shape[1]:  # a view spares a copy
+                    index = int(row[first]), slice(None), slice(int(source[first]), int(source[last]) + 1)
+                yield Copy(numbers[id(slab)], places, index)
+
+    def for_equal_layer(self, number: int, k: Tensor, v: Tensor) -> BlockTable:
+        """Returns the block table of another layer, after a first call like the only one that this has had.
+
+        Working out where keys go takes far longer than attending to a short prompt, so equal layers do it
+        once.
+        """
+        derived = self.contents.tables.derived
+        if Copy not in derived:
+            writes = [Writes(tokens.row, tokens.column, tokens.slot) for tokens in self.listed()]
+            derived[Copy] = list(self._copies(self.contents.pool, writes))
+        other = object.__new__(BlockTable)
+        vars(other).update(vars(self), taken={}, _retired=[], contents=laid_out_as(self.contents))
+        other.heads = dict.fromkeys([number], *self.heads.values())
+        for slab, places, index in derived[Copy]:
+            _, keys, values = other.contents.pool.slabs[slab]
+            assert values is not None
+            keys.index_copy_(1, places, k[index])
+            values.index_copy_(1, places, v[index])
+        return other
 
     def _move_rows(self, moved: Contents) -> None:
         """Takes contents that differ from the present ones only in the order of their rows."""

@@ -18,7 +18,7 @@ from __future__ import annotations
 import copy
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self, cast
 from weakref import WeakValueDictionary
 
@@ -29,11 +29,12 @@ from torch import Tensor
 from attnspec import stored
 from attnspec.compiler.batch import MAX_TOKENS, Ints, integers
 from attnspec.compiler.layout import Layer, Layout
-from attnspec.runtime.batch import as_tensor, to_numpy
+from attnspec.runtime import plans
+from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, as_tensor, to_numpy
 from attnspec.runtime.cache import editing, files, saving
 from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.cache.drafts import KEEP_FIRST, Drafts
-from attnspec.runtime.cache.layer import LayerCache, check_call
+from attnspec.runtime.cache.layer import LayerCache, check_call, first_call_key
 from attnspec.runtime.call import Call, Pattern, Results, pattern_of
 
 State = tuple[Tensor, ...]  # each tensor has the batch axis first
@@ -209,6 +210,7 @@ class Cache:
 
     _KIND = "a stack"  # whose cache it is, as a saved file says
     _drafts: Drafts | None = None  # from a call with `parents` until `keep`
+    _step_count = -1  # the tokens that the first layer took in the newest step
 
     def __init__(self, layout: Layout, rollback: int = 0) -> None:
         if layout.cross:
@@ -531,6 +533,10 @@ class Cache:
         count = call.q.shape[2]
         check_call(call)
         state = cast("LayerCache | None", self.states.get(number))
+        if state is None and (equal := self._equal_store(call.pattern, call.q, call.v, call.batch)):
+            results = uncached(call)
+            self._store_like(equal, call.pattern, call.k, call.v)
+            return results
         if state is None:
             state = LayerCache(call.pattern, call.batch_inputs, self._store_for(call))
         drafts = self._drafts
@@ -548,19 +554,58 @@ class Cache:
             if write_keys is not None:
                 write_keys()
             state.advance(count if drafts is None else 0, self.depth)
+            tables = state.store.contents.tables
+            if number not in self.states and len(state.store.heads) == 1 and not tables.values_in_keys:
+                tables.derived[first_call_key(call.pattern, call.q, call.v, call.batch, self.depth)] = True
             self.states[number] = state
             if drafts is not None:
                 drafts.layers.add(number)
                 self._drafts = drafts
             return results
 
+    def repeat(self, pattern: Pattern, signature: Hashable, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
+        """Returns the output of `attend`, or None unless a call of that signature has shown the way."""
+        self.admit(pattern)
+        number = pattern.layer.number
+        state = self.states.get(number)
+        if self._drafts is not None:
+            return None
+        if not isinstance(state, LayerCache):
+            attend = plans.repeats.get(signature)
+            equal = attend and self._equal_store(pattern, q, v, NO_ARRAYS)
+            if not (attend and equal):
+                return None
+            out = attend(q, k, v)
+            self._store_like(equal, pattern, k, v)
+            return out
+        store = state.store
+        step = store.contents.tables.derived.get(signature)
+        if step is None or not store.has_room(count := q.shape[2]):
+            return None
+        self._check_in_step(number, store.length, count)
+        out = step(q, k, v)
+        with Transaction(self, f"a call of layer {number}"):
+            store.advance(count, self.depth)
+        return out
+
+    def _equal_store(self, pattern: Pattern, q: Tensor, v: Tensor, batch: PreparedBatch) -> BlockTable | None:
+        """Returns the block table of an equal layer that has had just such a first call, if there is one."""
+        key = first_call_key(pattern, q, v, batch, self.depth)
+        if key is None or self._drafts is not None or len(self._sharers(pattern.layer)) > 1:
+            return None
+        stores = (state.store for state in self.states.values() if isinstance(state, LayerCache))
+        return next((x for x in stores if key in x.contents.tables.derived and x.length == q.shape[2]), None)
+
+    def _store_like(self, equal: BlockTable, pattern: Pattern, k: Tensor, v: Tensor) -> None:
+        """Caches a layer's first tokens as they lie in that block table."""
+        number = pattern.layer.number
+        self._check_in_step(number, 0, equal.length)
+        self.states[number] = LayerCache(pattern, (), equal.for_equal_layer(number, k.detach(), v.detach()))
+
     def _sharers(self, layer: Layer) -> list[Layer]:
         """Returns the layers that have the same keys through `kv_from`, this one included."""
-
-        def owner(reader: Layer) -> int | None:
-            return reader.model.kv_from if reader.model.kv_from in self._layers else reader.number
-
-        return [other for other in self._layers.values() if owner(other) == owner(layer)]
+        owner = self._layers.get(cast(int, layer.model.kv_from), layer).number
+        return [x for x in self._layers.values() if x.number == owner or x.model.kv_from == owner]
 
     def _stores(self) -> set[BlockTable]:
         return {state.store for state in self.states.values() if isinstance(state, LayerCache)}
@@ -588,10 +633,13 @@ class Cache:
 
         A step that failed and is done again would otherwise give its tokens to the first layers twice.
         """
+        if start == self._step_start and count == self._step_count:  # as an earlier layer's, which passed
+            return
         end = max(self._lengths().values())
         if start == end:
             self._check_step_is_over(f"layer {number} cannot take more tokens")
             self._step_start = start
+            self._step_count = count
         elif start < self._step_start or start + count > end:
             raise ValueError(
                 f"layer {number} got tokens {start} to {start + count}, but the last step brought "

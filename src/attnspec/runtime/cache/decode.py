@@ -8,7 +8,7 @@ plans are kept, and bound to each call's tensors. layer.py hands the result to t
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
 
 import torch
@@ -67,12 +67,22 @@ class StepBinder:
     def __init__(self, pattern: Pattern, store: KeyStore) -> None:
         self._pattern = pattern
         self._store = store
-        layer = pattern.layer
-        self._indexed = layer.inputs_for(Use.INDEX)
-        self._terms = [term.links for term in layer.link_terms]
-        # An input that is read both by token and by another index comes whole, and is cut on the host.
-        self._is_possible = all(pattern.inputs[name].is_per_token for name in layer.inputs_for(Use.TOKEN))
         self._compiled: dict[Hashable, _Compiled | None] = {}
+
+    # A prompt may never be followed by a step, so these three wait for one.
+    @cached_property
+    def _indexed(self) -> tuple[str, ...]:
+        return self._pattern.layer.inputs_for(Use.INDEX)
+
+    @cached_property
+    def _terms(self) -> list[ir.AnyLinks]:
+        return [term.links for term in self._pattern.layer.link_terms]
+
+    @cached_property
+    def _is_possible(self) -> bool:
+        """An input that is read both by token and by another index comes whole, and is cut on the host."""
+        pattern = self._pattern
+        return all(pattern.inputs[name].is_per_token for name in pattern.layer.inputs_for(Use.TOKEN))
 
     def __reduce__(self) -> tuple[object, ...]:
         return stored.call, ("cache step binder", self._pattern, self._store)

@@ -11,7 +11,7 @@ A call with `parents` goes the same ways, and is committed only in part, by `kee
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, cast
 
@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from attnspec import stored
-from attnspec.backends.interface import Candidates, Decoder, Scoring
+from attnspec.backends.interface import BoundStep, Candidates, Decoder, Scoring
 from attnspec.backends.links import top
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import (
@@ -38,13 +38,14 @@ from attnspec.compiler.batch import (
 )
 from attnspec.compiler.inputs import slot_axes
 from attnspec.runtime import flops
-from attnspec.runtime.batch import NO_ARRAYS, snapshot, to_numpy
+from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, snapshot, to_numpy
 from attnspec.runtime.cache.allocator import MAX_STEP, lie_in_keys
 from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.cache.decode import StepBinder, bits_of
 from attnspec.runtime.cache.drafts import DraftKeys, Drafts
 from attnspec.runtime.cache.prefill import Chunk
 from attnspec.runtime.call import INTEGER_DTYPES, Call, Pattern, Results
+from attnspec.runtime.repeats import repeater_of
 from attnspec.runtime.tracing import has_memory, is_capturing, needs_gradient, refuse_transforms
 
 Inputs = Mapping[str, Tensor]  # those with an integer for each token, which are cached beside its key
@@ -64,6 +65,18 @@ def check_call(call: Call) -> None:
         raise ValueError(
             "a cache needs real tensors: its calls cannot be exported, or traced but by torch.compile"
         )
+
+
+def first_call_key(
+    pattern: Pattern, q: Tensor, v: Tensor, batch: PreparedBatch, depth: int
+) -> Hashable | None:
+    """Returns all that decides where a layer's first call puts its keys, or None if tensors have a say."""
+    if pattern.inputs or pattern.tops or pattern.is_rounded or batch.parents is not None:
+        return None
+    if batch.arrays and batch.handle is None:
+        return None
+    digest = batch.handle.numpy().tobytes() if batch.arrays and batch.handle is not None else None
+    return pattern.text, pattern.traced_number, q.shape, v.shape, v.dtype, v.device, digest, depth
 
 
 @stored.storable
@@ -352,7 +365,29 @@ class LayerCache:
         weights = call.zero_weights(end)
         decode = cast(Any, backend).decode_with_weights if weights else backend.decode
         out, lse, found_fault = decode(tables.listed, step, q, new, call.scoring, q.dtype, *weights)
+        if not needs_check:
+            self._keep_repeat(call, step)
         return None if needs_check and found_fault else (out, lse, *weights)
+
+    def _keep_repeat(self, call: Call, step: BoundStep) -> None:
+        """Keeps with the tables what repeats a step that has just run, if anything can."""
+        store = self.store
+        tables = store.contents.tables
+        backend = repeater_of(call)
+        if (
+            backend is None
+            or len(store.heads) > 1
+            or tables.values_in_keys
+            or store.end_of_slots > MAX_TOKENS
+        ):
+            return
+        # Beams get new tables at each step, so those are used once.
+        if store.length == tables.start or call.signature in tables.derived:
+            tables.derived[call.signature] = backend.repeat_step(
+                tables, step, call.q, call.k, call.v, call.scoring
+            )
+        else:
+            tables.derived[call.signature] = None
 
     def _match_values(self, call: Call) -> None:
         """Gives the cached values memory of their own, if the call's are no longer a view of its keys."""
