@@ -213,7 +213,10 @@ class Backend(Protocol):
         """
 
     def pack(self, x: Tensor, bits: int) -> Tensor:
-        """Returns k or v as the packed rows of rounding.py: contiguous uint8. Here an axis may be empty."""
+        """Returns k or v as the packed rows of rounding.py: contiguous uint8. Here an axis may be empty.
+
+        A backend may also have `rounded`, which takes the same and returns those rows' numbers.
+        """
 
     def top_blocks(self, q: Tensor, candidates: Candidates, count: int) -> Tensor:
         """Returns (batch, heads, queries, count) of int32: the best blocks, in any order, then -1.

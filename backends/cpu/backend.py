@@ -62,7 +62,7 @@ else:
     instruction_set = _kernel.instruction_sets()[0]
 
 _CHOICE = struct.Struct("=9q 4q 5q")  # native/problem.h
-_ROWS_TO_PACK = struct.Struct("=7q 4q q")
+_ROWS_TO_PACK = struct.Struct("=7q 4q 2q")
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -155,12 +155,21 @@ def backward(problem: Problem, outputs: Outputs, grad_dtype: torch.dtype) -> Gra
 
 
 def pack(x: Tensor, bits: int) -> Tensor:
+    return _pack_rows(x, bits, x.new_empty((*x.shape[:3], stored_width(x.shape[3], bits)), dtype=torch.uint8))
+
+
+def rounded(x: Tensor, bits: int) -> Tensor:
+    """Returns the numbers that `pack` would store, in one pass."""
+    return _pack_rows(x, bits, x.new_empty(x.shape))
+
+
+def _pack_rows(x: Tensor, bits: int, result: Tensor) -> Tensor:
+    """Fills the result with packed rows, or with their numbers if it has a floating dtype."""
     x = with_plain_rows(x)
-    packed = x.new_empty((*x.shape[:3], stored_width(x.shape[3], bits)), dtype=torch.uint8)
     sizes = torch.get_num_threads(), DTYPES[x.dtype], stored_dtype(x, bits), *x.shape
     if x.numel():
-        _call("pack", _ROWS_TO_PACK.pack(*sizes, *view(x), packed.data_ptr()))
-    return packed
+        _call("pack", _ROWS_TO_PACK.pack(*sizes, *view(x), result.is_floating_point(), result.data_ptr()))
+    return result
 
 
 def top_blocks(q: Tensor, candidates: Candidates, count: int) -> Tensor:

@@ -151,14 +151,12 @@ class Attention(nn.Module):
         signature = None
         if not (return_lse or return_weights or return_mass):
             signature = repeats.signature(self.pattern, self.backend, q, k, v, keywords)
-        if signature is not None:
-            if cache is None and (repeat := plans.repeats.get(signature)):
-                return repeat(q, k, v)
-            if (
-                isinstance(cache, Cache)
-                and (out := cache.repeat(self.pattern, signature, q, k, v)) is not None
-            ):
-                return out
+        if signature is not None and cache is None and (repeat := plans.repeats.get(signature)):
+            return repeat(q, k, v)
+        if signature is not None and isinstance(cache, Cache):
+            repeated = cache.repeat(self.pattern, signature, q, k, v, keywords)
+            if repeated is not None:
+                return repeated
         wanted: WantedWeights = "each" if return_weights else "summed" if return_mass else None
         read = partial(
             read_call,

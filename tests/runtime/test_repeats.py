@@ -93,6 +93,18 @@ def test_steps(text):
         assert_right(torch.cat(of_layer, 2), layer, *tensors)
 
 
+def test_steps_with_sink_logits_and_a_table_that_change():
+    stack = attnspec.compile("input t; global with score = qk + t[h, min(i - j, 3)]", backend="cpu")
+    layer, cache, tensors = stack[0], stack.new_cache(), qkv(12)
+    with counting(module, "read_call") as read:
+        for end in range(1, 13):
+            keywords = {"inputs": {"t": torch.randn(4, 4).T}, "sink_logits": torch.randn(4).bfloat16()}
+            out = layer(*(x[:, :, end - 1 : end] for x in tensors), cache=cache, **keywords)
+            q, k, v = (x[:, :, :end] for x in tensors)
+            assert_right(out, layer, q[:, :, -1:], k, v, **keywords)
+    assert read.call_count == 2
+
+
 def test_a_repeated_step_is_kept_in_step():
     stack, token = attnspec.compile("global x2", backend="cpu"), qkv(1)
     cache = stack.new_cache()

@@ -7,7 +7,6 @@
 
 constexpr Index kTile = kLanes * kVectors;  // the queries in a tile
 constexpr Index kStep = 96;                 // the keys in one step of the softmax
-constexpr Index kMaxDim = 576;              // of a query, key or value
 
 // Returns the stride for rows of `dim` floats. It is whole tiles and a little more, since a power of two
 // would crowd a few sets of the L1 cache.

@@ -139,7 +139,13 @@ inline void pack(const RowsToPack& rows, ThreadGroup& thread_group) {
             const Index plane = at / rows.length;
             const char* row =
                 rows.x.row(plane / rows.heads, plane % rows.heads, at % rows.length, item_size(rows.dtype));
-            write_stored(rows.dtype, row, rows.dim, rows.packed_dtype, rows.packed + at * bytes);
+            alignas(64) char packed[row_bytes(kPacked8, kMaxDim)];
+            write_stored(rows.dtype, row, rows.dim, rows.packed_dtype,
+                         rows.unpacks ? packed : rows.result + at * bytes);
+            if (!rows.unpacks) continue;
+            alignas(64) float numbers[kMaxDim + kLanes];
+            unpack_row(bits_of(rows.packed_dtype), packed, rows.dim, numbers);
+            write_row(rows.dtype, numbers, 1, rows.dim, rows.result + at * row_bytes(rows.dtype, rows.dim));
         }
     });
 }

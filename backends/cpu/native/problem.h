@@ -22,6 +22,8 @@ using Index = std::int64_t;
 
 constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
 
+constexpr Index kMaxDim = 576;  // of a query, key or value
+
 // Only keys and values in pages can be packed, to 8 or 4 bits a number (packed.h). Their items are bytes.
 enum Dtype : Index { kFloat32, kFloat16, kBFloat16, kPacked8, kPacked4 };
 
@@ -307,7 +309,7 @@ struct Problem {
     Index dropout_threshold;  // 0 without dropout
     Index seed;
     Index out_dtype;
-    char* out;  // contiguous, as are `lse` and the gradients
+    char* out;       // contiguous, as are `lse` and the gradients
     LogSumExp* lse;  // forward may get null
 
     const Program* programs;  // one for each `Across`
@@ -420,7 +422,8 @@ struct RowsToPack {
     Index length;
     Index dim;
     View x;
-    char* packed;  // the result, which is contiguous
+    Index unpacks;  // whether the result is the rounded numbers, in `dtype`
+    char* result;   // contiguous
 };
 
 class ThreadGroup;    // schedule.h

@@ -200,6 +200,16 @@ ATTNSPEC_INLINE void read_columns(Index dtype, const char* from, Index stride, I
     }
 }
 
+// to = to * keep + from * factor, where a `keep` of 0 does not read `to`. Neither needs padding.
+ATTNSPEC_INLINE void blend_row(float* to, float keep, const float* from, float factor, Index count) {
+    Index at = 0;
+    for (; at + kLanes <= count; at += kLanes) {
+        store(to + at,
+              keep == 0 ? load(from + at) * factor : load(to + at) * keep + load(from + at) * factor);
+    }
+    for (; at < count; ++at) to[at] = (keep == 0 ? 0 : to[at] * keep) + from[at] * factor;
+}
+
 // Rounds floats to a dtype of 16 bits, and ties to the even neighbour.
 template <Dtype kType>
 ATTNSPEC_INLINE Shorts narrow(Floats x) {
@@ -213,24 +223,15 @@ ATTNSPEC_INLINE Shorts narrow(Floats x) {
     return __builtin_convertvector(value | (bits >> 16 & 0x8000), Shorts);
 }
 
-// Stores `count` floats, times `factor`, in that dtype of 16 bits. `from` must be readable to a whole vector.
+// Stores `count` floats, times `factor`, in that dtype. `from` must be readable to a whole vector.
 ATTNSPEC_INLINE void write_row(Index dtype, const float* from, float factor, Index count, char* to) {
+    if (dtype == kFloat32) return blend_row(reinterpret_cast<float*>(to), 0, from, factor, count);
     for (Index at = 0; at < count; at += kLanes) {
         const Floats x = load(from + at) * factor;
         const Shorts rounded = dtype == kBFloat16 ? narrow<kBFloat16>(x) : narrow<kFloat16>(x);
         if (at + kLanes > count) return void(std::memcpy(to + 2 * at, &rounded, 2 * (count - at)));
         std::memcpy(to + 2 * at, &rounded, sizeof rounded);
     }
-}
-
-// to = to * keep + from * factor, where a `keep` of 0 does not read `to`. Neither needs padding.
-ATTNSPEC_INLINE void blend_row(float* to, float keep, const float* from, float factor, Index count) {
-    Index at = 0;
-    for (; at + kLanes <= count; at += kLanes) {
-        store(to + at,
-              keep == 0 ? load(from + at) * factor : load(to + at) * keep + load(from + at) * factor);
-    }
-    for (; at < count; ++at) to[at] = (keep == 0 ? 0 : to[at] * keep) + from[at] * factor;
 }
 
 // Returns whether no value is inf or NaN. `count` must be whole vectors.

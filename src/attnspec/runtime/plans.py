@@ -90,7 +90,8 @@ repeats: WeakValueDictionary[Hashable, Repeat] = WeakValueDictionary()
 
 def keep_repeat(call: Call, problem: Problem) -> None:
     """Keeps what repeats a plain call that has just run, if anything can."""
-    if backend := repeater_of(call):
+    backend = repeater_of(call)
+    if backend and call.scoring.sink_logits is None and not call.scoring.inputs:
         repeat = repeats[call.signature] = backend.repeat(problem)
         problem.work.derive(_RecentRepeats, lambda: _RecentRepeats(maxlen=_MAX_RECENT)).append(repeat)
 

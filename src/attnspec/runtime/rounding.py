@@ -34,6 +34,8 @@ def packed(x: Tensor, bits: int | None, backend: str) -> Tensor:
 
 
 def _rounded(x: Tensor, bits: int, backend: str) -> Tensor:
+    if in_one_pass := getattr(registry.choose_backend(backend, x, x), "rounded", None):
+        return in_one_pass(x.detach().resolve_neg(), bits)
     return unpack(packed(x, bits, backend), bits, x.shape[3], x.dtype)
 
 

@@ -35,7 +35,8 @@ from attnspec.runtime.cache import editing, files, saving
 from attnspec.runtime.cache.block_table import BlockTable
 from attnspec.runtime.cache.drafts import KEEP_FIRST, Drafts
 from attnspec.runtime.cache.layer import LayerCache, check_call, first_call_key
-from attnspec.runtime.call import Call, Pattern, Results, pattern_of
+from attnspec.runtime.call import Call, Keywords, Pattern, Results, pattern_of
+from attnspec.runtime.repeats import tables_of
 
 State = tuple[Tensor, ...]  # each tensor has the batch axis first
 
@@ -563,7 +564,9 @@ class Cache:
                 self._drafts = drafts
             return results
 
-    def repeat(self, pattern: Pattern, signature: Hashable, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
+    def repeat(
+        self, pattern: Pattern, signature: Hashable, q: Tensor, k: Tensor, v: Tensor, keywords: Keywords
+    ) -> Tensor | None:
         """Returns the output of `attend`, or None unless a call of that signature has shown the way."""
         self.admit(pattern)
         number = pattern.layer.number
@@ -583,7 +586,10 @@ class Cache:
         if step is None or not store.has_room(count := q.shape[2]):
             return None
         self._check_in_step(number, store.length, count)
-        out = step(q, k, v)
+        attend, copies = step
+        for copied, table in zip(copies, tables_of(keywords), strict=True) if copies else ():
+            copied.copy_(table)
+        out = attend(q, k, v)
         with Transaction(self, f"a call of layer {number}"):
             store.advance(count, self.depth)
         return out

@@ -53,7 +53,7 @@ class _Bounds(NamedTuple):
     input_bits: tuple[int, ...]  # for each input that is cached with the keys
 
 
-class _Compiled(NamedTuple):
+class CompiledStep(NamedTuple):
     """A step's plan and its score's program, without their tensors."""
 
     plan: StepPlan
@@ -67,7 +67,7 @@ class StepBinder:
     def __init__(self, pattern: Pattern, store: KeyStore) -> None:
         self._pattern = pattern
         self._store = store
-        self._compiled: dict[Hashable, _Compiled | None] = {}
+        self._compiled: dict[Hashable, CompiledStep | None] = {}
 
     # A prompt may never be followed by a step, so these three wait for one.
     @cached_property
@@ -87,7 +87,9 @@ class StepBinder:
     def __reduce__(self) -> tuple[object, ...]:
         return stored.call, ("cache step binder", self._pattern, self._store)
 
-    def compile(self, call: Call, inputs: Mapping[str, Tensor], end: int, may_wait: bool) -> _Compiled | None:
+    def compile(
+        self, call: Call, inputs: Mapping[str, Tensor], end: int, may_wait: bool
+    ) -> CompiledStep | None:
         """Returns a plan for columns up to `end`, or None if only the planner can take the call.
 
         `inputs` are those with an integer for each token. Off the CPU, and in a large table, values are
@@ -100,7 +102,7 @@ class StepBinder:
             compiled = self._find(call, inputs, end, reads_values=True)
         return compiled
 
-    def bind(self, compiled: _Compiled, call: Call) -> BoundStep:
+    def bind(self, compiled: CompiledStep, call: Call) -> BoundStep:
         """Returns the plan with the call's tables, as the backend takes it."""
         q = call.q
         scoring = call.scoring
@@ -111,7 +113,7 @@ class StepBinder:
         score = with_tables(compiled.score, scoring.inputs, q, scoring)
         return BoundStep(plan, score, tuple(conditions), tuple(link_tables), self._pattern.layer.number)
 
-    def needs_check(self, compiled: _Compiled, call: Call, end: int) -> bool:
+    def needs_check(self, compiled: CompiledStep, call: Call, end: int) -> bool:
         """Returns whether the kernel may find a fault for the host to report, in columns up to `end`."""
         for term, query_block in compiled.query_blocks:
             node = compiled.plan.terms[term]
@@ -124,7 +126,7 @@ class StepBinder:
 
     def _find(
         self, call: Call, inputs: Mapping[str, Tensor], end: int, reads_values: bool
-    ) -> _Compiled | None:
+    ) -> CompiledStep | None:
         """Returns the plan for the call's bounds, which is made if it is new."""
         scoring = call.scoring
         batch_size, heads, count, _ = call.q.shape
@@ -159,7 +161,7 @@ class StepBinder:
             self._store.input_bits = bits
         return compiled
 
-    def _compile(self, call: Call, bounds: _Bounds) -> _Compiled | None:
+    def _compile(self, call: Call, bounds: _Bounds) -> CompiledStep | None:
         store = self._store
         heads = call.q.shape[1]
         input_bits = zip(store.input_bits, bounds.input_bits, strict=True)
@@ -194,7 +196,7 @@ class StepBinder:
         if not plan:
             return None
         blocks = {(linked.term, linked.query_block) for group in plan.groups for linked in group.linked}
-        return _Compiled(plan, score.program, frozenset(blocks))
+        return CompiledStep(plan, score.program, frozenset(blocks))
 
 
 def _table_of(term: ir.AnyLinks | Searched, call: Call) -> Tensor | None:

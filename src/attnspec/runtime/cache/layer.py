@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from attnspec import stored
-from attnspec.backends.interface import BoundStep, Candidates, Decoder, Scoring
+from attnspec.backends.interface import Candidates, Decoder, Scoring
 from attnspec.backends.links import top
 from attnspec.backends.upload import to_device
 from attnspec.compiler.batch import (
@@ -41,11 +41,11 @@ from attnspec.runtime import flops
 from attnspec.runtime.batch import NO_ARRAYS, PreparedBatch, snapshot, to_numpy
 from attnspec.runtime.cache.allocator import MAX_STEP, lie_in_keys
 from attnspec.runtime.cache.block_table import BlockTable
-from attnspec.runtime.cache.decode import StepBinder, bits_of
+from attnspec.runtime.cache.decode import CompiledStep, StepBinder, bits_of
 from attnspec.runtime.cache.drafts import DraftKeys, Drafts
 from attnspec.runtime.cache.prefill import Chunk
 from attnspec.runtime.call import INTEGER_DTYPES, Call, Pattern, Results
-from attnspec.runtime.repeats import repeater_of
+from attnspec.runtime.repeats import repeater_of, with_own_tables
 from attnspec.runtime.tracing import has_memory, is_capturing, needs_gradient, refuse_transforms
 
 Inputs = Mapping[str, Tensor]  # those with an integer for each token, which are cached beside its key
@@ -71,7 +71,11 @@ def first_call_key(
     pattern: Pattern, q: Tensor, v: Tensor, batch: PreparedBatch, depth: int
 ) -> Hashable | None:
     """Returns all that decides where a layer's first call puts its keys, or None if tensors have a say."""
-    if pattern.inputs or pattern.tops or pattern.is_rounded or batch.parents is not None:
+    if any(spec.is_planned or spec.is_links for spec in pattern.inputs.values()):
+        return None
+    if any(map(slot_axes, pattern.input_axes.values())):
+        return None
+    if pattern.tops or pattern.is_rounded or batch.parents is not None:
         return None
     if batch.arrays and batch.handle is None:
         return None
@@ -366,10 +370,10 @@ class LayerCache:
         decode = cast(Any, backend).decode_with_weights if weights else backend.decode
         out, lse, found_fault = decode(tables.listed, step, q, new, call.scoring, q.dtype, *weights)
         if not needs_check:
-            self._keep_repeat(call, step)
+            self._keep_repeat(call, compiled)
         return None if needs_check and found_fault else (out, lse, *weights)
 
-    def _keep_repeat(self, call: Call, step: BoundStep) -> None:
+    def _keep_repeat(self, call: Call, compiled: CompiledStep) -> None:
         """Keeps with the tables what repeats a step that has just run, if anything can."""
         store = self.store
         tables = store.contents.tables
@@ -383,9 +387,10 @@ class LayerCache:
             return
         # Beams get new tables at each step, so those are used once.
         if store.length == tables.start or call.signature in tables.derived:
-            tables.derived[call.signature] = backend.repeat_step(
-                tables, step, call.q, call.k, call.v, call.scoring
-            )
+            call, copies = with_own_tables(call)
+            step = self._binder.bind(compiled, call)
+            repeat = backend.repeat_step(tables, step, call.q, call.k, call.v, call.scoring)
+            tables.derived[call.signature] = repeat, copies
         else:
             tables.derived[call.signature] = None
 
