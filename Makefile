@@ -6,7 +6,7 @@ TORCH ?= $(if $(shell command -v nvidia-smi),,torch==2.13.0 "triton==3.7.1; sys_
 NATIVE := setup.py $(wildcard backends/cpu/native/*)
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile --quiet
 
-.PHONY: test-all demo quick test lint sweep versions asan families bench gpu vllm vllm-install
+.PHONY: test-all demo quick test lint docs gallery sweep versions asan families bench gpu vllm vllm-install
 
 .venv/installed: pyproject.toml $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -74,9 +74,16 @@ asan: .venv/installed
 		tests/runtime/test_paged.py tests/runtime/test_weights.py tests/runtime/test_rounding.py \
 		-k "not (triton or blocksparse or reference)"
 
+# The manual as a site. Any warning fails it.
+docs: .venv/installed
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs build/docs
+
+gallery: .venv/installed
+	$(BIN)/python -m tools.gallery
+
 # Every family of transformers against its own attention, as a tiny random model.
 families: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m tools.families --page docs/families.md
+	OMP_NUM_THREADS=1 $(BIN)/python -m tools.families --page docs/reference/families.md
 
 bench: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[bench]"

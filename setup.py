@@ -4,7 +4,7 @@ from glob import glob
 
 from setuptools import Extension, find_packages, setup
 
-TOP_LEVEL = ["dsl", "compiler", "backends"]
+TOP_LEVEL = ["dsl", "compiler", "backends", "examples"]
 
 kernel = Extension(
     "attnspec.backends.cpu._kernel",
@@ -29,7 +29,7 @@ kernel = Extension(
 setup(
     package_dir={"attnspec": "src/attnspec"} | {f"attnspec.{name}": name for name in TOP_LEVEL},
     packages=sorted(
-        {*find_packages("src")}
+        {*find_packages("src"), "attnspec.examples"}
         | {f"attnspec.{name}" for name in find_packages(include=[f"{top}*" for top in TOP_LEVEL])}
     ),
     include_package_data=False,

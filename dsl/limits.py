@@ -1,7 +1,7 @@
 """The limits on what a pattern file may hold, and the messages for a file that is past one.
 
 They lie far above real use, and keep a short text from taking unbounded time or memory as its names expand.
-A file past any of them is refused before the work is done. docs/language.md lists them for users.
+A file past any of them is refused before the work is done. docs/reference/language.md lists them for users.
 """
 
 TEXT_BYTES = 2**20

@@ -26,7 +26,7 @@ def parse(text: str, /, **lets: SupportsIndex | str) -> Layout:
     """Returns the layers that a pattern's text describes.
 
     Args:
-        text: The text of a pattern file, as docs/language.md defines it. For a path, use `load`.
+        text: The text of a pattern file, as docs/reference/language.md defines it. For a path, use `load`.
         **lets: Each replaces the file's `let` of that name, with an integer or an expression such as "4k".
 
     Raises:

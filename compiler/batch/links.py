@@ -9,7 +9,8 @@ A call whose queries are only the last tokens, as in decoding, may pass just the
 table. These are **call rows**. `tokens.py` defines positions, columns and slots.
 
 The links of `random` come from a hash of the seed, the layer, the head and the row, so every backend draws
-the same ones and nothing is stored. Trained models depend on every bit of that; docs/random.md states it.
+the same ones and nothing is stored. Trained models depend on every bit of that; docs/reference/links.md
+states it.
 """
 
 from __future__ import annotations

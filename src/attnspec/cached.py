@@ -38,6 +38,7 @@ def attend(cache: Cache, pattern: Pattern, read: Callable[[], Call]) -> Results:
         # An op that writes can have no gradient, and a tracer cannot know how many keys the weights have.
         if not tracing.needs_gradient(*call.differentiable) and call.weights is None:
             arguments = op.Arguments.of(call)._replace(layer=pattern.layer.number)
+            cache.traced.add([pattern.layer.number], call.q.shape[2] if call.batch.parents is None else 0)
             return torch.ops.attnspec.cached(cache.handle, *arguments)
         return tracing.outside_graph(_attend, cache, pattern, lambda: call)
     return tracing.outside_graph(_attend, cache, pattern, read)

@@ -168,6 +168,25 @@ def test_a_compiled_step_is_refused_as_any_other(no_grad):
     assert (cache.length, copied.length) == (4, 6)
 
 
+@pytest.mark.parametrize("is_filled", [False, True])
+def test_a_graph_reads_the_length_that_its_own_steps_have_made(is_filled, no_grad):
+    model, text = models.patterned("llama", "local(4)"), models.tokens(1, 9)
+
+    def steps(cache, tokens):
+        lengths = [cache.get_seq_length()]
+        for token in tokens.split(1, 1):
+            logits = model(token, position_ids=torch.full((1, 1), lengths[-1]), cache=cache).logits
+            lengths += cache.length, cache.layers[1].get_seq_length()
+        return logits, lengths
+
+    cache = model(text[:, :5]).cache if is_filled else attnspec.hf.new_cache(model)
+    compiled = Graphs("eager").compile(steps)
+    for start in cache.length, cache.length + 2:
+        logits, lengths = compiled(cache, text[:, start : start + 2])
+        assert lengths == [start, start + 1, start + 1, start + 2, start + 2]
+        assert_close(logits[:, 0], model(text).logits[:, start + 1])
+
+
 def test_a_prompt_and_its_step_in_one_compiled_function(no_grad):
     model, text = models.patterned("llama", "local(4)"), models.tokens(1, 7)
     torch.compiler.reset()

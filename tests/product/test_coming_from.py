@@ -1,4 +1,4 @@
-"""The recipes of docs/coming-from.md, read from the page, equal the plain computations they stand for."""
+"""The recipes of docs/reference/coming-from.md equal the plain computations that they stand for."""
 
 import re
 from functools import cache
@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import attnspec
 from tests.product.test_docs import BLOCK, ROOT
 
-PAGE = (ROOT / "docs/coming-from.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/reference/coming-from.md").read_text(encoding="utf-8")
 HEADS, LENGTH, DIM = 8, 24, 16
 DISTANCE = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)  # from the query back to the key
 

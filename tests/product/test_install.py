@@ -56,6 +56,8 @@ def test_the_wheel_runs_the_main_job_on_the_cpu_kernel(tmp_path):
                 assert (
                     packages / "attnspec" / str(source.relative_to(ROOT)).removeprefix("src/attnspec/")
                 ).exists()
+    assert run(programs / "attnspec", "example", "gemma3") == (0, (ROOT / "examples/gemma3.attn").read_text())
+    assert "grpo.py" in run(programs / "attnspec", "example")[1]
 
     next(packages.glob("attnspec/backends/cpu/_kernel*.so")).write_text("damaged")
     status, output = run(programs / "attnspec", *MAIN_JOB, "--backend", "cpu")

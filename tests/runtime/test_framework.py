@@ -269,3 +269,26 @@ def test_the_flop_counter_on_the_meta_device():
     with FlopCounterMode(display=False) as counter:
         attnspec.attention(q, q, q, "local(4)", attention_mask=torch.ones(3, 40, device="meta"))
     assert counter.get_total_flops() == 4 * 8 * 6 * attnspec.mask("local(4)", 40).sum()
+
+
+def test_a_graph_knows_of_its_own_steps():
+    stack, x = attnspec.compile("local(4) x2"), torch.randn(1, 2, 3, 8)
+
+    def step(cache):
+        lengths = []
+        for layer in stack:
+            layer(x, x, x, cache=cache)
+            lengths.append(cache.length)
+        return lengths
+
+    def step_and_go_back(cache):
+        step(cache)
+        cache.rollback(1)
+
+    torch.compiler.reset()
+    cache = stack.new_cache(rollback=1)
+    step(cache)
+    compiled = torch.compile(step, backend="eager", fullgraph=True)
+    assert [compiled(cache), compiled(cache)] == [[3, 6], [6, 9]]
+    torch.compile(step_and_go_back, backend="eager")(cache)
+    assert cache.length == 11

@@ -3,7 +3,7 @@
     with Device(90).active():
         kernel[grid](cpu_tensor, ...)  # raises KernelError, with the source line and the instruction
 
-docs/gpu.md says what it checks, and what it does not model.
+docs/internals/kernel-checks.md says what it checks, and what it does not model.
 
     device.py           stands in for Triton's driver
     launch.py           one launch: its arguments, the memory that it may touch, and its messages

@@ -49,12 +49,13 @@ def write(path, results):
             counts=" | ".join(str(counts[outcome]) for outcome in compare.OUTCOMES),
         ),
         "## Equal\n",
-        "| Kind | Compared on | Families |\n| --- | --- | --- |",
     ]
     for kind in dict.fromkeys(tiny.HEADS.values()):
-        lines += [f"| {kind} | {what} | {_list(names)} |" for what, names in _by_size(equal[kind])]
-    lines += ["\n## Refused\n", "| Because | Families |\n| --- | --- |"]
-    lines += [f"| {reason} | {_list(names)} |" for reason, names in _by_size(refused)]
+        lines += [
+            f"- **{kind}, compared on {what}:** {_list(names)}" for what, names in _by_size(equal[kind])
+        ]
+    lines += ["\n## Refused\n"]
+    lines += [f"- **{reason}:** {_list(names)}" for reason, names in _by_size(refused)]
     for outcome, names in others.items():
         lines.append(f"\n## {outcome.capitalize()}\n")
         if outcome == compare.NOT_RUN:

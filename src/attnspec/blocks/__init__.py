@@ -1,4 +1,4 @@
-"""`attnspec.build`: a trainable stack of blocks, straight from a pattern file. See docs/build.md."""
+"""`attnspec.build`: a trainable stack of blocks, from a pattern file. See docs/reference/build.md."""
 
 from attnspec.blocks.model import BuiltModel, build
 

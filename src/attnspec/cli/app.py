@@ -18,10 +18,11 @@ from typing import Annotated, get_type_hints
 import typer
 
 import attnspec
-from attnspec.cli import check, common, draw, evaluating, explain, figures, models, run
+from attnspec.cli import check, common, draw, evaluating, examples, explain, figures, models, run
 
 # In the order of `--help`.
 COMMANDS: list[tuple[str, Callable[..., None]]] = [
+    ("example", examples.example_command),
     ("check", check.check_command),
     ("run", run.run_command),
     ("verify", run.verify_command),

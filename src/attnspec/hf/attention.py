@@ -125,7 +125,7 @@ class Step:
                 f"layer {number} has {call.q.shape[2]} queries and {call.k.shape[2]} keys for {self.count} "
                 "new tokens: a model that adds keys of its own is not supported"
             )
-        if self.caches is not None and cached_tokens(self.caches[0], number) != self.start:
+        if self.caches is not None and self.caches[0].length_of(number) != self.start:
             raise ValueError(
                 f"layer {number} runs twice in a call, or not in every call: pass use_cache=False"
             )
@@ -192,11 +192,6 @@ class Mask:
     padding: Tensor | None
     request: MaskRequest
     ndim = 4  # as a finished mask's, so that transformers passes it on
-
-
-def cached_tokens(cache: Cache, number: int) -> int:
-    """Returns how many tokens layer `number` has taken so far. Within a call, layers differ."""
-    return cache.states[number].length if number in cache.states else 0
 
 
 def expect_step(mask: object) -> Step:

@@ -27,7 +27,7 @@ from transformers.cache_utils import (
 from attnspec import stored
 from attnspec.compiler.batch import Bools
 from attnspec.hf import documents, trees
-from attnspec.hf.attention import Step, cached_tokens
+from attnspec.hf.attention import Step
 from attnspec.hf.context import anchor_of, current_step
 from attnspec.module import Stack
 from attnspec.runtime.cache import Cache as Store
@@ -114,10 +114,13 @@ class PatternCache(DynamicCache):
             self.turn = torch.zeros(1, device="cpu")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("anchor", "turn", "running")}
+        return {
+            name: x for name, x in vars(self).items() if name not in ("anchor", "turn", "running", "traced")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = dict(state)
+        self.traced = self.stores[0].traced
         self.make_anchor()
 
     def _start(self, rollback: int) -> None:
@@ -125,6 +128,7 @@ class PatternCache(DynamicCache):
         self.failure: str | None = "reset()"  # see `Transaction`
         self.caller = None
         self.stores = tuple(stack.new_cache(rollback) for stack in self.stacks)
+        self.traced = self.stores[0].traced
         self.own = OwnStates(self.own_layers, rollback)
         attending = [module.layer.number for module in self.stacks[0] if module.layer.attends]
         self.layers = [
@@ -260,6 +264,7 @@ class PatternCache(DynamicCache):
             raise ValueError(KEEP_FIRST)
 
     def _check_whole(self) -> None:
+        self.traced.settle()
         if self.failure is not None:
             raise ValueError(
                 f"this cache cannot be used: {self.failure} was interrupted or failed half way, and may "
@@ -360,6 +365,7 @@ class PatternCache(DynamicCache):
 
     def reset(self) -> None:
         """Empties the cache, which is then usable whatever had failed."""
+        self.traced.settle()
         self._start(self.stores[0].depth)
 
 
@@ -395,7 +401,7 @@ class _LayerLength(CacheLayerMixin):
         if self.number == 0 and 0 not in self.store.states:
             # A model counts its positions on from layer 0's, which may run in another stage of a pipeline.
             return self.store.length
-        return cached_tokens(self.store, self.number)
+        return self.store.length_of(self.number)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0

@@ -25,7 +25,7 @@ from attnspec.hf.context import Arguments, anchored, current_step
 from attnspec.hf.kv_cache import PatternCache, count_tokens
 from attnspec.runtime.batch import NO_ARRAYS
 from attnspec.runtime.call import empty_results
-from attnspec.runtime.tracing import outside_graph
+from attnspec.runtime.tracing import TracedTokens, outside_graph
 
 if TYPE_CHECKING:
     from attnspec.hf.patterns import BodyPatterns
@@ -58,6 +58,7 @@ class DeferredCache(PatternCache):
     def __init__(self, fill: Callable[[], PatternCache]) -> None:
         self._fill = fill
         self.has_kept_padding = False
+        self.traced = TracedTokens()
         self.make_anchor()
 
     def __getattr__(self, name: str) -> Any:
@@ -65,6 +66,7 @@ class DeferredCache(PatternCache):
             raise AttributeError(name)
         self.__dict__ = vars(outside_graph(self._fill)) | vars(self)
         del self._fill
+        self.stores[0].traced = self.traced
         return getattr(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -149,6 +151,7 @@ def begin_traced_step(
         list(tensors.values()),
         is_generating,
     )
+    cache.traced.add([layer.number for layer in body.layout if layer.attends], tokens.shape[1])
     step = TracedStep(body, cache, tokens.shape[1], arguments)
     return step, _LengthOnly(length), [x for name, x in tensors.items() if name.startswith(_INPUT)]
 

@@ -6,7 +6,7 @@ op.py, where those can see it. Here too are ways to hide code from Dynamo, `torc
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -91,6 +91,41 @@ def outside_graph(function: Callable[..., Any], *arguments: object) -> Any:
 
         return untraced(function, *arguments)
     return function(*arguments)
+
+
+class TracedTokens:
+    """Counts the tokens that a cache's layers take within the graph that Dynamo is tracing.
+
+    The cache itself learns of them only as that graph runs, so a read of its length must add these. They hang
+    on a tensor, since Dynamo sets a new tensor's attributes only once its graph has run, and so tells the two
+    times apart.
+    """
+
+    def __init__(self) -> None:
+        self._keep({})
+
+    def _keep(self, counts: dict[int, int]) -> None:
+        mark: Any = torch.empty(0, device="cpu")
+        mark.counts = counts
+        self._mark = mark
+
+    def by_layer(self) -> dict[int, int]:
+        if not torch.compiler.is_dynamo_compiling() or constant(_has_run, self._mark):
+            return {}
+        return self._mark.counts
+
+    def add(self, layers: Iterable[int], tokens: int) -> None:
+        counts = self.by_layer()
+        self._keep({**counts, **{number: counts.get(number, 0) + tokens for number in layers}})
+
+    def settle(self) -> None:
+        """Ends the graph here if it has counted any, so that the cache is up to date."""
+        if self.by_layer():
+            outside_graph(tuple)
+
+
+def _has_run(mark: Tensor) -> bool:
+    return hasattr(mark, "counts")
 
 
 def refuse_transforms(what: str) -> None:

@@ -169,7 +169,8 @@ def fit(
     Raises:
         ValueError: If the model is no causal one, the text is too short, or a budget cannot be met.
 
-    An untrained model and a tokenizer of bytes show the call. docs/fit.md has results on a trained one.
+    An untrained model and a tokenizer of bytes show the call. docs/guides/fit.md has results on a trained
+    one.
 
     >>> from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
     >>> model = GPT2LMHeadModel(GPT2Config(vocab_size=384, n_layer=2, n_head=2, n_embd=16))

@@ -37,6 +37,7 @@ from attnspec.runtime.cache.drafts import KEEP_FIRST, Drafts
 from attnspec.runtime.cache.layer import LayerCache, check_call, first_call_key
 from attnspec.runtime.call import Call, Keywords, Pattern, Results, pattern_of
 from attnspec.runtime.repeats import tables_of
+from attnspec.runtime.tracing import TracedTokens
 
 State = tuple[Tensor, ...]  # each tensor has the batch axis first
 
@@ -243,6 +244,10 @@ class Cache:
         number = next(_numbers)
         _caches[number] = self
         self.handle = torch.tensor([number], device="cpu")
+        self.traced = TracedTokens()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "traced"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -255,7 +260,13 @@ class Cache:
     @property
     def length(self) -> int:
         """Tokens cached for each row, padding included. Within a step, the count before that step."""
-        return min((state.length for state in self.states.values()), default=0)
+        lengths = [self.length_of(number) for number in {**self.states, **self.traced.by_layer()}]
+        return min(lengths) if lengths else 0
+
+    def length_of(self, layer: int) -> int:
+        """Returns how many tokens the layer of that number has taken so far. Within a step, layers differ."""
+        state = self.states.get(layer)
+        return (0 if state is None else state.length) + self.traced.by_layer().get(layer, 0)
 
     @property
     def nbytes(self) -> int:
@@ -499,6 +510,7 @@ class Cache:
             raise ValueError(KEEP_FIRST)
 
     def _check_whole(self) -> None:
+        self.traced.settle()
         if self.failure is not None:
             raise ValueError(
                 f"an exception in {self.failure} left this cache half changed: start a new cache"
@@ -514,7 +526,7 @@ class Cache:
 
         Call it before anything else in the layer's call can fail, or that failure would go unnoticed.
         """
-        if self.failure != MODEL_CALL:
+        if self.failure not in (None, MODEL_CALL):
             self._check_whole()
         layer = pattern.layer
         if self._in_use.get(layer.number) is pattern or not layer.attends:
