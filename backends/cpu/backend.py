@@ -2,7 +2,7 @@
 
 The extension does not link to torch, so it gets addresses and sizes, packed as C structs by `problem.py`,
 `score.py` and `decoding.py`. Whatever a struct points to must stay alive until the kernel returns. The
-functions here are those of `interface.Backend`, and of `Decoder` for decoding steps.
+functions here are those of `interface.Backend`, `Decoder` and `Repeater`.
 """
 
 from __future__ import annotations

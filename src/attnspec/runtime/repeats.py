@@ -2,8 +2,8 @@
 
 All that the runtime checks and decides about a call is fixed by its **signature**, if it has one. So once
 such a call has run, its backend's `Repeat` is kept under that signature, and an equal call goes straight to
-it. plans.py keeps those of plain calls, and a cache's tables those of its steps. A step may also
-bring sink logits and small tables for its score.
+it. plans.py keeps those of plain calls, and a cache's tables those of its steps. A step may also bring sink
+logits, and small tables for its score.
 """
 
 from __future__ import annotations

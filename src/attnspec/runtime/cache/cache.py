@@ -569,6 +569,7 @@ class Cache:
             state.advance(count if drafts is None else 0, self.depth)
             tables = state.store.contents.tables
             if number not in self.states and len(state.store.heads) == 1 and not tables.values_in_keys:
+                # A mark for `_equal_store`, which goes with these tables.
                 tables.derived[first_call_key(call.pattern, call.q, call.v, call.batch, self.depth)] = True
             self.states[number] = state
             if drafts is not None:
@@ -599,8 +600,9 @@ class Cache:
             return None
         self._check_in_step(number, store.length, count)
         attend, copies = step
-        for copied, table in zip(copies, tables_of(keywords), strict=True) if copies else ():
-            copied.copy_(table)
+        if copies:
+            for copied, table in zip(copies, tables_of(keywords), strict=True):
+                copied.copy_(table)
         out = attend(q, k, v)
         with Transaction(self, f"a call of layer {number}"):
             store.advance(count, self.depth)
