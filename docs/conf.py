@@ -16,9 +16,10 @@ html_theme = "furo"
 html_title = f"attnspec {release}"
 html_show_copyright = False
 html_copy_source = False
+html_static_path = ["static"]
+html_css_files = ["manual.css"]
 
 myst_heading_anchors = 4  # links to headings are written as GitHub reads them
-smartquotes = False  # it would turn the two hyphens of an option into a dash
 default_role = "code"  # docstrings put code in single backticks
 autodoc_typehints = "none"  # their prose gives the types, with the shapes
 autodoc_member_order = "bysource"
