@@ -40,7 +40,7 @@ def test_it_tells_a_wrong_apply(apply, outcome, monkeypatch):
     ("family", "cause"),
     [
         ("glm_image_vision", "it takes grid_thw, whose shape its config does not give"),
-        ("mimi_encoder", "it does not run on the input_values that its config suggests |"),
+        ("mimi_encoder", "it does not run on the input_values that its config suggests:**"),
         ("minimax", "it takes only a cache of its own class"),
         ("moshi", "two readings"),
     ],
@@ -53,4 +53,4 @@ def test_a_refusal_gives_its_cause_and_no_raw_exception(family, cause, tmp_path)
 def test_the_page(tmp_path):
     page.write(tmp_path / "page.md", [compare.compare(family)[0] for family in ("llama", "mamba", "rwkv")])
     text = (tmp_path / "page.md").read_text()
-    assert "| 1 | 2 | 0 | 0 | 0 |" in text and "| `llama` |" in text and "| `mamba`, `rwkv` |" in text
+    assert "| 1 | 2 | 0 | 0 | 0 |" in text and ":** `llama`\n" in text and ":** `mamba`, `rwkv`\n" in text

@@ -12,6 +12,7 @@ import attnspec
 from attnspec import op
 from attnspec.backends import registry
 from attnspec.backends.cpu import backend as cpu
+from attnspec.runtime import plans
 
 X = torch.randn(2, 4, 6, 8)
 
@@ -131,6 +132,7 @@ def test_without_the_kernel_auto_says_so_once(monkeypatch):
     monkeypatch.setattr(cpu, "instruction_set", None)
     monkeypatch.setattr(registry, "fastest", registry.fastest.__wrapped__)
     registry._say_once.cache_clear()
+    plans.clear()  # or the first call would be repeated, with the kernel
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         for x in (X, X.half(), X):

@@ -35,7 +35,7 @@ class Capacity(NamedTuple):
         where = f" on each of {self.tensor_parallel} ranks" if self.tensor_parallel > 1 else ""
         return (
             f"In {bytes_text(self.memory)}{where}, vLLM fits {self.requests:,.2f} such requests, and "
-            f"{self.all_global:,.2f} under all-global, with blocks of {self.block_size:,} and "
+            f"{self.all_global:,.2f} under all-global, with {self.block_size:,}-token blocks, and "
             f"{counted(self.in_flight, 'token')} in flight."
         )
 
