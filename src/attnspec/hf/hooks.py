@@ -79,7 +79,7 @@ def _note_arguments(context: ForwardContext, args: tuple[Any, ...], kwargs: Argu
     caller.keywords.update({name: kwargs[name] for name in EASILY_DROPPED + _TOKEN_TYPES if name in kwargs})
     if kwargs.get("parents") is not None:
         trees.note_head_arguments(caller, _by_name(context.module, args, kwargs))
-    if kwargs.keys() & _OF_TEXT and discover.main_input(context.module) == discover.TEXT:
+    if any(name in kwargs for name in _OF_TEXT) and discover.main_input(context.module) == discover.TEXT:
         caller.packs_text = True
     for cache in map(self_attention_cache, (*args, *kwargs.values())):
         if isinstance(cache, PatternCache):
