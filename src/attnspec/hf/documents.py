@@ -113,12 +113,12 @@ def read_traced(
     markers = [arguments.get(name) for name in MARKERS]
     has_markers = any(marker is not None for marker in markers)
     if mask is None and not has_markers:
-        return Text(None, None, torch.arange(shape[1], device="cpu")[None])
+        return Text(None, None, torch.arange(shape[1], device="cpu")[None], progress=START)
     if mask is not None:
         _check_mask(mask, *shape)
     *others, labels = markers  # `document_ids` come last in the op's schema
     real, ids, positions = torch.ops.attnspec.documents(mask, *others, *shape, no_packing, no_gaps, labels)
-    return Text(None if mask is None else real, ids if has_markers else None, positions)
+    return Text(None if mask is None else real, ids if has_markers else None, positions, progress=START)
 
 
 def _real_columns(mask: Tensor | None, batch_size: int, length: int) -> Bools | None:

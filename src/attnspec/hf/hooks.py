@@ -368,7 +368,7 @@ def _has_callers_cache(caller: CallerNotes, arguments: Arguments) -> bool:
     passed = _passed_caches(arguments)
     if caller.gave_no_cache:
         return not all(is_empty_dynamic(self_attention_cache(cache)) for cache in passed)
-    return bool(passed)
+    return len(passed) > 0
 
 
 def _has_owner(anchor: Tensor) -> bool:
