@@ -30,7 +30,10 @@ _PROBLEM = struct.Struct("=10q 12q 4d 6q 8q 2q 2q 8q")
 
 
 class Packed(NamedTuple):
-    """A struct for the kernel, and the objects whose memory it points to."""
+    """The arguments of a C++ kernel call, as the bytes of a C struct.
+
+    The struct has raw addresses, so `held` keeps their owners alive until the call returns.
+    """
 
     fields: bytes
     held: Sequence[object]

@@ -157,7 +157,7 @@ def begin_traced_step(
 
 
 def with_callers_cache(cache: PatternCache, output: Any) -> Any:
-    """Returns a body's output with the caller's cache in the place of what stood for it."""
+    """Returns a model's output with the real cache where tracing had put a `_LengthOnly` stand-in."""
     return _replacing(_LengthOnly, cache, output)
 
 
@@ -177,7 +177,7 @@ def _begin_step(
     arrays: list[Tensor],
     is_generating: bool,
 ) -> Tensor:
-    """Runs the op, which returns how many tokens were cached before."""
+    """Begins a compiled step on the real cache, and returns how many tokens it held before the step."""
     body = anchored(body_anchor)
     cache = body.adopt(anchored(anchor))
     arguments: Arguments = dict(zip(names.split(), arrays, strict=True))

@@ -70,7 +70,10 @@ def check_call(call: Call) -> None:
 def first_call_key(
     pattern: Pattern, q: Tensor, v: Tensor, batch: PreparedBatch, depth: int
 ) -> Hashable | None:
-    """Returns all that decides where a layer's first call puts its keys, or None if tensors have a say."""
+    """Returns a key that is equal for layers whose first calls lay out their caches alike.
+
+    It is None if the layout depends on the values of input tensors, and so cannot be shared.
+    """
     if any(spec.is_planned or spec.is_links for spec in pattern.inputs.values()):
         return None
     if any(map(slot_axes, pattern.input_axes.values())):
